@@ -1,0 +1,155 @@
+//! One queue's requests, from their start to their completion in the order taken.
+//!
+//! That order makes the used index the exact place to resume after a crash.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK};
+use vm_memory::{Bytes, VolatileSlice};
+
+use super::request::{Chain, Defect, Kind, Reply, parse};
+use super::{Disk, QueueStats, SERIAL_LEN};
+use crate::device::Op;
+use crate::throttled_log::warn_throttled;
+use crate::volume::{Io, Progress, Range};
+
+const MAX_IN_FLIGHT: usize = 1024;
+const OK: u8 = VIRTIO_BLK_S_OK as u8;
+
+struct InFlight<'m> {
+    reply: Reply<'m>,
+    kind: Kind,
+    status: u8,
+    bytes: u64,
+    jobs: u32,
+    began: u64,
+}
+
+pub struct Queue<'m> {
+    disk: &'m Disk,
+    stats: &'m QueueStats,
+    pub io: Io<'m>,
+    /// The newest request's buffers. Fill it only while [`Self::has_room`].
+    pub chain: Chain<'m>,
+    /// What the newest request has yet to start.
+    ranges: Vec<Range>,
+    requests: VecDeque<InFlight<'m>>,
+    /// The number of the oldest request.
+    first: u32,
+}
+
+impl<'m> Queue<'m> {
+    pub fn new(disk: &'m Disk, index: usize, io: Io<'m>) -> Self {
+        let (chain, requests) = (Chain::default(), VecDeque::new());
+        Self { disk, stats: &disk.queues[index], io, chain, ranges: Vec::new(), requests, first: 0 }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.ranges.is_empty() && self.requests.len() < MAX_IN_FLIGHT
+    }
+
+    /// Starts the request in `chain`, or refuses it if the chain has a `defect`.
+    #[inline]
+    pub fn take(&mut self, head: u16, status: VolatileSlice<'m>, defect: Option<Defect>, now: u64) {
+        let reply = Reply { head, status };
+        let mut request =
+            InFlight { reply, kind: Kind::Flush, status: OK, bytes: 0, jobs: 0, began: now };
+        match defect.map_or_else(|| parse(self.disk, &mut self.chain, &mut self.ranges), Err) {
+            Ok(Kind::GetId) => {
+                let mut serial = self.disk.serial.clone().into_bytes();
+                serial.resize(SERIAL_LEN, 0);
+                (request.kind, request.bytes) =
+                    (Kind::GetId, self.chain.writable.write(&serial) as u64);
+            }
+            // A flush has nothing to do: a write is in the device's memory before it completes.
+            Ok(kind) => {
+                (request.kind, request.bytes) = (kind, self.ranges.iter().map(|it| it.len).sum())
+            }
+            Err(defect) => {
+                self.ranges.clear();
+                request.status = defect.status();
+                explain(defect);
+            }
+        }
+        let moved =
+            if matches!(request.kind, Kind::Read | Kind::Write) { request.bytes } else { 0 };
+        self.disk.limiter.charge(moved, now);
+        self.requests.push_back(request);
+        self.resume();
+    }
+
+    /// Starts what is left of the newest request. True if any of it could be.
+    #[inline]
+    pub fn resume(&mut self) -> bool {
+        let number = self.first.wrapping_add(self.requests.len() as u32).wrapping_sub(1);
+        let Some(request) = self.requests.back_mut() else { return false };
+        let before = self.ranges.last().copied();
+        while let Some(range) = self.ranges.last_mut() {
+            let (op, data) = match request.kind {
+                Kind::Read => (Op::Read, &mut self.chain.writable),
+                Kind::Write => (Op::Write, &mut self.chain.readable),
+                _ => (Op::Zero, &mut self.chain.readable),
+            };
+            match self.io.start(op, range, data, number, &mut request.jobs) {
+                Progress::Started => drop(self.ranges.pop()),
+                Progress::Blocked => break,
+                Progress::Failed => {
+                    request.status = VIRTIO_BLK_S_IOERR as u8;
+                    self.ranges.clear();
+                }
+            }
+        }
+        self.ranges.last().copied() != before
+    }
+
+    /// Drives the devices. True if any job has ended.
+    #[inline]
+    pub fn reap(&mut self) -> bool {
+        self.io.reap(|number, succeeded| {
+            let request = &mut self.requests[number.wrapping_sub(self.first) as usize];
+            request.jobs -= 1;
+            if !succeeded {
+                request.status = VIRTIO_BLK_S_IOERR as u8;
+            }
+        })
+    }
+
+    /// Writes the status of the oldest requests that have ended, and passes on each one's head
+    /// and the bytes written to its buffers.
+    #[inline]
+    pub fn complete(&mut self, mut used: impl FnMut(u16, u32)) -> bool {
+        let (before, mut clock) = (self.first, None);
+        while self.requests.len() > usize::from(!self.ranges.is_empty()) {
+            let Some(request) = self.requests.pop_front_if(|request| request.jobs == 0) else {
+                break;
+            };
+            self.first = self.first.wrapping_add(1);
+            let now = *clock.get_or_insert_with(crate::sys::now_ns);
+            let done = (request.status == OK).then_some((request.kind, request.bytes));
+            self.stats.count(done, now - request.began);
+            let filled = done.filter(|(kind, _)| matches!(kind, Kind::Read | Kind::GetId));
+            let _ = request.reply.status.store(request.status, 0, Relaxed);
+            used(request.reply.head, filled.map_or(0, |(_, bytes)| bytes as u32) + 1);
+        }
+        self.first != before
+    }
+}
+
+#[cold]
+fn explain(defect: Defect) {
+    match defect {
+        Defect::Unmapped => {
+            warn_throttled!("a request is refused: a buffer is outside guest memory")
+        }
+        Defect::Malformed(why) => warn_throttled!("a request is refused: {why}"),
+        // Drivers probe with the first, and the second was explained when it was found.
+        Defect::Unsupported | Defect::Orphaned => {}
+    }
+}

@@ -1,0 +1,167 @@
+//! The flags and subcommands.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::{Config, DiskConfig};
+use crate::device::Spec;
+use crate::size::Size;
+
+/// Gives a virtual machine a disk kept in GPU memory, over vhost-user-blk
+#[derive(Parser)]
+#[command(
+    name = "vhost-user-vram",
+    version,
+    args_conflicts_with_subcommands = true,
+    arg_required_else_help = true
+)]
+#[command(
+    max_term_width = 100,
+    after_help = "Example: vhost-user-vram --socket-path /tmp/vram.sock --size 4G"
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub serve: Serve,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Serve the disks of this TOML file, whose keys are the flags' names
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["DiskConfig", "fd"])]
+    pub config: Option<PathBuf>,
+    /// Check the settings, print them as JSON and exit
+    #[arg(long)]
+    pub check: bool,
+    /// Use this inherited Unix socket, listening or connected, in place of --socket-path
+    #[arg(long, value_name = "N", conflicts_with_all = ["socket_path", "socket_group"])]
+    pub fd: Option<i32>,
+    /// Print the back end's capabilities as JSON and exit
+    #[arg(long)]
+    pub print_capabilities: bool,
+    #[command(flatten)]
+    pub disk: DiskConfig,
+    #[command(flatten)]
+    pub daemon: Config,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the devices that can hold a disk
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Measure a daemon through its socket, beside the driver's own figures
+    Bench(crate::bench::Options),
+    #[command(flatten)]
+    Operate(Operation),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages to a folder
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
+    #[command(hide = true)]
+    ServingProcess {
+        #[arg(long)]
+        can_take: Option<u64>,
+        calls: Option<i32>,
+        orders: Option<i32>,
+    },
+}
+
+#[derive(Args)]
+pub struct Daemon {
+    /// The daemon's control socket
+    #[arg(long, value_name = "PATH", default_value = "/run/vhost-user-vram/control.sock")]
+    pub control: PathBuf,
+}
+
+#[derive(Args)]
+pub struct View {
+    #[command(flatten)]
+    pub daemon: Daemon,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Target {
+    #[command(flatten)]
+    pub daemon: Daemon,
+    /// Which disk, if the daemon has several; moves take all by default
+    #[arg(long, value_name = "NAME")]
+    pub disk: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Operation {
+    /// Show each disk, device and queue
+    Status(View),
+    /// Watch the disks live
+    Top(Daemon),
+    /// List the disks
+    List(View),
+    /// Add a disk to a running daemon
+    Add {
+        #[command(flatten)]
+        daemon: Daemon,
+        #[command(flatten)]
+        disk: Box<DiskConfig>,
+    },
+    /// Wipe a disk and free its memory
+    Remove {
+        name: String,
+        /// Even if a guest is using it
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Move live data from one device to another; Ctrl-C cancels safely
+    Move {
+        /// The device to empty; auto means every one but ram
+        #[arg(long, value_name = "SPEC")]
+        from: Spec,
+        /// The device to fill
+        #[arg(long, value_name = "SPEC")]
+        to: Spec,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Move all data to RAM and remember where it was, as before a suspend
+    Park(Target),
+    /// Move parked data back
+    Unpark(Target),
+    /// Write a point-in-time raw image
+    Save {
+        file: PathBuf,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Blank a disk that no guest is using
+    Wipe(Target),
+    /// Show or change a disk's limits
+    Limit {
+        /// Requests a second; 0 is no limit
+        #[arg(long, value_name = "N")]
+        max_iops: Option<u64>,
+        /// Bytes a second; 0 is no limit
+        #[arg(long, value_name = "SIZE")]
+        max_bandwidth: Option<Size>,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Replace the serving process with the binary now installed, keeping the disks
+    Restart {
+        /// Use this binary instead
+        #[arg(long, value_name = "FILE")]
+        binary: Option<PathBuf>,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+}

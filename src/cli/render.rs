@@ -1,0 +1,245 @@
+//! Statuses and results as text.
+
+use crate::bench::{Measure, Report};
+use crate::blk::Limits;
+use crate::daemon::status::{DiskStatus, Home, Io, Status};
+use crate::size::Size;
+
+pub fn table<const N: usize>(
+    head: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows: Vec<_> = [head.map(String::from)].into_iter().chain(rows).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &[String; N]| {
+        let cells: String = (0..N).map(|at| format!("{:1$}  ", row[at], width(at))).collect();
+        cells.trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+fn indented(text: &str) -> String {
+    text.lines().map(|line| format!("  {line}\n")).collect()
+}
+
+pub fn count(number: f64) -> String {
+    match number {
+        1e6.. => format!("{:.2}M", number / 1e6),
+        1e4.. => format!("{:.0}k", number / 1e3),
+        _ => format!("{number:.0}"),
+    }
+}
+
+pub fn duration(ns: u64) -> String {
+    match ns {
+        0 => "-".into(),
+        1..1_000_000 => format!("{:.1} µs", ns as f64 / 1e3),
+        _ => format!("{:.1} ms", ns as f64 / 1e6),
+    }
+}
+
+pub fn limits(limits: Limits) -> String {
+    let iops = (limits.iops > 0).then(|| format!("{} requests a second", limits.iops));
+    let bandwidth = (limits.bandwidth > 0).then(|| format!("{} a second", Size(limits.bandwidth)));
+    let parts: Vec<_> = iops.into_iter().chain(bandwidth).collect();
+    if parts.is_empty() { "none".into() } else { parts.join(" and ") }
+}
+
+pub fn home(home: &Home) -> String {
+    let lost = if home.lost_bytes > 0 {
+        format!(", and {} LOST", Size(home.lost_bytes))
+    } else {
+        String::new()
+    };
+    format!("{} on {} ({}){lost}", Size(home.bytes), home.device, home.name)
+}
+
+pub fn client(disk: &DiskStatus) -> String {
+    let Some(client) = &disk.client else { return "none".into() };
+    let mut text = format!("process {}, {} queues running", client.pid, client.queues.len());
+    if !client.broken_queues.is_empty() {
+        text += &format!(", queues {:?} BROKEN until a reset", client.broken_queues);
+    }
+    if client.orphaned {
+        text += ", REFUSED until a reset: its data was on an earlier disk";
+    }
+    text
+}
+
+fn headline(disk: &DiskStatus) -> String {
+    let modes = [(disk.thin, ", thin"), (disk.read_only, ", read-only")];
+    let modes: String = modes.iter().filter(|(on, _)| *on).map(|(_, mode)| *mode).collect();
+    let socket = disk
+        .socket_path
+        .as_ref()
+        .map_or("an inherited socket".into(), |path| path.display().to_string());
+    format!(
+        "Disk '{}': {}{modes}, serial {}, at {socket}\n",
+        disk.name,
+        Size(disk.size),
+        disk.serial
+    )
+}
+
+/// Where a new disk lives, and how to attach it.
+pub fn introduction(disk: &DiskStatus) -> String {
+    let mut text = String::new();
+    if disk.fell_back {
+        text +=
+            "No GPU was found, so this disk is in HOST RAM. `vhost-user-vram devices` says why.\n";
+    }
+    for part in &disk.homes {
+        let protection =
+            if part.survives_crash { "survives a crash of" } else { "is LOST in a crash of" };
+        text += &format!("{}: {protection} the serving process\n", home(part));
+    }
+    if let Some(path) = &disk.socket_path {
+        let (id, path) = (format!("vram-{}", disk.name), path.display().to_string());
+        let for_qemu = format!("socket,id={id},path={},reconnect-ms=200", path.replace(',', ",,"));
+        text += &format!(
+            "QEMU (the memory must be shared, and match -m):\n  \
+             -m 4G -object memory-backend-memfd,id=mem,size=4G,share=on -machine memory-backend=mem \\\n  \
+             -chardev {} \\\n  -device vhost-user-blk-pci,chardev={id}\n\
+             cloud-hypervisor:\n  --memory size=4G,shared=on --disk {}\n",
+            quoted(&for_qemu),
+            quoted(&format!("vhost_user=true,socket={path}")),
+        );
+    }
+    headline(disk) + &indented(&text)
+}
+
+/// As one word for a shell.
+fn quoted(word: &str) -> String {
+    let plain = word.chars().all(|c| c.is_alphanumeric() || "/.,=-_:+@".contains(c));
+    if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
+pub fn list(disks: &[DiskStatus]) -> String {
+    let row = |disk: &DiskStatus| {
+        let devices: Vec<_> = disk.homes.iter().map(|home| home.device.to_string()).collect();
+        let client = disk.client.as_ref().map_or("-".into(), |client| client.pid.to_string());
+        let socket =
+            disk.socket_path.as_ref().map_or("-".into(), |path| path.display().to_string());
+        [disk.name.clone(), Size(disk.size).to_string(), devices.join(","), client, socket]
+    };
+    table(["NAME", "SIZE", "DEVICES", "CLIENT", "SOCKET"], disks.iter().map(row))
+}
+
+fn io_row(label: String, io: &Io) -> [String; 10] {
+    let ([reads, writes, discards, errors], bytes) =
+        ([io.reads, io.writes, io.discards, io.errors].map(|it| it.to_string()), |it| {
+            Size(it).to_string()
+        });
+    let [p50, p99, p999] = [io.p50_ns, io.p99_ns, io.p999_ns].map(duration);
+    [
+        label,
+        reads,
+        bytes(io.read_bytes),
+        writes,
+        bytes(io.written_bytes),
+        discards,
+        errors,
+        p50,
+        p99,
+        p999,
+    ]
+}
+
+pub fn status(status: &Status) -> String {
+    let mut text = format!(
+        "Version {}, serving process {}, {} restarts",
+        status.version, status.pid, status.history.restarts
+    );
+    text += &status
+        .history
+        .last_restart
+        .as_ref()
+        .map_or("\n".into(), |why| format!(" (last: {why})\n"));
+    for disk in &status.disks {
+        let mut lines = format!(
+            "Client: {}\nLimits: {}\nPinned: {}\n",
+            client(disk),
+            limits(disk.limits),
+            Size(disk.pinned_bytes)
+        );
+        for part in &disk.homes {
+            lines += &format!(
+                "{}\n  engine: {}\n  guest memory: {}\n",
+                home(part),
+                part.engine,
+                part.pin
+            );
+        }
+        let queues = disk.queues.iter().map(|queue| io_row(queue.index.to_string(), &queue.io));
+        let head = [
+            "QUEUE", "READS", "READ", "WRITES", "WRITTEN", "DISCARDS", "ERRORS", "P50", "P99",
+            "P99.9",
+        ];
+        lines += &table(head, queues.chain([io_row("all".into(), &disk.io)]));
+        text += &format!("\n{}{}", headline(disk), indented(&lines));
+    }
+    let devices = status.devices.iter().map(|it| {
+        let [used, total, pinned, staged, cpu] =
+            [it.used_bytes, it.total_bytes, it.pinned_bytes, it.staged_bytes, it.cpu_bytes]
+                .map(|it| Size(it).to_string());
+        let state = it.failure.as_ref().map_or("good".into(), |why| format!("FAILED: {why}"));
+        [
+            it.device.to_string(),
+            used,
+            total,
+            it.transfers.to_string(),
+            pinned,
+            staged,
+            cpu,
+            it.errors.to_string(),
+            state,
+        ]
+    });
+    text + "\n"
+        + &table(
+            [
+                "DEVICE",
+                "USED",
+                "TOTAL",
+                "TRANSFERS",
+                "DIRECT",
+                "STAGED",
+                "BY CPU",
+                "ERRORS",
+                "STATE",
+            ],
+            devices,
+        )
+}
+
+pub fn benchmark(report: &Report) -> String {
+    let reference =
+        |name: &str, op: &str| report.rows.iter().find(|row| row.name == name && row.op == op);
+    let row = |it: &Measure| {
+        let ratio =
+            |name, of: fn(&Measure) -> f64| reference(name, it.op).map(|other| of(it) / of(other));
+        [
+            it.name.clone(),
+            it.op.into(),
+            count(it.requests_per_second),
+            format!("{:.1}", it.bytes_per_second / 1e9),
+            duration(it.p50_ns),
+            duration(it.p99_ns),
+            it.daemon_cpu_ns.map_or("-".into(), |ns| format!("{:.2} µs", ns / 1e3)),
+            ratio("baseline", |it| it.bytes_per_second)
+                .map_or("-".into(), |ratio| format!("{ratio:.1}x")),
+            ratio("link", |it| it.bytes_per_second)
+                .map_or("-".into(), |ratio| format!("{:.0}%", ratio * 100.0)),
+        ]
+    };
+    let head = ["WORK", "OP", "A SECOND", "GB/S", "P50", "P99", "CPU EACH", "BASELINE", "LINK"];
+    let ready =
+        report.ready_seconds.map_or(String::new(), |seconds| format!(", ready in {seconds:.2} s"));
+    format!(
+        "{}: {}{ready}. The client is libblkio.\n\n{}",
+        report.subject,
+        Size(report.size),
+        table(head, report.rows.iter().map(row))
+    )
+}

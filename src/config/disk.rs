@@ -1,0 +1,204 @@
+//! The settings of one disk.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+use crate::blk::{Limits, MAX_QUEUES, SERIAL_LEN};
+use crate::device::{Engine, Spec};
+use crate::size::{GIB, KIB, Size};
+use crate::sys::cpus::{self, CpuList};
+use crate::volume::Share;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum PinMode {
+    /// Let devices copy straight to and from guest memory that is in use
+    #[default]
+    Auto,
+    /// Copy everything through a small buffer
+    Never,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+#[command(next_help_heading = "Disk")]
+pub struct DiskConfig {
+    /// Where to listen for the front end
+    #[arg(long, value_name = "PATH")]
+    pub socket_path: Option<PathBuf>,
+    /// Let this group connect too, such as QEMU's
+    #[arg(long, value_name = "GROUP")]
+    pub socket_group: Option<String>,
+    /// What control commands call the disk [default: the socket's name]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Like 4G, 1.5GiB or 512M [default: the shares' sum, the loaded image's size, or 2G]
+    #[arg(long)]
+    pub size: Option<Size>,
+    /// Where the disk lives; repeat it to stripe [default: auto]
+    ///
+    /// auto, ram, a PCI address, or cuda, vulkan, hsa, opencl, opencl-svm or opencl-map with an
+    /// index or address, like cuda:0. Add a share for unequal cards: cuda:0=6G.
+    #[arg(long, value_name = "SPEC")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub device: Vec<Share>,
+    /// How much goes to one device before the next
+    #[arg(long, value_name = "SIZE", default_value = "512K")]
+    pub stripe_size: Size,
+    /// The most queues to offer; only those in use cost anything
+    #[arg(long, value_name = "N", default_value_t = MAX_QUEUES)]
+    pub num_queues: u16,
+    /// The logical block size; SeaBIOS boots only from 512
+    #[arg(long, value_name = "512|4096", default_value = "512")]
+    pub block_size: Size,
+    /// The serial number that the guest sees [default: vram-NAME]
+    #[arg(long, value_name = "TEXT")]
+    pub serial: Option<String>,
+    /// Refuse writes
+    #[arg(long)]
+    pub read_only: bool,
+    /// How devices move data
+    #[arg(long, value_enum, default_value_t)]
+    pub engine: Engine,
+    /// Whether to pin guest memory
+    #[arg(long, value_enum, default_value_t)]
+    pub pin: PinMode,
+    /// The most guest memory to pin
+    #[arg(long, value_name = "SIZE", default_value = "8G")]
+    pub pin_limit: Size,
+    /// Take memory as it is written, and return it once discarded; not for swap
+    #[arg(long)]
+    pub thin: bool,
+    /// Where a thin disk grows once its device is full, such as ram
+    #[arg(long, value_name = "SPEC")]
+    pub spill: Option<Spec>,
+    /// Start from this raw image
+    #[arg(long, value_name = "FILE")]
+    pub load: Option<PathBuf>,
+    /// Write a raw image when the daemon stops or the disk is removed
+    #[arg(long, value_name = "FILE")]
+    pub save_on_exit: Option<PathBuf>,
+    /// Blank the disk whenever its front end leaves
+    #[arg(long)]
+    pub wipe_on_disconnect: bool,
+    /// Requests a second; 0 is no limit
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub max_iops: u64,
+    /// Bytes a second; 0 is no limit
+    #[arg(long, value_name = "SIZE", default_value = "0")]
+    pub max_bandwidth: Size,
+    /// Pin queue threads to these CPUs in turn, like 2-5,8 [default: the GPU's NUMA node]
+    #[arg(long, value_name = "LIST")]
+    pub cpus: Option<CpuList>,
+}
+
+/// The flags' defaults.
+impl Default for DiskConfig {
+    fn default() -> Self {
+        use clap::{Args, FromArgMatches};
+        let no_flags = Self::augment_args(clap::Command::new("")).get_matches_from([""]);
+        Self::from_arg_matches(&no_flags).expect("every flag is optional")
+    }
+}
+
+fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Share>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a device such as \"cuda:0\", or a list of them")]
+    enum Typed {
+        One(String),
+        Many(Vec<String>),
+    }
+    let texts = match Typed::deserialize(deserializer)? {
+        Typed::One(text) => vec![text],
+        Typed::Many(texts) => texts,
+    };
+    texts.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
+}
+
+fn fit_for_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.".contains(c)
+}
+
+impl DiskConfig {
+    pub fn name(&self) -> String {
+        let stem = self.socket_path.as_deref().and_then(Path::file_stem);
+        let derived = || {
+            stem.map_or("disk".into(), |it| it.to_string_lossy().replace(|c| !fit_for_name(c), "_"))
+        };
+        self.name.clone().unwrap_or_else(derived)
+    }
+
+    pub fn serial(&self) -> String {
+        self.serial
+            .clone()
+            .unwrap_or_else(|| format!("vram-{}", self.name()).chars().take(SERIAL_LEN).collect())
+    }
+
+    pub fn limits(&self) -> Limits {
+        Limits { iops: self.max_iops, bandwidth: self.max_bandwidth.0 }
+    }
+
+    /// Makes relative paths relative to `folder`.
+    pub fn anchor(&mut self, folder: &Path) {
+        for path in
+            [&mut self.socket_path, &mut self.load, &mut self.save_on_exit].into_iter().flatten()
+        {
+            *path = folder.join(&path);
+        }
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        let (name, serial, stripe) = (self.name(), self.serial(), self.stripe_size.0);
+        ensure!(
+            (1..=107).contains(&name.len()) && name.chars().all(fit_for_name),
+            "the name '{name}' must be letters, digits, '-', '_' and '.'"
+        );
+        ensure!(
+            serial.len() <= SERIAL_LEN && serial.bytes().all(|byte| (b' '..=b'~').contains(&byte)),
+            "the serial '{serial}' must be at most {SERIAL_LEN} printable ASCII characters"
+        );
+        ensure!(matches!(self.block_size.0, 512 | 4096), "the block size must be 512 or 4096");
+        ensure!(
+            (1..=MAX_QUEUES).contains(&self.num_queues),
+            "the number of queues must be 1 to {MAX_QUEUES}"
+        );
+        ensure!(
+            stripe.is_power_of_two() && (4 * KIB..=GIB).contains(&stripe),
+            "the stripe size must be a power of two from 4K to 1G, not {}",
+            self.stripe_size
+        );
+        ensure!(self.device.len() <= 64, "a disk has at most 64 devices");
+        ensure!(self.thin || self.spill.is_none(), "--spill needs --thin");
+        ensure!(
+            !(self.wipe_on_disconnect && (self.read_only || self.save_on_exit.is_some())),
+            "--wipe-on-disconnect would blank a disk that --read-only or --save-on-exit is meant to keep"
+        );
+        for &cpu in self.cpus.iter().flat_map(|list| &list.0) {
+            ensure!(cpus::allowed(cpu), "CPU {cpu} is not available to this process");
+        }
+        Ok(())
+    }
+
+    pub fn check_distinct(&self, other: &Self) -> Result<()> {
+        ensure!(
+            self.name() != other.name(),
+            "there is a disk named '{}' already: give this one another name",
+            self.name()
+        );
+        let shared =
+            |ours: &Option<PathBuf>, theirs: &Option<PathBuf>| ours.is_some() && ours == theirs;
+        ensure!(
+            !shared(&self.socket_path, &other.socket_path),
+            "'{}' has that socket already",
+            other.name()
+        );
+        ensure!(
+            !shared(&self.save_on_exit, &other.save_on_exit),
+            "'{}' is saved to that file already",
+            other.name()
+        );
+        Ok(())
+    }
+}

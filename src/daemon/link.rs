@@ -1,0 +1,143 @@
+//! The messages between the two processes.
+//!
+//! An upgrade replaces only the child, so every later child must speak this to an old parent.
+//! That is why the parent only keeps records and passes commands on, without reading either.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::ledger::{Keeper, Records};
+use crate::sys::packet::Packets;
+
+/// The hidden subcommand that runs the child.
+pub const SUBCOMMAND: &str = "serving-process";
+/// What that subcommand prints with `--can-take VERSION` if it can.
+pub const CAN_TAKE: &str = "vhost-user-vram can take this state";
+/// The version of these messages and of the records.
+pub const VERSION: u64 = 1;
+/// The record that holds the version. A child that finds none is the first.
+pub const VERSION_KEY: &str = "version";
+pub const CONFIG_KEY: &str = "config";
+pub const METRICS_KEY: &str = "metrics";
+/// The parent's count of children that have ended, and why the last one did.
+pub const HISTORY_KEY: &str = "history";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct History {
+    pub restarts: u64,
+    pub last_restart: Option<String>,
+}
+
+/// From the child. Each is answered before the next is sent.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Call {
+    /// Answered by every record, and then `Done`.
+    Records,
+    Put {
+        key: String,
+        value: Value,
+    },
+    Delete {
+        key: String,
+    },
+    /// Answered with a socket, which is kept under `key`. Without a path it is that of `--fd`.
+    Listen {
+        key: String,
+        path: Option<PathBuf>,
+        group: Option<String>,
+    },
+    Tell(News),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum News {
+    /// It serves, and this is its status.
+    Ready(Value),
+    /// It is about to exit for this reason.
+    Leaving(String),
+    /// It cannot retire, and serves on.
+    Staying(String),
+    /// Everything is wiped and the daemon may exit, perhaps with this error.
+    Finished(Option<String>),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Answer {
+    Record { key: String, value: Value },
+    Done,
+    Failed(String),
+}
+
+/// From the parent, on a second socket. The first two come with the control connection.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Order {
+    Command(Value),
+    Retire,
+    Shutdown,
+}
+
+/// The child's end.
+pub struct Parent(Mutex<Packets>);
+
+impl Parent {
+    pub fn new(socket: Packets) -> Self {
+        Self(Mutex::new(socket))
+    }
+
+    fn call(
+        &self,
+        call: &Call,
+        fd: Option<BorrowedFd<'_>>,
+        records: &mut Records,
+    ) -> Result<Option<OwnedFd>> {
+        let socket = self.0.lock();
+        socket.send(call, fd).context("the parent process has gone")?;
+        loop {
+            match socket.receive()?.context("the parent process has gone")? {
+                (Answer::Record { key, value }, fd) => drop(records.0.insert(key, (value, fd))),
+                (Answer::Done, fd) => return Ok(fd),
+                (Answer::Failed(why), _) => bail!(why),
+            }
+        }
+    }
+
+    pub fn records(&self) -> Result<Records> {
+        let mut records = Records::default();
+        self.call(&Call::Records, None, &mut records)?;
+        Ok(records)
+    }
+
+    pub fn listen(
+        &self,
+        key: String,
+        path: Option<PathBuf>,
+        group: Option<String>,
+    ) -> Result<OwnedFd> {
+        self.call(&Call::Listen { key, path, group }, None, &mut Records::default())?
+            .context("no socket came")
+    }
+
+    pub fn tell(&self, news: News) {
+        let _ = self.call(&Call::Tell(news), None, &mut Records::default());
+    }
+}
+
+impl Keeper for Parent {
+    fn put(&self, key: String, value: Value, fd: Option<BorrowedFd<'_>>) -> Result<()> {
+        self.call(&Call::Put { key, value }, fd, &mut Records::default()).map(drop)
+    }
+
+    fn delete(&self, key: String) -> Result<()> {
+        self.call(&Call::Delete { key }, None, &mut Records::default()).map(drop)
+    }
+}

@@ -1,0 +1,119 @@
+//! The status in Prometheus's text format, over just enough HTTP.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use super::status::Status;
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+pub fn serve(listener: &TcpListener, status: impl Fn() -> Status) {
+    for client in listener.incoming() {
+        match client {
+            Ok(client) => drop(answer(client, &status)),
+            Err(_) => std::thread::sleep(TIMEOUT),
+        }
+    }
+}
+
+fn answer(mut client: TcpStream, status: impl Fn() -> Status) -> std::io::Result<()> {
+    client.set_read_timeout(Some(TIMEOUT))?;
+    client.set_write_timeout(Some(TIMEOUT))?;
+    let (mut request, mut len, began) = ([0; 8192], 0, Instant::now());
+    while !request[..len].ends_with(b"\r\n\r\n") && !request[..len].ends_with(b"\n\n") {
+        match client.read(&mut request[len..])? {
+            count if count > 0 && began.elapsed() < TIMEOUT => len += count,
+            _ => return Ok(()),
+        }
+    }
+    let (code, body) = match request.strip_prefix(b"GET /metrics") {
+        Some([b' ' | b'?', ..]) => ("200 OK", render(&status())),
+        _ => ("404 Not Found", "Try GET /metrics\n".into()),
+    };
+    let head = format!("Content-Type: text/plain; version=0.0.4\r\nContent-Length: {}", body.len());
+    client.write_all(
+        format!("HTTP/1.1 {code}\r\n{head}\r\nConnection: close\r\n\r\n{body}").as_bytes(),
+    )
+}
+
+/// Disk and device names hold nothing that a label would have to escape.
+fn render(status: &Status) -> String {
+    let mut families: BTreeMap<&str, String> = BTreeMap::new();
+    let mut add = |name, help: &str, labels: &str, value: f64| {
+        let kind = if str::ends_with(name, "_total") { "counter" } else { "gauge" };
+        let head = || format!("# HELP vram_{name} {help}\n# TYPE vram_{name} {kind}\n");
+        *families.entry(name).or_insert_with(head) += &format!("vram_{name}{{{labels}}} {value}\n");
+    };
+    add("restarts_total", "Serving processes that have ended.", "", status.history.restarts as f64);
+    for disk in &status.disks {
+        let at = format!("disk=\"{}\"", disk.name);
+        add("disk_size_bytes", "The disk's size.", &at, disk.size as f64);
+        add(
+            "disk_connected",
+            "1 while a front end is connected.",
+            &at,
+            f64::from(disk.client.is_some()),
+        );
+        add("disk_pinned_bytes", "Guest memory that is pinned.", &at, disk.pinned_bytes as f64);
+        for home in &disk.homes {
+            let at = format!("{at},device=\"{}\"", home.device);
+            add("disk_memory_bytes", "Memory that the disk holds.", &at, home.bytes as f64);
+            add(
+                "disk_lost_bytes",
+                "Parts of the disk that give I/O errors.",
+                &at,
+                home.lost_bytes as f64,
+            );
+        }
+        for (percentile, ns) in
+            [("50", disk.io.p50_ns), ("99", disk.io.p99_ns), ("99.9", disk.io.p999_ns)]
+        {
+            let at = format!("{at},percentile=\"{percentile}\"");
+            add(
+                "disk_latency_seconds",
+                "Request latency since the process started.",
+                &at,
+                ns as f64 / 1e9,
+            );
+        }
+        for queue in &disk.queues {
+            let (at, io) = (format!("{at},queue=\"{}\"", queue.index), &queue.io);
+            add("request_errors_total", "Requests that failed.", &at, io.errors as f64);
+            for (op, requests, bytes) in [
+                ("read", io.reads, io.read_bytes),
+                ("write", io.writes, io.written_bytes),
+                ("discard", io.discards, io.discarded_bytes),
+                ("other", io.others, 0),
+            ] {
+                let at = format!("{at},op=\"{op}\"");
+                add("requests_total", "Requests that succeeded.", &at, requests as f64);
+                add("request_bytes_total", "Their bytes.", &at, bytes as f64);
+            }
+        }
+    }
+    for device in &status.devices {
+        let at = format!("device=\"{}\"", device.device);
+        add(
+            "device_failed",
+            "1 once the device is out of use.",
+            &at,
+            f64::from(device.failure.is_some()),
+        );
+        add("device_errors_total", "Transfers that failed.", &at, device.errors as f64);
+        for (path, bytes) in [
+            ("pinned", device.pinned_bytes),
+            ("staged", device.staged_bytes),
+            ("cpu", device.cpu_bytes),
+        ] {
+            add(
+                "device_bytes_total",
+                "Bytes moved, by path.",
+                &format!("{at},path=\"{path}\""),
+                bytes as f64,
+            );
+        }
+    }
+    families.into_values().collect()
+}

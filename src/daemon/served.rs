@@ -1,0 +1,188 @@
+//! One disk in a serving process, from its settings to its end.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+
+use crate::blk::{self, Limiter, Limits};
+use crate::config::{DiskConfig, PinMode};
+use crate::device::Spec;
+use crate::ledger::{Ledger, Records};
+use crate::size::Size;
+use crate::sys::new_file::NewFile;
+use crate::transfer::{Pinning, Pool};
+use crate::vhost::{Backend, Guests, Listening, Socket};
+use crate::volume::{Blueprint, Share, Volume, image_size};
+
+/// Written last and deleted first. A disk without it was being made or removed.
+const CONFIG: &str = "config";
+pub const SOCKET: &str = "socket";
+
+pub struct Served {
+    pub backend: Arc<Backend>,
+    pub config: DiskConfig,
+    pub ledger: Ledger,
+    /// Its socket was passed in connected, so no front end can come after this one.
+    pub connected: bool,
+    listening: Mutex<Option<Listening>>,
+}
+
+fn new_volume(config: &DiskConfig, pool: &Arc<Pool>, ledger: Ledger) -> Result<Volume> {
+    if let Some(path) = &config.save_on_exit {
+        NewFile::create(path).with_context(|| format!("cannot save to {}", path.display()))?;
+    }
+    // A disk that keeps itself in one file has none on its first run.
+    let first_run = config.load == config.save_on_exit
+        && config.load.as_ref().is_some_and(|it| matches!(it.try_exists(), Ok(false)));
+    if first_run {
+        log::info!("{}: its image does not exist yet, so it starts blank", config.name());
+    }
+    let (image, size) =
+        (config.load.as_ref().filter(|_| !first_run), config.size.map(|size| size.0));
+    let image_len = image.map(|path| image_size(path, size)).transpose()?;
+    let auto = vec![Share { device: Spec::Auto, size: None }];
+    let shares = if config.device.is_empty() { auto } else { config.device.clone() };
+    let sized_by_shares = shares.iter().all(|share| share.size.is_some());
+    let blueprint = Blueprint {
+        size: size.or(image_len
+            .filter(|_| !sized_by_shares)
+            .map(|len| len.next_multiple_of(config.block_size.0))),
+        shares,
+        block_size: config.block_size.0,
+        stripe_size: config.stripe_size.0,
+        thin: config.thin,
+        spill: config.spill.clone(),
+    };
+    let volume = Volume::create(&blueprint, pool, ledger)?;
+    if let Some(path) = image {
+        volume
+            .load(path)
+            .inspect_err(|_| volume.release())
+            .with_context(|| format!("cannot load {}", path.display()))?;
+    }
+    Ok(volume)
+}
+
+impl Served {
+    pub fn create(
+        config: DiskConfig,
+        socket: OwnedFd,
+        pool: &Arc<Pool>,
+        ledger: Ledger,
+    ) -> Result<Self> {
+        let (socket, guests) =
+            (Socket::new(socket)?, Guests::new(&mut Records::default(), ledger.clone())?);
+        let volume = new_volume(&config, pool, ledger.clone())?;
+        let served = Self::new(config, volume, guests, &socket, ledger);
+        // Were the parent to keep a connected socket, the front end would never see it close.
+        let recorded =
+            if served.connected { served.ledger.delete(SOCKET) } else { served.record() };
+        recorded.and_then(|()| served.listen(socket)).inspect_err(|_| served.release())?;
+        Ok(served)
+    }
+
+    /// `None` if the records are of a disk that was being made or removed. That is wiped.
+    pub fn restore(mut records: Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Option<Self>> {
+        let volume = Volume::restore(&mut records, pool, ledger.clone());
+        let Some(config) = records.take_value(CONFIG)? else {
+            volume.iter().for_each(Volume::release);
+            return Ok(None);
+        };
+        let socket =
+            records.take::<()>(SOCKET)?.and_then(|((), fd)| fd).context("its socket is missing")?;
+        let (socket, guests) = (Socket::new(socket)?, Guests::new(&mut records, ledger.clone())?);
+        let served = Self::new(config, volume?, guests, &socket, ledger);
+        served.listen(socket)?;
+        Ok(Some(served))
+    }
+
+    fn new(
+        config: DiskConfig,
+        volume: Volume,
+        guests: Guests,
+        socket: &Socket,
+        ledger: Ledger,
+    ) -> Self {
+        let disk = blk::Disk {
+            volume,
+            serial: config.serial(),
+            block_size: config.block_size.0 as u32,
+            read_only: config.read_only,
+            limiter: Limiter::default(),
+            queues: (0..config.num_queues).map(|_| Default::default()).collect(),
+        };
+        disk.limiter.set(config.limits());
+        let backend = Arc::new(Backend {
+            name: config.name(),
+            disk,
+            engine: config.engine,
+            pinning: Pinning::new(if config.pin == PinMode::Never {
+                0
+            } else {
+                config.pin_limit.0
+            }),
+            cpus: config.cpus.clone(),
+            wipe_on_disconnect: config.wipe_on_disconnect,
+            guests,
+            client: Mutex::default(),
+            occupied: Mutex::default(),
+        });
+        Self {
+            backend,
+            config,
+            ledger,
+            connected: matches!(socket, Socket::Connected(_)),
+            listening: Mutex::default(),
+        }
+    }
+
+    fn listen(&self, socket: Socket) -> Result<()> {
+        *self.listening.lock() = Some(Listening::start(&self.backend, socket)?);
+        Ok(())
+    }
+
+    fn record(&self) -> Result<()> {
+        let Limits { iops, bandwidth } = self.backend.disk.limiter.get();
+        self.ledger.put(
+            CONFIG,
+            &DiskConfig { max_iops: iops, max_bandwidth: Size(bandwidth), ..self.config.clone() },
+            None,
+        )
+    }
+
+    pub fn set_limits(&self, limits: Limits) -> Result<()> {
+        self.backend.disk.limiter.set(limits);
+        if self.connected { Ok(()) } else { self.record() }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.listening.lock().as_ref().is_some_and(Listening::has_ended)
+    }
+
+    /// Finishes the requests in flight and stops serving. Returns the socket, if it listens.
+    pub fn hang_up(&self) -> Option<Socket> {
+        let listening = self.listening.lock().take();
+        listening?.stop()
+    }
+
+    /// Hangs up and saves, if the disk is to be saved. If that fails, `keep` has it serve on.
+    pub fn close(&self, keep: bool) -> Result<()> {
+        let socket = self.hang_up();
+        let Some(path) = &self.config.save_on_exit else { return Ok(()) };
+        let saved = self.backend.disk.volume.save(path, &|_, _| true);
+        if let Some(socket) = socket.filter(|_| keep && saved.is_err()) {
+            self.listen(socket)?;
+        }
+        saved.inspect(|()| log::info!("{}: saved to {}", self.backend.name, path.display()))
+    }
+
+    /// Hangs up, wipes and frees the disk.
+    pub fn release(&self) {
+        self.hang_up();
+        // From here on no process may serve it, or save it over a good image.
+        let _ = self.ledger.delete(CONFIG);
+        self.backend.disk.volume.release();
+    }
+}

@@ -1,0 +1,74 @@
+//! A binary that serving processes are started from.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::daemon::link::{CAN_TAKE, SUBCOMMAND};
+use crate::sys::packet::Packets;
+use crate::sys::process::bequeath;
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Held open, so that it stays the same when a package replaces the file.
+pub struct Binary(File);
+
+impl Binary {
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self(File::open(path).with_context(|| format!("cannot open {}", path.display()))?))
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(format!("/proc/self/fd/{}", self.0.as_raw_fd()));
+        command.arg0("vhost-user-vram").arg(SUBCOMMAND).stdin(Stdio::null());
+        for systemds in ["NOTIFY_SOCKET", "LISTEN_FDS", "LISTEN_PID", "LISTEN_FDNAMES"] {
+            command.env_remove(systemds);
+        }
+        command
+    }
+
+    /// Asks the binary whether it understands state of this version.
+    pub fn can_take(&self, version: &Value) -> Result<()> {
+        let (mut output, input) = std::io::pipe()?;
+        let mut command = self.command();
+        command.args(["--can-take", &version.to_string()]).stdout(input.try_clone()?).stderr(input);
+        let (mut check, began) = (command.spawn().context("it does not run")?, Instant::now());
+        while check.try_wait()?.is_none() {
+            if began.elapsed() > CHECK_TIMEOUT {
+                check.kill().and_then(|()| check.wait())?;
+                bail!("it does not answer");
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        rustix::io::ioctl_fionbio(&output, true)?;
+        let mut answer = [0; 512];
+        let len = output.read(&mut answer).unwrap_or(0);
+        let answer = String::from_utf8_lossy(&answer[..len]);
+        ensure!(
+            answer.trim() == CAN_TAKE,
+            "it cannot take state of version {version} (it said '{}')",
+            answer.trim()
+        );
+        Ok(())
+    }
+
+    /// Returns the process, the socket for its calls and the socket for its orders.
+    pub fn start(&self) -> Result<(Child, Packets, Packets)> {
+        let ((calls, their_calls), (orders, their_orders)) = (Packets::pair()?, Packets::pair()?);
+        // A child that has stopped reading must not stop the parent.
+        rustix::io::ioctl_fionbio(&orders.0, true)?;
+        let (mut command, fds) =
+            (self.command(), [their_calls.0.as_raw_fd(), their_orders.0.as_raw_fd()]);
+        // Its own process group keeps the terminal's signals away from it.
+        command.args(fds.map(|fd| fd.to_string())).process_group(0);
+        bequeath(&mut command, fds);
+        Ok((command.spawn()?, calls, orders))
+    }
+}

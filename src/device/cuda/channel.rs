@@ -1,0 +1,157 @@
+//! The host's side of one job ring. `mover.cu` is the GPU's, and defines the layout.
+
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use cudarc::driver::sys;
+
+use super::context::{Context, Stream, cu};
+use super::sharing::{LIFE_NS, Lease};
+use crate::device::{Job, Op, Result};
+
+const RING: u32 = 512;
+/// One warp copies this much at a time.
+const PAGE: usize = 4096;
+const THREADS: u32 = 512;
+/// How long an idle kernel waits for more work.
+const LINGER_NS: u32 = 300_000;
+/// The life of a kernel without a lease, which only clears the backlog.
+const VISIT_NS: u32 = 200_000;
+
+#[repr(C, align(4096))]
+pub struct Shared {
+    ring: [[AtomicU64; 2]; RING as usize],
+    done: AtomicU32,
+    left: AtomicU32,
+}
+
+/// How the next kernel should behave.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    /// Stay for more work.
+    pub linger: bool,
+    /// Leave on finding another process on the GPU.
+    pub polite: bool,
+}
+
+pub struct Channel {
+    shared: *const Shared,
+    gpu_address: sys::CUdeviceptr,
+    stream: Stream,
+    /// Not its lane's first channel.
+    extra: bool,
+    lease: Option<Lease>,
+    posted: u32,
+    done: u32,
+    launches: u32,
+    running: bool,
+}
+
+impl Channel {
+    /// # Safety
+    /// `shared` is zeroed, pinned at `gpu_address`, and this channel's alone while it lives.
+    pub unsafe fn new(shared: *const Shared, gpu_address: u64, extra: bool) -> Result<Self> {
+        Ok(Self {
+            shared,
+            gpu_address,
+            stream: Stream::new()?,
+            extra,
+            lease: None,
+            posted: 0,
+            done: 0,
+            launches: 0,
+            running: false,
+        })
+    }
+
+    fn shared(&self) -> &Shared {
+        // SAFETY: `new`'s caller keeps it alive, and it holds only atomics.
+        unsafe { &*self.shared }
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    pub fn backlog(&self) -> u32 {
+        self.posted.wrapping_sub(self.done)
+    }
+
+    pub fn has_room(&self, job: &Job) -> bool {
+        self.backlog() as usize + job.len.div_ceil(PAGE) <= RING as usize
+    }
+
+    pub fn has_reached(&self, mark: u32) -> bool {
+        self.done.wrapping_sub(mark) as i32 >= 0
+    }
+
+    /// Whether this channel may have a resident kernel for the next while.
+    pub fn leased(&mut self, context: &Context, now: u64) -> bool {
+        self.lease = context.sharing.lease(self.lease, self.extra, now);
+        self.lease.is_some()
+    }
+
+    pub fn running(&self) -> bool {
+        self.running
+    }
+
+    /// Queues a read or write for which there is room, and returns the mark of its end.
+    #[inline]
+    pub fn post(&mut self, job: &Job) -> u32 {
+        let (from, to) =
+            if job.op == Op::Read { (job.disk, job.host) } else { (job.host, job.disk) };
+        for offset in (0..job.len).step_by(PAGE) {
+            let lap = u64::from((self.posted / RING + 1) & 0xff);
+            let last = ((job.len - offset).min(PAGE) / 16 - 1) as u64;
+            let slot = &self.shared().ring[(self.posted % RING) as usize];
+            slot[0].store(from.at(offset).address << 12 | lap, Release);
+            slot[1].store(to.at(offset).address << 12 | last << 8 | lap, Release);
+            self.posted = self.posted.wrapping_add(1);
+        }
+        self.posted
+    }
+
+    /// Reads the kernel's progress, and launches the next kernel if jobs wait for one.
+    #[inline]
+    pub fn drive(&mut self, context: &Context, manner: Manner) -> Result<()> {
+        // In this order: once a kernel has left, `done` is final.
+        let left = self.shared().left.load(Acquire);
+        self.done = self.shared().done.load(Acquire);
+        if self.running && left & !1 == self.launches << 1 {
+            self.running = false;
+            if left & 1 != 0 {
+                context.sharing.preempted(crate::sys::now_ns());
+            }
+        }
+        if self.running || self.backlog() == 0 || context.paused() {
+            return Ok(());
+        }
+        self.launch(context, manner)
+    }
+
+    fn launch(&mut self, context: &Context, manner: Manner) -> Result<()> {
+        let now = crate::sys::now_ns();
+        let unwelcome = manner.polite && context.sharing.giving_way(now);
+        let resident = manner.linger && !unwelcome && self.leased(context, now);
+        let (linger, life) = if resident { (LINGER_NS, LIFE_NS as u32) } else { (0, VISIT_NS) };
+        self.launches = self.launches.wrapping_add(1);
+        let status = self.gpu_address + std::mem::offset_of!(Shared, done) as u64;
+        let addresses = [self.gpu_address, status, context.pause_address];
+        let numbers = [self.done, self.launches, linger, life, manner.polite.into()];
+        let mut arguments = [null_mut(); 8];
+        let pointers = (addresses.iter().map(|value| std::ptr::from_ref(value).cast()))
+            .chain(numbers.iter().map(|value| std::ptr::from_ref(value).cast()));
+        for (argument, pointer) in arguments.iter_mut().zip(pointers) {
+            *argument = <*const std::ffi::c_void>::cast_mut(pointer);
+        }
+        context.bind()?;
+        let (mover, stream, arguments) = (context.mover.clone()?, self.stream.0, &mut arguments[0]);
+        // SAFETY: the arguments match `mover`'s, and whoever posted the jobs vouches for them.
+        unsafe {
+            cu!(cuLaunchKernel(mover, 1, 1, 1, THREADS, 1, 1, 0, stream, arguments, null_mut()))
+        }?;
+        self.running = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,265 @@
+//! The driver, its errors, and one GPU's context.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use parking_lot::{RwLock, RwLockReadGuard};
+
+use super::sharing::Sharing;
+use crate::device::{Error, ErrorKind, Result};
+use crate::sys::mapping::Mapping;
+
+const MOVER: &str = concat!(include_str!("mover.ptx"), "\0");
+
+/// The youngest calls that we make. cudarc panics on a missing one, so they are probed first.
+const NEWEST_SYMBOLS: [&str; 3] =
+    ["cuMemCreate", "cuMemExportToShareableHandle", "cuMemImportFromShareableHandle"];
+
+/// Calls the driver and names the call in its error.
+macro_rules! cu {
+    ($call:ident($($argument:expr),* $(,)?)) => {
+        $crate::device::cuda::context::check(stringify!($call), sys::$call($($argument),*))
+    };
+}
+pub(super) use cu;
+
+#[inline]
+pub fn check(call: &str, result: CUresult) -> Result<()> {
+    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(error(call, result)) }
+}
+
+#[cold]
+fn error(call: &str, result: CUresult) -> Error {
+    let mut name = null();
+    // SAFETY: the driver stores a pointer to a static string, or null.
+    let name = unsafe {
+        sys::cuGetErrorName(result, &mut name);
+        if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
+    };
+    Error::new(kind_of(result as u32), format!("{call}: {}", name.to_string_lossy()))
+}
+
+fn kind_of(code: u32) -> ErrorKind {
+    use CUresult::*;
+    let among = |codes: &[CUresult]| codes.iter().any(|&known| known as u32 == code);
+    // The codes from an illegal address to a failed launch leave the context unusable.
+    let sticky = CUDA_ERROR_HARDWARE_STACK_ERROR as u32..=CUDA_ERROR_LAUNCH_FAILED as u32;
+    if among(&[CUDA_ERROR_OUT_OF_MEMORY]) {
+        ErrorKind::OutOfMemory
+    } else if among(&[CUDA_ERROR_ECC_UNCORRECTABLE]) {
+        ErrorKind::Ecc
+    } else if among(&[CUDA_ERROR_NOT_SUPPORTED, CUDA_ERROR_NO_BINARY_FOR_GPU]) {
+        ErrorKind::Unsupported
+    } else if sticky.contains(&code)
+        || among(&[
+            CUDA_ERROR_ILLEGAL_ADDRESS,
+            CUDA_ERROR_LAUNCH_TIMEOUT,
+            CUDA_ERROR_CONTEXT_IS_DESTROYED,
+            CUDA_ERROR_DEVICE_UNAVAILABLE,
+            CUDA_ERROR_UNKNOWN,
+        ])
+    {
+        ErrorKind::Lost
+    } else {
+        ErrorKind::Other
+    }
+}
+
+pub fn load_driver() -> Result<()> {
+    // SAFETY: loading the vendor's driver is the point; the symbols are looked up, not called.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(Error::unsupported("libcuda.so.1 was not found"));
+        }
+        let missing = |name: &&&str| sys::culib().get::<*const c_void>(name.as_bytes()).is_err();
+        if let Some(name) = NEWEST_SYMBOLS.iter().find(missing) {
+            return Err(Error::unsupported(format!("the driver is too old: it lacks {name}")));
+        }
+        cu!(cuInit(0))
+    }
+}
+
+pub fn device(index: usize) -> Result<sys::CUdevice> {
+    let mut device = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { cu!(cuDeviceGet(&mut device, index as i32)) }?;
+    Ok(device)
+}
+
+/// 0 where the driver does not know the attribute.
+pub fn attribute(device: sys::CUdevice, attribute: Attribute) -> u32 {
+    let mut value = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
+    value as u32
+}
+
+pub struct Context {
+    pub device: sys::CUdevice,
+    raw: sys::CUcontext,
+    /// Held for reading across every call that is not a lane's.
+    destroyed: RwLock<bool>,
+    pub exports: bool,
+    pub mover: Result<sys::CUfunction>,
+    pub sharing: Sharing,
+    /// Holds the number of threads that want every kernel gone.
+    pause_page: Mapping,
+    pub pause_address: sys::CUdeviceptr,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn new(index: usize) -> Result<Self> {
+        let device = device(index)?;
+        let has = |feature| attribute(device, feature) != 0;
+        let multiprocessors =
+            attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        let pause_page = Mapping::anonymous(4096)?;
+        let mut raw = null_mut();
+        // SAFETY: the pointer is to a live handle. The context is our own, not the primary one,
+        // so that destroying it harms nothing else in the process.
+        unsafe { cu!(cuCtxCreate_v2(&mut raw, sys::CUctx_flags::CU_CTX_MAP_HOST as u32, device)) }?;
+        let mut context = Self {
+            device,
+            raw,
+            destroyed: RwLock::new(false),
+            exports: has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
+                && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
+            mover: load_mover(),
+            sharing: Sharing::new(multiprocessors as usize),
+            pause_page,
+            pause_address: 0,
+        };
+        // SAFETY: the page is unmapped only after the context is destroyed.
+        context.pause_address = unsafe { register(context.pause_page.as_ptr(), 4096) }?;
+        Ok(context)
+    }
+
+    /// Makes the context current for a lane, which the contract keeps clear of `destroy`.
+    #[inline]
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is alive.
+        unsafe { cu!(cuCtxSetCurrent(self.raw)) }
+    }
+
+    /// Makes the context current, and keeps it alive while the guard is held.
+    pub fn enter(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        let destroyed = self.destroyed.read_recursive();
+        if *destroyed {
+            return Err(Error::new(ErrorKind::Lost, "the context was destroyed"));
+        }
+        self.bind()?;
+        Ok(destroyed)
+    }
+
+    fn pause_count(&self) -> &AtomicU32 {
+        // SAFETY: the page is aligned and lives as long as `self`, and the GPU only reads it.
+        unsafe { AtomicU32::from_ptr(self.pause_page.as_ptr().cast()) }
+    }
+
+    pub fn paused(&self) -> bool {
+        self.pause_count().load(Relaxed) != 0
+    }
+
+    /// Sends the kernels away for a call that would otherwise wait for them to leave.
+    pub fn without_kernels<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.pause_count().fetch_add(1, SeqCst);
+        let result = call();
+        self.pause_count().fetch_sub(1, SeqCst);
+        result
+    }
+
+    /// Whether this call destroyed the context.
+    pub fn destroy(&self) -> bool {
+        let mut destroyed = self.destroyed.write();
+        !std::mem::replace(&mut *destroyed, true)
+            // SAFETY: this runs once, and the lock keeps other calls out.
+            && self.without_kernels(|| unsafe { cu!(cuCtxDestroy_v2(self.raw)) }).is_ok()
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
+
+fn load_mover() -> Result<sys::CUfunction> {
+    let (mut module, mut function) = (null_mut(), null_mut());
+    // SAFETY: both strings end in NUL, and the pointers are to live handles.
+    unsafe {
+        cu!(cuModuleLoadData(&mut module, MOVER.as_ptr().cast()))?;
+        cu!(cuModuleGetFunction(&mut function, module, c"mover".as_ptr()))?;
+    }
+    Ok(function)
+}
+
+/// Pins host memory in the current context, and returns the GPU's address for it.
+///
+/// # Safety
+/// The range stays mapped until it is unregistered or the context is destroyed.
+pub unsafe fn register(host: *mut u8, len: usize) -> Result<sys::CUdeviceptr> {
+    let mut address = 0;
+    // SAFETY: as the caller promises.
+    unsafe {
+        cu!(cuMemHostRegister_v2(host.cast(), len, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+        cu!(cuMemHostGetDevicePointer_v2(&mut address, host.cast(), 0)).inspect_err(|_| {
+            sys::cuMemHostUnregister(host.cast());
+        })?;
+    }
+    Ok(address)
+}
+
+/// A stream of the current context. Its owner makes that context current before dropping it.
+pub struct Stream(pub sys::CUstream);
+
+impl Stream {
+    pub fn new() -> Result<Self> {
+        let (mut raw, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the pointer is to a live handle.
+        unsafe { cu!(cuStreamCreate(&mut raw, flags)) }?;
+        Ok(Self(raw))
+    }
+
+    /// Reports an error that has stopped the stream's work.
+    pub fn check(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        match unsafe { sys::cuStreamQuery(self.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(()),
+            result => check("cuStreamQuery", result),
+        }
+    }
+
+    /// Returns when the stream's work has finished or the context has died, which also ends it.
+    pub fn settle(&self) {
+        // SAFETY: the stream is alive.
+        unsafe { sys::cuStreamSynchronize(self.0) };
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.settle();
+        // SAFETY: the stream is alive, and not used again.
+        unsafe { sys::cuStreamDestroy_v2(self.0) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn driver_codes_fall_into_our_kinds() {
+        use ErrorKind::*;
+        let kinds = [2, 214, 700, 702, 719, 801, 1].map(kind_of);
+        assert_eq!(kinds, [OutOfMemory, Ecc, Lost, Lost, Lost, Unsupported, Other]);
+    }
+}

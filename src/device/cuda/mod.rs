@@ -1,0 +1,126 @@
+//! NVIDIA GPUs through the CUDA driver API.
+
+mod channel;
+mod context;
+mod copier;
+mod lane;
+mod memory;
+mod sharing;
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use self::context::{Context, attribute, cu};
+use super::spec::pci_address;
+use super::{
+    Api, Class, CpuAccess, Device, Engine, Export, Info, Lane, Memory, Op, Pin, Place, Result,
+    Traits,
+};
+
+pub fn list() -> Result<Vec<Info>> {
+    context::load_driver()?;
+    let mut count = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { cu!(cuDeviceGetCount(&mut count)) }?;
+    (0..count as usize).map(info).collect()
+}
+
+fn info(index: usize) -> Result<Info> {
+    let device = context::device(index)?;
+    let (mut name, mut total) = ([0u8; 256], 0);
+    // SAFETY: each pointer is to a live value of the size that the driver expects or is told.
+    unsafe {
+        cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        cu!(cuDeviceTotalMem_v2(&mut total, device))?;
+    }
+    let pci = pci_address(
+        attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID),
+        attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID),
+        attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID),
+        0,
+    );
+    let integrated = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;
+    Ok(Info {
+        api: Api::Cuda,
+        index,
+        name: super::text_before_nul(&name),
+        pci: Some(pci),
+        class: if integrated { Class::Integrated } else { Class::Discrete },
+        total: total as u64,
+        max_allocation: total as u64,
+    })
+}
+
+pub fn open(info: &Info) -> Result<Box<dyn Device>> {
+    Ok(Box::new(Cuda(Arc::new(Context::new(info.index)?))))
+}
+
+struct Cuda(Arc<Context>);
+
+impl Device for Cuda {
+    fn traits(&self) -> Traits {
+        Traits {
+            cpu: CpuAccess::Never,
+            pin_from: Some(0),
+            max_pins: usize::MAX,
+            exports: self.0.exports,
+            scrubbed: false,
+            bulk: false,
+        }
+    }
+
+    fn describe(&self, engine: Engine) -> String {
+        match (&self.0.mover, engine) {
+            (_, Engine::Copy) => "copy engine (--engine copy)".into(),
+            (Err(why), _) => format!("copy engine (the kernel did not load: {why})"),
+            (_, Engine::Kernel) => "resident kernel (--engine kernel)".into(),
+            _ if self.0.sharing.giving_way(crate::sys::now_ns()) => {
+                "copy engine (giving way to another program on the GPU)".into()
+            }
+            _ => "resident kernel under load, else copy engine (no other GPU work seen)".into(),
+        }
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        let _entered = self.0.enter().ok()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both pointers are to live integers.
+        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }.ok()?;
+        Some(free as u64)
+    }
+
+    fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
+        lens.iter().map(|&len| memory::allocate(&self.0, len)).collect()
+    }
+
+    fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
+        memory::import(&self.0, &export, len)
+    }
+
+    unsafe fn pin(&self, host: *mut u8, len: usize) -> Result<Box<dyn Pin>> {
+        // SAFETY: the caller's promise is the same.
+        Ok(Box::new(unsafe { memory::Registered::new(&self.0, host, len) }?))
+    }
+
+    fn open_lane(&self) -> Result<Box<dyn Lane>> {
+        Ok(Box::new(lane::CudaLane::new(&self.0)?))
+    }
+
+    unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
+        self.0.bind()?;
+        // SAFETY: the caller vouches for `disk`, and both calls are done with `host` on return.
+        unsafe {
+            if op == Op::Read {
+                return cu!(cuMemcpyDtoH_v2(host.as_mut_ptr().cast(), disk.address, host.len()));
+            }
+            cu!(cuMemcpyHtoD_v2(disk.address, host.as_ptr().cast(), host.len()))?;
+            // From unpinned memory, the copy returns before the data has reached the GPU.
+            cu!(cuStreamSynchronize(std::ptr::null_mut()))
+        }
+    }
+
+    unsafe fn halt(&self) -> bool {
+        self.0.destroy()
+    }
+}

@@ -1,0 +1,114 @@
+//! Who may keep a kernel on the GPU: not too many of our queues, and none beside a neighbour.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The longest that a kernel stays. Far below any display watchdog.
+pub const LIFE_NS: u64 = 20_000_000;
+/// Every GPU that the kernel supports runs at least this many kernels at once.
+const MAX_RESIDENT: usize = 16;
+/// Two preemptions this close together mean a neighbour; one may be a passing query.
+const STRIKE_NS: u64 = 30_000_000;
+const SHORTEST_HOLD_NS: u64 = 50_000_000;
+const LONGEST_HOLD_NS: u64 = 800_000_000;
+
+pub struct Sharing {
+    /// When each right to a resident kernel runs out. They lapse rather than being returned,
+    /// since a queue may be asleep when its kernel leaves.
+    leases: Box<[AtomicU64]>,
+    last_preemption: AtomicU64,
+    hold: AtomicU64,
+    give_way_until: AtomicU64,
+}
+
+/// The right to keep one kernel resident.
+#[derive(Clone, Copy)]
+pub struct Lease {
+    index: usize,
+    until: u64,
+}
+
+impl Sharing {
+    pub fn new(multiprocessors: usize) -> Self {
+        // Half the card stays free for queues without a lease, whose kernels come and go.
+        let leases = (multiprocessors / 2).clamp(1, MAX_RESIDENT);
+        Self {
+            leases: (0..leases).map(|_| AtomicU64::new(0)).collect(),
+            last_preemption: AtomicU64::new(0),
+            hold: AtomicU64::new(0),
+            give_way_until: AtomicU64::new(0),
+        }
+    }
+
+    /// Renews `old` or takes a lapsed lease. A queue's `extra` kernels get only half of them.
+    pub fn lease(&self, old: Option<Lease>, extra: bool, now: u64) -> Option<Lease> {
+        let until = now + LIFE_NS + LIFE_NS / 4;
+        let take = |index: usize, from: u64| {
+            let taken = self.leases[index].compare_exchange(from, until, Relaxed, Relaxed);
+            taken.is_ok().then_some(Lease { index, until })
+        };
+        let first = if extra { self.leases.len().div_ceil(2) } else { 0 };
+        old.and_then(|old| take(old.index, old.until)).or_else(|| {
+            (first..self.leases.len()).find_map(|index| {
+                let end = self.leases[index].load(Relaxed);
+                (end < now).then(|| take(index, end))?
+            })
+        })
+    }
+
+    #[inline]
+    pub fn giving_way(&self, now: u64) -> bool {
+        now < self.give_way_until.load(Relaxed)
+    }
+
+    /// Notes that a kernel lost the GPU to another process. While that keeps happening, kernels
+    /// stay away for longer and longer; the next one is also the probe for whether it has ended.
+    pub fn preempted(&self, now: u64) {
+        let since = now.saturating_sub(self.last_preemption.load(Relaxed));
+        // All our kernels lose the GPU at once, which is one event.
+        if self.giving_way(now) || since < 1_000_000 {
+            return;
+        }
+        self.last_preemption.store(now, Relaxed);
+        let hold = if now.saturating_sub(self.give_way_until.load(Relaxed)) < STRIKE_NS {
+            (self.hold.load(Relaxed) * 2).clamp(SHORTEST_HOLD_NS, LONGEST_HOLD_NS)
+        } else if since < STRIKE_NS {
+            SHORTEST_HOLD_NS
+        } else {
+            return;
+        };
+        self.hold.store(hold, Relaxed);
+        self.give_way_until.store(now + hold, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: u64 = 1_000_000;
+
+    #[test]
+    fn a_small_card_keeps_half_its_multiprocessors_free() {
+        let sharing = Sharing::new(6);
+        let leases: Vec<_> = (0..64).filter_map(|_| sharing.lease(None, false, MS)).collect();
+        assert_eq!(leases.len(), 3);
+        assert!(sharing.lease(Some(leases[1]), false, 2 * MS).is_some());
+        assert!(sharing.lease(Some(leases[1]), false, 3 * MS).is_none(), "that one was renewed");
+        assert!(sharing.lease(None, false, 100 * MS).is_some());
+    }
+
+    #[test]
+    fn repeated_preemption_gives_way_for_a_growing_but_bounded_time() {
+        let sharing = Sharing::new(6);
+        sharing.preempted(1000 * MS);
+        assert!(!sharing.giving_way(1001 * MS));
+        let mut now = 1004 * MS;
+        for hold in [50, 100, 200, 400, 800, 800] {
+            sharing.preempted(now);
+            assert!(sharing.giving_way(now + (hold - 1) * MS));
+            assert!(!sharing.giving_way(now + hold * MS));
+            now += (hold + 4) * MS;
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The part of ROCr's interface that we use, loaded at run time.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use crate::device::{Error, ErrorKind, Result};
+
+macro_rules! handles {
+    ($($name:ident),*) => {$(
+        #[derive(Clone, Copy, Default)]
+        #[repr(C)]
+        pub struct $name(pub u64);
+    )*};
+}
+handles!(Agent, Pool, Signal);
+
+pub type Status = u32;
+pub type Visitor<T> = unsafe extern "C" fn(T, *mut c_void) -> Status;
+
+macro_rules! constants {
+    ($($name:ident = $value:expr,)*) => {
+        $(pub const $name: u32 = $value;)*
+        #[cfg(test)]
+        pub const CONSTANTS: &[(&str, u32)] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+constants! {
+    HSA_STATUS_SUCCESS = 0,
+    HSA_STATUS_ERROR_OUT_OF_RESOURCES = 0x1008,
+    HSA_STATUS_ERROR_EXCEPTION = 0x1016,
+    HSA_STATUS_ERROR_FATAL = 0x1026,
+    HSA_STATUS_ERROR_MEMORY_FAULT = 43,
+    HSA_AGENT_INFO_PROFILE = 4,
+    HSA_AGENT_INFO_DEVICE = 17,
+    HSA_PROFILE_FULL = 1,
+    HSA_DEVICE_TYPE_CPU = 0,
+    HSA_DEVICE_TYPE_GPU = 1,
+    HSA_AMD_AGENT_INFO_BDFID = 0xA006,
+    HSA_AMD_AGENT_INFO_PRODUCT_NAME = 0xA009,
+    HSA_AMD_AGENT_INFO_DOMAIN = 0xA00F,
+    HSA_AMD_SEGMENT_GLOBAL = 0,
+    HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED = 4,
+    HSA_AMD_MEMORY_POOL_INFO_SEGMENT = 0,
+    HSA_AMD_MEMORY_POOL_INFO_GLOBAL_FLAGS = 1,
+    HSA_AMD_MEMORY_POOL_INFO_SIZE = 2,
+    HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALLOWED = 5,
+    HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_GRANULE = 6,
+    HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALIGNMENT = 7,
+    HSA_AMD_MEMORY_POOL_INFO_ALLOC_MAX_SIZE = 16,
+}
+
+// Younger than ROCr 5.2, whose headers the test checks against. An older library refuses them.
+pub const HSA_AMD_AGENT_INFO_MEMORY_AVAIL: u32 = 0xA015;
+pub const HSA_AMD_AGENT_INFO_MEMORY_PROPERTIES: u32 = 0xA114;
+pub type ExportDmabuf = unsafe extern "C" fn(*const c_void, usize, *mut c_int, *mut u64) -> Status;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
+        pub struct Api {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
+            pub hsa_amd_portable_export_dmabuf: Option<ExportDmabuf>,
+            _library: Library,
+        }
+
+        impl Api {
+            /// # Safety
+            /// `library` is ROCr.
+            unsafe fn bind(library: Library) -> std::result::Result<Self, libloading::Error> {
+                // SAFETY: the signatures are ROCr's, and the library is kept loaded.
+                unsafe {
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name).as_bytes())?,)*
+                        hsa_amd_portable_export_dmabuf:
+                            library.get(b"hsa_amd_portable_export_dmabuf").ok().map(|it| *it),
+                        _library: library,
+                    })
+                }
+            }
+        }
+
+        /// Each function's name, result and arguments, as written here.
+        #[cfg(test)]
+        pub const FUNCTIONS: &[(&str, &str, &[&str])] =
+            &[$((stringify!($name), stringify!($result), &[$(stringify!($argument)),*])),*];
+    };
+}
+
+functions! {
+    hsa_init() -> Status;
+    hsa_status_string(Status, *mut *const c_char) -> Status;
+    hsa_iterate_agents(Visitor<Agent>, *mut c_void) -> Status;
+    hsa_agent_get_info(Agent, u32, *mut c_void) -> Status;
+    hsa_memory_copy(*mut c_void, *const c_void, usize) -> Status;
+    hsa_signal_create(i64, u32, *const Agent, *mut Signal) -> Status;
+    hsa_signal_destroy(Signal) -> Status;
+    hsa_signal_load_scacquire(Signal) -> i64;
+    hsa_signal_store_screlease(Signal, i64) -> ();
+    hsa_amd_agent_iterate_memory_pools(Agent, Visitor<Pool>, *mut c_void) -> Status;
+    hsa_amd_memory_pool_get_info(Pool, u32, *mut c_void) -> Status;
+    hsa_amd_memory_pool_allocate(Pool, usize, u32, *mut *mut c_void) -> Status;
+    hsa_amd_memory_pool_free(*mut c_void) -> Status;
+    hsa_amd_agents_allow_access(u32, *const Agent, *const u32, *const c_void) -> Status;
+    hsa_amd_memory_lock(*mut c_void, usize, *mut Agent, c_int, *mut *mut c_void) -> Status;
+    hsa_amd_memory_unlock(*mut c_void) -> Status;
+    hsa_amd_memory_fill(*mut c_void, u32, usize) -> Status;
+    hsa_amd_memory_async_copy(*mut c_void, Agent, *const c_void, Agent, usize, u32, *const Signal, Signal) -> Status;
+    hsa_amd_interop_map_buffer(u32, *mut Agent, c_int, u32, *mut usize, *mut *mut c_void, *mut usize, *mut *const c_void) -> Status;
+    hsa_amd_interop_unmap_buffer(*mut c_void) -> Status;
+}
+
+/// Calls ROCr and names the call in its error.
+macro_rules! hsa {
+    ($api:expr, $call:ident($($argument:expr),* $(,)?)) => {
+        $api.check(stringify!($call), ($api.$call)($($argument),*))
+    };
+}
+pub(super) use hsa;
+
+impl Api {
+    /// The initialised runtime, which stays up for the life of the process.
+    pub fn get() -> Result<&'static Api> {
+        static API: OnceLock<Result<Api>> = OnceLock::new();
+        static STARTED: OnceLock<Result<()>> = OnceLock::new();
+        let load = || {
+            let names = ["libhsa-runtime64.so.1", "/opt/rocm/lib/libhsa-runtime64.so.1"];
+            // SAFETY: loading the vendor's runtime is the point.
+            let library = names.iter().find_map(|name| unsafe { Library::new(name) }.ok());
+            let library =
+                library.ok_or_else(|| Error::unsupported("libhsa-runtime64.so.1 was not found"))?;
+            // SAFETY: that is ROCr's name.
+            unsafe { Api::bind(library) }.map_err(|error| Error::unsupported(error.to_string()))
+        };
+        let api = API.get_or_init(load).as_ref().map_err(Error::clone)?;
+        // SAFETY: it takes no arguments.
+        STARTED.get_or_init(|| unsafe { hsa!(api, hsa_init()) }).clone()?;
+        Ok(api)
+    }
+
+    pub fn check(&self, call: &str, status: Status) -> Result<()> {
+        let kind = match status {
+            HSA_STATUS_SUCCESS => return Ok(()),
+            HSA_STATUS_ERROR_OUT_OF_RESOURCES => ErrorKind::OutOfMemory,
+            HSA_STATUS_ERROR_EXCEPTION | HSA_STATUS_ERROR_FATAL | HSA_STATUS_ERROR_MEMORY_FAULT => {
+                ErrorKind::Lost
+            }
+            _ => ErrorKind::Other,
+        };
+        let mut text = c"an unknown error".as_ptr();
+        // SAFETY: ROCr stores a pointer to a static string, or leaves ours.
+        let text = unsafe {
+            (self.hsa_status_string)(status, &mut text);
+            CStr::from_ptr(text).to_string_lossy()
+        };
+        // The text is the error's name, a colon and a paragraph.
+        Err(Error::new(kind, format!("{call}: {}", text.split(':').next().unwrap_or_default())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Write;
+
+    use super::*;
+
+    fn c_type(rust: &str) -> String {
+        if let Some(target) = rust.strip_prefix("*mut ") {
+            return format!("{} *", c_type(target));
+        }
+        if let Some(target) = rust.strip_prefix("*const ") {
+            return format!("{} const *", c_type(target));
+        }
+        let name = match rust {
+            "()" | "c_void" => "void",
+            "c_char" => "char",
+            "c_int" => "int",
+            "u32" => "uint32_t",
+            "i64" => "int64_t",
+            "usize" => "size_t",
+            "Status" => "uint32_t",
+            "Agent" => "hsa_agent_t",
+            "Pool" => "hsa_amd_memory_pool_t",
+            "Signal" => "hsa_signal_t",
+            "Visitor<Agent>" => "agent_visitor",
+            "Visitor<Pool>" => "pool_visitor",
+            other => panic!("no C type for {other}"),
+        };
+        name.into()
+    }
+
+    fn compiles(checks: &str) -> std::result::Result<(), String> {
+        let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
+        let head = "#include <hsa/hsa.h>\n#include <hsa/hsa_ext_amd.h>\n\
+            typedef uint32_t (*agent_visitor)(hsa_agent_t, void *);\n\
+            typedef uint32_t (*pool_visitor)(hsa_amd_memory_pool_t, void *);\n";
+        std::fs::write(&file, format!("{head}{checks}")).unwrap();
+        let mut compiler = std::process::Command::new("cc");
+        let output = compiler.args(["-fsyntax-only", "-Werror"]).arg(file.path()).output().unwrap();
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(String::from_utf8_lossy(&output.stderr).into())
+        }
+    }
+
+    #[test]
+    fn our_declarations_match_the_real_headers() {
+        let mut checks = String::new();
+        for (name, value) in CONSTANTS {
+            writeln!(checks, "_Static_assert({name} == {value}, \"{name}\");").unwrap();
+        }
+        for (name, size) in [
+            ("Agent", size_of::<Agent>()),
+            ("Pool", size_of::<Pool>()),
+            ("Signal", size_of::<Signal>()),
+        ] {
+            writeln!(checks, "_Static_assert(sizeof({}) == {size}, \"{name}\");", c_type(name))
+                .unwrap();
+        }
+        for (name, result, arguments) in FUNCTIONS {
+            let arguments: Vec<_> = arguments.iter().map(|rust| c_type(rust)).collect();
+            writeln!(
+                checks,
+                "{} (*our_{name})({}) = {name};",
+                c_type(result),
+                arguments.join(", ")
+            )
+            .unwrap();
+        }
+        compiles(&checks).unwrap();
+        compiles("uint32_t (*wrong)(int) = hsa_amd_memory_unlock;").unwrap_err();
+    }
+}

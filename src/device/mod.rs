@@ -1,0 +1,248 @@
+//! The contract that every kind of memory fulfils, and its implementations.
+//!
+//! A device only allocates, pins and copies. Bounds, staging, batching, the stale-pin guard and
+//! time-outs exist once, in `transfer`.
+
+pub mod catalog;
+mod cuda;
+mod error;
+mod hsa;
+mod opencl;
+mod ram;
+#[cfg(feature = "test-hooks")]
+mod sim;
+mod spec;
+mod vulkan;
+
+use std::os::fd::OwnedFd;
+
+use serde::{Deserialize, Serialize};
+
+pub use error::{Error, ErrorKind, Result};
+pub use ram::copy_by_cpu;
+pub use spec::{Api, Spec};
+
+/// Every job's addresses and length are multiples of this. `transfer` stages what is not.
+pub const ALIGNMENT: usize = 16;
+/// The most jobs that a lane is given before the first has finished.
+pub const MAX_JOBS: usize = 1024;
+
+/// How a device moves data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Engine {
+    /// A GPU kernel under load; the copy engine for a trickle or beside other CUDA work
+    #[default]
+    Auto,
+    /// A GPU kernel whatever else the GPU does
+    Kernel,
+    /// The driver's copy commands only
+    Copy,
+}
+
+/// What a device's memory really is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Class {
+    Discrete,
+    /// A GPU whose memory is host RAM.
+    Integrated,
+    /// No GPU at all.
+    Host,
+}
+
+/// What is known of a device without opening it.
+#[derive(Clone, Debug)]
+pub struct Info {
+    pub api: Api,
+    pub index: usize,
+    pub name: String,
+    pub pci: Option<String>,
+    pub class: Class,
+    pub total: u64,
+    pub max_allocation: u64,
+}
+
+impl Info {
+    /// Its name, with a warning if its memory is not what the name suggests.
+    pub fn describe(&self) -> String {
+        let note = match self.class {
+            Class::Integrated => ", an integrated GPU whose memory is host RAM",
+            Class::Host if self.api != Api::Ram => ", no GPU: its memory is host RAM",
+            _ => "",
+        };
+        format!("{}{note}", self.name)
+    }
+
+    /// The name by which users and the handed-over state know this device, such as `cuda:0`.
+    pub fn spec(&self) -> Spec {
+        Spec::Index(self.api, self.index)
+    }
+}
+
+/// When the CPU should copy through [`Memory::cpu`] rather than use a lane.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CpuAccess {
+    Never,
+    /// The memory lies across the bus, where writes are quick and reads are not.
+    SmallWrites,
+    Always,
+}
+
+/// How an open device wants to be used.
+#[derive(Clone, Copy)]
+pub struct Traits {
+    pub cpu: CpuAccess,
+    /// The shortest run that is faster from pinned guest memory than staged, if it can pin.
+    pub pin_from: Option<usize>,
+    /// The most pins that leave the driver room for the disk's own allocations.
+    pub max_pins: usize,
+    /// Whether allocations can outlive the process.
+    pub exports: bool,
+    /// Whether memory is blank when allocated, and blanked by the system once freed.
+    pub scrubbed: bool,
+    /// Whether memory that is allocated in one call is faster to use than the same in many.
+    pub bulk: bool,
+}
+
+/// A position in memory, in a device's own terms. Adding to `address` moves within the memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Place {
+    pub handle: u64,
+    pub address: u64,
+}
+
+impl Place {
+    /// For APIs with one flat address space.
+    pub fn flat(address: u64) -> Self {
+        Self { handle: 0, address }
+    }
+
+    #[inline]
+    pub fn at(self, offset: usize) -> Self {
+        Self { handle: self.handle, address: self.address + offset as u64 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Op {
+    /// From the device to the host.
+    Read,
+    Write,
+    Zero,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    pub op: Op,
+    pub disk: Place,
+    /// In a pin or in the lane's staging buffer. Unused by [`Op::Zero`].
+    pub host: Place,
+    pub len: usize,
+}
+
+/// An allocation as another process can take it. Holding the descriptor keeps the memory.
+pub struct Export {
+    pub fd: OwnedFd,
+    /// Whatever else the API needs to import it.
+    pub detail: u64,
+}
+
+/// One allocation, freed on drop.
+pub trait Memory: Send + Sync {
+    fn place(&self) -> Place;
+
+    /// The memory in our address space, where [`Traits::cpu`] allows it.
+    fn cpu(&self) -> Option<usize> {
+        None
+    }
+
+    /// Does now what would slow the first copy down.
+    fn warm(&self) {}
+
+    /// Called at most once, and only if [`Traits::exports`].
+    fn export(&mut self) -> Result<Export> {
+        Err(Error::unsupported("this memory cannot be exported"))
+    }
+}
+
+/// Host memory that the device can reach, until dropped.
+pub trait Pin: Send + Sync {
+    fn place(&self) -> Place;
+}
+
+/// A lane's own host memory, which the device can always reach.
+#[derive(Clone, Copy)]
+pub struct Staging {
+    pub cpu: usize,
+    pub place: Place,
+    pub len: usize,
+}
+
+/// One thread's command queue on a device.
+///
+/// Jobs may run in any order and at once. A job is finished when the CPU, and every job that is
+/// submitted later on any lane, sees its effect.
+pub trait Lane: Send {
+    fn staging(&self) -> Staging;
+
+    /// Starts a prefix of `jobs`, perhaps an empty one, and returns its length.
+    ///
+    /// # Safety
+    /// Each job's ranges lie in live memory of this device, and stay alive until the job is
+    /// finished, [`Lane::settle`] has returned or [`Device::halt`] has succeeded.
+    unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize>;
+
+    /// How many more of the oldest jobs are finished. It does not block, and may be what keeps
+    /// the jobs going.
+    fn poll(&mut self) -> Result<usize>;
+
+    /// After an error: blocks until no job can touch memory any more. The lane is not used again.
+    fn settle(&mut self);
+}
+
+/// An open device. What it returns may outlive it, and keeps its context alive.
+pub trait Device: Send + Sync {
+    fn traits(&self) -> Traits;
+
+    /// How data moves right now under `engine`, and why.
+    fn describe(&self, engine: Engine) -> String;
+
+    fn free_memory(&self) -> Option<u64>;
+
+    /// One allocation for each length, or none. Unless [`Traits::scrubbed`], they hold anything.
+    fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>>;
+
+    fn import(&self, _export: Export, _len: usize) -> Result<Box<dyn Memory>> {
+        Err(Error::unsupported("this device cannot import memory"))
+    }
+
+    /// # Safety
+    /// The range is page-aligned, pinned nowhere else, and stays mapped while the pin lives.
+    unsafe fn pin(&self, _host: *mut u8, _len: usize) -> Result<Box<dyn Pin>> {
+        Err(Error::unsupported("this device cannot pin host memory"))
+    }
+
+    fn open_lane(&self) -> Result<Box<dyn Lane>>;
+
+    /// The API's plain blocking copy to or from unpinned memory: the benchmark's baseline.
+    ///
+    /// # Safety
+    /// `disk` starts a live range of this device as long as `host`.
+    unsafe fn copy_plainly(&self, _op: Op, _disk: Place, _host: &mut [u8]) -> Result<()> {
+        Err(Error::unsupported("this API has no plain copy"))
+    }
+
+    /// Destroys the context, so that no job can touch memory any more. False if the API cannot.
+    ///
+    /// # Safety
+    /// No lane of this device is in a call, and none is used or dropped afterwards.
+    unsafe fn halt(&self) -> bool {
+        false
+    }
+}
+
+/// A name as C drivers return it.
+fn text_before_nul(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
+}

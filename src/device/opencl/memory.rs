@@ -1,0 +1,172 @@
+//! OpenCL allocations, and host memory that the driver pins.
+
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cl3::command_queue as cl;
+use opencl3::event::Event;
+use opencl3::memory::{
+    Buffer, CL_MAP_WRITE_INVALIDATE_REGION, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE,
+    CL_MEM_SVM_FINE_GRAIN_BUFFER, CL_MEM_USE_HOST_PTR, ClMem,
+};
+use opencl3::types::CL_BLOCKING;
+
+use super::context::{Access, Context, failed};
+use crate::device::{Error, ErrorKind, Memory, Pin, Place, Result};
+
+/// Packs allocations into as few slabs as the device allows, since a kernel reaches only the
+/// slabs that are its arguments.
+pub fn allocate(context: &Arc<Context>, mut lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
+    let mut parts: Vec<Box<dyn Memory>> = Vec::new();
+    while !lens.is_empty() {
+        let (mut count, mut total) = (1, lens[0]);
+        while lens.get(count).is_some_and(|len| (total + len) as u64 <= context.info.max_allocation)
+        {
+            total += lens[count];
+            count += 1;
+        }
+        let (slab, mut offset) = (Arc::new(Slab::new(context, total)?), 0);
+        for len in &lens[..count] {
+            parts.push(Box::new(Part { slab: slab.clone(), offset }));
+            offset += len;
+        }
+        lens = &lens[count..];
+    }
+    Ok(parts)
+}
+
+/// A buffer, or an SVM allocation.
+struct Slab {
+    context: Arc<Context>,
+    handle: usize,
+    len: usize,
+}
+
+impl Slab {
+    fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let fine = if context.access == Access::Direct { CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 };
+        let (raw, flags) = (context.raw.get(), CL_MEM_READ_WRITE | fine);
+        // SAFETY: the context is alive, and no host pointer is passed.
+        let handle = unsafe {
+            if context.svm {
+                cl3::memory::svm_alloc(raw, flags, len, 0)
+                    .map_err(|_| Error::new(ErrorKind::OutOfMemory, "clSVMAlloc returned null"))
+            } else {
+                cl3::memory::create_buffer(raw, flags, len, null_mut())
+                    .map_err(failed("clCreateBuffer"))
+            }
+        }?;
+        context.allocated.fetch_add(len as u64, Relaxed);
+        let slab = Self { context: context.clone(), handle: handle as usize, len };
+        slab.migrate()?;
+        Ok(slab)
+    }
+
+    /// Drivers place memory at its first use. This does it now, so that a lack of it shows now.
+    fn migrate(&self) -> Result<()> {
+        let (queue, handle) = (self.context.queue.get(), self.handle as *mut c_void);
+        let version = self.context.device.version().unwrap_or_default();
+        // SAFETY: the handle is this slab's.
+        let event = unsafe {
+            if !self.context.svm {
+                cl::enqueue_migrate_mem_object(queue, 1, &handle, 0, 0, null())
+            } else if version.as_str() >= "OpenCL 2.1" {
+                cl::enqueue_svm_migrate_mem(queue, 1, &handle.cast_const(), null(), 0, 0, null())
+            } else {
+                return Ok(());
+            }
+        };
+        let outcome = event.and_then(|event| Event::new(event).wait().map_err(|error| error.0));
+        // Migration is otherwise only a hint, which drivers may refuse.
+        let error = outcome.map_err(failed("migrating memory to the device")).err();
+        error.filter(|error| error.kind == ErrorKind::OutOfMemory).map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        self.context.allocated.fetch_sub(self.len as u64, Relaxed);
+        // SAFETY: the handle is this slab's, and no job uses it any more.
+        let _ = unsafe {
+            if self.context.svm {
+                cl3::memory::svm_free(self.context.raw.get(), self.handle as _)
+            } else {
+                cl3::memory::release_mem_object(self.handle as _)
+            }
+        };
+    }
+}
+
+struct Part {
+    slab: Arc<Slab>,
+    offset: usize,
+}
+
+impl Memory for Part {
+    fn place(&self) -> Place {
+        Place { handle: self.slab.handle as u64, address: self.offset as u64 }
+    }
+
+    fn cpu(&self) -> Option<usize> {
+        (self.slab.context.access == Access::Direct).then_some(self.slab.handle + self.offset)
+    }
+}
+
+/// A host-side buffer, kept mapped. Drivers pin those, and copy from their addresses by DMA.
+pub struct HostBuffer {
+    buffer: Buffer<u8>,
+    context: Arc<Context>,
+    address: usize,
+}
+
+impl HostBuffer {
+    /// Wraps `host`, or has the driver allocate.
+    ///
+    /// # Safety
+    /// `host` stays mapped for `len` bytes while the result lives.
+    pub unsafe fn new(context: &Arc<Context>, host: Option<*mut u8>, len: usize) -> Result<Self> {
+        let flags = if host.is_some() { CL_MEM_USE_HOST_PTR } else { CL_MEM_ALLOC_HOST_PTR };
+        let mut address = null_mut();
+        // SAFETY: as the caller promises. Mapping for reading would let the driver write its own,
+        // older copy over the guest's memory; this flag rules that out.
+        let buffer = unsafe {
+            let buffer = Buffer::create(&context.raw, flags, len, host.unwrap_or_default().cast());
+            let buffer = buffer.map_err(failed("clCreateBuffer"))?;
+            let flags = CL_MAP_WRITE_INVALIDATE_REGION;
+            (context.queue.enqueue_map_buffer(
+                &buffer,
+                CL_BLOCKING,
+                flags,
+                0,
+                len,
+                &mut address,
+                &[],
+            ))
+            .map_err(failed("clEnqueueMapBuffer"))?;
+            buffer
+        };
+        let pinned = Self { buffer, context: context.clone(), address: address as usize };
+        if host.is_some_and(|host| host as usize != pinned.address) {
+            return Err(Error::unsupported("the driver does not use host memory in place"));
+        }
+        Ok(pinned)
+    }
+}
+
+impl Pin for HostBuffer {
+    fn place(&self) -> Place {
+        Place::flat(self.address as u64)
+    }
+}
+
+impl Drop for HostBuffer {
+    fn drop(&mut self) {
+        let queue = &self.context.queue;
+        // SAFETY: this is the buffer's mapping, and no job uses it any more.
+        let _ =
+            unsafe { queue.enqueue_unmap_mem_object(self.buffer.get(), self.address as _, &[]) };
+        let _ = queue.finish();
+    }
+}

@@ -1,0 +1,111 @@
+//! Host RAM as a device: memory files that the CPU copies to and from.
+
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{FallocateFlags, MemfdFlags};
+
+use super::{
+    Api, Class, CpuAccess, Device, Engine, Error, ErrorKind, Export, Info, Lane, Memory, Op, Place,
+    Result, Traits,
+};
+use crate::size::{MIB, Size};
+use crate::sys::mapping::Mapping;
+use crate::sys::memory;
+
+/// Left to the host. Past it, Linux would call the OOM killer rather than fail an allocation.
+const RESERVE: u64 = 64 * MIB;
+
+pub fn info() -> Info {
+    let total = memory::total().unwrap_or(0);
+    let (api, name, class) = (Api::Ram, "host RAM".into(), Class::Host);
+    Info { api, index: 0, name, pci: None, class, total, max_allocation: total }
+}
+
+pub struct Ram;
+
+pub struct RamMemory {
+    mapping: Mapping,
+    file: Option<OwnedFd>,
+}
+
+impl RamMemory {
+    pub fn new(len: usize) -> Result<Self> {
+        let file = rustix::fs::memfd_create("vram-disk", MemfdFlags::CLOEXEC)?;
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)
+        })?;
+        Ok(Self { mapping: Mapping::shared(&file, 0, len)?, file: Some(file) })
+    }
+}
+
+impl Memory for RamMemory {
+    fn place(&self) -> Place {
+        Place::flat(self.mapping.as_ptr() as u64)
+    }
+
+    fn cpu(&self) -> Option<usize> {
+        Some(self.mapping.as_ptr() as usize)
+    }
+
+    fn warm(&self) {
+        let _ = self.mapping.populate();
+    }
+
+    fn export(&mut self) -> Result<Export> {
+        let fd = self.file.take().ok_or_else(|| Error::unsupported("exported twice"))?;
+        Ok(Export { fd, detail: 0 })
+    }
+}
+
+impl Device for Ram {
+    fn traits(&self) -> Traits {
+        let cpu = CpuAccess::Always;
+        Traits { cpu, pin_from: None, max_pins: 0, exports: true, scrubbed: true, bulk: false }
+    }
+
+    fn describe(&self, _: Engine) -> String {
+        "CPU copies (the memory is the host's)".into()
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        memory::available().map(|bytes| bytes.saturating_sub(RESERVE))
+    }
+
+    fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
+        let wanted = lens.iter().sum::<usize>() as u64;
+        if let Some(free) = self.free_memory().filter(|&free| free < wanted) {
+            let detail = format!("{} wanted, {} free", Size(wanted), Size(free));
+            return Err(Error::new(ErrorKind::OutOfMemory, detail));
+        }
+        lens.iter().map(|&len| Ok(Box::new(RamMemory::new(len)?) as _)).collect()
+    }
+
+    fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(RamMemory { mapping: Mapping::shared(export.fd, 0, len)?, file: None }))
+    }
+
+    fn open_lane(&self) -> Result<Box<dyn Lane>> {
+        Err(Error::unsupported("host RAM needs no command queue"))
+    }
+
+    unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range, and a place here is a CPU address.
+        unsafe { copy_by_cpu(op, disk.address as *mut u8, host.as_mut_ptr(), host.len()) };
+        Ok(())
+    }
+}
+
+/// Does a job on memory that the CPU can reach.
+///
+/// # Safety
+/// `disk` and, unless the job zeroes, `host` are valid for `len` bytes and do not overlap.
+pub unsafe fn copy_by_cpu(op: Op, disk: *mut u8, host: *mut u8, len: usize) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        match op {
+            Op::Read => host.copy_from_nonoverlapping(disk, len),
+            Op::Write => disk.copy_from_nonoverlapping(host, len),
+            Op::Zero => disk.write_bytes(0, len),
+        }
+    }
+}

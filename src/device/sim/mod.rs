@@ -1,0 +1,187 @@
+//! A simulated GPU for tests: asynchronous, out of order, with pins that really go stale, and
+//! with faults on demand.
+//!
+//! `sim:N` reads its fault from the file `sim:N` in the folder that `VRAM_TEST_FAULTS` names.
+//! [`Faults`] lists the words.
+
+mod lane;
+mod pin;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::RwLock;
+
+use super::ram::{Ram, RamMemory};
+use super::{
+    Api, Class, CpuAccess, Device, Engine, Error, ErrorKind, Export, Info, Lane, Memory, Pin,
+    Place, Result, Traits,
+};
+use crate::size::GIB;
+
+pub fn list() -> Vec<Info> {
+    let info = |index| Info {
+        api: Api::Sim,
+        index,
+        name: "simulated GPU".into(),
+        pci: None,
+        class: Class::Host,
+        total: 4 * GIB,
+        max_allocation: GIB,
+    };
+    (0..4).map(info).collect()
+}
+
+/// | Word | Effect |
+/// |---|---|
+/// | `error`, `lost`, `ecc` | Jobs fail with that error |
+/// | `lost-once` | Likewise, and the fault clears itself |
+/// | `hang` | Jobs wait, and run late if the fault is lifted |
+/// | `hang-for-good` | Destroying the context hangs too |
+/// | `stuck-call` | Submitting never returns |
+/// | `slow` | Each batch takes 5 ms |
+/// | `absent` | The device does not open |
+/// | `amnesia` | Imported memory is blank |
+/// | `no-pin`, `no-export` | Those are refused |
+/// | `capacity=N` | It has N bytes |
+/// | `fail-step=N` | The Nth allocation of any kind fails |
+struct Faults(Option<PathBuf>);
+
+impl Faults {
+    fn read(&self) -> String {
+        self.0.as_ref().and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default()
+    }
+
+    fn has(&self, word: &str) -> bool {
+        self.read().split_whitespace().any(|found| found == word)
+    }
+
+    fn number(&self, key: &str) -> Option<u64> {
+        self.read().split_whitespace().find_map(|word| word.strip_prefix(key)?.parse().ok())
+    }
+}
+
+struct Shared {
+    faults: Faults,
+    /// Held for reading while a job runs.
+    halted: RwLock<bool>,
+    steps: AtomicU64,
+    allocated: AtomicU64,
+}
+
+impl Shared {
+    fn step(&self) -> Result<()> {
+        if self.faults.number("fail-step=") == Some(self.steps.fetch_add(1, Relaxed)) {
+            return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_INJECTED"));
+        }
+        Ok(())
+    }
+}
+
+pub fn open(info: &Info) -> Result<Box<dyn Device>> {
+    let folder = std::env::var_os("VRAM_TEST_FAULTS").map(PathBuf::from);
+    let faults = Faults(folder.map(|folder| folder.join(info.spec().to_string())));
+    if faults.has("absent") {
+        return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_ABSENT"));
+    }
+    let shared = Shared { faults, halted: false.into(), steps: 0.into(), allocated: 0.into() };
+    shared.step()?;
+    Ok(Box::new(Sim(Arc::new(shared))))
+}
+
+struct Sim(Arc<Shared>);
+
+struct SimMemory {
+    inner: Box<dyn Memory>,
+    shared: Arc<Shared>,
+    len: u64,
+}
+
+impl Memory for SimMemory {
+    fn place(&self) -> Place {
+        self.inner.place()
+    }
+
+    fn export(&mut self) -> Result<Export> {
+        self.shared.step()?;
+        self.inner.export()
+    }
+}
+
+impl Drop for SimMemory {
+    fn drop(&mut self) {
+        self.shared.allocated.fetch_sub(self.len, Relaxed);
+    }
+}
+
+impl Sim {
+    fn counted(&self, inner: Box<dyn Memory>, len: usize) -> Box<dyn Memory> {
+        self.0.allocated.fetch_add(len as u64, Relaxed);
+        Box::new(SimMemory { inner, shared: self.0.clone(), len: len as u64 })
+    }
+}
+
+impl Device for Sim {
+    fn traits(&self) -> Traits {
+        Traits {
+            cpu: CpuAccess::Never,
+            pin_from: Some(0),
+            max_pins: 256,
+            exports: !self.0.faults.has("no-export"),
+            scrubbed: false,
+            bulk: false,
+        }
+    }
+
+    fn describe(&self, _: Engine) -> String {
+        "a simulated copy engine".into()
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        let capacity = self.0.faults.number("capacity=").unwrap_or(4 * GIB);
+        Some(capacity.saturating_sub(self.0.allocated.load(Relaxed)))
+    }
+
+    fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
+        let one = |&len: &usize| {
+            self.0.step()?;
+            if self.free_memory() < Some(len as u64) {
+                return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
+            }
+            let memory = RamMemory::new(len)?;
+            // SAFETY: the memory was just made. Like real VRAM, it starts with someone's leavings.
+            unsafe { (memory.place().address as *mut u8).write_bytes(0xa5, len) };
+            Ok(self.counted(Box::new(memory), len))
+        };
+        lens.iter().map(one).collect()
+    }
+
+    fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
+        let blank = self.0.faults.has("amnesia");
+        let memory = if blank { Box::new(RamMemory::new(len)?) } else { Ram.import(export, len)? };
+        Ok(self.counted(memory, len))
+    }
+
+    unsafe fn pin(&self, host: *mut u8, len: usize) -> Result<Box<dyn Pin>> {
+        if self.0.faults.has("no-pin") {
+            return Err(Error::unsupported("SIM_ERROR_NO_PIN"));
+        }
+        // SAFETY: the caller's promise is the same.
+        Ok(Box::new(unsafe { pin::SimPin::new(host, len) }?))
+    }
+
+    fn open_lane(&self) -> Result<Box<dyn Lane>> {
+        self.0.step()?;
+        Ok(Box::new(lane::SimLane::new(&self.0)?))
+    }
+
+    unsafe fn halt(&self) -> bool {
+        while self.0.faults.has("hang-for-good") {
+            lane::nap();
+        }
+        *self.0.halted.write() = true;
+        true
+    }
+}

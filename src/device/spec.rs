@@ -1,0 +1,147 @@
+//! How users name devices.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Api {
+    Cuda,
+    Vulkan,
+    Hsa,
+    OpenCl,
+    OpenClSvm,
+    OpenClMap,
+    Ram,
+    #[cfg(feature = "test-hooks")]
+    Sim,
+}
+
+impl Api {
+    /// Those that reach GPUs, fastest first.
+    pub const GPU: [Api; 6] =
+        [Api::Cuda, Api::Vulkan, Api::Hsa, Api::OpenCl, Api::OpenClSvm, Api::OpenClMap];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Api::Cuda => "cuda",
+            Api::Vulkan => "vulkan",
+            Api::Hsa => "hsa",
+            Api::OpenCl => "opencl",
+            Api::OpenClSvm => "opencl-svm",
+            Api::OpenClMap => "opencl-map",
+            Api::Ram => "ram",
+            #[cfg(feature = "test-hooks")]
+            Api::Sim => "sim",
+        }
+    }
+
+    fn named(name: &str) -> Option<Api> {
+        let apis = Api::GPU.into_iter();
+        #[cfg(feature = "test-hooks")]
+        let apis = apis.chain([Api::Sim]);
+        apis.into_iter().find(|api| api.name() == name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Spec {
+    Auto,
+    Index(Api, usize),
+    /// A card by its full PCI address, through one API or the fastest.
+    Pci(Option<Api>, String),
+}
+
+impl Spec {
+    pub const RAM: Spec = Spec::Index(Api::Ram, 0);
+}
+
+pub fn pci_address(domain: u32, bus: u32, device: u32, function: u32) -> String {
+    format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}")
+}
+
+/// Reads `01:00.0`, `0000:01:00.0`, or nvidia-smi's `00000000:01:00.0`.
+pub fn parse_pci(text: &str) -> Option<String> {
+    let (slot, function) = text.split_once('.')?;
+    let hex = |field: &str| u32::from_str_radix(field, 16).ok();
+    match slot.split(':').map(hex).collect::<Option<Vec<_>>>()?[..] {
+        [bus, device] => Some(pci_address(0, bus, device, hex(function)?)),
+        [domain, bus, device] => Some(pci_address(domain, bus, device, hex(function)?)),
+        _ => None,
+    }
+}
+
+impl FromStr for Spec {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let lower = text.trim().to_ascii_lowercase();
+        let (prefix, rest) = lower.split_once(':').unwrap_or((&lower, "0"));
+        let spec = match (lower.as_str(), Api::named(prefix)) {
+            ("auto", _) => Some(Spec::Auto),
+            ("ram", _) => Some(Spec::RAM),
+            (_, Some(api)) => match rest.parse() {
+                Ok(index) => Some(Spec::Index(api, index)),
+                Err(_) => parse_pci(rest).map(|address| Spec::Pci(Some(api), address)),
+            },
+            (all, None) => parse_pci(all).map(|address| Spec::Pci(None, address)),
+        };
+        spec.ok_or_else(|| {
+            let apis = Api::GPU.map(Api::name).join(", ");
+            format!(
+                "'{text}' is not a device: write auto, ram, a PCI address, or an API ({apis}) \
+                 with an index or address, like cuda:0"
+            )
+        })
+    }
+}
+
+impl fmt::Display for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Spec::Auto => write!(f, "auto"),
+            Spec::Index(Api::Ram, _) => write!(f, "ram"),
+            Spec::Index(api, index) => write!(f, "{}:{index}", api.name()),
+            Spec::Pci(Some(api), address) => write!(f, "{}:{address}", api.name()),
+            Spec::Pci(None, address) => write!(f, "{address}"),
+        }
+    }
+}
+
+impl TryFrom<String> for Spec {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Spec> for String {
+    fn from(spec: Spec) -> String {
+        spec.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn specs_have_one_spelling() {
+        for (typed, canonical) in [
+            ("CUDA:1", "cuda:1"),
+            ("cuda", "cuda:0"),
+            ("ram", "ram"),
+            ("opencl-svm:2", "opencl-svm:2"),
+            ("01:00.0", "0000:01:00.0"),
+            ("vulkan:00000000:C1:00.1", "vulkan:0000:c1:00.1"),
+        ] {
+            assert_eq!(typed.parse::<Spec>().unwrap().to_string(), canonical);
+        }
+        for typed in ["", "cuda:", "cuda:-1", "ram:1", "gpu:0", "cuda:0:0", "1:2:3:4.0"] {
+            assert!(typed.parse::<Spec>().is_err(), "{typed}");
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! A vhost-user-blk back end whose disk lives in GPU memory.
+//!
+//! ```
+//! # let folder = tempfile::tempdir()?;
+//! # let socket = folder.path().join("disk.sock");
+//! let disk = vhost_user_vram::Disk::builder(&socket).size(64 << 20).device("ram").start()?;
+//! assert_eq!(disk.size(), 64 << 20);
+//! // Front ends can connect to `socket` until the disk is dropped, which wipes it.
+//! drop(disk);
+//! assert!(!socket.exists());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A [`Disk`] lives in the calling process and ends with it. Surviving crashes, the control socket
+//! and confinement belong to the `vhost-user-vram` command. Messages go to the `log` crate.
+
+mod bench;
+mod blk;
+mod cli;
+mod config;
+mod daemon;
+mod device;
+mod hooks;
+mod ledger;
+mod library;
+mod size;
+mod sys;
+mod throttled_log;
+mod transfer;
+mod vhost;
+mod volume;
+
+/// The `main` of the `vhost-user-vram` command. No part of the library's interface.
+#[doc(hidden)]
+pub use cli::run_command_line;
+pub use library::{Builder, Disk, Error};
+#[cfg(feature = "test-hooks")]
+#[doc(hidden)]
+pub use vhost::fuzzing;

@@ -1,0 +1,62 @@
+//! Sets of CPUs, and the affinity of threads.
+
+use std::str::FromStr;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+
+/// CPU numbers, written as in sysfs: `2-5,8`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct CpuList(pub Vec<usize>);
+
+impl FromStr for CpuList {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bad = || format!("'{text}' is not a list of CPUs: write it like 2-5,8");
+        let number =
+            |text: &str| text.trim().parse::<usize>().ok().filter(|&cpu| cpu < CpuSet::MAX_CPU);
+        let mut cpus = Vec::new();
+        for range in text.split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let ends = number(first).zip(number(last)).filter(|(first, last)| first <= last);
+            let (first, last) = ends.ok_or_else(bad)?;
+            cpus.extend(first..=last);
+        }
+        Ok(Self(cpus))
+    }
+}
+
+impl TryFrom<String> for CpuList {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<CpuList> for String {
+    fn from(list: CpuList) -> Self {
+        list.0.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+    }
+}
+
+/// Whether this thread may run on `cpu`.
+pub fn allowed(cpu: usize) -> bool {
+    sched_getaffinity(None).is_ok_and(|set| set.is_set(cpu))
+}
+
+/// The allowed CPUs on the NUMA node of the PCI device at `address`.
+pub fn near(address: &str) -> Vec<usize> {
+    let text = std::fs::read_to_string(format!("/sys/bus/pci/devices/{address}/local_cpulist"));
+    let list = text.ok().and_then(|text| text.parse::<CpuList>().ok());
+    list.into_iter().flat_map(|list| list.0).filter(|&cpu| allowed(cpu)).collect()
+}
+
+/// Keeps the calling thread on `cpus`.
+pub fn confine_thread(cpus: &[usize]) -> std::io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    Ok(sched_setaffinity(None, &set)?)
+}

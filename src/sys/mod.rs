@@ -1,0 +1,48 @@
+//! Wrappers over Linux calls.
+
+pub mod cpus;
+pub mod event;
+pub mod mapping;
+pub mod memory;
+pub mod new_file;
+pub mod packet;
+pub mod process;
+pub mod seccomp;
+pub mod sigbus;
+pub mod socket;
+
+use std::time::Duration;
+
+use rustix::event::{PollFd, Timespec};
+
+/// Nanoseconds on the monotonic clock.
+pub fn now_ns() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Waits until one of `fds` is ready. It may return early, so callers check why they woke.
+pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    let _ = rustix::event::poll(fds, timeout.as_ref());
+}
+
+/// Starts a named thread.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<std::thread::JoinHandle<T>> {
+    std::thread::Builder::new().name(name.into()).spawn(work)
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes nothing that the program can see.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,58 @@
+//! A file that replaces another in one step, or not at all.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use tempfile::TempPath;
+
+const PREFIX: &str = ".vhost-user-vram-";
+
+/// A private file with no name yet, so that even a kill leaves nothing behind. Where the file
+/// system cannot do that, it has a temporary name.
+pub struct NewFile {
+    pub file: File,
+    temporary: Option<TempPath>,
+    target: PathBuf,
+}
+
+fn folder(path: &Path) -> &Path {
+    path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+}
+
+impl NewFile {
+    pub fn create(target: &Path) -> io::Result<Self> {
+        let target = target.canonicalize().unwrap_or_else(|_| target.into());
+        if target.metadata().is_ok_and(|old| !old.is_file()) {
+            return Err(io::Error::other("it exists and is not an ordinary file"));
+        }
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        match rustix::fs::open(folder(&target), flags, Mode::RUSR | Mode::WUSR) {
+            Ok(fd) => Ok(Self { file: fd.into(), temporary: None, target }),
+            Err(rustix::io::Errno::OPNOTSUPP) => {
+                let named = tempfile::Builder::new().prefix(PREFIX).tempfile_in(folder(&target))?;
+                let (file, path) = named.into_parts();
+                Ok(Self { file, temporary: Some(path), target })
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Makes the contents durable, then puts them in the target's place.
+    pub fn commit(self) -> io::Result<()> {
+        self.file.sync_all()?;
+        let unnamed = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+        let link = |name: &Path| {
+            Ok(rustix::fs::linkat(CWD, &unnamed, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+        };
+        let folder = folder(&self.target);
+        let temporary = match self.temporary {
+            Some(path) => path,
+            None => tempfile::Builder::new().prefix(PREFIX).make_in(folder, link)?.into_temp_path(),
+        };
+        temporary.persist(&self.target)?;
+        File::open(folder)?.sync_all()
+    }
+}

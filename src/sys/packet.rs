@@ -1,0 +1,60 @@
+//! JSON messages, each with at most one descriptor, over a packet socket.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const MAX_MESSAGE: usize = 128 << 10;
+
+/// One end of a pair of packet sockets.
+pub struct Packets(pub OwnedFd);
+
+impl Packets {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+        let (ours, theirs) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+        Ok((Self(ours), Self(theirs)))
+    }
+
+    pub fn send(&self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let bytes = serde_json::to_vec(message)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if fd.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+        }
+        let data = [IoSlice::new(&bytes)];
+        retry_on_intr(|| rustix::net::sendmsg(&self.0, &data, &mut control, SendFlags::NOSIGNAL))?;
+        Ok(())
+    }
+
+    /// The next message, or `None` once the other end has gone. An error spoils one message only.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
+        let mut bytes = vec![0; MAX_MESSAGE];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received = retry_on_intr(|| {
+            let data = &mut [IoSliceMut::new(&mut bytes)];
+            rustix::net::recvmsg(&self.0, data, &mut control, RecvFlags::CMSG_CLOEXEC)
+        });
+        let Some(received) = received.ok().filter(|received| received.bytes > 0) else {
+            return Ok(None);
+        };
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(io::Error::other("too many open files: raise the limit (ulimit -Hn)"));
+        }
+        let fd = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+            _ => None,
+        });
+        Ok(Some((serde_json::from_slice(&bytes[..received.bytes])?, fd)))
+    }
+}

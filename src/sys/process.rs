@@ -1,0 +1,101 @@
+//! Settings of the whole process, and descriptors that cross `exec`.
+
+use std::io;
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::mm::MlockAllFlags;
+use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::CapabilitySet;
+
+/// Lifts a soft limit to the hard one, and returns that (`None` for no limit).
+pub fn raise_limit(resource: Resource) -> Option<u64> {
+    let maximum = getrlimit(resource).maximum;
+    let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    maximum
+}
+
+/// Rules out core dumps, debuggers of the same user, and gaining privileges.
+pub fn harden() -> io::Result<()> {
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    if !crate::hooks::on("dumpable") {
+        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    }
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+/// Keeps every page that this process touches from being swapped.
+pub fn lock_memory() -> Result<()> {
+    // Drivers reserve vast address ranges, which count against any finite limit.
+    let privileged = rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    ensure!(
+        raise_limit(Resource::Memlock).is_none() || privileged,
+        "--lock-memory needs an unlimited memlock limit (ulimit -l, or LimitMEMLOCK=infinity)"
+    );
+    rustix::mm::mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT)
+        .context("cannot lock memory")
+}
+
+pub fn ignore_signals(signals: &[libc::c_int]) {
+    for &signal in signals {
+        // SAFETY: ignoring a signal runs no code of ours.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}
+
+/// Takes a descriptor that the process was started with. Call it before anything opens a file.
+pub fn inherit(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: reading a descriptor's flags is harmless for any number.
+    let flags = unsafe { libc::fcntl(fd, libc::F_GETFD) };
+    // What we opened or took before is close-on-exec, so nothing is ever taken twice.
+    if flags < 0 || flags & libc::FD_CLOEXEC != 0 {
+        return Err(io::Error::other(format!("descriptor {fd} was not passed to this process")));
+    }
+    // SAFETY: the descriptor is open and, as shown above, has no owner.
+    let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+    fcntl_setfd(&fd, FdFlags::CLOEXEC)?;
+    Ok(fd)
+}
+
+/// Lets `command` inherit `fds`, which must stay open until it has been spawned.
+pub fn bequeath(command: &mut Command, fds: [RawFd; 2]) {
+    let keep_open = move || {
+        for fd in fds {
+            // SAFETY: the caller keeps the descriptor open.
+            fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty())?;
+        }
+        Ok(())
+    };
+    // SAFETY: the closure only calls fcntl, which is safe between fork and exec.
+    unsafe { command.pre_exec(keep_open) };
+}
+
+/// Ends the process without running exit handlers, which could hang in a broken driver.
+pub fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+/// Has `command` sent SIGTERM when the calling thread ends, however that happens.
+pub fn end_with_this_thread(command: &mut Command) {
+    let arrange = || {
+        Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?)
+    };
+    // SAFETY: the closure only calls prctl, which is safe between fork and exec.
+    unsafe { command.pre_exec(arrange) };
+}
+
+/// The CPU time that all threads of a process have used.
+pub fn cpu_time_ns(pid: u32) -> Option<u64> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: both pointers are to live values.
+    let read = unsafe {
+        libc::clock_getcpuclockid(pid as i32, &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    read.then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}

@@ -1,0 +1,88 @@
+//! The serving process's system call filter.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use libc::*;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+/// What the daemon and the GPU drivers need. Absent above all: starting programs, tracing,
+/// network sockets, mounts, namespaces and changes of identity.
+#[rustfmt::skip]
+const ALLOWED: &[c_long] = &[
+    // Memory.
+    SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_mincore, SYS_msync,
+    SYS_mlock, SYS_munlock, SYS_memfd_create, SYS_membarrier, SYS_mbind, SYS_get_mempolicy,
+    SYS_set_mempolicy,
+    // Files.
+    SYS_openat, SYS_close, SYS_read, SYS_readv, SYS_pread64, SYS_preadv2, SYS_write, SYS_writev,
+    SYS_pwrite64, SYS_lseek, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs,
+    SYS_faccessat, SYS_faccessat2, SYS_readlinkat, SYS_getdents64, SYS_getcwd, SYS_fcntl,
+    SYS_flock, SYS_dup, SYS_dup3, SYS_pipe2, SYS_ftruncate, SYS_fallocate, SYS_fsync,
+    SYS_fdatasync, SYS_linkat, SYS_renameat2, SYS_unlinkat, SYS_mkdirat, SYS_fchmod, SYS_umask,
+    // Waiting.
+    SYS_futex, SYS_ppoll, SYS_pselect6, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait,
+    SYS_eventfd2, SYS_timerfd_create, SYS_timerfd_settime, SYS_nanosleep, SYS_clock_nanosleep,
+    SYS_sched_yield, SYS_restart_syscall,
+    // Sockets that exist already, or Unix ones.
+    SYS_accept4, SYS_bind, SYS_listen, SYS_connect, SYS_shutdown, SYS_recvfrom, SYS_recvmsg,
+    SYS_sendto, SYS_sendmsg, SYS_getsockopt, SYS_setsockopt, SYS_getsockname, SYS_getpeername,
+    // Threads and signals.
+    SYS_exit, SYS_exit_group, SYS_rseq, SYS_set_robust_list, SYS_prctl, SYS_sched_getaffinity,
+    SYS_sched_setaffinity, SYS_sched_getparam, SYS_sched_getscheduler, SYS_sched_setscheduler,
+    SYS_sched_get_priority_max, SYS_sched_get_priority_min, SYS_getpriority, SYS_rt_sigaction,
+    SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack,
+    // Questions.
+    SYS_getpid, SYS_getppid, SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid,
+    SYS_capget, SYS_getrandom, SYS_getrusage, SYS_getcpu, SYS_uname, SYS_sysinfo,
+    SYS_clock_gettime, SYS_clock_getres, SYS_gettimeofday,
+];
+
+#[cfg(target_arch = "x86_64")]
+#[rustfmt::skip]
+const ALLOWED_HERE: &[c_long] = &[
+    SYS_open, SYS_creat, SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_rename, SYS_renameat,
+    SYS_unlink, SYS_mkdir, SYS_rmdir, SYS_dup2, SYS_pipe, SYS_poll, SYS_select, SYS_epoll_wait,
+    SYS_time, SYS_getrlimit, SYS_fadvise64,
+];
+#[cfg(not(target_arch = "x86_64"))]
+const ALLOWED_HERE: &[c_long] = &[];
+
+/// The simulated device pins pages through io_uring.
+const ALLOWED_IN_TESTS: &[c_long] = if cfg!(feature = "test-hooks") {
+    &[SYS_io_uring_setup, SYS_io_uring_register, SYS_io_uring_enter]
+} else {
+    &[]
+};
+
+/// Confines every thread. A refused call fails with `ENOSYS` rather than ending the process,
+/// which would stall a disk; with `log_only` the kernel logs it and lets it through.
+pub fn install(log_only: bool) -> Result<()> {
+    let allowed = [ALLOWED, ALLOWED_HERE, ALLOWED_IN_TESTS].concat();
+    let mut rules: BTreeMap<_, _> = allowed.into_iter().map(|call| (call, Vec::new())).collect();
+    let thread = CLONE_THREAD as u64;
+    for (call, argument, comparison, value) in [
+        (SYS_clone, 0, SeccompCmpOp::MaskedEq(thread), thread),
+        (SYS_socket, 0, SeccompCmpOp::Eq, AF_UNIX as u64),
+        (SYS_socketpair, 0, SeccompCmpOp::Eq, AF_UNIX as u64),
+        (SYS_tgkill, 0, SeccompCmpOp::Eq, std::process::id().into()),
+        (SYS_prlimit64, 0, SeccompCmpOp::Eq, 0),
+        (SYS_ioctl, 1, SeccompCmpOp::Ne, TIOCSTI),
+    ] {
+        let only = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value)?;
+        rules.insert(call, vec![SeccompRule::new(vec![only])?]);
+    }
+    let refusal = if log_only { SeccompAction::Log } else { SeccompAction::Errno(ENOSYS as u32) };
+    let architecture = std::env::consts::ARCH.try_into()?;
+    let filter = SeccompFilter::new(rules, refusal, SeccompAction::Allow, architecture)?;
+    Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
+}
+
+/// Whether this process may be unable to start other programs.
+pub fn active() -> bool {
+    rustix::thread::secure_computing_mode()
+        .is_ok_and(|mode| mode != rustix::thread::SecureComputingMode::Disabled)
+}

@@ -1,0 +1,103 @@
+//! Listening Unix sockets and their files.
+
+use std::ffi::CString;
+use std::fs::{self, Permissions};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+/// The file of a socket that we made. Dropping it removes the file, unless that was replaced.
+pub struct SocketFile {
+    path: PathBuf,
+    inode: u64,
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn stream_socket() -> rustix::io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+}
+
+/// Listens at `path`, for the owner alone or also for `group`. Only a stale socket is replaced.
+pub fn listen(path: &Path, group: Option<&str>) -> Result<(OwnedFd, SocketFile)> {
+    let listen = || {
+        let group = group.map(group_id).transpose()?;
+        let address = SocketAddrUnix::new(path).context("a socket's path has at most 107 bytes")?;
+        if let Ok(old) = fs::symlink_metadata(path) {
+            ensure!(old.file_type().is_socket(), "it exists and is not a socket");
+            match rustix::net::connect(stream_socket()?, &address) {
+                Err(Errno::CONNREFUSED) => fs::remove_file(path)?,
+                Ok(()) | Err(Errno::AGAIN) => bail!("it is in use by another process"),
+                Err(error) => bail!("cannot tell whether it is in use: {error}"),
+            }
+        }
+        let socket = stream_socket()?;
+        rustix::net::bind(&socket, &address)?;
+        let file =
+            SocketFile { path: std::path::absolute(path)?, inode: fs::metadata(path)?.ino() };
+        // Nobody can connect before `listen`, so the mode is in time.
+        std::os::unix::fs::chown(path, None, group).context("cannot give it to the group")?;
+        let mode = if group.is_some() { 0o660 } else { 0o600 };
+        fs::set_permissions(path, Permissions::from_mode(mode))?;
+        rustix::net::listen(&socket, 16)?;
+        Ok((socket, file))
+    };
+    listen().with_context(|| format!("cannot listen at {}", path.display()))
+}
+
+fn group_id(name: &str) -> Result<u32> {
+    let text = CString::new(name)?;
+    let mut buffer = vec![0; 1 << 16];
+    let mut found = std::ptr::null_mut();
+    // SAFETY: all zeros is a valid group, and each pointer is to a live value of the size given.
+    let group = unsafe {
+        let mut group: libc::group = std::mem::zeroed();
+        libc::getgrnam_r(text.as_ptr(), &mut group, buffer.as_mut_ptr(), buffer.len(), &mut found);
+        group
+    };
+    if found.is_null() {
+        return name.parse().ok().with_context(|| format!("there is no group '{name}'"));
+    }
+    Ok(group.gr_gid)
+}
+
+/// Whether a Unix stream socket is listening, as opposed to connected. Other files are refused.
+pub fn is_listening(socket: impl AsFd) -> Result<bool> {
+    use rustix::net::sockopt::{socket_acceptconn, socket_domain, socket_type};
+    ensure!(
+        socket_domain(&socket) == Ok(AddressFamily::UNIX)
+            && socket_type(&socket) == Ok(SocketType::STREAM),
+        "the descriptor is not a Unix stream socket"
+    );
+    Ok(socket_acceptconn(&socket)?)
+}
+
+/// The path that a Unix socket is bound to.
+pub fn bound_path(socket: impl AsFd) -> Option<PathBuf> {
+    let address = SocketAddrUnix::try_from(rustix::net::getsockname(socket).ok()?).ok()?;
+    Some(std::str::from_utf8(address.path_bytes()?).ok()?.into())
+}
+
+/// The process at the other end, or 0 if it is in another namespace.
+pub fn peer_pid(socket: impl AsFd) -> u32 {
+    use std::os::fd::AsRawFd;
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: `peer` is a live value of the length given. rustix cannot return a pid of 0.
+    unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    peer.pid as u32
+}

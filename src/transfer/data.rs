@@ -1,0 +1,137 @@
+//! A request's buffers as one stream of bytes.
+
+use std::sync::Arc;
+
+use vm_memory::VolatileSlice;
+
+use super::guest::Region;
+
+/// Contiguous host memory: a guest's, or our own if it has no region.
+#[derive(Clone, Copy)]
+pub struct Segment<'m> {
+    pub bytes: VolatileSlice<'m>,
+    pub(super) region: Option<&'m Arc<Region>>,
+}
+
+impl<'m> Segment<'m> {
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.bytes.ptr_guard_mut().as_ptr()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// The part from `start` to `end`, cut down to what there is.
+    #[inline]
+    fn part(&self, start: usize, end: usize) -> Self {
+        let end = end.min(self.len());
+        let start = start.min(end);
+        // SAFETY: the range lies within the segment.
+        let bytes = unsafe { VolatileSlice::new(self.as_ptr().add(start), end - start) };
+        Self { bytes, region: self.region }
+    }
+}
+
+/// Segments that are used up from the front.
+#[derive(Default)]
+pub struct Data<'m> {
+    segments: Vec<Segment<'m>>,
+    first: usize,
+    len: usize,
+}
+
+impl<'m> From<&'m mut [u8]> for Data<'m> {
+    fn from(buffer: &'m mut [u8]) -> Self {
+        let mut data = Self::default();
+        data.push(Segment { bytes: buffer.into(), region: None });
+        data
+    }
+}
+
+impl<'m> Data<'m> {
+    #[inline]
+    pub fn clear(&mut self) {
+        self.segments.clear();
+        (self.first, self.len) = (0, 0);
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Appends a segment, joining it to the last if they touch, since long runs copy faster.
+    #[inline]
+    pub fn push(&mut self, segment: Segment<'m>) {
+        self.len += segment.len();
+        match self.segments.last_mut() {
+            Some(last)
+                if last.as_ptr().wrapping_add(last.len()) == segment.as_ptr()
+                    && last.region.zip(segment.region).is_some_and(|(a, b)| Arc::ptr_eq(a, b)) =>
+            {
+                // SAFETY: both parts lie in one region's mapping, side by side.
+                last.bytes =
+                    unsafe { VolatileSlice::new(last.as_ptr(), last.len() + segment.len()) };
+            }
+            _ if segment.len() > 0 => self.segments.push(segment),
+            _ => {}
+        }
+    }
+
+    /// Removes the last byte.
+    #[inline]
+    pub fn drop_last_byte(&mut self) {
+        if let Some(last) = self.segments.pop() {
+            self.len -= last.len();
+            self.push(last.part(0, last.len() - 1));
+        }
+    }
+
+    #[inline]
+    pub fn front(&self) -> Option<&Segment<'m>> {
+        self.segments.get(self.first)
+    }
+
+    /// Uses up `len` bytes, or all that are left, and shows each part with its offset in them.
+    #[inline]
+    pub(super) fn consume(&mut self, len: usize, mut each: impl FnMut(Segment<'m>, usize)) {
+        let mut done = 0;
+        while let Some(front) = self.segments.get_mut(self.first).filter(|_| done < len) {
+            let part = front.part(0, len - done);
+            *front = front.part(part.len(), usize::MAX);
+            self.first += usize::from(front.len() == 0);
+            each(part, done);
+            done += part.len();
+        }
+        self.len -= done;
+    }
+
+    /// Copies the next `N` bytes out, so that the guest cannot change them any more.
+    #[inline]
+    pub fn read<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        (self.len >= N).then_some(())?;
+        self.consume(N, |part, at| {
+            // SAFETY: the part is mapped, and the parts add up to `N`.
+            unsafe { part.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr().add(at), part.len()) }
+        });
+        // The compiler must not go back to guest memory for a second look.
+        Some(std::hint::black_box(bytes))
+    }
+
+    /// Copies as much of `bytes` as fits, and returns how much that was.
+    pub fn write(&mut self, bytes: &[u8]) -> usize {
+        let len = bytes.len().min(self.len);
+        self.consume(len, |part, at| part.bytes.copy_from(&bytes[at..at + part.len()]));
+        len
+    }
+
+    #[inline]
+    pub fn write_zeros(&mut self, len: usize) {
+        // SAFETY: each part is mapped.
+        self.consume(len, |part, _| unsafe { part.as_ptr().write_bytes(0, part.len()) });
+    }
+}

@@ -1,0 +1,130 @@
+//! One allocation on a device, and blocking access to it for work outside the queues.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::data::Data;
+use super::port::{Port, Step};
+use super::slot::Slot;
+use crate::device::{ALIGNMENT, Export, Job, Memory, Op, Place, Result};
+
+pub struct Extent {
+    // Freed before the device is closed.
+    memory: Box<dyn Memory>,
+    pub slot: Arc<Slot>,
+    pub len: usize,
+    pub(super) place: Place,
+    pub(super) cpu: Option<usize>,
+}
+
+impl Extent {
+    fn new(slot: &Arc<Slot>, memory: Box<dyn Memory>, len: usize) -> Self {
+        slot.extents.fetch_add(1, Relaxed);
+        Self { place: memory.place(), cpu: memory.cpu(), memory, slot: slot.clone(), len }
+    }
+
+    /// One extent of zeros for each length.
+    pub fn allocate(slot: &Arc<Slot>, lens: &[usize]) -> Result<Vec<Self>> {
+        let mut extents = Vec::new();
+        for lens in lens.chunks(if slot.traits.bulk { usize::MAX } else { 1 }) {
+            let memories = slot.watched(|device| device.allocate(lens))?;
+            extents.extend(
+                memories.into_iter().zip(lens).map(|(memory, &len)| Self::new(slot, memory, len)),
+            );
+        }
+        if !slot.traits.scrubbed {
+            Self::zero(slot, &extents)?;
+        }
+        Ok(extents)
+    }
+
+    pub fn import(slot: &Arc<Slot>, export: Export, len: usize) -> Result<Self> {
+        Ok(Self::new(slot, slot.watched(|device| device.import(export, len))?, len))
+    }
+
+    /// `None` if this device's memory dies with the process.
+    pub fn export(&mut self) -> Result<Option<Export>> {
+        self.slot.traits.exports.then(|| self.slot.watched(|_| self.memory.export())).transpose()
+    }
+
+    pub fn warm(&self) {
+        self.memory.warm();
+    }
+
+    /// Whether a transfer stays within the extent and is aligned as devices need.
+    #[inline]
+    pub(super) fn admits(&self, offset: usize, len: usize) -> bool {
+        offset <= self.len && len <= self.len - offset && (offset | len).is_multiple_of(ALIGNMENT)
+    }
+
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        self.copy(Op::Read, offset, buffer)
+    }
+
+    pub fn write(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        self.copy(Op::Write, offset, buffer)
+    }
+
+    fn copy(&self, op: Op, mut offset: usize, buffer: &mut [u8]) -> Result<()> {
+        assert!(self.admits(offset, buffer.len()));
+        let mut data = Data::from(buffer);
+        Self::with_port(&self.slot, |port| {
+            if port.by_cpu(op, self, offset, data.len(), &mut data, false) {
+                return true;
+            }
+            while data.len() > 0 {
+                // SAFETY: the port is drained while `self` is borrowed.
+                match unsafe { port.staged(op, self.place.at(offset), data.len(), &mut data, 0) } {
+                    Step::Queued(len) => offset += len,
+                    _ if port.drain() => {}
+                    _ => return false,
+                }
+                port.flush(crate::device::Engine::Copy);
+            }
+            true
+        })
+    }
+
+    /// Fills extents of `slot` with zeros.
+    pub fn zero<'a>(slot: &Arc<Slot>, extents: impl IntoIterator<Item = &'a Extent>) -> Result<()> {
+        Self::with_port(slot, |port| {
+            extents.into_iter().all(|extent| {
+                assert!(Arc::ptr_eq(&extent.slot, slot));
+                if port.by_cpu(Op::Zero, extent, 0, extent.len, &mut Data::default(), false) {
+                    return true;
+                }
+                let job = Job {
+                    op: Op::Zero,
+                    disk: extent.place,
+                    host: Place::default(),
+                    len: extent.len,
+                };
+                // SAFETY: the port is drained while the extent is borrowed.
+                (port.has_room() || port.drain()) && unsafe { port.direct(job, 0) } != Step::Failed
+            })
+        })
+    }
+
+    /// Blanks memory that is about to be freed, so that the device's next user cannot read it.
+    pub fn scrub(&self) {
+        if !self.slot.traits.scrubbed && self.slot.failure().is_none() {
+            let _ = Self::zero(&self.slot, [self]);
+        }
+    }
+
+    fn with_port<'m>(slot: &Arc<Slot>, work: impl FnOnce(&mut Port<'m>) -> bool) -> Result<()> {
+        if slot.failure().is_none() {
+            let mut port = Port::open(slot)?;
+            if work(&mut port) & port.drain() {
+                return Ok(());
+            }
+        }
+        Err(slot.last_error())
+    }
+}
+
+impl Drop for Extent {
+    fn drop(&mut self) {
+        self.slot.extents.fetch_sub(1, Relaxed);
+    }
+}

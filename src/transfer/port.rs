@@ -1,0 +1,275 @@
+//! One thread's use of one device: its jobs, its staging buffer and what to do as jobs finish.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::data::{Data, Segment};
+use super::extent::Extent;
+use super::health::{Fault, Pulse};
+use super::slot::{Berth, Health, Slot};
+use crate::device::{
+    ALIGNMENT, CpuAccess, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, Staging, copy_by_cpu,
+};
+
+/// Keeps the time to drain a lane far below the watchdog's.
+const MAX_BYTES: usize = 128 << 20;
+/// Short enough that the CPU's copy overlaps the device's.
+const MAX_STAGED: usize = 128 << 10;
+/// Bounds the memory that tiny segments can take.
+const MAX_OUTS: usize = 4096;
+/// Up to here, the CPU writes to VRAM sooner than a command would.
+const SMALL_WRITE: usize = 16 << 10;
+
+/// What became of the first bytes of a transfer.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Step {
+    /// This many are done.
+    Done(usize),
+    /// This many are one job, whose end will be reported.
+    Queued(usize),
+    /// There is no room now.
+    Busy,
+    Failed,
+}
+
+struct Ticket {
+    request: u32,
+    len: u32,
+    staged: bool,
+    /// How many of `outs` receive this job's data.
+    outs: u32,
+}
+
+pub struct Port<'m> {
+    pub slot: Arc<Slot>,
+    lane: Option<Box<dyn Lane>>,
+    pulse: Arc<Pulse>,
+    staging: Staging,
+    /// The staging buffer is a ring. These count bytes taken and given back.
+    staging_head: usize,
+    staging_tail: usize,
+    /// Jobs that the lane has not taken yet. They have the last tickets.
+    queued: Vec<Job>,
+    tickets: VecDeque<Ticket>,
+    outs: VecDeque<Segment<'m>>,
+    bytes: usize,
+    /// The lane has failed and settled.
+    broken: bool,
+    /// Jobs that began before the pending grace period.
+    pub old_jobs: usize,
+    pub used: bool,
+}
+
+impl<'m> Port<'m> {
+    pub fn open(slot: &Arc<Slot>) -> Result<Self> {
+        let Berth { lane, pulse } = slot.berth()?;
+        let none = Staging { cpu: 0, place: Place::default(), len: 0 };
+        Ok(Self {
+            slot: slot.clone(),
+            staging: lane.as_ref().map_or(none, |lane| lane.staging()),
+            lane,
+            pulse,
+            staging_head: 0,
+            staging_tail: 0,
+            queued: Vec::new(),
+            tickets: VecDeque::new(),
+            outs: VecDeque::new(),
+            bytes: 0,
+            broken: false,
+            old_jobs: 0,
+            used: true,
+        })
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.tickets.len()
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.tickets.len() < MAX_JOBS && self.bytes < MAX_BYTES && self.outs.len() < MAX_OUTS
+    }
+
+    /// Does the transfer at once if the CPU is the better tool. `sparse` means light load.
+    #[inline]
+    pub fn by_cpu(
+        &mut self,
+        op: Op,
+        extent: &Extent,
+        offset: usize,
+        len: usize,
+        data: &mut Data<'m>,
+        sparse: bool,
+    ) -> bool {
+        let Some(base) = extent.cpu else { return false };
+        let across_bus = self.slot.traits.cpu != CpuAccess::Always;
+        if across_bus
+            && !(op == Op::Write && len <= SMALL_WRITE && sparse && self.tickets.is_empty())
+        {
+            return false;
+        }
+        let disk = (base + offset) as *mut u8;
+        // SAFETY: callers keep the range within the extent, and the parts add up to `len`.
+        unsafe {
+            if op == Op::Zero {
+                disk.write_bytes(0, len);
+            } else {
+                data.consume(len, |part, at| {
+                    copy_by_cpu(op, disk.add(at), part.as_ptr(), part.len())
+                });
+            }
+        }
+        if across_bus {
+            // The stores are write-combined, and must leave before the request is reported.
+            std::sync::atomic::fence(SeqCst);
+        }
+        self.pulse.jobs.add(1);
+        self.pulse.cpu_bytes.add(len as u64);
+        true
+    }
+
+    /// Queues a job that needs no staging.
+    ///
+    /// # Safety
+    /// The job's memory stays alive until `reap` has reported it.
+    #[inline]
+    pub unsafe fn direct(&mut self, job: Job, request: u32) -> Step {
+        if job.op != Op::Zero {
+            self.pulse.pinned_bytes.add(job.len as u64);
+        }
+        self.push(job, Ticket { request, len: job.len as u32, staged: false, outs: 0 })
+    }
+
+    /// Queues up to `len` bytes through the staging buffer.
+    ///
+    /// # Safety
+    /// The range at `disk` stays alive until `reap` has reported the job.
+    #[inline]
+    pub unsafe fn staged(
+        &mut self,
+        op: Op,
+        disk: Place,
+        len: usize,
+        data: &mut Data<'m>,
+        request: u32,
+    ) -> Step {
+        let at = self.staging_head % self.staging.len;
+        let len = len.min(MAX_STAGED).min(self.staging.len - at);
+        if len > self.staging.len - (self.staging_head - self.staging_tail) {
+            return Step::Busy;
+        }
+        debug_assert!(len.is_multiple_of(ALIGNMENT) && len <= data.len());
+        self.staging_head += len;
+        let (buffer, before) = ((self.staging.cpu + at) as *mut u8, self.outs.len());
+        if op == Op::Read {
+            data.consume(len, |part, _| self.outs.push_back(part));
+        } else {
+            // SAFETY: `len` bytes of the staging buffer were just taken, and the parts fill them.
+            data.consume(len, |part, at| unsafe {
+                copy_by_cpu(op, buffer.add(at), part.as_ptr(), part.len())
+            });
+        }
+        self.pulse.staged_bytes.add(len as u64);
+        let outs = (self.outs.len() - before) as u32;
+        let job = Job { op, disk, host: self.staging.place.at(at), len };
+        self.push(job, Ticket { request, len: len as u32, staged: true, outs })
+    }
+
+    #[inline]
+    fn push(&mut self, job: Job, ticket: Ticket) -> Step {
+        self.bytes += job.len;
+        self.queued.push(job);
+        self.tickets.push_back(ticket);
+        Step::Queued(job.len)
+    }
+
+    /// Calls the lane. An error fails the device, and waits for the lane's jobs to stop.
+    #[inline]
+    fn call(&mut self, call: impl FnOnce(&mut dyn Lane, &[Job]) -> Result<usize>) -> usize {
+        let Some(lane) = self.lane.as_deref_mut().filter(|_| !self.broken) else { return 0 };
+        match self.pulse.call(&self.slot, || call(lane, &self.queued)) {
+            Some(Ok(count)) => return count,
+            Some(Err(error)) => {
+                self.slot.fail(&error, Fault::Reported);
+                self.broken = self.pulse.call(&self.slot, || lane.settle()).is_some();
+            }
+            None => self.broken = self.slot.health() == Health::Halted,
+        }
+        0
+    }
+
+    /// Hands queued jobs to the lane.
+    #[inline]
+    pub fn flush(&mut self, engine: Engine) {
+        if !self.queued.is_empty() {
+            self.pulse.waiting.store(true, Relaxed);
+            // SAFETY: those who queued the jobs keep their memory alive, and the staging is ours.
+            let taken = self.call(|lane, jobs| unsafe { lane.submit(jobs, engine) });
+            self.queued.drain(..taken);
+        }
+    }
+
+    /// Reports each job that has ended, with its request and whether it succeeded.
+    #[inline]
+    pub fn reap(&mut self, mut ended: impl FnMut(u32, bool)) -> bool {
+        if self.tickets.is_empty() {
+            return false;
+        }
+        let mut count = self.call(|lane, _| lane.poll());
+        if self.broken {
+            count = self.tickets.len();
+            self.queued.clear();
+            self.slot.errors.fetch_add(count as u64, Relaxed);
+        } else if count == 0 {
+            return false;
+        }
+        for ticket in self.tickets.drain(..count) {
+            if ticket.staged {
+                let mut from = (self.staging.cpu + self.staging_tail % self.staging.len) as *mut u8;
+                for out in self.outs.drain(..ticket.outs as usize).filter(|_| !self.broken) {
+                    // SAFETY: the job has filled this part of the staging buffer for these parts.
+                    unsafe { copy_by_cpu(Op::Read, from, out.as_ptr(), out.len()) };
+                    from = from.wrapping_add(out.len());
+                }
+                self.staging_tail += ticket.len as usize;
+            }
+            self.bytes -= ticket.len as usize;
+            ended(ticket.request, !self.broken);
+        }
+        self.old_jobs = self.old_jobs.saturating_sub(count);
+        self.pulse.jobs.add(count as u64);
+        if self.tickets.is_empty() {
+            self.pulse.waiting.store(false, Relaxed);
+            (self.staging_head, self.staging_tail) = (0, 0);
+        }
+        true
+    }
+
+    /// Waits for every job, and says whether all succeeded.
+    pub fn drain(&mut self) -> bool {
+        let (mut all_good, mut since) = (true, crate::sys::now_ns());
+        while self.in_flight() > 0 {
+            self.flush(Engine::Copy);
+            if self.reap(|_, good| all_good &= good) {
+                since = crate::sys::now_ns();
+            }
+            super::back_off(crate::sys::now_ns() - since);
+        }
+        all_good
+    }
+}
+
+impl Drop for Port<'_> {
+    fn drop(&mut self) {
+        self.drain();
+        let berth = Berth { lane: self.lane.take(), pulse: self.pulse.clone() };
+        if self.broken {
+            // Freeing it would call a driver that has just failed.
+            std::mem::forget(berth.lane);
+        } else {
+            self.slot.put_back(berth);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! One queue's transfers over all devices: pinned where that is provably safe, else staged.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::canary::Stamp;
+use super::data::Data;
+use super::extent::Extent;
+use super::grace::Reader;
+use super::guest::FileId;
+use super::pin::WINDOW;
+use super::pinner::Pinner;
+use super::port::{Port, Step};
+use super::slot::{Health, Slot};
+use crate::device::{ALIGNMENT, Engine, Job, Op, Place};
+use crate::throttled_log::warn_throttled;
+
+/// A shorter segment is staged together with its neighbours.
+const SHORTEST_DIRECT: usize = 512;
+const RETRY_OPEN_NS: u64 = 20_000_000;
+
+/// Dropping it waits for its jobs, so it must go before its [`Reader`].
+pub struct Transfers<'m> {
+    ports: Vec<Port<'m>>,
+    guard: Guard<'m>,
+    engine: Engine,
+    sparse: bool,
+    /// The epoch to report once every port's old jobs have ended.
+    pending_epoch: Option<u64>,
+    /// When opening a lane first failed, and when it was last tried.
+    cannot_open: Option<(u64, u64)>,
+}
+
+struct Guard<'m> {
+    pinner: Option<&'m Pinner>,
+    /// The stamps read during this batch.
+    stamps: Vec<(FileId, Option<Stamp>)>,
+}
+
+enum Route {
+    Pinned(Place, usize),
+    Staged(usize),
+}
+
+impl<'m> Transfers<'m> {
+    pub fn new(engine: Engine, pinner: Option<&'m Pinner>) -> Self {
+        let guard = Guard { pinner, stamps: Vec::new() };
+        Self {
+            ports: Vec::new(),
+            guard,
+            engine,
+            sparse: true,
+            pending_epoch: None,
+            cannot_open: None,
+        }
+    }
+
+    /// Call this whenever the ring has shown new requests, before any of them is started.
+    #[inline]
+    pub fn begin_batch(&mut self, requests: usize) {
+        self.guard.stamps.clear();
+        self.sparse = requests <= 4;
+    }
+
+    /// Starts on the first bytes of a transfer. `extent` must be an entry that `reader` has read.
+    #[inline]
+    pub fn start<'r>(
+        &mut self,
+        (reader, extent): (&'r Reader, &'r Extent),
+        op: Op,
+        offset: usize,
+        len: usize,
+        data: &mut Data<'m>,
+        request: u32,
+    ) -> Step {
+        let slot = &extent.slot;
+        let complete = op == Op::Zero || data.len() >= len;
+        if slot.health() != Health::Good || !extent.admits(offset, len) || !complete {
+            slot.errors.fetch_add(1, Relaxed);
+            return Step::Failed;
+        }
+        let index = match self.ports.iter().position(|port| Arc::ptr_eq(&port.slot, slot)) {
+            Some(index) => index,
+            None => match self.open(slot) {
+                Ok(index) => index,
+                Err(step) => return step,
+            },
+        };
+        let (port, disk) = (&mut self.ports[index], extent.place.at(offset));
+        port.used = true;
+        if port.by_cpu(op, extent, offset, len, data, self.sparse) {
+            return Step::Done(len);
+        }
+        if !port.has_room() {
+            return Step::Busy;
+        }
+        let route = match op {
+            Op::Zero => Route::Pinned(Place::default(), len),
+            _ => self.guard.route(reader, slot, data, len),
+        };
+        // SAFETY: the extent and the pin are entries that `reader` has read, and `reap` lets the
+        // reader move on only once this job has ended.
+        unsafe {
+            match route {
+                Route::Staged(len) => port.staged(op, disk, len, data, request),
+                Route::Pinned(host, len) => {
+                    data.consume(if op == Op::Zero { 0 } else { len }, |_, _| ());
+                    port.direct(Job { op, disk, host, len }, request)
+                }
+            }
+        }
+    }
+
+    /// A lane may be refused on a full card. Another queue's will come free, so keep trying.
+    #[cold]
+    fn open(&mut self, slot: &Arc<Slot>) -> Result<usize, Step> {
+        let now = crate::sys::now_ns();
+        if self.cannot_open.is_some_and(|(_, tried)| now - tried < RETRY_OPEN_NS) {
+            return Err(Step::Busy);
+        }
+        let since = self.cannot_open.take().map_or(now, |(since, _)| since);
+        let port = Port::open(slot).map_err(|error| {
+            warn_throttled!("cannot open a command queue on {}: {error}", slot.spec);
+            if u128::from(now - since) > super::health::patience().as_nanos() {
+                return Step::Failed;
+            }
+            self.cannot_open = Some((since, now));
+            Step::Busy
+        })?;
+        self.ports.push(port);
+        Ok(self.ports.len() - 1)
+    }
+
+    /// Submits what was started, and reports each job that has ended. False if none has.
+    #[inline]
+    pub fn reap(&mut self, reader: &mut Reader, mut ended: impl FnMut(u32, bool)) -> bool {
+        self.ports.iter_mut().for_each(|port| port.flush(self.engine));
+        let progress = self.ports.iter_mut().fold(false, |any, port| port.reap(&mut ended) | any);
+        if self.pending_epoch.is_none() {
+            self.pending_epoch = reader.behind();
+            if self.pending_epoch.is_some() {
+                self.ports.iter_mut().for_each(|port| port.old_jobs = port.in_flight());
+            }
+        }
+        if let Some(epoch) =
+            self.pending_epoch.take_if(|_| self.ports.iter().all(|port| port.old_jobs == 0))
+        {
+            reader.reach(epoch);
+        }
+        progress
+    }
+
+    /// Runs `sleep`. If no job is running, nobody has to wait for this queue meanwhile.
+    pub fn sleep<T>(&mut self, reader: &mut Reader, sleep: impl FnOnce() -> T) -> T {
+        if self.ports.iter().any(|port| port.in_flight() > 0) {
+            return sleep();
+        }
+        self.pending_epoch = None;
+        reader.while_asleep(sleep)
+    }
+
+    /// Gives back the lanes that were not used since the last call. True if any remain.
+    pub fn trim(&mut self) -> bool {
+        self.ports.retain_mut(|port| std::mem::take(&mut port.used) || port.in_flight() > 0);
+        !self.ports.is_empty()
+    }
+}
+
+impl Guard<'_> {
+    /// How the first of the next `len` bytes of `data` reach `slot`.
+    #[inline]
+    fn route(&mut self, reader: &Reader, slot: &Arc<Slot>, data: &Data<'_>, len: usize) -> Route {
+        let staged = Route::Staged(len);
+        let (Some(pinner), Some(shortest), Some(front)) =
+            (self.pinner, slot.traits.pin_from, data.front())
+        else {
+            return staged;
+        };
+        let run = front.len().min(len) / ALIGNMENT * ALIGNMENT;
+        let fit = run >= shortest.max(SHORTEST_DIRECT)
+            && (front.as_ptr() as usize).is_multiple_of(ALIGNMENT);
+        let Some(region) = front.region.filter(|_| fit) else { return staged };
+        let offset = front.as_ptr() as usize - region.mapping.as_ptr() as usize;
+        let (index, run) = (offset / WINDOW, run.min(WINDOW - offset % WINDOW));
+        let pins = region.windows.get(index).pins.get(reader).map_or(&[][..], Vec::as_slice);
+        let pin =
+            pins.iter().find(|pin| Arc::ptr_eq(&pin.slot, slot) && pin.range.contains(&offset));
+        if let Some(pin) = pin {
+            let (within, run) = (offset - pin.range.start, run.min(pin.range.end - offset));
+            let known =
+                self.stamps.iter().find(|(id, _)| *id == region.id).map(|(_, stamp)| *stamp);
+            let stamp =
+                known.unwrap_or_else(|| self.stamps.push_mut((region.id, Stamp::of(region))).1);
+            if pin.canary.vouches_for(within, run, stamp) {
+                if !pin.used.load(Relaxed) {
+                    pin.used.store(true, Relaxed);
+                }
+                return Route::Pinned(pin.place.at(within), run);
+            }
+        }
+        pinner.missed(region, index, slot, run);
+        Route::Staged(run)
+    }
+}

@@ -1,0 +1,149 @@
+//! A split virtqueue (virtio 1.2, section 2.7), read and written a batch at a time.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
+use vm_memory::{Bytes, VolatileSlice};
+
+use super::chain::Table;
+use crate::transfer::GuestMemory;
+
+const FLAGS: usize = 0;
+const INDEX: usize = 2;
+const ENTRIES: usize = 4;
+
+/// A ring as the front end describes it. The addresses are its own, not the guest's.
+#[derive(Clone, Copy, Default)]
+pub struct RingSpec {
+    /// A power of two.
+    pub size: u16,
+    pub descriptors: u64,
+    pub available: u64,
+    pub used: u64,
+    pub event_index: bool,
+}
+
+pub struct Ring<'m> {
+    pub table: Table<'m>,
+    available: VolatileSlice<'m>,
+    used: VolatileSlice<'m>,
+    size: u16,
+    event_index: bool,
+    /// The available index when it was last read.
+    seen: u16,
+    next_available: u16,
+    next_used: u16,
+    published: u16,
+}
+
+// `Ring::new` has checked bounds and alignment, so these cannot fail.
+#[inline]
+fn load(slice: &VolatileSlice<'_>, offset: usize) -> u16 {
+    u16::from_le(slice.load(offset, Acquire).unwrap_or(0))
+}
+
+#[inline]
+fn store(slice: &VolatileSlice<'_>, offset: usize, value: u16) {
+    let _ = slice.store(value.to_le(), offset, Release);
+}
+
+impl<'m> Ring<'m> {
+    /// `None` unless all three parts are in guest memory. It resumes at the used index, whatever
+    /// base the front end sent: some send the available index, which would skip requests.
+    pub fn new(memory: &'m GuestMemory, spec: RingSpec) -> Option<Self> {
+        let size = usize::from(spec.size.is_power_of_two().then_some(spec.size)?);
+        let part = |address, len, alignment| {
+            let segment = memory.whole(memory.guest_address_of(address)?, len)?;
+            (segment.as_ptr() as usize).is_multiple_of(alignment).then_some(segment.bytes)
+        };
+        let event = if spec.event_index { 2 } else { 0 };
+        let used = part(spec.used, ENTRIES + 8 * size + event, 4)?;
+        let start = load(&used, INDEX);
+        Some(Self {
+            table: Table(part(spec.descriptors, 16 * size, 16)?),
+            available: part(spec.available, ENTRIES + 2 * size + event, 2)?,
+            used,
+            size: spec.size,
+            event_index: spec.event_index,
+            seen: start,
+            next_available: start,
+            next_used: start,
+            published: start,
+        })
+    }
+
+    /// Whether a device has ever completed a request here. The index alone may have wrapped to 0.
+    pub fn shows_use(&self) -> bool {
+        let mut words = (ENTRIES..ENTRIES + 8 * usize::from(self.size)).step_by(2);
+        self.published != 0 || words.any(|offset| load(&self.used, offset) != 0)
+    }
+
+    pub fn position(&self) -> u16 {
+        self.published
+    }
+
+    /// How many requests were waiting at the last [`Self::refresh`].
+    #[inline]
+    pub fn pending(&self) -> usize {
+        self.seen.wrapping_sub(self.next_available).into()
+    }
+
+    /// Looks for new requests.
+    #[inline]
+    pub fn refresh(&mut self) -> Result<usize, &'static str> {
+        let seen = load(&self.available, INDEX);
+        let outstanding = seen.wrapping_sub(self.published);
+        if outstanding > self.size || outstanding < self.next_available.wrapping_sub(self.published)
+        {
+            return Err("its available index is corrupt");
+        }
+        self.seen = seen;
+        Ok(self.pending())
+    }
+
+    /// The head of the pending request that is `ahead` places from the next.
+    #[inline]
+    pub fn head(&self, ahead: usize) -> u16 {
+        let slot = self.next_available.wrapping_add(ahead as u16) & (self.size - 1);
+        load(&self.available, ENTRIES + 2 * usize::from(slot))
+    }
+
+    #[inline]
+    pub fn advance(&mut self) {
+        self.next_available = self.next_available.wrapping_add(1);
+    }
+
+    #[inline]
+    pub fn add_used(&mut self, head: u16, written: u32) {
+        let offset = ENTRIES + 8 * usize::from(self.next_used & (self.size - 1));
+        let _ = self.used.store(u32::from(head).to_le(), offset, Relaxed);
+        let _ = self.used.store(written.to_le(), offset + 4, Relaxed);
+        self.next_used = self.next_used.wrapping_add(1);
+    }
+
+    /// Shows the guest what was added, and says whether it wants an interrupt for that.
+    #[inline]
+    pub fn publish(&mut self) -> bool {
+        let (old, new) = (std::mem::replace(&mut self.published, self.next_used), self.next_used);
+        store(&self.used, INDEX, new);
+        fence(SeqCst);
+        if self.event_index {
+            let event = load(&self.available, ENTRIES + 2 * usize::from(self.size));
+            new.wrapping_sub(event).wrapping_sub(1) < new.wrapping_sub(old)
+        } else {
+            u32::from(load(&self.available, FLAGS)) & VRING_AVAIL_F_NO_INTERRUPT == 0
+        }
+    }
+
+    /// Asks the guest to kick, or not to. After asking, look for requests once more.
+    pub fn want_kicks(&mut self, wanted: bool) {
+        if !self.event_index {
+            store(&self.used, FLAGS, if wanted { 0 } else { VRING_USED_F_NO_NOTIFY as u16 });
+        } else if wanted {
+            // Left behind as the ring moves on, the event asks for nothing.
+            store(&self.used, ENTRIES + 8 * usize::from(self.size), self.next_available);
+        }
+        fence(SeqCst);
+    }
+}

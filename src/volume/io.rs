@@ -1,0 +1,121 @@
+//! One queue's way into the disk. It takes no lock, except to grow a thin disk.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::Volume;
+use crate::device::{Engine, Op};
+use crate::throttled_log::warn_throttled;
+use crate::transfer::{Data, Pinner, Reader, Step, Transfers};
+
+/// Bytes of the disk.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Range {
+    pub offset: u64,
+    pub len: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Progress {
+    /// All of the range is done or queued.
+    Started,
+    /// The rest has to wait.
+    Blocked,
+    Failed,
+}
+
+pub struct Io<'m> {
+    volume: &'m Volume,
+    // In this order: jobs end before the reader leaves.
+    transfers: Transfers<'m>,
+    reader: Reader,
+}
+
+impl<'m> Io<'m> {
+    pub fn new(volume: &'m Volume, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
+        Self { volume, transfers: Transfers::new(engine, pinner), reader: volume.grace.reader() }
+    }
+
+    /// Call this whenever the ring has shown new requests, before any of them is started.
+    #[inline]
+    pub fn begin_batch(&mut self, requests: usize) {
+        self.transfers.begin_batch(requests);
+    }
+
+    /// Starts as much of `range` as it can, using it and `data` up, and counts the `jobs` whose
+    /// end `reap` will report for `request`.
+    #[inline]
+    pub fn start(
+        &mut self,
+        op: Op,
+        range: &mut Range,
+        data: &mut Data<'m>,
+        request: u32,
+        jobs: &mut u32,
+    ) -> Progress {
+        while range.len > 0 {
+            let len = match self.step(op, *range, data, request) {
+                Step::Done(len) => len,
+                Step::Queued(len) => {
+                    *jobs += 1;
+                    len
+                }
+                Step::Busy => return Progress::Blocked,
+                Step::Failed => return Progress::Failed,
+            };
+            *range = Range { offset: range.offset + len as u64, len: range.len - len as u64 };
+        }
+        Progress::Started
+    }
+
+    #[inline]
+    fn step(&mut self, op: Op, range: Range, data: &mut Data<'m>, request: u32) -> Step {
+        let Some(run) = self.volume.layout.locate(range.offset, range.len) else {
+            return Step::Failed;
+        };
+        let piece = &self.volume.pieces[run.piece];
+        if op != Op::Read && piece.frozen.load(Acquire) {
+            piece.wanted.store(true, Relaxed);
+            return Step::Busy;
+        }
+        let Some(backing) = piece.backing.get(&self.reader) else {
+            match op {
+                Op::Read => data.write_zeros(run.len),
+                Op::Zero => {}
+                Op::Write => return self.grow(run.piece),
+            }
+            return Step::Done(run.len);
+        };
+        let Some(extent) = &backing.extent else { return Step::Failed };
+        if op == Op::Zero {
+            piece.trimmed.store(true, Relaxed);
+        }
+        self.transfers.start((&self.reader, extent), op, run.offset, run.len, data, request)
+    }
+
+    #[cold]
+    fn grow(&self, piece: usize) -> Step {
+        match self.volume.grow(piece) {
+            Ok(()) => Step::Done(0),
+            Err(error) => {
+                warn_throttled!("a write fails, since the thin disk cannot grow: {error:#}");
+                Step::Failed
+            }
+        }
+    }
+
+    /// Submits what was started, and reports each job that has ended, with its request and
+    /// whether it succeeded. False if none has. Call it regularly, or `sleep`.
+    #[inline]
+    pub fn reap(&mut self, ended: impl FnMut(u32, bool)) -> bool {
+        self.transfers.reap(&mut self.reader, ended)
+    }
+
+    pub fn sleep<T>(&mut self, sleep: impl FnOnce() -> T) -> T {
+        self.transfers.sleep(&mut self.reader, sleep)
+    }
+
+    /// Lets go of devices that were not used since the last call. True if any remain.
+    pub fn trim(&mut self) -> bool {
+        self.transfers.trim()
+    }
+}

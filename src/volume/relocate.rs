@@ -1,0 +1,162 @@
+//! Moving a live disk's pieces between devices.
+//!
+//! A piece is frozen against writes, copied, recorded and switched. Until the record is written
+//! the old memory is the piece, and afterwards the new, so a kill at any point loses nothing.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+
+use super::create::check_room;
+use super::{Frozen, Placement, Report, Target, Volume};
+use crate::device::Spec;
+use crate::size::Size;
+use crate::transfer::{Extent, Slot};
+
+/// One thread spends most of its time on page faults and CPU copies.
+const THREADS: usize = 4;
+/// Small enough to stay in the CPU's cache between its two copies.
+const BOUNCE: usize = 512 << 10;
+
+/// Says where something on a device should go, or `None` to leave it.
+pub type Rule<'a> = &'a dyn Fn(&Placement, &Slot) -> Option<Placement>;
+
+struct Move {
+    index: usize,
+    to: Placement,
+    slot: Arc<Slot>,
+    /// Allocated beforehand, on devices that prefer that.
+    extent: Option<Extent>,
+}
+
+impl Volume {
+    /// Applies `rule` to every piece that is not lost, and returns the bytes moved.
+    pub fn relocate(&self, rule: Rule<'_>, report: Report<'_>) -> Result<u64> {
+        let _alone = self.maintenance.lock();
+        let mut opened = HashMap::new();
+        self.plan(rule, &mut opened)?;
+        self.retarget(rule, &mut opened)?;
+        // A thin disk may have grown until its targets changed, so the first plan was only a check.
+        let mut moves = self.plan(rule, &mut opened)?;
+        for slot in opened.values().filter(|slot| slot.traits.bulk) {
+            let mut here: Vec<_> =
+                moves.iter_mut().filter(|it| Arc::ptr_eq(&it.slot, slot)).collect();
+            let lens: Vec<_> = here.iter().map(|it| self.layout.piece_len(it.index)).collect();
+            let extents = Extent::allocate(slot, &lens).with_context(|| slot.spec.to_string())?;
+            here.iter_mut().zip(extents).for_each(|(it, extent)| it.extent = Some(extent));
+        }
+        let outcome = self.carry_out(moves, report);
+        self.prune_seals()?;
+        outcome
+    }
+
+    fn destination(
+        &self,
+        device: &Spec,
+        opened: &mut HashMap<Spec, Arc<Slot>>,
+    ) -> Result<Arc<Slot>> {
+        let slot =
+            opened.get(device).map_or_else(|| self.pool.open(device), |slot| Ok(slot.clone()))?;
+        let (largest, piece) = (Size(slot.info.max_allocation), Size(self.layout.piece_size));
+        ensure!(
+            piece <= largest,
+            "{device} allocates at most {largest} at once, and the disk's pieces have {piece}"
+        );
+        opened.insert(device.clone(), slot.clone());
+        Ok(slot)
+    }
+
+    fn plan(&self, rule: Rule<'_>, opened: &mut HashMap<Spec, Arc<Slot>>) -> Result<Vec<Move>> {
+        let mut moves = Vec::new();
+        for (index, piece) in self.pieces.iter().enumerate() {
+            let Some(backing) = piece.backing.snapshot() else { continue };
+            if let Some(to) =
+                backing.live().ok().and_then(|extent| rule(&backing.placement, &extent.slot))
+            {
+                moves.push(Move {
+                    index,
+                    slot: self.destination(&to.device, opened)?,
+                    to,
+                    extent: None,
+                });
+            }
+        }
+        let need = |it: &Move| (it.slot.clone(), self.layout.piece_len(it.index) as u64);
+        check_room(&moves.iter().map(need).collect::<Vec<_>>())?;
+        Ok(moves)
+    }
+
+    /// Sends a thin disk's future pieces the same way.
+    fn retarget(&self, rule: Rule<'_>, opened: &mut HashMap<Spec, Arc<Slot>>) -> Result<()> {
+        let wish = |target: &Target| rule(&target.placement, target.slot.as_ref()?);
+        let wishes: Vec<_> = self.targets.lock().iter().map(wish).collect();
+        for (index, placement) in
+            wishes.into_iter().enumerate().filter_map(|(at, it)| Some((at, it?)))
+        {
+            let slot = Some(self.destination(&placement.device, opened)?);
+            let mut targets = self.targets.lock();
+            let _closed_after_unlocking =
+                std::mem::replace(&mut targets[index], Target { placement, slot });
+            self.record(&targets)?;
+            drop(targets);
+        }
+        Ok(())
+    }
+
+    fn carry_out(&self, moves: Vec<Move>, report: Report<'_>) -> Result<u64> {
+        let total = moves.iter().map(|it| self.layout.piece_len(it.index) as u64).sum();
+        let (moves, done, failed) =
+            (Mutex::new(moves.into_iter()), AtomicU64::new(0), AtomicBool::new(false));
+        let next = || moves.lock().next().filter(|_| !failed.load(Relaxed));
+        let work = || -> Result<()> {
+            while let Some(it) = next() {
+                let len = self.layout.piece_len(it.index) as u64;
+                let step = self
+                    .go_on(report, done.load(Relaxed), total)
+                    .and_then(|()| self.move_piece(it));
+                step.inspect_err(|_| failed.store(true, Relaxed))?;
+                done.fetch_add(len, Relaxed);
+            }
+            Ok(())
+        };
+        std::thread::scope(|scope| {
+            let helper =
+                |_| std::thread::Builder::new().name("mover".into()).spawn_scoped(scope, work).ok();
+            let helpers: Vec<_> = (1..THREADS).filter_map(helper).collect();
+            work()?;
+            helpers
+                .into_iter()
+                .try_for_each(|helper| helper.join().ok().context("a thread failed")?)
+        })?;
+        report(total, total);
+        Ok(total)
+    }
+
+    fn move_piece(&self, Move { index, to, slot, extent }: Move) -> Result<()> {
+        let new = extent.map_or_else(|| self.allocate(&slot, index), Ok)?;
+        new.warm();
+        if self.ledger.is_kept() && slot.traits.exports {
+            self.seal(&slot)?;
+        }
+        let frozen = Frozen::new(&self.pieces[index]);
+        self.grace.synchronize();
+        let old = frozen.0.backing.snapshot().context("the piece has gone")?;
+        copy(old.live()?, &new).inspect_err(|_| new.scrub())?;
+        self.switch(frozen, Some(self.commit(index, new, to)?));
+        Ok(())
+    }
+}
+
+fn copy(from: &Extent, to: &Extent) -> Result<()> {
+    let mut buffer = vec![0; BOUNCE];
+    for offset in (0..from.len).step_by(BOUNCE) {
+        let part = &mut buffer[..(from.len - offset).min(BOUNCE)];
+        from.read(offset, part).with_context(|| from.slot.spec.to_string())?;
+        to.write(offset, part).with_context(|| to.slot.spec.to_string())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! Proof that exported memory still has its contents.
+//!
+//! After a GPU reset a driver may import memory that has been cleared. So each disk keeps a random
+//! token on each GPU, and trusts that GPU's pieces only if the token reads back.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::Volume;
+use crate::device::{Export, Spec};
+use crate::ledger::Records;
+use crate::transfer::{Extent, Slot};
+
+const LEN: usize = 4096;
+
+#[derive(Serialize, Deserialize)]
+struct SealRecord {
+    token: [u8; 16],
+    detail: u64,
+}
+
+fn key(device: &Spec) -> String {
+    format!("seal/{device}")
+}
+
+impl Volume {
+    /// Puts a token on `slot` unless one is there.
+    pub(super) fn seal(&self, slot: &Arc<Slot>) -> Result<()> {
+        let mut seals = self.seals.lock();
+        if slot.spec == Spec::RAM || seals.iter().any(|seal| Arc::ptr_eq(&seal.slot, slot)) {
+            return Ok(());
+        }
+        // A new token must not vouch for pieces that were lost under the old one.
+        for (index, piece) in self.pieces.iter().enumerate() {
+            let lost = piece
+                .backing
+                .snapshot()
+                .filter(|it| it.extent.is_none() && it.placement.device == slot.spec);
+            if let Some(lost) = lost {
+                let record = super::PieceRecord { placement: lost.placement.clone(), detail: 0 };
+                self.ledger.put(&format!("piece/{index}"), &record, None)?;
+            }
+        }
+        let mut seal =
+            Extent::allocate(slot, &[LEN])?.pop().context("the device returned no memory")?;
+        let mut token = fastrand::u128(1..).to_le_bytes();
+        seal.write(0, &mut token)?;
+        let export = seal.export()?.context("the device cannot export memory")?;
+        self.ledger.put(
+            &key(&slot.spec),
+            &SealRecord { token, detail: export.detail },
+            Some(export.fd.as_fd()),
+        )?;
+        seals.push(seal);
+        Ok(())
+    }
+
+    /// Opens `device`, if its token is intact.
+    pub(super) fn unseal(&self, device: &Spec, records: &mut Records) -> Result<Arc<Slot>> {
+        let slot = self.pool.open(device)?;
+        if *device == Spec::RAM {
+            return Ok(slot);
+        }
+        let (record, fd): (SealRecord, _) =
+            records.take(&key(device))?.context("its token is missing")?;
+        let export = Export { fd: fd.context("its token is missing")?, detail: record.detail };
+        let (seal, mut token) = (Extent::import(&slot, export, LEN)?, [0; 16]);
+        seal.read(0, &mut token)?;
+        ensure!(token == record.token, "{device} has lost its contents, as after a reset");
+        self.seals.lock().push(seal);
+        Ok(slot)
+    }
+
+    /// Frees the tokens on devices that hold nothing else of this disk.
+    pub(super) fn prune_seals(&self) -> Result<()> {
+        // No thin piece can appear meanwhile.
+        let _targets = self.targets.lock();
+        let mut seals = self.seals.lock();
+        let in_use = |device: &Spec| {
+            let mut backings = self.pieces.iter().filter_map(|piece| piece.backing.snapshot());
+            backings.any(|backing| backing.placement.device == *device)
+        };
+        let mut unused = seals.extract_if(.., |seal| !in_use(&seal.slot.spec));
+        unused.try_for_each(|seal| self.ledger.delete(&key(&seal.slot.spec)))
+    }
+}
