@@ -109,10 +109,10 @@ impl<'m> Queue<'m> {
         self.ranges.last().copied() != before
     }
 
-    /// Drives the devices. True if any job has ended.
+    /// Drives the devices, saying whether `more` requests are coming. True if any job has ended.
     #[inline]
-    pub fn reap(&mut self) -> bool {
-        self.io.reap(|number, succeeded| {
+    pub fn reap(&mut self, more: bool) -> bool {
+        self.io.reap(more, |number, succeeded| {
             let request = &mut self.requests[number.wrapping_sub(self.first) as usize];
             request.jobs -= 1;
             if !succeeded {

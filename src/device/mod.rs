@@ -20,6 +20,8 @@ use serde::{Deserialize, Serialize};
 
 pub use error::{Error, ErrorKind, Result};
 pub use ram::copy_by_cpu;
+#[cfg(feature = "test-hooks")]
+pub use sim::sabotage;
 pub use spec::{Api, Spec};
 
 /// Every job's addresses and length are multiples of this. `transfer` stages what is not.
@@ -97,6 +99,8 @@ pub struct Traits {
     pub pin_from: Option<usize>,
     /// The most pins that leave the driver room for the disk's own allocations.
     pub max_pins: usize,
+    /// How many jobs to gather for one submission while more requests are waiting.
+    pub batch: usize,
     /// Whether allocations can outlive the process.
     pub exports: bool,
     /// Whether memory is blank when allocated, and blanked by the system once freed.

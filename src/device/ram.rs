@@ -60,7 +60,15 @@ impl Memory for RamMemory {
 impl Device for Ram {
     fn traits(&self) -> Traits {
         let cpu = CpuAccess::Always;
-        Traits { cpu, pin_from: None, max_pins: 0, exports: true, scrubbed: true, bulk: false }
+        Traits {
+            cpu,
+            pin_from: None,
+            max_pins: 0,
+            batch: 1,
+            exports: true,
+            scrubbed: true,
+            bulk: false,
+        }
     }
 
     fn describe(&self, _: Engine) -> String {

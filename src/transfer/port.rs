@@ -200,6 +200,12 @@ impl<'m> Port<'m> {
         0
     }
 
+    /// Whether enough is queued to be worth a submission.
+    #[inline]
+    pub fn has_batch(&self) -> bool {
+        self.queued.len() >= self.slot.traits.batch
+    }
+
     /// Hands queued jobs to the lane.
     #[inline]
     pub fn flush(&mut self, engine: Engine) {

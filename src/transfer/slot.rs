@@ -174,6 +174,8 @@ impl Slot {
         }
         let needs_lane = self.traits.cpu != CpuAccess::Always;
         let lane = needs_lane.then(|| self.watched(|device| device.open_lane())).transpose()?;
+        #[cfg(feature = "test-hooks")]
+        let lane = lane.map(|lane| crate::device::sabotage(lane, &self.info));
         let pulse = self.new_pulse();
         self.counted.lock().push(pulse.clone());
         Ok(Berth { lane, pulse })

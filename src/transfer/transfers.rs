@@ -131,10 +131,17 @@ impl<'m> Transfers<'m> {
         Ok(self.ports.len() - 1)
     }
 
-    /// Submits what was started, and reports each job that has ended. False if none has.
+    /// Submits what was started, and reports each job that has ended. False if none has. While
+    /// `more` requests are coming, a small batch may wait for them.
     #[inline]
-    pub fn reap(&mut self, reader: &mut Reader, mut ended: impl FnMut(u32, bool)) -> bool {
-        self.ports.iter_mut().for_each(|port| port.flush(self.engine));
+    pub fn reap(
+        &mut self,
+        reader: &mut Reader,
+        more: bool,
+        mut ended: impl FnMut(u32, bool),
+    ) -> bool {
+        let due = self.ports.iter_mut().filter(|port| !more || port.has_batch());
+        due.for_each(|port| port.flush(self.engine));
         let progress = self.ports.iter_mut().fold(false, |any, port| port.reap(&mut ended) | any);
         if self.pending_epoch.is_none() {
             self.pending_epoch = reader.behind();

@@ -25,6 +25,8 @@ const MAX_BODY: u64 = 4096;
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often the status of broken rings is brought up to date.
 const REFRESH: Duration = Duration::from_secs(1);
+/// A second front end waits this long, in case the first is just leaving.
+const HANDOVER: Duration = Duration::from_secs(2);
 
 pub enum Socket {
     Listening(UnixListener),
@@ -138,7 +140,7 @@ impl Server {
         session: &Arc<Mutex<Session>>,
     ) -> Result<()> {
         let mut handler = BackendReqHandler::from_stream(stream.try_clone()?, session.clone());
-        let mut last_message = Instant::now();
+        let (mut last_message, mut knocked) = (Instant::now(), None::<Instant>);
         while !self.stopping() {
             let settled =
                 last_message.elapsed() >= SETTLE && rustix::io::ioctl_fionread(stream)? == 0;
@@ -148,7 +150,11 @@ impl Server {
                 PollFd::new(stream, PollFlags::IN),
                 PollFd::new(&self.stop.event, PollFlags::IN),
             ];
-            fds.extend(listener.map(|listener| PollFd::new(listener, PollFlags::IN)));
+            fds.extend(
+                listener
+                    .filter(|_| knocked.is_none())
+                    .map(|listener| PollFd::new(listener, PollFlags::IN)),
+            );
             poll(
                 &mut fds,
                 Some(if waiting { SETTLE.saturating_sub(last_message.elapsed()) } else { REFRESH }),
@@ -162,10 +168,14 @@ impl Server {
                     Err(Error::Disconnected | Error::SocketBroken(_)) => break,
                     Err(error) => bail!("{error}"),
                 }
-            } else if fds.get(2).is_some_and(|it| !it.revents().is_empty())
-                && listener.is_some_and(|it| it.accept().is_ok())
-            {
-                warn_throttled!("{}: a second front end was turned away", self.backend.name);
+            } else if fds.get(2).is_some_and(|it| !it.revents().is_empty()) {
+                knocked = Some(Instant::now());
+            } else if knocked.take_if(|at| at.elapsed() >= HANDOVER).is_some() {
+                let waiting = std::iter::from_fn(|| listener?.accept().ok()).take(64).count();
+                warn_throttled!(
+                    "{}: it is in use, so {waiting} more front ends were turned away",
+                    self.backend.name
+                );
             }
         }
         Ok(())

@@ -136,8 +136,8 @@ impl<'m> Worker<'m> {
     #[inline]
     pub fn step(&mut self, now: u64, admit: bool) -> bool {
         let mut progress = self.queue.resume();
-        progress |= admit && !self.broken && self.admit(now);
-        progress |= self.queue.reap();
+        let admitted = admit && !self.broken && self.admit(now);
+        progress |= admitted | self.queue.reap(admitted && self.ring.pending() > 0);
         if self.setup.memory.truncated() {
             // What was read since then is not the guest's data, so nothing more is acknowledged.
             self.give_up("the front end has truncated its memory file");

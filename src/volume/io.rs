@@ -106,8 +106,8 @@ impl<'m> Io<'m> {
     /// Submits what was started, and reports each job that has ended, with its request and
     /// whether it succeeded. False if none has. Call it regularly, or `sleep`.
     #[inline]
-    pub fn reap(&mut self, ended: impl FnMut(u32, bool)) -> bool {
-        self.transfers.reap(&mut self.reader, ended)
+    pub fn reap(&mut self, more: bool, ended: impl FnMut(u32, bool)) -> bool {
+        self.transfers.reap(&mut self.reader, more, ended)
     }
 
     pub fn sleep<T>(&mut self, sleep: impl FnOnce() -> T) -> T {

@@ -13,7 +13,7 @@ use crate::device::{Job, Op, Result};
 const RING: u32 = 512;
 /// One warp copies this much at a time.
 const PAGE: usize = 4096;
-const THREADS: u32 = 512;
+const THREADS: u32 = 768;
 /// How long an idle kernel waits for more work.
 const LINGER_NS: u32 = 300_000;
 /// The life of a kernel without a lease, which only clears the backlog.
@@ -101,11 +101,12 @@ impl Channel {
     pub fn post(&mut self, job: &Job) -> u32 {
         let (from, to) =
             if job.op == Op::Read { (job.disk, job.host) } else { (job.host, job.disk) };
+        let to_host = u64::from(job.op == Op::Read);
         for offset in (0..job.len).step_by(PAGE) {
             let lap = u64::from((self.posted / RING + 1) & 0xff);
             let last = ((job.len - offset).min(PAGE) / 16 - 1) as u64;
             let slot = &self.shared().ring[(self.posted % RING) as usize];
-            slot[0].store(from.at(offset).address << 12 | lap, Release);
+            slot[0].store(from.at(offset).address << 12 | to_host << 8 | lap, Release);
             slot[1].store(to.at(offset).address << 12 | last << 8 | lap, Release);
             self.posted = self.posted.wrapping_add(1);
         }

@@ -8,6 +8,31 @@ use super::context::{Stream, check, cu};
 use crate::device::{Job, Op, Result};
 
 const EVENTS: u32 = 16;
+/// The driver runs a plain copy to the GPU of up to this length on the compute engine, where it
+/// waits 2 ms for a neighbour's time slice. A 2D copy always gets the copy engine.
+const INLINED: usize = 64 << 10;
+
+fn as_two_rows(job: &Job) -> sys::CUDA_MEMCPY2D {
+    let (unified, row) = (sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED, job.len / 2);
+    sys::CUDA_MEMCPY2D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcMemoryType: unified,
+        srcHost: std::ptr::null(),
+        srcDevice: job.host.address,
+        srcArray: null_mut(),
+        srcPitch: row,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstMemoryType: unified,
+        dstHost: null_mut(),
+        dstDevice: job.disk.address,
+        dstArray: null_mut(),
+        dstPitch: row,
+        WidthInBytes: row,
+        Height: 2,
+    }
+}
 
 /// Its owner makes the context current before each call.
 pub struct Copier {
@@ -64,6 +89,9 @@ impl Copier {
         unsafe {
             match job.op {
                 Op::Read => cu!(cuMemcpyDtoDAsync_v2(host, disk, job.len, stream)),
+                Op::Write if job.len <= INLINED => {
+                    cu!(cuMemcpy2DAsync_v2(&as_two_rows(job), stream))
+                }
                 Op::Write => cu!(cuMemcpyDtoDAsync_v2(disk, host, job.len, stream)),
                 Op::Zero => cu!(cuMemsetD32Async(disk, 0, job.len / 4, stream)),
             }

@@ -64,6 +64,7 @@ impl Device for Cuda {
             cpu: CpuAccess::Never,
             pin_from: Some(0),
             max_pins: usize::MAX,
+            batch: 1,
             exports: self.0.exports,
             scrubbed: false,
             bulk: false,

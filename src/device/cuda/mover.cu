@@ -89,8 +89,14 @@ DEVICE void report(volatile Block& block, u32 lane, volatile Status* status, u32
     u32 number = done + lane;
     u32 count = leading(ballot(block.finished[number % RING] == number + 1));
     if (count) {
-      // Fences are cumulative: this one covers the copying warps' stores too.
-      asm volatile("membar.sys;" ::: "memory");
+      // Fences are cumulative, so this covers the copying warps' stores too. The disk has no
+      // reader but this GPU, and there the lighter fence saves a round trip over the link.
+      block_fence();
+      if (ballot(lane < count && block.jobs[number % RING].from & 0x100)) {
+        asm volatile("membar.sys;" ::: "memory");
+      } else {
+        asm volatile("membar.gl;" ::: "memory");
+      }
       done += count;
       if (lane == 0) status->done = done;
     } else if (over(block, done)) {

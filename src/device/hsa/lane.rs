@@ -92,7 +92,10 @@ impl Lane for HsaLane {
                 0 => self.finished += 1,
                 1.. => break,
                 value => {
-                    return Err(Error::new(ErrorKind::Other, format!("a copy's signal is {value}")));
+                    return Err(Error::new(
+                        ErrorKind::Other,
+                        format!("a copy's signal is {value}"),
+                    ));
                 }
             }
         }

@@ -30,6 +30,7 @@ impl Device for Gpu {
             cpu: CpuAccess::Never,
             pin_from: Some(0),
             max_pins: usize::MAX,
+            batch: 1,
             exports: self.api.hsa_amd_portable_export_dmabuf.is_some(),
             scrubbed: false,
             bulk: false,

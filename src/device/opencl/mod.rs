@@ -29,6 +29,7 @@ impl Device for OpenCl {
             // A copy command costs as much as staging this much.
             pin_from: (access == Access::Copy).then_some(32 << 10),
             max_pins: 2048,
+            batch: 128,
             exports: false,
             scrubbed: false,
             bulk: true,

@@ -48,8 +48,8 @@ fn run(shared: &Shared, mut jobs: Vec<Job>) -> Result<usize> {
         faults = shared.faults.read();
     }
     for word in faults.split_whitespace() {
-        if let ("lost-once", Some(path)) = (word, &shared.faults.0) {
-            std::fs::remove_file(path)?;
+        if word == "lost-once" {
+            shared.faults.clear();
         }
         match word {
             "error" => return Err(Error::new(ErrorKind::Other, "SIM_ERROR_COPY")),

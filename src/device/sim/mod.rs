@@ -6,6 +6,7 @@
 
 mod lane;
 mod pin;
+mod saboteur;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::RwLock;
 
+pub use self::saboteur::sabotage;
 use super::ram::{Ram, RamMemory};
 use super::{
     Api, Class, CpuAccess, Device, Engine, Error, ErrorKind, Export, Info, Lane, Memory, Pin,
@@ -50,6 +52,16 @@ pub fn list() -> Vec<Info> {
 struct Faults(Option<PathBuf>);
 
 impl Faults {
+    fn of(info: &Info) -> Self {
+        let folder = std::env::var_os("VRAM_TEST_FAULTS").map(PathBuf::from);
+        Self(folder.map(|folder| folder.join(info.spec().to_string())))
+    }
+
+    /// Whether this call was the one to clear them.
+    fn clear(&self) -> bool {
+        self.0.as_ref().is_some_and(|path| std::fs::remove_file(path).is_ok())
+    }
+
     fn read(&self) -> String {
         self.0.as_ref().and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default()
     }
@@ -81,8 +93,7 @@ impl Shared {
 }
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
-    let folder = std::env::var_os("VRAM_TEST_FAULTS").map(PathBuf::from);
-    let faults = Faults(folder.map(|folder| folder.join(info.spec().to_string())));
+    let faults = Faults::of(info);
     if faults.has("absent") {
         return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_ABSENT"));
     }
@@ -129,6 +140,7 @@ impl Device for Sim {
             cpu: CpuAccess::Never,
             pin_from: Some(0),
             max_pins: 256,
+            batch: 48,
             exports: !self.0.faults.has("no-export"),
             scrubbed: false,
             bulk: false,

@@ -27,6 +27,7 @@ impl Device for Vulkan {
             pin_from: self.0.host_import.is_some().then_some(0),
             // Imports count against the limit on allocations.
             max_pins: self.0.physical.limits.max_memory_allocation_count as usize / 2,
+            batch: 128,
             exports: self.0.export.is_some(),
             scrubbed: false,
             bulk: false,

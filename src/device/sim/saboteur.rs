@@ -1,0 +1,44 @@
+//! Faults on a real device. With the `sabotage` switch, its fault file may hold `poison`, which
+//! sends one kernel to an address that is not mapped, or `stall`, which hides all completions.
+
+use super::Faults;
+use crate::device::{Engine, Info, Job, Lane, Place, Result, Staging};
+
+pub fn sabotage(lane: Box<dyn Lane>, info: &Info) -> Box<dyn Lane> {
+    if crate::hooks::on("sabotage") {
+        Box::new(Saboteur { lane, faults: Faults::of(info) })
+    } else {
+        lane
+    }
+}
+
+struct Saboteur {
+    lane: Box<dyn Lane>,
+    faults: Faults,
+}
+
+impl Lane for Saboteur {
+    fn staging(&self) -> Staging {
+        self.lane.staging()
+    }
+
+    unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
+        let short_copy = jobs[0].len <= 4096 && jobs[0].op != crate::device::Op::Zero;
+        if short_copy && self.faults.has("poison") && self.faults.clear() {
+            // SAFETY: nothing is mapped at this address, so the GPU faults and touches nothing.
+            return unsafe {
+                self.lane.submit(&[Job { disk: Place::flat(4096), ..jobs[0] }], Engine::Kernel)
+            };
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.lane.submit(jobs, engine) }
+    }
+
+    fn poll(&mut self) -> Result<usize> {
+        if self.faults.has("stall") { Ok(0) } else { self.lane.poll() }
+    }
+
+    fn settle(&mut self) {
+        self.lane.settle();
+    }
+}

@@ -1,0 +1,190 @@
+//! The same checks on a real GPU. `ci/gpu` runs them.
+//!
+//! Each test's name starts with the API that it needs, and uses that API's first GPU.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use crate::conformance::{self, conformance};
+use crate::support::front::{DATA, DISCARD, IOERR, range};
+use crate::support::*;
+use crate::{guard, guests};
+
+conformance! {
+    #[ignore = "needs a GPU"]
+    cuda_conforms: "--device cuda:0 --device cuda:0", "", PinnedToo;
+    cuda_conforms_with_the_kernel: "--device cuda:0 --engine kernel", "", PinnedToo;
+    cuda_conforms_with_the_copy_engine: "--device cuda:0 --engine copy", "", PinnedToo;
+    cuda_conforms_staged: "--device cuda:0 --pin never", "", Staged;
+    cuda_conforms_staged_with_the_kernel: "--device cuda:0 --pin never --engine kernel", "", Staged;
+    cuda_conforms_staged_with_the_copy_engine: "--device cuda:0 --pin never --engine copy", "", Staged;
+    vulkan_conforms: "--device vulkan:0", "", PinnedToo;
+    vulkan_conforms_staged: "--device vulkan:0", "no-host-import,no-cpu-access", Staged;
+    vulkan_conforms_with_the_copy_engine: "--device vulkan:0 --engine copy", "", PinnedToo;
+    opencl_conforms: "--device opencl:gpu", "", PinnedToo;
+    opencl_conforms_staged_and_thin: "--device opencl:gpu --pin never --thin", "", Staged;
+    opencl_conforms_mapped: "--device opencl-map:gpu", "", Staged;
+    opencl_svm_conforms: "--device opencl-svm:gpu", "", PinnedToo;
+    opencl_svm_conforms_mapped: "--device opencl-svm:gpu", "svm-map", Staged;
+    hsa_conforms: "--device hsa --device hsa", "", PinnedToo;
+    mixed_apis_conform: "--device cuda:0 --device vulkan:0 --device opencl:gpu --device ram", "", PinnedToo;
+}
+
+macro_rules! on_gpu {
+    ($($name:ident: $body:expr;)*) => {$(
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn $name() {
+            $body;
+        }
+    )*};
+}
+
+fn guest(flags: &str) {
+    guests::file_system_and_swap(&Daemon::start(&format!("--size 256M {flags}")));
+}
+
+fn guarded(flags: &str) {
+    guard::holes_never_give_wrong_data(flags);
+    guard::holes_give_wrong_data_without_the_guard(flags);
+    guard::holes_are_safe_when_confined(Launch::new(&format!("--size 8M {flags}")));
+}
+
+fn survives(device: &str) {
+    guests::swapping_through_kills_a_restart_and_a_move(
+        &Daemon::start(&format!("--size 256M --device {device}")),
+        device,
+    );
+}
+
+on_gpu! {
+    cuda_guest: guest("--device cuda:0");
+    cuda_guest_with_the_kernel: guest("--device cuda:0 --engine kernel");
+    cuda_guest_with_the_copy_engine: guest("--device cuda:0 --engine copy");
+    cuda_guest_staged: guest("--device cuda:0 --pin never");
+    cuda_guest_staged_with_the_kernel: guest("--device cuda:0 --pin never --engine kernel");
+    cuda_guest_staged_with_the_copy_engine: guest("--device cuda:0 --pin never --engine copy");
+    cuda_guest_with_a_balloon: guests::balloon_while_swapping(&Daemon::start("--size 512M --device cuda:0"));
+    cuda_guest_survives: survives("cuda:0");
+    vulkan_guest_survives: survives("vulkan:0");
+    cuda_guard_with_the_kernel: guarded("--device cuda:0 --engine kernel");
+    cuda_guard_with_the_copy_engine: guarded("--device cuda:0 --engine copy");
+    vulkan_guard: guarded("--device vulkan:0");
+    opencl_guard: guarded("--device opencl:gpu");
+    cuda_survives_a_poisoned_context: poisoned_context();
+    cuda_destroys_a_hung_context: hung_context();
+    cuda_soak_with_four_queues: soak();
+    cuda_soak_with_sixty_four_queues: sixty_four_queues();
+    opencl_is_carried_through_a_restart: carried_through_a_restart();
+    alone_cuda_memory_is_taken_and_given_back: memory_is_taken_and_given_back("cuda:0");
+    alone_vulkan_memory_is_taken_and_given_back: memory_is_taken_and_given_back("vulkan:0");
+}
+
+fn poisoned_context() {
+    let daemon = Launch::new("--size 64M --device cuda:0").hooks("sabotage").start();
+    let mut front = Front::with_queues(&daemon.socket(), 4);
+    let mut model = Model::filled(&mut front, 1);
+    daemon.fault("cuda:0", "poison");
+    while front.reconnects == 0 {
+        model.round(&mut front);
+    }
+    model.check_all(&mut front);
+    assert_contains(&daemon.log(), "cuda:0: device lost");
+}
+
+fn hung_context() {
+    let daemon = Launch::new("--size 64M --device cuda:0 --device ram").hooks("sabotage").start();
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    daemon.fault("cuda:0", "stall");
+    assert_eq!(front.read(0, 4096), Err(IOERR));
+    front.assert_holds(512 * KIB, &model.bytes[512 << 10..1 << 20]);
+    assert_eq!(front.reconnects, 0, "the context was destroyed without a new process");
+}
+
+fn soak() {
+    let seconds = std::env::var("VRAM_SOAK_SECONDS").map_or(300, |text| text.parse().unwrap());
+    let daemon = Daemon::start("--size 256M --device cuda:0 --device cuda:0");
+    let mut front = Front::with(
+        &daemon.socket(),
+        Profile { queues: 4, memory: 64 * MIB, ..Profile::default() },
+    );
+    let (mut model, began, mut samples) =
+        (Model::filled(&mut front, 1), Instant::now(), Vec::new());
+    while began.elapsed() < Duration::from_secs(seconds) {
+        let stretch = Instant::now();
+        while stretch.elapsed() < Duration::from_secs(3) {
+            model.rounds(&mut front, 20);
+            front.memory.punch(DATA + 4096 * model.rng.u64(..14_000), 4096 << model.rng.u32(..10));
+        }
+        // Between connections, nothing of the last one may be left.
+        front.redial();
+        front.negotiate().unwrap();
+        samples.push((daemon.resources(), daemon.proc_status("RssAnon")));
+        front.start_rings().unwrap();
+    }
+    model.check_all(&mut front);
+    let (first, last) = (samples[2], samples[samples.len() - 1]);
+    let paths = ["pinned-bytes", "staged-bytes"].map(|count| daemon.traffic(count) / MIB);
+    println!(
+        "{} requests, {paths:?} MiB pinned and staged, from {first:?} to {last:?}",
+        model.requests
+    );
+    assert!(first.0 == last.0 && last.1 < first.1 + 4 * KIB && paths[0] > 0);
+    assert_eq!(daemon.status()["restarts"], 0);
+}
+
+fn sixty_four_queues() {
+    let (daemon, began) =
+        (Daemon::start("--size 256M --device cuda:0 --engine kernel"), Instant::now());
+    let seconds =
+        std::env::var("VRAM_SOAK_SECONDS").map_or(60, |text| text.parse::<u64>().unwrap() / 5);
+    let before = daemon.proc_status("RssAnon");
+    conformance::sixty_four_busy_queues(&daemon, |_| began.elapsed().as_secs() >= seconds);
+    let grown = daemon.proc_status("RssAnon") - before;
+    println!(
+        "{} reads; host memory grew by {grown} KiB from {before}",
+        daemon.disk()["io"]["reads"]
+    );
+    assert!(grown < 64 * KIB);
+}
+
+fn carried_through_a_restart() {
+    let daemon = Daemon::start("--size 64M --device opencl:gpu");
+    let mut front = Front::connect(&daemon.socket());
+    let mut model = Model::filled(&mut front, 1);
+    during(|| daemon.run("restart"), || model.round(&mut front));
+    eventually("the data is back", || {
+        daemon.held_on(&format!("opencl:{}", daemon::opencl_gpu())) == 64 * MIB
+    });
+    model.check_all(&mut front);
+}
+
+fn vram_mib() -> u64 {
+    let query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"];
+    output_of(Command::new("nvidia-smi").args(query)).trim().parse().unwrap()
+}
+
+/// Reads nvidia-smi, so nothing else may use the GPU meanwhile.
+fn memory_is_taken_and_given_back(device: &str) {
+    let idle = vram_mib();
+    assert_contains(
+        &Launch::new(&format!("--size 2T --device {device}")).fails(),
+        "free, and 2 TiB is needed",
+    );
+    let mut daemon = Daemon::start(&format!("--size 1G --thin --device {device}"));
+    let (mut front, data) = (Front::connect(&daemon.socket()), random_bytes(1, 8 * MIB));
+    front.read(0, 8 * MIB).unwrap();
+    let host = || daemon.proc_status("RssAnon") + daemon.proc_status("RssShmem");
+    let (empty, host_before) = (vram_mib(), host());
+    (0..128).for_each(|index| front.write(index * 8 * MIB, &data).unwrap());
+    assert!(vram_mib() >= empty + 1024 && host() < host_before + 64 * KIB);
+    front.zero(DISCARD, &range(512 * MIB, 512 * MIB, 0)).unwrap();
+    eventually("the trim shows", || vram_mib() < empty + 600);
+    daemon.run("park");
+    eventually("the GPU is released", || vram_mib() < idle + 32);
+    daemon.run("unpark");
+    front.assert_holds(504 * MIB, &data);
+    assert!(daemon.stop().success());
+    eventually("nothing keeps VRAM", || vram_mib() < idle + 8);
+}

@@ -1,0 +1,373 @@
+//! A real daemon in a folder of its own.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{LazyLock, OnceLock};
+
+use rustix::process::{Pid, Signal};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{eventually, output_of, repository};
+
+/// `VRAM_BINARY` is for running the tests on another machine than the one that built them.
+pub fn binary() -> PathBuf {
+    let path = std::env::var("VRAM_BINARY").unwrap_or(env!("CARGO_BIN_EXE_vhost-user-vram").into());
+    std::path::absolute(path).unwrap()
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// A folder with the HSA double under ROCr's name.
+pub fn hsa_double(export: bool) -> &'static Path {
+    static FOLDERS: [OnceLock<PathBuf>; 2] = [const { OnceLock::new() }; 2];
+    FOLDERS[usize::from(export)].get_or_init(|| {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("hsa-{export}"));
+        fs::create_dir_all(&folder).unwrap();
+        let built = folder.join(std::process::id().to_string());
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", "-O2", "-Wall", "-Wextra", "-Werror"])
+            .args((!export).then_some("-DWITHOUT_EXPORT"));
+        output_of(cc.arg(repository("tests/hsa/double.c")).arg("-o").arg(&built));
+        fs::rename(built, folder.join("libhsa-runtime64.so.1")).unwrap();
+        folder
+    })
+}
+
+/// The index of the first OpenCL device that is no CPU.
+pub fn opencl_gpu() -> &'static str {
+    static INDEX: LazyLock<String> = LazyLock::new(|| {
+        let listing: Value =
+            serde_json::from_str(&output_of(Command::new(binary()).args(["devices", "--json"])))
+                .unwrap();
+        let mut gpus =
+            listing["devices"].as_array().unwrap().iter().filter(|it| it["class"] != "host");
+        gpus.find_map(|it| it["spec"].as_str()?.strip_prefix("opencl:"))
+            .expect("no OpenCL GPU")
+            .into()
+    });
+    &INDEX
+}
+
+/// A daemon that has not started yet. It runs in `folder`, so paths in its flags are relative.
+/// In them, `:gpu` stands for the index of [`opencl_gpu`].
+pub struct Launch {
+    pub folder: TempDir,
+    pub binary: PathBuf,
+    pub flags: String,
+    pub hooks: String,
+    pub variables: Vec<(&'static str, String)>,
+    /// Run as nobody if the tests run as root.
+    pub unprivileged: bool,
+}
+
+impl Launch {
+    /// With the sockets `disk.sock` and `control.sock`.
+    pub fn new(flags: &str) -> Self {
+        Self::bare(&format!("--socket-path disk.sock --control control.sock {flags}"))
+    }
+
+    pub fn bare(flags: &str) -> Self {
+        let flags = &if flags.contains(":gpu") {
+            flags.replace(":gpu", &format!(":{}", opencl_gpu()))
+        } else {
+            flags.into()
+        };
+        let (folder, hooks) = (tempfile::tempdir().unwrap(), "dumpable".into());
+        let launch = Self {
+            folder,
+            binary: binary(),
+            flags: flags.into(),
+            hooks,
+            variables: Vec::new(),
+            unprivileged: false,
+        };
+        if flags.contains("hsa:") && std::env::var_os("VRAM_GPU").is_none() {
+            launch.with_hsa(true)
+        } else {
+            launch
+        }
+    }
+
+    pub fn with_hsa(self, export: bool) -> Self {
+        self.variable("LD_LIBRARY_PATH", hsa_double(export).to_str().unwrap())
+    }
+
+    pub fn hooks(mut self, hooks: &str) -> Self {
+        self.hooks += &format!(",{hooks}");
+        self
+    }
+
+    pub fn variable(mut self, name: &'static str, value: &str) -> Self {
+        self.variables.push((name, value.into()));
+        self
+    }
+
+    /// Writes a file into the folder. A file named after a simulated device holds its fault.
+    pub fn file(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
+        fs::write(self.folder.path().join(name), contents).unwrap();
+        self
+    }
+
+    /// As an operator would run it: without privileges, and not dumpable.
+    pub fn confined(mut self) -> Self {
+        use std::os::unix::fs::PermissionsExt;
+        fs::set_permissions(&self.folder, fs::Permissions::from_mode(0o777)).unwrap();
+        self.unprivileged = true;
+        self.hooks = self.hooks.replace("dumpable", "");
+        self.with_own_binary()
+    }
+
+    /// Runs a copy of the binary, named `installed`.
+    pub fn with_own_binary(mut self) -> Self {
+        self.binary = self.folder.path().join("installed");
+        // Copied by another process, so that no thread's child holds it open for writing.
+        output_of(Command::new("cp").arg(binary()).arg(&self.binary));
+        self
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.args(self.flags.split_whitespace()).current_dir(&self.folder).stdin(Stdio::null());
+        command.env("VRAM_TEST", &self.hooks).env("VRAM_TEST_FAULTS", self.folder.path());
+        command.env("POCL_DEVICES", "pthread pthread").env("POCL_MEMORY_LIMIT", "1");
+        command.env("HSA_DOUBLE_FAIL", self.folder.path().join("hsa-fails"));
+        if std::env::var_os("VRAM_GPU").is_none() {
+            command.env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation");
+            command.env(
+                "VK_LAYER_ENABLES",
+                "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
+            );
+        }
+        if self.unprivileged && rustix::process::geteuid().is_root() {
+            command.uid(65534).gid(65534).env("HOME", self.folder.path());
+        }
+        command.envs(self.variables.clone());
+        command
+    }
+
+    pub fn start(self) -> Daemon {
+        let command = self.command();
+        self.start_with(command)
+    }
+
+    pub fn start_with(self, mut command: Command) -> Daemon {
+        let log = File::create(self.folder.path().join("log")).unwrap();
+        let process = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
+        let mut daemon = Daemon { process, launch: Some(self) };
+        eventually("the daemon is ready", || {
+            assert!(daemon.process.try_wait().unwrap().is_none(), "the daemon did not start");
+            daemon.log().contains("Ready.\n")
+        });
+        daemon
+    }
+
+    /// Expects one message and a failure that leaves no file behind. Returns the message.
+    #[track_caller]
+    pub fn fails(&self) -> String {
+        let files = || fs::read_dir(&self.folder).unwrap().count();
+        let (before, mut command) = (files(), self.command());
+        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let ready = BufReader::new(process.stdout.take().unwrap())
+            .lines()
+            .any(|line| line.unwrap() == "Ready.");
+        if ready {
+            signal(process.id(), Signal::TERM);
+        }
+        let output = process.wait_with_output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr).into_owned();
+        assert!(!ready && matches!(output.status.code(), Some(1 | 2)), "{}: {message}", self.flags);
+        assert!(message.contains("error: ") && !message.contains("panicked"), "{message}");
+        assert_eq!(files(), before, "{} left something behind", self.flags);
+        message
+    }
+}
+
+pub struct Daemon {
+    pub process: Child,
+    launch: Option<Launch>,
+}
+
+impl Daemon {
+    pub fn start(flags: &str) -> Self {
+        Launch::new(flags).start()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.launch.as_ref().unwrap().folder.path().join(name)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.path("disk.sock")
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.path("log")).unwrap()).into()
+    }
+
+    pub fn fault(&self, device: &str, fault: &str) {
+        fs::write(self.path("next-fault"), fault).unwrap();
+        fs::rename(self.path("next-fault"), self.path(device)).unwrap();
+    }
+
+    /// A subcommand, aimed at this daemon.
+    pub fn subcommand(&self, words: &str) -> Command {
+        let mut command = Command::new(binary());
+        command
+            .args(words.split_whitespace())
+            .args(["--control", "control.sock"])
+            .current_dir(self.path(""));
+        command
+    }
+
+    #[track_caller]
+    pub fn run(&self, words: &str) -> String {
+        output_of(&mut self.subcommand(words))
+    }
+
+    /// Runs a subcommand that must fail, and returns its message.
+    #[track_caller]
+    pub fn refuses(&self, words: &str) -> String {
+        let output = self.subcommand(words).output().unwrap();
+        assert_eq!(output.status.code(), Some(1), "{words}");
+        String::from_utf8_lossy(&output.stderr).into()
+    }
+
+    /// Sends a line to the control socket, and returns the lines that come back.
+    pub fn send(&self, line: &str) -> impl Iterator<Item = Value> + use<> {
+        let mut stream = UnixStream::connect(self.path("control.sock")).unwrap();
+        stream.write_all(format!("{line}\n").as_bytes()).unwrap();
+        BufReader::new(stream)
+            .lines()
+            .map_while(Result::ok)
+            .map(|line| serde_json::from_str(&line).unwrap())
+    }
+
+    /// Waits for a serving process, if there is none.
+    pub fn status(&self) -> Value {
+        let mut status = Value::Null;
+        eventually("the daemon gives its status", || {
+            status = self
+                .send(&json!({"command": "status"}).to_string())
+                .last()
+                .unwrap_or_default()["ok"]
+                .take();
+            !status.is_null()
+        });
+        status
+    }
+
+    /// The first disk's status.
+    pub fn disk(&self) -> Value {
+        self.status()["disks"][0].take()
+    }
+
+    pub fn pinned(&self) -> u64 {
+        self.disk()["pinned-bytes"].as_u64().unwrap()
+    }
+
+    /// One count, summed over the devices.
+    pub fn traffic(&self, count: &str) -> u64 {
+        self.status()["devices"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it[count].as_u64().unwrap())
+            .sum()
+    }
+
+    /// The bytes of the first disk on `device`.
+    pub fn held_on(&self, device: &str) -> u64 {
+        let homes = self.disk()["homes"].take();
+        homes
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["device"] == device)
+            .map_or(0, |it| it["bytes"].as_u64().unwrap())
+    }
+
+    pub fn child(&self) -> u32 {
+        self.status()["pid"].as_u64().unwrap() as u32
+    }
+
+    /// Kills the serving process, which may still be starting.
+    pub fn kill_child(&self) {
+        let parent = format!("PPid:\t{}\n", self.process.id());
+        eventually("there is a serving process", || {
+            fs::read_dir("/proc").unwrap().flatten().any(|entry| {
+                let status = fs::read_to_string(entry.path().join("status")).unwrap_or_default();
+                let pid = entry.file_name().to_str().and_then(|it| Pid::from_raw(it.parse().ok()?));
+                let live = status.contains(&parent)
+                    && status.contains("vram-serve")
+                    && !status.contains("zombie");
+                pid.is_some_and(|pid| {
+                    live && rustix::process::kill_process(pid, Signal::KILL).is_ok()
+                })
+            })
+        });
+    }
+
+    /// A file about the serving process in `/proc`.
+    pub fn proc(&self, name: &str) -> String {
+        fs::read_to_string(format!("/proc/{}/{name}", self.child())).unwrap()
+    }
+
+    /// A field of the serving process's status in `/proc`.
+    pub fn proc_status(&self, field: &str) -> u64 {
+        let status = self.proc("status");
+        let line =
+            status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+        line.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    /// The serving process's descriptors, threads and mappings of guest memory.
+    pub fn resources(&self) -> [usize; 3] {
+        let child = self.child();
+        // The status request's own thread and descriptor may still be there.
+        super::pause(50);
+        let count = |folder| fs::read_dir(format!("/proc/{child}/{folder}")).unwrap().count();
+        let maps = fs::read_to_string(format!("/proc/{child}/maps")).unwrap();
+        [count("fd"), count("task"), maps.matches("memfd:guest").count()]
+    }
+
+    /// Sends SIGTERM and waits.
+    pub fn stop(&mut self) -> ExitStatus {
+        if self.process.try_wait().unwrap().is_none() {
+            signal(self.process.id(), Signal::TERM);
+        }
+        eventually("the daemon exits", || self.process.try_wait().unwrap().is_some());
+        self.process.wait().unwrap()
+    }
+
+    /// Stops it, and returns what is needed to start a fresh one in the same folder.
+    pub fn finish(mut self) -> Launch {
+        assert!(self.stop().success());
+        self.launch.take().unwrap()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if self.launch.is_none() {
+            return;
+        }
+        if std::thread::panicking() {
+            let _ = self.process.kill();
+            let _ = self.process.wait();
+            eprintln!("The daemon's log:\n{}", self.log());
+            return;
+        }
+        self.stop();
+        let log = self.log();
+        for bad in ["panicked", "Validation", "MISUSE"] {
+            assert!(!log.contains(bad), "{log}");
+        }
+    }
+}
