@@ -75,7 +75,7 @@ impl Builder {
 
 /// A disk that is being served. Dropping it hangs up, wipes the memory and removes the socket.
 pub struct Disk {
-    served: Served,
+    pub(crate) served: Served,
     _socket: SocketFile,
 }
 

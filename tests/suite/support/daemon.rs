@@ -337,6 +337,15 @@ impl Daemon {
         [count("fd"), count("task"), maps.matches("memfd:guest").count()]
     }
 
+    /// The status files of the serving process's queue threads, in order of their names.
+    pub fn queue_threads(&self) -> Vec<String> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child())).unwrap().flatten();
+        let statuses = threads.filter_map(|it| fs::read_to_string(it.path().join("status")).ok());
+        let mut queues: Vec<_> = statuses.filter(|it| it.starts_with("Name:\tqueue-")).collect();
+        queues.sort();
+        queues
+    }
+
     /// Sends SIGTERM and waits.
     pub fn stop(&mut self) -> ExitStatus {
         if self.process.try_wait().unwrap().is_none() {

@@ -1,0 +1,204 @@
+//! The examples and the package, used as their readers would.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::support::vm::{Line, Machine, disk_flags, image, initrd_with};
+use crate::support::*;
+
+#[test]
+fn the_library_serves_a_disk_until_it_is_dropped() {
+    let folder = tempfile::tempdir().unwrap();
+    let builder = vhost_user_vram::Disk::builder(folder.path().join("socket")).size(8 * MIB);
+    assert_contains(
+        &builder.clone().device("gpu").start().unwrap_err().to_string(),
+        "'gpu' is not a device",
+    );
+    let disk = builder.device("ram").device("sim:0").start().unwrap();
+    let mut front = Front::connect(&folder.path().join("socket"));
+    Model::filled(&mut front, 1).check_all(&mut front);
+    assert_eq!(disk.devices(), ["ram", "sim:0"]);
+    drop(disk);
+    assert!(front.hung_up() && fs::read_dir(&folder).unwrap().count() == 0);
+}
+
+#[test]
+fn the_example_config_serves_its_disks() {
+    let daemon = Launch::bare("--config disks.toml")
+        .file("disks.toml", fs::read("examples/disks.toml").unwrap())
+        .start();
+    assert_eq!(
+        ["swap.sock", "scratch.sock"].map(|it| Front::connect(&daemon.path(it)).capacity()),
+        [1024 * MIB, 1536 * MIB]
+    );
+}
+
+/// Types `line` at the shell of the guest that `command` boots, and returns all its output.
+fn at_the_console(command: &mut Command, line: &str) -> String {
+    let mut guest = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut output = BufReader::new(guest.stdout.take().unwrap());
+    let (mut boot, mut rest) = (Vec::new(), Vec::new());
+    while !boot.ends_with(b"# ") {
+        assert_ne!(
+            output.read_until(b' ', &mut boot).unwrap(),
+            0,
+            "{}",
+            String::from_utf8_lossy(&boot)
+        );
+    }
+    guest.stdin.as_ref().unwrap().write_all(format!("{line}; exit\n").as_bytes()).unwrap();
+    output.read_until(0, &mut rest).unwrap();
+    assert!(guest.wait().unwrap().success());
+    String::from_utf8_lossy(&rest).into()
+}
+
+#[test]
+fn boot_vm_gives_a_shell_on_a_disk() {
+    let mut command = Command::new("timeout");
+    command.args(["300", "examples/boot-vm", "--size", "32M"]).env("VRAM_BINARY", daemon::binary());
+    assert_contains(&at_the_console(&mut command, "exercise disk /dev/vda 1"), "verified 1 rounds");
+}
+
+#[test]
+fn the_qemu_example_attaches_a_disk() {
+    let (daemon, mut command) = (Daemon::start("--size 16M --device ram"), Command::new("timeout"));
+    command
+        .args(["300", "examples/qemu"])
+        .arg(daemon.socket())
+        .arg("-kernel")
+        .arg(image("vmlinuz"))
+        .arg("-initrd")
+        .arg(image("initrd"));
+    command.args([
+        "-nodefaults",
+        "-display",
+        "none",
+        "-serial",
+        "stdio",
+        "-append",
+        "console=ttyS0 quiet mode=console",
+    ]);
+    assert_contains(&at_the_console(&mut command, "exercise disk /dev/vda 1"), "verified 1 rounds");
+}
+
+/// Destroys the domain and ends virsh, also after a failure.
+struct Virsh(std::process::Child);
+
+impl Drop for Virsh {
+    fn drop(&mut self) {
+        let _ = self.0.stdin.take().unwrap().write_all(b"destroy vram-guest\n");
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn libvirt_boots_the_example_and_reconnects() {
+    let daemon = Daemon::start("--size 16M --device ram");
+    let at = |name: &str| daemon.path(name).display().to_string();
+    fs::copy(image("boot.img"), at("system.img")).unwrap();
+    let shell = format!(
+        "<serial type='null'/><serial type='unix'><source mode='bind' path='{}'/></serial>",
+        at("shell")
+    );
+    let domain = (fs::read_to_string("examples/libvirt.xml").unwrap().replace("'kvm'", "'qemu'"))
+        .replace("/var/lib/libvirt/images/system.img", &at("system.img"))
+        .replace("/run/vhost-user-vram/disk0.sock", &at("disk.sock"))
+        .replace("<serial type='pty'/>", &shell);
+    fs::write(at("domain.xml"), domain).unwrap();
+    // libvirt's real QEMU driver, inside virsh, with no system daemon and no system settings.
+    fs::create_dir_all(at("l/etc")).unwrap();
+    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let settings = "stdio_handler = \"file\"\nsecurity_driver = \"none\"\nnamespaces = []\ncgroup_controllers = []\nremember_owner = 0";
+    fs::write(
+        at("l/etc/qemu.conf"),
+        format!("{settings}\nuser = \"+{user}\"\ngroup = \"+{group}\"\n"),
+    )
+    .unwrap();
+    let mut command = Command::new("virsh");
+    command.args(["-q", "-c", &format!("qemu:///embed?root={}", at("l"))]).stdin(Stdio::piped());
+    let virsh = Virsh(command.spawn().unwrap());
+    writeln!(virsh.0.stdin.as_ref().unwrap(), "create {}", at("domain.xml")).unwrap();
+    let mut shell = Line::connect(&daemon.path("shell"), || ());
+    shell.await_boot();
+    shell.sh("exercise disk /dev/vdb 1");
+    daemon.run("restart");
+    shell.sh("exercise disk /dev/vdb 1");
+}
+
+fn put(root: &Path, path: &str, contents: impl AsRef<[u8]>) {
+    let path = root.join("extra").join(path);
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, contents).unwrap();
+}
+
+/// The guest is a real Debian, which boots from one of our disks and swaps to another.
+#[test]
+fn under_systemd_the_swap_rule_and_the_package_work() {
+    let daemon =
+        Daemon::start(&format!("--device ram --thin --load {}", image("system.img").display()));
+    daemon.run("add --socket-path swap.sock --size 64M --device ram --serial vram-swap");
+    let root = daemon.path("root");
+    for (file, folder) in [
+        ("90-vram-swap.rules", "udev/rules.d"),
+        ("vram-swap@.service", "systemd/system"),
+        ("90-vram-swap.conf", "sysctl.d"),
+    ] {
+        put(
+            &root,
+            &format!("etc/{folder}/{file}"),
+            fs::read(format!("examples/guest-swap/{file}")).unwrap(),
+        );
+    }
+    put(
+        &root,
+        "shell",
+        "stty raw -echo; echo @@ready; while read -r l; do eval \"$l\" </dev/null; printf '\\n@@%s\\n' $?; done",
+    );
+    put(
+        &root,
+        "etc/systemd/system/shell.service",
+        "[Service]\nExecStart=/bin/sh -c 'exec sh /shell </dev/ttyS1 >/dev/ttyS1 2>&1'",
+    );
+    output_of(
+        Command::new("packaging/build-deb")
+            .env("BINARY", daemon::binary())
+            .env("OUTPUT", root.join("extra/package.deb")),
+    );
+    initrd_with(&root, &daemon.path("initrd"));
+    let swap = format!(
+        " -chardev socket,id=swap,path={} -device vhost-user-blk-pci,chardev=swap",
+        daemon.path("swap.sock").display()
+    );
+    let machine = Machine {
+        memory_mib: 768,
+        initrd: Some(daemon.path("initrd")),
+        append: "mode=system systemd.wants=shell.service",
+        ..Machine::default()
+    };
+    let mut vm = machine.boot(&(disk_flags(&daemon.socket(), "") + &swap));
+
+    vm.until("grep -q '^/dev/vdb .* 100$' /proc/swaps");
+    assert_eq!(
+        vm.sh("cat /proc/sys/vm/page-cluster /sys/block/vdb/queue/rotational; wc -l </proc/swaps"),
+        "0\n0\n2"
+    );
+
+    vm.sh("dpkg -i /package.deb && cd /var/lib/vhost-user-vram 2>/dev/null; test -s /usr/share/man/man1/vhost-user-vram.1.gz");
+    vm.sh("sed -i 's/2G/16M/; s/auto/sim:0/' /etc/vhost-user-vram/config.toml && systemctl enable vhost-user-vram");
+    vm.sh("systemctl start vhost-user-vram.socket && ! systemctl -q is-active vhost-user-vram");
+    assert_eq!(vm.sh("stat -c '%a %G' /run/vhost-user-vram/disk0.sock"), "660 kvm");
+    vm.sh("vhost-user-vram bench --socket-path /run/vhost-user-vram/disk0.sock --allow-writes --only 4k-1q --milliseconds 10");
+    let contents = "systemctl show -p MainPID vhost-user-vram && vhost-user-vram save /var/lib/vhost-user-vram/i >/dev/null 2>&1 && md5sum /var/lib/vhost-user-vram/i";
+    let before = vm.sh(contents);
+    vm.sh("dpkg -i /package.deb && vhost-user-vram status | grep 'a restart was asked for'");
+    vm.sh("echo 1000 >/proc/$(pgrep vram-serve)/oom_score_adj && echo f >/proc/sysrq-trigger");
+    vm.until("vhost-user-vram status | grep -q SIGKILL");
+    vm.sh("systemd-run -u nap -p Requires=sleep.target -p After=sleep.target sleep 1000 && vhost-user-vram status | grep '16 MiB on ram'");
+    vm.sh("systemctl stop nap");
+    vm.until("vhost-user-vram status | grep -q '16 MiB on sim:0'");
+    assert_eq!(vm.sh(contents), before);
+    assert_contains(&vm.sh("systemctl show -p Before vhost-user-vram"), "libvirt-guests.service");
+    vm.sh("dpkg -r vhost-user-vram && ! pgrep vram-serve");
+}

@@ -1,0 +1,139 @@
+//! A failing device never passes for a healthy one.
+
+use crate::support::front::{DATA, IOERR};
+use crate::support::*;
+
+const STRIPE: u64 = 64 * KIB;
+
+fn on_first_device(offset: u64) -> bool {
+    (offset / STRIPE).is_multiple_of(2)
+}
+
+fn striped(first: &str) -> (Daemon, Front, Model) {
+    let flags = format!("--size 16M --stripe-size 64K --device {first} --device sim:1");
+    let daemon = Launch::new(&flags).hooks("short-timeouts").start();
+    let mut front = Front::with_queues(&daemon.socket(), 3);
+    let model = Model::filled(&mut front, 1);
+    (daemon, front, model)
+}
+
+/// Requests that touch the first device fail, for good, and the others are right.
+fn assert_only_the_first_fails(daemon: &Daemon, front: &mut Front, model: &mut Model) {
+    model.may_fail = Some(on_first_device);
+    model.rounds(front, 15);
+    assert!(model.failures > 0 && model.failures < model.requests);
+    daemon.fault("sim:0", "");
+    daemon.kill_child();
+    eventually("a new process serves", || front.hung_up());
+    assert_eq!(front.read(0, 512), Err(IOERR));
+    model.rounds(front, 5);
+    assert_contains(&daemon.run("status"), "8 MiB LOST");
+}
+
+#[test]
+fn a_device_error_fails_its_stripes_and_no_others() {
+    for (fault, name) in
+        [("error", "SIM_ERROR_COPY"), ("ecc", "uncorrectable ECC error (SIM_ERROR_ECC)")]
+    {
+        let (daemon, mut front, mut model) = striped("sim:0");
+        daemon.fault("sim:0", fault);
+        assert_eq!((front.read(0, 512), front.reconnects), (Err(IOERR), 0));
+        assert_contains(&daemon.log(), name);
+        assert_only_the_first_fails(&daemon, &mut front, &mut model);
+        daemon.run("restart");
+        assert_eq!(
+            front.read(0, 512).is_ok(),
+            fault == "error",
+            "a restart retries all but damage"
+        );
+    }
+}
+
+#[test]
+fn a_failed_hsa_copy_is_an_error() {
+    let (daemon, mut front, mut model) = striped("hsa:0");
+    daemon.fault("hsa-fails", "");
+    assert_only_the_first_fails(&daemon, &mut front, &mut model);
+}
+
+#[test]
+fn a_poisoned_context_is_replaced_without_an_error() {
+    let (daemon, mut front, mut model) = striped("sim:0");
+    daemon.fault("sim:0", "lost-once");
+    model.rounds(&mut front, 10);
+    model.check_all(&mut front);
+    assert_contains(
+        &daemon.run("status"),
+        "1 restarts (last: sim:0: device lost (SIM_ERROR_LOST))",
+    );
+}
+
+#[test]
+fn a_device_that_stays_lost_is_given_up() {
+    let (daemon, mut front, mut model) = striped("sim:0");
+    daemon.fault("sim:0", "lost");
+    assert_only_the_first_fails(&daemon, &mut front, &mut model);
+}
+
+#[test]
+fn a_hung_copy_fails_and_never_lands_late() {
+    for (fault, restarts) in [("hang", 0), ("hang-for-good", 1), ("stuck-call", 1)] {
+        let (daemon, mut front, mut model) = striped("sim:0");
+        eventually("reads are direct", || {
+            let staged = daemon.traffic("staged-bytes");
+            front.read(0, STRIPE).is_ok() && daemon.traffic("staged-bytes") == staged
+        });
+        daemon.fault("sim:0", fault);
+        assert_eq!(front.read(0, STRIPE), Err(IOERR), "{fault}");
+        daemon.fault("sim:0", "");
+        pause(200);
+        assert!(front.memory.read(DATA, STRIPE) == [0xee; STRIPE as usize], "{fault}");
+        assert_eq!(daemon.status()["restarts"], restarts, "{fault}");
+        assert_only_the_first_fails(&daemon, &mut front, &mut model);
+    }
+}
+
+#[test]
+fn a_stopped_process_blames_no_device() {
+    let (daemon, mut front, mut model) = striped("sim:0");
+    let child = daemon.child();
+    daemon.fault("sim:0", "slow");
+    let freeze = || {
+        pause(50);
+        daemon::signal(child, rustix::process::Signal::STOP);
+        pause(2500);
+        daemon::signal(child, rustix::process::Signal::CONT);
+    };
+    during(freeze, || model.round(&mut front));
+    model.check_all(&mut front);
+}
+
+#[test]
+fn memory_that_comes_back_blank_or_not_at_all_is_never_served() {
+    for fault in ["amnesia", "absent"] {
+        let (daemon, mut front, model) = striped("sim:0");
+        daemon.fault("sim:0", fault);
+        daemon.run("restart");
+        assert_eq!(front.read(0, 512), Err(IOERR));
+        front.assert_holds(STRIPE, &model.bytes[STRIPE as usize..][..STRIPE as usize]);
+        assert_contains(&daemon.refuses("save image.raw"), "the data on sim:0 is lost");
+        daemon.fault("sim:0", "");
+        daemon.run("restart");
+        model.check_all(&mut front);
+    }
+}
+
+#[test]
+fn a_failure_at_each_step_of_start_up_is_clean() {
+    // The device, a lane, two pieces, their exports, and the token and its export.
+    let launch = |step: u32| {
+        Launch::new("--size 8M --device sim:0").file("sim:0", format!("fail-step={step}"))
+    };
+    (0..8).for_each(|step| {
+        assert_contains(&launch(step).fails(), "out of memory (SIM_ERROR_INJECTED)")
+    });
+    // The next is a second queue's lane, which is tried again.
+    let daemon = launch(8).start();
+    Model::new(8 * MIB, 1).rounds(&mut Front::with_queues(&daemon.socket(), 4), 10);
+    assert_contains(&daemon.log(), "cannot open a command queue");
+}

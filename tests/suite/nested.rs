@@ -1,0 +1,68 @@
+//! Real cloud-hypervisor, run with the daemon inside an emulated host that has KVM.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::support::vm::{Machine, image, initrd_with};
+use crate::support::*;
+
+const INNER_GUEST: &str = r#"
+set -e
+if [ "$(head -c 8 /dev/vda)" = rebooted ]; then echo STAGE rebooted; exit; fi
+[ "$(ls /sys/block/vda/mq | wc -l)" = 2 ]
+mkfs.ext4 -q /dev/vda; mount /dev/vda /mnt
+head -c 2000000 /dev/urandom >/mnt/file; md5sum /mnt/file >/tmp/sum; fstrim /mnt; umount /mnt
+e2fsck -fn /dev/vda; mount /dev/vda /mnt; md5sum -c /tmp/sum; umount /mnt
+mkswap /dev/vda; swapon /dev/vda
+exercise memory 130 0 & pid=$!
+echo STAGE swapping
+read -r go
+touch /stop; wait $pid; swapoff /dev/vda
+if dmesg | grep -E 'I/O error|-error on swap'; then exit 1; fi
+printf rebooted | dd of=/dev/vda conv=fsync
+reboot -f
+"#;
+
+fn add_program(root: &Path, program: &Path, name: &str) {
+    let script = r#"install -D -s "$0" "$1/usr/bin/$2"; for l in $(ldd "$0" | grep -o '/[^ ]*'); do install -D $l "$1$l"; done"#;
+    output_of(Command::new("sh").args(["-ec", script]).args([program, root]).arg(name));
+}
+
+#[test]
+#[ignore = "needs CLOUD_HYPERVISOR, the path of its binary"]
+fn cloud_hypervisor_uses_ext4_and_swap_through_kills_a_pause_and_a_reboot() {
+    let (folder, hypervisor) =
+        (tempfile::tempdir().unwrap(), std::env::var("CLOUD_HYPERVISOR").unwrap());
+    let [inner, outer, initrd] = ["inner", "outer", "initrd"].map(|name| folder.path().join(name));
+    fs::create_dir(&inner).and(fs::write(inner.join("script"), INNER_GUEST)).unwrap();
+    add_program(&outer, Path::new(&hypervisor), "cloud-hypervisor");
+    add_program(&outer, &daemon::binary(), "vhost-user-vram");
+    fs::copy(image("vmlinuz"), outer.join("vmlinuz"))
+        .and(fs::copy("examples/cloud-hypervisor", outer.join("example")))
+        .unwrap();
+    initrd_with(&inner, &outer.join("inner"));
+    initrd_with(&outer, &initrd);
+    let mut host =
+        Machine { memory_mib: 1536, initrd: Some(initrd), ..Machine::default() }.boot("-cpu max");
+    host.sh("modprobe kvm-amd && mkfifo /keys && exec 7<>/keys; C='--control /control'");
+    host.sh("vhost-user-vram --socket-path /disk $C --size 256M --device ram >/daemon.log 2>&1 &");
+    host.until("grep -q Ready /daemon.log");
+    host.sh("MEMORY=176M /example /disk --api-socket /api --kernel /vmlinuz --initramfs /inner --console off --serial tty \
+        --cmdline 'console=ttyS0 quiet mode=script' <&7 >/guest.log 2>&1 & guest=$!");
+    let alive =
+        "|| ! kill -0 $guest; do sleep 0.2; done; kill -0 $guest || ! cat /guest.log /daemon.log";
+    host.sh(&format!("until grep -q 'STAGE swapping' /guest.log {alive}"));
+    let io_flows = format!(
+        "until vhost-user-vram status $C | awk '$1 == \"all\" && $2 > 50 {{ok=1}} END {{exit !ok}}' {alive}"
+    );
+    host.sh("vhost-user-vram restart $C");
+    for _ in 0..20 {
+        host.sh(&io_flows);
+        host.sh("kill -9 $(vhost-user-vram status $C | awk 'NR == 1 {print $5 + 0}')");
+    }
+    host.sh(&io_flows);
+    host.sh("exercise put /api /api/v1/vm.pause && sleep 1 && exercise put /api /api/v1/vm.resume");
+    assert_contains(&host.sh("echo >&7; wait $guest; cat /guest.log"), "STAGE rebooted");
+    assert_contains(&host.sh("vhost-user-vram status $C"), "21 restarts");
+}
