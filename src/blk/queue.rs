@@ -101,12 +101,20 @@ impl<'m> Queue<'m> {
                 Progress::Started => drop(self.ranges.pop()),
                 Progress::Blocked => break,
                 Progress::Failed => {
-                    request.status = VIRTIO_BLK_S_IOERR as u8;
-                    self.ranges.clear();
+                    self.abandon();
+                    break;
                 }
             }
         }
         self.ranges.last().copied() != before
+    }
+
+    /// Fails what is left of the newest request.
+    pub fn abandon(&mut self) {
+        if let Some(request) = self.requests.back_mut().filter(|_| !self.ranges.is_empty()) {
+            request.status = VIRTIO_BLK_S_IOERR as u8;
+            self.ranges.clear();
+        }
     }
 
     /// Drives the devices, saying whether `more` requests are coming. True if any job has ended.

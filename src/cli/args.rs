@@ -68,6 +68,8 @@ pub enum Command {
     ServingProcess {
         #[arg(long)]
         can_take: Option<u64>,
+        #[arg(long)]
+        needs: Vec<Spec>,
         calls: Option<i32>,
         orders: Option<i32>,
     },

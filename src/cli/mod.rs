@@ -86,8 +86,8 @@ fn run(cli: Cli) -> Result<()> {
             Ok(())
         }
         Some(Command::ManPages { folder }) => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
-        Some(Command::ServingProcess { can_take: Some(version), .. }) => {
-            server::can_take(version).map(say)
+        Some(Command::ServingProcess { can_take: Some(version), needs, .. }) => {
+            server::can_take(version, &needs).map(say)
         }
         Some(Command::ServingProcess { calls, orders, .. }) => {
             let (calls, orders) = calls.zip(orders).context("only the daemon starts this")?;

@@ -77,7 +77,7 @@ pub struct DiskConfig {
     /// Start from this raw image
     #[arg(long, value_name = "FILE")]
     pub load: Option<PathBuf>,
-    /// Write a raw image when the daemon stops or the disk is removed
+    /// Write a raw image when the daemon stops, and start from it unless --load is given
     #[arg(long, value_name = "FILE")]
     pub save_on_exit: Option<PathBuf>,
     /// Blank the disk whenever its front end leaves

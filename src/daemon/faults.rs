@@ -106,6 +106,8 @@ impl Faults {
         };
         known.insert(device.clone(), FaultRecord { verdict, why: error.to_string(), at: now_ns() });
         let _ = self.ledger.put("faults", &*known, None);
+        // A failed device must not stand in the way of a restart. The next command renews the list.
+        let _ = self.ledger.delete(super::link::NEEDS_KEY);
         if verdict == Verdict::Retry {
             self.leave(format!("{device}: {error}"));
         }

@@ -22,6 +22,8 @@ pub const CAN_TAKE: &str = "vhost-user-vram can take this state";
 pub const VERSION: u64 = 1;
 /// The record that holds the version. A child that finds none is the first.
 pub const VERSION_KEY: &str = "version";
+/// Words that the parent passes to `--can-take` after the version: the devices in use.
+pub const NEEDS_KEY: &str = "needs";
 pub const CONFIG_KEY: &str = "config";
 pub const METRICS_KEY: &str = "metrics";
 /// The parent's count of children that have ended, and why the last one did.

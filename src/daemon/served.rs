@@ -1,7 +1,9 @@
 //! One disk in a serving process, from its settings to its end.
 
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
@@ -19,6 +21,8 @@ use crate::volume::{Blueprint, Share, Volume, image_size};
 /// Written last and deleted first. A disk without it was being made or removed.
 const CONFIG: &str = "config";
 pub const SOCKET: &str = "socket";
+/// Front ends retry a lost connection at least this often.
+const RECONNECT: Duration = Duration::from_secs(3);
 
 pub struct Served {
     pub backend: Arc<Backend>,
@@ -33,14 +37,17 @@ fn new_volume(config: &DiskConfig, pool: &Arc<Pool>, ledger: Ledger) -> Result<V
     if let Some(path) = &config.save_on_exit {
         NewFile::create(path).with_context(|| format!("cannot save to {}", path.display()))?;
     }
-    // A disk that keeps itself in one file has none on its first run.
-    let first_run = config.load == config.save_on_exit
-        && config.load.as_ref().is_some_and(|it| matches!(it.try_exists(), Ok(false)));
+    // Otherwise the next exit would replace a saved disk with a blank one.
+    let image = config.load.as_ref().or(config.save_on_exit.as_ref());
+    let is_blank = |path: &PathBuf| match path.metadata() {
+        Ok(file) => file.len() == 0,
+        Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+    };
+    let first_run = image == config.save_on_exit.as_ref() && image.is_some_and(is_blank);
     if first_run {
         log::info!("{}: its image does not exist yet, so it starts blank", config.name());
     }
-    let (image, size) =
-        (config.load.as_ref().filter(|_| !first_run), config.size.map(|size| size.0));
+    let (image, size) = (image.filter(|_| !first_run), config.size.map(|size| size.0));
     let image_len = image.map(|path| image_size(path, size)).transpose()?;
     let auto = vec![Share { device: Spec::Auto, size: None }];
     let shares = if config.device.is_empty() { auto } else { config.device.clone() };
@@ -125,6 +132,7 @@ impl Served {
             }),
             cpus: config.cpus.clone(),
             wipe_on_disconnect: config.wipe_on_disconnect,
+            returning_until: Instant::now() + if guests.any() { RECONNECT } else { Duration::ZERO },
             guests,
             client: Mutex::default(),
             occupied: Mutex::default(),

@@ -1,6 +1,6 @@
 //! The serving process: confines itself, takes the disks over, and obeys its parent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,6 +14,7 @@ use super::link::{self, History, News, Order, Parent};
 use super::served::{SOCKET, Served};
 use super::{control, metrics};
 use crate::config::{Config, DiskConfig, Seccomp};
+use crate::device::{Spec, catalog};
 use crate::ledger::{Ledger, Records};
 use crate::sys::packet::Packets;
 use crate::sys::{process, seccomp, spawn};
@@ -38,8 +39,14 @@ pub(super) struct Server {
     ledger: Ledger,
 }
 
-pub fn can_take(version: u64) -> Result<&'static str> {
+/// Whether this binary reads state of `version` and can open the devices in `needs`. After a driver
+/// upgrade, only the process that is running may be able to.
+pub fn can_take(version: u64, needs: &[Spec]) -> Result<&'static str> {
     ensure!(version == link::VERSION, "this binary takes state of version {} only", link::VERSION);
+    for device in needs {
+        catalog::open(&catalog::resolve_one(device)?)
+            .with_context(|| format!("cannot open {device}"))?;
+    }
     Ok(link::CAN_TAKE)
 }
 
@@ -109,8 +116,15 @@ impl Server {
             ledger,
         });
         if let Some(version) = records.take_value(link::VERSION_KEY)? {
-            can_take(version)?;
+            can_take(version, &[])?;
             server.restore(records.take_folder("disk"))?;
+            if server.all().is_empty() && config.disk.iter().any(|disk| disk.socket_path.is_none())
+            {
+                parent.tell(News::Finished(Some(
+                    "the connection of --fd was lost in a crash".into(),
+                )));
+                process::exit_now(1);
+            }
         } else {
             server
                 .create(config.disk)
@@ -121,6 +135,7 @@ impl Server {
             let server = server.clone();
             spawn("metrics", move || metrics::serve(&listener.into(), || server.status()))?;
         }
+        server.record_needs()?;
         let keeper = server.clone();
         spawn("housekeeping", move || keeper.keep_house())?;
         parent.tell(News::Ready(serde_json::to_value(server.status())?));
@@ -192,6 +207,7 @@ impl Server {
             Order::Command(request) => {
                 let outcome = control::parse(request)
                     .and_then(|it| server.execute(it, &control::progress_to(&client)));
+                let _ = server.record_needs();
                 control::finish(&client, outcome);
             }
             _ => {
@@ -202,6 +218,14 @@ impl Server {
         if let (Err(error), true) = (started, retiring) {
             self.parent.tell(News::Staying(error.to_string()));
         }
+    }
+
+    /// Writes down the devices that a new binary must be able to open.
+    pub fn record_needs(&self) -> Result<()> {
+        let usages = self.all().into_iter().flat_map(|disk| disk.backend.disk.volume.usage());
+        let good = usages.filter(|it| it.lost_bytes == 0 && it.slot.is_some());
+        let needs: BTreeSet<_> = good.map(|usage| usage.device.to_string()).collect();
+        self.ledger.put(link::NEEDS_KEY, &needs, None)
     }
 
     fn keep_house(&self) {
@@ -222,6 +246,9 @@ impl Server {
     }
 
     fn shut_down(&self) -> ! {
+        // A second caller would cancel the first one's save.
+        static FIRST: Mutex<()> = Mutex::new(());
+        let _only = FIRST.lock();
         let _forever = loop {
             self.all().iter().for_each(|disk| disk.backend.disk.volume.interrupt());
             if let Some(guard) = self.commands.try_write_for(Duration::from_millis(50)) {

@@ -73,6 +73,13 @@ impl Mapping {
         Ok(())
     }
 
+    /// Makes the mapping read-only, so that nothing may use `bytes` any more. Linux then never
+    /// joins it with a writable neighbour, whose faults would fill in its page table too.
+    pub fn set_apart(&self) -> io::Result<()> {
+        // SAFETY: the range is this mapping.
+        Ok(unsafe { mm::mprotect(self.as_ptr().cast(), self.len, mm::MprotectFlags::READ) }?)
+    }
+
     /// Whether each page is in memory.
     pub fn resident(&self) -> io::Result<Vec<bool>> {
         let mut pages = vec![0u8; self.len.div_ceil(rustix::param::page_size())];

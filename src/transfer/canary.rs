@@ -71,6 +71,7 @@ impl Canary {
             open_pagemap().ok_or_else(|| io::Error::other("/proc/self/pagemap is not readable"))?;
         let mapping = Mapping::foreign(&region.file, offset, len)?;
         mapping.populate()?;
+        mapping.set_apart()?;
         let (never, blind) = (|| AtomicU64::new(u64::MAX), hooks::on("no-guard"));
         Ok(Self { mapping, pagemap, verified: never(), tried: never(), dead: false.into(), blind })
     }

@@ -59,6 +59,8 @@ pub struct Port<'m> {
     /// Jobs that began before the pending grace period.
     pub old_jobs: usize,
     pub used: bool,
+    /// Another queue needs the lane, so it takes no new jobs.
+    pub yielding: bool,
 }
 
 impl<'m> Port<'m> {
@@ -79,6 +81,7 @@ impl<'m> Port<'m> {
             broken: false,
             old_jobs: 0,
             used: true,
+            yielding: false,
         })
     }
 

@@ -1,7 +1,7 @@
 //! An open device, shared by every disk that uses it.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -53,6 +53,7 @@ pub struct Slot {
     counted: Mutex<Vec<Arc<Pulse>>>,
     pub(super) errors: AtomicU64,
     pub(super) extents: AtomicUsize,
+    pub(super) lane_wanted: AtomicBool,
     on_fault: FaultHandler,
     /// Dropped last, so it tells the pool when the device is closed.
     pub(super) context: Arc<()>,
@@ -73,6 +74,7 @@ impl Slot {
             counted: Mutex::default(),
             errors: 0.into(),
             extents: 0.into(),
+            lane_wanted: false.into(),
             on_fault,
             context: Arc::default(),
         });
@@ -137,7 +139,7 @@ impl Slot {
     }
 
     pub(super) fn last_error(&self) -> Error {
-        let unknown = || Error::new(ErrorKind::OutOfMemory, "no command queue could be opened");
+        let unknown = || Error::new(ErrorKind::Lost, "the device is out of use");
         self.failure().cloned().unwrap_or_else(unknown)
     }
 
@@ -152,15 +154,19 @@ impl Slot {
         pulse
     }
 
-    /// Makes a call that should be quick, under the watchdog's eye.
+    /// Runs something that calls the driver and should be quick, under the watchdog's eye.
+    pub(super) fn watch<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        let pulse = self.new_pulse();
+        pulse.waiting.store(true, Relaxed);
+        pulse.call(self, call)
+    }
+
+    /// Calls a device that has not failed, under the watchdog's eye.
     pub(super) fn watched<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
         if let Some(error) = self.failure() {
             return Err(error.clone());
         }
-        let pulse = self.new_pulse();
-        pulse.waiting.store(true, Relaxed);
-        let result =
-            pulse.call(self, || call(&*self.device)).unwrap_or_else(|| Err(self.last_error()));
+        let result = self.watch(|| call(&*self.device)).unwrap_or_else(|| Err(self.last_error()));
         result.inspect_err(|error| {
             if matches!(error.kind, ErrorKind::Lost | ErrorKind::Ecc) {
                 self.fail(error, Fault::Reported);

@@ -27,8 +27,8 @@ pub struct Transfers<'m> {
     sparse: bool,
     /// The epoch to report once every port's old jobs have ended.
     pending_epoch: Option<u64>,
-    /// When opening a lane first failed, and when it was last tried.
-    cannot_open: Option<(u64, u64)>,
+    /// When a lane may next be asked for.
+    open_after: u64,
 }
 
 struct Guard<'m> {
@@ -45,14 +45,7 @@ enum Route {
 impl<'m> Transfers<'m> {
     pub fn new(engine: Engine, pinner: Option<&'m Pinner>) -> Self {
         let guard = Guard { pinner, stamps: Vec::new() };
-        Self {
-            ports: Vec::new(),
-            guard,
-            engine,
-            sparse: true,
-            pending_epoch: None,
-            cannot_open: None,
-        }
+        Self { ports: Vec::new(), guard, engine, sparse: true, pending_epoch: None, open_after: 0 }
     }
 
     /// Call this whenever the ring has shown new requests, before any of them is started.
@@ -79,13 +72,15 @@ impl<'m> Transfers<'m> {
             slot.errors.fetch_add(1, Relaxed);
             return Step::Failed;
         }
-        let index = match self.ports.iter().position(|port| Arc::ptr_eq(&port.slot, slot)) {
-            Some(index) => index,
-            None => match self.open(slot) {
-                Ok(index) => index,
-                Err(step) => return step,
-            },
-        };
+        let found = self.ports.iter().position(|port| Arc::ptr_eq(&port.slot, slot));
+        let Some(index) = found.or_else(|| self.open(slot)) else { return Step::Busy };
+        if self.ports[index].yielding {
+            if self.ports[index].in_flight() == 0 {
+                self.ports.remove(index);
+                self.open_after = crate::sys::now_ns() + 2 * RETRY_OPEN_NS;
+            }
+            return Step::Busy;
+        }
         let (port, disk) = (&mut self.ports[index], extent.place.at(offset));
         port.used = true;
         if port.by_cpu(op, extent, offset, len, data, self.sparse) {
@@ -111,24 +106,18 @@ impl<'m> Transfers<'m> {
         }
     }
 
-    /// A lane may be refused on a full card. Another queue's will come free, so keep trying.
+    /// A lane may be refused on a full card. Queues then take turns with those that exist.
     #[cold]
-    fn open(&mut self, slot: &Arc<Slot>) -> Result<usize, Step> {
+    fn open(&mut self, slot: &Arc<Slot>) -> Option<usize> {
         let now = crate::sys::now_ns();
-        if self.cannot_open.is_some_and(|(_, tried)| now - tried < RETRY_OPEN_NS) {
-            return Err(Step::Busy);
-        }
-        let since = self.cannot_open.take().map_or(now, |(since, _)| since);
-        let port = Port::open(slot).map_err(|error| {
+        (now >= self.open_after).then_some(())?;
+        let port = Port::open(slot).inspect_err(|error| {
             warn_throttled!("cannot open a command queue on {}: {error}", slot.spec);
-            if u128::from(now - since) > super::health::patience().as_nanos() {
-                return Step::Failed;
-            }
-            self.cannot_open = Some((since, now));
-            Step::Busy
-        })?;
-        self.ports.push(port);
-        Ok(self.ports.len() - 1)
+            slot.lane_wanted.store(true, Relaxed);
+            self.open_after = now + RETRY_OPEN_NS;
+        });
+        self.ports.push(port.ok()?);
+        Some(self.ports.len() - 1)
     }
 
     /// Submits what was started, and reports each job that has ended. False if none has. While
@@ -169,6 +158,9 @@ impl<'m> Transfers<'m> {
     /// Gives back the lanes that were not used since the last call. True if any remain.
     pub fn trim(&mut self) -> bool {
         self.ports.retain_mut(|port| std::mem::take(&mut port.used) || port.in_flight() > 0);
+        for port in &mut self.ports {
+            port.yielding |= port.slot.lane_wanted.swap(false, Relaxed);
+        }
         !self.ports.is_empty()
     }
 }

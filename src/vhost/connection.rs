@@ -120,12 +120,13 @@ impl Server {
             served = session.lock().unwrap_or_else(PoisonError::into_inner).served();
             outcome
         });
-        if let Err(error) = outcome {
+        if let Err(error) = &outcome {
             warn_throttled!("{}: the front end was disconnected: {error:#}", backend.name);
         }
         // Only now, with every request ended, may the front end see the connection close.
         let _ = stream.shutdown(std::net::Shutdown::Both);
-        if served && backend.wipe_on_disconnect && !self.stopping() {
+        // If we hung up, the guest may be back. Any other finds the disk wiped all the same.
+        if served && backend.wipe_on_disconnect && outcome.is_ok() && !self.stopping() {
             match backend.forget_and_wipe() {
                 Ok(()) => log::info!("{}: wiped, since its front end has left", backend.name),
                 Err(error) => log::error!("{}: cannot wipe: {error:#}", backend.name),
@@ -139,6 +140,7 @@ impl Server {
         listener: Option<&UnixListener>,
         session: &Arc<Mutex<Session>>,
     ) -> Result<()> {
+        stream.set_read_timeout(Some(MESSAGE_TIMEOUT))?;
         let mut handler = BackendReqHandler::from_stream(stream.try_clone()?, session.clone());
         let (mut last_message, mut knocked) = (Instant::now(), None::<Instant>);
         while !self.stopping() {

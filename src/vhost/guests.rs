@@ -44,7 +44,7 @@ impl Guests {
     }
 
     /// Whether any guest may have written since the last wipe.
-    pub(super) fn any(&self) -> bool {
+    pub fn any(&self) -> bool {
         !self.record.lock().files.is_empty()
     }
 

@@ -11,6 +11,7 @@ mod session;
 mod worker;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use parking_lot::{Mutex, MutexGuard};
@@ -46,6 +47,8 @@ pub struct Backend {
     pub cpus: Option<CpuList>,
     pub wipe_on_disconnect: bool,
     pub guests: Guests,
+    /// Until then, the last process's front end may be on its way back.
+    pub returning_until: Instant,
     pub client: Mutex<Option<Client>>,
     /// Held while a front end is connected, and while the disk is wiped.
     pub occupied: Mutex<()>,
@@ -54,7 +57,8 @@ pub struct Backend {
 impl Backend {
     /// Keeps front ends out, unless one is in. One that has just left may still be cleaning up.
     pub fn vacant(&self) -> Option<MutexGuard<'_, ()>> {
-        self.occupied.try_lock_for(std::time::Duration::from_secs(2))
+        std::thread::sleep(self.returning_until.saturating_duration_since(Instant::now()));
+        self.occupied.try_lock_for(Duration::from_secs(2))
     }
 
     /// Blanks the disk, unless a front end is connected.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::ring::{Ring, RingSpec};
 use super::worker::{self, Setup, Signals};
@@ -44,6 +44,7 @@ pub struct Vring {
     pub position: u16,
     /// It has been looked at for signs of earlier use.
     examined: bool,
+    unmappable_since: Option<Instant>,
     thread: Option<(JoinHandle<Option<u16>>, Arc<Signals>)>,
 }
 
@@ -56,6 +57,7 @@ pub struct Session {
     pub pinner: Option<Arc<Pinner>>,
     standing: Standing,
     pid: u32,
+    unblocked: Instant,
 }
 
 impl Session {
@@ -69,6 +71,7 @@ impl Session {
             pinner: Pinner::start(&backend.pinning, &backend.disk.volume.grace)?.map(Arc::new),
             standing: Standing::Undecided,
             pid,
+            unblocked: Instant::now(),
         })
     }
 
@@ -83,22 +86,44 @@ impl Session {
             signals.stop.store(true, Relaxed);
             signals.wake.signal();
         }
-        for vring in &mut self.vrings[rings] {
-            let Some((thread, signals)) = vring.thread.take() else { continue };
-            let (began, mut unblocked) = (Instant::now(), Instant::now());
+        for index in rings {
+            let Some((thread, signals)) = self.vrings[index].thread.take() else { continue };
+            let began = Instant::now();
             while !thread.is_finished() {
                 crate::transfer::back_off(began.elapsed().as_nanos() as u64);
-                // A front end can block a thread by filling an event and making it blocking.
-                if unblocked.elapsed() > Duration::from_secs(1) {
-                    [&vring.call, &vring.error]
-                        .into_iter()
-                        .flatten()
-                        .for_each(|event| event.unblock());
-                    unblocked = Instant::now();
-                }
+                self.unblock();
             }
+            let vring = &mut self.vrings[index];
             vring.position = thread.join().ok().flatten().unwrap_or(vring.position);
             vring.broken |= signals.broken.load(Relaxed);
+        }
+    }
+
+    /// A front end can block a thread by filling an event and making it blocking. Moves and other
+    /// queues may be waiting for that thread, so it is freed every second.
+    fn unblock(&mut self) {
+        if self.unblocked.elapsed() >= Duration::from_secs(1) {
+            let events = self.vrings.iter().flat_map(|vring| [&vring.call, &vring.error]);
+            events.flatten().for_each(|event| event.unblock());
+            self.unblocked = Instant::now();
+        }
+    }
+
+    /// A ring may be outside guest memory for a moment, while its region is replaced.
+    fn report_unmappable(&mut self) {
+        for (index, vring) in self.vrings.iter_mut().enumerate() {
+            if !vring.started || vring.broken || Ring::new(&self.memory, vring.spec).is_some() {
+                vring.unmappable_since = None;
+            } else if vring.unmappable_since.get_or_insert_with(Instant::now).elapsed().as_secs()
+                >= 3
+            {
+                let name = &self.backend.name;
+                warn_throttled!(
+                    "{name}: queue {index} is stopped: its ring is not in guest memory"
+                );
+                vring.broken = true;
+                vring.error.iter().for_each(|error| error.signal());
+            }
         }
     }
 
@@ -109,7 +134,10 @@ impl Session {
     /// Starts the threads that should run. `settled` says that the front end has gone quiet.
     /// True if a new guest is waiting for that.
     pub fn reconcile(&mut self, settled: bool) -> Result<bool> {
+        ensure!(!self.memory.truncated(), "it has truncated its memory file");
+        self.unblock();
         self.judge(settled)?;
+        self.report_unmappable();
         let wanted = |vring: &Vring| {
             vring.started && vring.enabled && !vring.broken && vring.thread.is_none()
         };

@@ -135,12 +135,13 @@ impl<'m> Worker<'m> {
     /// One round. True if anything happened.
     #[inline]
     pub fn step(&mut self, now: u64, admit: bool) -> bool {
-        let mut progress = self.queue.resume();
+        let mut progress = !self.setup.memory.truncated() && self.queue.resume();
         let admitted = admit && !self.broken && self.admit(now);
         progress |= admitted | self.queue.reap(admitted && self.ring.pending() > 0);
         if self.setup.memory.truncated() {
             // What was read since then is not the guest's data, so nothing more is acknowledged.
             self.give_up("the front end has truncated its memory file");
+            self.queue.abandon();
             progress |= self.queue.complete(|_, _| ());
         } else if self.queue.complete(|head, written| self.ring.add_used(head, written)) {
             progress = true;
@@ -183,7 +184,7 @@ impl<'m> Worker<'m> {
     #[inline]
     fn take_one(&mut self, now: u64) -> bool {
         self.delay = self.setup.backend.disk.limiter.delay(now);
-        if self.delay > 0 || !self.queue.has_room() {
+        if self.delay > 0 || !self.queue.has_room() || self.setup.memory.truncated() {
             return false;
         }
         let head = self.ring.head(0);

@@ -15,7 +15,7 @@ use crate::transfer::{Extent, Pool, Slot};
 const DEFAULT_SIZE: u64 = 2 * GIB;
 const MAX_SIZE: Size = Size(4 << 40);
 /// The most that a move holds writes back for. Each piece also costs a descriptor.
-const LARGEST_PIECE: u64 = 64 * MIB;
+const LARGEST_PIECE: u64 = 32 * MIB;
 const SMALLEST_PIECE: u64 = 4 * MIB;
 
 /// A device, and perhaps how much of the disk it should hold.

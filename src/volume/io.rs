@@ -7,6 +7,9 @@ use crate::device::{Engine, Op};
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{Data, Pinner, Reader, Step, Transfers};
 
+/// After copying this much itself, a queue looks at its other duties.
+const CPU_TURN: usize = 16 << 20;
+
 /// Bytes of the disk.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Range {
@@ -52,9 +55,16 @@ impl<'m> Io<'m> {
         request: u32,
         jobs: &mut u32,
     ) -> Progress {
+        let mut by_cpu = 0;
         while range.len > 0 {
+            if by_cpu >= CPU_TURN {
+                return Progress::Blocked;
+            }
             let len = match self.step(op, *range, data, request) {
-                Step::Done(len) => len,
+                Step::Done(len) => {
+                    by_cpu += len;
+                    len
+                }
                 Step::Queued(len) => {
                     *jobs += 1;
                     len

@@ -48,6 +48,8 @@ struct Backing {
     placement: Placement,
     /// `None` once the contents are lost.
     extent: Option<Extent>,
+    /// The contents are out of reach, but the parent holds memory that may still have them.
+    recoverable: bool,
 }
 
 impl Backing {
@@ -192,7 +194,7 @@ impl Volume {
             )
         };
         record().inspect_err(|_| extent.scrub())?;
-        Ok(Arc::new(Backing { placement, extent: Some(extent) }))
+        Ok(Arc::new(Backing { placement, extent: Some(extent), recoverable: false }))
     }
 
     /// Changes a piece's entry and thaws it. The old memory is wiped once no job can be using it.
@@ -256,6 +258,7 @@ impl Volume {
     /// Makes the whole disk read as zeros, lost parts included. No queue may be running.
     pub fn wipe(&self) -> Result<()> {
         let _alone = self.maintenance.lock();
+        self.forsake_lost_pieces()?;
         for (index, piece) in self.pieces.iter().enumerate() {
             let Some(backing) = piece.backing.snapshot() else { continue };
             if self.thin {

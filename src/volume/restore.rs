@@ -24,6 +24,7 @@ impl Volume {
                 continue;
             };
             let (device, len) = (&record.placement.device, volume.layout.piece_len(index));
+            let had_memory = fd.is_some();
             let import = || {
                 let fd = fd.ok_or_else(|| format!("memory on {device} dies with its process"))?;
                 let open = || volume.unseal(device, records).map_err(|error| format!("{error:#}"));
@@ -34,9 +35,17 @@ impl Volume {
             let extent = import().map_err(|why| *losses.entry(why).or_default() += len as u64).ok();
             // The mark of a discard was lost with the old process.
             piece.trimmed.store(true, std::sync::atomic::Ordering::Relaxed);
-            let _empty = piece
-                .backing
-                .replace(Some(Arc::new(Backing { placement: record.placement, extent })));
+            let _empty = piece.backing.replace(Some(Arc::new(Backing {
+                placement: record.placement,
+                recoverable: had_memory && extent.is_none(),
+                extent,
+            })));
+        }
+        // A kill can leave a token on a device that holds nothing else.
+        for name in records.take_folder("seal").names() {
+            if !devices.keys().any(|device| device.to_string() == name) {
+                volume.ledger.delete(&format!("seal/{name}"))?;
+            }
         }
         for (why, bytes) in losses {
             log::error!("{} of a disk is lost and gives I/O errors: {why}", Size(bytes));

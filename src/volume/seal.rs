@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::Volume;
+use super::{Backing, Frozen, PieceRecord, Volume};
 use crate::device::{Export, Spec};
 use crate::ledger::Records;
 use crate::transfer::{Extent, Slot};
@@ -33,17 +33,13 @@ impl Volume {
         if slot.spec == Spec::RAM || seals.iter().any(|seal| Arc::ptr_eq(&seal.slot, slot)) {
             return Ok(());
         }
-        // A new token must not vouch for pieces that were lost under the old one.
-        for (index, piece) in self.pieces.iter().enumerate() {
-            let lost = piece
-                .backing
-                .snapshot()
-                .filter(|it| it.extent.is_none() && it.placement.device == slot.spec);
-            if let Some(lost) = lost {
-                let record = super::PieceRecord { placement: lost.placement.clone(), detail: 0 };
-                self.ledger.put(&format!("piece/{index}"), &record, None)?;
-            }
-        }
+        // A new token must not vouch for pieces that could not be had under the old one.
+        let mut backings = self.pieces.iter().filter_map(|piece| piece.backing.snapshot());
+        ensure!(
+            !backings.any(|it| it.recoverable && it.placement.device == slot.spec),
+            "{} has lost pieces of this disk: `restart` tries them again, and `wipe` gives them up",
+            slot.spec
+        );
         let mut seal =
             Extent::allocate(slot, &[LEN])?.pop().context("the device returned no memory")?;
         let mut token = fastrand::u128(1..).to_le_bytes();
@@ -58,9 +54,26 @@ impl Volume {
         Ok(())
     }
 
+    /// Lets go of the memory behind lost pieces, so that no later process tries it.
+    pub(super) fn forsake_lost_pieces(&self) -> Result<()> {
+        for (index, piece) in self.pieces.iter().enumerate() {
+            let Some(lost) = piece.backing.snapshot().filter(|it| it.recoverable) else { continue };
+            let record = PieceRecord { placement: lost.placement.clone(), detail: 0 };
+            self.ledger.put(&format!("piece/{index}"), &record, None)?;
+            let backing = Backing { placement: record.placement, extent: None, recoverable: false };
+            self.switch(Frozen::new(piece), Some(Arc::new(backing)));
+        }
+        Ok(())
+    }
+
     /// Opens `device`, if its token is intact.
     pub(super) fn unseal(&self, device: &Spec, records: &mut Records) -> Result<Arc<Slot>> {
-        let slot = self.pool.open(device)?;
+        // The last process's context may take a moment to give its memory back.
+        let again = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(250));
+            self.pool.open(device)
+        };
+        let slot = (0..4).fold(self.pool.open(device), |slot, _| slot.or_else(again))?;
         if *device == Spec::RAM {
             return Ok(slot);
         }

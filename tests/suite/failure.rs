@@ -113,11 +113,17 @@ fn memory_that_comes_back_blank_or_not_at_all_is_never_served() {
     for fault in ["amnesia", "absent"] {
         let (daemon, mut front, model) = striped("sim:0");
         daemon.fault("sim:0", fault);
-        daemon.run("restart");
+        if fault == "absent" {
+            assert_contains(&daemon.refuses("restart"), "cannot open sim:0");
+            front.assert_holds(0, &model.bytes[..512]);
+        }
+        daemon.kill_child();
+        eventually("the process has gone", || front.hung_up());
         assert_eq!(front.read(0, 512), Err(IOERR));
         front.assert_holds(STRIPE, &model.bytes[STRIPE as usize..][..STRIPE as usize]);
         assert_contains(&daemon.refuses("save image.raw"), "the data on sim:0 is lost");
         daemon.fault("sim:0", "");
+        assert_contains(&daemon.refuses("move --from sim:1 --to sim:0"), "has lost pieces");
         daemon.run("restart");
         model.check_all(&mut front);
     }
@@ -136,4 +142,17 @@ fn a_failure_at_each_step_of_start_up_is_clean() {
     let daemon = launch(8).start();
     Model::new(8 * MIB, 1).rounds(&mut Front::with_queues(&daemon.socket(), 4), 10);
     assert_contains(&daemon.log(), "cannot open a command queue");
+}
+
+#[test]
+fn on_a_full_card_busy_queues_take_turns_with_one_lane() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    daemon.fault("sim:0", "no-lane");
+    let mut front = Front::with_queues(&daemon.socket(), 2);
+    front.read(0, 512).unwrap();
+    front.submit(1, &front.chain(front::IN, 0, &[ring::writable(DATA + MIB, 512)]));
+    while front.rings[1].reap(&front.memory).map(|(_, len)| assert_eq!(len, 513)).is_none() {
+        front.submit(0, &front.chain(front::IN, 0, &[ring::writable(DATA, 512)]));
+        assert_eq!(front.wait(0).1, 513);
+    }
 }

@@ -120,12 +120,14 @@ fn pause_memory_hot_plug_and_a_refused_migration_leave_io_whole() {
         pause(50);
         vm.qmp("cont", json!({}));
     }
+    let total = "awk '/^MemTotal/ {print $2}' /proc/meminfo";
+    let before = vm.number(total);
     vm.qmp(
         "object-add",
         json!({"qom-type": "memory-backend-memfd", "id": "more", "size": 256 * MIB, "share": true}),
     );
     vm.qmp("device_add", json!({"driver": "pc-dimm", "id": "dimm", "memdev": "more"}));
-    vm.until("[ $(awk '/^MemTotal/ {print $2}' /proc/meminfo) -gt 380000 ]");
+    vm.until(&format!("[ $({total}) -ge {} ]", before + 256 * KIB));
     let refusal = vm.try_qmp("migrate", json!({"uri": "exec:cat >/dev/null"}));
     assert_contains(&refusal.to_string(), "Migration disabled");
     vm.end();

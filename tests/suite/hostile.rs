@@ -135,8 +135,8 @@ fn a_truncated_memory_file_costs_only_its_own_connection() {
         front.enable(0, false).unwrap();
         front.rings[0].post(&front.memory, &chain);
         front.memory.file.set_len(keep).unwrap();
-        front.enable(0, true).unwrap();
-        eventually("the ring stops", || fired(&front.rings[0].error));
+        front.enable(0, true);
+        eventually("it is hung up on", || front.hung_up());
     }
     assert_unharmed(&daemon, &model);
 }
@@ -144,7 +144,8 @@ fn a_truncated_memory_file_costs_only_its_own_connection() {
 #[test]
 fn a_bad_message_ends_only_its_connection() {
     let message = |code: u32, len: u32| [code, 1, len].map(u32::to_le_bytes).concat();
-    let attacks: [&dyn Fn(&Front) -> Option<()>; 14] = [
+    type Attack<'a> = &'a dyn Fn(&Front) -> Option<()>;
+    let attacks: [Attack<'_>; 14] = [
         &|front| front.send_raw(&message(999, 0), &[]),
         &|front| front.send_raw(&message(SET_FEATURES, 1 << 30), &[]),
         &|front| front.send_raw(&message(SET_FEATURES, 8)[..5], &[]),
@@ -194,6 +195,7 @@ fn a_blocked_interrupt_descriptor_hangs_nothing() {
     front.rings[0].want_interrupt(&front.memory, 0);
     front.submit(0, &front.chain(FLUSH, 0, &[]));
     eventually("it completes", || front.rings[0].used_index(&front.memory) == 2);
+    daemon.run("move --from sim:0 --to sim:1");
     assert_eq!(front.stop_ring(0), 2);
     drop(front);
     assert_unharmed(&daemon, &model);
@@ -224,4 +226,14 @@ fn a_flood_of_bad_requests_floods_neither_the_log_nor_memory() {
     (0..5000).for_each(|_| assert_eq!(front.read(8 * MIB, 512), Err(IOERR)));
     assert!(daemon.log().matches("a request is refused").count() <= 30);
     assert!(daemon.proc_status("RssAnon") < before + 4 * KIB);
+}
+
+#[test]
+fn a_ring_outside_guest_memory_is_reported() {
+    let (daemon, _) = victim();
+    let mut front = Front::unconfigured(&daemon.socket(), Profile::default());
+    front.rings[0].descriptors = front.memory.size - 16;
+    let front = front.started();
+    eventually("the ring reports its error", || fired(&front.rings[0].error));
+    assert_contains(&daemon.log(), "its ring is not in guest memory");
 }

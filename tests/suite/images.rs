@@ -95,7 +95,7 @@ fn a_kill_or_a_full_file_system_leaves_the_old_image_and_the_disk() {
 
 #[test]
 fn save_on_exit_keeps_a_disk_over_a_reboot() {
-    let daemon = Daemon::start("--size 8M --device sim:0 --load disk.raw --save-on-exit disk.raw");
+    let daemon = Daemon::start("--size 8M --device sim:0 --save-on-exit disk.raw");
     let mut front = Front::connect(&daemon.socket());
     let mut model = Model::filled(&mut front, 1);
     model.bytes[..4].copy_from_slice(b"QFI\xfb");

@@ -24,7 +24,8 @@ fn data_moves_between_all_kinds_under_io_and_each_source_is_released() {
         assert_eq!(daemon.held_on(pair[1]), 48 * MIB);
         model.check_all(&mut front);
     }
-    assert_eq!((front.reconnects, daemon.status()["devices"].as_array().unwrap().len()), (0, 1));
+    eventually("one device is open", || daemon.status()["devices"].as_array().unwrap().len() == 1);
+    assert_eq!(front.reconnects, 0);
 }
 
 #[test]

@@ -174,6 +174,12 @@ fn wipe_needs_a_vacant_disk_and_its_last_guest_gets_no_zeros() {
     let mut front = Front::connect(&daemon.socket());
     Model::filled(&mut front, 1);
     assert_contains(&daemon.refuses("wipe"), "is in use");
+    daemon.run("restart");
+    let reconnect = || {
+        pause(200);
+        front.read(0, 512).unwrap();
+    };
+    assert_contains(&during(|| daemon.refuses("wipe"), reconnect), "is in use");
     front.stream.shutdown(std::net::Shutdown::Both).unwrap();
     daemon.run("wipe");
     assert_eq!(front.read(0, 512), Err(IOERR));

@@ -15,7 +15,7 @@ use crate::daemon::link::{CAN_TAKE, SUBCOMMAND};
 use crate::sys::packet::Packets;
 use crate::sys::process::bequeath;
 
-const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Held open, so that it stays the same when a package replaces the file.
 pub struct Binary(File);
@@ -34,11 +34,12 @@ impl Binary {
         command
     }
 
-    /// Asks the binary whether it understands state of this version.
-    pub fn can_take(&self, version: &Value) -> Result<()> {
+    /// Asks the binary whether it understands state of this version, and has what it `needs`.
+    pub fn can_take(&self, version: &Value, needs: &[String]) -> Result<()> {
         let (mut output, input) = std::io::pipe()?;
         let mut command = self.command();
         command.args(["--can-take", &version.to_string()]).stdout(input.try_clone()?).stderr(input);
+        command.args(needs.iter().map(|need| format!("--needs={need}")));
         let (mut check, began) = (command.spawn().context("it does not run")?, Instant::now());
         while check.try_wait()?.is_none() {
             if began.elapsed() > CHECK_TIMEOUT {
@@ -48,12 +49,12 @@ impl Binary {
             std::thread::sleep(Duration::from_millis(5));
         }
         rustix::io::ioctl_fionbio(&output, true)?;
-        let mut answer = [0; 512];
+        let mut answer = [0; 4096];
         let len = output.read(&mut answer).unwrap_or(0);
         let answer = String::from_utf8_lossy(&answer[..len]);
         ensure!(
-            answer.trim() == CAN_TAKE,
-            "it cannot take state of version {version} (it said '{}')",
+            answer.lines().any(|line| line == CAN_TAKE),
+            "it cannot take over state of version {version} (it said '{}')",
             answer.trim()
         );
         Ok(())

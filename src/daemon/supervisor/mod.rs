@@ -11,13 +11,15 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use rustix::process::Resource;
+use rustix::process::{Pid, PidfdFlags, Resource, Signal, pidfd_open, pidfd_send_signal};
 use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::binary::Binary;
 use super::control;
-use super::link::{CONFIG_KEY, HISTORY_KEY, History, METRICS_KEY, News, Order, VERSION_KEY};
+use super::link::{
+    CONFIG_KEY, HISTORY_KEY, History, METRICS_KEY, NEEDS_KEY, News, Order, VERSION_KEY,
+};
 use super::store::Store;
 use crate::config::Config;
 use crate::sys::packet::Packets;
@@ -27,6 +29,9 @@ use crate::sys::{process, spawn};
 const STABLE: Duration = Duration::from_secs(2);
 /// Crashes in a row that are answered at once.
 const FREE_CRASHES: u32 = 3;
+/// For a child that takes disks over. The first has none, since it may be loading images.
+const START_DEADLINE: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_secs(5);
 
 enum Event {
     Stop,
@@ -37,6 +42,9 @@ enum Event {
 
 struct Child {
     orders: Packets,
+    /// A pidfd, which stays right once the process has been reaped.
+    process: Option<OwnedFd>,
+    started: Instant,
     ready_at: Option<Instant>,
     last_words: Option<String>,
 }
@@ -130,10 +138,13 @@ impl Supervisor<'_> {
                 continue;
             }
             let wait = if self.child.is_some() {
-                Duration::MAX
+                TICK
             } else {
                 next_start.saturating_duration_since(Instant::now())
             };
+            if self.announce.is_none() {
+                self.kill_if_starting(START_DEADLINE, "the serving process hung while starting");
+            }
             let Ok(event) = inbox.recv_timeout(wait) else { continue };
             match event {
                 Event::Stop if !self.stopping => {
@@ -141,7 +152,7 @@ impl Supervisor<'_> {
                     let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
                     let _ = self.order(&Order::Shutdown, None);
                 }
-                Event::Stop => {}
+                Event::Stop => self.kill_if_starting(Duration::ZERO, "stopped while starting"),
                 Event::Request(client, request) => self.request(client, request),
                 Event::News(News::Finished(error)) => finished = Some(error),
                 Event::News(news) => self.hear(news),
@@ -157,6 +168,15 @@ impl Supervisor<'_> {
                     next_start = Instant::now() + self.child_ended(why, child.ready_at)?;
                 }
             }
+        }
+    }
+
+    fn kill_if_starting(&mut self, longer_than: Duration, why: &str) {
+        let starting =
+            |it: &&mut Child| it.ready_at.is_none() && it.started.elapsed() >= longer_than;
+        if let Some(child) = self.child.as_mut().filter(starting) {
+            child.last_words = Some(why.into());
+            let _ = child.process.as_ref().map(|process| pidfd_send_signal(process, Signal::KILL));
         }
     }
 
@@ -178,8 +198,15 @@ impl Supervisor<'_> {
             let _ = events.send(Event::Exited(process.wait()));
         })?;
         let (process, calls, orders) = binary.start()?;
+        let pidfd = pidfd_open(Pid::from_child(&process), PidfdFlags::empty()).ok();
         let _ = hand_over.send((process, calls));
-        self.child = Some(Child { orders, ready_at: None, last_words: None });
+        self.child = Some(Child {
+            orders,
+            process: pidfd,
+            started: Instant::now(),
+            ready_at: None,
+            last_words: None,
+        });
         if self.stopping {
             let _ = self.order(&Order::Shutdown, None);
         }
@@ -282,7 +309,9 @@ impl Supervisor<'_> {
         anyhow::ensure!(self.restart.is_none(), "a restart is in progress");
         let path = path.as_ref().unwrap_or(&self.installed);
         let binary = Binary::open(path)?;
-        binary.can_take(&version).with_context(|| {
+        let needs: Vec<String> =
+            serde_json::from_value(self.store.get(NEEDS_KEY).unwrap_or(json!([])))?;
+        binary.can_take(&version, &needs).with_context(|| {
             format!("{} is refused, and the old one still serves", path.display())
         })?;
         let restart = Restart { client: client.try_clone()?, binary, trying: self.child.is_none() };

@@ -17,6 +17,8 @@ pub struct Gpu {
     /// Allocations are a multiple of this.
     pub granule: usize,
     pub info: Info,
+    /// Found out on opening: it takes the kernel driver as well as the library.
+    pub exports: bool,
 }
 
 unsafe extern "C" fn collect<T>(item: T, list: *mut c_void) -> Status {
@@ -91,7 +93,7 @@ fn describe(api: &'static Api, agent: Agent, cpu: Agent, index: usize) -> Option
         total,
         max_allocation: largest - largest % granule,
     };
-    Some(Gpu { api, agent, cpu, pool, granule: granule as usize, info })
+    Some(Gpu { api, agent, cpu, pool, granule: granule as usize, info, exports: false })
 }
 
 pub fn gpus() -> Result<Vec<Gpu>> {

@@ -21,7 +21,9 @@ pub fn list() -> Result<Vec<Info>> {
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let gpu = gpus()?.into_iter().nth(info.index);
-    Ok(Box::new(gpu.ok_or_else(|| Error::new(ErrorKind::Lost, "the device has gone"))?))
+    let mut gpu = gpu.ok_or_else(|| Error::new(ErrorKind::Lost, "the device has gone"))?;
+    gpu.exports = Vram::new(&gpu, gpu.granule)?.export().is_ok();
+    Ok(Box::new(gpu))
 }
 
 impl Device for Gpu {
@@ -31,7 +33,7 @@ impl Device for Gpu {
             pin_from: Some(0),
             max_pins: usize::MAX,
             batch: 1,
-            exports: self.api.hsa_amd_portable_export_dmabuf.is_some(),
+            exports: self.exports,
             scrubbed: false,
             bulk: false,
         }

@@ -14,7 +14,7 @@ use opencl3::memory::{
 use opencl3::types::CL_BLOCKING;
 
 use super::context::{Access, Context, failed};
-use crate::device::{Error, ErrorKind, Memory, Pin, Place, Result};
+use crate::device::{ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result};
 
 /// Packs allocations into as few slabs as the device allows, since a kernel reaches only the
 /// slabs that are its arguments.
@@ -61,6 +61,14 @@ impl Slab {
         context.allocated.fetch_add(len as u64, Relaxed);
         let slab = Self { context: context.clone(), handle: handle as usize, len };
         slab.migrate()?;
+        // Where migration does nothing, the first use is what finds the card full. Here that
+        // fails one allocation; on a lane it would fail the device.
+        let (disk, len) = (Place { handle: handle as u64, address: 0 }, ALIGNMENT);
+        let touch = Job { op: Op::Zero, disk, host: Place::default(), len };
+        // SAFETY: the range is the start of the slab, which outlives the wait.
+        unsafe { context.enqueue(&context.queue, &touch) }?
+            .wait()
+            .map_err(failed("the first fill"))?;
         Ok(slab)
     }
 

@@ -46,7 +46,7 @@ pub fn list() -> Vec<Info> {
 /// | `slow` | Each batch takes 5 ms |
 /// | `absent` | The device does not open |
 /// | `amnesia` | Imported memory is blank |
-/// | `no-pin`, `no-export` | Those are refused |
+/// | `no-pin`, `no-lane`, `no-export` | Those are refused |
 /// | `capacity=N` | It has N bytes |
 /// | `fail-step=N` | The Nth allocation of any kind fails |
 struct Faults(Option<PathBuf>);
@@ -186,6 +186,9 @@ impl Device for Sim {
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {
         self.0.step()?;
+        if self.0.faults.has("no-lane") {
+            return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
+        }
         Ok(Box::new(lane::SimLane::new(&self.0)?))
     }
 

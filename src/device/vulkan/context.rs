@@ -10,6 +10,8 @@ use super::pipeline::Pipeline;
 use crate::device::{Error, ErrorKind, Result};
 use crate::hooks;
 
+const NVIDIA: u32 = 0x10de;
+
 pub struct Context {
     pub physical: Physical,
     pub device: ash::Device,
@@ -32,7 +34,8 @@ fn compute_family(physical: &Physical) -> Result<(u32, u32)> {
         (0..).zip(families).filter(|(_, it)| it.queue_flags.contains(vk::QueueFlags::COMPUTE));
     let best = compute.min_by_key(|(_, it)| it.queue_flags.contains(vk::QueueFlags::GRAPHICS));
     let (index, family) = best.ok_or_else(|| Error::unsupported("it has no compute queue"))?;
-    Ok((index, family.queue_count.min(8)))
+    // NVIDIA's queues take turns in slices of milliseconds, so there all lanes share one.
+    Ok((index, if physical.vendor == NVIDIA { 1 } else { family.queue_count.min(8) }))
 }
 
 fn can_export(physical: &Physical, usage: vk::BufferUsageFlags) -> bool {

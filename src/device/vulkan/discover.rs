@@ -47,6 +47,7 @@ pub struct Physical {
     pub instance: &'static ash::Instance,
     pub raw: vk::PhysicalDevice,
     pub info: Info,
+    pub vendor: u32,
     pub limits: vk::PhysicalDeviceLimits,
     pub memory: vk::PhysicalDeviceMemoryProperties,
     /// The largest device-local heap, where the disk goes.
@@ -132,6 +133,7 @@ impl Physical {
             instance,
             raw,
             info,
+            vendor: properties.vendor_id,
             limits: properties.limits,
             memory,
             heap,

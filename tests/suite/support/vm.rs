@@ -183,7 +183,9 @@ impl Vm {
     /// Waits until a command succeeds in the guest.
     #[track_caller]
     pub fn until(&mut self, command: &str) {
-        self.sh(&format!("until {command}; do sleep 0.2; done"));
+        self.sh(&format!(
+            "n=0; until {command}; do sleep 0.2; [ $((n += 1)) -lt 1000 ] || break; done; {command}"
+        ));
     }
 
     pub fn try_qmp(&mut self, command: &str, arguments: Value) -> Value {
