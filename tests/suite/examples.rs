@@ -179,17 +179,17 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
     };
     let mut vm = machine.boot(&(disk_flags(&daemon.socket(), "") + &swap));
 
-    vm.until("grep -q '^/dev/vdb .* 100$' /proc/swaps");
+    vm.until("grep -q '^/dev/vdb.*[[:space:]]100$' /proc/swaps");
     assert_eq!(
         vm.sh("cat /proc/sys/vm/page-cluster /sys/block/vdb/queue/rotational; wc -l </proc/swaps"),
         "0\n0\n2"
     );
 
-    vm.sh("dpkg -i /package.deb && cd /var/lib/vhost-user-vram 2>/dev/null; test -s /usr/share/man/man1/vhost-user-vram.1.gz");
+    vm.sh("dpkg -i /package.deb && test -s /usr/share/man/man1/vhost-user-vram.1.gz");
     vm.sh("sed -i 's/2G/16M/; s/auto/sim:0/' /etc/vhost-user-vram/config.toml && systemctl enable vhost-user-vram");
     vm.sh("systemctl start vhost-user-vram.socket && ! systemctl -q is-active vhost-user-vram");
     assert_eq!(vm.sh("stat -c '%a %G' /run/vhost-user-vram/disk0.sock"), "660 kvm");
-    vm.sh("vhost-user-vram bench --socket-path /run/vhost-user-vram/disk0.sock --allow-writes --only 4k-1q --milliseconds 10");
+    vm.sh("vhost-user-vram bench --socket-path /run/vhost-user-vram/disk0.sock --allow-writes --only 4k-1q --milliseconds 10 || ! journalctl -u vhost-user-vram");
     let contents = "systemctl show -p MainPID vhost-user-vram && vhost-user-vram save /var/lib/vhost-user-vram/i >/dev/null 2>&1 && md5sum /var/lib/vhost-user-vram/i";
     let before = vm.sh(contents);
     vm.sh("dpkg -i /package.deb && vhost-user-vram status | grep 'a restart was asked for'");

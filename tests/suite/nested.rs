@@ -17,7 +17,7 @@ e2fsck -fn /dev/vda; mount /dev/vda /mnt; md5sum -c /tmp/sum; umount /mnt
 mkswap /dev/vda; swapon /dev/vda
 exercise memory 130 0 & pid=$!
 echo STAGE swapping
-read -r go
+until dd if=/dev/vdb count=1 iflag=direct 2>/dev/null | grep -q go; do sleep 1; done
 touch /stop; wait $pid; swapoff /dev/vda
 if dmesg | grep -E 'I/O error|-error on swap'; then exit 1; fi
 printf rebooted | dd of=/dev/vda conv=fsync
@@ -45,13 +45,14 @@ fn cloud_hypervisor_uses_ext4_and_swap_through_kills_a_pause_and_a_reboot() {
     initrd_with(&outer, &initrd);
     let mut host =
         Machine { memory_mib: 1536, initrd: Some(initrd), ..Machine::default() }.boot("-cpu max");
-    host.sh("modprobe kvm-amd && mkfifo /keys && exec 7<>/keys; C='--control /control'");
+    host.sh("modprobe kvm-amd && truncate -s 1M /flag && n=0 C='--control /control'");
     host.sh("vhost-user-vram --socket-path /disk $C --size 256M --device ram >/daemon.log 2>&1 &");
     host.until("grep -q Ready /daemon.log");
-    host.sh("MEMORY=176M /example /disk --api-socket /api --kernel /vmlinuz --initramfs /inner --console off --serial tty \
-        --cmdline 'console=ttyS0 quiet mode=script' <&7 >/guest.log 2>&1 & guest=$!");
-    let alive =
-        "|| ! kill -0 $guest; do sleep 0.2; done; kill -0 $guest || ! cat /guest.log /daemon.log";
+    host.sh("MEMORY=176M /example /disk path=/flag,image_type=raw --api-socket /api --kernel /vmlinuz --initramfs /inner --console off --serial tty \
+        --cmdline 'console=ttyS0 quiet mode=script' >/guest.log 2>&1 &");
+    // Each wait ends by a deadline, and then shows the logs.
+    let alive = "; do sleep 0.2; [ $((n += 1)) -lt 600 ] || break; done; \
+        [ $n -lt 600 ] && n=0 || ! { cat /guest.log /daemon.log; vhost-user-vram status $C; }";
     host.sh(&format!("until grep -q 'STAGE swapping' /guest.log {alive}"));
     let io_flows = format!(
         "until vhost-user-vram status $C | awk '$1 == \"all\" && $2 > 50 {{ok=1}} END {{exit !ok}}' {alive}"
@@ -63,6 +64,7 @@ fn cloud_hypervisor_uses_ext4_and_swap_through_kills_a_pause_and_a_reboot() {
     }
     host.sh(&io_flows);
     host.sh("exercise put /api /api/v1/vm.pause && sleep 1 && exercise put /api /api/v1/vm.resume");
-    assert_contains(&host.sh("echo >&7; wait $guest; cat /guest.log"), "STAGE rebooted");
+    host.sh("echo go | dd of=/flag conv=notrunc");
+    host.sh(&format!("until grep -q 'STAGE rebooted' /guest.log {alive}"));
     assert_contains(&host.sh("vhost-user-vram status $C"), "21 restarts");
 }

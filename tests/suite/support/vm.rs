@@ -85,6 +85,7 @@ impl Line {
     /// Runs a command in the guest that must succeed, and returns its output.
     #[track_caller]
     pub fn sh(&mut self, command: &str) -> String {
+        println!("$ {command}");
         self.send(command);
         let (output, status) = self.until_marker();
         assert_eq!(status, "0", "{command}\n{output}");
@@ -184,7 +185,7 @@ impl Vm {
     #[track_caller]
     pub fn until(&mut self, command: &str) {
         self.sh(&format!(
-            "n=0; until {command}; do sleep 0.2; [ $((n += 1)) -lt 1000 ] || break; done; {command}"
+            "n=0; until {command}; do sleep 0.2; [ $((n += 1)) -lt 300 ] || break; done; {command}"
         ));
     }
 
