@@ -35,6 +35,7 @@ fn longest_wait(
     front: &mut Front,
     operation: impl FnOnce() -> String + Send,
 ) -> (String, Duration) {
+    front.read(0, 4096).unwrap();
     let (pages, mut longest) = (front.capacity() / 4096, Duration::ZERO);
     let said = during(operation, || {
         let (chain, began) = (
@@ -47,18 +48,25 @@ fn longest_wait(
     (said.trim().into(), longest)
 }
 
+fn stall_of_a_kill(daemon: &Daemon, front: &mut Front) -> Duration {
+    let kill = || {
+        daemon.kill_child();
+        daemon.status().to_string()
+    };
+    longest_wait(front, kill).1
+}
+
 fn recovery_and_moves(device: &str) {
     let daemon = Daemon::start(&format!("--size 8G --device {device}"));
     rates(&daemon, "4k-depth1", 1);
     let mut front = Front::connect(&daemon.socket());
-    front.read(0, 4096).unwrap();
-    let kill = || {
-        daemon.kill_child();
+    println!("8 GiB: a kill stalls I/O for {:.0?}", stall_of_a_kill(&daemon, &mut front));
+    let restart = || {
+        daemon.run("restart");
         pause(100);
-        "SIGKILL".to_owned()
+        String::new()
     };
-    println!("{:?}", longest_wait(&mut front, kill));
-    println!("{:?}", longest_wait(&mut front, || daemon.run("restart")));
+    println!("8 GiB: a restart stalls I/O for {:.0?}", longest_wait(&mut front, restart).1);
     for (from, to) in [(device, "ram"), ("ram", device)] {
         let (said, wait) =
             longest_wait(&mut front, || daemon.run(&format!("move --from {from} --to {to}")));
@@ -76,9 +84,7 @@ fn large_disk(device: &str) {
     );
     println!("64 GiB: 4k-1q and 4k-multi {:?}", rates(&daemon, "4k-1q,4k-multi", 150));
     let mut front = Front::connect(&daemon.socket());
-    front.read(0, 4096).unwrap();
-    daemon.kill_child();
-    println!("64 GiB: {:?}", longest_wait(&mut front, || "SIGKILL".into()));
+    println!("64 GiB: a kill stalls I/O for {:.0?}", stall_of_a_kill(&daemon, &mut front));
 }
 
 fn limits_and_idling(device: &str) {

@@ -25,8 +25,10 @@ const CLOSE_NS: u64 = 250_000;
 const STREAK: u32 = 8;
 /// From this many jobs on, one launch is cheaper than a copy command for each.
 const WORTH_A_LAUNCH: usize = 4;
-/// A dead context shows only to a driver call, so one is made after this many empty polls.
-const POLLS_PER_CHECK: u32 = 1 << 12;
+/// A dead context shows only to a driver call, so one is made after this many empty polls, if the
+/// lane has taken no job for this long.
+const POLLS_PER_CHECK: u32 = 32;
+const SUSPICIOUS_NS: u64 = 2_000_000;
 
 /// What has to happen for a job to be finished.
 #[derive(Clone, Copy)]
@@ -46,6 +48,8 @@ pub struct CudaLane {
     marks: VecDeque<Mark>,
     manner: Manner,
     last_active: u64,
+    /// When the lane last took a job.
+    last_progress: u64,
     streak: u32,
     next_copier: usize,
     empty_polls: u32,
@@ -75,6 +79,7 @@ impl CudaLane {
             marks: VecDeque::with_capacity(MAX_JOBS),
             manner: Manner::default(),
             last_active: 0,
+            last_progress: 0,
             streak: 0,
             next_copier: 0,
             empty_polls: 0,
@@ -157,6 +162,9 @@ impl Lane for CudaLane {
         }
         self.copiers[self.next_copier].close()?;
         self.drive_channels()?;
+        if self.marks.len() > before {
+            self.last_progress = now;
+        }
         Ok(self.marks.len() - before)
     }
 
@@ -172,9 +180,9 @@ impl Lane for CudaLane {
         };
         let finished = self.marks.iter().take_while(reached).count();
         self.marks.drain(..finished);
-        self.empty_polls = if finished == 0 { self.empty_polls + 1 } else { 0 };
-        if self.empty_polls == POLLS_PER_CHECK {
-            self.empty_polls = 0;
+        self.empty_polls = if finished == 0 { (self.empty_polls + 1) % POLLS_PER_CHECK } else { 0 };
+        if self.empty_polls == POLLS_PER_CHECK - 1 && now_ns() - self.last_progress > SUSPICIOUS_NS
+        {
             self.context.bind()?;
             self.channels.iter().try_for_each(|channel| channel.stream().check())?;
         }
