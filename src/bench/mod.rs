@@ -122,7 +122,7 @@ fn rows(sweep: bool) -> Vec<(String, Work)> {
         interrupts: false,
         pause: Duration::ZERO,
     };
-    let (deep, wide) = (Work { depth: 256, ..page }, Work { depth: 256, queues: many, ..page });
+    let (deep, wide) = (Work { depth: 256, ..page }, Work { depth: 128, queues: many, ..page });
     let large = Work { depth: 8, queues: many.min(2), ..page };
     let named = [
         ("4k-depth1", page),

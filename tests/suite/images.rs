@@ -1,9 +1,12 @@
 //! Saving and loading raw images.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
+use crate::support::memory::Memory;
 use crate::support::*;
 
 #[test]
@@ -102,4 +105,21 @@ fn save_on_exit_keeps_a_disk_over_a_reboot() {
     front.write(0, &model.bytes[..512]).unwrap();
     let daemon = daemon.finish().start();
     model.check_all(&mut Front::connect(&daemon.socket()));
+}
+
+#[test]
+fn a_signal_does_not_cancel_the_save_of_a_daemon_that_is_already_leaving() {
+    let ((ours, theirs), profile) = (UnixStream::pair().unwrap(), Profile::default());
+    let launch = Launch::bare("--fd 0 --size 48M --device sim:0 --save-on-exit disk.raw");
+    let mut command = launch.command();
+    command.stdin(OwnedFd::from(theirs));
+    let mut daemon = launch.start_with(command);
+    let mut front = Front::over(ours, profile, Memory::new(profile.memory)).started();
+    let model = Model::filled(&mut front, 1);
+    // The save begins within half a second, and then takes two.
+    daemon.fault("sim:0", "slow");
+    drop(front);
+    pause(800);
+    assert!(daemon.stop().success());
+    assert!(fs::read(daemon.path("disk.raw")).unwrap() == model.bytes);
 }
