@@ -136,9 +136,10 @@ impl Launch {
         let mut command = Command::new(&self.binary);
         command.args(self.flags.split_whitespace()).current_dir(&self.folder).stdin(Stdio::null());
         command.env("VRAM_TEST", &self.hooks).env("VRAM_TEST_FAULTS", self.folder.path());
-        command.env("POCL_DEVICES", "pthread pthread").env("POCL_MEMORY_LIMIT", "1");
         command.env("HSA_DOUBLE_FAIL", self.folder.path().join("hsa-fails"));
         if std::env::var_os("VRAM_GPU").is_none() {
+            // A second CPU device would shift the index of a real GPU.
+            command.env("POCL_DEVICES", "pthread pthread").env("POCL_MEMORY_LIMIT", "1");
             command.env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation");
             command.env(
                 "VK_LAYER_ENABLES",
