@@ -1,9 +1,6 @@
-//! One Vulkan logical device and its queues.
-
-use std::sync::atomic::AtomicUsize;
+//! One Vulkan logical device.
 
 use ash::{ext, khr, vk};
-use parking_lot::Mutex;
 
 use super::discover::{Physical, failed, physical_devices};
 use super::pipeline::Pipeline;
@@ -16,9 +13,7 @@ pub struct Context {
     pub physical: Physical,
     pub device: ash::Device,
     pub family: u32,
-    /// Lanes take these in turn. There are few, so beyond that lanes share one.
-    pub queues: Vec<Mutex<vk::Queue>>,
-    pub next_queue: AtomicUsize,
+    pub queue_count: u32,
     pub usage: vk::BufferUsageFlags,
     pub pipeline: Option<Pipeline>,
     pub host_import: Option<ext::external_memory_host::Device>,
@@ -70,7 +65,7 @@ impl Context {
             usage |= Usage::STORAGE_BUFFER | Usage::SHADER_DEVICE_ADDRESS;
         }
         let imports = physical.has(ext::external_memory_host::NAME) && !hooks::on("no-host-import");
-        let exports = can_export(&physical, usage);
+        let exports = can_export(&physical, usage) && !hooks::on("no-export");
         let extensions: Vec<_> =
             [(imports, ext::external_memory_host::NAME), (exports, khr::external_memory_fd::NAME)]
                 .into_iter()
@@ -92,11 +87,8 @@ impl Context {
         // SAFETY: the device has everything that is asked for.
         let device = unsafe { instance.create_device(physical.raw, &info, None) };
         let device = device.map_err(failed("vkCreateDevice"))?;
-        // SAFETY: the device was made with these queues.
-        let queue = |index| Mutex::new(unsafe { device.get_device_queue(family, index) });
         let mut context = Self {
-            queues: (0..count).map(queue).collect(),
-            next_queue: AtomicUsize::new(0),
+            queue_count: count,
             host_import: imports.then(|| ext::external_memory_host::Device::new(instance, &device)),
             export: exports.then(|| khr::external_memory_fd::Device::new(instance, &device)),
             pipeline: None,

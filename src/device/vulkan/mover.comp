@@ -1,4 +1,4 @@
-// Moves a whole batch of scattered runs, one work-group each. `lane.rs` writes the table.
+// Moves a whole batch of scattered runs, one work-group each. `batch.rs` writes the table.
 #version 450
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
