@@ -12,7 +12,7 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 pub use self::limiter::{Limiter, Limits};
 pub use self::queue::Queue;
 pub use self::request::{Chain, Defect};
-pub use self::stats::{Latencies, QueueStats};
+pub use self::stats::QueueStats;
 use crate::volume::Volume;
 
 pub const SECTOR: u64 = 512;

@@ -131,7 +131,7 @@ fn io_row(label: String, io: &Io) -> [String; 10] {
         ([io.reads, io.writes, io.discards, io.errors].map(|it| it.to_string()), |it| {
             Size(it).to_string()
         });
-    let [p50, p99, p999] = [io.p50_ns, io.p99_ns, io.p999_ns].map(duration);
+    let [p50, p99, p999] = io.latency.all().map(duration);
     [
         label,
         reads,
@@ -183,6 +183,7 @@ pub fn status(status: &Status) -> String {
         let [used, total, pinned, staged, cpu] =
             [it.used_bytes, it.total_bytes, it.pinned_bytes, it.staged_bytes, it.cpu_bytes]
                 .map(|it| Size(it).to_string());
+        let [p50, p99, p999] = it.latency.all().map(duration);
         let state = it.failure.as_ref().map_or("good".into(), |why| format!("FAILED: {why}"));
         [
             it.device.to_string(),
@@ -193,24 +194,27 @@ pub fn status(status: &Status) -> String {
             staged,
             cpu,
             it.errors.to_string(),
+            p50,
+            p99,
+            p999,
             state,
         ]
     });
-    text + "\n"
-        + &table(
-            [
-                "DEVICE",
-                "USED",
-                "TOTAL",
-                "TRANSFERS",
-                "DIRECT",
-                "STAGED",
-                "BY CPU",
-                "ERRORS",
-                "STATE",
-            ],
-            devices,
-        )
+    let head = [
+        "DEVICE",
+        "USED",
+        "TOTAL",
+        "TRANSFERS",
+        "DIRECT",
+        "STAGED",
+        "BY CPU",
+        "ERRORS",
+        "P50",
+        "P99",
+        "P99.9",
+        "STATE",
+    ];
+    text + "\n" + &table(head, devices)
 }
 
 pub fn benchmark(report: &Report) -> String {

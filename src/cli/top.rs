@@ -36,7 +36,7 @@ impl Previous {
         let bytes = |count| Size(rate(count) as u64).to_string();
         let (reads, writes) =
             (render::count(rate(|it| it.reads)), render::count(rate(|it| it.writes)));
-        let (p50, p99) = (render::duration(io.p50_ns), render::duration(io.p99_ns));
+        let [p50, p99, _] = io.latency.all().map(render::duration);
         [
             queue,
             reads,

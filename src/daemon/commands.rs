@@ -14,7 +14,7 @@ use super::server::{Server, UNPARK};
 use crate::blk::Limits;
 use crate::device::{Spec, catalog};
 use crate::transfer::Slot;
-use crate::volume::{Placement, Report, Rule};
+use crate::volume::{Placement, Report, Rule, Volume};
 
 /// Queues and pins let go of a device without data well within this time.
 const RELEASE: Duration = Duration::from_secs(5);
@@ -41,8 +41,17 @@ fn unpark(placement: &Placement, _: &Slot) -> Option<Placement> {
 
 impl Server {
     pub fn execute(&self, request: Request, report: Report<'_>) -> Result<Value> {
-        let changes = !matches!(request, Request::Status {} | Request::List {});
-        let _not_leaving = changes.then(|| self.commands.read());
+        if matches!(request, Request::Status {} | Request::List {}) {
+            return self.carry_out(request, report);
+        }
+        let _not_leaving = self.commands.read();
+        let outcome = self.carry_out(request, report);
+        // One that failed halfway may have moved data too.
+        let _ = self.record_needs();
+        outcome
+    }
+
+    fn carry_out(&self, request: Request, report: Report<'_>) -> Result<Value> {
         Ok(match request {
             Request::Status {} => to_value(self.status())?,
             Request::List {} => to_value(self.status().disks)?,
@@ -142,6 +151,8 @@ impl Server {
     fn relocate(&self, disks: &[Arc<Served>], rule: Rule<'_>, report: Report<'_>) -> Result<Moved> {
         let mut released: Vec<_> = self.pool.all().iter().map(|slot| slot.spec.clone()).collect();
         let (began, mut bytes) = (Instant::now(), 0);
+        let destinations =
+            Volume::check_relocation(disks.iter().map(|disk| &disk.backend.disk.volume), rule)?;
         for disk in disks {
             bytes += disk
                 .backend
@@ -150,6 +161,7 @@ impl Server {
                 .relocate(rule, report)
                 .with_context(|| disk.backend.name.clone())?;
         }
+        drop(destinations);
         let (seconds, ended) = (began.elapsed().as_secs_f64(), Instant::now());
         let usages = self.all().into_iter().flat_map(|disk| disk.backend.disk.volume.usage());
         let in_use: Vec<_> = usages.map(|usage| usage.device).collect();
@@ -197,6 +209,7 @@ impl Server {
     pub fn return_after_restart(&self, disk: &Served) {
         let _not_leaving = self.commands.read();
         bring_back(disk);
+        let _ = self.record_needs();
     }
 }
 

@@ -9,7 +9,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::link::{News, Parent};
+use super::link::{NEEDS_KEY, News, Parent};
 use crate::device::{Error, ErrorKind, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::sys::{now_ns, process};
@@ -89,9 +89,9 @@ impl Faults {
         let mut known = self.known.lock();
         let repeated =
             known.get(device).is_some_and(|last| now_ns().saturating_sub(last.at) < PROBATION_NS);
+        let open = pool.upgrade().map(|pool| pool.all()).unwrap_or_default();
         // A new process must not cost another device its contents.
-        let all_survive =
-            pool.upgrade().is_some_and(|pool| pool.all().iter().all(|slot| slot.traits.exports));
+        let all_survive = open.iter().all(|slot| slot.traits.exports);
         let verdict = match error.kind {
             ErrorKind::Ecc => Verdict::Damaged,
             ErrorKind::Lost
@@ -106,8 +106,9 @@ impl Faults {
         };
         known.insert(device.clone(), FaultRecord { verdict, why: error.to_string(), at: now_ns() });
         let _ = self.ledger.put("faults", &*known, None);
-        // A failed device must not stand in the way of a restart. The next command renews the list.
-        let _ = self.ledger.delete(super::link::NEEDS_KEY);
+        // A failed device must not stand in the way of a restart.
+        let good = open.iter().filter(|it| it.spec != *device && it.failure().is_none());
+        let _ = self.ledger.put(NEEDS_KEY, &good.map(|it| &it.spec).collect::<Vec<_>>(), None);
         if verdict == Verdict::Retry {
             self.leave(format!("{device}: {error}"));
         }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::status::Status;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
+const PERCENTILES: [&str; 3] = ["50", "99", "99.9"];
 
 pub fn serve(listener: &TcpListener, status: impl Fn() -> Status) {
     for client in listener.incoming() {
@@ -67,9 +68,7 @@ fn render(status: &Status) -> String {
                 home.lost_bytes as f64,
             );
         }
-        for (percentile, ns) in
-            [("50", disk.io.p50_ns), ("99", disk.io.p99_ns), ("99.9", disk.io.p999_ns)]
-        {
+        for (percentile, ns) in PERCENTILES.into_iter().zip(disk.io.latency.all()) {
             let at = format!("{at},percentile=\"{percentile}\"");
             add(
                 "disk_latency_seconds",
@@ -102,6 +101,15 @@ fn render(status: &Status) -> String {
             f64::from(device.failure.is_some()),
         );
         add("device_errors_total", "Transfers that failed.", &at, device.errors as f64);
+        for (percentile, ns) in PERCENTILES.into_iter().zip(device.latency.all()) {
+            let at = format!("{at},percentile=\"{percentile}\"");
+            add(
+                "device_latency_seconds",
+                "Latency of a sample of the transfers.",
+                &at,
+                ns as f64 / 1e9,
+            );
+        }
         for (path, bytes) in [
             ("pinned", device.pinned_bytes),
             ("staged", device.staged_bytes),

@@ -207,7 +207,6 @@ impl Server {
             Order::Command(request) => {
                 let outcome = control::parse(request)
                     .and_then(|it| server.execute(it, &control::progress_to(&client)));
-                let _ = server.record_needs();
                 control::finish(&client, outcome);
             }
             _ => {

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::link::History;
 use super::served::Served;
 use super::server::Server;
-use crate::blk::{Latencies, Limits, QueueStats};
+use crate::blk::{Limits, QueueStats};
 use crate::config::Seccomp;
 use crate::device::Spec;
 use crate::size::Size;
-use crate::transfer::{Pinning, Slot};
+use crate::transfer::{Latencies, Pinning, Slot};
 use crate::vhost::Client;
 use crate::volume::Usage;
 
@@ -79,9 +79,29 @@ pub struct Io {
     pub discarded_bytes: u64,
     pub others: u64,
     pub errors: u64,
+    #[serde(flatten)]
+    pub latency: Percentiles,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", default)]
+pub struct Percentiles {
     pub p50_ns: u64,
     pub p99_ns: u64,
     pub p999_ns: u64,
+}
+
+impl From<Latencies> for Percentiles {
+    fn from(latencies: Latencies) -> Self {
+        let [p50_ns, p99_ns, p999_ns] = [0.5, 0.99, 0.999].map(|it| latencies.percentile(it));
+        Self { p50_ns, p99_ns, p999_ns }
+    }
+}
+
+impl Percentiles {
+    pub fn all(self) -> [u64; 3] {
+        [self.p50_ns, self.p99_ns, self.p999_ns]
+    }
 }
 
 /// A device's work for all disks, since it was opened.
@@ -99,12 +119,15 @@ pub struct DeviceStatus {
     pub staged_bytes: u64,
     pub cpu_bytes: u64,
     pub errors: u64,
+    /// Of a sample of the transfers.
+    #[serde(flatten)]
+    pub latency: Percentiles,
 }
 
 impl Io {
     fn of(queues: &[QueueStats]) -> Self {
         let sum = |count: fn(&QueueStats) -> u64| queues.iter().map(count).sum();
-        let latencies = Latencies::of(queues);
+
         Self {
             reads: sum(|it| it.reads.requests.get()),
             read_bytes: sum(|it| it.reads.bytes.get()),
@@ -114,9 +137,7 @@ impl Io {
             discarded_bytes: sum(|it| it.discards.bytes.get()),
             others: sum(|it| it.others.requests.get()),
             errors: sum(|it| it.errors.get()),
-            p50_ns: latencies.percentile(0.5),
-            p99_ns: latencies.percentile(0.99),
-            p999_ns: latencies.percentile(0.999),
+            latency: Latencies::of(queues.iter().map(|it| &it.latencies)).into(),
         }
     }
 
@@ -160,6 +181,7 @@ impl Server {
                 staged_bytes: traffic.staged_bytes,
                 cpu_bytes: traffic.cpu_bytes,
                 errors: traffic.errors,
+                latency: traffic.latencies.into(),
             }
         };
         Status {

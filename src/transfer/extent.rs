@@ -27,7 +27,7 @@ impl Extent {
     pub fn allocate(slot: &Arc<Slot>, lens: &[usize]) -> Result<Vec<Self>> {
         let mut extents = Vec::new();
         for lens in lens.chunks(if slot.traits.bulk { usize::MAX } else { 1 }) {
-            let memories = slot.watched(|device| device.allocate(lens))?;
+            let memories = slot.call(|device| device.allocate(lens))?;
             extents.extend(
                 memories.into_iter().zip(lens).map(|(memory, &len)| Self::new(slot, memory, len)),
             );
@@ -39,12 +39,12 @@ impl Extent {
     }
 
     pub fn import(slot: &Arc<Slot>, export: Export, len: usize) -> Result<Self> {
-        Ok(Self::new(slot, slot.watched(|device| device.import(export, len))?, len))
+        Ok(Self::new(slot, slot.call(|device| device.import(export, len))?, len))
     }
 
     /// `None` if this device's memory dies with the process.
     pub fn export(&mut self) -> Result<Option<Export>> {
-        self.slot.traits.exports.then(|| self.slot.watched(|_| self.memory.export())).transpose()
+        self.slot.traits.exports.then(|| self.slot.call(|_| self.memory.export())).transpose()
     }
 
     pub fn warm(&self) {

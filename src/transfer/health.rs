@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::Counter;
 use super::slot::{Health, Slot};
+use super::{Counter, Histogram};
 use crate::device::{Error, ErrorKind};
 
 /// Time is counted in ticks rather than read, so a stopped or suspended process blames no device.
@@ -43,6 +43,8 @@ pub struct Pulse {
     pub pinned_bytes: Counter,
     pub staged_bytes: Counter,
     pub cpu_bytes: Counter,
+    /// Of a sample of the jobs.
+    pub latencies: Histogram,
     // The watchdog's own notes.
     last_calls: AtomicU64,
     last_jobs: AtomicU64,

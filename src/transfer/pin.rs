@@ -59,7 +59,7 @@ impl GuestPin {
         let mapping =
             Untrusted::new(Mapping::foreign(&region.file, offset, len)?, &region.truncated)?;
         // SAFETY: the mapping is new, and is dropped after the pin.
-        let pin = slot.watched(|device| unsafe { device.pin(mapping.as_ptr(), len) })?;
+        let pin = slot.call(|device| unsafe { device.pin(mapping.as_ptr(), len) })?;
         let (place, slot) = (pin.place(), slot.clone());
         Ok(Self { _pin: pin, _mapping: mapping, canary, slot, place, range, used: true.into() })
     }

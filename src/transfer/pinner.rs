@@ -221,7 +221,7 @@ impl Pins {
         self.grace.reclaim(gone.iter().map(unpublish));
         for held in gone {
             let len = held.pin.range.len() as u64;
-            held.pin.slot.clone().watch(|| drop(held));
+            held.pin.slot.clone().under_watchdog(|| drop(held));
             self.pinning.pinned.fetch_sub(len, Relaxed);
             PINS.fetch_sub(1, Relaxed);
         }

@@ -49,6 +49,10 @@ impl Pool {
         self.contexts.lock().get(spec).is_some_and(|context| context.strong_count() > 0)
     }
 
+    pub fn is_banned(&self, spec: &Spec) -> bool {
+        self.banned.contains_key(spec)
+    }
+
     pub fn all(&self) -> Vec<Arc<Slot>> {
         let mut slots: Vec<_> = self.slots.lock().values().filter_map(Weak::upgrade).collect();
         slots.sort_by_key(|slot| slot.spec.to_string());

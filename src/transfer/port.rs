@@ -11,6 +11,7 @@ use super::slot::{Berth, Health, Slot};
 use crate::device::{
     ALIGNMENT, CpuAccess, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, Staging, copy_by_cpu,
 };
+use crate::sys::now_ns;
 
 /// Keeps the time to drain a lane far below the watchdog's.
 const MAX_BYTES: usize = 128 << 20;
@@ -20,6 +21,8 @@ const MAX_STAGED: usize = 128 << 10;
 const MAX_OUTS: usize = 4096;
 /// Up to here, the CPU writes to VRAM sooner than a command would.
 const SMALL_WRITE: usize = 16 << 10;
+/// One job in this many is timed. A prime, so that it falls in step with no pattern of requests.
+const TIMED: u32 = 31;
 
 /// What became of the first bytes of a transfer.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,6 +42,8 @@ struct Ticket {
     staged: bool,
     /// How many of `outs` receive this job's data.
     outs: u32,
+    /// When it was queued, if it is timed.
+    began: Option<u64>,
 }
 
 pub struct Port<'m> {
@@ -54,6 +59,8 @@ pub struct Port<'m> {
     tickets: VecDeque<Ticket>,
     outs: VecDeque<Segment<'m>>,
     bytes: usize,
+    /// Jobs to go before the next that is timed.
+    untimed: u32,
     /// The lane has failed and settled.
     broken: bool,
     /// Jobs that began before the pending grace period.
@@ -78,6 +85,7 @@ impl<'m> Port<'m> {
             tickets: VecDeque::new(),
             outs: VecDeque::new(),
             bytes: 0,
+            untimed: 0,
             broken: false,
             old_jobs: 0,
             used: true,
@@ -93,6 +101,19 @@ impl<'m> Port<'m> {
     #[inline]
     pub fn has_room(&self) -> bool {
         self.tickets.len() < MAX_JOBS && self.bytes < MAX_BYTES && self.outs.len() < MAX_OUTS
+    }
+
+    /// The time, if the next job is to be timed.
+    #[inline]
+    fn stopwatch(&mut self) -> Option<u64> {
+        let due = self.untimed == 0;
+        self.untimed = if due { TIMED } else { self.untimed } - 1;
+        due.then(now_ns)
+    }
+
+    #[inline]
+    fn stop(pulse: &Pulse, began: Option<u64>) {
+        began.into_iter().for_each(|began| pulse.latencies.add(now_ns() - began));
     }
 
     /// Does the transfer at once if the CPU is the better tool. `sparse` means light load.
@@ -113,7 +134,7 @@ impl<'m> Port<'m> {
         {
             return false;
         }
-        let disk = (base + offset) as *mut u8;
+        let (disk, began) = ((base + offset) as *mut u8, self.stopwatch());
         // SAFETY: callers keep the range within the extent, and the parts add up to `len`.
         unsafe {
             if op == Op::Zero {
@@ -128,6 +149,7 @@ impl<'m> Port<'m> {
             // The stores are write-combined, and must leave before the request is reported.
             std::sync::atomic::fence(SeqCst);
         }
+        Self::stop(&self.pulse, began);
         self.pulse.jobs.add(1);
         self.pulse.cpu_bytes.add(len as u64);
         true
@@ -142,7 +164,7 @@ impl<'m> Port<'m> {
         if job.op != Op::Zero {
             self.pulse.pinned_bytes.add(job.len as u64);
         }
-        self.push(job, Ticket { request, len: job.len as u32, staged: false, outs: 0 })
+        self.push(job, request, false, 0)
     }
 
     /// Queues up to `len` bytes through the staging buffer.
@@ -177,11 +199,12 @@ impl<'m> Port<'m> {
         self.pulse.staged_bytes.add(len as u64);
         let outs = (self.outs.len() - before) as u32;
         let job = Job { op, disk, host: self.staging.place.at(at), len };
-        self.push(job, Ticket { request, len: len as u32, staged: true, outs })
+        self.push(job, request, true, outs)
     }
 
     #[inline]
-    fn push(&mut self, job: Job, ticket: Ticket) -> Step {
+    fn push(&mut self, job: Job, request: u32, staged: bool, outs: u32) -> Step {
+        let ticket = Ticket { request, len: job.len as u32, staged, outs, began: self.stopwatch() };
         self.bytes += job.len;
         self.queued.push(job);
         self.tickets.push_back(ticket);
@@ -245,6 +268,7 @@ impl<'m> Port<'m> {
                 self.staging_tail += ticket.len as usize;
             }
             self.bytes -= ticket.len as usize;
+            Self::stop(&self.pulse, ticket.began);
             ended(ticket.request, !self.broken);
         }
         self.old_jobs = self.old_jobs.saturating_sub(count);
@@ -258,13 +282,13 @@ impl<'m> Port<'m> {
 
     /// Waits for every job, and says whether all succeeded.
     pub fn drain(&mut self) -> bool {
-        let (mut all_good, mut since) = (true, crate::sys::now_ns());
+        let (mut all_good, mut since) = (true, now_ns());
         while self.in_flight() > 0 {
             self.flush(Engine::Copy);
             if self.reap(|_, good| all_good &= good) {
-                since = crate::sys::now_ns();
+                since = now_ns();
             }
-            super::back_off(crate::sys::now_ns() - since);
+            super::back_off(now_ns() - since);
         }
         all_good
     }

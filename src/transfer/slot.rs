@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
+use super::Latencies;
 use super::health::{self, Fault, Pulse};
 use crate::device::{
     CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Result, Spec, Traits,
@@ -37,6 +38,7 @@ pub struct Traffic {
     pub staged_bytes: u64,
     pub cpu_bytes: u64,
     pub errors: u64,
+    pub latencies: Latencies,
 }
 
 pub struct Slot {
@@ -92,7 +94,7 @@ impl Slot {
     }
 
     pub fn free_memory(&self) -> Option<u64> {
-        self.watched(|device| Ok(device.free_memory())).ok().flatten()
+        self.call(|device| Ok(device.free_memory())).ok().flatten()
     }
 
     pub fn failure(&self) -> Option<&Error> {
@@ -112,6 +114,7 @@ impl Slot {
             staged_bytes: sum(|pulse| pulse.staged_bytes.get()),
             cpu_bytes: sum(|pulse| pulse.cpu_bytes.get()),
             errors: self.errors.load(Relaxed),
+            latencies: Latencies::of(pulses.iter().map(|pulse| &pulse.latencies)),
         }
     }
 
@@ -154,19 +157,20 @@ impl Slot {
         pulse
     }
 
-    /// Runs something that calls the driver and should be quick, under the watchdog's eye.
-    pub(super) fn watch<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+    /// Runs something that calls the driver and should be quick, even on a failed device.
+    pub(super) fn under_watchdog<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
         let pulse = self.new_pulse();
         pulse.waiting.store(true, Relaxed);
         pulse.call(self, call)
     }
 
     /// Calls a device that has not failed, under the watchdog's eye.
-    pub(super) fn watched<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
+    pub(super) fn call<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
         if let Some(error) = self.failure() {
             return Err(error.clone());
         }
-        let result = self.watch(|| call(&*self.device)).unwrap_or_else(|| Err(self.last_error()));
+        let result =
+            self.under_watchdog(|| call(&*self.device)).unwrap_or_else(|| Err(self.last_error()));
         result.inspect_err(|error| {
             if matches!(error.kind, ErrorKind::Lost | ErrorKind::Ecc) {
                 self.fail(error, Fault::Reported);
@@ -179,12 +183,19 @@ impl Slot {
             return Ok(berth);
         }
         let needs_lane = self.traits.cpu != CpuAccess::Always;
-        let lane = needs_lane.then(|| self.watched(|device| device.open_lane())).transpose()?;
+        let lane = needs_lane.then(|| self.call(|device| device.open_lane())).transpose()?;
         #[cfg(feature = "test-hooks")]
         let lane = lane.map(|lane| crate::device::sabotage(lane, &self.info));
         let pulse = self.new_pulse();
         self.counted.lock().push(pulse.clone());
         Ok(Berth { lane, pulse })
+    }
+
+    /// Drops a reference without waiting for the device to close, which can take 100 ms.
+    pub(super) fn let_go(self: Arc<Self>) {
+        if let Some(last) = Arc::into_inner(self) {
+            let _ = crate::sys::spawn("close", move || drop(last));
+        }
     }
 
     /// The lane must have no job running.

@@ -157,7 +157,12 @@ impl<'m> Transfers<'m> {
 
     /// Gives back the lanes that were not used since the last call. True if any remain.
     pub fn trim(&mut self) -> bool {
-        self.ports.retain_mut(|port| std::mem::take(&mut port.used) || port.in_flight() > 0);
+        let unused = |port: &mut Port<'_>| !std::mem::take(&mut port.used) && port.in_flight() == 0;
+        for port in self.ports.extract_if(.., unused) {
+            let slot = port.slot.clone();
+            drop(port);
+            slot.let_go();
+        }
         for port in &mut self.ports {
             port.yielding |= port.slot.lane_wanted.swap(false, Relaxed);
         }

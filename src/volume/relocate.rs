@@ -34,6 +34,19 @@ struct Move {
 }
 
 impl Volume {
+    /// Fails unless the devices have room for applying `rule` to all `volumes`. They stay open
+    /// while the result lives.
+    pub fn check_relocation<'a>(
+        volumes: impl IntoIterator<Item = &'a Self>,
+        rule: Rule<'_>,
+    ) -> Result<Vec<Arc<Slot>>> {
+        let (mut opened, mut needs) = (HashMap::new(), Vec::new());
+        for volume in volumes {
+            needs.extend(volume.needs(&volume.plan(rule, &mut opened)?));
+        }
+        check_room(&needs).map(|()| opened.into_values().collect())
+    }
+
     /// Applies `rule` to every piece that is not lost, and returns the bytes moved.
     pub fn relocate(&self, rule: Rule<'_>, report: Report<'_>) -> Result<u64> {
         let _alone = self.maintenance.lock();
@@ -85,9 +98,12 @@ impl Volume {
                 });
             }
         }
-        let need = |it: &Move| (it.slot.clone(), self.layout.piece_len(it.index) as u64);
-        check_room(&moves.iter().map(need).collect::<Vec<_>>())?;
+        check_room(&self.needs(&moves))?;
         Ok(moves)
+    }
+
+    fn needs(&self, moves: &[Move]) -> Vec<(Arc<Slot>, u64)> {
+        moves.iter().map(|it| (it.slot.clone(), self.layout.piece_len(it.index) as u64)).collect()
     }
 
     /// Sends a thin disk's future pieces the same way.

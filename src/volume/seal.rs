@@ -73,7 +73,8 @@ impl Volume {
             std::thread::sleep(std::time::Duration::from_millis(250));
             self.pool.open(device)
         };
-        let slot = (0..4).fold(self.pool.open(device), |slot, _| slot.or_else(again))?;
+        let retries = if self.pool.is_banned(device) { 0 } else { 4 };
+        let slot = (0..retries).fold(self.pool.open(device), |slot, _| slot.or_else(again))?;
         if *device == Spec::RAM {
             return Ok(slot);
         }

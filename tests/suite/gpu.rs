@@ -20,6 +20,7 @@ conformance! {
     cuda_conforms_staged_with_the_copy_engine: "--device cuda:0 --pin never --engine copy", "", Staged;
     vulkan_conforms: "--device vulkan:0", "", PinnedToo;
     vulkan_conforms_staged: "--device vulkan:0", "no-host-import,no-cpu-access", Staged;
+    vulkan_conforms_unexported: "--device vulkan:0", "no-export", PinnedToo;
     vulkan_conforms_with_the_copy_engine: "--device vulkan:0 --engine copy", "", PinnedToo;
     opencl_conforms: "--device opencl:gpu", "", PinnedToo;
     opencl_conforms_staged_and_thin: "--device opencl:gpu --pin never --thin", "", Staged;
@@ -154,9 +155,7 @@ fn carried_through_a_restart() {
     let mut front = Front::connect(&daemon.socket());
     let mut model = Model::filled(&mut front, 1);
     during(|| daemon.run("restart"), || model.round(&mut front));
-    eventually("the data is back", || {
-        daemon.held_on(&format!("opencl:{}", daemon::opencl_gpu())) == 64 * MIB
-    });
+    eventually("the data is back", || daemon.held_on("ram") == 0);
     model.check_all(&mut front);
 }
 

@@ -46,6 +46,25 @@ fn a_move_that_cannot_work_is_refused_before_it_starts() {
     model.check_all(&mut front);
 }
 
+#[test]
+fn a_move_of_several_disks_needs_room_for_all() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    daemon.run("add --name other --socket-path other.sock --size 8M --device sim:0");
+    daemon.fault("sim:1", "capacity=12000000");
+    assert_contains(&daemon.refuses("move --from sim:0 --to sim:1"), "16 MiB is needed");
+    assert_eq!(daemon.held_on("sim:0"), 8 * MIB);
+}
+
+#[test]
+fn no_request_waits_for_a_released_device_to_close() {
+    // Without pins, a queue is the last to let go of the device.
+    let (daemon, mut front, mut model) = filled("--device sim:0 --pin never");
+    daemon.fault("sim:0", "stuck-close");
+    during(|| daemon.run("park"), || model.round(&mut front));
+    model.check_all(&mut front);
+    daemon.fault("sim:0", "");
+}
+
 const MOVE: &str = r#"{"command": "move", "from": "sim:0", "to": "sim:1"}"#;
 
 #[test]

@@ -112,6 +112,9 @@ fn status_and_metrics_count_exactly() {
         [3, 1536, 1, 8192, MIB, 1]
     );
     assert!(disk["io"]["p50-ns"].as_u64() > Some(0));
+    // Of so few transfers only the first is timed, and it lies within its request.
+    let transfer = daemon.status()["devices"][0]["p50-ns"].as_u64();
+    assert!(transfer > Some(0) && transfer <= disk["io"]["p999-ns"].as_u64());
     assert_eq!(
         (&disk["client"]["pid"], &disk["homes"][0]["pin"]),
         (&json!(std::process::id()), &json!("staged (pinning is turned off)"))
@@ -127,6 +130,10 @@ fn status_and_metrics_count_exactly() {
     assert_contains(
         &get("/metrics"),
         "vram_request_bytes_total{disk=\"disk\",queue=\"0\",op=\"read\"} 1536\n",
+    );
+    assert_contains(
+        &get("/metrics"),
+        "vram_device_latency_seconds{device=\"sim:0\",percentile=\"50\"} 0.",
     );
     assert_contains(&get("/"), "404");
     daemon.run("restart");

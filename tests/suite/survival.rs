@@ -5,6 +5,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::process::Signal;
+use serde_json::json;
 
 use crate::support::front::IOERR;
 use crate::support::*;
@@ -65,14 +66,14 @@ fn memory_that_cannot_be_exported_is_carried_through_a_restart_and_lost_in_a_cra
     }
 }
 
-/// Builds a binary that answers the check with `answer`, and otherwise fails.
+/// Builds a binary that answers the check with `answer` once no file `hold` exists, and otherwise
+/// fails.
 fn impostor(path: &Path, answer: &str) {
     let source = path.with_extension("c");
-    fs::write(
-        &source,
-        format!("int puts(const char *); int main() {{ puts(\"{answer}\"); return 3; }}"),
-    )
-    .unwrap();
+    let body =
+        format!(r#"creat("ran", 0600); while (!access("hold", 0)) usleep(999); puts("{answer}");"#);
+    let includes = ["fcntl", "stdio", "unistd"].map(|it| format!("#include <{it}.h>\n")).concat();
+    fs::write(&source, format!("{includes} int main() {{ {body} return 3; }}")).unwrap();
     output_of(std::process::Command::new("cc").arg(source).arg("-o").arg(path));
 }
 
@@ -99,6 +100,34 @@ fn restart_takes_the_installed_binary_and_refuses_one_that_cannot_take_over() {
     model.check_all(&mut front);
     assert_eq!(daemon.disk()["limits"]["iops"], 123456);
     assert_contains(&Launch::bare("serving-process --can-take 2").fails(), "version 1 only");
+}
+
+#[test]
+fn a_crash_is_answered_while_a_new_binary_is_being_checked() {
+    let daemon = Launch::new("--size 8M --device sim:0").file("hold", "").start();
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    impostor(&daemon.path("slow"), "what?");
+    let mut replies =
+        daemon.send(&json!({"command": "restart", "binary": daemon.path("slow")}).to_string());
+    eventually("the check runs", || daemon.path("ran").exists());
+    daemon.kill_child();
+    model.check_all(&mut front);
+    fs::remove_file(daemon.path("hold")).unwrap();
+    assert_contains(&replies.next().unwrap().to_string(), "it said 'what?'");
+}
+
+#[test]
+fn a_restart_after_a_fault_still_checks_the_other_devices() {
+    let daemon = Daemon::start("--size 8M --device sim:0 --device sim:1");
+    let mut front = Front::connect(&daemon.socket());
+    daemon.fault("sim:0", "error");
+    eventually("sim:0 fails", || front.read(0, 512) == Err(IOERR));
+    daemon.fault("sim:0", "absent");
+    daemon.fault("sim:1", "absent");
+    assert_contains(&daemon.refuses("restart"), "cannot open sim:1");
+    daemon.fault("sim:1", "");
+    daemon.run("restart");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::daemon::link::{CAN_TAKE, SUBCOMMAND};
 use crate::sys::packet::Packets;
-use crate::sys::process::bequeath;
+use crate::sys::process::{bequeath, end_with_this_thread};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -40,6 +40,7 @@ impl Binary {
         let mut command = self.command();
         command.args(["--can-take", &version.to_string()]).stdout(input.try_clone()?).stderr(input);
         command.args(needs.iter().map(|need| format!("--needs={need}")));
+        end_with_this_thread(&mut command);
         let (mut check, began) = (command.spawn().context("it does not run")?, Instant::now());
         while check.try_wait()?.is_none() {
             if began.elapsed() > CHECK_TIMEOUT {

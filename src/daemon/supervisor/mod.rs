@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::process::{Pid, PidfdFlags, Resource, Signal, pidfd_open, pidfd_send_signal};
 use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -36,6 +36,8 @@ const TICK: Duration = Duration::from_secs(5);
 enum Event {
     Stop,
     Request(UnixStream, Value),
+    /// The binary that a `restart` names has been asked whether it can take over.
+    Checked(UnixStream, Result<Binary>),
     News(News),
     Exited(std::io::Result<ExitStatus>),
 }
@@ -154,6 +156,11 @@ impl Supervisor<'_> {
                 }
                 Event::Stop => self.kill_if_starting(Duration::ZERO, "stopped while starting"),
                 Event::Request(client, request) => self.request(client, request),
+                Event::Checked(client, binary) => {
+                    if let Err(error) = binary.and_then(|it| self.begin_restart(&client, it)) {
+                        control::finish(&client, Err(error));
+                    }
+                }
                 Event::News(News::Finished(error)) => finished = Some(error),
                 Event::News(news) => self.hear(news),
                 Event::Exited(status) => {
@@ -291,7 +298,7 @@ impl Supervisor<'_> {
         let outcome = if self.stopping {
             Err(anyhow!("the daemon is stopping"))
         } else if request["command"] == "restart" {
-            self.begin_restart(&client, request)
+            self.check_binary(&client, request)
         } else {
             self.order(&Order::Command(request), Some(&client))
         };
@@ -300,20 +307,29 @@ impl Supervisor<'_> {
         }
     }
 
-    fn begin_restart(&mut self, client: &UnixStream, request: Value) -> Result<()> {
+    /// The check runs on a thread, so that a crash meanwhile is answered.
+    fn check_binary(&self, client: &UnixStream, request: Value) -> Result<()> {
         let control::Request::Restart { binary: path } = control::parse(request)? else {
             bail!("not a restart")
         };
         let version = self.store.get(VERSION_KEY).filter(|_| self.announce.is_none());
         let version = version.context("the daemon is still starting")?;
-        anyhow::ensure!(self.restart.is_none(), "a restart is in progress");
-        let path = path.as_ref().unwrap_or(&self.installed);
-        let binary = Binary::open(path)?;
+        let path = path.unwrap_or(self.installed.clone());
+        let binary = Binary::open(&path)?;
         let needs: Vec<String> =
             serde_json::from_value(self.store.get(NEEDS_KEY).unwrap_or(json!([])))?;
-        binary.can_take(&version, &needs).with_context(|| {
-            format!("{} is refused, and the old one still serves", path.display())
+        let (client, events) = (client.try_clone()?, self.events.clone());
+        spawn("check", move || {
+            let refused = || format!("{} is refused, and the old one still serves", path.display());
+            let outcome = binary.can_take(&version, &needs).with_context(refused);
+            drop(events.send(Event::Checked(client, outcome.map(|()| binary))));
         })?;
+        Ok(())
+    }
+
+    fn begin_restart(&mut self, client: &UnixStream, binary: Binary) -> Result<()> {
+        ensure!(!self.stopping, "the daemon is stopping");
+        ensure!(self.restart.is_none(), "a restart is in progress");
         let restart = Restart { client: client.try_clone()?, binary, trying: self.child.is_none() };
         if !restart.trying {
             self.order(&Order::Retire, Some(client))?;

@@ -43,6 +43,7 @@ pub fn list() -> Vec<Info> {
 /// | `hang` | Jobs wait, and run late if the fault is lifted |
 /// | `hang-for-good` | Destroying the context hangs too |
 /// | `stuck-call` | Submitting never returns |
+/// | `stuck-close` | Closing the device waits |
 /// | `slow` | Each batch takes 5 ms |
 /// | `absent` | The device does not open |
 /// | `amnesia` | Imported memory is blank |
@@ -103,6 +104,14 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
 }
 
 struct Sim(Arc<Shared>);
+
+impl Drop for Sim {
+    fn drop(&mut self) {
+        while self.0.faults.has("stuck-close") {
+            lane::nap();
+        }
+    }
+}
 
 struct SimMemory {
     inner: Box<dyn Memory>,

@@ -40,23 +40,22 @@ pub fn hsa_double(export: bool) -> &'static Path {
     })
 }
 
-/// The index of the first OpenCL device that is no CPU.
-pub fn opencl_gpu() -> &'static str {
-    static INDEX: LazyLock<String> = LazyLock::new(|| {
+/// The PCI address of the first OpenCL device that is no CPU.
+fn opencl_gpu() -> &'static str {
+    static ADDRESS: LazyLock<String> = LazyLock::new(|| {
         let listing: Value =
             serde_json::from_str(&output_of(Command::new(binary()).args(["devices", "--json"])))
                 .unwrap();
         let mut gpus =
             listing["devices"].as_array().unwrap().iter().filter(|it| it["class"] != "host");
-        gpus.find_map(|it| it["spec"].as_str()?.strip_prefix("opencl:"))
-            .expect("no OpenCL GPU")
-            .into()
+        let gpu = gpus.find(|it| it["spec"].as_str().unwrap().starts_with("opencl:"));
+        gpu.expect("no OpenCL GPU")["pci"].as_str().unwrap().into()
     });
-    &INDEX
+    &ADDRESS
 }
 
 /// A daemon that has not started yet. It runs in `folder`, so paths in its flags are relative.
-/// In them, `:gpu` stands for the index of [`opencl_gpu`].
+/// In them, `:gpu` stands for [`opencl_gpu`].
 pub struct Launch {
     pub folder: TempDir,
     pub binary: PathBuf,
@@ -138,7 +137,6 @@ impl Launch {
         command.env("VRAM_TEST", &self.hooks).env("VRAM_TEST_FAULTS", self.folder.path());
         command.env("HSA_DOUBLE_FAIL", self.folder.path().join("hsa-fails"));
         if std::env::var_os("VRAM_GPU").is_none() {
-            // A second CPU device would shift the index of a real GPU.
             command.env("POCL_DEVICES", "pthread pthread").env("POCL_MEMORY_LIMIT", "1");
             command.env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation");
             command.env(

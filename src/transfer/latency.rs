@@ -1,0 +1,65 @@
+//! Latencies in buckets that one thread fills and any reads.
+
+use super::Counter;
+
+/// Each doubling of the latency has this many buckets, so a percentile is at most 12.5% high.
+const STEPS: u64 = 8;
+const BUCKETS: usize = 36 * STEPS as usize;
+
+pub struct Histogram([Counter; BUCKETS]);
+
+impl Default for Histogram {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Counter::default()))
+    }
+}
+
+impl Histogram {
+    #[inline]
+    pub fn add(&self, ns: u64) {
+        let shift = (ns | STEPS).ilog2() - STEPS.ilog2();
+        self.0[((u64::from(shift) * STEPS + (ns >> shift)) as usize).min(BUCKETS - 1)].add(1);
+    }
+}
+
+/// The first latency that is too long for `bucket`.
+fn limit(bucket: usize) -> u64 {
+    let shift = (bucket as u64 / STEPS).saturating_sub(1);
+    (bucket as u64 - shift * STEPS + 1) << shift
+}
+
+/// Some histograms together, at one moment.
+pub struct Latencies([u64; BUCKETS]);
+
+impl Latencies {
+    pub fn of<'a>(histograms: impl Iterator<Item = &'a Histogram> + Clone) -> Self {
+        Self(std::array::from_fn(|at| histograms.clone().map(|it| it.0[at].get()).sum()))
+    }
+
+    /// The nanoseconds that `fraction` of the latencies stayed under; 0 if there were none.
+    pub fn percentile(&self, fraction: f64) -> u64 {
+        let mut left = (self.0.iter().sum::<u64>() as f64 * fraction).ceil() as u64;
+        let reached = self.0.iter().position(|&count| {
+            left = left.saturating_sub(count);
+            count > 0 && left == 0
+        });
+        reached.map_or(0, limit)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_at_most_an_eighth_high() {
+        let halves = [Histogram::default(), Histogram::default()];
+        assert_eq!(Latencies::of(halves.iter()).percentile(0.5), 0);
+        (1..=1000).for_each(|us| halves[us as usize % 2].add(us * 1000));
+        for (fraction, exact) in [(0.001, 1000), (0.5, 500_000), (0.99, 990_000), (1.0, 1_000_000)]
+        {
+            let found = Latencies::of(halves.iter()).percentile(fraction);
+            assert!(found > exact && found <= exact + exact / 8, "{found} for {exact}");
+        }
+    }
+}
