@@ -193,6 +193,8 @@ pub fn run(options: &Options) -> Result<Report> {
             names.join(", ")
         );
     }
+    // Taken before any driver loads: NVIDIA's OpenCL loader cuts OCL_ICD_FILENAMES short in place.
+    let environment: Vec<_> = std::env::vars_os().collect();
     let mut measures = Vec::new();
     let subject = if let Some(path) = &options.socket_path {
         Subject::existing(path, options.allow_writes)?
@@ -202,7 +204,7 @@ pub fn run(options: &Options) -> Result<Report> {
             options.device.first().map_or(&Spec::Auto, |share| &share.device),
         )?;
         measures = reference::measure(&info, options)?;
-        Subject::start(options, &options.device, options.size)?
+        Subject::start(options, &environment, &options.device, options.size)?
     };
     let size = client::prepare(&subject.socket, subject.writable)?;
     for (name, work) in rows.iter().filter(|(name, _)| options.wants(name)) {
@@ -210,6 +212,7 @@ pub fn run(options: &Options) -> Result<Report> {
         if name == "trickle" && options.socket_path.is_none() {
             let ram = Subject::start(
                 options,
+                &environment,
                 &[Share { device: Spec::RAM, size: None }],
                 Some(Size(256 << 20)),
             )?;

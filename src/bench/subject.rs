@@ -1,5 +1,6 @@
 //! The back end under test: a daemon started for the purpose, or one that is running.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -44,10 +45,16 @@ impl Subject {
         })
     }
 
-    pub fn start(options: &Options, devices: &[Share], size: Option<Size>) -> Result<Self> {
+    pub fn start(
+        options: &Options,
+        environment: &[(OsString, OsString)],
+        devices: &[Share],
+        size: Option<Size>,
+    ) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let socket = folder.path().join("bench.sock");
         let mut command = Command::new(std::env::current_exe()?);
+        command.env_clear().envs(environment.iter().cloned());
         command.arg("--socket-path").arg(&socket).stdout(Stdio::piped());
         command.args(["--engine", &word(options.engine), "--pin", &word(options.pin)]);
         command.args(size.map(|size| format!("--size={}", size.0)));

@@ -100,6 +100,8 @@ hsa_status_t hsa_init(void) {
   pthread_t thread;
   REQUIRE(started || pthread_create(&thread, 0, engine, 0) == 0);
   started = true;
+  // Some drivers change the environment. A process started with this one finds no double.
+  unsetenv("LD_LIBRARY_PATH");
   return HSA_STATUS_SUCCESS;
 }
 
