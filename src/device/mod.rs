@@ -145,6 +145,22 @@ pub struct Job {
     pub len: usize,
 }
 
+impl Job {
+    /// Where the bytes come from, and where they go.
+    #[inline]
+    pub fn ends(&self) -> (Place, Place) {
+        if self.op == Op::Read { (self.disk, self.host) } else { (self.host, self.disk) }
+    }
+
+    /// Whether both touch some byte of the disk.
+    pub fn overlaps(&self, other: &Job) -> bool {
+        let starts_before_end = |a: &Job, b: &Job| a.disk.address < b.disk.at(b.len).address;
+        self.disk.handle == other.disk.handle
+            && starts_before_end(self, other)
+            && starts_before_end(other, self)
+    }
+}
+
 /// An allocation as another process can take it. Holding the descriptor keeps the memory.
 pub struct Export {
     pub fd: OwnedFd,

@@ -87,6 +87,9 @@ impl<'m> Io<'m> {
             piece.wanted.store(true, Relaxed);
             return Step::Busy;
         }
+        if op != Op::Read && piece.tracked.load(Acquire) {
+            piece.written.fetch_or(self.volume.layout.parts_of(&run), Relaxed);
+        }
         let Some(backing) = piece.backing.get(&self.reader) else {
             match op {
                 Op::Read => data.write_zeros(run.len),

@@ -60,6 +60,17 @@ impl Layout {
         Self { size, columns, stripe_size, piece_size, zones, first_piece }
     }
 
+    /// A piece has up to 64 parts, whose writes a move tells apart.
+    pub fn part_len(&self) -> usize {
+        (self.piece_size as usize / 64).max(4096)
+    }
+
+    /// A bit for each part that a run touches.
+    pub fn parts_of(&self, run: &Run) -> u64 {
+        let [first, last] = [run.offset, run.offset + run.len - 1].map(|at| at / self.part_len());
+        u64::MAX << first & u64::MAX >> (63 - last)
+    }
+
     pub fn pieces(&self) -> usize {
         self.first_piece[self.columns.len()]
     }
@@ -123,6 +134,14 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
+
+    #[test]
+    fn a_run_marks_each_part_that_it_touches() {
+        let layout = Layout::new(vec![1 << 20], 4096, 1 << 20);
+        let parts = |offset, len| layout.parts_of(&Run { piece: 0, offset, len });
+        assert_eq!([parts(0, 16384), parts(16383, 2), parts(32768, 32769)], [1, 0b11, 0b11100]);
+        assert_eq!([parts(0, 1 << 20), parts((1 << 20) - 1, 1)], [u64::MAX, 1 << 63]);
+    }
 
     #[test]
     fn stripes_go_round_the_columns_and_then_round_the_longer_ones() {

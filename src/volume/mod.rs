@@ -11,8 +11,8 @@ mod thin;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
@@ -64,7 +64,11 @@ impl Backing {
 struct Piece {
     /// Empty on a thin disk while the piece is all zeros.
     backing: Rcu<Backing>,
-    /// Writes wait, while the piece is being copied.
+    /// Writes are noted in `written`, while the piece is being moved.
+    tracked: AtomicBool,
+    /// A bit for each [`Layout::part_len`] bytes.
+    written: AtomicU64,
+    /// Writes wait, while the piece must not change.
     frozen: AtomicBool,
     /// A write is waiting.
     wanted: AtomicBool,

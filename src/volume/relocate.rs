@@ -1,26 +1,26 @@
 //! Moving a live disk's pieces between devices.
 //!
-//! A piece is frozen against writes, copied, recorded and switched. Until the record is written
-//! the old memory is the piece, and afterwards the new, so a kill at any point loses nothing.
+//! A piece is copied while writes go on. It is then frozen against them, the parts that they touched
+//! are copied again, and it is recorded and switched. Until the record is written the old memory
+//! is the piece, and afterwards the new, so a kill at any point loses nothing.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
 use super::create::check_room;
-use super::{Frozen, Placement, Report, Target, Volume};
+use super::{Frozen, Piece, Placement, Report, Target, Volume};
 use crate::device::Spec;
 use crate::size::Size;
 use crate::transfer::{Extent, Slot};
 
-/// One thread spends most of its time on page faults and CPU copies.
-const THREADS: usize = 4;
-/// Small enough to stay in the CPU's cache between its two copies.
-const BOUNCE: usize = 512 << 10;
+/// A thread spends most of its time on page faults and CPU copies, so a move takes half the cores.
+const THREADS: RangeInclusive<usize> = 4..=8;
 
 /// Says where something on a device should go, or `None` to leave it.
 pub type Rule<'a> = &'a dyn Fn(&Placement, &Slot) -> Option<Placement>;
@@ -142,7 +142,9 @@ impl Volume {
         std::thread::scope(|scope| {
             let helper =
                 |_| std::thread::Builder::new().name("mover".into()).spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (1..THREADS).filter_map(helper).collect();
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            let threads = (cores / 2).clamp(*THREADS.start(), *THREADS.end());
+            let helpers: Vec<_> = (1..threads).filter_map(helper).collect();
             work()?;
             helpers
                 .into_iter()
@@ -158,19 +160,37 @@ impl Volume {
         if self.ledger.is_kept() && slot.traits.exports {
             self.seal(&slot)?;
         }
-        let frozen = Frozen::new(&self.pieces[index]);
-        self.grace.synchronize();
-        let old = frozen.0.backing.snapshot().context("the piece has gone")?;
-        copy(old.live()?, &new).inspect_err(|_| new.scrub())?;
+        let piece = &self.pieces[index];
+        piece.written.store(0, SeqCst);
+        piece.tracked.store(true, SeqCst);
+        let copied = self.copy_twice(piece, &new);
+        piece.tracked.store(false, SeqCst);
+        let frozen = copied.inspect_err(|_| new.scrub())?;
         self.switch(frozen, Some(self.commit(index, new, to)?));
         Ok(())
     }
+
+    /// Leaves a tracked piece frozen, and `new` equal to it.
+    fn copy_twice<'a>(&self, piece: &'a Piece, new: &Extent) -> Result<Frozen<'a>> {
+        let old = piece.backing.snapshot().context("the piece has gone")?;
+        // A part is small enough to stay in the CPU's cache between its two copies.
+        let mut buffer = vec![0; self.layout.part_len()];
+        // Writes that began untracked must be over before the first copy.
+        self.grace.synchronize();
+        copy(old.live()?, new, u64::MAX, &mut buffer)?;
+        let frozen = Frozen::new(piece);
+        self.grace.synchronize();
+        copy(old.live()?, new, piece.written.load(SeqCst), &mut buffer)?;
+        Ok(frozen)
+    }
 }
 
-fn copy(from: &Extent, to: &Extent) -> Result<()> {
-    let mut buffer = vec![0; BOUNCE];
-    for offset in (0..from.len).step_by(BOUNCE) {
-        let part = &mut buffer[..(from.len - offset).min(BOUNCE)];
+/// Copies the parts whose bits are set. Each is as long as `buffer`.
+fn copy(from: &Extent, to: &Extent, parts: u64, buffer: &mut [u8]) -> Result<()> {
+    let len = buffer.len();
+    let offsets = (0..from.len).step_by(len).filter(|offset| parts & 1 << (offset / len) != 0);
+    for offset in offsets {
+        let part = &mut buffer[..(from.len - offset).min(len)];
         from.read(offset, part).with_context(|| from.slot.spec.to_string())?;
         to.write(offset, part).with_context(|| to.slot.spec.to_string())?;
     }

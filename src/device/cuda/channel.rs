@@ -99,8 +99,7 @@ impl Channel {
     /// Queues a read or write for which there is room, and returns the mark of its end.
     #[inline]
     pub fn post(&mut self, job: &Job) -> u32 {
-        let (from, to) =
-            if job.op == Op::Read { (job.disk, job.host) } else { (job.host, job.disk) };
+        let (from, to) = job.ends();
         let to_host = u64::from(job.op == Op::Read);
         for offset in (0..job.len).step_by(PAGE) {
             let lap = u64::from((self.posted / RING + 1) & 0xff);

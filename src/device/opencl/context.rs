@@ -157,11 +157,7 @@ impl Context {
     /// # Safety
     /// As for `Lane::submit`.
     pub unsafe fn run_mapped(&self, queue: &CommandQueue, jobs: &[Job]) -> Result<usize> {
-        let overlap = |a: &Job, b: &Job| {
-            let (a_end, b_end) = (a.disk.at(a.len).address, b.disk.at(b.len).address);
-            a.disk.handle == b.disk.handle && a.disk.address < b_end && b.disk.address < a_end
-        };
-        let apart = |&i: &usize| !jobs[..i].iter().any(|earlier| overlap(earlier, &jobs[i]));
+        let apart = |&i: &usize| !jobs[..i].iter().any(|earlier| earlier.overlaps(&jobs[i]));
         let jobs = &jobs[..(0..jobs.len().min(64)).take_while(apart).count()];
         let _alone = self.mapping.lock();
         let (mut events, mut pointers) = (Vec::new(), Vec::new());

@@ -12,7 +12,7 @@ use crate::device::{Job, Op, Place, Result};
 /// One work-group's share.
 const RUN: usize = 16 << 10;
 const MAX_RUNS: usize = 2048;
-const MAX_COMMANDS: usize = 1024;
+const MAX_COMMANDS: usize = 256;
 /// From this length on, a copy command is as fast as the shader.
 const LONG_RUN: usize = 256 << 10;
 
@@ -32,10 +32,6 @@ pub struct Batch {
     commands: Vec<Job>,
 }
 
-fn source_and_destination(job: &Job) -> (Place, Place) {
-    if job.op == Op::Read { (job.disk, job.host) } else { (job.host, job.disk) }
-}
-
 impl Batch {
     pub fn is_empty(&self) -> bool {
         self.runs.is_empty() && self.commands.is_empty()
@@ -46,7 +42,7 @@ impl Batch {
         self.commands.clear();
     }
 
-    /// False if there is no room.
+    /// False if the job has to wait for the next batch.
     ///
     /// # Safety
     /// The job's ranges are in live buffers.
@@ -55,12 +51,15 @@ impl Batch {
             return false;
         }
         if !shader || job.op == Op::Zero || job.len >= LONG_RUN {
-            self.commands.push(*job);
-            return true;
+            // A move reads what a guest may be writing, which one command buffer must not hold.
+            let races = |it: &Job| (it.op, job.op) != (Op::Read, Op::Read) && it.overlaps(job);
+            let apart = !self.commands.iter().any(races);
+            self.commands.extend(apart.then_some(job));
+            return apart;
         }
         // SAFETY: as the caller promises.
         let address = |place: Place| unsafe { Target::of(place) }.address + place.address;
-        let (from, to) = source_and_destination(job);
+        let (from, to) = job.ends();
         self.runs.extend((0..job.len).step_by(RUN).map(|offset| Run {
             from: address(from.at(offset)),
             to: address(to.at(offset)),
@@ -134,7 +133,7 @@ impl Recorder {
     }
 
     unsafe fn command(&self, job: &Job) {
-        let (device, (from, to)) = (&self.context.device, source_and_destination(job));
+        let (device, (from, to)) = (&self.context.device, job.ends());
         let size = job.len as u64;
         // SAFETY: the buffer is recording, and `record`'s caller vouches for the job.
         unsafe {
