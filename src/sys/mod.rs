@@ -1,5 +1,6 @@
 //! Wrappers over Linux calls.
 
+pub mod cache;
 pub mod cpus;
 pub mod event;
 pub mod mapping;
@@ -33,16 +34,4 @@ pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> std::io::Result<std::thread::JoinHandle<T>> {
     std::thread::Builder::new().name(name.into()).spawn(work)
-}
-
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline]
-pub fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults and changes nothing that the program can see.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }

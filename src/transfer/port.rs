@@ -11,6 +11,7 @@ use super::slot::{Berth, Health, Slot};
 use crate::device::{
     ALIGNMENT, CpuAccess, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, Staging, copy_by_cpu,
 };
+use crate::sys::cache::{self, Move};
 use crate::sys::now_ns;
 
 /// Keeps the time to drain a lane far below the watchdog's.
@@ -19,6 +20,8 @@ const MAX_BYTES: usize = 128 << 20;
 const MAX_STAGED: usize = 128 << 10;
 /// Bounds the memory that tiny segments can take.
 const MAX_OUTS: usize = 4096;
+/// Up to here, a copy by the CPU spends much of its time on its first cache miss.
+const SHORT: usize = 16 << 10;
 /// Up to here, the CPU writes to VRAM sooner than a command would.
 const SMALL_WRITE: usize = 16 << 10;
 /// One job in this many is timed. A prime, so that it falls in step with no pattern of requests.
@@ -155,6 +158,31 @@ impl<'m> Port<'m> {
         true
     }
 
+    /// Puts a short copy in host memory off until `reap`, so that the cache misses of a batch
+    /// overlap. `None` if it is no such copy.
+    ///
+    /// # Safety
+    /// The range lies in the extent, which stays alive until `reap` has reported the job.
+    #[inline]
+    pub unsafe fn by_cpu_later(
+        &mut self,
+        op: Op,
+        (extent, offset): (&Extent, usize),
+        len: usize,
+        data: &mut Data<'m>,
+        request: u32,
+    ) -> Option<Step> {
+        let fits = self.lane.is_none() && op != Op::Zero && len <= SHORT && self.has_room();
+        let disk = extent.cpu.filter(|_| fits)? + offset;
+        let host = data.front().filter(|front| front.len() >= len)?.as_ptr() as usize;
+        data.consume(len, |_, _| ());
+        // This starts the walk of the page tables too.
+        cache::prefetch(disk as *const u8);
+        self.pulse.cpu_bytes.add(len as u64);
+        let [disk, host] = [disk, host].map(|address| Place::flat(address as u64));
+        Some(self.push(Job { op, disk, host, len }, request, false, 0))
+    }
+
     /// Queues a job that needs no staging.
     ///
     /// # Safety
@@ -243,13 +271,28 @@ impl<'m> Port<'m> {
         }
     }
 
+    /// Does the jobs of a port that has no lane, and returns their number.
+    fn copy_queued(&mut self) -> usize {
+        let (count, moves) = (
+            self.queued.len(),
+            self.queued.drain(..).map(|job| {
+                let (from, to) = job.ends();
+                Move { from: from.address as _, to: to.address as _, len: job.len }
+            }),
+        );
+        // SAFETY: all are from `by_cpu_later`, whose caller vouches for them.
+        unsafe { cache::stream(moves) };
+        count
+    }
+
     /// Reports each job that has ended, with its request and whether it succeeded.
     #[inline]
     pub fn reap(&mut self, mut ended: impl FnMut(u32, bool)) -> bool {
         if self.tickets.is_empty() {
             return false;
         }
-        let mut count = self.call(|lane, _| lane.poll());
+        let mut count =
+            if self.lane.is_some() { self.call(|lane, _| lane.poll()) } else { self.copy_queued() };
         if self.broken {
             count = self.tickets.len();
             self.queued.clear();

@@ -83,6 +83,13 @@ impl<'m> Transfers<'m> {
         }
         let (port, disk) = (&mut self.ports[index], extent.place.at(offset));
         port.used = true;
+        // SAFETY: the range was checked, and the extent lives as for any other job below.
+        let later = |port: &mut Port<'m>| unsafe {
+            port.by_cpu_later(op, (extent, offset), len, data, request)
+        };
+        if let Some(step) = (!self.sparse).then_some(&mut *port).and_then(later) {
+            return step;
+        }
         if port.by_cpu(op, extent, offset, len, data, self.sparse) {
             return Step::Done(len);
         }

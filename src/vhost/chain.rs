@@ -4,7 +4,7 @@ use virtio_queue::desc::split::Descriptor;
 use vm_memory::{VolatileMemory, VolatileSlice};
 
 use crate::blk::{Chain, Defect};
-use crate::sys::prefetch;
+use crate::sys::cache::prefetch;
 use crate::transfer::GuestMemory;
 
 /// Windows sends indirect chains far longer than `seg_max`.

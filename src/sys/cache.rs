@@ -1,0 +1,83 @@
+//! Copies and hints for memory that is not in the processor's caches.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{
+    __m128i, _MM_HINT_T0, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+};
+
+pub const LINE: usize = 64;
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes nothing that the program can see.
+    unsafe {
+        _mm_prefetch(address.cast(), _MM_HINT_T0);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+#[derive(Clone, Copy)]
+pub struct Move {
+    pub from: *const u8,
+    pub to: *mut u8,
+    pub len: usize,
+}
+
+/// Does short copies in order. Each fetches the next one's source meanwhile, and none reads its
+/// destination into the cache first.
+///
+/// # Safety
+/// Each copy's two ranges are valid, and do not overlap.
+pub unsafe fn stream(moves: impl Iterator<Item = Move>) {
+    let mut moves = moves.peekable();
+    while let Some(it) = moves.next() {
+        // SAFETY: as the caller promises.
+        unsafe { stream_one(it, moves.peek().unwrap_or(&it).from) };
+    }
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a fence has no preconditions. Streamed stores need it before anything may see them.
+    unsafe {
+        _mm_sfence();
+    }
+}
+
+unsafe fn stream_one(Move { from, to, len }: Move, next: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    if (to as usize | len).is_multiple_of(LINE) {
+        for line in (0..len).step_by(LINE) {
+            // SAFETY: the line lies in both ranges, `to` is aligned, and a prefetch never faults.
+            unsafe {
+                _mm_prefetch(next.wrapping_add(line).cast(), _MM_HINT_T1);
+                for at in (line..line + LINE).step_by(size_of::<__m128i>()) {
+                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+                }
+            }
+        }
+        return;
+    }
+    prefetch(next);
+    // SAFETY: as `stream`'s caller promises.
+    unsafe { to.copy_from_nonoverlapping(from, len) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn streaming_copies_exactly_its_range_at_any_alignment() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let source: Vec<_> = (0..1024).map(|_| rng.u8(1..)).collect();
+        for (start, len) in (0..2 * LINE).flat_map(|at| [0, 16, 64, 512].map(|len| (at, len))) {
+            let (mut found, mut wanted, from) = ([0; 1024], [0; 1024], rng.usize(..512));
+            wanted[start..][..len].copy_from_slice(&source[from..][..len]);
+            let it = Move { from: source[from..].as_ptr(), to: found[start..].as_mut_ptr(), len };
+            // SAFETY: both ranges lie in their arrays.
+            unsafe { stream([it].into_iter()) };
+            assert_eq!(found, wanted);
+        }
+    }
+}
