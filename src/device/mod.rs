@@ -217,6 +217,10 @@ pub trait Lane: Send {
     /// the jobs going.
     fn poll(&mut self) -> Result<usize>;
 
+    /// No job is running, and the thread is about to sleep or, unless `more_soon`, to give the
+    /// lane up. It does that within half a second of its last job.
+    fn rest(&mut self, _more_soon: bool) {}
+
     /// After an error: blocks until no job can touch memory any more. The lane is not used again.
     fn settle(&mut self);
 }

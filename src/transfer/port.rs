@@ -323,6 +323,16 @@ impl<'m> Port<'m> {
         true
     }
 
+    /// Tells the lane of a pause. No job may be running.
+    pub fn rest(&mut self, more_soon: bool) {
+        self.pulse.waiting.store(true, Relaxed);
+        self.call(|lane, _| {
+            lane.rest(more_soon);
+            Ok(0)
+        });
+        self.pulse.waiting.store(false, Relaxed);
+    }
+
     /// Waits for every job, and says whether all succeeded.
     pub fn drain(&mut self) -> bool {
         let (mut all_good, mut since) = (true, now_ns());
@@ -340,6 +350,7 @@ impl<'m> Port<'m> {
 impl Drop for Port<'_> {
     fn drop(&mut self) {
         self.drain();
+        self.rest(false);
         let berth = Berth { lane: self.lane.take(), pulse: self.pulse.clone() };
         if self.broken {
             // Freeing it would call a driver that has just failed.

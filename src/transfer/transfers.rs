@@ -159,7 +159,10 @@ impl<'m> Transfers<'m> {
             return sleep();
         }
         self.pending_epoch = None;
-        reader.while_asleep(sleep)
+        reader.while_asleep(|| {
+            self.ports.iter_mut().for_each(|port| port.rest(true));
+            sleep()
+        })
     }
 
     /// Gives back the lanes that were not used since the last call. True if any remain.

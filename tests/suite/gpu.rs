@@ -74,6 +74,7 @@ on_gpu! {
     opencl_guard: guarded("--device opencl:gpu");
     cuda_survives_a_poisoned_context: poisoned_context();
     cuda_destroys_a_hung_context: hung_context();
+    cuda_trickle_beside_other_work: trickle();
     cuda_soak_with_four_queues: soak();
     cuda_soak_with_sixty_four_queues: sixty_four_queues();
     opencl_is_carried_through_a_restart: carried_through_a_restart();
@@ -101,6 +102,39 @@ fn hung_context() {
     assert_eq!(front.read(0, 4096), Err(IOERR));
     front.assert_holds(512 * KIB, &model.bytes[512 << 10..1 << 20]);
     assert_eq!(front.reconnects, 0, "the context was destroyed without a new process");
+}
+
+/// The standby kernel serves these, while unpinning, another disk and kills all get in its way.
+fn trickle() {
+    let daemon = Daemon::start("--size 8M --device cuda:0");
+    daemon.run("add --socket-path other.sock --size 8M --device cuda:0");
+    let drip = |socket: &str, seed: u64| {
+        let mut front = Front::connect(&daemon.path(socket));
+        let mut model = Model::filled(&mut front, seed);
+        for round in 0..2000 {
+            let (at, len) = (model.rng.u64(..15_000) * 512, 512 << model.rng.u32(..10));
+            let bytes = &mut model.bytes[at as usize..][..len as usize];
+            if model.rng.bool() {
+                model.rng.fill(bytes);
+                front.write(at, bytes).unwrap();
+            } else {
+                front.assert_holds(at, bytes);
+            }
+            if round % 400 == 0 {
+                front.memory.punch(DATA, 4096);
+            }
+            if (seed, round % 700) == (1, 699) {
+                daemon.kill_child();
+            }
+            std::thread::sleep(Duration::from_micros(model.rng.u64(..2000)));
+        }
+        model.check_all(&mut front);
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| drip("disk.sock", 1));
+        drip("other.sock", 2);
+    });
+    assert_eq!(daemon.status()["restarts"], 2);
 }
 
 fn soak() {

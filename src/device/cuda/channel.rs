@@ -12,7 +12,9 @@ use crate::device::{Job, Op, Result};
 
 const RING: u32 = 512;
 /// One warp copies this much at a time.
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
+/// The longest job that fits the ring.
+pub const MAX_JOB: usize = RING as usize * PAGE;
 const THREADS: u32 = 768;
 /// How long an idle kernel waits for more work.
 const LINGER_NS: u32 = 300_000;
@@ -112,9 +114,9 @@ impl Channel {
         self.posted
     }
 
-    /// Reads the kernel's progress, and launches the next kernel if jobs wait for one.
+    /// Reads the last kernel's progress.
     #[inline]
-    pub fn drive(&mut self, context: &Context, manner: Manner) -> Result<()> {
+    pub fn has_left(&mut self, context: &Context) -> bool {
         // In this order: once a kernel has left, `done` is final.
         let left = self.shared().left.load(Acquire);
         self.done = self.shared().done.load(Acquire);
@@ -124,13 +126,21 @@ impl Channel {
                 context.sharing.preempted(crate::sys::now_ns());
             }
         }
-        if self.running || self.backlog() == 0 || context.paused() {
+        !self.running
+    }
+
+    /// Reads the kernel's progress, and launches the next kernel if jobs wait for one.
+    #[inline]
+    pub fn drive(&mut self, context: &Context, manner: Manner) -> Result<()> {
+        if !self.has_left(context) || self.backlog() == 0 || context.paused() {
             return Ok(());
         }
+        context.bind()?;
         self.launch(context, manner)
     }
 
-    fn launch(&mut self, context: &Context, manner: Manner) -> Result<()> {
+    /// The last kernel must have left, and the context be current.
+    pub fn launch(&mut self, context: &Context, manner: Manner) -> Result<()> {
         let now = crate::sys::now_ns();
         let unwelcome = manner.polite && context.sharing.giving_way(now);
         let resident = manner.linger && !unwelcome && self.leased(context, now);
@@ -145,7 +155,6 @@ impl Channel {
         for (argument, pointer) in arguments.iter_mut().zip(pointers) {
             *argument = <*const std::ffi::c_void>::cast_mut(pointer);
         }
-        context.bind()?;
         let (mover, stream, arguments) = (context.mover.clone()?, self.stream.0, &mut arguments[0]);
         // SAFETY: the arguments match `mover`'s, and whoever posted the jobs vouches for them.
         unsafe {

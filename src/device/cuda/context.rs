@@ -6,9 +6,11 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use super::channel::PAGE;
 use super::sharing::Sharing;
+use super::standby::{self, Standby};
 use crate::device::{Error, ErrorKind, Result};
 use crate::sys::mapping::Mapping;
 
@@ -68,14 +70,19 @@ fn kind_of(code: u32) -> ErrorKind {
     }
 }
 
+/// The driver must be present.
+fn has_symbol(name: &str) -> bool {
+    // SAFETY: the symbol is looked up, not called.
+    unsafe { sys::culib().get::<*const c_void>(name.as_bytes()) }.is_ok()
+}
+
 pub fn load_driver() -> Result<()> {
-    // SAFETY: loading the vendor's driver is the point; the symbols are looked up, not called.
+    // SAFETY: loading the vendor's driver is the point.
     unsafe {
         if !sys::is_culib_present() {
             return Err(Error::unsupported("libcuda.so.1 was not found"));
         }
-        let missing = |name: &&&str| sys::culib().get::<*const c_void>(name.as_bytes()).is_err();
-        if let Some(name) = NEWEST_SYMBOLS.iter().find(missing) {
+        if let Some(name) = NEWEST_SYMBOLS.iter().find(|name| !has_symbol(name)) {
             return Err(Error::unsupported(format!("the driver is too old: it lacks {name}")));
         }
         cu!(cuInit(0))
@@ -105,8 +112,10 @@ pub struct Context {
     pub exports: bool,
     pub mover: Result<sys::CUfunction>,
     pub sharing: Sharing,
-    /// Holds the number of threads that want every kernel gone.
-    pause_page: Mapping,
+    /// `None` without the kernel, or with an old driver.
+    pub standby: Option<Standby>,
+    /// A page with the number of threads that want every kernel gone, then the standby's memory.
+    host: Mapping,
     pub pause_address: sys::CUdeviceptr,
 }
 
@@ -121,7 +130,7 @@ impl Context {
         let has = |feature| attribute(device, feature) != 0;
         let multiprocessors =
             attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-        let pause_page = Mapping::anonymous(4096)?;
+        let host = Mapping::anonymous(PAGE + size_of::<standby::Memory>())?;
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live handle. The context is our own, not the primary one,
         // so that destroying it harms nothing else in the process.
@@ -134,17 +143,32 @@ impl Context {
                 && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
             mover: load_mover(),
             sharing: Sharing::new(multiprocessors as usize),
-            pause_page,
+            standby: None,
+            host,
             pause_address: 0,
         };
-        // SAFETY: the page is unmapped only after the context is destroyed.
-        context.pause_address = unsafe { register(context.pause_page.as_ptr(), 4096) }?;
+        // SAFETY: the memory is new, and is unmapped only after the context is destroyed.
+        unsafe {
+            context.pause_address = register(context.host.as_ptr(), context.host.len())?;
+            if context.mover.is_ok() && has_symbol(standby::WAIT_SYMBOL) {
+                let (memory, address) =
+                    (context.host.as_ptr().add(PAGE), context.pause_address + PAGE as u64);
+                context.standby = Some(Standby::new(memory.cast(), address)?);
+            }
+        }
         Ok(context)
+    }
+
+    /// Lets a waiting launch go, since other work may be stuck behind it.
+    #[inline]
+    pub fn dismiss_standby(&self) {
+        self.standby.iter().for_each(Standby::open_gate);
     }
 
     /// Makes the context current for a lane, which the contract keeps clear of `destroy`.
     #[inline]
     pub fn bind(&self) -> Result<()> {
+        self.dismiss_standby();
         // SAFETY: the context is alive.
         unsafe { cu!(cuCtxSetCurrent(self.raw)) }
     }
@@ -159,9 +183,14 @@ impl Context {
         Ok(destroyed)
     }
 
+    /// Like `enter`, if no other thread has entered. None can while the guard is held.
+    pub fn enter_alone(&self) -> Option<RwLockWriteGuard<'_, bool>> {
+        self.destroyed.try_write().filter(|destroyed| !**destroyed && self.bind().is_ok())
+    }
+
     fn pause_count(&self) -> &AtomicU32 {
         // SAFETY: the page is aligned and lives as long as `self`, and the GPU only reads it.
-        unsafe { AtomicU32::from_ptr(self.pause_page.as_ptr().cast()) }
+        unsafe { AtomicU32::from_ptr(self.host.as_ptr().cast()) }
     }
 
     pub fn paused(&self) -> bool {
@@ -179,6 +208,7 @@ impl Context {
     /// Whether this call destroyed the context.
     pub fn destroy(&self) -> bool {
         let mut destroyed = self.destroyed.write();
+        self.dismiss_standby();
         !std::mem::replace(&mut *destroyed, true)
             // SAFETY: this runs once, and the lock keeps other calls out.
             && self.without_kernels(|| unsafe { cu!(cuCtxDestroy_v2(self.raw)) }).is_ok()

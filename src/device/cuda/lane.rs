@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::channel::{Channel, Manner, Shared};
+use super::channel::{Channel, MAX_JOB, Manner, Shared};
 use super::context::Context;
 use super::copier::Copier;
 use super::memory::Registered;
+use super::standby::Visit;
 use crate::device::{Engine, Job, Lane, MAX_JOBS, Op, Pin, Result, Staging};
 use crate::sys::mapping::Mapping;
 use crate::sys::now_ns;
@@ -18,7 +19,7 @@ const CHANNELS: usize = 4;
 const SPREAD: u32 = 64;
 /// Two streams hide the gap between one copy and the next.
 const COPIERS: usize = 2;
-/// From this length on, the copy engine is as fast as a kernel and leaves the GPU's cores alone.
+/// From this length on, the copy engine is about as fast as a kernel, and spares the GPU's cores.
 const LONG_RUN: usize = 256 << 10;
 /// Batches this close together, this many times, are load rather than a trickle.
 const CLOSE_NS: u64 = 250_000;
@@ -35,6 +36,7 @@ const SUSPICIOUS_NS: u64 = 2_000_000;
 enum Mark {
     Channel(u8, u32),
     Copier(u8, u32),
+    Visit,
 }
 
 pub struct CudaLane {
@@ -46,6 +48,9 @@ pub struct CudaLane {
     host: Mapping,
     context: Arc<Context>,
     marks: VecDeque<Mark>,
+    visit: Option<Visit>,
+    /// The last batch was part of a trickle, and no standby has been prepared since.
+    trickling: bool,
     manner: Manner,
     last_active: u64,
     /// When the lane last took a job.
@@ -77,6 +82,8 @@ impl CudaLane {
             host,
             context: context.clone(),
             marks: VecDeque::with_capacity(MAX_JOBS),
+            visit: None,
+            trickling: false,
             manner: Manner::default(),
             last_active: 0,
             last_progress: 0,
@@ -136,10 +143,22 @@ impl Lane for CudaLane {
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
         let now = now_ns();
         let kernel = self.wants_kernel(jobs.len(), engine, now);
+        self.trickling = engine != Engine::Copy && self.streak < STREAK;
+        let standby =
+            self.context.standby.as_ref().filter(|_| self.trickling && self.marks.is_empty());
+        if let Some(visit) = standby.and_then(|standby| standby.start(jobs, now)) {
+            (self.visit, self.last_progress) = (Some(visit), now);
+            self.marks.extend(jobs.iter().map(|_| Mark::Visit));
+            return Ok(jobs.len());
+        }
         let before = self.marks.len();
         for job in jobs {
             let long = job.len >= LONG_RUN;
-            if kernel && !long && job.op != Op::Zero {
+            // The copy engine alone leaves gaps on the link, which kernels fill.
+            let fills_a_gap = self.manner.linger
+                && self.copiers[self.next_copier].backlog() > 0
+                && job.len <= MAX_JOB;
+            if kernel && (!long || fills_a_gap) && job.op != Op::Zero {
                 let index = self.choose_channel(now);
                 if !self.channels[index].has_room(job) {
                     break;
@@ -169,6 +188,12 @@ impl Lane for CudaLane {
     }
 
     fn poll(&mut self) -> Result<usize> {
+        self.context.dismiss_standby();
+        if let (Some(visit), Some(standby)) = (&mut self.visit, &self.context.standby)
+            && visit.poll(&self.context)?
+        {
+            self.visit.take().into_iter().for_each(|visit| standby.end(visit));
+        }
         self.drive_channels()?;
         for copier in self.copiers.iter_mut().filter(|copier| copier.backlog() > 0) {
             self.context.bind()?;
@@ -177,6 +202,7 @@ impl Lane for CudaLane {
         let reached = |mark: &&Mark| match **mark {
             Mark::Channel(index, mark) => self.channels[usize::from(index)].has_reached(mark),
             Mark::Copier(index, mark) => self.copiers[usize::from(index)].has_reached(mark),
+            Mark::Visit => self.visit.is_none(),
         };
         let finished = self.marks.iter().take_while(reached).count();
         self.marks.drain(..finished);
@@ -189,8 +215,19 @@ impl Lane for CudaLane {
         Ok(finished)
     }
 
+    fn rest(&mut self, more_soon: bool) {
+        let Some(standby) = &self.context.standby else { return };
+        let trickling = std::mem::take(&mut self.trickling);
+        if !more_soon {
+            standby.open_gate();
+        } else if trickling && !self.context.sharing.giving_way(now_ns()) {
+            standby.prepare(&self.context);
+        }
+    }
+
     fn settle(&mut self) {
         let _ = self.context.bind();
+        self.visit.iter().for_each(Visit::settle);
         self.channels.iter().for_each(|channel| channel.stream().settle());
         self.copiers.iter().for_each(|copier| copier.stream().settle());
     }

@@ -6,6 +6,7 @@ mod copier;
 mod lane;
 mod memory;
 mod sharing;
+mod standby;
 
 use std::sync::Arc;
 

@@ -14,6 +14,9 @@ typedef unsigned long long u64;
 constexpr u32 RING = 512;
 // A pause this long between two polls means that another process had the GPU.
 constexpr u64 PREEMPTED_NS = 400000;
+// Reading 32 slots takes 0.5 µs longer than reading two. So only this many polls do, after one that
+// found several jobs.
+constexpr u32 WIDE_POLLS = 8;
 
 // Each word ends in the ring's lap, so a half-written job never passes for a whole one.
 struct Job {
@@ -48,12 +51,15 @@ DEVICE void block_fence() { asm volatile("membar.cta;" ::: "memory"); }
 DEVICE void poll(volatile Block& block, u32 lane, const Job* ring, const volatile u32* pause,
                  u32 next, u32 linger_ns, u32 life_ns, u32 polite) {
   u64 born = now(), last_poll = born, last_job = born;
-  u32 closing = 0;
+  u32 closing = 0, wide_polls = WIDE_POLLS;
   for (u32 round = 1; !closing; round++) {
     u32 number = next + lane, lap = (number / RING + 1) & 0xff;
-    Job job;
-    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
-                 : "=l"(job.from), "=l"(job.to) : "l"(ring + number % RING) : "memory");
+    Job job = {~lap, ~lap};
+    if (lane < 2 || wide_polls) {
+      asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                   : "=l"(job.from), "=l"(job.to) : "l"(ring + number % RING) : "memory");
+    }
+    u64 time = now();
     bool paused = round % 8 == 0 && *pause;
     u32 fresh = leading(ballot((job.from & 0xff) == lap && (job.to & 0xff) == lap));
     if (fresh) {
@@ -66,7 +72,7 @@ DEVICE void poll(volatile Block& block, u32 lane, const Job* ring, const volatil
       next += fresh;
       if (lane == 0) block.published = next;
     }
-    u64 time = now();
+    wide_polls = fresh > 1 ? WIDE_POLLS : wide_polls - (wide_polls > 0);
     if (fresh) last_job = time;
     bool preempted = polite && time - last_poll > PREEMPTED_NS;
     bool idle = !fresh && time - last_job >= linger_ns;

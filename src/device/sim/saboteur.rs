@@ -38,6 +38,10 @@ impl Lane for Saboteur {
         if self.faults.has("stall") { Ok(0) } else { self.lane.poll() }
     }
 
+    fn rest(&mut self, more_soon: bool) {
+        self.lane.rest(more_soon);
+    }
+
     fn settle(&mut self) {
         self.lane.settle();
     }
