@@ -1,6 +1,7 @@
 //! The process that the user starts. It keeps a serving process running, and replaces it.
 
 mod binary;
+mod restart;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -10,16 +11,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use rustix::process::{Pid, PidfdFlags, Resource, Signal, pidfd_open, pidfd_send_signal};
 use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::binary::Binary;
 use super::control;
-use super::link::{
-    CONFIG_KEY, HISTORY_KEY, History, METRICS_KEY, NEEDS_KEY, News, Order, VERSION_KEY,
-};
+use super::link::{CONFIG_KEY, HISTORY_KEY, History, METRICS_KEY, News, Order};
 use super::store::Store;
 use crate::config::Config;
 use crate::sys::packet::Packets;
@@ -305,36 +304,5 @@ impl Supervisor<'_> {
         if let Err(error) = outcome {
             control::finish(&client, Err(error));
         }
-    }
-
-    /// The check runs on a thread, so that a crash meanwhile is answered.
-    fn check_binary(&self, client: &UnixStream, request: Value) -> Result<()> {
-        let control::Request::Restart { binary: path } = control::parse(request)? else {
-            bail!("not a restart")
-        };
-        let version = self.store.get(VERSION_KEY).filter(|_| self.announce.is_none());
-        let version = version.context("the daemon is still starting")?;
-        let path = path.unwrap_or(self.installed.clone());
-        let binary = Binary::open(&path)?;
-        let needs: Vec<String> =
-            serde_json::from_value(self.store.get(NEEDS_KEY).unwrap_or(json!([])))?;
-        let (client, events) = (client.try_clone()?, self.events.clone());
-        spawn("check", move || {
-            let refused = || format!("{} is refused, and the old one still serves", path.display());
-            let outcome = binary.can_take(&version, &needs).with_context(refused);
-            drop(events.send(Event::Checked(client, outcome.map(|()| binary))));
-        })?;
-        Ok(())
-    }
-
-    fn begin_restart(&mut self, client: &UnixStream, binary: Binary) -> Result<()> {
-        ensure!(!self.stopping, "the daemon is stopping");
-        ensure!(self.restart.is_none(), "a restart is in progress");
-        let restart = Restart { client: client.try_clone()?, binary, trying: self.child.is_none() };
-        if !restart.trying {
-            self.order(&Order::Retire, Some(client))?;
-        }
-        self.restart = Some(restart);
-        Ok(())
     }
 }

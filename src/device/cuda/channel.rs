@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use cudarc::driver::sys;
 
-use super::context::{Context, Stream, cu};
+use super::context::{Context, Stream};
+use super::driver::cu;
 use super::sharing::{LIFE_NS, Lease};
 use crate::device::{Job, Op, Result};
 

@@ -4,7 +4,8 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::context::{Stream, check, cu};
+use super::context::Stream;
+use super::driver::{check, cu};
 use crate::device::{Job, Op, Result};
 
 const EVENTS: u32 = 16;

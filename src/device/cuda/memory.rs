@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::context::{Context, cu, register};
+use super::context::{Context, register};
+use super::driver::cu;
 use crate::device::{Export, Memory, Pin, Place, Result};
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =

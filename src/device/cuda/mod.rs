@@ -3,6 +3,7 @@
 mod channel;
 mod context;
 mod copier;
+mod driver;
 mod lane;
 mod memory;
 mod sharing;
@@ -12,7 +13,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use self::context::{Context, attribute, cu};
+use self::context::Context;
+use self::driver::{attribute, cu};
 use super::spec::pci_address;
 use super::{
     Api, Class, CpuAccess, Device, Engine, Export, Info, Lane, Memory, Op, Pin, Place, Result,
@@ -20,7 +22,7 @@ use super::{
 };
 
 pub fn list() -> Result<Vec<Info>> {
-    context::load_driver()?;
+    driver::load()?;
     let mut count = 0;
     // SAFETY: the pointer is to a live integer.
     unsafe { cu!(cuDeviceGetCount(&mut count)) }?;
@@ -28,7 +30,7 @@ pub fn list() -> Result<Vec<Info>> {
 }
 
 fn info(index: usize) -> Result<Info> {
-    let device = context::device(index)?;
+    let device = driver::device(index)?;
     let (mut name, mut total) = ([0u8; 256], 0);
     // SAFETY: each pointer is to a live value of the size that the driver expects or is told.
     unsafe {

@@ -15,7 +15,8 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::channel::{Channel, Manner, PAGE, Shared};
-use super::context::{Context, cu};
+use super::context::Context;
+use super::driver::cu;
 use crate::device::{Job, Op, Result};
 use crate::sys::now_ns;
 

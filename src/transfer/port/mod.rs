@@ -1,17 +1,19 @@
 //! One thread's use of one device: its jobs, its staging buffer and what to do as jobs finish.
 
+mod cpu;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::data::{Data, Segment};
-use super::extent::Extent;
+
 use super::health::{Fault, Pulse};
 use super::slot::{Berth, Health, Slot};
 use crate::device::{
-    ALIGNMENT, CpuAccess, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, Staging, copy_by_cpu,
+    ALIGNMENT, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, Staging, copy_by_cpu,
 };
-use crate::sys::cache::{self, Move};
+
 use crate::sys::now_ns;
 
 /// Keeps the time to drain a lane far below the watchdog's.
@@ -20,10 +22,6 @@ const MAX_BYTES: usize = 128 << 20;
 const MAX_STAGED: usize = 128 << 10;
 /// Bounds the memory that tiny segments can take.
 const MAX_OUTS: usize = 4096;
-/// Up to here, a copy by the CPU spends much of its time on its first cache miss.
-const SHORT: usize = 16 << 10;
-/// Up to here, the CPU writes to VRAM sooner than a command would.
-const SMALL_WRITE: usize = 16 << 10;
 /// One job in this many is timed. A prime, so that it falls in step with no pattern of requests.
 const TIMED: u32 = 31;
 
@@ -119,70 +117,6 @@ impl<'m> Port<'m> {
         began.into_iter().for_each(|began| pulse.latencies.add(now_ns() - began));
     }
 
-    /// Does the transfer at once if the CPU is the better tool. `sparse` means light load.
-    #[inline]
-    pub fn by_cpu(
-        &mut self,
-        op: Op,
-        extent: &Extent,
-        offset: usize,
-        len: usize,
-        data: &mut Data<'m>,
-        sparse: bool,
-    ) -> bool {
-        let Some(base) = extent.cpu else { return false };
-        let across_bus = self.slot.traits.cpu != CpuAccess::Always;
-        if across_bus
-            && !(op == Op::Write && len <= SMALL_WRITE && sparse && self.tickets.is_empty())
-        {
-            return false;
-        }
-        let (disk, began) = ((base + offset) as *mut u8, self.stopwatch());
-        // SAFETY: callers keep the range within the extent, and the parts add up to `len`.
-        unsafe {
-            if op == Op::Zero {
-                disk.write_bytes(0, len);
-            } else {
-                data.consume(len, |part, at| {
-                    copy_by_cpu(op, disk.add(at), part.as_ptr(), part.len())
-                });
-            }
-        }
-        if across_bus {
-            // The stores are write-combined, and must leave before the request is reported.
-            std::sync::atomic::fence(SeqCst);
-        }
-        Self::stop(&self.pulse, began);
-        self.pulse.jobs.add(1);
-        self.pulse.cpu_bytes.add(len as u64);
-        true
-    }
-
-    /// Puts a short copy in host memory off until `reap`, so that the cache misses of a batch
-    /// overlap. `None` if it is no such copy.
-    ///
-    /// # Safety
-    /// The range lies in the extent, which stays alive until `reap` has reported the job.
-    #[inline]
-    pub unsafe fn by_cpu_later(
-        &mut self,
-        op: Op,
-        (extent, offset): (&Extent, usize),
-        len: usize,
-        data: &mut Data<'m>,
-        request: u32,
-    ) -> Option<Step> {
-        let fits = self.lane.is_none() && op != Op::Zero && len <= SHORT && self.has_room();
-        let disk = extent.cpu.filter(|_| fits)? + offset;
-        let host = data.front().filter(|front| front.len() >= len)?.as_ptr() as usize;
-        data.consume(len, |_, _| ());
-        // This starts the walk of the page tables too.
-        cache::prefetch(disk as *const u8);
-        self.pulse.cpu_bytes.add(len as u64);
-        let [disk, host] = [disk, host].map(|address| Place::flat(address as u64));
-        Some(self.push(Job { op, disk, host, len }, request, false, 0))
-    }
-
     /// Queues a job that needs no staging.
     ///
     /// # Safety
@@ -269,20 +203,6 @@ impl<'m> Port<'m> {
             let taken = self.call(|lane, jobs| unsafe { lane.submit(jobs, engine) });
             self.queued.drain(..taken);
         }
-    }
-
-    /// Does the jobs of a port that has no lane, and returns their number.
-    fn copy_queued(&mut self) -> usize {
-        let (count, moves) = (
-            self.queued.len(),
-            self.queued.drain(..).map(|job| {
-                let (from, to) = job.ends();
-                Move { from: from.address as _, to: to.address as _, len: job.len }
-            }),
-        );
-        // SAFETY: all are from `by_cpu_later`, whose caller vouches for them.
-        unsafe { cache::stream(moves) };
-        count
     }
 
     /// Reports each job that has ended, with its request and whether it succeeded.
