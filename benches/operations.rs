@@ -20,14 +20,18 @@ use support::*;
 
 const GIB: u64 = 1 << 30;
 
-/// Runs `bench` on a daemon's socket, and returns the requests a second of each row.
 fn rates(daemon: &Daemon, rows: &str, milliseconds: u32) -> Vec<f64> {
+    measure(daemon, rows, milliseconds, "requests-per-second")
+}
+
+/// Runs `bench` on a daemon's socket, and returns one field of each row.
+fn measure(daemon: &Daemon, rows: &str, milliseconds: u32, field: &str) -> Vec<f64> {
     let mut bench = Command::new(daemon::binary());
     bench.args(["bench", "--json", "--allow-writes", "--only", rows, "--milliseconds"]);
     bench.arg(milliseconds.to_string()).arg("--socket-path").arg(daemon.socket());
     let report: Value = serde_json::from_str(&output_of(&mut bench)).unwrap();
-    let rate = |row: &Value| row["requests-per-second"].as_f64().unwrap().round();
-    report["rows"].as_array().unwrap().iter().map(rate).collect()
+    let value = |row: &Value| row[field].as_f64().unwrap().round();
+    report["rows"].as_array().unwrap().iter().map(value).collect()
 }
 
 /// The longest that one write at a time waits while `operation` runs.
@@ -174,6 +178,11 @@ fn sharing(device: &str) {
         let (kept, after) = (shared / alone * 100.0, rates(&daemon, "4k-multi", 300));
         println!(
             "--engine {engine}: the neighbour keeps {kept:.0}%, the disk does {disk:?}, and {after:?} once it has left"
+        );
+        let (shared, latency) = neighbours_rate(&|| measure(&daemon, "trickle", 700, "p50-ns"));
+        println!(
+            "Beside a trickle it keeps {:.0}%, and a read takes {latency:?} ns",
+            shared / alone * 100.0
         );
     }
 }
