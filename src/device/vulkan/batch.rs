@@ -11,8 +11,8 @@ use crate::device::{Job, Op, Place, Result};
 
 /// One work-group's share.
 const RUN: usize = 16 << 10;
-const MAX_RUNS: usize = 2048;
-const MAX_COMMANDS: usize = 256;
+const MAX_RUNS: usize = 4096;
+const MAX_COMMANDS: usize = 512;
 /// From this length on, a copy command is as fast as the shader.
 const LONG_RUN: usize = 256 << 10;
 
@@ -42,16 +42,17 @@ impl Batch {
         self.commands.clear();
     }
 
-    /// False if the job has to wait for the next batch.
+    /// False if the job has to wait for the next batch. A `busy` lane leaves half of it to others.
     ///
     /// # Safety
     /// The job's ranges are in live buffers.
-    pub unsafe fn add(&mut self, job: &Job, shader: bool) -> bool {
-        if self.commands.len() == MAX_COMMANDS || self.runs.len() + LONG_RUN / RUN > MAX_RUNS {
+    pub unsafe fn add(&mut self, job: &Job, shader: bool, busy: bool) -> bool {
+        let [commands, runs] = [MAX_COMMANDS, MAX_RUNS].map(|most| most >> u8::from(busy));
+        if self.commands.len() >= commands || self.runs.len() + LONG_RUN / RUN > runs {
             return false;
         }
         if !shader || job.op == Op::Zero || job.len >= LONG_RUN {
-            // A move reads what a guest may be writing, which one command buffer must not hold.
+            // A move reads what a guest may be writing, and two commands must not race.
             let races = |it: &Job| (it.op, job.op) != (Op::Read, Op::Read) && it.overlaps(job);
             let apart = !self.commands.iter().any(races);
             self.commands.extend(apart.then_some(job));

@@ -32,7 +32,8 @@ impl Lane for VulkanLane {
 
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
         // SAFETY: the caller's promise is the same.
-        let Some((batch, taken)) = (unsafe { self.queue.add(jobs, engine) }) else { return Ok(0) };
+        let added = unsafe { self.queue.add(jobs, engine, !self.groups.is_empty()) };
+        let Some((batch, taken)) = added else { return Ok(0) };
         self.groups.push_back((batch, taken));
         self.queue.advance().map(|()| taken)
     }

@@ -64,15 +64,16 @@ impl Queue {
     }
 
     /// Adds a prefix of `jobs` to the next batch, and returns that batch's number and the prefix's
-    /// length. `None` if there is no room, or another lane is adding.
+    /// length. `None` if there is no room, or another lane is adding. A `busy` lane is one
+    /// that has unfinished jobs.
     ///
     /// # Safety
     /// The jobs' ranges stay alive until that batch has finished or is settled.
-    pub unsafe fn add(&self, jobs: &[Job], engine: Engine) -> Option<(u64, usize)> {
+    pub unsafe fn add(&self, jobs: &[Job], engine: Engine, busy: bool) -> Option<(u64, usize)> {
         let shader = self.context.pipeline.is_some() && engine != Engine::Copy;
         let (batch, number) = &mut *self.gathering.try_lock()?;
         // SAFETY: as the caller promises.
-        let taken = jobs.iter().take_while(|job| unsafe { batch.add(job, shader) }).count();
+        let taken = jobs.iter().take_while(|job| unsafe { batch.add(job, shader, busy) }).count();
         (taken > 0).then_some((*number, taken))
     }
 
