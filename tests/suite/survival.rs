@@ -103,18 +103,21 @@ fn restart_takes_the_installed_binary_and_refuses_one_that_cannot_take_over() {
 }
 
 #[test]
-fn a_crash_is_answered_while_a_new_binary_is_being_checked() {
+fn crashes_and_commands_are_answered_while_a_new_binary_is_checked() {
     let daemon = Launch::new("--size 8M --device sim:0").file("hold", "").start();
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
-    impostor(&daemon.path("slow"), "what?");
+    impostor(&daemon.path("slow"), "vhost-user-vram can take this state");
     let mut replies =
         daemon.send(&json!({"command": "restart", "binary": daemon.path("slow")}).to_string());
     eventually("the check runs", || daemon.path("ran").exists());
     daemon.kill_child();
     model.check_all(&mut front);
+    assert_contains(&daemon.refuses("restart"), "a restart is in progress");
+    daemon.run("move --from sim:0 --to sim:1");
     fs::remove_file(daemon.path("hold")).unwrap();
-    assert_contains(&replies.next().unwrap().to_string(), "it said 'what?'");
+    assert_contains(&replies.next().unwrap().to_string(), "another device came into use");
+    daemon.run("restart");
 }
 
 #[test]

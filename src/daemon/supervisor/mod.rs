@@ -65,6 +65,8 @@ struct Supervisor<'a> {
     /// The binary that last served. Crashes are answered with it, whatever is installed by then.
     binary: Binary,
     child: Option<Child>,
+    /// The devices that a new binary is being asked about, while it is.
+    checking: Option<Vec<String>>,
     restart: Option<Restart>,
     /// Called once, with the first status.
     announce: Option<&'a dyn Fn(Value)>,
@@ -96,6 +98,7 @@ pub fn run(
         binary: Binary::open(&installed)?,
         installed,
         child: None,
+        checking: None,
         restart: None,
         announce: Some(announce),
         history: History::default(),
@@ -156,7 +159,7 @@ impl Supervisor<'_> {
                 Event::Stop => self.kill_if_starting(Duration::ZERO, "stopped while starting"),
                 Event::Request(client, request) => self.request(client, request),
                 Event::Checked(client, binary) => {
-                    if let Err(error) = binary.and_then(|it| self.begin_restart(&client, it)) {
+                    if let Err(error) = self.begin_restart(&client, binary) {
                         control::finish(&client, Err(error));
                     }
                 }
