@@ -217,9 +217,8 @@ pub trait Lane: Send {
     /// the jobs going.
     fn poll(&mut self) -> Result<usize>;
 
-    /// No job is running, and the thread is about to sleep or, unless `more_soon`, to give the
-    /// lane up. It does that within half a second of its last job.
-    fn rest(&mut self, _more_soon: bool) {}
+    /// No job is running, and the thread is about to sleep.
+    fn rest(&mut self) {}
 
     /// After an error: blocks until no job can touch memory any more. The lane is not used again.
     fn settle(&mut self);
@@ -256,6 +255,9 @@ pub trait Device: Send + Sync {
     unsafe fn copy_plainly(&self, _op: Op, _disk: Place, _host: &mut [u8]) -> Result<()> {
         Err(Error::unsupported("this API has no plain copy"))
     }
+
+    /// Called four times a second, even while other calls hang. It must not block.
+    fn tick(&self) {}
 
     /// Destroys the context, so that no job can touch memory any more. False if the API cannot.
     ///

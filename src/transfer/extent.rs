@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use super::data::Data;
+use super::health::patience;
 use super::port::{Port, Step};
 use super::slot::Slot;
 use crate::device::{ALIGNMENT, Export, Job, Memory, Op, Place, Result};
@@ -33,7 +35,8 @@ impl Extent {
             );
         }
         if !slot.traits.scrubbed {
-            Self::zero(slot, &extents)?;
+            // A queue that grows a thin disk gets here, and may itself hold the only lane.
+            Self::zero_within(Duration::ZERO, slot, &extents)?;
         }
         Ok(extents)
     }
@@ -68,7 +71,7 @@ impl Extent {
     fn copy(&self, op: Op, mut offset: usize, buffer: &mut [u8]) -> Result<()> {
         assert!(self.admits(offset, buffer.len()));
         let mut data = Data::from(buffer);
-        Self::with_port(&self.slot, |port| {
+        Self::with_port(&self.slot, patience(), |port| {
             if port.by_cpu(op, self, offset, data.len(), &mut data, false) {
                 return true;
             }
@@ -87,7 +90,15 @@ impl Extent {
 
     /// Fills extents of `slot` with zeros.
     pub fn zero<'a>(slot: &Arc<Slot>, extents: impl IntoIterator<Item = &'a Extent>) -> Result<()> {
-        Self::with_port(slot, |port| {
+        Self::zero_within(patience(), slot, extents)
+    }
+
+    fn zero_within<'a>(
+        wait: Duration,
+        slot: &Arc<Slot>,
+        extents: impl IntoIterator<Item = &'a Extent>,
+    ) -> Result<()> {
+        Self::with_port(slot, wait, |port| {
             extents.into_iter().all(|extent| {
                 assert!(Arc::ptr_eq(&extent.slot, slot));
                 if port.by_cpu(Op::Zero, extent, 0, extent.len, &mut Data::default(), false) {
@@ -112,11 +123,22 @@ impl Extent {
         }
     }
 
-    fn with_port<'m>(slot: &Arc<Slot>, work: impl FnOnce(&mut Port<'m>) -> bool) -> Result<()> {
-        if slot.failure().is_none() {
-            let mut port = Port::open(slot)?;
-            if work(&mut port) & port.drain() {
-                return Ok(());
+    /// On a full card, it waits up to `wait` for a queue to give its lane up.
+    fn with_port<'m>(
+        slot: &Arc<Slot>,
+        wait: Duration,
+        work: impl FnOnce(&mut Port<'m>) -> bool,
+    ) -> Result<()> {
+        let began = Instant::now();
+        while slot.failure().is_none() {
+            match Port::open(slot) {
+                Ok(mut port) => {
+                    return (work(&mut port) & port.drain())
+                        .then_some(())
+                        .ok_or_else(|| slot.last_error());
+                }
+                Err(error) if began.elapsed() >= wait => return Err(error),
+                Err(_) => std::thread::sleep(Duration::from_millis(1)),
             }
         }
         Err(slot.last_error())

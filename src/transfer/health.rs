@@ -84,6 +84,7 @@ pub fn watch(slot: &Weak<Slot>) {
     loop {
         std::thread::sleep(tick);
         let Some(slot) = slot.upgrade() else { return };
+        slot.device.tick();
         if slot.pulses().iter().filter(|pulse| pulse.hung_after_tick()).count() > 0 {
             return halt(&slot, tick);
         }

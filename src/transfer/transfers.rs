@@ -120,7 +120,7 @@ impl<'m> Transfers<'m> {
         (now >= self.open_after).then_some(())?;
         let port = Port::open(slot).inspect_err(|error| {
             warn_throttled!("cannot open a command queue on {}: {error}", slot.spec);
-            slot.lane_wanted.store(true, Relaxed);
+
             self.open_after = now + RETRY_OPEN_NS;
         });
         self.ports.push(port.ok()?);
@@ -160,7 +160,7 @@ impl<'m> Transfers<'m> {
         }
         self.pending_epoch = None;
         reader.while_asleep(|| {
-            self.ports.iter_mut().for_each(|port| port.rest(true));
+            self.ports.iter_mut().for_each(Port::rest);
             sleep()
         })
     }

@@ -75,6 +75,7 @@ on_gpu! {
     cuda_survives_a_poisoned_context: poisoned_context();
     cuda_destroys_a_hung_context: hung_context();
     cuda_trickle_beside_other_work: trickle();
+    cuda_works_with_blocking_launches: blocking_launches();
     cuda_soak_with_four_queues: soak();
     cuda_soak_with_sixty_four_queues: sixty_four_queues();
     opencl_is_carried_through_a_restart: carried_through_a_restart();
@@ -135,6 +136,18 @@ fn trickle() {
         drip("other.sock", 2);
     });
     assert_eq!(daemon.status()["restarts"], 2);
+}
+
+fn blocking_launches() {
+    let daemon =
+        Launch::new("--size 8M --device cuda:0").variable("CUDA_LAUNCH_BLOCKING", "1").start();
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    for _ in 0..100 {
+        front.assert_holds(0, &model.bytes[..4096]);
+        pause(5);
+    }
+    assert_eq!(daemon.status()["restarts"], 0);
 }
 
 fn soak() {

@@ -65,6 +65,17 @@ fn no_request_waits_for_a_released_device_to_close() {
     daemon.fault("sim:0", "");
 }
 
+#[test]
+fn a_card_too_full_for_another_command_queue_can_be_saved_and_left() {
+    let daemon = Daemon::start("--size 16M --device sim:0");
+    daemon.fault("sim:0", "no-lane");
+    let mut front = Front::connect(&daemon.socket());
+    let mut model = Model::filled(&mut front, 1);
+    during(|| daemon.run("save disk.img"), || model.round(&mut front));
+    during(|| daemon.run("park"), || model.round(&mut front));
+    model.check_all(&mut front);
+}
+
 const MOVE: &str = r#"{"command": "move", "from": "sim:0", "to": "sim:1"}"#;
 
 #[test]

@@ -215,13 +215,9 @@ impl Lane for CudaLane {
         Ok(finished)
     }
 
-    fn rest(&mut self, more_soon: bool) {
-        let Some(standby) = &self.context.standby else { return };
-        let trickling = std::mem::take(&mut self.trickling);
-        if !more_soon {
-            standby.open_gate();
-        } else if trickling && !self.context.sharing.giving_way(now_ns()) {
-            standby.prepare(&self.context);
+    fn rest(&mut self) {
+        if std::mem::take(&mut self.trickling) && !self.context.sharing.giving_way(now_ns()) {
+            self.context.standby.iter().for_each(|standby| standby.prepare(&self.context));
         }
     }
 

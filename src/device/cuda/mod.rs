@@ -124,6 +124,10 @@ impl Device for Cuda {
         }
     }
 
+    fn tick(&self) {
+        self.0.standby.iter().for_each(standby::Standby::tick);
+    }
+
     unsafe fn halt(&self) -> bool {
         self.0.destroy()
     }

@@ -5,11 +5,12 @@
 //! word. Until then no kernel runs, and other programs have the GPU.
 //!
 //! Other work of the context may have to wait for that launch. So whoever calls the driver or
-//! waits for the GPU opens the gate, and the kernel then finds nothing and leaves.
+//! waits for the GPU opens the gate, and the kernel then finds nothing and leaves. The watchdog
+//! opens it too, so that nothing can wait there for more than half a second.
 
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32};
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
@@ -24,6 +25,7 @@ use crate::sys::now_ns;
 pub const WAIT_SYMBOL: &str = "cuStreamWaitValue32_v2";
 const CLOSED: u32 = 0;
 const OPEN: u32 = 1;
+const TICKS_CLOSED: u8 = 2;
 /// The most that one visit takes on.
 const MAX_PAGES: usize = 64;
 /// A visit that takes this long has waited for another program, as the copy engine would not.
@@ -44,6 +46,8 @@ pub struct Memory {
 pub struct Standby {
     gate: *const AtomicU32,
     gate_address: sys::CUdeviceptr,
+    /// The watchdog's ticks since the gate was last closed.
+    ticks: AtomicU8,
     /// Empty during a visit, and for good after an error.
     idle: Mutex<Option<State>>,
 }
@@ -71,7 +75,7 @@ impl Standby {
         gate.store(OPEN, SeqCst);
         let state = State { channel: ManuallyDrop::new(channel), hold: 0, not_before: 0 };
         let gate_address = address + std::mem::offset_of!(Memory, gate) as u64;
-        Ok(Self { gate, gate_address, idle: Mutex::new(Some(state)) })
+        Ok(Self { gate, gate_address, ticks: 0.into(), idle: Mutex::new(Some(state)) })
     }
 
     fn gate(&self) -> &AtomicU32 {
@@ -91,6 +95,12 @@ impl Standby {
         }
     }
 
+    pub fn tick(&self) {
+        if self.is_waiting() && self.ticks.fetch_add(1, SeqCst) >= TICKS_CLOSED - 1 {
+            self.open_gate();
+        }
+    }
+
     /// Queues a launch behind the gate, unless one is there or none is welcome.
     pub fn prepare(&self, context: &Context) {
         let Some(mut idle) = self.idle.try_lock().filter(|_| !self.is_waiting()) else { return };
@@ -103,13 +113,16 @@ impl Standby {
             }
         }
         let Some(_alone) = context.enter_alone() else { return };
+        self.ticks.store(0, SeqCst);
         self.gate().store(CLOSED, SeqCst);
         let (stream, at_least) = (state.channel.stream().0, 0);
         // SAFETY: the stream is alive, and the gate is pinned.
         let waits =
             unsafe { cu!(cuStreamWaitValue32_v2(stream, self.gate_address, OPEN, at_least)) };
-        if waits.and_then(|()| state.channel.launch(context, Manner::default())).is_err() {
-            // If the context is dead, the next job finds out.
+        let launched = waits.and_then(|()| state.channel.launch(context, Manner::default()));
+        // Under CUDA_LAUNCH_BLOCKING or a profiler, the launch itself waits at the gate. If the
+        // context is dead, the next job finds out.
+        if launched.is_err() || self.ticks.load(SeqCst) >= TICKS_CLOSED {
             self.open_gate();
             *idle = None;
         }

@@ -38,8 +38,8 @@ impl Lane for Saboteur {
         if self.faults.has("stall") { Ok(0) } else { self.lane.poll() }
     }
 
-    fn rest(&mut self, more_soon: bool) {
-        self.lane.rest(more_soon);
+    fn rest(&mut self) {
+        self.lane.rest();
     }
 
     fn settle(&mut self) {

@@ -72,8 +72,10 @@ pub struct Port<'m> {
 }
 
 impl<'m> Port<'m> {
+    /// If that fails, it asks the queues that have a lane to take turns.
     pub fn open(slot: &Arc<Slot>) -> Result<Self> {
-        let Berth { lane, pulse } = slot.berth()?;
+        let Berth { lane, pulse } =
+            slot.berth().inspect_err(|_| slot.lane_wanted.store(true, Relaxed))?;
         let none = Staging { cpu: 0, place: Place::default(), len: 0 };
         Ok(Self {
             slot: slot.clone(),
@@ -244,10 +246,10 @@ impl<'m> Port<'m> {
     }
 
     /// Tells the lane of a pause. No job may be running.
-    pub fn rest(&mut self, more_soon: bool) {
+    pub fn rest(&mut self) {
         self.pulse.waiting.store(true, Relaxed);
         self.call(|lane, _| {
-            lane.rest(more_soon);
+            lane.rest();
             Ok(0)
         });
         self.pulse.waiting.store(false, Relaxed);
@@ -270,7 +272,7 @@ impl<'m> Port<'m> {
 impl Drop for Port<'_> {
     fn drop(&mut self) {
         self.drain();
-        self.rest(false);
+
         let berth = Berth { lane: self.lane.take(), pulse: self.pulse.clone() };
         if self.broken {
             // Freeing it would call a driver that has just failed.
