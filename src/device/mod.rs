@@ -33,7 +33,7 @@ pub const MAX_JOBS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Engine {
-    /// A GPU kernel under load; the copy engine for a trickle or beside other CUDA work
+    /// A GPU kernel that stays only under load; the copy engine beside other CUDA work
     #[default]
     Auto,
     /// A GPU kernel whatever else the GPU does

@@ -5,7 +5,9 @@ use std::arch::x86_64::{
     __m128i, _MM_HINT_T0, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
 };
 
-pub const LINE: usize = 64;
+const LINE: usize = 64;
+/// So few copies are being waited for, and their data is better left in the cache.
+const FEW: usize = 4;
 
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline]
@@ -26,16 +28,22 @@ pub struct Move {
     pub len: usize,
 }
 
-/// Does short copies in order. Each fetches the next one's source meanwhile, and none reads its
-/// destination into the cache first.
+/// Does copies in order. If they are many, each fetches the next one's source meanwhile, and none
+/// reads its destination into the cache first.
 ///
 /// # Safety
 /// Each copy's two ranges are valid, and do not overlap.
-pub unsafe fn stream(moves: impl Iterator<Item = Move>) {
-    let mut moves = moves.peekable();
-    while let Some(it) = moves.next() {
+#[inline]
+pub unsafe fn copy_all(moves: &[Move]) {
+    if moves.len() <= FEW {
         // SAFETY: as the caller promises.
-        unsafe { stream_one(it, moves.peek().unwrap_or(&it).from) };
+        return moves
+            .iter()
+            .for_each(|it| unsafe { it.to.copy_from_nonoverlapping(it.from, it.len) });
+    }
+    for (index, it) in moves.iter().enumerate() {
+        // SAFETY: as the caller promises.
+        unsafe { stream(*it, moves.get(index + 1).unwrap_or(it).from) };
     }
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a fence has no preconditions. Streamed stores need it before anything may see them.
@@ -44,7 +52,7 @@ pub unsafe fn stream(moves: impl Iterator<Item = Move>) {
     }
 }
 
-unsafe fn stream_one(Move { from, to, len }: Move, next: *const u8) {
+unsafe fn stream(Move { from, to, len }: Move, next: *const u8) {
     #[cfg(target_arch = "x86_64")]
     if (to as usize | len).is_multiple_of(LINE) {
         for line in (0..len).step_by(LINE) {
@@ -59,7 +67,7 @@ unsafe fn stream_one(Move { from, to, len }: Move, next: *const u8) {
         return;
     }
     prefetch(next);
-    // SAFETY: as `stream`'s caller promises.
+    // SAFETY: as `copy_all`'s caller promises.
     unsafe { to.copy_from_nonoverlapping(from, len) }
 }
 
@@ -68,15 +76,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn streaming_copies_exactly_its_range_at_any_alignment() {
+    fn a_copy_fills_exactly_its_range_at_any_alignment() {
         let mut rng = fastrand::Rng::with_seed(1);
         let source: Vec<_> = (0..1024).map(|_| rng.u8(1..)).collect();
-        for (start, len) in (0..2 * LINE).flat_map(|at| [0, 16, 64, 512].map(|len| (at, len))) {
+        let shapes = [(0, 9), (16, 9), (64, 9), (512, 9), (512, 1)];
+        for (start, (len, times)) in (0..2 * LINE).flat_map(|at| shapes.map(|it| (at, it))) {
             let (mut found, mut wanted, from) = ([0; 1024], [0; 1024], rng.usize(..512));
             wanted[start..][..len].copy_from_slice(&source[from..][..len]);
             let it = Move { from: source[from..].as_ptr(), to: found[start..].as_mut_ptr(), len };
             // SAFETY: both ranges lie in their arrays.
-            unsafe { stream([it].into_iter()) };
+            unsafe { copy_all(&vec![it; times]) };
             assert_eq!(found, wanted);
         }
     }

@@ -82,7 +82,7 @@ impl Device for Cuda {
             _ if self.0.sharing.giving_way(crate::sys::now_ns()) => {
                 "copy engine (giving way to another program on the GPU)".into()
             }
-            _ => "resident kernel under load, else copy engine (no other GPU work seen)".into(),
+            _ => "resident kernel under load, else single launches (no other GPU work seen)".into(),
         }
     }
 

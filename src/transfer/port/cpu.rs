@@ -77,17 +77,12 @@ impl<'m> Port<'m> {
         Some(self.push(Job { op, disk, host, len }, request, false, 0))
     }
 
-    /// Does the jobs of a port that has no lane, and returns their number.
-    pub(super) fn copy_queued(&mut self) -> usize {
-        let (count, moves) = (
-            self.queued.len(),
-            self.queued.drain(..).map(|job| {
-                let (from, to) = job.ends();
-                Move { from: from.address as _, to: to.address as _, len: job.len }
-            }),
-        );
-        // SAFETY: all are from `by_cpu_later`, whose caller vouches for them.
-        unsafe { cache::stream(moves) };
-        count
+    /// Turns the jobs of a port that has no lane into moves, and returns their number.
+    pub(super) fn take_queued(&mut self) -> usize {
+        self.moves.extend(self.queued.drain(..).map(|job| {
+            let (from, to) = job.ends();
+            Move { from: from.address as _, to: to.address as _, len: job.len }
+        }));
+        self.moves.len()
     }
 }

@@ -14,6 +14,7 @@ use crate::device::{
     ALIGNMENT, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, Staging, copy_by_cpu,
 };
 
+use crate::sys::cache::{self, Move};
 use crate::sys::now_ns;
 
 /// Keeps the time to drain a lane far below the watchdog's.
@@ -59,6 +60,8 @@ pub struct Port<'m> {
     queued: Vec<Job>,
     tickets: VecDeque<Ticket>,
     outs: VecDeque<Segment<'m>>,
+    /// The CPU's copies during one `reap`.
+    moves: Vec<Move>,
     bytes: usize,
     /// Jobs to go before the next that is timed.
     untimed: u32,
@@ -87,6 +90,7 @@ impl<'m> Port<'m> {
             queued: Vec::new(),
             tickets: VecDeque::new(),
             outs: VecDeque::new(),
+            moves: Vec::new(),
             bytes: 0,
             untimed: 0,
             broken: false,
@@ -207,14 +211,15 @@ impl<'m> Port<'m> {
         }
     }
 
-    /// Reports each job that has ended, with its request and whether it succeeded.
+    /// Reports each job that has ended, with its request and whether it succeeded. Its data is in
+    /// place once this returns.
     #[inline]
     pub fn reap(&mut self, mut ended: impl FnMut(u32, bool)) -> bool {
         if self.tickets.is_empty() {
             return false;
         }
         let mut count =
-            if self.lane.is_some() { self.call(|lane, _| lane.poll()) } else { self.copy_queued() };
+            if self.lane.is_some() { self.call(|lane, _| lane.poll()) } else { self.take_queued() };
         if self.broken {
             count = self.tickets.len();
             self.queued.clear();
@@ -224,10 +229,10 @@ impl<'m> Port<'m> {
         }
         for ticket in self.tickets.drain(..count) {
             if ticket.staged {
-                let mut from = (self.staging.cpu + self.staging_tail % self.staging.len) as *mut u8;
+                let mut from =
+                    (self.staging.cpu + self.staging_tail % self.staging.len) as *const u8;
                 for out in self.outs.drain(..ticket.outs as usize).filter(|_| !self.broken) {
-                    // SAFETY: the job has filled this part of the staging buffer for these parts.
-                    unsafe { copy_by_cpu(Op::Read, from, out.as_ptr(), out.len()) };
+                    self.moves.push(Move { from, to: out.as_ptr(), len: out.len() });
                     from = from.wrapping_add(out.len());
                 }
                 self.staging_tail += ticket.len as usize;
@@ -236,6 +241,10 @@ impl<'m> Port<'m> {
             Self::stop(&self.pulse, ticket.began);
             ended(ticket.request, !self.broken);
         }
+        // SAFETY: each is from `by_cpu_later`, whose caller vouches for it, or from a part of the
+        // staging buffer that a job has filled for that segment and no new job has taken.
+        unsafe { cache::copy_all(&self.moves) };
+        self.moves.clear();
         self.old_jobs = self.old_jobs.saturating_sub(count);
         self.pulse.jobs.add(count as u64);
         if self.tickets.is_empty() {
