@@ -114,16 +114,21 @@ impl Client {
         Ok(Self { drivers, _connection: connection, work })
     }
 
-    /// Gets the first connection's delay and the pinning out of the way.
+    /// Gets the first connection's delay, page faults and pinning out of the way.
     pub fn warm_up(&mut self, op: Op) -> Result<()> {
+        let work = Work { pause: Duration::ZERO, ..self.work };
         [Duration::ZERO, Duration::from_millis(150)]
             .into_iter()
-            .try_for_each(|time| self.run(op, time).map(drop))
+            .try_for_each(|time| self.run_as(work, op, time).map(drop))
     }
 
     /// Random requests for `duration`.
     pub fn run(&mut self, op: Op, duration: Duration) -> Result<Sample> {
-        let (work, bytes) = (self.work, self.work.shape.bytes() as u64);
+        self.run_as(self.work, op, duration)
+    }
+
+    fn run_as(&mut self, work: Work, op: Op, duration: Duration) -> Result<Sample> {
+        let bytes = work.shape.bytes() as u64;
         let drive = move |driver: &mut Driver| {
             let (mut end, slots) = (None, driver.capacity / bytes);
             driver.pump(op, work, |rng, now| {

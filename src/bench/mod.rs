@@ -62,7 +62,7 @@ pub struct Report {
     pub rows: Vec<Measure>,
 }
 
-/// The median of three runs, by rate.
+/// The median rate of three runs, and the latencies of all.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Measure {
@@ -82,6 +82,7 @@ struct Sample {
     requests: u64,
     per_second: f64,
     latencies_ns: Vec<u64>,
+    daemon_cpu_ns: Option<u64>,
 }
 
 impl Measure {
@@ -90,25 +91,29 @@ impl Measure {
         op: Op,
         bytes: usize,
         mut run: impl FnMut() -> Result<Sample>,
-    ) -> Result<(Self, u64)> {
-        let mut samples = (0..RUNS).map(|_| run()).collect::<Result<Vec<_>>>()?;
-        let requests = samples.iter().map(|sample| sample.requests).sum();
+    ) -> Result<Self> {
+        Ok(Self::of(name, op, bytes, (0..RUNS).map(|_| run()).collect::<Result<_>>()?))
+    }
+
+    fn of(name: &str, op: Op, bytes: usize, mut samples: Vec<Sample>) -> Self {
+        let requests: u64 = samples.iter().map(|sample| sample.requests).sum();
+        let cpu_ns: Option<u64> = samples.iter().map(|sample| sample.daemon_cpu_ns).sum();
         samples.sort_by(|a, b| a.per_second.total_cmp(&b.per_second));
-        let Sample { per_second, latencies_ns, .. } = &mut samples[RUNS / 2];
+        let per_second = samples[RUNS / 2].per_second;
+        let mut latencies_ns: Vec<_> = samples.into_iter().flat_map(|it| it.latencies_ns).collect();
         latencies_ns.sort_unstable();
         let percentile = |percent: usize| {
             latencies_ns.get(latencies_ns.len() * percent / 100).copied().unwrap_or(0)
         };
-        let measure = Self {
+        Self {
             name: name.into(),
             op: if op == Op::Read { "read" } else { "write" },
-            requests_per_second: *per_second,
-            bytes_per_second: *per_second * bytes as f64,
+            requests_per_second: per_second,
+            bytes_per_second: per_second * bytes as f64,
             p50_ns: percentile(50),
             p99_ns: percentile(99),
-            daemon_cpu_ns: None,
-        };
-        Ok((measure, requests))
+            daemon_cpu_ns: cpu_ns.map(|ns| ns as f64 / requests as f64),
+        }
     }
 }
 
@@ -163,23 +168,25 @@ impl Options {
     }
 }
 
-fn measure(subject: &Subject, name: &str, work: Work, options: &Options) -> Result<Vec<Measure>> {
-    let mut client = Client::connect(&subject.socket, work, subject.writable)?;
-    let ops = [Op::Read, Op::Write]
-        .into_iter()
-        .filter(|&op| op == Op::Read || (subject.writable && work.pause.is_zero()));
-    ops.map(|op| {
-        client.warm_up(op)?;
-        let before = subject.cpu_ns();
-        let (mut row, requests) =
-            Measure::median(name, op, work.shape.bytes(), || client.run(op, options.duration()))?;
-        row.daemon_cpu_ns = subject
-            .cpu_ns()
-            .zip(before)
-            .map(|(after, before)| after.saturating_sub(before) as f64 / requests as f64);
-        Ok(row)
-    })
-    .collect()
+/// A row for each named subject. They take turns run by run, so that the host treats all alike.
+fn measure(subjects: &[(&str, &Subject)], work: Work, options: &Options) -> Result<Vec<Measure>> {
+    let connect = |(_, it): &(_, &Subject)| Client::connect(&it.socket, work, it.writable);
+    let mut clients = subjects.iter().map(connect).collect::<Result<Vec<_>>>()?;
+    let writes = work.pause.is_zero() && subjects.iter().all(|(_, subject)| subject.writable);
+    let mut rows = Vec::new();
+    for op in [Op::Read].into_iter().chain(writes.then_some(Op::Write)) {
+        clients.iter_mut().try_for_each(|client| client.warm_up(op))?;
+        let mut samples: Vec<Vec<Sample>> = subjects.iter().map(|_| Vec::new()).collect();
+        for turn in (0..subjects.len()).cycle().take(RUNS * subjects.len()) {
+            let subject = subjects[turn].1;
+            let (before, sample) = (subject.cpu_ns(), clients[turn].run(op, options.duration())?);
+            let used = subject.cpu_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
+            samples[turn].push(Sample { daemon_cpu_ns: used, ..sample });
+        }
+        let row = |(&(name, _), samples)| Measure::of(name, op, work.shape.bytes(), samples);
+        rows.extend(subjects.iter().zip(samples).map(row));
+    }
+    Ok(rows)
 }
 
 pub fn run(options: &Options) -> Result<Report> {
@@ -208,7 +215,6 @@ pub fn run(options: &Options) -> Result<Report> {
     };
     let size = client::prepare(&subject.socket, subject.writable)?;
     for (name, work) in rows.iter().filter(|(name, _)| options.wants(name)) {
-        measures.extend(measure(&subject, name, *work, options)?);
         if name == "trickle" && options.socket_path.is_none() {
             let ram = Subject::start(
                 options,
@@ -217,7 +223,9 @@ pub fn run(options: &Options) -> Result<Report> {
                 Some(Size(256 << 20)),
             )?;
             client::prepare(&ram.socket, true)?;
-            measures.extend(measure(&ram, "trickle-ram", *work, options)?);
+            measures.extend(measure(&[(name, &subject), ("trickle-ram", &ram)], *work, options)?);
+        } else {
+            measures.extend(measure(&[(name, &subject)], *work, options)?);
         }
     }
     Ok(Report {

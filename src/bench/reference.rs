@@ -65,7 +65,7 @@ fn baseline(device: &dyn Device, duration: Duration) -> Result<Vec<Measure>> {
             // SAFETY: the page lies in the allocation.
             Ok(unsafe { device.copy_plainly(op, disk, host) }?)
         };
-        anyhow::Ok(Measure::median("baseline", op, PAGE, || repeat(duration, &mut copy))?.0)
+        Measure::median("baseline", op, PAGE, || repeat(duration, &mut copy))
     };
     Ok(vec![row(Op::Read)?, row(Op::Write)?])
 }
@@ -90,7 +90,7 @@ fn link(device: &dyn Device, duration: Duration) -> Result<Vec<Measure>> {
             }
             Ok(outcome.inspect_err(|_| lane.settle()).map(drop)?)
         };
-        anyhow::Ok(Measure::median("link", op, LEN, || repeat(duration, &mut copy))?.0)
+        Measure::median("link", op, LEN, || repeat(duration, &mut copy))
     };
     // Writing first fills the device's memory.
     let write = row(Op::Write)?;

@@ -55,6 +55,12 @@ impl<'m> Queue<'m> {
         self.ranges.is_empty() && self.requests.len() < MAX_IN_FLIGHT
     }
 
+    /// The unfinished jobs of the newest request.
+    #[inline]
+    pub fn newest_jobs(&self) -> u32 {
+        self.requests.back().map_or(0, |request| request.jobs)
+    }
+
     /// Starts the request in `chain`, or refuses it if the chain has a `defect`.
     #[inline]
     pub fn take(&mut self, head: u16, status: VolatileSlice<'m>, defect: Option<Defect>, now: u64) {

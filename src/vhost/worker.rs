@@ -19,6 +19,8 @@ use crate::volume::Io;
 
 /// Requests taken between two looks at the devices.
 const BATCH: usize = 32;
+/// Fewer are taken once they make this many jobs, so that no device idles while more are parsed.
+const BATCH_JOBS: u32 = 64;
 /// How long an empty ring is polled, if the last silence was short.
 const POLL_NS: u64 = 100_000;
 const SHORT_SILENCE_NS: u64 = 400_000;
@@ -178,7 +180,11 @@ impl<'m> Worker<'m> {
             (0..count).for_each(|ahead| table.prefetch_head(self.ring.head(ahead)));
             (0..count).for_each(|ahead| table.prefetch_rest(memory, self.ring.head(ahead)));
         }
-        (0..count).take_while(|_| self.take_one(now)).count() > 0
+        let (mut taken, mut jobs) = (0, 0);
+        while taken < count && jobs < BATCH_JOBS && self.take_one(now) {
+            (taken, jobs) = (taken + 1, jobs + self.queue.newest_jobs());
+        }
+        taken > 0
     }
 
     #[inline]
