@@ -7,13 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::data::{Data, Segment};
-
 use super::health::{Fault, Pulse};
 use super::slot::{Berth, Health, Slot};
 use crate::device::{
     ALIGNMENT, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, Staging, copy_by_cpu,
 };
-
 use crate::sys::cache::{self, Move};
 use crate::sys::now_ns;
 
@@ -281,7 +279,6 @@ impl<'m> Port<'m> {
 impl Drop for Port<'_> {
     fn drop(&mut self) {
         self.drain();
-
         let berth = Berth { lane: self.lane.take(), pulse: self.pulse.clone() };
         if self.broken {
             // Freeing it would call a driver that has just failed.
