@@ -127,7 +127,6 @@ pub struct DeviceStatus {
 impl Io {
     fn of(queues: &[QueueStats]) -> Self {
         let sum = |count: fn(&QueueStats) -> u64| queues.iter().map(count).sum();
-
         Self {
             reads: sum(|it| it.reads.requests.get()),
             read_bytes: sum(|it| it.reads.bytes.get()),

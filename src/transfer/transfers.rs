@@ -83,11 +83,10 @@ impl<'m> Transfers<'m> {
         }
         let (port, disk) = (&mut self.ports[index], extent.place.at(offset));
         port.used = true;
-        // SAFETY: the range was checked, and the extent lives as for any other job below.
-        let later = |port: &mut Port<'m>| unsafe {
-            port.by_cpu_later(op, (extent, offset), len, data, request)
-        };
-        if let Some(step) = (!self.sparse).then_some(&mut *port).and_then(later) {
+        if !self.sparse
+            // SAFETY: the range was checked, and the extent lives as for any other job below.
+            && let Some(step) = unsafe { port.by_cpu_later(op, (extent, offset), len, data, request) }
+        {
             return step;
         }
         if port.by_cpu(op, extent, offset, len, data, self.sparse) {
@@ -120,7 +119,6 @@ impl<'m> Transfers<'m> {
         (now >= self.open_after).then_some(())?;
         let port = Port::open(slot).inspect_err(|error| {
             warn_throttled!("cannot open a command queue on {}: {error}", slot.spec);
-
             self.open_after = now + RETRY_OPEN_NS;
         });
         self.ports.push(port.ok()?);

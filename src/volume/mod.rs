@@ -82,6 +82,10 @@ struct PieceRecord {
     detail: u64,
 }
 
+fn piece_key(index: usize) -> String {
+    format!("piece/{index}")
+}
+
 #[derive(Serialize, Deserialize)]
 struct VolumeRecord {
     columns: Vec<u64>,
@@ -191,11 +195,7 @@ impl Volume {
             }
             let detail = export.as_ref().map_or(0, |export| export.detail);
             let record = PieceRecord { placement: placement.clone(), detail };
-            self.ledger.put(
-                &format!("piece/{index}"),
-                &record,
-                export.as_ref().map(|it| it.fd.as_fd()),
-            )
+            self.ledger.put(&piece_key(index), &record, export.as_ref().map(|it| it.fd.as_fd()))
         };
         record().inspect_err(|_| extent.scrub())?;
         Ok(Arc::new(Backing { placement, extent: Some(extent), recoverable: false }))

@@ -50,11 +50,12 @@ impl Volume {
     /// Applies `rule` to every piece that is not lost, and returns the bytes moved.
     pub fn relocate(&self, rule: Rule<'_>, report: Report<'_>) -> Result<u64> {
         let _alone = self.maintenance.lock();
+        let _destinations = Self::check_relocation([self], rule)?;
         let mut opened = HashMap::new();
-        self.plan(rule, &mut opened)?;
         self.retarget(rule, &mut opened)?;
-        // A thin disk may have grown until its targets changed, so the first plan was only a check.
+        // A thin disk may have grown until its targets changed.
         let mut moves = self.plan(rule, &mut opened)?;
+        check_room(&self.needs(&moves))?;
         for slot in opened.values().filter(|slot| slot.traits.bulk) {
             let mut here: Vec<_> =
                 moves.iter_mut().filter(|it| Arc::ptr_eq(&it.slot, slot)).collect();
@@ -98,7 +99,6 @@ impl Volume {
                 });
             }
         }
-        check_room(&self.needs(&moves))?;
         Ok(moves)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::{Backing, PieceRecord, Volume};
+use super::{Backing, PieceRecord, Volume, piece_key};
 use crate::device::{Export, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::size::Size;
@@ -19,7 +19,7 @@ impl Volume {
         let mut devices: HashMap<Spec, Result<Arc<Slot>, String>> = HashMap::new();
         let mut losses: HashMap<String, u64> = HashMap::new();
         for (index, piece) in volume.pieces.iter().enumerate() {
-            let Some((record, fd)) = records.take::<PieceRecord>(&format!("piece/{index}"))? else {
+            let Some((record, fd)) = records.take::<PieceRecord>(&piece_key(index))? else {
                 anyhow::ensure!(volume.thin, "the record of piece {index} is missing");
                 continue;
             };
@@ -44,7 +44,7 @@ impl Volume {
         // A kill can leave a token on a device that holds nothing else.
         for name in records.take_folder("seal").names() {
             if !devices.keys().any(|device| device.to_string() == name) {
-                volume.ledger.delete(&format!("seal/{name}"))?;
+                volume.ledger.delete(&super::seal::key(&name))?;
             }
         }
         for (why, bytes) in losses {

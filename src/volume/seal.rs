@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Backing, Frozen, PieceRecord, Volume};
+use super::{Backing, Frozen, PieceRecord, Volume, piece_key};
 use crate::device::{Export, Spec};
 use crate::ledger::Records;
 use crate::transfer::{Extent, Slot};
@@ -22,7 +22,7 @@ struct SealRecord {
     detail: u64,
 }
 
-fn key(device: &Spec) -> String {
+pub(super) fn key(device: &impl std::fmt::Display) -> String {
     format!("seal/{device}")
 }
 
@@ -59,7 +59,7 @@ impl Volume {
         for (index, piece) in self.pieces.iter().enumerate() {
             let Some(lost) = piece.backing.snapshot().filter(|it| it.recoverable) else { continue };
             let record = PieceRecord { placement: lost.placement.clone(), detail: 0 };
-            self.ledger.put(&format!("piece/{index}"), &record, None)?;
+            self.ledger.put(&piece_key(index), &record, None)?;
             let backing = Backing { placement: record.placement, extent: None, recoverable: false };
             self.switch(Frozen::new(piece), Some(Arc::new(backing)));
         }

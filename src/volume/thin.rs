@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
-use super::{Frozen, Target, Volume};
+use super::{Frozen, Target, Volume, piece_key};
 use crate::transfer::Extent;
 
 pub(super) fn is_zero(bytes: &[u8]) -> bool {
@@ -51,7 +51,7 @@ impl Volume {
     }
 
     pub(super) fn free(&self, index: usize, piece: Frozen<'_>) -> Result<()> {
-        self.ledger.delete(&format!("piece/{index}"))?;
+        self.ledger.delete(&piece_key(index))?;
         self.switch(piece, None);
         Ok(())
     }
