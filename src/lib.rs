@@ -14,8 +14,13 @@
 //! A [`Disk`] lives in the calling process and ends with it. Surviving crashes, the control socket
 //! and confinement belong to the `vhost-user-vram` command. Messages go to the `log` crate.
 
+// Without the command, what only the daemon uses is left for the linker to drop.
+#![cfg_attr(not(feature = "command"), allow(dead_code, unused_imports))]
+
+#[cfg(feature = "command")]
 mod bench;
 mod blk;
+#[cfg(feature = "command")]
 mod cli;
 mod config;
 mod daemon;
@@ -31,6 +36,7 @@ mod vhost;
 mod volume;
 
 /// The `main` of the `vhost-user-vram` command. No part of the library's interface.
+#[cfg(feature = "command")]
 #[doc(hidden)]
 pub use cli::run_command_line;
 pub use library::{Builder, Disk, Error};

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::{Measure, Options, Sample};
-use crate::device::{Api, Device, Engine, Info, Job, Op, Spec, catalog};
+use crate::device::{Api, Device, Engine, HostRange, Info, Job, Op, Spec, catalog};
 use crate::sys::mapping::Mapping;
 
 pub const ROWS: [&str; 2] = ["baseline", "link"];
@@ -77,8 +77,9 @@ fn link(device: &dyn Device, duration: Duration) -> Result<Vec<Measure>> {
     }
     let (memory, host) = (device.allocate(&[LEN])?, Mapping::anonymous(LEN)?);
     host.bytes().copy_from(&random_bytes());
+    let range = HostRange { address: host.as_ptr(), len: LEN, file: None };
     // SAFETY: the pin is dropped before the mapping.
-    let Ok(pin) = (unsafe { device.pin(host.as_ptr(), LEN) }) else { return Ok(Vec::new()) };
+    let Ok(pin) = (unsafe { device.pin(range) }) else { return Ok(Vec::new()) };
     let mut lane = device.open_lane()?;
     let mut row = |op| {
         let job = Job { op, disk: memory[0].place(), host: pin.place(), len: LEN };

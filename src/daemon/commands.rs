@@ -13,14 +13,14 @@ use super::served::Served;
 use super::server::{Server, UNPARK};
 use crate::blk::Limits;
 use crate::device::{Spec, catalog};
-use crate::transfer::Slot;
+use crate::transfer::OpenDevice;
 use crate::volume::{Placement, Report, Rule, Volume};
 
 /// Queues and pins let go of a device without data well within this time.
 const RELEASE: Duration = Duration::from_secs(5);
 
 /// Whether the `--from` of a move means this device.
-fn means(from: &Spec, slot: &Slot) -> bool {
+fn means(from: &Spec, slot: &OpenDevice) -> bool {
     match from {
         Spec::Auto => slot.spec != Spec::RAM,
         Spec::Index(..) => slot.spec == *from,
@@ -30,12 +30,12 @@ fn means(from: &Spec, slot: &Slot) -> bool {
     }
 }
 
-fn park(placement: &Placement, _: &Slot) -> Option<Placement> {
+fn park(placement: &Placement, _: &OpenDevice) -> Option<Placement> {
     let parked_from = Some(placement.device.clone());
     (placement.device != Spec::RAM).then_some(Placement { device: Spec::RAM, parked_from })
 }
 
-fn unpark(placement: &Placement, _: &Slot) -> Option<Placement> {
+fn unpark(placement: &Placement, _: &OpenDevice) -> Option<Placement> {
     placement.parked_from.clone().map(Placement::from)
 }
 
@@ -132,13 +132,13 @@ impl Server {
         let (disks, to) = (self.some(disk)?, catalog::resolve_one(to)?.spec());
         let usages = || disks.iter().flat_map(|disk| disk.backend.disk.volume.usage());
         let sources: Vec<_> = usages()
-            .filter(|it| it.slot.as_ref().is_some_and(|slot| means(from, slot)))
+            .filter(|it| it.open.as_ref().is_some_and(|slot| means(from, slot)))
             .map(|it| it.device)
             .collect();
         let held = || usages().map(|usage| usage.device.to_string()).collect::<Vec<_>>().join(", ");
         ensure!(!sources.is_empty(), "no data is on {from}; it is on {}", held());
         ensure!(sources.iter().any(|source| *source != to), "the data is on {to} already");
-        let rule = |at: &Placement, slot: &Slot| {
+        let rule = |at: &Placement, slot: &OpenDevice| {
             (means(from, slot) && at.device != to).then(|| to.clone().into())
         };
         let moved = self.relocate(&disks, &rule, report)?;
@@ -181,14 +181,15 @@ impl Server {
             disks.iter().all(|disk| !disk.connected),
             "the front end of a connected --fd could not reconnect"
         );
-        let rule = |at: &Placement, slot: &Slot| park(at, slot).filter(|_| !slot.traits.exports);
+        let rule =
+            |at: &Placement, slot: &OpenDevice| park(at, slot).filter(|_| !slot.traits.exports);
         let mortal = |disk: &&Arc<Served>| {
             disk.backend
                 .disk
                 .volume
                 .usage()
                 .iter()
-                .any(|it| it.slot.as_ref().is_some_and(|slot| !slot.traits.exports))
+                .any(|it| it.open.as_ref().is_some_and(|slot| !slot.traits.exports))
         };
         let carried: Vec<_> = disks.iter().filter(mortal).collect();
         let prepared = carried.iter().try_for_each(|disk| {

@@ -13,7 +13,7 @@ use super::link::{NEEDS_KEY, News, Parent};
 use crate::device::{Error, ErrorKind, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::sys::{now_ns, process};
-use crate::transfer::{Fault, Pool, Slot};
+use crate::transfer::{Fault, OpenDevice, Pool};
 
 /// A device that is lost again within this time is given up.
 const PROBATION_NS: u64 = 60_000_000_000;
@@ -81,7 +81,7 @@ impl Faults {
         self.ledger.put("faults", &*known, None)
     }
 
-    fn handle(&self, pool: &Weak<Pool>, slot: &Slot, error: &Error, fault: Fault) {
+    fn handle(&self, pool: &Weak<Pool>, slot: &OpenDevice, error: &Error, fault: Fault) {
         let device = &slot.spec;
         if fault == Fault::Unstoppable {
             self.leave(format!("{device} hangs, and only the end of the process stops its copies"));

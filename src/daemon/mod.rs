@@ -4,6 +4,7 @@
 //! that must survive. Its child (`server`, `commands`, `served`) does the work. They talk by `link`.
 
 mod commands;
+mod contents;
 pub mod control;
 mod faults;
 mod link;

@@ -222,7 +222,7 @@ impl Server {
     /// Writes down the devices that a new binary must be able to open.
     pub fn record_needs(&self) -> Result<()> {
         let usages = self.all().into_iter().flat_map(|disk| disk.backend.disk.volume.usage());
-        let good = usages.filter(|it| it.lost_bytes == 0 && it.slot.is_some());
+        let good = usages.filter(|it| it.lost_bytes == 0 && it.open.is_some());
         let needs: BTreeSet<_> = good.map(|usage| usage.device.to_string()).collect();
         self.ledger.put(link::NEEDS_KEY, &needs, None)
     }

@@ -14,7 +14,7 @@ mod sim;
 mod spec;
 mod vulkan;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
@@ -186,6 +186,15 @@ pub trait Memory: Send + Sync {
     }
 }
 
+/// Host memory that is to be pinned.
+#[derive(Clone, Copy)]
+pub struct HostRange<'a> {
+    pub address: *mut u8,
+    pub len: usize,
+    /// The file that the range maps and its offset there, for drivers that import files.
+    pub file: Option<(BorrowedFd<'a>, u64)>,
+}
+
 /// Host memory that the device can reach, until dropped.
 pub trait Pin: Send + Sync {
     fn place(&self) -> Place;
@@ -242,7 +251,7 @@ pub trait Device: Send + Sync {
 
     /// # Safety
     /// The range is page-aligned, pinned nowhere else, and stays mapped while the pin lives.
-    unsafe fn pin(&self, _host: *mut u8, _len: usize) -> Result<Box<dyn Pin>> {
+    unsafe fn pin(&self, _range: HostRange<'_>) -> Result<Box<dyn Pin>> {
         Err(Error::unsupported("this device cannot pin host memory"))
     }
 

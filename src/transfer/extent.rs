@@ -6,27 +6,27 @@ use std::time::{Duration, Instant};
 
 use super::data::Data;
 use super::health::patience;
+use super::open_device::OpenDevice;
 use super::port::{Port, Step};
-use super::slot::Slot;
 use crate::device::{ALIGNMENT, Export, Job, Memory, Op, Place, Result};
 
 pub struct Extent {
     // Freed before the device is closed.
     memory: Box<dyn Memory>,
-    pub slot: Arc<Slot>,
+    pub device: Arc<OpenDevice>,
     pub len: usize,
     pub(super) place: Place,
     pub(super) cpu: Option<usize>,
 }
 
 impl Extent {
-    fn new(slot: &Arc<Slot>, memory: Box<dyn Memory>, len: usize) -> Self {
+    fn new(slot: &Arc<OpenDevice>, memory: Box<dyn Memory>, len: usize) -> Self {
         slot.extents.fetch_add(1, Relaxed);
-        Self { place: memory.place(), cpu: memory.cpu(), memory, slot: slot.clone(), len }
+        Self { place: memory.place(), cpu: memory.cpu(), memory, device: slot.clone(), len }
     }
 
     /// One extent of zeros for each length.
-    pub fn allocate(slot: &Arc<Slot>, lens: &[usize]) -> Result<Vec<Self>> {
+    pub fn allocate(slot: &Arc<OpenDevice>, lens: &[usize]) -> Result<Vec<Self>> {
         let mut extents = Vec::new();
         for lens in lens.chunks(if slot.traits.bulk { usize::MAX } else { 1 }) {
             let memories = slot.call(|device| device.allocate(lens))?;
@@ -41,13 +41,13 @@ impl Extent {
         Ok(extents)
     }
 
-    pub fn import(slot: &Arc<Slot>, export: Export, len: usize) -> Result<Self> {
+    pub fn import(slot: &Arc<OpenDevice>, export: Export, len: usize) -> Result<Self> {
         Ok(Self::new(slot, slot.call(|device| device.import(export, len))?, len))
     }
 
     /// `None` if this device's memory dies with the process.
     pub fn export(&mut self) -> Result<Option<Export>> {
-        self.slot.traits.exports.then(|| self.slot.call(|_| self.memory.export())).transpose()
+        self.device.traits.exports.then(|| self.device.call(|_| self.memory.export())).transpose()
     }
 
     pub fn warm(&self) {
@@ -71,7 +71,7 @@ impl Extent {
     fn copy(&self, op: Op, mut offset: usize, buffer: &mut [u8]) -> Result<()> {
         assert!(self.admits(offset, buffer.len()));
         let mut data = Data::from(buffer);
-        Self::with_port(&self.slot, patience(), |port| {
+        Self::with_port(&self.device, patience(), |port| {
             if port.by_cpu(op, self, offset, data.len(), &mut data, false) {
                 return true;
             }
@@ -89,18 +89,21 @@ impl Extent {
     }
 
     /// Fills extents of `slot` with zeros.
-    pub fn zero<'a>(slot: &Arc<Slot>, extents: impl IntoIterator<Item = &'a Extent>) -> Result<()> {
+    pub fn zero<'a>(
+        slot: &Arc<OpenDevice>,
+        extents: impl IntoIterator<Item = &'a Extent>,
+    ) -> Result<()> {
         Self::zero_within(patience(), slot, extents)
     }
 
     fn zero_within<'a>(
         wait: Duration,
-        slot: &Arc<Slot>,
+        slot: &Arc<OpenDevice>,
         extents: impl IntoIterator<Item = &'a Extent>,
     ) -> Result<()> {
         Self::with_port(slot, wait, |port| {
             extents.into_iter().all(|extent| {
-                assert!(Arc::ptr_eq(&extent.slot, slot));
+                assert!(Arc::ptr_eq(&extent.device, slot));
                 if port.by_cpu(Op::Zero, extent, 0, extent.len, &mut Data::default(), false) {
                     return true;
                 }
@@ -118,14 +121,14 @@ impl Extent {
 
     /// Blanks memory that is about to be freed, so that the device's next user cannot read it.
     pub fn scrub(&self) {
-        if !self.slot.traits.scrubbed && self.slot.failure().is_none() {
-            let _ = Self::zero(&self.slot, [self]);
+        if !self.device.traits.scrubbed && self.device.failure().is_none() {
+            let _ = Self::zero(&self.device, [self]);
         }
     }
 
     /// On a full card, it waits up to `wait` for a queue to give its lane up.
     fn with_port<'m>(
-        slot: &Arc<Slot>,
+        slot: &Arc<OpenDevice>,
         wait: Duration,
         work: impl FnOnce(&mut Port<'m>) -> bool,
     ) -> Result<()> {
@@ -147,6 +150,6 @@ impl Extent {
 
 impl Drop for Extent {
     fn drop(&mut self) {
-        self.slot.extents.fetch_sub(1, Relaxed);
+        self.device.extents.fetch_sub(1, Relaxed);
     }
 }

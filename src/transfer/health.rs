@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::slot::{Health, Slot};
+use super::open_device::{Health, OpenDevice};
 use super::{Counter, Histogram};
 use crate::device::{Error, ErrorKind};
 
@@ -54,7 +54,7 @@ pub struct Pulse {
 impl Pulse {
     /// Makes a driver call, unless the context is being destroyed.
     #[inline]
-    pub fn call<T>(&self, slot: &Slot, call: impl FnOnce() -> T) -> Option<T> {
+    pub fn call<T>(&self, slot: &OpenDevice, call: impl FnOnce() -> T) -> Option<T> {
         let calls = self.calls.load(Relaxed);
         self.calls.store(calls + 1, SeqCst);
         let result = (slot.health() < Health::Halting).then(call);
@@ -79,7 +79,7 @@ impl Pulse {
 }
 
 /// Watches a device until it is closed or has hung.
-pub fn watch(slot: &Weak<Slot>) {
+pub fn watch(slot: &Weak<OpenDevice>) {
     let tick = tick();
     loop {
         std::thread::sleep(tick);
@@ -91,7 +91,7 @@ pub fn watch(slot: &Weak<Slot>) {
     }
 }
 
-fn halt(slot: &Arc<Slot>, tick: Duration) {
+fn halt(slot: &Arc<OpenDevice>, tick: Duration) {
     let error = Error::new(ErrorKind::Lost, format!("no copy finished in {:?}", patience()));
     slot.fail(&error, Fault::Hung);
     slot.set_health(Health::Halting);

@@ -7,11 +7,11 @@ mod grace;
 mod guest;
 mod health;
 mod latency;
+mod open_device;
 mod pin;
 mod pinner;
 mod pool;
 mod port;
-mod slot;
 mod transfers;
 
 use std::sync::atomic::AtomicU64;
@@ -25,10 +25,10 @@ pub use grace::{Grace, Rcu, Reader};
 pub use guest::{FileId, GuestMemory, MAX_REGIONS, RegionSpec};
 pub use health::Fault;
 pub use latency::{Histogram, Latencies};
+pub use open_device::OpenDevice;
 pub use pinner::{Pinner, Pinning};
 pub use pool::Pool;
 pub use port::Step;
-pub use slot::Slot;
 pub use transfers::Transfers;
 
 /// A count that one thread adds to and any reads, so it needs no locked instruction.

@@ -1,14 +1,15 @@
 //! The table of pinned guest memory, in windows of 2 MiB.
 
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 use super::canary::Canary;
 use super::grace::Rcu;
 use super::guest::{FileSystem, Region};
-use super::slot::Slot;
-use crate::device::{Error, Pin, Place, Result};
+use super::open_device::OpenDevice;
+use crate::device::{Error, HostRange, Pin, Place, Result};
 use crate::sys::mapping::Mapping;
 use crate::sys::sigbus::Untrusted;
 
@@ -45,7 +46,7 @@ pub struct GuestPin {
     /// The pin's own mapping: drivers refuse to pin one address twice.
     _mapping: Untrusted,
     pub canary: Canary,
-    pub slot: Arc<Slot>,
+    pub slot: Arc<OpenDevice>,
     pub place: Place,
     /// In the region's mapping.
     pub range: Range<usize>,
@@ -53,13 +54,15 @@ pub struct GuestPin {
 }
 
 impl GuestPin {
-    pub fn new(region: &Region, range: Range<usize>, slot: &Arc<Slot>) -> Result<Self> {
+    pub fn new(region: &Region, range: Range<usize>, slot: &Arc<OpenDevice>) -> Result<Self> {
         let (offset, len) = (region.mapping_offset + range.start as u64, range.len());
         let canary = Canary::new(region, offset, len)?;
         let mapping =
             Untrusted::new(Mapping::foreign(&region.file, offset, len)?, &region.truncated)?;
+        let host =
+            HostRange { address: mapping.as_ptr(), len, file: Some((region.file.as_fd(), offset)) };
         // SAFETY: the mapping is new, and is dropped after the pin.
-        let pin = slot.call(|device| unsafe { device.pin(mapping.as_ptr(), len) })?;
+        let pin = slot.call(|device| unsafe { device.pin(host) })?;
         let (place, slot) = (pin.place(), slot.clone());
         Ok(Self { _pin: pin, _mapping: mapping, canary, slot, place, range, used: true.into() })
     }

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use super::canary::Stamp;
 use super::grace::{Grace, Retired};
 use super::guest::Region;
+use super::open_device::OpenDevice;
 use super::pin::{GuestPin, Window, pinnable};
-use super::slot::Slot;
 use crate::size::Size;
 
 const SWEEP: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ impl Pinning {
 }
 
 enum Message {
-    Pin(Arc<Region>, usize, Arc<Slot>),
+    Pin(Arc<Region>, usize, Arc<OpenDevice>),
     Sweep,
 }
 
@@ -80,7 +80,13 @@ impl Pinner {
 
     /// Notes that `len` bytes of a window are being staged. It never blocks.
     #[inline]
-    pub(super) fn missed(&self, region: &Arc<Region>, index: usize, slot: &Arc<Slot>, len: usize) {
+    pub(super) fn missed(
+        &self,
+        region: &Arc<Region>,
+        index: usize,
+        slot: &Arc<OpenDevice>,
+        len: usize,
+    ) {
         let (heat, len) = (&region.windows.get(index).heat, len.min(HOT as usize) as u32);
         if heat.load(Relaxed) < HOT
             && (HOT - len..HOT).contains(&heat.fetch_add(len, Relaxed))
@@ -122,7 +128,7 @@ struct Pins {
 /// Replaces the window's pin for `slot`.
 fn publish(
     window: &Window,
-    slot: &Arc<Slot>,
+    slot: &Arc<OpenDevice>,
     pin: Option<Arc<GuestPin>>,
 ) -> Retired<Vec<Arc<GuestPin>>> {
     let old = window.pins.snapshot().unwrap_or_default();
@@ -148,7 +154,7 @@ impl Pins {
         self.unpin(|_| true);
     }
 
-    fn consider(&mut self, region: Arc<Region>, index: usize, slot: &Arc<Slot>) {
+    fn consider(&mut self, region: Arc<Region>, index: usize, slot: &Arc<OpenDevice>) {
         match self.pin(&region, index, slot) {
             Ok(true) => return region.windows.get(index).heat.store(0, Relaxed),
             Ok(false) => {}
@@ -168,7 +174,7 @@ impl Pins {
         &mut self,
         region: &Arc<Region>,
         index: usize,
-        slot: &Arc<Slot>,
+        slot: &Arc<OpenDevice>,
     ) -> Result<bool, String> {
         let range = pinnable(region, index).map_err(|error| error.detail().to_owned())?;
         let window = region.windows.get(index);

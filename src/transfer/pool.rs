@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 
 use super::health::Fault;
-use super::slot::{FaultHandler, Slot};
+use super::open_device::{FaultHandler, OpenDevice};
 use crate::device::{Error, Info, Spec, catalog};
 
 pub struct Pool {
-    slots: Mutex<HashMap<Spec, Weak<Slot>>>,
+    slots: Mutex<HashMap<Spec, Weak<OpenDevice>>>,
     contexts: Mutex<HashMap<Spec, Weak<()>>>,
     /// Held while a driver starts, which takes too long to hold `slots` for.
     opening: Mutex<()>,
@@ -29,7 +29,7 @@ impl Default for Pool {
 impl Pool {
     pub fn new(
         banned: HashMap<Spec, String>,
-        on_fault: impl Fn(&Slot, &Error, Fault) + Send + Sync + 'static,
+        on_fault: impl Fn(&OpenDevice, &Error, Fault) + Send + Sync + 'static,
     ) -> Self {
         Self {
             slots: Mutex::default(),
@@ -40,7 +40,7 @@ impl Pool {
         }
     }
 
-    pub fn find(&self, spec: &Spec) -> Option<Arc<Slot>> {
+    pub fn find(&self, spec: &Spec) -> Option<Arc<OpenDevice>> {
         self.slots.lock().get(spec)?.upgrade()
     }
 
@@ -53,13 +53,13 @@ impl Pool {
         self.banned.contains_key(spec)
     }
 
-    pub fn all(&self) -> Vec<Arc<Slot>> {
+    pub fn all(&self) -> Vec<Arc<OpenDevice>> {
         let mut slots: Vec<_> = self.slots.lock().values().filter_map(Weak::upgrade).collect();
         slots.sort_by_key(|slot| slot.spec.to_string());
         slots
     }
 
-    pub fn open(&self, spec: &Spec) -> Result<Arc<Slot>> {
+    pub fn open(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
         if let Some(why) = self.banned.get(spec) {
             bail!("{spec} has failed: {why}");
         }
@@ -69,7 +69,7 @@ impl Pool {
         }
     }
 
-    pub fn open_found(&self, info: Info) -> Result<Arc<Slot>> {
+    pub fn open_found(&self, info: Info) -> Result<Arc<OpenDevice>> {
         let (spec, _alone) = (info.spec(), self.opening.lock());
         let open = self.find(&spec);
         let failure = open.as_ref().and_then(|slot| slot.failure().map(Error::to_string));
@@ -79,7 +79,7 @@ impl Pool {
         if let Some(slot) = open {
             return Ok(slot);
         }
-        let slot = Slot::open(info, self.on_fault.clone())
+        let slot = OpenDevice::open(info, self.on_fault.clone())
             .with_context(|| format!("cannot open {spec}"))?;
         self.contexts.lock().insert(spec.clone(), Arc::downgrade(&slot.context));
         self.slots.lock().insert(spec, Arc::downgrade(&slot));

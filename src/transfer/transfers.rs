@@ -8,10 +8,10 @@ use super::data::Data;
 use super::extent::Extent;
 use super::grace::Reader;
 use super::guest::FileId;
+use super::open_device::{Health, OpenDevice};
 use super::pin::WINDOW;
 use super::pinner::Pinner;
 use super::port::{Port, Step};
-use super::slot::{Health, Slot};
 use crate::device::{ALIGNMENT, Engine, Job, Op, Place};
 use crate::throttled_log::warn_throttled;
 
@@ -66,7 +66,7 @@ impl<'m> Transfers<'m> {
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        let slot = &extent.slot;
+        let slot = &extent.device;
         let complete = op == Op::Zero || data.len() >= len;
         if slot.health() != Health::Good || !extent.admits(offset, len) || !complete {
             slot.errors.fetch_add(1, Relaxed);
@@ -114,7 +114,7 @@ impl<'m> Transfers<'m> {
 
     /// A lane may be refused on a full card. Queues then take turns with those that exist.
     #[cold]
-    fn open(&mut self, slot: &Arc<Slot>) -> Option<usize> {
+    fn open(&mut self, slot: &Arc<OpenDevice>) -> Option<usize> {
         let now = crate::sys::now_ns();
         (now >= self.open_after).then_some(())?;
         let port = Port::open(slot).inspect_err(|error| {
@@ -181,7 +181,13 @@ impl<'m> Transfers<'m> {
 impl Guard<'_> {
     /// How the first of the next `len` bytes of `data` reach `slot`.
     #[inline]
-    fn route(&mut self, reader: &Reader, slot: &Arc<Slot>, data: &Data<'_>, len: usize) -> Route {
+    fn route(
+        &mut self,
+        reader: &Reader,
+        slot: &Arc<OpenDevice>,
+        data: &Data<'_>,
+        len: usize,
+    ) -> Route {
         let staged = Route::Staged(len);
         let (Some(pinner), Some(shortest), Some(front)) =
             (self.pinner, slot.traits.pin_from, data.front())

@@ -82,7 +82,7 @@ impl Backend {
             return vec![list[queue % list.len()]];
         }
         let usage = self.disk.volume.usage();
-        let addresses = usage.iter().filter_map(|it| it.slot.as_ref()?.info.pci.as_deref());
+        let addresses = usage.iter().filter_map(|it| it.open.as_ref()?.info.pci.as_deref());
         addresses.flat_map(cpus::near).collect()
     }
 }

@@ -10,7 +10,7 @@ use super::{Placement, Volume, VolumeRecord};
 use crate::device::{Spec, catalog};
 use crate::ledger::Ledger;
 use crate::size::{GIB, MIB, Size};
-use crate::transfer::{Extent, Pool, Slot};
+use crate::transfer::{Extent, OpenDevice, Pool};
 
 const DEFAULT_SIZE: u64 = 2 * GIB;
 const MAX_SIZE: Size = Size(4 << 40);
@@ -101,7 +101,7 @@ impl Blueprint {
             .collect())
     }
 
-    fn columns(&self, pool: &Pool) -> Result<Vec<(Arc<Slot>, u64)>> {
+    fn columns(&self, pool: &Pool) -> Result<Vec<(Arc<OpenDevice>, u64)>> {
         let mut columns = Vec::new();
         for (share, size) in self.shares.iter().zip(self.sizes()?) {
             let devices = catalog::resolve(&share.device)?;
@@ -116,12 +116,12 @@ impl Blueprint {
 }
 
 /// Refuses what cannot fit, before anything is allocated.
-pub(super) fn check_room(needs: &[(Arc<Slot>, u64)]) -> Result<()> {
+pub(super) fn check_room(needs: &[(Arc<OpenDevice>, u64)]) -> Result<()> {
     for (index, (slot, _)) in needs.iter().enumerate() {
         if needs[..index].iter().any(|(earlier, _)| Arc::ptr_eq(earlier, slot)) {
             continue;
         }
-        let same_card = |other: &Slot| {
+        let same_card = |other: &OpenDevice| {
             other.spec == slot.spec || (slot.info.pci.is_some() && other.info.pci == slot.info.pci)
         };
         let wanted: u64 =
@@ -168,7 +168,7 @@ impl Volume {
         Ok(volume)
     }
 
-    fn reserve(&self, column: usize, slot: &Arc<Slot>) -> Result<()> {
+    fn reserve(&self, column: usize, slot: &Arc<OpenDevice>) -> Result<()> {
         let pieces = self.layout.pieces_of(column);
         let lens: Vec<_> = pieces.clone().map(|index| self.layout.piece_len(index)).collect();
         for (index, extent) in pieces.zip(Extent::allocate(slot, &lens)?) {

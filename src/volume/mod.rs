@@ -25,7 +25,7 @@ use self::layout::Layout;
 pub use self::relocate::Rule;
 use crate::device::Spec;
 use crate::ledger::Ledger;
-use crate::transfer::{Extent, Grace, Pool, Rcu, Slot};
+use crate::transfer::{Extent, Grace, OpenDevice, Pool, Rcu};
 
 /// Is told the bytes done and the total, and returns false to cancel.
 pub type Report<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
@@ -55,7 +55,7 @@ struct Backing {
 impl Backing {
     fn live(&self) -> Result<&Extent> {
         let lost = || format!("the data on {} is lost", self.placement.device);
-        self.extent.as_ref().filter(|extent| extent.slot.failure().is_none()).with_context(lost)
+        self.extent.as_ref().filter(|extent| extent.device.failure().is_none()).with_context(lost)
     }
 }
 
@@ -98,13 +98,14 @@ struct VolumeRecord {
 struct Target {
     placement: Placement,
     /// Kept open, so that a write never waits for a driver to start.
-    slot: Option<Arc<Slot>>,
+    slot: Option<Arc<OpenDevice>>,
 }
 
 /// How much of a disk is on one device.
 pub struct Usage {
     pub device: Spec,
-    pub slot: Option<Arc<Slot>>,
+    /// `None` while the device is not open.
+    pub open: Option<Arc<OpenDevice>>,
     pub bytes: u64,
     pub lost_bytes: u64,
 }
@@ -191,7 +192,7 @@ impl Volume {
         let mut record = || {
             let export = if self.ledger.is_kept() { extent.export()? } else { None };
             if export.is_some() {
-                self.seal(&extent.slot)?;
+                self.seal(&extent.device)?;
             }
             let detail = export.as_ref().map_or(0, |export| export.detail);
             let record = PieceRecord { placement: placement.clone(), detail };
@@ -216,7 +217,7 @@ impl Volume {
             let at = all.iter().position(|usage| usage.device == *device).unwrap_or_else(|| {
                 all.push(Usage {
                     device: device.clone(),
-                    slot: self.pool.find(device),
+                    open: self.pool.find(device),
                     bytes: 0,
                     lost_bytes: 0,
                 });
@@ -269,7 +270,7 @@ impl Volume {
                 drop(backing);
                 self.free(index, Frozen::new(piece))?;
             } else if let Ok(extent) = backing.live() {
-                Extent::zero(&extent.slot, [extent])?;
+                Extent::zero(&extent.device, [extent])?;
             } else {
                 let extent = self.allocate(&self.pool.open(&backing.placement.device)?, index)?;
                 let fresh = self.commit(index, extent, backing.placement.clone())?;
@@ -279,7 +280,7 @@ impl Volume {
         Ok(())
     }
 
-    fn allocate(&self, slot: &Arc<Slot>, index: usize) -> Result<Extent> {
+    fn allocate(&self, slot: &Arc<OpenDevice>, index: usize) -> Result<Extent> {
         let extents = Extent::allocate(slot, &[self.layout.piece_len(index)]);
         extents
             .with_context(|| slot.spec.to_string())?

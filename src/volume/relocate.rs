@@ -17,18 +17,18 @@ use super::create::check_room;
 use super::{Frozen, Piece, Placement, Report, Target, Volume};
 use crate::device::Spec;
 use crate::size::Size;
-use crate::transfer::{Extent, Slot};
+use crate::transfer::{Extent, OpenDevice};
 
 /// A thread spends most of its time on page faults and CPU copies, so a move takes half the cores.
 const THREADS: RangeInclusive<usize> = 4..=8;
 
 /// Says where something on a device should go, or `None` to leave it.
-pub type Rule<'a> = &'a dyn Fn(&Placement, &Slot) -> Option<Placement>;
+pub type Rule<'a> = &'a dyn Fn(&Placement, &OpenDevice) -> Option<Placement>;
 
 struct Move {
     index: usize,
     to: Placement,
-    slot: Arc<Slot>,
+    slot: Arc<OpenDevice>,
     /// Allocated beforehand, on devices that prefer that.
     extent: Option<Extent>,
 }
@@ -39,7 +39,7 @@ impl Volume {
     pub fn check_relocation<'a>(
         volumes: impl IntoIterator<Item = &'a Self>,
         rule: Rule<'_>,
-    ) -> Result<Vec<Arc<Slot>>> {
+    ) -> Result<Vec<Arc<OpenDevice>>> {
         let (mut opened, mut needs) = (HashMap::new(), Vec::new());
         for volume in volumes {
             needs.extend(volume.needs(&volume.plan(rule, &mut opened)?));
@@ -71,8 +71,8 @@ impl Volume {
     fn destination(
         &self,
         device: &Spec,
-        opened: &mut HashMap<Spec, Arc<Slot>>,
-    ) -> Result<Arc<Slot>> {
+        opened: &mut HashMap<Spec, Arc<OpenDevice>>,
+    ) -> Result<Arc<OpenDevice>> {
         let slot =
             opened.get(device).map_or_else(|| self.pool.open(device), |slot| Ok(slot.clone()))?;
         let (largest, piece) = (Size(slot.info.max_allocation), Size(self.layout.piece_size));
@@ -84,12 +84,16 @@ impl Volume {
         Ok(slot)
     }
 
-    fn plan(&self, rule: Rule<'_>, opened: &mut HashMap<Spec, Arc<Slot>>) -> Result<Vec<Move>> {
+    fn plan(
+        &self,
+        rule: Rule<'_>,
+        opened: &mut HashMap<Spec, Arc<OpenDevice>>,
+    ) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
         for (index, piece) in self.pieces.iter().enumerate() {
             let Some(backing) = piece.backing.snapshot() else { continue };
             if let Some(to) =
-                backing.live().ok().and_then(|extent| rule(&backing.placement, &extent.slot))
+                backing.live().ok().and_then(|extent| rule(&backing.placement, &extent.device))
             {
                 moves.push(Move {
                     index,
@@ -102,12 +106,12 @@ impl Volume {
         Ok(moves)
     }
 
-    fn needs(&self, moves: &[Move]) -> Vec<(Arc<Slot>, u64)> {
+    fn needs(&self, moves: &[Move]) -> Vec<(Arc<OpenDevice>, u64)> {
         moves.iter().map(|it| (it.slot.clone(), self.layout.piece_len(it.index) as u64)).collect()
     }
 
     /// Sends a thin disk's future pieces the same way.
-    fn retarget(&self, rule: Rule<'_>, opened: &mut HashMap<Spec, Arc<Slot>>) -> Result<()> {
+    fn retarget(&self, rule: Rule<'_>, opened: &mut HashMap<Spec, Arc<OpenDevice>>) -> Result<()> {
         let wish = |target: &Target| rule(&target.placement, target.slot.as_ref()?);
         let wishes: Vec<_> = self.targets.lock().iter().map(wish).collect();
         for (index, placement) in
@@ -191,8 +195,8 @@ fn copy(from: &Extent, to: &Extent, parts: u64, buffer: &mut [u8]) -> Result<()>
     let offsets = (0..from.len).step_by(len).filter(|offset| parts & 1 << (offset / len) != 0);
     for offset in offsets {
         let part = &mut buffer[..(from.len - offset).min(len)];
-        from.read(offset, part).with_context(|| from.slot.spec.to_string())?;
-        to.write(offset, part).with_context(|| to.slot.spec.to_string())?;
+        from.read(offset, part).with_context(|| from.device.spec.to_string())?;
+        to.write(offset, part).with_context(|| to.device.spec.to_string())?;
     }
     Ok(())
 }

@@ -9,14 +9,14 @@ use super::{Backing, PieceRecord, Volume, piece_key};
 use crate::device::{Export, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::size::Size;
-use crate::transfer::{Extent, Pool, Slot};
+use crate::transfer::{Extent, OpenDevice, Pool};
 
 impl Volume {
     /// A piece that cannot be had gives I/O errors. Its record stays, for a later process to try.
     pub fn restore(records: &mut Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
         let record = records.take_value("volume")?.context("the volume's record is missing")?;
         let volume = Self::blank(record, pool, ledger);
-        let mut devices: HashMap<Spec, Result<Arc<Slot>, String>> = HashMap::new();
+        let mut devices: HashMap<Spec, Result<Arc<OpenDevice>, String>> = HashMap::new();
         let mut losses: HashMap<String, u64> = HashMap::new();
         for (index, piece) in volume.pieces.iter().enumerate() {
             let Some((record, fd)) = records.take::<PieceRecord>(&piece_key(index))? else {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Backing, Frozen, PieceRecord, Volume, piece_key};
 use crate::device::{Export, Spec};
 use crate::ledger::Records;
-use crate::transfer::{Extent, Slot};
+use crate::transfer::{Extent, OpenDevice};
 
 const LEN: usize = 4096;
 
@@ -28,9 +28,9 @@ pub(super) fn key(device: &impl std::fmt::Display) -> String {
 
 impl Volume {
     /// Puts a token on `slot` unless one is there.
-    pub(super) fn seal(&self, slot: &Arc<Slot>) -> Result<()> {
+    pub(super) fn seal(&self, slot: &Arc<OpenDevice>) -> Result<()> {
         let mut seals = self.seals.lock();
-        if slot.spec == Spec::RAM || seals.iter().any(|seal| Arc::ptr_eq(&seal.slot, slot)) {
+        if slot.spec == Spec::RAM || seals.iter().any(|seal| Arc::ptr_eq(&seal.device, slot)) {
             return Ok(());
         }
         // A new token must not vouch for pieces that could not be had under the old one.
@@ -67,7 +67,7 @@ impl Volume {
     }
 
     /// Opens `device`, if its token is intact.
-    pub(super) fn unseal(&self, device: &Spec, records: &mut Records) -> Result<Arc<Slot>> {
+    pub(super) fn unseal(&self, device: &Spec, records: &mut Records) -> Result<Arc<OpenDevice>> {
         // The last process's context may take a moment to give its memory back.
         let again = |_| {
             std::thread::sleep(std::time::Duration::from_millis(250));
@@ -97,7 +97,7 @@ impl Volume {
             let mut backings = self.pieces.iter().filter_map(|piece| piece.backing.snapshot());
             backings.any(|backing| backing.placement.device == *device)
         };
-        let mut unused = seals.extract_if(.., |seal| !in_use(&seal.slot.spec));
-        unused.try_for_each(|seal| self.ledger.delete(&key(&seal.slot.spec)))
+        let mut unused = seals.extract_if(.., |seal| !in_use(&seal.device.spec));
+        unused.try_for_each(|seal| self.ledger.delete(&key(&seal.device.spec)))
     }
 }

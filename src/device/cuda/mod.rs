@@ -17,8 +17,8 @@ use self::context::Context;
 use self::driver::{attribute, cu};
 use super::spec::pci_address;
 use super::{
-    Api, Class, CpuAccess, Device, Engine, Export, Info, Lane, Memory, Op, Pin, Place, Result,
-    Traits,
+    Api, Class, CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Op, Pin, Place,
+    Result, Traits,
 };
 
 pub fn list() -> Result<Vec<Info>> {
@@ -102,9 +102,9 @@ impl Device for Cuda {
         memory::import(&self.0, &export, len)
     }
 
-    unsafe fn pin(&self, host: *mut u8, len: usize) -> Result<Box<dyn Pin>> {
+    unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { memory::Registered::new(&self.0, host, len) }?))
+        Ok(Box::new(unsafe { memory::Registered::new(&self.0, range.address, range.len) }?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {

@@ -11,8 +11,8 @@ use self::agents::{Gpu, agent_number, gpus};
 use self::api::hsa;
 use self::memory::{Locked, Vram};
 use super::{
-    CpuAccess, Device, Engine, Error, ErrorKind, Export, Info, Lane, Memory, Op, Pin, Place,
-    Result, Traits,
+    CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane, Memory, Op, Pin,
+    Place, Result, Traits,
 };
 
 pub fn list() -> Result<Vec<Info>> {
@@ -55,9 +55,9 @@ impl Device for Gpu {
         Ok(Box::new(Vram::import(self, &export, len)?))
     }
 
-    unsafe fn pin(&self, host: *mut u8, len: usize) -> Result<Box<dyn Pin>> {
+    unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { Locked::new(self, host, len) }?))
+        Ok(Box::new(unsafe { Locked::new(self, range.address, range.len) }?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {

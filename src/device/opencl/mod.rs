@@ -13,7 +13,9 @@ use std::sync::Arc;
 pub use discover::list;
 
 use self::context::{Access, Context};
-use super::{CpuAccess, Device, Engine, Info, Job, Lane, Memory, Op, Pin, Place, Result, Traits};
+use super::{
+    CpuAccess, Device, Engine, HostRange, Info, Job, Lane, Memory, Op, Pin, Place, Result, Traits,
+};
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     Ok(Box::new(OpenCl(Arc::new(Context::new(info)?))))
@@ -54,9 +56,9 @@ impl Device for OpenCl {
         memory::allocate(&self.0, lens)
     }
 
-    unsafe fn pin(&self, host: *mut u8, len: usize) -> Result<Box<dyn Pin>> {
+    unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { memory::HostBuffer::new(&self.0, Some(host), len) }?))
+        Ok(Box::new(unsafe { memory::HostBuffer::new(&self.0, Some(range.address), range.len) }?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {

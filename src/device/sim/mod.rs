@@ -18,8 +18,8 @@ use parking_lot::RwLock;
 pub use self::saboteur::sabotage;
 use super::ram::{Ram, RamMemory};
 use super::{
-    Api, Class, CpuAccess, Device, Engine, Error, ErrorKind, Export, Info, Lane, Memory, Pin,
-    Place, Result, Traits,
+    Api, Class, CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane, Memory,
+    Pin, Place, Result, Traits,
 };
 use crate::size::GIB;
 
@@ -185,12 +185,12 @@ impl Device for Sim {
         Ok(self.counted(memory, len))
     }
 
-    unsafe fn pin(&self, host: *mut u8, len: usize) -> Result<Box<dyn Pin>> {
+    unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
         if self.0.faults.has("no-pin") {
             return Err(Error::unsupported("SIM_ERROR_NO_PIN"));
         }
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { pin::SimPin::new(host, len) }?))
+        Ok(Box::new(unsafe { pin::SimPin::new(range.address, range.len) }?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {

@@ -17,7 +17,9 @@ pub use discover::list;
 use self::buffer::Buffer;
 use self::context::Context;
 use self::queue::Queue;
-use super::{CpuAccess, Device, Engine, Export, Info, Lane, Memory, Pin, Result, Traits};
+use super::{
+    CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Pin, Result, Traits,
+};
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let context = Arc::new(Context::new(info.index)?);
@@ -68,9 +70,9 @@ impl Device for Vulkan {
         Ok(Box::new(Buffer::from_export(&self.context, export, len)?))
     }
 
-    unsafe fn pin(&self, host: *mut u8, len: usize) -> Result<Box<dyn Pin>> {
+    unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { Buffer::over_host(&self.context, host, len) }?))
+        Ok(Box::new(unsafe { Buffer::over_host(&self.context, range.address, range.len) }?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {

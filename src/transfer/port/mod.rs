@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::data::{Data, Segment};
 use super::health::{Fault, Pulse};
-use super::slot::{Berth, Health, Slot};
+use super::open_device::{Berth, Health, OpenDevice};
 use crate::device::{
     ALIGNMENT, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, Staging, copy_by_cpu,
 };
@@ -47,7 +47,7 @@ struct Ticket {
 }
 
 pub struct Port<'m> {
-    pub slot: Arc<Slot>,
+    pub slot: Arc<OpenDevice>,
     lane: Option<Box<dyn Lane>>,
     pulse: Arc<Pulse>,
     staging: Staging,
@@ -74,7 +74,7 @@ pub struct Port<'m> {
 
 impl<'m> Port<'m> {
     /// If that fails, it asks the queues that have a lane to take turns.
-    pub fn open(slot: &Arc<Slot>) -> Result<Self> {
+    pub fn open(slot: &Arc<OpenDevice>) -> Result<Self> {
         let Berth { lane, pulse } =
             slot.berth().inspect_err(|_| slot.lane_wanted.store(true, Relaxed))?;
         let none = Staging { cpu: 0, place: Place::default(), len: 0 };

@@ -1,17 +1,19 @@
 //! What `status` reports. Fields may be added, and never removed or renamed.
 
+mod device;
+
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::device::{DeviceStatus, Home};
 use super::link::History;
 use super::served::Served;
 use super::server::Server;
 use crate::blk::{Limits, QueueStats};
 use crate::config::Seccomp;
 use crate::device::Spec;
-use crate::size::Size;
-use crate::transfer::{Latencies, Pinning, Slot};
+use crate::transfer::Latencies;
 use crate::vhost::Client;
 use crate::volume::Usage;
 
@@ -46,19 +48,6 @@ pub struct DiskStatus {
     pub io: Io,
     /// Those that have ever had a request.
     pub queues: Vec<QueueStatus>,
-}
-
-/// A disk's part on one device.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub struct Home {
-    pub device: Spec,
-    pub name: String,
-    pub bytes: u64,
-    pub lost_bytes: u64,
-    pub survives_crash: bool,
-    pub engine: String,
-    pub pin: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,26 +93,6 @@ impl Percentiles {
     }
 }
 
-/// A device's work for all disks, since it was opened.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub struct DeviceStatus {
-    pub device: Spec,
-    pub name: String,
-    pub pci: Option<String>,
-    pub total_bytes: u64,
-    pub used_bytes: u64,
-    pub failure: Option<String>,
-    pub transfers: u64,
-    pub pinned_bytes: u64,
-    pub staged_bytes: u64,
-    pub cpu_bytes: u64,
-    pub errors: u64,
-    /// Of a sample of the transfers.
-    #[serde(flatten)]
-    pub latency: Percentiles,
-}
-
 impl Io {
     fn of(queues: &[QueueStats]) -> Self {
         let sum = |count: fn(&QueueStats) -> u64| queues.iter().map(count).sum();
@@ -145,50 +114,20 @@ impl Io {
     }
 }
 
-fn pin_mode(slot: &Slot, pinning: &Pinning) -> String {
-    if slot.traits.cpu == crate::device::CpuAccess::Always {
-        "not needed".into()
-    } else if pinning.limit == 0 {
-        "staged (pinning is turned off)".into()
-    } else if slot.traits.pin_from.is_none() {
-        "staged (this device does not use guest memory in place)".into()
-    } else if let Some(why) = pinning.refusal() {
-        format!("some or all staged ({why})")
-    } else {
-        format!("pinned where busy, up to {}", Size(pinning.limit))
-    }
-}
-
 impl Server {
     pub fn status(&self) -> Status {
         let disks: Vec<_> = self.all().iter().map(|disk| self.disk_status(disk)).collect();
-        let device = |slot: &Slot| {
-            let homes = disks.iter().flat_map(|disk| &disk.homes);
-            let traffic = slot.traffic();
-            DeviceStatus {
-                device: slot.spec.clone(),
-                name: slot.info.name.clone(),
-                pci: slot.info.pci.clone(),
-                total_bytes: slot.info.total,
-                used_bytes: homes
-                    .filter(|home| home.device == slot.spec)
-                    .map(|home| home.bytes)
-                    .sum(),
-                failure: slot.failure().map(ToString::to_string),
-                transfers: traffic.transfers,
-                pinned_bytes: traffic.pinned_bytes,
-                staged_bytes: traffic.staged_bytes,
-                cpu_bytes: traffic.cpu_bytes,
-                errors: traffic.errors,
-                latency: traffic.latencies.into(),
-            }
-        };
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             history: self.history.clone(),
             seccomp: self.seccomp,
-            devices: self.pool.all().iter().map(|slot| device(slot)).collect(),
+            devices: self
+                .pool
+                .all()
+                .iter()
+                .map(|device| DeviceStatus::of(device, &disks))
+                .collect(),
             disks,
         }
     }
@@ -196,19 +135,8 @@ impl Server {
     pub fn disk_status(&self, served: &Served) -> DiskStatus {
         let (backend, config, failed) = (&served.backend, &served.config, self.faults.failed());
         let home = |usage: Usage| {
-            let slot = usage.slot.as_deref();
-            let why = failed.get(&usage.device).map(|why| format!("none (failed: {why})"));
-            Home {
-                name: slot.map_or("not open".into(), |slot| slot.info.describe()),
-                bytes: usage.bytes,
-                lost_bytes: usage.lost_bytes,
-                survives_crash: !served.connected && slot.is_some_and(|slot| slot.traits.exports),
-                engine: why
-                    .or(slot.map(|slot| slot.describe(backend.engine)))
-                    .unwrap_or("none".into()),
-                pin: slot.map_or("none".into(), |slot| pin_mode(slot, &backend.pinning)),
-                device: usage.device,
-            }
+            let failure = failed.get(&usage.device).map(String::as_str);
+            Home::of(usage, backend.engine, &backend.pinning, failure, !served.connected)
         };
         let homes: Vec<_> = backend.disk.volume.usage().into_iter().map(home).collect();
         let queues = backend.disk.queues.chunks(1).map(Io::of).enumerate();

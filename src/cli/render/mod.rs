@@ -1,8 +1,12 @@
 //! Statuses and results as text.
 
-use crate::bench::{Measure, Report};
+mod benchmark;
+mod device;
+
+pub use self::benchmark::benchmark;
+pub use self::device::home;
 use crate::blk::Limits;
-use crate::daemon::status::{DiskStatus, Home, Io, Status};
+use crate::daemon::status::{DiskStatus, Io, Status};
 use crate::size::Size;
 
 pub fn table<const N: usize>(
@@ -46,15 +50,6 @@ pub fn limits(limits: Limits) -> String {
     if parts.is_empty() { "none".into() } else { parts.join(" and ") }
 }
 
-pub fn home(home: &Home) -> String {
-    let lost = if home.lost_bytes > 0 {
-        format!(", and {} LOST", Size(home.lost_bytes))
-    } else {
-        String::new()
-    };
-    format!("{} on {} ({}){lost}", Size(home.bytes), home.device, home.name)
-}
-
 pub fn client(disk: &DiskStatus) -> String {
     let Some(client) = &disk.client else { return "none".into() };
     let mut text = format!("process {}, {} queues running", client.pid, client.queues.len());
@@ -90,9 +85,7 @@ pub fn introduction(disk: &DiskStatus) -> String {
             "No GPU was found, so this disk is in HOST RAM. `vhost-user-vram devices` says why.\n";
     }
     for part in &disk.homes {
-        let protection =
-            if part.survives_crash { "survives a crash of" } else { "is LOST in a crash of" };
-        text += &format!("{}: {protection} the serving process\n", home(part));
+        text += &device::home_at_start(part);
     }
     if let Some(path) = &disk.socket_path {
         let (id, path) = (format!("vram-{}", disk.name), path.display().to_string());
@@ -164,12 +157,7 @@ pub fn status(status: &Status) -> String {
             Size(disk.pinned_bytes)
         );
         for part in &disk.homes {
-            lines += &format!(
-                "{}\n  engine: {}\n  guest memory: {}\n",
-                home(part),
-                part.engine,
-                part.pin
-            );
+            lines += &device::home_in_status(part);
         }
         let queues = disk.queues.iter().map(|queue| io_row(queue.index.to_string(), &queue.io));
         let head = [
@@ -179,71 +167,5 @@ pub fn status(status: &Status) -> String {
         lines += &table(head, queues.chain([io_row("all".into(), &disk.io)]));
         text += &format!("\n{}{}", headline(disk), indented(&lines));
     }
-    let devices = status.devices.iter().map(|it| {
-        let [used, total, pinned, staged, cpu] =
-            [it.used_bytes, it.total_bytes, it.pinned_bytes, it.staged_bytes, it.cpu_bytes]
-                .map(|it| Size(it).to_string());
-        let [p50, p99, p999] = it.latency.all().map(duration);
-        let state = it.failure.as_ref().map_or("good".into(), |why| format!("FAILED: {why}"));
-        [
-            it.device.to_string(),
-            used,
-            total,
-            it.transfers.to_string(),
-            pinned,
-            staged,
-            cpu,
-            it.errors.to_string(),
-            p50,
-            p99,
-            p999,
-            state,
-        ]
-    });
-    let head = [
-        "DEVICE",
-        "USED",
-        "TOTAL",
-        "TRANSFERS",
-        "DIRECT",
-        "STAGED",
-        "BY CPU",
-        "ERRORS",
-        "P50",
-        "P99",
-        "P99.9",
-        "STATE",
-    ];
-    text + "\n" + &table(head, devices)
-}
-
-pub fn benchmark(report: &Report) -> String {
-    let reference =
-        |name: &str, op: &str| report.rows.iter().find(|row| row.name == name && row.op == op);
-    let row = |it: &Measure| {
-        let ratio =
-            |name, of: fn(&Measure) -> f64| reference(name, it.op).map(|other| of(it) / of(other));
-        [
-            it.name.clone(),
-            it.op.into(),
-            count(it.requests_per_second),
-            format!("{:.1}", it.bytes_per_second / 1e9),
-            duration(it.p50_ns),
-            duration(it.p99_ns),
-            it.daemon_cpu_ns.map_or("-".into(), |ns| format!("{:.2} µs", ns / 1e3)),
-            ratio("baseline", |it| it.bytes_per_second)
-                .map_or("-".into(), |ratio| format!("{ratio:.1}x")),
-            ratio("link", |it| it.bytes_per_second)
-                .map_or("-".into(), |ratio| format!("{:.0}%", ratio * 100.0)),
-        ]
-    };
-    let head = ["WORK", "OP", "A SECOND", "GB/S", "P50", "P99", "CPU EACH", "BASELINE", "LINK"];
-    let ready =
-        report.ready_seconds.map_or(String::new(), |seconds| format!(", ready in {seconds:.2} s"));
-    format!(
-        "{}: {}{ready}. The client is libblkio.\n\n{}",
-        report.subject,
-        Size(report.size),
-        table(head, report.rows.iter().map(row))
-    )
+    text + "\n" + &device::devices(&status.devices)
 }

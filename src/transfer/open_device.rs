@@ -12,7 +12,7 @@ use crate::device::{
     CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Result, Spec, Traits,
 };
 
-pub type FaultHandler = Arc<dyn Fn(&Slot, &Error, Fault) + Send + Sync>;
+pub type FaultHandler = Arc<dyn Fn(&OpenDevice, &Error, Fault) + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Health {
@@ -41,7 +41,7 @@ pub struct Traffic {
     pub latencies: Latencies,
 }
 
-pub struct Slot {
+pub struct OpenDevice {
     pub spec: Spec,
     pub info: Info,
     pub traits: Traits,
@@ -61,7 +61,7 @@ pub struct Slot {
     pub(super) context: Arc<()>,
 }
 
-impl Slot {
+impl OpenDevice {
     pub(super) fn open(info: Info, on_fault: FaultHandler) -> Result<Arc<Self>> {
         let device = crate::device::catalog::open(&info)?;
         let slot = Arc::new(Self {
@@ -204,7 +204,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for OpenDevice {
     fn drop(&mut self) {
         if self.health() >= Health::Halting {
             std::mem::forget(std::mem::take(self.idle.get_mut()));

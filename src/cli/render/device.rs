@@ -1,0 +1,64 @@
+//! Devices, and a disk's parts on them, as text.
+
+use super::{duration, table};
+use crate::daemon::status::{DeviceStatus, Home};
+use crate::size::Size;
+
+pub fn home(home: &Home) -> String {
+    let lost = if home.lost_bytes > 0 {
+        format!(", and {} LOST", Size(home.lost_bytes))
+    } else {
+        String::new()
+    };
+    format!("{} on {} ({}){lost}", Size(home.bytes), home.device, home.name)
+}
+
+/// What start-up says about a disk's part on one device.
+pub fn home_at_start(part: &Home) -> String {
+    let protection =
+        if part.survives_crash { "survives a crash of" } else { "is LOST in a crash of" };
+    format!("{}: {protection} the serving process\n", home(part))
+}
+
+pub fn home_in_status(part: &Home) -> String {
+    format!("{}\n  engine: {}\n  guest memory: {}\n", home(part), part.engine, part.pin)
+}
+
+pub fn devices(devices: &[DeviceStatus]) -> String {
+    let rows = devices.iter().map(|it| {
+        let [used, total, pinned, staged, cpu] =
+            [it.used_bytes, it.total_bytes, it.pinned_bytes, it.staged_bytes, it.cpu_bytes]
+                .map(|it| Size(it).to_string());
+        let [p50, p99, p999] = it.latency.all().map(duration);
+        let state = it.failure.as_ref().map_or("good".into(), |why| format!("FAILED: {why}"));
+        [
+            it.device.to_string(),
+            used,
+            total,
+            it.transfers.to_string(),
+            pinned,
+            staged,
+            cpu,
+            it.errors.to_string(),
+            p50,
+            p99,
+            p999,
+            state,
+        ]
+    });
+    let head = [
+        "DEVICE",
+        "USED",
+        "TOTAL",
+        "TRANSFERS",
+        "DIRECT",
+        "STAGED",
+        "BY CPU",
+        "ERRORS",
+        "P50",
+        "P99",
+        "P99.9",
+        "STATE",
+    ];
+    table(head, rows)
+}
