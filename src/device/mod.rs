@@ -42,6 +42,16 @@ pub enum Engine {
     Copy,
 }
 
+/// The two parts of a GPU that can copy. Each is proved alone when a device opens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(dead_code)]
+pub enum Mover {
+    /// Our own code on the GPU's cores: a CUDA or OpenCL kernel, or a compute shader.
+    Kernel,
+    /// The driver's copy commands.
+    CopyEngine,
+}
+
 /// What a device's memory really is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -211,9 +221,19 @@ pub struct Staging {
 /// One thread's command queue on a device.
 ///
 /// Jobs may run in any order and at once. A job is finished when the CPU, and every job that is
-/// submitted later on any lane, sees its effect.
+/// submitted later on any lane, sees its effect. Where a GPU reset can cancel a job while the
+/// driver reports success, the lane must have other evidence, such as a word that the GPU wrote
+/// behind the job. Without it, [`Lane::poll`] fails with [`ErrorKind::Lost`].
+#[allow(dead_code)]
 pub trait Lane: Send {
     fn staging(&self) -> Staging;
+
+    /// From now on every read and write goes to `only`, whatever its length, the load and the
+    /// [`Engine`] that it is submitted with. `None` gives the choice back to the lane. Zeroing is
+    /// not affected.
+    ///
+    /// It is called only while no job is running, and only if [`Device::has_kernel`].
+    fn restrict(&mut self, _only: Option<Mover>) {}
 
     /// Starts a prefix of `jobs`, perhaps an empty one, and returns its length.
     ///
@@ -234,13 +254,39 @@ pub trait Lane: Send {
 }
 
 /// An open device. What it returns may outlive it, and keeps its context alive.
+#[allow(dead_code)]
 pub trait Device: Send + Sync {
     fn traits(&self) -> Traits;
 
     /// How data moves right now under `engine`, and why.
     fn describe(&self, engine: Engine) -> String;
 
+    /// Whether its lanes have a [`Mover::Kernel`] beside the copy engine, and so obey
+    /// [`Lane::restrict`].
+    fn has_kernel(&self) -> bool {
+        false
+    }
+
+    /// The driver's name and version, for bug reports.
+    fn driver(&self) -> Option<String> {
+        None
+    }
+
+    /// What it costs to keep this device open while nothing moves, and what to do about it, as a
+    /// sentence for start-up. `None` if the cost is not worth a user's attention.
+    fn idle_cost(&self) -> Option<String> {
+        None
+    }
+
+    /// The memory that is left after all programs' use. `None` if the API does not tell: the
+    /// card's size, or a figure that leaves other programs out, is not an answer.
     fn free_memory(&self) -> Option<u64>;
+
+    /// Whether the API promises that allocations stay in the card's own memory. If it does not,
+    /// the layer above asks the kernel's driver how much is there.
+    fn never_evicts(&self) -> bool {
+        false
+    }
 
     /// One allocation for each length, or none. Unless [`Traits::scrubbed`], they hold anything.
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>>;

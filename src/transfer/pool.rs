@@ -69,6 +69,18 @@ impl Pool {
         }
     }
 
+    /// Opens the devices that `spec` means, for a new disk. Only `auto` gives several.
+    #[allow(dead_code)]
+    pub fn open_all(&self, spec: &Spec) -> Result<Vec<Arc<OpenDevice>>> {
+        catalog::resolve(spec)?.into_iter().map(|info| self.open_found(info)).collect()
+    }
+
+    /// Opens a device that already holds a disk's data.
+    #[allow(dead_code)]
+    pub fn open_stored(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
+        self.open(spec)
+    }
+
     pub fn open_found(&self, info: Info) -> Result<Arc<OpenDevice>> {
         let (spec, _alone) = (info.spec(), self.opening.lock());
         let open = self.find(&spec);

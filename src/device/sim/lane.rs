@@ -49,7 +49,7 @@ fn run(shared: &Shared, mut jobs: Vec<Job>) -> Result<usize> {
     }
     for word in faults.split_whitespace() {
         if word == "lost-once" {
-            shared.faults.clear();
+            shared.faults.remove(word);
         }
         match word {
             "error" => return Err(Error::new(ErrorKind::Other, "SIM_ERROR_COPY")),
@@ -58,6 +58,9 @@ fn run(shared: &Shared, mut jobs: Vec<Job>) -> Result<usize> {
             "slow" => nap(),
             _ => {}
         }
+    }
+    if shared.skips(jobs.len()) {
+        return Ok(jobs.len());
     }
     fastrand::Rng::with_seed(jobs.len() as u64).shuffle(&mut jobs);
     let halted = shared.halted.read();

@@ -39,7 +39,7 @@ pub fn list() -> Vec<Info> {
 /// | Word | Effect |
 /// |---|---|
 /// | `error`, `lost`, `ecc` | Jobs fail with that error |
-/// | `lost-once` | Likewise, and the fault clears itself |
+/// | `lost-once` | Likewise, and the word removes itself |
 /// | `hang` | Jobs wait, and run late if the fault is lifted |
 /// | `hang-for-good` | Destroying the context hangs too |
 /// | `stuck-call` | Submitting never returns |
@@ -47,15 +47,27 @@ pub fn list() -> Vec<Info> {
 /// | `slow` | Each batch takes 5 ms |
 /// | `absent` | The device does not open |
 /// | `amnesia` | Imported memory is blank |
+/// | `executes-nothing` | Jobs are reported as finished, and do nothing |
+/// | `executes-nothing-after=N` | Likewise, once this process has run N jobs on the device |
+/// | `reset-wipes-from=N` | Importing blanks, for good, each allocation of N bytes or more |
+/// | `reset-wipes-every=N` | Importing blanks, for good, every Nth allocation |
 /// | `no-pin`, `no-lane`, `no-export` | Those are refused |
 /// | `capacity=N` | It has N bytes |
 /// | `fail-step=N` | The Nth allocation of any kind fails |
+#[derive(Default)]
 struct Faults(Option<PathBuf>);
 
 impl Faults {
     fn of(info: &Info) -> Self {
         let folder = std::env::var_os("VRAM_TEST_FAULTS").map(PathBuf::from);
         Self(folder.map(|folder| folder.join(info.spec().to_string())))
+    }
+
+    /// Takes one word out of the file, and leaves the others.
+    fn remove(&self, word: &str) {
+        if let Some(path) = &self.0 {
+            let _ = std::fs::write(path, self.read().replace(word, ""));
+        }
     }
 
     /// Whether this call was the one to clear them.
@@ -76,12 +88,15 @@ impl Faults {
     }
 }
 
+#[derive(Default)]
 struct Shared {
     faults: Faults,
     /// Held for reading while a job runs.
     halted: RwLock<bool>,
     steps: AtomicU64,
     allocated: AtomicU64,
+    imports: AtomicU64,
+    jobs: AtomicU64,
 }
 
 impl Shared {
@@ -91,6 +106,20 @@ impl Shared {
         }
         Ok(())
     }
+
+    /// A Radeon's reset wipes the allocations that are in VRAM, and spares those in host memory.
+    fn was_wiped_by_a_reset(&self, len: usize) -> bool {
+        let number = self.imports.fetch_add(1, Relaxed) + 1;
+        self.faults.number("reset-wipes-from=").is_some_and(|least| len as u64 >= least)
+            || self.faults.number("reset-wipes-every=").is_some_and(|n| number.is_multiple_of(n))
+    }
+
+    /// Counts `jobs`, and says whether the GPU skips them.
+    fn skips(&self, jobs: usize) -> bool {
+        let before = self.jobs.fetch_add(jobs as u64, Relaxed);
+        self.faults.has("executes-nothing")
+            || self.faults.number("executes-nothing-after=").is_some_and(|most| before >= most)
+    }
 }
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
@@ -98,7 +127,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     if faults.has("absent") {
         return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_ABSENT"));
     }
-    let shared = Shared { faults, halted: false.into(), steps: 0.into(), allocated: 0.into() };
+    let shared = Shared { faults, ..Shared::default() };
     shared.step()?;
     Ok(Box::new(Sim(Arc::new(shared))))
 }
@@ -182,6 +211,10 @@ impl Device for Sim {
     fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
         let blank = self.0.faults.has("amnesia");
         let memory = if blank { Box::new(RamMemory::new(len)?) } else { Ram.import(export, len)? };
+        if self.0.was_wiped_by_a_reset(len) {
+            // SAFETY: the memory was just mapped, with this length.
+            unsafe { (memory.place().address as *mut u8).write_bytes(0, len) };
+        }
         Ok(self.counted(memory, len))
     }
 
