@@ -12,6 +12,7 @@ use super::request::{Chain, Defect, Kind, Reply, parse};
 use super::{Disk, QueueStats, SERIAL_LEN};
 use crate::device::Op;
 use crate::throttled_log::warn_throttled;
+use crate::transfer::Batch;
 use crate::volume::{Io, Progress, Range};
 
 const MAX_IN_FLIGHT: usize = 1024;
@@ -63,7 +64,14 @@ impl<'m> Queue<'m> {
 
     /// Starts the request in `chain`, or refuses it if the chain has a `defect`.
     #[inline]
-    pub fn take(&mut self, head: u16, status: VolatileSlice<'m>, defect: Option<Defect>, now: u64) {
+    pub fn take(
+        &mut self,
+        batch: &mut Batch,
+        head: u16,
+        status: VolatileSlice<'m>,
+        defect: Option<Defect>,
+        now: u64,
+    ) {
         let reply = Reply { head, status };
         let mut request =
             InFlight { reply, kind: Kind::Flush, status: OK, bytes: 0, jobs: 0, began: now };
@@ -88,12 +96,12 @@ impl<'m> Queue<'m> {
             if matches!(request.kind, Kind::Read | Kind::Write) { request.bytes } else { 0 };
         self.disk.limiter.charge(moved, now);
         self.requests.push_back(request);
-        self.resume();
+        self.resume(batch);
     }
 
     /// Starts what is left of the newest request. True if any of it could be.
     #[inline]
-    pub fn resume(&mut self) -> bool {
+    pub fn resume(&mut self, batch: &mut Batch) -> bool {
         let number = self.first.wrapping_add(self.requests.len() as u32).wrapping_sub(1);
         let Some(request) = self.requests.back_mut() else { return false };
         let before = self.ranges.last().copied();
@@ -103,7 +111,7 @@ impl<'m> Queue<'m> {
                 Kind::Write => (Op::Write, &mut self.chain.readable),
                 _ => (Op::Zero, &mut self.chain.readable),
             };
-            match self.io.start(op, range, data, number, &mut request.jobs) {
+            match self.io.start(batch, op, range, data, number, &mut request.jobs) {
                 Progress::Started => drop(self.ranges.pop()),
                 Progress::Blocked => break,
                 Progress::Failed => {

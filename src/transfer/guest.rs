@@ -22,7 +22,7 @@ const MAX_TOTAL: Size = Size(8 << 40);
 pub type FileId = (u64, u64);
 
 /// A region as the front end describes it.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RegionSpec {
     pub guest_address: u64,
     pub size: u64,
@@ -156,6 +156,11 @@ impl GuestMemory {
     #[inline]
     pub fn truncated(&self) -> bool {
         self.truncated.load(Relaxed)
+    }
+
+    /// Every region, with the file that it lies in.
+    pub fn regions(&self) -> impl Iterator<Item = (RegionSpec, &File)> {
+        self.regions.iter().map(|(spec, region)| (*spec, &region.file))
     }
 
     pub fn files(&self) -> impl Iterator<Item = FileId> {

@@ -29,7 +29,7 @@ pub use open_device::OpenDevice;
 pub use pinner::{Pinner, Pinning};
 pub use pool::Pool;
 pub use port::Step;
-pub use transfers::Transfers;
+pub use transfers::{Batch, Transfers};
 
 /// A count that one thread adds to and any reads, so it needs no locked instruction.
 #[derive(Default)]

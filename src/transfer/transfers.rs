@@ -19,12 +19,34 @@ use crate::throttled_log::warn_throttled;
 const SHORTEST_DIRECT: usize = 512;
 const RETRY_OPEN_NS: u64 = 20_000_000;
 
-/// Dropping it waits for its jobs, so it must go before its [`Reader`].
+/// What a queue has learned since it last looked for requests. It is needed to start a transfer,
+/// and belongs to whatever does the looking, so no request is started on older knowledge.
+#[derive(Default)]
+pub struct Batch {
+    /// The stamps of guest memory that were read after these requests were seen.
+    stamps: Vec<(FileId, Option<Stamp>)>,
+    requests: usize,
+}
+
+impl Batch {
+    /// Forgets what was learned before these requests were seen.
+    #[inline]
+    pub fn renew(&mut self, requests: usize) {
+        self.stamps.clear();
+        self.requests = requests;
+    }
+
+    /// Whether the load is so light that latency matters more than throughput.
+    #[inline]
+    fn is_sparse(&self) -> bool {
+        self.requests <= 4
+    }
+}
+
 pub struct Transfers<'m> {
     ports: Vec<Port<'m>>,
     guard: Guard<'m>,
     engine: Engine,
-    sparse: bool,
     /// The epoch to report once every port's old jobs have ended.
     pending_epoch: Option<u64>,
     /// When a lane may next be asked for.
@@ -33,8 +55,6 @@ pub struct Transfers<'m> {
 
 struct Guard<'m> {
     pinner: Option<&'m Pinner>,
-    /// The stamps read during this batch.
-    stamps: Vec<(FileId, Option<Stamp>)>,
 }
 
 enum Route {
@@ -44,28 +64,27 @@ enum Route {
 
 impl<'m> Transfers<'m> {
     pub fn new(engine: Engine, pinner: Option<&'m Pinner>) -> Self {
-        let guard = Guard { pinner, stamps: Vec::new() };
-        Self { ports: Vec::new(), guard, engine, sparse: true, pending_epoch: None, open_after: 0 }
+        let guard = Guard { pinner };
+        Self { ports: Vec::new(), guard, engine, pending_epoch: None, open_after: 0 }
     }
 
-    /// Call this whenever the ring has shown new requests, before any of them is started.
-    #[inline]
-    pub fn begin_batch(&mut self, requests: usize) {
-        self.guard.stamps.clear();
-        self.sparse = requests <= 4;
+    /// Waits for every job, and gives the lanes back. After this the reader may leave.
+    pub fn finish(&mut self, _: &Reader) {
+        self.ports.clear();
     }
 
     /// Starts on the first bytes of a transfer. `extent` must be an entry that `reader` has read.
     #[inline]
     pub fn start<'r>(
         &mut self,
+        batch: &mut Batch,
         (reader, extent): (&'r Reader, &'r Extent),
         op: Op,
-        offset: usize,
-        len: usize,
+        bytes: std::ops::Range<usize>,
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
+        let (offset, len) = (bytes.start, bytes.len());
         let slot = &extent.device;
         let complete = op == Op::Zero || data.len() >= len;
         if slot.health() != Health::Good || !extent.admits(offset, len) || !complete {
@@ -83,13 +102,13 @@ impl<'m> Transfers<'m> {
         }
         let (port, disk) = (&mut self.ports[index], extent.place.at(offset));
         port.used = true;
-        if !self.sparse
+        if !batch.is_sparse()
             // SAFETY: the range was checked, and the extent lives as for any other job below.
             && let Some(step) = unsafe { port.by_cpu_later(op, (extent, offset), len, data, request) }
         {
             return step;
         }
-        if port.by_cpu(op, extent, offset, len, data, self.sparse) {
+        if port.by_cpu(op, extent, offset, len, data, batch.is_sparse()) {
             return Step::Done(len);
         }
         if !port.has_room() {
@@ -97,7 +116,7 @@ impl<'m> Transfers<'m> {
         }
         let route = match op {
             Op::Zero => Route::Pinned(Place::default(), len),
-            _ => self.guard.route(reader, slot, data, len),
+            _ => self.guard.route(batch, reader, slot, data, len),
         };
         // SAFETY: the extent and the pin are entries that `reader` has read, and `reap` lets the
         // reader move on only once this job has ended.
@@ -183,6 +202,7 @@ impl Guard<'_> {
     #[inline]
     fn route(
         &mut self,
+        batch: &mut Batch,
         reader: &Reader,
         slot: &Arc<OpenDevice>,
         data: &Data<'_>,
@@ -206,9 +226,9 @@ impl Guard<'_> {
         if let Some(pin) = pin {
             let (within, run) = (offset - pin.range.start, run.min(pin.range.end - offset));
             let known =
-                self.stamps.iter().find(|(id, _)| *id == region.id).map(|(_, stamp)| *stamp);
+                batch.stamps.iter().find(|(id, _)| *id == region.id).map(|(_, stamp)| *stamp);
             let stamp =
-                known.unwrap_or_else(|| self.stamps.push_mut((region.id, Stamp::of(region))).1);
+                known.unwrap_or_else(|| batch.stamps.push_mut((region.id, Stamp::of(region))).1);
             if pin.canary.vouches_for(within, run, stamp) {
                 if !pin.used.load(Relaxed) {
                     pin.used.store(true, Relaxed);

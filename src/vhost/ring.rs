@@ -7,7 +7,7 @@ use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_N
 use vm_memory::{Bytes, VolatileSlice};
 
 use super::chain::Table;
-use crate::transfer::GuestMemory;
+use crate::transfer::{Batch, GuestMemory};
 
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
@@ -26,6 +26,8 @@ pub struct RingSpec {
 
 pub struct Ring<'m> {
     pub table: Table<'m>,
+    /// It is renewed by the only call that shows new requests, [`Self::refresh`].
+    pub batch: Batch,
     available: VolatileSlice<'m>,
     used: VolatileSlice<'m>,
     size: u16,
@@ -62,6 +64,7 @@ impl<'m> Ring<'m> {
         let start = load(&used, INDEX);
         Some(Self {
             table: Table(part(spec.descriptors, 16 * size, 16)?),
+            batch: Batch::default(),
             available: part(spec.available, ENTRIES + 2 * size + event, 2)?,
             used,
             size: spec.size,
@@ -99,6 +102,9 @@ impl<'m> Ring<'m> {
             return Err("its available index is corrupt");
         }
         self.seen = seen;
+        if self.pending() > 0 {
+            self.batch.renew(self.pending());
+        }
         Ok(self.pending())
     }
 

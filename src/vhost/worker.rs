@@ -137,7 +137,8 @@ impl<'m> Worker<'m> {
     /// One round. True if anything happened.
     #[inline]
     pub fn step(&mut self, now: u64, admit: bool) -> bool {
-        let mut progress = !self.setup.memory.truncated() && self.queue.resume();
+        let mut progress =
+            !self.setup.memory.truncated() && self.queue.resume(&mut self.ring.batch);
         let admitted = admit && !self.broken && self.admit(now);
         progress |= admitted | self.queue.reap(admitted && self.ring.pending() > 0);
         if self.setup.memory.truncated() {
@@ -156,14 +157,10 @@ impl<'m> Worker<'m> {
 
     #[inline]
     fn refresh(&mut self) -> usize {
-        let pending = self.ring.refresh().unwrap_or_else(|why| {
+        self.ring.refresh().unwrap_or_else(|why| {
             self.give_up(why);
             0
-        });
-        if pending > 0 {
-            self.queue.io.begin_batch(pending);
-        }
-        pending
+        })
     }
 
     /// Takes a batch off the ring. True if it took any.
@@ -200,7 +197,7 @@ impl<'m> Worker<'m> {
                 let defect =
                     if self.setup.orphaned { Some(Defect::Orphaned) } else { walked.defect };
                 self.ring.advance();
-                self.queue.take(head, walked.status, defect, now);
+                self.queue.take(&mut self.ring.batch, head, walked.status, defect, now);
                 return true;
             }
             Err(Broken::Because(why)) => self.give_up(why),

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use super::Volume;
 use crate::device::{Engine, Op};
 use crate::throttled_log::warn_throttled;
-use crate::transfer::{Data, Pinner, Reader, Step, Transfers};
+use crate::transfer::{Batch, Data, Pinner, Reader, Step, Transfers};
 
 /// After copying this much itself, a queue looks at its other duties.
 const CPU_TURN: usize = 16 << 20;
@@ -28,7 +28,6 @@ pub enum Progress {
 
 pub struct Io<'m> {
     volume: &'m Volume,
-    // In this order: jobs end before the reader leaves.
     transfers: Transfers<'m>,
     reader: Reader,
 }
@@ -38,17 +37,12 @@ impl<'m> Io<'m> {
         Self { volume, transfers: Transfers::new(engine, pinner), reader: volume.grace.reader() }
     }
 
-    /// Call this whenever the ring has shown new requests, before any of them is started.
-    #[inline]
-    pub fn begin_batch(&mut self, requests: usize) {
-        self.transfers.begin_batch(requests);
-    }
-
     /// Starts as much of `range` as it can, using it and `data` up, and counts the `jobs` whose
     /// end `reap` will report for `request`.
     #[inline]
     pub fn start(
         &mut self,
+        batch: &mut Batch,
         op: Op,
         range: &mut Range,
         data: &mut Data<'m>,
@@ -60,7 +54,7 @@ impl<'m> Io<'m> {
             if by_cpu >= CPU_TURN {
                 return Progress::Blocked;
             }
-            let len = match self.step(op, *range, data, request) {
+            let len = match self.step(batch, op, *range, data, request) {
                 Step::Done(len) => {
                     by_cpu += len;
                     len
@@ -78,7 +72,14 @@ impl<'m> Io<'m> {
     }
 
     #[inline]
-    fn step(&mut self, op: Op, range: Range, data: &mut Data<'m>, request: u32) -> Step {
+    fn step(
+        &mut self,
+        batch: &mut Batch,
+        op: Op,
+        range: Range,
+        data: &mut Data<'m>,
+        request: u32,
+    ) -> Step {
         let Some(run) = self.volume.layout.locate(range.offset, range.len) else {
             return Step::Failed;
         };
@@ -102,7 +103,14 @@ impl<'m> Io<'m> {
         if op == Op::Zero {
             piece.trimmed.store(true, Relaxed);
         }
-        self.transfers.start((&self.reader, extent), op, run.offset, run.len, data, request)
+        self.transfers.start(
+            batch,
+            (&self.reader, extent),
+            op,
+            run.offset..run.offset + run.len,
+            data,
+            request,
+        )
     }
 
     #[cold]
@@ -130,5 +138,12 @@ impl<'m> Io<'m> {
     /// Lets go of devices that were not used since the last call. True if any remain.
     pub fn trim(&mut self) -> bool {
         self.transfers.trim()
+    }
+}
+
+impl Drop for Io<'_> {
+    fn drop(&mut self) {
+        // Once the reader has left, memory that running jobs use could be freed.
+        self.transfers.finish(&self.reader);
     }
 }
