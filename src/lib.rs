@@ -25,9 +25,12 @@ mod cli;
 mod config;
 mod daemon;
 mod device;
+mod disk;
 mod hooks;
 mod ledger;
 mod library;
+#[cfg(feature = "command")]
+mod selftest;
 mod size;
 mod sys;
 mod throttled_log;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::blk::{Limits, MAX_QUEUES, SERIAL_LEN};
 use crate::device::{Engine, Spec};
+use crate::disk::Poll;
 use crate::size::{GIB, KIB, Size};
 use crate::sys::cpus::{self, CpuList};
 use crate::volume::Share;
@@ -92,6 +93,11 @@ pub struct DiskConfig {
     /// Pin queue threads to these CPUs in turn, like 2-5,8 [default: the GPU's NUMA node]
     #[arg(long, value_name = "LIST")]
     pub cpus: Option<CpuList>,
+    /// How long a queue watches an empty ring, at the cost of a core, like 2ms or always
+    /// [default: 100us while requests come close together, else not at all]
+    #[arg(long, value_name = "TIME|always")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub poll: Option<Poll>,
 }
 
 /// The flags' defaults.

@@ -90,6 +90,7 @@ impl Served {
                 config.pin_limit.0
             }),
             cpus: config.cpus.clone(),
+            poll: config.poll,
             wipe_on_disconnect: config.wipe_on_disconnect,
             returning_until: Instant::now() + if guests.any() { RECONNECT } else { Duration::ZERO },
             guests,

@@ -1,7 +1,7 @@
 //! A front end's memory: its regions, checked and mapped.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -59,12 +59,17 @@ pub(super) struct Region {
 impl Region {
     fn new(spec: RegionSpec, file: File, truncated: &Arc<AtomicBool>) -> Result<Self> {
         let (metadata, system) = (file.metadata()?, rustix::fs::fstatfs(&file)?);
-        let end = spec.file_offset.checked_add(spec.size).filter(|&end| end <= metadata.len());
+        // A character device, such as /dev/zero or a DAX device, has no length to check against.
+        let is_device = metadata.file_type().is_char_device();
+        let end = spec.file_offset.checked_add(spec.size);
+        let end = end.filter(|&end| is_device || end <= metadata.len());
         let end = end.with_context(|| {
             let (size, offset, len) = (spec.size, spec.file_offset, metadata.len());
             format!("a region of {size} bytes at offset {offset} exceeds its {len}-byte file")
         })?;
         let (file_system, page_size) = match system.f_type {
+            // Its node lies on a tmpfs, but its pages do not.
+            _ if is_device => (FileSystem::Other, rustix::param::page_size()),
             libc::TMPFS_MAGIC => (FileSystem::Tmpfs, rustix::param::page_size()),
             libc::HUGETLBFS_MAGIC => (FileSystem::Hugetlb, system.f_bsize as usize),
             _ => (FileSystem::Other, rustix::param::page_size()),

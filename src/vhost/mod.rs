@@ -45,6 +45,7 @@ pub struct Backend {
     pub engine: Engine,
     pub pinning: Arc<Pinning>,
     pub cpus: Option<CpuList>,
+    pub poll: Option<crate::disk::Poll>,
     pub wipe_on_disconnect: bool,
     pub guests: Guests,
     /// Until then, the last process's front end may be on its way back.

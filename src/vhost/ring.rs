@@ -108,6 +108,12 @@ impl<'m> Ring<'m> {
         Ok(self.pending())
     }
 
+    /// Whether [`Self::refresh`] would find anything new.
+    #[inline]
+    pub fn has_changed(&self) -> bool {
+        load(&self.available, INDEX) != self.seen
+    }
+
     /// The head of the pending request that is `ahead` places from the next.
     #[inline]
     pub fn head(&self, ahead: usize) -> u16 {

@@ -11,6 +11,7 @@ use super::Backend;
 use super::chain::{Broken, walk};
 use super::ring::{Ring, RingSpec};
 use crate::blk::{Defect, Queue};
+use crate::disk::Poll;
 use crate::sys::event::Event;
 use crate::sys::{now_ns, poll};
 use crate::throttled_log::warn_throttled;
@@ -86,7 +87,10 @@ impl<'m> Worker<'m> {
         // An earlier process may have died between a completion and its interrupt.
         self.interrupt();
         self.ring.want_kicks(false);
-        let (mut quiet_since, mut poll_for, mut trimmed) = (None, 0, now_ns());
+        let chosen_poll = self.setup.backend.poll.map(Poll::nanoseconds);
+        let mut poll_for = chosen_poll.unwrap_or(0);
+        let mut quiet_since = None;
+        let mut trimmed = now_ns();
         let mut has_lanes = false;
         loop {
             let (now, stopping) = (now_ns(), self.broken || self.setup.signals.stop.load(Relaxed));
@@ -104,14 +108,29 @@ impl<'m> Worker<'m> {
                 break;
             } else if self.delay > 0 {
                 self.sleep(None, Some(self.delay.min(NAP_NS)));
-            } else if now - since < poll_for {
+            } else if now - since < poll_for.min(POLL_NS) {
                 back_off(now - since);
+            } else if now - since < poll_for {
+                self.watch_ring(since.saturating_add(poll_for).min(now + TRIM_NS));
             } else {
                 self.wait_for_kick(has_lanes);
-                poll_for = if now_ns() - since < SHORT_SILENCE_NS { POLL_NS } else { 0 };
+                let was_short = now_ns() - since < SHORT_SILENCE_NS;
+                poll_for = chosen_poll.unwrap_or(if was_short { POLL_NS } else { 0 });
             }
         }
         self.ring.want_kicks(true);
+    }
+
+    /// Spins until the ring shows a request, the thread is told to stop, or the clock passes
+    /// `deadline`. To the devices this is a sleep, so they make ready for a lone request.
+    fn watch_ring(&mut self, deadline: u64) {
+        let ring = &self.ring;
+        let stop = &self.setup.signals.stop;
+        self.queue.io.sleep(|| {
+            while !ring.has_changed() && !stop.load(Relaxed) && now_ns() < deadline {
+                std::hint::spin_loop();
+            }
+        });
     }
 
     fn wait_for_kick(&mut self, has_lanes: bool) {

@@ -1,0 +1,5 @@
+//! A disk that knows no front end.
+
+mod poll;
+
+pub use self::poll::Poll;
