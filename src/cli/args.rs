@@ -57,6 +57,8 @@ pub enum Command {
     },
     /// Measure a daemon through its socket, beside the driver's own figures
     Bench(crate::bench::Options),
+    /// Prove in half a minute that a card keeps data, before you trust swap to it
+    Selftest(crate::selftest::Options),
     #[command(flatten)]
     Operate(Operation),
     /// Print a shell's completion script

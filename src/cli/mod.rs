@@ -78,6 +78,7 @@ fn run(cli: Cli) -> Result<()> {
             }
             Ok(())
         }
+        Some(Command::Selftest(options)) => crate::selftest::run(&options),
         Some(Command::Operate(operation)) => operate::run(operation),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

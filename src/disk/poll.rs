@@ -82,9 +82,13 @@ mod tests {
 
     #[test]
     fn a_time_needs_its_unit_and_reads_back_the_same() {
-        for (typed, canonical) in
-            [("Always", "always"), ("0", "0us"), ("1.5 ms", "1500us"), ("50µs", "50us"), ("2s", "2000000us")]
-        {
+        for (typed, canonical) in [
+            ("Always", "always"),
+            ("0", "0us"),
+            ("1.5 ms", "1500us"),
+            ("50µs", "50us"),
+            ("2s", "2000000us"),
+        ] {
             let poll: Poll = typed.parse().unwrap();
             assert_eq!(poll.to_string(), canonical);
             assert_eq!(canonical.parse(), Ok(poll));

@@ -1,0 +1,1 @@
+//! Everything at once, against a model.

@@ -1,0 +1,1 @@
+//! The real RADV, and pinning through udmabuf.

@@ -1,0 +1,1 @@
+//! Kills and restarts that real front ends do not see.
