@@ -30,6 +30,8 @@ mod hooks;
 mod ledger;
 mod library;
 #[cfg(feature = "command")]
+mod private_daemon;
+#[cfg(feature = "command")]
 mod selftest;
 mod size;
 mod sys;

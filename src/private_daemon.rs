@@ -1,0 +1,1 @@
+//! A daemon that a subcommand starts for its own use.
