@@ -13,7 +13,7 @@ use super::link::{NEEDS_KEY, News, Parent};
 use crate::device::{Error, ErrorKind, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::sys::{now_ns, process};
-use crate::transfer::{Fault, OpenDevice, Pool};
+use crate::transfer::{Fault, Pool};
 
 /// A device that is lost again within this time is given up.
 const PROBATION_NS: u64 = 60_000_000_000;
@@ -61,8 +61,8 @@ impl Faults {
         let faults = self.clone();
         Arc::new_cyclic(|pool: &Weak<Pool>| {
             let pool = pool.clone();
-            Pool::new(self.failed(), move |slot, error, fault| {
-                faults.handle(&pool, slot, error, fault)
+            Pool::new(self.failed(), move |device, error, fault| {
+                faults.handle(&pool, device, error, fault)
             })
         })
     }
@@ -81,8 +81,7 @@ impl Faults {
         self.ledger.put("faults", &*known, None)
     }
 
-    fn handle(&self, pool: &Weak<Pool>, slot: &OpenDevice, error: &Error, fault: Fault) {
-        let device = &slot.spec;
+    fn handle(&self, pool: &Weak<Pool>, device: &Spec, error: &Error, fault: Fault) {
         if fault == Fault::Unstoppable {
             self.leave(format!("{device} hangs, and only the end of the process stops its copies"));
         }
@@ -91,7 +90,7 @@ impl Faults {
             known.get(device).is_some_and(|last| now_ns().saturating_sub(last.at) < PROBATION_NS);
         let open = pool.upgrade().map(|pool| pool.all()).unwrap_or_default();
         // A new process must not cost another device its contents.
-        let all_survive = open.iter().all(|slot| slot.traits.exports);
+        let all_survive = open.iter().all(|it| it.traits.exports);
         let verdict = match error.kind {
             ErrorKind::Ecc => Verdict::Damaged,
             ErrorKind::Lost

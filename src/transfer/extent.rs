@@ -8,10 +8,10 @@ use super::data::Data;
 use super::health::patience;
 use super::open_device::OpenDevice;
 use super::port::{Port, Step};
-use crate::device::{ALIGNMENT, Export, Job, Memory, Op, Place, Result};
+use crate::device::{ALIGNMENT, CpuAccess, Engine, Export, Job, Memory, Op, Place, Result};
 
 pub struct Extent {
-    // Freed before the device is closed.
+    // This comes first, so that it is freed before the device is closed.
     memory: Box<dyn Memory>,
     pub device: Arc<OpenDevice>,
     pub len: usize,
@@ -20,34 +20,42 @@ pub struct Extent {
 }
 
 impl Extent {
-    fn new(slot: &Arc<OpenDevice>, memory: Box<dyn Memory>, len: usize) -> Self {
-        slot.extents.fetch_add(1, Relaxed);
-        Self { place: memory.place(), cpu: memory.cpu(), memory, device: slot.clone(), len }
+    fn new(device: &Arc<OpenDevice>, memory: Box<dyn Memory>, len: usize) -> Self {
+        device.extent_bytes.fetch_add(len as u64, Relaxed);
+        let cpu = memory.cpu().filter(|_| device.traits.cpu != CpuAccess::Never);
+        Self { place: memory.place(), cpu, memory, device: device.clone(), len }
     }
 
     /// One extent of zeros for each length.
-    pub fn allocate(slot: &Arc<OpenDevice>, lens: &[usize]) -> Result<Vec<Self>> {
+    pub fn allocate(device: &Arc<OpenDevice>, lens: &[usize]) -> Result<Vec<Self>> {
         let mut extents = Vec::new();
-        for lens in lens.chunks(if slot.traits.bulk { usize::MAX } else { 1 }) {
-            let memories = slot.call(|device| device.allocate(lens))?;
-            extents.extend(
-                memories.into_iter().zip(lens).map(|(memory, &len)| Self::new(slot, memory, len)),
-            );
+        // Each call is timed by the watchdog, so they are small unless the device gains by one.
+        let at_once = if device.traits.bulk { usize::MAX } else { 1 };
+        for lens in lens.chunks(at_once) {
+            let memories = device.call(|driver| driver.allocate(lens))?;
+            for (memory, &len) in memories.into_iter().zip(lens) {
+                extents.push(Self::new(device, memory, len));
+            }
         }
-        if !slot.traits.scrubbed {
-            // A queue that grows a thin disk gets here, and may itself hold the only lane.
-            Self::zero_within(Duration::ZERO, slot, &extents)?;
+        if !device.traits.scrubbed {
+            // A queue that grows a thin disk gets here, and may itself hold the only lane. So
+            // this must not wait for one.
+            Self::zero_within(Duration::ZERO, device, &extents)?;
         }
         Ok(extents)
     }
 
-    pub fn import(slot: &Arc<OpenDevice>, export: Export, len: usize) -> Result<Self> {
-        Ok(Self::new(slot, slot.call(|device| device.import(export, len))?, len))
+    pub fn import(device: &Arc<OpenDevice>, export: Export, len: usize) -> Result<Self> {
+        let memory = device.call(|driver| driver.import(export, len))?;
+        Ok(Self::new(device, memory, len))
     }
 
     /// `None` if this device's memory dies with the process.
     pub fn export(&mut self) -> Result<Option<Export>> {
-        self.device.traits.exports.then(|| self.device.call(|_| self.memory.export())).transpose()
+        if !self.device.traits.exports {
+            return Ok(None);
+        }
+        self.device.call(|_| self.memory.export()).map(Some)
     }
 
     pub fn warm(&self) {
@@ -76,46 +84,51 @@ impl Extent {
                 return true;
             }
             while data.len() > 0 {
+                let disk = self.place.at(offset);
                 // SAFETY: the port is drained while `self` is borrowed.
-                match unsafe { port.staged(op, self.place.at(offset), data.len(), &mut data, 0) } {
-                    Step::Queued(len) => offset += len,
-                    _ if port.drain() => {}
-                    _ => return false,
+                let step = unsafe { port.staged(op, disk, data.len(), &mut data, 0) };
+                if let Step::Queued(len) = step {
+                    offset += len;
+                    port.flush(Engine::Copy);
+                } else if !port.drain() {
+                    // The staging buffer was full, and one of the jobs in it has failed.
+                    return false;
                 }
-                port.flush(crate::device::Engine::Copy);
             }
             true
         })
     }
 
-    /// Fills extents of `slot` with zeros.
+    /// Fills extents of `device` with zeros.
     pub fn zero<'a>(
-        slot: &Arc<OpenDevice>,
+        device: &Arc<OpenDevice>,
         extents: impl IntoIterator<Item = &'a Extent>,
     ) -> Result<()> {
-        Self::zero_within(patience(), slot, extents)
+        Self::zero_within(patience(), device, extents)
     }
 
     fn zero_within<'a>(
         wait: Duration,
-        slot: &Arc<OpenDevice>,
+        device: &Arc<OpenDevice>,
         extents: impl IntoIterator<Item = &'a Extent>,
     ) -> Result<()> {
-        Self::with_port(slot, wait, |port| {
-            extents.into_iter().all(|extent| {
-                assert!(Arc::ptr_eq(&extent.device, slot));
-                if port.by_cpu(Op::Zero, extent, 0, extent.len, &mut Data::default(), false) {
-                    return true;
+        Self::with_port(device, wait, |port| {
+            for extent in extents {
+                assert!(Arc::ptr_eq(&extent.device, device));
+                let len = extent.len;
+                if port.by_cpu(Op::Zero, extent, 0, len, &mut Data::default(), false) {
+                    continue;
                 }
-                let job = Job {
-                    op: Op::Zero,
-                    disk: extent.place,
-                    host: Place::default(),
-                    len: extent.len,
-                };
+                if !port.has_room() && !port.drain() {
+                    return false;
+                }
+                let job = Job { op: Op::Zero, disk: extent.place, host: Place::default(), len };
                 // SAFETY: the port is drained while the extent is borrowed.
-                (port.has_room() || port.drain()) && unsafe { port.direct(job, 0) } != Step::Failed
-            })
+                if unsafe { port.direct(job, 0) } == Step::Failed {
+                    return false;
+                }
+            }
+            true
         })
     }
 
@@ -126,30 +139,32 @@ impl Extent {
         }
     }
 
-    /// On a full card, it waits up to `wait` for a queue to give its lane up.
+    /// Runs `work`, which says whether it could queue all its jobs, and waits for those. On a
+    /// full card, it first waits up to `wait` for a queue to give its lane up.
     fn with_port<'m>(
-        slot: &Arc<OpenDevice>,
+        device: &Arc<OpenDevice>,
         wait: Duration,
         work: impl FnOnce(&mut Port<'m>) -> bool,
     ) -> Result<()> {
         let began = Instant::now();
-        while slot.failure().is_none() {
-            match Port::open(slot) {
-                Ok(mut port) => {
-                    return (work(&mut port) & port.drain())
-                        .then_some(())
-                        .ok_or_else(|| slot.last_error());
-                }
+        let mut port = loop {
+            if let Some(error) = device.failure() {
+                return Err(error.clone());
+            }
+            match Port::open(device) {
+                Ok(port) => break port,
                 Err(error) if began.elapsed() >= wait => return Err(error),
                 Err(_) => std::thread::sleep(Duration::from_millis(1)),
             }
-        }
-        Err(slot.last_error())
+        };
+        let queued = work(&mut port);
+        let finished = port.drain();
+        if queued && finished { Ok(()) } else { Err(device.health.last_error()) }
     }
 }
 
 impl Drop for Extent {
     fn drop(&mut self) {
-        self.device.extents.fetch_sub(1, Relaxed);
+        self.device.extent_bytes.fetch_sub(self.len as u64, Relaxed);
     }
 }

@@ -1,19 +1,18 @@
-//! Notices a device that has stopped, and makes sure that it copies nothing late.
+//! Whether a device may still be used, and how long it may take.
 
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Weak};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::open_device::{Health, OpenDevice};
-use super::{Counter, Histogram};
+pub use super::monitor::LaneMonitor as Pulse;
 use crate::device::{Error, ErrorKind};
 
-/// Time is counted in ticks rather than read, so a stopped or suspended process blames no device.
-const TICKS_TO_HANG: u32 = 40;
-const TICKS_TO_HALT: u32 = 20;
+/// A device that makes no progress for this many ticks has hung. Time is counted in ticks rather
+/// than read from a clock, so that a process that was stopped or suspended blames no device.
+pub const TICKS_TO_HANG: u32 = 40;
 
-fn tick() -> Duration {
+pub fn tick() -> Duration {
     Duration::from_millis(if crate::hooks::on("short-timeouts") { 40 } else { 250 })
 }
 
@@ -32,86 +31,83 @@ pub enum Fault {
     Unstoppable,
 }
 
-/// Signs of life from one user of a device, and its traffic.
-#[derive(Default)]
-#[repr(align(128))]
-pub struct Pulse {
-    /// Odd during a driver call.
-    calls: AtomicU64,
-    pub waiting: AtomicBool,
-    pub jobs: Counter,
-    pub pinned_bytes: Counter,
-    pub staged_bytes: Counter,
-    pub cpu_bytes: Counter,
-    /// Of a sample of the jobs.
-    pub latencies: Histogram,
-    // The watchdog's own notes.
-    last_calls: AtomicU64,
-    last_jobs: AtomicU64,
-    stalled_ticks: AtomicU32,
+/// A device only ever moves down this list.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum State {
+    Good,
+    /// It gets no new jobs. Those that are running may still finish.
+    Failed,
+    /// Its context is being destroyed, and nothing may call the driver.
+    Halting,
+    /// No job can touch memory any more.
+    Halted,
 }
 
-impl Pulse {
-    /// Makes a driver call, unless the context is being destroyed.
+type FaultHandler = Box<dyn Fn(&Error, Fault) + Send + Sync>;
+
+/// One device's state, its first error, and whom to tell of it.
+pub struct Health {
+    state: AtomicU8,
+    failure: OnceLock<Error>,
+    on_fault: FaultHandler,
+}
+
+impl Health {
+    pub fn new(on_fault: impl Fn(&Error, Fault) + Send + Sync + 'static) -> Self {
+        Self {
+            state: AtomicU8::new(State::Good as u8),
+            failure: OnceLock::new(),
+            on_fault: Box::new(on_fault),
+        }
+    }
+
     #[inline]
-    pub fn call<T>(&self, slot: &OpenDevice, call: impl FnOnce() -> T) -> Option<T> {
-        let calls = self.calls.load(Relaxed);
-        self.calls.store(calls + 1, SeqCst);
-        let result = (slot.health() < Health::Halting).then(call);
-        self.calls.store(calls + 2, Release);
-        result
+    pub fn state(&self) -> State {
+        match self.state.load(SeqCst) {
+            0 => State::Good,
+            1 => State::Failed,
+            2 => State::Halting,
+            _ => State::Halted,
+        }
     }
 
-    fn in_call(&self) -> bool {
-        self.calls.load(SeqCst) % 2 == 1
+    /// Moves on to `state`, unless the device is already beyond it.
+    pub fn advance_to(&self, state: State) {
+        self.state.fetch_max(state as u8, SeqCst);
     }
 
-    /// A thread that is held up outside the driver, perhaps by its front end, does not count.
-    fn hung_after_tick(&self) -> bool {
-        let (calls, jobs) = (self.calls.load(Relaxed), self.jobs.get());
-        let asking = self.last_calls.swap(calls, Relaxed) != calls || calls % 2 == 1;
-        let progress = self.last_jobs.swap(jobs, Relaxed) != jobs;
-        let stalled = self.waiting.load(Relaxed) && asking && !progress;
-        let ticks = if stalled { self.stalled_ticks.load(Relaxed) + 1 } else { 0 };
-        self.stalled_ticks.store(ticks, Relaxed);
-        ticks >= TICKS_TO_HANG
+    /// The error that took the device out of use.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.get()
+    }
+
+    /// The error to give for work that the device has refused or dropped.
+    pub fn last_error(&self) -> Error {
+        match self.failure() {
+            Some(error) => error.clone(),
+            None => Error::new(ErrorKind::Lost, "the device is out of use"),
+        }
+    }
+
+    /// Takes the device out of use. The handler hears of the first error only. Every caller waits
+    /// for it, because it may end the process so that a new one retries the requests, and then
+    /// none of them must have failed.
+    pub fn fail(&self, error: &Error, fault: Fault) {
+        self.failure.get_or_init(|| {
+            self.report(error, fault);
+            error.clone()
+        });
+        self.advance_to(State::Failed);
+    }
+
+    /// Tells the handler, whether or not it has heard of this device before.
+    pub fn report(&self, error: &Error, fault: Fault) {
+        (self.on_fault)(error, fault);
     }
 }
 
-/// Watches a device until it is closed or has hung.
-pub fn watch(slot: &Weak<OpenDevice>) {
-    let tick = tick();
-    loop {
-        std::thread::sleep(tick);
-        let Some(slot) = slot.upgrade() else { return };
-        slot.device.tick();
-        if slot.pulses().iter().filter(|pulse| pulse.hung_after_tick()).count() > 0 {
-            return halt(&slot, tick);
-        }
-    }
-}
-
-fn halt(slot: &Arc<OpenDevice>, tick: Duration) {
-    let error = Error::new(ErrorKind::Lost, format!("no copy finished in {:?}", patience()));
-    slot.fail(&error, Fault::Hung);
-    slot.set_health(Health::Halting);
-    let doomed = slot.clone();
-    // On a thread of its own, since a driver in this state may never return.
-    let halting = crate::sys::spawn("halt", move || {
-        while doomed.pulses().iter().any(|pulse| pulse.in_call()) {
-            std::thread::sleep(tick / 8);
-        }
-        // SAFETY: no call is in progress, `Pulse::call` starts none, and lanes are now leaked.
-        if unsafe { doomed.device.halt() } {
-            doomed.set_health(Health::Halted);
-        }
-    });
-    for _ in 0..TICKS_TO_HALT {
-        if halting.as_ref().is_ok_and(|thread| !thread.is_finished()) {
-            std::thread::sleep(tick);
-        }
-    }
-    if slot.health() != Health::Halted {
-        slot.report(&error, Fault::Unstoppable);
+impl AsRef<Health> for Health {
+    fn as_ref(&self) -> &Health {
+        self
     }
 }

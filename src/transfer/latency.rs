@@ -1,6 +1,6 @@
 //! Latencies in buckets that one thread fills and any reads.
 
-use super::Counter;
+use super::counter::Counter;
 
 /// Each doubling of the latency has this many buckets, so a percentile is at most 12.5% high.
 const STEPS: u64 = 8;
@@ -18,7 +18,8 @@ impl Histogram {
     #[inline]
     pub fn add(&self, ns: u64) {
         let shift = (ns | STEPS).ilog2() - STEPS.ilog2();
-        self.0[((u64::from(shift) * STEPS + (ns >> shift)) as usize).min(BUCKETS - 1)].add(1);
+        let bucket = (u64::from(shift) * STEPS + (ns >> shift)) as usize;
+        self.0[bucket.min(BUCKETS - 1)].add(1);
     }
 }
 

@@ -6,14 +6,17 @@ use std::sync::{Arc, Weak};
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 
-use super::health::Fault;
-use super::open_device::{FaultHandler, OpenDevice};
-use crate::device::{Error, Info, Spec, catalog};
+use super::health::{Fault, Health};
+use super::open_device::OpenDevice;
+use super::watchdog;
+use crate::device::{CpuAccess, Error, Info, Spec, catalog};
+
+type FaultHandler = Arc<dyn Fn(&Spec, &Error, Fault) + Send + Sync>;
 
 pub struct Pool {
-    slots: Mutex<HashMap<Spec, Weak<OpenDevice>>>,
+    devices: Mutex<HashMap<Spec, Weak<OpenDevice>>>,
     contexts: Mutex<HashMap<Spec, Weak<()>>>,
-    /// Held while a driver starts, which takes too long to hold `slots` for.
+    /// Held while a driver starts, which takes too long to hold `devices` for.
     opening: Mutex<()>,
     /// Devices that failed under an earlier process, and how.
     banned: HashMap<Spec, String>,
@@ -22,17 +25,17 @@ pub struct Pool {
 
 impl Default for Pool {
     fn default() -> Self {
-        Self::new(HashMap::new(), |slot, error, _| log::error!("{} has failed: {error}", slot.spec))
+        Self::new(HashMap::new(), |device, error, _| log::error!("{device} has failed: {error}"))
     }
 }
 
 impl Pool {
     pub fn new(
         banned: HashMap<Spec, String>,
-        on_fault: impl Fn(&OpenDevice, &Error, Fault) + Send + Sync + 'static,
+        on_fault: impl Fn(&Spec, &Error, Fault) + Send + Sync + 'static,
     ) -> Self {
         Self {
-            slots: Mutex::default(),
+            devices: Mutex::default(),
             contexts: Mutex::default(),
             opening: Mutex::default(),
             banned,
@@ -41,7 +44,7 @@ impl Pool {
     }
 
     pub fn find(&self, spec: &Spec) -> Option<Arc<OpenDevice>> {
-        self.slots.lock().get(spec)?.upgrade()
+        self.devices.lock().get(spec)?.upgrade()
     }
 
     /// Unlike `find`, it does not keep the device open, and holds until its context is gone.
@@ -54,9 +57,9 @@ impl Pool {
     }
 
     pub fn all(&self) -> Vec<Arc<OpenDevice>> {
-        let mut slots: Vec<_> = self.slots.lock().values().filter_map(Weak::upgrade).collect();
-        slots.sort_by_key(|slot| slot.spec.to_string());
-        slots
+        let mut devices: Vec<_> = self.devices.lock().values().filter_map(Weak::upgrade).collect();
+        devices.sort_by_key(|device| device.spec.to_string());
+        devices
     }
 
     pub fn open(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
@@ -64,7 +67,7 @@ impl Pool {
             bail!("{spec} has failed: {why}");
         }
         match self.find(spec) {
-            Some(slot) if slot.failure().is_none() => Ok(slot),
+            Some(device) if device.failure().is_none() => Ok(device),
             _ => self.open_found(catalog::resolve_one(spec)?),
         }
     }
@@ -84,17 +87,29 @@ impl Pool {
     pub fn open_found(&self, info: Info) -> Result<Arc<OpenDevice>> {
         let (spec, _alone) = (info.spec(), self.opening.lock());
         let open = self.find(&spec);
-        let failure = open.as_ref().and_then(|slot| slot.failure().map(Error::to_string));
+        let failure = open.as_ref().and_then(|device| device.failure().map(Error::to_string));
         if let Some(why) = failure.as_ref().or(self.banned.get(&spec)) {
             bail!("{spec} has failed: {why}");
         }
-        if let Some(slot) = open {
-            return Ok(slot);
+        if let Some(device) = open {
+            return Ok(device);
         }
-        let slot = OpenDevice::open(info, self.on_fault.clone())
-            .with_context(|| format!("cannot open {spec}"))?;
-        self.contexts.lock().insert(spec.clone(), Arc::downgrade(&slot.context));
-        self.slots.lock().insert(spec, Arc::downgrade(&slot));
-        Ok(slot)
+        let device = self.start(info).with_context(|| format!("cannot open {spec}"))?;
+        self.contexts.lock().insert(spec.clone(), Arc::downgrade(&device.context));
+        self.devices.lock().insert(spec, Arc::downgrade(&device));
+        Ok(device)
+    }
+
+    fn start(&self, info: Info) -> Result<Arc<OpenDevice>> {
+        let (spec, on_fault) = (info.spec(), self.on_fault.clone());
+        let health = Health::new(move |error, fault| on_fault(&spec, error, fault));
+        let driver = catalog::open(&info)?;
+        let device = Arc::new(OpenDevice::new(info, driver, health));
+        if device.traits.cpu != CpuAccess::Always {
+            watchdog::start(&device)?;
+        }
+        // With one lane in hand, the disk works even after others have filled the card.
+        device.lanes.put_back(device.take_lane()?);
+        Ok(device)
     }
 }
