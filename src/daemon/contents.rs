@@ -7,11 +7,50 @@ use anyhow::{Context, Result};
 
 use crate::config::DiskConfig;
 use crate::device::Spec;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Records};
 use crate::sys::new_file::NewFile;
 use crate::transfer::Pool;
 use crate::volume::{Blueprint, Share, Volume, image_size};
 
+/// The file that a disk is saved to when it ends. Without `--save-on-exit` it does nothing.
+#[allow(dead_code)]
+pub struct ExitImage {
+    disk: String,
+    path: Option<PathBuf>,
+}
+
+#[allow(dead_code)]
+impl ExitImage {
+    /// Writes no record.
+    pub fn take_over(config: &DiskConfig, _: &mut Records, _: Ledger) -> Result<Self> {
+        Ok(Self { disk: config.name(), path: config.save_on_exit.clone() })
+    }
+
+    pub fn finish_takeover(&self) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn save(&self, volume: &Volume) -> Result<()> {
+        let Some(path) = &self.path else { return Ok(()) };
+        volume.save(path, &|_, _| true)?;
+        log::info!("{}: saved to {}", self.disk, path.display());
+        Ok(())
+    }
+
+    pub fn release(&self) {}
+}
+
+#[allow(dead_code)]
+pub fn create(
+    config: &DiskConfig,
+    pool: &Arc<Pool>,
+    ledger: Ledger,
+) -> Result<(Volume, ExitImage)> {
+    let exit_image = ExitImage::take_over(config, &mut Records::default(), ledger.clone())?;
+    Ok((new_volume(config, pool, ledger)?, exit_image))
+}
+
+#[allow(dead_code)]
 pub fn new_volume(config: &DiskConfig, pool: &Arc<Pool>, ledger: Ledger) -> Result<Volume> {
     if let Some(path) = &config.save_on_exit {
         NewFile::create(path).with_context(|| format!("cannot save to {}", path.display()))?;

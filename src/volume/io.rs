@@ -1,8 +1,9 @@
 //! One queue's way into the disk. It takes no lock, except to grow a thin disk.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::Volume;
+use super::backing::Contents;
+use super::table::Volume;
 use crate::device::{Engine, Op};
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data, Pinner, Reader, Step, Transfers};
@@ -66,7 +67,8 @@ impl<'m> Io<'m> {
                 Step::Busy => return Progress::Blocked,
                 Step::Failed => return Progress::Failed,
             };
-            *range = Range { offset: range.offset + len as u64, len: range.len - len as u64 };
+            range.offset += len as u64;
+            range.len -= len as u64;
         }
         Progress::Started
     }
@@ -84,12 +86,9 @@ impl<'m> Io<'m> {
             return Step::Failed;
         };
         let piece = &self.volume.pieces[run.piece];
-        if op != Op::Read && piece.frozen.load(Acquire) {
+        if op != Op::Read && !piece.gate.admits(|| self.volume.layout.parts_of(&run)) {
             piece.wanted.store(true, Relaxed);
             return Step::Busy;
-        }
-        if op != Op::Read && piece.tracked.load(Acquire) {
-            piece.written.fetch_or(self.volume.layout.parts_of(&run), Relaxed);
         }
         let Some(backing) = piece.backing.get(&self.reader) else {
             match op {
@@ -99,7 +98,7 @@ impl<'m> Io<'m> {
             }
             return Step::Done(run.len);
         };
-        let Some(extent) = &backing.extent else { return Step::Failed };
+        let Contents::Held(extent) = &backing.contents else { return Step::Failed };
         if op == Op::Zero {
             piece.trimmed.store(true, Relaxed);
         }

@@ -34,28 +34,32 @@ pub struct Run {
 
 impl Layout {
     pub fn new(columns: Vec<u64>, stripe_size: u64, piece_size: u64) -> Self {
-        let whole = |column: usize| columns[column] - columns[column] % stripe_size;
-        let (mut zones, mut size, mut height) = (Vec::new(), 0, 0);
-        let mut add = |column_offset: u64, each: u64, columns: Vec<usize>| {
-            let len = each * columns.len() as u64;
+        let mut zones = Vec::new();
+        let mut size = 0;
+        let mut add_zone = |column_offset: u64, len_in_each: u64, columns: Vec<usize>| {
+            let len = len_in_each * columns.len() as u64;
             zones.push(Zone { start: size, len, column_offset, columns });
             size += len;
         };
-        while let Some(next) = (0..columns.len()).map(whole).filter(|&top| top > height).min() {
-            add(
-                height,
-                next - height,
-                (0..columns.len()).filter(|&it| whole(it) >= next).collect(),
-            );
-            height = next;
+        // Each zone reaches up to where the next shortest column has its last whole stripe.
+        let whole: Vec<u64> = columns.iter().map(|len| len - len % stripe_size).collect();
+        let mut bottom = 0;
+        while let Some(&top) = whole.iter().filter(|&&top| top > bottom).min() {
+            let tall_enough = (0..columns.len()).filter(|&column| whole[column] >= top);
+            add_zone(bottom, top - bottom, tall_enough.collect());
+            bottom = top;
         }
-        for column in (0..columns.len()).filter(|&it| whole(it) < columns[it]) {
-            add(whole(column), columns[column] % stripe_size, vec![column]);
+        // What a column has beyond its whole stripes is a zone of its own, at the disk's end.
+        for (column, len) in columns.iter().enumerate() {
+            if whole[column] < *len {
+                add_zone(whole[column], len - whole[column], vec![column]);
+            }
         }
         let mut first_piece = vec![0];
+        let mut pieces = 0;
         for len in &columns {
-            first_piece
-                .push(first_piece[first_piece.len() - 1] + len.div_ceil(piece_size) as usize);
+            pieces += len.div_ceil(piece_size) as usize;
+            first_piece.push(pieces);
         }
         Self { size, columns, stripe_size, piece_size, zones, first_piece }
     }
@@ -67,8 +71,9 @@ impl Layout {
 
     /// A bit for each part that a run touches.
     pub fn parts_of(&self, run: &Run) -> u64 {
-        let [first, last] = [run.offset, run.offset + run.len - 1].map(|at| at / self.part_len());
-        u64::MAX << first & u64::MAX >> (63 - last)
+        let first = run.offset / self.part_len();
+        let last = (run.offset + run.len - 1) / self.part_len();
+        (u64::MAX << first) & (u64::MAX >> (63 - last))
     }
 
     pub fn pieces(&self) -> usize {
@@ -93,39 +98,50 @@ impl Layout {
     /// The first run of `len` bytes at `offset`, or `None` past the end.
     #[inline]
     pub fn locate(&self, offset: u64, len: u64) -> Option<Run> {
+        // Zones are in order, so the subtraction cannot overflow before the right one is found.
         let zone = self.zones.iter().find(|zone| offset - zone.start < zone.len)?;
-        let inside = offset - zone.start;
-        let (column, within, room) = if let [only] = zone.columns[..] {
-            (only, inside, zone.len - inside)
+        let in_zone = offset - zone.start;
+        let mut column = zone.columns[0];
+        let mut in_column = zone.column_offset;
+        let contiguous;
+        if zone.columns.len() == 1 {
+            in_column += in_zone;
+            contiguous = zone.len - in_zone;
         } else {
-            let (shift, width) = (self.stripe_size.trailing_zeros(), zone.columns.len() as u64);
-            let (stripe, into) = (inside >> shift, inside & (self.stripe_size - 1));
-            (
-                zone.columns[(stripe % width) as usize],
-                ((stripe / width) << shift) + into,
-                self.stripe_size - into,
-            )
-        };
-        let at = zone.column_offset + within;
-        let offset = at & (self.piece_size - 1);
+            let shift = self.stripe_size.trailing_zeros();
+            let width = zone.columns.len() as u64;
+            let stripe = in_zone >> shift;
+            let in_stripe = in_zone & (self.stripe_size - 1);
+            column = zone.columns[(stripe % width) as usize];
+            in_column += ((stripe / width) << shift) + in_stripe;
+            contiguous = self.stripe_size - in_stripe;
+        }
+        let pieces_before = in_column >> self.piece_size.trailing_zeros();
+        let in_piece = in_column & (self.piece_size - 1);
         Some(Run {
-            piece: self.first_piece[column] + (at >> self.piece_size.trailing_zeros()) as usize,
-            offset: offset as usize,
-            len: len.min(room).min(self.piece_size - offset) as usize,
+            piece: self.first_piece[column] + pieces_before as usize,
+            offset: in_piece as usize,
+            len: len.min(contiguous).min(self.piece_size - in_piece) as usize,
         })
     }
 
     /// The inverse of `locate`: a byte's offset on the disk, and how many are contiguous there.
     pub fn disk_offset(&self, piece: usize, offset: usize) -> Option<(u64, u64)> {
         let (column, start) = self.position(piece);
-        self.zones.iter().find_map(|zone| {
-            let rank = zone.columns.iter().position(|&it| it == column)? as u64;
-            let (width, stripe) = (zone.columns.len() as u64, self.stripe_size);
-            let within = (start + offset as u64).checked_sub(zone.column_offset)?;
-            let left = (zone.len / width).checked_sub(within).filter(|&left| left > 0)?;
-            let at = zone.start + (within / stripe * width + rank) * stripe + within % stripe;
-            Some((at, if width == 1 { left } else { stripe - within % stripe }))
-        })
+        let in_column = start + offset as u64;
+        for zone in &self.zones {
+            let width = zone.columns.len() as u64;
+            let covered = zone.column_offset..zone.column_offset + zone.len / width;
+            let rank = zone.columns.iter().position(|&other| other == column);
+            let Some(rank) = rank.filter(|_| covered.contains(&in_column)) else { continue };
+            let row = (in_column - covered.start) / self.stripe_size;
+            let in_stripe = (in_column - covered.start) % self.stripe_size;
+            let stripe = row * width + rank as u64;
+            let contiguous =
+                if width == 1 { covered.end - in_column } else { self.stripe_size - in_stripe };
+            return Some((zone.start + stripe * self.stripe_size + in_stripe, contiguous));
+        }
+        None
     }
 }
 

@@ -1,37 +1,20 @@
-//! Moving a live disk's pieces between devices.
-//!
-//! A piece is copied while writes go on. It is then frozen against them, the parts that they touched
-//! are copied again, and it is recorded and switched. Until the record is written the old memory
-//! is the piece, and afterwards the new, so a kill at any point loses nothing.
+//! Moving a live disk between devices: deciding what goes where, and whether it fits.
 
 use std::collections::HashMap;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::{Context, Result, ensure};
-use parking_lot::Mutex;
 
-use super::create::check_room;
-use super::{Frozen, Piece, Placement, Report, Target, Volume};
+use super::mover::Move;
+use super::room::{Need, check_room};
+use super::table::{Report, Volume};
+use super::targets::{Rule, Target};
 use crate::device::Spec;
 use crate::size::Size;
 use crate::transfer::{Extent, OpenDevice};
 
-/// A thread spends most of its time on page faults and CPU copies, so a move takes half the cores.
-const THREADS: RangeInclusive<usize> = 4..=8;
-
-/// Says where something on a device should go, or `None` to leave it.
-pub type Rule<'a> = &'a dyn Fn(&Placement, &OpenDevice) -> Option<Placement>;
-
-struct Move {
-    index: usize,
-    to: Placement,
-    slot: Arc<OpenDevice>,
-    /// Allocated beforehand, on devices that prefer that.
-    extent: Option<Extent>,
-}
+/// The devices that a move leads to, which stay open while this lives.
+type Destinations = HashMap<Spec, Arc<OpenDevice>>;
 
 impl Volume {
     /// Fails unless the devices have room for applying `rule` to all `volumes`. They stay open
@@ -40,163 +23,90 @@ impl Volume {
         volumes: impl IntoIterator<Item = &'a Self>,
         rule: Rule<'_>,
     ) -> Result<Vec<Arc<OpenDevice>>> {
-        let (mut opened, mut needs) = (HashMap::new(), Vec::new());
+        let mut destinations = Destinations::new();
+        let mut needs = Vec::new();
         for volume in volumes {
-            needs.extend(volume.needs(&volume.plan(rule, &mut opened)?));
+            needs.extend(volume.needs(&volume.plan(rule, &mut destinations)?));
         }
-        check_room(&needs).map(|()| opened.into_values().collect())
+        check_room(&needs)?;
+        Ok(destinations.into_values().collect())
     }
 
     /// Applies `rule` to every piece that is not lost, and returns the bytes moved.
     pub fn relocate(&self, rule: Rule<'_>, report: Report<'_>) -> Result<u64> {
-        let _alone = self.maintenance.lock();
-        let _destinations = Self::check_relocation([self], rule)?;
-        let mut opened = HashMap::new();
-        self.retarget(rule, &mut opened)?;
+        let maintenance = self.maintain();
+        let _open = Self::check_relocation([self], rule)?;
+        let mut destinations = Destinations::new();
+        self.retarget(rule, &mut destinations)?;
         // A thin disk may have grown until its targets changed.
-        let mut moves = self.plan(rule, &mut opened)?;
+        let mut moves = self.plan(rule, &mut destinations)?;
         check_room(&self.needs(&moves))?;
-        for slot in opened.values().filter(|slot| slot.traits.bulk) {
-            let mut here: Vec<_> =
-                moves.iter_mut().filter(|it| Arc::ptr_eq(&it.slot, slot)).collect();
-            let lens: Vec<_> = here.iter().map(|it| self.layout.piece_len(it.index)).collect();
-            let extents = Extent::allocate(slot, &lens).with_context(|| slot.spec.to_string())?;
-            here.iter_mut().zip(extents).for_each(|(it, extent)| it.extent = Some(extent));
+        for device in destinations.values().filter(|device| device.traits.bulk) {
+            self.allocate_at_once(device, &mut moves)?;
         }
-        let outcome = self.carry_out(moves, report);
+        let outcome = self.carry_out(&maintenance, moves, report);
         self.prune_seals()?;
         outcome
     }
 
-    fn destination(
-        &self,
-        device: &Spec,
-        opened: &mut HashMap<Spec, Arc<OpenDevice>>,
-    ) -> Result<Arc<OpenDevice>> {
-        let slot =
-            opened.get(device).map_or_else(|| self.pool.open(device), |slot| Ok(slot.clone()))?;
-        let (largest, piece) = (Size(slot.info.max_allocation), Size(self.layout.piece_size));
+    /// Opens a device, if it can hold this disk's pieces.
+    fn destination(&self, spec: &Spec, destinations: &mut Destinations) -> Result<Arc<OpenDevice>> {
+        let device = match destinations.get(spec) {
+            Some(device) => device.clone(),
+            None => self.pool.open(spec)?,
+        };
+        let largest = Size(device.info.max_allocation);
+        let piece = Size(self.layout.piece_size);
         ensure!(
             piece <= largest,
-            "{device} allocates at most {largest} at once, and the disk's pieces have {piece}"
+            "{spec} allocates at most {largest} at once, and the disk's pieces have {piece}"
         );
-        opened.insert(device.clone(), slot.clone());
-        Ok(slot)
+        destinations.insert(spec.clone(), device.clone());
+        Ok(device)
     }
 
-    fn plan(
-        &self,
-        rule: Rule<'_>,
-        opened: &mut HashMap<Spec, Arc<OpenDevice>>,
-    ) -> Result<Vec<Move>> {
+    fn plan(&self, rule: Rule<'_>, destinations: &mut Destinations) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
-        for (index, piece) in self.pieces.iter().enumerate() {
-            let Some(backing) = piece.backing.snapshot() else { continue };
-            if let Some(to) =
-                backing.live().ok().and_then(|extent| rule(&backing.placement, &extent.device))
-            {
-                moves.push(Move {
-                    index,
-                    slot: self.destination(&to.device, opened)?,
-                    to,
-                    extent: None,
-                });
+        for (index, backing) in self.backings() {
+            let Ok(extent) = backing.live() else { continue };
+            if let Some(to) = rule(&backing.placement, &extent.device) {
+                let device = self.destination(&to.device, destinations)?;
+                moves.push(Move { index, to, device, extent: None });
             }
         }
         Ok(moves)
     }
 
-    fn needs(&self, moves: &[Move]) -> Vec<(Arc<OpenDevice>, u64)> {
-        moves.iter().map(|it| (it.slot.clone(), self.layout.piece_len(it.index) as u64)).collect()
+    fn needs(&self, moves: &[Move]) -> Vec<Need> {
+        let need = |next: &Move| (next.device.clone(), self.layout.piece_len(next.index) as u64);
+        moves.iter().map(need).collect()
+    }
+
+    /// Allocates for all the moves to `device` in one call.
+    fn allocate_at_once(&self, device: &Arc<OpenDevice>, moves: &mut [Move]) -> Result<()> {
+        let here: Vec<_> =
+            moves.iter_mut().filter(|next| Arc::ptr_eq(&next.device, device)).collect();
+        let lens: Vec<_> = here.iter().map(|next| self.layout.piece_len(next.index)).collect();
+        let extents = Extent::allocate(device, &lens).with_context(|| device.spec.to_string())?;
+        for (next, extent) in here.into_iter().zip(extents) {
+            next.extent = Some(extent);
+        }
+        Ok(())
     }
 
     /// Sends a thin disk's future pieces the same way.
-    fn retarget(&self, rule: Rule<'_>, opened: &mut HashMap<Spec, Arc<OpenDevice>>) -> Result<()> {
-        let wish = |target: &Target| rule(&target.placement, target.slot.as_ref()?);
-        let wishes: Vec<_> = self.targets.lock().iter().map(wish).collect();
-        for (index, placement) in
-            wishes.into_iter().enumerate().filter_map(|(at, it)| Some((at, it?)))
-        {
-            let slot = Some(self.destination(&placement.device, opened)?);
-            let mut targets = self.targets.lock();
-            let _closed_after_unlocking =
-                std::mem::replace(&mut targets[index], Target { placement, slot });
-            self.record(&targets)?;
-            drop(targets);
-        }
-        Ok(())
-    }
-
-    fn carry_out(&self, moves: Vec<Move>, report: Report<'_>) -> Result<u64> {
-        let total = moves.iter().map(|it| self.layout.piece_len(it.index) as u64).sum();
-        let (moves, done, failed) =
-            (Mutex::new(moves.into_iter()), AtomicU64::new(0), AtomicBool::new(false));
-        let next = || moves.lock().next().filter(|_| !failed.load(Relaxed));
-        let work = || -> Result<()> {
-            while let Some(it) = next() {
-                let len = self.layout.piece_len(it.index) as u64;
-                let step = self
-                    .go_on(report, done.load(Relaxed), total)
-                    .and_then(|()| self.move_piece(it));
-                step.inspect_err(|_| failed.store(true, Relaxed))?;
-                done.fetch_add(len, Relaxed);
+    fn retarget(&self, rule: Rule<'_>, destinations: &mut Destinations) -> Result<()> {
+        let old = self.targets.lock().clone();
+        let mut new = old.clone();
+        for target in new.columns.iter_mut().chain(&mut new.spill) {
+            if let Some(placement) = target.destination(rule) {
+                let device = self.destination(&placement.device, destinations)?;
+                *target = Target { placement, device: Some(device) };
             }
-            Ok(())
-        };
-        std::thread::scope(|scope| {
-            let helper =
-                |_| std::thread::Builder::new().name("mover".into()).spawn_scoped(scope, work).ok();
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            let threads = (cores / 2).clamp(*THREADS.start(), *THREADS.end());
-            let helpers: Vec<_> = (1..threads).filter_map(helper).collect();
-            work()?;
-            helpers
-                .into_iter()
-                .try_for_each(|helper| helper.join().ok().context("a thread failed")?)
-        })?;
-        report(total, total);
-        Ok(total)
-    }
-
-    fn move_piece(&self, Move { index, to, slot, extent }: Move) -> Result<()> {
-        let new = extent.map_or_else(|| self.allocate(&slot, index), Ok)?;
-        new.warm();
-        if self.ledger.is_kept() && slot.traits.exports {
-            self.seal(&slot)?;
         }
-        let piece = &self.pieces[index];
-        piece.written.store(0, SeqCst);
-        piece.tracked.store(true, SeqCst);
-        let copied = self.copy_twice(piece, &new);
-        piece.tracked.store(false, SeqCst);
-        let frozen = copied.inspect_err(|_| new.scrub())?;
-        self.switch(frozen, Some(self.commit(index, new, to)?));
+        self.record(&new)?;
+        // `old` keeps its devices open until the lock is free again, since closing one is slow.
+        *self.targets.lock() = new;
         Ok(())
     }
-
-    /// Leaves a tracked piece frozen, and `new` equal to it.
-    fn copy_twice<'a>(&self, piece: &'a Piece, new: &Extent) -> Result<Frozen<'a>> {
-        let old = piece.backing.snapshot().context("the piece has gone")?;
-        // A part is small enough to stay in the CPU's cache between its two copies.
-        let mut buffer = vec![0; self.layout.part_len()];
-        // Writes that began untracked must be over before the first copy.
-        self.grace.synchronize();
-        copy(old.live()?, new, u64::MAX, &mut buffer)?;
-        let frozen = Frozen::new(piece);
-        self.grace.synchronize();
-        copy(old.live()?, new, piece.written.load(SeqCst), &mut buffer)?;
-        Ok(frozen)
-    }
-}
-
-/// Copies the parts whose bits are set. Each is as long as `buffer`.
-fn copy(from: &Extent, to: &Extent, parts: u64, buffer: &mut [u8]) -> Result<()> {
-    let len = buffer.len();
-    let offsets = (0..from.len).step_by(len).filter(|offset| parts & 1 << (offset / len) != 0);
-    for offset in offsets {
-        let part = &mut buffer[..(from.len - offset).min(len)];
-        from.read(offset, part).with_context(|| from.device.spec.to_string())?;
-        to.write(offset, part).with_context(|| to.device.spec.to_string())?;
-    }
-    Ok(())
 }

@@ -7,8 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
-use super::{Frozen, Target, Volume, piece_key};
+use super::backing::Backing;
+use super::gate::Frozen;
+use super::table::{Maintenance, Volume};
+use super::targets::Target;
 use crate::transfer::Extent;
+
+/// How much of a piece is read back at a time.
+const CHUNK: usize = 256 << 10;
 
 pub(super) fn is_zero(bytes: &[u8]) -> bool {
     // Folding a block at a time lets the compiler use vector instructions.
@@ -16,9 +22,9 @@ pub(super) fn is_zero(bytes: &[u8]) -> bool {
 }
 
 fn holds_only_zeros(extent: &Extent) -> Result<bool> {
-    let mut buffer = vec![0; 256 << 10];
-    for offset in (0..extent.len).step_by(buffer.len()) {
-        let part = &mut buffer[..(extent.len - offset).min(256 << 10)];
+    let mut buffer = vec![0; CHUNK];
+    for offset in (0..extent.len).step_by(CHUNK) {
+        let part = &mut buffer[..(extent.len - offset).min(CHUNK)];
         extent.read(offset, part)?;
         if !is_zero(part) {
             return Ok(false);
@@ -31,53 +37,65 @@ impl Volume {
     /// Gives an empty piece memory on its column's device, or else where the disk spills.
     pub(super) fn grow(&self, index: usize) -> Result<()> {
         let targets = self.targets.lock();
-        if self.pieces[index].backing.snapshot().is_some() {
+        let piece = &self.pieces[index];
+        if piece.backing.snapshot().is_some() {
+            // Another queue was first.
             return Ok(());
         }
-        let place = |target: Option<&Target>| {
-            let target = target.context("the disk has been released")?;
-            let slot = target
-                .slot
-                .as_ref()
-                .with_context(|| format!("{} is not available", target.placement.device))?;
-            self.commit(index, self.allocate(slot, index)?, target.placement.clone())
+        let (column, _) = self.layout.position(index);
+        let target = targets.columns.get(column).context("the disk has been released")?;
+        let backing = match (self.place_at(target, index), &targets.spill) {
+            (Err(_), Some(spill)) => self.place_at(spill, index),
+            (outcome, _) => outcome,
         };
-        let (column, spill) =
-            (self.layout.position(index).0, targets.get(self.layout.columns.len()));
-        let backing = place(targets.get(column))
-            .or_else(|error| if spill.is_some() { place(spill) } else { Err(error) })?;
-        let _empty = self.pieces[index].backing.replace(Some(backing));
+        piece.fill(backing?);
         Ok(())
     }
 
-    pub(super) fn free(&self, index: usize, piece: Frozen<'_>) -> Result<()> {
-        self.ledger.delete(&piece_key(index))?;
-        self.switch(piece, None);
+    fn place_at(&self, target: &Target, index: usize) -> Result<Backing> {
+        let unavailable = || format!("{} is not available", target.placement.device);
+        let device = target.device.as_ref().with_context(unavailable)?;
+        self.commit(index, self.allocate(device, index)?, target.placement.clone())
+    }
+
+    /// Makes a piece empty, and gives its memory back.
+    pub(super) fn free(&self, index: usize, frozen: Frozen<'_>) -> Result<()> {
+        self.ledger.delete_piece(index)?;
+        self.switch(index, frozen, None);
         Ok(())
     }
 
     /// Frees the pieces that discards have emptied. Does nothing while the disk is being moved.
     pub fn reclaim(&self) -> Result<()> {
-        let Some(_alone) = self.maintenance.try_lock().filter(|_| self.thin) else { return Ok(()) };
+        if !self.is_thin() {
+            return Ok(());
+        }
+        let Some(maintenance) = self.try_maintain() else { return Ok(()) };
         let mut freed = false;
         for (index, piece) in self.pieces.iter().enumerate() {
-            let trimmed = piece.trimmed.load(Relaxed) && piece.trimmed.swap(false, Relaxed);
-            let Some(backing) = trimmed.then(|| piece.backing.snapshot()).flatten() else {
-                continue;
-            };
-            let Ok(extent) = backing.live() else { continue };
-            // The first look holds no write back. The discard itself must have finished for it.
-            self.grace.synchronize();
-            if !holds_only_zeros(extent)? {
-                continue;
-            }
-            let frozen = Frozen::new(piece);
-            self.grace.synchronize();
-            if holds_only_zeros(extent)? {
-                self.free(index, frozen)?;
-                freed = true;
+            // Looking before swapping leaves the cache line alone, which queues are reading.
+            if piece.trimmed.load(Relaxed) && piece.trimmed.swap(false, Relaxed) {
+                freed |= self.free_if_blank(&maintenance, index)?;
             }
         }
         if freed { self.prune_seals() } else { Ok(()) }
+    }
+
+    fn free_if_blank(&self, maintenance: &Maintenance<'_>, index: usize) -> Result<bool> {
+        let Some(backing) = self.pieces[index].backing.snapshot() else { return Ok(false) };
+        let Ok(extent) = backing.live() else { return Ok(false) };
+        // Most discards leave something in the piece, so a first look holds no write back. The
+        // discard itself must have finished for that look to mean anything.
+        self.grace.synchronize();
+        if !holds_only_zeros(extent)? {
+            return Ok(false);
+        }
+        // A write may have landed behind the first look, so only the second decides.
+        let frozen = self.freeze(maintenance, index);
+        if !holds_only_zeros(extent)? {
+            return Ok(false);
+        }
+        self.free(index, frozen)?;
+        Ok(true)
     }
 }

@@ -1,0 +1,150 @@
+//! What a new disk should be like, and how that divides it among devices.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::device::Spec;
+use crate::size::{GIB, Size};
+use crate::transfer::{OpenDevice, Pool};
+
+const DEFAULT_SIZE: u64 = 2 * GIB;
+const MAX_SIZE: Size = Size(4 << 40);
+
+/// A device, and perhaps how much of the disk it should hold.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Share {
+    pub device: Spec,
+    pub size: Option<Size>,
+}
+
+impl FromStr for Share {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once('=') {
+            Some((device, size)) => Ok(Self { device: device.parse()?, size: Some(size.parse()?) }),
+            None => Ok(Self { device: text.parse()?, size: None }),
+        }
+    }
+}
+
+impl TryFrom<String> for Share {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Share> for String {
+    fn from(share: Share) -> String {
+        match share.size {
+            Some(Size(bytes)) => format!("{}={bytes}", share.device),
+            None => share.device.to_string(),
+        }
+    }
+}
+
+pub struct Blueprint {
+    /// Without one, the sum of the shares if all are given.
+    pub size: Option<u64>,
+    pub shares: Vec<Share>,
+    pub block_size: u64,
+    pub stripe_size: u64,
+    pub thin: bool,
+    pub spill: Option<Spec>,
+}
+
+/// Splits `size` by `weights` into whole stripes. What is left of a stripe goes to the first.
+fn divide(size: u64, weights: &[u64], stripe: u64) -> Vec<u64> {
+    let stripes = u128::from(size / stripe);
+    let total_weight: u128 = weights.iter().map(|&weight| u128::from(weight)).sum();
+    let mut parts = Vec::new();
+    let mut weight_so_far = 0;
+    let mut start = 0;
+    // Rounding each part's end, rather than its length, keeps the sum exact.
+    for &weight in weights {
+        weight_so_far += u128::from(weight);
+        let end = (stripes * weight_so_far).div_ceil(total_weight) as u64 * stripe;
+        parts.push(end - start);
+        start = end;
+    }
+    if let Some(first) = parts.first_mut() {
+        *first += size % stripe;
+    }
+    parts
+}
+
+impl Blueprint {
+    /// The size of each share. Those that give none split the rest evenly.
+    fn sizes(&self) -> Result<Vec<u64>> {
+        let given: Vec<Size> = self.shares.iter().filter_map(|share| share.size).collect();
+        let fixed = given.iter().fold(0, |sum: u64, size| sum.saturating_add(size.0));
+        let open = self.shares.len() - given.len();
+        let size = self.size.unwrap_or(if open == 0 { fixed } else { DEFAULT_SIZE });
+        let block = self.block_size;
+        for Size(bytes) in given.into_iter().chain([Size(size)]) {
+            ensure!(
+                bytes > 0 && bytes.is_multiple_of(block),
+                "{bytes} bytes is not a positive number of {block}-byte blocks (sizes take units, \
+                 like 4G)"
+            );
+        }
+        ensure!(size <= MAX_SIZE.0, "a disk holds at most {MAX_SIZE}, not {}", Size(size));
+        if (open == 0 && fixed != size) || (open > 0 && fixed >= size) {
+            let rest = if open == 0 { "" } else { ", which leaves nothing for the other devices" };
+            bail!("the shares add up to {} and the size is {}{rest}", Size(fixed), Size(size));
+        }
+        let mut rest = divide(size - fixed, &vec![1; open], self.stripe_size).into_iter();
+        let size_of = |share: &Share| share.size.map(|size| size.0).or_else(|| rest.next());
+        Ok(self.shares.iter().filter_map(size_of).collect())
+    }
+
+    /// Opens the devices, and returns each column's with its length. The GPUs that `auto` means
+    /// split its share in proportion to their memory.
+    pub(super) fn columns(&self, pool: &Pool) -> Result<Vec<(Arc<OpenDevice>, u64)>> {
+        let mut columns = Vec::new();
+        for (share, size) in self.shares.iter().zip(self.sizes()?) {
+            let devices = pool.open_all(&share.device)?;
+            let weights: Vec<_> = devices.iter().map(|device| device.info.total.max(1)).collect();
+            let lengths = divide(size, &weights, self.stripe_size);
+            columns.extend(devices.into_iter().zip(lengths).filter(|(_, length)| *length > 0));
+        }
+        Ok(columns)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::size::MIB;
+
+    fn sizes(size: Option<u64>, shares: &[Option<u64>]) -> Result<Vec<u64>> {
+        let shares =
+            shares.iter().map(|size| Share { device: Spec::RAM, size: size.map(Size) }).collect();
+        Blueprint { size, shares, block_size: 512, stripe_size: MIB, thin: false, spill: None }
+            .sizes()
+    }
+
+    #[test]
+    fn devices_without_a_share_split_the_rest() {
+        assert_eq!(sizes(None, &[None, None]).unwrap(), [GIB, GIB]);
+        assert_eq!(sizes(None, &[Some(6 * GIB), Some(GIB)]).unwrap(), [6 * GIB, GIB]);
+        assert_eq!(
+            sizes(Some(9 * MIB + 512), &[None, Some(4 * MIB), None]).unwrap(),
+            [3 * MIB + 512, 4 * MIB, 2 * MIB]
+        );
+    }
+
+    #[test]
+    fn shares_that_do_not_fit_the_size_are_refused() {
+        assert!(sizes(Some(GIB), &[Some(2 * GIB)]).is_err());
+        assert!(sizes(Some(GIB), &[Some(GIB), None]).is_err());
+        assert!(sizes(Some(1000), &[None]).is_err());
+        assert!(sizes(Some(0), &[None]).is_err());
+    }
+}

@@ -1,0 +1,156 @@
+//! What a volume writes down for the next serving process. Every later release must read these.
+//!
+//! | Key | Record | Descriptor |
+//! |---|---|---|
+//! | `volume` | [`VolumeRecord`] | |
+//! | `piece/N` | [`PieceRecord`] | The piece's memory, if it can outlive the process |
+//! | `seal/DEVICE` | [`SealRecord`] | The memory that holds the seal's token |
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::device::{Export, Spec};
+use crate::ledger::{Ledger, Records};
+
+const VOLUME: &str = "volume";
+const PIECES: &str = "piece";
+const SEALS: &str = "seal";
+
+/// Random bytes in device memory. If they read back, that memory has kept its contents.
+pub type Token = [u8; 16];
+
+/// Which device something is on.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub device: Spec,
+    /// Where it came from, if it is in RAM only for a while.
+    pub parked_from: Option<Spec>,
+}
+
+impl From<Spec> for Placement {
+    fn from(device: Spec) -> Self {
+        Self { device, parked_from: None }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct VolumeRecord {
+    /// The length of each column.
+    pub columns: Vec<u64>,
+    pub stripe_size: u64,
+    pub piece_size: u64,
+    /// On a thin disk, where each column's new pieces go, and then where they spill. Otherwise
+    /// it is empty.
+    pub targets: Vec<Placement>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PieceRecord {
+    placement: Placement,
+    /// See [`Export::detail`].
+    detail: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SealRecord {
+    token: Token,
+    /// See [`Export::detail`].
+    detail: u64,
+}
+
+/// A piece as it was recorded.
+pub struct StoredPiece {
+    pub placement: Placement,
+    /// `None` if the memory ended with its process, or was given up.
+    pub export: Option<Export>,
+}
+
+/// A seal as it was recorded.
+pub struct StoredSeal {
+    pub token: Token,
+    pub export: Export,
+}
+
+/// All that an earlier process recorded of a volume.
+pub struct StoredVolume {
+    pub record: VolumeRecord,
+    /// By their numbers. A thin disk has none for a piece that is all zeros.
+    pub pieces: HashMap<usize, StoredPiece>,
+    pub seals: HashMap<Spec, StoredSeal>,
+}
+
+fn export(fd: Option<OwnedFd>, detail: u64) -> Option<Export> {
+    fd.map(|fd| Export { fd, detail })
+}
+
+impl StoredVolume {
+    /// Takes the volume's records out of its disk's.
+    pub fn take(records: &mut Records) -> Result<Self> {
+        let record: VolumeRecord =
+            records.take_value(VOLUME)?.context("the volume's record is missing")?;
+        ensure!(
+            record.stripe_size.is_power_of_two() && record.piece_size.is_power_of_two(),
+            "the volume's record has a stripe or piece size that is no power of two"
+        );
+
+        let mut pieces = HashMap::new();
+        let mut folder = records.take_folder(PIECES);
+        for name in folder.names() {
+            if let Some((PieceRecord { placement, detail }, fd)) = folder.take(&name)? {
+                let index = name.parse().with_context(|| format!("'{name}' names no piece"))?;
+                pieces.insert(index, StoredPiece { placement, export: export(fd, detail) });
+            }
+        }
+
+        let mut seals = HashMap::new();
+        let mut folder = records.take_folder(SEALS);
+        for name in folder.names() {
+            if let Some((SealRecord { token, detail }, fd)) = folder.take(&name)?
+                && let Some(export) = export(fd, detail)
+            {
+                let device = name.parse().map_err(anyhow::Error::msg)?;
+                seals.insert(device, StoredSeal { token, export });
+            }
+        }
+        Ok(Self { record, pieces, seals })
+    }
+}
+
+/// Writes a volume's records. Once a call has returned, its effect survives a kill.
+pub struct VolumeLedger(pub Ledger);
+
+impl VolumeLedger {
+    /// False in a program that embeds a disk, where no process comes after this one.
+    pub fn is_kept(&self) -> bool {
+        self.0.is_kept()
+    }
+
+    pub fn put_volume(&self, record: &VolumeRecord) -> Result<()> {
+        self.0.put(VOLUME, record, None)
+    }
+
+    pub fn put_piece(&self, index: usize, piece: &StoredPiece) -> Result<()> {
+        let export = piece.export.as_ref();
+        let record = PieceRecord {
+            placement: piece.placement.clone(),
+            detail: export.map_or(0, |export| export.detail),
+        };
+        self.0.put(&format!("{PIECES}/{index}"), &record, export.map(|export| export.fd.as_fd()))
+    }
+
+    pub fn delete_piece(&self, index: usize) -> Result<()> {
+        self.0.delete(&format!("{PIECES}/{index}"))
+    }
+
+    pub fn put_seal(&self, device: &Spec, seal: &StoredSeal) -> Result<()> {
+        let record = SealRecord { token: seal.token, detail: seal.export.detail };
+        self.0.put(&format!("{SEALS}/{device}"), &record, Some(seal.export.fd.as_fd()))
+    }
+
+    pub fn delete_seal(&self, device: &Spec) -> Result<()> {
+        self.0.delete(&format!("{SEALS}/{device}"))
+    }
+}

@@ -1,0 +1,144 @@
+//! The table of pieces, and the rules for changing it.
+//!
+//! Locks are taken in this order: `maintenance`, `targets`, `seals`.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Result, bail};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::backing::{Backing, Contents};
+use super::gate::{Frozen, WriteGate};
+use super::layout::Layout;
+use super::records::{VolumeLedger, VolumeRecord};
+use super::targets::Targets;
+use crate::device::Spec;
+use crate::ledger::Ledger;
+use crate::transfer::{Grace, Pool, Rcu};
+
+/// Is told the bytes done and the total, and returns false to cancel.
+pub type Report<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
+
+/// The part of the disk that one allocation holds.
+#[derive(Default)]
+pub(super) struct Piece {
+    /// Empty on a thin disk while the piece is all zeros.
+    pub backing: Rcu<Backing>,
+    pub gate: WriteGate,
+    /// A write is waiting at the gate.
+    pub wanted: AtomicBool,
+    /// Something was discarded, so the piece may be all zeros now.
+    pub trimmed: AtomicBool,
+}
+
+impl Piece {
+    /// Gives an empty piece its first backing.
+    pub fn fill(&self, backing: Backing) {
+        let _empty = self.backing.replace(Some(Arc::new(backing)));
+    }
+}
+
+/// The sole right to move, free, save or wipe a volume's pieces.
+pub(super) struct Maintenance<'a> {
+    _guard: MutexGuard<'a, ()>,
+}
+
+pub struct Volume {
+    pub(super) layout: Layout,
+    pub(super) pieces: Box<[Piece]>,
+    /// Tells when the queues have stopped using what was taken out of the table.
+    pub grace: Arc<Grace>,
+    pub(super) pool: Arc<Pool>,
+    pub(super) ledger: VolumeLedger,
+    thin: bool,
+    /// Queue threads take this lock to grow a thin disk, so no holder may wait for them.
+    pub(super) targets: Mutex<Targets>,
+    /// The devices whose seals are on record, and whether each was found intact.
+    pub(super) seals: Mutex<Vec<(Spec, bool)>>,
+    maintenance: Mutex<()>,
+    /// Cancels moves and saves.
+    pub(super) interrupted: AtomicBool,
+}
+
+impl Volume {
+    /// A volume whose pieces are all empty.
+    pub(super) fn empty(record: &VolumeRecord, pool: &Arc<Pool>, ledger: Ledger) -> Self {
+        let layout = Layout::new(record.columns.clone(), record.stripe_size, record.piece_size);
+        Self {
+            pieces: (0..layout.pieces()).map(|_| Piece::default()).collect(),
+            layout,
+            grace: Grace::new(),
+            pool: pool.clone(),
+            ledger: VolumeLedger(ledger),
+            thin: !record.targets.is_empty(),
+            targets: Mutex::new(Targets::open(&record.targets, record.columns.len(), pool)),
+            seals: Mutex::default(),
+            maintenance: Mutex::default(),
+            interrupted: AtomicBool::new(false),
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.layout.size
+    }
+
+    pub fn is_thin(&self) -> bool {
+        self.thin
+    }
+
+    /// Writes down the layout, with these targets.
+    pub(super) fn record(&self, targets: &Targets) -> Result<()> {
+        self.ledger.put_volume(&VolumeRecord {
+            columns: self.layout.columns.clone(),
+            stripe_size: self.layout.stripe_size,
+            piece_size: self.layout.piece_size,
+            targets: targets.placements(),
+        })
+    }
+
+    /// The pieces that are not empty, with their numbers.
+    pub(super) fn backings(&self) -> impl Iterator<Item = (usize, Arc<Backing>)> {
+        let pieces = self.pieces.iter().enumerate();
+        pieces.filter_map(|(index, piece)| Some((index, piece.backing.snapshot()?)))
+    }
+
+    pub(super) fn maintain(&self) -> Maintenance<'_> {
+        Maintenance { _guard: self.maintenance.lock() }
+    }
+
+    pub(super) fn try_maintain(&self) -> Option<Maintenance<'_>> {
+        Some(Maintenance { _guard: self.maintenance.try_lock()? })
+    }
+
+    pub(super) fn freeze<'a>(&'a self, _: &'a Maintenance<'_>, index: usize) -> Frozen<'a> {
+        self.pieces[index].gate.freeze(&self.grace)
+    }
+
+    /// Changes a piece's entry and thaws it. The old memory is wiped once no job can be using it.
+    pub(super) fn switch(&self, index: usize, frozen: Frozen<'_>, backing: Option<Backing>) {
+        let retired = self.pieces[index].backing.replace(backing.map(Arc::new));
+        drop(frozen);
+        for old in self.grace.reclaim([retired]) {
+            if let Contents::Held(extent) = &old.contents {
+                extent.scrub();
+            }
+        }
+    }
+
+    /// Cancels the moves and saves that are running or waiting.
+    pub fn interrupt(&self) {
+        self.interrupted.store(true, Relaxed);
+        drop(self.maintain());
+        self.interrupted.store(false, Relaxed);
+    }
+
+    /// Reports how far a move or a save has come, and fails if it has been cancelled.
+    pub(super) fn report_progress(&self, report: Report<'_>, done: u64, total: u64) -> Result<()> {
+        if self.interrupted.load(Relaxed) || !report(done, total) {
+            bail!("cancelled");
+        }
+        Ok(())
+    }
+}
