@@ -31,6 +31,7 @@ mod ledger;
 mod library;
 #[cfg(feature = "command")]
 mod private_daemon;
+mod quote;
 #[cfg(feature = "command")]
 mod selftest;
 mod size;

@@ -1,0 +1,1 @@
+//! Quoting input in messages.
