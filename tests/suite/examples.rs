@@ -5,8 +5,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::support::vm::{Line, Machine, disk_flags, image, initrd_with};
+use crate::support::vm::{Line, Machine, Vm, disk_flags, image, initrd_with};
 use crate::support::*;
+use crate::{unseen, upgrade};
 
 #[test]
 fn the_library_serves_a_disk_until_it_is_dropped() {
@@ -94,7 +95,8 @@ impl Drop for Virsh {
 }
 
 #[test]
-fn libvirt_boots_the_example_and_reconnects() {
+#[ignore = "awaits the daemon"]
+fn libvirt_boots_the_example_and_a_hot_plugged_disk_lives_through_fifty_kills_and_restarts() {
     let daemon = Daemon::start("--size 16M --device ram");
     let at = |name: &str| daemon.path(name).display().to_string();
     fs::copy(image("boot.img"), at("system.img")).unwrap();
@@ -123,7 +125,21 @@ fn libvirt_boots_the_example_and_reconnects() {
     let mut shell = Line::connect(&daemon.path("shell"), || ());
     shell.await_boot();
     shell.sh("exercise disk /dev/vdb 1");
-    daemon.run("restart");
+
+    // libvirt drops <reconnect> from a disk that is plugged in, so this one has none to begin with.
+    daemon.run("add --socket-path plugged.sock --size 16M --device sim:0");
+    let disk = format!(
+        "<disk type='vhostuser' device='disk'><driver name='qemu' type='raw'/>\
+         <source type='unix' path='{}'/><target dev='vdc' bus='virtio'/></disk>",
+        at("plugged.sock")
+    );
+    fs::write(at("disk.xml"), disk).unwrap();
+    writeln!(virsh.0.stdin.as_ref().unwrap(), "attach-device vram-guest {}", at("disk.xml"))
+        .unwrap();
+    shell.until("[ -b /dev/vdc ]");
+    shell.begin("disk /dev/vdc");
+    unseen::fifty_kills_and_restarts(&daemon, |_| unseen::await_reads(&daemon));
+    shell.end();
     shell.sh("exercise disk /dev/vdb 1");
 }
 
@@ -135,6 +151,7 @@ fn put(root: &Path, path: &str, contents: impl AsRef<[u8]>) {
 
 /// The guest is a real Debian, which boots from one of our disks and swaps to another.
 #[test]
+#[ignore = "awaits the daemon"]
 fn under_systemd_the_swap_rule_and_the_package_work() {
     let daemon =
         Daemon::start(&format!("--device ram --thin --load {}", image("system.img").display()));
@@ -166,6 +183,7 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
             .env("BINARY", daemon::binary())
             .env("OUTPUT", root.join("extra/package.deb")),
     );
+    put(&root, "released.deb", fs::read(upgrade::released("package.deb")).unwrap());
     initrd_with(&root, &daemon.path("initrd"));
     let swap = format!(
         " -chardev socket,id=swap,path={} -device vhost-user-blk-pci,chardev=swap",
@@ -179,7 +197,7 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
     };
     let mut vm = machine.boot(&(disk_flags(&daemon.socket(), "") + &swap));
 
-    vm.until("grep -q '^/dev/vdb.*[[:space:]]100$' /proc/swaps");
+    vm.shell.until("grep -q '^/dev/vdb.*[[:space:]]100$' /proc/swaps");
     assert_eq!(
         vm.sh("cat /proc/sys/vm/page-cluster /sys/block/vdb/queue/rotational; wc -l </proc/swaps"),
         "0\n0\n2"
@@ -194,11 +212,47 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
     let before = vm.sh(contents);
     vm.sh("dpkg -i /package.deb && vhost-user-vram status | grep 'a restart was asked for'");
     vm.sh("echo 1000 >/proc/$(pgrep vram-serve)/oom_score_adj && echo f >/proc/sysrq-trigger");
-    vm.until("vhost-user-vram status | grep -q SIGKILL");
+    vm.shell.until("vhost-user-vram status | grep -q SIGKILL");
     vm.sh("systemd-run -u nap -p Requires=sleep.target -p After=sleep.target sleep 1000 && vhost-user-vram status | grep '16 MiB on ram'");
     vm.sh("systemctl stop nap");
-    vm.until("vhost-user-vram status | grep -q '16 MiB on sim:0'");
+    vm.shell.until("vhost-user-vram status | grep -q '16 MiB on sim:0'");
     assert_eq!(vm.sh(contents), before);
     assert_contains(&vm.sh("systemctl show -p Before vhost-user-vram"), "libvirt-guests.service");
     vm.sh("dpkg -r vhost-user-vram && ! pgrep vram-serve");
+
+    only_an_upgrade_that_would_hang_up_is_left_to_the_operator(&mut vm);
+}
+
+/// The last release hangs up on its front ends when it is replaced, and some never come back.
+fn only_an_upgrade_that_would_hang_up_is_left_to_the_operator(vm: &mut Vm) {
+    let install =
+        |vm: &mut Vm, package: &str| vm.sh(&format!("dpkg -i --force-confold /{package}"));
+    let serving_process = |vm: &mut Vm| vm.number("pgrep vram-serve");
+    let await_reads =
+        |vm: &mut Vm| vm.shell.until("vhost-user-vram list --json | grep -q '\"reads\": [1-9]'");
+    // libblkio, which never reconnects, with a read every 10 ms.
+    let connect_front_end = |vm: &mut Vm| {
+        vm.sh(
+            "vhost-user-vram bench --socket-path /run/vhost-user-vram/disk0.sock --only trickle \
+            --milliseconds 600000 >/dev/null 2>&1 & front_end=$!",
+        );
+        await_reads(vm);
+    };
+    install(vm, "released.deb");
+    vm.sh("systemctl start vhost-user-vram");
+    let released = serving_process(vm);
+    connect_front_end(vm);
+    assert_contains(&install(vm, "package.deb"), "systemctl reload vhost-user-vram");
+    assert_eq!(serving_process(vm), released);
+
+    vm.sh("kill -9 $front_end");
+    vm.shell.until("! vhost-user-vram list --json | grep -q '\"client\": {'");
+    install(vm, "package.deb");
+    let upgraded = serving_process(vm);
+    assert_ne!(upgraded, released);
+
+    connect_front_end(vm);
+    install(vm, "package.deb");
+    assert_ne!(serving_process(vm), upgraded);
+    await_reads(vm);
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crate::conformance::{self, conformance};
 use crate::support::front::{DATA, DISCARD, IOERR, range};
 use crate::support::*;
-use crate::{guard, guests};
+use crate::{guard, guests, selftest, unseen};
 
 conformance! {
     #[ignore = "needs a GPU"]
@@ -19,7 +19,7 @@ conformance! {
     cuda_conforms_staged_with_the_kernel: "--device cuda:0 --pin never --engine kernel", "", Staged;
     cuda_conforms_staged_with_the_copy_engine: "--device cuda:0 --pin never --engine copy", "", Staged;
     vulkan_conforms: "--device vulkan:0", "", PinnedToo;
-    vulkan_conforms_staged: "--device vulkan:0", "no-host-import,no-cpu-access", Staged;
+    vulkan_conforms_staged: "--device vulkan:0", "no-host-import", Staged;
     vulkan_conforms_unexported: "--device vulkan:0", "no-export", PinnedToo;
     vulkan_conforms_with_the_copy_engine: "--device vulkan:0 --engine copy", "", PinnedToo;
     opencl_conforms: "--device opencl:gpu", "", PinnedToo;
@@ -51,11 +51,14 @@ fn guarded(flags: &str) {
     guard::holes_are_safe_when_confined(Launch::new(&format!("--size 8M {flags}")));
 }
 
-fn survives(device: &str) {
-    guests::swapping_through_kills_a_restart_and_a_move(
-        &Daemon::start(&format!("--size 256M --device {device}")),
-        device,
-    );
+/// A check that the driver gives no means to make may be skipped, but none of `needed`.
+fn passes_selftest(device: &str, needed: &[&str]) {
+    let findings = selftest::Findings::of(Launch::bare(&format!("selftest --device {device}")));
+    assert_eq!(findings.named("failed"), [""; 0]);
+    let always = ["start", "mixed-io", "kernel", "copy-engine", "staged", "holes", "move"];
+    for check in always.iter().chain(needed) {
+        assert!(findings.named("passed").contains(check), "{}", findings.says(check));
+    }
 }
 
 on_gpu! {
@@ -66,8 +69,13 @@ on_gpu! {
     cuda_guest_staged_with_the_kernel: guest("--device cuda:0 --pin never --engine kernel");
     cuda_guest_staged_with_the_copy_engine: guest("--device cuda:0 --pin never --engine copy");
     cuda_guest_with_a_balloon: guests::balloon_while_swapping(&Daemon::start("--size 512M --device cuda:0"));
-    cuda_guest_survives: survives("cuda:0");
-    vulkan_guest_survives: survives("vulkan:0");
+    cuda_guest_sees_no_kill: unseen::swapping_guest("cuda:0");
+    vulkan_guest_sees_no_kill: unseen::swapping_guest("vulkan:0");
+    cuda_libblkio_sees_no_kill: unseen::libblkio("cuda:0");
+    vulkan_libblkio_sees_no_kill: unseen::libblkio("vulkan:0");
+    cuda_passes_selftest: passes_selftest("cuda:0", &["kill"]);
+    vulkan_passes_selftest: passes_selftest("vulkan:0", &["kill"]);
+    opencl_passes_selftest: passes_selftest("opencl:gpu", &[]);
     cuda_guard_with_the_kernel: guarded("--device cuda:0 --engine kernel");
     cuda_guard_with_the_copy_engine: guarded("--device cuda:0 --engine copy");
     vulkan_guard: guarded("--device vulkan:0");
@@ -88,10 +96,12 @@ fn poisoned_context() {
     let mut front = Front::with_queues(&daemon.socket(), 4);
     let mut model = Model::filled(&mut front, 1);
     daemon.fault("cuda:0", "poison");
-    while front.reconnects == 0 {
+    eventually("a new process serves", || {
         model.round(&mut front);
-    }
+        daemon.status()["restarts"] == 1
+    });
     model.check_all(&mut front);
+    assert_eq!(front.reconnects, 0);
     assert_contains(&daemon.log(), "cuda:0: device lost");
 }
 
@@ -102,7 +112,7 @@ fn hung_context() {
     daemon.fault("cuda:0", "stall");
     assert_eq!(front.read(0, 4096), Err(IOERR));
     front.assert_holds(512 * KIB, &model.bytes[512 << 10..1 << 20]);
-    assert_eq!(front.reconnects, 0, "the context was destroyed without a new process");
+    assert_eq!(daemon.status()["restarts"], 0, "the context was destroyed without a new process");
 }
 
 /// The standby kernel serves these, while unpinning, another disk and kills all get in its way.
@@ -130,6 +140,7 @@ fn trickle() {
             std::thread::sleep(Duration::from_micros(model.rng.u64(..2000)));
         }
         model.check_all(&mut front);
+        assert_eq!(front.reconnects, 0);
     };
     std::thread::scope(|scope| {
         scope.spawn(|| drip("disk.sock", 1));

@@ -1,6 +1,6 @@
 //! Real Linux guests under QEMU.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::vm::{Machine, Vm, disk_flags, image};
 use crate::support::*;
@@ -16,7 +16,7 @@ pub fn file_system_and_swap(daemon: &Daemon) {
     vm.sh("head -c 1048576 /dev/zero >/tmp/zeros; blkdiscard /dev/vda && head -c 1048576 /dev/vda | cmp - /tmp/zeros");
     vm.sh("mkswap /dev/vda && swapon /dev/vda && exercise memory 170 2");
     assert!(vm.swapped_in() > 20_000);
-    vm.assert_no_errors();
+    vm.shell.assert_no_errors();
 }
 
 /// The balloon and free page reporting punch holes in memory that the guest is swapping through.
@@ -33,32 +33,10 @@ pub fn balloon_while_swapping(daemon: &Daemon) {
             vm.qmp("query-balloon", json!({}))["actual"] == size
         });
     }
-    vm.end();
+    vm.shell.end();
     // What that program freed is now reported and punched, and the next one reuses it.
     vm.sh("sleep 3; exercise memory 230 1");
-    vm.assert_no_errors();
-}
-
-pub fn swapping_through_kills_a_restart_and_a_move(daemon: &Daemon, device: &str) {
-    let (mut vm, mut rng) = (Vm::on(&daemon.socket()), fastrand::Rng::with_seed(5));
-    vm.begin_swapping(170);
-    let io_flows =
-        || eventually("the guest is served", || daemon.disk()["io"]["reads"].as_u64() > Some(50));
-    for _ in 0..20 {
-        // Most kills land on a loaded process, and some on one that is starting.
-        if rng.u8(..4) > 0 {
-            io_flows();
-        }
-        pause(rng.u64(..150));
-        daemon.kill_child();
-    }
-    io_flows();
-    daemon.run("restart");
-    io_flows();
-    assert_contains(&daemon.run(&format!("move --from {device} --to ram")), "is released");
-    daemon.run(&format!("move --from ram --to {device}"));
-    vm.end();
-    assert!(daemon.status()["restarts"].as_u64() > Some(15));
+    vm.shell.assert_no_errors();
 }
 
 #[test]
@@ -76,14 +54,6 @@ fn a_guest_uses_ext4_and_swap_on_a_mixed_disk() {
 #[test]
 fn a_balloon_and_free_page_reporting_leave_swap_whole() {
     balloon_while_swapping(&Daemon::start("--size 512M --device sim:0"));
-}
-
-#[test]
-fn a_swapping_guest_lives_through_kills_a_restart_and_a_move() {
-    swapping_through_kills_a_restart_and_a_move(
-        &Daemon::start("--size 256M --device vulkan:0"),
-        "vulkan:0",
-    );
 }
 
 #[test]
@@ -109,31 +79,37 @@ fn sixteen_vcpus_get_sixteen_queues() {
     assert_eq!(vm.sh("cat /sys/block/vda/serial"), "twenty-characters-ok");
 }
 
+/// Adds a DIMM of 256 MiB that `backend` holds, and waits until the guest has it.
+fn plug_in_memory(vm: &mut Vm, mut backend: Value) {
+    let total = "awk '/^MemTotal/ {print $2}' /proc/meminfo";
+    let before = vm.number(total);
+    backend["id"] = "more".into();
+    backend["size"] = (256 * MIB).into();
+    vm.qmp("object-add", backend);
+    vm.qmp("device_add", json!({"driver": "pc-dimm", "id": "dimm", "memdev": "more"}));
+    vm.shell.until(&format!("[ $({total}) -ge {} ]", before + 256 * KIB));
+}
+
+/// With the old memory full, a request's buffers come from the new.
+const USE_NEW_MEMORY: &str = "mount -t tmpfs -o size=250M none /mnt && \
+    dd if=/dev/zero of=/mnt/fill bs=1M count=200 && exercise disk /dev/vda 1";
+
 #[test]
 fn pause_memory_hot_plug_and_a_refused_migration_leave_io_whole() {
     let daemon = Daemon::start("--size 16M --device sim:0");
     let mut vm = Vm::on(&daemon.socket());
-    vm.begin("disk /dev/vda");
+    vm.shell.begin("disk /dev/vda");
     for _ in 0..5 {
         pause(200);
         vm.qmp("stop", json!({}));
         pause(50);
         vm.qmp("cont", json!({}));
     }
-    let total = "awk '/^MemTotal/ {print $2}' /proc/meminfo";
-    let before = vm.number(total);
-    vm.qmp(
-        "object-add",
-        json!({"qom-type": "memory-backend-memfd", "id": "more", "size": 256 * MIB, "share": true}),
-    );
-    vm.qmp("device_add", json!({"driver": "pc-dimm", "id": "dimm", "memdev": "more"}));
-    vm.until(&format!("[ $({total}) -ge {} ]", before + 256 * KIB));
+    plug_in_memory(&mut vm, json!({"qom-type": "memory-backend-memfd", "share": true}));
     let refusal = vm.try_qmp("migrate", json!({"uri": "exec:cat >/dev/null"}));
     assert_contains(&refusal.to_string(), "Migration disabled");
-    vm.end();
-    // With the old memory full, buffers come from the new.
-    vm.sh("mount -t tmpfs -o size=250M none /mnt && dd if=/dev/zero of=/mnt/fill bs=1M count=200");
-    vm.sh("exercise disk /dev/vda 1");
+    vm.shell.end();
+    vm.sh(USE_NEW_MEMORY);
 }
 
 #[test]
@@ -147,7 +123,7 @@ fn the_disk_is_plugged_in_pulled_and_plugged_in_again() {
             "device_add",
             json!({"driver": "vhost-user-blk-pci", "id": "disk", "chardev": "vram"}),
         );
-        vm.until("[ -b /dev/vda ]");
+        vm.shell.until("[ -b /dev/vda ]");
         assert_eq!(vm.sh("head -c 4 /dev/vda | tr -d '\\0'"), ["", "kept"][round]);
         vm.sh("printf kept | dd of=/dev/vda conv=fsync");
         vm.qmp("device_del", json!({"id": "disk"}));
@@ -181,13 +157,13 @@ fn ring_options_block_sizes_and_read_only_all_work() {
     }
     assert_eq!(vm.sh("cd /sys/block; cat vd[ad]/queue/logical_block_size vda/queue/physical_block_size vd[ae]/ro"), "512\n4096\n4096\n0\n1");
     vm.sh("! dd if=/dev/zero of=/dev/vde count=1 && dd if=/dev/vde of=/dev/null count=1");
-    vm.assert_no_errors();
+    vm.shell.assert_no_errors();
 }
 
 #[test]
 fn a_running_guest_gets_errors_from_a_fresh_daemon_until_it_reboots() {
     let daemon = Daemon::start("--size 16M --device ram");
-    let mut vm = Vm::on(&daemon.socket());
+    let mut vm = Vm::reconnecting_to(&daemon.socket());
     vm.sh("exercise disk /dev/vda 1");
     let daemon = daemon.finish().start();
     vm.sh("! dd if=/dev/vda of=/dev/null count=1 iflag=direct");
@@ -198,4 +174,59 @@ fn a_running_guest_gets_errors_from_a_fresh_daemon_until_it_reboots() {
     vm.shell.send("reboot -f");
     vm.shell.await_boot();
     vm.sh("exercise disk /dev/vda 1");
+}
+
+/// `virsh domdirtyrate-calc` has QEMU turn logging on, whether or not the daemon offered it.
+#[test]
+#[ignore = "awaits the daemon"]
+fn a_dirty_rate_probe_and_a_character_device_among_the_memory_disturb_nothing() {
+    let daemon = Daemon::start("--size 16M --device sim:0");
+    let ivshmem = " -object memory-backend-file,id=shm,mem-path=/dev/zero,size=4M,share=on \
+        -device ivshmem-plain,memdev=shm";
+    let mut vm = Machine::default().boot(&(disk_flags(&daemon.socket(), "") + ivshmem));
+    vm.shell.begin("disk /dev/vda");
+    for _ in 0..3 {
+        let probe =
+            json!({"calc-time": 200, "calc-time-unit": "millisecond", "mode": "dirty-bitmap"});
+        vm.qmp("calc-dirty-rate", probe);
+        eventually("the rate is measured", || {
+            vm.qmp("query-dirty-rate", json!({}))["status"] == "measured"
+        });
+        // A daemon that had hung up would leave the guest waiting for ever.
+        assert!(!vm.qmp("query-chardev", json!({})).to_string().contains("disconnected:unix:/"));
+    }
+    vm.shell.end();
+    assert_eq!(daemon.status()["restarts"], 0);
+}
+
+fn names_the_missing_option(daemon: &Daemon) {
+    eventually("the log names share=on", || {
+        daemon.log().split("Ready.").last().unwrap().contains("share=on")
+    });
+    eventually("status names share=on", || daemon.run("status").contains("share=on"));
+}
+
+#[test]
+#[ignore = "awaits the daemon"]
+fn memory_that_is_not_shared_is_named_as_the_cause() {
+    // QEMU sends nothing of the first kind, and of the second a file that stays blank.
+    for memory_backend in ["memory-backend-ram", "memory-backend-memfd,share=off"] {
+        println!("{memory_backend}");
+        let daemon = Daemon::start("--size 16M --device ram");
+        let machine = Machine { memory_backend, ..Machine::default() };
+        let _vm = machine.power_on(&disk_flags(&daemon.socket(), ""));
+        names_the_missing_option(&daemon);
+    }
+}
+
+#[test]
+#[ignore = "awaits the daemon"]
+fn one_private_dimm_is_named_as_the_cause() {
+    let daemon = Daemon::start("--size 16M --device ram");
+    let mut vm = Vm::on(&daemon.socket());
+    vm.sh("exercise disk /dev/vda 1");
+    assert!(!daemon.run("status").contains("share=on"));
+    plug_in_memory(&mut vm, json!({"qom-type": "memory-backend-ram"}));
+    vm.shell.send(USE_NEW_MEMORY);
+    names_the_missing_option(&daemon);
 }

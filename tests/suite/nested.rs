@@ -31,7 +31,7 @@ fn add_program(root: &Path, program: &Path, name: &str) {
 
 #[test]
 #[ignore = "needs CLOUD_HYPERVISOR, the path of its binary"]
-fn cloud_hypervisor_uses_ext4_and_swap_through_kills_a_pause_and_a_reboot() {
+fn cloud_hypervisor_uses_ext4_and_swap_through_kills_and_restarts_running_and_paused() {
     let (folder, hypervisor) =
         (tempfile::tempdir().unwrap(), std::env::var("CLOUD_HYPERVISOR").unwrap());
     let [inner, outer, initrd] = ["inner", "outer", "initrd"].map(|name| folder.path().join(name));
@@ -47,7 +47,7 @@ fn cloud_hypervisor_uses_ext4_and_swap_through_kills_a_pause_and_a_reboot() {
         Machine { memory_mib: 1536, initrd: Some(initrd), ..Machine::default() }.boot("-cpu max");
     host.sh("modprobe kvm-amd && truncate -s 1M /flag && n=0 C='--control /control'");
     host.sh("vhost-user-vram --socket-path /disk $C --size 256M --device ram >/daemon.log 2>&1 &");
-    host.until("grep -q Ready /daemon.log");
+    host.shell.until("grep -q Ready /daemon.log");
     host.sh("MEMORY=176M /example /disk path=/flag,image_type=raw --api-socket /api --kernel /vmlinuz --initramfs /inner --console off --serial tty \
         --cmdline 'console=ttyS0 quiet mode=script' >/guest.log 2>&1 &");
     // Each wait ends by a deadline, and then shows the logs.
@@ -57,14 +57,31 @@ fn cloud_hypervisor_uses_ext4_and_swap_through_kills_a_pause_and_a_reboot() {
     let io_flows = format!(
         "until vhost-user-vram status $C | awk '$1 == \"all\" && $2 > 50 {{ok=1}} END {{exit !ok}}' {alive}"
     );
-    host.sh("vhost-user-vram restart $C");
-    for _ in 0..20 {
-        host.sh(&io_flows);
-        host.sh("kill -9 $(vhost-user-vram status $C | awk 'NR == 1 {print $5 + 0}')");
+    // cloud-hypervisor has no option that keeps it from reconnecting, so the socket is hidden.
+    host.sh("mv /disk /hidden");
+    for paused in [false, true] {
+        for count in 1..=50 {
+            if !paused {
+                host.sh(&io_flows);
+            } else if count % 10 == 1 {
+                host.sh(&io_flows);
+                host.sh("exercise put /api /api/v1/vm.pause");
+            }
+            if count % 4 == 0 {
+                host.sh("vhost-user-vram restart $C");
+            } else {
+                host.sh("old=$(pidof vram-serve) && kill -9 $old");
+                host.sh(&format!("while [ -e /proc/$old ] || ! vhost-user-vram status $C {alive}"));
+            }
+            if paused && count % 10 == 0 {
+                host.sh("exercise put /api /api/v1/vm.resume");
+            }
+        }
     }
     host.sh(&io_flows);
-    host.sh("exercise put /api /api/v1/vm.pause && sleep 1 && exercise put /api /api/v1/vm.resume");
+    // A reboot makes the device anew, and so does connect again.
+    host.sh("mv /hidden /disk");
     host.sh("echo go | dd of=/flag conv=notrunc");
     host.sh(&format!("until grep -q 'STAGE rebooted' /guest.log {alive}"));
-    assert_contains(&host.sh("vhost-user-vram status $C"), "21 restarts");
+    assert_contains(&host.sh("vhost-user-vram status $C"), "100 restarts");
 }

@@ -12,6 +12,16 @@ const SLOT: usize = 512 << 10;
 
 /// Each queue has a thread, and owns one part of the disk and of `model`.
 pub fn check(socket: &Path, model: &mut [u8], queues: usize, rounds: usize) {
+    check_while(socket, model, queues, |rounds_done| rounds_done < rounds);
+}
+
+/// Like [`check`], for as long as `go_on` says so. libblkio never reconnects.
+pub fn check_while(
+    socket: &Path,
+    model: &mut [u8],
+    queues: usize,
+    go_on: impl Fn(usize) -> bool + Sync,
+) {
     let mut connection = Blkio::new("virtio-blk-vhost-user").unwrap();
     connection.set_str("path", socket.to_str().unwrap()).unwrap();
     connection.connect().unwrap();
@@ -31,8 +41,13 @@ pub fn check(socket: &Path, model: &mut [u8], queues: usize, rounds: usize) {
             started.queues.into_iter().zip(shares).enumerate()
         {
             let mut rng = fastrand::Rng::with_seed(index as u64);
+            let go_on = &go_on;
             scope.spawn(move || {
-                (0..rounds).for_each(|_| round(&mut queue, index * part, model, buffers, &mut rng))
+                let mut rounds_done = 0;
+                while go_on(rounds_done) {
+                    round(&mut queue, index * part, model, buffers, &mut rng);
+                    rounds_done += 1;
+                }
             });
         }
     });

@@ -22,10 +22,11 @@ pub fn image(name: &str) -> PathBuf {
 }
 
 /// The flags that attach a daemon's disk. `options` are the device's, each after a comma.
+/// QEMU does not reconnect, so a guest whose daemon hangs up loses the disk for good.
 pub fn disk_flags(socket: &Path, options: &str) -> String {
     let socket = socket.display();
     format!(
-        "-chardev socket,id=vram,path={socket},reconnect-ms=100 -device vhost-user-blk-pci,id=disk,chardev=vram{options}"
+        "-chardev socket,id=vram,path={socket} -device vhost-user-blk-pci,id=disk,chardev=vram{options}"
     )
 }
 
@@ -48,8 +49,9 @@ impl Line {
             stream = UnixStream::connect(path).ok();
             stream.is_some()
         });
-        stream.iter().for_each(|it| it.set_read_timeout(Some(GUEST_PATIENCE)).unwrap());
-        Self(BufReader::new(stream.unwrap()))
+        let stream = stream.unwrap();
+        stream.set_read_timeout(Some(GUEST_PATIENCE)).unwrap();
+        Self(BufReader::new(stream))
     }
 
     pub fn send(&mut self, line: &str) {
@@ -91,10 +93,38 @@ impl Line {
         assert_eq!(status, "0", "{command}\n{output}");
         output
     }
+
+    /// Waits until a command succeeds in the guest.
+    #[track_caller]
+    pub fn until(&mut self, command: &str) {
+        self.sh(&format!(
+            "n=0; until {command}; do sleep 0.2; [ $((n += 1)) -lt 300 ] || break; done; {command}"
+        ));
+    }
+
+    /// Starts `exercise` in the background.
+    pub fn begin(&mut self, what: &str) {
+        self.sh(&format!("rm -f /stop; exercise {what} 0 >/tmp/exercise 2>&1 & pid=$!"));
+    }
+
+    /// Stops it, and checks that it and the kernel found nothing wrong.
+    #[track_caller]
+    pub fn end(&mut self) {
+        super::assert_contains(&self.sh("touch /stop; wait $pid; cat /tmp/exercise"), "verified");
+        self.assert_no_errors();
+    }
+
+    #[track_caller]
+    pub fn assert_no_errors(&mut self) {
+        let pattern = "I/O error|-error on swap|EXT4-fs (error|warning)|not supported error|is not a head|Out of memory";
+        assert_eq!(self.sh(&format!("dmesg | grep -E '{pattern}' || true")), "");
+    }
 }
 
 pub struct Machine {
     pub memory_mib: u32,
+    /// The kind of QEMU object that holds the memory, with its options.
+    pub memory_backend: &'static str,
     pub cpus: u32,
     pub board: &'static str,
     /// `None` boots through the firmware.
@@ -104,7 +134,14 @@ pub struct Machine {
 
 impl Default for Machine {
     fn default() -> Self {
-        Self { memory_mib: 192, cpus: 2, board: "q35", initrd: Some(image("initrd")), append: "" }
+        Self {
+            memory_mib: 192,
+            memory_backend: "memory-backend-memfd,share=on",
+            cpus: 2,
+            board: "q35",
+            initrd: Some(image("initrd")),
+            append: "",
+        }
     }
 }
 
@@ -134,12 +171,19 @@ pub struct Vm {
 }
 
 impl Machine {
+    /// Starts it and waits for its shell.
     pub fn boot(&self, flags: &str) -> Vm {
-        let (folder, Self { memory_mib, cpus, board, append, .. }) =
-            (tempfile::tempdir().unwrap(), self);
+        let mut vm = self.power_on(flags);
+        vm.shell.await_boot();
+        vm
+    }
+
+    pub fn power_on(&self, flags: &str) -> Vm {
+        let folder = tempfile::tempdir().unwrap();
+        let Self { memory_mib, memory_backend, cpus, board, append, .. } = self;
         let fixed = format!(
             "-nodefaults -no-user-config -display none -accel tcg -smp {cpus} -machine {board},memory-backend=mem \
-             -m {memory_mib}M,slots=2,maxmem=4G -object memory-backend-memfd,id=mem,size={memory_mib}M,share=on \
+             -m {memory_mib}M,slots=2,maxmem=4G -object {memory_backend},id=mem,size={memory_mib}M \
              -serial file:console -serial unix:shell,server=on,wait=on -qmp unix:qmp,server=on,wait=off {flags}"
         );
         let mut qemu = Command::new(std::env::var("QEMU").unwrap_or("qemu-system-x86_64".into()));
@@ -160,7 +204,6 @@ impl Machine {
         });
         let mut vm = Vm { shell, qmp, process };
         vm.qmp("qmp_capabilities", json!({}));
-        vm.shell.await_boot();
         vm
     }
 }
@@ -171,6 +214,12 @@ impl Vm {
         Machine::default().boot(&disk_flags(socket, ""))
     }
 
+    /// The same, with a QEMU that reconnects if the daemon hangs up.
+    pub fn reconnecting_to(socket: &Path) -> Self {
+        let flags = disk_flags(socket, "").replace("id=vram,", "id=vram,reconnect-ms=100,");
+        Machine::default().boot(&flags)
+    }
+
     #[track_caller]
     pub fn sh(&mut self, command: &str) -> String {
         self.shell.sh(command)
@@ -179,14 +228,6 @@ impl Vm {
     #[track_caller]
     pub fn number(&mut self, command: &str) -> u64 {
         self.sh(command).parse().unwrap()
-    }
-
-    /// Waits until a command succeeds in the guest.
-    #[track_caller]
-    pub fn until(&mut self, command: &str) {
-        self.sh(&format!(
-            "n=0; until {command}; do sleep 0.2; [ $((n += 1)) -lt 300 ] || break; done; {command}"
-        ));
     }
 
     pub fn try_qmp(&mut self, command: &str, arguments: Value) -> Value {
@@ -208,18 +249,6 @@ impl Vm {
             .into()
     }
 
-    /// Starts `exercise` in the background.
-    pub fn begin(&mut self, what: &str) {
-        self.sh(&format!("rm -f /stop; exercise {what} 0 >/tmp/exercise 2>&1 & pid=$!"));
-    }
-
-    /// Stops it, and checks that it and the kernel found nothing wrong.
-    #[track_caller]
-    pub fn end(&mut self) {
-        super::assert_contains(&self.sh("touch /stop; wait $pid; cat /tmp/exercise"), "verified");
-        self.assert_no_errors();
-    }
-
     pub fn swapped_in(&mut self) -> u64 {
         self.number("awk '/^pswpin/ {print $2}' /proc/vmstat")
     }
@@ -227,13 +256,8 @@ impl Vm {
     /// Turns swap on, and runs a checked load that needs it.
     pub fn begin_swapping(&mut self, mib: u32) {
         self.sh("mkswap /dev/vda && swapon /dev/vda");
-        self.begin(&format!("memory {mib}"));
-        self.until("[ $(awk '/^pswpin/ {print $2}' /proc/vmstat) -gt 2000 ] || ! kill -0 $pid");
-    }
-
-    #[track_caller]
-    pub fn assert_no_errors(&mut self) {
-        let pattern = "I/O error|-error on swap|EXT4-fs (error|warning)|not supported error|is not a head|Out of memory";
-        assert_eq!(self.sh(&format!("dmesg | grep -E '{pattern}' || true")), "");
+        self.shell.begin(&format!("memory {mib}"));
+        self.shell
+            .until("[ $(awk '/^pswpin/ {print $2}' /proc/vmstat) -gt 2000 ] || ! kill -0 $pid");
     }
 }
