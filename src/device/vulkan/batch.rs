@@ -1,186 +1,156 @@
-//! The jobs of one submission, and the command buffer that does them.
+//! The jobs of one submission.
 
-use std::sync::Arc;
+use super::buffer::Target;
+use crate::device::{ALIGNMENT, Job, Mover, Op, Place};
 
-use ash::vk;
-
-use super::buffer::{Buffer, Target};
-use super::context::Context;
-use super::discover::failed;
-use crate::device::{Job, Op, Place, Result};
-
-/// One work-group's share.
+/// One work-group's share of a job.
 const RUN: usize = 16 << 10;
-const MAX_RUNS: usize = 4096;
+/// A very long job gets longer runs instead of more, so that every job fits in an empty batch.
+const MAX_RUNS_PER_JOB: usize = 256;
+pub const MAX_RUNS: usize = 4096;
 const MAX_COMMANDS: usize = 512;
-/// From this length on, a copy command is as fast as the shader.
-const LONG_RUN: usize = 256 << 10;
 
-/// As in `mover.comp`.
+/// An entry of the shader's table, as in `mover.comp`.
+#[derive(Default)]
 #[repr(C)]
-struct Run {
+pub struct Run {
     from: u64,
     to: u64,
+    /// Of 16 bytes.
     units: u64,
 }
 
-#[derive(Default)]
+/// How much of a batch a lane may fill.
+#[derive(Clone, Copy)]
+pub enum Share {
+    Whole,
+    /// For a lane that has unfinished jobs, so that it cannot crowd out one that has none.
+    Half,
+}
+
+impl Share {
+    fn of(self, limit: usize) -> usize {
+        match self {
+            Self::Whole => limit,
+            Self::Half => limit / 2,
+        }
+    }
+}
+
 pub struct Batch {
     /// For the shader.
     runs: Vec<Run>,
+    run_bytes: usize,
     /// Jobs that get a command each.
     commands: Vec<Job>,
 }
 
 impl Batch {
+    pub fn new() -> Self {
+        Self {
+            runs: Vec::with_capacity(MAX_RUNS),
+            run_bytes: 0,
+            commands: Vec::with_capacity(MAX_COMMANDS),
+        }
+    }
+
+    /// At most [`MAX_RUNS`].
+    pub fn runs(&self) -> &[Run] {
+        &self.runs
+    }
+
+    pub fn run_bytes(&self) -> usize {
+        self.run_bytes
+    }
+
+    pub fn commands(&self) -> &[Job] {
+        &self.commands
+    }
+
     pub fn is_empty(&self) -> bool {
         self.runs.is_empty() && self.commands.is_empty()
     }
 
     pub fn clear(&mut self) {
         self.runs.clear();
+        self.run_bytes = 0;
         self.commands.clear();
     }
 
-    /// False if the job has to wait for the next batch. A `busy` lane leaves half of it to others.
+    /// False if the job has to wait for the next batch. The shader cannot do [`Op::Zero`].
     ///
     /// # Safety
     /// The job's ranges are in live buffers.
-    pub unsafe fn add(&mut self, job: &Job, shader: bool, busy: bool) -> bool {
-        let [commands, runs] = [MAX_COMMANDS, MAX_RUNS].map(|most| most >> u8::from(busy));
-        if self.commands.len() >= commands || self.runs.len() + LONG_RUN / RUN > runs {
+    pub unsafe fn add(&mut self, job: &Job, mover: Mover, share: Share) -> bool {
+        match mover {
+            // SAFETY: the caller's promise is the same.
+            Mover::Kernel => unsafe { self.add_runs(job, share) },
+            Mover::CopyEngine => self.add_command(job, share),
+        }
+    }
+
+    /// Makes an empty batch start the shader without moving anything.
+    pub fn add_probe(&mut self) {
+        if self.is_empty() {
+            self.runs.push(Run::default());
+        }
+    }
+
+    fn add_command(&mut self, job: &Job, share: Share) -> bool {
+        // A move reads what a guest may be writing, and Vulkan forbids two commands to race.
+        let races = |other: &Job| {
+            let both_read = other.op == Op::Read && job.op == Op::Read;
+            !both_read && other.overlaps(job)
+        };
+        if self.commands.len() >= share.of(MAX_COMMANDS) || self.commands.iter().any(races) {
             return false;
         }
-        if !shader || job.op == Op::Zero || job.len >= LONG_RUN {
-            // A move reads what a guest may be writing, and two commands must not race.
-            let races = |it: &Job| (it.op, job.op) != (Op::Read, Op::Read) && it.overlaps(job);
-            let apart = !self.commands.iter().any(races);
-            self.commands.extend(apart.then_some(job));
-            return apart;
+        self.commands.push(*job);
+        true
+    }
+
+    unsafe fn add_runs(&mut self, job: &Job, share: Share) -> bool {
+        let run_len = job.len.div_ceil(MAX_RUNS_PER_JOB).next_multiple_of(RUN).max(RUN);
+        if self.runs.len() + MAX_RUNS_PER_JOB > share.of(MAX_RUNS) {
+            return false;
         }
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller vouches for both ends.
         let address = |place: Place| unsafe { Target::of(place) }.address + place.address;
         let (from, to) = job.ends();
-        self.runs.extend((0..job.len).step_by(RUN).map(|offset| Run {
-            from: address(from.at(offset)),
-            to: address(to.at(offset)),
-            units: (job.len - offset).min(RUN) as u64 / 16,
-        }));
+        for offset in (0..job.len).step_by(run_len) {
+            self.runs.push(Run {
+                from: address(from.at(offset)),
+                to: address(to.at(offset)),
+                units: ((job.len - offset).min(run_len) / ALIGNMENT) as u64,
+            });
+        }
+        self.run_bytes += job.len;
         true
     }
 }
 
-/// What one batch in flight needs. It must not be dropped before that has finished.
-pub struct Recorder {
-    context: Arc<Context>,
-    table: Buffer,
-    table_address: usize,
-    pool: vk::CommandPool,
-    commands: vk::CommandBuffer,
-    fence: vk::Fence,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Recorder {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let (table, table_address) = Buffer::staging(context, MAX_RUNS * size_of::<Run>())?;
-        let (pool, commands, fence) = Default::default();
-        let mut new =
-            Self { context: context.clone(), table, table_address, pool, commands, fence };
-        let device = &context.device;
-        // SAFETY: the descriptions are valid, and `drop` frees whatever was made.
-        unsafe {
-            let info = vk::CommandPoolCreateInfo::default()
-                .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER)
-                .queue_family_index(context.family);
-            new.pool =
-                device.create_command_pool(&info, None).map_err(failed("vkCreateCommandPool"))?;
-            let info = vk::CommandBufferAllocateInfo::default()
-                .command_pool(new.pool)
-                .command_buffer_count(1);
-            new.commands = device
-                .allocate_command_buffers(&info)
-                .map_err(failed("vkAllocateCommandBuffers"))?[0];
-            new.fence =
-                device.create_fence(&Default::default(), None).map_err(failed("vkCreateFence"))?;
-        }
-        Ok(new)
-    }
-
-    /// Returns the commands to submit, and the fence to submit them with.
-    ///
-    /// # Safety
-    /// The last batch has finished, no other thread uses the recorder, and the jobs' ranges are in
-    /// live buffers.
-    pub unsafe fn record(&self, batch: &Batch) -> Result<(&[vk::CommandBuffer], vk::Fence)> {
-        let (device, commands) = (&self.context.device, self.commands);
-        let once = vk::CommandBufferBeginInfo::default()
-            .flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
-        // Only the host needs a barrier: later submissions see what a signalled fence covers.
-        let to_host = [vk::MemoryBarrier::default()
-            .src_access_mask(vk::AccessFlags::SHADER_WRITE | vk::AccessFlags::TRANSFER_WRITE)
-            .dst_access_mask(vk::AccessFlags::HOST_READ | vk::AccessFlags::HOST_WRITE)];
-        let stages = vk::PipelineStageFlags::COMPUTE_SHADER | vk::PipelineStageFlags::TRANSFER;
-        let (host, plain) = (vk::PipelineStageFlags::HOST, vk::DependencyFlags::empty());
-        // SAFETY: as the caller promises.
-        unsafe {
-            device.reset_fences(&[self.fence]).map_err(failed("vkResetFences"))?;
-            device.begin_command_buffer(commands, &once).map_err(failed("vkBeginCommandBuffer"))?;
-            batch.commands.iter().for_each(|job| self.command(job));
-            self.dispatch(&batch.runs);
-            device.cmd_pipeline_barrier(commands, stages, host, plain, &to_host, &[], &[]);
-            device.end_command_buffer(commands).map_err(failed("vkEndCommandBuffer"))?;
-        }
-        Ok((std::slice::from_ref(&self.commands), self.fence))
-    }
-
-    unsafe fn command(&self, job: &Job) {
-        let (device, (from, to)) = (&self.context.device, job.ends());
-        let size = job.len as u64;
-        // SAFETY: the buffer is recording, and `record`'s caller vouches for the job.
-        unsafe {
-            let target = Target::of(to).buffer;
-            if job.op == Op::Zero {
-                return device.cmd_fill_buffer(self.commands, target, to.address, size, 0);
+    #[test]
+    fn runs_cover_a_job_of_any_length_exactly_and_never_overflow_the_table() {
+        let target = Target { address: 1 << 40, ..Target::default() };
+        let start = Place { handle: &raw const target as u64, address: 0 };
+        for len in [16, RUN, RUN + 16, 4 << 20, (4 << 20) + 16, (32 << 20) + 4096, 128 << 20] {
+            let job = Job { op: Op::Read, disk: start, host: start.at(1 << 30), len };
+            let mut batch = Batch::new();
+            // SAFETY: the target outlives the batch.
+            assert!(unsafe { batch.add(&job, Mover::Kernel, Share::Half) });
+            let mut next = target.address;
+            for run in batch.runs() {
+                assert_eq!((run.from, run.to), (next, next + (1 << 30)));
+                next += run.units * 16;
             }
-            let region = vk::BufferCopy { src_offset: from.address, dst_offset: to.address, size };
-            device.cmd_copy_buffer(self.commands, Target::of(from).buffer, target, &[region]);
-        }
-    }
-
-    unsafe fn dispatch(&self, runs: &[Run]) {
-        let Some(pipeline) = self.context.pipeline.as_ref().filter(|_| !runs.is_empty()) else {
-            return;
-        };
-        let (device, compute) = (&self.context.device, vk::ShaderStageFlags::COMPUTE);
-        // SAFETY: the buffer is recording, and the idle table has room for a full batch.
-        unsafe {
-            (self.table_address as *mut Run).copy_from_nonoverlapping(runs.as_ptr(), runs.len());
-            let table = Target::of(self.table.start()).address.to_ne_bytes();
-            device.cmd_bind_pipeline(self.commands, vk::PipelineBindPoint::COMPUTE, pipeline.raw);
-            device.cmd_push_constants(self.commands, pipeline.layout, compute, 0, &table);
-            device.cmd_dispatch(self.commands, runs.len() as u32, 1, 1);
-        }
-    }
-
-    pub fn has_finished(&self) -> Result<bool> {
-        // SAFETY: the fence is alive.
-        unsafe { self.context.device.get_fence_status(self.fence) }
-            .map_err(failed("vkGetFenceStatus"))
-    }
-
-    /// Waits for a batch that was submitted. On a lost device the wait ends with the work.
-    pub fn wait(&self) {
-        // SAFETY: the fence is alive.
-        let _ = unsafe { self.context.device.wait_for_fences(&[self.fence], true, u64::MAX) };
-    }
-}
-
-impl Drop for Recorder {
-    fn drop(&mut self) {
-        // SAFETY: no batch is pending, since every lane has settled. Null handles are allowed.
-        unsafe {
-            self.context.device.destroy_fence(self.fence, None);
-            self.context.device.destroy_command_pool(self.pool, None);
+            assert_eq!(next, target.address + len as u64);
+            // SAFETY: as above.
+            while unsafe { batch.add(&job, Mover::Kernel, Share::Whole) } {}
+            assert!(batch.runs().len() <= MAX_RUNS);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A Vulkan buffer with its own memory: VRAM, staging, or imported guest RAM.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
 use ash::vk::{self, ExternalMemoryHandleTypeFlags as Handle, MemoryPropertyFlags as Flags};
@@ -8,7 +8,6 @@ use ash::vk::{self, ExternalMemoryHandleTypeFlags as Handle, MemoryPropertyFlags
 use super::context::Context;
 use super::discover::failed;
 use crate::device::{Error, ErrorKind, Export, Memory, Pin, Place, Result};
-use crate::hooks;
 
 const MAPPABLE: Flags =
     Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
@@ -35,7 +34,6 @@ pub struct Buffer {
     needs: vk::MemoryRequirements,
     memory: vk::DeviceMemory,
     memory_type: u32,
-    mapped: Option<usize>,
 }
 
 impl Buffer {
@@ -43,6 +41,12 @@ impl Buffer {
         let mut external =
             vk::ExternalMemoryBufferCreateInfo::default().handle_types(handle.unwrap_or_default());
         let mut info = vk::BufferCreateInfo::default().size(len as u64).usage(context.usage);
+        // Sharing spares the two kinds of queue from handing each buffer back and forth.
+        let families;
+        if let Some(transfer) = context.transfer {
+            families = [context.compute.index, transfer.index];
+            info = info.sharing_mode(vk::SharingMode::CONCURRENT).queue_family_indices(&families);
+        }
         if handle.is_some() {
             info = info.push_next(&mut external);
         }
@@ -56,7 +60,6 @@ impl Buffer {
             needs: unsafe { context.device.get_buffer_memory_requirements(buffer) },
             memory: vk::DeviceMemory::null(),
             memory_type: 0,
-            mapped: None,
         })
     }
 
@@ -102,81 +105,80 @@ impl Buffer {
         Ok(())
     }
 
-    /// Maps the memory if its type allows. VRAM works without, so failing is no error.
-    fn mapped(mut self) -> Self {
-        let flags =
-            self.context.physical.memory.memory_types[self.memory_type as usize].property_flags;
-        if flags.contains(MAPPABLE) {
-            let (device, plain) = (&self.context.device, vk::MemoryMapFlags::empty());
-            // SAFETY: the memory is host-visible and not mapped yet.
-            let address = unsafe { device.map_memory(self.memory, 0, vk::WHOLE_SIZE, plain) };
-            self.mapped = address.ok().map(|address| address as usize);
+    /// Binds the memory behind `fd`, which is of the kind `handle`.
+    fn bind_imported(&mut self, memory_type: u32, fd: OwnedFd, handle: Handle) -> Result<()> {
+        let mut import =
+            vk::ImportMemoryFdInfoKHR::default().handle_type(handle).fd(fd.as_raw_fd());
+        let bound = self.bind(memory_type, Some(&mut import));
+        if self.memory != vk::DeviceMemory::null() {
+            // An import that succeeds takes the descriptor, even if binding then fails.
+            let _ = fd.into_raw_fd();
         }
-        self
+        bound
+    }
+
+    /// A buffer that is to lie exactly over `len` bytes of imported host memory.
+    fn for_import(context: &Arc<Context>, len: usize, handle: Handle) -> Result<Self> {
+        let buffer = Self::unbound(context, len, Some(handle))?;
+        if buffer.needs.size > len as u64 {
+            let what = format!("the driver wants {} bytes to import {len}", buffer.needs.size);
+            return Err(Error::new(ErrorKind::Other, what));
+        }
+        Ok(buffer)
     }
 
     pub fn on_device(context: &Arc<Context>, len: usize) -> Result<Self> {
-        // Past its budget, a driver may quietly hand out host RAM.
-        if context.physical.budget() < len as u64 {
-            return Err(Error::new(ErrorKind::OutOfMemory, "the heap's budget is used up"));
+        // Past its budget a driver may quietly hand out host RAM: RADV lets the kernel put every
+        // allocation in either place.
+        if let Some(free) = context.physical.free_memory()
+            && free < len as u64
+        {
+            let what = format!("{len} bytes are wanted, and the card has {free} left");
+            return Err(Error::new(ErrorKind::OutOfMemory, what));
         }
-        let types = (0..).zip(context.physical.memory.memory_types_as_slice());
-        let in_heap = types.filter(|(_, it)| it.heap_index == context.physical.heap);
-        let allowed = in_heap.fold(0, |mask, (index, _)| mask | 1u32 << index);
-        let exports = context.export.is_some();
-        let attempt = |flags: Flags| {
-            let mut buffer = Self::unbound(context, len, exports.then_some(Handle::OPAQUE_FD))?;
-            let mut export =
-                vk::ExportMemoryAllocateInfo::default().handle_types(Handle::OPAQUE_FD);
-            buffer
-                .bind(buffer.memory_type(allowed, flags)?, exports.then_some(&mut export as _))?;
-            Ok(buffer)
-        };
-        if hooks::on("no-cpu-access") {
-            return attempt(Flags::DEVICE_LOCAL);
-        }
-        attempt(Flags::DEVICE_LOCAL | MAPPABLE)
-            .map(Self::mapped)
-            .or_else(|_: Error| attempt(Flags::DEVICE_LOCAL))
+        let handle = context.exports.then_some(Handle::OPAQUE_FD);
+        let mut buffer = Self::unbound(context, len, handle)?;
+        let memory_type = buffer.memory_type(context.physical.vram_types(), Flags::DEVICE_LOCAL)?;
+        let mut export = vk::ExportMemoryAllocateInfo::default().handle_types(Handle::OPAQUE_FD);
+        buffer.bind(memory_type, context.exports.then_some(&mut export as _))?;
+        Ok(buffer)
     }
 
     pub fn from_export(context: &Arc<Context>, export: Export, len: usize) -> Result<Self> {
         let mut buffer = Self::unbound(context, len, Some(Handle::OPAQUE_FD))?;
-        let memory_type =
-            buffer.memory_type(1u32.unbounded_shl(export.detail as u32), Flags::empty())?;
-        let mut import = vk::ImportMemoryFdInfoKHR::default()
-            .handle_type(Handle::OPAQUE_FD)
-            .fd(export.fd.as_raw_fd());
-        let bound = buffer.bind(memory_type, Some(&mut import));
-        if buffer.memory != vk::DeviceMemory::null() {
-            // An import that succeeds takes the descriptor.
-            std::mem::forget(export.fd);
-        }
-        bound.map(|()| buffer.mapped())
+        let exported_type = 1u32.unbounded_shl(export.detail as u32);
+        let memory_type = buffer.memory_type(exported_type, Flags::empty())?;
+        buffer.bind_imported(memory_type, export.fd, Handle::OPAQUE_FD)?;
+        Ok(buffer)
     }
 
-    /// Host memory that the driver allocates, and its CPU address.
-    pub fn staging(context: &Arc<Context>, len: usize) -> Result<(Self, usize)> {
-        let mut buffer = Self::unbound(context, len, None)?;
-        let cached = buffer.memory_type(!0, MAPPABLE | Flags::HOST_CACHED);
-        buffer.bind(cached.or_else(|_| buffer.memory_type(!0, MAPPABLE))?, None)?;
-        let buffer = buffer.mapped();
-        let address = buffer
-            .mapped
-            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "vkMapMemory failed"))?;
-        Ok((buffer, address))
+    /// Host memory of `len` bytes, as a dma-buf.
+    pub fn from_dma_buf(context: &Arc<Context>, fd: OwnedFd, len: usize) -> Result<Self> {
+        let mut buffer = Self::for_import(context, len, Handle::DMA_BUF_EXT)?;
+        let api = context.fd_api.as_ref().filter(|_| context.imports_dma_bufs);
+        let api = api.ok_or_else(|| Error::unsupported("the driver cannot import dma-bufs"))?;
+        let mut types = vk::MemoryFdPropertiesKHR::default();
+        // SAFETY: the extension is enabled, and the descriptor is a dma-buf.
+        unsafe { api.get_memory_fd_properties(Handle::DMA_BUF_EXT, fd.as_raw_fd(), &mut types) }
+            .map_err(failed("vkGetMemoryFdPropertiesKHR"))?;
+        // The guest's CPU uses these pages through its caches, and nobody flushes them.
+        let memory_type = buffer.memory_type(types.memory_type_bits, MAPPABLE)?;
+        buffer.bind_imported(memory_type, fd, Handle::DMA_BUF_EXT)?;
+        Ok(buffer)
     }
 
     /// # Safety
     /// The range stays mapped while the result lives.
     pub unsafe fn over_host(context: &Arc<Context>, host: *mut u8, len: usize) -> Result<Self> {
-        let aligned = (host as u64 | len as u64).is_multiple_of(context.physical.host_alignment);
-        let api = context.host_import.as_ref().filter(|_| aligned);
-        let api = api.ok_or_else(|| Error::unsupported("the driver cannot import this memory"))?;
-        let mut buffer = Self::unbound(context, len, Some(Handle::HOST_ALLOCATION_EXT))?;
-        if buffer.needs.size > len as u64 {
-            return Err(Error::unsupported("the driver wants more memory than the range has"));
+        let Some(api) = &context.host_import else {
+            return Err(Error::unsupported("it lacks VK_EXT_external_memory_host"));
+        };
+        let alignment = context.physical.host_alignment;
+        if !(host as u64 | len as u64).is_multiple_of(alignment) {
+            let what = format!("the driver imports only multiples of {alignment} bytes");
+            return Err(Error::new(ErrorKind::Other, what));
         }
+        let mut buffer = Self::for_import(context, len, Handle::HOST_ALLOCATION_EXT)?;
         let mut types = vk::MemoryHostPointerPropertiesEXT::default();
         let query = api.fp().get_memory_host_pointer_properties_ext;
         // SAFETY: the extension is enabled, and the caller vouches for the range.
@@ -206,12 +208,8 @@ impl Memory for Buffer {
         self.start()
     }
 
-    fn cpu(&self) -> Option<usize> {
-        self.mapped
-    }
-
     fn export(&mut self) -> Result<Export> {
-        let api = self.context.export.as_ref();
+        let api = self.context.fd_api.as_ref().filter(|_| self.context.exports);
         let api = api.ok_or_else(|| Error::unsupported("the driver cannot export memory"))?;
         let info =
             vk::MemoryGetFdInfoKHR::default().memory(self.memory).handle_type(Handle::OPAQUE_FD);
@@ -230,5 +228,35 @@ impl Drop for Buffer {
             self.context.device.destroy_buffer(self.target.buffer, None);
             self.context.device.free_memory(self.memory, None);
         }
+    }
+}
+
+/// Host memory that the driver allocates, and that both the CPU and the GPU can reach.
+pub struct HostBuffer {
+    buffer: Buffer,
+    cpu: usize,
+}
+
+impl HostBuffer {
+    pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let mut buffer = Buffer::unbound(context, len, None)?;
+        let cached = buffer.memory_type(!0, MAPPABLE | Flags::HOST_CACHED);
+        buffer.bind(cached.or_else(|_| buffer.memory_type(!0, MAPPABLE))?, None)?;
+        let plain = vk::MemoryMapFlags::empty();
+        // SAFETY: the memory is host-visible and not mapped yet. Freeing it unmaps it.
+        let cpu = unsafe { context.device.map_memory(buffer.memory, 0, vk::WHOLE_SIZE, plain) };
+        Ok(Self { buffer, cpu: cpu.map_err(failed("vkMapMemory"))? as usize })
+    }
+
+    pub fn cpu(&self) -> usize {
+        self.cpu
+    }
+
+    pub fn start(&self) -> Place {
+        self.buffer.start()
+    }
+
+    pub fn target(&self) -> &Target {
+        &self.buffer.target
     }
 }

@@ -48,10 +48,12 @@ pub struct Physical {
     pub raw: vk::PhysicalDevice,
     pub info: Info,
     pub vendor: u32,
+    /// Its name and version, where the device has Vulkan 1.2.
+    pub driver: Option<String>,
     pub limits: vk::PhysicalDeviceLimits,
     pub memory: vk::PhysicalDeviceMemoryProperties,
     /// The largest device-local heap, where the disk goes.
-    pub heap: u32,
+    heap: u32,
     pub buffer_addresses: bool,
     /// What imported host memory must be aligned to.
     pub host_alignment: u64,
@@ -60,6 +62,10 @@ pub struct Physical {
 
 fn has(extensions: &[vk::ExtensionProperties], name: &CStr) -> bool {
     extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name))
+}
+
+fn text(from_driver: Option<&CStr>) -> String {
+    from_driver.unwrap_or_default().to_string_lossy().into()
 }
 
 /// The devices that have Vulkan 1.1.
@@ -93,7 +99,11 @@ impl Physical {
         let mut host = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
         let mut sizes = vk::PhysicalDeviceMaintenance3Properties::default();
         let mut addresses = vk::PhysicalDeviceBufferDeviceAddressFeatures::default();
+        let mut driver = vk::PhysicalDeviceDriverProperties::default();
         let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut sizes);
+        if version >= vk::API_VERSION_1_2 {
+            query = query.push_next(&mut driver);
+        }
         if has_pci {
             query = query.push_next(&mut pci);
         }
@@ -117,7 +127,7 @@ impl Physical {
         let info = Info {
             api: Api::Vulkan,
             index,
-            name: properties.device_name_as_c_str().unwrap_or_default().to_string_lossy().into(),
+            name: text(properties.device_name_as_c_str().ok()),
             pci: has_pci.then(|| {
                 pci_address(pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function)
             }),
@@ -134,6 +144,10 @@ impl Physical {
             raw,
             info,
             vendor: properties.vendor_id,
+            driver: (version >= vk::API_VERSION_1_2).then(|| {
+                let name = text(driver.driver_name_as_c_str().ok());
+                format!("{name} {}", text(driver.driver_info_as_c_str().ok()))
+            }),
             limits: properties.limits,
             memory,
             heap,
@@ -147,15 +161,22 @@ impl Physical {
         has(&self.extensions, extension)
     }
 
-    /// What the heap has left for us; its size where the driver does not say.
-    pub fn budget(&self) -> u64 {
+    /// The memory types of the disk's heap, one bit for each.
+    pub fn vram_types(&self) -> u32 {
+        let types = self.memory.memory_types_as_slice().iter().enumerate();
+        types.filter(|(_, it)| it.heap_index == self.heap).map(|(index, _)| 1 << index).sum()
+    }
+
+    /// What the disk's heap has left for us, if the driver says.
+    pub fn free_memory(&self) -> Option<u64> {
         if !self.has(ext::memory_budget::NAME) {
-            return self.info.total;
+            return None;
         }
         let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
         let mut query = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
         // SAFETY: the device has the extension.
         unsafe { self.instance.get_physical_device_memory_properties2(self.raw, &mut query) };
-        budget.heap_budget[self.heap as usize].saturating_sub(budget.heap_usage[self.heap as usize])
+        let heap = self.heap as usize;
+        Some(budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]))
     }
 }

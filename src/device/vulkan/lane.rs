@@ -1,52 +1,148 @@
-//! One thread's staging buffer, and its jobs' places in a shared queue.
+//! One thread's staging buffer, its choice of a queue for each job, and its jobs' places there.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::buffer::Buffer;
+use super::batch::Share;
+use super::buffer::HostBuffer;
 use super::context::Context;
 use super::queue::Queue;
-use crate::device::{Engine, Job, Lane, Result, Staging};
+use crate::device::{Engine, Job, Lane, MAX_JOBS, Mover, Op, Result, Staging};
 
 const STAGING: usize = 512 << 10;
+/// From this length on, a copy command is as fast as the shader.
+const LONG_RUN: usize = 256 << 10;
+/// Up to this many jobs, the transfer queue is as quick as the shader on a free GPU. Unlike the
+/// shader, it stays so beside another program.
+const FEW_JOBS: usize = 2;
 
 pub struct VulkanLane {
-    queue: Arc<Queue>,
-    host: Buffer,
-    host_address: usize,
-    /// Each unfinished group of jobs: its batch's number, and how many they are.
-    groups: VecDeque<(u64, usize)>,
+    compute: Arc<Queue>,
+    transfer: Option<Arc<Queue>>,
+    has_shader: bool,
+    restriction: Option<Mover>,
+    staging: HostBuffer,
+    /// The unfinished jobs, oldest first.
+    groups: VecDeque<Group>,
+    /// How many of the groups are the shader's.
+    shader_groups: usize,
+    /// The last jobs were kept from the shader because it gives way.
+    diverted: bool,
+}
+
+/// Consecutive jobs that are in the same batch.
+struct Group {
+    mover: Mover,
+    batch: u64,
+    jobs: usize,
 }
 
 impl VulkanLane {
-    pub fn new(context: &Arc<Context>, queue: Arc<Queue>) -> Result<Self> {
-        let (host, host_address) = Buffer::staging(context, STAGING)?;
-        Ok(Self { queue, host, host_address, groups: VecDeque::new() })
+    pub fn new(
+        context: &Arc<Context>,
+        compute: Arc<Queue>,
+        transfer: Option<Arc<Queue>>,
+    ) -> Result<Self> {
+        Ok(Self {
+            compute,
+            transfer,
+            has_shader: context.pipeline.is_some(),
+            restriction: None,
+            staging: HostBuffer::new(context, STAGING)?,
+            groups: VecDeque::with_capacity(MAX_JOBS),
+            shader_groups: 0,
+            diverted: false,
+        })
+    }
+
+    fn queue(&self, mover: Mover) -> &Queue {
+        match (mover, &self.transfer) {
+            (Mover::CopyEngine, Some(transfer)) => transfer,
+            _ => &self.compute,
+        }
+    }
+
+    /// Decides which of the next `jobs` the shader gets: those shorter than the result.
+    fn shader_limit(&mut self, jobs: usize, engine: Engine) -> usize {
+        self.diverted = false;
+        match (self.restriction, engine) {
+            _ if !self.has_shader => 0,
+            (Some(Mover::Kernel), _) => usize::MAX,
+            (Some(Mover::CopyEngine), _) | (None, Engine::Copy) => 0,
+            (None, Engine::Kernel) => LONG_RUN,
+            (None, Engine::Auto) => {
+                self.diverted = self.compute.gives_way();
+                let lone = jobs <= FEW_JOBS
+                    && self.groups.is_empty()
+                    && self.transfer.as_ref().is_some_and(|queue| queue.is_idle());
+                if lone || self.diverted { 0 } else { LONG_RUN }
+            }
+        }
+    }
+
+    /// Keeps going the queues that have jobs of this lane. A queue that fails thus concerns only
+    /// the lanes that use it.
+    fn advance(&self) -> Result<()> {
+        if self.shader_groups > 0 {
+            self.compute.advance()?;
+        }
+        if self.groups.len() > self.shader_groups {
+            self.queue(Mover::CopyEngine).advance()?;
+        }
+        Ok(())
     }
 }
 
 impl Lane for VulkanLane {
     fn staging(&self) -> Staging {
-        Staging { cpu: self.host_address, place: self.host.start(), len: STAGING }
+        Staging { cpu: self.staging.cpu(), place: self.staging.start(), len: STAGING }
+    }
+
+    fn restrict(&mut self, only: Option<Mover>) {
+        self.restriction = only;
     }
 
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
-        // SAFETY: the caller's promise is the same.
-        let added = unsafe { self.queue.add(jobs, engine, !self.groups.is_empty()) };
-        let Some((batch, taken)) = added else { return Ok(0) };
-        self.groups.push_back((batch, taken));
-        self.queue.advance().map(|()| taken)
+        let shader_limit = self.shader_limit(jobs.len(), engine);
+        let mover_of = |job: &Job| {
+            let suits_shader = job.op != Op::Zero && job.len < shader_limit;
+            if suits_shader { Mover::Kernel } else { Mover::CopyEngine }
+        };
+        let share = if self.groups.is_empty() { Share::Whole } else { Share::Half };
+        let mut taken = 0;
+        while let Some(first) = jobs.get(taken) {
+            let mover = mover_of(first);
+            let alike = jobs[taken..].iter().take_while(|job| mover_of(job) == mover);
+            // SAFETY: the caller vouches for the jobs, and `queue` knows where each mover runs.
+            let added = unsafe { self.queue(mover).add(alike, mover, share) };
+            let Some((batch, count)) = added else { break };
+            self.groups.push_back(Group { mover, batch, jobs: count });
+            self.shader_groups += usize::from(mover == Mover::Kernel);
+            taken += count;
+        }
+        self.advance()?;
+        Ok(taken)
     }
 
     fn poll(&mut self) -> Result<usize> {
-        self.queue.advance()?;
-        let over = |(batch, _): &mut (u64, usize)| self.queue.has_finished(*batch);
-        Ok(std::iter::from_fn(|| self.groups.pop_front_if(over)).map(|(_, jobs)| jobs).sum())
+        self.advance()?;
+        if self.diverted {
+            self.compute.probe()?;
+        }
+        let mut finished = 0;
+        while let Some(oldest) = self.groups.front()
+            && self.queue(oldest.mover).has_finished(oldest.batch)
+        {
+            finished += oldest.jobs;
+            self.shader_groups -= usize::from(oldest.mover == Mover::Kernel);
+            self.groups.pop_front();
+        }
+        Ok(finished)
     }
 
     fn settle(&mut self) {
-        if let Some(&(last, _)) = self.groups.back() {
-            self.queue.settle(last);
+        for group in &self.groups {
+            self.queue(group.mover).settle(group.batch);
         }
     }
 }

@@ -1,12 +1,23 @@
 //! Any GPU through Vulkan 1.1, with a compute shader where it has buffer addresses.
+//!
+//! A `lane` chooses a `queue` for its jobs. There they gather in a `batch`, which a `submission`
+//! records, hands to the GPU and later proves to have run. `neighbours` says when the shader should
+//! give way to another program, and `pin` imports guest memory.
+//!
+//! The CPU never writes to VRAM, even where it is host-visible. A card that is being reset drops
+//! such stores silently, and nothing would prove that they had arrived.
 
 mod batch;
 mod buffer;
 mod context;
 mod discover;
 mod lane;
+mod neighbours;
+mod pin;
 mod pipeline;
 mod queue;
+mod submission;
+mod udmabuf;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -16,50 +27,86 @@ pub use discover::list;
 
 use self::buffer::Buffer;
 use self::context::Context;
+use self::lane::VulkanLane;
+use self::pin::Importer;
 use self::queue::Queue;
-use super::{
+use crate::device::{
     CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Pin, Result, Traits,
 };
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let context = Arc::new(Context::new(info.index)?);
-    // SAFETY: the device has these queues, and each is taken once.
-    let queue = |index| unsafe { Queue::new(&context, index) }.map(Arc::new);
-    let queues = (0..context.queue_count).map(queue).collect::<Result<_>>()?;
-    Ok(Box::new(Vulkan { context, queues, lanes: AtomicUsize::new(0) }))
+    let mut compute_queues = Vec::new();
+    for index in 0..context.compute.queue_count {
+        // SAFETY: the device has this queue, and it is taken once.
+        compute_queues.push(Arc::new(unsafe { Queue::new(&context, context.compute, index) }?));
+    }
+    let transfer_queue = match context.transfer {
+        // SAFETY: as above.
+        Some(family) => Some(Arc::new(unsafe { Queue::new(&context, family, 0) }?)),
+        None => None,
+    };
+    Ok(Box::new(Vulkan {
+        importer: Importer::choose(&context),
+        context,
+        compute_queues,
+        transfer_queue,
+        lanes_opened: AtomicUsize::new(0),
+    }))
 }
 
 struct Vulkan {
     context: Arc<Context>,
+    /// How guest memory is pinned, or why it cannot be.
+    importer: Result<Importer>,
     /// Lanes take these in turn. There are few, so beyond that lanes share one.
-    queues: Vec<Arc<Queue>>,
-    lanes: AtomicUsize,
+    compute_queues: Vec<Arc<Queue>>,
+    /// The GPU's copy engine, if the driver offers it apart. All lanes share it.
+    transfer_queue: Option<Arc<Queue>>,
+    lanes_opened: AtomicUsize,
 }
 
 impl Device for Vulkan {
     fn traits(&self) -> Traits {
         Traits {
-            cpu: CpuAccess::SmallWrites,
-            pin_from: self.context.host_import.is_some().then_some(0),
-            // Imports count against the limit on allocations.
-            max_pins: self.context.physical.limits.max_memory_allocation_count as usize / 2,
+            cpu: CpuAccess::Never,
+            // Without an importer `pin` is still asked once, so that its error reaches the user.
+            pin_from: Some(0),
+            max_pins: Importer::max_pins(self.importer.as_ref().ok(), &self.context),
             batch: 128,
-            exports: self.context.export.is_some(),
+            exports: self.context.exports,
             scrubbed: false,
             bulk: false,
         }
     }
 
     fn describe(&self, engine: Engine) -> String {
-        match &self.context.pipeline {
-            _ if engine == Engine::Copy => "copy commands (--engine copy)".into(),
-            None => "copy commands (the driver has no buffer addresses)".into(),
-            Some(_) => "a compute shader for each batch, copy commands for long runs".into(),
+        let gives_way = self.compute_queues.iter().any(|queue| queue.gives_way());
+        let mover = match engine {
+            Engine::Copy => "copy commands (--engine copy)",
+            _ if !self.has_kernel() => "copy commands (the driver has no buffer addresses)",
+            Engine::Auto if gives_way => "copy commands (another program is using the GPU)",
+            Engine::Auto if self.transfer_queue.is_some() => {
+                "a compute shader for each batch, copy commands for long runs and lone requests"
+            }
+            _ => "a compute shader for each batch, copy commands for long runs",
+        };
+        match self.importer {
+            Ok(Importer::DmaBuf(_)) => format!("{mover}; pins through udmabuf"),
+            _ => mover.into(),
         }
     }
 
+    fn has_kernel(&self) -> bool {
+        self.context.pipeline.is_some()
+    }
+
+    fn driver(&self) -> Option<String> {
+        self.context.physical.driver.clone()
+    }
+
     fn free_memory(&self) -> Option<u64> {
-        Some(self.context.physical.budget())
+        self.context.physical.free_memory()
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
@@ -71,12 +118,14 @@ impl Device for Vulkan {
     }
 
     unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
+        let importer = self.importer.as_ref().map_err(Clone::clone)?;
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { Buffer::over_host(&self.context, range.address, range.len) }?))
+        Ok(Box::new(unsafe { importer.import(&self.context, range) }?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        let queue = &self.queues[self.lanes.fetch_add(1, Relaxed) % self.queues.len()];
-        Ok(Box::new(lane::VulkanLane::new(&self.context, queue.clone())?))
+        let turn = self.lanes_opened.fetch_add(1, Relaxed) % self.compute_queues.len();
+        let compute = self.compute_queues[turn].clone();
+        Ok(Box::new(VulkanLane::new(&self.context, compute, self.transfer_queue.clone())?))
     }
 }

@@ -1,137 +1,219 @@
 //! One Vulkan queue, shared by lanes.
 //!
 //! A submission costs the GPU as much as copying a few hundred pages. So while the queue is busy,
-//! the jobs of all its lanes gather in one batch, and whichever lane finds room submits it.
+//! the jobs of all its lanes gather in one batch, and whichever lane finds room submits it. No lane
+//! waits for a lock: one that finds it taken tries again in its next round.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use ash::vk;
 use parking_lot::Mutex;
 
-use super::batch::{Batch, Recorder};
-use super::context::Context;
-use super::discover::failed;
-use crate::device::{Engine, Error, Job, Result};
+use super::batch::{Batch, Share};
+use super::context::{Context, Family};
+use super::neighbours::{Neighbours, Timing};
+use super::submission::Submission;
+use crate::device::{Error, Job, Mover, Result};
+use crate::sys::now_ns;
 
 /// The second batch hides the time that a submission takes to reach the GPU.
-const IN_FLIGHT: usize = 2;
+const IN_FLIGHT: u64 = 2;
 
 pub struct Queue {
-    context: Arc<Context>,
-    /// The next batch and its number.
-    gathering: Mutex<(Batch, u64)>,
+    gathering: Mutex<Gathering>,
     submitter: Mutex<Submitter>,
-    /// The number of batches that have finished. Written under `submitter`.
+    /// The number of batches that have finished. It and the flags are written under `submitter`.
     finished: AtomicU64,
+    idle: AtomicBool,
+    gives_way: AtomicBool,
+}
+
+/// The next batch.
+struct Gathering {
+    batch: Batch,
+    number: u64,
 }
 
 struct Submitter {
     raw: vk::Queue,
-    recorders: Vec<Recorder>,
-    /// Swapped with the gathered one, so that lanes need not wait for the driver.
+    /// Batches use these in turn.
+    flights: Vec<Flight>,
+    /// Swapped with the gathered batch, so that lanes need not wait for the driver.
     spare: Batch,
     submitted: u64,
     /// A batch that failed held other lanes' jobs too, so all must hear of it.
     failure: Option<Error>,
+    /// `None` unless this queue runs the shader and there is a transfer queue to give way to.
+    neighbours: Option<Neighbours>,
+    /// When the oldest unfinished batch became the oldest, and when it was last seen unfinished.
+    oldest_since: u64,
+    oldest_seen: u64,
 }
 
-impl Submitter {
-    fn recorder(&self, batch: u64) -> &Recorder {
-        &self.recorders[batch as usize % IN_FLIGHT]
-    }
+struct Flight {
+    submission: Submission,
+    run_bytes: usize,
 }
 
 impl Queue {
     /// # Safety
     /// The device has this queue, and nothing else uses it.
-    pub unsafe fn new(context: &Arc<Context>, index: u32) -> Result<Self> {
+    pub unsafe fn new(context: &Arc<Context>, family: Family, index: u32) -> Result<Self> {
+        let flight = |_| Ok(Flight { submission: Submission::new(context, family)?, run_bytes: 0 });
+        let can_give_way = family.computes && context.transfer.is_some();
         let submitter = Submitter {
             // SAFETY: as the caller promises.
-            raw: unsafe { context.device.get_device_queue(context.family, index) },
-            recorders: (0..IN_FLIGHT).map(|_| Recorder::new(context)).collect::<Result<_>>()?,
-            spare: Batch::default(),
+            raw: unsafe { context.device.get_device_queue(family.index, index) },
+            flights: (0..IN_FLIGHT).map(flight).collect::<Result<_>>()?,
+            spare: Batch::new(),
             submitted: 0,
             failure: None,
+            neighbours: can_give_way.then_some(Neighbours::NONE),
+            oldest_since: 0,
+            oldest_seen: 0,
         };
         Ok(Self {
-            context: context.clone(),
-            gathering: Mutex::default(),
+            gathering: Mutex::new(Gathering { batch: Batch::new(), number: 0 }),
             submitter: Mutex::new(submitter),
             finished: AtomicU64::new(0),
+            idle: AtomicBool::new(true),
+            gives_way: AtomicBool::new(false),
         })
     }
 
     /// Adds a prefix of `jobs` to the next batch, and returns that batch's number and the prefix's
-    /// length. `None` if there is no room, or another lane is adding. A `busy` lane is one
-    /// that has unfinished jobs.
+    /// length. `None` if there is no room, or another lane is adding.
     ///
     /// # Safety
-    /// The jobs' ranges stay alive until that batch has finished or is settled.
-    pub unsafe fn add(&self, jobs: &[Job], engine: Engine, busy: bool) -> Option<(u64, usize)> {
-        let shader = self.context.pipeline.is_some() && engine != Engine::Copy;
-        let (batch, number) = &mut *self.gathering.try_lock()?;
+    /// The jobs' ranges stay alive until that batch has finished or is settled. `mover` is the
+    /// shader only if there is one, and this queue's family can compute.
+    pub unsafe fn add<'a>(
+        &self,
+        jobs: impl Iterator<Item = &'a Job>,
+        mover: Mover,
+        share: Share,
+    ) -> Option<(u64, usize)> {
+        let mut gathering = self.gathering.try_lock()?;
         // SAFETY: as the caller promises.
-        let taken = jobs.iter().take_while(|job| unsafe { batch.add(job, shader, busy) }).count();
-        (taken > 0).then_some((*number, taken))
+        let added =
+            jobs.take_while(|job| unsafe { gathering.batch.add(job, mover, share) }).count();
+        (added > 0).then_some((gathering.number, added))
     }
 
     pub fn has_finished(&self, batch: u64) -> bool {
         batch < self.finished.load(Acquire)
     }
 
+    /// Whether no batch was in flight a moment ago.
+    pub fn is_idle(&self) -> bool {
+        self.idle.load(Relaxed)
+    }
+
+    /// Whether another program makes this queue wait, so that lanes should use the transfer queue.
+    pub fn gives_way(&self) -> bool {
+        self.gives_way.load(Relaxed)
+    }
+
     /// Notes finished batches and submits the next, unless another lane is doing so.
     pub fn advance(&self) -> Result<()> {
-        self.submitter.try_lock().map_or(Ok(()), |mut submitter| self.drive(&mut submitter))
+        match self.submitter.try_lock() {
+            Some(mut submitter) => self.drive(&mut submitter),
+            None => Ok(()),
+        }
+    }
+
+    /// Like `advance`, for a lane that stays away because the queue gives way. It keeps up the
+    /// probes that tell when that may end.
+    pub fn probe(&self) -> Result<()> {
+        let Some(mut submitter) = self.submitter.try_lock() else { return Ok(()) };
+        let due = submitter.neighbours.as_ref().is_some_and(|it| it.probe_is_due(now_ns()));
+        if due
+            && self.is_idle()
+            && let Some(mut gathering) = self.gathering.try_lock()
+        {
+            gathering.batch.add_probe();
+        }
+        self.drive(&mut submitter)
     }
 
     /// Blocks until the batches up to `last` have finished or will never run.
     pub fn settle(&self, last: u64) {
         let mut submitter = self.submitter.lock();
-        loop {
-            (self.finished.load(Acquire)..submitter.submitted)
-                .for_each(|batch| submitter.recorder(batch).wait());
-            if self.drive(&mut submitter).is_err() || self.has_finished(last) {
+        while !self.has_finished(last) {
+            for flight in &submitter.flights {
+                flight.submission.wait();
+            }
+            // Nothing is in flight now, and `drive` fails only before it has submitted anything.
+            if self.drive(&mut submitter).is_err() {
                 return;
             }
         }
     }
 
     fn drive(&self, submitter: &mut Submitter) -> Result<()> {
-        if submitter.failure.is_none() {
-            submitter.failure = self.try_drive(submitter).err();
+        if let Some(failure) = &submitter.failure {
+            return Err(failure.clone());
         }
-        submitter.failure.clone().map_or(Ok(()), Err)
+        let outcome = self.retire(submitter).and_then(|()| self.submit_next(submitter));
+        outcome.inspect_err(|error| submitter.failure = Some(error.clone()))
     }
 
-    fn try_drive(&self, submitter: &mut Submitter) -> Result<()> {
-        let mut finished = self.finished.load(Acquire);
-        while finished < submitter.submitted && submitter.recorder(finished).has_finished()? {
-            finished += 1;
-            self.finished.store(finished, Release);
+    fn retire(&self, submitter: &mut Submitter) -> Result<()> {
+        for number in self.finished.load(Relaxed)..submitter.submitted {
+            let flight = &mut submitter.flights[(number % IN_FLIGHT) as usize];
+            // Read first, so that a thread that is held up after asking never blames the GPU.
+            let asked = now_ns();
+            if !flight.submission.has_finished()? {
+                submitter.oldest_seen = asked;
+                break;
+            }
+            self.finished.store(number + 1, Release);
+            self.idle.store(number + 1 == submitter.submitted, Relaxed);
+            let now = now_ns();
+            if let Some(neighbours) = &mut submitter.neighbours {
+                let timing = Timing {
+                    bytes: flight.run_bytes,
+                    at_least_ns: submitter.oldest_seen.saturating_sub(submitter.oldest_since),
+                    at_most_ns: now - submitter.oldest_since,
+                };
+                neighbours.note(timing, now);
+                self.gives_way.store(neighbours.are_present(), Relaxed);
+            }
+            submitter.oldest_since = now;
         }
-        if submitter.submitted - finished == IN_FLIGHT as u64 {
+        Ok(())
+    }
+
+    fn submit_next(&self, submitter: &mut Submitter) -> Result<()> {
+        let number = submitter.submitted;
+        let in_flight = number - self.finished.load(Relaxed);
+        if in_flight == IN_FLIGHT || !self.take_gathered(&mut submitter.spare) {
             return Ok(());
         }
-        match self.gathering.try_lock().as_deref_mut() {
-            Some((batch, number)) if !batch.is_empty() => {
-                std::mem::swap(batch, &mut submitter.spare);
-                *number += 1;
-            }
-            _ => return Ok(()),
-        }
-        let recorder = submitter.recorder(submitter.submitted);
-        // SAFETY: the recorder's last batch has finished, the queue is locked, and those who added
+        let flight = &mut submitter.flights[(number % IN_FLIGHT) as usize];
+        // SAFETY: the flight's last batch has finished, the queue is locked, and those who added
         // the jobs vouch for them.
-        unsafe {
-            let (commands, fence) = recorder.record(&submitter.spare)?;
-            let submission = vk::SubmitInfo::default().command_buffers(commands);
-            self.context.device.queue_submit(submitter.raw, &[submission], fence)
-        }
-        .map_err(failed("vkQueueSubmit"))?;
+        unsafe { flight.submission.start(submitter.raw, &submitter.spare, number) }?;
+        flight.run_bytes = submitter.spare.run_bytes();
         submitter.spare.clear();
         submitter.submitted += 1;
+        if in_flight == 0 {
+            submitter.oldest_since = now_ns();
+            self.idle.store(false, Relaxed);
+        }
         Ok(())
+    }
+
+    /// Swaps the gathered batch for an empty one. False if it has no jobs, or a lane is adding.
+    fn take_gathered(&self, empty: &mut Batch) -> bool {
+        let Some(mut gathering) = self.gathering.try_lock() else { return false };
+        if gathering.batch.is_empty() {
+            return false;
+        }
+        std::mem::swap(&mut gathering.batch, empty);
+        gathering.number += 1;
+        true
     }
 }
