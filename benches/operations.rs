@@ -1,5 +1,4 @@
-//! Times what `vhost-user-vram bench` does not: start-up, recovery, moves, limits, idling, and
-//! sharing a GPU.
+//! Times what `vhost-user-vram bench` does not: start-up, recovery, moves, limits and idling.
 //!
 //!     cargo bench --bench operations -- cuda:0
 
@@ -8,11 +7,8 @@
 mod support;
 
 use std::process::Command;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys as cuda;
 use serde_json::Value;
 use support::front::{DATA, OUT};
 use support::ring::readable;
@@ -20,17 +16,13 @@ use support::*;
 
 const GIB: u64 = 1 << 30;
 
+/// Runs `bench` on a daemon's socket, and returns each row's requests a second.
 fn rates(daemon: &Daemon, rows: &str, milliseconds: u32) -> Vec<f64> {
-    measure(daemon, rows, milliseconds, "requests-per-second")
-}
-
-/// Runs `bench` on a daemon's socket, and returns one field of each row.
-fn measure(daemon: &Daemon, rows: &str, milliseconds: u32, field: &str) -> Vec<f64> {
     let mut bench = Command::new(daemon::binary());
     bench.args(["bench", "--json", "--allow-writes", "--only", rows, "--milliseconds"]);
     bench.arg(milliseconds.to_string()).arg("--socket-path").arg(daemon.socket());
     let report: Value = serde_json::from_str(&output_of(&mut bench)).unwrap();
-    let value = |row: &Value| row[field].as_f64().unwrap().round();
+    let value = |row: &Value| row["requests-per-second"].as_f64().unwrap().round();
     report["rows"].as_array().unwrap().iter().map(value).collect()
 }
 
@@ -112,81 +104,6 @@ fn limits_and_idling(device: &str) {
     println!("idle: {:.2}% of a core", cpu_ns().saturating_sub(before) as f64 / 2e7);
 }
 
-/// Arithmetic on every multiprocessor, for a millisecond or two.
-const BUSY_KERNEL: &std::ffi::CStr = c"
-.version 6.0
-.target sm_50
-.address_size 64
-.entry busy() {
-    .reg .f32 x; .reg .u32 i; .reg .pred more; .shared .f32 out;
-    mov.f32 x, 1.0; mov.u32 i, 0;
-again:
-    fma.rn.f32 x, x, 0.999, x; add.u32 i, i, 1; setp.lt.u32 more, i, 100000; @more bra again;
-    st.volatile.shared.f32 [out], x; ret;
-}";
-
-/// This process is the neighbour. It runs kernels back to back, and counts them.
-fn sharing(device: &str) {
-    let (mut context, mut module, mut kernel) =
-        (std::ptr::null_mut(), std::ptr::null_mut(), std::ptr::null_mut());
-    // SAFETY: the pointers are to live handles, and the strings end in NUL.
-    unsafe {
-        cuda::cuInit(0).result().unwrap();
-        cuda::cuCtxCreate_v2(&mut context, 0, device["cuda:".len()..].parse().unwrap())
-            .result()
-            .unwrap();
-        cuda::cuModuleLoadData(&mut module, BUSY_KERNEL.as_ptr().cast()).result().unwrap();
-        cuda::cuModuleGetFunction(&mut kernel, module, c"busy".as_ptr()).result().unwrap();
-    }
-    let (handles, kernels) = ([context as usize, kernel as usize], AtomicU64::new(0));
-    let compute = || {
-        let (none, no_arguments) = (std::ptr::null_mut(), std::ptr::null_mut());
-        // SAFETY: the handles are alive, and the kernel has no arguments.
-        unsafe {
-            cuda::cuCtxSetCurrent(handles[0] as _).result().unwrap();
-            cuda::cuLaunchKernel(
-                handles[1] as _,
-                1056,
-                1,
-                1,
-                256,
-                1,
-                1,
-                0,
-                none,
-                no_arguments,
-                no_arguments,
-            )
-            .result()
-            .unwrap();
-            cuda::cuCtxSynchronize().result().unwrap();
-        }
-        kernels.fetch_add(1, Relaxed);
-    };
-    let neighbours_rate = |work: &dyn Fn() -> Vec<f64>| {
-        let (before, began) = (kernels.load(Relaxed), Instant::now());
-        let disk = beside(compute, work);
-        ((kernels.load(Relaxed) - before) as f64 / began.elapsed().as_secs_f64(), disk)
-    };
-    let (alone, _) = neighbours_rate(&|| {
-        pause(1000);
-        Vec::new()
-    });
-    for engine in ["auto", "kernel"] {
-        let daemon = Daemon::start(&format!("--size 256M --device {device} --engine {engine}"));
-        let (shared, disk) = neighbours_rate(&|| rates(&daemon, "4k-multi", 500));
-        let (kept, after) = (shared / alone * 100.0, rates(&daemon, "4k-multi", 300));
-        println!(
-            "--engine {engine}: the neighbour keeps {kept:.0}%, the disk does {disk:?}, and {after:?} once it has left"
-        );
-        let (shared, latency) = neighbours_rate(&|| measure(&daemon, "trickle", 700, "p50-ns"));
-        println!(
-            "Beside a trickle it keeps {:.0}%, and a read takes {latency:?} ns",
-            shared / alone * 100.0
-        );
-    }
-}
-
 fn main() {
     let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let (device, only) =
@@ -195,11 +112,9 @@ fn main() {
         ("moves", recovery_and_moves as fn(&str)),
         ("large", large_disk),
         ("limits", limits_and_idling),
-        ("sharing", sharing),
     ];
     for (name, part) in parts {
-        let by_default = only.is_empty() && (name != "sharing" || device.starts_with("cuda:"));
-        if by_default || only.iter().any(|wanted| wanted == name) {
+        if only.is_empty() || only.iter().any(|wanted| wanted == name) {
             part(device);
         }
     }

@@ -1,19 +1,18 @@
 //! Load from libblkio, with a thread for each queue.
 
 use std::mem::MaybeUninit;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use blkio::{Blkio, Blkioq, Completion, ReqFlags, iovec};
 
-use super::Sample;
+use super::guest_ram::{GuestRam, PAGE};
+use super::report::Sample;
+use super::subject::Subject;
 use crate::device::Op;
 use crate::sys::now_ns;
 
-const PAGE: usize = 4096;
-/// Each queue's buffers. Requests go round them, so they do not stay in a core's cache.
-const BUFFERS: usize = 16 << 20;
+const MAX_DEPTH: usize = 256;
 const STALL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
@@ -45,8 +44,8 @@ pub struct Work {
 
 struct Driver {
     queue: Blkioq,
-    buffers: usize,
-    next_buffer: usize,
+    /// The addresses at which buffers may lie.
+    buffers: std::ops::Range<usize>,
     capacity: u64,
     rng: fastrand::Rng,
     /// Each request's segments, which must outlive it.
@@ -56,15 +55,15 @@ struct Driver {
 // SAFETY: the pointers are into shared memory that the client keeps mapped.
 unsafe impl Send for Driver {}
 
+/// It must be dropped before the memory that it was connected with.
 pub struct Client {
     // The queues go before their connection.
     drivers: Vec<Driver>,
     _connection: Blkio,
-    work: Work,
 }
 
-/// Fills a writable disk with random data, and returns the disk's size.
-pub fn prepare(socket: &Path, writable: bool) -> Result<u64> {
+/// Fills a writable disk from the first `buffers` bytes of `ram`, and returns the disk's size.
+pub fn fill_disk(subject: &Subject, ram: &GuestRam, buffers: usize) -> Result<u64> {
     let work = Work {
         shape: Shape::Contiguous(1 << 20),
         queues: 1,
@@ -72,21 +71,22 @@ pub fn prepare(socket: &Path, writable: bool) -> Result<u64> {
         interrupts: true,
         pause: Duration::ZERO,
     };
-    let mut client = Client::connect(socket, work, writable)?;
+    let mut client = Client::connect(subject, work, ram, buffers)?;
     let driver = &mut client.drivers[0];
-    let (capacity, mut offsets) =
-        (driver.capacity, (0..driver.capacity >> 20).map(|index| index << 20));
-    if writable {
+    let mut offsets = (0..driver.capacity >> 20).map(|index| index << 20);
+    if subject.writable {
         driver.pump(Op::Write, work, |_, _| offsets.next())?;
     }
-    Ok(capacity)
+    Ok(driver.capacity)
 }
 
 impl Client {
-    pub fn connect(socket: &Path, work: Work, writable: bool) -> Result<Self> {
+    /// It gets the queues that `work` needs. Buffers lie in the first `buffers` bytes of `ram`.
+    pub fn connect(subject: &Subject, work: Work, ram: &GuestRam, buffers: usize) -> Result<Self> {
+        let socket = &subject.socket;
         let mut connection = Blkio::new("virtio-blk-vhost-user")?;
         connection.set_str("path", socket.to_str().context("the path is not UTF-8")?)?;
-        connection.set_bool("read-only", !writable)?;
+        connection.set_bool("read-only", !subject.writable)?;
         connection.connect().with_context(|| format!("cannot use {}", socket.display()))?;
         let capacity = connection.get_u64("capacity")?;
         ensure!(capacity >= 1 << 20, "the disk is smaller than 1 MiB");
@@ -95,75 +95,54 @@ impl Client {
         connection.set_i32("num-queues", if work.interrupts { queues } else { 0 })?;
         connection.set_i32("num-poll-queues", if work.interrupts { 0 } else { queues })?;
         let started = connection.start()?;
-        let region = connection.alloc_mem_region(queues as usize * BUFFERS)?;
-        // SAFETY: the region was just mapped, and no request uses it yet.
-        fastrand::fill(unsafe {
-            std::slice::from_raw_parts_mut(region.addr as *mut u8, region.len)
-        });
-        connection.map_mem_region(&region)?;
-        let driver = |(index, queue)| Driver {
+        connection.map_mem_region(&ram.region(buffers))?;
+        let driver = |queue| Driver {
             queue,
-            buffers: region.addr + index * BUFFERS,
-            next_buffer: 0,
+            buffers: ram.buffers()..ram.buffers() + buffers,
             capacity,
             rng: fastrand::Rng::new(),
-            vectors: vec![Vec::new(); work.depth],
+            vectors: vec![Vec::new(); MAX_DEPTH],
         };
-        let drivers =
-            started.queues.into_iter().chain(started.poll_queues).enumerate().map(driver).collect();
-        Ok(Self { drivers, _connection: connection, work })
+        let drivers = started.queues.into_iter().chain(started.poll_queues).map(driver).collect();
+        Ok(Self { drivers, _connection: connection })
     }
 
-    /// Gets the first connection's delay, page faults and pinning out of the way.
-    pub fn warm_up(&mut self, op: Op) -> Result<()> {
-        let work = Work { pause: Duration::ZERO, ..self.work };
-        [Duration::ZERO, Duration::from_millis(150)]
-            .into_iter()
-            .try_for_each(|time| self.run_as(work, op, time).map(drop))
-    }
-
-    /// Random requests for `duration`.
-    pub fn run(&mut self, op: Op, duration: Duration) -> Result<Sample> {
-        self.run_as(self.work, op, duration)
-    }
-
-    fn run_as(&mut self, work: Work, op: Op, duration: Duration) -> Result<Sample> {
+    /// Random requests for `duration`, and at least one round of them.
+    pub fn run(&mut self, work: Work, op: Op, duration: Duration) -> Result<Sample> {
         let bytes = work.shape.bytes() as u64;
         let drive = move |driver: &mut Driver| {
-            let (mut end, slots) = (None, driver.capacity / bytes);
+            let positions = driver.capacity / bytes;
+            let mut end = None;
             driver.pump(op, work, |rng, now| {
-                (now <= *end.get_or_insert(now + duration.as_nanos() as u64))
-                    .then(|| rng.u64(..slots) * bytes)
+                let end = *end.get_or_insert(now + duration.as_nanos() as u64);
+                (now <= end).then(|| rng.u64(..positions) * bytes)
             })
         };
         std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                self.drivers.iter_mut().map(|driver| scope.spawn(move || drive(driver))).collect();
-            threads.into_iter().try_fold(Sample::default(), |mut sum, thread| {
-                let sample = thread.join().ok().context("a thread failed")??;
-                sum.requests += sample.requests;
-                sum.per_second += sample.per_second;
-                sum.latencies_ns.extend(sample.latencies_ns);
-                Ok(sum)
-            })
+            let drivers = self.drivers.iter_mut().take(work.queues);
+            let threads: Vec<_> = drivers.map(|it| scope.spawn(move || drive(it))).collect();
+            let mut sum = Sample::default();
+            for thread in threads {
+                sum.merge(thread.join().ok().context("a thread failed")??);
+            }
+            Ok(sum)
         })
     }
 }
 
 impl Driver {
     fn submit(&mut self, op: Op, shape: Shape, offset: u64, slot: usize) {
-        let (vector, flags) = (&mut self.vectors[slot], ReqFlags::empty());
-        let segment =
-            |at: usize, iov_len| iovec { iov_base: (self.buffers + at) as *mut _, iov_len };
+        let (segments, len) = match shape {
+            Shape::Contiguous(bytes) => (1, bytes),
+            Shape::Pages(pages) => (pages, PAGE),
+        };
+        let vector = &mut self.vectors[slot];
         vector.clear();
-        match shape {
-            Shape::Contiguous(bytes) => {
-                self.next_buffer = (self.next_buffer + bytes) % BUFFERS;
-                vector.push(segment(self.next_buffer, bytes));
-            }
-            Shape::Pages(pages) => vector
-                .extend((0..pages).map(|_| segment(self.rng.usize(..BUFFERS / PAGE) * PAGE, PAGE))),
+        for _ in 0..segments {
+            let address = self.buffers.start + self.rng.usize(..self.buffers.len() / len) * len;
+            vector.push(iovec { iov_base: address as *mut _, iov_len: len });
         }
+        let flags = ReqFlags::empty();
         match (op, &vector[..]) {
             (Op::Read, [one]) => {
                 self.queue.read(offset, one.iov_base.cast(), one.iov_len, slot, flags)
@@ -184,8 +163,10 @@ impl Driver {
         mut next: impl FnMut(&mut fastrand::Rng, u64) -> Option<u64>,
     ) -> Result<Sample> {
         let mut completions = [const { MaybeUninit::<Completion>::uninit() }; 32];
-        let (mut free, mut started): (Vec<_>, _) = ((0..work.depth).collect(), vec![0; work.depth]);
-        let (mut sample, began) = (Sample::default(), now_ns());
+        let mut free: Vec<_> = (0..work.depth).collect();
+        let mut started = vec![0; work.depth];
+        let mut sample = Sample::default();
+        let began = now_ns();
         let mut now = began;
         loop {
             while let Some(&slot) = free.last() {
@@ -202,6 +183,9 @@ impl Driver {
                 .do_io(&mut completions, 1, Some(&mut { STALL }), None)
                 .context("the back end does not answer")?;
             now = now_ns();
+            let second = ((now - began) / 1_000_000_000) as usize;
+            sample.seconds.resize(second + 1, 0);
+            sample.seconds[second] += count as u64;
             for completion in &completions[..count] {
                 // SAFETY: `do_io` has filled this many.
                 let Completion { user_data: slot, ret, .. } =

@@ -4,13 +4,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::{Measure, Options, Sample};
-use crate::device::{Api, Device, Engine, HostRange, Info, Job, Op, Spec, catalog};
-use crate::sys::mapping::Mapping;
+use super::guest_ram::{GuestRam, PAGE};
+use super::options::Options;
+use super::report::{Measure, RUNS, Sample};
+use super::rows::most_queues;
+use crate::device::{Api, Device, Engine, Info, Job, Lane, Op, Place, Spec, catalog};
 
 pub const ROWS: [&str; 2] = ["baseline", "link"];
-const PAGE: usize = 4096;
 const LEN: usize = 128 << 20;
+/// What each lane copies over and over for the link limit, between places of its own.
+const LANE_SPAN: usize = 16 << 20;
 
 pub fn measure(info: &Info, options: &Options) -> Result<Vec<Measure>> {
     let mut rows = Vec::new();
@@ -23,13 +26,11 @@ pub fn measure(info: &Info, options: &Options) -> Result<Vec<Measure>> {
             Some(info.clone())
         };
         if let Some(plain) = plain {
-            rows.extend(
-                baseline(&*catalog::open(&plain)?, options.duration()).context("the baseline")?,
-            );
+            rows.extend(baseline(&*catalog::open(&plain)?, options).context("the baseline")?);
         }
     }
     if options.wants("link") {
-        rows.extend(link(&*catalog::open(info)?, options.duration()).context("the link limit")?);
+        rows.extend(link(&*catalog::open(info)?, options).context("the link limit")?);
     }
     Ok(rows)
 }
@@ -54,7 +55,7 @@ fn repeat(duration: Duration, mut once: impl FnMut() -> Result<()>) -> Result<Sa
 }
 
 /// One blocking driver copy a request from unpinned memory, which is what other VRAM disks do.
-fn baseline(device: &dyn Device, duration: Duration) -> Result<Vec<Measure>> {
+fn baseline(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
     let (memory, mut host) = (device.allocate(&[LEN])?, random_bytes());
     let (place, page) = (memory[0].place(), || fastrand::usize(..LEN / PAGE) * PAGE);
     // SAFETY: the allocation is as long as `host`.
@@ -65,35 +66,113 @@ fn baseline(device: &dyn Device, duration: Duration) -> Result<Vec<Measure>> {
             // SAFETY: the page lies in the allocation.
             Ok(unsafe { device.copy_plainly(op, disk, host) }?)
         };
-        Measure::median("baseline", op, PAGE, || repeat(duration, &mut copy))
+        let samples = (0..RUNS).map(|_| repeat(options.run_time(), &mut copy));
+        Ok(Measure::of("baseline", op, PAGE, samples.collect::<Result<_>>()?))
     };
-    Ok(vec![row(Op::Read)?, row(Op::Write)?])
+    options.ops().into_iter().map(&mut row).collect()
 }
 
-/// Long copies from pinned memory by the copy engine. Nothing if the device cannot pin.
-fn link(device: &dyn Device, duration: Duration) -> Result<Vec<Measure>> {
+/// One way to keep the link full.
+#[derive(Clone, Copy)]
+struct Flood {
+    engine: Engine,
+    job_len: usize,
+    /// Jobs in flight on each lane.
+    depth: usize,
+}
+
+/// No one engine fills the link on every card and in both directions.
+const FLOODS: [Flood; 3] = [
+    Flood { engine: Engine::Copy, job_len: 8 << 20, depth: 2 },
+    Flood { engine: Engine::Kernel, job_len: 1 << 20, depth: 8 },
+    Flood { engine: Engine::Kernel, job_len: 64 << 10, depth: 32 },
+];
+
+/// The most that the link was seen to carry: the best run of any flood, on several lanes at once,
+/// in order through a little pinned memory. Nothing if the device cannot pin.
+fn link(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
     if device.traits().pin_from.is_none() {
         return Ok(Vec::new());
     }
-    let (memory, host) = (device.allocate(&[LEN])?, Mapping::anonymous(LEN)?);
-    host.bytes().copy_from(&random_bytes());
-    let range = HostRange { address: host.as_ptr(), len: LEN, file: None };
-    // SAFETY: the pin is dropped before the mapping.
-    let Ok(pin) = (unsafe { device.pin(range) }) else { return Ok(Vec::new()) };
-    let mut lane = device.open_lane()?;
-    let mut row = |op| {
-        let job = Job { op, disk: memory[0].place(), host: pin.place(), len: LEN };
-        let mut copy = || {
-            // SAFETY: the job's memory lives until it has finished or the lane has settled.
-            let mut outcome = unsafe { lane.submit(&[job], Engine::Copy) }.map(|_| 0);
-            while let Ok(0) = outcome {
-                outcome = lane.poll();
-            }
-            Ok(outcome.inspect_err(|_| lane.settle()).map(drop)?)
+    let mut ram = GuestRam::new(most_queues() * LANE_SPAN)?;
+    ram.fill(most_queues() * LANE_SPAN);
+    // Dropped in this order: lanes end before the memory that they use.
+    let mut paths = Vec::new();
+    for index in 0..most_queues() {
+        // SAFETY: each range is pinned once, and `paths` is dropped before `ram`.
+        let Ok(pin) = (unsafe { device.pin(ram.host_range(index * LANE_SPAN, LANE_SPAN)) }) else {
+            return Ok(Vec::new());
         };
-        Measure::median("link", op, LEN, || repeat(duration, &mut copy))
+        paths.push((device.open_lane()?, pin, device.allocate(&[LANE_SPAN])?.remove(0)));
+    }
+    let mut run = |flood: Flood, op: Op, time: Duration| -> Result<Sample> {
+        std::thread::scope(|scope| {
+            let began = Instant::now();
+            let threads: Vec<_> = (paths.iter_mut())
+                .map(|(lane, pin, memory)| {
+                    let ends = (memory.place(), pin.place());
+                    // SAFETY: both are `LANE_SPAN` long, and outlive the scope.
+                    scope.spawn(move || unsafe { flood.run(&mut **lane, op, ends, time) })
+                })
+                .collect();
+            let mut sum = Sample::default();
+            for thread in threads {
+                sum.requests += thread.join().ok().context("a thread failed")??;
+            }
+            sum.per_second = sum.requests as f64 / began.elapsed().as_secs_f64();
+            Ok(sum)
+        })
     };
-    // Writing first fills the device's memory.
-    let write = row(Op::Write)?;
-    Ok(vec![row(Op::Read)?, write])
+    // This fills the device's memory, and wakes the link from its power saving.
+    run(FLOODS[0], Op::Write, options.run_time())?;
+    let mut rows = Vec::new();
+    for op in options.ops() {
+        let mut runs = Vec::new();
+        for flood in (0..RUNS).flat_map(|_| FLOODS) {
+            let sample = run(flood, op, options.run_time() / 3)?;
+            runs.push(Measure::of("link", op, flood.job_len, vec![sample]));
+        }
+        rows.extend(
+            runs.into_iter().max_by(|a, b| a.bytes_per_second.total_cmp(&b.bytes_per_second)),
+        );
+    }
+    Ok(rows)
+}
+
+impl Flood {
+    /// Returns the number of jobs done.
+    ///
+    /// # Safety
+    /// `disk` and `host` each start [`LANE_SPAN`] bytes that the lane's device can use.
+    unsafe fn run(
+        self,
+        lane: &mut dyn Lane,
+        op: Op,
+        (disk, host): (Place, Place),
+        time: Duration,
+    ) -> Result<u64> {
+        let job = |number: usize| {
+            let offset = number * self.job_len % LANE_SPAN;
+            Job { op, disk: disk.at(offset), host: host.at(offset), len: self.job_len }
+        };
+        let began = Instant::now();
+        let (mut started, mut finished) = (0, 0);
+        let mut jobs = Vec::new();
+        loop {
+            let more = started == 0 || began.elapsed() < time;
+            if !more && finished == started {
+                return Ok(finished as u64);
+            }
+            jobs.clear();
+            if more {
+                jobs.extend((started..finished + self.depth).map(job));
+            }
+            if !jobs.is_empty() {
+                // SAFETY: the memory lives until each job has finished or the lane has settled.
+                let taken = unsafe { lane.submit(&jobs, self.engine) };
+                started += taken.inspect_err(|_| lane.settle())?;
+            }
+            finished += lane.poll().inspect_err(|_| lane.settle())?;
+        }
+    }
 }

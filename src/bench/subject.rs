@@ -1,20 +1,90 @@
 //! The back end under test: a daemon started for the purpose, or one that is running.
 
 use std::ffi::OsString;
-use std::io::{BufRead, BufReader};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Stdio;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
-use rustix::process::{Pid, Signal};
-use tempfile::TempDir;
 
-use super::Options;
-use crate::size::Size;
-use crate::volume::Share;
+use super::options::Options;
+use crate::config::PinMode;
+use crate::private_daemon::PrivateDaemon;
+
+/// How a row's daemon differs from the one that the flags describe.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Variant {
+    Plain,
+    /// `--pin never`.
+    Staged,
+    /// A `--pin-limit` that covers all guest memory.
+    AllPinned,
+    /// `--poll always`.
+    Polling,
+}
+
+/// Starts daemons.
+pub struct Launcher<'a> {
+    options: &'a Options,
+    environment: Vec<(OsString, OsString)>,
+}
+
+impl<'a> Launcher<'a> {
+    /// Call it before any driver loads: NVIDIA's OpenCL loader cuts `OCL_ICD_FILENAMES` short in
+    /// place, and a daemon that inherited the result would miss devices.
+    pub fn new(options: &'a Options) -> Self {
+        Self { options, environment: std::env::vars_os().collect() }
+    }
+
+    pub fn start(&self, variant: Variant) -> Result<Subject> {
+        let options = self.options;
+        let pin = if variant == Variant::Staged { PinMode::Never } else { options.pin };
+        let mut flags =
+            vec![format!("--engine={}", word(options.engine)), format!("--pin={}", word(pin))];
+        flags.extend(options.size.map(|size| format!("--size={}", size.0)));
+        for share in &options.device {
+            flags.push(format!("--device={}", String::from(share.clone())));
+        }
+        match variant {
+            Variant::AllPinned => flags.push("--pin-limit=1T".into()),
+            Variant::Polling => flags.push("--poll=always".into()),
+            Variant::Plain | Variant::Staged => {}
+        }
+        self.start_with(&flags)
+    }
+
+    pub fn start_on_ram(&self) -> Result<Subject> {
+        self.start_with(&["--device=ram".into(), "--size=256M".into()])
+    }
+
+    fn start_with(&self, flags: &[String]) -> Result<Subject> {
+        let began = Instant::now();
+        let daemon = PrivateDaemon::start(flags, &self.environment, Stdio::inherit())?;
+        let ready_seconds = Some(began.elapsed().as_secs_f64());
+        let homes = daemon.status()?.disks.into_iter().flat_map(|disk| disk.homes);
+        let homes: Vec<_> = homes.map(|home| format!("{} ({})", home.device, home.name)).collect();
+        Ok(Subject {
+            socket: daemon.socket(),
+            writable: true,
+            description: homes.join(" + "),
+            ready_seconds,
+            pid: daemon.pid(),
+            _daemon: Some(daemon),
+        })
+    }
+}
+
+/// The processes that make up a back end.
+pub struct CpuClock(Vec<u32>);
+
+impl CpuClock {
+    /// The CPU time that all their threads have used, if it is visible.
+    pub fn read_ns(&self) -> Option<u64> {
+        self.0.iter().copied().filter_map(crate::sys::process::cpu_time_ns).reduce(|a, b| a + b)
+    }
+}
 
 pub struct Subject {
     pub socket: PathBuf,
@@ -22,7 +92,7 @@ pub struct Subject {
     pub description: String,
     pub ready_seconds: Option<f64>,
     pid: u32,
-    daemon: Option<(Child, TempDir)>,
+    _daemon: Option<PrivateDaemon>,
 }
 
 fn word(value: impl ValueEnum) -> String {
@@ -33,61 +103,19 @@ impl Subject {
     pub fn existing(socket: &Path, writable: bool) -> Result<Self> {
         let probe = UnixStream::connect(socket)
             .with_context(|| format!("cannot connect to {}", socket.display()))?;
-        let (pid, description) =
-            (crate::sys::socket::peer_pid(probe), socket.display().to_string());
         Ok(Self {
             socket: socket.into(),
             writable,
-            description,
+            description: socket.display().to_string(),
             ready_seconds: None,
-            pid,
-            daemon: None,
+            pid: crate::sys::socket::peer_pid(probe),
+            _daemon: None,
         })
     }
 
-    pub fn start(
-        options: &Options,
-        environment: &[(OsString, OsString)],
-        devices: &[Share],
-        size: Option<Size>,
-    ) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
-        let socket = folder.path().join("bench.sock");
-        let mut command = Command::new(std::env::current_exe()?);
-        command.env_clear().envs(environment.iter().cloned());
-        command.arg("--socket-path").arg(&socket).stdout(Stdio::piped());
-        command.args(["--engine", &word(options.engine), "--pin", &word(options.pin)]);
-        command.args(size.map(|size| format!("--size={}", size.0)));
-        command
-            .args(devices.iter().map(|share| format!("--device={}", String::from(share.clone()))));
-        crate::sys::process::end_with_this_thread(&mut command);
-        let began = Instant::now();
-        let mut daemon = command.spawn()?;
-        let lines =
-            BufReader::new(daemon.stdout.take().context("the daemon has no output")?).lines();
-        let lines: Vec<_> =
-            lines.map_while(Result::ok).take_while(|line| line != "Ready.").collect();
-        let homes = lines.iter().filter(|line| line.ends_with("serving process"));
-        let homes: Vec<_> = homes
-            .filter_map(|line| Some(line.split_once(" on ")?.1.rsplit_once(": ")?.0))
-            .collect();
-        let ready_seconds = Some(began.elapsed().as_secs_f64());
-        let (pid, description) = (daemon.id(), homes.join(" + "));
-        let subject = Self {
-            socket,
-            writable: true,
-            description,
-            ready_seconds,
-            pid,
-            daemon: Some((daemon, folder)),
-        };
-        ensure!(!homes.is_empty(), "the daemon to measure did not start");
-        Ok(subject)
-    }
-
-    /// The CPU time that the back end and its children have used, if it is visible.
-    pub fn cpu_ns(&self) -> Option<u64> {
-        let stats = std::fs::read_dir("/proc").ok()?.flatten();
+    /// The back end's process and its children.
+    pub fn cpu_clock(&self) -> CpuClock {
+        let stats = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let stats =
             stats.filter_map(|entry| std::fs::read_to_string(entry.path().join("stat")).ok());
         let pids = stats.filter_map(|stat| {
@@ -95,15 +123,6 @@ impl Subject {
             let parent: u32 = stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?;
             (self.pid != 0 && (pid == self.pid || parent == self.pid)).then_some(pid)
         });
-        pids.filter_map(crate::sys::process::cpu_time_ns).reduce(|a, b| a + b)
-    }
-}
-
-impl Drop for Subject {
-    fn drop(&mut self) {
-        if let Some((daemon, _)) = &mut self.daemon {
-            let _ = rustix::process::kill_process(Pid::from_child(daemon), Signal::TERM);
-            let _ = daemon.wait();
-        }
+        CpuClock(pids.collect())
     }
 }

@@ -60,3 +60,9 @@ pub fn confine_thread(cpus: &[usize]) -> std::io::Result<()> {
     cpus.iter().for_each(|&cpu| set.set(cpu));
     Ok(sched_setaffinity(None, &set)?)
 }
+
+/// How many threads of this process can run at once.
+#[cfg(feature = "command")]
+pub fn count() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

@@ -6,7 +6,7 @@ use crate::support::ring::{readable, writable};
 use crate::support::*;
 
 const WINDOW: u64 = 2 * MIB;
-const WINDOWS: u64 = 10;
+pub const WINDOWS: u64 = 10;
 const LEN: u64 = 64 * KIB;
 
 fn window(index: u64) -> u64 {
@@ -29,7 +29,7 @@ fn pin_all(daemon: &Daemon, front: &mut Front) {
 
 /// Punches a hole under each pin in turn and reuses the page at once, for a write or a read.
 /// Returns how many of those moved wrong data.
-fn wrong_transfers(daemon: &Daemon, front: &mut Front) -> u64 {
+pub fn wrong_transfers(daemon: &Daemon, front: &mut Front) -> u64 {
     let mut wrong = 0;
     for pass in 0..2 {
         pin_all(daemon, front);

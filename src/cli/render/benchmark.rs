@@ -1,36 +1,74 @@
 //! The benchmark's report as text.
 
+use std::fmt::Write;
+
 use super::{count, duration, table};
 use crate::bench::{Measure, Report};
 use crate::size::Size;
 
-pub fn benchmark(report: &Report) -> String {
-    let reference =
-        |name: &str, op: &str| report.rows.iter().find(|row| row.name == name && row.op == op);
-    let row = |it: &Measure| {
-        let ratio =
-            |name, of: fn(&Measure) -> f64| reference(name, it.op).map(|other| of(it) / of(other));
-        [
-            it.name.clone(),
-            it.op.into(),
-            count(it.requests_per_second),
-            format!("{:.1}", it.bytes_per_second / 1e9),
-            duration(it.p50_ns),
-            duration(it.p99_ns),
-            it.daemon_cpu_ns.map_or("-".into(), |ns| format!("{:.2} µs", ns / 1e3)),
-            ratio("baseline", |it| it.bytes_per_second)
-                .map_or("-".into(), |ratio| format!("{ratio:.1}x")),
-            ratio("link", |it| it.bytes_per_second)
-                .map_or("-".into(), |ratio| format!("{:.0}%", ratio * 100.0)),
-        ]
+fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+fn cells(report: &Report, row: &Measure) -> [String; 9] {
+    let against = |name: &str| {
+        let reference = report.rows.iter().find(|it| it.name == name && it.op == row.op)?;
+        Some(row.bytes_per_second / reference.bytes_per_second)
     };
+    // The link limit is a flood of copies, with no requests to count or to time.
+    let of_requests = |text: String| if row.name == "link" { "-".into() } else { text };
+    [
+        row.name.clone(),
+        row.op.into(),
+        of_requests(count(row.requests_per_second)),
+        format!("{:.1}", row.bytes_per_second / 1e9),
+        of_requests(duration(row.p50_ns)),
+        of_requests(duration(row.p99_ns)),
+        row.daemon_cpu_ns.map_or("-".into(), |ns| format!("{:.2} µs", ns / 1e3)),
+        against("baseline").map_or("-".into(), |ratio| format!("{ratio:.1}x")),
+        against("link").map_or("-".into(), percent),
+    ]
+}
+
+/// What a row has to say that the table has no column for.
+fn remarks(row: &Measure) -> Vec<String> {
+    let mut remarks = Vec::new();
+    if !row.first_seconds.is_empty() {
+        let seconds: Vec<_> = row.first_seconds.iter().map(|&it| count(it as f64)).collect();
+        remarks.push(format!("its first seconds did {}", seconds.join(", ")));
+    }
+    if let Some(share) = row.worst_against_staged {
+        remarks.push(format!("at worst {} of --pin never", percent(share)));
+    }
+    if let Some(share) = row.neighbour_keeps {
+        remarks.push(format!("the compute job kept {}", percent(share)));
+    }
+    remarks
+}
+
+pub fn benchmark(report: &Report) -> String {
     let head = ["WORK", "OP", "A SECOND", "GB/S", "P50", "P99", "CPU EACH", "BASELINE", "LINK"];
     let ready =
         report.ready_seconds.map_or(String::new(), |seconds| format!(", ready in {seconds:.2} s"));
-    format!(
-        "{}: {}{ready}. The client is libblkio.\n\n{}",
+    let mut text = format!(
+        "{}: {}{ready}. The client is libblkio, with buffers anywhere in {}.\n\n{}",
         report.subject,
         Size(report.size),
-        table(head, report.rows.iter().map(row))
-    )
+        Size(report.guest_memory),
+        table(head, report.rows.iter().map(|row| cells(report, row)))
+    );
+    let mut notes = String::new();
+    for row in &report.rows {
+        let remarks = remarks(row);
+        if !remarks.is_empty() {
+            let _ = writeln!(notes, "In {} ({}), {}.", row.name, row.op, remarks.join("; "));
+        }
+    }
+    for reason in &report.left_out {
+        let _ = writeln!(notes, "Left out: {reason}.");
+    }
+    if !notes.is_empty() {
+        text = format!("{text}\n{notes}");
+    }
+    text
 }
