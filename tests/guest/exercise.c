@@ -1,6 +1,7 @@
-// Verified load inside a test guest. Each mode runs for ROUNDS, or with 0 until /stop exists.
+// Verified load inside a test guest. ROUNDS of 0 means until /stop exists.
 //   exercise memory MIB ROUNDS    rewrites and checks more memory than the guest has
 //   exercise disk DEVICE ROUNDS   rewrites and checks a disk with direct I/O of many sizes
+//   exercise swap MIB CGROUP      swaps memory out and back in once, and prints both times in ms
 //   exercise put SOCKET PATH      sends an HTTP PUT to a Unix socket
 #define _GNU_SOURCE
 #include <err.h>
@@ -9,8 +10,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { PAGE = 4096, WORDS = PAGE / 8, SPAN = 2048 };
@@ -67,6 +70,61 @@ static long disk(const char *path, long rounds) {
   return round;
 }
 
+static double now_ms(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
+}
+
+// The number that follows `key` in a file.
+static long number_in(const char *path, const char *key) {
+  char text[8192] = "";
+  int fd = open(path, O_RDONLY);
+  char *at = fd >= 0 && read(fd, text, sizeof text - 1) > 0 ? strstr(text, key) : NULL;
+  if (!at) errx(1, "cannot read %s", path);
+  close(fd);
+  return atol(at + strlen(key));
+}
+
+// Only the first half of a page is filled, so that a compressor neither shines nor is useless.
+static void fill_half(uint64_t *at, uint64_t page) {
+  for (int i = 0; i < WORDS; i++) at[i] = i < WORDS / 2 ? word(page, 0, i) : 0;
+}
+
+static int swap(long pages, const char *cgroup) {
+  if (chdir(cgroup)) err(1, "%s", cgroup);
+  int members = open("cgroup.procs", O_WRONLY), reclaim = open("memory.reclaim", O_WRONLY);
+  if (reclaim < 0 || dprintf(members, "0") < 0) err(1, "joining %s", cgroup);
+  uint64_t *all = mmap(NULL, pages * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (all == MAP_FAILED) err(1, "allocating");
+  // A huge page goes out whole to some disks and in parts to others.
+  madvise(all, pages * PAGE, MADV_NOHUGEPAGE);
+  for (long page = 0; page < pages; page++) fill_half(all + page * WORDS, page);
+
+  // A page is out once its write has ended and it has been freed, which takes several passes.
+  double began = now_ms();
+  for (long held; (held = number_in("memory.current", "")) > pages * PAGE / 20;) {
+    dprintf(reclaim, "%ld", held - pages * PAGE / 40);
+    if (now_ms() - began > 120e3) errx(1, "%ld bytes do not go to swap", held);
+  }
+  double out = now_ms() - began;
+
+  long faults = number_in("memory.stat", "pgmajfault ");
+  began = now_ms();
+  for (long page = 0; page < pages; page++) (void)*(volatile uint64_t *)(all + page * WORDS);
+  double in = now_ms() - began;
+  faults = number_in("memory.stat", "pgmajfault ") - faults;
+  if (faults < pages * 9 / 10) errx(1, "only %ld of %ld pages came from the disk", faults, pages);
+
+  for (long page = 0; page < pages; page++) {
+    uint64_t expected[WORDS];
+    fill_half(expected, page);
+    if (memcmp(all + page * WORDS, expected, PAGE)) errx(1, "WRONG DATA in page %ld", page);
+  }
+  printf("%.0f %.0f\n", out, in);
+  return 0;
+}
+
 static int put(const char *socket_path, const char *path) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
   strncpy(address.sun_path, socket_path, sizeof address.sun_path - 1);
@@ -79,8 +137,9 @@ static int put(const char *socket_path, const char *path) {
 }
 
 int main(int count, char **arguments) {
-  if (count != 4) errx(2, "usage: exercise memory|disk|put A B");
+  if (count != 4) errx(2, "usage: exercise memory|disk|swap|put A B");
   if (!strcmp(arguments[1], "put")) return put(arguments[2], arguments[3]);
+  if (!strcmp(arguments[1], "swap")) return swap(atol(arguments[2]) * 256, arguments[3]);
   long rounds = atol(arguments[3]);
   rounds = strcmp(arguments[1], "disk") ? memory(atol(arguments[2]) * 256, rounds) : disk(arguments[2], rounds);
   printf("verified %ld rounds\n", rounds);

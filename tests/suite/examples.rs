@@ -63,6 +63,32 @@ fn boot_vm_gives_a_shell_on_a_disk() {
 }
 
 #[test]
+fn measure_guest_prints_a_full_table_and_leaves_no_file() {
+    let storage = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let mut command = Command::new("timeout");
+    command.args(["600", "examples/measure-guest", "--device", "sim:0"]);
+    command.env("VRAM_BINARY", daemon::binary()).env("FOLDER", storage.path());
+    command.envs([
+        ("ACCEL", "tcg"),
+        ("CPUS", "2"),
+        ("WORKING_SET_MIB", "16"),
+        ("RUNTIME", "100ms"),
+    ]);
+    let output = output_of(&mut command);
+    println!("{output}");
+    assert_contains(&output, "This disk: 32 MiB on sim:0");
+    assert_contains(&output, "these figures measure the emulator");
+    let rows: Vec<_> =
+        output.lines().skip_while(|line| !line.ends_with("host file")).skip(1).collect();
+    assert_eq!(rows.len(), 10);
+    for row in rows {
+        let mut cells = row.split_whitespace().rev().take(3);
+        assert!(cells.all(|cell| cell.parse::<f64>().unwrap() > 0.0), "{row}");
+    }
+    assert_eq!(fs::read_dir(&storage).unwrap().count(), 0);
+}
+
+#[test]
 fn the_qemu_example_attaches_a_disk() {
     let (daemon, mut command) = (Daemon::start("--size 16M --device ram"), Command::new("timeout"));
     command
