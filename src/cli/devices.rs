@@ -1,11 +1,12 @@
 //! The `devices` subcommand.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::{render, say, say_json};
 use crate::device::{Api, Class, Info, Spec, catalog};
 use crate::size::Size;
+use crate::transfer::Pool;
 
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -21,7 +22,7 @@ struct Entry {
     survives_crash: bool,
     /// `auto` takes it.
     auto: bool,
-    /// Why it does not open.
+    /// Why it does not open, or fails its proofs.
     problem: Option<String>,
 }
 
@@ -32,35 +33,49 @@ struct Listing {
     missing: Vec<String>,
 }
 
-fn examine(info: &Info, auto: &[Info]) -> Entry {
-    let device = catalog::open(info);
+/// Opens and proves a device as a new disk would, and closes it again.
+fn examine(info: &Info) -> Entry {
+    let opened = Pool::default().open_found(info.clone());
+    let device = opened.as_ref().ok();
     Entry {
         spec: info.spec(),
         name: info.describe(),
         class: info.class,
         pci: info.pci.clone(),
         total_bytes: info.total,
-        free_bytes: device.as_ref().ok().and_then(|device| device.free_memory()),
+        free_bytes: device.and_then(|device| device.free_memory()),
         max_allocation_bytes: info.max_allocation,
-        survives_crash: device.as_ref().is_ok_and(|device| device.traits().exports),
-        auto: auto.iter().any(|chosen| chosen.spec() == info.spec()),
-        problem: device.err().map(|error| error.to_string()),
+        survives_crash: device.is_some_and(|device| device.traits.exports),
+        auto: false,
+        problem: opened.as_ref().err().map(|error| error.root_cause().to_string()),
     }
 }
 
-pub fn run(json: bool) -> Result<()> {
-    let (mut found, mut missing) = (Vec::new(), Vec::new());
-    for api in Api::GPU.into_iter().chain([Api::Ram]) {
+fn survey() -> Result<Listing> {
+    let mut devices = Vec::new();
+    let mut missing = Vec::new();
+    for api in catalog::gpu_apis().into_iter().chain([Api::Ram]) {
         match catalog::list(api) {
-            Ok(devices) => found.extend(devices),
+            Ok(found) => devices.extend(found.iter().map(examine)),
             // These are ways of using OpenCL, whose absence has been explained.
             Err(_) if matches!(api, Api::OpenClSvm | Api::OpenClMap) => {}
             Err(error) => missing.push(error.to_string()),
         }
     }
-    let auto = catalog::choose(found.clone());
-    let listing =
-        Listing { devices: found.iter().map(|info| examine(info, &auto)).collect(), missing };
+    let auto = catalog::select(|info| {
+        let spec = info.spec();
+        let usable = devices.iter().any(|entry| entry.spec == spec && entry.problem.is_none());
+        ensure!(usable, "it does not open");
+        Ok(spec)
+    })?;
+    for entry in &mut devices {
+        entry.auto = auto.devices.contains(&entry.spec);
+    }
+    Ok(Listing { devices, missing })
+}
+
+pub fn run(json: bool) -> Result<()> {
+    let listing = survey()?;
     if json {
         return say_json(&listing);
     }

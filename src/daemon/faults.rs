@@ -13,7 +13,7 @@ use super::link::{NEEDS_KEY, News, Parent};
 use crate::device::{Error, ErrorKind, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::sys::{now_ns, process};
-use crate::transfer::{Fault, Pool};
+use crate::transfer::{Fault, Pool, ScratchStore};
 
 /// A device that is lost again within this time is given up.
 const PROBATION_NS: u64 = 60_000_000_000;
@@ -39,6 +39,7 @@ struct FaultRecord {
 
 pub struct Faults {
     known: Mutex<HashMap<Spec, FaultRecord>>,
+    scratch: Arc<ScratchStore>,
     ledger: Ledger,
     parent: Arc<Parent>,
     /// Whether a new process could take the disks over.
@@ -50,6 +51,7 @@ impl Faults {
         let known = Mutex::new(records.take_value("faults")?.unwrap_or_default());
         Ok(Arc::new(Self {
             known,
+            scratch: Arc::new(ScratchStore::restore(records, ledger)?),
             ledger: ledger.clone(),
             parent: parent.clone(),
             replaceable: false.into(),
@@ -61,10 +63,17 @@ impl Faults {
         let faults = self.clone();
         Arc::new_cyclic(|pool: &Weak<Pool>| {
             let pool = pool.clone();
-            Pool::new(self.failed(), move |device, error, fault| {
+            Pool::new(self.failed(), self.scratch.clone(), move |device, error, fault| {
                 faults.handle(&pool, device, error, fault)
             })
         })
+    }
+
+    /// Call this once every disk has been taken over. It frees what an earlier process had
+    /// reserved on devices that no disk uses any more.
+    #[allow(dead_code)]
+    pub fn release_unused_scratch(&self) -> Result<()> {
+        self.scratch.release_unclaimed()
     }
 
     /// The devices that are out of use, and why.

@@ -3,8 +3,10 @@
 //! A device only allocates, pins and copies. Bounds, staging, batching, the stale-pin guard and
 //! time-outs exist once, in `transfer`.
 
+pub mod auto;
 pub mod catalog;
 mod cuda;
+pub mod drm;
 mod error;
 mod hsa;
 mod opencl;
@@ -13,13 +15,14 @@ mod ram;
 mod sim;
 mod spec;
 mod vulkan;
+mod witness;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
 pub use error::{Error, ErrorKind, Result};
-pub use ram::copy_by_cpu;
+pub use ram::{copy_by_cpu, guest_like_file};
 #[cfg(feature = "test-hooks")]
 pub use sim::sabotage;
 pub use spec::{Api, Spec};
@@ -28,6 +31,8 @@ pub use spec::{Api, Spec};
 pub const ALIGNMENT: usize = 16;
 /// The most jobs that a lane is given before the first has finished.
 pub const MAX_JOBS: usize = 1024;
+/// The least length of a lane's staging buffer.
+pub const MIN_STAGING: usize = 256 << 10;
 
 /// How a device moves data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -44,7 +49,6 @@ pub enum Engine {
 
 /// The two parts of a GPU that can copy. Each is proved alone when a device opens.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(dead_code)]
 pub enum Mover {
     /// Our own code on the GPU's cores: a CUDA or OpenCL kernel, or a compute shader.
     Kernel,
@@ -86,18 +90,21 @@ impl Info {
         format!("{}{note}", self.name)
     }
 
+    pub fn is_at(&self, pci_address: &str) -> bool {
+        self.pci.as_deref() == Some(pci_address)
+    }
+
     /// The name by which users and the handed-over state know this device, such as `cuda:0`.
     pub fn spec(&self) -> Spec {
         Spec::Index(self.api, self.index)
     }
 }
 
-/// When the CPU should copy through [`Memory::cpu`] rather than use a lane.
+/// Whether the CPU copies through [`Memory::cpu`] in place of a lane. That is only for memory
+/// that is the host's: a store across the bus can be dropped in a reset without a trace.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CpuAccess {
     Never,
-    /// The memory lies across the bus, where writes are quick and reads are not.
-    SmallWrites,
     Always,
 }
 
@@ -178,6 +185,12 @@ pub struct Export {
     pub detail: u64,
 }
 
+impl Export {
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self { fd: self.fd.try_clone()?, detail: self.detail })
+    }
+}
+
 /// One allocation, freed on drop.
 pub trait Memory: Send + Sync {
     fn place(&self) -> Place;
@@ -224,7 +237,6 @@ pub struct Staging {
 /// submitted later on any lane, sees its effect. Where a GPU reset can cancel a job while the
 /// driver reports success, the lane must have other evidence, such as a word that the GPU wrote
 /// behind the job. Without it, [`Lane::poll`] fails with [`ErrorKind::Lost`].
-#[allow(dead_code)]
 pub trait Lane: Send {
     fn staging(&self) -> Staging;
 
@@ -254,7 +266,6 @@ pub trait Lane: Send {
 }
 
 /// An open device. What it returns may outlive it, and keeps its context alive.
-#[allow(dead_code)]
 pub trait Device: Send + Sync {
     fn traits(&self) -> Traits;
 
@@ -286,6 +297,11 @@ pub trait Device: Send + Sync {
     /// the layer above asks the kernel's driver how much is there.
     fn never_evicts(&self) -> bool {
         false
+    }
+
+    /// How much of what it has allocated is in the card's own memory now, if the API tells.
+    fn resident_memory(&self) -> Option<u64> {
+        None
     }
 
     /// One allocation for each length, or none. Unless [`Traits::scrubbed`], they hold anything.

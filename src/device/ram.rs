@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{FallocateFlags, MemfdFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
 use super::{
     Api, Class, CpuAccess, Device, Engine, Error, ErrorKind, Export, Info, Lane, Memory, Op, Place,
@@ -101,6 +101,17 @@ impl Device for Ram {
         unsafe { copy_by_cpu(op, disk.address as *mut u8, host.as_mut_ptr(), host.len()) };
         Ok(())
     }
+}
+
+/// A file like the one in which QEMU keeps a guest's memory, for trying pins out.
+pub fn guest_like_file(len: usize) -> std::io::Result<OwnedFd> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = rustix::fs::memfd_create("vram-proof", flags)?;
+    rustix::io::retry_on_intr(|| {
+        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)
+    })?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(file)
 }
 
 /// Does a job on memory that the CPU can reach.

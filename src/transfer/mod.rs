@@ -16,6 +16,7 @@ mod pin;
 mod pinner;
 mod pool;
 mod port;
+mod proof;
 mod transfers;
 mod watchdog;
 
@@ -32,4 +33,5 @@ pub use open_device::OpenDevice;
 pub use pinner::{Pinner, Pinning};
 pub use pool::Pool;
 pub use port::Step;
+pub use proof::{ScratchStore, Verdict, Way, WayState};
 pub use transfers::{Batch, Transfers};

@@ -1,25 +1,35 @@
 //! An open device, shared by every disk that uses it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 pub(super) use super::health::State as Health;
 use super::health::{self, Fault, State};
 use super::lanes::{IdleLane, LanePool};
 use super::monitor::{LaneMonitor, Monitors, Traffic};
+use super::proof::{Proof, ProvedDevice, Way, Ways};
+use crate::device::drm::{Card, KeepAwake};
 use crate::device::{
-    CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Result, Spec, Traits,
+    CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Mover, Result, Spec, Traits,
 };
 
 pub struct OpenDevice {
     pub spec: Spec,
     pub info: Info,
+    /// The driver's own, less what the proofs have ruled out.
     pub traits: Traits,
+    /// The driver's name and version.
+    pub driver_version: Option<String>,
     pub(super) lanes: LanePool,
-    pub(super) driver: Box<dyn Device>,
+    pub(super) driver: Arc<dyn Device>,
     pub(super) health: health::Health,
     pub(super) monitors: Monitors,
+    proof: Proof,
+    card: Option<Card>,
+    room_is_known: OnceLock<bool>,
+    awake: Option<KeepAwake>,
     /// The length of all its extents.
     pub(super) extent_bytes: AtomicU64,
     pub(super) errors: AtomicU64,
@@ -28,29 +38,99 @@ pub struct OpenDevice {
     pub(super) context: Arc<()>,
 }
 
+fn keep_awake(spec: &Spec, card: Option<&Card>) -> Option<KeepAwake> {
+    let card = card.filter(|card| card.evicts_when_idle())?;
+    let started = KeepAwake::start(card);
+    if let Err(error) = &started {
+        log::warn!(
+            "cannot keep {spec} awake, so Linux may move the disk to host RAM while it is idle: \
+             {error}; join the render group"
+        );
+    }
+    started.ok()
+}
+
 impl OpenDevice {
-    pub(super) fn new(info: Info, driver: Box<dyn Device>, health: health::Health) -> Self {
-        Self {
+    pub(super) fn new(info: Info, proved: ProvedDevice, health: health::Health) -> Self {
+        let ProvedDevice { driver, lane, proof } = proved;
+        let mut traits = driver.traits();
+        if !proof.ways.allows(Way::Pinned) {
+            traits.pin_from = None;
+        }
+        let card = Card::behind(&info);
+        let device = Self {
             spec: info.spec(),
-            info,
-            traits: driver.traits(),
+            traits,
+            driver_version: driver.driver(),
+            room_is_known: OnceLock::new(),
             lanes: LanePool::default(),
             driver,
             health,
             monitors: Monitors::default(),
+            proof,
+            awake: keep_awake(&info.spec(), card.as_ref()),
+            card,
+            info,
             extent_bytes: 0.into(),
             errors: 0.into(),
             lane_wanted: false.into(),
             context: Arc::default(),
+        };
+        // With one lane in hand, the disk works even after others have filled the card.
+        if let Some(lane) = lane {
+            let lane = Some(device.prepare(lane));
+            device.lanes.put_back(IdleLane { lane, monitor: device.monitors.add_for_lane() });
+        }
+        device
+    }
+
+    /// How data moves right now under `engine`, and why.
+    pub fn describe(&self, engine: Engine) -> String {
+        match self.ways().only_mover() {
+            Some(Mover::Kernel) => "the kernel only (the copy engine is ruled out)".into(),
+            Some(Mover::CopyEngine) => "the copy engine only (the kernel is ruled out)".into(),
+            None => self.driver.describe(engine),
         }
     }
 
-    pub fn describe(&self, engine: Engine) -> String {
-        self.driver.describe(engine)
+    pub fn ways(&self) -> &Ways {
+        &self.proof.ways
     }
 
+    pub fn proof_time(&self) -> Duration {
+        self.proof.took
+    }
+
+    /// What it costs to keep the device open while nothing moves, if that is worth saying.
+    pub fn idle_cost(&self) -> Option<String> {
+        let awake = "The card is kept from powering down, which would move the disk to host RAM. \
+                     On battery, `park` the disk";
+        self.driver.idle_cost().or_else(|| self.awake.as_ref().map(|_| awake.into()))
+    }
+
+    /// What is left after all programs' use, or `None` if nothing tells.
     pub fn free_memory(&self) -> Option<u64> {
-        self.call(|driver| Ok(driver.free_memory())).ok().flatten()
+        let from_api = self.call(|driver| Ok(driver.free_memory())).ok()?;
+        match &self.card {
+            Some(card) => card.honest_free_memory(from_api),
+            None => from_api,
+        }
+    }
+
+    /// Whether anything tells how much of the card is free. The driver is asked only once.
+    pub fn room_is_known(&self) -> bool {
+        *self.room_is_known.get_or_init(|| self.free_memory().is_some())
+    }
+
+    /// How much of our memory is in the card's own right now, or `None` if nothing tells.
+    pub fn resident_memory(&self) -> Option<u64> {
+        if self.failure().is_some() {
+            return None;
+        }
+        if self.driver.never_evicts() {
+            return Some(self.extent_bytes.load(Relaxed));
+        }
+        self.driver.resident_memory().or_else(|| self.card.as_ref()?.resident_bytes())
     }
 
     pub fn failure(&self) -> Option<&Error> {
@@ -72,7 +152,7 @@ impl OpenDevice {
 
     /// Whether any thread is inside the driver on this device's behalf.
     pub(super) fn is_in_call(&self) -> bool {
-        self.monitors.any_in_call()
+        self.monitors.any_in_call() || self.proof.is_running()
     }
 
     /// Runs something that calls the driver and should be quick, even on a failed device. `None`
@@ -114,10 +194,15 @@ impl OpenDevice {
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        let lane = self.call(|driver| driver.open_lane())?;
+        Ok(self.prepare(self.call(|driver| driver.open_lane())?))
+    }
+
+    /// Fits a new lane for service.
+    fn prepare(&self, lane: Box<dyn Lane>) -> Box<dyn Lane> {
+        let lane = self.ways().confine(lane);
         #[cfg(feature = "test-hooks")]
         let lane = crate::device::sabotage(lane, &self.info);
-        Ok(lane)
+        lane
     }
 
     /// Drops a reference without waiting for the device to close, which can take 100 ms.

@@ -8,48 +8,58 @@ use parking_lot::Mutex;
 
 use super::health::{Fault, Health};
 use super::open_device::OpenDevice;
+use super::proof::{Purpose, ScratchStore, WayState, open_and_prove};
 use super::watchdog;
 use crate::device::{CpuAccess, Error, Info, Spec, catalog};
 
 type FaultHandler = Arc<dyn Fn(&Spec, &Error, Fault) + Send + Sync>;
 
+struct Entry {
+    device: Weak<OpenDevice>,
+    /// Outlives `device` by the time that the driver takes to close it.
+    context: Weak<()>,
+}
+
 pub struct Pool {
-    devices: Mutex<HashMap<Spec, Weak<OpenDevice>>>,
-    contexts: Mutex<HashMap<Spec, Weak<()>>>,
-    /// Held while a driver starts, which takes too long to hold `devices` for.
+    entries: Mutex<HashMap<Spec, Entry>>,
+    /// Held while a driver starts, which takes too long to hold `entries` for.
     opening: Mutex<()>,
     /// Devices that failed under an earlier process, and how.
     banned: HashMap<Spec, String>,
+    scratch: Arc<ScratchStore>,
     on_fault: FaultHandler,
 }
 
 impl Default for Pool {
     fn default() -> Self {
-        Self::new(HashMap::new(), |device, error, _| log::error!("{device} has failed: {error}"))
+        Self::new(HashMap::new(), Arc::default(), |device, error, _| {
+            log::error!("{device} has failed: {error}");
+        })
     }
 }
 
 impl Pool {
     pub fn new(
         banned: HashMap<Spec, String>,
+        scratch: Arc<ScratchStore>,
         on_fault: impl Fn(&Spec, &Error, Fault) + Send + Sync + 'static,
     ) -> Self {
         Self {
-            devices: Mutex::default(),
-            contexts: Mutex::default(),
+            entries: Mutex::default(),
             opening: Mutex::default(),
             banned,
+            scratch,
             on_fault: Arc::new(on_fault),
         }
     }
 
     pub fn find(&self, spec: &Spec) -> Option<Arc<OpenDevice>> {
-        self.devices.lock().get(spec)?.upgrade()
+        self.entries.lock().get(spec)?.device.upgrade()
     }
 
     /// Unlike `find`, it does not keep the device open, and holds until its context is gone.
     pub fn is_open(&self, spec: &Spec) -> bool {
-        self.contexts.lock().get(spec).is_some_and(|context| context.strong_count() > 0)
+        self.entries.lock().get(spec).is_some_and(|entry| entry.context.strong_count() > 0)
     }
 
     pub fn is_banned(&self, spec: &Spec) -> bool {
@@ -57,59 +67,92 @@ impl Pool {
     }
 
     pub fn all(&self) -> Vec<Arc<OpenDevice>> {
-        let mut devices: Vec<_> = self.devices.lock().values().filter_map(Weak::upgrade).collect();
+        let mut devices: Vec<_> =
+            self.entries.lock().values().filter_map(|entry| entry.device.upgrade()).collect();
         devices.sort_by_key(|device| device.spec.to_string());
         devices
     }
 
-    pub fn open(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
-        if let Some(why) = self.banned.get(spec) {
-            bail!("{spec} has failed: {why}");
-        }
-        match self.find(spec) {
-            Some(device) if device.failure().is_none() => Ok(device),
-            _ => self.open_found(catalog::resolve_one(spec)?),
-        }
-    }
-
-    /// Opens the devices that `spec` means, for a new disk. Only `auto` gives several.
-    #[allow(dead_code)]
+    /// Opens the devices that `spec` means, for a new disk. Only `auto` gives several. It passes
+    /// over the GPUs that it cannot use, and logs why.
     pub fn open_all(&self, spec: &Spec) -> Result<Vec<Arc<OpenDevice>>> {
-        catalog::resolve(spec)?.into_iter().map(|info| self.open_found(info)).collect()
+        if *spec != Spec::Auto {
+            return Ok(vec![self.open_found(catalog::resolve_one(spec)?)?]);
+        }
+        let selection = catalog::select(|info| self.open_found(info.clone()))?;
+        for sentence in &selection.passed_over {
+            log::warn!("{sentence}");
+        }
+        Ok(selection.devices)
     }
 
-    /// Opens a device that already holds a disk's data.
-    #[allow(dead_code)]
+    /// Opens the one device that `spec` means, to put data there. For `auto`, it is the first.
+    pub fn open(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
+        match self.find_usable(spec)? {
+            Some(device) => Ok(device),
+            None => self.open_all(spec)?.into_iter().next().context("there is no device"),
+        }
+    }
+
+    /// Opens a device that already holds a disk's data, even if its proofs are slow or cannot run.
     pub fn open_stored(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
-        self.open(spec)
+        match self.find_usable(spec)? {
+            Some(device) => Ok(device),
+            None => self.open_for(Purpose::StoredData, catalog::resolve_one(spec)?),
+        }
     }
 
+    /// Opens a device that has been listed, for a new disk.
     pub fn open_found(&self, info: Info) -> Result<Arc<OpenDevice>> {
-        let (spec, _alone) = (info.spec(), self.opening.lock());
-        let open = self.find(&spec);
-        let failure = open.as_ref().and_then(|device| device.failure().map(Error::to_string));
-        if let Some(why) = failure.as_ref().or(self.banned.get(&spec)) {
-            bail!("{spec} has failed: {why}");
+        let device = self.open_for(Purpose::NewData, info)?;
+        // It may have been opened without a proof, for the sake of the data that it holds.
+        let verdicts = device.ways().verdicts();
+        if let Some(unproved) = verdicts.iter().find(|it| it.state == WayState::Unproved) {
+            let why = unproved.why.as_deref().unwrap_or_default();
+            bail!("{} could not be tested ({why}); `restart` tries again", device.spec);
         }
-        if let Some(device) = open {
-            return Ok(device);
-        }
-        let device = self.start(info).with_context(|| format!("cannot open {spec}"))?;
-        self.contexts.lock().insert(spec.clone(), Arc::downgrade(&device.context));
-        self.devices.lock().insert(spec, Arc::downgrade(&device));
         Ok(device)
     }
 
-    fn start(&self, info: Info) -> Result<Arc<OpenDevice>> {
-        let (spec, on_fault) = (info.spec(), self.on_fault.clone());
+    /// The device if it is open, or an error if it has failed.
+    fn find_usable(&self, spec: &Spec) -> Result<Option<Arc<OpenDevice>>> {
+        if let Some(why) = self.banned.get(spec) {
+            bail!("{spec} has failed: {why}");
+        }
+        let device = self.find(spec);
+        if let Some(why) = device.as_ref().and_then(|device| device.failure()) {
+            bail!("{spec} has failed: {why}");
+        }
+        Ok(device)
+    }
+
+    fn open_for(&self, purpose: Purpose, info: Info) -> Result<Arc<OpenDevice>> {
+        let spec = info.spec();
+        let _alone = self.opening.lock();
+        if let Some(device) = self.find_usable(&spec)? {
+            return Ok(device);
+        }
+        let device = self.start(purpose, info).with_context(|| format!("cannot open {spec}"))?;
+        let entry =
+            Entry { device: Arc::downgrade(&device), context: Arc::downgrade(&device.context) };
+        self.entries.lock().insert(spec, entry);
+        Ok(device)
+    }
+
+    fn start(&self, purpose: Purpose, info: Info) -> Result<Arc<OpenDevice>> {
+        let proved = open_and_prove(&info, purpose, &self.scratch)?;
+        let spec = info.spec();
+        let on_fault = self.on_fault.clone();
         let health = Health::new(move |error, fault| on_fault(&spec, error, fault));
-        let driver = catalog::open(&info)?;
-        let device = Arc::new(OpenDevice::new(info, driver, health));
+        let device = Arc::new(OpenDevice::new(info, proved, health));
         if device.traits.cpu != CpuAccess::Always {
             watchdog::start(&device)?;
         }
-        // With one lane in hand, the disk works even after others have filled the card.
-        device.lanes.put_back(device.take_lane()?);
+        for verdict in device.ways().verdicts() {
+            if matches!(verdict.state, WayState::Failed | WayState::Unproved) {
+                log::warn!("{}: {verdict}", device.spec);
+            }
+        }
         Ok(device)
     }
 }

@@ -1,6 +1,11 @@
 // A strict stand-in for ROCr, with its ABI. Copies finish late and out of order, addresses of the
 // agent fault when the CPU touches them, and any misuse aborts the process.
 // While the file that HSA_DOUBLE_FAIL names exists, copies fail.
+//
+// A file `hsa-reset` in the folder that VRAM_TEST_FAULTS names resets a GPU, and is then removed.
+// It holds the GPU's index. The GPU's memory is wiped and its queues run on. As in ROCr 6, the first
+// reset aborts the process unless a handler takes it, and later ones are not reported at all. With
+// `silently` after the index, not even the first is, as in ROCr 5.
 #define _GNU_SOURCE
 #include <hsa/hsa.h>
 #include <hsa/hsa_ext_amd.h>
@@ -14,6 +19,8 @@
 #include <unistd.h>
 
 enum { CPU = 1, GPUS = 2, GRANULE = 64 << 10, LARGEST = 2 << 20, TOTAL = 1 << 30, SKEW = 8192, MOST = 8192 };
+// These are younger than the oldest headers that we build with.
+enum { MEMORY_PROPERTIES = 0xA114, AGENT_IS_APU = 1 };
 enum { GROUP_POOL, FINE_POOL, COARSE_POOL, POOLS };
 
 #define REQUIRE(condition) \
@@ -43,6 +50,8 @@ static Range ranges[MOST];
 static Copy copies[MOST];
 static int used_ranges, pending;
 static bool started;
+static hsa_amd_system_event_callback_t handler;
+static void *handler_data;
 
 static void leave(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
 #define ENTER REQUIRE(started); __attribute__((cleanup(leave))) int entered = pthread_mutex_lock(&lock)
@@ -96,9 +105,52 @@ static void *engine(void *unused) {
   return unused;
 }
 
+static void report_reset(uint64_t agent) {
+  // Older headers lack this kind of event. It has its agent where a memory fault has.
+  hsa_amd_event_t event = {.event_type = 1, .memory_fault.agent = {agent}};
+  if (handler && handler(&event, handler_data) == HSA_STATUS_SUCCESS) return;
+  fprintf(stderr, "HW Exception by GPU node-%d\n", (int)agent);
+  abort();
+}
+
+static void *resetter(void *unused) {
+  char path[4096];
+  snprintf(path, sizeof path, "%s/hsa-reset", getenv("VRAM_TEST_FAULTS") ?: ".");
+  for (bool reported = false;; usleep(10000)) {
+    FILE *file = fopen(path, "r");
+    if (!file) continue;
+    int index;
+    char manner[16];
+    int words = fscanf(file, "%d %15s", &index, manner);
+    fclose(file);
+    REQUIRE(words >= 1);
+    uint64_t agent = CPU + 1 + index;
+    pthread_mutex_lock(&lock);
+    for (Range *range = ranges; range < ranges + used_ranges; range++)
+      if ((range->kind == ALLOCATED || range->kind == IMPORTED) && range->agent == agent) memset(range->real, 0, range->size);
+    pthread_mutex_unlock(&lock);
+    // Whoever waits for the file to go must find the event delivered, or the process ending.
+    if (words == 1 && !reported) {
+      reported = true;
+      if (!handler) unlink(path);
+      report_reset(agent);
+    }
+    unlink(path);
+  }
+  return unused;
+}
+
+hsa_status_t hsa_amd_register_system_event_handler(hsa_amd_system_event_callback_t callback, void *data) {
+  if (!started) return HSA_STATUS_ERROR_NOT_INITIALIZED;
+  REQUIRE(!handler);
+  handler_data = data;
+  handler = callback;
+  return HSA_STATUS_SUCCESS;
+}
+
 hsa_status_t hsa_init(void) {
   pthread_t thread;
-  REQUIRE(started || pthread_create(&thread, 0, engine, 0) == 0);
+  REQUIRE(started || (pthread_create(&thread, 0, engine, 0) == 0 && pthread_create(&thread, 0, resetter, 0) == 0));
   started = true;
   // Some drivers change the environment. A process started with this one finds no double.
   unsetenv("LD_LIBRARY_PATH");
@@ -119,8 +171,9 @@ hsa_status_t hsa_iterate_agents(hsa_status_t (*visit)(hsa_agent_t, void *), void
 hsa_status_t hsa_agent_get_info(hsa_agent_t agent, hsa_agent_info_t attribute, void *value) {
   switch ((int)attribute) {
     case HSA_AGENT_INFO_DEVICE: ANSWER(hsa_device_type_t, is_gpu(agent) ? HSA_DEVICE_TYPE_GPU : HSA_DEVICE_TYPE_CPU);
-    // The second GPU is an integrated one.
-    case HSA_AGENT_INFO_PROFILE: ANSWER(hsa_profile_t, agent.handle == CPU + 1 ? HSA_PROFILE_BASE : HSA_PROFILE_FULL);
+    // The second GPU is an integrated one. Like today's, it shows that only in its memory properties.
+    case HSA_AGENT_INFO_PROFILE: ANSWER(hsa_profile_t, HSA_PROFILE_BASE);
+    case MEMORY_PROPERTIES: ANSWER(uint64_t, agent.handle == CPU + 1 ? 0 : 1 << AGENT_IS_APU);
     case HSA_AMD_AGENT_INFO_BDFID: ANSWER(uint32_t, (0xc0 + agent.handle) << 8 | 3 << 3 | 1);
     case HSA_AMD_AGENT_INFO_DOMAIN: ANSWER(uint32_t, 0xbeef);
     case HSA_AMD_AGENT_INFO_PRODUCT_NAME: return strncpy(value, "HSA double", 64), HSA_STATUS_SUCCESS;

@@ -78,6 +78,7 @@ conformance! {
     opencl: "--device opencl:0 --device opencl:1 --seccomp off", "", PinnedToo;
     opencl_staged: "--device opencl:0 --pin never --seccomp off", "", Staged;
     opencl_thin: "--device opencl:0 --thin --pin never --seccomp off", "", Staged;
+    opencl_with_a_witness: "--device opencl:0 --seccomp off", "always-witness", PinnedToo;
     opencl_confined: "--device opencl:1", "", PinnedToo;
     opencl_mapped: "--device opencl-map:0", "", Staged;
     svm_fine_grained: "--device opencl-svm:0", "", Cpu;
@@ -85,8 +86,8 @@ conformance! {
     svm_staged: "--device opencl-svm:0 --pin never --seccomp off", "svm-copy", Staged;
     svm_mapped: "--device opencl-svm:0", "svm-map", Staged;
     vulkan: "--device vulkan:0", "", PinnedToo;
-    vulkan_without_host_access: "--device vulkan:0", "no-cpu-access,no-host-import", Staged;
-    vulkan_copy_engine: "--device vulkan:0 --engine copy", "no-cpu-access", PinnedToo;
+    vulkan_staged: "--device vulkan:0", "no-host-import", Staged;
+    vulkan_copy_engine: "--device vulkan:0 --engine copy", "", PinnedToo;
     hsa: "--device hsa:0 --device hsa:1", "", PinnedToo;
     hsa_staged: "--device hsa:0 --pin never", "", Staged;
     mixed: "--device vulkan:0 --device opencl:1 --device hsa:0 --device ram --seccomp off", "", PinnedToo;

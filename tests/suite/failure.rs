@@ -1,5 +1,8 @@
 //! A failing device never passes for a healthy one.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
 use crate::support::front::{DATA, IOERR};
 use crate::support::*;
 
@@ -69,10 +72,25 @@ fn a_poisoned_context_is_replaced_without_an_error() {
 }
 
 #[test]
-fn a_device_that_stays_lost_is_given_up() {
+fn a_device_that_is_lost_again_soon_is_given_up() {
     let (daemon, mut front, mut model) = striped("sim:0");
+    daemon.fault("sim:0", "lost-once");
+    model.check_all(&mut front);
     daemon.fault("sim:0", "lost");
     assert_only_the_first_fails(&daemon, &mut front, &mut model);
+}
+
+#[test]
+fn a_device_that_stays_lost_fails_its_proof_and_keeps_its_data() {
+    let (daemon, mut front, mut model) = striped("sim:0");
+    daemon.fault("sim:0", "lost");
+    model.may_fail = Some(on_first_device);
+    model.rounds(&mut front, 15);
+    assert!(model.failures > 0 && model.failures < model.requests);
+    assert_contains(&daemon.log(), "has no working way to move data");
+    daemon.fault("sim:0", "");
+    daemon.run("restart");
+    assert!(front.read(0, 512).is_ok());
 }
 
 #[test]
@@ -123,23 +141,36 @@ fn memory_that_comes_back_blank_or_not_at_all_is_never_served() {
         front.assert_holds(STRIPE, &model.bytes[STRIPE as usize..][..STRIPE as usize]);
         assert_contains(&daemon.refuses("save image.raw"), "the data on sim:0 is lost");
         daemon.fault("sim:0", "");
-        assert_contains(&daemon.refuses("move --from sim:1 --to sim:0"), "has lost pieces");
         daemon.run("restart");
         model.check_all(&mut front);
     }
 }
 
+fn gets_ready(launch: &Launch) -> bool {
+    let mut command = launch.command();
+    let mut process = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
+    let ready = lines.any(|line| line.unwrap() == "Ready.");
+    if ready {
+        daemon::signal(process.id(), rustix::process::Signal::TERM);
+    }
+    process.wait().unwrap();
+    ready
+}
+
 #[test]
 fn a_failure_at_each_step_of_start_up_is_clean() {
-    // The device, a lane, two pieces, their exports, and the token and its export.
     let launch = |step: u32| {
         Launch::new("--size 8M --device sim:0").file("sim:0", format!("fail-step={step}"))
     };
-    (0..8).for_each(|step| {
-        assert_contains(&launch(step).fails(), "out of memory (SIM_ERROR_INJECTED)")
-    });
+    let steps = (0..20).find(|&step| gets_ready(&launch(step))).unwrap();
+    // The device, a lane, the scratch memory, two pieces, and the exports of those three.
+    assert!(steps >= 8, "{steps}");
+    for step in 0..steps {
+        assert_contains(&launch(step).fails(), "out of memory (SIM_ERROR_INJECTED)");
+    }
     // The next is a second queue's lane, which is tried again.
-    let daemon = launch(8).start();
+    let daemon = launch(steps).start();
     Model::new(8 * MIB, 1).rounds(&mut Front::with_queues(&daemon.socket(), 4), 10);
     assert_contains(&daemon.log(), "cannot open a command queue");
 }

@@ -3,6 +3,7 @@
 use super::{duration, table};
 use crate::daemon::status::{DeviceStatus, Home};
 use crate::size::Size;
+use crate::transfer::WayState;
 
 pub fn home(home: &Home) -> String {
     let lost = if home.lost_bytes > 0 {
@@ -17,7 +18,11 @@ pub fn home(home: &Home) -> String {
 pub fn home_at_start(part: &Home) -> String {
     let protection =
         if part.survives_crash { "survives a crash of" } else { "is LOST in a crash of" };
-    format!("{}: {protection} the serving process\n", home(part))
+    let mut text = format!("{}: {protection} the serving process\n", home(part));
+    for note in &part.notes {
+        text += &format!("  {note}.\n");
+    }
+    text
 }
 
 pub fn home_in_status(part: &Home) -> String {
@@ -34,6 +39,7 @@ pub fn devices(devices: &[DeviceStatus]) -> String {
         [
             it.device.to_string(),
             used,
+            it.resident_bytes.map_or("-".into(), |bytes| Size(bytes).to_string()),
             total,
             it.transfers.to_string(),
             pinned,
@@ -49,6 +55,7 @@ pub fn devices(devices: &[DeviceStatus]) -> String {
     let head = [
         "DEVICE",
         "USED",
+        "IN VRAM",
         "TOTAL",
         "TRANSFERS",
         "DIRECT",
@@ -60,5 +67,31 @@ pub fn devices(devices: &[DeviceStatus]) -> String {
         "P99.9",
         "STATE",
     ];
-    table(head, rows)
+    let mut text = table(head, rows);
+    for device in devices {
+        for remark in remarks(device) {
+            text += &format!("{}: {remark}\n", device.device);
+        }
+    }
+    text
+}
+
+/// The ways that are not simply proved, and the data that has left the card.
+fn remarks(device: &DeviceStatus) -> Vec<String> {
+    let mut remarks = Vec::new();
+    for way in &device.ways {
+        let Some(why) = &way.why else { continue };
+        let state = if way.state == WayState::Failed {
+            "FAILED its proof".into()
+        } else {
+            format!("is {}", way.state)
+        };
+        let used = if way.used { "" } else { " and is not used" };
+        remarks.push(format!("the way '{}' {state}{used} ({why})", way.way));
+    }
+    if let Some(resident) = device.resident_bytes.filter(|&bytes| bytes < device.used_bytes) {
+        let missing = Size(device.used_bytes - resident);
+        remarks.push(format!("the driver counts {missing} of the data as NOT IN VRAM"));
+    }
+    remarks
 }

@@ -67,6 +67,29 @@ pub fn render(status: &Status) -> String {
             &at,
             f64::from(device.failure.is_some()),
         );
+        add(
+            "device_used_bytes",
+            "Memory that disks hold on the device.",
+            &at,
+            device.used_bytes as f64,
+        );
+        if let Some(bytes) = device.resident_bytes {
+            add(
+                "device_resident_bytes",
+                "Our memory that is in VRAM, where the driver tells.",
+                &at,
+                bytes as f64,
+            );
+        }
+        for way in &device.ways {
+            let at = format!("{at},way=\"{}\",state=\"{}\"", way.way, way.state);
+            add(
+                "device_way_used",
+                "1 if this way of moving data is used.",
+                &at,
+                f64::from(way.used),
+            );
+        }
         add("device_errors_total", "Transfers that failed.", &at, device.errors as f64);
         for (percentile, ns) in PERCENTILES.into_iter().zip(device.latency.all()) {
             let at = format!("{at},percentile=\"{percentile}\"");

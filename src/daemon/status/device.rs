@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{DiskStatus, Percentiles};
-use crate::device::{Engine, Spec};
+use crate::device::{Class, CpuAccess, Engine, Spec};
 use crate::size::Size;
-use crate::transfer::{OpenDevice, Pinning};
+use crate::transfer::{OpenDevice, Pinning, Verdict, Way, WayState};
 use crate::volume::Usage;
 
 /// A disk's part on one device.
@@ -19,6 +19,18 @@ pub struct Home {
     pub survives_crash: bool,
     pub engine: String,
     pub pin: String,
+    /// What the user should know of this device: its cost, and any doubts.
+    #[serde(default)]
+    pub notes: Vec<String>,
+}
+
+/// One way of moving data, and what became of its proof.
+#[derive(Serialize, Deserialize)]
+pub struct WayStatus {
+    pub way: Way,
+    pub state: WayState,
+    pub used: bool,
+    pub why: Option<String>,
 }
 
 /// A device's work for all disks, since it was opened.
@@ -39,6 +51,19 @@ pub struct DeviceStatus {
     /// Of a sample of the transfers.
     #[serde(flatten)]
     pub latency: Percentiles,
+    /// The driver's name and version.
+    pub driver: Option<String>,
+    /// Empty where the CPU does all the copying.
+    #[serde(default)]
+    pub ways: Vec<WayStatus>,
+    #[serde(default)]
+    pub proof_ns: u64,
+    /// How much of the serving process's memory is in the card's own, where the driver tells.
+    pub resident_bytes: Option<u64>,
+    /// Whether the driver tells how much of the card is free.
+    #[serde(default)]
+    pub room_known: bool,
+    pub idle_cost: Option<String>,
 }
 
 impl Home {
@@ -64,6 +89,7 @@ impl Home {
             survives_crash: replaceable && open.is_some_and(|device| device.traits.exports),
             engine,
             pin: open.map_or("none".into(), |device| pin_mode(device, pinning)),
+            notes: open.map(notes).unwrap_or_default(),
             device: usage.device,
         }
     }
@@ -73,6 +99,12 @@ impl DeviceStatus {
     pub(super) fn of(device: &OpenDevice, disks: &[DiskStatus]) -> Self {
         let homes = disks.iter().flat_map(|disk| &disk.homes);
         let traffic = device.traffic();
+        let way = |verdict: &Verdict| WayStatus {
+            way: verdict.way,
+            state: verdict.state,
+            used: device.ways().allows(verdict.way),
+            why: verdict.why.clone(),
+        };
         Self {
             device: device.spec.clone(),
             name: device.info.name.clone(),
@@ -89,17 +121,34 @@ impl DeviceStatus {
             cpu_bytes: traffic.cpu_bytes,
             errors: traffic.errors,
             latency: traffic.latencies.into(),
+            driver: device.driver_version.clone(),
+            ways: device.ways().verdicts().iter().map(way).collect(),
+            proof_ns: device.proof_time().as_nanos() as u64,
+            resident_bytes: device.resident_memory(),
+            room_known: device.room_is_known(),
+            idle_cost: device.idle_cost(),
         }
     }
 }
 
+fn notes(device: &OpenDevice) -> Vec<String> {
+    let mut notes = Vec::from_iter(device.idle_cost());
+    if !device.room_is_known() && device.info.class == Class::Discrete {
+        let doubt = "The driver does not tell how much VRAM is free. If other programs need it, \
+                     part of the disk may end up in host RAM";
+        notes.push(doubt.into());
+    }
+    notes
+}
+
 fn pin_mode(device: &OpenDevice, pinning: &Pinning) -> String {
-    if device.traits.cpu == crate::device::CpuAccess::Always {
+    if device.traits.cpu == CpuAccess::Always {
         "not needed".into()
     } else if pinning.limit == 0 {
         "staged (pinning is turned off)".into()
     } else if device.traits.pin_from.is_none() {
-        "staged (this device does not use guest memory in place)".into()
+        let why = device.ways().verdict(Way::Pinned).and_then(|verdict| verdict.why.as_deref());
+        format!("staged ({})", why.unwrap_or("this device does not use guest memory in place"))
     } else if let Some(why) = pinning.refusal() {
         format!("some or all staged ({why})")
     } else {

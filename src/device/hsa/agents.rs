@@ -17,8 +17,6 @@ pub struct Gpu {
     /// Allocations are a multiple of this.
     pub granule: usize,
     pub info: Info,
-    /// Found out on opening: it takes the kernel driver as well as the library.
-    pub exports: bool,
 }
 
 unsafe extern "C" fn collect<T>(item: T, list: *mut c_void) -> Status {
@@ -32,7 +30,9 @@ fn attribute(query: impl FnOnce(*mut c_void) -> Status) -> Option<(u64, [u8; 64]
     #[repr(align(8))]
     struct Value([u8; 64]);
     let mut value = Value([0; 64]);
-    (query(value.0.as_mut_ptr().cast()) == HSA_STATUS_SUCCESS).then_some(())?;
+    if query(value.0.as_mut_ptr().cast()) != HSA_STATUS_SUCCESS {
+        return None;
+    }
     Some((u64::from_le_bytes(*value.0.first_chunk()?), value.0))
 }
 
@@ -80,7 +80,8 @@ fn describe(api: &'static Api, agent: Agent, cpu: Agent, index: usize) -> Option
     let granule = pool_number(api, pool, HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_GRANULE)?.max(1);
     let largest = pool_number(api, pool, HSA_AMD_MEMORY_POOL_INFO_ALLOC_MAX_SIZE).unwrap_or(total);
     let apu = number(HSA_AGENT_INFO_PROFILE) == Some(HSA_PROFILE_FULL.into())
-        || number(HSA_AMD_AGENT_INFO_MEMORY_PROPERTIES).is_some_and(|flags| flags & 1 != 0);
+        || number(HSA_AMD_AGENT_INFO_MEMORY_PROPERTIES)
+            .is_some_and(|flags| flags & MEMORY_PROPERTY_APU_MASK != 0);
     let domain = number(HSA_AMD_AGENT_INFO_DOMAIN).unwrap_or(0) as u32;
     let address =
         |id: u64| pci_address(domain, id as u32 >> 8 & 0xff, id as u32 >> 3 & 0x1f, id as u32 & 7);
@@ -93,11 +94,12 @@ fn describe(api: &'static Api, agent: Agent, cpu: Agent, index: usize) -> Option
         total,
         max_allocation: largest - largest % granule,
     };
-    Some(Gpu { api, agent, cpu, pool, granule: granule as usize, info, exports: false })
+    Some(Gpu { api, agent, cpu, pool, granule: granule as usize, info })
 }
 
 pub fn gpus() -> Result<Vec<Gpu>> {
     let api = Api::get()?;
+    super::resets::outlive_resets_if_started();
     let mut agents: Vec<Agent> = Vec::new();
     // SAFETY: the callback gets the list that it expects.
     unsafe { hsa!(api, hsa_iterate_agents(collect::<Agent>, (&raw mut agents).cast())) }?;

@@ -7,9 +7,11 @@ use libloading::Library;
 
 use crate::device::{Error, ErrorKind, Result};
 
+pub const LIBRARY: &str = "libhsa-runtime64.so.1";
+
 macro_rules! handles {
     ($($name:ident),*) => {$(
-        #[derive(Clone, Copy, Default)]
+        #[derive(Clone, Copy, Default, PartialEq)]
         #[repr(C)]
         pub struct $name(pub u64);
     )*};
@@ -55,6 +57,8 @@ constants! {
 // Younger than ROCr 5.2, whose headers the test checks against. An older library refuses them.
 pub const HSA_AMD_AGENT_INFO_MEMORY_AVAIL: u32 = 0xA015;
 pub const HSA_AMD_AGENT_INFO_MEMORY_PROPERTIES: u32 = 0xA114;
+/// ROCr calls it `AGENT_IS_APU = 1`, which is the bit's index and not its mask.
+pub const MEMORY_PROPERTY_APU_MASK: u64 = 1 << 1;
 pub type ExportDmabuf = unsafe extern "C" fn(*const c_void, usize, *mut c_int, *mut u64) -> Status;
 
 macro_rules! functions {
@@ -125,7 +129,7 @@ impl Api {
         static API: OnceLock<Result<Api>> = OnceLock::new();
         static STARTED: OnceLock<Result<()>> = OnceLock::new();
         let load = || {
-            let names = ["libhsa-runtime64.so.1", "/opt/rocm/lib/libhsa-runtime64.so.1"];
+            let names = [LIBRARY, "/opt/rocm/lib/libhsa-runtime64.so.1"];
             // SAFETY: loading the vendor's runtime is the point.
             let library = names.iter().find_map(|name| unsafe { Library::new(name) }.ok());
             let library =

@@ -6,6 +6,7 @@ use std::ptr::{null, null_mut};
 
 use super::agents::Gpu;
 use super::api::{Api, hsa};
+use crate::device::witness::{self, Witness};
 use crate::device::{Error, ErrorKind, Export, Memory, Pin, Place, Result};
 
 pub struct Vram {
@@ -81,6 +82,32 @@ impl Drop for Vram {
         };
         // SAFETY: the address came from the matching call, and no job uses it any more.
         unsafe { free(self.base as *mut c_void) };
+    }
+}
+
+/// A device's witness, in its memory.
+pub struct ResidentWitness {
+    pub expected: Witness,
+    vram: Vram,
+}
+
+impl ResidentWitness {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let expected = Witness::new();
+        let vram = Vram::new(gpu, witness::LEN)?;
+        let from = expected.bytes().as_ptr().cast();
+        // SAFETY: both ranges have that length, and the call blocks.
+        unsafe { hsa!(gpu.api, hsa_memory_copy(vram.base as *mut c_void, from, witness::LEN)) }?;
+        Ok(Self { expected, vram })
+    }
+
+    pub fn place(&self) -> Place {
+        self.vram.place()
+    }
+
+    /// Exporting takes the kernel driver as well as the library, so only trying it tells.
+    pub fn can_be_exported(&mut self) -> bool {
+        self.vram.export().is_ok()
     }
 }
 

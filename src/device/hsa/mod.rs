@@ -4,12 +4,15 @@ mod agents;
 mod api;
 mod lane;
 mod memory;
+mod resets;
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use self::agents::{Gpu, agent_number, gpus};
 use self::api::hsa;
-use self::memory::{Locked, Vram};
+use self::memory::{Locked, ResidentWitness, Vram};
+pub use self::resets::outlive_resets_if_started;
 use super::{
     CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane, Memory, Op, Pin,
     Place, Result, Traits,
@@ -21,12 +24,27 @@ pub fn list() -> Result<Vec<Info>> {
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let gpu = gpus()?.into_iter().nth(info.index);
-    let mut gpu = gpu.ok_or_else(|| Error::new(ErrorKind::Lost, "the device has gone"))?;
-    gpu.exports = Vram::new(&gpu, gpu.granule)?.export().is_ok();
-    Ok(Box::new(gpu))
+    let gpu = gpu.ok_or_else(|| Error::new(ErrorKind::Lost, "the device has gone"))?;
+    resets::check(gpu.agent)?;
+    let mut witness = ResidentWitness::new(&gpu)?;
+    let exports = witness.can_be_exported();
+    Ok(Box::new(Hsa { gpu, witness: Arc::new(witness), exports }))
 }
 
-impl Device for Gpu {
+/// The name of the library's file, which ends in its version. ROCr itself tells only which
+/// version of the HSA standard it follows.
+fn loaded_file() -> Option<String> {
+    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
+    maps.lines().find_map(|line| Some(line[line.rfind(api::LIBRARY)?..].to_owned()))
+}
+
+struct Hsa {
+    gpu: Gpu,
+    witness: Arc<ResidentWitness>,
+    exports: bool,
+}
+
+impl Device for Hsa {
     fn traits(&self) -> Traits {
         Traits {
             cpu: CpuAccess::Never,
@@ -43,31 +61,35 @@ impl Device for Gpu {
         "asynchronous copies (HSA devices have no kernel)".into()
     }
 
+    fn driver(&self) -> Option<String> {
+        Some(loaded_file().map_or("ROCr".into(), |file| format!("ROCr ({file})")))
+    }
+
     fn free_memory(&self) -> Option<u64> {
-        agent_number(self.api, self.agent, api::HSA_AMD_AGENT_INFO_MEMORY_AVAIL)
+        agent_number(self.gpu.api, self.gpu.agent, api::HSA_AMD_AGENT_INFO_MEMORY_AVAIL)
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
-        lens.iter().map(|&len| Ok(Box::new(Vram::new(self, len)?) as _)).collect()
+        lens.iter().map(|&len| Ok(Box::new(Vram::new(&self.gpu, len)?) as _)).collect()
     }
 
     fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Vram::import(self, &export, len)?))
+        Ok(Box::new(Vram::import(&self.gpu, &export, len)?))
     }
 
     unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { Locked::new(self, range.address, range.len) }?))
+        Ok(Box::new(unsafe { Locked::new(&self.gpu, range.address, range.len) }?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(lane::HsaLane::new(self)?))
+        Ok(Box::new(lane::HsaLane::new(&self.gpu, &self.witness)?))
     }
 
     unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
         let (disk, memory) = (disk.address as *mut c_void, host.as_mut_ptr().cast());
         let (to, from) = if op == Op::Read { (memory, disk) } else { (disk, memory) };
         // SAFETY: the caller vouches for `disk`, and the call blocks.
-        unsafe { hsa!(self.api, hsa_memory_copy(to, from, host.len())) }
+        unsafe { hsa!(self.gpu.api, hsa_memory_copy(to, from, host.len())) }
     }
 }

@@ -1,39 +1,22 @@
-//! One OpenCL device's context, its errors, and the commands that differ between buffers and SVM.
+//! One OpenCL device's context, and the commands that differ between buffers and SVM.
 
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use cl3::command_queue as cl;
 use opencl3::command_queue::CommandQueue;
 use opencl3::device::{CL_DEVICE_SVM_COARSE_GRAIN_BUFFER, CL_DEVICE_SVM_FINE_GRAIN_BUFFER, Device};
-use opencl3::error_codes::{self as codes, ClError};
 use opencl3::event::Event;
 use opencl3::memory::{CL_MAP_READ, CL_MAP_WRITE_INVALIDATE_REGION};
 use opencl3::program::Program;
 use opencl3::types::CL_NON_BLOCKING;
 use parking_lot::Mutex;
 
+use super::error::failed;
+use super::receipt::ResidentWitness;
 use crate::device::{Api, Class, Error, ErrorKind, Info, Job, Op, Result, copy_by_cpu};
 use crate::hooks;
-
-/// Names a failed call and the driver's error.
-pub fn failed<E: Into<ClError>>(call: &'static str) -> impl Fn(E) -> Error {
-    move |error| {
-        let code = error.into().0;
-        let kind = match code {
-            codes::CL_MEM_OBJECT_ALLOCATION_FAILURE
-            | codes::CL_OUT_OF_RESOURCES
-            | codes::CL_OUT_OF_HOST_MEMORY => ErrorKind::OutOfMemory,
-            // OpenCL has no code for a dead device. These are what drivers give instead.
-            codes::CL_DEVICE_NOT_AVAILABLE | codes::CL_INVALID_COMMAND_QUEUE => ErrorKind::Lost,
-            codes::DLOPEN_FUNCTION_NOT_AVAILABLE => ErrorKind::Unsupported,
-            _ => ErrorKind::Other,
-        };
-        Error::new(kind, format!("{call}: {} ({code})", codes::error_text(code)))
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -47,6 +30,8 @@ pub struct Context {
     pub queue: CommandQueue,
     /// The gather/scatter kernel's program, or why there is none.
     pub program: std::result::Result<Program, String>,
+    /// `None` where the driver is known to report every reset.
+    pub witness: Option<ResidentWitness>,
     pub raw: opencl3::context::Context,
     pub device: Device,
     pub info: Info,
@@ -81,6 +66,13 @@ fn choose_access(info: &Info, device: &Device) -> Result<Access> {
     })
 }
 
+/// A CPU is never reset, and under NVIDIA's driver a reset fails every later call, as in CUDA.
+fn can_fail_silently(info: &Info, device: &Device) -> bool {
+    let is_nvidias =
+        device.extensions().is_ok_and(|list| list.contains("cl_nv_device_attribute_query"));
+    hooks::on("always-witness") || (info.class != Class::Host && !is_nvidias)
+}
+
 impl Context {
     pub fn new(info: &Info) -> Result<Self> {
         let device = super::discover::devices()?.into_iter().nth(info.index);
@@ -97,9 +89,13 @@ impl Context {
             Program::create_and_build_from_source(&raw, include_str!("gather.cl"), "")
                 .map_err(|log| format!("the kernel did not build: {log}"))
         };
+        let queue = new_queue(&raw)?;
+        let needs_witness = access != Access::Direct && can_fail_silently(info, &device);
+        let witness = needs_witness.then(|| ResidentWitness::new(&raw, &queue)).transpose()?;
         Ok(Self {
-            queue: new_queue(&raw)?,
+            queue,
             program,
+            witness,
             raw,
             device,
             info: info.clone(),
@@ -110,9 +106,8 @@ impl Context {
         })
     }
 
-    /// OpenCL does not tell what other programs use, so this is an upper bound.
-    pub fn free_memory(&self) -> Option<u64> {
-        Some(self.info.total.saturating_sub(self.allocated.load(Relaxed)))
+    pub fn platform_name(&self) -> Option<String> {
+        opencl3::platform::Platform::new(self.device.platform().ok()?).name().ok()
     }
 
     /// Queues a job as one copy or fill command.

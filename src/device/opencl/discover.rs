@@ -4,7 +4,7 @@ use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device};
 use opencl3::error_codes::DLOPEN_RUNTIME_LOAD_FAILED;
 use parking_lot::Mutex;
 
-use super::context::failed;
+use super::error::failed;
 use crate::device::spec::pci_address;
 use crate::device::{Api, Class, Error, Info, Result};
 

@@ -12,7 +12,8 @@ use opencl3::memory::{Buffer, CL_MEM_READ_WRITE, ClMem};
 use opencl3::program::Program;
 use opencl3::types::CL_NON_BLOCKING;
 
-use super::context::{Context, failed};
+use super::context::Context;
+use super::error::failed;
 use crate::device::{Job, MAX_JOBS, Op, Result};
 
 /// The kernel's slab arguments. A batch that touches more takes further launches.

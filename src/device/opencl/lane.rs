@@ -6,10 +6,13 @@ use std::sync::Arc;
 use opencl3::command_queue::CommandQueue;
 use opencl3::event::Event;
 
-use super::context::{Access, Context, failed, finished, new_queue};
+use super::context::{Access, Context, finished, new_queue};
+use super::error::failed;
 use super::gather::{Gatherer, table_size};
-use super::memory::HostBuffer;
-use crate::device::{Engine, Job, Lane, Op, Pin, Result, Staging};
+use super::memory::{HostBuffer, UnmappedBuffer};
+use super::receipt::{Receipt, Relay};
+use crate::device::witness::ANSWER_LEN;
+use crate::device::{Engine, Job, Lane, Mover, Op, Pin, Result, Staging};
 
 const STAGING: usize = 1 << 20;
 /// Few, so that jobs gather into large batches while the queue is busy.
@@ -17,27 +20,41 @@ const BATCHES: usize = 3;
 /// The kernel's three commands beat a command for each job from this many on.
 const WORTH_A_KERNEL: usize = 4;
 
+/// The host buffer holds the staging buffer, a table for each batch, and then their answers from
+/// the witness.
+const ANSWERS_AT: usize = STAGING + BATCHES * table_size(STAGING);
+
+struct Batch {
+    commands: Vec<Event>,
+    jobs: usize,
+    receipt: Option<Receipt>,
+}
+
 pub struct OpenClLane {
     queue: CommandQueue,
     gatherer: Option<Gatherer>,
-    /// The staging buffer, then a table for each batch.
+    /// There if the device has a witness.
+    relay: Option<Relay>,
     host: HostBuffer,
     context: Arc<Context>,
-    /// Each batch's commands and number of jobs.
-    batches: VecDeque<(Vec<Event>, usize)>,
+    batches: VecDeque<Batch>,
+    only: Option<Mover>,
     submitted: usize,
     staged: Vec<Job>,
 }
 
 impl OpenClLane {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let len = STAGING + BATCHES * table_size(STAGING);
+        let len = ANSWERS_AT + BATCHES * ANSWER_LEN;
         // SAFETY: no host memory is passed.
-        let host = unsafe { HostBuffer::new(context, None, len) }?;
+        let host = unsafe { UnmappedBuffer::new(context, None, len) }?.map()?;
         let address = host.place().address as usize;
         // SAFETY: the gatherer is dropped before `host`.
         let gatherer = |program| unsafe { Gatherer::new(context, program, address, len) };
+        let relay = |_| Relay::new(&context.raw, &context.queue);
         Ok(Self {
+            relay: context.witness.as_ref().map(relay).transpose()?,
+            only: None,
             queue: new_queue(&context.raw)?,
             gatherer: context.program.as_ref().ok().map(gatherer).transpose()?,
             host,
@@ -52,7 +69,7 @@ impl OpenClLane {
     unsafe fn enqueue(
         &mut self,
         jobs: &[Job],
-        kernel: bool,
+        engine: Engine,
         events: &mut Vec<Event>,
     ) -> Result<usize> {
         let start = self.host.place().address;
@@ -71,8 +88,14 @@ impl OpenClLane {
             }
             taken += 1;
         }
+        // The kernel cannot reach pinned memory. If copy commands do not work, neither do pins, and
+        // their proof turns them off.
+        let use_kernel = match self.only {
+            Some(only) => only == Mover::Kernel,
+            None => engine != Engine::Copy && self.staged.len() >= WORTH_A_KERNEL,
+        };
         match &mut self.gatherer {
-            Some(gatherer) if kernel && self.staged.len() >= WORTH_A_KERNEL => {
+            Some(gatherer) if use_kernel => {
                 let table = STAGING + self.submitted % BATCHES * table_size(STAGING);
                 // SAFETY: the jobs are adjacent, and the table's last batch has finished.
                 unsafe { gatherer.enqueue(&self.queue, &self.staged, table, events) }?;
@@ -84,8 +107,17 @@ impl OpenClLane {
                 }
             }
         }
-        self.queue.flush().map_err(failed("clFlush"))?;
         Ok(taken)
+    }
+
+    /// Ends the batch that is being queued with a question to the witness, if there is one.
+    fn ask_witness(&mut self, commands: &mut Vec<Event>) -> Result<Option<Receipt>> {
+        let (Some(relay), Some(witness)) = (&mut self.relay, &self.context.witness) else {
+            return Ok(None);
+        };
+        let answer = self.host.place().at(ANSWERS_AT + self.submitted % BATCHES * ANSWER_LEN);
+        // SAFETY: the last batch that used this place for its answer has finished.
+        unsafe { relay.ask(&self.queue, witness, answer.address as usize, commands) }.map(Some)
     }
 }
 
@@ -95,33 +127,43 @@ impl Lane for OpenClLane {
         Staging { cpu: place.address as usize, place, len: STAGING }
     }
 
+    fn restrict(&mut self, only: Option<Mover>) {
+        self.only = only;
+    }
+
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
         if self.batches.len() == BATCHES {
             return Ok(0);
         }
-        let mut events = Vec::new();
+        let mut commands = Vec::new();
         // SAFETY: the caller's promise is the same.
         let taken = unsafe {
             match self.context.access {
                 Access::Map => self.context.run_mapped(&self.queue, jobs),
-                _ => self.enqueue(jobs, engine != Engine::Copy, &mut events),
+                _ => self.enqueue(jobs, engine, &mut commands),
             }
         }?;
-        self.batches.push_back((events, taken));
+        let receipt = self.ask_witness(&mut commands)?;
+        self.queue.flush().map_err(failed("clFlush"))?;
+        self.batches.push_back(Batch { commands, jobs: taken, receipt });
         self.submitted += 1;
         Ok(taken)
     }
 
     fn poll(&mut self) -> Result<usize> {
         let mut done = 0;
-        while let Some((events, jobs)) = self.batches.front() {
+        while let Some(batch) = self.batches.front() {
             // The last command finishes last, but any one may have failed.
-            for event in events.iter().rev() {
+            for event in batch.commands.iter().rev() {
                 if !finished(event)? {
                     return Ok(done);
                 }
             }
-            done += jobs;
+            if let (Some(receipt), Some(witness)) = (&batch.receipt, &self.context.witness) {
+                // SAFETY: the batch's commands have finished, and the lane holds the host buffer.
+                unsafe { receipt.check(witness) }?;
+            }
+            done += batch.jobs;
             self.batches.pop_front();
         }
         Ok(done)

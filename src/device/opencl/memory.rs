@@ -13,8 +13,10 @@ use opencl3::memory::{
 };
 use opencl3::types::CL_BLOCKING;
 
-use super::context::{Access, Context, failed};
+use super::context::{Access, Context};
+use super::error::failed;
 use crate::device::{ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result};
+use crate::size::Size;
 
 /// Packs allocations into as few slabs as the device allows, since a kernel reaches only the
 /// slabs that are its arguments.
@@ -46,6 +48,12 @@ struct Slab {
 
 impl Slab {
     fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        // Some drivers accept more than the card has, and keep the rest in host RAM.
+        let room = context.info.total.saturating_sub(context.allocated.load(Relaxed));
+        if len as u64 > room {
+            let detail = format!("{} wanted, at most {} left", Size(len as u64), Size(room));
+            return Err(Error::new(ErrorKind::OutOfMemory, detail));
+        }
         let fine = if context.access == Access::Direct { CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 };
         let (raw, flags) = (context.raw.get(), CL_MEM_READ_WRITE | fine);
         // SAFETY: the context is alive, and no host pointer is passed.
@@ -129,37 +137,44 @@ pub struct HostBuffer {
     address: usize,
 }
 
-impl HostBuffer {
+/// The first of the two steps that make a [`HostBuffer`].
+pub struct UnmappedBuffer {
+    buffer: Buffer<u8>,
+    context: Arc<Context>,
+    host: Option<*mut u8>,
+    len: usize,
+}
+
+impl UnmappedBuffer {
     /// Wraps `host`, or has the driver allocate.
     ///
     /// # Safety
-    /// `host` stays mapped for `len` bytes while the result lives.
+    /// `host` stays mapped for `len` bytes while the result lives, and the buffer made from it.
     pub unsafe fn new(context: &Arc<Context>, host: Option<*mut u8>, len: usize) -> Result<Self> {
         let flags = if host.is_some() { CL_MEM_USE_HOST_PTR } else { CL_MEM_ALLOC_HOST_PTR };
+        // SAFETY: as the caller promises.
+        let buffer =
+            unsafe { Buffer::create(&context.raw, flags, len, host.unwrap_or_default().cast()) };
+        let buffer = buffer.map_err(failed("clCreateBuffer"))?;
+        Ok(Self { buffer, context: context.clone(), host, len })
+    }
+
+    pub fn map(self) -> Result<HostBuffer> {
+        let Self { buffer, context, host, len } = self;
+        // Mapping for reading would oblige a driver that has a copy to write it over the host's
+        // memory. This flag frees it of that, but some do so anyway: see `in_place`.
+        let flags = CL_MAP_WRITE_INVALIDATE_REGION;
         let mut address = null_mut();
-        // SAFETY: as the caller promises. Mapping for reading would let the driver write its own,
-        // older copy over the guest's memory; this flag rules that out.
-        let buffer = unsafe {
-            let buffer = Buffer::create(&context.raw, flags, len, host.unwrap_or_default().cast());
-            let buffer = buffer.map_err(failed("clCreateBuffer"))?;
-            let flags = CL_MAP_WRITE_INVALIDATE_REGION;
-            (context.queue.enqueue_map_buffer(
-                &buffer,
-                CL_BLOCKING,
-                flags,
-                0,
-                len,
-                &mut address,
-                &[],
-            ))
-            .map_err(failed("clEnqueueMapBuffer"))?;
-            buffer
+        // SAFETY: the range is the whole buffer.
+        let mapped = unsafe {
+            context.queue.enqueue_map_buffer(&buffer, CL_BLOCKING, flags, 0, len, &mut address, &[])
         };
-        let pinned = Self { buffer, context: context.clone(), address: address as usize };
-        if host.is_some_and(|host| host as usize != pinned.address) {
+        mapped.map_err(failed("clEnqueueMapBuffer"))?;
+        let mapped = HostBuffer { buffer, context, address: address as usize };
+        if host.is_some_and(|host| host as usize != mapped.address) {
             return Err(Error::unsupported("the driver does not use host memory in place"));
         }
-        Ok(pinned)
+        Ok(mapped)
     }
 }
 

@@ -4,11 +4,14 @@
 
 mod context;
 mod discover;
+mod error;
 mod gather;
+mod in_place;
 mod lane;
 mod memory;
+mod receipt;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use discover::list;
 
@@ -18,14 +21,18 @@ use super::{
 };
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
-    Ok(Box::new(OpenCl(Arc::new(Context::new(info)?))))
+    Ok(Box::new(OpenCl { context: Arc::new(Context::new(info)?), in_place: OnceLock::new() }))
 }
 
-struct OpenCl(Arc<Context>);
+struct OpenCl {
+    context: Arc<Context>,
+    /// Whether pinning leaves the memory alone, which is found out before the first pin.
+    in_place: OnceLock<Result<()>>,
+}
 
 impl Device for OpenCl {
     fn traits(&self) -> Traits {
-        let access = self.0.access;
+        let access = self.context.access;
         Traits {
             cpu: if access == Access::Direct { CpuAccess::Always } else { CpuAccess::Never },
             // A copy command costs as much as staging this much.
@@ -39,7 +46,7 @@ impl Device for OpenCl {
     }
 
     fn describe(&self, engine: Engine) -> String {
-        match (self.0.access, &self.0.program) {
+        match (self.context.access, &self.context.program) {
             (Access::Direct, _) => "CPU copies (fine-grained shared memory)".into(),
             (Access::Map, _) => "map, CPU copy, unmap".into(),
             _ if engine == Engine::Copy => "copy commands (--engine copy)".into(),
@@ -48,27 +55,40 @@ impl Device for OpenCl {
         }
     }
 
+    fn has_kernel(&self) -> bool {
+        self.context.program.is_ok()
+    }
+
+    fn driver(&self) -> Option<String> {
+        let version = self.context.device.driver_version().ok()?;
+        Some(format!("{} {version}", self.context.platform_name()?))
+    }
+
+    /// OpenCL does not tell what other programs use.
     fn free_memory(&self) -> Option<u64> {
-        self.0.free_memory()
+        None
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
-        memory::allocate(&self.0, lens)
+        memory::allocate(&self.context, lens)
     }
 
     unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
+        self.in_place.get_or_init(|| in_place::prove(&self.context)).clone()?;
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { memory::HostBuffer::new(&self.0, Some(range.address), range.len) }?))
+        let buffer =
+            unsafe { memory::UnmappedBuffer::new(&self.context, Some(range.address), range.len) }?;
+        Ok(Box::new(buffer.map()?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(lane::OpenClLane::new(&self.0)?))
+        Ok(Box::new(lane::OpenClLane::new(&self.context)?))
     }
 
     unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
         let job = Job { op, disk, host: Place::flat(host.as_mut_ptr() as u64), len: host.len() };
         // SAFETY: the caller vouches for `disk`, and the wait ends the use of `host`.
-        let event = unsafe { self.0.enqueue(&self.0.queue, &job) }?;
-        event.wait().map_err(context::failed("clWaitForEvents"))
+        let event = unsafe { self.context.enqueue(&self.context.queue, &job) }?;
+        event.wait().map_err(error::failed("clWaitForEvents"))
     }
 }

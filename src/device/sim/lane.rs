@@ -1,79 +1,102 @@
-//! A thread that plays a copy engine.
+//! A thread that plays a GPU's kernel and its copy engine.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
 
-use super::Shared;
+use super::faults::nap;
+use super::gpu::Gpu;
 use super::pin::SimPin;
-use crate::device::{Engine, Error, ErrorKind, Job, Lane, Op, Place, Result, Staging, copy_by_cpu};
+use crate::device::{
+    Engine, Error, ErrorKind, Job, Lane, MIN_STAGING, Mover, Op, Place, Result, Staging,
+    copy_by_cpu,
+};
 use crate::sys::mapping::Mapping;
 
-/// Small, so that tests often meet its end.
-const STAGING: usize = 256 << 10;
+/// As small as is allowed, so that tests often meet its end.
+const STAGING: usize = MIN_STAGING;
+/// Left to itself, the lane gives shorter jobs to the kernel.
+const LONG_RUN: usize = 32 << 10;
 
-pub fn nap() {
-    std::thread::sleep(Duration::from_millis(5));
-}
+/// Jobs, each with the part of the GPU that does it, as the fault words call it.
+type Batch = Vec<(Job, &'static str)>;
 
 pub struct SimLane {
-    shared: Arc<Shared>,
+    gpu: Arc<Gpu>,
     host: Mapping,
-    batches: Sender<Vec<Job>>,
+    batches: Sender<Batch>,
     outcomes: Receiver<Result<usize>>,
     pending: usize,
+    only: Option<Mover>,
 }
 
 impl SimLane {
-    pub fn new(shared: &Arc<Shared>) -> Result<Self> {
-        let ((batches, inbox), (outbox, outcomes)) = (channel(), channel());
-        let engine = shared.clone();
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let (batches, inbox) = channel();
+        let (outbox, outcomes) = channel();
+        let engine = gpu.clone();
         crate::sys::spawn("sim-engine", move || {
-            inbox.iter().try_for_each(|jobs| outbox.send(run(&engine, jobs)))
+            inbox.iter().try_for_each(|batch| outbox.send(run(&engine, batch)))
         })?;
-        Ok(Self {
-            shared: shared.clone(),
-            host: Mapping::anonymous(STAGING)?,
-            batches,
-            outcomes,
-            pending: 0,
-        })
+        let host = Mapping::anonymous(STAGING)?;
+        Ok(Self { gpu: gpu.clone(), host, batches, outcomes, pending: 0, only: None })
+    }
+
+    fn part_for(&self, job: &Job, engine: Engine) -> &'static str {
+        match self.only {
+            _ if job.op == Op::Zero => "zeroing",
+            Some(Mover::Kernel) => "kernel",
+            None if engine != Engine::Copy && job.len < LONG_RUN => "kernel",
+            _ => "copy-engine",
+        }
     }
 }
 
-fn run(shared: &Shared, mut jobs: Vec<Job>) -> Result<usize> {
-    let mut faults = shared.faults.read();
-    while faults.contains("hang") {
+fn run(gpu: &Gpu, mut batch: Batch) -> Result<usize> {
+    let count = batch.len();
+    let uses = |part: Option<&str>| batch.iter().any(|(_, used)| Some(*used) == part);
+    let hangs = |word: &str| word.starts_with("hang") || uses(word.strip_prefix("stuck="));
+    let mut faults = gpu.faults.read();
+    while faults.split_whitespace().any(hangs) {
         nap();
-        faults = shared.faults.read();
+        faults = gpu.faults.read();
     }
     for word in faults.split_whitespace() {
         if word == "lost-once" {
-            shared.faults.remove(word);
+            gpu.faults.remove(word);
         }
         match word {
             "error" => return Err(Error::new(ErrorKind::Other, "SIM_ERROR_COPY")),
             "lost" | "lost-once" => return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_LOST")),
             "ecc" => return Err(Error::new(ErrorKind::Ecc, "SIM_ERROR_ECC")),
             "slow" => nap(),
+            _ if uses(word.strip_prefix("crashing=")) => gpu.crash(),
             _ => {}
         }
     }
-    if shared.skips(jobs.len()) {
-        return Ok(jobs.len());
+    gpu.check_context()?;
+    if gpu.skips(count) {
+        return Ok(count);
     }
-    fastrand::Rng::with_seed(jobs.len() as u64).shuffle(&mut jobs);
-    let halted = shared.halted.read();
-    for job in jobs.iter().filter(|_| !*halted) {
-        // SAFETY: whoever submitted the job keeps its memory and its pin alive.
+    fastrand::Rng::with_seed(count as u64).shuffle(&mut batch);
+    let is_sloppy =
+        |part| faults.split_whitespace().any(|word| word.strip_prefix("sloppy=") == Some(part));
+    let halted = gpu.halted.read();
+    for (mut job, part) in batch.into_iter().filter(|_| !*halted) {
+        // SAFETY: whoever submitted the job keeps its pin alive.
+        let pin = unsafe { (job.host.handle as *const SimPin).as_ref() };
+        let pin = pin.filter(|_| job.op != Op::Zero);
+        if is_sloppy(part) || (pin.is_some() && is_sloppy("pinned")) {
+            job.len -= 8;
+        }
+        // SAFETY: whoever submitted the job keeps its memory alive.
         unsafe {
-            match (job.host.handle as *const SimPin).as_ref().filter(|_| job.op != Op::Zero) {
-                Some(pin) => pin.run(job)?,
+            match pin {
+                Some(pin) => pin.run(&job)?,
                 None => copy_by_cpu(job.op, job.disk.address as _, job.host.address as _, job.len),
             }
         }
     }
-    Ok(jobs.len())
+    Ok(count)
 }
 
 impl Lane for SimLane {
@@ -82,15 +105,23 @@ impl Lane for SimLane {
         Staging { cpu, place: Place::flat(cpu as u64), len: STAGING }
     }
 
-    unsafe fn submit(&mut self, jobs: &[Job], _: Engine) -> Result<usize> {
-        while self.shared.faults.has("stuck-call") {
+    fn restrict(&mut self, only: Option<Mover>) {
+        assert_eq!(self.pending, 0, "a lane was restricted while jobs were running");
+        self.only = only;
+    }
+
+    unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
+        while self.gpu.faults.has("stuck-call") {
             nap();
         }
-        let jobs = &jobs[..jobs.len().min(if self.pending < 4 { 100 } else { 0 })];
-        if !jobs.is_empty() && self.batches.send(jobs.to_vec()).is_ok() {
+        let room = if self.pending < 4 { 100 } else { 0 };
+        let batch: Batch =
+            jobs.iter().take(room).map(|job| (*job, self.part_for(job, engine))).collect();
+        let taken = batch.len();
+        if taken > 0 && self.batches.send(batch).is_ok() {
             self.pending += 1;
         }
-        Ok(jobs.len())
+        Ok(taken)
     }
 
     fn poll(&mut self) -> Result<usize> {

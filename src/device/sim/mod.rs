@@ -4,16 +4,17 @@
 //! `sim:N` reads its fault from the file `sim:N` in the folder that `VRAM_TEST_FAULTS` names.
 //! [`Faults`] lists the words.
 
+mod faults;
+mod gpu;
 mod lane;
 mod pin;
 mod saboteur;
 
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::RwLock;
+use self::faults::{Faults, nap};
+use self::gpu::Gpu;
 
 pub use self::saboteur::sabotage;
 use super::ram::{Ram, RamMemory};
@@ -23,103 +24,22 @@ use super::{
 };
 use crate::size::GIB;
 
+/// With this switch the simulated GPUs are discrete cards, which `auto` tries first.
+pub fn plays_cards() -> bool {
+    crate::hooks::on("sim-cards")
+}
+
 pub fn list() -> Vec<Info> {
     let info = |index| Info {
         api: Api::Sim,
         index,
         name: "simulated GPU".into(),
-        pci: None,
-        class: Class::Host,
+        pci: plays_cards().then(|| format!("0000:51:0{index}.0")),
+        class: if plays_cards() { Class::Discrete } else { Class::Host },
         total: 4 * GIB,
         max_allocation: GIB,
     };
     (0..4).map(info).collect()
-}
-
-/// | Word | Effect |
-/// |---|---|
-/// | `error`, `lost`, `ecc` | Jobs fail with that error |
-/// | `lost-once` | Likewise, and the word removes itself |
-/// | `hang` | Jobs wait, and run late if the fault is lifted |
-/// | `hang-for-good` | Destroying the context hangs too |
-/// | `stuck-call` | Submitting never returns |
-/// | `stuck-close` | Closing the device waits |
-/// | `slow` | Each batch takes 5 ms |
-/// | `absent` | The device does not open |
-/// | `amnesia` | Imported memory is blank |
-/// | `executes-nothing` | Jobs are reported as finished, and do nothing |
-/// | `executes-nothing-after=N` | Likewise, once this process has run N jobs on the device |
-/// | `reset-wipes-from=N` | Importing blanks, for good, each allocation of N bytes or more |
-/// | `reset-wipes-every=N` | Importing blanks, for good, every Nth allocation |
-/// | `no-pin`, `no-lane`, `no-export` | Those are refused |
-/// | `capacity=N` | It has N bytes |
-/// | `fail-step=N` | The Nth allocation of any kind fails |
-#[derive(Default)]
-struct Faults(Option<PathBuf>);
-
-impl Faults {
-    fn of(info: &Info) -> Self {
-        let folder = std::env::var_os("VRAM_TEST_FAULTS").map(PathBuf::from);
-        Self(folder.map(|folder| folder.join(info.spec().to_string())))
-    }
-
-    /// Takes one word out of the file, and leaves the others.
-    fn remove(&self, word: &str) {
-        if let Some(path) = &self.0 {
-            let _ = std::fs::write(path, self.read().replace(word, ""));
-        }
-    }
-
-    /// Whether this call was the one to clear them.
-    fn clear(&self) -> bool {
-        self.0.as_ref().is_some_and(|path| std::fs::remove_file(path).is_ok())
-    }
-
-    fn read(&self) -> String {
-        self.0.as_ref().and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default()
-    }
-
-    fn has(&self, word: &str) -> bool {
-        self.read().split_whitespace().any(|found| found == word)
-    }
-
-    fn number(&self, key: &str) -> Option<u64> {
-        self.read().split_whitespace().find_map(|word| word.strip_prefix(key)?.parse().ok())
-    }
-}
-
-#[derive(Default)]
-struct Shared {
-    faults: Faults,
-    /// Held for reading while a job runs.
-    halted: RwLock<bool>,
-    steps: AtomicU64,
-    allocated: AtomicU64,
-    imports: AtomicU64,
-    jobs: AtomicU64,
-}
-
-impl Shared {
-    fn step(&self) -> Result<()> {
-        if self.faults.number("fail-step=") == Some(self.steps.fetch_add(1, Relaxed)) {
-            return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_INJECTED"));
-        }
-        Ok(())
-    }
-
-    /// A Radeon's reset wipes the allocations that are in VRAM, and spares those in host memory.
-    fn was_wiped_by_a_reset(&self, len: usize) -> bool {
-        let number = self.imports.fetch_add(1, Relaxed) + 1;
-        self.faults.number("reset-wipes-from=").is_some_and(|least| len as u64 >= least)
-            || self.faults.number("reset-wipes-every=").is_some_and(|n| number.is_multiple_of(n))
-    }
-
-    /// Counts `jobs`, and says whether the GPU skips them.
-    fn skips(&self, jobs: usize) -> bool {
-        let before = self.jobs.fetch_add(jobs as u64, Relaxed);
-        self.faults.has("executes-nothing")
-            || self.faults.number("executes-nothing-after=").is_some_and(|most| before >= most)
-    }
 }
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
@@ -127,24 +47,24 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     if faults.has("absent") {
         return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_ABSENT"));
     }
-    let shared = Shared { faults, ..Shared::default() };
-    shared.step()?;
-    Ok(Box::new(Sim(Arc::new(shared))))
+    let gpu = Gpu::new(faults);
+    gpu.step()?;
+    Ok(Box::new(Sim(Arc::new(gpu))))
 }
 
-struct Sim(Arc<Shared>);
+struct Sim(Arc<Gpu>);
 
 impl Drop for Sim {
     fn drop(&mut self) {
         while self.0.faults.has("stuck-close") {
-            lane::nap();
+            nap();
         }
     }
 }
 
 struct SimMemory {
     inner: Box<dyn Memory>,
-    shared: Arc<Shared>,
+    gpu: Arc<Gpu>,
     len: u64,
 }
 
@@ -154,21 +74,21 @@ impl Memory for SimMemory {
     }
 
     fn export(&mut self) -> Result<Export> {
-        self.shared.step()?;
+        self.gpu.step()?;
         self.inner.export()
     }
 }
 
 impl Drop for SimMemory {
     fn drop(&mut self) {
-        self.shared.allocated.fetch_sub(self.len, Relaxed);
+        self.gpu.allocated.fetch_sub(self.len, Relaxed);
     }
 }
 
 impl Sim {
     fn counted(&self, inner: Box<dyn Memory>, len: usize) -> Box<dyn Memory> {
         self.0.allocated.fetch_add(len as u64, Relaxed);
-        Box::new(SimMemory { inner, shared: self.0.clone(), len: len as u64 })
+        Box::new(SimMemory { inner, gpu: self.0.clone(), len: len as u64 })
     }
 }
 
@@ -187,6 +107,19 @@ impl Device for Sim {
 
     fn describe(&self, _: Engine) -> String {
         "a simulated copy engine".into()
+    }
+
+    fn has_kernel(&self) -> bool {
+        true
+    }
+
+    fn driver(&self) -> Option<String> {
+        Some(concat!("sim ", env!("CARGO_PKG_VERSION")).into())
+    }
+
+    fn resident_memory(&self) -> Option<u64> {
+        let bytes = if self.0.faults.has("evicted") { 0 } else { self.0.allocated.load(Relaxed) };
+        (!plays_cards()).then_some(bytes)
     }
 
     fn free_memory(&self) -> Option<u64> {
@@ -223,7 +156,11 @@ impl Device for Sim {
             return Err(Error::unsupported("SIM_ERROR_NO_PIN"));
         }
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { pin::SimPin::new(range.address, range.len) }?))
+        let mut pin = unsafe { pin::SimPin::new(range.address, range.len) }?;
+        if self.0.faults.has("refaults") {
+            pin.keep_faulting_in()?;
+        }
+        Ok(Box::new(pin))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {
@@ -236,7 +173,7 @@ impl Device for Sim {
 
     unsafe fn halt(&self) -> bool {
         while self.0.faults.has("hang-for-good") {
-            lane::nap();
+            nap();
         }
         *self.0.halted.write() = true;
         true

@@ -5,9 +5,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use io_uring::{IoUring, opcode, types};
 use parking_lot::Mutex;
+use rustix::mm::{self, Advice};
 
 use crate::device::{Job, Op, Pin, Place};
 
@@ -16,6 +20,9 @@ pub struct SimPin {
     /// io_uring copies only to and from files.
     bounce: File,
     host: u64,
+    len: usize,
+    /// The thread of `keep_faulting_in`, which ends when the sender is dropped.
+    refaulter: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 impl SimPin {
@@ -27,7 +34,22 @@ impl SimPin {
         // SAFETY: as the caller promises.
         unsafe { ring.submitter().register_buffers(&[range]) }?;
         let bounce = rustix::fs::memfd_create("bounce", rustix::fs::MemfdFlags::CLOEXEC)?.into();
-        Ok(Self { ring: Mutex::new(ring), bounce, host: host as u64 })
+        Ok(Self { ring: Mutex::new(ring), bounce, host: host as u64, len, refaulter: None })
+    }
+
+    /// Plays a driver that follows the page tables, as KFD does, and so refills punched holes.
+    pub fn keep_faulting_in(&mut self) -> io::Result<()> {
+        let (host, len) = (self.host, self.len);
+        let (stop, stopped) = channel();
+        let thread = crate::sys::spawn("sim-refault", move || {
+            while stopped.recv_timeout(Duration::from_millis(5)) == Err(RecvTimeoutError::Timeout) {
+                // SAFETY: the range is mapped until the pin is dropped, which waits for this
+                // thread. The advice leaves the contents alone.
+                let _ = unsafe { mm::madvise(host as *mut _, len, Advice::LinuxPopulateWrite) };
+            }
+        })?;
+        self.refaulter = Some((stop, thread));
+        Ok(())
     }
 
     /// # Safety
@@ -53,6 +75,15 @@ impl SimPin {
             return Err(io::Error::other("a short copy through a pin"));
         }
         if job.op == Op::Write { self.bounce.read_exact_at(disk, 0) } else { Ok(()) }
+    }
+}
+
+impl Drop for SimPin {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.refaulter.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
     }
 }
 

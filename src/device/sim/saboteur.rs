@@ -1,8 +1,8 @@
 //! Faults on a real device. With the `sabotage` switch, its fault file may hold `poison`, which
 //! sends one kernel to an address that is not mapped, or `stall`, which hides all completions.
 
-use super::Faults;
-use crate::device::{Engine, Info, Job, Lane, Place, Result, Staging};
+use super::faults::Faults;
+use crate::device::{Engine, Info, Job, Lane, Mover, Place, Result, Staging};
 
 pub fn sabotage(lane: Box<dyn Lane>, info: &Info) -> Box<dyn Lane> {
     if crate::hooks::on("sabotage") {
@@ -20,6 +20,10 @@ struct Saboteur {
 impl Lane for Saboteur {
     fn staging(&self) -> Staging {
         self.lane.staging()
+    }
+
+    fn restrict(&mut self, only: Option<Mover>) {
+        self.lane.restrict(only);
     }
 
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {

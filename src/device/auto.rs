@@ -1,0 +1,173 @@
+//! Which devices `auto` takes, and what it says of those that it passes over.
+
+use super::drm::Card;
+use super::{Api, Class, Error, ErrorKind, Info, Result, ram};
+
+/// Listing through any other API starts ROCr, itself or under AMD's OpenCL. ROCr ends the process
+/// when any AMD GPU is reset, even one that the process does not use.
+fn may_start_rocr(api: Api) -> bool {
+    matches!(api, Api::Hsa | Api::OpenCl | Api::OpenClSvm | Api::OpenClMap)
+}
+
+pub struct Selection<T> {
+    /// Never empty: without a GPU it holds host RAM.
+    pub devices: Vec<T>,
+    /// A sentence for each GPU, or API, that the user may have expected and does not get.
+    pub passed_over: Vec<String>,
+}
+
+/// Takes each card through the first of `apis` that shows it and lets `open` open it. `cards` are
+/// the GPUs that the host has.
+pub fn select<T>(
+    apis: &[Api],
+    cards: &[Card],
+    mut list: impl FnMut(Api) -> Result<Vec<Info>>,
+    mut open: impl FnMut(&Info) -> anyhow::Result<T>,
+) -> anyhow::Result<Selection<T>> {
+    let spare_rocr = cards.iter().any(Card::is_amd) && !crate::hooks::on("always-start-rocr");
+    let (mut last_resort, mut to_list): (Vec<Api>, Vec<Api>) =
+        apis.iter().partition(|&&api| spare_rocr && may_start_rocr(api));
+    let mut passed_over = Vec::new();
+    let mut shown = Vec::new();
+    let mut candidates = Vec::new();
+    let mut opened: Vec<(Info, T)> = Vec::new();
+    let chosen = loop {
+        for api in to_list.drain(..) {
+            let listed = list(api);
+            passed_over.extend(why_cuda_is_missing(api, &listed, cards));
+            for info in listed.unwrap_or_default() {
+                shown.extend(info.pci.clone());
+                candidates.push(info);
+            }
+        }
+        let chosen = choose(candidates.clone());
+        if !last_resort.is_empty() && chosen.iter().all(|info| info.class != Class::Discrete) {
+            to_list.append(&mut last_resort);
+            continue;
+        }
+        let is_open = |info: &Info| opened.iter().any(|(other, _)| other.spec() == info.spec());
+        let Some(next) = chosen.iter().find(|info| !is_open(info)) else { break chosen };
+        match open(next) {
+            Ok(device) => opened.push((next.clone(), device)),
+            Err(error) if next.api == Api::Ram => return Err(error),
+            Err(error) => {
+                passed_over.push(format!("auto passes over {}: {error:#}", next.spec()));
+                candidates.retain(|other| other.spec() != next.spec());
+            }
+        }
+    };
+    for card in cards.iter().filter(|card| !shown.contains(&card.address)) {
+        passed_over.push(why_card_is_missing(card, !last_resort.is_empty()));
+    }
+    opened.retain(|(info, _)| chosen.iter().any(|other| other.spec() == info.spec()));
+    Ok(Selection { devices: opened.into_iter().map(|(_, device)| device).collect(), passed_over })
+}
+
+/// CUDA is several times faster than the next API, so its absence is worth a word wherever there
+/// is a sign that it was meant to work.
+pub fn why_cuda_is_missing(api: Api, listed: &Result<Vec<Info>>, cards: &[Card]) -> Option<String> {
+    let error: &Error = listed.as_ref().err().filter(|_| api == Api::Cuda)?;
+    let is_installed = error.kind != ErrorKind::Unsupported;
+    if !is_installed && !cards.iter().any(Card::expects_cuda) {
+        return None;
+    }
+    let advice = if is_installed {
+        "at boot, run `nvidia-modprobe -u -c 0` or nvidia-persistenced before this daemon"
+    } else {
+        "install NVIDIA's driver (libcuda1)"
+    };
+    Some(format!("CUDA is passed over: {}; to use it, {advice}", error.detail()))
+}
+
+fn why_card_is_missing(card: &Card, spared_rocr: bool) -> String {
+    let address = &card.address;
+    if spared_rocr {
+        format!(
+            "auto passes over the GPU at {address}, which neither CUDA nor Vulkan shows; to try \
+             the other APIs, name it with --device {address}"
+        )
+    } else {
+        format!(
+            "auto passes over the GPU at {address}, which no API shows; `vhost-user-vram devices` \
+             says what to install"
+        )
+    }
+}
+
+/// The best of devices that are listed fastest API first: each card once, and integrated GPUs only
+/// if there is no other.
+fn choose(devices: Vec<Info>) -> Vec<Info> {
+    let mut chosen: Vec<Info> = Vec::new();
+    for device in devices.into_iter().filter(|device| device.class != Class::Host) {
+        // Without both addresses, a card under another API may be this one: never count it twice.
+        let same = |other: &Info| match (&other.pci, &device.pci) {
+            (Some(a), Some(b)) => a == b,
+            _ => other.api != device.api && other.class == device.class,
+        };
+        if !chosen.iter().any(same) {
+            chosen.push(device);
+        }
+    }
+    let best = chosen.iter().map(|device| device.class).min();
+    chosen.retain(|device| Some(device.class) == best);
+    if chosen.is_empty() { vec![ram::info()] } else { chosen }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Listed = (Api, usize, Option<&'static str>, Class);
+
+    /// What `auto` takes and says, if the devices in `broken` do not open.
+    fn selected(devices: &[Listed], broken: &[&str]) -> Selection<String> {
+        let list = |wanted: Api| {
+            let info = |&(api, index, pci, class): &Listed| Info {
+                api,
+                index,
+                pci: pci.map(String::from),
+                class,
+                ..ram::info()
+            };
+            Ok(devices.iter().map(info).filter(|info| info.api == wanted).collect())
+        };
+        let open = |info: &Info| {
+            let spec = info.spec().to_string();
+            anyhow::ensure!(!broken.contains(&spec.as_str()), "it is broken");
+            Ok(spec)
+        };
+        select(&Api::GPU, &[], list, open).unwrap()
+    }
+
+    const DESKTOP: [Listed; 5] = [
+        (Api::Cuda, 0, Some("a"), Class::Discrete),
+        (Api::Vulkan, 0, Some("b"), Class::Discrete),
+        (Api::Vulkan, 1, Some("a"), Class::Discrete),
+        (Api::Vulkan, 2, Some("c"), Class::Integrated),
+        (Api::OpenCl, 0, None, Class::Discrete),
+    ];
+
+    #[test]
+    fn auto_takes_each_card_once_through_its_fastest_api() {
+        let selection = selected(&DESKTOP, &[]);
+        assert_eq!(selection.devices, ["cuda:0", "vulkan:0"]);
+        assert!(selection.passed_over.is_empty());
+    }
+
+    #[test]
+    fn a_card_that_does_not_open_is_tried_through_its_next_api() {
+        let selection = selected(&DESKTOP, &["cuda:0"]);
+        assert_eq!(selection.devices, ["vulkan:0", "vulkan:1"]);
+        assert_eq!(selection.passed_over, ["auto passes over cuda:0: it is broken"]);
+        let discrete = ["cuda:0", "vulkan:0", "vulkan:1", "opencl:0"];
+        assert_eq!(selected(&DESKTOP, &discrete).devices, ["vulkan:2"]);
+    }
+
+    #[test]
+    fn auto_takes_an_integrated_gpu_before_ram_and_never_a_cpu_device() {
+        let cpu = (Api::OpenCl, 0, None, Class::Host);
+        let integrated = (Api::Vulkan, 0, None, Class::Integrated);
+        assert_eq!(selected(&[integrated, cpu], &[]).devices, ["vulkan:0"]);
+        assert_eq!(selected(&[cpu], &[]).devices, ["ram"]);
+    }
+}

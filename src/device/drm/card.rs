@@ -1,0 +1,117 @@
+//! A GPU as sysfs shows it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rustix::thread::CapabilitySet;
+
+use super::fdinfo;
+use crate::device::{Class, Info};
+
+const PCI_DEVICES: &str = "sys/bus/pci/devices";
+const NVIDIA: &str = "0x10de";
+/// The PCI class of display controllers, which GPUs without outputs have too.
+const DISPLAY_CLASS: &str = "0x03";
+
+/// Tests show a made-up host in the folder that `VRAM_TEST_HOST` names.
+fn host_path(path: &str) -> PathBuf {
+    let made_up = std::env::var_os("VRAM_TEST_HOST").filter(|_| cfg!(feature = "test-hooks"));
+    Path::new(&made_up.unwrap_or("/".into())).join(path)
+}
+
+#[derive(Clone)]
+pub struct Card {
+    pub address: String,
+    /// The kernel driver that is bound to it, such as `amdgpu`.
+    driver: Option<String>,
+    folder: PathBuf,
+}
+
+impl Card {
+    fn at(address: &str) -> Option<Self> {
+        let folder = host_path(PCI_DEVICES).join(address);
+        if !folder.exists() {
+            return None;
+        }
+        let link = fs::read_link(folder.join("driver")).ok();
+        let driver = link.and_then(|link| Some(link.file_name()?.to_str()?.to_owned()));
+        Some(Self { address: address.into(), driver, folder })
+    }
+
+    /// The card behind a device that has memory of its own.
+    pub fn behind(info: &Info) -> Option<Self> {
+        Self::at(info.pci.as_ref().filter(|_| info.class == Class::Discrete)?)
+    }
+
+    /// The GPUs that some API should be able to show. Those that are passed through to a guest
+    /// are left out, and so are the display chips of servers and virtual machines.
+    pub fn all() -> Vec<Self> {
+        let mut cards = Vec::new();
+        for entry in fs::read_dir(host_path(PCI_DEVICES)).into_iter().flatten().flatten() {
+            let Some(card) = entry.file_name().to_str().and_then(Self::at) else { continue };
+            let has_gpu_driver =
+                matches!(card.driver.as_deref(), Some("amdgpu" | "i915" | "xe" | "nouveau"));
+            if has_gpu_driver || card.expects_cuda() {
+                cards.push(card);
+            }
+        }
+        cards.sort_by(|a, b| a.address.cmp(&b.address));
+        cards
+    }
+
+    fn attribute(&self, name: &str) -> Option<String> {
+        Some(fs::read_to_string(self.folder.join(name)).ok()?.trim().to_owned())
+    }
+
+    pub fn is_amd(&self) -> bool {
+        self.driver.as_deref() == Some("amdgpu")
+    }
+
+    /// Whether it is an NVIDIA GPU with NVIDIA's driver or, as early in a boot, with none yet.
+    pub fn expects_cuda(&self) -> bool {
+        matches!(self.driver.as_deref(), Some("nvidia") | None)
+            && self.attribute("vendor").as_deref() == Some(NVIDIA)
+            && self.attribute("class").is_some_and(|class| class.starts_with(DISPLAY_CLASS))
+    }
+
+    /// Whether Linux powers it down after a few idle seconds, and first moves all that it holds
+    /// to host RAM.
+    pub fn evicts_when_idle(&self) -> bool {
+        matches!(self.driver.as_deref(), Some("amdgpu" | "nouveau"))
+            && self.attribute("power/control").as_deref() != Some("on")
+    }
+
+    pub(super) fn render_node(&self) -> Option<PathBuf> {
+        let nodes = fs::read_dir(self.folder.join("drm")).ok()?.flatten();
+        let mut names = nodes.filter_map(|node| node.file_name().into_string().ok());
+        Some(host_path("dev/dri").join(names.find(|name| name.starts_with("renderD"))?))
+    }
+
+    /// How much of this process's memory is in the card's VRAM right now, if the driver tells.
+    pub fn resident_bytes(&self) -> Option<u64> {
+        let files = fs::read_dir(host_path("proc/self/fdinfo")).ok()?.flatten();
+        let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
+        fdinfo::resident_vram(texts, &self.address)
+    }
+
+    /// The card's free memory, given what an API says of it.
+    pub fn honest_free_memory(&self, from_api: Option<u64>) -> Option<u64> {
+        match self.driver.as_deref() {
+            // ROCr counts only what compute programs use, and OpenCL nothing. sysfs counts all.
+            Some("amdgpu") => self.free_in_sysfs().into_iter().chain(from_api).min(),
+            // Intel's drivers call all memory free unless the process may watch other processes.
+            Some("i915" | "xe") if !may_watch_others() => None,
+            _ => from_api,
+        }
+    }
+
+    fn free_in_sysfs(&self) -> Option<u64> {
+        let number = |name| self.attribute(name)?.parse::<u64>().ok();
+        Some(number("mem_info_vram_total")?.saturating_sub(number("mem_info_vram_used")?))
+    }
+}
+
+fn may_watch_others() -> bool {
+    let enough = CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN;
+    rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.intersects(enough))
+}

@@ -1,0 +1,63 @@
+//! What the drivers of consumer cards do, played by strict doubles.
+
+mod choosing;
+mod drivers;
+mod proofs;
+mod residency;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+/// Builds a double into the daemon's folder as `name`, and returns its path.
+fn build_double(launch: &Launch, source: &str, name: &str, libraries: &[&str]) -> String {
+    let built = launch.folder.path().join(name);
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]).arg(repository(source));
+    output_of(cc.arg("-o").arg(&built).arg("-Wl,--no-as-needed").args(libraries));
+    built.to_str().unwrap().into()
+}
+
+fn first_device(daemon: &Daemon) -> Value {
+    daemon.status()["devices"][0].take()
+}
+
+/// Waits until a new process has replaced one that `end` makes leave.
+fn replace_child(daemon: &Daemon, end: impl FnOnce()) {
+    let old = daemon.child();
+    end();
+    eventually("a new process serves", || daemon.child() != old);
+}
+
+/// A made-up `/sys`, `/dev` and `/proc`, in the daemon's folder. On it, `sim:N` is a discrete
+/// card at `0000:51:0N.0`.
+struct Host(PathBuf);
+
+impl Host {
+    fn for_launch(launch: Launch) -> (Self, Launch) {
+        let root = launch.folder.path().join("host");
+        let launch = launch.hooks("sim-cards").variable("VRAM_TEST_HOST", root.to_str().unwrap());
+        (Self(root), launch)
+    }
+
+    fn write(&self, path: impl AsRef<Path>, contents: &str) {
+        let path = self.0.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    fn add_card(&self, address: &str, driver: &str, attributes: &[(&str, &str)]) {
+        let folder = Path::new("sys/bus/pci/devices").join(address);
+        self.write(folder.join("drm/renderD128/dev"), "226:128\n");
+        self.write("dev/dri/renderD128", "");
+        for (name, value) in attributes {
+            self.write(folder.join(name), value);
+        }
+        let link = self.0.join(folder).join("driver");
+        std::os::unix::fs::symlink(format!("../../drivers/{driver}"), link).unwrap();
+    }
+}

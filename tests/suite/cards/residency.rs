@@ -1,0 +1,82 @@
+//! The disk stays in VRAM, or we say that it has not.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use super::{Host, build_double, first_device};
+use crate::support::*;
+
+const CARD: &str = "0000:51:00.0";
+
+fn metrics(address: &str) -> String {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    text
+}
+
+#[test]
+fn status_and_metrics_show_what_the_driver_says_is_resident() {
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let flags = format!("--size 8M --device sim:0 --metrics {address}");
+    let (host, launch) = Host::for_launch(Launch::new(&flags));
+    host.add_card(CARD, "amdgpu", &[]);
+    let daemon = launch.start();
+    assert!(first_device(&daemon)["resident-bytes"].is_null());
+    assert!(!metrics(&address).contains("vram_device_resident_bytes"));
+
+    let set_resident = |kib: u64| {
+        let text = format!("drm-client-id:\t4\ndrm-pdev:\t{CARD}\ndrm-memory-vram:\t{kib} KiB\n");
+        host.write("proc/self/fdinfo/9", &text);
+    };
+    set_resident(9000);
+    assert!(!daemon.run("status").contains("NOT IN VRAM"));
+    set_resident(2048);
+    assert_contains(&daemon.run("status"), "counts 6 MiB of the data as NOT IN VRAM");
+    assert_contains(&metrics(&address), "vram_device_resident_bytes{device=\"sim:0\"} 2097152\n");
+    assert_contains(&metrics(&address), "vram_device_used_bytes{device=\"sim:0\"} 8388608\n");
+}
+
+#[test]
+fn an_idle_radeon_is_kept_awake_until_the_disk_leaves_it() {
+    let (host, launch) = Host::for_launch(Launch::new("--size 4M --device sim:0"));
+    host.add_card(CARD, "amdgpu", &[("power/control", "auto\n")]);
+    let double = build_double(&launch, "tests/host/radeon_power.c", "power.so", &[]);
+    let daemon = launch.variable("LD_PRELOAD", &double).start();
+    assert_contains(&daemon.log(), "The card is kept from powering down");
+    let calls = || std::fs::metadata(daemon.path("host/dev/dri/renderD128")).unwrap().len();
+    eventually("the card has been called twice", || calls() >= 2);
+
+    let holds_the_node = || {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", daemon.child())).unwrap();
+        let mut files = descriptors.filter_map(|fd| std::fs::read_link(fd.ok()?.path()).ok());
+        files.any(|file| file.ends_with("renderD128"))
+    };
+    assert!(holds_the_node());
+    daemon.run("park");
+    eventually("the card is left to sleep", || !holds_the_node());
+}
+
+#[test]
+fn a_radeons_room_counts_what_other_programs_use() {
+    let (host, launch) = Host::for_launch(Launch::new("--size 64M --device sim:0"));
+    let [total, used] = [4096 * MIB, 4064 * MIB].map(|bytes| format!("{bytes}\n"));
+    host.add_card(
+        CARD,
+        "amdgpu",
+        &[("mem_info_vram_total", &total), ("mem_info_vram_used", &used)],
+    );
+    assert_contains(&launch.fails(), "has 32 MiB free");
+}
+
+#[test]
+fn an_arcs_free_figure_is_not_believed_without_privileges() {
+    for (driver, known) in [("i915", false), ("xe", false), ("nvidia", true)] {
+        let (host, launch) = Host::for_launch(Launch::new("--size 4M --device sim:0").confined());
+        host.add_card(CARD, driver, &[]);
+        let daemon = launch.start();
+        assert_eq!(first_device(&daemon)["room-known"], known, "{driver}");
+        assert_eq!(daemon.log().contains("does not tell how much VRAM is free"), !known);
+    }
+}
