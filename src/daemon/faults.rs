@@ -13,8 +13,10 @@ use super::link::{NEEDS_KEY, News, Parent};
 use crate::device::{Error, ErrorKind, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::sys::{now_ns, process};
-use crate::transfer::{Fault, Pool, ScratchStore};
+use crate::transfer::{Fault, OpenDevice, Pool, ScratchStore};
 
+/// The record that maps each device to its last [`FaultRecord`].
+const KEY: &str = "faults";
 /// A device that is lost again within this time is given up.
 const PROBATION_NS: u64 = 60_000_000_000;
 
@@ -48,7 +50,7 @@ pub struct Faults {
 
 impl Faults {
     pub fn new(records: &mut Records, ledger: &Ledger, parent: &Arc<Parent>) -> Result<Arc<Self>> {
-        let known = Mutex::new(records.take_value("faults")?.unwrap_or_default());
+        let known = Mutex::new(records.take_value(KEY)?.unwrap_or_default());
         Ok(Arc::new(Self {
             known,
             scratch: Arc::new(ScratchStore::restore(records, ledger)?),
@@ -87,7 +89,7 @@ impl Faults {
     pub fn forgive(&self) -> Result<()> {
         let mut known = self.known.lock();
         known.retain(|_, record| record.verdict == Verdict::Damaged);
-        self.ledger.put("faults", &*known, None)
+        self.ledger.put(KEY, &*known, None)
     }
 
     fn handle(&self, pool: &Weak<Pool>, device: &Spec, error: &Error, fault: Fault) {
@@ -95,32 +97,39 @@ impl Faults {
             self.leave(format!("{device} hangs, and only the end of the process stops its copies"));
         }
         let mut known = self.known.lock();
-        let repeated =
-            known.get(device).is_some_and(|last| now_ns().saturating_sub(last.at) < PROBATION_NS);
         let open = pool.upgrade().map(|pool| pool.all()).unwrap_or_default();
-        // A new process must not cost another device its contents.
-        let all_survive = open.iter().all(|it| it.traits.exports);
-        let verdict = match error.kind {
-            ErrorKind::Ecc => Verdict::Damaged,
-            ErrorKind::Lost
-                if fault == Fault::Reported
-                    && !repeated
-                    && all_survive
-                    && self.replaceable.load(Relaxed) =>
-            {
-                Verdict::Retry
-            }
-            _ => Verdict::Failed,
+        let verdict = if error.kind == ErrorKind::Ecc {
+            Verdict::Damaged
+        } else if error.kind == ErrorKind::Lost
+            && fault == Fault::Reported
+            && self.is_worth_a_new_process(known.get(device), &open)
+        {
+            Verdict::Retry
+        } else {
+            Verdict::Failed
         };
         known.insert(device.clone(), FaultRecord { verdict, why: error.to_string(), at: now_ns() });
-        let _ = self.ledger.put("faults", &*known, None);
-        // A failed device must not stand in the way of a restart.
-        let good = open.iter().filter(|it| it.spec != *device && it.failure().is_none());
-        let _ = self.ledger.put(NEEDS_KEY, &good.map(|it| &it.spec).collect::<Vec<_>>(), None);
+        // If the parent cannot be told, the requests must still be failed, so this goes on.
+        let _ = self.ledger.put(KEY, &*known, None);
+        // A new binary must be able to open the devices in `needs`. One that has failed must not
+        // stand in the way of the restart that could cure it.
+        let still_good = open.iter().filter(|it| it.spec != *device && it.failure().is_none());
+        let needs: Vec<_> = still_good.map(|it| &it.spec).collect();
+        let _ = self.ledger.put(NEEDS_KEY, &needs, None);
         if verdict == Verdict::Retry {
             self.leave(format!("{device}: {error}"));
         }
         log::error!("{device} has failed, and requests that touch it give I/O errors: {error}");
+    }
+
+    /// Whether a lost context is to be cured by ending this process. `last` is the device's
+    /// previous fault.
+    fn is_worth_a_new_process(&self, last: Option<&FaultRecord>, open: &[Arc<OpenDevice>]) -> bool {
+        let was_just_tried =
+            last.is_some_and(|last| now_ns().saturating_sub(last.at) < PROBATION_NS);
+        // Memory that is not exported would die with the process, on any device.
+        let all_data_survives = open.iter().all(|device| device.traits.exports);
+        !was_just_tried && all_data_survives && self.replaceable.load(Relaxed)
     }
 
     fn leave(&self, why: String) -> ! {

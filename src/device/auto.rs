@@ -1,10 +1,13 @@
 //! Which devices `auto` takes, and what it says of those that it passes over.
 
 use super::drm::Card;
-use super::{Api, Class, Error, ErrorKind, Info, Result, ram};
+use super::error::{Error, ErrorKind, Result};
+use super::info::{Class, Info};
+use super::ram;
+use super::spec::Api;
 
-/// Listing through any other API starts ROCr, itself or under AMD's OpenCL. ROCr ends the process
-/// when any AMD GPU is reset, even one that the process does not use.
+/// Merely listing these starts ROCr, itself or under AMD's OpenCL. Either may end the process when
+/// any AMD GPU is reset, even one that the process does not use.
 fn may_start_rocr(api: Api) -> bool {
     matches!(api, Api::Hsa | Api::OpenCl | Api::OpenClSvm | Api::OpenClMap)
 }
@@ -34,7 +37,14 @@ pub fn select<T>(
     let chosen = loop {
         for api in to_list.drain(..) {
             let listed = list(api);
-            passed_over.extend(why_cuda_is_missing(api, &listed, cards));
+            // CUDA is the first choice for its cards, so its absence is worth a word wherever
+            // there is a sign that it was meant to work.
+            if api == Api::Cuda
+                && let Err(error) = &listed
+                && (is_installed(error) || cards.iter().any(Card::expects_cuda))
+            {
+                passed_over.push(why_cuda_is_missing(error));
+            }
             for info in listed.unwrap_or_default() {
                 shown.extend(info.pci.clone());
                 candidates.push(info);
@@ -63,20 +73,17 @@ pub fn select<T>(
     Ok(Selection { devices: opened.into_iter().map(|(_, device)| device).collect(), passed_over })
 }
 
-/// CUDA is several times faster than the next API, so its absence is worth a word wherever there
-/// is a sign that it was meant to work.
-pub fn why_cuda_is_missing(api: Api, listed: &Result<Vec<Info>>, cards: &[Card]) -> Option<String> {
-    let error: &Error = listed.as_ref().err().filter(|_| api == Api::Cuda)?;
-    let is_installed = error.kind != ErrorKind::Unsupported;
-    if !is_installed && !cards.iter().any(Card::expects_cuda) {
-        return None;
-    }
-    let advice = if is_installed {
+fn is_installed(error: &Error) -> bool {
+    error.kind != ErrorKind::Unsupported
+}
+
+pub fn why_cuda_is_missing(error: &Error) -> String {
+    let advice = if is_installed(error) {
         "at boot, run `nvidia-modprobe -u -c 0` or nvidia-persistenced before this daemon"
     } else {
         "install NVIDIA's driver (libcuda1)"
     };
-    Some(format!("CUDA is passed over: {}; to use it, {advice}", error.detail()))
+    format!("CUDA is passed over: {}; to use it, {advice}", error.detail())
 }
 
 fn why_card_is_missing(card: &Card, spared_rocr: bool) -> String {

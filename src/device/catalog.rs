@@ -3,8 +3,12 @@
 use anyhow::{Context, anyhow, bail};
 
 use super::auto::{self, Selection};
+use super::contract::Device;
 use super::drm::Card;
-use super::{Api, Device, Info, Result, Spec, cuda, hsa, opencl, ram, vulkan};
+use super::error::Result;
+use super::info::Info;
+use super::spec::{Api, Spec};
+use super::{cuda, hsa, opencl, ram, vulkan};
 
 /// The devices of one API, or the driver's error.
 fn discover(api: Api) -> Result<Vec<Info>> {
@@ -73,14 +77,15 @@ pub fn select<T>(open: impl FnMut(&Info) -> anyhow::Result<T>) -> anyhow::Result
 
 /// The card at `address`, through the fastest API that shows it. Slower APIs are not started.
 fn find_card(address: &str) -> Option<Info> {
-    let mut this_card = Card::all();
-    this_card.retain(|card| card.address == address && card.expects_cuda());
+    let card = Card::all().into_iter().find(|card| card.address == address);
+    let expects_cuda = card.is_some_and(|card| card.expects_cuda());
     for api in gpu_apis() {
         let listed = discover(api);
-        if !this_card.is_empty()
-            && let Some(why) = auto::why_cuda_is_missing(api, &listed, &this_card)
+        if api == Api::Cuda
+            && expects_cuda
+            && let Err(error) = &listed
         {
-            log::warn!("{why}");
+            log::warn!("{}", auto::why_cuda_is_missing(error));
         }
         let found = listed.unwrap_or_default().into_iter().find(|info| info.is_at(address));
         if found.is_some() {

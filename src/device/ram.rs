@@ -4,10 +4,11 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
-use super::{
-    Api, Class, CpuAccess, Device, Engine, Error, ErrorKind, Export, Info, Lane, Memory, Op, Place,
-    Result, Traits,
-};
+use super::contract::{CpuAccess, Device, Engine, Export, Lane, Memory, Traits};
+use super::error::{Error, ErrorKind, Result};
+use super::info::{Class, Info};
+use super::job::{Op, Place};
+use super::spec::Api;
 use crate::size::{MIB, Size};
 use crate::sys::mapping::Mapping;
 use crate::sys::memory;
@@ -17,8 +18,15 @@ const RESERVE: u64 = 64 * MIB;
 
 pub fn info() -> Info {
     let total = memory::total().unwrap_or(0);
-    let (api, name, class) = (Api::Ram, "host RAM".into(), Class::Host);
-    Info { api, index: 0, name, pci: None, class, total, max_allocation: total }
+    Info {
+        api: Api::Ram,
+        index: 0,
+        name: "host RAM".into(),
+        pci: None,
+        class: Class::Host,
+        total,
+        max_allocation: total,
+    }
 }
 
 pub struct Ram;
@@ -59,9 +67,8 @@ impl Memory for RamMemory {
 
 impl Device for Ram {
     fn traits(&self) -> Traits {
-        let cpu = CpuAccess::Always;
         Traits {
-            cpu,
+            cpu: CpuAccess::Always,
             pin_from: None,
             max_pins: 0,
             batch: 1,

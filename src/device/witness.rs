@@ -7,7 +7,8 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{ALIGNMENT, Error, ErrorKind, Result};
+use super::error::{Error, ErrorKind, Result};
+use super::job::ALIGNMENT;
 
 pub const LEN: usize = 64 << 10;
 /// How many of the bytes vouch for one batch.

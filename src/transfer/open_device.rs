@@ -127,10 +127,11 @@ impl OpenDevice {
         if self.failure().is_some() {
             return None;
         }
+        let allocated = self.extent_bytes.load(Relaxed);
         if self.driver.never_evicts() {
-            return Some(self.extent_bytes.load(Relaxed));
+            return Some(allocated);
         }
-        self.driver.resident_memory().or_else(|| self.card.as_ref()?.resident_bytes())
+        self.driver.resident_memory().or_else(|| self.card.as_ref()?.resident_bytes(allocated))
     }
 
     pub fn failure(&self) -> Option<&Error> {

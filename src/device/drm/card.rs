@@ -12,6 +12,7 @@ const PCI_DEVICES: &str = "sys/bus/pci/devices";
 const NVIDIA: &str = "0x10de";
 /// The PCI class of display controllers, which GPUs without outputs have too.
 const DISPLAY_CLASS: &str = "0x03";
+const RESAMPLES: usize = 4;
 
 /// Tests show a made-up host in the folder that `VRAM_TEST_HOST` names.
 fn host_path(path: &str) -> PathBuf {
@@ -88,7 +89,20 @@ impl Card {
     }
 
     /// How much of this process's memory is in the card's VRAM right now, if the driver tells.
-    pub fn resident_bytes(&self) -> Option<u64> {
+    ///
+    /// amdgpu leaves out the allocations that a submission has locked at that instant. So a figure
+    /// below `expected` is checked a few times before it is believed.
+    pub fn resident_bytes(&self, expected: u64) -> Option<u64> {
+        let mut most = self.sample_resident_bytes()?;
+        for _ in 0..RESAMPLES {
+            if most < expected {
+                most = most.max(self.sample_resident_bytes()?);
+            }
+        }
+        Some(most)
+    }
+
+    fn sample_resident_bytes(&self) -> Option<u64> {
         let files = fs::read_dir(host_path("proc/self/fdinfo")).ok()?.flatten();
         let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
         fdinfo::resident_vram(texts, &self.address)
