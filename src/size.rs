@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+use crate::quote::quoted;
+
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
@@ -17,7 +19,9 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bad = || format!("'{text}' is not a size: write it like 512M, 1.5G, 4GiB or in bytes");
+        let bad = || {
+            format!("{} is not a size: write it like 512M, 1.5G, 4GiB or in bytes", quoted(text))
+        };
         let lower = text.trim().to_ascii_lowercase();
         let digits = lower.find(|c: char| !c.is_ascii_digit() && c != '.');
         let (number, unit) = lower.split_at(digits.unwrap_or(lower.len()));
@@ -39,7 +43,7 @@ impl FromStr for Size {
             // 1.1G is no whole number of blocks, and nobody who types it cares.
             bytes = bytes.next_multiple_of(4096);
         }
-        u64::try_from(bytes).map(Size).map_err(|_| format!("'{text}' is too large"))
+        u64::try_from(bytes).map(Size).map_err(|_| format!("{} is too large", quoted(text)))
     }
 }
 

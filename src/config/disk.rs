@@ -1,13 +1,16 @@
 //! The settings of one disk.
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
-use anyhow::{Result, ensure};
-use serde::{Deserialize, Deserializer, Serialize, de};
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
+use super::lenient;
 use crate::blk::{Limits, MAX_QUEUES, SERIAL_LEN};
 use crate::device::{Engine, Spec};
 use crate::disk::Poll;
+use crate::quote::quoted;
 use crate::size::{GIB, KIB, Size};
 use crate::sys::cpus::{self, CpuList};
 use crate::volume::Share;
@@ -43,13 +46,14 @@ pub struct DiskConfig {
     /// auto, ram, a PCI address, or cuda, vulkan, hsa, opencl, opencl-svm or opencl-map with an
     /// index or address, like cuda:0. Add a share for unequal cards: cuda:0=6G.
     #[arg(long, value_name = "SPEC")]
-    #[serde(deserialize_with = "one_or_many")]
+    #[serde(deserialize_with = "lenient::one_or_many")]
     pub device: Vec<Share>,
     /// How much goes to one device before the next
     #[arg(long, value_name = "SIZE", default_value = "512K")]
     pub stripe_size: Size,
     /// The most queues to offer; only those in use cost anything
     #[arg(long, value_name = "N", default_value_t = MAX_QUEUES)]
+    #[serde(deserialize_with = "lenient::number")]
     pub num_queues: u16,
     /// The logical block size; SeaBIOS boots only from 512
     #[arg(long, value_name = "512|4096", default_value = "512")]
@@ -59,6 +63,7 @@ pub struct DiskConfig {
     pub serial: Option<String>,
     /// Refuse writes
     #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch")]
     pub read_only: bool,
     /// How devices move data
     #[arg(long, value_enum, default_value_t)]
@@ -71,21 +76,28 @@ pub struct DiskConfig {
     pub pin_limit: Size,
     /// Take memory as it is written, and return it once discarded; not for swap
     #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch")]
     pub thin: bool,
     /// Where a thin disk grows once its device is full, such as ram
     #[arg(long, value_name = "SPEC")]
     pub spill: Option<Spec>,
-    /// Start from this raw image
+    /// Start from this raw image; a pipe needs --size
     #[arg(long, value_name = "FILE")]
     pub load: Option<PathBuf>,
+    /// Load the image as it is, even if it looks like qcow2, gzip or another format
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub assume_raw: bool,
     /// Write a raw image when the daemon stops, and start from it unless --load is given
     #[arg(long, value_name = "FILE")]
     pub save_on_exit: Option<PathBuf>,
     /// Blank the disk whenever its front end leaves
     #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch")]
     pub wipe_on_disconnect: bool,
     /// Requests a second; 0 is no limit
     #[arg(long, value_name = "N", default_value_t = 0)]
+    #[serde(deserialize_with = "lenient::number")]
     pub max_iops: u64,
     /// Bytes a second; 0 is no limit
     #[arg(long, value_name = "SIZE", default_value = "0")]
@@ -103,25 +115,18 @@ pub struct DiskConfig {
 /// The flags' defaults.
 impl Default for DiskConfig {
     fn default() -> Self {
-        use clap::{Args, FromArgMatches};
-        let no_flags = Self::augment_args(clap::Command::new("")).get_matches_from([""]);
-        Self::from_arg_matches(&no_flags).expect("every flag is optional")
+        // Each disk of a config file starts from this, and building the parser is slow.
+        static DEFAULT: LazyLock<DiskConfig> = LazyLock::new(|| {
+            use clap::{Args, FromArgMatches};
+            let no_flags = DiskConfig::augment_args(clap::Command::new("")).get_matches_from([""]);
+            DiskConfig::from_arg_matches(&no_flags).expect("every flag is optional")
+        });
+        DEFAULT.clone()
     }
 }
 
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Share>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a device such as \"cuda:0\", or a list of them")]
-    enum Typed {
-        One(String),
-        Many(Vec<String>),
-    }
-    let texts = match Typed::deserialize(deserializer)? {
-        Typed::One(text) => vec![text],
-        Typed::Many(texts) => texts,
-    };
-    texts.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
-}
+/// As long as the longest path of a socket, from which a name may be taken.
+const LONGEST_NAME: usize = 107;
 
 fn fit_for_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.".contains(c)
@@ -129,11 +134,13 @@ fn fit_for_name(c: char) -> bool {
 
 impl DiskConfig {
     pub fn name(&self) -> String {
-        let stem = self.socket_path.as_deref().and_then(Path::file_stem);
-        let derived = || {
-            stem.map_or("disk".into(), |it| it.to_string_lossy().replace(|c| !fit_for_name(c), "_"))
-        };
-        self.name.clone().unwrap_or_else(derived)
+        if let Some(name) = &self.name {
+            return name.clone();
+        }
+        match self.socket_path.as_deref().and_then(Path::file_stem) {
+            Some(stem) => stem.to_string_lossy().replace(|c| !fit_for_name(c), "_"),
+            None => "disk".into(),
+        }
     }
 
     pub fn serial(&self) -> String {
@@ -156,15 +163,27 @@ impl DiskConfig {
     }
 
     pub fn validate(&self) -> Result<()> {
-        let (name, serial, stripe) = (self.name(), self.serial(), self.stripe_size.0);
+        let name = self.name();
+        if let Some(unfit) = name.chars().find(|&c| !fit_for_name(c)) {
+            bail!(
+                "the name {} has {} in it: use only a to z, A to Z, digits, '-', '_' and '.'",
+                quoted(&name),
+                quoted(&unfit.to_string())
+            );
+        }
         ensure!(
-            (1..=107).contains(&name.len()) && name.chars().all(fit_for_name),
-            "the name '{name}' must be letters, digits, '-', '_' and '.'"
+            (1..=LONGEST_NAME).contains(&name.len()),
+            "the name {} must have 1 to {LONGEST_NAME} characters, not {}",
+            quoted(&name),
+            name.len()
         );
+        let serial = self.serial();
         ensure!(
             serial.len() <= SERIAL_LEN && serial.bytes().all(|byte| (b' '..=b'~').contains(&byte)),
-            "the serial '{serial}' must be at most {SERIAL_LEN} printable ASCII characters"
+            "the serial {} must be at most {SERIAL_LEN} printable ASCII characters",
+            quoted(&serial)
         );
+        let stripe = self.stripe_size.0;
         ensure!(matches!(self.block_size.0, 512 | 4096), "the block size must be 512 or 4096");
         ensure!(
             (1..=MAX_QUEUES).contains(&self.num_queues),
@@ -187,6 +206,7 @@ impl DiskConfig {
         Ok(())
     }
 
+    #[allow(dead_code)]
     pub fn check_distinct(&self, other: &Self) -> Result<()> {
         ensure!(
             self.name() != other.name(),

@@ -4,7 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::Config;
+use super::daemon::Config;
+use crate::quote::{abridged, is_invisible, shown};
+
+/// A parser's message may quote any amount of the file.
+const LONGEST_MESSAGE: usize = 800;
+const LONGEST_LINE: usize = 100;
 
 impl Config {
     /// Relative paths in the file are relative to its folder.
@@ -20,7 +25,7 @@ impl Config {
             }
             Ok(config)
         };
-        read().with_context(|| path.display().to_string())
+        read().with_context(|| shown(path))
     }
 }
 
@@ -33,14 +38,43 @@ fn decode(bytes: &[u8]) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
+/// The cause of a mistake in a line, where the parser's own words would not help.
+fn plain_cause(line: &str, at_error: &str) -> Option<String> {
+    let without_comment = line.split('#').next().unwrap_or_default();
+    let words: String = without_comment.split_whitespace().collect();
+    if words == "[disk]" || words.starts_with("[disk.") {
+        return Some("each disk starts with [[disk]], in double brackets".into());
+    }
+    // Inside quotes these are only text, so the search starts where the parser gave up.
+    let unquoted = at_error.split(['"', '\'', '#', '\n']).next().unwrap_or_default();
+    unquoted.chars().find_map(|c| match c {
+        '\t' | '\r' => None,
+        '\u{a0}' | '\u{202f}' => Some("it has a no-break space: type a plain one there".into()),
+        '\u{2018}'..='\u{201e}' => {
+            Some(format!("it has the curly quote {c}: type a plain \" there"))
+        }
+        '\u{2010}'..='\u{2015}' => Some(format!("it has the dash {c}: type a plain - there")),
+        _ if is_invisible(c) => {
+            Some(format!("it has the invisible character U+{:04X}: delete it", c as u32))
+        }
+        _ => None,
+    })
+}
+
 fn parse(text: &str) -> Result<Config> {
     toml::from_str(text).map_err(|error| {
-        let before = error.span().and_then(|span| text.get(..span.start));
-        let Some(line) = before.map(|before| before.split('\n').count()) else {
-            return anyhow!("{error}");
+        let message = abridged(error.message(), LONGEST_MESSAGE);
+        let Some((before, rest)) = error.span().and_then(|span| text.split_at_checked(span.start))
+        else {
+            return anyhow!(message);
         };
-        let source = text.lines().nth(line - 1).unwrap_or_default().trim();
-        anyhow!("line {line} (`{source}`): {}", error.message())
+        let number = before.split('\n').count();
+        let line = text.lines().nth(number - 1).unwrap_or_default();
+        let cause = plain_cause(line, rest).unwrap_or(message);
+        anyhow!(
+            "line {number} (`{}`): {cause}",
+            abridged(line.trim_matches([' ', '\t']), LONGEST_LINE)
+        )
     })
 }
 
@@ -75,5 +109,51 @@ mod tests {
         );
         assert!(complaint("[[disk]]\ndevice = ['ram', 'gpu']").contains("'gpu' is not a device"));
         assert!(complaint("[[disk]]\nsize = 4G").starts_with("line 2"));
+    }
+
+    #[test]
+    fn numbers_and_switches_may_be_in_quotes() {
+        let text =
+            "[[disk]]\nmax-iops = '200000'\nnum-queues = ' 4'\nthin = 'True'\nsize = '1\u{a0}G'";
+        let disk = &parse(text).unwrap().disk[0];
+        assert_eq!((disk.max_iops, disk.num_queues, disk.thin), (200_000, 4, true));
+        assert_eq!(disk.size, Some(Size(GIB)));
+    }
+
+    #[test]
+    fn a_common_slip_gets_its_cause_in_plain_words() {
+        for (text, cause) in [
+            ("[disk]\nsize = '1G'", "[[disk]], in double brackets"),
+            ("[disk.swap]\nsize = '1G'", "[[disk]], in double brackets"),
+            ("[[disk]]\nsize\u{a0}= '1G'", "no-break space"),
+            ("[[disk]]\nsize =\u{a0}'1G'", "no-break space"),
+            ("[[disk]]\n\u{a0}\u{a0}size = '1G'", "no-break space"),
+            ("[[disk]]\nsize = '1G'\u{a0}# large", "no-break space"),
+            ("[[disk]]\nsize = \u{201c}1G\u{201d}", "curly quote"),
+            ("[[disk]]\nmax\u{2011}iops = 5", "type a plain -"),
+            ("[[disk]]\nthin = true\u{200b}", "U+200B"),
+            ("[[disk]]\nmax-iops = 'many'", "'many' is not a whole number"),
+            ("[[disk]]\nmax-iops = -1", "'-1' is not a whole number"),
+            ("[[disk]]\nthin = 'yes'", "'yes' is not true or false"),
+        ] {
+            assert!(complaint(text).contains(cause), "{text:?}: {}", complaint(text));
+        }
+    }
+
+    #[test]
+    fn a_huge_line_or_an_escape_is_never_printed_as_it_is() {
+        let huge = "x".repeat(5 << 20);
+        for line in [
+            huge.clone(),
+            format!("{huge} = 1"),
+            format!("size = '{huge}'"),
+            format!("device = '{huge}'"),
+            format!("engine = '{huge}'"),
+            r#"device = "\u001b[2J\n""#.into(),
+            "\x1b[2J".into(),
+        ] {
+            let complaint = complaint(&format!("[[disk]]\n{line}"));
+            assert!(complaint.len() < 1000 && !complaint.contains(char::is_control), "{complaint}");
+        }
     }
 }
