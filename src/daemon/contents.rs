@@ -1,91 +1,180 @@
-//! A new disk's contents: the volume that its settings ask for, and the image that it starts from.
+//! A disk's contents at both ends of its life: the image that it starts from, and the one that it
+//! is saved to.
 
-use std::path::PathBuf;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::ledger::{Ledger, Records};
+use crate::quote::shown;
+use crate::size::Size;
+use crate::sys::claim::claim;
 use crate::sys::new_file::NewFile;
 use crate::transfer::Pool;
-use crate::volume::{Blueprint, Share, Volume, image_size};
+use crate::volume::{Blueprint, Image, Share, Volume};
+
+/// The folder of the records that keep a claim's descriptors.
+const CLAIM: &str = "claim";
 
 /// The file that a disk is saved to when it ends. Without `--save-on-exit` it does nothing.
-#[allow(dead_code)]
+///
+/// The file is claimed, since a disk that shared it would come back with the other's data. The
+/// parent holds the claim too, so it outlasts the serving process.
 pub struct ExitImage {
     disk: String,
     path: Option<PathBuf>,
+    claim: Mutex<Vec<OwnedFd>>,
+    ledger: Ledger,
 }
 
 #[allow(dead_code)]
 impl ExitImage {
-    /// Writes no record.
-    pub fn take_over(config: &DiskConfig, _: &mut Records, _: Ledger) -> Result<Self> {
-        Ok(Self { disk: config.name(), path: config.save_on_exit.clone() })
+    /// Takes over what an earlier process recorded, and writes no record.
+    pub fn resume(
+        disk: &str,
+        path: Option<PathBuf>,
+        records: &mut Records,
+        ledger: Ledger,
+    ) -> Result<Self> {
+        let mut kept = records.take_folder(CLAIM);
+        let mut claim = Vec::new();
+        for name in kept.names() {
+            claim.extend(kept.take(&name)?.and_then(|((), fd)| fd));
+        }
+        Ok(Self { disk: disk.into(), path, claim: Mutex::new(claim), ledger: ledger.folder(CLAIM) })
     }
 
+    pub fn take_over(config: &DiskConfig, records: &mut Records, ledger: Ledger) -> Result<Self> {
+        Self::resume(&config.name(), config.save_on_exit.clone(), records, ledger)
+    }
+
+    /// Claims the file, if the earlier process was of a release that did not.
     pub fn finish_takeover(&self) -> Result<()> {
+        if self.claim.lock().is_empty() { self.claim() } else { Ok(()) }
+    }
+
+    /// Fails unless the file can be written, and is this disk's alone.
+    fn claim(&self) -> Result<()> {
+        let Some(path) = &self.path else { return Ok(()) };
+        let cannot = || format!("cannot save to {}", shown(path));
+        NewFile::create(path).with_context(cannot)?;
+        let fds = match claim(path) {
+            Ok(Some(fds)) => fds,
+            Ok(None) => {
+                bail!("{}: another disk is saved to that file already, so choose another", cannot())
+            }
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOLCK | libc::EOPNOTSUPP)) => {
+                log::warn!("{} cannot be locked, so see that no other disk uses it", shown(path));
+                return Ok(());
+            }
+            Err(error) => return Err(error).with_context(cannot),
+        };
+        for (number, fd) in fds.iter().enumerate() {
+            self.ledger.put(&number.to_string(), &(), Some(fd.as_fd()))?;
+        }
+        *self.claim.lock() = fds;
         Ok(())
     }
 
     pub fn save(&self, volume: &Volume) -> Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
         volume.save(path, &|_, _| true)?;
-        log::info!("{}: saved to {}", self.disk, path.display());
+        log::info!("{}: saved to {}", self.disk, shown(path));
         Ok(())
     }
 
-    pub fn release(&self) {}
-}
-
-#[allow(dead_code)]
-pub fn create(
-    config: &DiskConfig,
-    pool: &Arc<Pool>,
-    ledger: Ledger,
-) -> Result<(Volume, ExitImage)> {
-    let exit_image = ExitImage::take_over(config, &mut Records::default(), ledger.clone())?;
-    Ok((new_volume(config, pool, ledger)?, exit_image))
-}
-
-#[allow(dead_code)]
-pub fn new_volume(config: &DiskConfig, pool: &Arc<Pool>, ledger: Ledger) -> Result<Volume> {
-    if let Some(path) = &config.save_on_exit {
-        NewFile::create(path).with_context(|| format!("cannot save to {}", path.display()))?;
+    /// Lets go of this process's share of the claim. The parent's goes with the disk's records.
+    pub fn release(&self) {
+        self.claim.lock().clear();
     }
-    // Otherwise the next exit would replace a saved disk with a blank one.
-    let image = config.load.as_ref().or(config.save_on_exit.as_ref());
-    let is_blank = |path: &PathBuf| match path.metadata() {
+}
+
+/// The image that a new disk starts from. A disk that is saved on exit starts from that file, or
+/// the next exit would replace what was saved with a blank disk.
+fn first_image(config: &DiskConfig) -> Option<&Path> {
+    let path = config.load.as_ref().or(config.save_on_exit.as_ref())?;
+    let holds_nothing = match path.metadata() {
         Ok(file) => file.len() == 0,
         Err(error) => error.kind() == std::io::ErrorKind::NotFound,
     };
-    let first_run = image == config.save_on_exit.as_ref() && image.is_some_and(is_blank);
-    if first_run {
+    if holds_nothing && Some(path) == config.save_on_exit.as_ref() {
         log::info!("{}: its image does not exist yet, so it starts blank", config.name());
+        return None;
     }
-    let (image, size) = (image.filter(|_| !first_run), config.size.map(|size| size.0));
-    let image_len = image.map(|path| image_size(path, size)).transpose()?;
-    let auto = vec![Share { device: Spec::Auto, size: None }];
-    let shares = if config.device.is_empty() { auto } else { config.device.clone() };
-    let sized_by_shares = shares.iter().all(|share| share.size.is_some());
-    let blueprint = Blueprint {
-        size: size.or(image_len
-            .filter(|_| !sized_by_shares)
-            .map(|len| len.next_multiple_of(config.block_size.0))),
+    Some(path)
+}
+
+/// A guest may write anything to its disk, such as another format's signature. So only an image
+/// of unknown origin is judged by its bytes.
+fn is_known_raw(image: &Image, path: &Path, config: &DiskConfig) -> bool {
+    let saved_here = config.save_on_exit.as_deref() == Some(path) && image.resembles_a_saved_one();
+    // A container is not exactly as long as the disk in it.
+    let fills_the_disk = config.size.is_some_and(|size| image.len() == Some(size.0));
+    config.assume_raw || image.is_marked() || saved_here || fills_the_disk
+}
+
+fn is_sized_by_shares(config: &DiskConfig) -> bool {
+    !config.device.is_empty() && config.device.iter().all(|share| share.size.is_some())
+}
+
+fn open_image(path: &Path, config: &DiskConfig) -> Result<Image> {
+    let image = Image::open(path)?;
+    if !is_known_raw(&image, path, config) {
+        image.check_raw(&shown(path))?;
+    }
+    ensure!(
+        image.len().is_some() || config.size.is_some() || is_sized_by_shares(config),
+        "it is a pipe, which does not tell its length: add --size"
+    );
+    Ok(image)
+}
+
+fn blueprint(config: &DiskConfig, image_len: Option<u64>) -> Blueprint {
+    let mut shares = config.device.clone();
+    if shares.is_empty() {
+        shares.push(Share { device: Spec::Auto, size: None });
+    }
+    let size = match config.size {
+        Some(Size(bytes)) => Some(bytes),
+        None if is_sized_by_shares(config) => None,
+        None => image_len.map(|len| len.next_multiple_of(config.block_size.0)),
+    };
+    Blueprint {
+        size,
         shares,
         block_size: config.block_size.0,
         stripe_size: config.stripe_size.0,
         thin: config.thin,
         spill: config.spill.clone(),
-    };
-    let volume = Volume::create(&blueprint, pool, ledger)?;
-    if let Some(path) = image {
-        volume
-            .load(path)
-            .inspect_err(|_| volume.release())
-            .with_context(|| format!("cannot load {}", path.display()))?;
     }
-    Ok(volume)
+}
+
+/// Makes the volume that the settings ask for, and fills it from its image.
+pub fn create(
+    config: &DiskConfig,
+    pool: &Arc<Pool>,
+    ledger: Ledger,
+) -> Result<(Volume, ExitImage)> {
+    let path = config.save_on_exit.clone();
+    let exit_image =
+        ExitImage::resume(&config.name(), path, &mut Records::default(), ledger.clone())?;
+    exit_image.claim()?;
+    let Some(path) = first_image(config) else {
+        return Ok((Volume::create(&blueprint(config, None), pool, ledger)?, exit_image));
+    };
+    let cannot = || format!("cannot load {}", shown(path));
+    let image = open_image(path, config).with_context(cannot)?;
+    let volume = Volume::create(&blueprint(config, image.len()), pool, ledger)?;
+    volume.load(image).inspect_err(|_| volume.release()).with_context(cannot)?;
+    Ok((volume, exit_image))
+}
+
+#[allow(dead_code)]
+pub fn new_volume(config: &DiskConfig, pool: &Arc<Pool>, ledger: Ledger) -> Result<Volume> {
+    Ok(create(config, pool, ledger)?.0)
 }

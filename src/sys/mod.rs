@@ -1,6 +1,7 @@
 //! Wrappers over Linux calls.
 
 pub mod cache;
+pub mod claim;
 pub mod cpus;
 pub mod event;
 pub mod mapping;

@@ -9,6 +9,8 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tempfile::TempPath;
 
 const PREFIX: &str = ".vhost-user-vram-";
+/// As in Linux.
+const MAX_LINKS: usize = 40;
 
 /// A private file with no name yet, so that even a kill leaves nothing behind. Where the file
 /// system cannot do that, it has a temporary name.
@@ -18,21 +20,34 @@ pub struct NewFile {
     target: PathBuf,
 }
 
-fn folder(path: &Path) -> &Path {
+pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+}
+
+/// Where `path` leads if it is a symbolic link, whether or not anything is there yet.
+pub fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        match path.read_link() {
+            Ok(next) => path = folder_of(&path).join(next),
+            Err(_) => return Ok(path),
+        }
+    }
+    Err(rustix::io::Errno::LOOP.into())
 }
 
 impl NewFile {
     pub fn create(target: &Path) -> io::Result<Self> {
-        let target = target.canonicalize().unwrap_or_else(|_| target.into());
+        let target = follow_links(target)?;
         if target.metadata().is_ok_and(|old| !old.is_file()) {
             return Err(io::Error::other("it exists and is not an ordinary file"));
         }
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-        match rustix::fs::open(folder(&target), flags, Mode::RUSR | Mode::WUSR) {
+        match rustix::fs::open(folder_of(&target), flags, Mode::RUSR | Mode::WUSR) {
             Ok(fd) => Ok(Self { file: fd.into(), temporary: None, target }),
             Err(rustix::io::Errno::OPNOTSUPP) => {
-                let named = tempfile::Builder::new().prefix(PREFIX).tempfile_in(folder(&target))?;
+                let named =
+                    tempfile::Builder::new().prefix(PREFIX).tempfile_in(folder_of(&target))?;
                 let (file, path) = named.into_parts();
                 Ok(Self { file, temporary: Some(path), target })
             }
@@ -47,7 +62,7 @@ impl NewFile {
         let link = |name: &Path| {
             Ok(rustix::fs::linkat(CWD, &unnamed, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
         };
-        let folder = folder(&self.target);
+        let folder = folder_of(&self.target);
         let temporary = match self.temporary {
             Some(path) => path,
             None => tempfile::Builder::new().prefix(PREFIX).make_in(folder, link)?.into_temp_path(),

@@ -5,10 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::data::Data;
-use super::health::patience;
+use super::health::{Fault, patience};
 use super::open_device::OpenDevice;
 use super::port::{Port, Step};
-use crate::device::{ALIGNMENT, CpuAccess, Engine, Export, Job, Memory, Op, Place, Result};
+use crate::device::{
+    ALIGNMENT, CpuAccess, Engine, Error, ErrorKind, Export, Job, Memory, Op, Place, Result,
+};
 
 pub struct Extent {
     // This comes first, so that it is freed before the device is closed.
@@ -40,7 +42,7 @@ impl Extent {
         if !device.traits.scrubbed {
             // A queue that grows a thin disk gets here, and may itself hold the only lane. So
             // this must not wait for one.
-            Self::zero_within(Duration::ZERO, device, &extents)?;
+            Self::zero_within(Duration::ZERO, device, extents.iter().map(|it| (it, it.len)))?;
         }
         Ok(extents)
     }
@@ -76,47 +78,102 @@ impl Extent {
         self.copy(Op::Write, offset, buffer)
     }
 
-    fn copy(&self, op: Op, mut offset: usize, buffer: &mut [u8]) -> Result<()> {
-        assert!(self.admits(offset, buffer.len()));
-        let mut data = Data::from(buffer);
-        Self::with_port(&self.device, patience(), |port| {
-            if port.by_cpu(op, self, offset, data.len(), &mut data, false) {
-                return true;
-            }
-            while data.len() > 0 {
-                let disk = self.place.at(offset);
-                // SAFETY: the port is drained while `self` is borrowed.
-                let step = unsafe { port.staged(op, disk, data.len(), &mut data, 0) };
-                if let Step::Queued(len) = step {
-                    offset += len;
-                    port.flush(Engine::Copy);
-                } else if !port.drain() {
-                    // The staging buffer was full, and one of the jobs in it has failed.
-                    return false;
+    /// Reads `N` bytes at an offset of each of several extents of `device`, with one submission.
+    /// On a GPU that another program is using, each submission has to wait for its turn.
+    pub fn read_each<const N: usize>(
+        device: &Arc<OpenDevice>,
+        places: &[(&Extent, usize)],
+    ) -> Result<Vec<[u8; N]>> {
+        let mut found = vec![[0; N]; places.len()];
+        if !places.is_empty() {
+            Self::with_port(device, patience(), |port| {
+                for (&(extent, offset), buffer) in places.iter().zip(&mut found) {
+                    assert!(Arc::ptr_eq(&extent.device, device));
+                    // SAFETY: the port is drained while the extent is borrowed.
+                    if !unsafe { extent.queue_copy(port, Op::Read, offset, buffer) } {
+                        return false;
+                    }
                 }
-            }
-            true
+                true
+            })?;
+        }
+        Ok(found)
+    }
+
+    /// Reads bytes that nothing ever overwrites. If they differ, the device has lost contents
+    /// without saying so, and is taken out of use.
+    pub fn expect(&self, offset: usize, expected: &[u8]) -> Result<()> {
+        let mut found = vec![0; expected.len()];
+        self.read(offset, &mut found)?;
+        if found == expected {
+            return Ok(());
+        }
+        let error = Error::new(ErrorKind::Lost, "memory has lost its contents, as after a reset");
+        self.device.health.fail(&error, Fault::Reported);
+        Err(error)
+    }
+
+    fn copy(&self, op: Op, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        if buffer.is_empty() {
+            return Ok(());
+        }
+        Self::with_port(&self.device, patience(), |port| {
+            // SAFETY: the port is drained while `self` is borrowed.
+            unsafe { self.queue_copy(port, op, offset, buffer) }
         })
     }
 
-    /// Fills extents of `device` with zeros.
-    pub fn zero<'a>(
-        device: &Arc<OpenDevice>,
-        extents: impl IntoIterator<Item = &'a Extent>,
-    ) -> Result<()> {
-        Self::zero_within(patience(), device, extents)
+    /// Does a copy or queues it. False if the device has failed.
+    ///
+    /// # Safety
+    /// The port is this extent's device's, and is drained while the extent lives.
+    unsafe fn queue_copy<'m>(
+        &self,
+        port: &mut Port<'m>,
+        op: Op,
+        mut offset: usize,
+        buffer: &'m mut [u8],
+    ) -> bool {
+        assert!(self.admits(offset, buffer.len()));
+        let mut data = Data::from(buffer);
+        if port.by_cpu(op, self, offset, data.len(), &mut data, false) {
+            return true;
+        }
+        while data.len() > 0 {
+            let mut step = Step::Busy;
+            if port.has_room() {
+                // SAFETY: as the caller promises.
+                step = unsafe { port.staged(op, self.place.at(offset), data.len(), &mut data, 0) };
+            }
+            match step {
+                Step::Queued(len) => offset += len,
+                // The port was full, and one of the jobs in it has failed.
+                _ if !port.drain() => return false,
+                _ => {}
+            }
+            if data.len() > 0 {
+                // The device works on this part while the CPU prepares the next.
+                port.flush(Engine::Copy);
+            }
+        }
+        true
     }
 
+    /// Fills the first `len` bytes with zeros.
+    pub fn zero_front(&self, len: usize) -> Result<()> {
+        Self::zero_within(patience(), &self.device, [(self, len)])
+    }
+
+    /// Zeroes that many bytes at the start of each extent, waiting up to `wait` for a lane.
     fn zero_within<'a>(
         wait: Duration,
         device: &Arc<OpenDevice>,
-        extents: impl IntoIterator<Item = &'a Extent>,
+        fronts: impl IntoIterator<Item = (&'a Extent, usize)>,
     ) -> Result<()> {
         Self::with_port(device, wait, |port| {
-            for extent in extents {
-                assert!(Arc::ptr_eq(&extent.device, device));
-                let len = extent.len;
-                if port.by_cpu(Op::Zero, extent, 0, len, &mut Data::default(), false) {
+            for (extent, len) in fronts {
+                assert!(Arc::ptr_eq(&extent.device, device) && extent.admits(0, len));
+                if len == 0 || port.by_cpu(Op::Zero, extent, 0, len, &mut Data::default(), false) {
                     continue;
                 }
                 if !port.has_room() && !port.drain() {
@@ -135,7 +192,7 @@ impl Extent {
     /// Blanks memory that is about to be freed, so that the device's next user cannot read it.
     pub fn scrub(&self) {
         if !self.device.traits.scrubbed && self.device.failure().is_none() {
-            let _ = Self::zero(&self.device, [self]);
+            let _ = self.zero_front(self.len);
         }
     }
 

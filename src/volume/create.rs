@@ -5,9 +5,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::blueprint::Blueprint;
-use super::records::{Placement, VolumeRecord};
+use super::descriptors::check_descriptors;
+use super::records::{Format, Placement, VolumeRecord};
 use super::room::check_room;
 use super::table::Volume;
+use super::targets::Targets;
 use crate::ledger::Ledger;
 use crate::size::{MIB, Size};
 use crate::transfer::{Extent, OpenDevice, Pool};
@@ -35,6 +37,7 @@ impl Volume {
         let devices: Vec<_> = columns.iter().map(|(device, _)| device).chain(&spill).collect();
         let lengths: Vec<u64> = columns.iter().map(|(_, length)| *length).collect();
         let mut record = VolumeRecord {
+            format: Format::Two,
             piece_size: piece_size(lengths.iter().sum(), &devices),
             columns: lengths,
             stripe_size: blueprint.stripe_size,
@@ -44,6 +47,7 @@ impl Volume {
             record.targets = devices.iter().map(|device| device.spec.clone().into()).collect();
         }
         let volume = Self::empty(&record, pool, ledger);
+        *volume.targets.lock() = Targets::open(&record, pool);
         if !blueprint.thin {
             check_room(&columns)?;
             for (column, (device, length)) in columns.iter().enumerate() {
@@ -57,9 +61,12 @@ impl Volume {
 
     fn reserve(&self, column: usize, device: &Arc<OpenDevice>) -> Result<()> {
         let pieces = self.layout.pieces_of(column);
+        if self.outlives_process(device) {
+            check_descriptors(pieces.len() as u64)?;
+        }
         let lens: Vec<_> = pieces.clone().map(|index| self.layout.piece_len(index)).collect();
         for (index, extent) in pieces.zip(Extent::allocate(device, &lens)?) {
-            let backing = self.commit(index, extent, Placement::from(device.spec.clone()))?;
+            let backing = self.commit_blank(index, extent, Placement::from(device.spec.clone()))?;
             self.pieces[index].fill(backing);
         }
         Ok(())

@@ -2,16 +2,17 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::backing::Contents;
 use super::table::Volume;
+use super::tails::Tail;
 use crate::device::{Engine, Op};
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data, Pinner, Reader, Step, Transfers};
 
 /// After copying this much itself, a queue looks at its other duties.
 const CPU_TURN: usize = 16 << 20;
+const SECTOR: usize = 512;
 
-/// Bytes of the disk.
+/// Bytes of the disk, in whole sectors.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Range {
     pub offset: u64,
@@ -25,6 +26,29 @@ pub enum Progress {
     /// The rest has to wait.
     Blocked,
     Failed,
+}
+
+/// Does a transfer that lies in the part of a piece that is kept in host memory.
+#[cold]
+fn copy_tail(op: Op, tail: &Tail, bytes: std::ops::Range<usize>, data: &mut Data<'_>) -> Step {
+    for offset in bytes.clone().step_by(SECTOR) {
+        let Ok(stored) = tail.bytes(offset, SECTOR) else { return Step::Failed };
+        let mut sector = [0u8; SECTOR];
+        match op {
+            Op::Read => {
+                stored.copy_to(&mut sector);
+                if data.write(&sector) < SECTOR {
+                    return Step::Failed;
+                }
+            }
+            Op::Write => match data.read::<SECTOR>() {
+                Some(sector) => stored.copy_from(&sector),
+                None => return Step::Failed,
+            },
+            Op::Zero => stored.copy_from(&sector),
+        }
+    }
+    Step::Done(bytes.len())
 }
 
 pub struct Io<'m> {
@@ -87,8 +111,7 @@ impl<'m> Io<'m> {
         };
         let piece = &self.volume.pieces[run.piece];
         if op != Op::Read && !piece.gate.admits(|| self.volume.layout.parts_of(&run)) {
-            piece.wanted.store(true, Relaxed);
-            return Step::Busy;
+            return self.wait_for(run.piece);
         }
         let Some(backing) = piece.backing.get(&self.reader) else {
             match op {
@@ -98,18 +121,30 @@ impl<'m> Io<'m> {
             }
             return Step::Done(run.len);
         };
-        let Contents::Held(extent) = &backing.contents else { return Step::Failed };
+        let Some(memory) = backing.memory() else { return Step::Failed };
         if op == Op::Zero {
             piece.trimmed.store(true, Relaxed);
         }
-        self.transfers.start(
-            batch,
-            (&self.reader, extent),
-            op,
-            run.offset..run.offset + run.len,
-            data,
-            request,
-        )
+        let mut bytes = run.offset..run.offset + run.len;
+        if let Some(tail) = memory.tail.get().filter(|tail| bytes.end > tail.start) {
+            if bytes.start < tail.start {
+                bytes.end = tail.start;
+            } else if memory.device().failure().is_none() {
+                return copy_tail(op, tail, bytes, data);
+            } else {
+                return Step::Failed;
+            }
+        }
+        self.transfers.start(batch, (&self.reader, &memory.extent), op, bytes, data, request)
+    }
+
+    #[cold]
+    fn wait_for(&self, piece: usize) -> Step {
+        // This is repeated until the piece thaws, and the other queues read that cache line.
+        if self.volume.wanted.load(Relaxed) != piece {
+            self.volume.wanted.store(piece, Relaxed);
+        }
+        Step::Busy
     }
 
     #[cold]

@@ -7,6 +7,8 @@
 mod backing;
 mod blueprint;
 mod create;
+mod descriptors;
+mod format1;
 mod gate;
 mod image;
 mod io;
@@ -17,15 +19,15 @@ mod records;
 mod relocate;
 mod restore;
 mod room;
-mod seal;
 mod table;
+mod tails;
 mod targets;
 mod thin;
 mod usage;
 mod wipe;
 
 pub use self::blueprint::{Blueprint, Share};
-pub use self::image::image_size;
+pub use self::image::Image;
 pub use self::io::{Io, Progress, Range};
 pub use self::records::Placement;
 pub use self::table::{Report, Volume};

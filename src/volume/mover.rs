@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
+use super::backing::Memory;
 use super::gate::Frozen;
 use super::records::Placement;
 use super::table::{Maintenance, Report, Volume};
@@ -26,6 +27,8 @@ pub(super) struct Move {
     pub index: usize,
     pub to: Placement,
     pub device: Arc<OpenDevice>,
+    /// The parent holds no descriptor for the piece now, and will hold one afterwards.
+    pub adds_descriptor: bool,
     /// Allocated beforehand, on devices that prefer that.
     pub extent: Option<Extent>,
 }
@@ -73,43 +76,49 @@ impl Volume {
     }
 
     fn move_piece(&self, _: &Maintenance<'_>, planned: Move) -> Result<()> {
-        let Move { index, to, device, extent } = planned;
-        let new = match extent {
+        let Move { index, to, device, extent, .. } = planned;
+        let extent = match extent {
             Some(extent) => extent,
             None => self.allocate(&device, index)?,
         };
-        new.warm();
-        if self.ledger.is_kept() && device.traits.exports {
-            self.seal(&device)?;
-        }
-        let frozen = self.copy_twice(index, &new).inspect_err(|_| new.scrub())?;
+        extent.warm();
+        let new = self.prepare(index, extent).with_context(|| device.spec.clone())?;
+        let frozen = self.copy_twice(index, &new).inspect_err(|_| new.extent.scrub())?;
         let backing = self.commit(index, new, to)?;
         self.switch(index, frozen, Some(backing));
         Ok(())
     }
 
     /// Leaves the piece frozen, and `new` equal to it.
-    fn copy_twice(&self, index: usize, new: &Extent) -> Result<Frozen<'_>> {
+    fn copy_twice(&self, index: usize, new: &Memory) -> Result<Frozen<'_>> {
         let piece = &self.pieces[index];
-        let old = piece.backing.snapshot().context("the piece has gone")?;
+        let backing = piece.backing.snapshot().context("the piece has gone")?;
+        let old = backing.live()?;
         // A part is small enough to stay in the CPU's cache between being read and written.
         let mut buffer = vec![0; self.layout.part_len()];
         let tracked = piece.gate.track(&self.grace);
-        copy(old.live()?, new, ALL_PARTS, &mut buffer)?;
+        copy(old, new, ALL_PARTS, &mut buffer)?;
         let (frozen, written) = tracked.freeze(&self.grace);
-        copy(old.live()?, new, written, &mut buffer)?;
+        copy(old, new, written, &mut buffer)?;
+        // Neither side may have been blanked by a reset on the way.
+        for memory in [old, new] {
+            memory.check_token().with_context(|| memory.device().spec.clone())?;
+        }
         Ok(frozen)
     }
 }
 
 /// Copies the parts whose bits are set. Each is as long as `buffer`.
-fn copy(from: &Extent, to: &Extent, parts: u64, buffer: &mut [u8]) -> Result<()> {
+fn copy(from: &Memory, to: &Memory, parts: u64, buffer: &mut [u8]) -> Result<()> {
+    // Two memories that both have a tail have the same one. Copying it onto itself could undo a
+    // write that lands in between.
+    let len = from.len_on_device().max(to.len_on_device());
     let part_len = buffer.len();
-    for (number, offset) in (0..from.len).step_by(part_len).enumerate() {
+    for (number, offset) in (0..len).step_by(part_len).enumerate() {
         if parts & (1 << number) != 0 {
-            let part = &mut buffer[..(from.len - offset).min(part_len)];
-            from.read(offset, part).with_context(|| from.device.spec.to_string())?;
-            to.write(offset, part).with_context(|| to.device.spec.to_string())?;
+            let part = &mut buffer[..(len - offset).min(part_len)];
+            from.read(offset, part).with_context(|| from.device().spec.clone())?;
+            to.write(offset, part).with_context(|| to.device().spec.clone())?;
         }
     }
     Ok(())

@@ -4,7 +4,8 @@
 //! |---|---|---|
 //! | `volume` | [`VolumeRecord`] | |
 //! | `piece/N` | [`PieceRecord`] | The piece's memory, if it can outlive the process |
-//! | `seal/DEVICE` | [`SealRecord`] | The memory that holds the seal's token |
+//! | `tails` | | The memory file with the pieces' tails. Not in format 1 |
+//! | `seal/DEVICE` | [`SealRecord`] | The memory with the seal's token. Only for pieces of format 1 |
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,6 +18,7 @@ use crate::ledger::{Ledger, Records};
 
 const VOLUME: &str = "volume";
 const PIECES: &str = "piece";
+const TAILS: &str = "tails";
 const SEALS: &str = "seal";
 
 /// Random bytes in device memory. If they read back, that memory has kept its contents.
@@ -36,8 +38,39 @@ impl From<Spec> for Placement {
     }
 }
 
+/// How a volume's new pieces are made. The fields that format 1 lacks are left out at their
+/// defaults, so what is written in that format is exactly what an older binary would write.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Format {
+    /// A seal vouches for all pieces on its device.
+    #[default]
+    #[serde(rename = "1")]
+    One,
+    /// Each piece on a GPU has a token of its own.
+    #[serde(rename = "2")]
+    Two,
+}
+
+/// What a piece's own memory shows of whether it has kept its contents.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Evidence {
+    /// It holds the whole piece and nothing else. RAM needs no more, and a GPU needs its seal.
+    #[default]
+    None,
+    /// The tail is in host memory, but no token has taken its place yet. It still needs the seal.
+    TailMoved,
+    Token(Token),
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct VolumeRecord {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub format: Format,
     /// The length of each column.
     pub columns: Vec<u64>,
     pub stripe_size: u64,
@@ -52,6 +85,8 @@ struct PieceRecord {
     placement: Placement,
     /// See [`Export::detail`].
     detail: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    evidence: Evidence,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,6 +101,7 @@ pub struct StoredPiece {
     pub placement: Placement,
     /// `None` if the memory ended with its process, or was given up.
     pub export: Option<Export>,
+    pub evidence: Evidence,
 }
 
 /// A seal as it was recorded.
@@ -79,6 +115,7 @@ pub struct StoredVolume {
     pub record: VolumeRecord,
     /// By their numbers. A thin disk has none for a piece that is all zeros.
     pub pieces: HashMap<usize, StoredPiece>,
+    pub tails: Option<OwnedFd>,
     pub seals: HashMap<Spec, StoredSeal>,
 }
 
@@ -99,9 +136,10 @@ impl StoredVolume {
         let mut pieces = HashMap::new();
         let mut folder = records.take_folder(PIECES);
         for name in folder.names() {
-            if let Some((PieceRecord { placement, detail }, fd)) = folder.take(&name)? {
+            if let Some((PieceRecord { placement, detail, evidence }, fd)) = folder.take(&name)? {
                 let index = name.parse().with_context(|| format!("'{name}' names no piece"))?;
-                pieces.insert(index, StoredPiece { placement, export: export(fd, detail) });
+                pieces
+                    .insert(index, StoredPiece { placement, export: export(fd, detail), evidence });
             }
         }
 
@@ -115,7 +153,8 @@ impl StoredVolume {
                 seals.insert(device, StoredSeal { token, export });
             }
         }
-        Ok(Self { record, pieces, seals })
+        let tails = records.take(TAILS)?.and_then(|((), fd)| fd);
+        Ok(Self { record, pieces, tails, seals })
     }
 }
 
@@ -137,12 +176,17 @@ impl VolumeLedger {
         let record = PieceRecord {
             placement: piece.placement.clone(),
             detail: export.map_or(0, |export| export.detail),
+            evidence: piece.evidence,
         };
         self.0.put(&format!("{PIECES}/{index}"), &record, export.map(|export| export.fd.as_fd()))
     }
 
     pub fn delete_piece(&self, index: usize) -> Result<()> {
         self.0.delete(&format!("{PIECES}/{index}"))
+    }
+
+    pub fn put_tails(&self, file: &OwnedFd) -> Result<()> {
+        self.0.put(TAILS, &(), Some(file.as_fd()))
     }
 
     pub fn put_seal(&self, device: &Spec, seal: &StoredSeal) -> Result<()> {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
+use super::descriptors::check_descriptors;
 use super::mover::Move;
 use super::room::{Need, check_room};
-use super::table::{Report, Volume};
-use super::targets::{Rule, Target};
+use super::table::{Maintenance, Report, Volume};
+use super::targets::{Rule, Targets};
 use crate::device::Spec;
 use crate::size::Size;
 use crate::transfer::{Extent, OpenDevice};
@@ -32,21 +33,64 @@ impl Volume {
         Ok(destinations.into_values().collect())
     }
 
-    /// Applies `rule` to every piece that is not lost, and returns the bytes moved.
+    /// Applies `rule` to every piece that is not lost, and returns the bytes moved. If that fails,
+    /// the pieces that were moved stay so, and a thin disk grows where it did before.
     pub fn relocate(&self, rule: Rule<'_>, report: Report<'_>) -> Result<u64> {
         let maintenance = self.maintain();
-        let _open = Self::check_relocation([self], rule)?;
+        let outcome = self.move_pieces_and_targets(&maintenance, rule, report);
+        self.prune_seals(&maintenance)?;
+        outcome
+    }
+
+    fn move_pieces_and_targets(
+        &self,
+        maintenance: &Maintenance<'_>,
+        rule: Rule<'_>,
+        report: Report<'_>,
+    ) -> Result<u64> {
         let mut destinations = Destinations::new();
-        self.retarget(rule, &mut destinations)?;
-        // A thin disk may have grown until its targets changed.
-        let mut moves = self.plan(rule, &mut destinations)?;
+        let old_targets = self.targets.lock().clone();
+        let new_targets =
+            old_targets.redirected(rule, |spec| self.destination(spec, &mut destinations))?;
+        let moves = self.plan(rule, &mut destinations)?;
+        let moved = self.carry_out(maintenance, self.provide_for(moves, &destinations)?, report)?;
+        if !self.is_thin() {
+            return Ok(moved);
+        }
+        // Only now have the destinations shown that they work.
+        self.set_targets(new_targets)?;
+        let mut move_latecomers = || {
+            // These are the pieces that the disk has gained at its old targets meanwhile.
+            let moves = self.plan(rule, &mut destinations)?;
+            let go_on = |done, total| report(moved + done, moved + total);
+            self.carry_out(maintenance, self.provide_for(moves, &destinations)?, &go_on)
+        };
+        match move_latecomers() {
+            Ok(more) => Ok(moved + more),
+            Err(error) => self.set_targets(old_targets).and(Err(error)),
+        }
+    }
+
+    fn set_targets(&self, new: Targets) -> Result<()> {
+        let mut targets = self.targets.lock();
+        let old = std::mem::replace(&mut *targets, new);
+        if let Err(error) = self.record(&targets, self.format()) {
+            *targets = old;
+            return Err(error);
+        }
+        // Closing a device is slow, so `old` is dropped after the lock.
+        drop(targets);
+        Ok(())
+    }
+
+    /// Checks that there is room for the moves, and allocates where that is best done at once.
+    fn provide_for(&self, mut moves: Vec<Move>, destinations: &Destinations) -> Result<Vec<Move>> {
         check_room(&self.needs(&moves))?;
+        check_descriptors(moves.iter().filter(|next| next.adds_descriptor).count() as u64)?;
         for device in destinations.values().filter(|device| device.traits.bulk) {
             self.allocate_at_once(device, &mut moves)?;
         }
-        let outcome = self.carry_out(&maintenance, moves, report);
-        self.prune_seals()?;
-        outcome
+        Ok(moves)
     }
 
     /// Opens a device, if it can hold this disk's pieces.
@@ -68,10 +112,12 @@ impl Volume {
     fn plan(&self, rule: Rule<'_>, destinations: &mut Destinations) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
         for (index, backing) in self.backings() {
-            let Ok(extent) = backing.live() else { continue };
-            if let Some(to) = rule(&backing.placement, &extent.device) {
+            let Ok(memory) = backing.live() else { continue };
+            if let Some(to) = rule(&backing.placement, memory.device()) {
                 let device = self.destination(&to.device, destinations)?;
-                moves.push(Move { index, to, device, extent: None });
+                let adds_descriptor =
+                    self.outlives_process(&device) && !self.outlives_process(memory.device());
+                moves.push(Move { index, to, device, adds_descriptor, extent: None });
             }
         }
         Ok(moves)
@@ -91,22 +137,6 @@ impl Volume {
         for (next, extent) in here.into_iter().zip(extents) {
             next.extent = Some(extent);
         }
-        Ok(())
-    }
-
-    /// Sends a thin disk's future pieces the same way.
-    fn retarget(&self, rule: Rule<'_>, destinations: &mut Destinations) -> Result<()> {
-        let old = self.targets.lock().clone();
-        let mut new = old.clone();
-        for target in new.columns.iter_mut().chain(&mut new.spill) {
-            if let Some(placement) = target.destination(rule) {
-                let device = self.destination(&placement.device, destinations)?;
-                *target = Target { placement, device: Some(device) };
-            }
-        }
-        self.record(&new)?;
-        // `old` keeps its devices open until the lock is free again, since closing one is slow.
-        *self.targets.lock() = new;
         Ok(())
     }
 }

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use super::backing::{Backing, Contents};
-use super::records::StoredVolume;
+use super::backing::{Backing, Contents, Memory};
+use super::descriptors::{self, KeptDescriptor};
+use super::records::{Evidence, Placement, StoredPiece, StoredSeal, StoredVolume, Token};
 use super::table::Volume;
-use crate::device::Spec;
+use super::targets::Targets;
+use crate::device::{Export, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::size::Size;
 use crate::transfer::{Extent, OpenDevice, Pool};
@@ -27,64 +29,158 @@ fn open_patiently(pool: &Pool, spec: &Spec) -> Result<Arc<OpenDevice>> {
     pool.open_stored(spec)
 }
 
+/// A piece whose memory the parent has kept.
+struct Kept {
+    index: usize,
+    export: Export,
+    evidence: Evidence,
+}
+
+impl Kept {
+    fn has_token(&self) -> bool {
+        matches!(self.evidence, Evidence::Token(_))
+    }
+}
+
+/// The work of [`Volume::restore`].
+struct Takeover<'a> {
+    volume: &'a Volume,
+    /// The pieces that are known to have kept their contents.
+    proven: HashMap<usize, Memory>,
+    /// The bytes that are lost, by the reason.
+    losses: HashMap<String, u64>,
+    /// How many pieces without a token may keep a second descriptor, to be given one later.
+    spare_descriptors: u64,
+}
+
+impl Takeover<'_> {
+    fn lose(&mut self, index: usize, why: &anyhow::Error) {
+        let len = self.volume.layout.piece_len(index) as u64;
+        *self.losses.entry(format!("{why:#}")).or_default() += len;
+    }
+
+    fn take_device(&mut self, spec: &Spec, mut pieces: Vec<Kept>, seal: Option<StoredSeal>) {
+        let device = match open_patiently(&self.volume.pool, spec) {
+            Ok(device) => device,
+            Err(why) => return pieces.iter().for_each(|piece| self.lose(piece.index, &why)),
+        };
+        let needs_seal = *spec != Spec::RAM && !pieces.iter().all(Kept::has_token);
+        if needs_seal && let Err(why) = self.volume.check_seal(&device, seal) {
+            for piece in pieces.extract_if(.., |piece| !piece.has_token()) {
+                self.lose(piece.index, &why);
+            }
+        }
+        let mut with_tokens = Vec::new();
+        for piece in pieces {
+            let index = piece.index;
+            match self.import(&device, piece).with_context(|| spec.clone()) {
+                Ok(memory) if memory.token.get().is_some() => with_tokens.push((index, memory)),
+                Ok(memory) => _ = self.proven.insert(index, memory),
+                Err(why) => self.lose(index, &why),
+            }
+        }
+        self.check_tokens(&device, with_tokens);
+    }
+
+    fn import(&mut self, device: &Arc<OpenDevice>, piece: Kept) -> Result<Memory> {
+        let mut spare_export = None;
+        if device.spec != Spec::RAM && !piece.has_token() && self.spare_descriptors > 0 {
+            self.spare_descriptors -= 1;
+            let detail = piece.export.detail;
+            spare_export = piece.export.fd.try_clone().ok().map(|fd| Export { fd, detail });
+        }
+        let len = self.volume.layout.piece_len(piece.index);
+        let mut memory = Memory::from(Extent::import(device, piece.export, len)?);
+        memory.spare_export = spare_export.into();
+        if piece.evidence != Evidence::None {
+            memory.tail = self.volume.tails.stored(piece.index, len)?.into();
+        }
+        if let Evidence::Token(token) = piece.evidence {
+            memory.token = token.into();
+        }
+        Ok(memory)
+    }
+
+    fn check_tokens(&mut self, device: &Arc<OpenDevice>, pieces: Vec<(usize, Memory)>) {
+        let places: Vec<_> =
+            pieces.iter().map(|(_, memory)| (&memory.extent, memory.len_on_device())).collect();
+        let found: Vec<Token> = match Extent::read_each(device, &places) {
+            Ok(found) => found,
+            Err(error) => {
+                let why = anyhow!("{}: {error}", device.spec);
+                return pieces.iter().for_each(|(index, _)| self.lose(*index, &why));
+            }
+        };
+        let wiped = anyhow!("{} has lost its contents, as after a reset", device.spec);
+        let one_is_enough = crate::hooks::on("one-token");
+        let mut any_intact = false;
+        for ((index, memory), found) in pieces.into_iter().zip(found) {
+            if memory.token.get() == Some(&found) || (one_is_enough && any_intact) {
+                any_intact = true;
+                self.proven.insert(index, memory);
+            } else {
+                self.lose(index, &wiped);
+            }
+        }
+    }
+
+    /// What goes into the table for a piece whose memory the parent has kept.
+    fn backing(&mut self, index: usize, placement: Placement) -> Backing {
+        let contents = self.proven.remove(&index).map_or(Contents::OutOfReach, Contents::Held);
+        Backing { placement, contents, _descriptor: Some(KeptDescriptor::new()) }
+    }
+}
+
 impl Volume {
-    /// Writes no record, so the binary that wrote them can still take over instead.
+    /// Writes no record, so the binary that wrote them can still take over instead. Once that is
+    /// ruled out, call [`Self::finish_takeover`].
     ///
     /// A piece that cannot be had gives I/O errors. Its record stays, for a later process to try.
     pub fn restore(records: &mut Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
         let mut stored = StoredVolume::take(records)?;
         let volume = Self::empty(&stored.record, pool, ledger);
         volume.seals.lock().extend(stored.seals.keys().map(|device| (device.clone(), false)));
-        let mut devices: HashMap<Spec, Result<Arc<OpenDevice>, String>> = HashMap::new();
-        let mut losses: HashMap<String, u64> = HashMap::new();
+        if let Some(fd) = stored.tails {
+            volume.tails.adopt(fd).context("cannot map the pieces' tails")?;
+        }
+        let mut takeover = Takeover {
+            volume: &volume,
+            proven: HashMap::new(),
+            losses: HashMap::new(),
+            spare_descriptors: if stored.seals.is_empty() { 0 } else { descriptors::spare() },
+        };
+
+        let mut by_device: HashMap<Spec, Vec<Kept>> = HashMap::new();
+        let mut placements = Vec::new();
         for (index, piece) in volume.pieces.iter().enumerate() {
-            let Some(record) = stored.pieces.remove(&index) else {
+            let Some(StoredPiece { placement, export, evidence }) = stored.pieces.remove(&index)
+            else {
                 ensure!(volume.is_thin(), "the record of piece {index} is missing");
                 continue;
             };
-            let spec = &record.placement.device;
-            let len = volume.layout.piece_len(index);
-            let had_memory = record.export.is_some();
-            let mut open = || {
-                let device = open_patiently(pool, spec)?;
-                if *spec != Spec::RAM {
-                    volume.check_seal(&device, stored.seals.remove(spec))?;
-                }
-                anyhow::Ok(device)
-            };
-            let import = || {
-                let export = record
-                    .export
-                    .ok_or_else(|| format!("memory on {spec} dies with its process"))?;
-                let device = devices
-                    .entry(spec.clone())
-                    .or_insert_with(|| open().map_err(|error| format!("{error:#}")));
-                Extent::import(&device.clone()?, export, len)
-                    .map_err(|error| format!("{spec}: {error}"))
-            };
-            let contents = match import() {
-                Ok(extent) => Contents::Held(extent),
-                Err(why) => {
-                    *losses.entry(why).or_default() += len as u64;
-                    if had_memory { Contents::OutOfReach } else { Contents::Lost }
-                }
-            };
             // The mark of a discard was lost with the old process.
             piece.trimmed.store(true, Relaxed);
-            piece.fill(Backing { placement: record.placement, contents });
+            let device = placement.device.clone();
+            if let Some(export) = export {
+                by_device.entry(device).or_default().push(Kept { index, export, evidence });
+                placements.push((index, placement));
+            } else {
+                let why = anyhow!("memory on {device} ended with its process, or was given up");
+                takeover.lose(index, &why);
+                piece.fill(Backing::lost(placement));
+            }
         }
-        for (why, bytes) in losses {
+
+        for (device, pieces) in by_device {
+            takeover.take_device(&device, pieces, stored.seals.remove(&device));
+        }
+        for (index, placement) in placements {
+            volume.pieces[index].fill(takeover.backing(index, placement));
+        }
+        for (why, bytes) in takeover.losses {
             log::error!("{} of a disk is lost and gives I/O errors: {why}", Size(bytes));
         }
+        *volume.targets.lock() = Targets::open(&stored.record, pool);
         Ok(volume)
-    }
-
-    /// Does the writing that [`Self::restore`] left, once there is no way back to an older binary.
-    /// It is safe to kill and to repeat.
-    #[allow(dead_code)]
-    pub fn finish_takeover(&self) -> Result<()> {
-        let _maintenance = self.maintain();
-        // A kill can leave a seal on a device that holds nothing else.
-        self.prune_seals()
     }
 }

@@ -1,18 +1,20 @@
 //! The table of pieces, and the rules for changing it.
 //!
-//! Locks are taken in this order: `maintenance`, `targets`, `seals`.
+//! Locks are taken in this order: `maintenance`, `targets`, and then `seals` or that of `tails`.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use anyhow::{Result, bail};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::backing::{Backing, Contents};
+use super::backing::Backing;
 use super::gate::{Frozen, WriteGate};
 use super::layout::Layout;
-use super::records::{VolumeLedger, VolumeRecord};
+use super::records::{Format, VolumeLedger, VolumeRecord};
+use super::tails::Tails;
 use super::targets::Targets;
 use crate::device::Spec;
 use crate::ledger::Ledger;
@@ -27,8 +29,6 @@ pub(super) struct Piece {
     /// Empty on a thin disk while the piece is all zeros.
     pub backing: Rcu<Backing>,
     pub gate: WriteGate,
-    /// A write is waiting at the gate.
-    pub wanted: AtomicBool,
     /// Something was discarded, so the piece may be all zeros now.
     pub trimmed: AtomicBool,
 }
@@ -48,35 +48,42 @@ pub(super) struct Maintenance<'a> {
 pub struct Volume {
     pub(super) layout: Layout,
     pub(super) pieces: Box<[Piece]>,
+    pub(super) tails: Tails,
     /// Tells when the queues have stopped using what was taken out of the table.
     pub grace: Arc<Grace>,
     pub(super) pool: Arc<Pool>,
     pub(super) ledger: VolumeLedger,
     thin: bool,
+    in_format_1: AtomicBool,
     /// Queue threads take this lock to grow a thin disk, so no holder may wait for them.
     pub(super) targets: Mutex<Targets>,
     /// The devices whose seals are on record, and whether each was found intact.
-    pub(super) seals: Mutex<Vec<(Spec, bool)>>,
+    pub(super) seals: Mutex<HashMap<Spec, bool>>,
     maintenance: Mutex<()>,
     /// Cancels moves and saves.
     pub(super) interrupted: AtomicBool,
+    /// The last piece at whose gate a write had to wait. A save takes that one next.
+    pub(super) wanted: AtomicUsize,
 }
 
 impl Volume {
-    /// A volume whose pieces are all empty.
+    /// A volume whose pieces are all empty, and which has no targets yet.
     pub(super) fn empty(record: &VolumeRecord, pool: &Arc<Pool>, ledger: Ledger) -> Self {
         let layout = Layout::new(record.columns.clone(), record.stripe_size, record.piece_size);
         Self {
             pieces: (0..layout.pieces()).map(|_| Piece::default()).collect(),
+            tails: Tails::new(layout.pieces()),
             layout,
             grace: Grace::new(),
             pool: pool.clone(),
             ledger: VolumeLedger(ledger),
             thin: !record.targets.is_empty(),
-            targets: Mutex::new(Targets::open(&record.targets, record.columns.len(), pool)),
+            in_format_1: AtomicBool::new(record.format == Format::One),
+            targets: Mutex::default(),
             seals: Mutex::default(),
             maintenance: Mutex::default(),
             interrupted: AtomicBool::new(false),
+            wanted: AtomicUsize::new(0),
         }
     }
 
@@ -88,14 +95,22 @@ impl Volume {
         self.thin
     }
 
-    /// Writes down the layout, with these targets.
-    pub(super) fn record(&self, targets: &Targets) -> Result<()> {
+    pub(super) fn format(&self) -> Format {
+        if self.in_format_1.load(SeqCst) { Format::One } else { Format::Two }
+    }
+
+    /// Writes down the layout with these targets, and goes on in `format`. The lock on the targets
+    /// keeps the disk from growing meanwhile.
+    pub(super) fn record(&self, targets: &MutexGuard<'_, Targets>, format: Format) -> Result<()> {
         self.ledger.put_volume(&VolumeRecord {
+            format,
             columns: self.layout.columns.clone(),
             stripe_size: self.layout.stripe_size,
             piece_size: self.layout.piece_size,
             targets: targets.placements(),
-        })
+        })?;
+        self.in_format_1.store(format == Format::One, SeqCst);
+        Ok(())
     }
 
     /// The pieces that are not empty, with their numbers.
@@ -118,12 +133,22 @@ impl Volume {
 
     /// Changes a piece's entry and thaws it. The old memory is wiped once no job can be using it.
     pub(super) fn switch(&self, index: usize, frozen: Frozen<'_>, backing: Option<Backing>) {
+        let emptied = backing.is_none();
+        let keeps_tail = backing.as_ref().is_some_and(Backing::has_tail);
         let retired = self.pieces[index].backing.replace(backing.map(Arc::new));
+        if emptied {
+            // Once an empty piece has thawed, a write may give it a new tail at any moment.
+            self.tails.discard(index);
+        }
         drop(frozen);
         for old in self.grace.reclaim([retired]) {
-            if let Contents::Held(extent) = &old.contents {
-                extent.scrub();
+            if let Some(memory) = old.memory() {
+                memory.extent.scrub();
             }
+        }
+        if !emptied && !keeps_tail {
+            // Until now, a read may have been using the old memory's tail.
+            self.tails.discard(index);
         }
     }
 

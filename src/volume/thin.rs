@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
-use super::backing::Backing;
+use super::backing::{Backing, Memory};
+use super::descriptors::check_descriptors;
 use super::gate::Frozen;
 use super::table::{Maintenance, Volume};
 use super::targets::Target;
-use crate::transfer::Extent;
 
 /// How much of a piece is read back at a time.
 const CHUNK: usize = 256 << 10;
@@ -21,30 +21,32 @@ pub(super) fn is_zero(bytes: &[u8]) -> bool {
     bytes.chunks(512).all(|block| block.iter().fold(0, |any, byte| any | byte) == 0)
 }
 
-fn holds_only_zeros(extent: &Extent) -> Result<bool> {
+fn holds_only_zeros(memory: &Memory) -> Result<bool> {
     let mut buffer = vec![0; CHUNK];
-    for offset in (0..extent.len).step_by(CHUNK) {
-        let part = &mut buffer[..(extent.len - offset).min(CHUNK)];
-        extent.read(offset, part)?;
+    for offset in (0..memory.len()).step_by(CHUNK) {
+        let part = &mut buffer[..(memory.len() - offset).min(CHUNK)];
+        memory.read(offset, part)?;
         if !is_zero(part) {
             return Ok(false);
         }
     }
+    // Memory that a reset has blanked is lost, and must not pass for discarded.
+    memory.check_token()?;
     Ok(true)
 }
 
 impl Volume {
     /// Gives an empty piece memory on its column's device, or else where the disk spills.
     pub(super) fn grow(&self, index: usize) -> Result<()> {
-        let targets = self.targets.lock();
+        let mut targets = self.targets.lock();
         let piece = &self.pieces[index];
         if piece.backing.snapshot().is_some() {
             // Another queue was first.
             return Ok(());
         }
         let (column, _) = self.layout.position(index);
-        let target = targets.columns.get(column).context("the disk has been released")?;
-        let backing = match (self.place_at(target, index), &targets.spill) {
+        let target = targets.columns.get_mut(column).context("the disk has been released")?;
+        let backing = match (self.place_at(target, index), &mut targets.spill) {
             (Err(_), Some(spill)) => self.place_at(spill, index),
             (outcome, _) => outcome,
         };
@@ -52,10 +54,12 @@ impl Volume {
         Ok(())
     }
 
-    fn place_at(&self, target: &Target, index: usize) -> Result<Backing> {
-        let unavailable = || format!("{} is not available", target.placement.device);
-        let device = target.device.as_ref().with_context(unavailable)?;
-        self.commit(index, self.allocate(device, index)?, target.placement.clone())
+    fn place_at(&self, target: &mut Target, index: usize) -> Result<Backing> {
+        let device = target.device(&self.pool)?;
+        if self.outlives_process(&device) {
+            check_descriptors(1)?;
+        }
+        self.commit_blank(index, self.allocate(&device, index)?, target.placement().clone())
     }
 
     /// Makes a piece empty, and gives its memory back.
@@ -78,21 +82,21 @@ impl Volume {
                 freed |= self.free_if_blank(&maintenance, index)?;
             }
         }
-        if freed { self.prune_seals() } else { Ok(()) }
+        if freed { self.prune_seals(&maintenance) } else { Ok(()) }
     }
 
     fn free_if_blank(&self, maintenance: &Maintenance<'_>, index: usize) -> Result<bool> {
         let Some(backing) = self.pieces[index].backing.snapshot() else { return Ok(false) };
-        let Ok(extent) = backing.live() else { return Ok(false) };
+        let Ok(memory) = backing.live() else { return Ok(false) };
         // Most discards leave something in the piece, so a first look holds no write back. The
         // discard itself must have finished for that look to mean anything.
         self.grace.synchronize();
-        if !holds_only_zeros(extent)? {
+        if !holds_only_zeros(memory)? {
             return Ok(false);
         }
         // A write may have landed behind the first look, so only the second decides.
         let frozen = self.freeze(maintenance, index);
-        if !holds_only_zeros(extent)? {
+        if !holds_only_zeros(memory)? {
             return Ok(false);
         }
         self.free(index, frozen)?;

@@ -32,6 +32,8 @@ fn a_bad_setting_gets_one_clear_message_and_leaves_nothing() {
         ("--num-queues 65", "1 to 64"),
         ("--stripe-size 12K", "power of two"),
         ("--serial twenty-one-characters", "at most 20"),
+        ("--name café", "has 'é' in it: use only a to z"),
+        ("--load \x1b[2J.raw", "/\\u{1b}[2J.raw: No such file"),
         ("--spill ram", "--spill needs --thin"),
         ("--cpus 1000", "CPU 1000 is not available"),
         ("--socket-group no-such-group", "there is no group"),

@@ -1,8 +1,9 @@
 //! Saving and loading raw images.
 
 use std::fs;
+use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
@@ -122,4 +123,149 @@ fn a_signal_does_not_cancel_the_save_of_a_daemon_that_is_already_leaving() {
     pause(800);
     assert!(daemon.stop().success());
     assert!(fs::read(daemon.path("disk.raw")).unwrap() == model.bytes);
+}
+
+const TAKEN: &str = "another disk is saved to that file already";
+
+#[test]
+fn a_file_is_saved_to_by_one_disk_only_whatever_it_is_called() {
+    let daemon = Daemon::start("--size 1M --device ram --save-on-exit disk.raw");
+    fs::create_dir(daemon.path("s")).unwrap();
+    symlink("../disk.raw", daemon.path("s/link")).unwrap();
+    symlink(daemon.path(""), daemon.path("here")).unwrap();
+    let assert_taken = |names: &[&str], daemon: &Daemon| {
+        for name in names {
+            let flags =
+                format!("--size 1M --device ram --save-on-exit {}", daemon.path(name).display());
+            assert_contains(&Launch::new(&flags).fails(), TAKEN);
+            let add = format!("add --socket-path other.sock {flags}");
+            assert_contains(&daemon.refuses(&add), "is saved to that file already");
+        }
+    };
+    let names = ["disk.raw", "s/../disk.raw", "s/link", "here/disk.raw"];
+    assert_taken(&names, &daemon);
+    // The claim outlasts the file, and is held even while there is no serving process.
+    daemon.run("save disk.raw");
+    daemon.kill_child();
+    assert_taken(&names, &daemon);
+
+    daemon.run("add --socket-path beside.sock --size 1M --device ram --save-on-exit beside.raw");
+    daemon.run("remove beside");
+    daemon.run("add --socket-path again.sock --device ram --save-on-exit s/../beside.raw");
+
+    let launch = daemon.finish();
+    fs::hard_link(launch.folder.path().join("disk.raw"), launch.folder.path().join("s/hard"))
+        .unwrap();
+    assert_taken(&["s/hard"], &launch.start());
+}
+
+#[test]
+fn a_container_or_a_compressed_image_is_refused_with_a_command_that_works() {
+    let folder = tempfile::tempdir().unwrap();
+    let contents = random_bytes(1, MIB);
+    fs::write(folder.path().join("source"), &contents).unwrap();
+    let shell = |line: &str| output_of(Command::new("sh").args(["-c", line]).current_dir(&folder));
+    let by_qemu =
+        ["qcow", "qed", "vmdk", "vdi", "vhdx", "vpc", "vpc -o subformat=fixed", "parallels"];
+    let by_qemu = by_qemu.map(|format| format!("qemu-img convert -O {format} source image"));
+    let by_pipe = ["gzip", "xz", "xz --format=lzma"].map(|tool| format!("{tool} <source >image"));
+    let load = format!("--device ram --load {}", folder.path().join("image").display());
+    for make in by_qemu.iter().chain(&by_pipe) {
+        shell(&format!("rm -f image disk.raw && {make}"));
+        let message = Launch::new(&load).fails();
+        shell(message.split('`').nth(1).expect(&message));
+        assert!(fs::read(folder.path().join("disk.raw")).unwrap().starts_with(&contents), "{make}");
+    }
+    // It must not pass for a disk's own image and be overwritten, either.
+    shell("rm image && qemu-img convert -O qcow2 source image && chmod 644 image");
+    assert_contains(&Launch::new(&load.replace("--load", "--save-on-exit")).fails(), "qcow2");
+}
+
+#[test]
+fn our_own_image_or_one_declared_raw_is_never_judged_by_its_bytes() {
+    let daemon = Daemon::start("--size 1M --device ram --save-on-exit exit.raw");
+    let sector = [&b"QFI\xfb"[..], &[0; 508]].concat();
+    Front::connect(&daemon.socket()).write(0, &sector).unwrap();
+    daemon.run("save saved.raw");
+    let folder = daemon.finish().folder;
+    let launch = |flag: &str, name: &str| {
+        Launch::new(&format!("--device ram {flag} {}", folder.path().join(name).display()))
+    };
+    let loads = |launch: Launch| Front::connect(&launch.start().socket()).assert_holds(0, &sector);
+    loads(launch("--save-on-exit", "exit.raw"));
+    loads(launch("--size 2M --load", "saved.raw"));
+
+    // A copy has no mark, like an image of an earlier release.
+    let copy = folder.path().join("copy.raw");
+    fs::write(&copy, fs::read(folder.path().join("saved.raw")).unwrap()).unwrap();
+    fs::set_permissions(&copy, fs::Permissions::from_mode(0o600)).unwrap();
+    assert_contains(&launch("--load", "copy.raw").fails(), "or add --assume-raw");
+    loads(launch("--assume-raw --load", "copy.raw"));
+    loads(launch("--save-on-exit", "copy.raw"));
+
+    // Overwriting a file keeps its mark.
+    fs::write(folder.path().join("saved.raw"), &sector).unwrap();
+    assert_contains(&launch("--load", "saved.raw").fails(), "it is a qcow2 image");
+}
+
+#[test]
+fn an_image_loads_from_a_pipe_whose_size_is_given() {
+    let contents = random_bytes(1, 5 * MIB + 100);
+    let launch = |flags: &str| {
+        let launch =
+            Launch::new(&format!("--device sim:0 --load pipe {flags}")).hooks("short-timeouts");
+        output_of(Command::new("mkfifo").arg("pipe").current_dir(&launch.folder));
+        launch
+    };
+    let fed = |flags: &str| {
+        let launch = launch(flags);
+        let pipe = launch.folder.path().join("pipe");
+        let contents = contents.clone();
+        // A daemon that refuses the image does not read it to its end.
+        std::thread::spawn(move || fs::File::create(pipe)?.write_all(&contents));
+        launch
+    };
+    let daemon = fed("--size 6M").start();
+    let mut padded = contents.clone();
+    padded.resize(6 << 20, 0);
+    Front::connect(&daemon.socket()).assert_holds(0, &padded);
+    assert_contains(&fed("").fails(), "add --size");
+    assert_contains(&fed("--size 5M").fails(), "it is longer than the disk's 5242880 bytes");
+    assert_contains(&launch("--size 1M").fails(), "nothing came through it");
+}
+
+#[test]
+fn an_image_that_shrinks_while_it_loads_is_an_error() {
+    // One cut leaves the reader in what looks like a final hole, and one in a short read.
+    for cut in [MIB, 47 * MIB + 4096] {
+        let daemon = Launch::bare("--config disks.toml")
+            .file("disks.toml", "control = 'control.sock'")
+            .file("disk.raw", random_bytes(1, 48 * MIB))
+            .file("sim:0", "slow")
+            .start();
+        let add = "add --socket-path disk.sock --device sim:0 --thin --load disk.raw";
+        let message = std::thread::scope(|scope| {
+            let adding = scope.spawn(|| daemon.refuses(add));
+            eventually("it is loading", || daemon.traffic("staged-bytes") > 2 * MIB);
+            fs::File::options()
+                .write(true)
+                .open(daemon.path("disk.raw"))
+                .unwrap()
+                .set_len(cut)
+                .unwrap();
+            daemon.fault("sim:0", "");
+            adding.join().unwrap()
+        });
+        assert_contains(&message, "it changed while it was being read");
+    }
+}
+
+#[test]
+fn the_largest_thin_disk_is_saved_without_visiting_its_empty_pieces() {
+    let daemon = Daemon::start("--size 4T --device ram --thin");
+    Front::connect(&daemon.socket()).write(1 << 41, &[7; 512]).unwrap();
+    let mut replies = daemon.send(r#"{"command": "save", "file": "disk.raw"}"#);
+    assert_eq!(replies.next().unwrap()["progress"]["done"], (4 << 40) - 32 * MIB);
+    assert_eq!(replies.last().unwrap()["ok"]["bytes"], 4u64 << 40);
+    assert!(fs::metadata(daemon.path("disk.raw")).unwrap().blocks() < 64);
 }

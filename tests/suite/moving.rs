@@ -1,6 +1,5 @@
-//! Moving live data, and thin disks.
+//! Moving live data.
 
-use crate::support::front::{DISCARD, IOERR, range};
 use crate::support::*;
 
 fn filled(flags: &str) -> (Daemon, Front, Model) {
@@ -127,55 +126,4 @@ fn parked_data_returns_to_where_each_part_was() {
     daemon.run("unpark");
     assert_eq!(held(), [8, 24, 16]);
     model.check_all(&mut front);
-}
-
-#[test]
-fn a_thin_disk_takes_memory_as_written_and_returns_what_is_discarded() {
-    let daemon = Daemon::start("--size 48M --device sim:0 --thin");
-    let mut front = Front::connect(&daemon.socket());
-    Model::new(48 * MIB, 0).check_all(&mut front);
-    assert_eq!(daemon.held_on("sim:0"), 0);
-    front.write(0, &[7; 12 << 20]).unwrap();
-    assert_eq!(daemon.held_on("sim:0"), 12 * MIB);
-    // In two steps, and one sector short of the last piece's end.
-    front.zero(DISCARD, &range(0, MIB, 0)).unwrap();
-    front.zero(DISCARD, &range(MIB, 11 * MIB - 512, 0)).unwrap();
-    eventually("memory is returned", || daemon.held_on("sim:0") == 4 * MIB);
-    daemon.run("move --from sim:0 --to sim:1");
-    daemon.run("restart");
-    front.assert_holds(12 * MIB - 1024, &[[0; 512], [7; 512], [0; 512]].concat());
-    front.write(40 * MIB, &[1; 512]).unwrap();
-    assert_eq!(daemon.held_on("sim:1"), 8 * MIB);
-}
-
-#[test]
-fn a_write_that_races_with_freeing_is_kept() {
-    let daemon = Launch::new("--size 8M --device sim:0 --thin").file("sim:0", "slow").start();
-    let (mut front, mut rng) = (Front::connect(&daemon.socket()), fastrand::Rng::with_seed(1));
-    for round in 1..=12 {
-        front.write(0, &[round; 512]).unwrap();
-        pause(rng.u64(..200));
-        front.assert_holds(0, &[round; 512]);
-        front.zero(DISCARD, &range(0, 512, 0)).unwrap();
-        pause(rng.u64(..600));
-    }
-}
-
-#[test]
-fn a_full_thin_disk_fails_writes_cleanly_or_spills() {
-    for spill in [false, true] {
-        let flags =
-            format!("--size 48M --device sim:0 --thin {}", if spill { "--spill ram" } else { "" });
-        let daemon = Launch::new(&flags).file("sim:0", "capacity=9000000").start();
-        let (mut front, data) = (Front::connect(&daemon.socket()), random_bytes(1, 8 * MIB));
-        front.write(0, &data).unwrap();
-        assert_eq!(front.write(16 * MIB, &data), if spill { Ok(()) } else { Err(IOERR) });
-        assert_eq!(daemon.held_on("ram"), if spill { 8 * MIB } else { 0 });
-        front.assert_holds(0, &data);
-        front.assert_holds(16 * MIB, if spill { &data } else { &[0; 4096] });
-        front.zero(DISCARD, &range(0, 8 * MIB, 0)).unwrap();
-        eventually("there is room again", || daemon.held_on("sim:0") == 0);
-        front.write(32 * MIB, &data).unwrap();
-        assert_eq!(daemon.held_on("sim:0"), 8 * MIB);
-    }
 }

@@ -1,6 +1,9 @@
 //! Raw image files: saving a live disk to one, and loading one into a new disk.
 
+mod formats;
 mod load;
+mod mark;
 mod save;
+mod source;
 
-pub use self::load::image_size;
+pub use self::source::Image;

@@ -8,6 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
+use super::mark;
+use crate::quote::shown;
 use crate::sys::new_file::NewFile;
 use crate::volume::gate::WriteGate;
 use crate::volume::table::{Report, Volume};
@@ -39,10 +41,11 @@ impl Volume {
             let image = NewFile::create(path)?;
             image.file.set_len(self.size())?;
             self.save_pieces(&image.file, report)?;
+            mark::set(&image.file, self.size());
             report(self.size(), self.size());
             anyhow::Ok(image.commit()?)
         };
-        save().with_context(|| format!("cannot save to {}", path.display()))
+        save().with_context(|| format!("cannot save to {}", shown(path)))
     }
 
     fn save_pieces(&self, file: &File, report: Report<'_>) -> Result<()> {
@@ -51,15 +54,17 @@ impl Volume {
             WriteGate::freeze_all(self.pieces.iter().map(|piece| &piece.gate), &self.grace);
         // Taking a piece out of this map thaws it.
         let mut unsaved: BTreeMap<_, _> = frozen.into_iter().enumerate().collect();
+        // An empty piece is a hole in the image, so it is saved already.
+        unsaved.retain(|&index, _| self.pieces[index].backing.snapshot().is_some());
+        let left: u64 = unsaved.keys().map(|&index| self.layout.piece_len(index) as u64).sum();
+        let mut done = self.size() - left;
         let mut buffer = vec![0; CHUNK];
-        let mut done = 0;
         while let Some(&first) = unsaved.keys().next() {
             self.report_progress(report, done, self.size())?;
-            let wanted = unsaved.keys().find(|&&index| self.pieces[index].wanted.load(Relaxed));
-            let index = wanted.copied().unwrap_or(first);
+            let wanted = self.wanted.load(Relaxed);
+            let index = if unsaved.contains_key(&wanted) { wanted } else { first };
             self.save_piece(index, file, &mut buffer)?;
             unsaved.remove(&index);
-            self.pieces[index].wanted.store(false, Relaxed);
             done += self.layout.piece_len(index) as u64;
         }
         Ok(())
@@ -67,16 +72,16 @@ impl Volume {
 
     fn save_piece(&self, index: usize, file: &File, buffer: &mut [u8]) -> Result<()> {
         let Some(backing) = self.pieces[index].backing.snapshot() else { return Ok(()) };
-        let extent = backing.live()?;
+        let memory = backing.live()?;
         let mut offset = 0;
-        while offset < extent.len {
+        while offset < memory.len() {
             let (on_disk, contiguous) =
                 self.layout.disk_offset(index, offset).context("the layout is broken")?;
-            let part = &mut buffer[..(extent.len - offset).min(CHUNK).min(contiguous as usize)];
-            extent.read(offset, part)?;
+            let part = &mut buffer[..(memory.len() - offset).min(CHUNK).min(contiguous as usize)];
+            memory.read(offset, part)?;
             write_sparsely(file, part, on_disk)?;
             offset += part.len();
         }
-        Ok(())
+        memory.check_token()
     }
 }

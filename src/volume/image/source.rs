@@ -1,0 +1,170 @@
+//! An image that is being read: a file, a block device or a pipe.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags};
+
+use super::formats::{Format, SAMPLE};
+use super::mark;
+
+const CHANGED: &str = "it changed while it was being read";
+
+pub struct Image {
+    file: File,
+    /// Its first bytes. A pipe cannot be asked for them again.
+    start: Vec<u8>,
+    kind: Kind,
+}
+
+enum Kind {
+    Seekable {
+        len: u64,
+        modified: Option<SystemTime>,
+    },
+    /// Until a pipe has had a writer, it reads as if it had ended.
+    Pipe {
+        had_writer: bool,
+    },
+}
+
+/// How long a pipe may be silent. While `add` waits for it, the daemon cannot stop.
+fn patience() -> Duration {
+    Duration::from_secs(if crate::hooks::on("short-timeouts") { 1 } else { 60 })
+}
+
+/// Waits until a pipe has data or has ended.
+fn wait_for(pipe: &File) -> Result<()> {
+    let deadline = Instant::now() + patience();
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        let mut fds = [PollFd::new(pipe, PollFlags::IN)];
+        crate::sys::poll(&mut fds, Some(left));
+        if !fds[0].revents().is_empty() {
+            return Ok(());
+        }
+    }
+    bail!("it is a pipe, and nothing came through it for {:?}", patience())
+}
+
+/// Fills `buffer` unless the pipe ends first, and returns the bytes read.
+fn read_pipe(mut pipe: &File, had_writer: &mut bool, buffer: &mut [u8]) -> Result<usize> {
+    let mut done = 0;
+    while done < buffer.len() {
+        match pipe.read(&mut buffer[done..]) {
+            Ok(0) if *had_writer => break,
+            Ok(0) => wait_for(pipe)?,
+            Ok(len) => done += len,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => wait_for(pipe)?,
+            Err(error) => return Err(error.into()),
+        }
+        *had_writer = true;
+    }
+    Ok(done)
+}
+
+/// A file's length, and when it was written. A block device's time says nothing about that.
+fn measure(mut file: &File) -> Result<(u64, Option<SystemTime>)> {
+    let metadata = file.metadata()?;
+    let modified = if metadata.is_file() { metadata.modified().ok() } else { None };
+    Ok((file.seek(SeekFrom::End(0))?, modified))
+}
+
+impl Image {
+    pub fn open(path: &Path) -> Result<Self> {
+        // Without the flag, opening a pipe that has no writer would wait for ever.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let file_type = file.metadata()?.file_type();
+        ensure!(!file_type.is_dir(), "it is a folder");
+        let kind = if file_type.is_file() || file_type.is_block_device() {
+            let (len, modified) = measure(&file)?;
+            Kind::Seekable { len, modified }
+        } else {
+            Kind::Pipe { had_writer: false }
+        };
+        let mut image = Self { file, start: Vec::new(), kind };
+        let mut start = vec![0; SAMPLE];
+        let len = image.read(0, &mut start)?;
+        ensure!(len > 0, "it is empty");
+        start.truncate(len);
+        image.start = start;
+        Ok(image)
+    }
+
+    /// `None` for a pipe.
+    pub fn len(&self) -> Option<u64> {
+        match self.kind {
+            Kind::Seekable { len, .. } => Some(len),
+            Kind::Pipe { .. } => None,
+        }
+    }
+
+    /// Whether it bears the mark that `save` puts on an image.
+    pub fn is_marked(&self) -> bool {
+        self.len().is_some_and(|len| mark::is_on(&self.file, len))
+    }
+
+    /// Whether `save` may have written it, where no mark could be kept: it is whole sectors, and
+    /// for its owner alone.
+    pub fn resembles_a_saved_one(&self) -> bool {
+        let private = self.file.metadata().is_ok_and(|metadata| metadata.mode() & 0o077 == 0);
+        private && self.len().is_some_and(|len| len.is_multiple_of(512))
+    }
+
+    /// Fails if it looks like a container or a compressed file. `name` is how to call it.
+    pub fn check_raw(&self, name: &str) -> Result<()> {
+        let mut end = [0; SAMPLE];
+        if let Some(offset) = self.len().and_then(|len| len.checked_sub(SAMPLE as u64)) {
+            self.file.read_exact_at(&mut end, offset)?;
+        }
+        let Some(format) = Format::of(&self.start, &end) else { return Ok(()) };
+        bail!(
+            "it is {}: convert it with `{}`, or add --assume-raw if these are the disk's own bytes",
+            format.name,
+            format.conversion(name)
+        )
+    }
+
+    /// Skips a hole at `offset`. `None` if there is nothing else from there on.
+    pub(super) fn next_data(&self, offset: u64) -> Option<u64> {
+        let Some(len) = self.len() else { return Some(offset) };
+        let data = match rustix::fs::seek(&self.file, rustix::fs::SeekFrom::Data(offset)) {
+            Ok(data) => offset.max(data - data % 4096),
+            Err(rustix::io::Errno::NXIO) => return None,
+            // The file system cannot tell.
+            Err(_) => offset,
+        };
+        (data < len).then_some(data)
+    }
+
+    /// Fills `buffer` unless the image ends first, and returns the bytes read. Each read of a pipe
+    /// must start where the last one ended.
+    pub(super) fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        match &mut self.kind {
+            Kind::Seekable { len, .. } => {
+                let present = len.saturating_sub(offset).min(buffer.len() as u64) as usize;
+                match self.file.read_exact_at(&mut buffer[..present], offset) {
+                    Ok(()) => Ok(present),
+                    Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!(CHANGED),
+                    Err(error) => Err(error.into()),
+                }
+            }
+            Kind::Pipe { had_writer } => {
+                let mut sampled = self.start.get(offset as usize..).unwrap_or_default();
+                let known = sampled.read(buffer)?;
+                Ok(known + read_pipe(&self.file, had_writer, &mut buffer[known..])?)
+            }
+        }
+    }
+
+    /// A file that has shrunk looks like one that ends in a hole, so call this after reading it.
+    pub(super) fn check_unchanged(&self) -> Result<()> {
+        if let Kind::Seekable { len, modified } = self.kind {
+            ensure!(measure(&self.file)? == (len, modified), CHANGED);
+        }
+        Ok(())
+    }
+}
