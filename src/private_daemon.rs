@@ -2,7 +2,6 @@
 //!
 //! Nothing of it outlives the subcommand. Dropping it stops it and removes the folder, and so do
 //! SIGINT, SIGTERM and SIGHUP. If the subcommand is killed outright, the daemon still stops.
-#![allow(dead_code)]
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

@@ -82,7 +82,6 @@ pub fn passes(device: &str, skipped: &[&str]) -> Findings {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn an_unprivileged_user_gets_a_line_for_each_check_on_a_nearly_full_card() {
     let launch = selftest("--device sim:0 --device ram --device SIM:0")
         .file("sim:0", format!("capacity={}", 96 * MIB))
@@ -101,26 +100,22 @@ fn an_unprivileged_user_gets_a_line_for_each_check_on_a_nearly_full_card() {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn vulkan_passes() {
     passes("vulkan:0", &["in-vram"]);
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn opencl_passes_and_says_that_a_crash_loses_its_data() {
-    let findings = passes("opencl:0", &["kill", "in-vram"]);
+    let findings = passes("opencl:0", &["kernel", "kill", "in-vram"]);
     assert_contains(&findings.says("kill"), "cannot keep memory through a crash");
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn hsa_passes() {
     passes("hsa:0", &["kernel", "in-vram"]);
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn a_device_that_executes_nothing_fails() {
     let findings = Findings::of(selftest("--device sim:0").file("sim:0", "executes-nothing"));
     assert_eq!(findings.named("failed"), ["start"]);
@@ -129,7 +124,6 @@ fn a_device_that_executes_nothing_fails() {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn a_device_that_stops_executing_later_fails() {
     let fault = "executes-nothing-after=1500";
     let findings = Findings::of(selftest("--device sim:0").file("sim:0", fault));
@@ -137,8 +131,16 @@ fn a_device_that_stops_executing_later_fails() {
     assert_contains(&findings.says("mixed-io"), "WRONG DATA");
 }
 
+/// The daemon serves well without the faulty way, but its owner should hear of such a card.
 #[test]
-#[ignore = "awaits the daemon"]
+fn a_way_that_fails_its_proof_fails_though_the_others_work() {
+    let findings = Findings::of(selftest("--device sim:0").file("sim:0", "sloppy=pinned"));
+    assert_eq!(findings.named("failed"), ["start"]);
+    assert_contains(&findings.says("start"), "the pinned path failed its proof");
+    assert_eq!(findings.named("skipped"), ["holes"]);
+}
+
+#[test]
 fn stale_pins_memory_lost_in_a_crash_and_eviction_each_fail_their_own_check() {
     let launch = selftest("--device sim:0").hooks("no-guard").file("sim:0", "amnesia evicted");
     let findings = Findings::of(launch);
@@ -149,14 +151,27 @@ fn stale_pins_memory_lost_in_a_crash_and_eviction_each_fail_their_own_check() {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
+fn every_card_that_auto_would_try_is_tested_by_default() {
+    let mut launch = selftest("").hooks("sim-cards");
+    for card in ["sim:0", "sim:1", "sim:2", "sim:3"] {
+        launch = launch.file(card, "absent");
+    }
+    let output = command(&launch).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_eq!(String::from_utf8_lossy(&output.stdout).matches("FAILED  start").count(), 4);
+    assert_contains(
+        &String::from_utf8_lossy(&output.stderr),
+        "do not trust data to sim:0 or sim:1",
+    );
+}
+
+#[test]
 fn nothing_passes_without_the_card() {
     assert_contains(&selftest("").fails(), "there is no GPU to test");
     assert_contains(&selftest("--device ram --device sim:9").fails(), "there is no device sim:9");
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn an_interruption_leaves_nothing_behind_and_reports_no_failure() {
     for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
         let launch = selftest("--device sim:0");
