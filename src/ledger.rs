@@ -6,10 +6,25 @@ use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
+
+/// The format of the records that this release writes.
+pub const FORMAT: u64 = 2;
+
+/// A record that is stored with the number of its format, and migrated as it is read.
+///
+/// Each says its own format because a kill can interrupt a migration, and leave some of each.
+pub trait Record: Serialize + DeserializeOwned {
+    const KEY: &str;
+
+    /// Converts what format 1 kept under the same key.
+    fn from_format_1(_: Value) -> Result<Self> {
+        bail!("format 1 has no such record")
+    }
+}
 
 /// Holds records, and their descriptors, beyond the life of this process.
 pub trait Keeper: Send + Sync {
@@ -54,8 +69,13 @@ impl Ledger {
         keeper.put(self.key(name), serde_json::to_value(value)?, fd)
     }
 
+    pub fn keep<R: Record>(&self, record: &R, fd: Option<BorrowedFd<'_>>) -> Result<()> {
+        self.put(R::KEY, &json!({ "format": FORMAT, "record": serde_json::to_value(record)? }), fd)
+    }
+
     pub fn delete(&self, name: &str) -> Result<()> {
-        self.keeper.as_ref().map_or(Ok(()), |keeper| keeper.delete(self.key(name)))
+        let Some(keeper) = &self.keeper else { return Ok(()) };
+        keeper.delete(self.key(name))
     }
 }
 
@@ -77,9 +97,20 @@ impl Records {
         Ok(self.take(name)?.map(|(value, _)| value))
     }
 
+    pub fn take_record<R: Record>(&mut self) -> Result<Option<(R, Option<OwnedFd>)>> {
+        let Some((mut value, fd)) = self.0.remove(R::KEY) else { return Ok(None) };
+        let record = match value["format"].as_u64() {
+            None => R::from_format_1(value),
+            Some(FORMAT) => serde_json::from_value(value["record"].take()).map_err(Into::into),
+            Some(format) => Err(anyhow::anyhow!("it has the unknown format {format}")),
+        };
+        let record = record.with_context(|| format!("cannot read the record '{}'", R::KEY))?;
+        Ok(Some((record, fd)))
+    }
+
     pub fn take_folder(&mut self, name: &str) -> Records {
         let prefix = format!("{name}/");
-        let inside = self.0.extract_if(.., |key, _| key.starts_with(&prefix));
+        let inside = self.0.extract_if(keys_under(name), |_, _| true);
         Records(inside.map(|(key, record)| (key[prefix.len()..].into(), record)).collect())
     }
 
@@ -88,4 +119,10 @@ impl Records {
         let tops = self.0.keys().filter_map(|key| key.split('/').next().map(String::from));
         tops.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
+}
+
+/// The range of the keys that start with `folder/`.
+pub fn keys_under(folder: &str) -> std::ops::Range<String> {
+    // The digit zero is the character after the slash.
+    format!("{folder}/")..format!("{folder}0")
 }

@@ -17,6 +17,7 @@
 // Without the command, what only the daemon uses is left for the linker to drop.
 #![cfg_attr(not(feature = "command"), allow(dead_code, unused_imports))]
 
+mod activity;
 #[cfg(feature = "command")]
 mod bench;
 mod blk;

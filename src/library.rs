@@ -66,7 +66,7 @@ impl Builder {
         let start = || {
             self.config.validate()?;
             let (listener, file) = socket::listen(&self.socket_path, None)?;
-            let served = Served::create(self.config, listener, &POOL, Ledger::default())?;
+            let served = Served::create(&self.config, listener, &POOL, Ledger::default())?;
             anyhow::Ok(Disk { served, _socket: file })
         };
         start().map_err(|error| Error(format!("{error:#}")))
@@ -91,19 +91,12 @@ impl Disk {
 
     /// The size in bytes.
     pub fn size(&self) -> u64 {
-        self.served.backend.disk.volume.size()
+        self.served.disk.volume.size()
     }
 
     /// The devices that hold the disk, such as `cuda:0`.
     pub fn devices(&self) -> Vec<String> {
-        self.served
-            .backend
-            .disk
-            .volume
-            .usage()
-            .iter()
-            .map(|usage| usage.device.to_string())
-            .collect()
+        self.served.disk.volume.usage().iter().map(|usage| usage.device.to_string()).collect()
     }
 }
 
@@ -118,6 +111,6 @@ impl fmt::Debug for Disk {
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        self.served.release();
+        self.served.release(self.served.hang_up());
     }
 }

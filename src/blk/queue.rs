@@ -8,14 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK};
 use vm_memory::{Bytes, VolatileSlice};
 
+use super::offer::SERIAL_LEN;
 use super::request::{Chain, Defect, Kind, Reply, parse};
-use super::{Disk, QueueStats, SERIAL_LEN};
 use crate::device::Op;
+use crate::disk::{Disk, QueueStats, Tenancy};
 use crate::throttled_log::warn_throttled;
 use crate::transfer::Batch;
 use crate::volume::{Io, Progress, Range};
 
-const MAX_IN_FLIGHT: usize = 1024;
+pub const MAX_IN_FLIGHT: usize = 1024;
 const OK: u8 = VIRTIO_BLK_S_OK as u8;
 
 struct InFlight<'m> {
@@ -28,6 +29,7 @@ struct InFlight<'m> {
 }
 
 pub struct Queue<'m> {
+    tenancy: &'m Tenancy,
     disk: &'m Disk,
     stats: &'m QueueStats,
     pub io: Io<'m>,
@@ -41,9 +43,17 @@ pub struct Queue<'m> {
 }
 
 impl<'m> Queue<'m> {
-    pub fn new(disk: &'m Disk, index: usize, io: Io<'m>) -> Self {
-        let (chain, requests) = (Chain::default(), VecDeque::new());
-        Self { disk, stats: &disk.queues[index], io, chain, ranges: Vec::new(), requests, first: 0 }
+    pub fn new(tenancy: &'m Tenancy, index: usize, io: Io<'m>) -> Self {
+        Self {
+            tenancy,
+            disk: &tenancy.disk,
+            stats: &tenancy.disk.queues[index],
+            io,
+            chain: Chain::default(),
+            ranges: Vec::new(),
+            requests: VecDeque::new(),
+            first: 0,
+        }
     }
 
     #[inline]
@@ -75,16 +85,17 @@ impl<'m> Queue<'m> {
         let reply = Reply { head, status };
         let mut request =
             InFlight { reply, kind: Kind::Flush, status: OK, bytes: 0, jobs: 0, began: now };
-        match defect.map_or_else(|| parse(self.disk, &mut self.chain, &mut self.ranges), Err) {
+        match self.check(defect) {
             Ok(Kind::GetId) => {
-                let mut serial = self.disk.serial.clone().into_bytes();
+                let mut serial = self.disk.settings.serial.clone().into_bytes();
                 serial.resize(SERIAL_LEN, 0);
-                (request.kind, request.bytes) =
-                    (Kind::GetId, self.chain.writable.write(&serial) as u64);
+                request.kind = Kind::GetId;
+                request.bytes = self.chain.writable.write(&serial) as u64;
             }
-            // A flush has nothing to do: a write is in the device's memory before it completes.
+            // A flush has no ranges: a write is in the device's memory before it completes.
             Ok(kind) => {
-                (request.kind, request.bytes) = (kind, self.ranges.iter().map(|it| it.len).sum())
+                request.kind = kind;
+                request.bytes = self.ranges.iter().map(|range| range.len).sum();
             }
             Err(defect) => {
                 self.ranges.clear();
@@ -97,6 +108,22 @@ impl<'m> Queue<'m> {
         self.disk.limiter.charge(moved, now);
         self.requests.push_back(request);
         self.resume(batch);
+    }
+
+    /// Parses the request in `chain` into `ranges`, and says whether it may run.
+    #[inline]
+    fn check(&mut self, defect: Option<Defect>) -> Result<Kind, Defect> {
+        if let Some(defect) = defect {
+            return Err(defect);
+        }
+        let kind = parse(self.disk, &mut self.chain, &mut self.ranges)?;
+        if matches!(kind, Kind::Write | Kind::Zero)
+            && let Err(error) = self.tenancy.allow_write()
+        {
+            warn_throttled!("{}: a write is refused: {error:#}", self.disk.name());
+            return Err(Defect::Refused);
+        }
+        Ok(kind)
     }
 
     /// Starts what is left of the newest request. True if any of it could be.
@@ -147,18 +174,24 @@ impl<'m> Queue<'m> {
     /// and the bytes written to its buffers.
     #[inline]
     pub fn complete(&mut self, mut used: impl FnMut(u16, u32)) -> bool {
-        let (before, mut clock) = (self.first, None);
-        while self.requests.len() > usize::from(!self.ranges.is_empty()) {
+        let before = self.first;
+        // The clock is read once, and only if something has ended.
+        let mut clock = None;
+        // The newest request may have no job running, and yet have ranges that have not started.
+        let unfinished = usize::from(!self.ranges.is_empty());
+        while self.requests.len() > unfinished {
             let Some(request) = self.requests.pop_front_if(|request| request.jobs == 0) else {
                 break;
             };
             self.first = self.first.wrapping_add(1);
             let now = *clock.get_or_insert_with(crate::sys::now_ns);
-            let done = (request.status == OK).then_some((request.kind, request.bytes));
+            let succeeded = request.status == OK;
+            let done = succeeded.then_some((request.kind.operation(), request.bytes));
             self.stats.count(done, now - request.began);
-            let filled = done.filter(|(kind, _)| matches!(kind, Kind::Read | Kind::GetId));
+            let has_data = succeeded && matches!(request.kind, Kind::Read | Kind::GetId);
+            let data_len = if has_data { request.bytes as u32 } else { 0 };
             let _ = request.reply.status.store(request.status, 0, Relaxed);
-            used(request.reply.head, filled.map_or(0, |(_, bytes)| bytes as u32) + 1);
+            used(request.reply.head, data_len + 1);
         }
         self.first != before
     }
@@ -167,11 +200,8 @@ impl<'m> Queue<'m> {
 #[cold]
 fn explain(defect: Defect) {
     match defect {
-        Defect::Unmapped => {
-            warn_throttled!("a request is refused: a buffer is outside guest memory")
-        }
         Defect::Malformed(why) => warn_throttled!("a request is refused: {why}"),
-        // Drivers probe with the first, and the second was explained when it was found.
-        Defect::Unsupported | Defect::Orphaned => {}
+        // Drivers probe for what is supported, and the others are explained where they are found.
+        Defect::Unsupported | Defect::Unmapped | Defect::Refused => {}
     }
 }

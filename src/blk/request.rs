@@ -3,7 +3,8 @@
 use virtio_bindings::virtio_blk::*;
 use vm_memory::VolatileSlice;
 
-use super::{Disk, MAX_RANGES, MAX_REQUEST, SECTOR};
+use super::offer::{MAX_RANGES, MAX_REQUEST, SECTOR};
+use crate::disk::{Disk, Operation};
 use crate::transfer::Data;
 use crate::volume::Range;
 
@@ -22,8 +23,8 @@ pub enum Defect {
     Unmapped,
     Malformed(&'static str),
     Unsupported,
-    /// The guest's data was on an earlier disk.
-    Orphaned,
+    /// The guest's data is not on this disk.
+    Refused,
 }
 
 impl Defect {
@@ -40,6 +41,18 @@ pub enum Kind {
     Zero,
     Flush,
     GetId,
+}
+
+impl Kind {
+    #[inline]
+    pub fn operation(self) -> Operation {
+        match self {
+            Kind::Read => Operation::Read,
+            Kind::Write => Operation::Write,
+            Kind::Zero => Operation::Zero,
+            Kind::Flush | Kind::GetId => Operation::Other,
+        }
+    }
 }
 
 /// Where a request's outcome goes. Completing it uses it up, so nothing completes twice.
@@ -84,7 +97,7 @@ pub fn parse(disk: &Disk, chain: &mut Chain<'_>, ranges: &mut Vec<Range>) -> Res
     if stray > 0 {
         return Err(Defect::Malformed("its data goes the wrong way"));
     }
-    if kind != Kind::Read && disk.read_only {
+    if kind != Kind::Read && disk.settings.read_only {
         return Err(Defect::Malformed("the disk is read-only"));
     }
     if kind != Kind::Zero {

@@ -160,11 +160,14 @@ pub enum Operation {
         #[command(flatten)]
         target: Target,
     },
-    /// Replace the serving process with the binary now installed, keeping the disks
+    /// Replace the serving process with the binary now installed, keeping disks and connections
     Restart {
         /// Use this binary instead
         #[arg(long, value_name = "FILE")]
         binary: Option<PathBuf>,
+        /// Refuse if a front end would be hung up on, as in the first upgrade from version 0.1
+        #[arg(long)]
+        only_unseen: bool,
         #[command(flatten)]
         daemon: Daemon,
     },

@@ -1,9 +1,12 @@
 //! The command line, and everything that the user reads.
 
 mod args;
+mod ask;
 mod devices;
+mod logger;
 mod operate;
 mod render;
+mod restart;
 mod serve;
 mod top;
 
@@ -14,7 +17,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 
 use self::args::{Cli, Command};
-use crate::daemon::server;
+use crate::daemon::startup;
 
 /// Prints to standard output. A reader that has left is no reason to stop a daemon.
 fn say(text: impl AsRef<str>) {
@@ -26,31 +29,9 @@ fn say_json(value: &impl serde::Serialize) -> Result<()> {
     Ok(())
 }
 
-struct Stderr;
-
-impl log::Log for Stderr {
-    fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
-        metadata.target().starts_with("vhost_user_vram")
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        let level = match record.level() {
-            log::Level::Error => "error: ",
-            log::Level::Warn => "warning: ",
-            _ => "",
-        };
-        if self.enabled(record.metadata()) {
-            let _ = std::io::stderr().write_all(format!("{level}{}\n", record.args()).as_bytes());
-        }
-    }
-
-    fn flush(&self) {}
-}
-
 /// Parses the arguments and does what they say.
 pub fn run_command_line() -> ExitCode {
-    let _ = log::set_logger(&Stderr);
-    log::set_max_level(log::LevelFilter::Info);
+    logger::install();
     // The vhost-user conventions want this answered whatever else is passed.
     if std::env::args_os().any(|argument| argument == "--print-capabilities") {
         say(r#"{"type": "block", "features": ["read-only"]}"#);
@@ -88,11 +69,11 @@ fn run(cli: Cli) -> Result<()> {
         }
         Some(Command::ManPages { folder }) => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
         Some(Command::ServingProcess { can_take: Some(version), needs, .. }) => {
-            server::can_take(version, &needs).map(say)
+            startup::can_take(version, &needs).map(say)
         }
         Some(Command::ServingProcess { calls, orders, .. }) => {
             let (calls, orders) = calls.zip(orders).context("only the daemon starts this")?;
-            match server::run(calls, orders)? {}
+            match startup::run(calls, orders)? {}
         }
     }
 }

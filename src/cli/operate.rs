@@ -1,6 +1,5 @@
 //! The subcommands that talk to a running daemon.
 
-use std::io::{IsTerminal, Write};
 use std::path::absolute;
 
 use anyhow::Result;
@@ -8,30 +7,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::args::{Daemon, Operation, Target, View};
-use super::{render, say, say_json, top};
-use crate::daemon::control::{self, Moved, Request};
+use super::ask::ask;
+use super::{render, restart, say, say_json, top};
+use crate::daemon::control::{Moved, Request};
+use crate::quote::shown;
 use crate::size::Size;
-
-/// Makes a request. Progress goes to standard error: in place on a terminal, else by tenths.
-pub fn ask<T: DeserializeOwned>(daemon: &Daemon, request: &Request) -> Result<T> {
-    let (terminal, mut shown) = (std::io::stderr().is_terminal(), None);
-    let result = control::call(&daemon.control, request, |done, total| {
-        let percent = (done * 100).checked_div(total).unwrap_or(100);
-        if shown.replace(percent / 10) != Some(percent / 10) || terminal {
-            let (start, end) = if terminal { ("\r\x1b[K", "") } else { ("", "\n") };
-            let _ = write!(
-                std::io::stderr(),
-                "{start}{percent:3}%  {} of {}{end}",
-                Size(done),
-                Size(total)
-            );
-        }
-    });
-    if terminal && shown.is_some() {
-        let _ = writeln!(std::io::stderr());
-    }
-    Ok(serde_json::from_value(result?)?)
-}
 
 fn view<T: DeserializeOwned>(
     view: &View,
@@ -78,7 +58,7 @@ pub fn run(operation: Operation) -> Result<()> {
         Operation::Unpark(Target { daemon, disk }) => relocate(&daemon, &Request::Unpark { disk })?,
         Operation::Save { file, target: Target { daemon, disk } } => {
             ask::<Value>(&daemon, &Request::Save { disk, file: absolute(&file)? })?;
-            format!("Saved {}.", file.display())
+            format!("Saved {}.", shown(&file))
         }
         Operation::Wipe(Target { daemon, disk }) => {
             ask::<Value>(&daemon, &Request::Wipe { disk }).map(|_| "Wiped.".into())?
@@ -89,14 +69,8 @@ pub fn run(operation: Operation) -> Result<()> {
                 render::limits(ask(&daemon, &Request::Limit { disk, max_iops, max_bandwidth })?)
             )
         }
-        Operation::Restart { binary, daemon } => {
-            let new: Value =
-                ask(&daemon, &Request::Restart { binary: binary.map(absolute).transpose()? })?;
-            format!(
-                "Version {} serves, as process {}.",
-                new["version"].as_str().unwrap_or("?"),
-                new["pid"]
-            )
+        Operation::Restart { binary, only_unseen, daemon } => {
+            restart::run(&daemon, binary.map(absolute).transpose()?, only_unseen)?
         }
     });
     Ok(())

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::args::Serve;
 use super::{render, say, say_json};
 use crate::config::Config;
-use crate::daemon::status::Status;
+use crate::daemon::status::DiskStatus;
 use crate::daemon::supervisor;
 use crate::sys::{process, socket};
 
@@ -49,9 +49,11 @@ pub fn run(mut flags: Serve) -> Result<()> {
     if flags.check {
         return say_json(&config);
     }
-    supervisor::run(&config, inherited, &|status| {
-        let disks =
-            serde_json::from_value(status).map_or(Vec::new(), |status: Status| status.disks);
-        say(disks.iter().map(render::introduction).collect::<String>() + "Ready.");
-    })
+    supervisor::run(&config, inherited, announce)
+}
+
+fn announce(disks: Vec<serde_json::Value>) {
+    let disks = disks.into_iter().filter_map(|disk| serde_json::from_value(disk).ok());
+    let text: String = disks.map(|disk: DiskStatus| render::introduction(&disk)).collect();
+    say(text + "Ready.");
 }

@@ -11,7 +11,8 @@ use ratatui::text::Line;
 use ratatui::widgets::Paragraph;
 
 use super::args::Daemon;
-use super::{operate, render};
+use super::ask::ask;
+use super::render;
 use crate::daemon::control::Request;
 use crate::daemon::status::{Io, Status};
 use crate::size::Size;
@@ -77,7 +78,7 @@ impl Previous {
 
 pub fn run(daemon: &Daemon) -> Result<()> {
     ensure!(std::io::stdout().is_terminal(), "top needs a terminal: use `status` instead");
-    operate::ask::<Status>(daemon, &Request::Status {})?;
+    ask::<Status>(daemon, &Request::Status {})?;
     let outcome = watch(daemon, &mut ratatui::try_init()?);
     ratatui::restore();
     outcome
@@ -86,8 +87,7 @@ pub fn run(daemon: &Daemon) -> Result<()> {
 fn watch(daemon: &Daemon, terminal: &mut ratatui::DefaultTerminal) -> Result<()> {
     let (mut previous, mut scroll) = (Previous::default(), 0u16);
     loop {
-        let (status, looked) =
-            (operate::ask::<Status>(daemon, &Request::Status {}), Instant::now());
+        let (status, looked) = (ask::<Status>(daemon, &Request::Status {}), Instant::now());
         let title =
             "vhost-user-vram   q quits, arrows scroll; latencies are since the process started";
         let mut lines = vec![Line::from(title), Line::default()];

@@ -18,6 +18,8 @@ use crate::sys::{poll, spawn};
 
 const MAX_REQUEST: u64 = 64 << 10;
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a request that only looks is sent, if serving processes die before they answer.
+const TRIES: usize = 3;
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 /// Where `disk` is left out, it means the only disk or, for moves, all.
@@ -67,6 +69,13 @@ pub enum Request {
     },
 }
 
+impl Request {
+    /// Whether it changes nothing, so that it may run at any time, and more than once.
+    pub fn only_looks(&self) -> bool {
+        matches!(self, Self::Status {} | Self::List {})
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum Reply {
@@ -94,8 +103,11 @@ fn send(mut stream: &UnixStream, message: &impl Serialize) -> Result<()> {
 
 /// Sends the last line to a client.
 pub fn finish(client: &UnixStream, outcome: Result<Value>) {
-    let _ =
-        send(client, &outcome.map_or_else(|error| Reply::Error(format!("{error:#}")), Reply::Ok));
+    let reply = match outcome {
+        Ok(result) => Reply::Ok(result),
+        Err(error) => Reply::Error(format!("{error:#}")),
+    };
+    let _ = send(client, &reply);
     let _ = client.shutdown(std::net::Shutdown::Both);
 }
 
@@ -103,7 +115,8 @@ pub fn finish(client: &UnixStream, outcome: Result<Value>) {
 pub fn progress_to(client: &UnixStream) -> impl Fn(u64, u64) -> bool + Sync {
     let last: Mutex<Option<Instant>> = Mutex::new(None);
     move |done, total| {
-        let (mut last, mut fds) = (last.lock(), [PollFd::new(client, PollFlags::OUT)]);
+        let mut last = last.lock();
+        let mut fds = [PollFd::new(client, PollFlags::OUT)];
         poll(&mut fds, Some(Duration::ZERO));
         let due = done == total || last.is_none_or(|last| last.elapsed() >= PROGRESS_EVERY);
         if due && fds[0].revents() == PollFlags::OUT {
@@ -145,15 +158,17 @@ pub fn accept(
 
 /// The client's side: sends a request and returns its result.
 pub fn call(path: &Path, request: &Request, mut progress: impl FnMut(u64, u64)) -> Result<Value> {
-    let stream = UnixStream::connect(path).with_context(|| {
-        format!("cannot reach the daemon's control socket at {}", path.display())
-    })?;
-    send(&stream, request)?;
-    for line in BufReader::new(&stream).lines().map_while(Result::ok) {
-        match serde_json::from_str(&line).context("the reply is not understood")? {
-            Reply::Progress { done, total } => progress(done, total),
-            Reply::Ok(result) => return Ok(result),
-            Reply::Error(message) => bail!(message),
+    for _ in 0..if request.only_looks() { TRIES } else { 1 } {
+        let stream = UnixStream::connect(path).with_context(|| {
+            format!("cannot reach the daemon's control socket at {}", path.display())
+        })?;
+        send(&stream, request)?;
+        for line in BufReader::new(&stream).lines().map_while(Result::ok) {
+            match serde_json::from_str(&line).context("the reply is not understood")? {
+                Reply::Progress { done, total } => progress(done, total),
+                Reply::Ok(result) => return Ok(result),
+                Reply::Error(message) => bail!(message),
+            }
         }
     }
     Err(anyhow!(

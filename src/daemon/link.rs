@@ -18,13 +18,14 @@ use crate::sys::packet::Packets;
 pub const SUBCOMMAND: &str = "serving-process";
 /// What that subcommand prints with `--can-take VERSION` if it can.
 pub const CAN_TAKE: &str = "vhost-user-vram can take this state";
-/// The version of these messages and of the records.
-pub const VERSION: u64 = 1;
-/// The record that holds the version. A child that finds none is the first.
+/// The record that holds the newest format of any record. A child that finds none is the first.
 pub const VERSION_KEY: &str = "version";
 /// Words that the parent passes to `--can-take` after the version: the devices in use.
 pub const NEEDS_KEY: &str = "needs";
+/// The daemon's own settings. A parent of format 1 lists the first disks in it too.
 pub const CONFIG_KEY: &str = "config";
+/// The disks that the first child is to make, a record each, since a message's size is limited.
+pub const FIRST_DISKS_KEY: &str = "first-disks";
 pub const METRICS_KEY: &str = "metrics";
 /// The parent's count of children that have ended, and why the last one did.
 pub const HISTORY_KEY: &str = "history";
@@ -34,6 +35,13 @@ pub const HISTORY_KEY: &str = "history";
 pub struct History {
     pub restarts: u64,
     pub last_restart: Option<String>,
+}
+
+impl History {
+    /// Whether the last child was killed from outside. A parent that kills one gives its own reason.
+    pub fn last_was_killed(&self) -> bool {
+        self.last_restart.as_ref().is_some_and(|why| why.contains("(SIGKILL)"))
+    }
 }
 
 /// From the child. Each is answered before the next is sent.
@@ -61,7 +69,10 @@ pub enum Call {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum News {
-    /// It serves, and this is its status.
+    /// The status of a disk that it has made. Only the first child says this, and its parent is
+    /// of the same release.
+    Introducing(Value),
+    /// It serves, and these are its `version` and `pid`.
     Ready(Value),
     /// It is about to exit for this reason.
     Leaving(String),

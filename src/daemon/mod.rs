@@ -1,7 +1,7 @@
 //! The two processes of the daemon.
 //!
-//! The one that the user starts (`supervisor`, `store`) loads no GPU driver and holds everything
-//! that must survive. Its child (`server`, `commands`, `served`) does the work. They talk by `link`.
+//! The one that the user starts (`supervisor`) loads no GPU driver and holds everything that must
+//! survive. Its child, the serving process (all the rest), does the work. They talk by `link`.
 
 mod commands;
 mod contents;
@@ -9,10 +9,13 @@ pub mod control;
 mod faults;
 mod link;
 mod metrics;
+mod orders;
+mod records;
+mod restart;
 mod served;
-pub mod server;
+mod server;
+pub mod startup;
 pub mod status;
-mod store;
 pub mod supervisor;
 
 pub use served::Served;

@@ -1,156 +1,148 @@
-//! One disk in a serving process, from its settings to its end.
+//! One disk in a serving process, with its socket and its image, from its settings to its end.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use parking_lot::Mutex;
 
-use super::contents::new_volume;
-use crate::blk::{self, Limiter, Limits};
-use crate::config::{DiskConfig, PinMode};
-use crate::ledger::{Ledger, Records};
-use crate::size::Size;
-use crate::transfer::{Pinning, Pool};
-use crate::vhost::{Backend, Guests, Listening, Socket};
+use super::contents::{self, ExitImage};
+use super::records::DiskRecord;
+use crate::config::DiskConfig;
+use crate::disk::{Disk, Limits, Occupied};
+use crate::ledger::{Ledger, Record, Records};
+use crate::transfer::Pool;
+use crate::vhost::{Backend, KeptConnection, LastProcess, Socket};
 use crate::volume::Volume;
 
-/// Written last and deleted first. A disk without it was being made or removed.
-const CONFIG: &str = "config";
+/// The record under which the parent keeps the disk's listening socket.
 pub const SOCKET: &str = "socket";
-/// Front ends retry a lost connection at least this often.
-const RECONNECT: Duration = Duration::from_secs(3);
 
 pub struct Served {
-    pub backend: Arc<Backend>,
-    pub config: DiskConfig,
+    pub disk: Arc<Disk>,
+    pub backend: Backend,
+    /// The limits that are in force are the disk's, and not these.
+    pub record: DiskRecord,
     pub ledger: Ledger,
-    /// Its socket was passed in connected, so no front end can come after this one.
-    pub connected: bool,
-    listening: Mutex<Option<Listening>>,
+    exit_image: ExitImage,
+}
+
+/// A disk that has been read from an earlier process's records. Nothing has been written, so that
+/// process's binary could still take it back.
+pub struct Restored {
+    served: Served,
+    connection: Option<KeptConnection>,
 }
 
 impl Served {
+    /// Makes a new disk, and serves it on `socket`.
     pub fn create(
-        config: DiskConfig,
+        config: &DiskConfig,
         socket: OwnedFd,
         pool: &Arc<Pool>,
         ledger: Ledger,
     ) -> Result<Self> {
-        let (socket, guests) =
-            (Socket::new(socket)?, Guests::new(&mut Records::default(), ledger.clone())?);
-        let volume = new_volume(&config, pool, ledger.clone())?;
-        let served = Self::new(config, volume, guests, &socket, ledger);
-        // Were the parent to keep a connected socket, the front end would never see it close.
-        let recorded =
-            if served.connected { served.ledger.delete(SOCKET) } else { served.record() };
-        recorded.and_then(|()| served.listen(socket)).inspect_err(|_| served.release())?;
+        let (listener, stream) = match Socket::new(socket)? {
+            Socket::Listening(listener) => (Some(listener), None),
+            Socket::Connected(stream) => {
+                // The back end keeps it as a connection instead.
+                ledger.delete(SOCKET)?;
+                (None, Some(stream))
+            }
+        };
+        let record = DiskRecord::from(config);
+        let (volume, exit_image) = contents::create(config, pool, ledger.clone())?;
+        let settings = record.settings.clone();
+        let disk =
+            Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
+        let backend = Backend::new(disk.clone(), listener, ledger.clone());
+        let served = Self { disk, backend, record, ledger, exit_image };
+        let started =
+            served.write_record(served.record.limits).and_then(|()| served.backend.start(stream));
+        if let Err(error) = started {
+            served.release(served.hang_up());
+            return Err(error);
+        }
         Ok(served)
     }
 
-    /// `None` if the records are of a disk that was being made or removed. That is wiped.
-    pub fn restore(mut records: Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Option<Self>> {
-        let volume = Volume::restore(&mut records, pool, ledger.clone());
-        let Some(config) = records.take_value(CONFIG)? else {
-            volume.iter().for_each(Volume::release);
-            return Ok(None);
-        };
-        let socket =
-            records.take::<()>(SOCKET)?.and_then(|((), fd)| fd).context("its socket is missing")?;
-        let (socket, guests) = (Socket::new(socket)?, Guests::new(&mut records, ledger.clone())?);
-        let served = Self::new(config, volume?, guests, &socket, ledger);
-        served.listen(socket)?;
-        Ok(Some(served))
-    }
-
-    fn new(
-        config: DiskConfig,
-        volume: Volume,
-        guests: Guests,
-        socket: &Socket,
-        ledger: Ledger,
-    ) -> Self {
-        let disk = blk::Disk {
-            volume,
-            serial: config.serial(),
-            block_size: config.block_size.0 as u32,
-            read_only: config.read_only,
-            limiter: Limiter::default(),
-            queues: (0..config.num_queues).map(|_| Default::default()).collect(),
-        };
-        disk.limiter.set(config.limits());
-        let backend = Arc::new(Backend {
-            name: config.name(),
-            disk,
-            engine: config.engine,
-            pinning: Pinning::new(if config.pin == PinMode::Never {
-                0
-            } else {
-                config.pin_limit.0
-            }),
-            cpus: config.cpus.clone(),
-            poll: config.poll,
-            wipe_on_disconnect: config.wipe_on_disconnect,
-            returning_until: Instant::now() + if guests.any() { RECONNECT } else { Duration::ZERO },
-            guests,
-            client: Mutex::default(),
-            occupied: Mutex::default(),
-        });
-        Self {
-            backend,
-            config,
-            ledger,
-            connected: matches!(socket, Socket::Connected(_)),
-            listening: Mutex::default(),
-        }
-    }
-
-    fn listen(&self, socket: Socket) -> Result<()> {
-        *self.listening.lock() = Some(Listening::start(&self.backend, socket)?);
-        Ok(())
-    }
-
-    fn record(&self) -> Result<()> {
-        let Limits { iops, bandwidth } = self.backend.disk.limiter.get();
-        self.ledger.put(
-            CONFIG,
-            &DiskConfig { max_iops: iops, max_bandwidth: Size(bandwidth), ..self.config.clone() },
-            None,
-        )
+    fn write_record(&self, limits: Limits) -> Result<()> {
+        self.ledger.keep(&DiskRecord { limits, ..self.record.clone() }, None)
     }
 
     pub fn set_limits(&self, limits: Limits) -> Result<()> {
-        self.backend.disk.limiter.set(limits);
-        if self.connected { Ok(()) } else { self.record() }
+        self.write_record(limits)?;
+        self.disk.limiter.set(limits);
+        Ok(())
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.listening.lock().as_ref().is_some_and(Listening::has_ended)
+    /// Finishes the requests in flight and stops serving.
+    pub fn hang_up(&self) -> Occupied {
+        self.backend.hang_up();
+        self.disk.take_from_front_ends()
     }
 
-    /// Finishes the requests in flight and stops serving. Returns the socket, if it listens.
-    pub fn hang_up(&self) -> Option<Socket> {
-        let listening = self.listening.lock().take();
-        listening?.stop()
-    }
-
-    /// Hangs up and saves, if the disk is to be saved. If that fails, `keep` has it serve on.
-    pub fn close(&self, keep: bool) -> Result<()> {
-        let socket = self.hang_up();
-        let Some(path) = &self.config.save_on_exit else { return Ok(()) };
-        let saved = self.backend.disk.volume.save(path, &|_, _| true);
-        if let Some(socket) = socket.filter(|_| keep && saved.is_err()) {
-            self.listen(socket)?;
+    /// Writes the image of `--save-on-exit`, if the disk has one.
+    pub fn save_on_exit(&self, occupied: &Occupied) -> Result<()> {
+        if self.record.save_on_exit.is_some() {
+            self.disk.finish_wipe(occupied)?;
         }
-        saved.inspect(|()| log::info!("{}: saved to {}", self.backend.name, path.display()))
+        self.exit_image.save(&self.disk.volume)
     }
 
-    /// Hangs up, wipes and frees the disk.
-    pub fn release(&self) {
-        self.hang_up();
+    /// Wipes and frees the disk.
+    pub fn release(&self, occupied: Occupied) {
+        // A command that is waiting for the disk would write records for it, and by then its name
+        // may be another disk's.
+        occupied.for_good();
         // From here on no process may serve it, or save it over a good image.
-        let _ = self.ledger.delete(CONFIG);
-        self.backend.disk.volume.release();
+        let _ = self.ledger.delete(DiskRecord::KEY);
+        self.disk.volume.release();
+        self.exit_image.release();
+    }
+}
+
+impl Restored {
+    /// Whether `records` are of a disk that was being made or removed.
+    pub fn is_remnant(records: &Records) -> bool {
+        !records.0.contains_key(DiskRecord::KEY)
+    }
+
+    pub fn read(mut records: Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
+        let (record, _): (DiskRecord, _) = records.take_record()?.context("it has no settings")?;
+        let listener = match records.take::<()>(SOCKET)? {
+            Some(((), fd)) => Some(fd.context("its socket is missing")?.into()),
+            None => None,
+        };
+        let volume = Volume::restore(&mut records, pool, ledger.clone())?;
+        let settings = record.settings.clone();
+        let image = record.save_on_exit.clone();
+        let exit_image = ExitImage::resume(&settings.name, image, &mut records, ledger.clone())?;
+        let disk = Disk::new(settings, record.limits, volume, &mut records, ledger.clone())?;
+        let backend = Backend::new(disk.clone(), listener, ledger.clone());
+        let connection = KeptConnection::take(&mut records);
+        Ok(Self { served: Served { disk, backend, record, ledger, exit_image }, connection })
+    }
+
+    /// Writes the records of format 1 again in today's. That format kept no connections, so the
+    /// guest will have to come back by itself.
+    pub fn commit_migration(&self) -> Result<()> {
+        let served = &self.served;
+        served.disk.expect_return();
+        served.write_record(served.record.limits)?;
+        served.disk.rewrite_records()
+    }
+
+    /// Carries on where the last process stopped.
+    pub fn serve(self, last: LastProcess) -> Result<Served> {
+        let Self { served, connection } = self;
+        let tidied = served.disk.volume.finish_takeover().and(served.exit_image.finish_takeover());
+        if let Err(error) = tidied {
+            log::warn!("{}: {error:#}", served.disk.name());
+        }
+        match connection {
+            Some(connection) => served.backend.resume(connection, last)?,
+            None => served.backend.start(None)?,
+        }
+        Ok(served)
     }
 }

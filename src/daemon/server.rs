@@ -1,269 +1,170 @@
-//! The serving process: confines itself, takes the disks over, and obeys its parent.
+//! The serving process's disks: adding them, looking after them, and their end.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use parking_lot::{Mutex, RwLock};
+use anyhow::{Result, ensure};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::faults::Faults;
-use super::link::{self, History, News, Order, Parent};
+use super::link::{self, History, News, Parent};
 use super::served::{SOCKET, Served};
-use super::{control, metrics};
-use crate::config::{Config, DiskConfig, Seccomp};
-use crate::device::{Spec, catalog};
-use crate::ledger::{Ledger, Records};
-use crate::sys::packet::Packets;
-use crate::sys::{process, seccomp, spawn};
+use crate::activity::Activity;
+use crate::config::{DiskConfig, Seccomp};
+use crate::disk::Occupied;
+use crate::ledger::Ledger;
+use crate::sys::process;
 use crate::throttled_log::warn_throttled;
-use crate::transfer::{Pool, open_pagemap};
+use crate::transfer::Pool;
 
-/// Marks a disk whose parked pieces should go back as soon as a new process serves.
-pub(super) const UNPARK: &str = "unpark";
+/// The folder of records that has a folder for each disk.
+pub(super) const DISKS: &str = "disk";
 const HOUSEKEEPING: Duration = Duration::from_millis(500);
+/// How often a shutdown cancels the moves and saves that are still running.
+const INTERRUPT_EVERY: Duration = Duration::from_millis(50);
 
 pub(super) struct Server {
     pub disks: Mutex<BTreeMap<String, Arc<Served>>>,
     pub pool: Arc<Pool>,
     pub faults: Arc<Faults>,
     pub parent: Arc<Parent>,
+    pub ledger: Ledger,
     pub history: History,
     pub seccomp: Seccomp,
-    /// Commands that change something hold it for reading, and leaving takes it for good.
-    pub commands: RwLock<()>,
-    /// Held while a disk is added or removed.
-    pub membership: Mutex<()>,
-    ledger: Ledger,
-}
-
-/// Whether this binary reads state of `version` and can open the devices in `needs`. After a driver
-/// upgrade, only the process that is running may be able to.
-pub fn can_take(version: u64, needs: &[Spec]) -> Result<&'static str> {
-    ensure!(version == link::VERSION, "this binary takes state of version {} only", link::VERSION);
-    for device in needs {
-        catalog::open(&catalog::resolve_one(device)?)
-            .with_context(|| format!("cannot open {device}"))?;
-    }
-    Ok(link::CAN_TAKE)
-}
-
-/// Runs the process. It ends by `_exit`, so that nothing is freed or wiped by accident.
-pub fn run(calls: RawFd, orders: RawFd) -> Result<std::convert::Infallible> {
-    let (calls, orders) = (Packets(process::inherit(calls)?), Packets(process::inherit(orders)?));
-    // Only the parent decides when to stop: systemd signals every process of a unit.
-    process::ignore_signals(&[
-        libc::SIGTERM,
-        libc::SIGINT,
-        libc::SIGHUP,
-        libc::SIGTTOU,
-        libc::SIGXFSZ,
-    ]);
-    let _ = rustix::thread::set_name(c"vram-serve");
-    // A thread that panics would leave its queue hanging; a new process does better.
-    let print = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        print(panic);
-        process::exit_now(101)
-    }));
-    let parent = Arc::new(Parent::new(calls));
-    let server = Server::start(&parent).unwrap_or_else(|error| {
-        parent.tell(News::Leaving(format!("{error:#}")));
-        process::exit_now(1)
-    });
-    loop {
-        match orders.receive() {
-            Ok(Some((Order::Shutdown, _)) | None) => server.shut_down(),
-            Ok(Some((order, Some(client)))) => server.obey(order, client),
-            Ok(Some(_)) => {}
-            Err(error) => warn_throttled!("a control command was dropped: {error}"),
-        }
-    }
-}
-
-fn confine(config: &Config) -> Result<()> {
-    open_pagemap();
-    if config.lock_memory {
-        process::lock_memory()?;
-    }
-    process::harden()?;
-    match config.seccomp.unwrap_or_default() {
-        Seccomp::Off => Ok(()),
-        mode => seccomp::install(mode == Seccomp::Log)
-            .context("cannot install the seccomp filter (see --seccomp)"),
-    }
+    /// Commands that change something. It is closed while the process is leaving.
+    pub changes: Arc<Activity>,
+    /// All commands, from the reading of their order to their answer.
+    pub answers: Arc<Activity>,
+    /// Held by whichever of a restart and a shutdown came first.
+    pub leaving: Mutex<()>,
+    membership: Mutex<()>,
 }
 
 impl Server {
-    fn start(parent: &Arc<Parent>) -> Result<Arc<Self>> {
-        let mut records = parent.records()?;
-        let config: Config =
-            records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
-        confine(&config)?;
-        let ledger = Ledger::new(parent.clone());
-        let faults = Faults::new(&mut records, &ledger, parent)?;
-        let server = Arc::new(Self {
+    pub fn new(
+        parent: &Arc<Parent>,
+        faults: Arc<Faults>,
+        history: History,
+        seccomp: Seccomp,
+    ) -> Self {
+        Self {
             disks: Mutex::default(),
             pool: faults.pool(),
             faults,
             parent: parent.clone(),
-            history: records.take_value(link::HISTORY_KEY)?.unwrap_or_default(),
-            seccomp: config.seccomp.unwrap_or_default(),
-            commands: RwLock::default(),
+            ledger: Ledger::new(parent.clone()),
+            history,
+            seccomp,
+            changes: Arc::default(),
+            answers: Arc::default(),
+            leaving: Mutex::default(),
             membership: Mutex::default(),
-            ledger,
-        });
-        if let Some(version) = records.take_value(link::VERSION_KEY)? {
-            can_take(version, &[])?;
-            server.restore(records.take_folder("disk"))?;
-            if server.all().is_empty() && config.disk.iter().any(|disk| disk.socket_path.is_none())
-            {
-                parent.tell(News::Finished(Some(
-                    "the connection of --fd was lost in a crash".into(),
-                )));
-                process::exit_now(1);
-            }
-        } else {
-            server
-                .create(config.disk)
-                .inspect_err(|_| server.all().iter().for_each(|disk| disk.release()))?;
         }
-        server.faults.replaceable.store(server.all().iter().all(|disk| !disk.connected), Relaxed);
-        if let Some(((), Some(listener))) = records.take(link::METRICS_KEY)? {
-            let server = server.clone();
-            spawn("metrics", move || metrics::serve(&listener.into(), || server.status()))?;
-        }
-        server.record_needs()?;
-        let keeper = server.clone();
-        spawn("housekeeping", move || keeper.keep_house())?;
-        parent.tell(News::Ready(serde_json::to_value(server.status())?));
-        Ok(server)
-    }
-
-    fn create(&self, disks: Vec<DiskConfig>) -> Result<()> {
-        let several = disks.len() > 1;
-        for config in disks {
-            let name = config.name();
-            self.add(config).map_err(|error| {
-                if several { error.context(format!("disk '{name}'")) } else { error }
-            })?;
-        }
-        self.ledger.put(link::VERSION_KEY, &link::VERSION, None)
-    }
-
-    fn restore(self: &Arc<Self>, mut all: Records) -> Result<()> {
-        for name in all.names() {
-            let mut records = all.take_folder(&name);
-            let unpark = records.take_value::<()>(UNPARK)?.is_some();
-            let restored = Served::restore(records, &self.pool, self.ledger.folder(&folder(&name)));
-            let Some(disk) =
-                restored.with_context(|| format!("cannot take over '{name}'"))?.map(Arc::new)
-            else {
-                self.ledger.delete(&folder(&name))?;
-                continue;
-            };
-            self.disks.lock().insert(name, disk.clone());
-            if unpark {
-                let server = self.clone();
-                spawn("unpark", move || server.return_after_restart(&disk))?;
-            }
-        }
-        Ok(())
     }
 
     pub fn all(&self) -> Vec<Arc<Served>> {
         self.disks.lock().values().cloned().collect()
     }
 
-    pub fn add(&self, config: DiskConfig) -> Result<Arc<Served>> {
-        let (name, _alone) = (config.name(), self.membership.lock());
+    /// While the result lives, no other command adds or removes a disk.
+    pub fn lock_membership(&self) -> Result<MutexGuard<'_, ()>> {
+        let alone = self.membership.lock();
+        // Each command in a long queue for this lock would otherwise hold a shutdown up.
+        ensure!(!self.changes.is_closed(), "the serving process is leaving: try again");
+        Ok(alone)
+    }
+
+    pub fn ledger_of(&self, disk: &str) -> Ledger {
+        self.ledger.folder(DISKS).folder(disk)
+    }
+
+    pub fn delete_records_of(&self, disk: &str) -> Result<()> {
+        self.ledger.folder(DISKS).delete(disk)
+    }
+
+    pub fn add(&self, config: &DiskConfig) -> Result<Arc<Served>> {
+        let _alone = self.lock_membership()?;
         config.validate()?;
-        self.all().iter().try_for_each(|other| config.check_distinct(&other.config))?;
-        let ledger = self.ledger.folder(&folder(&name));
-        let socket = self.parent.listen(
-            ledger.key(SOCKET),
-            config.socket_path.clone(),
-            config.socket_group.clone(),
-        );
-        let created = socket.and_then(|socket| Served::create(config, socket, &self.pool, ledger));
-        let disk = Arc::new(created.inspect_err(|_| drop(self.ledger.delete(&folder(&name))))?);
-        self.disks.lock().insert(name, disk.clone());
-        Ok(disk)
+        let name = config.name();
+        for other in self.all() {
+            let theirs = other.disk.name();
+            ensure!(
+                theirs != name,
+                "there is a disk named '{name}' already: give this one another name"
+            );
+            let same_socket =
+                config.socket_path.is_some() && config.socket_path == other.record.socket_path;
+            ensure!(!same_socket, "'{theirs}' has that socket already");
+        }
+        let ledger = self.ledger_of(&name);
+        let created = self
+            .parent
+            .listen(ledger.key(SOCKET), config.socket_path.clone(), config.socket_group.clone())
+            .and_then(|socket| Served::create(config, socket, &self.pool, ledger));
+        let served = Arc::new(created.inspect_err(|_| drop(self.delete_records_of(&name)))?);
+        self.disks.lock().insert(name, served.clone());
+        Ok(served)
     }
 
     /// Wipes a disk and forgets it.
-    pub fn remove(&self, disk: &Served) -> Result<()> {
-        self.disks.lock().remove(&disk.backend.name);
-        disk.release();
-        self.ledger.delete(&folder(&disk.backend.name))
-    }
-
-    fn obey(self: &Arc<Self>, order: Order, client: OwnedFd) {
-        let (server, client, retiring) =
-            (self.clone(), client.into(), matches!(order, Order::Retire));
-        let started = spawn("command", move || match order {
-            Order::Command(request) => {
-                let outcome = control::parse(request)
-                    .and_then(|it| server.execute(it, &control::progress_to(&client)));
-                control::finish(&client, outcome);
-            }
-            _ => {
-                let Err(error) = server.retire(&control::progress_to(&client));
-                server.parent.tell(News::Staying(format!("{error:#}")));
-            }
-        });
-        if let (Err(error), true) = (started, retiring) {
-            self.parent.tell(News::Staying(error.to_string()));
-        }
+    pub fn remove(&self, served: &Served, occupied: Occupied) -> Result<()> {
+        self.disks.lock().remove(served.disk.name());
+        served.release(occupied);
+        self.delete_records_of(served.disk.name())
     }
 
     /// Writes down the devices that a new binary must be able to open.
     pub fn record_needs(&self) -> Result<()> {
-        let usages = self.all().into_iter().flat_map(|disk| disk.backend.disk.volume.usage());
-        let good = usages.filter(|it| it.lost_bytes == 0 && it.open.is_some());
+        let usages = self.all().into_iter().flat_map(|served| served.disk.volume.usage());
+        let good = usages.filter(|usage| usage.lost_bytes == 0 && usage.open.is_some());
         let needs: BTreeSet<_> = good.map(|usage| usage.device.to_string()).collect();
         self.ledger.put(link::NEEDS_KEY, &needs, None)
     }
 
-    fn keep_house(&self) {
+    pub fn keep_house(&self) {
         loop {
             std::thread::sleep(HOUSEKEEPING);
-            for disk in self.all() {
-                if disk.has_ended() {
-                    self.shut_down();
+            for served in self.all() {
+                if served.backend.has_ended() {
+                    self.shut_down(None);
                 }
-                if let Err(error) = disk.backend.disk.volume.reclaim() {
-                    warn_throttled!(
-                        "{}: cannot free discarded memory: {error:#}",
-                        disk.backend.name
-                    );
+                if let Err(error) = served.disk.volume.reclaim() {
+                    let name = served.disk.name();
+                    warn_throttled!("{name}: cannot free discarded memory: {error:#}");
                 }
             }
         }
     }
 
-    fn shut_down(&self) -> ! {
+    /// Saves and wipes every disk, and ends the daemon, with an error if there is a `complaint`.
+    pub fn shut_down(&self, complaint: Option<&str>) -> ! {
         // A second caller would cancel the first one's save.
         static FIRST: Mutex<()> = Mutex::new(());
         let _only = FIRST.lock();
-        let _forever = loop {
-            self.all().iter().for_each(|disk| disk.backend.disk.volume.interrupt());
-            if let Some(guard) = self.commands.try_write_for(Duration::from_millis(50)) {
+        let interrupt = || self.all().iter().for_each(|served| served.disk.volume.interrupt());
+        let _for_good = loop {
+            if let Some(guard) = self.leaving.try_lock_for(INTERRUPT_EVERY) {
                 break guard;
             }
+            interrupt();
         };
-        let mut errors = Vec::new();
-        for disk in self.all() {
-            errors.extend(disk.close(false).err().map(|error| format!("{error:#}")));
-            let _ = self.remove(&disk);
+        self.changes.close();
+        while !self.changes.wait_for(INTERRUPT_EVERY) {
+            interrupt();
         }
-        self.parent.tell(News::Finished((!errors.is_empty()).then(|| errors.join("; "))));
+        let mut errors: Vec<String> = complaint.into_iter().map(String::from).collect();
+        for served in self.all() {
+            let occupied = served.hang_up();
+            if let Err(error) = served.save_on_exit(&occupied) {
+                errors.push(format!("{error:#}"));
+            }
+            let _ = self.remove(&served, occupied);
+        }
+        // The parent reports the last, since a message to it has no room for hundreds.
+        let last = errors.pop();
+        errors.iter().for_each(|error| log::error!("{error}"));
+        self.parent.tell(News::Finished(last));
         process::exit_now(0)
     }
-}
-
-fn folder(disk: &str) -> String {
-    format!("disk/{disk}")
 }

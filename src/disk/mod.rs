@@ -1,5 +1,24 @@
-//! A disk that knows no front end.
+//! A disk that knows no front end: its volume, limits and counts, who is using it, and whose data
+//! is on it.
+//!
+//! A front end takes a [`Tenancy`], shows what it knows of its guest, and is told whether to serve.
 
+mod guest;
+mod instance;
+mod limiter;
+mod occupancy;
+mod ownership;
 mod poll;
+mod settings;
+mod stats;
+mod tenancy;
 
+pub use self::guest::{Evidence, FileIdentity, Process, RingPlace};
+pub use self::instance::Disk;
+pub use self::limiter::Limits;
+pub use self::occupancy::Occupied;
+pub use self::ownership::Verdict;
 pub use self::poll::Poll;
+pub use self::settings::Settings;
+pub use self::stats::{Operation, QueueStats};
+pub use self::tenancy::Tenancy;

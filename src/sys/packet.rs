@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
@@ -13,6 +13,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAX_MESSAGE: usize = 128 << 10;
+
+pub const TOO_MANY_FILES: &str = "too many open files: raise the limit (ulimit -Hn)";
+
+pub struct Packet<T> {
+    pub message: serde_json::Result<T>,
+    pub fd: Option<OwnedFd>,
+    /// A descriptor came with it, and this process had no room for another.
+    pub lost_fd: bool,
+}
 
 /// One end of a pair of packet sockets.
 pub struct Packets(pub OwnedFd);
@@ -38,23 +47,36 @@ impl Packets {
 
     /// The next message, or `None` once the other end has gone. An error spoils one message only.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
+        let Some(packet) = self.receive_packet() else { return Ok(None) };
+        if packet.lost_fd {
+            return Err(io::Error::other(TOO_MANY_FILES));
+        }
+        Ok(Some((packet.message?, packet.fd)))
+    }
+
+    /// Whatever can be had of the next message. `None` once the other end has gone or, on a socket
+    /// that does not block, if there is no message.
+    pub fn receive_packet<T: DeserializeOwned>(&self) -> Option<Packet<T>> {
         let mut bytes = vec![0; MAX_MESSAGE];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received = retry_on_intr(|| {
+        let received = loop {
             let data = &mut [IoSliceMut::new(&mut bytes)];
-            rustix::net::recvmsg(&self.0, data, &mut control, RecvFlags::CMSG_CLOEXEC)
-        });
-        let Some(received) = received.ok().filter(|received| received.bytes > 0) else {
-            return Ok(None);
+            match rustix::net::recvmsg(&self.0, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
+                Ok(received) if received.bytes > 0 => break received,
+                // To take a passing error for the other end's death would destroy the disks.
+                Err(Errno::INTR | Errno::NOMEM | Errno::NOBUFS) => std::thread::yield_now(),
+                Ok(_) | Err(_) => return None,
+            }
         };
-        if received.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(io::Error::other("too many open files: raise the limit (ulimit -Hn)"));
-        }
         let fd = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
             _ => None,
         });
-        Ok(Some((serde_json::from_slice(&bytes[..received.bytes])?, fd)))
+        Some(Packet {
+            message: serde_json::from_slice(&bytes[..received.bytes]),
+            fd,
+            lost_fd: received.flags.contains(ReturnFlags::CTRUNC),
+        })
     }
 }

@@ -99,3 +99,16 @@ pub fn cpu_time_ns(pid: u32) -> Option<u64> {
     };
     read.then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
+
+/// When a process started, in clock ticks since the host booted.
+pub fn start_time(pid: u32) -> Option<u64> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The second field is the program's name in brackets, which may hold anything.
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    std::str::from_utf8(after_name).ok()?.split_whitespace().nth(19)?.parse().ok()
+}
+
+pub fn exists(pid: u32) -> bool {
+    let pid = rustix::process::Pid::from_raw(pid as i32);
+    pid.is_some_and(|pid| rustix::process::test_kill_process(pid) != Err(rustix::io::Errno::SRCH))
+}

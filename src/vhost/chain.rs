@@ -63,8 +63,15 @@ pub fn walk<'m>(
 ) -> Result<Walked<'m>, Broken> {
     chain.readable.clear();
     chain.writable.clear();
-    let (mut index, mut indirect, mut steps, mut count) = (head, false, 0, 0);
-    let (mut defect, mut last, mut writing) = (None, None, false);
+    let mut index = head;
+    let mut indirect = false;
+    // More steps in one table than it has entries can only be a loop.
+    let mut steps = 0;
+    let mut count = 0;
+    let mut defect = None;
+    // The address of the last byte so far, which at the end is the status.
+    let mut last = None;
+    let mut writing = false;
     loop {
         let descriptor =
             table.get(index).ok_or(Broken::Because("a descriptor index is out of range"))?;
@@ -78,7 +85,9 @@ pub fn walk<'m>(
                 return Err(Broken::Because("an indirect descriptor is malformed"));
             }
             table = Table(memory.whole(address, len).ok_or(Broken::Unmapped)?.bytes);
-            (index, indirect, steps) = (0, true, 0);
+            index = 0;
+            indirect = true;
+            steps = 0;
             continue;
         }
         count += 1;

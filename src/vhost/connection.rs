@@ -1,215 +1,193 @@
-//! The thread that accepts one front end after another and reads its messages.
+//! One front end's connection: reading its messages until it leaves or we do.
 
-use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
-use rustix::net::RecvFlags;
-use vhost::vhost_user::{BackendReqHandler, Error};
 
-use super::Backend;
-use super::session::{SETTLE, Session};
-use crate::sys::event::Event;
+use super::client::ClientReport;
+use super::kept::{Recorder, Resumed};
+use super::session::Session;
+use super::stop::{Parting, Stop};
+use super::wire;
+use crate::disk::{Process, Tenancy};
+use crate::ledger::Ledger;
 use crate::sys::{poll, socket};
 use crate::throttled_log::warn_throttled;
 
-const HEADER: usize = 12;
-const MAX_BODY: u64 = 4096;
+/// A newcomer is served once its front end has been quiet this long, and so has shown all rings.
+const SETTLE: Duration = Duration::from_millis(100);
 /// For the rest of a message that has begun, or for room for its reply.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How often the status of broken rings is brought up to date.
+/// How often the status is brought up to date, and blocked threads are freed.
 const REFRESH: Duration = Duration::from_secs(1);
 /// A second front end waits this long, in case the first is just leaving.
-const HANDOVER: Duration = Duration::from_secs(2);
+const TURN_AWAY: Duration = Duration::from_secs(2);
+/// The longest that one connection's waiting requests hold up the resuming of the next.
+const CATCH_UP: Duration = Duration::from_millis(200);
 
-pub enum Socket {
-    Listening(UnixListener),
-    /// Passed in already connected. There is no front end after this one.
-    Connected(UnixStream),
+enum Ending {
+    /// The front end has hung up.
+    Left,
+    Stopped(Parting),
 }
 
-impl Socket {
-    pub fn new(fd: OwnedFd) -> Result<Self> {
-        let listening = socket::is_listening(&fd)?;
-        rustix::io::ioctl_fionbio(&fd, listening)?;
-        Ok(if listening { Self::Listening(fd.into()) } else { Self::Connected(fd.into()) })
-    }
+pub struct Connection {
+    stream: UnixStream,
+    session: Session,
+    report: ClientReport,
+    last_message: Instant,
+    /// Since when part of a message has been waiting.
+    incomplete_since: Option<Instant>,
+    /// Since when another front end has been waiting.
+    knocked: Option<Instant>,
 }
 
-struct Stop {
-    asked: AtomicBool,
-    event: Event,
-}
-
-/// A disk being served.
-pub struct Listening {
-    stop: Arc<Stop>,
-    thread: JoinHandle<Option<Socket>>,
-}
-
-impl Listening {
-    pub fn start(backend: &Arc<Backend>, socket: Socket) -> Result<Self> {
-        let stop = Arc::new(Stop { asked: false.into(), event: Event::new()? });
-        let server = Server { backend: backend.clone(), stop: stop.clone() };
-        let thread = crate::sys::spawn("vhost-user", move || server.run(socket))?;
-        Ok(Self { stop, thread })
+impl Connection {
+    pub fn new(
+        stream: UnixStream,
+        tenancy: Arc<Tenancy>,
+        ledger: &Ledger,
+        report: &ClientReport,
+    ) -> Result<Self> {
+        let process = Process::with_id(socket::peer_pid(&stream));
+        let recorder = Recorder::new(ledger, &stream, process);
+        Ok(Self::of(stream, Session::new(tenancy, process, recorder)?, report))
     }
 
-    /// Whether the only front end of a connected socket has left.
-    pub fn has_ended(&self) -> bool {
-        self.thread.is_finished()
-    }
-
-    /// Finishes the requests in flight and hangs up. Returns the socket, if it listens.
-    pub fn stop(self) -> Option<Socket> {
-        self.stop.asked.store(true, SeqCst);
-        self.stop.event.signal();
-        self.thread.join().ok()?
-    }
-}
-
-struct Server {
-    backend: Arc<Backend>,
-    stop: Arc<Stop>,
-}
-
-impl Server {
-    fn stopping(&self) -> bool {
-        self.stop.asked.load(SeqCst)
-    }
-
-    fn run(&self, socket: Socket) -> Option<Socket> {
-        let listener = match socket {
-            Socket::Listening(listener) => listener,
-            Socket::Connected(stream) => {
-                self.serve(&stream, None);
-                return None;
-            }
-        };
-        while !self.stopping() {
-            match listener.accept() {
-                Ok((stream, _)) => self.serve(&stream, Some(&listener)),
-                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
-                    let fds = &mut [
-                        PollFd::new(&listener, PollFlags::IN),
-                        PollFd::new(&self.stop.event, PollFlags::IN),
-                    ];
-                    poll(fds, None);
-                }
-                Err(error) => {
-                    warn_throttled!("{}: cannot accept a connection: {error}", self.backend.name);
-                    std::thread::sleep(SETTLE);
-                }
-            }
+    /// Returns once the queues are serving again. So if the connection's state or one of its
+    /// requests crashes the process, it does so in here, and no other connection is blamed.
+    pub fn resume(kept: Resumed, tenancy: Arc<Tenancy>, report: &ClientReport) -> Result<Self> {
+        let stream = kept.stream.try_clone()?;
+        if crate::hooks::on(&format!("crash-resuming-{}", tenancy.disk.name())) {
+            std::process::abort();
         }
-        Some(Socket::Listening(listener))
+        let mut session = Session::resume(tenancy, kept)?;
+        session.tenancy.disk.replays.wait_for(CATCH_UP);
+        session.recorder.resumed();
+        Ok(Self::of(stream, session, report))
     }
 
-    fn serve(&self, stream: &UnixStream, listener: Option<&UnixListener>) {
-        let (backend, _alone) = (&self.backend, self.backend.occupied.lock());
-        let mut served = false;
-        let outcome = Session::new(backend, socket::peer_pid(stream)).and_then(|session| {
-            let session = Arc::new(Mutex::new(session));
-            let outcome = self.converse(stream, listener, &session);
-            served = session.lock().unwrap_or_else(PoisonError::into_inner).served();
-            outcome
-        });
-        if let Err(error) = &outcome {
-            warn_throttled!("{}: the front end was disconnected: {error:#}", backend.name);
-        }
-        // Only now, with every request ended, may the front end see the connection close.
-        let _ = stream.shutdown(std::net::Shutdown::Both);
-        // If we hung up, the guest may be back. Any other finds the disk wiped all the same.
-        if served && backend.wipe_on_disconnect && outcome.is_ok() && !self.stopping() {
-            match backend.forget_and_wipe() {
-                Ok(()) => log::info!("{}: wiped, since its front end has left", backend.name),
-                Err(error) => log::error!("{}: cannot wipe: {error:#}", backend.name),
-            }
+    fn of(stream: UnixStream, session: Session, report: &ClientReport) -> Self {
+        *report.lock() = Some(session.client());
+        Self {
+            stream,
+            session,
+            report: report.clone(),
+            last_message: Instant::now(),
+            incomplete_since: None,
+            knocked: None,
         }
     }
 
-    fn converse(
-        &self,
-        stream: &UnixStream,
-        listener: Option<&UnixListener>,
-        session: &Arc<Mutex<Session>>,
-    ) -> Result<()> {
-        stream.set_read_timeout(Some(MESSAGE_TIMEOUT))?;
-        let mut handler = BackendReqHandler::from_stream(stream.try_clone()?, session.clone());
-        let (mut last_message, mut knocked) = (Instant::now(), None::<Instant>);
-        while !self.stopping() {
-            let settled =
-                last_message.elapsed() >= SETTLE && rustix::io::ioctl_fionread(stream)? == 0;
-            let waiting =
-                session.lock().unwrap_or_else(PoisonError::into_inner).reconcile(settled)?;
-            let mut fds = vec![
-                PollFd::new(stream, PollFlags::IN),
-                PollFd::new(&self.stop.event, PollFlags::IN),
-            ];
-            fds.extend(
-                listener
-                    .filter(|_| knocked.is_none())
-                    .map(|listener| PollFd::new(listener, PollFlags::IN)),
-            );
-            poll(
-                &mut fds,
-                Some(if waiting { SETTLE.saturating_sub(last_message.elapsed()) } else { REFRESH }),
-            );
-            if !fds[0].revents().is_empty() {
-                if !self.await_whole_message(stream)? {
-                    break;
+    /// Serves the front end to the end. Others that knock at `listener` meanwhile are turned away.
+    pub fn serve(mut self, stop: &Stop, listener: Option<&UnixListener>) {
+        let ending = self.converse(stop, listener);
+        self.session.stop_all();
+        match ending {
+            Ok(Ending::Stopped(Parting::HandOver)) if self.session.recorder.is_kept() => return,
+            Ok(Ending::Stopped(_)) => {}
+            Err(error) if !socket::has_hung_up(&self.stream) => {
+                // The guest may be back, so its data stays. Any other finds it wiped all the same.
+                let name = self.session.tenancy.disk.name();
+                warn_throttled!("{name}: the front end was disconnected: {error:#}");
+            }
+            Ok(Ending::Left) | Err(_) => {
+                // The connection stays on record until this is done, so a kill cannot skip it.
+                if self.session.is_served() {
+                    self.session.tenancy.leave();
                 }
-                match handler.handle_request() {
-                    Ok(()) => last_message = Instant::now(),
-                    Err(Error::Disconnected | Error::SocketBroken(_)) => break,
-                    Err(error) => bail!("{error}"),
-                }
-            } else if fds.get(2).is_some_and(|it| !it.revents().is_empty()) {
-                knocked = Some(Instant::now());
-            } else if knocked.take_if(|at| at.elapsed() >= HANDOVER).is_some() {
-                let waiting = std::iter::from_fn(|| listener?.accept().ok()).take(64).count();
-                warn_throttled!(
-                    "{}: it is in use, so {waiting} more front ends were turned away",
-                    self.backend.name
-                );
             }
         }
+        // In this order, or the next process could take our hang-up for the front end's.
+        self.session.recorder.forget();
+        let _ = self.stream.shutdown(std::net::Shutdown::Both);
+    }
+
+    fn converse(&mut self, stop: &Stop, listener: Option<&UnixListener>) -> Result<Ending> {
+        let mut unblocked = Instant::now();
+        loop {
+            if let Some(parting) = stop.asked() {
+                return Ok(Ending::Stopped(parting));
+            }
+            if socket::has_hung_up(&self.stream) {
+                return Ok(Ending::Left);
+            }
+            let has_input = rustix::io::ioctl_fionread(&self.stream)? > 0;
+            let settled = !has_input && self.last_message.elapsed() >= SETTLE;
+            self.session.reconcile(settled)?;
+            *self.report.lock() = Some(self.session.client());
+            if unblocked.elapsed() >= REFRESH {
+                self.session.unblock();
+                unblocked = Instant::now();
+            }
+            if has_input {
+                self.take_message()?;
+            } else {
+                let settling = self.session.is_waiting() && !settled;
+                let until_settled = SETTLE.saturating_sub(self.last_message.elapsed());
+                self.wait(stop, listener, if settling { until_settled } else { REFRESH })?;
+            }
+        }
+    }
+
+    /// Handles the next message, or waits a moment if only part of it has come.
+    fn take_message(&mut self) -> Result<()> {
+        if !wire::has_message(&self.stream)? {
+            let waited = self.incomplete_since.get_or_insert_with(Instant::now).elapsed();
+            ensure!(waited < MESSAGE_TIMEOUT, "it sent half a message, or does not read replies");
+            std::thread::sleep(Duration::from_millis(1));
+            return Ok(());
+        }
+        self.incomplete_since = None;
+        self.session.recorder.begin_message();
+        let frame = wire::receive(&self.stream)?;
+        let code = frame.code;
+        let handled = self.session.handle(frame);
+        if let Some(reply) = handled.reply {
+            wire::reply(&self.stream, code, &reply)?;
+        }
+        handled.outcome?;
+        self.session.recorder.end_message(self.session.record());
+        self.last_message = Instant::now();
         Ok(())
     }
 
-    /// Waits until a message can be read and answered without blocking. False if none will come.
-    fn await_whole_message(&self, stream: &UnixStream) -> Result<bool> {
-        let began = Instant::now();
-        while !self.stopping() {
-            let mut fds = [PollFd::new(stream, PollFlags::OUT | PollFlags::RDHUP)];
-            poll(&mut fds, Some(Duration::ZERO));
-            let (state, mut header) = (fds[0].revents(), [0; HEADER]);
-            let peeked =
-                rustix::net::recv(stream, &mut header, RecvFlags::PEEK | RecvFlags::DONTWAIT);
-            let body =
-                u64::from(u32::from_ne_bytes([header[8], header[9], header[10], header[11]]));
-            if body > MAX_BODY {
-                bail!("it sent a message of {body} bytes");
-            }
-            let whole = peeked.is_ok_and(|(len, _)| len == HEADER)
-                && rustix::io::ioctl_fionread(stream)? >= HEADER as u64 + body;
-            if whole && state.contains(PollFlags::OUT) {
-                return Ok(true);
-            }
-            if state.intersects(PollFlags::RDHUP | PollFlags::HUP | PollFlags::ERR) {
-                break;
-            }
-            if began.elapsed() > MESSAGE_TIMEOUT {
-                bail!("it sent half a message, or does not read replies");
-            }
-            std::thread::sleep(Duration::from_millis(1));
+    /// Sleeps until something happens, or something is due.
+    fn wait(
+        &mut self,
+        stop: &Stop,
+        listener: Option<&UnixListener>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let mut fds =
+            vec![PollFd::new(&self.stream, PollFlags::IN), PollFd::new(&stop.event, PollFlags::IN)];
+        if let (Some(listener), None) = (listener, self.knocked) {
+            fds.push(PollFd::new(listener, PollFlags::IN));
         }
-        Ok(false)
+        poll(&mut fds, Some(timeout));
+        if !fds[0].revents().is_empty() {
+            // Out-of-band data is readable without being input, and would keep this thread awake.
+            let has_input = rustix::io::ioctl_fionread(&self.stream)? > 0;
+            ensure!(has_input || socket::has_hung_up(&self.stream), "it sent something unreadable");
+            return Ok(());
+        }
+        if fds.get(2).is_some_and(|fd| !fd.revents().is_empty()) {
+            self.knocked = Some(Instant::now());
+        }
+        if self.knocked.take_if(|at| at.elapsed() >= TURN_AWAY).is_some() {
+            let waiting = std::iter::from_fn(|| listener?.accept().ok()).take(64).count();
+            let name = self.session.tenancy.disk.name();
+            warn_throttled!("{name}: it is in use, so {waiting} more front ends were turned away");
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        *self.report.lock() = None;
     }
 }

@@ -6,11 +6,11 @@ use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use super::Backend;
 use super::chain::walk;
 use super::ring::{Ring, RingSpec};
 use super::worker::{Setup, Signals, Worker};
 use crate::blk::Chain;
+use crate::disk::{Evidence, FileIdentity, RingPlace, Tenancy};
 use crate::transfer::{GuestMemory, RegionSpec};
 
 const DISK: u64 = 64 << 10;
@@ -140,10 +140,17 @@ impl Fixture {
         let folder = tempfile::tempdir()?;
         let builder = crate::Disk::builder(folder.path().join("socket")).size(DISK);
         let disk = builder.device("ram=20K").device("sim:0=8K").device("ram").start()?;
-        let backend: Arc<Backend> = Box::leak(Box::new(disk)).served.backend.clone();
-        let wake = crate::sys::event::Event::new()?;
+        let disk = &Box::leak(Box::new(disk)).served.disk;
+        let tenancy = Tenancy::begin(disk, std::time::Duration::ZERO).expect("a vacant disk");
+        let ring = RingPlace { file: FileIdentity::of(&file)?, offset: 0xa00 };
+        tenancy.admit(&Evidence {
+            process: None,
+            files: vec![ring.file],
+            ring,
+            shows_use: false,
+        })?;
         let setup = Setup {
-            backend,
+            tenancy,
             index: 0,
             memory,
             pinner: None,
@@ -157,9 +164,9 @@ impl Fixture {
             kick: None,
             call: None,
             error: None,
-            orphaned: false,
+            refused: false,
             patient_until: 0,
-            signals: Arc::new(Signals { stop: false.into(), wake, broken: false.into() }),
+            signals: Arc::new(Signals::new()?),
         };
         Ok(Self { setup, file, model: None })
     }
@@ -222,7 +229,7 @@ pub fn requests(input: &[u8]) {
     let (requests, known) = (fixture.load(input), fixture.model.take());
     let model = requests.as_ref().map(|_| {
         known.unwrap_or_else(|| {
-            fixture.setup.backend.disk.volume.wipe().expect("the wipe");
+            fixture.setup.tenancy.disk.volume.wipe().expect("the wipe");
             vec![0; DISK as usize]
         })
     });

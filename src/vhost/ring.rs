@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 use vm_memory::{Bytes, VolatileSlice};
 
@@ -14,7 +15,8 @@ const INDEX: usize = 2;
 const ENTRIES: usize = 4;
 
 /// A ring as the front end describes it. The addresses are its own, not the guest's.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub struct RingSpec {
     /// A power of two.
     pub size: u16,
@@ -54,7 +56,10 @@ impl<'m> Ring<'m> {
     /// `None` unless all three parts are in guest memory. It resumes at the used index, whatever
     /// base the front end sent: some send the available index, which would skip requests.
     pub fn new(memory: &'m GuestMemory, spec: RingSpec) -> Option<Self> {
-        let size = usize::from(spec.size.is_power_of_two().then_some(spec.size)?);
+        if !spec.size.is_power_of_two() {
+            return None;
+        }
+        let size = usize::from(spec.size);
         let part = |address, len, alignment| {
             let segment = memory.whole(memory.guest_address_of(address)?, len)?;
             (segment.as_ptr() as usize).is_multiple_of(alignment).then_some(segment.bytes)
@@ -80,6 +85,11 @@ impl<'m> Ring<'m> {
     pub fn shows_use(&self) -> bool {
         let mut words = (ENTRIES..ENTRIES + 8 * usize::from(self.size)).step_by(2);
         self.published != 0 || words.any(|offset| load(&self.used, offset) != 0)
+    }
+
+    /// Whether the guest has ever offered a request here, short of its index wrapping to 0.
+    pub fn has_had_requests(&self) -> bool {
+        load(&self.available, INDEX) != 0
     }
 
     pub fn position(&self) -> u16 {
@@ -137,7 +147,9 @@ impl<'m> Ring<'m> {
     /// Shows the guest what was added, and says whether it wants an interrupt for that.
     #[inline]
     pub fn publish(&mut self) -> bool {
-        let (old, new) = (std::mem::replace(&mut self.published, self.next_used), self.next_used);
+        let old = self.published;
+        let new = self.next_used;
+        self.published = new;
         store(&self.used, INDEX, new);
         fence(SeqCst);
         if self.event_index {
@@ -153,7 +165,8 @@ impl<'m> Ring<'m> {
         if !self.event_index {
             store(&self.used, FLAGS, if wanted { 0 } else { VRING_USED_F_NO_NOTIFY as u16 });
         } else if wanted {
-            // Left behind as the ring moves on, the event asks for nothing.
+            // The guest kicks only when its index passes this value. So turning kicks off needs no
+            // store: the old value is behind the guest's index, and stays there until that wraps.
             store(&self.used, ENTRIES + 8 * usize::from(self.size), self.next_available);
         }
         fence(SeqCst);

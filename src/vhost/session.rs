@@ -4,125 +4,123 @@
 //! which finish their requests, and `reconcile` then starts those that should run.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::ring::{Ring, RingSpec};
-use super::worker::{self, Setup, Signals};
-use super::{Backend, Client};
-use crate::sys::event::Event;
+use super::admission::{Admission, gather_evidence};
+use super::client::Client;
+use super::kept::{Recorder, Resumed, StateRecord};
+use super::unshared::Unshared;
+use super::vring::{Vring, VringState};
+use super::worker::{Setup, Signals};
+use crate::disk::{Evidence, Process, Tenancy, Verdict};
+use crate::sys::now_ns;
 use crate::throttled_log::warn_throttled;
-use crate::transfer::{GuestMemory, Pinner};
+use crate::transfer::{GuestMemory, Pinner, back_off};
 
-/// A new guest is served once the front end has been quiet this long, and so has shown all rings.
-pub const SETTLE: Duration = Duration::from_millis(100);
-
-/// Whether this guest's data is on this disk.
-#[derive(Clone, Copy, PartialEq)]
-enum Standing {
-    Undecided,
-    /// It was here before this connection.
-    Known,
-    /// It came with unused rings. A ring that starts later may still prove otherwise.
-    Adopted,
-    Orphaned,
-}
-
-#[derive(Default)]
-pub struct Vring {
-    pub spec: RingSpec,
-    pub kick: Option<Arc<Event>>,
-    pub call: Option<Arc<Event>>,
-    pub error: Option<Arc<Event>>,
-    /// Between `SET_VRING_KICK` and `GET_VRING_BASE`.
-    pub started: bool,
-    pub enabled: bool,
-    pub broken: bool,
-    pub position: u16,
-    /// It has been looked at for signs of earlier use.
-    examined: bool,
-    unmappable_since: Option<Instant>,
-    thread: Option<(JoinHandle<Option<u16>>, Arc<Signals>)>,
-}
+/// To change a region, QEMU removes it and adds it again. A request that points outside guest
+/// memory waits this long for that.
+const REGION_PATIENCE_NS: u64 = 2_000_000_000;
+/// A thread that takes longer than this to stop may be blocked by the front end.
+const SLOW_STOP: Duration = Duration::from_millis(10);
 
 pub struct Session {
-    pub backend: Arc<Backend>,
-    pub features: u64,
+    pub tenancy: Arc<Tenancy>,
+    pub recorder: Recorder,
+    pub protocol_features: u64,
     pub memory: GuestMemory,
     pub vrings: Vec<Vring>,
-    pub patient_until: u64,
     pub pinner: Option<Arc<Pinner>>,
-    standing: Standing,
-    pid: u32,
-    unblocked: Instant,
+    /// The rings or the memory may have changed since the guest was last judged.
+    pub has_news: bool,
+    process: Option<Process>,
+    admission: Admission,
+    patient_until: u64,
+    /// The threads that start now take over from a process that may have been killed.
+    resuming: bool,
+    unshared: Option<Unshared>,
 }
 
 impl Session {
-    pub fn new(backend: &Arc<Backend>, pid: u32) -> Result<Self> {
+    pub fn new(
+        tenancy: Arc<Tenancy>,
+        process: Option<Process>,
+        recorder: Recorder,
+    ) -> Result<Self> {
+        let disk = &tenancy.disk;
         Ok(Self {
-            backend: backend.clone(),
-            features: 0,
+            vrings: disk.queues.iter().map(|_| Vring::default()).collect(),
+            pinner: Pinner::start(&disk.pinning, &disk.volume.grace)?.map(Arc::new),
+            tenancy,
+            recorder,
+            protocol_features: 0,
             memory: GuestMemory::default(),
-            vrings: backend.disk.queues.iter().map(|_| Vring::default()).collect(),
+            has_news: true,
+            process,
+            admission: Admission::Unjudged,
             patient_until: 0,
-            pinner: Pinner::start(&backend.pinning, &backend.disk.volume.grace)?.map(Arc::new),
-            standing: Standing::Undecided,
-            pid,
-            unblocked: Instant::now(),
+            resuming: false,
+            unshared: None,
         })
     }
 
-    /// Whether a guest has been served on this connection.
-    pub fn served(&self) -> bool {
-        matches!(self.standing, Standing::Known | Standing::Adopted)
+    /// The session as an earlier process left it, with its threads running again.
+    pub fn resume(tenancy: Arc<Tenancy>, kept: Resumed) -> Result<Self> {
+        let mut session = Self::new(tenancy, kept.process, kept.recorder)?;
+        session.protocol_features = kept.state.protocol_features;
+        session.admission = kept.state.admission;
+        for (spec, file) in kept.regions {
+            session.memory.add(spec, file)?;
+        }
+        for (index, state) in kept.state.rings {
+            session.vrings.get_mut(index).context("it has too many rings")?.state = state;
+        }
+        for (index, role, event) in kept.events {
+            let vring = session.vrings.get_mut(index).context("it has too many rings")?;
+            vring.set_event(role, Some(event));
+        }
+        // The last process may have ended between the removal of a region and its return.
+        session.await_region();
+        session.resuming = true;
+        session.reconcile(false)?;
+        session.resuming = false;
+        Ok(session)
+    }
+
+    pub fn record(&self) -> StateRecord {
+        let states = self.vrings.iter().map(|vring| vring.state).enumerate();
+        StateRecord {
+            protocol_features: self.protocol_features,
+            admission: self.admission,
+            rings: states.filter(|(_, state)| *state != VringState::default()).collect(),
+        }
+    }
+
+    pub fn is_served(&self) -> bool {
+        self.admission.is_served()
+    }
+
+    /// Whether a newcomer is waiting for its front end to go quiet.
+    pub fn is_waiting(&self) -> bool {
+        self.admission == Admission::Waiting
+    }
+
+    pub fn await_region(&mut self) {
+        self.patient_until = now_ns() + REGION_PATIENCE_NS;
     }
 
     /// Stops the threads of these rings. On return their requests have ended.
     pub fn stop(&mut self, rings: std::ops::Range<usize>) {
-        for (_, signals) in self.vrings[rings.clone()].iter().filter_map(|it| it.thread.as_ref()) {
-            signals.stop.store(true, Relaxed);
-            signals.wake.signal();
-        }
+        self.vrings[rings.clone()].iter().for_each(Vring::ask_to_stop);
+        let began = Instant::now();
         for index in rings {
-            let Some((thread, signals)) = self.vrings[index].thread.take() else { continue };
-            let began = Instant::now();
-            while !thread.is_finished() {
-                crate::transfer::back_off(began.elapsed().as_nanos() as u64);
-                self.unblock();
-            }
-            let vring = &mut self.vrings[index];
-            vring.position = thread.join().ok().flatten().unwrap_or(vring.position);
-            vring.broken |= signals.broken.load(Relaxed);
-        }
-    }
-
-    /// A front end can block a thread by filling an event and making it blocking. Moves and other
-    /// queues may be waiting for that thread, so it is freed every second.
-    fn unblock(&mut self) {
-        if self.unblocked.elapsed() >= Duration::from_secs(1) {
-            let events = self.vrings.iter().flat_map(|vring| [&vring.call, &vring.error]);
-            events.flatten().for_each(|event| event.unblock());
-            self.unblocked = Instant::now();
-        }
-    }
-
-    /// A ring may be outside guest memory for a moment, while its region is replaced.
-    fn report_unmappable(&mut self) {
-        for (index, vring) in self.vrings.iter_mut().enumerate() {
-            if !vring.started || vring.broken || Ring::new(&self.memory, vring.spec).is_some() {
-                vring.unmappable_since = None;
-            } else if vring.unmappable_since.get_or_insert_with(Instant::now).elapsed().as_secs()
-                >= 3
-            {
-                let name = &self.backend.name;
-                warn_throttled!(
-                    "{name}: queue {index} is stopped: its ring is not in guest memory"
-                );
-                vring.broken = true;
-                vring.error.iter().for_each(|error| error.signal());
+            while !self.vrings[index].reap() {
+                back_off(began.elapsed().as_nanos() as u64);
+                if began.elapsed() > SLOW_STOP {
+                    // This thread may be waiting for a move, and that for any other thread.
+                    self.vrings.iter().for_each(Vring::unblock);
+                }
             }
         }
     }
@@ -131,117 +129,133 @@ impl Session {
         self.stop(0..self.vrings.len());
     }
 
+    /// Frees threads that the front end has blocked, since a move may be waiting for them.
+    pub fn unblock(&self) {
+        self.vrings.iter().for_each(Vring::unblock);
+    }
+
     /// Starts the threads that should run. `settled` says that the front end has gone quiet.
-    /// True if a new guest is waiting for that.
-    pub fn reconcile(&mut self, settled: bool) -> Result<bool> {
+    pub fn reconcile(&mut self, settled: bool) -> Result<()> {
         ensure!(!self.memory.truncated(), "it has truncated its memory file");
-        self.unblock();
-        self.judge(settled)?;
-        self.report_unmappable();
-        let wanted = |vring: &Vring| {
-            vring.started && vring.enabled && !vring.broken && vring.thread.is_none()
-        };
-        let waiting = self.standing == Standing::Undecided
-            && self.vrings.iter().any(|it| it.examined && wanted(it));
+        if std::mem::take(&mut self.has_news) || self.is_waiting() {
+            self.judge(settled)?;
+            // This goes on record before any ring is served. Otherwise the next process would take
+            // our own completions for signs that the guest has run on another disk.
+            self.recorder.state(self.record());
+        }
+        let may_serve = self.is_served() || self.admission == Admission::Refused;
         for index in 0..self.vrings.len() {
-            let vring = &self.vrings[index];
-            if self.standing != Standing::Undecided && vring.examined && wanted(vring) {
+            if self.vrings[index].wants_thread(&self.memory, may_serve) {
                 self.start(index)?;
             }
         }
-        let rings = |test: fn(&Vring) -> bool| {
-            (0..self.vrings.len()).filter(|&it| test(&self.vrings[it])).collect()
-        };
-        *self.backend.client.lock() = Some(Client {
-            pid: self.pid,
-            queues: rings(|vring| vring.thread.is_some() && !vring.is_broken()),
-            broken_queues: rings(Vring::is_broken),
-            orphaned: self.standing == Standing::Orphaned,
-        });
-        Ok(waiting)
+        self.look_for_unshared_memory();
+        Ok(())
+    }
+
+    fn look_for_unshared_memory(&mut self) {
+        // The thread that met missing memory may be replaced, but the memory is still missing.
+        if self.unshared == Some(Unshared::Missing) {
+            return;
+        }
+        let found = Unshared::find(&self.memory, &self.vrings);
+        if let Some(unshared) = found.filter(|_| found != self.unshared) {
+            warn_throttled!("{}: {}", self.tenancy.disk.name(), unshared.explain());
+        }
+        self.unshared = found;
     }
 
     fn judge(&mut self, settled: bool) -> Result<()> {
-        let (backend, mut used) = (self.backend.clone(), false);
-        if !self.served() && !self.vrings.iter().any(|vring| vring.started) {
-            // A pause looks the same as a reset, but after it the rings show their use again.
-            self.standing = Standing::Undecided;
-            self.vrings.iter_mut().for_each(|vring| vring.examined = false);
-        }
-        for vring in self.vrings.iter_mut().filter(|vring| vring.started && !vring.examined) {
-            if let Some(ring) = Ring::new(&self.memory, vring.spec) {
-                used |= ring.shows_use();
-                vring.examined = true;
+        if !self.is_served() && !self.vrings.iter().any(|vring| vring.state.started) {
+            // The guest may have reset the device. A pause looks the same, but after a pause the
+            // rings show their use again.
+            self.admission = Admission::Unjudged;
+            for vring in &mut self.vrings {
+                vring.state.examined = false;
             }
         }
-        let examined = || self.vrings.iter().filter(|vring| vring.examined).count();
-        match self.standing {
-            Standing::Undecided if examined() == 0 => {}
-            Standing::Undecided if backend.guests.knows(&self.memory) => {
-                self.standing = Standing::Known
-            }
-            Standing::Undecided | Standing::Adopted if used => {
-                self.stop_all();
-                self.standing = Standing::Orphaned;
-                backend.guests.disown(&self.memory)?;
-                warn_throttled!(
-                    "{}: a running guest has reconnected, but what it wrote was lost with an earlier \
-                     daemon or a wipe. Its requests fail until it resets the device: reboot it",
-                    backend.name
-                );
-            }
-            Standing::Undecided if settled || examined() == self.vrings.len() => {
-                // The last guest may have left while no serving process was there to see it.
-                if backend.guests.wipe_unfinished()
-                    || (backend.wipe_on_disconnect && backend.guests.any())
-                {
-                    backend.forget_and_wipe()?;
-                }
-                backend.guests.adopt(&self.memory)?;
-                self.standing = Standing::Adopted;
-            }
-            _ => {}
+        let Some(evidence) = gather_evidence(self.process, &self.memory, &mut self.vrings)? else {
+            return Ok(());
+        };
+        if self.admission == Admission::Unjudged
+            && self.tenancy.judge(&evidence) == Verdict::Returning
+        {
+            self.admission = Admission::Returned;
         }
+        match self.admission {
+            Admission::Refused => Ok(()),
+            Admission::Returned => self.tenancy.join(&evidence),
+            _ if evidence.shows_use => self.refuse(&evidence),
+            Admission::Admitted => self.tenancy.join(&evidence),
+            Admission::Unjudged | Admission::Waiting => self.consider_newcomer(&evidence, settled),
+        }
+    }
+
+    fn consider_newcomer(&mut self, evidence: &Evidence, settled: bool) -> Result<()> {
+        // Once admitted it is known to the disk, so a kill must not lose that it came as a newcomer.
+        self.admission = Admission::Waiting;
+        self.recorder.state(self.record());
+        if settled || self.vrings.iter().all(|vring| vring.state.examined) {
+            self.tenancy.admit(evidence)?;
+            self.admission = Admission::Admitted;
+        }
+        Ok(())
+    }
+
+    fn refuse(&mut self, evidence: &Evidence) -> Result<()> {
+        self.stop_all();
+        // A guest that was never admitted must not be able to strike another off the disk's list.
+        if self.admission == Admission::Admitted {
+            self.tenancy.disown(evidence)?;
+        }
+        self.admission = Admission::Refused;
+        warn_throttled!(
+            "{}: a running guest has reconnected, but the disk is not as it left it: it was wiped, \
+             written by another guest, or lost with an earlier daemon. The guest's requests fail \
+             until it resets the device: reboot it",
+            self.tenancy.disk.name()
+        );
         Ok(())
     }
 
     fn start(&mut self, index: usize) -> Result<()> {
         let vring = &mut self.vrings[index];
-        // The ring's region may be on its way back.
-        if Ring::new(&self.memory, vring.spec).is_none() {
-            return Ok(());
-        }
-        let signals =
-            Arc::new(Signals { stop: false.into(), wake: Event::new()?, broken: false.into() });
         let setup = Setup {
-            backend: self.backend.clone(),
+            tenancy: self.tenancy.clone(),
             index,
             memory: self.memory.clone(),
             pinner: self.pinner.clone(),
-            ring: vring.spec,
+            ring: vring.state.spec,
             kick: vring.kick.clone(),
             call: vring.call.clone(),
             error: vring.error.clone(),
-            orphaned: self.standing == Standing::Orphaned,
+            refused: self.admission == Admission::Refused,
             patient_until: self.patient_until,
-            signals: signals.clone(),
+            signals: Arc::new(Signals::new()?),
         };
-        let thread = crate::sys::spawn(&format!("queue-{index}"), move || worker::run(&setup))?;
-        vring.thread = Some((thread, signals));
-        Ok(())
+        let replay = if self.resuming { self.tenancy.disk.replays.begin() } else { None };
+        Ok(vring.start(setup, replay)?)
     }
-}
 
-impl Vring {
-    fn is_broken(&self) -> bool {
-        self.broken || self.thread.as_ref().is_some_and(|(_, signals)| signals.broken.load(Relaxed))
+    pub fn client(&self) -> Client {
+        let rings = |test: fn(&Vring) -> bool| {
+            (0..self.vrings.len()).filter(|&index| test(&self.vrings[index])).collect()
+        };
+        Client {
+            pid: self.process.map_or(0, |process| process.pid),
+            queues: rings(Vring::is_running),
+            broken_queues: rings(Vring::is_broken),
+            orphaned: self.admission == Admission::Refused,
+            kept: self.recorder.is_kept(),
+            problem: self.unshared.map(Unshared::explain),
+        }
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
         self.stop_all();
+        // The pins go before the next front end can come and count against the same limit.
         self.pinner = None;
-        *self.backend.client.lock() = None;
     }
 }

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::Backend;
 use super::chain::{Broken, walk};
 use super::ring::{Ring, RingSpec};
-use crate::blk::{Defect, Queue};
-use crate::disk::Poll;
+use crate::activity::Running;
+use crate::blk::{Defect, MAX_IN_FLIGHT, Queue};
+use crate::disk::{Poll, Tenancy};
 use crate::sys::event::Event;
 use crate::sys::{now_ns, poll};
 use crate::throttled_log::warn_throttled;
@@ -31,14 +31,30 @@ const NAP_NS: u64 = 10_000_000;
 
 /// How the session and a thread talk.
 pub struct Signals {
+    /// The session sets this, and then signals `wake`.
     pub stop: AtomicBool,
     pub wake: Event,
+    /// The thread has given the ring up.
     pub broken: AtomicBool,
+    pub saw_unshared_memory: AtomicBool,
+    pub was_kicked: AtomicBool,
+}
+
+impl Signals {
+    pub fn new() -> std::io::Result<Self> {
+        Ok(Self {
+            stop: AtomicBool::new(false),
+            wake: Event::new()?,
+            broken: AtomicBool::new(false),
+            saw_unshared_memory: AtomicBool::new(false),
+            was_kicked: AtomicBool::new(false),
+        })
+    }
 }
 
 /// Everything that a thread runs on. When any of it changes, the thread is replaced.
 pub struct Setup {
-    pub backend: Arc<Backend>,
+    pub tenancy: Arc<Tenancy>,
     pub index: usize,
     pub memory: GuestMemory,
     pub pinner: Option<Arc<Pinner>>,
@@ -47,22 +63,43 @@ pub struct Setup {
     pub kick: Option<Arc<Event>>,
     pub call: Option<Arc<Event>>,
     pub error: Option<Arc<Event>>,
-    pub orphaned: bool,
+    /// The guest's data is not on this disk, so every request fails.
+    pub refused: bool,
     /// To change a region, QEMU removes it and adds it again. Until this time, a request that
     /// points outside guest memory waits for that.
     pub patient_until: u64,
     pub signals: Arc<Signals>,
 }
 
-/// Serves the ring until told to stop, and returns its position once every request has ended.
-pub fn run(setup: &Setup) -> Option<u16> {
-    let cpus = setup.backend.cpus_for(setup.index);
-    if let Some(Err(error)) = (!cpus.is_empty()).then(|| crate::sys::cpus::confine_thread(&cpus)) {
+impl Setup {
+    /// Stops the ring until the guest resets the device, and tells the front end.
+    #[cold]
+    fn report_broken(&self, why: &str) {
+        let name = self.tenancy.disk.name();
+        warn_throttled!("{name}: queue {} is stopped until the guest resets it: {why}", self.index);
+        self.signals.broken.store(true, Relaxed);
+        if let Some(error) = &self.error {
+            error.signal();
+        }
+    }
+}
+
+/// Serves the ring until told to stop, and returns once every request has ended. With `replay`, it
+/// first does again what the last process may have had in flight.
+pub fn run(setup: &Setup, replay: Option<Running>) {
+    let cpus = setup.tenancy.disk.cpus_for(setup.index);
+    if !cpus.is_empty()
+        && let Err(error) = crate::sys::cpus::confine_thread(&cpus)
+    {
         warn_throttled!("cannot pin queue {} to its CPU: {error}", setup.index);
     }
-    let mut worker = Worker::new(setup)?;
-    worker.run();
-    Some(worker.ring.position())
+    match Worker::new(setup) {
+        Some(mut worker) => worker.run(replay),
+        None => {
+            setup.signals.saw_unshared_memory.store(true, Relaxed);
+            setup.report_broken("its ring is not in guest memory");
+        }
+    }
 }
 
 pub struct Worker<'m> {
@@ -70,35 +107,42 @@ pub struct Worker<'m> {
     ring: Ring<'m>,
     pub queue: Queue<'m>,
     broken: bool,
+    heeds_limits: bool,
     /// How long the next request has to wait, for a limit or a region.
     delay: u64,
 }
 
 impl<'m> Worker<'m> {
     pub fn new(setup: &'m Setup) -> Option<Self> {
-        let disk = &setup.backend.disk;
-        let io = Io::new(&disk.volume, setup.backend.engine, setup.pinner.as_deref());
-        let (ring, queue) =
-            (Ring::new(&setup.memory, setup.ring)?, Queue::new(disk, setup.index, io));
-        Some(Self { setup, ring, queue, broken: false, delay: 0 })
+        let ring = Ring::new(&setup.memory, setup.ring)?;
+        let disk = &setup.tenancy.disk;
+        let io = Io::new(&disk.volume, disk.settings.engine, setup.pinner.as_deref());
+        let queue = Queue::new(&setup.tenancy, setup.index, io);
+        Some(Self { setup, ring, queue, broken: false, heeds_limits: true, delay: 0 })
     }
 
-    fn run(&mut self) {
+    fn run(&mut self, replay: Option<Running>) {
         // An earlier process may have died between a completion and its interrupt.
         self.interrupt();
         self.ring.want_kicks(false);
-        let chosen_poll = self.setup.backend.poll.map(Poll::nanoseconds);
+        if let Some(_until_done) = replay {
+            self.replay();
+        }
+        let chosen_poll = self.setup.tenancy.disk.settings.poll.map(Poll::nanoseconds);
         let mut poll_for = chosen_poll.unwrap_or(0);
         let mut quiet_since = None;
         let mut trimmed = now_ns();
-        let mut has_lanes = false;
+        let mut has_lanes = true;
         loop {
-            let (now, stopping) = (now_ns(), self.broken || self.setup.signals.stop.load(Relaxed));
+            let now = now_ns();
+            let stopping = self.broken || self.setup.signals.stop.load(Relaxed);
             if now - trimmed > TRIM_NS {
-                (has_lanes, trimmed) = (self.queue.io.trim(), now);
+                has_lanes = self.queue.io.trim();
+                trimmed = now;
             }
             if self.step(now, !stopping) {
-                (quiet_since, has_lanes) = (None, true);
+                quiet_since = None;
+                has_lanes = true;
                 continue;
             }
             let since = *quiet_since.get_or_insert(now);
@@ -119,6 +163,28 @@ impl<'m> Worker<'m> {
             }
         }
         self.ring.want_kicks(true);
+    }
+
+    /// Completes the requests that the last process may have begun, since a kill can leave a sector
+    /// half written. They were admitted then, so neither a limit nor a stop holds them back.
+    fn replay(&mut self) {
+        let start = self.ring.position();
+        let count = self.refresh().min(MAX_IN_FLIGHT);
+        let mut last_progress = now_ns();
+        self.heeds_limits = false;
+        // A delay here is a wait for a region, which cannot come until this thread has stopped.
+        while usize::from(self.ring.position().wrapping_sub(start)) < count
+            && !self.broken
+            && self.delay == 0
+        {
+            let now = now_ns();
+            if self.step(now, true) {
+                last_progress = now;
+            } else {
+                back_off(now - last_progress);
+            }
+        }
+        self.heeds_limits = true;
     }
 
     /// Spins until the ring shows a request, the thread is told to stop, or the clock passes
@@ -150,6 +216,7 @@ impl<'m> Worker<'m> {
         self.queue.io.sleep(|| poll(&mut fds, timeout_ns.map(Duration::from_nanos)));
         if let Some(kick) = kick.filter(|_| !fds[1].revents().is_empty()) {
             kick.clear();
+            self.setup.signals.was_kicked.store(true, Relaxed);
         }
     }
 
@@ -189,54 +256,68 @@ impl<'m> Worker<'m> {
         if !self.queue.has_room() || (self.ring.pending() == 0 && self.refresh() == 0) {
             return false;
         }
-        let (memory, table, count) =
-            (&self.setup.memory, self.ring.table, self.ring.pending().min(BATCH));
+        let memory = &self.setup.memory;
+        let table = self.ring.table;
+        let count = self.ring.pending().min(BATCH);
         if count > 1 {
             // The guest has just written these on another core, so each is a cache miss.
             (0..count).for_each(|ahead| table.prefetch_head(self.ring.head(ahead)));
             (0..count).for_each(|ahead| table.prefetch_rest(memory, self.ring.head(ahead)));
         }
-        let (mut taken, mut jobs) = (0, 0);
+        let mut taken = 0;
+        let mut jobs = 0;
         while taken < count && jobs < BATCH_JOBS && self.take_one(now) {
-            (taken, jobs) = (taken + 1, jobs + self.queue.newest_jobs());
+            taken += 1;
+            jobs += self.queue.newest_jobs();
         }
         taken > 0
     }
 
     #[inline]
     fn take_one(&mut self, now: u64) -> bool {
-        self.delay = self.setup.backend.disk.limiter.delay(now);
+        if self.heeds_limits {
+            self.delay = self.setup.tenancy.disk.limiter.delay(now);
+        }
         if self.delay > 0 || !self.queue.has_room() || self.setup.memory.truncated() {
             return false;
         }
         let head = self.ring.head(0);
-        let patient = now < self.setup.patient_until;
-        match walk(&self.setup.memory, self.ring.table, head, &mut self.queue.chain) {
-            Ok(walked) if !(patient && walked.defect == Some(Defect::Unmapped)) => {
-                let defect =
-                    if self.setup.orphaned { Some(Defect::Orphaned) } else { walked.defect };
+        let walked = walk(&self.setup.memory, self.ring.table, head, &mut self.queue.chain);
+        let is_unmapped = match &walked {
+            Ok(walked) => walked.defect == Some(Defect::Unmapped),
+            Err(broken) => *broken == Broken::Unmapped,
+        };
+        if is_unmapped {
+            if now < self.setup.patient_until {
+                self.delay = NAP_NS;
+                return false;
+            }
+            self.setup.signals.saw_unshared_memory.store(true, Relaxed);
+        }
+        match walked {
+            Ok(walked) => {
+                let defect = if self.setup.refused { Some(Defect::Refused) } else { walked.defect };
                 self.ring.advance();
                 self.queue.take(&mut self.ring.batch, head, walked.status, defect, now);
                 return true;
             }
             Err(Broken::Because(why)) => self.give_up(why),
-            Err(Broken::Unmapped) if !patient => self.give_up("a chain lies outside guest memory"),
-            _ => self.delay = NAP_NS,
+            Err(Broken::Unmapped) => self.give_up("a chain lies outside guest memory"),
         }
         false
     }
 
     fn interrupt(&self) {
-        self.setup.call.iter().for_each(|call| call.signal());
+        if let Some(call) = &self.setup.call {
+            call.signal();
+        }
     }
 
     #[cold]
     fn give_up(&mut self, why: &str) {
-        if !std::mem::replace(&mut self.broken, true) {
-            let (name, index) = (&self.setup.backend.name, self.setup.index);
-            warn_throttled!("{name}: queue {index} is stopped until the guest resets it: {why}");
-            self.setup.signals.broken.store(true, Relaxed);
-            self.setup.error.iter().for_each(|error| error.signal());
+        if !self.broken {
+            self.broken = true;
+            self.setup.report_broken(why);
         }
     }
 }

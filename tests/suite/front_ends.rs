@@ -233,3 +233,54 @@ fn any_sign_of_use_on_any_ring_makes_a_fresh_daemon_refuse_until_a_reset() {
         front.assert_holds(0, &[0; 512]);
     }
 }
+
+#[test]
+fn qemu_turns_the_dirty_log_on_and_off_to_measure_a_guest_and_nothing_is_disturbed() {
+    const SET_LOG_BASE: u32 = 6;
+    const LOG_ALL: u64 = 1 << 26;
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    let mut model = Model::filled(&mut front, 1);
+    let features = front.ask(GET_FEATURES, &[]).unwrap();
+    for logging in [LOG_ALL, 0] {
+        front.tell(SET_LOG_BASE, &words(&[4096, 0]), &[]).unwrap();
+        front.tell(SET_FEATURES, &words(&[features | logging]), &[]).unwrap();
+        model.rounds(&mut front, 3);
+    }
+    assert_eq!(front.reconnects, 0);
+}
+
+#[test]
+fn a_legacy_driver_may_have_any_layout_and_none_is_told_of_a_write_cache() {
+    const ANY_LAYOUT: u64 = 1 << 27;
+    const CONFIG_WCE: u64 = 1 << 11;
+    let daemon = Daemon::start("--size 8M --device ram");
+    let mut front = Front::unconfigured(&daemon.socket(), Profile::default());
+    front.negotiate().unwrap();
+    assert_ne!(front.ask(GET_FEATURES, &[]).unwrap() & CONFIG_WCE, 0);
+    assert_eq!(front.config(32, 1), [0], "writeback");
+    let legacy = ANY_LAYOUT | EVENT_IDX | PROTOCOL_FEATURES;
+    front.tell(SET_FEATURES, &words(&[legacy]), &[]).and(front.start_rings()).unwrap();
+    front.assert_holds(0, &[0; 512]);
+    assert_eq!(front.reconnects, 0);
+}
+
+#[test]
+fn a_character_device_among_the_guests_memory_is_mapped() {
+    use std::os::fd::AsFd;
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    let zero = std::fs::File::options().read(true).write(true).open("/dev/zero").unwrap();
+    front.tell(ADD_MEM_REG, &words(&[0, 1 << 32, MIB, 1 << 32, 0]), &[zero.as_fd()]).unwrap();
+    Model::filled(&mut front, 1).check_all(&mut front);
+    assert_eq!(front.reconnects, 0);
+}
+
+#[test]
+fn a_buffer_in_memory_that_is_not_shared_fails_and_the_cure_is_named() {
+    let daemon = Daemon::start("--size 8M --device ram");
+    let mut front = Front::connect(&daemon.socket());
+    assert_eq!(front.request(IN, 0, &[writable(1 << 32, 512)]), Err(IOERR));
+    eventually("the status names the cure", || daemon.run("status").contains("share=on"));
+    assert_contains(&daemon.log(), "is not shared: give every memory backend share=on");
+}

@@ -155,7 +155,7 @@ fn a_bad_message_ends_only_its_connection() {
                 .send_raw(&message(SET_OWNER, 0), &[front.memory.file.as_fd(); 60])
                 .and(front.send_raw(&[0; 24], &[]))
         },
-        &|front| front.tell(SET_FEATURES, &words(&[1 << 26]), &[]),
+        &|front| front.tell(SET_FEATURES, &words(&[1 << 34]), &[]),
         &|front| front.set_ring(SET_VRING_NUM, 0, 100),
         &|front| front.set_ring(SET_VRING_NUM, 64, 128),
         &|front| front.set_event(SET_VRING_KICK, 0, std::io::pipe().unwrap().0),

@@ -243,3 +243,69 @@ fn an_idle_daemon_sleeps() {
         switches() == before && daemon.queue_threads().iter().all(|it| it.contains("S (sleeping)"))
     });
 }
+
+/// Code in the serving process, as after a break-in. It runs when the process starts a thread for a
+/// command, and writes down which of its attempts worked.
+const INTRUDER: &str = r#"
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+int pthread_setname_np(pthread_t thread, const char *name) {
+  if (!strcmp(name, "command") && !unlink("intrude")) {
+    FILE *report = fopen("report", "w");
+    pid_t child = fork();
+    if (!child) _exit(0);
+    fprintf(report, "fork=%d network=%d signal=%d\n", child > 0, socket(AF_INET, SOCK_STREAM, 0) >= 0, !kill(getppid(), 0));
+    struct sockaddr_un address = {AF_UNIX, "control.sock"};
+    char reply[200] = "", request[] = "{\"command\": \"restart\", \"binary\": \"nowhere\"}\n";
+    int control = socket(AF_UNIX, SOCK_STREAM, 0);
+    if (!connect(control, (void *)&address, sizeof address) && write(control, request, sizeof request - 1) > 0 &&
+        read(control, reply, sizeof reply - 1) > 0) fputs(reply, report);
+    fclose(report);
+  }
+  return ((int (*)(pthread_t, const char *))dlsym(RTLD_NEXT, "pthread_setname_np"))(thread, name);
+}
+"#;
+
+#[test]
+fn a_serving_process_that_is_broken_into_is_denied_a_way_out() {
+    for (seccomp, outcome) in
+        [("on", "fork=0 network=0 signal=0"), ("off", "fork=1 network=1 signal=1")]
+    {
+        let launch = Launch::new(&format!("--size 1M --device ram --seccomp {seccomp}"))
+            .file("intruder.c", INTRUDER)
+            .file("intrude", "");
+        let library = launch.folder.path().join("intruder.so");
+        let mut cc = std::process::Command::new("cc");
+        output_of(
+            cc.args(["-shared", "-fPIC", "intruder.c", "-o"])
+                .arg(&library)
+                .current_dir(&launch.folder),
+        );
+        let daemon = launch.variable("LD_PRELOAD", library.to_str().unwrap()).start();
+        daemon.status();
+        let report = std::fs::read_to_string(daemon.path("report")).unwrap();
+        assert_contains(&report, outcome);
+        assert_contains(&report, "the serving process may not send commands");
+    }
+}
+
+#[test]
+fn a_queue_that_always_polls_needs_no_kick_and_still_stops() {
+    let daemon = Daemon::start("--size 8M --device sim:0 --poll always");
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    pause(600);
+    let chain = front.chain(IN, 0, &[writable(DATA, 512)]);
+    front.rings[0].post(&front.memory, &chain);
+    assert_eq!(front.wait(0).1, 513);
+    daemon.run("move --from sim:0 --to ram");
+    daemon.run("restart");
+    model.check_all(&mut front);
+}

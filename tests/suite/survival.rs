@@ -17,6 +17,7 @@ fn kills_at_random_moments_lose_nothing() {
         let (mut front, mut model) =
             (Front::with_queues(&daemon.socket(), 3), Model::new(16 * MIB, 1));
         let mut rng = fastrand::Rng::with_seed(2);
+        model.round(&mut front);
         let kill = || {
             for count in 0..10 {
                 if count % 4 != 3 {
@@ -28,7 +29,8 @@ fn kills_at_random_moments_lose_nothing() {
         };
         during(kill, || model.round(&mut front));
         model.check_all(&mut front);
-        assert!(front.reconnects >= 5, "{flags}");
+        assert_eq!(front.reconnects, 0, "{flags}");
+        assert!(daemon.status()["restarts"].as_u64() >= Some(5), "{flags}");
     }
 }
 
@@ -56,8 +58,7 @@ fn memory_that_cannot_be_exported_is_carried_through_a_restart_and_lost_in_a_cra
         during(|| daemon.run("restart"), || model.round(&mut front));
         eventually("the data is back", || daemon.held_on("ram") == 8 * MIB);
         model.check_all(&mut front);
-        daemon.kill_child();
-        eventually("the process has gone", || front.hung_up());
+        daemon.replace_child();
         assert_eq!([front.read(0, 512).map(drop), front.write(0, &[0; 512])], [Err(IOERR); 2]);
         front.assert_holds(512 * KIB, &model.bytes[512 << 10..1 << 20]);
         drop(front);
@@ -99,7 +100,7 @@ fn restart_takes_the_installed_binary_and_refuses_one_that_cannot_take_over() {
     assert_eq!(fs::read_link(format!("/proc/{}/exe", daemon.child())).unwrap(), installed);
     model.check_all(&mut front);
     assert_eq!(daemon.disk()["limits"]["iops"], 123456);
-    assert_contains(&Launch::bare("serving-process --can-take 2").fails(), "version 1 only");
+    assert_contains(&Launch::bare("serving-process --can-take 3").fails(), "versions 1 to 2 only");
 }
 
 #[test]
@@ -168,7 +169,8 @@ fn device_memory(daemon: &Daemon) -> Vec<File> {
 }
 
 fn is_blank(file: &File) -> bool {
-    let mut bytes = vec![1; file.metadata().unwrap().len() as usize];
+    // An allocation ends in its token, which holds nothing of the guest's.
+    let mut bytes = vec![1; file.metadata().unwrap().len() as usize - 4096];
     file.read_exact_at(&mut bytes, 0).unwrap();
     bytes.iter().all(|&byte| byte == 0)
 }

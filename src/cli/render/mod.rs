@@ -5,8 +5,9 @@ mod device;
 
 pub use self::benchmark::benchmark;
 pub use self::device::home;
-use crate::blk::Limits;
 use crate::daemon::status::{DiskStatus, Io, Status};
+use crate::disk::Limits;
+use crate::quote::shown;
 use crate::size::Size;
 
 pub fn table<const N: usize>(
@@ -57,7 +58,10 @@ pub fn client(disk: &DiskStatus) -> String {
         text += &format!(", queues {:?} BROKEN until a reset", client.broken_queues);
     }
     if client.orphaned {
-        text += ", REFUSED until a reset: its data was on an earlier disk";
+        text += ", REFUSED until a reset: its data is not on this disk";
+    }
+    if let Some(problem) = &client.problem {
+        text += &format!(", PROBLEM: {problem}");
     }
     text
 }
@@ -65,10 +69,7 @@ pub fn client(disk: &DiskStatus) -> String {
 fn headline(disk: &DiskStatus) -> String {
     let modes = [(disk.thin, ", thin"), (disk.read_only, ", read-only")];
     let modes: String = modes.iter().filter(|(on, _)| *on).map(|(_, mode)| *mode).collect();
-    let socket = disk
-        .socket_path
-        .as_ref()
-        .map_or("an inherited socket".into(), |path| path.display().to_string());
+    let socket = disk.socket_path.as_ref().map_or("an inherited socket".into(), |path| shown(path));
     format!(
         "Disk '{}': {}{modes}, serial {}, at {socket}\n",
         disk.name,
@@ -88,8 +89,11 @@ pub fn introduction(disk: &DiskStatus) -> String {
         text += &device::home_at_start(part);
     }
     if let Some(path) = &disk.socket_path {
-        let (id, path) = (format!("vram-{}", disk.name), path.display().to_string());
-        let for_qemu = format!("socket,id={id},path={},reconnect-ms=200", path.replace(',', ",,"));
+        let id = format!("vram-{}", disk.name);
+        let path = shown(path);
+        // Every QEMU from 9.2 on has `reconnect-ms`, and none before. No spelling suits both, and the
+        // connection outlives a crash without it.
+        let for_qemu = format!("socket,id={id},path={}", path.replace(',', ",,"));
         text += &format!(
             "QEMU (the memory must be shared, and match -m):\n  \
              -m 4G -object memory-backend-memfd,id=mem,size=4G,share=on -machine memory-backend=mem \\\n  \
@@ -112,8 +116,7 @@ pub fn list(disks: &[DiskStatus]) -> String {
     let row = |disk: &DiskStatus| {
         let devices: Vec<_> = disk.homes.iter().map(|home| home.device.to_string()).collect();
         let client = disk.client.as_ref().map_or("-".into(), |client| client.pid.to_string());
-        let socket =
-            disk.socket_path.as_ref().map_or("-".into(), |path| path.display().to_string());
+        let socket = disk.socket_path.as_ref().map_or("-".into(), |path| shown(path));
         [disk.name.clone(), Size(disk.size).to_string(), devices.join(","), client, socket]
     };
     table(["NAME", "SIZE", "DEVICES", "CLIENT", "SOCKET"], disks.iter().map(row))

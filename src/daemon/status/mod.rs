@@ -10,9 +10,9 @@ pub use self::device::{DeviceStatus, Home};
 use super::link::History;
 use super::served::Served;
 use super::server::Server;
-use crate::blk::{Limits, QueueStats};
 use crate::config::Seccomp;
 use crate::device::Spec;
+use crate::disk::{Limits, QueueStats};
 use crate::transfer::Latencies;
 use crate::vhost::Client;
 use crate::volume::Usage;
@@ -133,27 +133,28 @@ impl Server {
     }
 
     pub fn disk_status(&self, served: &Served) -> DiskStatus {
-        let (backend, config, failed) = (&served.backend, &served.config, self.faults.failed());
+        let disk = &served.disk;
+        let failed = self.faults.failed();
         let home = |usage: Usage| {
             let failure = failed.get(&usage.device).map(String::as_str);
-            Home::of(usage, backend.engine, &backend.pinning, failure, !served.connected)
+            Home::of(usage, disk.settings.engine, &disk.pinning, failure, true)
         };
-        let homes: Vec<_> = backend.disk.volume.usage().into_iter().map(home).collect();
-        let queues = backend.disk.queues.chunks(1).map(Io::of).enumerate();
+        let homes: Vec<_> = disk.volume.usage().into_iter().map(home).collect();
+        let queues = disk.queues.chunks(1).map(Io::of).enumerate();
         DiskStatus {
-            name: backend.name.clone(),
-            socket_path: config.socket_path.clone(),
-            size: backend.disk.volume.size(),
-            serial: backend.disk.serial.clone(),
-            read_only: config.read_only,
-            thin: config.thin,
-            fell_back: config.device.iter().all(|it| it.device == Spec::Auto)
+            name: disk.name().into(),
+            socket_path: served.record.socket_path.clone(),
+            size: disk.volume.size(),
+            serial: disk.settings.serial.clone(),
+            read_only: disk.settings.read_only,
+            thin: disk.volume.is_thin(),
+            fell_back: served.record.automatic_devices
                 && homes.iter().all(|it| it.device == Spec::RAM),
-            limits: backend.disk.limiter.get(),
-            pinned_bytes: backend.pinning.pinned(),
-            client: backend.client.lock().clone(),
+            limits: disk.limiter.get(),
+            pinned_bytes: disk.pinning.pinned(),
+            client: served.backend.client(),
             homes,
-            io: Io::of(&backend.disk.queues),
+            io: Io::of(&disk.queues),
             queues: queues
                 .filter(|(_, io)| io.requests() > 0)
                 .map(|(index, io)| QueueStatus { index, io })

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -22,7 +23,11 @@ pub struct Binary(File);
 
 impl Binary {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self(File::open(path).with_context(|| format!("cannot open {}", path.display()))?))
+        // With this flag nothing is really opened, so a FIFO or a device cannot block the call.
+        let file = File::options().read(true).custom_flags(libc::O_PATH).open(path);
+        let file = file.context("it cannot be opened")?;
+        ensure!(file.metadata()?.is_file(), "it is not an ordinary file");
+        Ok(Self(file))
     }
 
     fn command(&self) -> Command {
@@ -41,7 +46,8 @@ impl Binary {
         command.args(["--can-take", &version.to_string()]).stdout(input.try_clone()?).stderr(input);
         command.args(needs.iter().map(|need| format!("--needs={need}")));
         end_with_this_thread(&mut command);
-        let (mut check, began) = (command.spawn().context("it does not run")?, Instant::now());
+        let mut check = command.spawn().context("it does not run")?;
+        let began = Instant::now();
         while check.try_wait()?.is_none() {
             if began.elapsed() > CHECK_TIMEOUT {
                 check.kill().and_then(|()| check.wait())?;
@@ -61,16 +67,13 @@ impl Binary {
         Ok(())
     }
 
-    /// Returns the process, the socket for its calls and the socket for its orders.
-    pub fn start(&self) -> Result<(Child, Packets, Packets)> {
-        let ((calls, their_calls), (orders, their_orders)) = (Packets::pair()?, Packets::pair()?);
-        // A child that has stopped reading must not stop the parent.
-        rustix::io::ioctl_fionbio(&orders.0, true)?;
-        let (mut command, fds) =
-            (self.command(), [their_calls.0.as_raw_fd(), their_orders.0.as_raw_fd()]);
+    /// Starts a serving process with its ends of the sockets for its calls and its orders.
+    pub fn start(&self, calls: &Packets, orders: &Packets, input: Stdio) -> Result<Child> {
+        let fds = [calls.0.as_raw_fd(), orders.0.as_raw_fd()];
+        let mut command = self.command();
         // Its own process group keeps the terminal's signals away from it.
-        command.args(fds.map(|fd| fd.to_string())).process_group(0);
+        command.args(fds.map(|fd| fd.to_string())).stdin(input).process_group(0);
         bequeath(&mut command, fds);
-        Ok((command.spawn()?, calls, orders))
+        Ok(command.spawn()?)
     }
 }

@@ -1,59 +1,60 @@
-//! The first two steps of a `restart`: checking the new binary, and asking the old one to leave.
+//! The steps of a `restart`: check the new binary, ask the old one to leave, try the new one.
 
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::mpsc::Sender;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
 
 use super::binary::Binary;
-use super::{Event, Restart, Supervisor};
-use crate::daemon::control;
-use crate::daemon::link::{NEEDS_KEY, Order, VERSION_KEY};
+use super::event::Event;
+use super::store::Store;
+use crate::daemon::link::{NEEDS_KEY, VERSION_KEY};
 use crate::sys::spawn;
 
-impl Supervisor<'_> {
-    /// The check runs on a thread, so that a crash meanwhile is answered.
-    pub(super) fn check_binary(&mut self, client: &UnixStream, request: Value) -> Result<()> {
-        let control::Request::Restart { binary: path } = control::parse(request)? else {
-            bail!("not a restart")
-        };
-        let version = self.store.get(VERSION_KEY).filter(|_| self.announce.is_none());
-        let version = version.context("the daemon is still starting")?;
-        ensure!(self.checking.is_none() && self.restart.is_none(), "a restart is in progress");
-        let path = path.unwrap_or(self.installed.clone());
-        let binary = Binary::open(&path)?;
-        let needs = self.needs()?;
-        let asked = needs.clone();
-        let (client, events) = (client.try_clone()?, self.events.clone());
+pub struct Restart {
+    pub client: UnixStream,
+    pub step: Step,
+}
+
+pub enum Step {
+    /// The new binary is being asked whether it can open these devices.
+    Checking { devices: Vec<String> },
+    /// The old child is to make way. It has been `told` so, unless it is busy or still starting.
+    Retiring { binary: Binary, told: bool },
+    /// The old child has gone, and the next one runs this binary.
+    Trying(Binary),
+}
+
+fn devices_in_use(store: &Store) -> Result<Vec<String>> {
+    Ok(serde_json::from_value(store.get(NEEDS_KEY).unwrap_or(json!([])))?)
+}
+
+impl Step {
+    /// The check runs on a thread, so that a crash meanwhile is answered. It ends in an event.
+    pub fn check(path: PathBuf, store: &Store, events: &Sender<Event>) -> Result<Self> {
+        let version = store.get(VERSION_KEY).context("the daemon is still starting")?;
+        let devices = devices_in_use(store)?;
+        let (asked, events) = (devices.clone(), events.clone());
         spawn("check", move || {
-            let refused = || format!("{} is refused, and the old one still serves", path.display());
-            let outcome = binary.can_take(&version, &needs).with_context(refused);
-            drop(events.send(Event::Checked(client, outcome.map(|()| binary))));
+            let outcome = Binary::open(&path)
+                .and_then(|binary| binary.can_take(&version, &asked).map(|()| binary))
+                .with_context(|| {
+                    format!("{} is refused, and the old one still serves", path.display())
+                });
+            let _ = events.send(Event::Checked(outcome));
         })?;
-        self.checking = Some(asked);
-        Ok(())
+        Ok(Self::Checking { devices })
     }
 
-    fn needs(&self) -> Result<Vec<String>> {
-        Ok(serde_json::from_value(self.store.get(NEEDS_KEY).unwrap_or(json!([])))?)
-    }
-
-    pub(super) fn begin_restart(
-        &mut self,
-        client: &UnixStream,
-        checked: Result<Binary>,
-    ) -> Result<()> {
-        let (asked, binary) = (self.checking.take().unwrap_or_default(), checked?);
-        ensure!(!self.stopping, "the daemon is stopping");
+    /// The step after a check that `binary` has passed.
+    pub fn after_check(&self, binary: Binary, store: &Store, has_child: bool) -> Result<Self> {
+        let was_checked = |device: &String| matches!(self, Self::Checking { devices } if devices.contains(device));
         ensure!(
-            self.needs()?.iter().all(|device| asked.contains(device)),
+            devices_in_use(store)?.iter().all(was_checked),
             "another device came into use meanwhile, so the old process still serves: try again"
         );
-        let restart = Restart { client: client.try_clone()?, binary, trying: self.child.is_none() };
-        if !restart.trying {
-            self.order(&Order::Retire, Some(client))?;
-        }
-        self.restart = Some(restart);
-        Ok(())
+        Ok(if has_child { Self::Retiring { binary, told: false } } else { Self::Trying(binary) })
     }
 }

@@ -24,6 +24,13 @@ pub fn signal(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
+/// Sets a process's soft limit on descriptors, and returns the old one.
+pub fn limit_descriptors(pid: u32, current: Option<u64>) -> Option<u64> {
+    use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
+    let limit = Rlimit { current, maximum: getrlimit(Resource::Nofile).maximum };
+    prlimit(Pid::from_raw(pid as i32), Resource::Nofile, limit).unwrap().current
+}
+
 /// A folder with the HSA double under ROCr's name.
 pub fn hsa_double(export: bool) -> &'static Path {
     static FOLDERS: [OnceLock<PathBuf>; 2] = [const { OnceLock::new() }; 2];
@@ -157,8 +164,15 @@ impl Launch {
     }
 
     pub fn start_with(self, mut command: Command) -> Daemon {
-        let log = File::create(self.folder.path().join("log")).unwrap();
-        let process = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
+        let log = self.folder.path().join("log");
+        File::create(&log).unwrap();
+        command.stderr(File::options().append(true).open(log).unwrap());
+        self.start_with_own_stderr(command)
+    }
+
+    pub fn start_with_own_stderr(self, mut command: Command) -> Daemon {
+        let log = File::options().create(true).append(true).open(self.folder.path().join("log"));
+        let process = command.stdout(log.unwrap()).spawn().unwrap();
         let mut daemon = Daemon { process, launch: Some(self) };
         eventually("the daemon is ready", || {
             assert!(daemon.process.try_wait().unwrap().is_none(), "the daemon did not start");
@@ -311,6 +325,13 @@ impl Daemon {
                 })
             })
         });
+    }
+
+    /// Kills the serving process, and waits for the next.
+    pub fn replace_child(&self) {
+        let old = self.child();
+        signal(old, Signal::KILL);
+        eventually("a new process serves", || self.child() != old);
     }
 
     /// A file about the serving process in `/proc`.

@@ -26,10 +26,12 @@ impl Bucket {
     #[inline]
     fn charge(&self, amount: u64, now: u64) {
         let rate = self.rate.load(Relaxed);
-        if let Some(cost) = (amount * 1_000_000_000).saturating_add(rate / 2).checked_div(rate) {
-            let pay = |at: u64| Some(at.max(now.saturating_sub(BURST_NS)).saturating_add(cost));
-            let _ = self.paid_at.fetch_update(Relaxed, Relaxed, pay);
+        if rate == 0 {
+            return;
         }
+        let cost_ns = (amount * 1_000_000_000).saturating_add(rate / 2) / rate;
+        let pay = |at: u64| Some(at.max(now.saturating_sub(BURST_NS)).saturating_add(cost_ns));
+        let _ = self.paid_at.fetch_update(Relaxed, Relaxed, pay);
     }
 }
 
@@ -63,7 +65,7 @@ impl Limiter {
     }
 
     #[inline]
-    pub(super) fn charge(&self, bytes: u64, now: u64) {
+    pub fn charge(&self, bytes: u64, now: u64) {
         self.requests.charge(1, now);
         self.bytes.charge(bytes, now);
     }

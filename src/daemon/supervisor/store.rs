@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::link::{Answer, Call, News};
+use crate::daemon::link::{Answer, Call, News};
+use crate::ledger::keys_under;
 use crate::sys::packet::Packets;
 use crate::sys::socket::{self, SocketFile};
+use crate::vhost::KeptConnection;
 
 struct Record {
     value: Value,
@@ -20,7 +23,8 @@ struct Record {
 
 #[derive(Default)]
 pub struct Store {
-    records: Mutex<BTreeMap<String, Record>>,
+    /// The lock is never held while a child is waited for, or while memory is freed.
+    records: Mutex<BTreeMap<String, Arc<Record>>>,
     /// Sockets that we were started with: systemd's by their paths, and that of `--fd` with none.
     inherited: Mutex<Vec<(Option<PathBuf>, OwnedFd)>>,
 }
@@ -31,7 +35,36 @@ impl Store {
     }
 
     pub fn put(&self, key: &str, value: Value, fd: Option<OwnedFd>) {
-        self.records.lock().insert(key.into(), Record { value, fd, _file: None });
+        self.insert(key.into(), Record { value, fd, _file: None });
+    }
+
+    fn insert(&self, key: String, record: Record) {
+        let _freed_after_unlocking = self.records.lock().insert(key, Arc::new(record));
+    }
+
+    /// Deletes `key` and everything under it.
+    fn delete(&self, key: &str) {
+        let mut records = self.records.lock();
+        let own = records.remove(key);
+        let under: Vec<_> = records.extract_if(keys_under(key), |_, _| true).collect();
+        drop(records);
+        drop((own, under));
+    }
+
+    fn snapshot(&self) -> BTreeMap<String, Arc<Record>> {
+        self.records.lock().clone()
+    }
+
+    /// Lets go of the memory of guests that have gone. A serving process does that by itself, so
+    /// this is for times when none can start.
+    pub fn release_departed_guests(&self) {
+        for (key, record) in self.snapshot() {
+            if let Some(memory) = KeptConnection::memory_of(&key)
+                && record.fd.as_ref().is_some_and(socket::has_hung_up)
+            {
+                self.delete(&memory);
+            }
+        }
     }
 
     pub fn get(&self, key: &str) -> Option<Value> {
@@ -56,7 +89,7 @@ impl Store {
             }
         };
         let record = Record { value: Value::Null, fd: Some(fd.try_clone()?), _file: file };
-        self.records.lock().insert(key, record);
+        self.insert(key, record);
         Ok(fd)
     }
 
@@ -82,16 +115,13 @@ impl Store {
     ) -> Result<Option<OwnedFd>> {
         match call {
             Call::Records => {
-                for (key, record) in &*self.records.lock() {
-                    let answer = Answer::Record { key: key.clone(), value: record.value.clone() };
+                for (key, record) in self.snapshot() {
+                    let answer = Answer::Record { key, value: record.value.clone() };
                     child.send(&answer, record.fd.as_ref().map(AsFd::as_fd))?;
                 }
             }
             Call::Put { key, value } => self.put(&key, value, fd),
-            Call::Delete { key } => {
-                let folder = format!("{key}/");
-                self.records.lock().retain(|other, _| *other != key && !other.starts_with(&folder));
-            }
+            Call::Delete { key } => self.delete(&key),
             Call::Listen { key, path, group } => {
                 return self.listen(key, path.as_deref(), group.as_deref()).map(Some);
             }

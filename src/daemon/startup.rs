@@ -1,0 +1,199 @@
+//! The start of a serving process: it confines itself, and makes the disks or takes them over.
+
+use std::convert::Infallible;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::faults::Faults;
+use super::link::{self, History, News, Parent};
+use super::metrics;
+use super::records::DaemonRecord;
+use super::restart::UNPARK;
+use super::served::Restored;
+use super::server::{DISKS, Server};
+use crate::config::{DiskConfig, Seccomp};
+use crate::device::Spec;
+use crate::ledger::{FORMAT, Ledger, Records};
+use crate::sys::packet::Packets;
+use crate::sys::{process, seccomp, spawn};
+use crate::transfer::{Pool, open_pagemap};
+use crate::vhost::LastProcess;
+use crate::volume::Volume;
+
+/// Whether this binary reads records of `format` and can open the devices in `needs`. After a driver
+/// upgrade, only the process that is running may be able to.
+pub fn can_take(format: u64, needs: &[Spec]) -> Result<&'static str> {
+    ensure!(
+        (1..=FORMAT).contains(&format),
+        "this binary takes state of versions 1 to {FORMAT} only"
+    );
+    for device in needs {
+        Pool::default().open_stored(device)?;
+    }
+    Ok(link::CAN_TAKE)
+}
+
+/// Runs the process. It ends by `_exit`, so that nothing is freed or wiped by accident.
+pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
+    let calls = Packets(process::inherit(calls)?);
+    let orders = Packets(process::inherit(orders)?);
+    // Only the parent decides when to stop: systemd signals every process of a unit.
+    process::ignore_signals(&[
+        libc::SIGTERM,
+        libc::SIGINT,
+        libc::SIGHUP,
+        libc::SIGTTOU,
+        libc::SIGXFSZ,
+    ]);
+    let _ = rustix::thread::set_name(c"vram-serve");
+    // A thread that panics would leave its queue hanging; a new process does better. The message
+    // goes through the log, which never blocks.
+    std::panic::set_hook(Box::new(|panic| {
+        log::error!("the serving process {}", panic.to_string().replace('\n', " "));
+        process::exit_now(101)
+    }));
+    let parent = Arc::new(Parent::new(calls));
+    match start(&parent) {
+        Ok(server) => server.obey(&orders),
+        Err(error) => {
+            parent.tell(News::Leaving(format!("{error:#}")));
+            process::exit_now(1)
+        }
+    }
+}
+
+fn confine(daemon: &DaemonRecord) -> Result<()> {
+    open_pagemap();
+    if daemon.lock_memory {
+        process::lock_memory()?;
+    }
+    process::harden()?;
+    match daemon.seccomp.unwrap_or_default() {
+        Seccomp::Off => Ok(()),
+        mode => seccomp::install(mode == Seccomp::Log)
+            .context("cannot install the seccomp filter (see --seccomp)"),
+    }
+}
+
+fn start(parent: &Arc<Parent>) -> Result<Arc<Server>> {
+    let mut records = parent.records()?;
+    let daemon: DaemonRecord =
+        records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
+    confine(&daemon)?;
+    let faults = Faults::new(&mut records, &Ledger::new(parent.clone()), parent)?;
+    let history: History = records.take_value(link::HISTORY_KEY)?.unwrap_or_default();
+    let server = Arc::new(Server::new(parent, faults, history, daemon.seccomp.unwrap_or_default()));
+    match records.take_value(link::VERSION_KEY)? {
+        None => server.create(records.take_folder(link::FIRST_DISKS_KEY))?,
+        Some(format) => server.take_over(format, records.take_folder(DISKS))?,
+    }
+    if let Some(((), Some(listener))) = records.take(link::METRICS_KEY)? {
+        let server = server.clone();
+        spawn("metrics", move || metrics::serve(&listener.into(), &|| server.status()))?;
+    }
+    let keeper = server.clone();
+    spawn("housekeeping", move || keeper.keep_house())?;
+    Ok(server)
+}
+
+impl Server {
+    /// From this moment the parent answers a crash with this binary, and no longer with the last.
+    fn report_ready(&self) {
+        self.faults.replaceable.store(true, Relaxed);
+        let about = json!({ "version": env!("CARGO_PKG_VERSION"), "pid": std::process::id() });
+        self.parent.tell(News::Ready(about));
+    }
+
+    /// Makes all of the first disks, or none.
+    fn create(&self, mut configs: Records) -> Result<()> {
+        if let Err(error) = self.add_all(&mut configs) {
+            for served in self.all() {
+                served.release(served.hang_up());
+            }
+            return Err(error);
+        }
+        for served in self.all() {
+            self.parent.tell(News::Introducing(serde_json::to_value(self.disk_status(&served))?));
+        }
+        self.report_ready();
+        Ok(())
+    }
+
+    fn add_all(&self, configs: &mut Records) -> Result<()> {
+        let keys = configs.names();
+        for key in &keys {
+            let config: DiskConfig = configs.take_value(key)?.context("a disk has no settings")?;
+            match self.add(&config) {
+                Ok(_) => {}
+                Err(error) if keys.len() == 1 => return Err(error),
+                Err(error) => return Err(error.context(format!("disk '{}'", config.name()))),
+            }
+        }
+        self.ledger.delete(link::FIRST_DISKS_KEY)?;
+        self.record_needs()?;
+        self.ledger.put(link::VERSION_KEY, &FORMAT, None)
+    }
+
+    fn take_over(self: &Arc<Self>, format: u64, mut all: Records) -> Result<()> {
+        can_take(format, &[])?;
+        let mut disks = Vec::new();
+        for name in all.names() {
+            let mut records = all.take_folder(&name);
+            if Restored::is_remnant(&records) {
+                self.clear_remnant(&name, records)?;
+                continue;
+            }
+            let unpark = records.take_value::<()>(UNPARK)?.is_some();
+            let restored = Restored::read(records, &self.pool, self.ledger_of(&name));
+            disks.push((restored.with_context(|| format!("cannot take over '{name}'"))?, unpark));
+        }
+        ensure!(!crate::hooks::on("fail-before-ready"), "a test has asked for this failure");
+        // Until the parent hears that we are ready, it falls back to the last binary. Serving writes
+        // records, so if that binary could not read them, the parent must hear it first.
+        let migrating = format < FORMAT;
+        if migrating {
+            self.report_ready();
+            self.ledger.put(link::VERSION_KEY, &FORMAT, None)?;
+            disks.iter().try_for_each(|(restored, _)| restored.commit_migration())?;
+        }
+        let connection_lost = self.serve_all(disks)?;
+        self.faults.release_unused_scratch()?;
+        self.record_needs()?;
+        if !migrating {
+            self.report_ready();
+        }
+        if connection_lost {
+            self.shut_down(Some("the connection of --fd was lost in a crash"));
+        }
+        Ok(())
+    }
+
+    /// Wipes what there is of a disk that was being made or removed. No release would serve it.
+    fn clear_remnant(&self, name: &str, mut records: Records) -> Result<()> {
+        if let Ok(volume) = Volume::restore(&mut records, &self.pool, self.ledger_of(name)) {
+            volume.release();
+        }
+        self.delete_records_of(name)
+    }
+
+    /// Each disk comes with whether its parked pieces should go back. Returns whether some disk has
+    /// lost the only front end that it could have.
+    fn serve_all(self: &Arc<Self>, disks: Vec<(Restored, bool)>) -> Result<bool> {
+        let last =
+            if self.history.last_was_killed() { LastProcess::Killed } else { LastProcess::Ended };
+        let mut connection_lost = false;
+        for (restored, unpark) in disks {
+            let served = Arc::new(restored.serve(last)?);
+            connection_lost |= !served.backend.listens() && served.backend.client().is_none();
+            self.disks.lock().insert(served.disk.name().into(), served.clone());
+            if unpark {
+                self.unpark_after_restart(served)?;
+            }
+        }
+        Ok(connection_lost)
+    }
+}

@@ -1,0 +1,122 @@
+use serde_json::json;
+
+use super::Privacy::{Private, Shared};
+use super::Verdict::{Newcomer, Refused, Returning};
+use super::*;
+use crate::disk::guest::{FileIdentity, Process, RingPlace};
+
+const SHARED_REGION: FileIdentity = file(99, 5);
+
+const fn file(inode: u64, born: u64) -> FileIdentity {
+    FileIdentity { device: 1, inode, born: Some(born) }
+}
+
+/// A guest that has just booted. Every guest also has [`SHARED_REGION`].
+fn booted(pid: u32, memory: FileIdentity) -> Evidence {
+    Evidence {
+        process: Some(Process { pid, started: Some(100) }),
+        files: vec![memory, SHARED_REGION],
+        ring: RingPlace { file: memory, offset: 4096 },
+        shows_use: false,
+    }
+}
+
+fn running(evidence: &Evidence) -> Evidence {
+    Evidence { shows_use: true, ..evidence.clone() }
+}
+
+fn with_ring(evidence: &Evidence, file: FileIdentity, offset: u64) -> Evidence {
+    Evidence { ring: RingPlace { file, offset }, ..evidence.clone() }
+}
+
+fn after(events: &[Event<'_>]) -> Ownership {
+    events.iter().fold(Ownership::default(), |state, event| state.after(*event))
+}
+
+#[test]
+fn each_history_gives_each_guest_its_verdict() {
+    use Event::{Disproved, Joins, WipeBegins, WipeEnds, Writes};
+    let a = booted(10, file(1, 5));
+    let b = booted(20, file(2, 5));
+    let a_rebooted = with_ring(&a, file(1, 5), 8192);
+    let a_in_shared = with_ring(&a, SHARED_REGION, 0);
+    let b_in_shared = with_ring(&b, SHARED_REGION, 0);
+    let a_hidden = Evidence { process: None, ..a.clone() };
+    let b_hidden = Evidence { process: None, ..b.clone() };
+    let same_inode = booted(10, file(1, 6));
+    let same_file = booted(30, file(1, 5));
+    let same_pid = Evidence { process: Some(Process { pid: 10, started: Some(200) }), ..a.clone() };
+    let a_wrote = [Joins(&a), Writes(a.guest())];
+    let then = |more: &[Event<'_>]| more.iter().fold(after(&a_wrote), |it, event| it.after(*event));
+    #[rustfmt::skip]
+    let table = [
+        // What happened, the state, who comes, and the verdicts of a shared and a private disk.
+        ("a new disk", after(&[]), a.clone(), Newcomer, Newcomer),
+        ("a lost disk", after(&[]), running(&a), Refused, Refused),
+        ("A returns", then(&[]), running(&a), Returning, Returning),
+        ("A rebooted meanwhile", then(&[]), a_rebooted, Returning, Returning),
+        ("A moved its rings to another file", then(&[]), running(&a_in_shared), Returning, Returning),
+        ("B boots", then(&[]), b.clone(), Newcomer, Newcomer),
+        ("B was running elsewhere", then(&[]), running(&b), Refused, Refused),
+        ("a new file has A's inode", then(&[]), same_inode, Newcomer, Newcomer),
+        ("a new process has A's id", then(&[]), same_pid, Returning, Newcomer),
+        ("a new process has A's memory", then(&[]), running(&same_file), Returning, Refused),
+        ("it has another part of A's file", then(&[]), running(&with_ring(&same_file, file(1, 5), 1 << 30)), Refused, Refused),
+        ("B forges rings in shared memory", then(&[]), running(&b_in_shared), Refused, Refused),
+        ("and A's lie there too", after(&[Joins(&a_in_shared)]), running(&b_in_shared), Returning, Refused),
+        ("A's process is hidden", after(&[Joins(&a_hidden)]), running(&a_hidden), Returning, Returning),
+        ("and so is B's", after(&[Joins(&a_hidden)]), running(&b_hidden), Refused, Refused),
+        ("B has only read", then(&[Joins(&b)]), running(&a), Returning, Returning),
+        ("B has written", then(&[Joins(&b), Writes(b.guest())]), running(&a), Refused, Refused),
+        ("and A has rebooted", then(&[Joins(&b), Writes(b.guest())]), a.clone(), Newcomer, Newcomer),
+        ("A wrote after B had read", then(&[Joins(&b), Writes(a.guest())]), running(&b), Refused, Refused),
+        ("A was disproved", then(&[Disproved(&a)]), running(&a), Refused, Refused),
+        ("a wipe has begun", then(&[WipeBegins]), running(&a), Refused, Refused),
+        ("nobody joins it", then(&[WipeBegins, Joins(&a)]), running(&a), Refused, Refused),
+        ("a wipe has ended", then(&[WipeBegins, WipeEnds]), running(&a), Refused, Refused),
+    ];
+    for (what, state, evidence, shared, private) in table {
+        let verdicts = [Shared, Private].map(|privacy| state.judge(&evidence, privacy));
+        assert_eq!(verdicts, [shared, private], "{what}");
+    }
+}
+
+#[test]
+fn a_newcomer_finds_a_private_disk_wiped_and_no_disk_half_wiped() {
+    use Event::{Disproved, Joins, WipeBegins, WipeEnds, Writes};
+    let a = booted(10, file(1, 5));
+    for (events, shared, private) in [
+        (&[][..], false, false),
+        (&[Joins(&a)], false, true),
+        (&[Joins(&a), Writes(a.guest()), Disproved(&a)], false, true),
+        (&[Joins(&a), WipeBegins], true, true),
+        (&[WipeBegins, Joins(&a), Writes(a.guest())], true, true),
+        (&[Joins(&a), WipeBegins, WipeEnds], false, false),
+    ] {
+        let needs = [Shared, Private].map(|privacy| after(events).needs_wipe(privacy));
+        assert_eq!(needs, [shared, private], "{events:?}");
+    }
+}
+
+#[test]
+fn guests_of_format_1_are_known_until_another_writes_and_a_younger_file_is_not() {
+    let state = Ownership::from_format_1(json!({"files": [[1, 1]], "wiping": false})).unwrap();
+    let a = running(&booted(10, file(1, 5)));
+    let b = booted(20, file(2, 5));
+    assert_eq!(state.judge(&a, Private), Returning);
+    assert_eq!(state.judge(&booted(10, file(1, u64::MAX)), Private), Newcomer);
+    assert_eq!(state.after(Event::Writes(b.guest())).judge(&a, Shared), Refused);
+    assert!(state.needs_wipe(Private));
+    assert!(Ownership::from_format_1(json!({"files": [], "wiping": true})).unwrap().is_wiping());
+}
+
+#[test]
+fn the_longest_list_fits_in_a_message_to_the_parent() {
+    let mut state = Ownership::default();
+    for number in 0..2 * MOST_GUESTS as u64 {
+        let evidence = booted(u32::MAX, file(u64::MAX - number, u64::MAX));
+        state = state.after(Event::Joins(&evidence));
+    }
+    assert_eq!(state.guests.len(), MOST_GUESTS);
+    assert!(serde_json::to_vec(&state).unwrap().len() < 64 << 10);
+}

@@ -1,0 +1,174 @@
+//! A disk's socket, and the thread that serves one front end after another on it.
+
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags};
+
+use super::client::{Client, ClientReport};
+use super::connection::Connection;
+use super::kept::{KeptConnection, LastProcess};
+use super::stop::{Parting, Stop};
+use crate::disk::{Disk, Tenancy};
+use crate::ledger::Ledger;
+use crate::sys::{poll, socket};
+use crate::throttled_log::warn_throttled;
+
+/// How long the thread waits before it tries something again, or looks whether to stop.
+const RETRY: Duration = Duration::from_millis(100);
+
+pub enum Socket {
+    Listening(UnixListener),
+    /// Passed in already connected. There is no front end after this one.
+    Connected(UnixStream),
+}
+
+impl Socket {
+    pub fn new(fd: OwnedFd) -> Result<Self> {
+        if socket::is_listening(&fd)? {
+            rustix::io::ioctl_fionbio(&fd, true)?;
+            Ok(Self::Listening(fd.into()))
+        } else {
+            Ok(Self::Connected(fd.into()))
+        }
+    }
+}
+
+/// What the back end shares with its thread.
+struct Door {
+    disk: Arc<Disk>,
+    /// A socket that was passed in connected has none.
+    listener: Option<UnixListener>,
+    ledger: Ledger,
+    client: ClientReport,
+}
+
+/// Serves a disk over vhost-user.
+pub struct Backend {
+    door: Arc<Door>,
+    running: Mutex<Option<(Arc<Stop>, JoinHandle<()>)>>,
+}
+
+impl Backend {
+    /// Nothing is served until it is started. Connections are kept in `ledger`.
+    pub fn new(disk: Arc<Disk>, listener: Option<UnixListener>, ledger: Ledger) -> Self {
+        let door = Door { disk, listener, ledger, client: ClientReport::default() };
+        Self { door: Arc::new(door), running: Mutex::default() }
+    }
+
+    /// Serves `first`, if given, and then whoever connects.
+    pub fn start(&self, first: Option<UnixStream>) -> Result<()> {
+        let connection = match first {
+            Some(stream) => Some(self.door.connect(stream, self.door.first_tenancy()?)?),
+            None => None,
+        };
+        self.spawn(connection)
+    }
+
+    /// Carries on with the front end of an earlier process, or hangs up on it if that cannot be
+    /// done.
+    pub fn resume(&self, kept: KeptConnection, last: LastProcess) -> Result<()> {
+        let door = &self.door;
+        let resumed = kept
+            .read(&door.ledger, last)
+            .and_then(|kept| Connection::resume(kept, door.first_tenancy()?, &door.client));
+        if let Err(error) = &resumed {
+            log::warn!("{}: its front end has to reconnect: {error:#}", door.disk.name());
+            KeptConnection::discard(&door.ledger);
+            door.disk.expect_return();
+        }
+        self.spawn(resumed.ok())
+    }
+
+    fn spawn(&self, first: Option<Connection>) -> Result<()> {
+        let stop = Arc::new(Stop::new()?);
+        let (door, their_stop) = (self.door.clone(), stop.clone());
+        let thread = crate::sys::spawn("vhost-user", move || door.run(first, &their_stop))?;
+        *self.running.lock() = Some((stop, thread));
+        Ok(())
+    }
+
+    pub fn client(&self) -> Option<Client> {
+        self.door.client.lock().clone()
+    }
+
+    /// Whether another front end can come once this one has left.
+    pub fn listens(&self) -> bool {
+        self.door.listener.is_some()
+    }
+
+    /// Whether the only front end of a connected socket has left.
+    pub fn has_ended(&self) -> bool {
+        self.running.lock().as_ref().is_some_and(|(_, thread)| thread.is_finished())
+    }
+
+    /// Finishes the requests in flight, closes the connection and accepts no other.
+    pub fn hang_up(&self) {
+        self.stop(Parting::HangUp);
+    }
+
+    /// Finishes the requests in flight, and leaves the connection to the next process.
+    pub fn hand_over(&self) {
+        self.stop(Parting::HandOver);
+    }
+
+    fn stop(&self, parting: Parting) {
+        let running = self.running.lock().take();
+        if let Some((stop, thread)) = running {
+            stop.ask(parting);
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Door {
+    /// For a front end that is there before anything else can have the disk.
+    fn first_tenancy(&self) -> Result<Arc<Tenancy>> {
+        Tenancy::begin(&self.disk, Duration::ZERO).context("the disk is in use")
+    }
+
+    fn connect(&self, stream: UnixStream, tenancy: Arc<Tenancy>) -> Result<Connection> {
+        Connection::new(stream, tenancy, &self.ledger, &self.client)
+            .inspect_err(|_| KeptConnection::discard(&self.ledger))
+    }
+
+    fn run(&self, first: Option<Connection>, stop: &Stop) {
+        if let Some(connection) = first {
+            connection.serve(stop, self.listener.as_ref());
+        }
+        let Some(listener) = &self.listener else { return };
+        while stop.asked().is_none() {
+            match self.accept(listener, stop) {
+                Ok(Some(connection)) => connection.serve(stop, Some(listener)),
+                Ok(None) => {}
+                Err(error) => {
+                    warn_throttled!("{}: cannot accept a connection: {error:#}", self.disk.name());
+                    std::thread::sleep(RETRY);
+                }
+            }
+        }
+    }
+
+    /// Waits for a front end. It stays in the socket's backlog until the disk is free for it, since
+    /// there it outlives this process too.
+    fn accept(&self, listener: &UnixListener, stop: &Stop) -> Result<Option<Connection>> {
+        let mut fds =
+            [PollFd::new(listener, PollFlags::IN), PollFd::new(&stop.event, PollFlags::IN)];
+        poll(&mut fds, None);
+        if stop.asked().is_some() {
+            return Ok(None);
+        }
+        let Some(tenancy) = Tenancy::begin(&self.disk, RETRY) else { return Ok(None) };
+        match listener.accept() {
+            Ok((stream, _)) => self.connect(stream, tenancy).map(Some),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
