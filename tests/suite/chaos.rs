@@ -1,1 +1,362 @@
-//! Everything at once, against a model.
+//! Everything at once: guests check their disks against a model while the serving process is
+//! killed, stopped and restarted, data is moved, saved and wiped, commands are cancelled, and
+//! allocations fail. None of that may cost a guest a byte or a request.
+//!
+//! `VRAM_CHAOS=SECONDS` or `VRAM_CHAOS=SECONDS,SEED` sets its length and seed. The seed fixes what
+//! each thread does, though not how the threads interleave.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde_json::{Value, json};
+
+use crate::support::front::{DISCARD, range};
+use crate::support::*;
+
+/// Each disk's name, size and further settings.
+const DISKS: [(&str, u64, &str); 3] = [
+    ("striped", 12 * MIB + 1536, "device = ['sim:0', 'sim:1']\nstripe-size = '64K'"),
+    ("thin", 16 * MIB, "device = 'sim:1'\nthin = true\nspill = 'ram'"),
+    ("plain", 6 * MIB, "device = 'ram'"),
+];
+const GPUS: [&str; 3] = ["sim:0", "sim:1", "sim:2"];
+/// The test goes on until each of these has happened, however slow the machine is.
+const REQUIRED: [&str; 9] =
+    ["kill", "stop", "restart", "move", "save", "wipe", "cancel", "no memory", "shutdown"];
+
+/// How often each thing has happened.
+#[derive(Default)]
+struct Tally(Mutex<BTreeMap<String, u64>>);
+
+impl Tally {
+    fn count(&self, what: &str) {
+        *self.0.lock().unwrap().entry(what.into()).or_default() += 1;
+    }
+
+    fn missing(&self) -> Vec<&'static str> {
+        let counts = self.0.lock().unwrap();
+        REQUIRED.into_iter().filter(|&what| !counts.contains_key(what)).collect()
+    }
+}
+
+/// Sets its flag when dropped, so that a thread which fails ends the others.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+/// One daemon, from its start to its shutdown.
+struct Life<'a> {
+    daemon: &'a Daemon,
+    tally: &'a Tally,
+    /// Ends the guests and the kills.
+    ending: AtomicBool,
+}
+
+impl Life<'_> {
+    /// Sends a command, and returns its result if it is known to have worked. With `cancel`, it
+    /// hangs up at the first sign of progress.
+    fn command(&self, request: Value, cancel: bool) -> Option<Value> {
+        let name = request["command"].as_str().unwrap();
+        let mut stream = UnixStream::connect(self.daemon.path("control.sock")).ok()?;
+        stream.set_read_timeout(Some(2 * PATIENCE)).unwrap();
+        let _ = stream.write_all(format!("{request}\n").as_bytes());
+        for line in BufReader::new(stream).lines() {
+            let line = match line {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => panic!("{request} hangs"),
+                Err(_) => break,
+                Ok(line) => line,
+            };
+            let reply: Value = serde_json::from_str(&line).unwrap();
+            if let Some(result) = reply.get("ok") {
+                self.tally.count(name);
+                return Some(result.clone());
+            } else if let Some(error) = reply["error"].as_str() {
+                let full = error.contains("out of memory") || error.contains("is needed");
+                let kind = format!("{name}: {}", error.replace(char::is_numeric, ""));
+                self.tally.count(if full { "no memory" } else { &kind });
+                return None;
+            } else if cancel {
+                self.tally.count("cancel");
+                return None;
+            }
+        }
+        self.tally.count(&format!("{name}: cut off"));
+        None
+    }
+
+    fn trouble_the_process(&self, rng: &mut Rng) {
+        pause(rng.u64(..1500));
+        if rng.u8(..3) > 0 {
+            self.daemon.kill_child();
+            self.tally.count("kill");
+            if rng.u8(..4) == 0 {
+                // This one may find the next process while it takes the disks over.
+                pause(rng.u64(..30));
+                self.daemon.kill_child();
+            }
+            self.daemon.status();
+            return;
+        }
+        // A restart may end the process at any moment, so the signals may find nobody.
+        let pid = Pid::from_raw(self.daemon.child() as i32).unwrap();
+        if let Ok(process) = pidfd_open(pid, PidfdFlags::empty()) {
+            let _ = pidfd_send_signal(&process, Signal::STOP);
+            pause(rng.u64(..300));
+            let _ = pidfd_send_signal(&process, Signal::CONT);
+            self.tally.count("stop");
+        }
+    }
+
+    fn trouble_a_device(&self, rng: &mut Rng) {
+        let fault = match rng.u8(..6) {
+            0 | 1 => format!("capacity={}", rng.u64(..16 * MIB)),
+            // Earlier steps open the device, and without that its data would be out of reach.
+            2 | 3 => format!("fail-step={}", rng.u64(8..24)),
+            _ => String::new(),
+        };
+        self.daemon.fault(rng.choice(GPUS).unwrap(), &fault);
+        pause(rng.u64(..300));
+    }
+
+    fn operate(&self, rng: &mut Rng) {
+        let Some(disks) = self.command(json!({"command": "list"}), false) else { return pause(20) };
+        let chosen = &disks[rng.usize(..DISKS.len())];
+        let from = &rng.choice(chosen["homes"].as_array().unwrap()).unwrap()["device"];
+        let others: Vec<_> =
+            GPUS.into_iter().chain(["ram"]).filter(|device| from != device).collect();
+        let to = rng.choice(others);
+        // With no name, a command is for all disks.
+        let disk = if rng.u8(..4) == 0 { &Value::Null } else { &chosen["name"] };
+        let request = match rng.u8(..12) {
+            0 => json!({"command": "restart"}),
+            1 => json!({"command": "park", "disk": disk}),
+            2 | 3 => json!({"command": "unpark", "disk": disk}),
+            _ => json!({"command": "move", "disk": disk, "from": from, "to": to}),
+        };
+        self.command(request, rng.u8(..4) == 0);
+        pause(rng.u64(..200));
+    }
+}
+
+/// What one round of requests changed: each range's offset and new bytes.
+type Changes = Vec<(usize, Vec<u8>)>;
+
+/// Whether `image` is the disk as it was during one of the `rounds`, which led on from `state`. A
+/// sector that this round wrote may be old or new, but not part of each.
+fn is_of_one_moment(image: &[u8], mut state: Vec<u8>, rounds: &[Changes]) -> bool {
+    if image.len() != state.len() {
+        return false;
+    }
+    let differs = |state: &[u8], at: usize| state[at..at + 512] != image[at..at + 512];
+    let sectors = (0..image.len()).step_by(512);
+    let mut unexplained: BTreeSet<_> = sectors.filter(|&at| differs(&state, at)).collect();
+    for changes in rounds {
+        let mut overwritten = Vec::new();
+        for (offset, bytes) in changes {
+            state[*offset..][..bytes.len()].copy_from_slice(bytes);
+            for at in (*offset..offset + bytes.len()).step_by(512) {
+                if differs(&state, at) {
+                    overwritten.push(at);
+                } else {
+                    unexplained.remove(&at);
+                }
+            }
+        }
+        if unexplained.is_empty() {
+            return true;
+        }
+        unexplained.extend(overwritten);
+    }
+    false
+}
+
+struct Guest<'a> {
+    life: &'a Life<'a>,
+    disk: &'a str,
+    model: &'a mut Model,
+}
+
+impl Guest<'_> {
+    fn connect(&self) -> Front {
+        let socket = self.life.daemon.path(&format!("{}.sock", self.disk));
+        let mut front = Front::unconfigured(&socket, Profile { queues: 2, ..Profile::default() });
+        // A kill that lands inside a message may hang up.
+        if front.start().is_none() {
+            front.reconnect();
+        }
+        front
+    }
+
+    /// Returns its connection, so that the daemon is shut down under a guest.
+    fn run(mut self) -> Front {
+        let mut front = self.connect();
+        self.model.check_all(&mut front);
+        while !self.life.ending.load(Relaxed) {
+            match self.model.rng.u8(..60) {
+                0 => {
+                    drop(front);
+                    front = self.wipe_and_return();
+                }
+                1 | 2 => self.save(&mut front),
+                3 | 4 => self.discard_much(&mut front),
+                5 => self.model.check_all(&mut front),
+                _ => self.model.round(&mut front),
+            }
+        }
+        front
+    }
+
+    /// Enough to empty pieces, and then it sometimes leaves them alone until they are freed.
+    fn discard_much(&mut self, front: &mut Front) {
+        let size = self.model.bytes.len() as u64;
+        let start = self.model.rng.u64(..size / MIB) * MIB;
+        front.zero(DISCARD, &range(start, size - start, 0)).unwrap();
+        self.model.bytes[start as usize..].fill(0);
+        pause(self.model.rng.u64(..700));
+    }
+
+    fn save(&mut self, front: &mut Front) {
+        let cancel = self.model.rng.u8(..4) == 0;
+        // A cancelled save may yet finish, and must not replace the image of the next.
+        let ending = if cancel { "cancelled" } else { "saved" };
+        let path = self.life.daemon.path(&format!("{}.{ending}", self.disk));
+        let request = json!({"command": "save", "disk": self.disk, "file": path});
+        let before = self.model.bytes.clone();
+        let mut rounds = Vec::new();
+        let write_on = || {
+            self.model.round(front);
+            let changed = self.model.changed.iter().cloned();
+            rounds.push(
+                changed.map(|range| (range.start, self.model.bytes[range].to_vec())).collect(),
+            );
+        };
+        if during(|| self.life.command(request, cancel), write_on).is_some() && !cancel {
+            let image = fs::read(path).unwrap();
+            assert!(is_of_one_moment(&image, before, &rounds), "{}: a wrong image", self.disk);
+        }
+    }
+
+    /// A wipe that is cut off has either done nothing or is finished for the next guest.
+    fn wipe_and_return(&mut self) -> Front {
+        let wiped =
+            self.life.command(json!({"command": "wipe", "disk": self.disk}), false).is_some();
+        let mut front = self.connect();
+        let found = front.read(0, self.model.bytes.len() as u64).unwrap();
+        let blank = found.iter().all(|&byte| byte == 0);
+        assert!(blank || (!wiped && found == self.model.bytes), "{}: half wiped", self.disk);
+        self.model.bytes = found;
+        front
+    }
+}
+
+/// Does everything to a daemon for some `time`, and then shuts it down amid moves.
+fn live(daemon: &Daemon, models: &mut [Model], tally: &Tally, rng: &mut Rng, time: Duration) {
+    let life = &Life { daemon, tally, ending: AtomicBool::new(false) };
+    let ended = &AtomicBool::new(false);
+    let _fronts: Vec<Front> = std::thread::scope(|scope| {
+        let _ends = [SetOnDrop(&life.ending), SetOnDrop(ended)];
+        let mut repeat = |action: fn(&Life<'_>, &mut Rng), past_the_guests: bool| {
+            let mut rng = rng.fork();
+            let done = if past_the_guests { ended } else { &life.ending };
+            scope.spawn(move || {
+                let _ends = SetOnDrop(&life.ending);
+                while !done.load(Relaxed) {
+                    action(life, &mut rng);
+                }
+            })
+        };
+        let killer = repeat(|life, rng| life.trouble_the_process(rng), false);
+        repeat(|life, rng| life.trouble_a_device(rng), true);
+        repeat(|life, rng| life.operate(rng), true);
+        repeat(|life, rng| life.operate(rng), true);
+        let mut guests = Vec::new();
+        for ((disk, ..), model) in DISKS.into_iter().zip(models) {
+            guests.push(scope.spawn(move || {
+                let _ends = SetOnDrop(&life.ending);
+                Guest { life, disk, model }.run()
+            }));
+        }
+
+        let began = Instant::now();
+        while began.elapsed() < time && !life.ending.load(Relaxed) {
+            pause(20);
+        }
+        life.ending.store(true, Relaxed);
+        killer.join().unwrap();
+        let fronts = guests.into_iter().map(|guest| guest.join().unwrap()).collect();
+        let pid = Pid::from_raw(daemon.child() as i32).unwrap();
+        let child = pidfd_open(pid, PidfdFlags::empty());
+        daemon::signal(daemon.process.id(), Signal::TERM);
+        pause(rng.u64(..100));
+        if let Ok(child) = child
+            && rng.bool()
+        {
+            let _ = pidfd_send_signal(child, Signal::KILL);
+        }
+        eventually("the daemon has gone", || !daemon.path("control.sock").exists());
+        fronts
+    });
+}
+
+fn length_and_seed() -> (Duration, u64) {
+    let setting = std::env::var("VRAM_CHAOS").unwrap_or("10".into());
+    let (seconds, seed) = setting.split_once(',').unwrap_or((&setting, "1"));
+    let number = |text: &str| text.parse().expect("VRAM_CHAOS is SECONDS or SECONDS,SEED");
+    (Duration::from_secs(number(seconds)), number(seed))
+}
+
+#[test]
+fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
+    let (length, seed) = length_and_seed();
+    let mut rng = Rng::with_seed(seed);
+    let mut config = String::from("control = 'control.sock'\n");
+    for (name, size, settings) in DISKS {
+        config += &format!(
+            "[[disk]]\nsocket-path = '{name}.sock'\nsave-on-exit = '{name}.raw'\nsize = {size}\n\
+             {settings}\n"
+        );
+    }
+    let mut launch = Launch::bare("--config disks.toml").file("disks.toml", config);
+    let mut models = DISKS.map(|(_, size, _)| Model::new(size, rng.u64(..)));
+    let tally = Tally::default();
+    let began = Instant::now();
+    while began.elapsed() < length || !tally.missing().is_empty() {
+        assert!(began.elapsed() < length + 3 * PATIENCE, "never happened: {:?}", tally.missing());
+        let mut daemon = GPUS.iter().fold(launch, |launch, gpu| launch.file(gpu, "")).start();
+        let time = Duration::from_millis(rng.u64(3000..30_000)).min(length / 2);
+        live(&daemon, &mut models, &tally, &mut rng, time);
+        daemon.process.wait().unwrap();
+        for ((name, ..), model) in DISKS.iter().zip(&models) {
+            let image = fs::read(daemon.path(&format!("{name}.raw"))).unwrap();
+            assert!(image == model.bytes, "{name}: a wrong image was saved on exit");
+        }
+        let log = daemon.log();
+        assert!(!log.contains("panicked") && !log.contains("lost"));
+        launch = daemon.finish();
+        tally.count("shutdown");
+    }
+    let requests: u64 = models.iter().map(|model| model.requests).sum();
+    println!("seed {seed}, {requests} requests: {:#?}", tally.0.lock().unwrap());
+}
+
+#[test]
+fn control_an_image_that_mixes_two_moments_or_tears_a_sector_is_noticed() {
+    let sectors = |values: [u8; 2]| values.map(|value| [value; 512]).concat();
+    let rounds = [vec![(0, vec![1; 512])], vec![(512, vec![2; 512])]];
+    let fits = |image: &[u8]| is_of_one_moment(image, sectors([0, 0]), &rounds);
+    assert!(fits(&sectors([0, 0])) && fits(&sectors([1, 0])) && fits(&sectors([1, 2])));
+    assert!(!fits(&sectors([0, 2])));
+    assert!(!fits(&[vec![1; 100], vec![0; 924]].concat()));
+}

@@ -18,6 +18,8 @@ pub struct Model {
     unknown: HashSet<u64>,
     pub failures: u64,
     pub requests: u64,
+    /// The bytes that the last round wrote or zeroed.
+    pub changed: Vec<std::ops::Range<usize>>,
 }
 
 struct Posted {
@@ -56,6 +58,7 @@ impl Model {
             unknown: HashSet::new(),
             failures: 0,
             requests: 0,
+            changed: Vec::new(),
         }
     }
 
@@ -138,7 +141,9 @@ impl Model {
 
     /// Puts requests that do not overlap in flight on all queues, and checks each as it completes.
     pub fn round(&mut self, front: &mut Front) {
-        let (size, mut posted) = (self.bytes.len() as u64, Vec::<Posted>::new());
+        self.changed.clear();
+        let size = self.bytes.len() as u64;
+        let mut posted = Vec::<Posted>::new();
         let mut arena = Arena {
             next: DATA + self.rng.u64(..(front.memory.size - DATA) / 2),
             end: front.memory.size,
@@ -190,6 +195,9 @@ impl Model {
             {
                 expected[at..at + 512].copy_from_slice(&incoming[at..at + 512]);
             }
+        }
+        if kind != IN && kind != FLUSH {
+            self.changed.push(offset as usize..(offset + len) as usize);
         }
         match kind {
             IN => assert!(incoming == *expected, "{what}: wrong data"),
