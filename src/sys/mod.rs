@@ -4,6 +4,7 @@ pub mod cache;
 pub mod claim;
 pub mod cpus;
 pub mod event;
+pub mod journal;
 pub mod mapping;
 pub mod memory;
 pub mod new_file;

@@ -17,6 +17,8 @@ pub struct Extent {
     memory: Box<dyn Memory>,
     pub device: Arc<OpenDevice>,
     pub len: usize,
+    /// What its first byte is called in its disk's journal.
+    pub journal_position: u64,
     pub(super) place: Place,
     pub(super) cpu: Option<usize>,
 }
@@ -25,7 +27,14 @@ impl Extent {
     fn new(device: &Arc<OpenDevice>, memory: Box<dyn Memory>, len: usize) -> Self {
         device.extent_bytes.fetch_add(len as u64, Relaxed);
         let cpu = memory.cpu().filter(|_| device.traits.cpu != CpuAccess::Never);
-        Self { place: memory.place(), cpu, memory, device: device.clone(), len }
+        Self {
+            place: memory.place(),
+            cpu,
+            memory,
+            device: device.clone(),
+            len,
+            journal_position: 0,
+        }
     }
 
     /// One extent of zeros for each length.

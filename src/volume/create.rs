@@ -55,6 +55,7 @@ impl Volume {
                 volume.reserve(column, device).with_context(failed)?;
             }
         }
+        volume.start_journal()?;
         volume.ledger.put_volume(&record)?;
         Ok(volume)
     }

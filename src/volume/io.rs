@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::table::Volume;
 use super::tails::Tail;
 use crate::device::{Engine, Op};
+use crate::sys::journal::JournalWriter;
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data, Pinner, Reader, Step, Transfers};
 
@@ -28,38 +29,19 @@ pub enum Progress {
     Failed,
 }
 
-/// Does a transfer that lies in the part of a piece that is kept in host memory.
-#[cold]
-fn copy_tail(op: Op, tail: &Tail, bytes: std::ops::Range<usize>, data: &mut Data<'_>) -> Step {
-    for offset in bytes.clone().step_by(SECTOR) {
-        let Ok(stored) = tail.bytes(offset, SECTOR) else { return Step::Failed };
-        let mut sector = [0u8; SECTOR];
-        match op {
-            Op::Read => {
-                stored.copy_to(&mut sector);
-                if data.write(&sector) < SECTOR {
-                    return Step::Failed;
-                }
-            }
-            Op::Write => match data.read::<SECTOR>() {
-                Some(sector) => stored.copy_from(&sector),
-                None => return Step::Failed,
-            },
-            Op::Zero => stored.copy_from(&sector),
-        }
-    }
-    Step::Done(bytes.len())
-}
-
 pub struct Io<'m> {
     volume: &'m Volume,
     transfers: Transfers<'m>,
     reader: Reader,
+    /// For writes to tails.
+    journal: Option<JournalWriter>,
 }
 
 impl<'m> Io<'m> {
     pub fn new(volume: &'m Volume, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
-        Self { volume, transfers: Transfers::new(engine, pinner), reader: volume.grace.reader() }
+        let transfers = Transfers::new(engine, pinner);
+        let journal = volume.journal.get().and_then(|journal| journal.writer());
+        Self { volume, transfers, reader: volume.grace.reader(), journal }
     }
 
     /// Starts as much of `range` as it can, using it and `data` up, and counts the `jobs` whose
@@ -130,12 +112,50 @@ impl<'m> Io<'m> {
             if bytes.start < tail.start {
                 bytes.end = tail.start;
             } else if memory.device().failure().is_none() {
-                return copy_tail(op, tail, bytes, data);
+                let position = memory.extent.journal_position;
+                return self.copy_tail(op, tail, position, bytes, data);
             } else {
                 return Step::Failed;
             }
         }
         self.transfers.start(batch, (&self.reader, &memory.extent), op, bytes, data, request)
+    }
+
+    /// Does a transfer in the tail of the piece that starts at `position` in the journal.
+    #[cold]
+    fn copy_tail(
+        &self,
+        op: Op,
+        tail: &Tail,
+        position: u64,
+        bytes: std::ops::Range<usize>,
+        data: &mut Data<'_>,
+    ) -> Step {
+        if op != Op::Zero && data.len() < bytes.len() {
+            return Step::Failed;
+        }
+        for offset in bytes.clone().step_by(SECTOR) {
+            let Ok(stored) = tail.bytes(offset, SECTOR) else { return Step::Failed };
+            let mut sector = [0u8; SECTOR];
+            if op == Op::Read {
+                stored.copy_to(&mut sector);
+                data.write(&sector);
+                continue;
+            }
+            if op == Op::Write {
+                let Some(new) = data.read() else { return Step::Failed };
+                sector = new;
+            }
+            let store = || stored.copy_from(&sector);
+            match &self.journal {
+                Some(journal) => {
+                    journal.block().copy_from(&sector);
+                    journal.write(position + offset as u64, SECTOR, store);
+                }
+                None => store(),
+            }
+        }
+        Step::Done(bytes.len())
     }
 
     #[cold]

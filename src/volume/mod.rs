@@ -16,6 +16,7 @@ mod layout;
 mod mover;
 mod placing;
 mod records;
+mod recovery;
 mod relocate;
 mod restore;
 mod room;

@@ -29,6 +29,7 @@ impl Volume {
     /// as it is, since the piece's present memory may be using it.
     pub(super) fn prepare(&self, index: usize, extent: Extent) -> Result<Memory> {
         let mut memory = Memory::from(extent);
+        memory.extent.journal_position = self.journal_position(index);
         if memory.device().spec == Spec::RAM {
             return Ok(memory);
         }

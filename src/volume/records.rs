@@ -5,6 +5,7 @@
 //! | `volume` | [`VolumeRecord`] | |
 //! | `piece/N` | [`PieceRecord`] | The piece's memory, if it can outlive the process |
 //! | `tails` | | The memory file with the pieces' tails. Not in format 1 |
+//! | `journal` | | The memory file of `sys::journal`. Not in format 1 |
 //! | `seal/DEVICE` | [`SealRecord`] | The memory with the seal's token. Only for pieces of format 1 |
 
 use std::collections::HashMap;
@@ -19,6 +20,7 @@ use crate::ledger::{Ledger, Records};
 const VOLUME: &str = "volume";
 const PIECES: &str = "piece";
 const TAILS: &str = "tails";
+const JOURNAL: &str = "journal";
 const SEALS: &str = "seal";
 
 /// Random bytes in device memory. If they read back, that memory has kept its contents.
@@ -116,6 +118,7 @@ pub struct StoredVolume {
     /// By their numbers. A thin disk has none for a piece that is all zeros.
     pub pieces: HashMap<usize, StoredPiece>,
     pub tails: Option<OwnedFd>,
+    pub journal: Option<OwnedFd>,
     pub seals: HashMap<Spec, StoredSeal>,
 }
 
@@ -154,7 +157,8 @@ impl StoredVolume {
             }
         }
         let tails = records.take(TAILS)?.and_then(|((), fd)| fd);
-        Ok(Self { record, pieces, tails, seals })
+        let journal = records.take(JOURNAL)?.and_then(|((), fd)| fd);
+        Ok(Self { record, pieces, tails, journal, seals })
     }
 }
 
@@ -187,6 +191,10 @@ impl VolumeLedger {
 
     pub fn put_tails(&self, file: &OwnedFd) -> Result<()> {
         self.0.put(TAILS, &(), Some(file.as_fd()))
+    }
+
+    pub fn put_journal(&self, file: &OwnedFd) -> Result<()> {
+        self.0.put(JOURNAL, &(), Some(file.as_fd()))
     }
 
     pub fn put_seal(&self, device: &Spec, seal: &StoredSeal) -> Result<()> {

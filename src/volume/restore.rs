@@ -91,6 +91,7 @@ impl Takeover<'_> {
         }
         let len = self.volume.layout.piece_len(piece.index);
         let mut memory = Memory::from(Extent::import(device, piece.export, len)?);
+        memory.extent.journal_position = self.volume.journal_position(piece.index);
         memory.spare_export = spare_export.into();
         if piece.evidence != Evidence::None {
             memory.tail = self.volume.tails.stored(piece.index, len)?.into();
@@ -179,6 +180,9 @@ impl Volume {
         }
         for (why, bytes) in takeover.losses {
             log::error!("{} of a disk is lost and gives I/O errors: {why}", Size(bytes));
+        }
+        if let Some(file) = stored.journal {
+            volume.recover_journal(file)?;
         }
         *volume.targets.lock() = Targets::open(&stored.record, pool);
         Ok(volume)

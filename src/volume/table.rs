@@ -3,9 +3,9 @@
 //! Locks are taken in this order: `maintenance`, `targets`, and then `seals` or that of `tails`.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, bail};
 use parking_lot::{Mutex, MutexGuard};
@@ -18,6 +18,7 @@ use super::tails::Tails;
 use super::targets::Targets;
 use crate::device::Spec;
 use crate::ledger::Ledger;
+use crate::sys::journal::Journal;
 use crate::transfer::{Grace, Pool, Rcu};
 
 /// Is told the bytes done and the total, and returns false to cancel.
@@ -49,6 +50,8 @@ pub struct Volume {
     pub(super) layout: Layout,
     pub(super) pieces: Box<[Piece]>,
     pub(super) tails: Tails,
+    /// A disk in format 1 has none, nor has one that cannot outlive its process.
+    pub(super) journal: OnceLock<Arc<Journal>>,
     /// Tells when the queues have stopped using what was taken out of the table.
     pub grace: Arc<Grace>,
     pub(super) pool: Arc<Pool>,
@@ -73,6 +76,7 @@ impl Volume {
         Self {
             pieces: (0..layout.pieces()).map(|_| Piece::default()).collect(),
             tails: Tails::new(layout.pieces()),
+            journal: OnceLock::new(),
             layout,
             grace: Grace::new(),
             pool: pool.clone(),

@@ -81,6 +81,7 @@ impl Volume {
         if self.format() == Format::One {
             self.record(&self.targets.lock(), Format::Two)?;
         }
+        self.start_journal()?;
         let maintenance = self.maintain();
         let mut first_error = Ok(());
         let lacks_token = |backing: &Backing| backing.live().is_ok_and(Memory::lacks_token);

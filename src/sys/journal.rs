@@ -1,0 +1,179 @@
+//! Writes to shared memory that a kill cannot leave half done.
+//!
+//! A kill stops a thread at any instruction, so a plain copy can leave a sector part old and part
+//! new. Instead each block is first gathered in a memory file that outlives the process, with a
+//! word that says where it belongs, and only then copied there. The next process repeats any copy
+//! whose word is still set. The extra copy stays within the processor's first cache.
+//!
+//! All stores that a thread has executed take effect before it counts as dead. So their order in
+//! the program is all that matters, and only the compiler needs fences.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, compiler_fence};
+
+use parking_lot::Mutex;
+use rustix::fs::MemfdFlags;
+use vm_memory::VolatileSlice;
+
+use super::mapping::Mapping;
+
+/// The most that is written in one step.
+pub const BLOCK: usize = 4096;
+const SECTOR: u64 = 512;
+
+// The file has a word for each writer, on a cache line of its own, and then a block for each. It is
+// read by later releases, so none of these numbers may change.
+const WRITERS: usize = 256;
+const LINE: usize = 64;
+const FILE_LEN: usize = WRITERS * (LINE + BLOCK);
+// A word is 0, or from its lowest bit: a number of sectors, whether they become zeros rather than
+// the block's, and the first sector's number.
+const ZEROS: u64 = 1 << 20;
+const POSITION_SHIFT: u32 = 21;
+
+/// A write that a kill may have cut short.
+#[derive(Debug, PartialEq)]
+pub struct Unfinished {
+    /// As its writer gave it.
+    pub position: u64,
+    pub bytes: Vec<u8>,
+}
+
+pub struct Journal {
+    mapping: Mapping,
+    /// The writers' places that are not in use. The last is given out next.
+    free: Mutex<Vec<usize>>,
+}
+
+impl Journal {
+    /// Returns the file too, which must be kept for the next process.
+    pub fn create() -> io::Result<(Arc<Self>, OwnedFd)> {
+        let file = rustix::fs::memfd_create("vram-journal", MemfdFlags::CLOEXEC)?;
+        rustix::fs::ftruncate(&file, FILE_LEN as u64)?;
+        Ok((Self::map(&file)?, file))
+    }
+
+    fn map(file: impl AsFd) -> io::Result<Arc<Self>> {
+        let free = Mutex::new((0..WRITERS).rev().collect());
+        Ok(Arc::new(Self { mapping: Mapping::shared(file, 0, FILE_LEN)?, free }))
+    }
+
+    /// Takes over the file of a process that has ended, once `finish` has done what that left
+    /// unfinished. If this is killed too, the next process gets the same writes again.
+    pub fn recover(file: OwnedFd, mut finish: impl FnMut(Unfinished)) -> io::Result<Arc<Self>> {
+        let journal = Self::map(&file)?;
+        for place in 0..WRITERS {
+            let word = journal.word(place).load(Relaxed);
+            if word == 0 {
+                continue;
+            }
+            let mut bytes = vec![0; (word % ZEROS * SECTOR) as usize];
+            if word & ZEROS == 0 {
+                journal.block(place).copy_to(&mut bytes);
+            }
+            finish(Unfinished { position: (word >> POSITION_SHIFT) * SECTOR, bytes });
+            compiler_fence(SeqCst);
+            journal.word(place).store(0, Relaxed);
+        }
+        // The blocks hold a guest's data, which must not outlast a wipe.
+        let punch = rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE;
+        rustix::fs::fallocate(&file, punch, 0, FILE_LEN as u64)?;
+        Ok(journal)
+    }
+
+    /// `None` if there are too many. A disk's queues need at most two each.
+    pub fn writer(self: &Arc<Self>) -> Option<JournalWriter> {
+        Some(JournalWriter { place: self.free.lock().pop()?, journal: self.clone() })
+    }
+
+    #[inline]
+    fn word(&self, place: usize) -> &AtomicU64 {
+        // SAFETY: the address is aligned and in the mapping, and is only ever used as this word.
+        unsafe { AtomicU64::from_ptr(self.mapping.as_ptr().add(place % WRITERS * LINE).cast()) }
+    }
+
+    #[inline]
+    fn block(&self, place: usize) -> VolatileSlice<'_> {
+        let offset = WRITERS * LINE + place % WRITERS * BLOCK;
+        // SAFETY: the range lies in the mapping, and no reference to it exists.
+        unsafe { VolatileSlice::new(self.mapping.as_ptr().add(offset), BLOCK) }
+    }
+}
+
+/// One thread's place in a journal. Positions and lengths are whole sectors.
+pub struct JournalWriter {
+    journal: Arc<Journal>,
+    place: usize,
+}
+
+impl JournalWriter {
+    /// Where to gather the bytes of the next [`Self::write`].
+    #[inline]
+    pub fn block(&self) -> VolatileSlice<'_> {
+        self.journal.block(self.place)
+    }
+
+    /// Runs `copy`, which must put the block's first `len` bytes at what `position` stands for.
+    #[inline]
+    pub fn write(&self, position: u64, len: usize, copy: impl FnOnce()) {
+        debug_assert!(len <= BLOCK);
+        self.noted(position, len, 0, copy);
+    }
+
+    /// Runs `fill`, which must put `len` zeros, fewer than 512 MiB, at what `position` stands for.
+    #[inline]
+    pub fn zero(&self, position: u64, len: usize, fill: impl FnOnce()) {
+        self.noted(position, len, ZEROS, fill);
+    }
+
+    #[inline]
+    fn noted(&self, position: u64, len: usize, kind: u64, work: impl FnOnce()) {
+        debug_assert!((position | len as u64).is_multiple_of(SECTOR));
+        let word = self.journal.word(self.place);
+        compiler_fence(SeqCst);
+        word.store(((position / SECTOR) << POSITION_SHIFT) | kind | (len as u64 / SECTOR), Relaxed);
+        compiler_fence(SeqCst);
+        work();
+        compiler_fence(SeqCst);
+        // This comes before the write is reported, so no later write is ever undone by a repeat.
+        word.store(0, Relaxed);
+        compiler_fence(SeqCst);
+    }
+}
+
+impl Drop for JournalWriter {
+    fn drop(&mut self) {
+        self.block().copy_from(&[0u8; BLOCK]);
+        self.journal.free.lock().push(self.place);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_is_handed_to_the_next_process_only_while_it_is_being_done() {
+        let (journal, file) = Journal::create().unwrap();
+        let left = || {
+            let mut left = Vec::new();
+            Journal::recover(file.try_clone().unwrap(), |write| left.push(write)).unwrap();
+            left
+        };
+        let (_idle, writer) = (journal.writer().unwrap(), journal.writer().unwrap());
+        let position = (5 << 40) + 512;
+        writer.block().copy_from(&[7u8; BLOCK]);
+        writer.write(position, 1024, || {
+            assert_eq!(left(), [Unfinished { position, bytes: vec![7; 1024] }]);
+            assert_eq!(left(), []);
+        });
+        writer.zero(0, 32 << 20, || {
+            assert!(left() == [Unfinished { position: 0, bytes: vec![0; 32 << 20] }]);
+        });
+        writer.write(position, 512, || ());
+        assert_eq!(left(), []);
+    }
+}

@@ -1,0 +1,48 @@
+//! Whole sectors after a kill. Queues write to host memory through a [`Journal`], in which a
+//! position is a piece's number times the size of a piece, plus an offset in it.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result, ensure};
+
+use super::table::Volume;
+use crate::sys::journal::{Journal, Unfinished};
+
+impl Volume {
+    /// The position of a piece's first byte.
+    pub(super) fn journal_position(&self, index: usize) -> u64 {
+        index as u64 * self.layout.piece_size
+    }
+
+    /// Gives the disk a journal, if it has none and a later process could use one.
+    pub(super) fn start_journal(&self) -> Result<()> {
+        if self.ledger.is_kept() && self.journal.get().is_none() {
+            let (journal, file) = Journal::create().context("cannot make a journal")?;
+            self.ledger.put_journal(&file)?;
+            self.journal.get_or_init(|| journal);
+        }
+        Ok(())
+    }
+
+    /// Takes over the last process's journal, and finishes the writes that it was in the midst of.
+    pub(super) fn recover_journal(&self, file: OwnedFd) -> Result<()> {
+        let journal = Journal::recover(file, |write| {
+            if let Err(error) = self.finish_write(write) {
+                log::warn!("a write that a crash cut short cannot be finished: {error:#}");
+            }
+        });
+        let journal = journal.context("cannot read the journal")?;
+        self.journal.get_or_init(|| journal);
+        Ok(())
+    }
+
+    fn finish_write(&self, mut write: Unfinished) -> Result<()> {
+        let index = (write.position / self.layout.piece_size) as usize;
+        let offset = (write.position % self.layout.piece_size) as usize;
+        let backing = self.pieces.get(index).and_then(|piece| piece.backing.snapshot());
+        let backing = backing.context("its piece is empty")?;
+        let memory = backing.live()?;
+        ensure!(offset + write.bytes.len() <= memory.len(), "it exceeds its piece");
+        memory.write(offset, &mut write.bytes)
+    }
+}
