@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::lenient;
-use crate::blk::{Limits, MAX_QUEUES, SERIAL_LEN};
+use crate::blk::{MAX_QUEUES, SERIAL_LEN};
 use crate::device::{Engine, Spec};
-use crate::disk::Poll;
+use crate::disk::{Limits, Poll};
 use crate::quote::quoted;
 use crate::size::{GIB, KIB, Size};
 use crate::sys::cpus::{self, CpuList};
@@ -203,28 +203,6 @@ impl DiskConfig {
         for &cpu in self.cpus.iter().flat_map(|list| &list.0) {
             ensure!(cpus::allowed(cpu), "CPU {cpu} is not available to this process");
         }
-        Ok(())
-    }
-
-    #[allow(dead_code)]
-    pub fn check_distinct(&self, other: &Self) -> Result<()> {
-        ensure!(
-            self.name() != other.name(),
-            "there is a disk named '{}' already: give this one another name",
-            self.name()
-        );
-        let shared =
-            |ours: &Option<PathBuf>, theirs: &Option<PathBuf>| ours.is_some() && ours == theirs;
-        ensure!(
-            !shared(&self.socket_path, &other.socket_path),
-            "'{}' has that socket already",
-            other.name()
-        );
-        ensure!(
-            !shared(&self.save_on_exit, &other.save_on_exit),
-            "'{}' is saved to that file already",
-            other.name()
-        );
         Ok(())
     }
 }

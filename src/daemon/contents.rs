@@ -32,7 +32,6 @@ pub struct ExitImage {
     ledger: Ledger,
 }
 
-#[allow(dead_code)]
 impl ExitImage {
     /// Takes over what an earlier process recorded, and writes no record.
     pub fn resume(
@@ -47,10 +46,6 @@ impl ExitImage {
             claim.extend(kept.take(&name)?.and_then(|((), fd)| fd));
         }
         Ok(Self { disk: disk.into(), path, claim: Mutex::new(claim), ledger: ledger.folder(CLAIM) })
-    }
-
-    pub fn take_over(config: &DiskConfig, records: &mut Records, ledger: Ledger) -> Result<Self> {
-        Self::resume(&config.name(), config.save_on_exit.clone(), records, ledger)
     }
 
     /// Claims the file, if the earlier process was of a release that did not.
@@ -172,9 +167,4 @@ pub fn create(
     let volume = Volume::create(&blueprint(config, image.len()), pool, ledger)?;
     volume.load(image).inspect_err(|_| volume.release()).with_context(cannot)?;
     Ok((volume, exit_image))
-}
-
-#[allow(dead_code)]
-pub fn new_volume(config: &DiskConfig, pool: &Arc<Pool>, ledger: Ledger) -> Result<Volume> {
-    Ok(create(config, pool, ledger)?.0)
 }

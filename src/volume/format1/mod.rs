@@ -76,7 +76,6 @@ impl Volume {
 
     /// Does the writing that [`Self::restore`] left, once there is no way back to an older binary.
     /// It is safe to kill and to repeat, and the disk serves on whatever it returns.
-    #[allow(dead_code)]
     pub fn finish_takeover(&self) -> Result<()> {
         if self.format() == Format::One {
             self.record(&self.targets.lock(), Format::Two)?;
