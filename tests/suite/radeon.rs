@@ -85,7 +85,8 @@ fn radv_builds_the_shader_under_the_filter_and_a_gpu_that_executes_nothing_is_re
 /// One of each kind of work, as the first after the reset.
 #[test]
 fn after_a_silent_reset_every_request_fails_and_the_data_is_still_there() {
-    let requests: [fn(&mut Front) -> Result<(), u8>; 4] = [
+    type Request = fn(&mut Front) -> Result<(), u8>;
+    let requests: [Request; 4] = [
         |front| front.write(0, &[1; 4096]),
         |front| front.write(0, &[1; 64 << 10]),
         |front| front.read(0, MIB).map(drop),
