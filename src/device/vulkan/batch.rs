@@ -10,7 +10,7 @@ const MAX_RUNS_PER_JOB: usize = 256;
 pub const MAX_RUNS: usize = 4096;
 const MAX_COMMANDS: usize = 512;
 
-/// An entry of the shader's table, as in `mover.comp`.
+/// An entry of the shader's table, as in `mover.comp`. One of all zeros moves nothing.
 #[derive(Default)]
 #[repr(C)]
 pub struct Run {

@@ -13,7 +13,7 @@ const MAPPABLE: Flags =
     Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
 
 /// What a [`Place`]'s handle points to. Its address is an offset.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Target {
     pub buffer: vk::Buffer,
     pub address: vk::DeviceAddress,
@@ -256,7 +256,7 @@ impl HostBuffer {
         self.buffer.start()
     }
 
-    pub fn target(&self) -> &Target {
-        &self.buffer.target
+    pub fn target(&self) -> Target {
+        *self.buffer.target
     }
 }

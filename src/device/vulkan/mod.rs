@@ -1,14 +1,15 @@
 //! Any GPU through Vulkan 1.1, with a compute shader where it has buffer addresses.
 //!
 //! A `lane` chooses a `queue` for its jobs. There they gather in a `batch`, which a `submission`
-//! records, hands to the GPU and later proves to have run. `neighbours` says when the shader should
-//! give way to another program, and `pin` imports guest memory.
+//! hands to the GPU as `commands`, and later proves to have run. `neighbours` says when the shader
+//! should give way to another program, and `pin` imports guest memory.
 //!
 //! The CPU never writes to VRAM, even where it is host-visible. A card that is being reset drops
 //! such stores silently, and nothing would prove that they had arrived.
 
 mod batch;
 mod buffer;
+mod commands;
 mod context;
 mod discover;
 mod lane;

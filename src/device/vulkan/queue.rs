@@ -20,6 +20,8 @@ use crate::sys::now_ns;
 
 /// The second batch hides the time that a submission takes to reach the GPU.
 const IN_FLIGHT: u64 = 2;
+/// What the fastest link moves, PCIe 5 with 16 lanes. No batch finishes sooner than that allows.
+const MOST_BYTES_PER_NS: u64 = 64;
 
 pub struct Queue {
     gathering: Mutex<Gathering>,
@@ -39,7 +41,7 @@ struct Gathering {
 struct Submitter {
     raw: vk::Queue,
     /// Batches use these in turn.
-    flights: Vec<Flight>,
+    submissions: Vec<Submission>,
     /// Swapped with the gathered batch, so that lanes need not wait for the driver.
     spare: Batch,
     submitted: u64,
@@ -52,21 +54,35 @@ struct Submitter {
     oldest_seen: u64,
 }
 
-struct Flight {
-    submission: Submission,
-    run_bytes: usize,
+impl Submitter {
+    fn submission(&mut self, batch: u64) -> &mut Submission {
+        &mut self.submissions[(batch % IN_FLIGHT) as usize]
+    }
+
+    /// Whether to submit a batch, given that `finished` have. While the GPU is sure to be busy with
+    /// the one before it, the batch had better go on gathering.
+    fn wants_batch(&mut self, finished: u64) -> bool {
+        match self.submitted - finished {
+            0 => true,
+            IN_FLIGHT => false,
+            _ => {
+                let busy_ns = self.submission(finished).run_bytes() as u64 / MOST_BYTES_PER_NS;
+                now_ns() >= self.oldest_since + busy_ns
+            }
+        }
+    }
 }
 
 impl Queue {
     /// # Safety
     /// The device has this queue, and nothing else uses it.
     pub unsafe fn new(context: &Arc<Context>, family: Family, index: u32) -> Result<Self> {
-        let flight = |_| Ok(Flight { submission: Submission::new(context, family)?, run_bytes: 0 });
+        let submissions = (0..IN_FLIGHT).map(|_| Submission::new(context, family));
         let can_give_way = family.computes && context.transfer.is_some();
         let submitter = Submitter {
             // SAFETY: as the caller promises.
             raw: unsafe { context.device.get_device_queue(family.index, index) },
-            flights: (0..IN_FLIGHT).map(flight).collect::<Result<_>>()?,
+            submissions: submissions.collect::<Result<_>>()?,
             spare: Batch::new(),
             submitted: 0,
             failure: None,
@@ -142,8 +158,8 @@ impl Queue {
     pub fn settle(&self, last: u64) {
         let mut submitter = self.submitter.lock();
         while !self.has_finished(last) {
-            for flight in &submitter.flights {
-                flight.submission.wait();
+            for submission in &submitter.submissions {
+                submission.wait();
             }
             // Nothing is in flight now, and `drive` fails only before it has submitted anything.
             if self.drive(&mut submitter).is_err() {
@@ -162,19 +178,19 @@ impl Queue {
 
     fn retire(&self, submitter: &mut Submitter) -> Result<()> {
         for number in self.finished.load(Relaxed)..submitter.submitted {
-            let flight = &mut submitter.flights[(number % IN_FLIGHT) as usize];
             // Read first, so that a thread that is held up after asking never blames the GPU.
             let asked = now_ns();
-            if !flight.submission.has_finished()? {
+            if !submitter.submission(number).has_finished()? {
                 submitter.oldest_seen = asked;
                 break;
             }
             self.finished.store(number + 1, Release);
             self.idle.store(number + 1 == submitter.submitted, Relaxed);
             let now = now_ns();
+            let bytes = submitter.submission(number).run_bytes();
             if let Some(neighbours) = &mut submitter.neighbours {
                 let timing = Timing {
-                    bytes: flight.run_bytes,
+                    bytes,
                     at_least_ns: submitter.oldest_seen.saturating_sub(submitter.oldest_since),
                     at_most_ns: now - submitter.oldest_since,
                 };
@@ -188,18 +204,17 @@ impl Queue {
 
     fn submit_next(&self, submitter: &mut Submitter) -> Result<()> {
         let number = submitter.submitted;
-        let in_flight = number - self.finished.load(Relaxed);
-        if in_flight == IN_FLIGHT || !self.take_gathered(&mut submitter.spare) {
+        let finished = self.finished.load(Relaxed);
+        if !submitter.wants_batch(finished) || !self.take_gathered(&mut submitter.spare) {
             return Ok(());
         }
-        let flight = &mut submitter.flights[(number % IN_FLIGHT) as usize];
-        // SAFETY: the flight's last batch has finished, the queue is locked, and those who added
-        // the jobs vouch for them.
-        unsafe { flight.submission.start(submitter.raw, &submitter.spare, number) }?;
-        flight.run_bytes = submitter.spare.run_bytes();
+        let submission = &mut submitter.submissions[(number % IN_FLIGHT) as usize];
+        // SAFETY: its last batch has finished, the queue is locked, and those who added the jobs
+        // vouch for them.
+        unsafe { submission.start(submitter.raw, &submitter.spare) }?;
         submitter.spare.clear();
         submitter.submitted += 1;
-        if in_flight == 0 {
+        if number == finished {
             submitter.oldest_since = now_ns();
             self.idle.store(false, Relaxed);
         }
