@@ -44,7 +44,7 @@ pub struct Faults {
     scratch: Arc<ScratchStore>,
     ledger: Ledger,
     parent: Arc<Parent>,
-    /// Whether a new process could take the disks over.
+    /// Set once start-up is over. Before that, a new process would only meet the same fault.
     pub replaceable: AtomicBool,
 }
 
@@ -73,7 +73,6 @@ impl Faults {
 
     /// Call this once every disk has been taken over. It frees what an earlier process had
     /// reserved on devices that no disk uses any more.
-    #[allow(dead_code)]
     pub fn release_unused_scratch(&self) -> Result<()> {
         self.scratch.release_unclaimed()
     }

@@ -26,8 +26,7 @@ fn assert_only_the_first_fails(daemon: &Daemon, front: &mut Front, model: &mut M
     model.rounds(front, 15);
     assert!(model.failures > 0 && model.failures < model.requests);
     daemon.fault("sim:0", "");
-    daemon.kill_child();
-    eventually("a new process serves", || front.hung_up());
+    daemon.replace_child();
     assert_eq!(front.read(0, 512), Err(IOERR));
     model.rounds(front, 5);
     assert_contains(&daemon.run("status"), "8 MiB LOST");
@@ -40,7 +39,8 @@ fn a_device_error_fails_its_stripes_and_no_others() {
     {
         let (daemon, mut front, mut model) = striped("sim:0");
         daemon.fault("sim:0", fault);
-        assert_eq!((front.read(0, 512), front.reconnects), (Err(IOERR), 0));
+        assert_eq!(front.read(0, 512), Err(IOERR));
+        assert_eq!(daemon.status()["restarts"], 0);
         assert_contains(&daemon.log(), name);
         assert_only_the_first_fails(&daemon, &mut front, &mut model);
         daemon.run("restart");
@@ -135,8 +135,7 @@ fn memory_that_comes_back_blank_or_not_at_all_is_never_served() {
             assert_contains(&daemon.refuses("restart"), "cannot open sim:0");
             front.assert_holds(0, &model.bytes[..512]);
         }
-        daemon.kill_child();
-        eventually("the process has gone", || front.hung_up());
+        daemon.replace_child();
         assert_eq!(front.read(0, 512), Err(IOERR));
         front.assert_holds(STRIPE, &model.bytes[STRIPE as usize..][..STRIPE as usize]);
         assert_contains(&daemon.refuses("save image.raw"), "the data on sim:0 is lost");

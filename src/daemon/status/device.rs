@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DiskStatus, Percentiles};
+use super::io::Percentiles;
 use crate::device::{Class, CpuAccess, Engine, Spec};
 use crate::size::Size;
 use crate::transfer::{OpenDevice, Pinning, Verdict, Way, WayState};
@@ -67,14 +67,12 @@ pub struct DeviceStatus {
 }
 
 impl Home {
-    /// `failure` says why the device is out of use. A disk is `replaceable` if a new serving
-    /// process could take it over.
+    /// `failure` says why the device is out of use.
     pub(super) fn of(
         usage: Usage,
         engine: Engine,
         pinning: &Pinning,
         failure: Option<&str>,
-        replaceable: bool,
     ) -> Self {
         let open = usage.open.as_deref();
         let engine = match (failure, open) {
@@ -86,7 +84,7 @@ impl Home {
             name: open.map_or("not open".into(), |device| device.info.describe()),
             bytes: usage.bytes,
             lost_bytes: usage.lost_bytes,
-            survives_crash: replaceable && open.is_some_and(|device| device.traits.exports),
+            survives_crash: open.is_some_and(|device| device.traits.exports),
             engine,
             pin: open.map_or("none".into(), |device| pin_mode(device, pinning)),
             notes: open.map(notes).unwrap_or_default(),
@@ -96,8 +94,7 @@ impl Home {
 }
 
 impl DeviceStatus {
-    pub(super) fn of(device: &OpenDevice, disks: &[DiskStatus]) -> Self {
-        let homes = disks.iter().flat_map(|disk| &disk.homes);
+    pub(super) fn of<'a>(device: &OpenDevice, homes: impl Iterator<Item = &'a Home>) -> Self {
         let traffic = device.traffic();
         let way = |verdict: &Verdict| WayStatus {
             way: verdict.way,

@@ -1,19 +1,20 @@
 //! What `status` reports. Fields may be added, and never removed or renamed.
 
 mod device;
+mod io;
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::device::{DeviceStatus, Home};
+pub use self::io::Io;
 use super::link::History;
 use super::served::Served;
 use super::server::Server;
 use crate::config::Seccomp;
 use crate::device::Spec;
-use crate::disk::{Limits, QueueStats};
-use crate::transfer::Latencies;
+use crate::disk::Limits;
 use crate::vhost::Client;
 use crate::volume::Usage;
 
@@ -39,7 +40,7 @@ pub struct DiskStatus {
     pub serial: String,
     pub read_only: bool,
     pub thin: bool,
-    /// `auto` found no GPU.
+    /// `auto` found no GPU that it could use.
     pub fell_back: bool,
     pub limits: Limits,
     pub pinned_bytes: u64,
@@ -56,78 +57,18 @@ pub struct QueueStatus {
     pub io: Io,
 }
 
-/// Counts since the serving process started.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub struct Io {
-    pub reads: u64,
-    pub read_bytes: u64,
-    pub writes: u64,
-    pub written_bytes: u64,
-    pub discards: u64,
-    pub discarded_bytes: u64,
-    pub others: u64,
-    pub errors: u64,
-    #[serde(flatten)]
-    pub latency: Percentiles,
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case", default)]
-pub struct Percentiles {
-    pub p50_ns: u64,
-    pub p99_ns: u64,
-    pub p999_ns: u64,
-}
-
-impl From<Latencies> for Percentiles {
-    fn from(latencies: Latencies) -> Self {
-        let [p50_ns, p99_ns, p999_ns] = [0.5, 0.99, 0.999].map(|it| latencies.percentile(it));
-        Self { p50_ns, p99_ns, p999_ns }
-    }
-}
-
-impl Percentiles {
-    pub fn all(self) -> [u64; 3] {
-        [self.p50_ns, self.p99_ns, self.p999_ns]
-    }
-}
-
-impl Io {
-    fn of(queues: &[QueueStats]) -> Self {
-        let sum = |count: fn(&QueueStats) -> u64| queues.iter().map(count).sum();
-        Self {
-            reads: sum(|it| it.reads.requests.get()),
-            read_bytes: sum(|it| it.reads.bytes.get()),
-            writes: sum(|it| it.writes.requests.get()),
-            written_bytes: sum(|it| it.writes.bytes.get()),
-            discards: sum(|it| it.discards.requests.get()),
-            discarded_bytes: sum(|it| it.discards.bytes.get()),
-            others: sum(|it| it.others.requests.get()),
-            errors: sum(|it| it.errors.get()),
-            latency: Latencies::of(queues.iter().map(|it| &it.latencies)).into(),
-        }
-    }
-
-    pub fn requests(&self) -> u64 {
-        self.reads + self.writes + self.discards + self.others + self.errors
-    }
-}
-
 impl Server {
     pub fn status(&self) -> Status {
         let disks: Vec<_> = self.all().iter().map(|disk| self.disk_status(disk)).collect();
+        let homes = || disks.iter().flat_map(|disk| &disk.homes);
+        let open = self.pool.all();
+        let devices = open.iter().map(|device| DeviceStatus::of(device, homes())).collect();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             history: self.history.clone(),
             seccomp: self.seccomp,
-            devices: self
-                .pool
-                .all()
-                .iter()
-                .map(|device| DeviceStatus::of(device, &disks))
-                .collect(),
+            devices,
             disks,
         }
     }
@@ -137,7 +78,7 @@ impl Server {
         let failed = self.faults.failed();
         let home = |usage: Usage| {
             let failure = failed.get(&usage.device).map(String::as_str);
-            Home::of(usage, disk.settings.engine, &disk.pinning, failure, true)
+            Home::of(usage, disk.settings.engine, &disk.pinning, failure)
         };
         let homes: Vec<_> = disk.volume.usage().into_iter().map(home).collect();
         let queues = disk.queues.chunks(1).map(Io::of).enumerate();

@@ -46,6 +46,10 @@ impl Lane for Saboteur {
         self.lane.rest();
     }
 
+    fn keep_ready(&mut self, engine: Engine) -> Result<()> {
+        self.lane.keep_ready(engine)
+    }
+
     fn settle(&mut self) {
         self.lane.settle();
     }

@@ -102,6 +102,10 @@ impl Lane for ZeroByCopy {
         self.inner.rest();
     }
 
+    fn keep_ready(&mut self, engine: Engine) -> Result<()> {
+        self.inner.keep_ready(engine)
+    }
+
     fn settle(&mut self) {
         self.inner.settle();
     }

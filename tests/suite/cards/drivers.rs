@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::{build_double, replace_child};
+use super::build_double;
 use crate::support::front::{DATA, IOERR};
 use crate::support::*;
 
@@ -85,6 +85,27 @@ fn reset(daemon: &Daemon, how: &str) {
     eventually("the GPU is reset", || !daemon.path("hsa-reset").exists());
 }
 
+/// What a read gives after `resets`, on a disk on the first GPU that was full of sevens.
+fn read_after(resets: &[&str], hooks: &str) -> Result<Vec<u8>, u8> {
+    let daemon = Launch::new("--size 4M --device hsa:0").hooks(hooks).start();
+    let mut front = Front::connect(&daemon.socket());
+    front.write(0, &[7; 512]).unwrap();
+    for how in resets {
+        reset(&daemon, how);
+    }
+    front.read(0, 512)
+}
+
+#[test]
+fn after_a_reset_hsa_never_serves_wiped_memory() {
+    assert_eq!(read_after(&["0"], "no-witness"), Err(IOERR), "ROCr reports it");
+    // An old ROCr reports no reset, and a new one only the first, which may be another GPU's.
+    for unreported in [&["0 silently"][..], &["1", "0"]] {
+        assert_eq!(read_after(unreported, ""), Err(IOERR));
+        assert_eq!(read_after(unreported, "no-witness"), Ok(vec![0; 512]), "the control");
+    }
+}
+
 #[test]
 fn the_reset_of_another_amd_gpu_does_not_end_the_serving_process() {
     let through_hsa = |hooks| Launch::new("--size 4M --device hsa:0").hooks(hooks);
@@ -100,7 +121,9 @@ fn the_reset_of_another_amd_gpu_does_not_end_the_serving_process() {
         assert_eq!(daemon.status()["restarts"], 0);
 
         let control = launch("no-reset-handler").start();
-        replace_child(&control, || reset(&control, "1"));
+        let old = control.child();
+        reset(&control, "1");
+        eventually("a new process serves", || control.child() != old);
         assert_contains(&control.log(), "HW Exception");
     }
 }

@@ -26,13 +26,6 @@ fn first_device(daemon: &Daemon) -> Value {
     daemon.status()["devices"][0].take()
 }
 
-/// Waits until a new process has replaced one that `end` makes leave.
-fn replace_child(daemon: &Daemon, end: impl FnOnce()) {
-    let old = daemon.child();
-    end();
-    eventually("a new process serves", || daemon.child() != old);
-}
-
 /// A made-up `/sys`, `/dev` and `/proc`, in the daemon's folder. On it, `sim:N` is a discrete
 /// card at `0000:51:0N.0`.
 struct Host(PathBuf);

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{first_device, replace_child};
+use super::first_device;
 use crate::support::front::{IOERR, WRITE_ZEROES, range};
 use crate::support::*;
 
@@ -120,7 +120,7 @@ fn taken_over(launch: Launch, fault: &str) -> (Daemon, Model) {
     let daemon = launch.start();
     let model = Model::filled(&mut Front::connect(&daemon.socket()), 1);
     daemon.fault("sim:0", fault);
-    replace_child(&daemon, || daemon.kill_child());
+    daemon.replace_child();
     (daemon, model)
 }
 
