@@ -40,6 +40,8 @@ mod sys;
 mod throttled_log;
 mod transfer;
 mod vhost;
+#[cfg(feature = "command")]
+mod vm_hooks;
 mod volume;
 
 /// The `main` of the `vhost-user-vram` command. No part of the library's interface.

@@ -66,7 +66,7 @@ impl Builder {
         let start = || {
             self.config.validate()?;
             let (listener, file) = socket::listen(&self.socket_path, None)?;
-            let served = Served::create(&self.config, listener, &POOL, Ledger::default())?;
+            let served = Served::create(&self.config, None, listener, &POOL, Ledger::default())?;
             anyhow::Ok(Disk { served, _socket: file })
         };
         start().map_err(|error| Error(format!("{error:#}")))

@@ -61,6 +61,10 @@ pub enum Command {
     Selftest(crate::selftest::Options),
     #[command(flatten)]
     Operate(Operation),
+    /// Print what to paste to attach a disk to a VM
+    Snippet(super::snippet::Options),
+    #[command(hide = true)]
+    Hook(crate::vm_hooks::Options),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages to a folder
@@ -79,9 +83,10 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Daemon {
-    /// The daemon's control socket
-    #[arg(long, value_name = "PATH", default_value = "/run/vhost-user-vram/control.sock")]
-    pub control: PathBuf,
+    /// The daemon's control socket [default: $VHOST_USER_VRAM_CONTROL, your own daemon's, or the
+    /// service's]
+    #[arg(long, value_name = "PATH")]
+    pub control: Option<PathBuf>,
 }
 
 #[derive(Args)]

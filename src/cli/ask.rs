@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 
 use super::args::Daemon;
+use super::locate::control_socket;
 use crate::daemon::control::{self, Request};
 use crate::size::Size;
 
@@ -13,7 +14,7 @@ use crate::size::Size;
 pub fn ask<T: DeserializeOwned>(daemon: &Daemon, request: &Request) -> Result<T> {
     let terminal = std::io::stderr().is_terminal();
     let mut shown = None;
-    let result = control::call(&daemon.control, request, |done, total| {
+    let result = control::call(&control_socket(daemon.control.clone())?, request, |done, total| {
         let percent = (done * 100).checked_div(total).unwrap_or(100);
         if shown.replace(percent / 10) != Some(percent / 10) || terminal {
             let (start, end) = if terminal { ("\r\x1b[K", "") } else { ("", "\n") };

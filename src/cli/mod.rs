@@ -3,11 +3,14 @@
 mod args;
 mod ask;
 mod devices;
+pub mod locate;
 mod logger;
+mod man_pages;
 mod operate;
 mod render;
 mod restart;
 mod serve;
+mod snippet;
 mod top;
 
 use std::io::Write;
@@ -60,6 +63,8 @@ fn run(cli: Cli) -> Result<()> {
             Ok(())
         }
         Some(Command::Selftest(options)) => crate::selftest::run(&options),
+        Some(Command::Snippet(options)) => snippet::run(&options),
+        Some(Command::Hook(options)) => crate::vm_hooks::run(&options),
         Some(Command::Operate(operation)) => operate::run(operation),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
@@ -67,7 +72,7 @@ fn run(cli: Cli) -> Result<()> {
             say(String::from_utf8(script)?);
             Ok(())
         }
-        Some(Command::ManPages { folder }) => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
+        Some(Command::ManPages { folder }) => man_pages::write(Cli::command(), &folder),
         Some(Command::ServingProcess { can_take: Some(version), needs, .. }) => {
             startup::can_take(version, &needs).map(say)
         }

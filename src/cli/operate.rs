@@ -45,10 +45,10 @@ pub fn run(operation: Operation) -> Result<()> {
         Operation::Top(daemon) => return top::run(&daemon),
         Operation::Add { daemon, mut disk } => {
             disk.anchor(&std::env::current_dir()?);
-            render::introduction(&ask(&daemon, &Request::Add { disk })?)
+            render::introduction(&ask(&daemon, &Request::Add { disk, owner: None })?)
         }
         Operation::Remove { name, force, daemon } => {
-            ask::<Value>(&daemon, &Request::Remove { disk: name.clone(), force })?;
+            ask::<Value>(&daemon, &Request::Remove { disk: name.clone(), force, owner: None })?;
             format!("Removed {name}.")
         }
         Operation::Move { from, to, target: Target { daemon, disk } } => {

@@ -44,12 +44,12 @@ impl Server {
         Ok(match request {
             Request::Status {} => to_value(self.status())?,
             Request::List {} => to_value(self.status().disks)?,
-            Request::Add { disk } => {
+            Request::Add { disk, owner } => {
                 ensure!(disk.socket_path.is_some(), "the disk needs a socket-path");
-                to_value(self.disk_status(&*self.add(&disk)?))?
+                to_value(self.disk_status(&*self.add(&disk, owner)?))?
             }
-            Request::Remove { disk, force } => {
-                self.remove_by_name(disk, force)?;
+            Request::Remove { disk, force, owner } => {
+                self.remove_by_name(disk, force, owner)?;
                 json!({})
             }
             Request::Move { disk, from, to } => {
@@ -88,8 +88,12 @@ impl Server {
         })
     }
 
-    fn remove_by_name(&self, name: String, force: bool) -> Result<()> {
+    fn remove_by_name(&self, name: String, force: bool, owner: Option<String>) -> Result<()> {
         let _alone = self.lock_membership()?;
+        let actual_owner = self.disks.lock().get(&name).and_then(|it| it.record.owner.clone());
+        if owner.is_some() && owner != actual_owner {
+            return Ok(());
+        }
         let served = self.one(Some(name))?;
         let disk = &served.disk;
         let occupied = if force {

@@ -35,11 +35,17 @@ pub enum Request {
     List {},
     Add {
         disk: Box<DiskConfig>,
+        /// The program that will look after the disk.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        owner: Option<String>,
     },
     Remove {
         disk: String,
         #[serde(default)]
         force: bool,
+        /// Remove the disk only if it was added with this owner. Otherwise do nothing.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        owner: Option<String>,
     },
     Move {
         disk: Option<String>,

@@ -37,10 +37,29 @@ pub struct History {
     pub last_restart: Option<String>,
 }
 
+/// What a child says as it makes way for a `restart`.
+pub const RESTART_ASKED: &str = "a restart was asked for";
+
+/// Why a serving process ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reason {
+    /// An upgrade, or another `restart`.
+    Requested,
+    /// By an operator, or for lack of memory.
+    Killed,
+    /// It crashed, could not start, or left because of a device.
+    Failed,
+}
+
 impl History {
-    /// Whether the last child was killed from outside. A parent that kills one gives its own reason.
-    pub fn last_was_killed(&self) -> bool {
-        self.last_restart.as_ref().is_some_and(|why| why.contains("(SIGKILL)"))
+    /// This reads the text, since that is all that a parent of format 1 keeps. A parent that kills
+    /// a child itself gives its own reason, which is a failure.
+    pub fn last_reason(&self) -> Option<Reason> {
+        Some(match self.last_restart.as_deref()? {
+            RESTART_ASKED => Reason::Requested,
+            why if why.contains("(SIGKILL)") => Reason::Killed,
+            _ => Reason::Failed,
+        })
     }
 }
 

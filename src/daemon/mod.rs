@@ -7,6 +7,7 @@ mod commands;
 mod contents;
 pub mod control;
 mod faults;
+pub mod life;
 mod link;
 mod metrics;
 mod orders;

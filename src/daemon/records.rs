@@ -34,6 +34,8 @@ pub struct DiskRecord {
     pub socket_path: Option<PathBuf>,
     pub socket_group: Option<String>,
     pub save_on_exit: Option<PathBuf>,
+    /// The program that added the disk. It can ask to remove only what it owns.
+    pub owner: Option<String>,
     /// The user left the choice of devices to the daemon.
     pub automatic_devices: bool,
 }
@@ -58,6 +60,7 @@ impl From<&DiskConfig> for DiskRecord {
             socket_path: config.socket_path.clone(),
             socket_group: config.socket_group.clone(),
             save_on_exit: config.save_on_exit.clone(),
+            owner: None,
             automatic_devices: config.device.iter().all(|share| share.device == Spec::Auto),
         }
     }
@@ -121,6 +124,7 @@ impl Record for DiskRecord {
             socket_path: old.socket_path,
             socket_group: old.socket_group,
             save_on_exit: old.save_on_exit,
+            owner: None,
             automatic_devices: old.device.iter().all(|share| share.starts_with("auto")),
         })
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::commands::{park, unpark};
-use super::link::News;
+use super::link::{News, RESTART_ASKED};
 use super::served::Served;
 use super::server::Server;
 use crate::sys::{process, spawn};
@@ -47,7 +47,7 @@ impl Server {
         for served in &disks {
             served.backend.hand_over();
         }
-        self.parent.tell(News::Leaving("a restart was asked for".into()));
+        self.parent.tell(News::Leaving(RESTART_ASKED.into()));
         process::exit_now(0)
     }
 

@@ -37,6 +37,7 @@ impl Served {
     /// Makes a new disk, and serves it on `socket`.
     pub fn create(
         config: &DiskConfig,
+        owner: Option<String>,
         socket: OwnedFd,
         pool: &Arc<Pool>,
         ledger: Ledger,
@@ -49,7 +50,7 @@ impl Served {
                 (None, Some(stream))
             }
         };
-        let record = DiskRecord::from(config);
+        let record = DiskRecord { owner, ..DiskRecord::from(config) };
         let (volume, exit_image) = contents::create(config, pool, ledger.clone())?;
         let settings = record.settings.clone();
         let disk =

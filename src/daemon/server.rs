@@ -83,7 +83,7 @@ impl Server {
         self.ledger.folder(DISKS).delete(disk)
     }
 
-    pub fn add(&self, config: &DiskConfig) -> Result<Arc<Served>> {
+    pub fn add(&self, config: &DiskConfig, owner: Option<String>) -> Result<Arc<Served>> {
         let _alone = self.lock_membership()?;
         config.validate()?;
         let name = config.name();
@@ -101,7 +101,7 @@ impl Server {
         let created = self
             .parent
             .listen(ledger.key(SOCKET), config.socket_path.clone(), config.socket_group.clone())
-            .and_then(|socket| Served::create(config, socket, &self.pool, ledger));
+            .and_then(|socket| Served::create(config, owner, socket, &self.pool, ledger));
         let served = Arc::new(created.inspect_err(|_| drop(self.delete_records_of(&name)))?);
         self.disks.lock().insert(name, served.clone());
         Ok(served)

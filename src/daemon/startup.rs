@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::faults::Faults;
-use super::link::{self, History, News, Parent};
+use super::link::{self, History, News, Parent, Reason};
 use super::metrics;
 use super::records::DaemonRecord;
 use super::restart::UNPARK;
@@ -127,7 +127,7 @@ impl Server {
         let keys = configs.names();
         for key in &keys {
             let config: DiskConfig = configs.take_value(key)?.context("a disk has no settings")?;
-            match self.add(&config) {
+            match self.add(&config, None) {
                 Ok(_) => {}
                 Err(error) if keys.len() == 1 => return Err(error),
                 Err(error) => return Err(error.context(format!("disk '{}'", config.name()))),
@@ -183,8 +183,10 @@ impl Server {
     /// Each disk comes with whether its parked pieces should go back. Returns whether some disk has
     /// lost the only front end that it could have.
     fn serve_all(self: &Arc<Self>, disks: Vec<(Restored, bool)>) -> Result<bool> {
-        let last =
-            if self.history.last_was_killed() { LastProcess::Killed } else { LastProcess::Ended };
+        let last = match self.history.last_reason() {
+            Some(Reason::Killed) => LastProcess::Killed,
+            _ => LastProcess::Ended,
+        };
         let mut connection_lost = false;
         for (restored, unpark) in disks {
             let served = Arc::new(restored.serve(last)?);

@@ -15,7 +15,7 @@ use super::stats::QueueStats;
 use crate::activity::Activity;
 use crate::ledger::{Ledger, Records};
 use crate::sys::cpus::{self, CpuList};
-use crate::transfer::Pinning;
+use crate::transfer::{Counter, Pinning};
 use crate::volume::Volume;
 
 /// Front ends retry a lost connection at least this often.
@@ -29,6 +29,8 @@ pub struct Disk {
     pub limiter: Limiter,
     /// One for each queue on offer.
     pub queues: Box<[QueueStats]>,
+    /// Guests that were refused because their data is not on the disk.
+    pub refusals: Counter,
     pub pinning: Arc<Pinning>,
     /// Queues that are doing again what a killed process had in flight. Until they are done, a
     /// sector may be part old and part new.
@@ -57,6 +59,7 @@ impl Disk {
             volume,
             limiter,
             queues: (0..settings.queues).map(|_| QueueStats::default()).collect(),
+            refusals: Counter::default(),
             pinning: Pinning::new(settings.pin_limit),
             replays: Arc::default(),
             occupancy: Arc::default(),

@@ -209,6 +209,7 @@ impl Session {
             self.tenancy.disown(evidence)?;
         }
         self.admission = Admission::Refused;
+        self.tenancy.disk.refusals.add(1);
         warn_throttled!(
             "{}: a running guest has reconnected, but the disk is not as it left it: it was wiped, \
              written by another guest, or lost with an earlier daemon. The guest's requests fail \
