@@ -19,32 +19,49 @@ pub const MAX_JOB: usize = RING as usize * PAGE;
 const THREADS: u32 = 768;
 /// How long an idle kernel waits for more work.
 const LINGER_NS: u32 = 300_000;
+/// Before Pascal nothing can interrupt a running kernel. It would hold up the desktop for its whole
+/// life and never notice, so there it leaves this soon, and the next one has to wait its turn.
+const UNPREEMPTIBLE_LIFE_NS: u32 = 500_000;
 /// The life of a kernel without a lease, which only clears the backlog.
-const VISIT_NS: u32 = 200_000;
+const UNLEASED_LIFE_NS: u32 = 200_000;
 
+/// The memory that the host and one kernel share.
 #[repr(C, align(4096))]
-pub struct Shared {
+pub struct JobRing {
     ring: [[AtomicU64; 2]; RING as usize],
+    /// The pages copied so far, by all launches.
     done: AtomicU32,
+    /// The number of the last launch that has ended, times two, plus one if it was preempted.
     left: AtomicU32,
+}
+
+/// How long a kernel stays once it has no work.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Linger {
+    #[default]
+    No,
+    /// Long enough for the next request of a steady load.
+    Briefly,
+    /// For the rest of its life, since its queue is spinning for the next request too.
+    ForLife,
 }
 
 /// How the next kernel should behave.
 #[derive(Clone, Copy, Default)]
-pub struct Manner {
-    /// Stay for more work.
-    pub linger: bool,
+pub struct KernelPolicy {
+    pub linger: Linger,
     /// Leave on finding another process on the GPU.
-    pub polite: bool,
+    pub gives_way: bool,
 }
 
 pub struct Channel {
-    shared: *const Shared,
+    shared: *const JobRing,
     gpu_address: sys::CUdeviceptr,
     stream: Stream,
-    /// Not its lane's first channel.
+    /// It is not its lane's first channel.
     extra: bool,
     lease: Option<Lease>,
+    /// The pages ever posted, and ever copied. Both wrap around.
     posted: u32,
     done: u32,
     launches: u32,
@@ -54,7 +71,7 @@ pub struct Channel {
 impl Channel {
     /// # Safety
     /// `shared` is zeroed, pinned at `gpu_address`, and this channel's alone while it lives.
-    pub unsafe fn new(shared: *const Shared, gpu_address: u64, extra: bool) -> Result<Self> {
+    pub unsafe fn new(shared: *const JobRing, gpu_address: u64, extra: bool) -> Result<Self> {
         Ok(Self {
             shared,
             gpu_address,
@@ -68,7 +85,7 @@ impl Channel {
         })
     }
 
-    fn shared(&self) -> &Shared {
+    fn shared(&self) -> &JobRing {
         // SAFETY: `new`'s caller keeps it alive, and it holds only atomics.
         unsafe { &*self.shared }
     }
@@ -107,9 +124,10 @@ impl Channel {
         for offset in (0..job.len).step_by(PAGE) {
             let lap = u64::from((self.posted / RING + 1) & 0xff);
             let last = ((job.len - offset).min(PAGE) / 16 - 1) as u64;
-            let slot = &self.shared().ring[(self.posted % RING) as usize];
-            slot[0].store(from.at(offset).address << 12 | to_host << 8 | lap, Release);
-            slot[1].store(to.at(offset).address << 12 | last << 8 | lap, Release);
+            // Addresses are multiples of 16, so the shift leaves 16 bits free. `mover.cu` has the layout.
+            let entry = &self.shared().ring[(self.posted % RING) as usize];
+            entry[0].store(from.at(offset).address << 12 | to_host << 8 | lap, Release);
+            entry[1].store(to.at(offset).address << 12 | last << 8 | lap, Release);
             self.posted = self.posted.wrapping_add(1);
         }
         self.posted
@@ -132,31 +150,43 @@ impl Channel {
 
     /// Reads the kernel's progress, and launches the next kernel if jobs wait for one.
     #[inline]
-    pub fn drive(&mut self, context: &Context, manner: Manner) -> Result<()> {
+    pub fn drive(&mut self, context: &Context, policy: KernelPolicy) -> Result<()> {
         if !self.has_left(context) || self.backlog() == 0 || context.paused() {
             return Ok(());
         }
         context.bind()?;
-        self.launch(context, manner)
+        self.launch(context, policy)
     }
 
     /// The last kernel must have left, and the context be current.
-    pub fn launch(&mut self, context: &Context, manner: Manner) -> Result<()> {
+    pub fn launch(&mut self, context: &Context, policy: KernelPolicy) -> Result<()> {
         let now = crate::sys::now_ns();
-        let unwelcome = manner.polite && context.sharing.giving_way(now);
-        let resident = manner.linger && !unwelcome && self.leased(context, now);
-        let (linger, life) = if resident { (LINGER_NS, LIFE_NS as u32) } else { (0, VISIT_NS) };
+        let unwelcome = policy.gives_way && context.sharing.giving_way(now);
+        let resident = policy.linger != Linger::No && !unwelcome && self.leased(context, now);
+        let longest_life = if context.preempts { LIFE_NS as u32 } else { UNPREEMPTIBLE_LIFE_NS };
         self.launches = self.launches.wrapping_add(1);
-        let status = self.gpu_address + std::mem::offset_of!(Shared, done) as u64;
-        let addresses = [self.gpu_address, status, context.pause_address];
-        let numbers = [self.done, self.launches, linger, life, manner.polite.into()];
-        let mut arguments = [null_mut(); 8];
-        let pointers = (addresses.iter().map(|value| std::ptr::from_ref(value).cast()))
-            .chain(numbers.iter().map(|value| std::ptr::from_ref(value).cast()));
-        for (argument, pointer) in arguments.iter_mut().zip(pointers) {
-            *argument = <*const std::ffi::c_void>::cast_mut(pointer);
-        }
-        let (mover, stream, arguments) = (context.mover.clone()?, self.stream.0, &mut arguments[0]);
+        let status = self.gpu_address + std::mem::offset_of!(JobRing, done) as u64;
+        let linger_ns = match policy.linger {
+            Linger::Briefly if resident => LINGER_NS,
+            Linger::ForLife if resident => longest_life,
+            _ => 0,
+        };
+        let life_ns = if resident { longest_life } else { UNLEASED_LIFE_NS };
+        let gives_way = u32::from(policy.gives_way);
+        let each_warp_fences = u32::from(!context.has_cumulative_fences);
+        let mut arguments = [
+            argument(&self.gpu_address),
+            argument(&status),
+            argument(&context.pause_address),
+            argument(&self.done),
+            argument(&self.launches),
+            argument(&linger_ns),
+            argument(&life_ns),
+            argument(&gives_way),
+            argument(&each_warp_fences),
+        ];
+        let (mover, stream) = (context.mover.clone()?, self.stream.0);
+        let arguments = arguments.as_mut_ptr();
         // SAFETY: the arguments match `mover`'s, and whoever posted the jobs vouches for them.
         unsafe {
             cu!(cuLaunchKernel(mover, 1, 1, 1, THREADS, 1, 1, 0, stream, arguments, null_mut()))
@@ -164,4 +194,9 @@ impl Channel {
         self.running = true;
         Ok(())
     }
+}
+
+/// The driver takes a pointer to each of a kernel's arguments, and only reads through it.
+fn argument<T>(value: &T) -> *mut std::ffi::c_void {
+    std::ptr::from_ref(value).cast_mut().cast()
 }

@@ -22,6 +22,10 @@ pub struct Context {
     /// Held for reading across every call that is not a lane's.
     destroyed: RwLock<bool>,
     pub exports: bool,
+    /// The GPU can interrupt a running kernel to let another program in.
+    pub preempts: bool,
+    /// One warp's fence covers the stores of other warps that it has waited for.
+    pub has_cumulative_fences: bool,
     pub mover: Result<sys::CUfunction>,
     pub sharing: Sharing,
     /// `None` without the kernel, or with an old driver.
@@ -42,6 +46,8 @@ impl Context {
         let has = |feature| attribute(device, feature) != 0;
         let multiprocessors =
             attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        let generation = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+        let acts_old = crate::hooks::on("maxwell");
         let host = Mapping::anonymous(PAGE + size_of::<standby::Memory>())?;
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live handle. The context is our own, not the primary one,
@@ -53,6 +59,8 @@ impl Context {
             destroyed: RwLock::new(false),
             exports: has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
                 && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
+            preempts: has(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_PREEMPTION_SUPPORTED) && !acts_old,
+            has_cumulative_fences: generation >= 7 && !acts_old,
             mover: load_mover(),
             sharing: Sharing::new(multiprocessors as usize),
             standby: None,
@@ -74,7 +82,9 @@ impl Context {
     /// Lets a waiting launch go, since other work may be stuck behind it.
     #[inline]
     pub fn dismiss_standby(&self) {
-        self.standby.iter().for_each(Standby::open_gate);
+        if let Some(standby) = &self.standby {
+            standby.open_gate();
+        }
     }
 
     /// Makes the context current for a lane, which the contract keeps clear of `destroy`.

@@ -14,7 +14,8 @@ const EVENTS: u32 = 16;
 const INLINED: usize = 64 << 10;
 
 fn as_two_rows(job: &Job) -> sys::CUDA_MEMCPY2D {
-    let (unified, row) = (sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED, job.len / 2);
+    let unified = sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED;
+    let row = job.len / 2;
     sys::CUDA_MEMCPY2D {
         srcXInBytes: 0,
         srcY: 0,

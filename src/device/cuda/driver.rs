@@ -74,7 +74,8 @@ pub fn load() -> Result<()> {
             return Err(Error::unsupported("libcuda.so.1 was not found"));
         }
         if let Some(name) = NEWEST_SYMBOLS.iter().find(|name| !has_symbol(name)) {
-            return Err(Error::unsupported(format!("the driver is too old: it lacks {name}")));
+            let detail = format!("the driver is too old: it lacks {name}");
+            return Err(Error::new(ErrorKind::Other, detail));
         }
         cu!(cuInit(0))
     }

@@ -86,6 +86,31 @@ impl Device for Cuda {
         }
     }
 
+    fn has_kernel(&self) -> bool {
+        self.0.mover.is_ok()
+    }
+
+    fn driver(&self) -> Option<String> {
+        let mut version = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { cu!(cuDriverGetVersion(&mut version)) }.ok()?;
+        let cuda = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
+        Some(match std::fs::read_to_string("/sys/module/nvidia/version") {
+            Ok(module) => format!("NVIDIA {}, {cuda}", module.trim()),
+            Err(_) => cuda,
+        })
+    }
+
+    fn idle_cost(&self) -> Option<String> {
+        let cost = "CUDA holds the card at its top clock and takes up to about 530 MiB of VRAM, \
+                    even while the disk is idle. Vulkan does neither: on a laptop, use --device vulkan";
+        Some(cost.into())
+    }
+
+    fn never_evicts(&self) -> bool {
+        true
+    }
+
     fn free_memory(&self) -> Option<u64> {
         let _entered = self.0.enter().ok()?;
         let (mut free, mut total) = (0, 0);
@@ -125,7 +150,9 @@ impl Device for Cuda {
     }
 
     fn tick(&self) {
-        self.0.standby.iter().for_each(standby::Standby::tick);
+        if let Some(standby) = &self.0.standby {
+            standby.tick();
+        }
     }
 
     unsafe fn halt(&self) -> bool {

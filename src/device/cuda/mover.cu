@@ -12,6 +12,7 @@ typedef unsigned long long u64;
 #define SHARED __attribute__((shared))
 
 constexpr u32 RING = 512;
+constexpr u64 TO_HOST = 0x100;
 // A pause this long between two polls means that another process had the GPU.
 constexpr u64 PREEMPTED_NS = 400000;
 // Reading 32 slots takes 0.5 µs longer than reading two. So only this many polls do, after one that
@@ -48,8 +49,17 @@ DEVICE u32 agreed(u32 value) { return __nvvm_shfl_sync_idx_i32(~0u, value, 0, 31
 DEVICE u32 leading(u32 votes) { return ~votes ? __builtin_ctz(~votes) : 32; }
 DEVICE void block_fence() { asm volatile("membar.cta;" ::: "memory"); }
 
+// The disk has no reader but this GPU, and there the lighter fence saves a round trip over the link.
+DEVICE void publish_stores(bool to_host) {
+  if (to_host) {
+    asm volatile("membar.sys;" ::: "memory");
+  } else {
+    asm volatile("membar.gl;" ::: "memory");
+  }
+}
+
 DEVICE void poll(volatile Block& block, u32 lane, const Job* ring, const volatile u32* pause,
-                 u32 next, u32 linger_ns, u32 life_ns, u32 polite) {
+                 u32 next, u32 linger_ns, u32 life_ns, u32 gives_way) {
   u64 born = now(), last_poll = born, last_job = born;
   u32 closing = 0, wide_polls = WIDE_POLLS;
   for (u32 round = 1; !closing; round++) {
@@ -74,7 +84,7 @@ DEVICE void poll(volatile Block& block, u32 lane, const Job* ring, const volatil
     }
     wide_polls = fresh > 1 ? WIDE_POLLS : wide_polls - (wide_polls > 0);
     if (fresh) last_job = time;
-    bool preempted = polite && time - last_poll > PREEMPTED_NS;
+    bool preempted = gives_way && time - last_poll > PREEMPTED_NS;
     bool idle = !fresh && time - last_job >= linger_ns;
     closing = agreed(preempted || paused || idle || time - born > life_ns ? 2 | preempted : 0);
     last_poll = time;
@@ -95,14 +105,9 @@ DEVICE void report(volatile Block& block, u32 lane, volatile Status* status, u32
     u32 number = done + lane;
     u32 count = leading(ballot(block.finished[number % RING] == number + 1));
     if (count) {
-      // Fences are cumulative, so this covers the copying warps' stores too. The disk has no
-      // reader but this GPU, and there the lighter fence saves a round trip over the link.
+      // From sm_70 on fences are cumulative, so this covers the copying warps' stores too.
       block_fence();
-      if (ballot(lane < count && block.jobs[number % RING].from & 0x100)) {
-        asm volatile("membar.sys;" ::: "memory");
-      } else {
-        asm volatile("membar.gl;" ::: "memory");
-      }
+      publish_stores(ballot(lane < count && block.jobs[number % RING].from & TO_HOST));
       done += count;
       if (lane == 0) status->done = done;
     } else if (over(block, done)) {
@@ -113,7 +118,7 @@ DEVICE void report(volatile Block& block, u32 lane, volatile Status* status, u32
   if (lane == 0) status->left = launch << 1 | (block.closing & 1);
 }
 
-DEVICE void copy(volatile Block& block, u32 lane, u32 number, u32 step) {
+DEVICE void copy(volatile Block& block, u32 lane, u32 number, u32 step, bool fences) {
   for (;; number += step) {
     while ((int)(agreed(block.published) - number) <= 0) {
       if (over(block, number)) return;
@@ -121,6 +126,7 @@ DEVICE void copy(volatile Block& block, u32 lane, u32 number, u32 step) {
     block_fence();
     u64 from = block.jobs[number % RING].from, to = block.jobs[number % RING].to;
     u32 last = to >> 8 & 0xff;
+    bool to_host = from & TO_HOST;
     from = (from >> 16 << 4) + lane * 16;
     to = (to >> 16 << 4) + lane * 16;
     // All loads are in flight before the first store. `.cv` bypasses caches that another
@@ -140,6 +146,7 @@ DEVICE void copy(volatile Block& block, u32 lane, u32 number, u32 step) {
                      :: "l"(to + i * 512), "l"(low[i]), "l"(high[i]) : "memory");
       }
     }
+    if (fences) publish_stores(to_host);
     block_fence();
     __nvvm_bar_warp_sync(~0u);
     if (lane == 0) block.finished[number % RING] = number + 1;
@@ -147,10 +154,11 @@ DEVICE void copy(volatile Block& block, u32 lane, u32 number, u32 step) {
 }
 
 // Serves jobs from number `first` on. It leaves after `linger_ns` without work, after `life_ns`
-// in any case, when `*pause` is set and, if `polite`, when it finds that it shares the GPU.
+// in any case, when `*pause` is set and, if it `gives_way`, when it finds that it shares the GPU.
+// Before sm_70 one warp's fence does not cover the stores of another, so `each_warp_fences`.
 extern "C" __attribute__((global, launch_bounds(1024))) void mover(
     const Job* ring, volatile Status* status, const volatile u32* pause, u32 first, u32 launch,
-    u32 linger_ns, u32 life_ns, u32 polite) {
+    u32 linger_ns, u32 life_ns, u32 gives_way, u32 each_warp_fences) {
   static SHARED Block block;
   u32 thread = __nvvm_read_ptx_sreg_tid_x(), threads = __nvvm_read_ptx_sreg_ntid_x();
   for (u32 i = thread; i < RING; i += threads) block.finished[i] = first;
@@ -158,10 +166,10 @@ extern "C" __attribute__((global, launch_bounds(1024))) void mover(
   __syncthreads();
   u32 warp = thread / 32, lane = thread % 32;
   if (warp == 0) {
-    poll(block, lane, ring, pause, first, linger_ns, life_ns, polite);
+    poll(block, lane, ring, pause, first, linger_ns, life_ns, gives_way);
   } else if (warp == 1) {
     report(block, lane, status, first, launch);
   } else {
-    copy(block, lane, first + warp - 2, threads / 32 - 2);
+    copy(block, lane, first + warp - 2, threads / 32 - 2, each_warp_fences);
   }
 }

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32};
 use cudarc::driver::sys;
 use parking_lot::Mutex;
 
-use super::channel::{Channel, Manner, PAGE, Shared};
+use super::channel::{Channel, JobRing, KernelPolicy, PAGE};
 use super::context::Context;
 use super::driver::cu;
 use crate::device::{Job, Op, Result};
@@ -26,11 +26,11 @@ pub const WAIT_SYMBOL: &str = "cuStreamWaitValue32_v2";
 const CLOSED: u32 = 0;
 const OPEN: u32 = 1;
 const TICKS_CLOSED: u8 = 2;
-/// The most that one visit takes on.
+/// The most that one run takes on.
 const MAX_PAGES: usize = 64;
-/// A visit that takes this long has waited for another program, as the copy engine would not.
+/// A run that takes this long has waited for another program, as the copy engine would not.
 const SLOW_NS: u64 = 100_000;
-/// After a slow visit there is none for a while, which doubles each time.
+/// After a slow run there is none for a while, which doubles each time.
 const SHORTEST_HOLD_NS: u64 = 20_000_000;
 const LONGEST_HOLD_NS: u64 = 5_000_000_000;
 /// How long the last kernel may take to leave.
@@ -39,7 +39,7 @@ const LEAVING_NS: u64 = 20_000;
 /// What the standby needs of pinned host memory.
 #[repr(C)]
 pub struct Memory {
-    ring: Shared,
+    ring: JobRing,
     gate: AtomicU32,
 }
 
@@ -48,7 +48,7 @@ pub struct Standby {
     gate_address: sys::CUdeviceptr,
     /// The watchdog's ticks since the gate was last closed.
     ticks: AtomicU8,
-    /// Empty during a visit, and for good after an error.
+    /// Empty during a run, and for good after an error.
     idle: Mutex<Option<State>>,
 }
 
@@ -60,7 +60,7 @@ struct State {
 }
 
 /// Jobs that the standby kernel is doing for one lane.
-pub struct Visit {
+pub struct StandbyRun {
     state: State,
     began: u64,
 }
@@ -119,7 +119,7 @@ impl Standby {
         // SAFETY: the stream is alive, and the gate is pinned.
         let waits =
             unsafe { cu!(cuStreamWaitValue32_v2(stream, self.gate_address, OPEN, at_least)) };
-        let launched = waits.and_then(|()| state.channel.launch(context, Manner::default()));
+        let launched = waits.and_then(|()| state.channel.launch(context, KernelPolicy::default()));
         // Under CUDA_LAUNCH_BLOCKING or a profiler, the launch itself waits at the gate. If the
         // context is dead, the next job finds out.
         if launched.is_err() || self.ticks.load(SeqCst) >= TICKS_CLOSED {
@@ -130,19 +130,21 @@ impl Standby {
 
     /// Starts all of `jobs`, if they are few and a launch is waiting.
     #[inline]
-    pub fn start(&self, jobs: &[Job], now: u64) -> Option<Visit> {
+    pub fn start(&self, jobs: &[Job], now: u64) -> Option<StandbyRun> {
         let pages = || jobs.iter().map(|job| job.len.div_ceil(PAGE)).sum::<usize>();
         if !self.is_waiting() || pages() > MAX_PAGES || jobs.iter().any(|job| job.op == Op::Zero) {
             return None;
         }
         let mut state = self.idle.try_lock()?.take()?;
-        jobs.iter().for_each(|job| _ = state.channel.post(job));
+        for job in jobs {
+            state.channel.post(job);
+        }
         self.open_gate();
-        Some(Visit { state, began: now })
+        Some(StandbyRun { state, began: now })
     }
 
-    /// Takes back a visit whose jobs are finished.
-    pub fn end(&self, Visit { mut state, began }: Visit) {
+    /// Takes back a run whose jobs are finished.
+    pub fn end(&self, StandbyRun { mut state, began }: StandbyRun) {
         let now = now_ns();
         let longer = (state.hold * 2).clamp(SHORTEST_HOLD_NS, LONGEST_HOLD_NS);
         state.hold = if now - began > SLOW_NS { longer } else { 0 };
@@ -151,11 +153,11 @@ impl Standby {
     }
 }
 
-impl Visit {
+impl StandbyRun {
     /// Whether its jobs are finished. If another thread opened the gate too early for them, this
     /// launches a kernel again.
     pub fn poll(&mut self, context: &Context) -> Result<bool> {
-        self.state.channel.drive(context, Manner::default())?;
+        self.state.channel.drive(context, KernelPolicy::default())?;
         Ok(self.state.channel.backlog() == 0)
     }
 
