@@ -32,22 +32,22 @@ fn longest_wait(
     operation: impl FnOnce() -> String + Send,
 ) -> (String, Duration) {
     front.read(0, 4096).unwrap();
-    let (pages, mut longest) = (front.capacity() / 4096, Duration::ZERO);
+    let pages = front.capacity() / 4096;
+    let mut longest = Duration::ZERO;
     let said = during(operation, || {
-        let (chain, began) = (
-            front.chain(OUT, fastrand::u64(..pages) * 4096, &[readable(DATA, 4096)]),
-            Instant::now(),
-        );
+        let chain = front.chain(OUT, fastrand::u64(..pages) * 4096, &[readable(DATA, 4096)]);
+        let began = Instant::now();
         front.run(0, &chain).unwrap();
         longest = longest.max(began.elapsed());
     });
+    assert_eq!(front.reconnects, 0, "the connection was to be kept");
     (said.trim().into(), longest)
 }
 
 fn stall_of_a_kill(daemon: &Daemon, front: &mut Front) -> Duration {
     let kill = || {
-        daemon.kill_child();
-        daemon.status().to_string()
+        daemon.replace_child();
+        String::new()
     };
     longest_wait(front, kill).1
 }

@@ -17,7 +17,7 @@ pub enum Start {
     Settled,
     /// It is new for reads and again for writes, and each second of its settling is recorded.
     Recorded,
-    /// It is new, and the row's own load is all that it ever sees.
+    /// It is new, and the runs begin at once.
     Cold,
 }
 
@@ -109,7 +109,7 @@ pub fn named() -> Vec<Row> {
         Row { churn: Churn::Holes, ..staged("holes-staged") },
         Row { churn: Churn::FreshPages, ..staged("fresh-staged") },
         Row { large: true, ..staged("large-staged") },
-        Row { variant: Variant::Polling, ..Row::new("1ms-poll", every(1)) },
+        Row { variant: Variant::Polling, start: Start::Cold, ..Row::new("1ms-poll", every(1)) },
     ]
 }
 

@@ -136,14 +136,19 @@ impl<'a> Runner<'a> {
 
     /// A new connection as `row` needs it, and the requests in each whole second of its settling.
     fn connect(&self, subject: &Subject, row: &Row, op: Op) -> Result<(Client, Vec<u64>)> {
-        let load = Work { interrupts: row.work.interrupts, ..full_load() };
+        let load = match row.start {
+            Start::Settled => Work { interrupts: row.work.interrupts, ..full_load() },
+            Start::Recorded | Start::Cold => row.work,
+        };
         let mut client = Client::connect(subject, load, &self.ram, self.buffers_of(row))?;
         // One request waits out whatever the back end still has to do for the last connection.
         client.run(Work { queues: 1, depth: 1, ..load }, op, Duration::ZERO)?;
-        let time = self.options.settle_time(row.large);
-        let load = if row.start == Start::Settled { load } else { row.work };
+        let time = match row.start {
+            Start::Settled | Start::Recorded => self.options.settle_time(row.large),
+            Start::Cold => Duration::ZERO,
+        };
         let mut seconds = client.run(load, op, time)?.seconds;
-        seconds.truncate(if row.start == Start::Settled { 0 } else { time.as_secs() as usize });
+        seconds.truncate(if row.start == Start::Recorded { time.as_secs() as usize } else { 0 });
         Ok((client, seconds))
     }
 
