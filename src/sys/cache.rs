@@ -2,7 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{
-    __m128i, _MM_HINT_T0, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+    __m128i, _MM_HINT_T0, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_store_si128,
+    _mm_stream_si128,
 };
 
 const LINE: usize = 64;
@@ -28,23 +29,55 @@ pub struct Move {
     pub len: usize,
 }
 
-/// Does copies in order. If they are many, each fetches the next one's source meanwhile, and none
-/// reads its destination into the cache first.
+/// Where the bytes of some copies go.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Destination {
+    /// A buffer that is used over and over, and so is in the cache.
+    Cached,
+    /// Memory that is not worth reading into the cache only to overwrite it.
+    Cold,
+}
+
+/// Does copies in order. If they are many, each fetches the next one's source meanwhile.
 ///
 /// # Safety
 /// Each copy's two ranges are valid, and do not overlap.
 #[inline]
-pub unsafe fn copy_all(moves: &[Move]) {
+pub unsafe fn copy_all(moves: &[Move], destination: Destination) {
     if moves.len() <= FEW {
-        // SAFETY: as the caller promises.
-        return moves
-            .iter()
-            .for_each(|it| unsafe { it.to.copy_from_nonoverlapping(it.from, it.len) });
+        for it in moves {
+            // SAFETY: as the caller promises.
+            unsafe { it.to.copy_from_nonoverlapping(it.from, it.len) };
+        }
+        return;
+    }
+    // A walk of the page tables takes as long as a quarter of a page's copy. Side by side in one
+    // short loop, the walks overlap.
+    for it in moves {
+        prefetch(it.from);
+        prefetch(it.to);
     }
     for (index, it) in moves.iter().enumerate() {
+        let next = moves.get(index + 1).unwrap_or(it).from;
         // SAFETY: as the caller promises.
-        unsafe { stream(*it, moves.get(index + 1).unwrap_or(it).from) };
+        unsafe { copy_fetching_next(*it, next, destination) };
     }
+    finish_streaming();
+}
+
+/// One copy to cold memory, which fetches as much at `next` meanwhile. Call [`finish_streaming`]
+/// before anything may read what it wrote.
+///
+/// # Safety
+/// The copy's two ranges are valid, and do not overlap.
+#[inline]
+pub unsafe fn stream(it: Move, next: *const u8) {
+    // SAFETY: as the caller promises.
+    unsafe { copy_fetching_next(it, next, Destination::Cold) }
+}
+
+#[inline]
+pub fn finish_streaming() {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a fence has no preconditions. Streamed stores need it before anything may see them.
     unsafe {
@@ -52,7 +85,9 @@ pub unsafe fn copy_all(moves: &[Move]) {
     }
 }
 
-unsafe fn stream(Move { from, to, len }: Move, next: *const u8) {
+#[inline(always)]
+unsafe fn copy_fetching_next(it: Move, next: *const u8, destination: Destination) {
+    let Move { from, to, len } = it;
     #[cfg(target_arch = "x86_64")]
     if (to as usize | len).is_multiple_of(LINE) {
         for line in (0..len).step_by(LINE) {
@@ -60,13 +95,17 @@ unsafe fn stream(Move { from, to, len }: Move, next: *const u8) {
             unsafe {
                 _mm_prefetch(next.wrapping_add(line).cast(), _MM_HINT_T1);
                 for at in (line..line + LINE).step_by(size_of::<__m128i>()) {
-                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+                    let bytes = _mm_loadu_si128(from.add(at).cast());
+                    match destination {
+                        Destination::Cached => _mm_store_si128(to.add(at).cast(), bytes),
+                        Destination::Cold => _mm_stream_si128(to.add(at).cast(), bytes),
+                    }
                 }
             }
         }
         return;
     }
-    prefetch(next);
+    let _ = (next, destination);
     // SAFETY: as `copy_all`'s caller promises.
     unsafe { to.copy_from_nonoverlapping(from, len) }
 }
@@ -84,8 +123,9 @@ mod tests {
             let (mut found, mut wanted, from) = ([0; 1024], [0; 1024], rng.usize(..512));
             wanted[start..][..len].copy_from_slice(&source[from..][..len]);
             let it = Move { from: source[from..].as_ptr(), to: found[start..].as_mut_ptr(), len };
+            let destination = if rng.bool() { Destination::Cached } else { Destination::Cold };
             // SAFETY: both ranges lie in their arrays.
-            unsafe { copy_all(&vec![it; times]) };
+            unsafe { copy_all(&vec![it; times], destination) };
             assert_eq!(found, wanted);
         }
     }

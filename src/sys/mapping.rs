@@ -1,13 +1,45 @@
 //! Memory mappings.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use vm_memory::VolatileSlice;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// The bit of an entry in the page map that says that the page is mapped.
+const PRESENT: u64 = 1 << 63;
+
+/// Opens the page map. An unprivileged process must do so before it stops being dumpable.
+pub fn open_pagemap() -> Option<&'static File> {
+    static PAGEMAP: OnceLock<Option<File>> = OnceLock::new();
+    PAGEMAP.get_or_init(|| File::open("/proc/self/pagemap").ok()).as_ref()
+}
+
+/// For each page in a range of a file on tmpfs, whether it exists rather than being a hole.
+pub fn pages_in_file(file: &File, offset: u64, len: usize) -> io::Result<Vec<bool>> {
+    let page = rustix::param::page_size();
+    // To a user who neither owns the file nor may write it by name, `mincore` calls every page
+    // resident. A page beyond the file's end shows whether we are such a user.
+    let end = file.metadata()?.len().next_multiple_of(page as u64);
+    if !Mapping::shared(file, end, page)?.resident()?[0] {
+        return Mapping::shared(file, offset, len)?.resident();
+    }
+    // `SEEK_HOLE` would take fewer calls, but each may walk the whole file.
+    let has_data = |start: u64| match rustix::fs::seek(file, SeekFrom::Data(start)) {
+        Ok(found) => Ok(found == start),
+        Err(Errno::NXIO) => Ok(false),
+        Err(error) => Err(error.into()),
+    };
+    (offset..offset + len as u64).step_by(page).map(has_data).collect()
+}
 
 /// A mapping that is left out of core dumps and forks, and removed on drop.
 pub struct Mapping {
@@ -73,15 +105,50 @@ impl Mapping {
         Ok(())
     }
 
-    /// Makes the mapping read-only, so that nothing may use `bytes` any more. Linux then never
+    /// Makes the mapping read-only, so that nothing may write to `bytes` any more. Linux then never
     /// joins it with a writable neighbour, whose faults would fill in its page table too.
     pub fn set_apart(&self) -> io::Result<()> {
         // SAFETY: the range is this mapping.
         Ok(unsafe { mm::mprotect(self.as_ptr().cast(), self.len, mm::MprotectFlags::READ) }?)
     }
 
-    /// Whether each page is in memory.
-    pub fn resident(&self) -> io::Result<Vec<bool>> {
+    /// Whether the page table has an entry for every page of a range. False if it cannot be told.
+    pub fn has_entries(&self, offset: usize, len: usize) -> bool {
+        let mut all = true;
+        self.read_page_map(offset, len, |present| all &= present).is_ok() && all
+    }
+
+    /// For each page, whether the page table has an entry for it.
+    pub fn entries(&self) -> io::Result<Vec<bool>> {
+        let mut entries = Vec::new();
+        self.read_page_map(0, self.len, |present| entries.push(present))?;
+        Ok(entries)
+    }
+
+    fn read_page_map(
+        &self,
+        offset: usize,
+        len: usize,
+        mut each: impl FnMut(bool),
+    ) -> io::Result<()> {
+        const AT_ONCE: usize = 512;
+        let pagemap = open_pagemap().ok_or(io::ErrorKind::PermissionDenied)?;
+        let page = rustix::param::page_size();
+        let start = self.address + offset;
+        let end_page = (start + len).div_ceil(page);
+        let mut entries = [[0u8; 8]; AT_ONCE];
+        for first_page in (start / page..end_page).step_by(AT_ONCE) {
+            let entries = &mut entries[..(end_page - first_page).min(AT_ONCE)];
+            pagemap.read_exact_at(entries.as_flattened_mut(), first_page as u64 * 8)?;
+            for entry in entries {
+                each(u64::from_ne_bytes(*entry) & PRESENT != 0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether each page is in memory, if `mincore` will tell.
+    fn resident(&self) -> io::Result<Vec<bool>> {
         let mut pages = vec![0u8; self.len.div_ceil(rustix::param::page_size())];
         // SAFETY: the range is this mapping, and `pages` has a byte for each of its pages.
         if unsafe { libc::mincore(self.as_ptr().cast(), self.len, pages.as_mut_ptr()) } != 0 {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use vm_memory::VolatileSlice;
 
-use super::guest::Region;
+use super::region::Region;
 
 /// Contiguous host memory: a guest's, or our own if it has no region.
 #[derive(Clone, Copy)]
@@ -39,6 +39,7 @@ impl<'m> Segment<'m> {
 #[derive(Default)]
 pub struct Data<'m> {
     segments: Vec<Segment<'m>>,
+    /// The segments before this one are used up.
     first: usize,
     len: usize,
 }
@@ -55,7 +56,8 @@ impl<'m> Data<'m> {
     #[inline]
     pub fn clear(&mut self) {
         self.segments.clear();
-        (self.first, self.len) = (0, 0);
+        self.first = 0;
+        self.len = 0;
     }
 
     #[inline]
@@ -67,7 +69,7 @@ impl<'m> Data<'m> {
     #[inline]
     pub fn push(&mut self, segment: Segment<'m>) {
         self.len += segment.len();
-        match self.segments.last_mut() {
+        match self.segments[self.first..].last_mut() {
             Some(last)
                 if last.as_ptr().wrapping_add(last.len()) == segment.as_ptr()
                     && last.region.zip(segment.region).is_some_and(|(a, b)| Arc::ptr_eq(a, b)) =>
@@ -84,7 +86,9 @@ impl<'m> Data<'m> {
     /// Removes the last byte.
     #[inline]
     pub fn drop_last_byte(&mut self) {
-        if let Some(last) = self.segments.pop() {
+        if self.len > 0
+            && let Some(last) = self.segments.pop()
+        {
             self.len -= last.len();
             self.push(last.part(0, last.len() - 1));
         }
@@ -113,11 +117,10 @@ impl<'m> Data<'m> {
     #[inline]
     pub fn read<const N: usize>(&mut self) -> Option<[u8; N]> {
         let mut bytes = [0; N];
-        (self.len >= N).then_some(())?;
-        self.consume(N, |part, at| {
-            // SAFETY: the part is mapped, and the parts add up to `N`.
-            unsafe { part.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr().add(at), part.len()) }
-        });
+        if self.len < N {
+            return None;
+        }
+        self.consume(N, |part, at| _ = part.bytes.copy_to(&mut bytes[at..]));
         // The compiler must not go back to guest memory for a second look.
         Some(std::hint::black_box(bytes))
     }
@@ -133,5 +136,22 @@ impl<'m> Data<'m> {
     pub fn write_zeros(&mut self, len: usize) {
         // SAFETY: each part is mapped.
         self.consume(len, |part, _| unsafe { part.as_ptr().write_bytes(0, part.len()) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_that_is_used_up_stays_consistent() {
+        let (mut first, mut second) = ([1, 2], [3, 4, 5]);
+        let mut data = Data::from(&mut first[..]);
+        assert_eq!(data.read::<3>(), None);
+        assert_eq!(data.read(), Some([1, 2]));
+        data.drop_last_byte();
+        data.push(Segment { bytes: second.as_mut_slice().into(), region: None });
+        data.drop_last_byte();
+        assert_eq!((data.read(), data.len()), (Some([3, 4]), 0));
     }
 }

@@ -1,7 +1,7 @@
 //! A front end's memory: its regions, checked and mapped.
 
 use std::fs::File;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,96 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 
 use super::data::Segment;
-use super::pin::{WINDOW, Windows};
+use super::region::{Region, RegionSpec};
 use crate::size::Size;
-use crate::sys::mapping::Mapping;
-use crate::sys::sigbus::Untrusted;
 
 /// What KVM offered for years, and what front ends expect.
 pub const MAX_REGIONS: usize = 509;
 const MAX_TOTAL: Size = Size(8 << 40);
-
-/// A file's device and inode.
-pub type FileId = (u64, u64);
-
-/// A region as the front end describes it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct RegionSpec {
-    pub guest_address: u64,
-    pub size: u64,
-    /// Where the front end has it. Ring addresses come in these terms.
-    pub user_address: u64,
-    pub file_offset: u64,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum FileSystem {
-    /// Its change time moves with every punched hole.
-    Tmpfs,
-    Hugetlb,
-    /// Pages under writeback must not be pinned.
-    Other,
-}
-
-pub(super) struct Region {
-    spec: RegionSpec,
-    pub file: File,
-    pub id: FileId,
-    pub file_system: FileSystem,
-    pub page_size: usize,
-    /// It starts at `mapping_offset` in the file, a multiple of the pin window.
-    pub mapping: Untrusted,
-    pub mapping_offset: u64,
-    /// Where the region starts in the mapping.
-    skew: usize,
-    pub windows: Windows,
-    pub removed: AtomicBool,
-    pub truncated: Arc<AtomicBool>,
-}
-
-impl Region {
-    fn new(spec: RegionSpec, file: File, truncated: &Arc<AtomicBool>) -> Result<Self> {
-        let (metadata, system) = (file.metadata()?, rustix::fs::fstatfs(&file)?);
-        // A character device, such as /dev/zero or a DAX device, has no length to check against.
-        let is_device = metadata.file_type().is_char_device();
-        let end = spec.file_offset.checked_add(spec.size);
-        let end = end.filter(|&end| is_device || end <= metadata.len());
-        let end = end.with_context(|| {
-            let (size, offset, len) = (spec.size, spec.file_offset, metadata.len());
-            format!("a region of {size} bytes at offset {offset} exceeds its {len}-byte file")
-        })?;
-        let (file_system, page_size) = match system.f_type {
-            // Its node lies on a tmpfs, but its pages do not.
-            _ if is_device => (FileSystem::Other, rustix::param::page_size()),
-            libc::TMPFS_MAGIC => (FileSystem::Tmpfs, rustix::param::page_size()),
-            libc::HUGETLBFS_MAGIC => (FileSystem::Hugetlb, system.f_bsize as usize),
-            _ => (FileSystem::Other, rustix::param::page_size()),
-        };
-        let skew = spec.file_offset % page_size.max(WINDOW) as u64;
-        let mapping_offset = spec.file_offset - skew;
-        let len = ((end - mapping_offset) as usize).next_multiple_of(page_size);
-        let mapping =
-            Mapping::foreign(&file, mapping_offset, len).context("cannot map a region")?;
-        Ok(Self {
-            spec,
-            id: (metadata.dev(), metadata.ino()),
-            file,
-            file_system,
-            page_size,
-            mapping: Untrusted::new(mapping, truncated)?,
-            mapping_offset,
-            skew: skew as usize,
-            windows: Windows::new(len),
-            removed: AtomicBool::new(false),
-            truncated: truncated.clone(),
-        })
-    }
-
-    /// The mapping's first page that belongs to the region.
-    pub fn first_page(&self) -> usize {
-        self.skew - self.skew % self.page_size
-    }
-}
 
 /// All regions, in order of guest address. Queues run on a clone, and restart when it changes.
 #[derive(Clone, Default)]
@@ -149,11 +65,16 @@ impl GuestMemory {
         for (spec, file) in table {
             let id = file.metadata().map(|metadata| (metadata.dev(), metadata.ino()))?;
             match old.iter().position(|(it, region)| *it == spec && region.id == id) {
-                Some(at) => self.check(spec).map(|()| self.insert(old.remove(at).1))?,
+                Some(at) => {
+                    self.check(spec)?;
+                    self.insert(old.remove(at).1);
+                }
                 None => self.add(spec, file)?,
             }
         }
-        old.iter().for_each(|(_, region)| region.removed.store(true, Relaxed));
+        for (_, region) in old {
+            region.removed.store(true, Relaxed);
+        }
         Ok(())
     }
 
@@ -166,10 +87,6 @@ impl GuestMemory {
     /// Every region, with the file that it lies in.
     pub fn regions(&self) -> impl Iterator<Item = (RegionSpec, &File)> {
         self.regions.iter().map(|(spec, region)| (*spec, &region.file))
-    }
-
-    pub fn files(&self) -> impl Iterator<Item = FileId> {
-        self.regions.iter().map(|(_, region)| region.id)
     }
 
     pub fn guest_address_of(&self, user_address: u64) -> Option<u64> {
@@ -187,7 +104,7 @@ impl GuestMemory {
         let offset = address - spec.guest_address;
         let room = spec.size.checked_sub(offset).filter(|&room| room > 0)?;
         let bytes =
-            region.mapping.bytes().subslice(region.skew + offset as usize, len.min(room as usize));
+            region.mapping.bytes().subslice(region.start + offset as usize, len.min(room as usize));
         Some(Segment { bytes: bytes.ok()?, region: Some(region) })
     }
 

@@ -1,9 +1,9 @@
 //! Moving bytes between guest memory and devices: what every kind of device needs, done once.
 
 mod back_off;
-mod canary;
 mod counter;
 mod data;
+mod device_queue;
 mod extent;
 mod grace;
 mod guest;
@@ -15,23 +15,34 @@ mod open_device;
 mod pin;
 mod pinner;
 mod pool;
-mod port;
 mod proof;
+mod region;
+mod route;
 mod transfers;
 mod watchdog;
 
 pub use back_off::back_off;
-pub use canary::open_pagemap;
 pub use counter::Counter;
 pub use data::Data;
+pub use device_queue::Step;
 pub use extent::Extent;
+#[cfg(test)]
+#[allow(unused_imports)]
+pub use grace::loom_model;
 pub use grace::{Grace, Rcu, Reader};
-pub use guest::{FileId, GuestMemory, MAX_REGIONS, RegionSpec};
+pub use guest::{GuestMemory, MAX_REGIONS};
 pub use health::Fault;
 pub use latency::{Histogram, Latencies};
 pub use open_device::OpenDevice;
+pub use pin::prepare_guard as open_pagemap;
 pub use pinner::{Pinner, Pinning};
 pub use pool::Pool;
-pub use port::Step;
 pub use proof::{ScratchStore, Verdict, Way, WayState};
-pub use transfers::{Batch, Transfers};
+pub use region::RegionSpec;
+pub use route::Batch;
+pub use transfers::Transfers;
+
+/// The older names, for the callers that still use them.
+mod port {
+    pub use super::device_queue::{DeviceQueue as Port, Step};
+}

@@ -27,43 +27,74 @@ fn pin_all(daemon: &Daemon, front: &mut Front) {
     });
 }
 
+/// What became of the transfers that reused a punched page.
+#[derive(Debug, Default, PartialEq)]
+struct Outcome {
+    wrong_data: u64,
+    /// Those that went through the old pin. A stand-in for a GPU gets away with that.
+    through_the_old_pin: u64,
+}
+
 /// Punches a hole under each pin in turn and reuses the page at once, for a write or a read.
-/// Returns how many of those moved wrong data.
-pub fn wrong_transfers(daemon: &Daemon, front: &mut Front) -> u64 {
-    let mut wrong = 0;
-    for pass in 0..2 {
+fn reuse_punched_pages(daemon: &Daemon, front: &mut Front) -> Outcome {
+    let mut outcome = Outcome::default();
+    // OpenCL stages short buffers in any case.
+    let is_opencl = daemon.disk()["homes"][0]["device"].as_str().unwrap().starts_with("opencl");
+    // A hole in the middle of a long buffer, and then one that is all of a short one.
+    for len in [LEN, if is_opencl { LEN } else { 4096 }] {
         pin_all(daemon, front);
         for index in 0..WINDOWS {
-            let (buffer, data) = (window(index) + LEN, random_bytes(pass * WINDOWS + index, LEN));
+            let buffer = window(index) + LEN;
+            let data = random_bytes(len + index, len);
             // An odd address is always staged, so it shows what the disk really holds.
             let honest = window(index) + MIB + 1;
-            // This lets the guard verify the window just before the punch.
-            (0..3).for_each(|_| _ = front.request(IN, 0, &[writable(buffer, LEN)]).unwrap());
-            front.memory.punch(buffer + 4096 * index, if pass == 0 { 4096 } else { LEN });
+            if len == LEN || index == 0 {
+                wait_until_pinned(daemon, front, buffer, len);
+            }
+            let staged = daemon.traffic("staged-bytes");
+            front.memory.punch(buffer + 4096 * index % len, 4096);
             let (from, to) = if index % 2 == 0 { (buffer, honest) } else { (honest, buffer) };
             front.memory.write(from, &data);
-            front.request(OUT, 0, &[readable(from, LEN)]).unwrap();
-            front.request(IN, 0, &[writable(to, LEN)]).unwrap();
-            wrong += u64::from(front.memory.read(to, LEN) != data);
+            front.request(OUT, 0, &[readable(from, len)]).unwrap();
+            front.request(IN, 0, &[writable(to, len)]).unwrap();
+            outcome.wrong_data += u64::from(front.memory.read(to, len) != data);
+            outcome.through_the_old_pin +=
+                u64::from(daemon.traffic("staged-bytes") == staged + len);
         }
     }
-    wrong
+    outcome
 }
 
-fn punch(launch: Launch) -> u64 {
-    let daemon = launch.start();
-    wrong_transfers(&daemon, &mut Front::connect(&daemon.socket()))
+/// Reads into `buffer` until the guard trusts its pin.
+fn wait_until_pinned(daemon: &Daemon, front: &mut Front, buffer: u64, len: u64) {
+    eventually("the buffer is used in place", || {
+        warm(front);
+        let staged = daemon.traffic("staged-bytes");
+        front.request(IN, 0, &[writable(buffer, len)]).unwrap();
+        daemon.traffic("staged-bytes") == staged
+    });
 }
 
+/// How many transfers moved wrong data when they reused a punched page.
+pub fn wrong_transfers(daemon: &Daemon, front: &mut Front) -> u64 {
+    reuse_punched_pages(daemon, front).wrong_data
+}
+
+fn punch(device: &str, hooks: &str) -> Outcome {
+    let daemon = Launch::new(&format!("--size 8M {device}")).hooks(hooks).start();
+    reuse_punched_pages(&daemon, &mut Front::connect(&daemon.socket()))
+}
+
+/// With the tripwire, and with the stamps that stand in for it, as fine and as coarse as Linux's.
 pub fn holes_never_give_wrong_data(device: &str) {
-    let launch = || Launch::new(&format!("--size 8M {device}")).hooks("no-cpu-access");
-    assert_eq!(punch(launch()), 0);
-    assert_eq!(punch(launch().hooks("coarse-stamps")), 0);
+    for hooks in ["", "no-tripwire", "no-tripwire,coarse-stamps"] {
+        assert_eq!(punch(device, hooks), Outcome::default(), "{device} {hooks}");
+    }
 }
 
 /// Only for devices whose pins really go stale.
 pub fn holes_give_wrong_data_without_the_guard(device: &str) {
-    assert!(punch(Launch::new(&format!("--size 8M {device}")).hooks("no-guard")) >= WINDOWS);
+    assert!(punch(device, "no-guard").wrong_data >= WINDOWS);
 }
 
 pub fn holes_are_safe_when_confined(launch: Launch) {
@@ -92,9 +123,12 @@ fn punched_holes_never_give_wrong_data() {
 
 #[test]
 fn the_guard_covers_every_kind_that_pins() {
-    ["--device vulkan:0", "--device opencl:0", "--device hsa:0"]
-        .into_iter()
-        .for_each(holes_never_give_wrong_data);
+    for device in ["--device vulkan:0", "--device opencl:0", "--device hsa:0"] {
+        assert_eq!(punch(device, ""), Outcome::default(), "{device}");
+        // These stand-ins copy with the CPU, so the control cannot show wrong data. It shows that
+        // the guard alone keeps their transfers away from the old pin.
+        assert_eq!(punch(device, "no-guard").through_the_old_pin, 2 * WINDOWS, "{device}");
+    }
 }
 
 #[test]
@@ -105,6 +139,61 @@ fn punched_holes_give_wrong_data_once_the_guard_is_removed() {
 #[test]
 fn the_guard_works_confined_and_unprivileged() {
     holes_are_safe_when_confined(Launch::new("--size 8M --device sim:0"));
+}
+
+/// This fails where `userfaultfd` is forbidden, as under Docker's default filter.
+#[test]
+fn holes_and_fresh_pages_elsewhere_send_nothing_to_staging() {
+    let daemon = Launch::new("--size 8M --device sim:0").confined().start();
+    let mut front = Front::connect(&daemon.socket());
+    // An unprivileged user may lock only a little memory in the simulated device.
+    front.memory.fill(DATA, LEN, 1);
+    eventually("the buffer is pinned", || front.read(0, LEN).is_ok() && daemon.pinned() == LEN);
+    front.read(0, 4096).unwrap();
+    let staged = daemon.traffic("staged-bytes");
+    for page in (0..100).map(|index| window(1) + index * 4096) {
+        front.memory.fill(page, 4096, 1);
+        front.read(0, 4096).unwrap();
+        front.memory.punch(page, 4096);
+        front.read(0, 4096).unwrap();
+    }
+    assert_eq!(daemon.traffic("staged-bytes"), staged, "{}", daemon.log());
+}
+
+#[test]
+fn short_requests_one_at_a_time_pin_nothing() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    front.memory.fill(DATA, WINDOW + LEN, 1);
+    for _ in 0..100 {
+        front.read(0, 4096).unwrap();
+    }
+    // Windows are pinned in the order in which they ask, so the first would be there by now.
+    eventually("the second window is pinned", || {
+        front.request(IN, 0, &[writable(window(1), LEN)]).unwrap();
+        daemon.pinned() > 0
+    });
+    assert_eq!(daemon.pinned(), LEN);
+}
+
+#[test]
+fn a_driver_that_refills_holes_gets_no_more_pins() {
+    let daemon = Launch::new("--size 8M --device sim:0").file("sim:0", "refaults").start();
+    let mut front = Front::connect(&daemon.socket());
+    pin_all(&daemon, &mut front);
+    let mut spare = (0..WINDOWS).cycle();
+    eventually("the driver is found out, and its pins are gone", || {
+        // A sweep may come between a punch and the refill, so there is more than one.
+        front.memory.punch(window(spare.next().unwrap()) + MIB, 4096);
+        warm(&mut front);
+        daemon.run("status").contains("faults back in the pages") && daemon.pinned() == 0
+    });
+    let committed = front.memory.committed();
+    front.memory.punch(window(0) + LEN * 4, LEN);
+    for _ in 0..20 {
+        warm(&mut front);
+    }
+    assert_eq!((daemon.pinned(), front.memory.committed()), (0, committed - LEN));
 }
 
 #[test]
@@ -125,7 +214,20 @@ fn punched_and_then_idle_memory_is_unpinned() {
 #[test]
 fn pinning_commits_no_page_that_the_guest_has_not() {
     let daemon = Daemon::start("--size 8M --device sim:0");
-    let mut front = Front::connect(&daemon.socket());
+    pins_only_what_is_there(&daemon, &mut Front::connect(&daemon.socket()));
+}
+
+/// To such a user, `mincore` calls every page of the file resident.
+#[test]
+fn a_user_who_may_not_open_the_memory_file_commits_no_page_either() {
+    use std::os::unix::fs::PermissionsExt;
+    let daemon = Launch::new("--size 8M --device sim:0").confined().start();
+    let file = Memory::new(4096).file;
+    file.set_permissions(std::fs::Permissions::from_mode(0o600)).unwrap();
+    pins_only_what_is_there(&daemon, &mut front_in(&daemon, file));
+}
+
+fn pins_only_what_is_there(daemon: &Daemon, front: &mut Front) {
     front.read(0, 4096).unwrap();
     front.memory.fill(DATA, LEN, 1);
     let committed = front.memory.committed();
@@ -157,6 +259,23 @@ fn all_is_staged(daemon: &Daemon, front: &mut Front, why: &str) {
 fn staging_takes_over_when_pinning_fails() {
     let daemon = Launch::new("--size 8M --device sim:0").file("sim:0", "no-pin").start();
     all_is_staged(&daemon, &mut Front::connect(&daemon.socket()), "SIM_ERROR_NO_PIN");
+}
+
+#[test]
+fn a_driver_that_refuses_a_guests_memory_is_not_asked_again() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    daemon.fault("sim:0", "no-pin");
+    let mut front = Front::connect(&daemon.socket());
+    all_is_staged(&daemon, &mut front, "SIM_ERROR_NO_PIN");
+    // Were it asked again, as each window may once a second, it would now agree.
+    daemon.fault("sim:0", "");
+    for _ in 0..25 {
+        warm(&mut front);
+        pause(100);
+    }
+    assert_eq!(daemon.pinned(), 0);
+    drop(front);
+    pin_all(&daemon, &mut Front::connect(&daemon.socket()));
 }
 
 fn front_in(daemon: &Daemon, file: std::fs::File) -> Front {

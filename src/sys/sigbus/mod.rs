@@ -1,7 +1,9 @@
-//! Survives a front end that truncates its memory file.
+//! Survives a front end that truncates its memory file, and reports a tripped `tripwire`.
 //!
-//! Touching a mapping beyond its file's end raises SIGBUS. For a mapping registered here, the
-//! handler puts blank memory in its place and raises a flag, which tells its users to stop.
+//! Both raise SIGBUS. For a mapping registered here, the handler raises a flag, which tells its
+//! users to stop, and only then puts blank memory in its place.
+
+pub mod tripwire;
 
 use std::ffi::c_void;
 use std::io;
@@ -14,7 +16,7 @@ use parking_lot::Mutex;
 use super::mapping::Mapping;
 
 /// Well below the kernel's default of 65530 mappings, at which `malloc` would start to fail.
-const CAPACITY: usize = 24576;
+const CAPACITY: usize = 40960;
 
 struct Entry {
     /// Odd while the entry is live. The handler reads it twice, to be sure of what lies between.
@@ -22,6 +24,7 @@ struct Entry {
     start: AtomicUsize,
     len: AtomicUsize,
     flag: AtomicPtr<AtomicBool>,
+    replaced: AtomicBool,
 }
 
 static ENTRIES: [Entry; CAPACITY] = [const {
@@ -30,13 +33,16 @@ static ENTRIES: [Entry; CAPACITY] = [const {
         start: AtomicUsize::new(0),
         len: AtomicUsize::new(0),
         flag: AtomicPtr::new(std::ptr::null_mut()),
+        replaced: AtomicBool::new(false),
     }
 }; CAPACITY];
-/// The entries given back, and how many have ever been used.
-static FREE: Mutex<(Vec<usize>, usize)> = Mutex::new((Vec::new(), 0));
+/// The entries that were given back.
+static FREE: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+/// How many entries have ever been used. It changes only while `FREE` is locked.
+static USED: AtomicUsize = AtomicUsize::new(0);
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
-/// A mapping whose file may shrink at any time.
+/// A mapping that may raise SIGBUS at any time.
 pub struct Untrusted {
     mapping: Mapping,
     entry: usize,
@@ -44,20 +50,26 @@ pub struct Untrusted {
 }
 
 impl Untrusted {
-    pub fn new(mapping: Mapping, truncated: &Arc<AtomicBool>) -> io::Result<Self> {
+    /// `flag` is set if it does.
+    pub fn new(mapping: Mapping, flag: &Arc<AtomicBool>) -> io::Result<Self> {
         PREVIOUS.get_or_init(install);
-        let (free, used) = &mut *FREE.lock();
-        if free.is_empty() && *used < CAPACITY {
-            free.push(*used);
-            *used += 1;
+        let mut free = FREE.lock();
+        if free.is_empty() && USED.load(SeqCst) < CAPACITY {
+            free.push(USED.fetch_add(1, SeqCst));
         }
         let index = free.pop().ok_or_else(|| io::Error::other("too many memory mappings"))?;
         let entry = &ENTRIES[index];
         entry.start.store(mapping.as_ptr() as usize, SeqCst);
         entry.len.store(mapping.len(), SeqCst);
-        entry.flag.store(Arc::as_ptr(truncated).cast_mut(), SeqCst);
+        entry.flag.store(Arc::as_ptr(flag).cast_mut(), SeqCst);
+        entry.replaced.store(false, SeqCst);
         entry.version.fetch_add(1, SeqCst);
-        Ok(Self { mapping, entry: index, _flag: truncated.clone() })
+        Ok(Self { mapping, entry: index, _flag: flag.clone() })
+    }
+
+    /// Whether it has raised SIGBUS, and so no longer shows its file.
+    pub fn was_replaced(&self) -> bool {
+        ENTRIES[self.entry].replaced.load(SeqCst)
     }
 }
 
@@ -72,7 +84,7 @@ impl std::ops::Deref for Untrusted {
 impl Drop for Untrusted {
     fn drop(&mut self) {
         ENTRIES[self.entry].version.fetch_add(1, SeqCst);
-        FREE.lock().0.push(self.entry);
+        FREE.lock().push(self.entry);
     }
 }
 
@@ -97,7 +109,7 @@ pub fn reclaim() {
 extern "C" fn handle(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid siginfo, which for SIGBUS holds an address.
     let address = unsafe { (*info).si_addr() } as usize;
-    for entry in &ENTRIES {
+    for entry in &ENTRIES[..USED.load(SeqCst)] {
         let version = entry.version.load(SeqCst);
         let (start, len) = (entry.start.load(SeqCst), entry.len.load(SeqCst));
         if version % 2 == 0 || address.wrapping_sub(start) >= len {
@@ -111,6 +123,7 @@ extern "C" fn handle(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut c_void)
         // are only ever accessed as volatile, so they may change.
         unsafe {
             (*entry.flag.load(SeqCst)).store(true, SeqCst);
+            entry.replaced.store(true, SeqCst);
             let access = libc::PROT_READ | libc::PROT_WRITE;
             if libc::mmap(start as *mut c_void, len, access, flags, -1, 0) != libc::MAP_FAILED {
                 return;

@@ -1,0 +1,126 @@
+//! The thread that pins what I/O touches, and unpins what is punched, idle or gone.
+//!
+//! Queues never wait for it. They stage what is not pinned, and a window through which enough was
+//! staged has grown *hot* and asks for a pin.
+
+mod allowance;
+mod holdings;
+mod refusals;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+pub use self::allowance::Pinning;
+use self::holdings::{Holdings, WindowRef};
+use super::grace::Grace;
+use super::open_device::OpenDevice;
+use super::region::Region;
+
+const BETWEEN_SWEEPS: Duration = Duration::from_secs(1);
+/// A window asks for a pin once this much has been staged through it.
+const HOT: u32 = 64 << 10;
+/// The most windows that wait for an answer. Others cool down and ask later.
+const MAX_ASKING: usize = 1024;
+
+enum Message {
+    Pin(WindowRef, Arc<OpenDevice>),
+    RegionsChanged,
+}
+
+#[derive(Default)]
+struct Shared {
+    closing: AtomicBool,
+    /// The windows in the inbox.
+    asking: AtomicUsize,
+}
+
+/// Lives as long as a connection. Dropping it unpins everything, so no queue may be running.
+pub struct Pinner {
+    messages: SyncSender<Message>,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Pinner {
+    /// `None` if nothing may be pinned.
+    pub fn start(pinning: &Arc<Pinning>, grace: &Arc<Grace>) -> std::io::Result<Option<Self>> {
+        if pinning.limit == 0 {
+            return Ok(None);
+        }
+        pinning.forget_refusal();
+        let (messages, inbox) = sync_channel(MAX_ASKING);
+        let shared = Arc::new(Shared::default());
+        let holdings = Holdings::new(pinning, grace);
+        let thread = crate::sys::spawn("pinner", {
+            let shared = shared.clone();
+            move || run(holdings, &inbox, &shared)
+        })?;
+        Ok(Some(Self { messages, shared, thread: Some(thread) }))
+    }
+
+    /// Notes that `len` bytes of a window are being staged for want of a pin. It never blocks.
+    #[inline]
+    pub(super) fn note_staged(
+        &self,
+        region: &Arc<Region>,
+        index: usize,
+        device: &Arc<OpenDevice>,
+        len: usize,
+    ) {
+        let heat = &region.windows.get(index).heat;
+        // These only read, so queues do not fight over cache lines while there is nothing to gain.
+        if heat.load(Relaxed) >= HOT || self.shared.asking.load(Relaxed) >= MAX_ASKING {
+            return;
+        }
+        let len = len.min(HOT as usize) as u32;
+        let before = heat.fetch_add(len, Relaxed);
+        if before < HOT && before + len >= HOT {
+            let window = WindowRef { region: region.clone(), index };
+            self.shared.asking.fetch_add(1, Relaxed);
+            if self.messages.try_send(Message::Pin(window, device.clone())).is_err() {
+                self.shared.asking.fetch_sub(1, Relaxed);
+                heat.store(0, Relaxed);
+            }
+        }
+    }
+
+    /// Unpins removed regions without waiting for the next sweep.
+    pub fn sweep_now(&self) {
+        let _ = self.messages.try_send(Message::RegionsChanged);
+    }
+}
+
+impl Drop for Pinner {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, Relaxed);
+        // Any message wakes the thread.
+        let _ = self.messages.send(Message::RegionsChanged);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn run(mut holdings: Holdings, inbox: &Receiver<Message>, shared: &Shared) {
+    let mut swept = Instant::now();
+    while !shared.closing.load(Relaxed) {
+        match inbox.recv_timeout(BETWEEN_SWEEPS.saturating_sub(swept.elapsed())) {
+            Ok(Message::Pin(window, device)) => {
+                shared.asking.fetch_sub(1, Relaxed);
+                holdings.consider(window, &device);
+            }
+            Ok(Message::RegionsChanged) => holdings.forget_removed_regions(),
+            Err(_) => {}
+        }
+        if swept.elapsed() >= BETWEEN_SWEEPS {
+            holdings.sweep();
+            swept = Instant::now();
+        }
+    }
+    // A full inbox would keep the sender of the last message waiting.
+    while inbox.try_recv().is_ok() {}
+}
