@@ -13,6 +13,7 @@ use rustix::fs::{MemfdFlags, SealFlags};
 
 use crate::conformance::{Paths, conform};
 use crate::guard;
+use crate::selftest::Findings;
 use crate::support::front::{IOERR, WRITE_ZEROES, range};
 use crate::support::memory::Memory;
 use crate::support::vm::{Machine, image, initrd_with};
@@ -80,6 +81,13 @@ fn radv_builds_the_shader_under_the_filter_and_a_gpu_that_executes_nothing_is_re
         assert_contains(&message, "vulkan:0");
         assert!(!message.contains("Validation"), "{message}");
     }
+}
+
+#[test]
+fn selftest_fails_on_a_gpu_that_executes_nothing() {
+    let findings = Findings::of(on_radv(Launch::bare("selftest --device vulkan:0"), "navi21"));
+    assert_eq!(findings.named("failed"), ["start"]);
+    assert_contains(&findings.says("start"), NEVER_RAN);
 }
 
 /// One of each kind of work, as the first after the reset.
