@@ -148,7 +148,6 @@ pub trait Lane: Send {
 
     /// No job is running, and the thread spins until its next request, calling this all the while.
     /// The lane may spend some of the GPU on answering that request sooner. It must not block.
-    #[allow(dead_code)]
     fn keep_ready(&mut self, _engine: Engine) -> Result<()> {
         Ok(())
     }

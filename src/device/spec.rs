@@ -56,6 +56,12 @@ pub enum Spec {
 
 impl Spec {
     pub const RAM: Spec = Spec::Index(Api::Ram, 0);
+
+    /// False for host RAM and for files: places that no reset wipes, and that a disk is parked on.
+    #[allow(dead_code)]
+    pub fn is_gpu(&self) -> bool {
+        *self != Self::RAM
+    }
 }
 
 pub fn pci_address(domain: u32, bus: u32, device: u32, function: u32) -> String {

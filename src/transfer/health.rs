@@ -5,7 +5,6 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-pub use super::monitor::LaneMonitor as Pulse;
 use crate::device::{Error, ErrorKind};
 
 /// A device that makes no progress for this many ticks has hung. Time is counted in ticks rather
@@ -103,11 +102,5 @@ impl Health {
     /// Tells the handler, whether or not it has heard of this device before.
     pub fn report(&self, error: &Error, fault: Fault) {
         (self.on_fault)(error, fault);
-    }
-}
-
-impl AsRef<Health> for Health {
-    fn as_ref(&self) -> &Health {
-        self
     }
 }

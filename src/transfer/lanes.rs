@@ -39,7 +39,6 @@ impl LanePool {
     }
 
     /// Whether a lane was asked for. The caller that gets `true` is to give its own up.
-    #[allow(dead_code)]
     pub fn take_request(&self) -> bool {
         self.requested.swap(false, Relaxed)
     }

@@ -37,10 +37,10 @@ impl LaneMonitor {
     /// The call is announced before the state is read, and the watchdog sets the state before it
     /// looks for calls. So either this sees `Halting`, or the watchdog sees the call and waits.
     #[inline]
-    pub fn call<T>(&self, health: &impl AsRef<Health>, call: impl FnOnce() -> T) -> Option<T> {
+    pub fn call<T>(&self, health: &Health, call: impl FnOnce() -> T) -> Option<T> {
         let calls = self.calls.load(Relaxed);
         self.calls.store(calls + 1, SeqCst);
-        let result = (health.as_ref().state() < State::Halting).then(call);
+        let result = (health.state() < State::Halting).then(call);
         self.calls.store(calls + 2, Release);
         result
     }

@@ -1,14 +1,13 @@
 //! An open device, shared by every disk that uses it.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub(super) use super::health::State as Health;
-use super::health::{self, Fault, State};
+use super::health::{Fault, Health, State};
 use super::lanes::{IdleLane, LanePool};
-use super::monitor::{LaneMonitor, Monitors, Traffic};
+use super::monitor::{Monitors, Traffic};
 use super::proof::{Proof, ProvedDevice, Way, Ways};
 use crate::device::drm::{Card, KeepAwake};
 use crate::device::{
@@ -24,7 +23,7 @@ pub struct OpenDevice {
     pub driver_version: Option<String>,
     pub(super) lanes: LanePool,
     pub(super) driver: Arc<dyn Device>,
-    pub(super) health: health::Health,
+    pub(super) health: Health,
     pub(super) monitors: Monitors,
     proof: Proof,
     card: Option<Card>,
@@ -32,8 +31,6 @@ pub struct OpenDevice {
     awake: Option<KeepAwake>,
     /// The length of all its extents.
     pub(super) extent_bytes: AtomicU64,
-    pub(super) errors: AtomicU64,
-    pub(super) lane_wanted: AtomicBool,
     /// Dropped last, so it tells the pool when the driver has let the device go.
     pub(super) context: Arc<()>,
 }
@@ -51,7 +48,7 @@ fn keep_awake(spec: &Spec, card: Option<&Card>) -> Option<KeepAwake> {
 }
 
 impl OpenDevice {
-    pub(super) fn new(info: Info, proved: ProvedDevice, health: health::Health) -> Self {
+    pub(super) fn new(info: Info, proved: ProvedDevice, health: Health) -> Self {
         let ProvedDevice { driver, lane, proof } = proved;
         let mut traits = driver.traits();
         if !proof.ways.allows(Way::Pinned) {
@@ -72,8 +69,6 @@ impl OpenDevice {
             card,
             info,
             extent_bytes: 0.into(),
-            errors: 0.into(),
-            lane_wanted: false.into(),
             context: Arc::default(),
         };
         // With one lane in hand, the disk works even after others have filled the card.
@@ -139,7 +134,6 @@ impl OpenDevice {
     }
 
     pub fn traffic(&self) -> Traffic {
-        self.count_errors(self.errors.swap(0, Relaxed));
         self.monitors.traffic()
     }
 
@@ -219,36 +213,5 @@ impl Drop for OpenDevice {
         if self.health.state() >= State::Halting {
             self.lanes.leak();
         }
-    }
-}
-
-// The older names, for the callers that still use them.
-pub(super) struct Berth {
-    pub lane: Option<Box<dyn Lane>>,
-    pub pulse: Arc<LaneMonitor>,
-}
-
-impl AsRef<health::Health> for Arc<OpenDevice> {
-    fn as_ref(&self) -> &health::Health {
-        &self.health
-    }
-}
-
-impl OpenDevice {
-    #[inline]
-    pub(super) fn health(&self) -> State {
-        self.health.state()
-    }
-
-    pub(super) fn fail(&self, error: &Error, fault: Fault) {
-        self.health.fail(error, fault);
-    }
-
-    pub(super) fn berth(&self) -> Result<Berth> {
-        self.take_lane().map(|idle| Berth { lane: idle.lane, pulse: idle.monitor })
-    }
-
-    pub(super) fn put_back(&self, berth: Berth) {
-        self.lanes.put_back(IdleLane { lane: berth.lane, monitor: berth.pulse });
     }
 }

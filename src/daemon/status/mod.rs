@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::device::{DeviceStatus, Home};
 pub use self::io::Io;
+use super::life::DiskLife;
 use super::link::History;
 use super::served::Served;
 use super::server::Server;
@@ -49,6 +50,8 @@ pub struct DiskStatus {
     pub io: Io,
     /// Those that have ever had a request.
     pub queues: Vec<QueueStatus>,
+    #[serde(flatten)]
+    pub life: DiskLife,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -95,6 +98,7 @@ impl Server {
             pinned_bytes: disk.pinning.pinned(),
             client: served.backend.client(),
             homes,
+            life: self.disk_life(served),
             io: Io::of(&disk.queues),
             queues: queues
                 .filter(|(_, io)| io.requests() > 0)
