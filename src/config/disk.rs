@@ -36,7 +36,8 @@ pub struct DiskConfig {
     #[arg(long, value_name = "GROUP")]
     pub socket_group: Option<String>,
     /// What control commands call the disk [default: the socket's name]
-    #[arg(long)]
+    #[arg(long, visible_alias = "disk")]
+    #[serde(alias = "disk")]
     pub name: Option<String>,
     /// Like 4G, 1.5GiB or 512M [default: the shares' sum, the loaded image's size, or 2G]
     #[arg(long)]

@@ -1,8 +1,10 @@
 //! Settings. One definition serves the flags, the config file and the control protocol.
 
+mod advice;
 mod daemon;
 mod disk;
 mod file;
+mod host;
 mod lenient;
 
 pub use self::daemon::{Config, Seccomp};

@@ -1,6 +1,7 @@
 //! A disk's contents at both ends of its life: the image that it starts from, and the one that it
 //! is saved to.
 
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -117,8 +118,8 @@ fn is_sized_by_shares(config: &DiskConfig) -> bool {
     !config.device.is_empty() && config.device.iter().all(|share| share.size.is_some())
 }
 
-fn open_image(path: &Path, config: &DiskConfig) -> Result<Image> {
-    let image = Image::open(path)?;
+fn open_image(path: &Path, opened: Option<File>, config: &DiskConfig) -> Result<Image> {
+    let image = Image::new(opened.map_or_else(|| Image::open_file(path), Ok)?)?;
     if !is_known_raw(&image, path, config) {
         image.check_raw(&shown(path))?;
     }
@@ -129,7 +130,7 @@ fn open_image(path: &Path, config: &DiskConfig) -> Result<Image> {
     Ok(image)
 }
 
-fn blueprint(config: &DiskConfig, image_len: Option<u64>) -> Blueprint {
+fn blueprint(config: &DiskConfig, image_len: Option<u64>, parked_on: Option<Spec>) -> Blueprint {
     let mut shares = config.device.clone();
     if shares.is_empty() {
         shares.push(Share { device: Spec::Auto, size: None });
@@ -146,25 +147,61 @@ fn blueprint(config: &DiskConfig, image_len: Option<u64>) -> Blueprint {
         stripe_size: config.stripe_size.0,
         thin: config.thin,
         spill: config.spill.clone(),
+        parked_on,
     }
 }
 
+/// What a new disk needs besides its settings.
+#[derive(Default)]
+pub struct Start {
+    /// The file of `--load`, if the client has opened it.
+    pub image: Option<File>,
+    /// Where the daemon's disks are parked, if they are. The new one joins them.
+    pub parked_on: Option<Spec>,
+}
+
+fn load(volume: &Volume, image: Image, path: &Path, config: &DiskConfig) -> Result<()> {
+    // A disk that was resized since its settings were written must still start.
+    if config.save_on_exit.as_deref() == Some(path)
+        && let Some(len) = image.len().filter(|&len| len > volume.size())
+    {
+        volume.resize(len.next_multiple_of(config.block_size.0))?;
+        log::warn!("{}: it starts with the {} that it was saved with", config.name(), Size(len));
+    }
+    volume.load(image)?;
+    log::info!("{}: loaded from {}", config.name(), shown(path));
+    Ok(())
+}
+
 /// Makes the volume that the settings ask for, and fills it from its image.
-pub fn create(
+pub fn start(
     config: &DiskConfig,
     pool: &Arc<Pool>,
     ledger: Ledger,
+    start: Start,
 ) -> Result<(Volume, ExitImage)> {
     let path = config.save_on_exit.clone();
     let exit_image =
         ExitImage::resume(&config.name(), path, &mut Records::default(), ledger.clone())?;
     exit_image.claim()?;
-    let Some(path) = first_image(config) else {
-        return Ok((Volume::create(&blueprint(config, None), pool, ledger)?, exit_image));
+    let create = |len| Volume::create(&blueprint(config, len, start.parked_on), pool, ledger);
+    let path = match start.image {
+        Some(_) => Some(config.load.as_deref().unwrap_or(Path::new("the image"))),
+        None => first_image(config),
     };
+    let Some(path) = path else { return Ok((create(None)?, exit_image)) };
     let cannot = || format!("cannot load {}", shown(path));
-    let image = open_image(path, config).with_context(cannot)?;
-    let volume = Volume::create(&blueprint(config, image.len()), pool, ledger)?;
-    volume.load(image).inspect_err(|_| volume.release()).with_context(cannot)?;
+    let image = open_image(path, start.image, config).with_context(cannot)?;
+    let volume = create(image.len())?;
+    load(&volume, image, path, config).inspect_err(|_| volume.release()).with_context(cannot)?;
     Ok((volume, exit_image))
+}
+
+#[allow(dead_code)]
+pub fn create(
+    config: &DiskConfig,
+    pool: &Arc<Pool>,
+    ledger: Ledger,
+) -> Result<(Volume, ExitImage)> {
+    start(config, pool, ledger, Start::default())
 }

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::data::Data;
+use super::device_queue::{DeviceQueue, Step};
 use super::health::{Fault, patience};
 use super::open_device::OpenDevice;
-use super::port::{Port, Step};
 use crate::device::{
     ALIGNMENT, CpuAccess, Engine, Error, ErrorKind, Export, Job, Memory, Op, Place, Result,
 };
@@ -95,11 +95,11 @@ impl Extent {
     ) -> Result<Vec<[u8; N]>> {
         let mut found = vec![[0; N]; places.len()];
         if !places.is_empty() {
-            Self::with_port(device, patience(), |port| {
+            Self::with_queue(device, patience(), |queue| {
                 for (&(extent, offset), buffer) in places.iter().zip(&mut found) {
                     assert!(Arc::ptr_eq(&extent.device, device));
-                    // SAFETY: the port is drained while the extent is borrowed.
-                    if !unsafe { extent.queue_copy(port, Op::Read, offset, buffer) } {
+                    // SAFETY: the queue is drained while the extent is borrowed.
+                    if !unsafe { extent.queue_copy(queue, Op::Read, offset, buffer) } {
                         return false;
                     }
                 }
@@ -126,43 +126,43 @@ impl Extent {
         if buffer.is_empty() {
             return Ok(());
         }
-        Self::with_port(&self.device, patience(), |port| {
-            // SAFETY: the port is drained while `self` is borrowed.
-            unsafe { self.queue_copy(port, op, offset, buffer) }
+        Self::with_queue(&self.device, patience(), |queue| {
+            // SAFETY: the queue is drained while `self` is borrowed.
+            unsafe { self.queue_copy(queue, op, offset, buffer) }
         })
     }
 
     /// Does a copy or queues it. False if the device has failed.
     ///
     /// # Safety
-    /// The port is this extent's device's, and is drained while the extent lives.
+    /// The queue is this extent's device's, and is drained while the extent lives.
     unsafe fn queue_copy<'m>(
         &self,
-        port: &mut Port<'m>,
+        queue: &mut DeviceQueue<'m>,
         op: Op,
         mut offset: usize,
         buffer: &'m mut [u8],
     ) -> bool {
         assert!(self.admits(offset, buffer.len()));
         let mut data = Data::from(buffer);
-        if port.by_cpu(op, self, offset, data.len(), &mut data, false) {
+        if queue.copy_by_cpu(op, self, offset, data.len(), &mut data) {
             return true;
         }
         while data.len() > 0 {
             let mut step = Step::Busy;
-            if port.has_room() {
+            if queue.has_room() {
                 // SAFETY: as the caller promises.
-                step = unsafe { port.staged(op, self.place.at(offset), data.len(), &mut data, 0) };
+                step = unsafe { queue.staged(op, self.place.at(offset), data.len(), &mut data, 0) };
             }
             match step {
                 Step::Queued(len) => offset += len,
-                // The port was full, and one of the jobs in it has failed.
-                _ if !port.drain() => return false,
+                // The queue was full, and one of the jobs in it has failed.
+                _ if !queue.drain() => return false,
                 _ => {}
             }
             if data.len() > 0 {
                 // The device works on this part while the CPU prepares the next.
-                port.flush(Engine::Copy);
+                queue.flush(Engine::Copy);
             }
         }
         true
@@ -179,18 +179,18 @@ impl Extent {
         device: &Arc<OpenDevice>,
         fronts: impl IntoIterator<Item = (&'a Extent, usize)>,
     ) -> Result<()> {
-        Self::with_port(device, wait, |port| {
+        Self::with_queue(device, wait, |queue| {
             for (extent, len) in fronts {
                 assert!(Arc::ptr_eq(&extent.device, device) && extent.admits(0, len));
-                if len == 0 || port.by_cpu(Op::Zero, extent, 0, len, &mut Data::default(), false) {
+                if len == 0 || queue.copy_by_cpu(Op::Zero, extent, 0, len, &mut Data::default()) {
                     continue;
                 }
-                if !port.has_room() && !port.drain() {
+                if !queue.has_room() && !queue.drain() {
                     return false;
                 }
                 let job = Job { op: Op::Zero, disk: extent.place, host: Place::default(), len };
-                // SAFETY: the port is drained while the extent is borrowed.
-                if unsafe { port.direct(job, 0) } == Step::Failed {
+                // SAFETY: the queue is drained while the extent is borrowed.
+                if unsafe { queue.direct(job, 0) } == Step::Failed {
                     return false;
                 }
             }
@@ -206,25 +206,25 @@ impl Extent {
     }
 
     /// Runs `work`, which says whether it could queue all its jobs, and waits for those. On a
-    /// full card, it first waits up to `wait` for a queue to give its lane up.
-    fn with_port<'m>(
+    /// full card, it first waits up to `wait` for another queue to give its lane up.
+    fn with_queue<'m>(
         device: &Arc<OpenDevice>,
         wait: Duration,
-        work: impl FnOnce(&mut Port<'m>) -> bool,
+        work: impl FnOnce(&mut DeviceQueue<'m>) -> bool,
     ) -> Result<()> {
         let began = Instant::now();
-        let mut port = loop {
+        let mut queue = loop {
             if let Some(error) = device.failure() {
                 return Err(error.clone());
             }
-            match Port::open(device) {
-                Ok(port) => break port,
+            match DeviceQueue::open(device) {
+                Ok(queue) => break queue,
                 Err(error) if began.elapsed() >= wait => return Err(error),
                 Err(_) => std::thread::sleep(Duration::from_millis(1)),
             }
         };
-        let queued = work(&mut port);
-        let finished = port.drain();
+        let queued = work(&mut queue);
+        let finished = queue.drain();
         if queued && finished { Ok(()) } else { Err(device.health.last_error()) }
     }
 }

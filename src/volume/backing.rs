@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::descriptors::KeptDescriptor;
 use super::records::{Evidence, Placement, Token};
 use super::tails::Tail;
-use crate::device::{Export, Spec};
+use crate::device::Export;
 use crate::transfer::{Extent, OpenDevice};
 
 pub struct Backing {
@@ -60,7 +60,7 @@ impl Backing {
     }
 }
 
-/// A piece's bytes. Those in RAM have neither a tail nor a token, and those of format 1 get both
+/// A piece's bytes. Those that are on no GPU have neither a tail nor a token, and those of format 1 get both
 /// while they are in use.
 pub struct Memory {
     pub extent: Extent,
@@ -99,7 +99,7 @@ impl Memory {
 
     /// Whether it is on a GPU, and still as format 1 left it.
     pub fn lacks_token(&self) -> bool {
-        self.device().spec != Spec::RAM && self.token.get().is_none()
+        self.device().spec.is_gpu() && self.token.get().is_none()
     }
 
     pub fn evidence(&self) -> Evidence {

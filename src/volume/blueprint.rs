@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::device::Spec;
+use super::records::Placement;
+use crate::device::{Spec, catalog};
 use crate::size::{GIB, Size};
 use crate::transfer::{OpenDevice, Pool};
 
@@ -57,10 +58,30 @@ pub struct Blueprint {
     pub stripe_size: u64,
     pub thin: bool,
     pub spill: Option<Spec>,
+    /// Make the disk as if it had been parked there, and leave its GPUs alone.
+    pub parked_on: Option<Spec>,
+}
+
+/// Where new pieces go.
+pub(super) struct Home {
+    pub placement: Placement,
+    pub device: Arc<OpenDevice>,
+    /// The most that can be allocated at once there, and where the pieces are parked from.
+    pub max_allocation: u64,
+}
+
+/// Fails unless a disk can have this size.
+pub(super) fn check_size(bytes: u64, block: u64) -> Result<()> {
+    ensure!(
+        bytes > 0 && bytes.is_multiple_of(block),
+        "{bytes} bytes is not a positive number of {block}-byte blocks (sizes take units, like 4G)"
+    );
+    ensure!(bytes <= MAX_SIZE.0, "a disk holds at most {MAX_SIZE}, not {}", Size(bytes));
+    Ok(())
 }
 
 /// Splits `size` by `weights` into whole stripes. What is left of a stripe goes to the first.
-fn divide(size: u64, weights: &[u64], stripe: u64) -> Vec<u64> {
+pub(super) fn divide(size: u64, weights: &[u64], stripe: u64) -> Vec<u64> {
     let stripes = u128::from(size / stripe);
     let total_weight: u128 = weights.iter().map(|&weight| u128::from(weight)).sum();
     let mut parts = Vec::new();
@@ -86,15 +107,9 @@ impl Blueprint {
         let fixed = given.iter().fold(0, |sum: u64, size| sum.saturating_add(size.0));
         let open = self.shares.len() - given.len();
         let size = self.size.unwrap_or(if open == 0 { fixed } else { DEFAULT_SIZE });
-        let block = self.block_size;
         for Size(bytes) in given.into_iter().chain([Size(size)]) {
-            ensure!(
-                bytes > 0 && bytes.is_multiple_of(block),
-                "{bytes} bytes is not a positive number of {block}-byte blocks (sizes take units, \
-                 like 4G)"
-            );
+            check_size(bytes, self.block_size)?;
         }
-        ensure!(size <= MAX_SIZE.0, "a disk holds at most {MAX_SIZE}, not {}", Size(size));
         if (open == 0 && fixed != size) || (open > 0 && fixed >= size) {
             let rest = if open == 0 { "" } else { ", which leaves nothing for the other devices" };
             bail!("the shares add up to {} and the size is {}{rest}", Size(fixed), Size(size));
@@ -104,17 +119,47 @@ impl Blueprint {
         Ok(self.shares.iter().filter_map(size_of).collect())
     }
 
-    /// Opens the devices, and returns each column's with its length. The GPUs that `auto` means
+    /// The places that `spec` means, each with the memory of its own device.
+    fn homes(&self, spec: &Spec, pool: &Pool) -> Result<Vec<(Home, u64)>> {
+        let mut homes = Vec::new();
+        let Some(parking) = &self.parked_on else {
+            for device in pool.open_all(spec)? {
+                let (total, max_allocation) = (device.info.total, device.info.max_allocation);
+                homes.push((
+                    Home { placement: device.spec.clone().into(), max_allocation, device },
+                    total,
+                ));
+            }
+            return Ok(homes);
+        };
+        for info in catalog::resolve(spec)? {
+            let own = info.spec();
+            let parked_from = Some(own.clone()).filter(Spec::is_gpu);
+            let device = pool.open(if parked_from.is_some() { parking } else { &own })?;
+            let placement = Placement { device: device.spec.clone(), parked_from };
+            let max_allocation = info.max_allocation.min(device.info.max_allocation);
+            homes.push((Home { placement, device, max_allocation }, info.total));
+        }
+        Ok(homes)
+    }
+
+    /// Opens the devices, and returns the columns' homes and lengths. The GPUs that `auto` means
     /// split its share in proportion to their memory.
-    pub(super) fn columns(&self, pool: &Pool) -> Result<Vec<(Arc<OpenDevice>, u64)>> {
+    pub(super) fn columns(&self, pool: &Pool) -> Result<(Vec<Home>, Vec<u64>)> {
         let mut columns = Vec::new();
         for (share, size) in self.shares.iter().zip(self.sizes()?) {
-            let devices = pool.open_all(&share.device)?;
-            let weights: Vec<_> = devices.iter().map(|device| device.info.total.max(1)).collect();
+            let found = self.homes(&share.device, pool)?;
+            let weights: Vec<_> = found.iter().map(|(_, total)| (*total).max(1)).collect();
+            let homes = found.into_iter().map(|(home, _)| home);
             let lengths = divide(size, &weights, self.stripe_size);
-            columns.extend(devices.into_iter().zip(lengths).filter(|(_, length)| *length > 0));
+            columns.extend(homes.zip(lengths).filter(|(_, length)| *length > 0));
         }
-        Ok(columns)
+        Ok(columns.into_iter().unzip())
+    }
+
+    pub(super) fn spill(&self, pool: &Pool) -> Result<Option<Home>> {
+        let Some(spec) = &self.spill else { return Ok(None) };
+        Ok(self.homes(spec, pool)?.into_iter().next().map(|(home, _)| home))
     }
 }
 
@@ -126,8 +171,16 @@ mod tests {
     fn sizes(size: Option<u64>, shares: &[Option<u64>]) -> Result<Vec<u64>> {
         let shares =
             shares.iter().map(|size| Share { device: Spec::RAM, size: size.map(Size) }).collect();
-        Blueprint { size, shares, block_size: 512, stripe_size: MIB, thin: false, spill: None }
-            .sizes()
+        Blueprint {
+            size,
+            shares,
+            block_size: 512,
+            stripe_size: MIB,
+            thin: false,
+            spill: None,
+            parked_on: None,
+        }
+        .sizes()
     }
 
     #[test]

@@ -4,71 +4,83 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::blueprint::Blueprint;
+use super::blueprint::{Blueprint, Home};
 use super::descriptors::check_descriptors;
-use super::records::{Format, Placement, VolumeRecord};
-use super::room::check_room;
+use super::layout::LARGEST_PIECE;
+use super::records::{Format, TierRecord, VolumeRecord};
+use super::room::{Need, check_room};
 use super::table::Volume;
 use super::targets::Targets;
+use super::tier::Tier;
 use crate::ledger::Ledger;
 use crate::size::{MIB, Size};
-use crate::transfer::{Extent, OpenDevice, Pool};
+use crate::transfer::{Extent, Pool};
 
-/// The most that a move holds writes back for.
-const LARGEST_PIECE: u64 = 32 * MIB;
-const SMALLEST_PIECE: u64 = 4 * MIB;
+pub const SMALLEST_PIECE: u64 = 4 * MIB;
 /// Each piece costs a descriptor and time at a takeover, so pieces grow to stay this few.
 const PREFERRED_PIECES: u64 = 256;
 
-/// A power of two that each of the `devices` can allocate at once.
-fn piece_size(disk_size: u64, devices: &[&Arc<OpenDevice>]) -> u64 {
-    let preferred = (disk_size / PREFERRED_PIECES).next_power_of_two();
+/// For a tier of `len` bytes: a power of two that can be allocated at once in each of the `homes`.
+pub fn piece_size<'a>(len: u64, homes: impl IntoIterator<Item = &'a Home>) -> u64 {
+    let preferred = (len / PREFERRED_PIECES).next_power_of_two();
     let mut size = preferred.clamp(SMALLEST_PIECE, LARGEST_PIECE);
-    for device in devices {
-        size = size.min(1 << device.info.max_allocation.max(4096).ilog2());
+    for home in homes {
+        size = size.min(1 << home.max_allocation.max(4096).ilog2());
     }
     size
 }
 
 impl Volume {
     pub fn create(blueprint: &Blueprint, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
-        let columns = blueprint.columns(pool)?;
-        let spill = blueprint.spill.as_ref().map(|spec| pool.open(spec)).transpose()?;
-        let devices: Vec<_> = columns.iter().map(|(device, _)| device).chain(&spill).collect();
-        let lengths: Vec<u64> = columns.iter().map(|(_, length)| *length).collect();
+        let (homes, columns) = blueprint.columns(pool)?;
+        let spill = blueprint.spill(pool)?;
         let mut record = VolumeRecord {
             format: Format::Two,
-            piece_size: piece_size(lengths.iter().sum(), &devices),
-            columns: lengths,
+            first_tier: TierRecord {
+                piece_size: piece_size(columns.iter().sum(), homes.iter().chain(&spill)),
+                columns,
+            },
+            later_tiers: Vec::new(),
             stripe_size: blueprint.stripe_size,
             targets: Vec::new(),
         };
         if blueprint.thin {
-            record.targets = devices.iter().map(|device| device.spec.clone().into()).collect();
+            let all = homes.iter().chain(&spill);
+            record.targets = all.map(|home| home.placement.clone()).collect();
         }
         let volume = Self::empty(&record, pool, ledger);
         *volume.targets.lock() = Targets::open(&record, pool);
         if !blueprint.thin {
-            check_room(&columns)?;
-            for (column, (device, length)) in columns.iter().enumerate() {
-                let failed = || format!("cannot reserve {} on {}", Size(*length), device.spec);
-                volume.reserve(column, device).with_context(failed)?;
-            }
+            volume.reserve(&volume.tiers, &homes)?;
         }
         volume.start_journal()?;
         volume.ledger.put_volume(&record)?;
         Ok(volume)
     }
 
-    fn reserve(&self, column: usize, device: &Arc<OpenDevice>) -> Result<()> {
-        let pieces = self.layout.pieces_of(column);
-        if self.outlives_process(device) {
+    /// Gives every piece of a new tier blank memory, in the home of its column.
+    pub(super) fn reserve(&self, tier: &Tier, homes: &[Home]) -> Result<()> {
+        let devices = homes.iter().map(|home| home.device.clone());
+        let needs: Vec<Need> = devices.zip(tier.layout.columns.iter().copied()).collect();
+        check_room(&needs)?;
+        for (column, (device, len)) in needs.iter().enumerate() {
+            let failed = || format!("cannot reserve {} on {}", Size(*len), device.spec);
+            self.reserve_column(tier, column, &homes[column]).with_context(failed)?;
+        }
+        Ok(())
+    }
+
+    fn reserve_column(&self, tier: &Tier, column: usize, home: &Home) -> Result<()> {
+        let pieces = tier.pieces_of(column);
+        if pieces.is_empty() {
+            return Ok(());
+        }
+        if self.outlives_process(&home.device) {
             check_descriptors(pieces.len() as u64)?;
         }
-        let lens: Vec<_> = pieces.clone().map(|index| self.layout.piece_len(index)).collect();
-        for (index, extent) in pieces.zip(Extent::allocate(device, &lens)?) {
-            let backing = self.commit_blank(index, extent, Placement::from(device.spec.clone()))?;
-            self.pieces[index].fill(backing);
+        let lens: Vec<_> = pieces.clone().map(|index| tier.piece_len(index)).collect();
+        for (index, extent) in pieces.zip(Extent::allocate(&home.device, &lens)?) {
+            tier.piece(index).fill(self.commit_blank(index, extent, home.placement.clone())?);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::table::Volume;
 use super::tails::Tail;
 use crate::device::{Engine, Op};
-use crate::sys::journal::JournalWriter;
+use crate::sys::journal::{Journal, JournalWriter};
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data, Pinner, Reader, Step, Transfers};
 
@@ -39,8 +39,12 @@ pub struct Io<'m> {
 
 impl<'m> Io<'m> {
     pub fn new(volume: &'m Volume, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
-        let transfers = Transfers::new(engine, pinner);
-        let journal = volume.journal.get().and_then(|journal| journal.writer());
+        let mut transfers = Transfers::new(engine, pinner);
+        transfers.journal = volume.journal.get().map(|(journal, _)| journal);
+        if crate::hooks::on("no-journal") {
+            transfers.journal = None;
+        }
+        let journal = transfers.journal.and_then(Journal::writer);
         Self { volume, transfers, reader: volume.grace.reader(), journal }
     }
 
@@ -88,11 +92,10 @@ impl<'m> Io<'m> {
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        let Some(run) = self.volume.layout.locate(range.offset, range.len) else {
+        let Some((run, piece, layout)) = self.volume.tiers.locate(range.offset, range.len) else {
             return Step::Failed;
         };
-        let piece = &self.volume.pieces[run.piece];
-        if op != Op::Read && !piece.gate.admits(|| self.volume.layout.parts_of(&run)) {
+        if op != Op::Read && !piece.gate.admits(|| layout.parts_of(&run)) {
             return self.wait_for(run.piece);
         }
         let Some(backing) = piece.backing.get(&self.reader) else {
@@ -183,6 +186,12 @@ impl<'m> Io<'m> {
     #[inline]
     pub fn reap(&mut self, more: bool, ended: impl FnMut(u32, bool)) -> bool {
         self.transfers.reap(&mut self.reader, more, ended)
+    }
+
+    /// Spins until `done`, with the devices kept ready for a lone request.
+    #[allow(dead_code)]
+    pub fn watch(&mut self, done: impl FnMut() -> bool) {
+        self.transfers.watch(&mut self.reader, done);
     }
 
     pub fn sleep<T>(&mut self, sleep: impl FnOnce() -> T) -> T {

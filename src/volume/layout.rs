@@ -1,8 +1,13 @@
-//! Where each byte of the disk lives.
+//! Where each byte of a disk's tier lives.
 //!
 //! Each `--device` is a column. Stripes go round the columns; when the shortest is full, round the
 //! rest. A column is cut into pieces, and each piece is one allocation. None of this ever changes:
 //! moving a disk only changes which memory a piece has.
+
+use crate::size::MIB;
+
+/// The most that a move holds writes back for. Positions in a journal depend on it.
+pub const LARGEST_PIECE: u64 = 32 * MIB;
 
 /// A stretch of the disk that is striped over one set of columns.
 struct Zone {

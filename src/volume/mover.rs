@@ -41,14 +41,14 @@ impl Volume {
         moves: Vec<Move>,
         report: Report<'_>,
     ) -> Result<u64> {
-        let total = moves.iter().map(|next| self.layout.piece_len(next.index) as u64).sum();
+        let total = moves.iter().map(|next| self.tiers.piece_len(next.index) as u64).sum();
         let waiting = Mutex::new(moves.into_iter());
         let done = AtomicU64::new(0);
         let first_error = Mutex::new(None);
         let work = || {
             while first_error.lock().is_none() {
                 let Some(next) = waiting.lock().next() else { break };
-                let len = self.layout.piece_len(next.index) as u64;
+                let len = self.tiers.piece_len(next.index) as u64;
                 let outcome = self
                     .report_progress(report, done.load(Relaxed), total)
                     .and_then(|()| self.move_piece(maintenance, next));
@@ -91,11 +91,11 @@ impl Volume {
 
     /// Leaves the piece frozen, and `new` equal to it.
     fn copy_twice(&self, index: usize, new: &Memory) -> Result<Frozen<'_>> {
-        let piece = &self.pieces[index];
+        let piece = self.tiers.piece(index);
         let backing = piece.backing.snapshot().context("the piece has gone")?;
         let old = backing.live()?;
         // A part is small enough to stay in the CPU's cache between being read and written.
-        let mut buffer = vec![0; self.layout.part_len()];
+        let mut buffer = vec![0; self.tiers.part_len(index)];
         let tracked = piece.gate.track(&self.grace);
         copy(old, new, ALL_PARTS, &mut buffer)?;
         let (frozen, written) = tracked.freeze(&self.grace);

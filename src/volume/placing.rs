@@ -9,7 +9,6 @@ use super::backing::{Backing, Contents, Memory};
 use super::descriptors::KeptDescriptor;
 use super::records::{Format, Placement, StoredPiece};
 use super::table::Volume;
-use crate::device::Spec;
 use crate::transfer::{Extent, OpenDevice};
 
 impl Volume {
@@ -20,7 +19,7 @@ impl Volume {
 
     /// An extent of zeros for piece `index`.
     pub(super) fn allocate(&self, device: &Arc<OpenDevice>, index: usize) -> Result<Extent> {
-        let mut extents = Extent::allocate(device, &[self.layout.piece_len(index)])
+        let mut extents = Extent::allocate(device, &[self.tiers.piece_len(index)])
             .with_context(|| device.spec.to_string())?;
         extents.pop().context("the device returned no memory")
     }
@@ -30,7 +29,7 @@ impl Volume {
     pub(super) fn prepare(&self, index: usize, extent: Extent) -> Result<Memory> {
         let mut memory = Memory::from(extent);
         memory.extent.journal_position = self.journal_position(index);
-        if memory.device().spec == Spec::RAM {
+        if !memory.device().spec.is_gpu() {
             return Ok(memory);
         }
         if self.format() == Format::One {

@@ -70,13 +70,22 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct TierRecord {
+    /// The length of each column. Every tier lists them all.
+    pub columns: Vec<u64>,
+    pub piece_size: u64,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct VolumeRecord {
     #[serde(default, skip_serializing_if = "is_default")]
     pub format: Format,
-    /// The length of each column.
-    pub columns: Vec<u64>,
+    #[serde(flatten)]
+    pub first_tier: TierRecord,
+    /// One for each time that the disk was resized.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_tiers: Vec<TierRecord>,
     pub stripe_size: u64,
-    pub piece_size: u64,
     /// On a thin disk, where each column's new pieces go, and then where they spill. Otherwise
     /// it is empty.
     pub targets: Vec<Placement>,
@@ -131,8 +140,10 @@ impl StoredVolume {
     pub fn take(records: &mut Records) -> Result<Self> {
         let record: VolumeRecord =
             records.take_value(VOLUME)?.context("the volume's record is missing")?;
+        let is_sound = |tier: &TierRecord| tier.piece_size.is_power_of_two();
         ensure!(
-            record.stripe_size.is_power_of_two() && record.piece_size.is_power_of_two(),
+            record.stripe_size.is_power_of_two()
+                && record.later_tiers.iter().chain([&record.first_tier]).all(is_sound),
             "the volume's record has a stripe or piece size that is no power of two"
         );
 

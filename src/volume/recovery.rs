@@ -1,17 +1,19 @@
 //! Whole sectors after a kill. Queues write to host memory through a [`Journal`], in which a
-//! position is a piece's number times the size of a piece, plus an offset in it.
+//! position is a piece's number times the size of the largest piece, plus an offset in it.
 
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, ensure};
 
+use super::descriptors::KeptDescriptor;
+use super::layout::LARGEST_PIECE;
 use super::table::Volume;
 use crate::sys::journal::{Journal, Unfinished};
 
 impl Volume {
     /// The position of a piece's first byte.
     pub(super) fn journal_position(&self, index: usize) -> u64 {
-        index as u64 * self.layout.piece_size
+        index as u64 * LARGEST_PIECE
     }
 
     /// Gives the disk a journal, if it has none and a later process could use one.
@@ -19,7 +21,7 @@ impl Volume {
         if self.ledger.is_kept() && self.journal.get().is_none() {
             let (journal, file) = Journal::create().context("cannot make a journal")?;
             self.ledger.put_journal(&file)?;
-            self.journal.get_or_init(|| journal);
+            self.journal.get_or_init(|| (journal, KeptDescriptor::new()));
         }
         Ok(())
     }
@@ -32,14 +34,15 @@ impl Volume {
             }
         });
         let journal = journal.context("cannot read the journal")?;
-        self.journal.get_or_init(|| journal);
+        self.journal.get_or_init(|| (journal, KeptDescriptor::new()));
         Ok(())
     }
 
     fn finish_write(&self, mut write: Unfinished) -> Result<()> {
-        let index = (write.position / self.layout.piece_size) as usize;
-        let offset = (write.position % self.layout.piece_size) as usize;
-        let backing = self.pieces.get(index).and_then(|piece| piece.backing.snapshot());
+        let index = (write.position / LARGEST_PIECE) as usize;
+        let offset = (write.position % LARGEST_PIECE) as usize;
+        ensure!(index < self.tiers.piece_count(), "it is past the disk's end");
+        let backing = self.tiers.piece(index).backing.snapshot();
         let backing = backing.context("its piece is empty")?;
         let memory = backing.live()?;
         ensure!(offset + write.bytes.len() <= memory.len(), "it exceeds its piece");

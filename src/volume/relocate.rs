@@ -17,20 +17,29 @@ use crate::transfer::{Extent, OpenDevice};
 /// The devices that a move leads to, which stay open while this lives.
 type Destinations = HashMap<Spec, Arc<OpenDevice>>;
 
+/// A move that has been found to fit. Its destinations stay open while this lives.
+pub struct Relocation {
+    /// How much there is to move.
+    pub bytes: u64,
+    _destinations: Destinations,
+}
+
 impl Volume {
-    /// Fails unless the devices have room for applying `rule` to all `volumes`. They stay open
-    /// while the result lives.
+    /// Fails unless the devices have room for applying `rule` to all `volumes`.
     pub fn check_relocation<'a>(
         volumes: impl IntoIterator<Item = &'a Self>,
         rule: Rule<'_>,
-    ) -> Result<Vec<Arc<OpenDevice>>> {
+    ) -> Result<Relocation> {
         let mut destinations = Destinations::new();
         let mut needs = Vec::new();
         for volume in volumes {
             needs.extend(volume.needs(&volume.plan(rule, &mut destinations)?));
         }
         check_room(&needs)?;
-        Ok(destinations.into_values().collect())
+        Ok(Relocation {
+            bytes: needs.iter().map(|(_, bytes)| bytes).sum(),
+            _destinations: destinations,
+        })
     }
 
     /// Applies `rule` to every piece that is not lost, and returns the bytes moved. If that fails,
@@ -100,7 +109,7 @@ impl Volume {
             None => self.pool.open(spec)?,
         };
         let largest = Size(device.info.max_allocation);
-        let piece = Size(self.layout.piece_size);
+        let piece = Size(self.tiers.chain().map(|tier| tier.layout.piece_size).max().unwrap_or(0));
         ensure!(
             piece <= largest,
             "{spec} allocates at most {largest} at once, and the disk's pieces have {piece}"
@@ -124,7 +133,7 @@ impl Volume {
     }
 
     fn needs(&self, moves: &[Move]) -> Vec<Need> {
-        let need = |next: &Move| (next.device.clone(), self.layout.piece_len(next.index) as u64);
+        let need = |next: &Move| (next.device.clone(), self.tiers.piece_len(next.index) as u64);
         moves.iter().map(need).collect()
     }
 
@@ -132,7 +141,7 @@ impl Volume {
     fn allocate_at_once(&self, device: &Arc<OpenDevice>, moves: &mut [Move]) -> Result<()> {
         let here: Vec<_> =
             moves.iter_mut().filter(|next| Arc::ptr_eq(&next.device, device)).collect();
-        let lens: Vec<_> = here.iter().map(|next| self.layout.piece_len(next.index)).collect();
+        let lens: Vec<_> = here.iter().map(|next| self.tiers.piece_len(next.index)).collect();
         let extents = Extent::allocate(device, &lens).with_context(|| device.spec.to_string())?;
         for (next, extent) in here.into_iter().zip(extents) {
             next.extent = Some(extent);

@@ -55,7 +55,7 @@ struct Takeover<'a> {
 
 impl Takeover<'_> {
     fn lose(&mut self, index: usize, why: &anyhow::Error) {
-        let len = self.volume.layout.piece_len(index) as u64;
+        let len = self.volume.tiers.piece_len(index) as u64;
         *self.losses.entry(format!("{why:#}")).or_default() += len;
     }
 
@@ -64,7 +64,7 @@ impl Takeover<'_> {
             Ok(device) => device,
             Err(why) => return pieces.iter().for_each(|piece| self.lose(piece.index, &why)),
         };
-        let needs_seal = *spec != Spec::RAM && !pieces.iter().all(Kept::has_token);
+        let needs_seal = spec.is_gpu() && !pieces.iter().all(Kept::has_token);
         if needs_seal && let Err(why) = self.volume.check_seal(&device, seal) {
             for piece in pieces.extract_if(.., |piece| !piece.has_token()) {
                 self.lose(piece.index, &why);
@@ -84,12 +84,12 @@ impl Takeover<'_> {
 
     fn import(&mut self, device: &Arc<OpenDevice>, piece: Kept) -> Result<Memory> {
         let mut spare_export = None;
-        if device.spec != Spec::RAM && !piece.has_token() && self.spare_descriptors > 0 {
+        if device.spec.is_gpu() && !piece.has_token() && self.spare_descriptors > 0 {
             self.spare_descriptors -= 1;
             let detail = piece.export.detail;
             spare_export = piece.export.fd.try_clone().ok().map(|fd| Export { fd, detail });
         }
-        let len = self.volume.layout.piece_len(piece.index);
+        let len = self.volume.tiers.piece_len(piece.index);
         let mut memory = Memory::from(Extent::import(device, piece.export, len)?);
         memory.extent.journal_position = self.volume.journal_position(piece.index);
         memory.spare_export = spare_export.into();
@@ -153,7 +153,7 @@ impl Volume {
 
         let mut by_device: HashMap<Spec, Vec<Kept>> = HashMap::new();
         let mut placements = Vec::new();
-        for (index, piece) in volume.pieces.iter().enumerate() {
+        for (index, piece) in volume.tiers.pieces() {
             let Some(StoredPiece { placement, export, evidence }) = stored.pieces.remove(&index)
             else {
                 ensure!(volume.is_thin(), "the record of piece {index} is missing");
@@ -172,11 +172,13 @@ impl Volume {
             }
         }
 
+        volume.strays.lock().extend(stored.pieces.into_keys());
+
         for (device, pieces) in by_device {
             takeover.take_device(&device, pieces, stored.seals.remove(&device));
         }
         for (index, placement) in placements {
-            volume.pieces[index].fill(takeover.backing(index, placement));
+            volume.tiers.piece(index).fill(takeover.backing(index, placement));
         }
         for (why, bytes) in takeover.losses {
             log::error!("{} of a disk is lost and gives I/O errors: {why}", Size(bytes));

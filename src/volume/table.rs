@@ -1,6 +1,6 @@
 //! The table of pieces, and the rules for changing it.
 //!
-//! Locks are taken in this order: `maintenance`, `targets`, and then `seals` or that of `tails`.
+//! Locks are taken in this order: `maintenance`, `targets`, `strays` or `seals`, and that of `tails`.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -11,35 +11,19 @@ use anyhow::{Result, bail};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backing::Backing;
-use super::gate::{Frozen, WriteGate};
-use super::layout::Layout;
+use super::descriptors::KeptDescriptor;
+use super::gate::Frozen;
 use super::records::{Format, VolumeLedger, VolumeRecord};
 use super::tails::Tails;
 use super::targets::Targets;
+use super::tier::Tier;
 use crate::device::Spec;
 use crate::ledger::Ledger;
 use crate::sys::journal::Journal;
-use crate::transfer::{Grace, Pool, Rcu};
+use crate::transfer::{Grace, Pool};
 
 /// Is told the bytes done and the total, and returns false to cancel.
 pub type Report<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
-
-/// The part of the disk that one allocation holds.
-#[derive(Default)]
-pub(super) struct Piece {
-    /// Empty on a thin disk while the piece is all zeros.
-    pub backing: Rcu<Backing>,
-    pub gate: WriteGate,
-    /// Something was discarded, so the piece may be all zeros now.
-    pub trimmed: AtomicBool,
-}
-
-impl Piece {
-    /// Gives an empty piece its first backing.
-    pub fn fill(&self, backing: Backing) {
-        let _empty = self.backing.replace(Some(Arc::new(backing)));
-    }
-}
 
 /// The sole right to move, free, save or wipe a volume's pieces.
 pub(super) struct Maintenance<'a> {
@@ -47,11 +31,11 @@ pub(super) struct Maintenance<'a> {
 }
 
 pub struct Volume {
-    pub(super) layout: Layout,
-    pub(super) pieces: Box<[Piece]>,
+    /// The first tier, which leads to the others.
+    pub(super) tiers: Tier,
     pub(super) tails: Tails,
     /// A disk in format 1 has none, nor has one that cannot outlive its process.
-    pub(super) journal: OnceLock<Arc<Journal>>,
+    pub(super) journal: OnceLock<(Arc<Journal>, KeptDescriptor)>,
     /// Tells when the queues have stopped using what was taken out of the table.
     pub grace: Arc<Grace>,
     pub(super) pool: Arc<Pool>,
@@ -62,6 +46,8 @@ pub struct Volume {
     pub(super) targets: Mutex<Targets>,
     /// The devices whose seals are on record, and whether each was found intact.
     pub(super) seals: Mutex<HashMap<Spec, bool>>,
+    /// Pieces past the disk's end that may be on record, from a resize that did not finish.
+    pub(super) strays: Mutex<Vec<usize>>,
     maintenance: Mutex<()>,
     /// Cancels moves and saves.
     pub(super) interrupted: AtomicBool,
@@ -72,12 +58,14 @@ pub struct Volume {
 impl Volume {
     /// A volume whose pieces are all empty, and which has no targets yet.
     pub(super) fn empty(record: &VolumeRecord, pool: &Arc<Pool>, ledger: Ledger) -> Self {
-        let layout = Layout::new(record.columns.clone(), record.stripe_size, record.piece_size);
+        let tiers = Tier::new(&record.first_tier, record.stripe_size, None);
+        for later in &record.later_tiers {
+            tiers.append(Tier::new(later, record.stripe_size, Some(&tiers)));
+        }
         Self {
-            pieces: (0..layout.pieces()).map(|_| Piece::default()).collect(),
-            tails: Tails::new(layout.pieces()),
+            tiers,
+            tails: Tails::default(),
             journal: OnceLock::new(),
-            layout,
             grace: Grace::new(),
             pool: pool.clone(),
             ledger: VolumeLedger(ledger),
@@ -85,14 +73,16 @@ impl Volume {
             in_format_1: AtomicBool::new(record.format == Format::One),
             targets: Mutex::default(),
             seals: Mutex::default(),
+            strays: Mutex::default(),
             maintenance: Mutex::default(),
             interrupted: AtomicBool::new(false),
             wanted: AtomicUsize::new(0),
         }
     }
 
+    #[inline]
     pub fn size(&self) -> u64 {
-        self.layout.size
+        self.tiers.end()
     }
 
     pub fn is_thin(&self) -> bool {
@@ -103,23 +93,27 @@ impl Volume {
         if self.in_format_1.load(SeqCst) { Format::One } else { Format::Two }
     }
 
+    pub(super) fn describe(&self, targets: &Targets) -> VolumeRecord {
+        VolumeRecord {
+            format: self.format(),
+            first_tier: self.tiers.record(),
+            later_tiers: self.tiers.chain().skip(1).map(Tier::record).collect(),
+            stripe_size: self.tiers.layout.stripe_size,
+            targets: targets.placements(),
+        }
+    }
+
     /// Writes down the layout with these targets, and goes on in `format`. The lock on the targets
     /// keeps the disk from growing meanwhile.
     pub(super) fn record(&self, targets: &MutexGuard<'_, Targets>, format: Format) -> Result<()> {
-        self.ledger.put_volume(&VolumeRecord {
-            format,
-            columns: self.layout.columns.clone(),
-            stripe_size: self.layout.stripe_size,
-            piece_size: self.layout.piece_size,
-            targets: targets.placements(),
-        })?;
+        self.ledger.put_volume(&VolumeRecord { format, ..self.describe(targets) })?;
         self.in_format_1.store(format == Format::One, SeqCst);
         Ok(())
     }
 
     /// The pieces that are not empty, with their numbers.
     pub(super) fn backings(&self) -> impl Iterator<Item = (usize, Arc<Backing>)> {
-        let pieces = self.pieces.iter().enumerate();
+        let pieces = self.tiers.pieces();
         pieces.filter_map(|(index, piece)| Some((index, piece.backing.snapshot()?)))
     }
 
@@ -132,14 +126,14 @@ impl Volume {
     }
 
     pub(super) fn freeze<'a>(&'a self, _: &'a Maintenance<'_>, index: usize) -> Frozen<'a> {
-        self.pieces[index].gate.freeze(&self.grace)
+        self.tiers.piece(index).gate.freeze(&self.grace)
     }
 
     /// Changes a piece's entry and thaws it. The old memory is wiped once no job can be using it.
     pub(super) fn switch(&self, index: usize, frozen: Frozen<'_>, backing: Option<Backing>) {
         let emptied = backing.is_none();
         let keeps_tail = backing.as_ref().is_some_and(Backing::has_tail);
-        let retired = self.pieces[index].backing.replace(backing.map(Arc::new));
+        let retired = self.tiers.piece(index).backing.replace(backing.map(Arc::new));
         if emptied {
             // Once an empty piece has thawed, a write may give it a new tail at any moment.
             self.tails.discard(index);

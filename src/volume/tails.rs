@@ -19,15 +19,26 @@ use crate::sys::mapping::Mapping;
 /// The largest block size, so that no block is divided between a device and the host.
 const TAIL_LEN: usize = 4096;
 
+/// The file starts with room for this many tails, and doubles when it must.
+const FIRST_ROOM: usize = 256;
+
 /// A sparse file with room for the tail of each piece, in their order.
 struct TailFile {
-    fd: OwnedFd,
+    fd: Arc<OwnedFd>,
     mapping: Mapping,
 }
 
 impl TailFile {
-    fn map(fd: OwnedFd, pieces: usize) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { mapping: Mapping::shared(&fd, 0, pieces * TAIL_LEN)?, fd }))
+    fn map(fd: Arc<OwnedFd>) -> Result<Arc<Self>> {
+        let len = rustix::fs::fstat(&fd)?.st_size as usize;
+        Ok(Arc::new(Self { mapping: Mapping::shared(&fd, 0, len)?, fd }))
+    }
+
+    /// Lengthens the file for piece `index`, and maps it anew. Older mappings stay valid.
+    fn lengthen(fd: Arc<OwnedFd>, index: usize) -> Result<Arc<Self>> {
+        let room = (index + 1).next_power_of_two().max(FIRST_ROOM);
+        rustix::fs::ftruncate(&fd, (room * TAIL_LEN) as u64)?;
+        Self::map(fd)
     }
 
     fn change_room(&self, index: usize, how: FallocateFlags) -> rustix::io::Result<()> {
@@ -64,19 +75,15 @@ impl Tail {
 }
 
 /// A disk's tails. One that has only ever been in RAM has no file for them.
+#[derive(Default)]
 pub struct Tails {
     file: Mutex<Option<Arc<TailFile>>>,
-    pieces: usize,
 }
 
 impl Tails {
-    pub fn new(pieces: usize) -> Self {
-        Self { file: Mutex::new(None), pieces }
-    }
-
     /// Takes over the file that an earlier process made.
     pub fn adopt(&self, fd: OwnedFd) -> Result<()> {
-        *self.file.lock() = Some(TailFile::map(fd, self.pieces)?);
+        *self.file.lock() = Some(TailFile::map(Arc::new(fd))?);
         Ok(())
     }
 
@@ -89,19 +96,20 @@ impl Tails {
 
     /// Makes sure that a piece's tail has memory. It keeps whatever it held.
     pub fn reserve(&self, index: usize, piece_len: usize, ledger: &VolumeLedger) -> Result<Tail> {
-        let mut file = self.file.lock();
-        let file = match &*file {
-            Some(file) => file,
+        let mut current = self.file.lock();
+        let file = match &*current {
+            Some(file) if index * TAIL_LEN < file.mapping.len() => file.clone(),
+            Some(file) => TailFile::lengthen(file.fd.clone(), index)?,
             None => {
                 let fd = rustix::fs::memfd_create("vram-tails", MemfdFlags::CLOEXEC)?;
-                rustix::fs::ftruncate(&fd, (self.pieces * TAIL_LEN) as u64)?;
-                let new = TailFile::map(fd, self.pieces)?;
+                let new = TailFile::lengthen(Arc::new(fd), index)?;
                 ledger.put_tails(&new.fd)?;
-                file.insert(new)
+                new
             }
         };
+        *current = Some(file.clone());
         file.change_room(index, FallocateFlags::empty()).context("out of host memory")?;
-        Ok(Tail::new(file.clone(), index, piece_len))
+        Ok(Tail::new(file, index, piece_len))
     }
 
     /// Blanks a tail that nothing writes to any more, and gives its memory back.

@@ -61,7 +61,7 @@ pub struct Targets {
 impl Targets {
     pub fn open(record: &VolumeRecord, pool: &Pool) -> Self {
         let mut targets = record.targets.iter().map(|placement| Target::open(placement, pool));
-        let columns = targets.by_ref().take(record.columns.len()).collect();
+        let columns = targets.by_ref().take(record.first_tier.columns.len()).collect();
         Self { columns, spill: targets.next() }
     }
 
@@ -97,6 +97,6 @@ impl Targets {
         let parks = to.parked_from.is_some();
         let unparks = from.parked_from.as_ref() == Some(&to.device);
         let joins_a_column = self.columns.iter().any(|column| column.placement.device == to.device);
-        parks || unparks || (from.device != Spec::RAM && !joins_a_column)
+        parks || unparks || (from.device.is_gpu() && !joins_a_column)
     }
 }

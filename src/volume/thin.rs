@@ -39,12 +39,12 @@ impl Volume {
     /// Gives an empty piece memory on its column's device, or else where the disk spills.
     pub(super) fn grow(&self, index: usize) -> Result<()> {
         let mut targets = self.targets.lock();
-        let piece = &self.pieces[index];
+        let piece = self.tiers.piece(index);
         if piece.backing.snapshot().is_some() {
             // Another queue was first.
             return Ok(());
         }
-        let (column, _) = self.layout.position(index);
+        let column = self.tiers.column_of(index);
         let target = targets.columns.get_mut(column).context("the disk has been released")?;
         let backing = match (self.place_at(target, index), &mut targets.spill) {
             (Err(_), Some(spill)) => self.place_at(spill, index),
@@ -76,7 +76,7 @@ impl Volume {
         }
         let Some(maintenance) = self.try_maintain() else { return Ok(()) };
         let mut freed = false;
-        for (index, piece) in self.pieces.iter().enumerate() {
+        for (index, piece) in self.tiers.pieces() {
             // Looking before swapping leaves the cache line alone, which queues are reading.
             if piece.trimmed.load(Relaxed) && piece.trimmed.swap(false, Relaxed) {
                 freed |= self.free_if_blank(&maintenance, index)?;
@@ -86,7 +86,7 @@ impl Volume {
     }
 
     fn free_if_blank(&self, maintenance: &Maintenance<'_>, index: usize) -> Result<bool> {
-        let Some(backing) = self.pieces[index].backing.snapshot() else { return Ok(false) };
+        let Some(backing) = self.tiers.piece(index).backing.snapshot() else { return Ok(false) };
         let Ok(memory) = backing.live() else { return Ok(false) };
         // Most discards leave something in the piece, so a first look holds no write back. The
         // discard itself must have finished for that look to mean anything.

@@ -13,6 +13,8 @@ pub struct Usage {
     /// `None` while the device is not open.
     pub open: Option<Arc<OpenDevice>>,
     pub bytes: u64,
+    /// How many of `bytes` are here only until they are unparked.
+    pub parked_bytes: u64,
     pub lost_bytes: u64,
 }
 
@@ -22,9 +24,12 @@ impl Volume {
         let mut all = Vec::new();
         for (index, backing) in self.backings() {
             let usage = self.usage_of(&backing.placement.device, &mut all);
-            let len = self.layout.piece_len(index) as u64;
+            let len = self.tiers.piece_len(index) as u64;
             if backing.live().is_ok() {
                 usage.bytes += len;
+                if backing.placement.parked_from.is_some() {
+                    usage.parked_bytes += len;
+                }
             } else {
                 usage.lost_bytes += len;
             }
@@ -44,6 +49,12 @@ impl Volume {
             return &mut all[position];
         }
         let open = self.pool.find(device);
-        all.push_mut(Usage { device: device.clone(), open, bytes: 0, lost_bytes: 0 })
+        all.push_mut(Usage {
+            device: device.clone(),
+            open,
+            bytes: 0,
+            parked_bytes: 0,
+            lost_bytes: 0,
+        })
     }
 }

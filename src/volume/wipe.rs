@@ -51,7 +51,7 @@ impl Volume {
         let mut refusals = HashMap::new();
         for (index, lost) in self.backings().filter(|(_, backing)| backing.live().is_err()) {
             let device = &lost.placement.device;
-            let len = self.layout.piece_len(index) as u64;
+            let len = self.tiers.piece_len(index) as u64;
             if let Some((_, bytes)) = refusals.get_mut(device) {
                 *bytes += len;
                 continue;

@@ -83,6 +83,7 @@ impl Volume {
         self.start_journal()?;
         let maintenance = self.maintain();
         let mut first_error = Ok(());
+        self.delete_strays(&maintenance)?;
         let lacks_token = |backing: &Backing| backing.live().is_ok_and(Memory::lacks_token);
         let old: Vec<_> = self.backings().filter(|(_, backing)| lacks_token(backing)).collect();
         for pieces in old.chunks(AT_ONCE) {
@@ -91,7 +92,7 @@ impl Volume {
         self.prune_seals(&maintenance)?;
         first_error.with_context(|| {
             let left = old.iter().filter(|(_, backing)| lacks_token(backing));
-            let bytes = left.map(|(index, _)| self.layout.piece_len(*index) as u64).sum();
+            let bytes = left.map(|(index, _)| self.tiers.piece_len(*index) as u64).sum();
             format!(
                 "until the next `restart` or `move`, a reset that blanks only some of {} could go \
                  unnoticed",
@@ -104,7 +105,7 @@ impl Volume {
     /// token overwrites it, and the token is there before a later process looks for it.
     fn give_tokens(&self, _: &Maintenance<'_>, pieces: &[(usize, Arc<Backing>)]) -> Result<()> {
         let mut first_error = Ok(());
-        let gates = pieces.iter().map(|(index, _)| &self.pieces[*index].gate);
+        let gates = pieces.iter().map(|(index, _)| &self.tiers.piece(*index).gate);
         for ((index, backing), _frozen) in
             pieces.iter().zip(WriteGate::freeze_all(gates, &self.grace))
         {

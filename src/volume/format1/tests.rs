@@ -81,6 +81,7 @@ fn old_volume() -> (Arc<Parent>, Vec<u8>) {
         stripe_size: MIB,
         thin: true,
         spill: None,
+        parked_on: None,
     };
     let volume = Volume::create(&blueprint, &Arc::default(), Ledger::new(parent.clone())).unwrap();
     volume.record(&volume.targets.lock(), Format::One).unwrap();
@@ -88,7 +89,7 @@ fn old_volume() -> (Arc<Parent>, Vec<u8>) {
     fastrand::Rng::with_seed(1).fill(&mut contents);
     for (index, bytes) in contents.chunks_mut(4 << 20).enumerate() {
         volume.grow(index).unwrap();
-        let backing = volume.pieces[index].backing.snapshot().unwrap();
+        let backing = volume.tiers.piece(index).backing.snapshot().unwrap();
         backing.live().unwrap().write(0, bytes).unwrap();
     }
     (parent, contents)
@@ -124,7 +125,7 @@ fn a_conversion_that_was_cut_short_is_finished_by_the_next_process() {
     let (parent, contents) = old_volume();
     let volume = parent.restore(Ledger::new(parent.clone()));
     volume.record(&volume.targets.lock(), Format::Two).unwrap();
-    let first = volume.pieces[0].backing.snapshot().unwrap();
+    let first = volume.tiers.piece(0).backing.snapshot().unwrap();
     volume.move_tail(0, &first).unwrap();
     first.live().unwrap().write_token().unwrap();
     *parent.contents.lock() = Some(contents);

@@ -19,7 +19,7 @@ impl Volume {
         let mut buffer = vec![0; CHUNK];
         let mut done = 0;
         while let Some(offset) = image.next_data(done) {
-            let Some(run) = self.layout.locate(offset, CHUNK as u64) else {
+            let Some((run, piece, _)) = self.tiers.locate(offset, CHUNK as u64) else {
                 let more = image.read(offset, &mut buffer[..1])? > 0;
                 ensure!(!more, "it is longer than the disk's {size} bytes ({})", Size(size));
                 break;
@@ -29,8 +29,8 @@ impl Volume {
             part[present..].fill(0);
             if !is_zero(part) {
                 self.grow(run.piece)?;
-                let backing = self.pieces[run.piece].backing.snapshot();
-                backing.context("the piece has gone")?.live()?.write(run.offset, part)?;
+                let backing = piece.backing.snapshot().context("the piece has gone")?;
+                backing.live()?.write(run.offset, part)?;
             }
             if present < run.len {
                 break;

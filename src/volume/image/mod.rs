@@ -3,7 +3,9 @@
 mod formats;
 mod load;
 mod mark;
+mod new_image;
 mod save;
 mod source;
 
+pub use self::new_image::NewImage;
 pub use self::source::Image;

@@ -6,11 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustix::fs::OFlags;
 
-use super::mark;
-use crate::quote::shown;
-use crate::sys::new_file::NewFile;
+use super::new_image::{NewImage, cannot_save};
 use crate::volume::gate::WriteGate;
 use crate::volume::table::{Report, Volume};
 use crate::volume::thin::is_zero;
@@ -34,29 +33,32 @@ fn write_sparsely(file: &File, bytes: &[u8], offset: u64) -> Result<()> {
 }
 
 impl Volume {
-    /// Writes the disk as it is at this moment. Reads go on. A write waits until its piece has
-    /// been saved, and that piece is taken next.
+    /// Replaces the file at `path` with an image of the disk, or leaves it as it is.
     pub fn save(&self, path: &Path, report: Report<'_>) -> Result<()> {
-        let save = || {
-            let image = NewFile::create(path)?;
-            image.file.set_len(self.size())?;
-            self.save_pieces(&image.file, report)?;
-            mark::set(&image.file, self.size());
-            report(self.size(), self.size());
-            anyhow::Ok(image.commit()?)
-        };
-        save().with_context(|| format!("cannot save to {}", shown(path)))
+        let image = NewImage::create(path)?;
+        self.save_to(image.file(), report).with_context(|| cannot_save(path))?;
+        image.commit()
     }
 
-    fn save_pieces(&self, file: &File, report: Report<'_>) -> Result<()> {
+    /// Writes the disk as it is at this moment, and returns its size. Reads go on. A write waits
+    /// until its piece has been saved, and that piece is taken next.
+    pub fn save_to(&self, file: &File, report: Report<'_>) -> Result<u64> {
+        // What is all zeros is left out, and the rest is written in any order.
+        let metadata = file.metadata()?;
+        let appends = rustix::fs::fcntl_getfl(file)?.contains(OFlags::APPEND);
+        ensure!(
+            metadata.is_file() && metadata.len() == 0 && !appends,
+            "it is not a new ordinary file"
+        );
         let _maintenance = self.maintain();
+        file.set_len(self.size())?;
         let frozen =
-            WriteGate::freeze_all(self.pieces.iter().map(|piece| &piece.gate), &self.grace);
+            WriteGate::freeze_all(self.tiers.pieces().map(|(_, piece)| &piece.gate), &self.grace);
         // Taking a piece out of this map thaws it.
         let mut unsaved: BTreeMap<_, _> = frozen.into_iter().enumerate().collect();
         // An empty piece is a hole in the image, so it is saved already.
-        unsaved.retain(|&index, _| self.pieces[index].backing.snapshot().is_some());
-        let left: u64 = unsaved.keys().map(|&index| self.layout.piece_len(index) as u64).sum();
+        unsaved.retain(|&index, _| self.tiers.piece(index).backing.snapshot().is_some());
+        let left: u64 = unsaved.keys().map(|&index| self.tiers.piece_len(index) as u64).sum();
         let mut done = self.size() - left;
         let mut buffer = vec![0; CHUNK];
         while let Some(&first) = unsaved.keys().next() {
@@ -65,18 +67,19 @@ impl Volume {
             let index = if unsaved.contains_key(&wanted) { wanted } else { first };
             self.save_piece(index, file, &mut buffer)?;
             unsaved.remove(&index);
-            done += self.layout.piece_len(index) as u64;
+            done += self.tiers.piece_len(index) as u64;
         }
-        Ok(())
+        report(done, done);
+        Ok(done)
     }
 
     fn save_piece(&self, index: usize, file: &File, buffer: &mut [u8]) -> Result<()> {
-        let Some(backing) = self.pieces[index].backing.snapshot() else { return Ok(()) };
+        let Some(backing) = self.tiers.piece(index).backing.snapshot() else { return Ok(()) };
         let memory = backing.live()?;
         let mut offset = 0;
         while offset < memory.len() {
             let (on_disk, contiguous) =
-                self.layout.disk_offset(index, offset).context("the layout is broken")?;
+                self.tiers.disk_offset(index, offset).context("the layout is broken")?;
             let part = &mut buffer[..(memory.len() - offset).min(CHUNK).min(contiguous as usize)];
             memory.read(offset, part)?;
             write_sparsely(file, part, on_disk)?;

@@ -74,15 +74,20 @@ fn measure(mut file: &File) -> Result<(u64, Option<SystemTime>)> {
 }
 
 impl Image {
-    pub fn open(path: &Path) -> Result<Self> {
+    /// Opens a file for [`Self::new`], in this process or another.
+    pub fn open_file(path: &Path) -> Result<File> {
         // Without the flag, opening a pipe that has no writer would wait for ever.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?)
+    }
+
+    pub fn new(file: File) -> Result<Self> {
         let file_type = file.metadata()?.file_type();
         ensure!(!file_type.is_dir(), "it is a folder");
         let kind = if file_type.is_file() || file_type.is_block_device() {
             let (len, modified) = measure(&file)?;
             Kind::Seekable { len, modified }
         } else {
+            rustix::io::ioctl_fionbio(&file, true)?;
             Kind::Pipe { had_writer: false }
         };
         let mut image = Self { file, start: Vec::new(), kind };

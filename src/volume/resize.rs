@@ -1,0 +1,101 @@
+//! Making a live disk larger.
+//!
+//! The new tier's pieces are recorded first, and the volume's record then takes them in. A kill in
+//! between leaves the old size, and records of blank pieces that the next process deletes.
+
+use anyhow::{Context, Result, ensure};
+
+use super::blueprint::{Home, check_size, divide};
+use super::create::{SMALLEST_PIECE, piece_size};
+use super::records::{Format, Placement, TierRecord};
+use super::table::{Maintenance, Volume};
+use super::tier::Tier;
+use crate::size::Size;
+
+/// Each tier slows the requests to all later ones down a little.
+const MOST_TIERS: usize = 100;
+
+impl Volume {
+    /// Adds zeros to the disk's end, divided among its columns as it is now. If that fails, the
+    /// disk is as it was.
+    pub fn resize(&self, size: u64) -> Result<()> {
+        let maintenance = self.maintain();
+        let old = self.size();
+        if size == old {
+            return Ok(());
+        }
+        ensure!(
+            size > old,
+            "a disk cannot shrink: it has {} ({old} bytes), and {} was asked for",
+            Size(old),
+            Size(size)
+        );
+        check_size(size, 512)?;
+        ensure!(self.format() == Format::Two, "its upgrade is not finished: `restart` first");
+        ensure!(
+            self.tiers.chain().count() < MOST_TIERS,
+            "it has been resized too often: save it, and load the image into a new disk"
+        );
+        let homes = self.homes()?;
+        let tier = self.next_tier(size - old, &homes);
+        let mut outcome = if self.is_thin() { Ok(()) } else { self.reserve(&tier, &homes) };
+        // The lock keeps anything from recording the volume without this tier meanwhile.
+        let targets = self.targets.lock();
+        if outcome.is_ok() {
+            let mut record = self.describe(&targets);
+            record.later_tiers.push(tier.record());
+            outcome = self.ledger.put_volume(&record);
+        }
+        if outcome.is_ok() {
+            self.tiers.append(tier);
+        } else {
+            drop(targets);
+            self.strays.lock().extend(tier.pieces().map(|(index, _)| index));
+            // What cannot be deleted now stays listed, and harms nothing.
+            let _ = self.delete_strays(&maintenance);
+        }
+        outcome
+    }
+
+    /// Where each column goes on: at its target, or else where its last piece is.
+    fn homes(&self) -> Result<Vec<Home>> {
+        let mut placements = self.targets.lock().placements();
+        if !self.is_thin() {
+            for column in 0..self.tiers.layout.columns.len() {
+                let last =
+                    self.tiers.chain().filter_map(|tier| tier.pieces_of(column).last()).last();
+                let backing = last.and_then(|index| self.tiers.piece(index).backing.snapshot());
+                placements.push(backing.context("the disk has been released")?.placement.clone());
+            }
+        }
+        let open = |placement: Placement| {
+            let device = self.pool.open(&placement.device)?;
+            Ok(Home { max_allocation: device.info.max_allocation, placement, device })
+        };
+        placements.into_iter().map(open).collect()
+    }
+
+    fn next_tier(&self, len: u64, homes: &[Home]) -> Tier {
+        let first = &self.tiers.layout;
+        let mut piece_size = piece_size(len, homes);
+        if first.piece_size < SMALLEST_PIECE {
+            // Some device can allocate no more at once, though the disk may be parked away from it.
+            piece_size = piece_size.min(first.piece_size);
+        }
+        let columns = divide(len, &first.columns, first.stripe_size);
+        Tier::new(&TierRecord { columns, piece_size }, first.stripe_size, Some(&self.tiers))
+    }
+
+    /// Deletes the records of pieces that a resize made and the disk never took in.
+    pub(super) fn delete_strays(&self, _: &Maintenance<'_>) -> Result<()> {
+        let mut strays = self.strays.lock();
+        // A later resize has replaced those that are part of the disk by now.
+        strays.retain(|&index| index >= self.tiers.piece_count());
+        while let Some(&index) = strays.last() {
+            self.ledger.delete_piece(index)?;
+            self.tails.discard(index);
+            strays.pop();
+        }
+        Ok(())
+    }
+}
