@@ -57,7 +57,7 @@ pub fn listen(path: &Path, group: Option<&str>) -> Result<(OwnedFd, SocketFile)>
     listen().with_context(|| format!("cannot listen at {}", path.display()))
 }
 
-fn group_id(name: &str) -> Result<u32> {
+pub fn group_id(name: &str) -> Result<u32> {
     let text = CString::new(name)?;
     let mut buffer = vec![0; 1 << 16];
     let mut found = std::ptr::null_mut();
