@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 use crate::config::DiskConfig;
-use crate::daemon::Served;
+use crate::daemon::{Served, Start};
 use crate::ledger::Ledger;
 use crate::size::Size;
 use crate::sys::socket::{self, SocketFile};
@@ -66,7 +66,14 @@ impl Builder {
         let start = || {
             self.config.validate()?;
             let (listener, file) = socket::listen(&self.socket_path, None)?;
-            let served = Served::create(&self.config, None, listener, &POOL, Ledger::default())?;
+            let served = Served::create(
+                &self.config,
+                None,
+                Start::default(),
+                listener,
+                &POOL,
+                Ledger::default(),
+            )?;
             anyhow::Ok(Disk { served, _socket: file })
         };
         start().map_err(|error| Error(format!("{error:#}")))

@@ -7,4 +7,3 @@ mod request;
 pub use self::offer::{MAX_QUEUES, SERIAL_LEN, config_space, features};
 pub use self::queue::{MAX_IN_FLIGHT, Queue};
 pub use self::request::{Chain, Defect};
-pub use crate::disk::Limits;

@@ -1,5 +1,6 @@
 //! The flags and subcommands.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
@@ -32,7 +33,7 @@ pub struct Serve {
     /// Serve the disks of this TOML file, whose keys are the flags' names
     #[arg(long, value_name = "FILE", conflicts_with_all = ["DiskConfig", "fd"])]
     pub config: Option<PathBuf>,
-    /// Check the settings, print them as JSON and exit
+    /// Check the settings against this host, print them as JSON and exit
     #[arg(long)]
     pub check: bool,
     /// Use this inherited Unix socket, listening or connected, in place of --socket-path
@@ -92,7 +93,7 @@ pub struct Daemon {
 #[derive(Args)]
 pub struct View {
     #[command(flatten)]
-    pub daemon: Daemon,
+    pub target: Target,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -102,9 +103,24 @@ pub struct View {
 pub struct Target {
     #[command(flatten)]
     pub daemon: Daemon,
-    /// Which disk, if the daemon has several; moves take all by default
+    /// Which disk [default: all for views and moves, else the only one]
     #[arg(long, value_name = "NAME")]
     pub disk: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Park {
+    /// Where to: ram or file:DIR [default: the daemon's --park-to, or ram]
+    #[arg(long, value_name = "SPEC")]
+    pub to: Option<Spec>,
+    /// Park under this name, which only an `unpark` of the same name ends [default: user]
+    #[arg(long, value_name = "NAME")]
+    pub hold: Option<String>,
+    #[command(flatten)]
+    pub target: Target,
+    /// Run this, unpark however it ends, and exit with its status
+    #[arg(last = true)]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Subcommand)]
@@ -124,16 +140,18 @@ pub enum Operation {
     },
     /// Wipe a disk and free its memory
     Remove {
-        name: String,
+        /// The same as --disk
+        #[arg(conflicts_with = "disk", required_unless_present = "disk")]
+        name: Option<String>,
         /// Even if a guest is using it
         #[arg(long)]
         force: bool,
         #[command(flatten)]
-        daemon: Daemon,
+        target: Target,
     },
     /// Move live data from one device to another; Ctrl-C cancels safely
     Move {
-        /// The device to empty; auto means every one but ram
+        /// The device to empty; auto means every GPU
         #[arg(long, value_name = "SPEC")]
         from: Spec,
         /// The device to fill
@@ -142,10 +160,16 @@ pub enum Operation {
         #[command(flatten)]
         target: Target,
     },
-    /// Move all data to RAM and remember where it was, as before a suspend
-    Park(Target),
-    /// Move parked data back
-    Unpark(Target),
+    /// Move all data off the GPUs until `unpark`, or while a command runs
+    Park(Park),
+    /// Move parked data back, unless something else still wants it parked
+    Unpark {
+        /// The name that `park` was given [default: user]
+        #[arg(long, value_name = "NAME")]
+        hold: Option<String>,
+        #[command(flatten)]
+        target: Target,
+    },
     /// Write a point-in-time raw image
     Save {
         file: PathBuf,
@@ -164,6 +188,25 @@ pub enum Operation {
         max_bandwidth: Option<Size>,
         #[command(flatten)]
         target: Target,
+    },
+    /// Grow a disk, also while a guest is using it
+    Resize {
+        /// The new size, like 8G
+        #[arg(long)]
+        size: Size,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Apply the config file: new disks, limits and growth, and nothing that destroys data
+    Reload {
+        /// Read this file [default: the one that the daemon was started with]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        daemon: Daemon,
     },
     /// Replace the serving process with the binary now installed, keeping disks and connections
     Restart {

@@ -7,30 +7,24 @@ pub mod locate;
 mod logger;
 mod man_pages;
 mod operate;
+mod output;
+mod progress;
+mod relocate;
 mod render;
 mod restart;
 mod serve;
+mod signals;
 mod snippet;
 mod top;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 
 use self::args::{Cli, Command};
+use self::output::{say, say_json};
 use crate::daemon::startup;
-
-/// Prints to standard output. A reader that has left is no reason to stop a daemon.
-fn say(text: impl AsRef<str>) {
-    let _ = writeln!(std::io::stdout(), "{}", text.as_ref().trim_end());
-}
-
-fn say_json(value: &impl serde::Serialize) -> Result<()> {
-    say(serde_json::to_string_pretty(value)?);
-    Ok(())
-}
 
 /// Parses the arguments and does what they say.
 pub fn run_command_line() -> ExitCode {
@@ -41,7 +35,7 @@ pub fn run_command_line() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         Err(error) => {
             log::error!("{error:#}");
             ExitCode::FAILURE
@@ -49,8 +43,8 @@ pub fn run_command_line() -> ExitCode {
     }
 }
 
-fn run(cli: Cli) -> Result<()> {
-    match cli.command {
+fn run(cli: Cli) -> Result<ExitCode> {
+    let outcome = match cli.command {
         None => serve::run(cli.serve),
         Some(Command::Devices { json }) => devices::run(json),
         Some(Command::Bench(options)) => {
@@ -65,7 +59,7 @@ fn run(cli: Cli) -> Result<()> {
         Some(Command::Selftest(options)) => crate::selftest::run(&options),
         Some(Command::Snippet(options)) => snippet::run(&options),
         Some(Command::Hook(options)) => crate::vm_hooks::run(&options),
-        Some(Command::Operate(operation)) => operate::run(operation),
+        Some(Command::Operate(operation)) => return operate::run(operation),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "vhost-user-vram", &mut script);
@@ -80,5 +74,6 @@ fn run(cli: Cli) -> Result<()> {
             let (calls, orders) = calls.zip(orders).context("only the daemon starts this")?;
             match startup::run(calls, orders)? {}
         }
-    }
+    };
+    outcome.map(|()| ExitCode::SUCCESS)
 }

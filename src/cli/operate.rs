@@ -1,77 +1,150 @@
 //! The subcommands that talk to a running daemon.
 
-use std::path::absolute;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf, absolute};
+use std::process::ExitCode;
 
-use anyhow::Result;
-use serde::de::DeserializeOwned;
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::args::{Daemon, Operation, Target, View};
-use super::ask::ask;
-use super::{render, restart, say, say_json, top};
-use crate::daemon::control::{Moved, Request};
-use crate::quote::shown;
-use crate::size::Size;
+use super::ask::{ask, ask_with_file};
+use super::locate::control_socket;
+use super::output::{say, say_json};
+use super::signals::Caught;
+use super::{relocate, render, restart, top};
+use crate::config::DiskConfig;
+use crate::daemon::control::{Reloaded, Request};
+use crate::quote::{quoted, shown};
+use crate::volume::{Image, NewImage};
 
-fn view<T: DeserializeOwned>(
-    view: &View,
-    request: &Request,
-    render: fn(&T) -> String,
-) -> Result<()> {
-    if view.json {
-        return say_json(&ask::<Value>(&view.daemon, request)?);
-    }
-    say(render(&ask(&view.daemon, request)?));
-    Ok(())
-}
-
-fn relocate(daemon: &Daemon, request: &Request) -> Result<String> {
-    let Moved { bytes, seconds, released } = ask(daemon, request)?;
-    let released: String =
-        released.iter().map(|device| format!(" {device} is released.")).collect();
-    Ok(format!(
-        "Moved {} in {seconds:.2} s ({:.1} GB/s).{released}",
-        Size(bytes),
-        bytes as f64 / seconds / 1e9
-    ))
-}
-
-pub fn run(operation: Operation) -> Result<()> {
-    say(match operation {
-        Operation::Status(options) => return view(&options, &Request::Status {}, render::status),
-        Operation::List(options) => {
-            return view(&options, &Request::List {}, |disks: &Vec<_>| render::list(disks));
+pub fn run(operation: Operation) -> Result<ExitCode> {
+    let text = match operation {
+        Operation::Status(view) => {
+            let mut status: Value = ask(&view.target.daemon, &Request::Status {})?;
+            keep_only(&mut status["disks"], &view)?;
+            if view.json {
+                return say_json(&status).map(|()| ExitCode::SUCCESS);
+            }
+            render::status(&serde_json::from_value(status)?)
         }
-        Operation::Top(daemon) => return top::run(&daemon),
-        Operation::Add { daemon, mut disk } => {
-            disk.anchor(&std::env::current_dir()?);
-            render::introduction(&ask(&daemon, &Request::Add { disk, owner: None })?)
+        Operation::List(view) => {
+            let mut disks: Value = ask(&view.target.daemon, &Request::List {})?;
+            keep_only(&mut disks, &view)?;
+            if view.json {
+                return say_json(&disks).map(|()| ExitCode::SUCCESS);
+            }
+            render::list(&serde_json::from_value::<Vec<_>>(disks)?)
         }
-        Operation::Remove { name, force, daemon } => {
-            ask::<Value>(&daemon, &Request::Remove { disk: name.clone(), force, owner: None })?;
+        Operation::Top(daemon) => return top::run(&daemon).map(|()| ExitCode::SUCCESS),
+        Operation::Add { daemon, disk } => add(&daemon, disk)?,
+        Operation::Remove { name, force, target } => {
+            let name = name.or(target.disk).context("say which disk to remove, with --disk")?;
+            ask::<Value>(
+                &target.daemon,
+                &Request::Remove { disk: name.clone(), force, owner: None },
+            )?;
             format!("Removed {name}.")
         }
         Operation::Move { from, to, target: Target { daemon, disk } } => {
-            relocate(&daemon, &Request::Move { disk, from, to })?
+            let request = Request::Move { disk, from, to };
+            relocate::run(&daemon, &request, &Caught::new()?)?
         }
-        Operation::Park(Target { daemon, disk }) => relocate(&daemon, &Request::Park { disk })?,
-        Operation::Unpark(Target { daemon, disk }) => relocate(&daemon, &Request::Unpark { disk })?,
-        Operation::Save { file, target: Target { daemon, disk } } => {
-            ask::<Value>(&daemon, &Request::Save { disk, file: absolute(&file)? })?;
+        Operation::Park(park) => {
+            if !park.command.is_empty() {
+                return relocate::park_around(park, &Caught::new()?);
+            }
+            let Target { daemon, disk } = park.target;
+            let request =
+                Request::Park { disk, to: park.to, hold: park.hold, while_client_lives: false };
+            relocate::run(&daemon, &request, &Caught::new()?)?
+        }
+        Operation::Unpark { hold, target: Target { daemon, disk } } => {
+            relocate::run(&daemon, &Request::Unpark { disk, hold }, &Caught::new()?)?
+        }
+        Operation::Save { file, target } => {
+            save(&target, &absolute(&file)?)?;
             format!("Saved {}.", shown(&file))
         }
         Operation::Wipe(Target { daemon, disk }) => {
-            ask::<Value>(&daemon, &Request::Wipe { disk }).map(|_| "Wiped.".into())?
+            ask::<Value>(&daemon, &Request::Wipe { disk })?;
+            "Wiped.".into()
         }
         Operation::Limit { max_iops, max_bandwidth, target: Target { daemon, disk } } => {
-            format!(
-                "Limits: {}.",
-                render::limits(ask(&daemon, &Request::Limit { disk, max_iops, max_bandwidth })?)
-            )
+            let limits = ask(&daemon, &Request::Limit { disk, max_iops, max_bandwidth })?;
+            format!("Limits: {}.", render::limits(limits))
         }
+        Operation::Resize { size, target: Target { daemon, disk } } => {
+            ask::<Value>(&daemon, &Request::Resize { disk, size })?;
+            format!("The disk has {size}. What the guest keeps on it has to be grown there.")
+        }
+        Operation::Reload { config, dry_run, daemon } => return reload(&daemon, config, dry_run),
         Operation::Restart { binary, only_unseen, daemon } => {
             restart::run(&daemon, binary.map(absolute).transpose()?, only_unseen)?
         }
-    });
+    };
+    say(text);
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Leaves only the disk that the user has named, if any, in a list of statuses.
+fn keep_only(disks: &mut Value, view: &View) -> Result<()> {
+    if let (Some(name), Some(disks)) = (&view.target.disk, disks.as_array_mut()) {
+        disks.retain(|disk| disk["name"] == name.as_str());
+        ensure!(!disks.is_empty(), "there is no disk {}", quoted(name));
+    }
     Ok(())
+}
+
+fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
+    disk.anchor(&std::env::current_dir()?);
+    disk.warnings().iter().for_each(|warning| log::warn!("{warning}"));
+    let request = |attached| Request::Add { disk: disk.clone(), owner: None, attached };
+    // The file of --save-on-exit is the daemon's own, and need not exist yet.
+    let status = match disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
+        Some(path) => {
+            let image =
+                Image::open_file(path).with_context(|| format!("cannot load {}", shown(path)))?;
+            ask_with_file(daemon, image.as_fd(), request)?.0
+        }
+        None => ask(daemon, &request(false))?,
+    };
+    Ok(render::introduction(&status) + render::HOW_TO_ATTACH)
+}
+
+fn save(target: &Target, path: &Path) -> Result<()> {
+    let cannot = || format!("cannot save to {}", shown(path));
+    let image = NewImage::create(path).with_context(cannot)?;
+    let request =
+        |attached| Request::Save { disk: target.disk.clone(), file: path.into(), attached };
+    let (_, attached): (Value, _) = ask_with_file(&target.daemon, image.file().as_fd(), request)?;
+    if attached {
+        // An image in the daemon's own folder is there to be loaded by the daemon.
+        let daemons_user = control_socket(target.daemon.control.clone())?.metadata()?.uid();
+        if path
+            .parent()
+            .and_then(|folder| folder.metadata().ok())
+            .is_some_and(|it| it.uid() == daemons_user)
+        {
+            let _ = std::os::unix::fs::fchown(image.file(), Some(daemons_user), None);
+        }
+        image.commit().with_context(cannot)?;
+    }
+    Ok(())
+}
+
+fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result<ExitCode> {
+    let config = config.map(absolute).transpose()?;
+    let request = |attached| Request::Reload { config: config.clone(), attached, dry_run };
+    let outcome: Reloaded = match &config {
+        Some(path) => {
+            let file = File::open(path).with_context(|| shown(path))?;
+            ask_with_file(daemon, file.as_fd(), request)?.0
+        }
+        None => ask(daemon, &request(false))?,
+    };
+    say(render::reloaded(&outcome, dry_run));
+    Ok(if outcome.failed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

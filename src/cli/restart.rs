@@ -2,16 +2,19 @@
 //!
 //! That is done here rather than in the daemon, so that it works under a parent of any release.
 
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::args::Daemon;
-use super::ask::ask;
-use crate::daemon::control::Request;
+use super::ask::{ask, ask_with_file};
+use crate::daemon::control::{NO_CONFIG_FILE, Reloaded, Request};
+use crate::quote::shown;
+use crate::sys::process::open_without_reading;
 use crate::vhost::Client;
 
 /// Front ends that reconnect try at least every few seconds.
@@ -36,7 +39,7 @@ fn front_ends(daemon: &Daemon) -> Result<Vec<FrontEnd>> {
 }
 
 fn names<'a>(front_ends: impl IntoIterator<Item = &'a FrontEnd>) -> String {
-    let name = |it: &FrontEnd| format!("process {} on disk '{}'", it.client.pid, it.disk);
+    let name = |it: &FrontEnd| format!("{} on disk '{}'", it.client.who(), it.disk);
     front_ends.into_iter().map(name).collect::<Vec<_>>().join(", ")
 }
 
@@ -54,6 +57,20 @@ fn missing(daemon: &Daemon, mut expected: Vec<FrontEnd>) -> Vec<FrontEnd> {
     expected
 }
 
+/// People expect a restart to read the file, and this one does not.
+fn warn_if_the_config_differs(daemon: &Daemon) {
+    let request = Request::Reload { config: None, attached: false, dry_run: true };
+    match ask::<Reloaded>(daemon, &request) {
+        Ok(difference) if difference.applied.is_empty() && difference.not_applied.is_empty() => {}
+        Ok(_) => log::warn!(
+            "the config file differs from what is running, and a restart does not read it: \
+             `vhost-user-vram reload` does"
+        ),
+        Err(error) if error.to_string() == NO_CONFIG_FILE => {}
+        Err(error) => log::warn!("the config file would not load: {error:#}"),
+    }
+}
+
 pub fn run(daemon: &Daemon, binary: Option<PathBuf>, only_unseen: bool) -> Result<String> {
     // In a crash loop no process can say who is connected, and a restart may be the cure.
     let before = front_ends(daemon).unwrap_or_default();
@@ -66,7 +83,16 @@ pub fn run(daemon: &Daemon, binary: Option<PathBuf>, only_unseen: bool) -> Resul
             names(unkept)
         );
     }
-    let new: Value = ask(daemon, &Request::Restart { binary })?;
+    let request = |attached| Request::Restart { binary: binary.clone(), attached };
+    let new: Value = match &binary {
+        Some(path) => {
+            let file = open_without_reading(path)
+                .with_context(|| format!("cannot open {}", shown(path)))?;
+            ask_with_file(daemon, file.as_fd(), request)?.0
+        }
+        None => ask(daemon, &request(false))?,
+    };
+    warn_if_the_config_differs(daemon);
     let version = new["version"].as_str().unwrap_or("?");
     let mut text = format!("Version {version} serves, as process {}.", new["pid"]);
     let missing = missing(daemon, before);

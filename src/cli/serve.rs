@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::args::Serve;
-use super::{render, say, say_json};
+use super::output::{say, say_json};
+use super::{locate, render};
 use crate::config::Config;
+use crate::daemon::DaemonRecord;
 use crate::daemon::status::DiskStatus;
-use crate::daemon::supervisor;
+use crate::daemon::supervisor::{self, Launch};
 use crate::sys::{process, socket};
 
 /// The socket of `--fd`, and systemd's by their paths.
@@ -34,26 +36,48 @@ fn inherited_sockets(fd: Option<i32>) -> Result<Vec<(Option<PathBuf>, OwnedFd)>>
 
 pub fn run(mut flags: Serve) -> Result<()> {
     let inherited = inherited_sockets(flags.fd)?;
-    flags.daemon.control = flags.daemon.control.map(std::path::absolute).transpose()?;
-    let config = if let Some(path) = &flags.config {
-        Config::read(path)?.overridden_by(flags.daemon)
+    let here = std::env::current_dir().unwrap_or_default();
+    flags.daemon.anchor(&here);
+    let park_to_flag = flags.daemon.park_to.clone();
+    let (config, record) = if let Some(path) = &flags.config {
+        let in_file = Config::read(path)?;
+        let config = in_file.clone().overridden_by(flags.daemon);
+        let record = DaemonRecord::new(&config, Some((&here.join(path), &in_file)), park_to_flag);
+        (config, record)
     } else {
         ensure!(
             flags.disk.socket_path.is_some() || flags.fd.is_some(),
             "say where to listen: --socket-path, --fd or --config"
         );
-        flags.disk.anchor(&std::env::current_dir().unwrap_or_default());
-        Config { disk: vec![flags.disk], ..flags.daemon }
+        flags.disk.anchor(&here);
+        let config = Config { disk: vec![flags.disk], ..flags.daemon };
+        let record = DaemonRecord::new(&config, None, park_to_flag);
+        (config, record)
     };
     config.validate()?;
+    for disk in &config.disk {
+        disk.warnings().iter().for_each(|warning| log::warn!("{}: {warning}", disk.name()));
+    }
     if flags.check {
+        config.check_host()?;
         return say_json(&config);
     }
-    supervisor::run(&config, inherited, announce)
+    let default_controls = if config.control.is_some() { Vec::new() } else { default_controls() };
+    supervisor::run(Launch { config, record, inherited, default_controls, announce })
+}
+
+fn default_controls() -> Vec<PathBuf> {
+    locate::default_sockets().map(Vec::from).unwrap_or_else(|error| {
+        log::warn!("{error:#}. So this daemon has no control socket: name one with --control");
+        Vec::new()
+    })
 }
 
 fn announce(disks: Vec<serde_json::Value>) {
     let disks = disks.into_iter().filter_map(|disk| serde_json::from_value(disk).ok());
-    let text: String = disks.map(|disk: DiskStatus| render::introduction(&disk)).collect();
+    let mut text: String = disks.map(|disk: DiskStatus| render::introduction(&disk)).collect();
+    if !text.is_empty() {
+        text += render::HOW_TO_ATTACH;
+    }
     say(text + "Ready.");
 }

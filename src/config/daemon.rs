@@ -1,14 +1,18 @@
 //! The settings of the whole daemon.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::disk::DiskConfig;
 use super::lenient;
+use crate::device::Spec;
+use crate::disk::Poll;
 use crate::quote::quoted;
+use crate::sys::cpus::CpuList;
+use crate::volume::Share;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -25,9 +29,18 @@ pub enum Seccomp {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[command(next_help_heading = "Daemon")]
 pub struct Config {
-    /// Open a control socket, for the owner alone
+    /// Where to open the control socket [default: $VHOST_USER_VRAM_CONTROL, or in the user's
+    /// runtime folder]
     #[arg(long, value_name = "PATH")]
     pub control: Option<PathBuf>,
+    /// Let this group look, park and unpark, and nothing else
+    #[arg(long, value_name = "GROUP")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_group: Option<String>,
+    /// Where `park` puts the data, such as file:/var/tmp [default: ram]
+    #[arg(long, value_name = "SPEC")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub park_to: Option<Spec>,
     /// Serve Prometheus metrics at this address, such as 127.0.0.1:9477
     #[arg(long, value_name = "ADDRESS")]
     pub metrics: Option<String>,
@@ -39,7 +52,39 @@ pub struct Config {
     #[serde(deserialize_with = "lenient::switch")]
     pub lock_memory: bool,
     #[arg(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defaults: Option<Defaults>,
+    #[arg(skip)]
     pub disk: Vec<DiskConfig>,
+}
+
+/// What a disk gets if it does not say otherwise, whether it is in the file or is added later.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Defaults {
+    pub socket_group: Option<String>,
+    #[serde(deserialize_with = "lenient::one_or_many")]
+    pub device: Vec<Share>,
+    pub cpus: Option<CpuList>,
+    pub poll: Option<Poll>,
+}
+
+impl Defaults {
+    /// For a daemon that states none: the socket group that all of its first disks have.
+    pub fn implied_by<'a>(groups: impl IntoIterator<Item = &'a Option<String>>) -> Self {
+        let groups: Vec<_> = groups.into_iter().collect();
+        let common = groups.first().filter(|first| groups.iter().all(|group| group == *first));
+        Self { socket_group: common.and_then(|group| (*group).clone()), ..Self::default() }
+    }
+
+    pub fn apply(&self, disk: &mut DiskConfig) {
+        disk.socket_group = disk.socket_group.take().or(self.socket_group.clone());
+        disk.cpus = disk.cpus.take().or(self.cpus.clone());
+        disk.poll = disk.poll.or(self.poll);
+        if disk.device.is_empty() {
+            disk.device = self.device.clone();
+        }
+    }
 }
 
 impl Config {
@@ -47,6 +92,9 @@ impl Config {
     pub fn overridden_by(self, flags: Config) -> Self {
         Self {
             control: flags.control.or(self.control),
+            control_group: flags.control_group.or(self.control_group),
+            park_to: flags.park_to.or(self.park_to),
+            defaults: self.defaults,
             metrics: flags.metrics.or(self.metrics),
             seccomp: flags.seccomp.or(self.seccomp),
             lock_memory: flags.lock_memory || self.lock_memory,
@@ -54,11 +102,30 @@ impl Config {
         }
     }
 
+    /// What `add` fills in.
+    pub fn defaults_for_new_disks(&self) -> Defaults {
+        let groups = self.disk.iter().map(|disk| &disk.socket_group);
+        self.defaults.clone().unwrap_or_else(|| Defaults::implied_by(groups))
+    }
+
+    /// Makes the daemon's own relative paths relative to `folder`.
+    pub fn anchor(&mut self, folder: &Path) {
+        self.control = self.control.take().map(|control| folder.join(control));
+    }
+
     pub fn validate(&self) -> Result<()> {
         ensure!(
-            !self.disk.is_empty() || self.control.is_some(),
-            "there is no [[disk]], and no control socket to add one by"
+            self.control_group.is_none() || self.control.is_some(),
+            "--control-group needs --control, since the default socket is in a private folder"
         );
+        self.validate_changeable()
+    }
+
+    /// Checks what a running daemon can take from a file.
+    pub fn validate_changeable(&self) -> Result<()> {
+        if let Some(device) = self.park_to.as_ref().filter(|device| device.is_gpu()) {
+            bail!("--park-to must be ram or file:DIR, not {device}");
+        }
         let mut taken = Taken::default();
         for disk in &self.disk {
             let mut checked = disk.validate().and_then(|()| taken.add(disk));

@@ -1,27 +1,42 @@
 //! The TOML config file.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::daemon::Config;
 use crate::quote::{abridged, is_invisible, shown};
+use crate::size::{MIB, Size};
 
 /// A parser's message may quote any amount of the file.
 const LONGEST_MESSAGE: usize = 800;
+/// The serving process reads it for `reload`, and must not run out of memory on a wrong file.
+const LARGEST_FILE: Size = Size(32 * MIB);
 const LONGEST_LINE: usize = 100;
 
 impl Config {
-    /// Relative paths in the file are relative to its folder.
     pub fn read(path: &Path) -> Result<Self> {
+        Self::read_from(File::open(path).with_context(|| shown(path))?, path)
+    }
+
+    /// Reads a file that was opened at `path`. Relative paths in it are relative to its folder.
+    pub fn read_from(file: File, path: &Path) -> Result<Self> {
         let read = || {
-            let mut config = parse(&decode(&std::fs::read(path)?)?)?;
-            let file = std::path::absolute(path)?;
-            let folder = file.parent().unwrap_or(&file);
-            config.control = config.control.map(|control| folder.join(control));
+            let mut bytes = Vec::new();
+            file.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes)?;
+            ensure!(bytes.len() as u64 <= LARGEST_FILE.0, "it is larger than {LARGEST_FILE}");
+            let mut config = parse(&decode(&bytes)?)?;
+            let path = std::path::absolute(path)?;
+            let folder = path.parent().unwrap_or(&path);
+            config.anchor(folder);
             for (number, disk) in (1..).zip(&mut config.disk) {
                 ensure!(disk.socket_path.is_some(), "[[disk]] number {number} has no socket-path");
                 disk.anchor(folder);
+                if let Some(defaults) = &config.defaults {
+                    defaults.apply(disk);
+                }
             }
             Ok(config)
         };
@@ -81,7 +96,7 @@ fn parse(text: &str) -> Result<Config> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::size::{GIB, Size};
+    use crate::size::GIB;
 
     fn complaint(text: &str) -> String {
         parse(text).unwrap_err().to_string()

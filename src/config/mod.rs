@@ -7,5 +7,5 @@ mod file;
 mod host;
 mod lenient;
 
-pub use self::daemon::{Config, Seccomp};
+pub use self::daemon::{Config, Defaults, Seccomp};
 pub use self::disk::{DiskConfig, PinMode};

@@ -22,7 +22,8 @@ impl Server {
         DiskLife {
             owner: served.record.owner.clone(),
             refused_guests: served.disk.refusals.get(),
-            ..DiskLife::default()
+            holds: self.holds().names_on(served.disk.name()),
+            parked_bytes: served.disk.volume.usage().iter().map(|usage| usage.parked_bytes).sum(),
         }
     }
 }

@@ -78,7 +78,7 @@ impl Server {
         };
         let server = self.clone();
         let work = move || {
-            let outcome = server.execute(request, &control::progress_to(&client));
+            let outcome = server.execute(request, &client);
             if let Some(_until_recorded) = changing {
                 // One that failed halfway may have moved data too.
                 let _ = server.record_needs();

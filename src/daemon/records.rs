@@ -3,25 +3,98 @@
 //! They are apart from [`crate::config`], so that flags can change without touching what a running
 //! daemon has stored.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::config::{DiskConfig, PinMode, Seccomp};
+use crate::config::{Config, Defaults, DiskConfig, PinMode, Seccomp};
 use crate::device::{Engine, Spec};
 use crate::disk::{Limits, Settings};
 use crate::ledger::Record;
 use crate::sys::cpus::CpuList;
+use crate::volume::Share;
 
-/// What every serving process needs of the parent's settings. The parent may be of any release, so
-/// other fields are ignored.
-#[derive(Default, Deserialize)]
+/// What the parent was started with. It may be of any release, so unknown fields are ignored.
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct DaemonRecord {
     pub seccomp: Option<Seccomp>,
     pub lock_memory: bool,
+    pub config_file: Option<PathBuf>,
+    /// What that file said then of the settings that only a start can change.
+    pub fixed_in_file: Option<FixedSettings>,
+    /// A flag overrides the file, also when the file is read again.
+    pub park_to_flag: Option<Spec>,
+    pub changeable: Option<Changeable>,
+    /// A parent of format 1 has its first disks here, and none of the four fields above.
+    #[serde(skip_serializing)]
+    disk: Vec<FirstDisk>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct FirstDisk {
+    socket_group: Option<String>,
+}
+
+/// By their keys in the config file.
+pub type FixedSettings = BTreeMap<String, Value>;
+
+pub fn fixed_settings(config: &Config) -> FixedSettings {
+    let settings = [
+        ("control", json!(config.control)),
+        ("control-group", json!(config.control_group)),
+        ("metrics", json!(config.metrics)),
+        ("seccomp", json!(config.seccomp.unwrap_or_default())),
+        ("lock-memory", json!(config.lock_memory)),
+    ];
+    settings.into_iter().map(|(key, value)| (key.into(), value)).collect()
+}
+
+impl DaemonRecord {
+    /// `config` is what is in force: the `file`, if there is one, with the flags on top.
+    pub fn new(
+        config: &Config,
+        file: Option<(&Path, &Config)>,
+        park_to_flag: Option<Spec>,
+    ) -> Self {
+        Self {
+            seccomp: config.seccomp,
+            lock_memory: config.lock_memory,
+            config_file: file.map(|(path, _)| path.into()),
+            fixed_in_file: file.map(|(_, file)| fixed_settings(file)),
+            park_to_flag,
+            changeable: Some(Changeable::from(config)),
+            disk: Vec::new(),
+        }
+    }
+
+    pub fn changeable_at_start(&self) -> Changeable {
+        let groups = self.disk.iter().map(|disk| &disk.socket_group);
+        let implied = || Changeable { defaults: Defaults::implied_by(groups), park_to: None };
+        self.changeable.clone().unwrap_or_else(implied)
+    }
+}
+
+/// The daemon's settings that `reload` can change.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Changeable {
+    pub defaults: Defaults,
+    pub park_to: Option<Spec>,
+}
+
+impl From<&Config> for Changeable {
+    fn from(config: &Config) -> Self {
+        Self { defaults: config.defaults_for_new_disks(), park_to: config.park_to.clone() }
+    }
+}
+
+impl Record for Changeable {
+    const KEY: &str = "reloaded";
 }
 
 /// It is written last and deleted first, so a disk without it was being made or removed.
@@ -36,8 +109,30 @@ pub struct DiskRecord {
     pub save_on_exit: Option<PathBuf>,
     /// The program that added the disk. It can ask to remove only what it owns.
     pub owner: Option<String>,
-    /// The user left the choice of devices to the daemon.
-    pub automatic_devices: bool,
+    pub origin: Origin,
+}
+
+/// What the user asked for when the disk was made. The volume's own records say what is.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Origin {
+    pub devices: Vec<Spec>,
+    pub stripe_size: u64,
+    pub spill: Option<Spec>,
+}
+
+impl Origin {
+    fn new(shares: &[Share], stripe_size: u64, spill: Option<Spec>) -> Self {
+        let mut devices: Vec<_> = shares.iter().map(|share| share.device.clone()).collect();
+        if devices.is_empty() {
+            devices.push(Spec::Auto);
+        }
+        Self { devices, stripe_size, spill }
+    }
+
+    pub fn is_automatic(&self) -> bool {
+        self.devices.iter().all(|device| *device == Spec::Auto)
+    }
 }
 
 impl From<&DiskConfig> for DiskRecord {
@@ -61,7 +156,7 @@ impl From<&DiskConfig> for DiskRecord {
             socket_group: config.socket_group.clone(),
             save_on_exit: config.save_on_exit.clone(),
             owner: None,
-            automatic_devices: config.device.iter().all(|share| share.device == Spec::Auto),
+            origin: Origin::new(&config.device, config.stripe_size.0, config.spill.clone()),
         }
     }
 }
@@ -73,7 +168,9 @@ struct Format1 {
     socket_path: Option<PathBuf>,
     socket_group: Option<String>,
     name: Option<String>,
-    device: Vec<String>,
+    device: Vec<Share>,
+    stripe_size: u64,
+    spill: Option<Spec>,
     num_queues: u16,
     block_size: u32,
     serial: Option<String>,
@@ -125,7 +222,7 @@ impl Record for DiskRecord {
             socket_group: old.socket_group,
             save_on_exit: old.save_on_exit,
             owner: None,
-            automatic_devices: old.device.iter().all(|share| share.starts_with("auto")),
+            origin: Origin::new(&old.device, old.stripe_size, old.spill),
         })
     }
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::commands::{park, unpark};
 use super::link::{News, RESTART_ASKED};
+use super::parking::{parked, unparked};
+use super::relocation::mortal_devices;
 use super::served::Served;
 use super::server::Server;
 use crate::sys::{process, spawn};
@@ -19,18 +20,6 @@ pub(super) const UNPARK: &str = "unpark";
 /// How long a `status` that is being answered may hold the exit up.
 const LAST_ANSWERS: Duration = Duration::from_millis(200);
 
-fn dies_with_the_process(served: &Served) -> bool {
-    let usages = served.disk.volume.usage();
-    usages.iter().filter_map(|usage| usage.open.as_ref()).any(|device| !device.traits.exports)
-}
-
-fn bring_back(served: &Served) {
-    let returned = served.disk.volume.relocate(&unpark, &|_, _| true);
-    if let Err(error) = returned.and_then(|_| served.ledger.delete(UNPARK)) {
-        log::warn!("{}: some data stays in RAM until `unpark`: {error:#}", served.disk.name());
-    }
-}
-
 impl Server {
     /// Ends the process, and leaves its disks and connections to the next.
     pub fn retire(&self, report: Report<'_>) -> Result<Infallible> {
@@ -38,9 +27,9 @@ impl Server {
         self.changes.close();
         self.changes.wait();
         let disks = self.all();
-        self.carry_through_ram(&disks, report)
+        self.carry_over(&disks, report)
             .inspect_err(|_| self.changes.reopen())
-            .context("cannot carry the data through RAM, so the old process still serves")?;
+            .context("cannot park the data that would be lost, so the old process still serves")?;
         // This comes before the queues stop, so that it adds nothing to the guests' pause.
         self.answers.close();
         self.answers.wait_for(LAST_ANSWERS);
@@ -52,20 +41,34 @@ impl Server {
     }
 
     /// Parks the memory that cannot be exported. If that fails, it is put back.
-    fn carry_through_ram(&self, disks: &[Arc<Served>], report: Report<'_>) -> Result<()> {
+    fn carry_over(&self, disks: &[Arc<Served>], report: Report<'_>) -> Result<()> {
+        let place = self.usual_parking_place();
         let rule = |placement: &Placement, device: &OpenDevice| {
-            if device.traits.exports { None } else { park(placement, device) }
+            if device.traits.exports { None } else { parked(placement, &place) }
         };
-        let carried: Vec<_> = disks.iter().filter(|served| dies_with_the_process(served)).collect();
-        let parked = carried.iter().try_for_each(|served| {
+        let is_mortal =
+            |served: &&Arc<Served>| !mortal_devices(std::slice::from_ref(served)).is_empty();
+        let carried: Vec<_> = disks.iter().filter(is_mortal).collect();
+        let moved = carried.iter().try_for_each(|served| {
             served.ledger.put(UNPARK, &(), None)?;
             served.disk.volume.relocate(&rule, report).map(drop)
         });
-        let outcome = parked.and_then(|()| self.faults.forgive());
+        let outcome = moved.and_then(|()| self.faults.forgive());
         if outcome.is_err() {
-            carried.into_iter().for_each(|served| bring_back(served));
+            carried.into_iter().for_each(|served| self.bring_back(served));
         }
         outcome
+    }
+
+    fn bring_back(&self, served: &Served) {
+        let _alone = self.parking.lock();
+        let name = served.disk.name();
+        let is_held = !self.holds().names_on(name).is_empty();
+        let returned =
+            if is_held { Ok(0) } else { served.disk.volume.relocate(&unparked, &|_, _| true) };
+        if let Err(error) = returned.and_then(|_| served.ledger.delete(UNPARK)) {
+            log::warn!("{name}: some data stays parked until `unpark`: {error:#}");
+        }
     }
 
     /// Puts back, on a thread of its own, what the last process parked for the restart.
@@ -73,7 +76,7 @@ impl Server {
         let changing = self.changes.begin();
         let server = self.clone();
         spawn("unpark", move || {
-            bring_back(&served);
+            server.bring_back(&served);
             let _ = server.record_needs();
             drop(changing);
         })?;

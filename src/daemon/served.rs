@@ -3,13 +3,14 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use super::contents::{self, ExitImage};
+use super::contents::{self, ExitImage, Start};
 use super::records::DiskRecord;
 use crate::config::DiskConfig;
 use crate::disk::{Disk, Limits, Occupied};
 use crate::ledger::{Ledger, Record, Records};
+use crate::size::Size;
 use crate::transfer::Pool;
 use crate::vhost::{Backend, KeptConnection, LastProcess, Socket};
 use crate::volume::Volume;
@@ -38,6 +39,7 @@ impl Served {
     pub fn create(
         config: &DiskConfig,
         owner: Option<String>,
+        start: Start,
         socket: OwnedFd,
         pool: &Arc<Pool>,
         ledger: Ledger,
@@ -51,7 +53,7 @@ impl Served {
             }
         };
         let record = DiskRecord { owner, ..DiskRecord::from(config) };
-        let (volume, exit_image) = contents::create(config, pool, ledger.clone())?;
+        let (volume, exit_image) = contents::start(config, pool, ledger.clone(), start)?;
         let settings = record.settings.clone();
         let disk =
             Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
@@ -73,6 +75,23 @@ impl Served {
     pub fn set_limits(&self, limits: Limits) -> Result<()> {
         self.write_record(limits)?;
         self.disk.limiter.set(limits);
+        Ok(())
+    }
+
+    /// Grows the disk, and tells its guest.
+    pub fn resize(&self, size: Size) -> Result<()> {
+        let block_size = self.disk.settings.block_size;
+        ensure!(
+            size.0.is_multiple_of(block_size.into()),
+            "{} bytes is not a whole number of {block_size}-byte blocks (sizes take units, like 4G)",
+            size.0
+        );
+        let old = Size(self.disk.volume.size());
+        self.disk.volume.resize(size.0)?;
+        self.backend.announce_size();
+        if size != old {
+            log::info!("{}: grown from {old} to {size}", self.disk.name());
+        }
         Ok(())
     }
 
@@ -122,6 +141,10 @@ impl Restored {
         let backend = Backend::new(disk.clone(), listener, ledger.clone());
         let connection = KeptConnection::take(&mut records);
         Ok(Self { served: Served { disk, backend, record, ledger, exit_image }, connection })
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.served.disk
     }
 
     /// Writes the records of format 1 again in today's. That format kept no connections, so the

@@ -1,19 +1,24 @@
 //! The serving process's disks: adding them, looking after them, and their end.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::contents::Start;
 use super::faults::Faults;
+use super::holds::Holds;
 use super::link::{self, History, News, Parent};
+use super::records::{Changeable, DaemonRecord};
 use super::served::{SOCKET, Served};
 use crate::activity::Activity;
 use crate::config::{DiskConfig, Seccomp};
 use crate::disk::Occupied;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Records};
+use crate::quote::quoted;
 use crate::sys::process;
 use crate::throttled_log::warn_throttled;
 use crate::transfer::Pool;
@@ -32,6 +37,11 @@ pub(super) struct Server {
     pub ledger: Ledger,
     pub history: History,
     pub seccomp: Seccomp,
+    pub at_start: DaemonRecord,
+    pub changeable: Mutex<Changeable>,
+    holds: Mutex<Holds>,
+    /// Held through a whole `park` or `unpark`, so that the last to begin decides where data is.
+    pub parking: Mutex<()>,
     /// Commands that change something. It is closed while the process is leaving.
     pub changes: Arc<Activity>,
     /// All commands, from the reading of their order to their answer.
@@ -42,29 +52,75 @@ pub(super) struct Server {
 }
 
 impl Server {
+    /// A server with no disks yet, and with the daemon's own settings from `records`.
     pub fn new(
         parent: &Arc<Parent>,
-        faults: Arc<Faults>,
-        history: History,
-        seccomp: Seccomp,
-    ) -> Self {
-        Self {
+        at_start: DaemonRecord,
+        records: &mut Records,
+    ) -> Result<Self> {
+        let ledger = Ledger::new(parent.clone());
+        let faults = Faults::new(records, &ledger, parent)?;
+        let changeable = match records.take_record()? {
+            Some((reloaded, _)) => reloaded,
+            None => at_start.changeable_at_start(),
+        };
+        Ok(Self {
             disks: Mutex::default(),
             pool: faults.pool(),
             faults,
             parent: parent.clone(),
-            ledger: Ledger::new(parent.clone()),
-            history,
-            seccomp,
+            ledger,
+            history: records.take_value(link::HISTORY_KEY)?.unwrap_or_default(),
+            seccomp: at_start.seccomp.unwrap_or_default(),
+            at_start,
+            changeable: Mutex::new(changeable),
+            holds: Mutex::new(records.take_record()?.map(|(holds, _)| holds).unwrap_or_default()),
+            parking: Mutex::default(),
             changes: Arc::default(),
             answers: Arc::default(),
             leaving: Mutex::default(),
             membership: Mutex::default(),
+        })
+    }
+
+    pub fn holds(&self) -> Holds {
+        self.holds.lock().clone()
+    }
+
+    /// The change counts only once it is on record.
+    pub fn change_holds(&self, change: impl FnOnce(&mut Holds) -> Result<()>) -> Result<()> {
+        let mut holds = self.holds.lock();
+        let mut changed = holds.clone();
+        change(&mut changed)?;
+        if changed != *holds {
+            self.ledger.keep(&changed, None)?;
+            *holds = changed;
         }
+        Ok(())
     }
 
     pub fn all(&self) -> Vec<Arc<Served>> {
         self.disks.lock().values().cloned().collect()
+    }
+
+    /// The disk of that name, or all.
+    pub fn some(&self, name: Option<String>) -> Result<Vec<Arc<Served>>> {
+        let Some(name) = name else { return Ok(self.all()) };
+        let disks = self.disks.lock();
+        if let Some(served) = disks.get(&name) {
+            return Ok(vec![served.clone()]);
+        }
+        let names: Vec<_> = disks.keys().map(String::as_str).collect();
+        bail!("there is no disk {} (there are: {})", quoted(&name), names.join(", "))
+    }
+
+    /// The disk of that name, or the only one.
+    pub fn one(&self, name: Option<String>) -> Result<Arc<Served>> {
+        match &self.some(name)?[..] {
+            [disk] => Ok(disk.clone()),
+            [] => bail!("the daemon has no disk"),
+            _ => bail!("the daemon has several disks: name one with --disk"),
+        }
     }
 
     /// While the result lives, no other command adds or removes a disk.
@@ -83,7 +139,13 @@ impl Server {
         self.ledger.folder(DISKS).delete(disk)
     }
 
-    pub fn add(&self, config: &DiskConfig, owner: Option<String>) -> Result<Arc<Served>> {
+    /// `image` is the file of `--load`, if a client has opened it.
+    pub fn add(
+        &self,
+        config: &DiskConfig,
+        owner: Option<String>,
+        image: Option<File>,
+    ) -> Result<Arc<Served>> {
         let _alone = self.lock_membership()?;
         config.validate()?;
         let name = config.name();
@@ -97,11 +159,12 @@ impl Server {
                 config.socket_path.is_some() && config.socket_path == other.record.socket_path;
             ensure!(!same_socket, "'{theirs}' has that socket already");
         }
+        let start = Start { image, parked_on: self.holds().place_for_new_disks() };
         let ledger = self.ledger_of(&name);
         let created = self
             .parent
             .listen(ledger.key(SOCKET), config.socket_path.clone(), config.socket_group.clone())
-            .and_then(|socket| Served::create(config, owner, socket, &self.pool, ledger));
+            .and_then(|socket| Served::create(config, owner, start, socket, &self.pool, ledger));
         let served = Arc::new(created.inspect_err(|_| drop(self.delete_records_of(&name)))?);
         self.disks.lock().insert(name, served.clone());
         Ok(served)
@@ -109,9 +172,14 @@ impl Server {
 
     /// Wipes a disk and forgets it.
     pub fn remove(&self, served: &Served, occupied: Occupied) -> Result<()> {
-        self.disks.lock().remove(served.disk.name());
+        let name = served.disk.name();
+        self.disks.lock().remove(name);
         served.release(occupied);
-        self.delete_records_of(served.disk.name())
+        self.delete_records_of(name)?;
+        self.change_holds(|holds| {
+            holds.forget(name);
+            Ok(())
+        })
     }
 
     /// Writes down the devices that a new binary must be able to open.
@@ -122,9 +190,10 @@ impl Server {
         self.ledger.put(link::NEEDS_KEY, &needs, None)
     }
 
-    pub fn keep_house(&self) {
+    pub fn keep_house(self: &Arc<Self>) {
         loop {
             std::thread::sleep(HOUSEKEEPING);
+            self.end_abandoned_hold();
             for served in self.all() {
                 if served.backend.has_ended() {
                     self.shut_down(None);

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::faults::Faults;
-use super::link::{self, History, News, Parent, Reason};
+use super::holds::USER;
+use super::link::{self, News, Parent, Reason};
 use super::metrics;
 use super::records::DaemonRecord;
 use super::restart::UNPARK;
@@ -17,7 +17,8 @@ use super::served::Restored;
 use super::server::{DISKS, Server};
 use crate::config::{DiskConfig, Seccomp};
 use crate::device::Spec;
-use crate::ledger::{FORMAT, Ledger, Records};
+use crate::disk::Disk;
+use crate::ledger::{FORMAT, Records};
 use crate::sys::packet::Packets;
 use crate::sys::{process, seccomp, spawn};
 use crate::transfer::{Pool, open_pagemap};
@@ -84,9 +85,7 @@ fn start(parent: &Arc<Parent>) -> Result<Arc<Server>> {
     let daemon: DaemonRecord =
         records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
     confine(&daemon)?;
-    let faults = Faults::new(&mut records, &Ledger::new(parent.clone()), parent)?;
-    let history: History = records.take_value(link::HISTORY_KEY)?.unwrap_or_default();
-    let server = Arc::new(Server::new(parent, faults, history, daemon.seccomp.unwrap_or_default()));
+    let server = Arc::new(Server::new(parent, daemon, &mut records)?);
     match records.take_value(link::VERSION_KEY)? {
         None => server.create(records.take_folder(link::FIRST_DISKS_KEY))?,
         Some(format) => server.take_over(format, records.take_folder(DISKS))?,
@@ -127,7 +126,7 @@ impl Server {
         let keys = configs.names();
         for key in &keys {
             let config: DiskConfig = configs.take_value(key)?.context("a disk has no settings")?;
-            match self.add(&config, None) {
+            match self.add(&config, None, None) {
                 Ok(_) => {}
                 Err(error) if keys.len() == 1 => return Err(error),
                 Err(error) => return Err(error.context(format!("disk '{}'", config.name()))),
@@ -158,7 +157,12 @@ impl Server {
         if migrating {
             self.report_ready();
             self.ledger.put(link::VERSION_KEY, &FORMAT, None)?;
-            disks.iter().try_for_each(|(restored, _)| restored.commit_migration())?;
+            for (restored, unpark) in &disks {
+                restored.commit_migration()?;
+                if !unpark {
+                    self.hold_if_parked(restored.disk())?;
+                }
+            }
         }
         let connection_lost = self.serve_all(disks)?;
         self.faults.release_unused_scratch()?;
@@ -166,10 +170,23 @@ impl Server {
         if !migrating {
             self.report_ready();
         }
+        log::info!(
+            "version {} has taken over, as process {}",
+            env!("CARGO_PKG_VERSION"),
+            std::process::id()
+        );
         if connection_lost {
             self.shut_down(Some("the connection of --fd was lost in a crash"));
         }
         Ok(())
+    }
+
+    /// Format 1 had no holds. Without one, the next resume from a suspend would unpark the disk.
+    fn hold_if_parked(&self, disk: &Disk) -> Result<()> {
+        if disk.volume.usage().iter().all(|usage| usage.parked_bytes == 0) {
+            return Ok(());
+        }
+        self.change_holds(|holds| holds.take(USER, Some(disk.name()), &Spec::RAM, None))
     }
 
     /// Wipes what there is of a disk that was being made or removed. No release would serve it.

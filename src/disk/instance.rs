@@ -15,6 +15,7 @@ use super::stats::QueueStats;
 use crate::activity::Activity;
 use crate::ledger::{Ledger, Records};
 use crate::sys::cpus::{self, CpuList};
+use crate::throttled_log::Allowance;
 use crate::transfer::{Counter, Pinning};
 use crate::volume::Volume;
 
@@ -39,6 +40,7 @@ pub struct Disk {
     ownership: Mutex<Ownership>,
     /// Until then, a front end that lost its connection may be on its way back.
     expected_until: Mutex<Instant>,
+    visits_logged: Allowance,
     ledger: Ledger,
 }
 
@@ -65,6 +67,7 @@ impl Disk {
             occupancy: Arc::default(),
             ownership: Mutex::new(ownership),
             expected_until: Mutex::new(Instant::now()),
+            visits_logged: Allowance::new(),
             settings,
             ledger,
         }))
@@ -72,6 +75,13 @@ impl Disk {
 
     pub fn name(&self) -> &str {
         &self.settings.name
+    }
+
+    /// Logs the coming or going of a front end, which it can repeat at will.
+    pub fn log_visit(&self, message: std::fmt::Arguments<'_>) {
+        if let Some(suffix) = self.visits_logged.take() {
+            log::info!("{}: {message}{suffix}", self.name());
+        }
     }
 
     /// Writes the disk's records again, in this release's format.

@@ -2,11 +2,11 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use serde::Serialize;
@@ -34,15 +34,7 @@ impl Packets {
     }
 
     pub fn send(&self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let bytes = serde_json::to_vec(message)?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if fd.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
-        }
-        let data = [IoSlice::new(&bytes)];
-        retry_on_intr(|| rustix::net::sendmsg(&self.0, &data, &mut control, SendFlags::NOSIGNAL))?;
-        Ok(())
+        send_bytes(&self.0, &serde_json::to_vec(message)?, fd)
     }
 
     /// The next message, or `None` once the other end has gone. An error spoils one message only.
@@ -58,25 +50,58 @@ impl Packets {
     /// that does not block, if there is no message.
     pub fn receive_packet<T: DeserializeOwned>(&self) -> Option<Packet<T>> {
         let mut bytes = vec![0; MAX_MESSAGE];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received = loop {
-            let data = &mut [IoSliceMut::new(&mut bytes)];
-            match rustix::net::recvmsg(&self.0, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
-                Ok(received) if received.bytes > 0 => break received,
-                // To take a passing error for the other end's death would destroy the disks.
-                Err(Errno::INTR | Errno::NOMEM | Errno::NOBUFS) => std::thread::yield_now(),
-                Ok(_) | Err(_) => return None,
-            }
-        };
-        let fd = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-            _ => None,
-        });
+        let (received, fd) = receive_bytes(&self.0, &mut bytes).ok()?;
+        if received.bytes == 0 {
+            return None;
+        }
         Some(Packet {
             message: serde_json::from_slice(&bytes[..received.bytes]),
             fd,
             lost_fd: received.flags.contains(ReturnFlags::CTRUNC),
         })
+    }
+}
+
+fn send_bytes(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if fd.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    }
+    let data = [IoSlice::new(bytes)];
+    retry_on_intr(|| rustix::net::sendmsg(&socket, &data, &mut control, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+fn receive_bytes(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(RecvMsg, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = loop {
+        let data = &mut [IoSliceMut::new(bytes)];
+        match rustix::net::recvmsg(&socket, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
+            // To take a passing error for the other end's death would destroy the disks.
+            Err(Errno::INTR | Errno::NOMEM | Errno::NOBUFS) => std::thread::yield_now(),
+            outcome => break outcome?,
+        }
+    };
+    let fd = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    Ok((received, fd))
+}
+
+/// Sends a descriptor over a stream, with the one byte that it needs to travel on.
+pub fn send_descriptor(stream: impl AsFd, fd: BorrowedFd<'_>) -> io::Result<()> {
+    send_bytes(stream, b"\n", Some(fd))
+}
+
+pub fn receive_descriptor(stream: impl AsFd) -> io::Result<OwnedFd> {
+    match receive_bytes(stream, &mut [0])? {
+        (_, Some(fd)) => Ok(fd),
+        (received, None) if received.flags.contains(ReturnFlags::CTRUNC) => {
+            Err(io::Error::other(TOO_MANY_FILES))
+        }
+        _ => Err(io::Error::other("no descriptor came")),
     }
 }

@@ -112,3 +112,19 @@ pub fn exists(pid: u32) -> bool {
     let pid = rustix::process::Pid::from_raw(pid as i32);
     pid.is_some_and(|pid| rustix::process::test_kill_process(pid) != Err(rustix::io::Errno::SRCH))
 }
+
+/// Opens a program, to be run later. The file is not really opened, so a FIFO or a device cannot
+/// block the call.
+pub fn open_without_reading(path: &std::path::Path) -> io::Result<std::fs::File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    std::fs::File::options().read(true).custom_flags(libc::O_PATH).open(path)
+}
+
+pub fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid sigaction, and with no new action the call only reads.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
+    }
+}

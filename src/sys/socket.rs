@@ -92,15 +92,25 @@ pub fn bound_path(socket: impl AsFd) -> Option<PathBuf> {
 
 /// The process at the other end, or 0 if it is in another namespace.
 pub fn peer_pid(socket: impl AsFd) -> u32 {
+    peer(socket).pid as u32
+}
+
+/// The user at the other end.
+pub fn peer_uid(socket: impl AsFd) -> u32 {
+    peer(socket).uid
+}
+
+fn peer(socket: impl AsFd) -> libc::ucred {
     use std::os::fd::AsRawFd;
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    // Should the call fail, the peer is nobody rather than root.
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     let fd = socket.as_fd().as_raw_fd();
     // SAFETY: `peer` is a live value of the length given. rustix cannot return a pid of 0.
     unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
-    peer.pid as u32
+    peer
 }
 
 /// Whether the other end has closed a connected socket.

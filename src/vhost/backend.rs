@@ -98,6 +98,13 @@ impl Backend {
         self.door.client.lock().clone()
     }
 
+    /// Tells the front end at once that the disk has grown.
+    pub fn announce_size(&self) {
+        if let Some((stop, _)) = &*self.running.lock() {
+            stop.event.signal();
+        }
+    }
+
     /// Whether another front end can come once this one has left.
     pub fn listens(&self) -> bool {
         self.door.listener.is_some()
@@ -161,6 +168,7 @@ impl Door {
         let mut fds =
             [PollFd::new(listener, PollFlags::IN), PollFd::new(&stop.event, PollFlags::IN)];
         poll(&mut fds, None);
+        stop.event.clear();
         if stop.asked().is_some() {
             return Ok(None);
         }

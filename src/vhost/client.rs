@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 pub struct Client {
     /// 0 if it is in another namespace.
     pub pid: u32,
+    /// What the front end calls its VM, where that can be found.
+    #[serde(default)]
+    pub vm: Option<String>,
     /// The queues that are running.
     pub queues: Vec<usize>,
     /// Queues that are stopped until the guest resets the device.
@@ -22,6 +25,17 @@ pub struct Client {
     /// What is wrong with the front end's set-up, and the cure.
     #[serde(default)]
     pub problem: Option<String>,
+}
+
+impl Client {
+    /// The front end, as a message names it.
+    pub fn who(&self) -> String {
+        match (&self.vm, self.pid) {
+            (Some(vm), pid) => format!("VM '{vm}' (process {pid})"),
+            (None, 0) => "a process in another namespace".into(),
+            (None, pid) => format!("process {pid}"),
+        }
+    }
 }
 
 /// Where a connection publishes its state for other threads.

@@ -86,17 +86,19 @@ impl Connection {
     pub fn serve(mut self, stop: &Stop, listener: Option<&UnixListener>) {
         let ending = self.converse(stop, listener);
         self.session.stop_all();
+        let who = self.session.client().who();
         match ending {
             Ok(Ending::Stopped(Parting::HandOver)) if self.session.recorder.is_kept() => return,
             Ok(Ending::Stopped(_)) => {}
             Err(error) if !socket::has_hung_up(&self.stream) => {
                 // The guest may be back, so its data stays. Any other finds it wiped all the same.
                 let name = self.session.tenancy.disk.name();
-                warn_throttled!("{name}: the front end was disconnected: {error:#}");
+                warn_throttled!("{name}: {who} was disconnected: {error:#}");
             }
             Ok(Ending::Left) | Err(_) => {
                 // The connection stays on record until this is done, so a kill cannot skip it.
                 if self.session.is_served() {
+                    self.session.tenancy.disk.log_visit(format_args!("{who} has left"));
                     self.session.tenancy.leave();
                 }
             }
@@ -168,6 +170,9 @@ impl Connection {
             fds.push(PollFd::new(listener, PollFlags::IN));
         }
         poll(&mut fds, Some(timeout));
+        if !fds[1].revents().is_empty() {
+            stop.event.clear();
+        }
         if !fds[0].revents().is_empty() {
             // Out-of-band data is readable without being input, and would keep this thread awake.
             let has_input = rustix::io::ioctl_fionread(&self.stream)? > 0;

@@ -19,6 +19,7 @@ const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
 /// The dirty log is not among them, so QEMU refuses to migrate rather than leave the disk behind.
 const PROTOCOL_OFFER: VhostUserProtocolFeatures = VhostUserProtocolFeatures::MQ
     .union(VhostUserProtocolFeatures::REPLY_ACK)
+    .union(VhostUserProtocolFeatures::BACKEND_REQ)
     .union(VhostUserProtocolFeatures::CONFIG)
     .union(VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS);
 /// Features that QEMU sets without asking. It turns the log on to measure a guest's dirty rate,
@@ -61,6 +62,10 @@ impl Session {
             Message::Reset => self.reset(),
             Message::SetFeatures(features) => self.set_features(features)?,
             Message::SetProtocolFeatures(features) => self.protocol_features = features,
+            Message::SetChannel(channel) => {
+                self.recorder.channel(&channel);
+                self.growth.channel = Some(channel);
+            }
             Message::SetMemoryTable(table) => {
                 self.stop_all();
                 self.memory.replace(table.into_iter())?;
@@ -112,7 +117,9 @@ impl Session {
         blk::features(&self.tenancy.disk) | PROTOCOL_FEATURES
     }
 
-    fn config(&self, asked: VhostUserConfig) -> Vec<u8> {
+    fn config(&mut self, asked: VhostUserConfig) -> Vec<u8> {
+        // This is read first. If the disk grows meanwhile, the front end is only told once too often.
+        self.growth.known_size = self.tenancy.disk.volume.size();
         // cloud-hypervisor before 2026 adds this to the offset.
         let offset = asked.offset.checked_sub(VHOST_USER_CONFIG_OFFSET).unwrap_or(asked.offset);
         let bytes = blk::config_space(&self.tenancy.disk, offset as usize, asked.size as usize);

@@ -23,6 +23,7 @@ use crate::transfer::RegionSpec;
 const FOLDER: &str = "connection";
 const REGIONS: &str = "memory";
 const EVENTS: &str = "events";
+const CHANNEL: &str = "channel";
 const IN_MESSAGE: &str = "in-message";
 /// How many processes in a row have crashed while resuming this connection.
 const CRASHES: &str = "crashes";
@@ -46,6 +47,8 @@ impl Record for PeerRecord {
 pub struct StateRecord {
     pub protocol_features: u64,
     pub admission: Admission,
+    /// The disk's size as the front end last read it.
+    pub known_size: u64,
     /// Those that the front end has touched, by index.
     pub rings: Vec<(usize, VringState)>,
 }
@@ -153,6 +156,10 @@ impl Recorder {
         });
     }
 
+    pub fn channel(&mut self, channel: &UnixStream) {
+        self.write(|folder| folder.put(CHANNEL, &(), Some(channel.as_fd())));
+    }
+
     /// This process has resumed the connection and lived.
     pub fn resumed(&mut self) {
         self.write(|folder| {
@@ -184,6 +191,7 @@ pub struct Resumed {
     pub state: StateRecord,
     pub regions: Vec<(RegionSpec, File)>,
     pub events: Vec<(usize, EventRole, Event)>,
+    pub channel: Option<UnixStream>,
     pub recorder: Recorder,
 }
 
@@ -219,6 +227,7 @@ impl KeptConnection {
             state,
             regions: Vec::new(),
             events: Vec::new(),
+            channel: records.take(CHANNEL)?.and_then(|((), fd)| fd).map(UnixStream::from),
         };
         // All that is left to do for a front end that has gone is to notice that.
         if socket::has_hung_up(&resumed.stream) {

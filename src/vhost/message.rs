@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use vhost::vhost_user::message::{
@@ -12,6 +13,7 @@ use vhost::vhost_user::message::{
 
 use super::vring::EventRole;
 use crate::sys::event::Event;
+use crate::sys::socket;
 use crate::transfer::RegionSpec;
 
 /// In a message that sets a ring's event: the ring's index, and the sign that there is no event.
@@ -28,6 +30,8 @@ pub enum Message {
     SetProtocolFeatures(u64),
     GetQueueCount,
     GetConfig(VhostUserConfig),
+    /// The socket on which we may send messages of our own.
+    SetChannel(UnixStream),
     GetMaxRegions,
     SetMemoryTable(Vec<(RegionSpec, File)>),
     AddRegion(RegionSpec, File),
@@ -82,6 +86,11 @@ impl Message {
             FrontendReq::SET_CONFIG => config(body).map(|_| Self::Ignored)?,
             // QEMU sends this to measure a guest's dirty rate, though the log was never offered.
             FrontendReq::SET_LOG_BASE => Self::Ignored,
+            FrontendReq::SET_BACKEND_REQ_FD => {
+                let channel = only(fds)?;
+                ensure!(!socket::is_listening(&channel)?, "its socket is not connected");
+                bare(Self::SetChannel(channel.into()))?
+            }
             FrontendReq::GET_MAX_MEM_SLOTS => bare(Self::GetMaxRegions)?,
             FrontendReq::SET_MEM_TABLE => Self::SetMemoryTable(memory_table(body, fds)?),
             FrontendReq::ADD_MEM_REG => Self::AddRegion(one_region()?, only(fds)?.into()),

@@ -7,6 +7,7 @@ mod client;
 mod connection;
 #[cfg(feature = "test-hooks")]
 pub mod fuzzing;
+mod growth;
 mod handler;
 mod kept;
 mod message;
@@ -14,6 +15,7 @@ mod ring;
 mod session;
 mod stop;
 mod unshared;
+mod vm_name;
 mod vring;
 mod wire;
 mod worker;

@@ -10,8 +10,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::admission::{Admission, gather_evidence};
 use super::client::Client;
+use super::growth::Growth;
 use super::kept::{Recorder, Resumed, StateRecord};
 use super::unshared::Unshared;
+use super::vm_name;
 use super::vring::{Vring, VringState};
 use super::worker::{Setup, Signals};
 use crate::disk::{Evidence, Process, Tenancy, Verdict};
@@ -31,10 +33,12 @@ pub struct Session {
     pub protocol_features: u64,
     pub memory: GuestMemory,
     pub vrings: Vec<Vring>,
+    pub growth: Growth,
     pub pinner: Option<Arc<Pinner>>,
     /// The rings or the memory may have changed since the guest was last judged.
     pub has_news: bool,
     process: Option<Process>,
+    vm: Option<String>,
     admission: Admission,
     patient_until: u64,
     /// The threads that start now take over from a process that may have been killed.
@@ -56,6 +60,8 @@ impl Session {
             recorder,
             protocol_features: 0,
             memory: GuestMemory::default(),
+            growth: Growth::default(),
+            vm: process.and_then(|process| vm_name::of_process(process.pid)),
             has_news: true,
             process,
             admission: Admission::Unjudged,
@@ -70,6 +76,8 @@ impl Session {
         let mut session = Self::new(tenancy, kept.process, kept.recorder)?;
         session.protocol_features = kept.state.protocol_features;
         session.admission = kept.state.admission;
+        session.growth.channel = kept.channel;
+        session.growth.known_size = kept.state.known_size;
         for (spec, file) in kept.regions {
             session.memory.add(spec, file)?;
         }
@@ -93,6 +101,7 @@ impl Session {
         StateRecord {
             protocol_features: self.protocol_features,
             admission: self.admission,
+            known_size: self.growth.known_size,
             rings: states.filter(|(_, state)| *state != VringState::default()).collect(),
         }
     }
@@ -138,7 +147,11 @@ impl Session {
     pub fn reconcile(&mut self, settled: bool) -> Result<()> {
         ensure!(!self.memory.truncated(), "it has truncated its memory file");
         if std::mem::take(&mut self.has_news) || self.is_waiting() {
+            let was_served = self.is_served();
             self.judge(settled)?;
+            if self.is_served() && !was_served {
+                self.tenancy.disk.log_visit(format_args!("serving {}", self.client().who()));
+            }
             // This goes on record before any ring is served. Otherwise the next process would take
             // our own completions for signs that the guest has run on another disk.
             self.recorder.state(self.record());
@@ -150,6 +163,9 @@ impl Session {
             }
         }
         self.look_for_unshared_memory();
+        if self.vrings.iter().any(Vring::is_running) {
+            self.growth.announce(self.tenancy.disk.volume.size());
+        }
         Ok(())
     }
 
@@ -211,10 +227,11 @@ impl Session {
         self.admission = Admission::Refused;
         self.tenancy.disk.refusals.add(1);
         warn_throttled!(
-            "{}: a running guest has reconnected, but the disk is not as it left it: it was wiped, \
-             written by another guest, or lost with an earlier daemon. The guest's requests fail \
-             until it resets the device: reboot it",
-            self.tenancy.disk.name()
+            "{}: {} is refused: a running guest has reconnected, but the disk is not as it left it. \
+             It was wiped, written by another guest, or lost with an earlier daemon. The guest's \
+             requests fail until it resets the device: reboot it",
+            self.tenancy.disk.name(),
+            self.client().who()
         );
         Ok(())
     }
@@ -244,6 +261,7 @@ impl Session {
         };
         Client {
             pid: self.process.map_or(0, |process| process.pid),
+            vm: self.vm.clone(),
             queues: rings(Vring::is_running),
             broken_queues: rings(Vring::is_broken),
             orphaned: self.admission == Admission::Refused,

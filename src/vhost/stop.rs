@@ -14,7 +14,7 @@ pub enum Parting {
 
 pub struct Stop {
     asked: OnceLock<Parting>,
-    /// Signalled once a stop is asked for.
+    /// It wakes the thread, which then looks whether to stop and what else has changed.
     pub event: Event,
 }
 

@@ -102,7 +102,16 @@ fn receive_exactly(
 
 /// Answers the message with this `code`.
 pub fn reply(stream: &UnixStream, code: u32, body: &[u8]) -> Result<()> {
-    let header = [code, VERSION | IS_REPLY, body.len() as u32].map(u32::to_ne_bytes);
+    send(stream, code, VERSION | IS_REPLY, body)
+}
+
+/// Sends a message of our own, which has no body and gets no reply.
+pub fn notify(stream: &UnixStream, code: u32) -> Result<()> {
+    send(stream, code, VERSION, &[])
+}
+
+fn send(stream: &UnixStream, code: u32, flags: u32, body: &[u8]) -> Result<()> {
+    let header = [code, flags, body.len() as u32].map(u32::to_ne_bytes);
     let bytes = [header.as_flattened(), body].concat();
     let sent = rustix::net::send(stream, &bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
     ensure!(sent == bytes.len(), "it does not read replies");

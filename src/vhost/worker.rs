@@ -188,15 +188,11 @@ impl<'m> Worker<'m> {
     }
 
     /// Spins until the ring shows a request, the thread is told to stop, or the clock passes
-    /// `deadline`. To the devices this is a sleep, so they make ready for a lone request.
+    /// `deadline`. The devices stay ready for a lone request meanwhile.
     fn watch_ring(&mut self, deadline: u64) {
         let ring = &self.ring;
         let stop = &self.setup.signals.stop;
-        self.queue.io.sleep(|| {
-            while !ring.has_changed() && !stop.load(Relaxed) && now_ns() < deadline {
-                std::hint::spin_loop();
-            }
-        });
+        self.queue.io.watch(|| ring.has_changed() || stop.load(Relaxed) || now_ns() >= deadline);
     }
 
     fn wait_for_kick(&mut self, has_lanes: bool) {

@@ -164,7 +164,7 @@ fn device_memory(daemon: &Daemon) -> Vec<File> {
     let disk = fds
         .filter(|fd| fs::read_link(fd).is_ok_and(|it| it.to_string_lossy().contains("vram-disk")));
     disk.map(|fd| File::open(fd).unwrap())
-        .filter(|file| file.metadata().unwrap().len() > 4096)
+        .filter(|file| file.metadata().unwrap().len() >= MIB)
         .collect()
 }
 

@@ -5,9 +5,10 @@ mod device;
 
 pub use self::benchmark::benchmark;
 pub use self::device::home;
+use crate::daemon::control::Reloaded;
 use crate::daemon::status::{DiskStatus, Io, Status};
 use crate::disk::Limits;
-use crate::quote::shown;
+use crate::quote::{abridged, shown};
 use crate::size::Size;
 
 pub fn table<const N: usize>(
@@ -53,7 +54,7 @@ pub fn limits(limits: Limits) -> String {
 
 pub fn client(disk: &DiskStatus) -> String {
     let Some(client) = &disk.client else { return "none".into() };
-    let mut text = format!("process {}, {} queues running", client.pid, client.queues.len());
+    let mut text = format!("{}, {} queues running", client.who(), client.queues.len());
     if !client.broken_queues.is_empty() {
         text += &format!(", queues {:?} BROKEN until a reset", client.broken_queues);
     }
@@ -78,7 +79,7 @@ fn headline(disk: &DiskStatus) -> String {
     )
 }
 
-/// Where a new disk lives, and how to attach it.
+/// Where a new disk lives.
 pub fn introduction(disk: &DiskStatus) -> String {
     let mut text = String::new();
     if disk.fell_back {
@@ -88,28 +89,35 @@ pub fn introduction(disk: &DiskStatus) -> String {
     for part in &disk.homes {
         text += &device::home_at_start(part);
     }
-    if let Some(path) = &disk.socket_path {
-        let id = format!("vram-{}", disk.name);
-        let path = shown(path);
-        // Every QEMU from 9.2 on has `reconnect-ms`, and none before. No spelling suits both, and the
-        // connection outlives a crash without it.
-        let for_qemu = format!("socket,id={id},path={}", path.replace(',', ",,"));
-        text += &format!(
-            "QEMU (the memory must be shared, and match -m):\n  \
-             -m 4G -object memory-backend-memfd,id=mem,size=4G,share=on -machine memory-backend=mem \\\n  \
-             -chardev {} \\\n  -device vhost-user-blk-pci,chardev={id}\n\
-             cloud-hypervisor:\n  --memory size=4G,shared=on --disk {}\n",
-            quoted(&for_qemu),
-            quoted(&format!("vhost_user=true,socket={path}")),
-        );
-    }
+    text += &parking(disk);
     headline(disk) + &indented(&text)
 }
 
-/// As one word for a shell.
-fn quoted(word: &str) -> String {
-    let plain = word.chars().all(|c| c.is_alphanumeric() || "/.,=-_:+@".contains(c));
-    if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+pub const HOW_TO_ATTACH: &str =
+    "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n";
+
+/// A line that says that a disk is parked, if it is.
+fn parking(disk: &DiskStatus) -> String {
+    let life = &disk.life;
+    match (life.parked_bytes, life.holds.as_slice()) {
+        (0, []) => String::new(),
+        (bytes, []) => format!("PARKED: {}, until `unpark`\n", Size(bytes)),
+        (bytes, holds) => format!("PARKED: {}, held by {}\n", Size(bytes), holds.join(", ")),
+    }
+}
+
+pub fn reloaded(outcome: &Reloaded, dry_run: bool) -> String {
+    let done = if dry_run { "To do" } else { "Done" };
+    let kinds = [
+        (done, &outcome.applied),
+        ("Not applied", &outcome.not_applied),
+        ("FAILED", &outcome.failed),
+    ];
+    let mut text = String::new();
+    for (label, lines) in kinds {
+        text.extend(lines.iter().map(|line| format!("{label}: {}\n", abridged(line, 1000))));
+    }
+    if text.is_empty() { "The daemon runs as the file says.".into() } else { text }
 }
 
 pub fn list(disks: &[DiskStatus]) -> String {
@@ -117,7 +125,8 @@ pub fn list(disks: &[DiskStatus]) -> String {
         let devices: Vec<_> = disk.homes.iter().map(|home| home.device.to_string()).collect();
         let client = disk.client.as_ref().map_or("-".into(), |client| client.pid.to_string());
         let socket = disk.socket_path.as_ref().map_or("-".into(), |path| shown(path));
-        [disk.name.clone(), Size(disk.size).to_string(), devices.join(","), client, socket]
+        let parked = if parking(disk).is_empty() { "" } else { " (parked)" };
+        [disk.name.clone(), Size(disk.size).to_string(), devices.join(",") + parked, client, socket]
     };
     table(["NAME", "SIZE", "DEVICES", "CLIENT", "SOCKET"], disks.iter().map(row))
 }
@@ -159,6 +168,7 @@ pub fn status(status: &Status) -> String {
             limits(disk.limits),
             Size(disk.pinned_bytes)
         );
+        lines += &parking(disk);
         for part in &disk.homes {
             lines += &device::home_in_status(part);
         }

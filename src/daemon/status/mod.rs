@@ -92,7 +92,7 @@ impl Server {
             serial: disk.settings.serial.clone(),
             read_only: disk.settings.read_only,
             thin: disk.volume.is_thin(),
-            fell_back: served.record.automatic_devices
+            fell_back: served.record.origin.is_automatic()
                 && homes.iter().all(|it| it.device == Spec::RAM),
             limits: disk.limiter.get(),
             pinned_bytes: disk.pinning.pinned(),

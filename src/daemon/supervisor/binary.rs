@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -14,7 +13,7 @@ use serde_json::Value;
 
 use crate::daemon::link::{CAN_TAKE, SUBCOMMAND};
 use crate::sys::packet::Packets;
-use crate::sys::process::{bequeath, end_with_this_thread};
+use crate::sys::process::{bequeath, end_with_this_thread, open_without_reading};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -23,9 +22,10 @@ pub struct Binary(File);
 
 impl Binary {
     pub fn open(path: &Path) -> Result<Self> {
-        // With this flag nothing is really opened, so a FIFO or a device cannot block the call.
-        let file = File::options().read(true).custom_flags(libc::O_PATH).open(path);
-        let file = file.context("it cannot be opened")?;
+        Self::new(open_without_reading(path).context("it cannot be opened")?)
+    }
+
+    pub fn new(file: File) -> Result<Self> {
         ensure!(file.metadata()?.is_file(), "it is not an ordinary file");
         Ok(Self(file))
     }

@@ -3,6 +3,7 @@
 //! Its main thread only reacts to events, and never waits for a child, a client or the log. An
 //! order stays with it until a child has read it, so none is lost when a child is slow or dies.
 
+mod access;
 mod binary;
 mod child;
 mod commands;
@@ -12,4 +13,4 @@ mod start;
 mod state;
 mod store;
 
-pub use self::start::run;
+pub use self::start::{Launch, run};

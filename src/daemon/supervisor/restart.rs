@@ -10,6 +10,7 @@ use serde_json::json;
 use super::binary::Binary;
 use super::event::Event;
 use super::store::Store;
+use crate::daemon::control;
 use crate::daemon::link::{NEEDS_KEY, VERSION_KEY};
 use crate::sys::spawn;
 
@@ -33,12 +34,22 @@ fn devices_in_use(store: &Store) -> Result<Vec<String>> {
 
 impl Step {
     /// The check runs on a thread, so that a crash meanwhile is answered. It ends in an event.
-    pub fn check(path: PathBuf, store: &Store, events: &Sender<Event>) -> Result<Self> {
+    /// The binary comes from `sender`, if a client has opened it.
+    pub fn check(
+        path: PathBuf,
+        sender: Option<UnixStream>,
+        store: &Store,
+        events: &Sender<Event>,
+    ) -> Result<Self> {
         let version = store.get(VERSION_KEY).context("the daemon is still starting")?;
         let devices = devices_in_use(store)?;
         let (asked, events) = (devices.clone(), events.clone());
         spawn("check", move || {
-            let outcome = Binary::open(&path)
+            let opened = match &sender {
+                Some(client) => control::fetch_file(client).and_then(Binary::new),
+                None => Binary::open(&path),
+            };
+            let outcome = opened
                 .and_then(|binary| binary.can_take(&version, &asked).map(|()| binary))
                 .with_context(|| {
                     format!("{} is refused, and the old one still serves", path.display())

@@ -1,6 +1,5 @@
 //! The parent's main loop.
 
-use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -11,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
+use super::access::Access;
 use super::binary::Binary;
 use super::child::Child;
 use super::commands::{Waiting, answer, refuse};
@@ -19,7 +19,7 @@ use super::restart::{Restart, Step};
 use super::store::Store;
 use crate::daemon::control::{self, Request};
 use crate::daemon::link::{HISTORY_KEY, History, News, Order};
-use crate::sys::{process, socket, spawn};
+use crate::sys::spawn;
 
 /// A child that ends sooner than this counts towards a crash loop.
 const STABLE: Duration = Duration::from_secs(2);
@@ -30,8 +30,6 @@ const START_DEADLINE: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_secs(5);
 /// How soon orders that could not be delivered are tried again.
 const REDELIVER: Duration = Duration::from_millis(20);
-/// How many children that have ended are still recognised as the sender of a request.
-const FORMER_CHILDREN: usize = 256;
 const STOPPING: &str = "the daemon is stopping";
 
 /// What is needed only until the first child serves.
@@ -50,7 +48,7 @@ pub struct Supervisor {
     binary: Binary,
     first_start: Option<FirstStart>,
     child: Option<Child>,
-    former_children: VecDeque<u32>,
+    access: Access,
     /// While there is no child: when to start the next.
     next_start: Instant,
     waiting: Waiting,
@@ -62,7 +60,12 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(store: &Arc<Store>, events: &Sender<Event>, first: FirstStart) -> Result<Self> {
+    pub fn new(
+        store: &Arc<Store>,
+        events: &Sender<Event>,
+        first: FirstStart,
+        has_group: bool,
+    ) -> Result<Self> {
         let installed = std::env::current_exe()?;
         Ok(Self {
             store: store.clone(),
@@ -71,7 +74,7 @@ impl Supervisor {
             installed,
             first_start: Some(first),
             child: None,
-            former_children: VecDeque::new(),
+            access: Access::new(has_group),
             next_start: Instant::now(),
             waiting: Waiting::default(),
             restart: None,
@@ -106,8 +109,6 @@ impl Supervisor {
                         self.refuse_all();
                         return error.map_or(Ok(()), |error| Err(anyhow!(error)));
                     }
-                    self.former_children.truncate(FORMER_CHILDREN);
-                    self.former_children.push_front(child.pid);
                     let how = status.map_or_else(|error| error.to_string(), |it| it.to_string());
                     let why =
                         child.last_words.unwrap_or(format!("the serving process ended ({how})"));
@@ -176,7 +177,9 @@ impl Supervisor {
         };
         let reads_input = self.first_start.as_ref().is_some_and(|first| first.reads_input);
         let input = if reads_input { Stdio::inherit() } else { Stdio::null() };
-        self.child = Some(Child::start(binary, input, &self.store, &self.events)?);
+        let child = Child::start(binary, input, &self.store, &self.events)?;
+        self.access.note_child(child.pid);
+        self.child = Some(child);
         Ok(())
     }
 
@@ -259,23 +262,13 @@ impl Supervisor {
         }
     }
 
-    /// The serving process can write files. If it could also name a binary to restart with, it
-    /// could leave its confinement.
-    fn is_from_a_child(&self, client: &UnixStream) -> bool {
-        let sender = socket::peer_pid(client);
-        let is_current = self.child.as_ref().is_some_and(|child| child.pid == sender);
-        // A living process with a former child's id has only inherited the number.
-        is_current || (self.former_children.contains(&sender) && !process::exists(sender))
-    }
-
     fn request(&mut self, client: UnixStream, request: Value) {
-        if self.is_from_a_child(&client) {
-            log::error!("the serving process has sent a command to its parent, which is refused");
-            refuse(&client, anyhow!("the serving process may not send commands"));
+        if let Err(error) = self.access.check(&client, &request) {
+            refuse(&client, error);
         } else if self.stopping {
             refuse(&client, anyhow!(STOPPING));
         } else if request["command"] == "restart" {
-            match self.check_binary(request) {
+            match self.check_binary(&client, request) {
                 Ok(step) => self.restart = Some(Restart { client, step }),
                 Err(error) => refuse(&client, error),
             }
@@ -284,11 +277,14 @@ impl Supervisor {
         }
     }
 
-    fn check_binary(&self, request: Value) -> Result<Step> {
-        let Request::Restart { binary } = control::parse(request)? else { bail!("not a restart") };
+    fn check_binary(&self, client: &UnixStream, request: Value) -> Result<Step> {
+        let Request::Restart { binary, attached } = control::parse(request)? else {
+            bail!("not a restart")
+        };
         ensure!(self.first_start.is_none(), "the daemon is still starting");
         ensure!(self.restart.is_none(), "a restart is in progress");
-        Step::check(binary.unwrap_or(self.installed.clone()), &self.store, &self.events)
+        let sender = attached.then(|| client.try_clone()).transpose()?;
+        Step::check(binary.unwrap_or(self.installed.clone()), sender, &self.store, &self.events)
     }
 
     fn checked(&mut self, binary: Result<Binary>) {

@@ -65,6 +65,8 @@ fn opencl_gpu() -> &'static str {
 /// In them, `:gpu` stands for [`opencl_gpu`].
 pub struct Launch {
     pub folder: TempDir,
+    /// Its `XDG_RUNTIME_DIR`.
+    pub runtime: TempDir,
     pub binary: PathBuf,
     pub flags: String,
     pub hooks: String,
@@ -88,6 +90,7 @@ impl Launch {
         let (folder, hooks) = (tempfile::tempdir().unwrap(), "dumpable".into());
         let launch = Self {
             folder,
+            runtime: tempfile::tempdir().unwrap(),
             binary: binary(),
             flags: flags.into(),
             hooks,
@@ -142,6 +145,8 @@ impl Launch {
         let mut command = Command::new(&self.binary);
         command.args(self.flags.split_whitespace()).current_dir(&self.folder).stdin(Stdio::null());
         command.env("VRAM_TEST", &self.hooks).env("VRAM_TEST_FAULTS", self.folder.path());
+        // A default control socket must not be found by, or taken from, any other daemon.
+        command.env("XDG_RUNTIME_DIR", self.runtime.path()).env_remove("VHOST_USER_VRAM_CONTROL");
         command.env("HSA_DOUBLE_FAIL", self.folder.path().join("hsa-fails"));
         if std::env::var_os("VRAM_GPU").is_none() {
             command.env("POCL_DEVICES", "pthread pthread").env("POCL_MEMORY_LIMIT", "1");

@@ -1,0 +1,183 @@
+//! The requests and their results.
+//!
+//! An older daemon refuses fields that it does not know, so newer ones are left out unless used.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::config::DiskConfig;
+use crate::device::Spec;
+use crate::size::Size;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Where `disk` is left out, it means the only disk or, for moves, all. Where `attached` is set, the
+/// client has opened the file that the request names, and sends it when asked.
+#[derive(Serialize, Deserialize)]
+#[serde(
+    tag = "command",
+    rename_all = "kebab-case",
+    rename_all_fields = "kebab-case",
+    deny_unknown_fields
+)]
+pub enum Request {
+    Status {},
+    List {},
+    Add {
+        disk: Box<DiskConfig>,
+        /// The program that will look after the disk.
+        #[serde(default, skip_serializing_if = "is_default")]
+        owner: Option<String>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        attached: bool,
+    },
+    Remove {
+        disk: String,
+        #[serde(default)]
+        force: bool,
+        /// Remove the disk only if it was added with this owner. Otherwise do nothing.
+        #[serde(default, skip_serializing_if = "is_default")]
+        owner: Option<String>,
+    },
+    Move {
+        disk: Option<String>,
+        from: Spec,
+        to: Spec,
+    },
+    Park {
+        disk: Option<String>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        to: Option<Spec>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        hold: Option<String>,
+        /// The hold also ends when the client's process does.
+        #[serde(default, skip_serializing_if = "is_default")]
+        while_client_lives: bool,
+    },
+    Unpark {
+        disk: Option<String>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        hold: Option<String>,
+    },
+    Save {
+        disk: Option<String>,
+        file: PathBuf,
+        #[serde(default, skip_serializing_if = "is_default")]
+        attached: bool,
+    },
+    Wipe {
+        disk: Option<String>,
+    },
+    Limit {
+        disk: Option<String>,
+        max_iops: Option<u64>,
+        max_bandwidth: Option<Size>,
+    },
+    Resize {
+        disk: Option<String>,
+        size: Size,
+    },
+    Reload {
+        /// Without it, the file that the daemon was started with.
+        config: Option<PathBuf>,
+        #[serde(default)]
+        attached: bool,
+        /// Only say what would be done.
+        #[serde(default)]
+        dry_run: bool,
+    },
+    Restart {
+        binary: Option<PathBuf>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        attached: bool,
+    },
+}
+
+impl Request {
+    /// Whether it changes nothing, so that it may run at any time.
+    pub fn only_looks(&self) -> bool {
+        matches!(self, Self::Status {} | Self::List {} | Self::Reload { dry_run: true, .. })
+    }
+
+    /// A `park` or `unpark` as version 0.1 takes it, which has no holds and parks only in RAM.
+    pub fn without_hold(&self) -> Option<Self> {
+        match self {
+            Self::Park { disk, to: None, .. } => Some(Self::Park {
+                disk: disk.clone(),
+                to: None,
+                hold: None,
+                while_client_lives: false,
+            }),
+            Self::Unpark { disk, .. } => Some(Self::Unpark { disk: disk.clone(), hold: None }),
+            _ => None,
+        }
+    }
+
+    /// Whether sending it again finishes what a killed process began, and does nothing more.
+    pub fn may_repeat(&self) -> bool {
+        self.only_looks()
+            || matches!(
+                self,
+                Self::Park { .. }
+                    | Self::Unpark { .. }
+                    | Self::Resize { .. }
+                    | Self::Reload { .. }
+                    | Self::Limit { .. }
+            )
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reply {
+    Progress {
+        done: u64,
+        total: u64,
+    },
+    /// The client is to send one byte, with the descriptor of its attached file.
+    SendFile {},
+    Ok(Value),
+    Error(String),
+}
+
+/// The result of `move`, `park` and `unpark`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct Moved {
+    pub bytes: u64,
+    pub seconds: f64,
+    /// The GPUs that the daemon no longer has open.
+    pub released: Vec<Spec>,
+    /// Devices that the data has moved to, and whose memory dies with the serving process.
+    pub lost_in_a_crash: Vec<Spec>,
+    /// After `unpark`, the other holds that keep some disk parked.
+    pub holds: Vec<String>,
+}
+
+pub const NO_CONFIG_FILE: &str = "the daemon knows of no config file: name one with --config";
+
+/// The result of `reload`, as sentences.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct Reloaded {
+    pub applied: Vec<String>,
+    /// Differences that a running daemon cannot take on, or that would destroy data.
+    pub not_applied: Vec<String>,
+    /// Changes that were tried in vain.
+    pub failed: Vec<String>,
+}
+
+pub fn parse(request: Value) -> Result<Request> {
+    serde_json::from_value(request).context("the request is not understood")
+}
+
+pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> Result<()> {
+    Ok(stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
+}

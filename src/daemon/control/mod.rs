@@ -1,0 +1,9 @@
+//! The control protocol: one line of JSON in; lines of progress and then one result out.
+
+mod client;
+mod messages;
+mod serving;
+
+pub use self::client::{Call, call};
+pub use self::messages::{Moved, NO_CONFIG_FILE, Reloaded, Request, parse};
+pub use self::serving::{accept, fetch_file, finish, progress_to};

@@ -1,0 +1,81 @@
+//! The daemon's side of a control connection.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags};
+use serde_json::Value;
+
+use super::messages::{Reply, send};
+use crate::sys::{packet, poll, spawn};
+
+const MAX_REQUEST: u64 = 64 << 10;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+
+/// Asks the client for the file that it has opened, which this process may be unable to.
+///
+/// It does not come with the request, since a parent of format 1 would drop it on the way.
+pub fn fetch_file(client: &UnixStream) -> Result<File> {
+    send(client, &Reply::SendFile {})?;
+    Ok(packet::receive_descriptor(client).context("the attached file did not come")?.into())
+}
+
+/// Sends the last line to a client.
+pub fn finish(client: &UnixStream, outcome: Result<Value>) {
+    let reply = match outcome {
+        Ok(result) => Reply::Ok(result),
+        Err(error) => Reply::Error(format!("{error:#}")),
+    };
+    let _ = send(client, &reply);
+    let _ = client.shutdown(std::net::Shutdown::Both);
+}
+
+/// Reports to a client without ever waiting for it. The report is false once it has hung up.
+pub fn progress_to(client: &UnixStream) -> impl Fn(u64, u64) -> bool + Sync {
+    let last: Mutex<Option<Instant>> = Mutex::new(None);
+    move |done, total| {
+        let mut last = last.lock();
+        let mut fds = [PollFd::new(client, PollFlags::OUT)];
+        poll(&mut fds, Some(Duration::ZERO));
+        let due = done == total || last.is_none_or(|last| last.elapsed() >= PROGRESS_EVERY);
+        if due && fds[0].revents() == PollFlags::OUT {
+            *last = Some(Instant::now());
+            let _ = send(client, &Reply::Progress { done, total });
+        }
+        !fds[0].revents().contains(PollFlags::HUP)
+    }
+}
+
+fn read_request(client: &UnixStream) -> Result<Value> {
+    client.set_read_timeout(Some(TIMEOUT))?;
+    client.set_write_timeout(Some(TIMEOUT))?;
+    let mut line = String::new();
+    BufReader::new(client.take(MAX_REQUEST)).read_line(&mut line).context("no line came")?;
+    serde_json::from_str(&line).context("the request is not one line of JSON")
+}
+
+/// Accepts clients on a new thread, and passes each on with its request.
+pub fn accept(
+    listener: UnixListener,
+    pass_on: impl Fn(UnixStream, Value) + Clone + Send + 'static,
+) -> Result<()> {
+    listener.set_nonblocking(false)?;
+    spawn("control", move || {
+        for client in listener.incoming() {
+            let pass_on = pass_on.clone();
+            let read = move |client: UnixStream| match read_request(&client) {
+                Ok(request) => pass_on(client, request),
+                Err(error) => finish(&client, Err(error)),
+            };
+            if client.and_then(|client| spawn("control", move || read(client))).is_err() {
+                std::thread::sleep(PROGRESS_EVERY);
+            }
+        }
+    })?;
+    Ok(())
+}

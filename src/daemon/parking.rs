@@ -1,0 +1,97 @@
+//! Giving the GPUs back for a while: `park` and `unpark`.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::control::Moved;
+use super::server::Server;
+use crate::device::Spec;
+use crate::disk::Process;
+use crate::sys::spawn;
+use crate::transfer::OpenDevice;
+use crate::volume::{Placement, Report};
+
+/// Where something that is at `placement` goes when it is parked on `place`.
+pub fn parked(placement: &Placement, place: &Spec) -> Option<Placement> {
+    let parked_from = Some(placement.device.clone());
+    placement.device.is_gpu().then(|| Placement { device: place.clone(), parked_from })
+}
+
+pub fn unparked(placement: &Placement, _: &OpenDevice) -> Option<Placement> {
+    placement.parked_from.clone().map(Placement::from)
+}
+
+impl Server {
+    /// Where data is parked unless a command says otherwise.
+    pub fn usual_parking_place(&self) -> Spec {
+        self.changeable.lock().park_to.clone().unwrap_or(Spec::RAM)
+    }
+
+    /// Parks one disk or all under the name `hold`, which ends with `process` at the latest.
+    pub fn park(
+        &self,
+        hold: &str,
+        disk: Option<String>,
+        to: Option<Spec>,
+        process: Option<Process>,
+        report: Report<'_>,
+    ) -> Result<Moved> {
+        let place = to.unwrap_or_else(|| self.usual_parking_place());
+        ensure!(!place.is_gpu(), "data is parked on ram or file:DIR. For {place}, use `move`");
+        let opened = self.pool.open(&place)?;
+        let place = &opened.spec;
+        let _alone = self.parking.lock();
+        // A disk that is being added is either among these, or sees the hold.
+        let membership = self.lock_membership()?;
+        let disks = self.some(disk.clone())?;
+        let before = self.holds();
+        self.change_holds(|holds| holds.take(hold, disk.as_deref(), place, process))?;
+        drop(membership);
+        let moved = self.relocate(&disks, &|placement, _| parked(placement, place), report);
+        if moved.is_err() {
+            self.change_holds(|holds| {
+                *holds = before;
+                Ok(())
+            })?;
+        }
+        moved
+    }
+
+    /// Ends a hold on one disk or on all, and moves back what no other hold has.
+    pub fn unpark(&self, hold: &str, disk: Option<String>, report: Report<'_>) -> Result<Moved> {
+        let _alone = self.parking.lock();
+        let membership = self.lock_membership()?;
+        let mut disks = self.some(disk.clone())?;
+        self.change_holds(|holds| {
+            holds.release(hold, disk.as_deref());
+            Ok(())
+        })?;
+        drop(membership);
+        let holds = self.holds();
+        let others: BTreeSet<_> =
+            disks.iter().flat_map(|it| holds.names_on(it.disk.name())).collect();
+        disks.retain(|served| holds.names_on(served.disk.name()).is_empty());
+        let moved = self.relocate(&disks, &unparked, report)?;
+        Ok(Moved { holds: others.into_iter().collect(), ..moved })
+    }
+
+    /// Unparks, on a thread of its own, for a `park -- COMMAND` that was killed before it could.
+    pub fn end_abandoned_hold(self: &Arc<Self>) {
+        let Some(hold) = self.holds().find_abandoned() else { return };
+        if self.parking.is_locked() {
+            return;
+        }
+        let Some(changing) = self.changes.begin() else { return };
+        let server = self.clone();
+        let _ = spawn("unpark", move || {
+            log::info!("the process that parked the disks as '{hold}' has gone, so that hold ends");
+            if let Err(error) = server.unpark(&hold, None, &|_, _| true) {
+                log::warn!("some data stays parked until `unpark`: {error:#}");
+            }
+            let _ = server.record_needs();
+            drop(changing);
+        });
+    }
+}

@@ -1,0 +1,167 @@
+//! Applying the config file to a running daemon. Nothing in here can destroy data.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::control::{NO_CONFIG_FILE, Reloaded};
+use super::records::{Changeable, DiskRecord, fixed_settings};
+use super::served::Served;
+use super::server::Server;
+use crate::config::{Config, DiskConfig};
+use crate::size::Size;
+
+/// The size that the settings ask for, unless they leave it to a default or an image.
+fn wanted_size(config: &DiskConfig) -> Option<Size> {
+    let shares: Option<Vec<Size>> = config.device.iter().map(|share| share.size).collect();
+    let shares = shares.filter(|shares| !shares.is_empty());
+    config
+        .size
+        .or_else(|| Some(Size(shares?.iter().fold(0, |sum: u64, it| sum.saturating_add(it.0)))))
+}
+
+/// The keys in which `config` differs from a running disk, of those that are fixed for its life.
+fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> {
+    let (old, new) = (&served.record, DiskRecord::from(config));
+    let keys = [
+        ("socket-path", old.socket_path != new.socket_path),
+        ("socket-group", old.socket_group != new.socket_group),
+        ("device", old.origin.devices != new.origin.devices),
+        ("stripe-size", old.origin.stripe_size != new.origin.stripe_size),
+        ("spill", old.origin.spill != new.origin.spill),
+        ("thin", served.disk.volume.is_thin() != config.thin),
+        ("save-on-exit", old.save_on_exit != new.save_on_exit),
+        ("serial", old.settings.serial != new.settings.serial),
+        ("block-size", old.settings.block_size != new.settings.block_size),
+        ("read-only", old.settings.read_only != new.settings.read_only),
+        ("num-queues", old.settings.queues != new.settings.queues),
+        ("engine", old.settings.engine != new.settings.engine),
+        ("pin or pin-limit", old.settings.pin_limit != new.settings.pin_limit),
+        ("cpus", old.settings.cpus != new.settings.cpus),
+        ("poll", old.settings.poll != new.settings.poll),
+        ("wipe-on-disconnect", old.settings.wipe_on_disconnect != new.settings.wipe_on_disconnect),
+    ];
+    keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
+}
+
+/// One pass over the file.
+struct Reload<'a> {
+    server: &'a Server,
+    dry_run: bool,
+    outcome: Reloaded,
+}
+
+impl Reload<'_> {
+    /// One change that fails does not keep the others from being made.
+    fn apply(&mut self, what: String, change: impl FnOnce() -> Result<()>) {
+        let result = if self.dry_run { Ok(()) } else { change() };
+        match result {
+            Ok(()) => self.outcome.applied.push(what),
+            Err(error) => self.outcome.failed.push(format!("{what}: {error:#}")),
+        }
+    }
+
+    fn daemon_settings(&mut self, config: &Config) {
+        let server = self.server;
+        if let Some(at_start) = &server.at_start.fixed_in_file {
+            for (key, value) in fixed_settings(config) {
+                if at_start.get(&key).is_some_and(|old| *old != value) {
+                    self.outcome
+                        .not_applied
+                        .push(format!("{key}: it changes only when the daemon starts"));
+                }
+            }
+        }
+        let mut new = Changeable::from(config);
+        new.park_to = server.at_start.park_to_flag.clone().or(new.park_to);
+        if new != *server.changeable.lock() {
+            self.apply("take the new defaults and park-to".into(), || {
+                let mut current = server.changeable.lock();
+                server.ledger.keep(&new, None)?;
+                *current = new;
+                Ok(())
+            });
+        }
+    }
+
+    fn disk(&mut self, config: &DiskConfig) {
+        let server = self.server;
+        let name = config.name();
+        let Ok(served) = server.one(Some(name.clone())) else {
+            return self.apply(format!("add '{name}'"), || {
+                config.warnings().iter().for_each(|warning| log::warn!("{name}: {warning}"));
+                server.add(config, None, None).map(drop)
+            });
+        };
+        if config.limits() != served.disk.limiter.get() {
+            self.apply(format!("set the limits of '{name}'"), || {
+                let _alone = server.lock_membership()?;
+                // The disk may have been removed meanwhile, and must then get no new record.
+                server.one(Some(name.clone()))?.set_limits(config.limits())
+            });
+        }
+        let size = Size(served.disk.volume.size());
+        match wanted_size(config) {
+            Some(wanted) if wanted > size => {
+                self.apply(format!("grow '{name}' from {size} to {wanted}"), || {
+                    served.resize(wanted)
+                });
+            }
+            Some(wanted) if wanted < size => self.outcome.not_applied.push(format!(
+                "size of '{name}': shrinking it from {size} to {wanted} would destroy data"
+            )),
+            _ => {}
+        }
+        let keys = fixed_differences(&served, config);
+        if !keys.is_empty() {
+            self.outcome.not_applied.push(format!(
+                "{} of '{name}': a disk keeps that for its life. To make it anew, and blank, \
+                 `remove` it and `reload`",
+                keys.join(", ")
+            ));
+        }
+    }
+
+    fn disks_not_in_the_file(&mut self, config: &Config) {
+        let in_file: HashSet<_> = config.disk.iter().map(DiskConfig::name).collect();
+        for served in self.server.all() {
+            let name = served.disk.name();
+            // A disk that a hook looks after is not meant to be in the file.
+            if !in_file.contains(name) && served.record.owner.is_none() {
+                self.outcome.not_applied.push(format!(
+                    "'{name}' is not in the file, but removing it would destroy data: use `remove`"
+                ));
+            }
+        }
+    }
+}
+
+impl Server {
+    /// Reads the file at `path`, which a client may have `attached`, or else the daemon's own.
+    pub fn reload(
+        &self,
+        path: Option<PathBuf>,
+        attached: Option<File>,
+        dry_run: bool,
+    ) -> Result<Reloaded> {
+        let path = path.or(self.at_start.config_file.clone()).context(NO_CONFIG_FILE)?;
+        let config = match attached {
+            Some(file) => Config::read_from(file, &path)?,
+            None => Config::read(&path)?,
+        };
+        config.validate_changeable()?;
+        let mut reload = Reload { server: self, dry_run, outcome: Reloaded::default() };
+        reload.daemon_settings(&config);
+        config.disk.iter().for_each(|disk| reload.disk(disk));
+        reload.disks_not_in_the_file(&config);
+        let outcome = reload.outcome;
+        if !dry_run {
+            outcome.applied.iter().for_each(|line| log::info!("reload, done: {line}"));
+            outcome.not_applied.iter().for_each(|line| log::warn!("reload, not applied: {line}"));
+            outcome.failed.iter().for_each(|line| log::error!("reload, failed: {line}"));
+        }
+        Ok(outcome)
+    }
+}

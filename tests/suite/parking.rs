@@ -1,0 +1,118 @@
+//! Giving the card back: holds, `park -- COMMAND`, and what a move says.
+
+use std::fs;
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::*;
+
+fn park_around(daemon: &Daemon, script: &str) -> Command {
+    let mut command = daemon.subcommand("park");
+    command.args(["--", "sh", "-c", script]).env("PROGRAM", daemon::binary());
+    command
+}
+
+/// Runs a command that lasts until the file `done` exists.
+fn parked_for_a_while(daemon: &Daemon) -> Child {
+    let _ = fs::remove_file(daemon.path("running"));
+    let script = "touch running; until [ -e done ] || [ ! -e running ]; do sleep 0.05; done";
+    let client = park_around(daemon, script).stderr(Stdio::null()).spawn().unwrap();
+    eventually("the command runs", || daemon.path("running").exists());
+    client
+}
+
+#[test]
+fn a_suspend_does_not_undo_the_users_park_and_one_unpark_undoes_two_parks() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    for words in ["park", "park", "park --hold sleep"] {
+        daemon.run(words);
+    }
+    daemon.replace_child();
+    assert_contains(&daemon.run("status"), "PARKED: 8 MiB, held by sleep, user");
+    assert_contains(&daemon.run("list"), "ram (parked)");
+    assert_contains(&daemon.run("unpark --hold sleep"), "stays parked for 'user'");
+    assert_eq!(daemon.held_on("ram"), 8 * MIB);
+    daemon.run("unpark");
+    assert_eq!((daemon.held_on("sim:0"), &daemon.disk()["holds"]), (8 * MIB, &json!([])));
+    model.check_all(&mut front);
+}
+
+#[test]
+fn a_disk_that_is_added_or_grown_while_parked_leaves_the_card_alone() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    daemon.run("park");
+    daemon.fault("sim:0", "absent");
+    assert_contains(&daemon.run("add --socket-path new.sock --size 8M --device sim:0"), "PARKED");
+    daemon.run("resize --disk disk --size 16M");
+    let mut front = Front::connect(&daemon.path("new.sock"));
+    let model = Model::filled(&mut front, 1);
+    assert_contains(&daemon.refuses("unpark"), "Nothing has moved: 'disk' has 16 MiB on ram");
+    daemon.fault("sim:0", "");
+    assert_contains(&daemon.run("unpark"), "Moved 24 MiB");
+    assert!(!daemon.run("list").contains("ram"));
+    model.check_all(&mut front);
+}
+
+#[test]
+fn a_command_runs_parked_and_its_status_is_passed_on_however_it_ends() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let output =
+        park_around(&daemon, "$PROGRAM list --control control.sock; exit 7").output().unwrap();
+    assert_eq!(output.status.code(), Some(7));
+    let listing = String::from_utf8(output.stdout).unwrap();
+    assert!(listing.starts_with("NAME") && listing.contains("ram (parked)"), "{listing}");
+    assert_eq!(daemon.held_on("sim:0"), 8 * MIB);
+    assert_eq!(park_around(&daemon, "kill -9 $$").output().unwrap().status.code(), Some(137));
+    let missing = daemon.subcommand("park").args(["--", "no-such-program"]).output().unwrap();
+    assert_eq!((missing.status.code(), daemon.held_on("sim:0")), (Some(127), 8 * MIB));
+    for (signal, status) in [(Signal::TERM, Some(143)), (Signal::KILL, None)] {
+        let mut client = parked_for_a_while(&daemon);
+        daemon.replace_child();
+        daemon::signal(client.id(), signal);
+        assert_eq!(client.wait().unwrap().code(), status);
+        eventually("the data is back", || daemon.held_on("sim:0") == 8 * MIB);
+    }
+    fs::remove_file(daemon.path("running")).unwrap();
+}
+
+#[test]
+fn a_command_does_not_run_if_the_data_cannot_be_parked_and_no_hold_stays() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    assert_contains(&daemon.refuses("park --to sim:1"), "use `move`");
+    assert_contains(&daemon.refuses("park --hold a/b"), "a hold's name");
+    let mut command = daemon.subcommand("park --to file:/nowhere");
+    assert_eq!(command.args(["--", "touch", "ran"]).output().unwrap().status.code(), Some(1));
+    assert!(!daemon.path("ran").exists());
+    assert_eq!((daemon.held_on("sim:0"), &daemon.disk()["holds"]), (8 * MIB, &json!([])));
+}
+
+#[test]
+fn progress_is_of_all_disks_and_a_cancel_says_where_the_data_is() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    daemon.run("add --socket-path large.sock --size 120M --device sim:0");
+    let replies: Vec<_> = daemon.send(r#"{"command": "park"}"#).collect();
+    let progress: Vec<_> = replies.iter().filter_map(|reply| reply.get("progress")).collect();
+    assert!(progress.iter().all(|it| it["total"] == 128 * MIB), "{progress:?}");
+    assert!(progress.is_sorted_by_key(|it| it["done"].as_u64()));
+    assert_eq!(progress.last().unwrap()["done"], 128 * MIB);
+    daemon.fault("sim:0", "slow");
+    let client = daemon.subcommand("unpark").stderr(Stdio::piped()).spawn().unwrap();
+    eventually("the first disk is back", || daemon.held_on("sim:0") == 8 * MIB);
+    daemon::signal(client.id(), Signal::INT);
+    let said = String::from_utf8(client.wait_with_output().unwrap().stderr).unwrap();
+    assert_contains(
+        &said,
+        "cancelled. Part of the data has moved: 'disk' has 8 MiB on sim:0; 'large' has",
+    );
+}
+
+#[test]
+fn a_move_that_gives_up_crash_survival_says_so() {
+    let daemon = Launch::new("--size 8M --device sim:0").file("sim:1", "no-export").start();
+    assert_contains(&daemon.run("move --from sim:0 --to sim:1"), "The data on sim:1 is LOST if");
+    assert!(!daemon.run("move --from sim:1 --to sim:0").contains("LOST"));
+}
