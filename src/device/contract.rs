@@ -208,6 +208,13 @@ pub trait Device: Send + Sync {
         Err(Error::unsupported("this device cannot pin host memory"))
     }
 
+    /// Whether lanes stand still while another thread is inside [`Device::pin`], as they do where
+    /// each batch takes a driver call. Pins are then made slowly until they have paid for it.
+    #[allow(dead_code)]
+    fn pinning_stalls_lanes(&self) -> bool {
+        true
+    }
+
     fn open_lane(&self) -> Result<Box<dyn Lane>>;
 
     /// The API's plain blocking copy to or from unpinned memory: the benchmark's baseline.
