@@ -123,12 +123,12 @@ fn holes(trial: &mut Trial<'_>) -> Result<Outcome> {
     Ok(Passed(format!("pinned guest memory was taken away {PUNCHES} times, as by a balloon")))
 }
 
+/// The guest cannot reconnect, so it must see nothing of a crash but a pause.
 fn kill(trial: &mut Trial<'_>) -> Result<Outcome> {
     trial.guest.fill_disk()?;
     if !trial.home()?.survives_crash {
         trial.kills += 1;
         kill_serving_process(trial.daemon)?;
-        trial.guest.reconnect(&trial.daemon.socket())?;
         return match trial.guest.check_disk() {
             Err(error) if error.is::<IoError>() => Ok(Skipped(
                 "this driver cannot keep memory through a crash; the lost data gave I/O errors"
@@ -140,11 +140,10 @@ fn kill(trial: &mut Trial<'_>) -> Result<Outcome> {
     }
     for _ in 0..KILLS {
         trial.kills += 1;
-        kill_serving_process(trial.daemon)?;
-        trial.guest.reconnect(&trial.daemon.socket())?;
+        trial.under_load(kill_serving_process)?;
         trial.guest.check_disk()?;
     }
-    Ok(Passed(format!("the serving process was killed {KILLS} times; nothing was lost")))
+    Ok(Passed(format!("the serving process was killed {KILLS} times under load; nothing was lost")))
 }
 
 /// Kills it, and waits until another serves.

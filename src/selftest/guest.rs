@@ -124,12 +124,6 @@ impl Guest {
         })
     }
 
-    pub fn reconnect(&mut self, socket: &Path) -> Result<()> {
-        let expected = std::mem::take(&mut self.expected);
-        *self = Self { expected, ..Self::connect(socket)? };
-        Ok(())
-    }
-
     /// How many requests have been answered and checked.
     pub fn requests(&self) -> u64 {
         self.requests

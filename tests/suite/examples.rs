@@ -121,7 +121,6 @@ impl Drop for Virsh {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn libvirt_boots_the_example_and_a_hot_plugged_disk_lives_through_fifty_kills_and_restarts() {
     let daemon = Daemon::start("--size 16M --device ram");
     let at = |name: &str| daemon.path(name).display().to_string();
@@ -177,7 +176,6 @@ fn put(root: &Path, path: &str, contents: impl AsRef<[u8]>) {
 
 /// The guest is a real Debian, which boots from one of our disks and swaps to another.
 #[test]
-#[ignore = "awaits the daemon"]
 fn under_systemd_the_swap_rule_and_the_package_work() {
     let daemon =
         Daemon::start(&format!("--device ram --thin --load {}", image("system.img").display()));

@@ -178,7 +178,6 @@ fn a_running_guest_gets_errors_from_a_fresh_daemon_until_it_reboots() {
 
 /// `virsh domdirtyrate-calc` has QEMU turn logging on, whether or not the daemon offered it.
 #[test]
-#[ignore = "awaits the daemon"]
 fn a_dirty_rate_probe_and_a_character_device_among_the_memory_disturb_nothing() {
     let daemon = Daemon::start("--size 16M --device sim:0");
     let ivshmem = " -object memory-backend-file,id=shm,mem-path=/dev/zero,size=4M,share=on \
@@ -207,7 +206,6 @@ fn names_the_missing_option(daemon: &Daemon) {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn memory_that_is_not_shared_is_named_as_the_cause() {
     // QEMU sends nothing of the first kind, and of the second a file that stays blank.
     for memory_backend in ["memory-backend-ram", "memory-backend-memfd,share=off"] {
@@ -220,7 +218,6 @@ fn memory_that_is_not_shared_is_named_as_the_cause() {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn one_private_dimm_is_named_as_the_cause() {
     let daemon = Daemon::start("--size 16M --device ram");
     let mut vm = Vm::on(&daemon.socket());

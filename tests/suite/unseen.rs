@@ -71,19 +71,16 @@ pub fn swapping_guest(device: &str) {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn libblkio_checks_its_data_through_fifty_kills_and_restarts() {
     libblkio("sim:0");
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn a_swapping_guest_lives_through_fifty_kills_and_restarts_and_a_move() {
     swapping_guest("vulkan:0");
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn a_paused_guest_lives_through_fifty_kills_and_restarts() {
     let daemon = Daemon::start("--size 16M --device sim:0");
     let mut vm = Vm::on(&daemon.socket());

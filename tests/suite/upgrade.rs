@@ -82,12 +82,6 @@ fn runs(pid: u32, binary: &Path) -> bool {
     fs::read(format!("/proc/{pid}/exe")).unwrap() == fs::read(binary).unwrap()
 }
 
-fn kill_and_await_successor(daemon: &Daemon) {
-    let old = daemon.child();
-    daemon.kill_child();
-    eventually("a new process serves", || daemon.child() != old);
-}
-
 /// The bytes that a disk has on each device.
 fn homes(daemon: &Daemon, disk: &str) -> Vec<(String, u64)> {
     let disks = daemon.status()["disks"].take();
@@ -97,7 +91,6 @@ fn homes(daemon: &Daemon, disk: &str) -> Vec<(String, u64)> {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn the_first_upgrade_hangs_up_and_later_ones_under_the_same_parent_are_unseen() {
     let (daemon, mut users) = start_with_users(of_the_last_release(four_disks()));
     daemon.run("add --socket-path carried.sock --size 8M --device opencl:0");
@@ -118,7 +111,7 @@ fn the_first_upgrade_hangs_up_and_later_ones_under_the_same_parent_are_unseen() 
     assert_eq!(users.pop().unwrap().front.reconnects, 1);
     daemon.run("remove carried --force");
     for _ in 0..2 {
-        under_io(&mut users, || kill_and_await_successor(&daemon));
+        under_io(&mut users, || daemon.replace_child());
         under_io(&mut users, || daemon.run("restart"));
     }
     under_io(&mut users, || daemon.run("unpark --disk parked"));
@@ -128,7 +121,6 @@ fn the_first_upgrade_hangs_up_and_later_ones_under_the_same_parent_are_unseen() 
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn a_new_binary_that_fails_before_it_serves_leaves_the_old_one_its_records() {
     // The last release does not know this switch.
     let launch = of_the_last_release(four_disks()).hooks("fail-before-ready");
@@ -143,7 +135,6 @@ fn a_new_binary_that_fails_before_it_serves_leaves_the_old_one_its_records() {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn a_downgrade_is_refused_while_the_disks_serve_on() {
     for upgraded in [false, true] {
         let launch = if upgraded { of_the_last_release(four_disks()) } else { four_disks() };
@@ -161,7 +152,6 @@ fn a_downgrade_is_refused_while_the_disks_serve_on() {
 }
 
 #[test]
-#[ignore = "awaits the daemon"]
 fn restart_names_the_front_end_that_has_not_come_back() {
     let (daemon, mut users) = start_with_users(of_the_last_release(four_disks()));
     install(&daemon::binary(), &daemon.path(""));
@@ -188,7 +178,7 @@ fn a_guest_that_reconnects_keeps_its_data_through_the_first_upgrade() {
     install(&daemon::binary(), &daemon.path(""));
     daemon.run("restart");
     crate::unseen::await_reads(&daemon);
-    kill_and_await_successor(&daemon);
+    daemon.replace_child();
     vm.shell.end();
     assert_eq!(vm.sh("dd if=/dev/vda bs=1M skip=15 iflag=direct 2>/dev/null | head -c 4"), "kept");
 }

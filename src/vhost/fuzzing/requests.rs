@@ -1,4 +1,4 @@
-//! Fuzz targets. The input describes valid requests, and then a few bytes to corrupt.
+//! The chain and request targets. The input describes valid requests, and then a few bytes to corrupt.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -6,12 +6,13 @@ use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use super::chain::walk;
-use super::ring::{Ring, RingSpec};
-use super::worker::{Setup, Signals, Worker};
+use super::input::Input;
 use crate::blk::Chain;
 use crate::disk::{Evidence, FileIdentity, RingPlace, Tenancy};
 use crate::transfer::{GuestMemory, RegionSpec};
+use crate::vhost::chain::walk;
+use crate::vhost::ring::{Ring, RingSpec};
+use crate::vhost::worker::{Setup, Signals, Worker};
 
 const DISK: u64 = 64 << 10;
 const RING: u16 = 128;
@@ -22,15 +23,12 @@ const TABLES: u64 = 0x2000;
 const REGIONS: [(u64, u64); 2] = [(0, 0x6100), (0x6100, 0x19f00)];
 const MEMORY: u64 = 0x20000;
 const GUARD: [u8; 4096] = [0x5a; 4096];
-
-struct Input<'a>(&'a [u8]);
-
-impl Input<'_> {
-    fn below(&mut self, limit: u64) -> u64 {
-        let mut next = || u64::from(self.0.split_off_first().copied().unwrap_or(0));
-        (if limit <= 256 { next() } else { next() | next() << 8 }) % limit
-    }
-}
+// The kinds of request.
+const READ: u64 = 0;
+const WRITE: u64 = 1;
+const FLUSH: u64 = 4;
+const DISCARD: u64 = 11;
+const WRITE_ZEROES: u64 = 13;
 
 struct Request {
     head: u16,
@@ -83,16 +81,19 @@ impl Guest<'_> {
 
     /// Request `number` keeps to its own part of the disk.
     fn request(&mut self, number: u64) -> Request {
-        let kind = [0, 1, 0, 1, 11, 13, 4][self.input.below(7) as usize];
-        let (sector, len) = (number * 16 + self.input.below(8), 512 * self.input.below(9));
+        let kind = self.input.one_of(&[READ, WRITE, READ, WRITE, DISCARD, WRITE_ZEROES, FLUSH]);
+        let sector = number * 16 + self.input.below(8);
+        let len = 512 * self.input.below(9);
         let mut readable = [kind, sector].map(u64::to_le_bytes).concat();
         match kind {
-            1 => readable.extend((0..len).map(|at| (at / 3 + sector + 1) as u8)),
-            11 | 13 => readable.extend([sector, len / 512].map(u64::to_le_bytes).concat()),
+            WRITE => readable.extend((0..len).map(|at| (at / 3 + sector + 1) as u8)),
+            DISCARD | WRITE_ZEROES => {
+                readable.extend([sector, len / 512].map(u64::to_le_bytes).concat())
+            }
             _ => {}
         }
-        let outgoing = self.cut(readable.len() as u64, kind != 1);
-        let writable = self.cut(if kind == 0 { len + 1 } else { 1 }, false);
+        let outgoing = self.cut(readable.len() as u64, kind != WRITE);
+        let writable = self.cut(if kind == READ { len + 1 } else { 1 }, false);
         let mut rest = &readable[..];
         for &(address, part) in &outgoing {
             self.put(address, rest.split_off(..part as usize).unwrap_or_default());
@@ -181,8 +182,8 @@ impl Fixture {
             next_table: RINGS,
             next_data: TABLES,
         };
-        let (count, corruptions) =
-            (guest.input.below(8) + 1, guest.input.below(8).saturating_sub(2));
+        let count = guest.input.below(8) + 1;
+        let corruptions = guest.input.below(8).saturating_sub(2);
         let requests = (0..count).map(|number| guest.request(number)).collect();
         for _ in 0..corruptions {
             let areas = [
@@ -191,7 +192,8 @@ impl Fixture {
                 (RINGS, guest.next_table - RINGS + 1),
             ];
             let (start, len) = areas[guest.input.below(3) as usize];
-            let (address, byte) = (start + guest.input.below(len), guest.input.below(256));
+            let address = start + guest.input.below(len);
+            let byte = guest.input.below(256);
             guest.put(address, &[byte as u8]);
         }
         self.file.write_all_at(&guest.bytes, 0).expect("guest memory");
@@ -208,7 +210,8 @@ impl Fixture {
 /// The chain parser alone: it ends, and gives a valid chain's bytes back exactly.
 pub fn chain(input: &[u8]) {
     let fixture = FIXTURE.lock();
-    let (requests, memory) = (fixture.load(input), &fixture.setup.memory);
+    let requests = fixture.load(input);
+    let memory = &fixture.setup.memory;
     let mut ring = Ring::new(memory, fixture.setup.ring).expect("the ring");
     for ahead in 0..ring.refresh().unwrap_or(0) {
         let mut chain = Chain::default();
@@ -219,14 +222,15 @@ pub fn chain(input: &[u8]) {
         let readable: Vec<u8> =
             std::iter::from_fn(|| chain.readable.read::<1>()).flatten().collect();
         assert_eq!(readable, request.readable);
-        assert_eq!(chain.writable.len(), if request.kind == 0 { request.len } else { 0 });
+        assert_eq!(chain.writable.len(), if request.kind == READ { request.len } else { 0 });
     }
 }
 
 /// The whole request path: it ends, stays inside guest memory, and matches a model when valid.
 pub fn requests(input: &[u8]) {
     let fixture = &mut *FIXTURE.lock();
-    let (requests, known) = (fixture.load(input), fixture.model.take());
+    let requests = fixture.load(input);
+    let known = fixture.model.take();
     let model = requests.as_ref().map(|_| {
         known.unwrap_or_else(|| {
             fixture.setup.tenancy.disk.volume.wipe().expect("the wipe");
@@ -250,24 +254,11 @@ pub fn requests(input: &[u8]) {
         assert_eq!((fixture.read(0xa04 + 8 * number, 8), incoming.pop()), (used, Some(0)));
         let expected = &mut model[request.offset..][..request.len];
         match request.kind {
-            0 => assert_eq!(incoming, expected),
-            1 => expected.copy_from_slice(&request.readable[16..]),
-            11 | 13 => expected.fill(0),
+            READ => assert_eq!(incoming, expected),
+            WRITE => expected.copy_from_slice(&request.readable[16..]),
+            DISCARD | WRITE_ZEROES => expected.fill(0),
             _ => {}
         }
     }
     fixture.model = Some(model);
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn seeded_inputs_pass_both_targets() {
-        for seed in 0..3000 {
-            let mut input = [0; 200];
-            fastrand::Rng::with_seed(seed).fill(&mut input);
-            super::chain(&input);
-            super::requests(&input);
-        }
-    }
 }
