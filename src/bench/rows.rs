@@ -109,7 +109,11 @@ pub fn named() -> Vec<Row> {
         Row { churn: Churn::Holes, ..staged("holes-staged") },
         Row { churn: Churn::FreshPages, ..staged("fresh-staged") },
         Row { large: true, ..staged("large-staged") },
-        Row { variant: Variant::Polling, start: Start::Cold, ..Row::new("1ms-poll", every(1)) },
+        Row {
+            variant: Variant::Polling,
+            beside: Beside::RamDisk,
+            ..Row::new("1ms-poll", every(1))
+        },
     ]
 }
 

@@ -137,6 +137,10 @@ impl<'a> Runner<'a> {
     /// A new connection as `row` needs it, and the requests in each whole second of its settling.
     fn connect(&self, subject: &Subject, row: &Row, op: Op) -> Result<(Client, Vec<u64>)> {
         let load = match row.start {
+            // Each idle queue would spin, and swell the row's CPU time.
+            Start::Settled if row.variant == Variant::Polling => {
+                Work { queues: 1, interrupts: row.work.interrupts, ..full_load() }
+            }
             Start::Settled => Work { interrupts: row.work.interrupts, ..full_load() },
             Start::Recorded | Start::Cold => row.work,
         };
@@ -194,7 +198,7 @@ impl<'a> Runner<'a> {
 
     /// The two disks take turns run by run, so that the host treats both alike.
     fn beside_ram(&self, row: &Row, op: Op, client: &mut Client) -> Result<Vec<Measure>> {
-        let ram_disk = self.launcher.start_on_ram()?;
+        let ram_disk = self.launcher.start_on_ram(row.variant)?;
         fill_disk(&ram_disk, &self.ram)?;
         let (mut ram_client, _) = self.connect(&ram_disk, row, op)?;
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());

@@ -47,21 +47,21 @@ impl<'a> Launcher<'a> {
         for share in &options.device {
             flags.push(format!("--device={}", String::from(share.clone())));
         }
+        self.start_with(flags, variant)
+    }
+
+    pub fn start_on_ram(&self, variant: Variant) -> Result<Subject> {
+        self.start_with(vec!["--device=ram".into(), "--size=256M".into()], variant)
+    }
+
+    fn start_with(&self, mut flags: Vec<String>, variant: Variant) -> Result<Subject> {
         match variant {
             Variant::AllPinned => flags.push("--pin-limit=1T".into()),
             Variant::Polling => flags.push("--poll=always".into()),
             Variant::Plain | Variant::Staged => {}
         }
-        self.start_with(&flags)
-    }
-
-    pub fn start_on_ram(&self) -> Result<Subject> {
-        self.start_with(&["--device=ram".into(), "--size=256M".into()])
-    }
-
-    fn start_with(&self, flags: &[String]) -> Result<Subject> {
         let began = Instant::now();
-        let daemon = PrivateDaemon::start(flags, &self.environment, Stdio::inherit())?;
+        let daemon = PrivateDaemon::start(&flags, &self.environment, Stdio::inherit())?;
         let ready_seconds = Some(began.elapsed().as_secs_f64());
         let homes = daemon.status()?.disks.into_iter().flat_map(|disk| disk.homes);
         let homes: Vec<_> = homes.map(|home| format!("{} ({})", home.device, home.name)).collect();

@@ -6,7 +6,7 @@ use std::arch::x86_64::{
     _mm_stream_si128,
 };
 
-const LINE: usize = 64;
+pub const LINE: usize = 64;
 /// So few copies are being waited for, and their data is better left in the cache.
 const FEW: usize = 4;
 

@@ -6,6 +6,8 @@ use vm_memory::VolatileSlice;
 
 use super::region::Region;
 
+const SECTOR: usize = 512;
+
 /// Contiguous host memory: a guest's, or our own if it has no region.
 #[derive(Clone, Copy)]
 pub struct Segment<'m> {
@@ -22,6 +24,16 @@ impl<'m> Segment<'m> {
     #[inline]
     pub fn len(&self) -> usize {
         self.bytes.len()
+    }
+
+    /// Gets the cache lines moving that will decide whether a transfer here can use a pin. Each
+    /// may take a walk of the page tables, so call this for many segments in one short loop, where
+    /// the walks overlap.
+    #[inline]
+    pub fn prefetch_pin(&self) {
+        if let Some(region) = self.region {
+            region.windows.prefetch(self.as_ptr() as usize - region.mapping.as_ptr() as usize);
+        }
     }
 
     /// The part from `start` to `end`, cut down to what there is.
@@ -68,6 +80,10 @@ impl<'m> Data<'m> {
     /// Appends a segment, joining it to the last if they touch, since long runs copy faster.
     #[inline]
     pub fn push(&mut self, segment: Segment<'m>) {
+        // A request's first buffer is fetched by the ring, together with those of other requests.
+        if self.len >= SECTOR && segment.len() >= SECTOR {
+            segment.prefetch_pin();
+        }
         self.len += segment.len();
         match self.segments[self.first..].last_mut() {
             Some(last)

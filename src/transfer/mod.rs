@@ -34,15 +34,11 @@ pub use guest::{GuestMemory, MAX_REGIONS};
 pub use health::Fault;
 pub use latency::{Histogram, Latencies};
 pub use open_device::OpenDevice;
-pub use pin::prepare_guard as open_pagemap;
+#[allow(unused_imports)]
+pub use pin::{prepare_guard, prepare_guard as open_pagemap};
 pub use pinner::{Pinner, Pinning};
 pub use pool::Pool;
 pub use proof::{ScratchStore, Verdict, Way, WayState};
 pub use region::RegionSpec;
 pub use route::Batch;
 pub use transfers::Transfers;
-
-/// The older names, for the callers that still use them.
-mod port {
-    pub use super::device_queue::{DeviceQueue as Port, Step};
-}

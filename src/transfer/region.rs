@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anyhow::Context;
 
@@ -127,8 +128,12 @@ impl Region {
         Ok(best)
     }
 
-    /// Pins a range that [`Self::pinnable`] gave.
-    pub fn pin(&self, range: Range<usize>, device: &Arc<OpenDevice>) -> Result<GuestPin> {
+    /// Pins a range that [`Self::pinnable`] gave, and says how long the driver took.
+    pub fn pin(
+        &self,
+        range: Range<usize>,
+        device: &Arc<OpenDevice>,
+    ) -> Result<(GuestPin, Duration)> {
         let in_file = (&self.file, self.mapping_offset + range.start as u64);
         GuestPin::new(device, in_file, range, self.page_size, &self.truncated)
     }

@@ -217,7 +217,6 @@ impl<'m> Transfers<'m> {
 
     /// Spins until `done`, with the lanes kept ready for a lone request. Nobody has to wait for this
     /// queue meanwhile. It returns at once if a job is running.
-    #[allow(dead_code)]
     pub fn watch(&mut self, reader: &mut Reader, mut done: impl FnMut() -> bool) {
         if self.devices.iter().any(|device| device.jobs.in_flight() > 0) {
             return;

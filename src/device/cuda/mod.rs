@@ -107,6 +107,11 @@ impl Device for Cuda {
         Some(cost.into())
     }
 
+    /// Under load, a resident kernel takes jobs with no driver call.
+    fn pinning_stalls_lanes(&self) -> bool {
+        false
+    }
+
     fn never_evicts(&self) -> bool {
         true
     }

@@ -154,19 +154,6 @@ impl<'m> DeviceQueue<'m> {
         true
     }
 
-    /// The older form of [`Self::copy_by_cpu`].
-    pub fn by_cpu(
-        &mut self,
-        op: Op,
-        extent: &Extent,
-        offset: usize,
-        len: usize,
-        data: &mut Data<'m>,
-        _: bool,
-    ) -> bool {
-        self.copy_by_cpu(op, extent, offset, len, data)
-    }
-
     /// Puts a short copy in host memory off until `reap`, so that the cache misses of a batch
     /// overlap. `None` if it is no such copy.
     ///

@@ -157,6 +157,12 @@ impl<T> Rcu<T> {
         self.read_under.store(reader.identity, Release);
     }
 
+    /// Where the entry was a moment ago. That is good for a prefetch, and for nothing else.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.current.load(Relaxed) as usize
+    }
+
     /// The entry, for threads that are no readers.
     pub fn snapshot(&self) -> Option<Arc<T>> {
         self.owner.lock().clone()

@@ -70,6 +70,11 @@ impl Canary {
         Ok(Self { mapping, page_size, lookout, dead, verified: AtomicU64::new(NEVER) })
     }
 
+    /// The addresses of its mapping and its flag, for prefetching.
+    pub fn addresses(&self) -> (usize, usize) {
+        (self.mapping.as_ptr() as usize, Arc::as_ptr(&self.dead) as usize)
+    }
+
     /// Whether a part of the range provably has the pages that were pinned. `stamp` must read the
     /// file's stamp after the request was seen, or give `None` where stamps mean nothing.
     #[inline]
@@ -82,11 +87,9 @@ impl Canary {
         if self.lookout == Lookout::Blind {
             return true;
         }
-        if self.dead.load(Relaxed) {
-            return false;
-        }
         match stamp() {
             Some(stamp) if stamp.time == self.verified.load(Relaxed) => true,
+            _ if self.dead.load(Relaxed) => false,
             _ if self.lookout == Lookout::Tripwire => self.touch(offset, len),
             Some(_) if len < WORTH_A_SYSTEM_CALL => false,
             _ => self.ask_page_map(offset, len),
@@ -181,6 +184,7 @@ mod tests {
         rustix::fs::fallocate(&file, punch, 15 * PAGE as u64, PAGE as u64).unwrap();
         assert!(canary.vouches_for(0, 15 * PAGE, || stamp(2, false)));
         assert!(!canary.vouches_for(15 * PAGE - 16, 32, || None));
-        assert!(!canary.vouches_for(0, PAGE, || stamp(1, true)));
+        assert!(!canary.vouches_for(0, 15 * PAGE, || stamp(2, false)));
+        assert!(!canary.is_whole(stamp(1, true)));
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
 
 use super::canary::Canary;
 use crate::device::{HostRange, Pin, Place, Result};
@@ -28,13 +29,14 @@ pub struct GuestPin {
 
 impl GuestPin {
     /// Pins `range`, which starts at `offset` in `file`. `truncated` is set if the file shrinks.
+    /// It also returns how long the driver took.
     pub fn new(
         device: &Arc<OpenDevice>,
         (file, offset): (&File, u64),
         range: Range<usize>,
         page_size: usize,
         truncated: &Arc<AtomicBool>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Duration)> {
         let len = range.len();
         let canary = Canary::new(file, offset, len, page_size)?;
         let mapping = Untrusted::new(Mapping::foreign(file, offset, len)?, truncated)?;
@@ -42,11 +44,13 @@ impl GuestPin {
         // is several times slower, and it moves the file's stamp.
         mapping.populate()?;
         let host = HostRange { address: mapping.as_ptr(), len, file: Some((file.as_fd(), offset)) };
+        let began = Instant::now();
         // SAFETY: the mapping is new, and is dropped after the pin.
         let pin = device.call(|driver| unsafe { driver.pin(host) })?;
         let place = pin.place();
         let device = device.clone();
-        Ok(Self { _pin: pin, mapping, canary, device, place, range, used: true.into() })
+        let pin = Self { _pin: pin, mapping, canary, device, place, range, used: true.into() };
+        Ok((pin, began.elapsed()))
     }
 
     /// Whether the driver has faulted punched pages back in, which undoes a balloon's work. Drivers

@@ -1,9 +1,11 @@
 //! The table of a region's pins, in windows of 2 MiB.
 
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use super::guest_pin::GuestPin;
+use crate::sys::cache::{LINE, prefetch};
 use crate::transfer::grace::{Rcu, Reader, Retired};
 use crate::transfer::open_device::OpenDevice;
 
@@ -30,9 +32,21 @@ impl WindowPins {
     }
 }
 
+/// The addresses that a transfer through a window's first pin will read. They are only ever
+/// prefetched, so it does no harm if they are out of date.
 #[derive(Default)]
+struct Hints {
+    pin: AtomicUsize,
+    dead_flag: AtomicUsize,
+    /// Adding an offset in the region's mapping gives the same byte in the canary.
+    canary_origin: AtomicUsize,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
 pub struct Window {
     pins: Rcu<WindowPins>,
+    hints: Hints,
     /// The bytes that were staged for want of a pin.
     pub heat: AtomicU32,
 }
@@ -58,6 +72,12 @@ impl Window {
         let kept = old.iter().flat_map(|old| old.iter());
         let mut pins = kept.filter(|it| !Arc::ptr_eq(&it.device, device)).cloned().chain(pin);
         let new = pins.next().map(|first| Arc::new(WindowPins { first, others: pins.collect() }));
+        if let Some(WindowPins { first, .. }) = new.as_deref() {
+            let (canary, dead_flag) = first.canary.addresses();
+            self.hints.pin.store(Arc::as_ptr(first) as usize, Relaxed);
+            self.hints.dead_flag.store(dead_flag, Relaxed);
+            self.hints.canary_origin.store(canary.wrapping_sub(first.range.start), Relaxed);
+        }
         self.pins.replace(new)
     }
 }
@@ -74,5 +94,27 @@ impl Windows {
     pub fn get(&self, index: usize) -> &Window {
         let fresh = || (0..WINDOWS_PER_CHUNK).map(|_| Window::default()).collect();
         &self.0[index / WINDOWS_PER_CHUNK].get_or_init(fresh)[index % WINDOWS_PER_CHUNK]
+    }
+
+    /// Prefetches what a transfer at `offset` in the region's mapping will read. A prefetch never
+    /// faults, so it neither trips a canary nor fills an entry in.
+    #[inline]
+    pub fn prefetch(&self, offset: usize) {
+        let index = offset / WINDOW;
+        let Some(chunk) = self.0.get(index / WINDOWS_PER_CHUNK).and_then(OnceLock::get) else {
+            return;
+        };
+        let Window { pins, hints, .. } = &chunk[index % WINDOWS_PER_CHUNK];
+        let entry = pins.address();
+        if entry == 0 {
+            return;
+        }
+        prefetch(entry as *const u8);
+        let pin = hints.pin.load(Relaxed);
+        for line in (0..size_of::<GuestPin>() + LINE - 1).step_by(LINE) {
+            prefetch(pin.wrapping_add(line) as *const u8);
+        }
+        prefetch(hints.dead_flag.load(Relaxed) as *const u8);
+        prefetch(hints.canary_origin.load(Relaxed).wrapping_add(offset) as *const u8);
     }
 }

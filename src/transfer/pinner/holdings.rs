@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::allowance::Pinning;
+use super::pacing::Pacing;
 use super::refusals::Refusals;
 use crate::transfer::grace::Grace;
 use crate::transfer::open_device::OpenDevice;
@@ -25,7 +26,7 @@ impl WindowRef {
     }
 
     /// Lets it ask for a pin again, once it has grown hot again.
-    fn cool(&self) {
+    pub fn cool(&self) {
         self.get().heat.store(0, Relaxed);
     }
 
@@ -52,6 +53,7 @@ pub struct Holdings {
     grace: Arc<Grace>,
     held: Vec<Held>,
     refusals: Refusals,
+    pacing: Pacing,
     waiting_for_sweep: Vec<WindowRef>,
     waiting_for_room: Vec<WindowRef>,
 }
@@ -63,6 +65,7 @@ impl Holdings {
             grace: grace.clone(),
             held: Vec::new(),
             refusals: Refusals::default(),
+            pacing: Pacing::new(),
             waiting_for_sweep: Vec::new(),
             waiting_for_room: Vec::new(),
         }
@@ -111,13 +114,14 @@ impl Holdings {
         match region.pin(range, device) {
             // A punch during the pinning may have been refilled by it, which would later look like
             // the driver's fault. The check also lets queues go by the stamp from the start.
-            Ok(pin) if !pin.canary.is_whole(region.stamp()) => {
+            Ok((pin, _)) if !pin.canary.is_whole(region.stamp()) => {
                 device.under_watchdog(|| drop(pin));
                 AskAgain::AfterTheSweep
             }
-            Ok(pin) => {
+            Ok((pin, driver_time)) => {
                 self.refusals.succeeded(device);
                 self.hold(pin, window);
+                self.pacing.rest_after_pin(device, driver_time);
                 // A window that is filling up would otherwise be pinned anew for every few pages.
                 if old_len == 0 { AskAgain::Now } else { AskAgain::AfterTheSweep }
             }

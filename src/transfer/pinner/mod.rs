@@ -5,6 +5,7 @@
 
 mod allowance;
 mod holdings;
+mod pacing;
 mod refusals;
 
 use std::sync::Arc;
@@ -25,6 +26,9 @@ const BETWEEN_SWEEPS: Duration = Duration::from_secs(1);
 const HOT: u32 = 64 << 10;
 /// The most windows that wait for an answer. Others cool down and ask later.
 const MAX_ASKING: usize = 1024;
+/// Once nothing has wanted a pin for this long, the windows that still wait get none. Pinning them
+/// would only hold up the light load that has followed.
+const LOAD_IS_OVER: Duration = Duration::from_millis(30);
 
 enum Message {
     Pin(WindowRef, Arc<OpenDevice>),
@@ -36,6 +40,8 @@ struct Shared {
     closing: AtomicBool,
     /// The windows in the inbox.
     asking: AtomicUsize,
+    /// Something was staged for want of a pin since the pinner last looked.
+    wanted: AtomicBool,
 }
 
 /// Lives as long as a connection. Dropping it unpins everything, so no queue may be running.
@@ -71,8 +77,11 @@ impl Pinner {
         device: &Arc<OpenDevice>,
         len: usize,
     ) {
+        // Each of these reads first, so that queues do not fight over cache lines for nothing.
+        if !self.shared.wanted.load(Relaxed) {
+            self.shared.wanted.store(true, Relaxed);
+        }
         let heat = &region.windows.get(index).heat;
-        // These only read, so queues do not fight over cache lines while there is nothing to gain.
         if heat.load(Relaxed) >= HOT || self.shared.asking.load(Relaxed) >= MAX_ASKING {
             return;
         }
@@ -107,11 +116,19 @@ impl Drop for Pinner {
 
 fn run(mut holdings: Holdings, inbox: &Receiver<Message>, shared: &Shared) {
     let mut swept = Instant::now();
+    let mut last_wanted = swept;
     while !shared.closing.load(Relaxed) {
         match inbox.recv_timeout(BETWEEN_SWEEPS.saturating_sub(swept.elapsed())) {
             Ok(Message::Pin(window, device)) => {
                 shared.asking.fetch_sub(1, Relaxed);
-                holdings.consider(window, &device);
+                if shared.wanted.swap(false, Relaxed) {
+                    last_wanted = Instant::now();
+                }
+                if last_wanted.elapsed() < LOAD_IS_OVER {
+                    holdings.consider(window, &device);
+                } else {
+                    window.cool();
+                }
             }
             Ok(Message::RegionsChanged) => holdings.forget_removed_regions(),
             Err(_) => {}
