@@ -8,7 +8,7 @@ use super::drm::Card;
 use super::error::Result;
 use super::info::Info;
 use super::spec::{Api, Spec};
-use super::{cuda, hsa, opencl, ram, vulkan};
+use super::{cuda, file, hsa, opencl, ram, vulkan};
 
 /// The devices of one API, or the driver's error.
 fn discover(api: Api) -> Result<Vec<Info>> {
@@ -23,6 +23,7 @@ fn discover(api: Api) -> Result<Vec<Info>> {
             found
         }
         Api::Ram => return Ok(vec![ram::info()]),
+        Api::File => return Ok(Vec::new()),
         #[cfg(feature = "test-hooks")]
         Api::Sim => return Ok(super::sim::list()),
     };
@@ -54,6 +55,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
         Api::Hsa => hsa::open(info),
         Api::OpenCl | Api::OpenClSvm | Api::OpenClMap => opencl::open(info),
         Api::Ram => Ok(Box::new(ram::Ram) as _),
+        Api::File => Ok(file::open(info)),
         #[cfg(feature = "test-hooks")]
         Api::Sim => super::sim::open(info),
     };
@@ -102,6 +104,10 @@ pub fn resolve(spec: &Spec) -> anyhow::Result<Vec<Info>> {
         Spec::Index(api, index) => list(*api)?.into_iter().nth(*index),
         Spec::Pci(Some(api), address) => list(*api)?.into_iter().find(|info| info.is_at(address)),
         Spec::Pci(None, address) => find_card(address),
+        Spec::File(folder) => {
+            file::check_folder(folder)?;
+            Some(file::info(&std::path::absolute(folder)?))
+        }
     };
     let missing = || anyhow!("there is no device {spec}: `vhost-user-vram devices` lists them");
     Ok(vec![found.ok_or_else(missing)?])
@@ -110,4 +116,12 @@ pub fn resolve(spec: &Spec) -> anyhow::Result<Vec<Info>> {
 /// The one device that `spec` means; for `auto`, its first.
 pub fn resolve_one(spec: &Spec) -> anyhow::Result<Info> {
     resolve(spec)?.into_iter().next().context("there is no device")
+}
+
+/// The device that holds data under the name `spec`. Files do not need their folder for that.
+pub fn resolve_stored(spec: &Spec) -> anyhow::Result<Info> {
+    match spec {
+        Spec::File(folder) => Ok(file::info(folder)),
+        _ => resolve_one(spec),
+    }
 }

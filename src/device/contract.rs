@@ -225,6 +225,12 @@ pub trait Device: Send + Sync {
         Err(Error::unsupported("this API has no plain copy"))
     }
 
+    /// Whether this is a file system rather than a GPU. Its calls may then take much longer, its
+    /// jobs touch nothing that the lane does not hold, and [`Device::halt`] is safe at any time.
+    fn is_storage(&self) -> bool {
+        false
+    }
+
     /// Called four times a second, even while other calls hang. It must not block.
     fn tick(&self) {}
 

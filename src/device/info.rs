@@ -20,6 +20,7 @@ pub enum Class {
 pub struct Info {
     pub api: Api,
     pub index: usize,
+    /// For files, their folder.
     pub name: String,
     pub pci: Option<String>,
     pub class: Class,
@@ -30,6 +31,9 @@ pub struct Info {
 impl Info {
     /// Its name, with a warning if its memory is not what the name suggests.
     pub fn describe(&self) -> String {
+        if self.api == Api::File {
+            return "unnamed files".into();
+        }
         let note = match self.class {
             Class::Integrated => ", an integrated GPU whose memory is host RAM",
             Class::Host if self.api != Api::Ram => ", no GPU: its memory is host RAM",
@@ -44,7 +48,10 @@ impl Info {
 
     /// The name by which users and the handed-over state know this device, such as `cuda:0`.
     pub fn spec(&self) -> Spec {
-        Spec::Index(self.api, self.index)
+        match self.api {
+            Api::File => Spec::File(self.name.clone().into()),
+            api => Spec::Index(api, self.index),
+        }
     }
 }
 

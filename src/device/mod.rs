@@ -6,6 +6,7 @@ mod contract;
 mod cuda;
 pub mod drm;
 mod error;
+mod file;
 mod hsa;
 mod info;
 mod job;

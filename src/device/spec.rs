@@ -1,6 +1,7 @@
 //! How users name devices.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ pub enum Api {
     OpenClSvm,
     OpenClMap,
     Ram,
+    File,
     #[cfg(feature = "test-hooks")]
     Sim,
 }
@@ -32,6 +34,7 @@ impl Api {
             Api::OpenClSvm => "opencl-svm",
             Api::OpenClMap => "opencl-map",
             Api::Ram => "ram",
+            Api::File => "file",
             #[cfg(feature = "test-hooks")]
             Api::Sim => "sim",
         }
@@ -52,6 +55,8 @@ pub enum Spec {
     Index(Api, usize),
     /// A card by its full PCI address, through one API or the fastest.
     Pci(Option<Api>, String),
+    /// Unnamed files in a folder.
+    File(PathBuf),
 }
 
 impl Spec {
@@ -60,7 +65,15 @@ impl Spec {
     /// False for host RAM and for files: places that no reset wipes, and that a disk is parked on.
     #[allow(dead_code)]
     pub fn is_gpu(&self) -> bool {
-        *self != Self::RAM
+        !matches!(self, Spec::Index(Api::Ram, _) | Spec::File(_))
+    }
+
+    /// Makes the folder of a `file:` device absolute, if it is relative to `base`.
+    #[allow(dead_code)]
+    pub fn anchor(&mut self, base: &Path) {
+        if let Spec::File(folder) = self {
+            *folder = base.join(&*folder).components().collect();
+        }
     }
 }
 
@@ -83,6 +96,10 @@ impl FromStr for Spec {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(folder) = text.strip_prefix("file:").filter(|folder| !folder.is_empty()) {
+            // This drops doubled and final slashes, so that a folder has one spelling.
+            return Ok(Spec::File(Path::new(folder).components().collect()));
+        }
         let lower = text.trim().to_ascii_lowercase();
         let (prefix, rest) = lower.split_once(':').unwrap_or((&lower, "0"));
         let spec = match (lower.as_str(), Api::named(prefix)) {
@@ -97,8 +114,8 @@ impl FromStr for Spec {
         spec.ok_or_else(|| {
             let apis = Api::GPU.map(Api::name).join(", ");
             format!(
-                "'{text}' is not a device: write auto, ram, a PCI address, or an API ({apis}) \
-                 with an index or address, like cuda:0"
+                "'{text}' is not a device: write auto, ram, file:DIR, a PCI address, or an API \
+                 ({apis}) with an index or address, like cuda:0"
             )
         })
     }
@@ -112,6 +129,7 @@ impl fmt::Display for Spec {
             Spec::Index(api, index) => write!(f, "{}:{index}", api.name()),
             Spec::Pci(Some(api), address) => write!(f, "{}:{address}", api.name()),
             Spec::Pci(None, address) => write!(f, "{address}"),
+            Spec::File(folder) => write!(f, "file:{}", folder.display()),
         }
     }
 }
@@ -140,13 +158,16 @@ mod tests {
             ("CUDA:1", "cuda:1"),
             ("cuda", "cuda:0"),
             ("ram", "ram"),
+            ("file:/Var//tmp/", "file:/Var/tmp"),
             ("opencl-svm:2", "opencl-svm:2"),
             ("01:00.0", "0000:01:00.0"),
             ("vulkan:00000000:C1:00.1", "vulkan:0000:c1:00.1"),
         ] {
             assert_eq!(typed.parse::<Spec>().unwrap().to_string(), canonical);
         }
-        for typed in ["", "cuda:", "cuda:-1", "ram:1", "gpu:0", "cuda:0:0", "1:2:3:4.0"] {
+        for typed in
+            ["", "cuda:", "cuda:-1", "ram:1", "file:", "file", "gpu:0", "cuda:0:0", "1:2:3:4.0"]
+        {
             assert!(typed.parse::<Spec>().is_err(), "{typed}");
         }
     }

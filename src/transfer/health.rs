@@ -5,11 +5,17 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use crate::device::{Error, ErrorKind};
+use crate::device::{Device, Error, ErrorKind};
 
 /// A device that makes no progress for this many ticks has hung. Time is counted in ticks rather
 /// than read from a clock, so that a process that was stopped or suspended blames no device.
-pub const TICKS_TO_HANG: u32 = 40;
+const TICKS_TO_HANG: u32 = 40;
+/// Storage gets longer. Linux itself waits 30 s for a disk, and then tries again.
+const TICKS_FOR_STORAGE_TO_HANG: u32 = 6 * TICKS_TO_HANG;
+
+pub fn ticks_to_hang(driver: &dyn Device) -> u32 {
+    if driver.is_storage() { TICKS_FOR_STORAGE_TO_HANG } else { TICKS_TO_HANG }
+}
 
 pub fn tick() -> Duration {
     Duration::from_millis(if crate::hooks::on("short-timeouts") { 40 } else { 250 })

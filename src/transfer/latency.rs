@@ -17,10 +17,15 @@ impl Default for Histogram {
 impl Histogram {
     #[inline]
     pub fn add(&self, ns: u64) {
-        let shift = (ns | STEPS).ilog2() - STEPS.ilog2();
-        let bucket = (u64::from(shift) * STEPS + (ns >> shift)) as usize;
-        self.0[bucket.min(BUCKETS - 1)].add(1);
+        self.0[bucket_of(ns)].add(1);
     }
+}
+
+#[inline]
+fn bucket_of(ns: u64) -> usize {
+    let shift = (ns | STEPS).ilog2() - STEPS.ilog2();
+    let bucket = (u64::from(shift) * STEPS + (ns >> shift)) as usize;
+    bucket.min(BUCKETS - 1)
 }
 
 /// The first latency that is too long for `bucket`.
@@ -35,6 +40,20 @@ pub struct Latencies([u64; BUCKETS]);
 impl Latencies {
     pub fn of<'a>(histograms: impl Iterator<Item = &'a Histogram> + Clone) -> Self {
         Self(std::array::from_fn(|at| histograms.clone().map(|it| it.0[at].get()).sum()))
+    }
+
+    /// The buckets that are not empty: the nanoseconds that each stays under, and its count.
+    pub fn buckets(&self) -> Vec<(u64, u64)> {
+        let all = self.0.iter().enumerate().map(|(bucket, &count)| (limit(bucket), count));
+        all.filter(|&(_, count)| count > 0).collect()
+    }
+
+    pub fn from_buckets(buckets: impl Iterator<Item = (u64, u64)>) -> Self {
+        let mut counts = [0; BUCKETS];
+        for (limit, count) in buckets {
+            counts[bucket_of(limit.saturating_sub(1))] += count;
+        }
+        Self(counts)
     }
 
     /// The nanoseconds that `fraction` of the latencies stayed under; 0 if there were none.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::counter::Counter;
-use super::health::{Health, State, TICKS_TO_HANG};
+use super::health::{Health, State};
 use super::latency::{Histogram, Latencies};
 
 /// Signs of life from one lane, or from one call outside the lanes, and its traffic. One thread
@@ -49,8 +49,8 @@ impl LaneMonitor {
         self.calls.load(SeqCst) % 2 == 1
     }
 
-    /// Notes one tick of the watchdog, and says whether the lane has now stalled for too long.
-    fn tick(&self) -> bool {
+    /// Notes one tick of the watchdog, and says for how many the lane has now stalled.
+    fn tick(&self) -> u32 {
         let calls = self.calls.load(Relaxed);
         let jobs = self.jobs.get();
         // A thread that makes no calls is held up outside the driver, perhaps by its front end.
@@ -60,7 +60,7 @@ impl LaneMonitor {
         let stalled = self.waiting.load(Relaxed) && is_calling && !made_progress;
         let ticks = if stalled { self.stalled_ticks.load(Relaxed) + 1 } else { 0 };
         self.stalled_ticks.store(ticks, Relaxed);
-        ticks >= TICKS_TO_HANG
+        ticks
     }
 }
 
@@ -109,13 +109,10 @@ impl Monitors {
         self.watched.lock().iter().filter_map(Weak::upgrade).any(|monitor| monitor.is_in_call())
     }
 
-    /// Notes one tick of the watchdog on every monitor, and says whether any has hung.
-    pub fn tick(&self) -> bool {
-        let mut hung = false;
-        for monitor in self.watched.lock().iter().filter_map(Weak::upgrade) {
-            hung |= monitor.tick();
-        }
-        hung
+    /// Notes one tick of the watchdog on every monitor, and returns the longest stall, in ticks.
+    pub fn tick(&self) -> u32 {
+        let watched = self.watched.lock();
+        watched.iter().filter_map(Weak::upgrade).map(|monitor| monitor.tick()).max().unwrap_or(0)
     }
 
     pub fn traffic(&self) -> Traffic {

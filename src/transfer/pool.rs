@@ -10,7 +10,7 @@ use super::health::{Fault, Health};
 use super::open_device::OpenDevice;
 use super::proof::{Purpose, ScratchStore, WayState, open_and_prove};
 use super::watchdog;
-use crate::device::{CpuAccess, Error, Info, Spec, catalog};
+use crate::device::{Api, CpuAccess, Error, Info, Spec, catalog};
 
 type FaultHandler = Arc<dyn Fn(&Spec, &Error, Fault) + Send + Sync>;
 
@@ -24,6 +24,8 @@ pub struct Pool {
     entries: Mutex<HashMap<Spec, Entry>>,
     /// Held while a driver starts, which takes too long to hold `entries` for.
     opening: Mutex<()>,
+    /// The same for folders, so that slow storage keeps no GPU from opening.
+    opening_folder: Mutex<()>,
     /// Devices that failed under an earlier process, and how.
     banned: HashMap<Spec, String>,
     scratch: Arc<ScratchStore>,
@@ -47,6 +49,7 @@ impl Pool {
         Self {
             entries: Mutex::default(),
             opening: Mutex::default(),
+            opening_folder: Mutex::default(),
             banned,
             scratch,
             on_fault: Arc::new(on_fault),
@@ -98,7 +101,7 @@ impl Pool {
     pub fn open_stored(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
         match self.find_usable(spec)? {
             Some(device) => Ok(device),
-            None => self.open_for(Purpose::StoredData, catalog::resolve_one(spec)?),
+            None => self.open_for(Purpose::StoredData, catalog::resolve_stored(spec)?),
         }
     }
 
@@ -128,7 +131,8 @@ impl Pool {
 
     fn open_for(&self, purpose: Purpose, info: Info) -> Result<Arc<OpenDevice>> {
         let spec = info.spec();
-        let _alone = self.opening.lock();
+        let turn = if info.api == Api::File { &self.opening_folder } else { &self.opening };
+        let _alone = turn.lock();
         if let Some(device) = self.find_usable(&spec)? {
             return Ok(device);
         }

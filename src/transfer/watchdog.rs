@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use super::health::{Fault, State, patience, tick};
+use super::health::{Fault, State, tick, ticks_to_hang};
 use super::open_device::OpenDevice;
 use crate::device::{Error, ErrorKind};
 
@@ -22,7 +22,7 @@ fn watch(device: &Weak<OpenDevice>) {
         std::thread::sleep(tick);
         let Some(device) = device.upgrade() else { return };
         device.driver.tick();
-        if device.monitors.tick() {
+        if device.monitors.tick() >= ticks_to_hang(&*device.driver) {
             return halt(&device);
         }
     }
@@ -31,7 +31,8 @@ fn watch(device: &Weak<OpenDevice>) {
 /// A hung job could still land in guest memory after its request has failed. So the requests wait
 /// until the context is destroyed or, if it cannot be, until the process has ended.
 fn halt(device: &Arc<OpenDevice>) {
-    let error = Error::new(ErrorKind::Lost, format!("no copy finished in {:?}", patience()));
+    let waited = tick() * ticks_to_hang(&*device.driver);
+    let error = Error::new(ErrorKind::Lost, format!("no copy finished in {waited:?}"));
     device.health.fail(&error, Fault::Hung);
     device.health.advance_to(State::Halting);
     // This gets a thread of its own, since a driver in this state may never return.
@@ -50,11 +51,12 @@ fn halt(device: &Arc<OpenDevice>) {
 }
 
 fn destroy_context(device: &OpenDevice) {
-    while device.is_in_call() {
+    // A call to storage may never return, and must not cost the other disks their process.
+    while !device.driver.is_storage() && device.is_in_call() {
         std::thread::sleep(tick() / 8);
     }
-    // SAFETY: no call is in progress, `LaneMonitor::call` starts none in this state, and lanes
-    // are leaked from now on.
+    // SAFETY: no call is in progress where that matters, `LaneMonitor::call` starts none in this
+    // state, and lanes are leaked from now on.
     if unsafe { device.driver.halt() } {
         device.health.advance_to(State::Halted);
     }

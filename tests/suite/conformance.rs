@@ -88,6 +88,7 @@ conformance! {
     vulkan: "--device vulkan:0", "", PinnedToo;
     vulkan_staged: "--device vulkan:0", "no-host-import", Staged;
     vulkan_copy_engine: "--device vulkan:0 --engine copy", "", PinnedToo;
+    files: "--device file:. --device sim:0 --pin never", "", Staged;
     hsa: "--device hsa:0 --device hsa:1", "", PinnedToo;
     hsa_staged: "--device hsa:0 --pin never", "", Staged;
     mixed: "--device vulkan:0 --device opencl:1 --device hsa:0 --device ram --seccomp off", "", PinnedToo;

@@ -1,5 +1,7 @@
 //! What `status` reports about devices.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::io::Percentiles;
@@ -60,6 +62,8 @@ pub struct DeviceStatus {
     pub proof_ns: u64,
     /// How much of the serving process's memory is in the card's own, where the driver tells.
     pub resident_bytes: Option<u64>,
+    /// What no program uses, where the driver tells.
+    pub free_bytes: Option<u64>,
     /// Whether the driver tells how much of the card is free.
     #[serde(default)]
     pub room_known: bool,
@@ -74,7 +78,7 @@ impl Home {
         pinning: &Pinning,
         failure: Option<&str>,
     ) -> Self {
-        let open = usage.open.as_deref();
+        let open = usage.open.as_ref();
         let engine = match (failure, open) {
             (Some(why), _) => format!("none (failed: {why})"),
             (None, Some(device)) => device.describe(engine),
@@ -94,8 +98,9 @@ impl Home {
 }
 
 impl DeviceStatus {
-    pub(super) fn of<'a>(device: &OpenDevice, homes: impl Iterator<Item = &'a Home>) -> Self {
+    pub(super) fn of<'a>(device: &Arc<OpenDevice>, homes: impl Iterator<Item = &'a Home>) -> Self {
         let traffic = device.traffic();
+        let free_bytes = device.recent_free_memory();
         let way = |verdict: &Verdict| WayStatus {
             way: verdict.way,
             state: verdict.state,
@@ -122,15 +127,19 @@ impl DeviceStatus {
             ways: device.ways().verdicts().iter().map(way).collect(),
             proof_ns: device.proof_time().as_nanos() as u64,
             resident_bytes: device.resident_memory(),
-            room_known: device.room_is_known(),
+            free_bytes,
+            room_known: !device.room_is_unknown(),
             idle_cost: device.idle_cost(),
         }
     }
 }
 
-fn notes(device: &OpenDevice) -> Vec<String> {
+fn notes(device: &Arc<OpenDevice>) -> Vec<String> {
     let mut notes = Vec::from_iter(device.idle_cost());
-    if !device.room_is_known() && device.info.class == Class::Discrete {
+    if device.info.class == Class::Discrete
+        && device.recent_free_memory().is_none()
+        && device.room_is_unknown()
+    {
         let doubt = "The driver does not tell how much VRAM is free. If other programs need it, \
                      part of the disk may end up in host RAM";
         notes.push(doubt.into());

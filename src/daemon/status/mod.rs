@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::device::{DeviceStatus, Home};
-pub use self::io::Io;
+pub use self::io::{Io, Percentiles};
 use super::life::DiskLife;
 use super::link::History;
 use super::served::Served;
@@ -16,6 +16,7 @@ use super::server::Server;
 use crate::config::Seccomp;
 use crate::device::Spec;
 use crate::disk::Limits;
+use crate::transfer::Latencies;
 use crate::vhost::Client;
 use crate::volume::Usage;
 
@@ -50,6 +51,10 @@ pub struct DiskStatus {
     pub io: Io,
     /// Those that have ever had a request.
     pub queues: Vec<QueueStatus>,
+    /// The requests so far by latency: the nanoseconds that they stayed under, and their number.
+    /// The difference between two statuses gives the latencies of the time between.
+    #[serde(default)]
+    pub latency_buckets: Vec<(u64, u64)>,
     #[serde(flatten)]
     pub life: DiskLife,
 }
@@ -100,6 +105,7 @@ impl Server {
             homes,
             life: self.disk_life(served),
             io: Io::of(&disk.queues),
+            latency_buckets: Latencies::of(disk.queues.iter().map(|it| &it.latencies)).buckets(),
             queues: queues
                 .filter(|(_, io)| io.requests() > 0)
                 .map(|(index, io)| QueueStatus { index, io })

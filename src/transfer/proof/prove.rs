@@ -10,7 +10,7 @@ use super::attempt::{Ending, attempt, offered_ways};
 use super::scratch::{Inheritance, Reservation, ScratchStore};
 use super::ways::{Verdict, Way, WayState, Ways};
 use crate::device::{CpuAccess, Device, Info, Lane, catalog};
-use crate::transfer::health::{TICKS_TO_HANG, tick};
+use crate::transfer::health::{tick, ticks_to_hang};
 
 /// How long guests are kept waiting for a proof that an earlier process has already made.
 const TICKS_TO_FALL_BACK: u32 = 4;
@@ -54,7 +54,6 @@ pub fn open_and_prove(
 ) -> Result<ProvedDevice> {
     let earlier = store.inheritance(&info.spec());
     let can_fall_back = purpose == Purpose::StoredData && earlier.is_some();
-    let ticks = if can_fall_back { TICKS_TO_FALL_BACK } else { TICKS_TO_HANG };
     let mut proof = Proof::default();
     // Each round that does not end the loop adds a verdict, so there are few.
     let (driver, lane, scratch) = loop {
@@ -64,6 +63,7 @@ pub fn open_and_prove(
         }
         let offered = offered_ways(&*driver);
         let reserved = earlier.as_ref().and_then(|earlier| earlier.scratch.try_clone().ok());
+        let ticks = if can_fall_back { TICKS_TO_FALL_BACK } else { ticks_to_hang(&*driver) };
         let began = Instant::now();
         let ending = attempt(&driver, reserved, &mut proof.ways, ticks)?;
         proof.took += began.elapsed();

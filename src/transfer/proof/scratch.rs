@@ -17,6 +17,11 @@ use crate::ledger::{Ledger, Records};
 
 const FOLDER: &str = "scratch";
 
+/// A slash, as in the name of a `file:` device, would make a folder of records.
+fn key(device: &Spec) -> String {
+    device.to_string().replace('%', "%25").replace('/', "%2F")
+}
+
 /// The value of `scratch/DEVICE`, whose descriptor is the memory.
 #[derive(Serialize, Deserialize)]
 struct ScratchRecord {
@@ -75,7 +80,7 @@ impl ScratchStore {
             return None;
         }
         let state = self.state.lock();
-        let inherited = state.inherited.get(&device.to_string())?;
+        let inherited = state.inherited.get(&key(device))?;
         let scratch = inherited.scratch.try_clone().ok()?;
         Some(Inheritance { scratch, ways: inherited.ways.clone() })
     }
@@ -87,7 +92,7 @@ impl ScratchStore {
         scratch: &Export,
         ways: &Ways,
     ) -> Result<Reservation> {
-        let device = device.to_string();
+        let device = key(device);
         let record = ScratchRecord { detail: scratch.detail, ways: ways.clone() };
         let mut state = self.state.lock();
         self.ledger.put(&device, &record, Some(scratch.fd.as_fd()))?;

@@ -1,11 +1,16 @@
-//! What the drivers of consumer cards do, played by strict doubles.
+//! What the drivers of consumer cards and failing storage do, played by strict doubles, and how
+//! an operator gets to see it.
 
 mod choosing;
 mod drivers;
+mod files;
 mod proofs;
 mod residency;
+mod watching;
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -24,6 +29,18 @@ fn build_double(launch: &Launch, source: &str, name: &str, libraries: &[&str]) -
 
 fn first_device(daemon: &Daemon) -> Value {
     daemon.status()["devices"][0].take()
+}
+
+fn free_address() -> String {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}
+
+fn metrics(address: &str) -> String {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    text
 }
 
 /// A made-up `/sys`, `/dev` and `/proc`, in the daemon's folder. On it, `sim:N` is a discrete

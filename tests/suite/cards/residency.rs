@@ -1,24 +1,13 @@
 //! The disk stays in VRAM, or we say that it has not.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
-
-use super::{Host, build_double, first_device};
+use super::{Host, build_double, first_device, free_address, metrics};
 use crate::support::*;
 
 const CARD: &str = "0000:51:00.0";
 
-fn metrics(address: &str) -> String {
-    let mut stream = TcpStream::connect(address).unwrap();
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
-    let mut text = String::new();
-    stream.read_to_string(&mut text).unwrap();
-    text
-}
-
 #[test]
 fn status_and_metrics_show_what_the_driver_says_is_resident() {
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let address = free_address();
     let flags = format!("--size 8M --device sim:0 --metrics {address}");
     let (host, launch) = Host::for_launch(Launch::new(&flags));
     host.add_card(CARD, "amdgpu", &[]);

@@ -1,18 +1,19 @@
-//! An open device, shared by every disk that uses it.
+//! The handle that ties a driver to its lanes, health, proofs and card.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::health::{Fault, Health, State};
-use super::lanes::{IdleLane, LanePool};
-use super::monitor::{Monitors, Traffic};
-use super::proof::{Proof, ProvedDevice, Way, Ways};
+use super::room::{Room, RoomGauge};
 use crate::device::drm::{Card, KeepAwake};
 use crate::device::{
     CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Mover, Result, Spec, Traits,
 };
+use crate::transfer::health::{Fault, Health, State};
+use crate::transfer::lanes::{IdleLane, LanePool};
+use crate::transfer::monitor::{Monitors, Traffic};
+use crate::transfer::proof::{Proof, ProvedDevice, Way, Ways};
 
 pub struct OpenDevice {
     pub spec: Spec,
@@ -21,18 +22,18 @@ pub struct OpenDevice {
     pub traits: Traits,
     /// The driver's name and version.
     pub driver_version: Option<String>,
-    pub(super) lanes: LanePool,
-    pub(super) driver: Arc<dyn Device>,
-    pub(super) health: Health,
-    pub(super) monitors: Monitors,
+    pub(in crate::transfer) lanes: LanePool,
+    pub(in crate::transfer) driver: Arc<dyn Device>,
+    pub(in crate::transfer) health: Health,
+    pub(in crate::transfer) monitors: Monitors,
     proof: Proof,
     card: Option<Card>,
-    room_is_known: OnceLock<bool>,
+    room: Arc<RoomGauge>,
     awake: Option<KeepAwake>,
     /// The length of all its extents.
-    pub(super) extent_bytes: AtomicU64,
+    pub(in crate::transfer) extent_bytes: AtomicU64,
     /// Dropped last, so it tells the pool when the driver has let the device go.
-    pub(super) context: Arc<()>,
+    pub(in crate::transfer) context: Arc<()>,
 }
 
 fn keep_awake(spec: &Spec, card: Option<&Card>) -> Option<KeepAwake> {
@@ -48,7 +49,7 @@ fn keep_awake(spec: &Spec, card: Option<&Card>) -> Option<KeepAwake> {
 }
 
 impl OpenDevice {
-    pub(super) fn new(info: Info, proved: ProvedDevice, health: Health) -> Self {
+    pub(in crate::transfer) fn new(info: Info, proved: ProvedDevice, health: Health) -> Self {
         let ProvedDevice { driver, lane, proof } = proved;
         let mut traits = driver.traits();
         if !proof.ways.allows(Way::Pinned) {
@@ -59,7 +60,7 @@ impl OpenDevice {
             spec: info.spec(),
             traits,
             driver_version: driver.driver(),
-            room_is_known: OnceLock::new(),
+            room: Arc::default(),
             lanes: LanePool::default(),
             driver,
             health,
@@ -112,9 +113,18 @@ impl OpenDevice {
         }
     }
 
-    /// Whether anything tells how much of the card is free. The driver is asked only once.
-    pub fn room_is_known(&self) -> bool {
-        *self.room_is_known.get_or_init(|| self.free_memory().is_some())
+    /// Like [`Self::free_memory`], but it gives an earlier figure rather than wait for the driver.
+    pub fn recent_free_memory(self: &Arc<Self>) -> Option<u64> {
+        let device = self.clone();
+        match self.room.read(move || device.free_memory()) {
+            Room::Free(bytes) => Some(bytes),
+            Room::Unknown | Room::Unanswered => None,
+        }
+    }
+
+    /// Whether the last look at the free memory found that nothing tells it.
+    pub fn room_is_unknown(&self) -> bool {
+        self.failure().is_none() && self.room.last() == Room::Unknown
     }
 
     /// How much of our memory is in the card's own right now, or `None` if nothing tells.
@@ -137,22 +147,22 @@ impl OpenDevice {
         self.monitors.traffic()
     }
 
-    pub(super) fn count_errors(&self, transfers: u64) {
+    pub(in crate::transfer) fn count_errors(&self, transfers: u64) {
         self.monitors.count_errors(transfers);
     }
 
-    pub(super) fn holds_data(&self) -> bool {
+    pub(in crate::transfer) fn holds_data(&self) -> bool {
         self.extent_bytes.load(Relaxed) > 0 && self.failure().is_none()
     }
 
     /// Whether any thread is inside the driver on this device's behalf.
-    pub(super) fn is_in_call(&self) -> bool {
+    pub(in crate::transfer) fn is_in_call(&self) -> bool {
         self.monitors.any_in_call() || self.proof.is_running()
     }
 
     /// Runs something that calls the driver and should be quick, even on a failed device. `None`
     /// if the context is being destroyed.
-    pub(super) fn under_watchdog<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+    pub(in crate::transfer) fn under_watchdog<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
         let monitor = self.monitors.add_for_call();
         monitor.waiting.store(true, Relaxed);
         monitor.call(&self.health, call)
@@ -160,7 +170,10 @@ impl OpenDevice {
 
     /// Calls a device that has not failed, under the watchdog's eye. An error that means the end
     /// of the context or of the data takes the device out of use.
-    pub(super) fn call<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
+    pub(in crate::transfer) fn call<T>(
+        &self,
+        call: impl FnOnce(&dyn Device) -> Result<T>,
+    ) -> Result<T> {
         if let Some(error) = self.failure() {
             return Err(error.clone());
         }
@@ -177,7 +190,7 @@ impl OpenDevice {
 
     /// An idle lane, or else a new one. If the card has no room for one, this asks the queues
     /// that hold lanes to take turns.
-    pub(super) fn take_lane(&self) -> Result<IdleLane> {
+    pub(in crate::transfer) fn take_lane(&self) -> Result<IdleLane> {
         if let Some(idle) = self.lanes.take() {
             return Ok(idle);
         }
@@ -201,7 +214,7 @@ impl OpenDevice {
     }
 
     /// Drops a reference without waiting for the device to close, which can take 100 ms.
-    pub(super) fn let_go(self: Arc<Self>) {
+    pub(in crate::transfer) fn let_go(self: Arc<Self>) {
         if let Some(last) = Arc::into_inner(self) {
             let _ = crate::sys::spawn("close", move || drop(last));
         }
