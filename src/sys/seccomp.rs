@@ -23,7 +23,7 @@ const ALLOWED: &[c_long] = &[
     SYS_faccessat, SYS_faccessat2, SYS_readlinkat, SYS_getdents64, SYS_getcwd, SYS_fcntl,
     SYS_flock, SYS_dup, SYS_dup3, SYS_pipe2, SYS_ftruncate, SYS_fallocate, SYS_fsync,
     SYS_fdatasync, SYS_linkat, SYS_renameat2, SYS_unlinkat, SYS_mkdirat, SYS_fchmod, SYS_umask,
-    SYS_fgetxattr, SYS_fsetxattr,
+    SYS_fgetxattr, SYS_fsetxattr, SYS_sync_file_range,
     // Waiting.
     SYS_futex, SYS_ppoll, SYS_pselect6, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait,
     SYS_eventfd2, SYS_timerfd_create, SYS_timerfd_settime, SYS_nanosleep, SYS_clock_nanosleep,
