@@ -24,6 +24,8 @@ mod room;
 mod table;
 mod tails;
 mod targets;
+#[cfg(test)]
+mod tests;
 mod thin;
 mod tier;
 mod usage;

@@ -7,7 +7,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
+use rustix::process::Signal;
+
+use crate::support::front::{DATA, OUT};
 use crate::support::memory::Memory;
+use crate::support::ring::{indirect, readable};
 use crate::support::*;
 
 #[test]
@@ -229,6 +233,15 @@ fn an_image_loads_from_a_pipe_whose_size_is_given() {
     let mut padded = contents.clone();
     padded.resize(6 << 20, 0);
     Front::connect(&daemon.socket()).assert_holds(0, &padded);
+
+    let from_input = Launch::new("--device ram --size 1M --load /dev/stdin");
+    let (output, mut input) = std::io::pipe().unwrap();
+    input.write_all(&[7; 512]).unwrap();
+    drop(input);
+    let mut command = from_input.command();
+    command.stdin(output);
+    Front::connect(&from_input.start_with(command).socket()).assert_holds(0, &[7; 512]);
+
     assert_contains(&fed("").fails(), "add --size");
     assert_contains(&fed("--size 5M").fails(), "it is longer than the disk's 5242880 bytes");
     assert_contains(&launch("--size 1M").fails(), "nothing came through it");
@@ -268,4 +281,55 @@ fn the_largest_thin_disk_is_saved_without_visiting_its_empty_pieces() {
     assert_eq!(replies.next().unwrap()["progress"]["done"], (4 << 40) - 32 * MIB);
     assert_eq!(replies.last().unwrap()["ok"]["bytes"], 4u64 << 40);
     assert!(fs::metadata(daemon.path("disk.raw")).unwrap().blocks() < 64);
+}
+
+/// Kills the serving process in the midst of long writes, whose guest goes away with it. Returns
+/// whether the image that is saved then has a sector that is part old and part new.
+fn a_kill_tears_a_sector(daemon: &Daemon) -> bool {
+    for _ in 0..50 {
+        let mut front = Front::connect(&daemon.socket());
+        let child = daemon.child();
+        // Two writes of the whole disk take turns.
+        let chains = [1, 2].map(|value| {
+            let buffer = readable(DATA + value * 4 * MIB, 2 * MIB);
+            front.memory.fill(buffer.address, buffer.len, value as u8);
+            indirect(&front.memory, DATA + value * 4096, &front.chain(OUT, 0, &[buffer]))
+        });
+        for chain in chains.iter().cycle().take(250) {
+            front.submit(0, &[*chain]);
+        }
+        front.wait(0);
+        daemon::signal(child, Signal::STOP);
+        drop(front);
+        daemon::signal(child, Signal::KILL);
+        eventually("a new process serves", || daemon.child() != child);
+        daemon.run("save disk.raw");
+        let image = fs::read(daemon.path("disk.raw")).unwrap();
+        // Otherwise the kill fell between two writes, and shows nothing.
+        if image.contains(&1) && image.contains(&2) {
+            return image.chunks(512).any(|sector| sector.contains(&1) && sector.contains(&2));
+        }
+    }
+    panic!("no kill fell within a write");
+}
+
+#[test]
+fn a_kill_tears_no_sector_even_if_the_guest_never_returns() {
+    let daemon = Daemon::start("--size 2M --device ram");
+    assert!(!(0..5).any(|_| a_kill_tears_a_sector(&daemon)));
+}
+
+#[test]
+fn control_without_the_journal_a_kill_tears_sectors() {
+    let daemon = Launch::new("--size 2M --device ram").hooks("no-journal").start();
+    assert!((0..30).any(|_| a_kill_tears_a_sector(&daemon)));
+}
+
+#[test]
+fn a_disk_starts_with_the_size_that_it_was_saved_with() {
+    let contents = random_bytes(1, 3 * MIB);
+    let launch = Launch::new("--device sim:0=1M --device ram=1M --save-on-exit disk.raw");
+    let daemon = launch.file("disk.raw", &contents).start();
+    Front::connect(&daemon.socket()).assert_holds(0, &contents);
+    assert_contains(&daemon.log(), "it starts with the 3 MiB that it was saved with");
 }

@@ -119,7 +119,7 @@ impl Volume {
         first_error
     }
 
-    fn move_tail(&self, index: usize, backing: &Backing) -> Result<()> {
+    pub(super) fn move_tail(&self, index: usize, backing: &Backing) -> Result<()> {
         let memory = backing.live()?;
         if memory.tail.get().is_some() {
             // An earlier process got this far.
@@ -159,6 +159,3 @@ impl Volume {
         outcome
     }
 }
-
-#[cfg(test)]
-mod tests;

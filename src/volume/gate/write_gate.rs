@@ -1,13 +1,12 @@
-//! The gate that every write to a piece passes. Through it, a move learns which parts of the piece
-//! were written, and whatever needs the piece to stand still makes writes wait.
+//! Through a piece's gate, a move learns which parts of the piece were written, and whatever needs
+//! the piece to stand still makes writes wait.
 //!
 //! Queues only look at two flags. Whoever sets one waits for a grace period, after which every
 //! write that missed the change has ended. [`Tracked`] and [`Frozen`] exist only from then on.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::transfer::Grace;
+use super::sync::{AtomicBool, AtomicU64, Grace};
 
 /// Only one thread at a time may track or freeze a gate.
 #[derive(Default)]
