@@ -51,7 +51,7 @@ pub struct Options {
     #[arg(long, value_name = "MS", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..=600_000))]
     milliseconds: u64,
     /// How long a new connection is loaded before its runs
-    /// [default: 10 runs' time, and 34 for the `large` rows]
+    /// [default: 17 runs' time, and 34 for the `large` rows]
     #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(0..=600_000))]
     settle: Option<u64>,
     /// Print JSON
@@ -77,7 +77,7 @@ impl Options {
     }
 
     pub(super) fn settle_time(&self, large: bool) -> Duration {
-        let runs = if large { 34 } else { 10 };
+        let runs = if large { 34 } else { 17 };
         Duration::from_millis(self.settle.unwrap_or(runs * self.milliseconds))
     }
 

@@ -226,7 +226,7 @@ impl<'a> Runner<'a> {
         let (measure, shared) = alongside(compute, || self.runs(row, op, client))?;
         drop(job);
         // The next row must not find the daemon still giving way.
-        client.run(row.work, op, self.options.settle_time(false) / 2)?;
+        client.run(row.work, op, self.options.settle_time(false) / 3)?;
         Ok(Measure { neighbour_keeps: Some(shared / alone), ..measure })
     }
 }

@@ -40,6 +40,7 @@ impl Batch {
         self.requests <= 4
     }
 
+    #[inline]
     fn stamp(&mut self, region: &Region) -> Option<Stamp> {
         if let Some((_, stamp)) = self.stamps.iter().find(|(id, _)| *id == region.id) {
             return *stamp;
@@ -88,7 +89,11 @@ impl Router<'_> {
             if !pin.used.load(Relaxed) {
                 pin.used.store(true, Relaxed);
             }
-            if pin.canary.vouches_for(within, run, || batch.stamp(region)) {
+            let stamp = batch.stamp(region);
+            if !pin.canary.was_verified_at(stamp) {
+                region.windows.set_restless(true);
+            }
+            if pin.canary.vouches_for(within, run, stamp) {
                 return Route::Pinned(pin.place.at(within), run);
             }
         } else if self.busy || !batch.is_sparse() || len >= WORTH_A_PIN_ALONE {

@@ -75,24 +75,24 @@ impl Canary {
         (self.mapping.as_ptr() as usize, Arc::as_ptr(&self.dead) as usize)
     }
 
-    /// Whether a part of the range provably has the pages that were pinned. `stamp` must read the
-    /// file's stamp after the request was seen, or give `None` where stamps mean nothing.
+    /// Whether every page was found in place at this stamp.
     #[inline]
-    pub fn vouches_for(
-        &self,
-        offset: usize,
-        len: usize,
-        stamp: impl FnOnce() -> Option<Stamp>,
-    ) -> bool {
-        if self.lookout == Lookout::Blind {
-            return true;
-        }
-        match stamp() {
-            Some(stamp) if stamp.time == self.verified.load(Relaxed) => true,
+    pub fn was_verified_at(&self, stamp: Option<Stamp>) -> bool {
+        stamp.is_some_and(|stamp| stamp.time == self.verified.load(Relaxed))
+    }
+
+    /// Whether a part of the range provably has the pages that were pinned. `stamp` was read after
+    /// the request was seen, and is `None` where stamps mean nothing.
+    #[inline]
+    pub fn vouches_for(&self, offset: usize, len: usize, stamp: Option<Stamp>) -> bool {
+        match self.lookout {
+            Lookout::Blind => true,
+            _ if self.was_verified_at(stamp) => true,
             _ if self.dead.load(Relaxed) => false,
-            _ if self.lookout == Lookout::Tripwire => self.touch(offset, len),
-            Some(_) if len < WORTH_A_SYSTEM_CALL => false,
-            _ => self.ask_page_map(offset, len),
+            Lookout::Tripwire => self.touch(offset, len),
+            // With a stamp, the pinner will answer for this pin again before long.
+            Lookout::PageMap if stamp.is_some() && len < WORTH_A_SYSTEM_CALL => false,
+            Lookout::PageMap => self.ask_page_map(offset, len),
         }
     }
 
@@ -125,7 +125,7 @@ impl Canary {
         if self.lookout == Lookout::Blind {
             return true;
         }
-        if stamp.is_some_and(|stamp| stamp.time == self.verified.load(Relaxed)) {
+        if self.was_verified_at(stamp) {
             return !self.dead.load(Relaxed);
         }
         let whole = self.ask_page_map(0, self.mapping.len());
@@ -170,10 +170,10 @@ mod tests {
     fn only_a_settled_stamp_that_was_verified_spares_a_look_at_the_pages() {
         let (canary, _file) = canary();
         assert!(canary.is_whole(stamp(1, false)));
-        assert!(!canary.vouches_for(0, PAGE, || stamp(1, true)), "a punch may share that stamp");
+        assert!(!canary.vouches_for(0, PAGE, stamp(1, true)), "a punch may share that stamp");
         assert!(canary.is_whole(stamp(1, true)));
-        assert!(canary.vouches_for(0, PAGE, || stamp(1, true)));
-        assert!(!canary.vouches_for(0, PAGE, || stamp(2, true)));
+        assert!(canary.vouches_for(0, PAGE, stamp(1, true)));
+        assert!(!canary.vouches_for(0, PAGE, stamp(2, true)));
     }
 
     #[test]
@@ -182,9 +182,9 @@ mod tests {
         assert!(canary.is_whole(stamp(1, true)));
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         rustix::fs::fallocate(&file, punch, 15 * PAGE as u64, PAGE as u64).unwrap();
-        assert!(canary.vouches_for(0, 15 * PAGE, || stamp(2, false)));
-        assert!(!canary.vouches_for(15 * PAGE - 16, 32, || None));
-        assert!(!canary.vouches_for(0, 15 * PAGE, || stamp(2, false)));
+        assert!(canary.vouches_for(0, 15 * PAGE, stamp(2, false)));
+        assert!(!canary.vouches_for(15 * PAGE - 16, 32, None));
+        assert!(!canary.vouches_for(0, 15 * PAGE, stamp(2, false)));
         assert!(!canary.is_whole(stamp(1, true)));
     }
 }

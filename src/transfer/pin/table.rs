@@ -1,7 +1,7 @@
 //! The table of a region's pins, in windows of 2 MiB.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use super::guest_pin::GuestPin;
@@ -83,17 +83,31 @@ impl Window {
 }
 
 /// A region's windows, made a chunk at a time as I/O reaches them.
-pub struct Windows(Box<[OnceLock<Box<[Window]>>]>);
+pub struct Windows {
+    chunks: Box<[OnceLock<Box<[Window]>>]>,
+    /// Queues have lately had to look at canaries, so those are worth prefetching.
+    restless: AtomicBool,
+}
 
 impl Windows {
     pub fn new(len: usize) -> Self {
-        Self((0..len.div_ceil(WINDOW * WINDOWS_PER_CHUNK)).map(|_| OnceLock::new()).collect())
+        let chunks = (0..len.div_ceil(WINDOW * WINDOWS_PER_CHUNK)).map(|_| OnceLock::new());
+        Self { chunks: chunks.collect(), restless: AtomicBool::new(false) }
+    }
+
+    /// Queues set this whenever the stamp does not answer for a pin, and each sweep clears it.
+    #[inline]
+    pub fn set_restless(&self, restless: bool) {
+        // Storing only a change keeps the cache line shared between queues.
+        if self.restless.load(Relaxed) != restless {
+            self.restless.store(restless, Relaxed);
+        }
     }
 
     #[inline]
     pub fn get(&self, index: usize) -> &Window {
         let fresh = || (0..WINDOWS_PER_CHUNK).map(|_| Window::default()).collect();
-        &self.0[index / WINDOWS_PER_CHUNK].get_or_init(fresh)[index % WINDOWS_PER_CHUNK]
+        &self.chunks[index / WINDOWS_PER_CHUNK].get_or_init(fresh)[index % WINDOWS_PER_CHUNK]
     }
 
     /// Prefetches what a transfer at `offset` in the region's mapping will read. A prefetch never
@@ -101,7 +115,7 @@ impl Windows {
     #[inline]
     pub fn prefetch(&self, offset: usize) {
         let index = offset / WINDOW;
-        let Some(chunk) = self.0.get(index / WINDOWS_PER_CHUNK).and_then(OnceLock::get) else {
+        let Some(chunk) = self.chunks.get(index / WINDOWS_PER_CHUNK).and_then(OnceLock::get) else {
             return;
         };
         let Window { pins, hints, .. } = &chunk[index % WINDOWS_PER_CHUNK];
@@ -113,6 +127,9 @@ impl Windows {
         let pin = hints.pin.load(Relaxed);
         for line in (0..size_of::<GuestPin>() + LINE - 1).step_by(LINE) {
             prefetch(pin.wrapping_add(line) as *const u8);
+        }
+        if !self.restless.load(Relaxed) {
+            return;
         }
         prefetch(hints.dead_flag.load(Relaxed) as *const u8);
         prefetch(hints.canary_origin.load(Relaxed).wrapping_add(offset) as *const u8);

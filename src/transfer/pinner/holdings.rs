@@ -152,6 +152,7 @@ impl Holdings {
         let mut unwanted = Vec::with_capacity(self.held.len());
         for held in &mut self.held {
             let pin = &held.pin;
+            held.window.region.windows.set_restless(false);
             held.idle_sweeps = if pin.used.swap(false, Relaxed) { 0 } else { held.idle_sweeps + 1 };
             let punched = !pin.canary.is_whole(held.window.region.stamp());
             if punched && pin.was_refilled() {

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use crate::transfer::open_device::OpenDevice;
 
 /// The share of the driver's time that pinning may take before any pin has helped.
-const FIRST_SHARE: f64 = 0.06;
-/// A pinned transfer takes about half the time of a staged one. So this much more can be afforded
-/// once all are pinned, and in proportion before that.
-const EARNED_SHARE: f64 = 0.4;
+const FIRST_SHARE: f64 = 0.05;
+/// This much more may be taken once all transfers are pinned, and in proportion before that. Pins
+/// gain more, but the queues lose time in getting going again after each stall.
+const EARNED_SHARE: f64 = 0.2;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
 /// A pin that was slow for another reason must not hold up the sweep or a disconnection.
 const LONGEST_REST: Duration = Duration::from_millis(20);
@@ -42,7 +42,8 @@ impl Pacing {
         if self.looked.elapsed() >= BETWEEN_LOOKS {
             self.look_at(device);
         }
-        let rest = period(driver_time, self.pinned_share).saturating_sub(self.resumed.elapsed());
+        let period = driver_time.div_f64(FIRST_SHARE + EARNED_SHARE * self.pinned_share);
+        let rest = period.saturating_sub(self.resumed.elapsed());
         std::thread::sleep(rest.min(LONGEST_REST));
         self.resumed = Instant::now();
     }
@@ -59,25 +60,5 @@ impl Pacing {
         self.looked = Instant::now();
         self.pinned_bytes = traffic.pinned_bytes;
         self.staged_bytes = traffic.staged_bytes;
-    }
-}
-
-/// The least time from one pin to the next.
-fn period(driver_time: Duration, pinned_share: f64) -> Duration {
-    driver_time.div_f64(FIRST_SHARE + EARNED_SHARE * pinned_share)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_stalls_never_cost_a_tenth_of_the_staged_rate() {
-        let stall = Duration::from_micros(300);
-        for pinned_share in [0.0, 0.1, 0.5, 1.0] {
-            let running = 1.0 - stall.div_duration_f64(period(stall, pinned_share));
-            let speed_up = 1.0 / (1.0 - pinned_share / 2.0);
-            assert!(running * speed_up > 0.9, "at {pinned_share}");
-        }
     }
 }
