@@ -31,6 +31,10 @@ impl Activity {
         Some(Running(self.clone()))
     }
 
+    pub fn count(&self) -> usize {
+        self.state.lock().running
+    }
+
     pub fn close(&self) {
         self.state.lock().closed = true;
     }

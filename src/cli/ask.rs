@@ -1,11 +1,13 @@
 //! Sending a request to a running daemon.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 
 use super::args::Daemon;
+use super::files::is_ours_to_open;
 use super::locate::control_socket;
 use super::progress::Progress;
 use super::signals::Caught;
@@ -48,17 +50,21 @@ pub fn ask_until_signal<T: DeserializeOwned>(
     }
 }
 
-/// For a request that names a `file` that we have opened, since the daemon may be unable to.
-/// `request` is told whether to say that it is attached, and that is returned with the result. A
-/// daemon of version 0.1 can only open the path itself.
-pub fn ask_with_file<T: DeserializeOwned>(
+/// For a request that names the file at `path`, which we `open` if the daemon may be unable to.
+/// `request` is told whether to say that the file is attached. If it was, it comes back with the
+/// result.
+pub fn ask_with_file<T: DeserializeOwned, F: AsFd>(
     daemon: &Daemon,
-    file: BorrowedFd<'_>,
+    path: &Path,
+    open: impl FnOnce() -> Result<F>,
     request: impl Fn(bool) -> Request,
-) -> Result<(T, bool)> {
-    match make(daemon, &request(true), Some(file), &|| false) {
-        Ok(result) => Ok((result, true)),
-        Err(error) if is_unknown("attached", &error) => Ok((ask(daemon, &request(false))?, false)),
-        Err(error) => Err(error),
+) -> Result<(T, Option<F>)> {
+    if is_ours_to_open(daemon, path)? {
+        let file = open()?;
+        match make(daemon, &request(true), Some(file.as_fd()), &|| false) {
+            Err(error) if is_unknown("attached", &error) => {}
+            outcome => return Ok((outcome?, Some(file))),
+        }
     }
+    Ok((ask(daemon, &request(false))?, None))
 }

@@ -3,6 +3,7 @@
 mod args;
 mod ask;
 mod devices;
+mod files;
 pub mod locate;
 mod logger;
 mod man_pages;

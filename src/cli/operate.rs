@@ -1,8 +1,7 @@
 //! The subcommands that talk to a running daemon.
 
 use std::fs::File;
-use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf, absolute};
 use std::process::ExitCode;
 
@@ -11,12 +10,12 @@ use serde_json::Value;
 
 use super::args::{Daemon, Operation, Target, View};
 use super::ask::{ask, ask_with_file};
-use super::locate::control_socket;
 use super::output::{say, say_json};
 use super::signals::Caught;
 use super::{relocate, render, restart, top};
 use crate::config::DiskConfig;
 use crate::daemon::control::{Reloaded, Request};
+use crate::device::Spec;
 use crate::quote::{quoted, shown};
 use crate::volume::{Image, NewImage};
 
@@ -49,10 +48,11 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             format!("Removed {name}.")
         }
         Operation::Move { from, to, target: Target { daemon, disk } } => {
-            let request = Request::Move { disk, from, to };
+            let request = Request::Move { disk, from: anchored(from)?, to: anchored(to)? };
             relocate::run(&daemon, &request, &Caught::new()?)?
         }
-        Operation::Park(park) => {
+        Operation::Park(mut park) => {
+            park.to = park.to.map(anchored).transpose()?;
             if !park.command.is_empty() {
                 return relocate::park_around(park, &Caught::new()?);
             }
@@ -89,6 +89,11 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn anchored(mut device: Spec) -> Result<Spec> {
+    device.anchor(&std::env::current_dir()?);
+    Ok(device)
+}
+
 /// Leaves only the disk that the user has named, if any, in a list of statuses.
 fn keep_only(disks: &mut Value, view: &View) -> Result<()> {
     if let (Some(name), Some(disks)) = (&view.target.disk, disks.as_array_mut()) {
@@ -105,34 +110,34 @@ fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
     // The file of --save-on-exit is the daemon's own, and need not exist yet.
     let status = match disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
         Some(path) => {
-            let image =
-                Image::open_file(path).with_context(|| format!("cannot load {}", shown(path)))?;
-            ask_with_file(daemon, image.as_fd(), request)?.0
+            let open =
+                || Image::open_file(path).with_context(|| format!("cannot load {}", shown(path)));
+            ask_with_file(daemon, path, open, request)?.0
         }
         None => ask(daemon, &request(false))?,
     };
     Ok(render::introduction(&status) + render::HOW_TO_ATTACH)
 }
 
+/// The file that the daemon writes, and that we then put in place.
+struct Attached(NewImage);
+
+impl AsFd for Attached {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.file().as_fd()
+    }
+}
+
 fn save(target: &Target, path: &Path) -> Result<()> {
     let cannot = || format!("cannot save to {}", shown(path));
-    let image = NewImage::create(path).with_context(cannot)?;
+    let create = || Ok(Attached(NewImage::create(path).with_context(cannot)?));
     let request =
         |attached| Request::Save { disk: target.disk.clone(), file: path.into(), attached };
-    let (_, attached): (Value, _) = ask_with_file(&target.daemon, image.file().as_fd(), request)?;
-    if attached {
-        // An image in the daemon's own folder is there to be loaded by the daemon.
-        let daemons_user = control_socket(target.daemon.control.clone())?.metadata()?.uid();
-        if path
-            .parent()
-            .and_then(|folder| folder.metadata().ok())
-            .is_some_and(|it| it.uid() == daemons_user)
-        {
-            let _ = std::os::unix::fs::fchown(image.file(), Some(daemons_user), None);
-        }
-        image.commit().with_context(cannot)?;
+    let (_, attached): (Value, _) = ask_with_file(&target.daemon, path, create, request)?;
+    match attached {
+        Some(Attached(image)) => image.commit().with_context(cannot),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result<ExitCode> {
@@ -140,8 +145,8 @@ fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result<Exi
     let request = |attached| Request::Reload { config: config.clone(), attached, dry_run };
     let outcome: Reloaded = match &config {
         Some(path) => {
-            let file = File::open(path).with_context(|| shown(path))?;
-            ask_with_file(daemon, file.as_fd(), request)?.0
+            let open = || File::open(path).with_context(|| shown(path));
+            ask_with_file(daemon, path, open, request)?.0
         }
         None => ask(daemon, &request(false))?,
     };

@@ -2,7 +2,6 @@
 //!
 //! That is done here rather than in the daemon, so that it works under a parent of any release.
 
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -72,8 +71,12 @@ fn warn_if_the_config_differs(daemon: &Daemon) {
 }
 
 pub fn run(daemon: &Daemon, binary: Option<PathBuf>, only_unseen: bool) -> Result<String> {
-    // In a crash loop no process can say who is connected, and a restart may be the cure.
-    let before = front_ends(daemon).unwrap_or_default();
+    let before = match front_ends(daemon) {
+        Ok(before) => before,
+        Err(error) if only_unseen => return Err(error.context("cannot tell who is connected")),
+        // In a crash loop no process can say, and a restart may be the cure.
+        Err(_) => Vec::new(),
+    };
     let unkept: Vec<_> = before.iter().filter(|it| !it.client.kept).collect();
     if only_unseen && !unkept.is_empty() {
         bail!(
@@ -86,9 +89,10 @@ pub fn run(daemon: &Daemon, binary: Option<PathBuf>, only_unseen: bool) -> Resul
     let request = |attached| Request::Restart { binary: binary.clone(), attached };
     let new: Value = match &binary {
         Some(path) => {
-            let file = open_without_reading(path)
-                .with_context(|| format!("cannot open {}", shown(path)))?;
-            ask_with_file(daemon, file.as_fd(), request)?.0
+            let open = || {
+                open_without_reading(path).with_context(|| format!("cannot open {}", shown(path)))
+            };
+            ask_with_file(daemon, path, open, request)?.0
         }
         None => ask(daemon, &request(false))?,
     };

@@ -111,6 +111,12 @@ impl Config {
     /// Makes the daemon's own relative paths relative to `folder`.
     pub fn anchor(&mut self, folder: &Path) {
         self.control = self.control.take().map(|control| folder.join(control));
+        if let Some(device) = &mut self.park_to {
+            device.anchor(folder);
+        }
+        for share in self.defaults.iter_mut().flat_map(|defaults| &mut defaults.device) {
+            share.device.anchor(folder);
+        }
     }
 
     pub fn validate(&self) -> Result<()> {

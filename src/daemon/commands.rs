@@ -43,9 +43,8 @@ impl Server {
                 to_value(self.move_between(disk, &from, &to, report)?)?
             }
             Request::Park { disk, to, hold, while_client_lives } => {
-                // Where /proc hides the client, its end could not be told from its life.
-                let process = Process::with_id(socket::peer_pid(client))
-                    .filter(|process| while_client_lives && process.started.is_some());
+                let process =
+                    Process::with_id(socket::peer_pid(client)).filter(|_| while_client_lives);
                 to_value(self.park(hold.as_deref().unwrap_or(USER), disk, to, process, report)?)?
             }
             Request::Unpark { disk, hold } => {

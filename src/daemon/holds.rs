@@ -15,31 +15,49 @@ use crate::quote::quoted;
 
 /// The hold of a `park` that names none.
 pub const USER: &str = "user";
+/// The hold that the package takes before a suspend.
+const SLEEP: &str = "sleep";
 const MOST_HOLDS: usize = 32;
 const LONGEST_NAME: usize = 40;
 
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+enum Disks {
+    Only(BTreeSet<String>),
+    /// Also those that are added meanwhile, which start on `place`.
+    All {
+        place: Spec,
+        except: BTreeSet<String>,
+    },
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Hold {
-    /// If it is for all disks, future ones too: where a disk that is added meanwhile starts.
-    all_disks_on: Option<Spec>,
-    /// The disks that it has or, if it is for all, those that have been let go.
-    disks: BTreeSet<String>,
+    disks: Disks,
     /// It ends by itself once this process has.
     process: Option<Process>,
 }
 
-impl Hold {
-    fn has(&self, disk: &str) -> bool {
-        self.all_disks_on.is_some() != self.disks.contains(disk)
+impl Disks {
+    fn contains(&self, disk: &str) -> bool {
+        match self {
+            Self::Only(disks) => disks.contains(disk),
+            Self::All { except, .. } => !except.contains(disk),
+        }
     }
 
-    fn set(&mut self, disk: &str, held: bool) {
-        if held == self.all_disks_on.is_some() {
-            self.disks.remove(disk);
-        } else {
-            self.disks.insert(disk.into());
-        }
+    fn insert(&mut self, disk: &str) {
+        match self {
+            Self::Only(disks) => disks.insert(disk.into()),
+            Self::All { except, .. } => except.remove(disk),
+        };
+    }
+
+    fn remove(&mut self, disk: &str) {
+        match self {
+            Self::Only(disks) => disks.remove(disk),
+            Self::All { except, .. } => except.insert(disk.into()),
+        };
     }
 }
 
@@ -67,17 +85,18 @@ impl Holds {
             quoted(name)
         );
         ensure!(
-            self.0.len() < MOST_HOLDS || self.0.contains_key(name),
+            self.0.len() < MOST_HOLDS || self.0.contains_key(name) || [USER, SLEEP].contains(&name),
             "there are {MOST_HOLDS} holds already: `status` lists them, and `unpark --hold` ends one"
         );
-        let hold = self.0.entry(name.into()).or_default();
-        hold.process = process;
+        let new = Hold { disks: Disks::Only(BTreeSet::new()), process };
+        let hold = self.0.entry(name.into()).or_insert(new);
+        // Saying it again may make a hold last longer, and never shorter.
+        if hold.process != process {
+            hold.process = None;
+        }
         match disk {
-            Some(disk) => hold.set(disk, true),
-            None => {
-                hold.all_disks_on = Some(to.clone());
-                hold.disks.clear();
-            }
+            Some(disk) => hold.disks.insert(disk),
+            None => hold.disks = Disks::All { place: to.clone(), except: BTreeSet::new() },
         }
         Ok(())
     }
@@ -85,37 +104,53 @@ impl Holds {
     /// Lets one disk or all go from the hold `name`.
     pub fn release(&mut self, name: &str, disk: Option<&str>) {
         match (self.0.get_mut(name), disk) {
-            (Some(hold), Some(disk)) => hold.set(disk, false),
+            (Some(hold), Some(disk)) => hold.disks.remove(disk),
             _ => drop(self.0.remove(name)),
         }
         self.drop_empty();
     }
 
+    /// Makes the hold `name` what it was in `earlier`.
+    pub fn put_back(&mut self, name: &str, earlier: &Self) {
+        match earlier.0.get(name) {
+            Some(hold) => self.0.insert(name.into(), hold.clone()),
+            None => self.0.remove(name),
+        };
+    }
+
     /// A later disk of the same name has nothing to do with this one.
     pub fn forget(&mut self, disk: &str) {
         for hold in self.0.values_mut() {
-            hold.disks.remove(disk);
+            let (Disks::Only(named) | Disks::All { except: named, .. }) = &mut hold.disks;
+            named.remove(disk);
         }
         self.drop_empty();
     }
 
     fn drop_empty(&mut self) {
-        self.0.retain(|_, hold| hold.all_disks_on.is_some() || !hold.disks.is_empty());
+        self.0.retain(|_, hold| hold.disks != Disks::Only(BTreeSet::new()));
     }
 
     pub fn names_on(&self, disk: &str) -> Vec<String> {
-        self.0.iter().filter(|(_, hold)| hold.has(disk)).map(|(name, _)| name.clone()).collect()
+        self.0
+            .iter()
+            .filter(|(_, hold)| hold.disks.contains(disk))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     /// Where a new disk has to start, if all disks are parked.
     pub fn place_for_new_disks(&self) -> Option<Spec> {
-        self.0.values().find_map(|hold| hold.all_disks_on.clone())
+        self.0.values().find_map(|hold| match &hold.disks {
+            Disks::All { place, .. } => Some(place.clone()),
+            Disks::Only(_) => None,
+        })
     }
 
     /// A hold whose process has ended without letting go, as after a SIGKILL.
     pub fn find_abandoned(&self) -> Option<String> {
-        let has_ended = |process: Process| Process::with_id(process.pid) != Some(process);
-        let abandoned = self.0.iter().find(|(_, hold)| hold.process.is_some_and(has_ended));
+        let abandoned =
+            self.0.iter().find(|(_, hold)| hold.process.is_some_and(Process::has_ended));
         abandoned.map(|(name, _)| name.clone())
     }
 }

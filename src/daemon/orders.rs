@@ -70,6 +70,7 @@ impl Server {
         answering: Running,
     ) -> Result<()> {
         let request: Request = control::parse(request)?;
+        let counted = self.other_users.admit(&client)?;
         // This is taken here, in the order of arrival, so that a later restart waits for it.
         let changing = if request.only_looks() {
             None
@@ -84,7 +85,7 @@ impl Server {
                 let _ = server.record_needs();
             }
             control::finish(&client, outcome);
-            drop(answering);
+            drop((answering, counted));
         };
         spawn("command", work).context("cannot start a thread for the command")?;
         Ok(())

@@ -50,9 +50,10 @@ impl Server {
         self.change_holds(|holds| holds.take(hold, disk.as_deref(), place, process))?;
         drop(membership);
         let moved = self.relocate(&disks, &|placement, _| parked(placement, place), report);
-        if moved.is_err() {
+        // A hold that ends with its process stays, since its end is what moves the data back.
+        if moved.is_err() && process.is_none() {
             self.change_holds(|holds| {
-                *holds = before;
+                holds.put_back(hold, &before);
                 Ok(())
             })?;
         }

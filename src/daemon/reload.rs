@@ -2,15 +2,17 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::path::PathBuf;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::control::{NO_CONFIG_FILE, Reloaded};
 use super::records::{Changeable, DiskRecord, fixed_settings};
 use super::served::Served;
 use super::server::Server;
 use crate::config::{Config, DiskConfig};
+use crate::quote::shown;
 use crate::size::Size;
 
 /// The size that the settings ask for, unless they leave it to a default or an image.
@@ -44,6 +46,10 @@ fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> 
         ("wipe-on-disconnect", old.settings.wipe_on_disconnect != new.settings.wipe_on_disconnect),
     ];
     keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
+}
+
+fn open_without_waiting(path: &Path) -> std::io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
 /// One pass over the file.
@@ -147,10 +153,13 @@ impl Server {
         dry_run: bool,
     ) -> Result<Reloaded> {
         let path = path.or(self.at_start.config_file.clone()).context(NO_CONFIG_FILE)?;
-        let config = match attached {
-            Some(file) => Config::read_from(file, &path)?,
-            None => Config::read(&path)?,
+        let file = match attached {
+            Some(file) => file,
+            None => open_without_waiting(&path).with_context(|| shown(&path))?,
         };
+        // Reading a pipe could take for ever, and a shutdown waits for this command.
+        ensure!(file.metadata()?.is_file(), "{} is not an ordinary file", shown(&path));
+        let config = Config::read_from(file, &path)?;
         config.validate_changeable()?;
         let mut reload = Reload { server: self, dry_run, outcome: Reloaded::default() };
         reload.daemon_settings(&config);

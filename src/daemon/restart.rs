@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::link::{News, RESTART_ASKED};
 use super::parking::{parked, unparked};
@@ -13,6 +13,7 @@ use super::served::Served;
 use super::server::Server;
 use crate::sys::{process, spawn};
 use crate::transfer::OpenDevice;
+use crate::vhost::Backend;
 use crate::volume::{Placement, Report};
 
 /// Marks a disk whose parked pieces should go back as soon as a new process serves.
@@ -24,6 +25,10 @@ impl Server {
     /// Ends the process, and leaves its disks and connections to the next.
     pub fn retire(&self, report: Report<'_>) -> Result<Infallible> {
         let _alone = self.leaving.lock();
+        ensure!(
+            self.all().iter().all(|served| served.backend.outlives_the_process()),
+            "the connection of --fd is not kept, and its front end could not connect again"
+        );
         self.changes.close();
         self.changes.wait();
         let disks = self.all();
@@ -33,9 +38,7 @@ impl Server {
         // This comes before the queues stop, so that it adds nothing to the guests' pause.
         self.answers.close();
         self.answers.wait_for(LAST_ANSWERS);
-        for served in &disks {
-            served.backend.hand_over();
-        }
+        Backend::hand_over_all(disks.iter().map(|served| &served.backend));
         self.parent.tell(News::Leaving(RESTART_ASKED.into()));
         process::exit_now(0)
     }

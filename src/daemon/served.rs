@@ -147,11 +147,9 @@ impl Restored {
         &self.served.disk
     }
 
-    /// Writes the records of format 1 again in today's. That format kept no connections, so the
-    /// guest will have to come back by itself.
+    /// Writes the records of format 1 again in today's.
     pub fn commit_migration(&self) -> Result<()> {
         let served = &self.served;
-        served.disk.expect_return();
         served.write_record(served.record.limits)?;
         served.disk.rewrite_records()
     }
@@ -165,7 +163,10 @@ impl Restored {
         }
         match connection {
             Some(connection) => served.backend.resume(connection, last)?,
-            None => served.backend.start(None)?,
+            None => {
+                served.disk.expect_return();
+                served.backend.start(None)?;
+            }
         }
         Ok(served)
     }

@@ -9,6 +9,7 @@ use anyhow::{Result, bail, ensure};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::contents::Start;
+use super::control::OtherUsers;
 use super::faults::Faults;
 use super::holds::Holds;
 use super::link::{self, History, News, Parent};
@@ -46,6 +47,7 @@ pub(super) struct Server {
     pub changes: Arc<Activity>,
     /// All commands, from the reading of their order to their answer.
     pub answers: Arc<Activity>,
+    pub other_users: OtherUsers,
     /// Held by whichever of a restart and a shutdown came first.
     pub leaving: Mutex<()>,
     membership: Mutex<()>,
@@ -78,6 +80,7 @@ impl Server {
             parking: Mutex::default(),
             changes: Arc::default(),
             answers: Arc::default(),
+            other_users: OtherUsers::default(),
             leaving: Mutex::default(),
             membership: Mutex::default(),
         })

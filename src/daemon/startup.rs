@@ -156,13 +156,14 @@ impl Server {
         let migrating = format < FORMAT;
         if migrating {
             self.report_ready();
-            self.ledger.put(link::VERSION_KEY, &FORMAT, None)?;
             for (restored, unpark) in &disks {
                 restored.commit_migration()?;
                 if !unpark {
                     self.hold_if_parked(restored.disk())?;
                 }
             }
+            // This comes last, so that after a kill the next process does the rest.
+            self.ledger.put(link::VERSION_KEY, &FORMAT, None)?;
         }
         let connection_lost = self.serve_all(disks)?;
         self.faults.release_unused_scratch()?;
@@ -207,7 +208,7 @@ impl Server {
         let mut connection_lost = false;
         for (restored, unpark) in disks {
             let served = Arc::new(restored.serve(last)?);
-            connection_lost |= !served.backend.listens() && served.backend.client().is_none();
+            connection_lost |= !served.backend.outlives_the_process();
             self.disks.lock().insert(served.disk.name().into(), served.clone());
             if unpark {
                 self.unpark_after_restart(served)?;

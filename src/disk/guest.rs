@@ -10,6 +10,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+use crate::sys::process::start_time;
+
 /// The process that runs a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
@@ -21,7 +23,23 @@ pub struct Process {
 impl Process {
     /// `None` for the id 0, which the kernel gives for a process in another namespace.
     pub fn with_id(pid: u32) -> Option<Self> {
-        (pid != 0).then(|| Self { pid, started: crate::sys::process::start_time(pid) })
+        (pid != 0).then(|| Self { pid, started: start_time(pid).ok() })
+    }
+
+    /// Where either start time could not be read, the id has to do.
+    pub fn is(self, other: Self) -> bool {
+        let times_differ =
+            self.started.zip(other.started).is_some_and(|(ours, theirs)| ours != theirs);
+        self.pid == other.pid && !times_differ
+    }
+
+    /// False in any doubt.
+    pub fn has_ended(self) -> bool {
+        match (self.started, start_time(self.pid)) {
+            (None, _) => false,
+            (Some(then), Ok(now)) => then != now,
+            (Some(_), Err(error)) => error.kind() == io::ErrorKind::NotFound,
+        }
     }
 }
 

@@ -97,14 +97,10 @@ impl Disk {
         }
     }
 
-    fn await_return(&self) {
-        let expected_until = *self.expected_until.lock();
-        std::thread::sleep(expected_until.saturating_duration_since(Instant::now()));
-    }
-
     /// Keeps front ends out while the result lives. `None` if one is in.
     pub fn keep_vacant(&self) -> Option<Occupied> {
-        self.await_return();
+        let expected_until = *self.expected_until.lock();
+        std::thread::sleep(expected_until.saturating_duration_since(Instant::now()));
         self.occupancy.take(CLEAN_UP)
     }
 
@@ -136,7 +132,6 @@ impl Disk {
 
     /// Waits until nothing that a kill has left half done is on the disk, so that it may be saved.
     pub fn make_whole(&self) -> Result<()> {
-        self.await_return();
         self.replays.wait();
         while self.is_wiping() {
             // A front end that is in has not been admitted, and may stay for ever.
@@ -148,7 +143,7 @@ impl Disk {
         Ok(())
     }
 
-    fn is_wiping(&self) -> bool {
+    pub fn is_wiping(&self) -> bool {
         self.ownership.lock().is_wiping()
     }
 

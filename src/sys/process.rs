@@ -101,11 +101,19 @@ pub fn cpu_time_ns(pid: u32) -> Option<u64> {
 }
 
 /// When a process started, in clock ticks since the host booted.
-pub fn start_time(pid: u32) -> Option<u64> {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+pub fn start_time(pid: u32) -> io::Result<u64> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat"))?;
     // The second field is the program's name in brackets, which may hold anything.
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    std::str::from_utf8(after_name).ok()?.split_whitespace().nth(19)?.parse().ok()
+    let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+    let field = String::from_utf8_lossy(after_name).split_whitespace().nth(19).map(str::parse);
+    field.and_then(Result::ok).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// The [`start_time`] that a process would have if it started now.
+pub fn ticks_since_boot() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    let rate = rustix::param::clock_ticks_per_second();
+    now.tv_sec as u64 * rate + now.tv_nsec as u64 * rate / 1_000_000_000
 }
 
 pub fn exists(pid: u32) -> bool {

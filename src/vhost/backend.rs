@@ -105,9 +105,9 @@ impl Backend {
         }
     }
 
-    /// Whether another front end can come once this one has left.
-    pub fn listens(&self) -> bool {
-        self.door.listener.is_some()
+    /// Whether a front end can reach the next process, by connecting or by being connected.
+    pub fn outlives_the_process(&self) -> bool {
+        self.door.listener.is_some() || self.client().is_some_and(|client| client.kept)
     }
 
     /// Whether the only front end of a connected socket has left.
@@ -117,20 +117,35 @@ impl Backend {
 
     /// Finishes the requests in flight, closes the connection and accepts no other.
     pub fn hang_up(&self) {
-        self.stop(Parting::HangUp);
-    }
-
-    /// Finishes the requests in flight, and leaves the connection to the next process.
-    pub fn hand_over(&self) {
-        self.stop(Parting::HandOver);
-    }
-
-    fn stop(&self, parting: Parting) {
-        let running = self.running.lock().take();
-        if let Some((stop, thread)) = running {
-            stop.ask(parting);
+        if let Some(thread) = self.ask_to_stop(Parting::HangUp) {
             let _ = thread.join();
         }
+    }
+
+    #[cfg(feature = "test-hooks")]
+    pub fn hand_over(&self) {
+        Self::hand_over_all([self].into_iter());
+    }
+
+    /// Finishes the requests in flight, and leaves the connections to the next process.
+    pub fn hand_over_all<'a>(backends: impl Iterator<Item = &'a Self>) {
+        let stopping: Vec<_> = backends
+            .filter_map(|backend| {
+                Some((&backend.door.disk, backend.ask_to_stop(Parting::HandOver)?))
+            })
+            .collect();
+        for (disk, thread) in stopping {
+            // Other disks' guests are waiting by now, and the next process can finish a wipe.
+            while !thread.is_finished() && !disk.is_wiping() {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
+    }
+
+    fn ask_to_stop(&self, parting: Parting) -> Option<JoinHandle<()>> {
+        let (stop, thread) = self.running.lock().take()?;
+        stop.ask(parting);
+        Some(thread)
     }
 }
 

@@ -57,8 +57,9 @@ impl Connection {
         Ok(Self::of(stream, Session::new(tenancy, process, recorder)?, report))
     }
 
-    /// Returns once the queues are serving again. So if the connection's state or one of its
-    /// requests crashes the process, it does so in here, and no other connection is blamed.
+    /// It waits a moment for the queues to finish what was pending. So if the connection's state or
+    /// one of its requests crashes the process, that is normally before the next connection is
+    /// resumed, which is then not blamed too.
     pub fn resume(kept: Resumed, tenancy: Arc<Tenancy>, report: &ClientReport) -> Result<Self> {
         let stream = kept.stream.try_clone()?;
         if crate::hooks::on(&format!("crash-resuming-{}", tenancy.disk.name())) {
@@ -66,7 +67,7 @@ impl Connection {
         }
         let mut session = Session::resume(tenancy, kept)?;
         session.tenancy.disk.replays.wait_for(CATCH_UP);
-        session.recorder.resumed();
+        session.note_if_resumed();
         Ok(Self::of(stream, session, report))
     }
 
@@ -86,6 +87,7 @@ impl Connection {
     pub fn serve(mut self, stop: &Stop, listener: Option<&UnixListener>) {
         let ending = self.converse(stop, listener);
         self.session.stop_all();
+        self.session.note_if_resumed();
         let who = self.session.client().who();
         match ending {
             Ok(Ending::Stopped(Parting::HandOver)) if self.session.recorder.is_kept() => return,
@@ -94,6 +96,7 @@ impl Connection {
                 // The guest may be back, so its data stays. Any other finds it wiped all the same.
                 let name = self.session.tenancy.disk.name();
                 warn_throttled!("{name}: {who} was disconnected: {error:#}");
+                self.session.tenancy.disk.expect_return();
             }
             Ok(Ending::Left) | Err(_) => {
                 // The connection stays on record until this is done, so a kill cannot skip it.
@@ -120,6 +123,7 @@ impl Connection {
             let has_input = rustix::io::ioctl_fionread(&self.stream)? > 0;
             let settled = !has_input && self.last_message.elapsed() >= SETTLE;
             self.session.reconcile(settled)?;
+            self.session.note_if_resumed();
             *self.report.lock() = Some(self.session.client());
             if unblocked.elapsed() >= REFRESH {
                 self.session.unblock();

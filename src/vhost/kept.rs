@@ -82,12 +82,14 @@ pub struct Recorder {
     /// The connection's folder, while it is kept.
     folder: Option<Ledger>,
     recorded: StateRecord,
+    /// A crash now would count against this connection.
+    resuming: bool,
 }
 
 impl Recorder {
     fn over(disk: &Ledger, recorded: StateRecord) -> Self {
         let folder = disk.is_kept().then(|| disk.folder(FOLDER));
-        Self { disk: disk.clone(), folder, recorded }
+        Self { disk: disk.clone(), folder, recorded, resuming: false }
     }
 
     /// Starts keeping a connection from which nothing has been read.
@@ -162,6 +164,9 @@ impl Recorder {
 
     /// This process has resumed the connection and lived.
     pub fn resumed(&mut self) {
+        if !std::mem::take(&mut self.resuming) {
+            return;
+        }
         self.write(|folder| {
             folder.delete(CRASHES)?;
             folder.delete(RESUMING)
@@ -240,6 +245,7 @@ impl KeptConnection {
             crashes += 1;
         }
         ensure!(crashes < MOST_CRASHES, "the last {crashes} processes crashed while resuming it");
+        resumed.recorder.resuming = true;
         resumed.recorder.write(|folder| {
             folder.put(CRASHES, &crashes, None)?;
             folder.put(RESUMING, &(), None)

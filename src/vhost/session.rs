@@ -106,6 +106,13 @@ impl Session {
         }
     }
 
+    /// Once the requests that were pending are done, a crash is no longer this connection's doing.
+    pub fn note_if_resumed(&mut self) {
+        if self.tenancy.disk.replays.count() == 0 {
+            self.recorder.resumed();
+        }
+    }
+
     pub fn is_served(&self) -> bool {
         self.admission.is_served()
     }
@@ -150,7 +157,7 @@ impl Session {
             let was_served = self.is_served();
             self.judge(settled)?;
             if self.is_served() && !was_served {
-                self.tenancy.disk.log_visit(format_args!("serving {}", self.client().who()));
+                self.tenancy.disk.log_visit(format_args!("{} has connected", self.client().who()));
             }
             // This goes on record before any ring is served. Otherwise the next process would take
             // our own completions for signs that the guest has run on another disk.
@@ -198,12 +205,12 @@ impl Session {
         {
             self.admission = Admission::Returned;
         }
-        match self.admission {
-            Admission::Refused => Ok(()),
-            Admission::Returned => self.tenancy.join(&evidence),
-            _ if evidence.shows_use => self.refuse(&evidence),
-            Admission::Admitted => self.tenancy.join(&evidence),
-            Admission::Unjudged | Admission::Waiting => self.consider_newcomer(&evidence, settled),
+        use Admission::{Admitted, Refused, Returned, Unjudged, Waiting};
+        match (self.admission, evidence.shows_use) {
+            (Refused, _) => Ok(()),
+            (Returned, _) | (Admitted, false) => self.tenancy.join(&evidence),
+            (Unjudged | Waiting, false) => self.consider_newcomer(&evidence, settled),
+            (Unjudged | Waiting | Admitted, true) => self.refuse(&evidence),
         }
     }
 

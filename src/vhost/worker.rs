@@ -108,6 +108,9 @@ pub struct Worker<'m> {
     pub queue: Queue<'m>,
     broken: bool,
     heeds_limits: bool,
+    /// It may hold lanes, so a sleep must end in time to give them back.
+    has_lanes: bool,
+    trimmed_at: u64,
     /// How long the next request has to wait, for a limit or a region.
     delay: u64,
 }
@@ -118,7 +121,16 @@ impl<'m> Worker<'m> {
         let disk = &setup.tenancy.disk;
         let io = Io::new(&disk.volume, disk.settings.engine, setup.pinner.as_deref());
         let queue = Queue::new(&setup.tenancy, setup.index, io);
-        Some(Self { setup, ring, queue, broken: false, heeds_limits: true, delay: 0 })
+        Some(Self {
+            setup,
+            ring,
+            queue,
+            broken: false,
+            heeds_limits: true,
+            has_lanes: true,
+            trimmed_at: now_ns(),
+            delay: 0,
+        })
     }
 
     fn run(&mut self, replay: Option<Running>) {
@@ -131,18 +143,13 @@ impl<'m> Worker<'m> {
         let chosen_poll = self.setup.tenancy.disk.settings.poll.map(Poll::nanoseconds);
         let mut poll_for = chosen_poll.unwrap_or(0);
         let mut quiet_since = None;
-        let mut trimmed = now_ns();
-        let mut has_lanes = true;
         loop {
             let now = now_ns();
             let stopping = self.broken || self.setup.signals.stop.load(Relaxed);
-            if now - trimmed > TRIM_NS {
-                has_lanes = self.queue.io.trim();
-                trimmed = now;
-            }
+            self.trim_if_due(now);
             if self.step(now, !stopping) {
                 quiet_since = None;
-                has_lanes = true;
+                self.has_lanes = true;
                 continue;
             }
             let since = *quiet_since.get_or_insert(now);
@@ -157,12 +164,21 @@ impl<'m> Worker<'m> {
             } else if now - since < poll_for {
                 self.watch_ring(since.saturating_add(poll_for).min(now + TRIM_NS));
             } else {
-                self.wait_for_kick(has_lanes);
+                self.wait_for_kick();
                 let was_short = now_ns() - since < SHORT_SILENCE_NS;
                 poll_for = chosen_poll.unwrap_or(if was_short { POLL_NS } else { 0 });
             }
         }
         self.ring.want_kicks(true);
+    }
+
+    /// Gives back lanes that are unused, or that another queue is waiting for.
+    #[inline]
+    fn trim_if_due(&mut self, now: u64) {
+        if now.saturating_sub(self.trimmed_at) > TRIM_NS {
+            self.has_lanes = self.queue.io.trim();
+            self.trimmed_at = now;
+        }
     }
 
     /// Completes the requests that the last process may have begun, since a kill can leave a sector
@@ -178,6 +194,7 @@ impl<'m> Worker<'m> {
             && self.delay == 0
         {
             let now = now_ns();
+            self.trim_if_due(now);
             if self.step(now, true) {
                 last_progress = now;
             } else {
@@ -195,12 +212,12 @@ impl<'m> Worker<'m> {
         self.queue.io.watch(|| ring.has_changed() || stop.load(Relaxed) || now_ns() >= deadline);
     }
 
-    fn wait_for_kick(&mut self, has_lanes: bool) {
+    fn wait_for_kick(&mut self) {
         self.ring.want_kicks(true);
         if self.refresh() == 0 && !self.broken {
             let kick = self.setup.kick.as_deref();
             let timeout =
-                if kick.is_none() { Some(1_000_000) } else { has_lanes.then_some(TRIM_NS) };
+                if kick.is_none() { Some(1_000_000) } else { self.has_lanes.then_some(TRIM_NS) };
             self.sleep(kick, timeout);
         }
         self.ring.want_kicks(false);

@@ -80,6 +80,17 @@ fn a_command_runs_parked_and_its_status_is_passed_on_however_it_ends() {
 }
 
 #[test]
+fn a_park_whose_client_is_killed_halfway_is_undone() {
+    let daemon = Daemon::start("--size 128M --device sim:0");
+    daemon.fault("sim:0", "slow");
+    let mut client = park_around(&daemon, "touch ran").stderr(Stdio::null()).spawn().unwrap();
+    eventually("some has moved", || daemon.held_on("ram") > 0);
+    client.kill().and(client.wait()).unwrap();
+    daemon.fault("sim:0", "");
+    eventually("it is back", || daemon.disk()["holds"] == json!([]) && daemon.held_on("ram") == 0);
+}
+
+#[test]
 fn a_command_does_not_run_if_the_data_cannot_be_parked_and_no_hold_stays() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     assert_contains(&daemon.refuses("park --to sim:1"), "use `move`");

@@ -124,6 +124,13 @@ fn the_client_opens_files_that_the_daemon_cannot_and_paths_still_work() {
     fs::create_dir(daemon.path("state")).unwrap();
     std::os::unix::fs::chown(daemon.path("state"), Some(NOBODY), None).unwrap();
     daemon.run("save state/image --disk disk");
+    // Nobody can borrow root's rights by planting a link, in that folder or in any other.
+    for (link, user) in [("state/link", NOBODY), ("link", NOBODY - 1)] {
+        std::os::unix::fs::symlink(&config, daemon.path(link)).unwrap();
+        std::os::unix::fs::lchown(daemon.path(link), Some(user), None).unwrap();
+        let _ = daemon.subcommand(&format!("save {link} --disk disk")).output().unwrap();
+        assert!(fs::read(&config).unwrap().starts_with(b"[[disk]]"));
+    }
     assert_eq!(
         [daemon.path("state/image"), image].map(|it| it.metadata().unwrap().uid()),
         [NOBODY, 0]
@@ -166,14 +173,14 @@ fn the_log_tells_what_happens_to_a_disk() {
     daemon.run("add --socket-path copy.sock --device ram --load image");
     let us = format!("process {}", std::process::id());
     for line in [
-        &format!("disk: serving {us}"),
+        &format!("disk: {us} has connected"),
         &format!("disk: {us} has left"),
         "disk: saved to /",
         "disk: moved 8 MiB, and now has 8 MiB on ram",
         "disk: grown from 8 MiB to 16 MiB",
         "has taken over, as process",
         "disk: wiped",
-        "copy: loaded /",
+        "copy: loaded from /",
     ] {
         assert_contains(&daemon.log(), line);
     }

@@ -70,6 +70,9 @@ fn a_bad_file_changes_nothing_and_one_failure_stops_no_other_change() {
     fs::write(daemon.path("config"), config(&[("new", small), ("disk", "sise = 1")])).unwrap();
     assert_contains(&daemon.refuses("reload"), "unknown field `sise`");
     assert!(!daemon.path("new.sock").exists());
+    output_of(std::process::Command::new("mkfifo").arg(daemon.path("fifo")));
+    let from_fifo = json!({"command": "reload", "config": daemon.path("fifo")}).to_string();
+    assert_contains(&daemon.send(&from_fifo).last().unwrap().to_string(), "not an ordinary file");
     let huge = "size = '900G'\ndevice = 'sim:0'";
     fs::write(daemon.path("config"), config(&[("disk", huge), ("huge", huge), ("new", small)]))
         .unwrap();

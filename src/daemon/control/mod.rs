@@ -6,4 +6,4 @@ mod serving;
 
 pub use self::client::{Call, call};
 pub use self::messages::{Moved, NO_CONFIG_FILE, Reloaded, Request, parse};
-pub use self::serving::{accept, fetch_file, finish, progress_to};
+pub use self::serving::{OtherUsers, accept, fetch_file, finish, is_owner, progress_to};

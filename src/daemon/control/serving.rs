@@ -1,19 +1,22 @@
 //! The daemon's side of a control connection.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use serde_json::Value;
 
 use super::messages::{Reply, send};
-use crate::sys::{packet, poll, spawn};
+use crate::activity::{Activity, Running};
+use crate::sys::{packet, poll, socket, spawn};
 
 const MAX_REQUEST: u64 = 64 << 10;
+const MOST_FROM_OTHERS: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(5);
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
@@ -54,9 +57,37 @@ pub fn progress_to(client: &UnixStream) -> impl Fn(u64, u64) -> bool + Sync {
 fn read_request(client: &UnixStream) -> Result<Value> {
     client.set_read_timeout(Some(TIMEOUT))?;
     client.set_write_timeout(Some(TIMEOUT))?;
-    let mut line = String::new();
-    BufReader::new(client.take(MAX_REQUEST)).read_line(&mut line).context("no line came")?;
-    serde_json::from_str(&line).context("the request is not one line of JSON")
+    let began = Instant::now();
+    let mut line = Vec::new();
+    for byte in BufReader::new(client.take(MAX_REQUEST)).bytes() {
+        ensure!(began.elapsed() < TIMEOUT, "no whole line came");
+        match byte.context("no line came")? {
+            b'\n' => break,
+            byte => line.push(byte),
+        }
+    }
+    serde_json::from_slice(&line).context("the request is not one line of JSON")
+}
+
+/// Whether a client is the daemon's own user, or root.
+pub fn is_owner(client: &UnixStream) -> bool {
+    let user = socket::peer_uid(client);
+    user == 0 || user == rustix::process::geteuid().as_raw()
+}
+
+/// Bounds the threads that other users' requests can take, so that they cannot starve the guests.
+#[derive(Default)]
+pub struct OtherUsers(Arc<Activity>);
+
+impl OtherUsers {
+    /// The result is to be kept for as long as the client has a thread.
+    pub fn admit(&self, client: &UnixStream) -> Result<Option<Running>> {
+        if is_owner(client) {
+            return Ok(None);
+        }
+        ensure!(self.0.count() < MOST_FROM_OTHERS, "too many commands are running: try again");
+        Ok(self.0.begin())
+    }
 }
 
 /// Accepts clients on a new thread, and passes each on with its request.
@@ -65,14 +96,28 @@ pub fn accept(
     pass_on: impl Fn(UnixStream, Value) + Clone + Send + 'static,
 ) -> Result<()> {
     listener.set_nonblocking(false)?;
+    let others = OtherUsers::default();
+    let start_reading = move |client: UnixStream| {
+        let admitted = others.admit(&client);
+        let pass_on = pass_on.clone();
+        match admitted {
+            Ok(counted) => {
+                spawn("control", move || {
+                    match read_request(&client) {
+                        Ok(request) => pass_on(client, request),
+                        Err(error) => finish(&client, Err(error)),
+                    }
+                    drop(counted);
+                })?;
+            }
+            Err(error) => finish(&client, Err(error)),
+        }
+        Ok(())
+    };
     spawn("control", move || {
         for client in listener.incoming() {
-            let pass_on = pass_on.clone();
-            let read = move |client: UnixStream| match read_request(&client) {
-                Ok(request) => pass_on(client, request),
-                Err(error) => finish(&client, Err(error)),
-            };
-            if client.and_then(|client| spawn("control", move || read(client))).is_err() {
+            if client.and_then(&start_reading).is_err() {
+                // The process is out of descriptors or threads, which takes a moment to change.
                 std::thread::sleep(PROGRESS_EVERY);
             }
         }

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
+use crate::daemon::control::is_owner;
 use crate::sys::{process, socket};
 
 /// How many children that have ended are still recognised as the sender of a request.
@@ -39,10 +40,8 @@ impl Access {
             log::error!("the serving process has sent a command to its parent, which is refused");
             bail!("the serving process may not send commands");
         }
-        let user = socket::peer_uid(client);
-        let is_owner = user == 0 || user == rustix::process::geteuid().as_raw();
         ensure!(
-            !self.has_group || is_owner || is_for_the_group(request),
+            !self.has_group || is_owner(client) || is_for_the_group(request),
             "the control group may only look, and park and unpark without --to: use sudo"
         );
         Ok(())

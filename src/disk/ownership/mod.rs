@@ -13,8 +13,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::guest::{Evidence, Guest, nanoseconds_since_1970};
+use super::guest::{Evidence, FileIdentity, Guest, nanoseconds_since_1970};
 use crate::ledger::Record;
+use crate::sys::process::ticks_since_boot;
 
 /// Only guests that take turns at reading make the list grow. The oldest are forgotten first.
 const MOST_GUESTS: usize = 256;
@@ -37,6 +38,8 @@ struct InodeList {
     files: Vec<(u64, u64)>,
     /// The time of the upgrade. A younger file has only inherited its number.
     born_before: u64,
+    /// The same moment, as the start times of processes are counted.
+    started_before: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -81,9 +84,10 @@ pub enum Event<'a> {
 /// Whether `evidence` is of the very guest that was `known`, whatever it has done to its rings.
 fn is_same(known: &Guest, evidence: &Evidence) -> bool {
     match (known.process, evidence.process) {
-        (Some(then), Some(now)) => then == now && evidence.files.contains(&known.ring.file),
+        (Some(then), Some(now)) => then.is(now) && evidence.files.contains(&known.ring.file),
         // Across process namespaces, the file is all that there is to go by.
-        _ => evidence.ring.file == known.ring.file,
+        (None, None) => evidence.ring.file == known.ring.file,
+        _ => false,
     }
 }
 
@@ -94,10 +98,20 @@ fn is_heir(known: &Guest, evidence: &Evidence) -> bool {
 }
 
 impl InodeList {
-    fn contains(&self, evidence: &Evidence) -> bool {
+    fn contains(&self, evidence: &Evidence, privacy: Privacy) -> bool {
         let file = evidence.ring.file;
-        self.files.contains(&(file.device, file.inode))
-            && file.born.is_none_or(|born| born <= self.born_before)
+        let has_the_rings = self.files.contains(&(file.device, file.inode))
+            && file.born.is_none_or(|born| born <= self.born_before);
+        if privacy == Privacy::Shared {
+            return has_the_rings;
+        }
+        // A private disk's list has the files of one guest, and the first is its main memory. Any
+        // of the others may be shared with another guest, which could put its rings there.
+        let is_main = |file: &FileIdentity| self.files.first() == Some(&(file.device, file.inode));
+        let started = evidence.process.and_then(|process| process.started);
+        has_the_rings
+            && evidence.files.iter().any(is_main)
+            && started.is_none_or(|started| started <= self.started_before)
     }
 }
 
@@ -107,7 +121,7 @@ impl Ownership {
             is_same(known, evidence) || (privacy == Privacy::Shared && is_heir(known, evidence))
         };
         let known = self.guests.iter().any(recognises)
-            || self.from_format_1.as_ref().is_some_and(|list| list.contains(evidence));
+            || self.from_format_1.as_ref().is_some_and(|list| list.contains(evidence, privacy));
         if known {
             Verdict::Returning
         } else if evidence.shows_use {
@@ -174,7 +188,8 @@ impl Record for Ownership {
             return Ok(Self::default().after(Event::WipeBegins));
         }
         let born_before = nanoseconds_since_1970(SystemTime::now());
-        let from_format_1 = (!files.is_empty()).then_some(InodeList { files, born_before });
+        let list = InodeList { files, born_before, started_before: ticks_since_boot() };
+        let from_format_1 = (!list.files.is_empty()).then_some(list);
         // An empty list is no proof of blank contents: format 1 also emptied it to refuse a guest.
         Ok(Self { contents: Contents::Used, guests: Vec::new(), from_format_1 })
     }

@@ -3,7 +3,7 @@ use serde_json::json;
 use super::Privacy::{Private, Shared};
 use super::Verdict::{Newcomer, Refused, Returning};
 use super::*;
-use crate::disk::guest::{FileIdentity, Process, RingPlace};
+use crate::disk::guest::{Process, RingPlace};
 
 const SHARED_REGION: FileIdentity = file(99, 5);
 
@@ -66,6 +66,7 @@ fn each_history_gives_each_guest_its_verdict() {
         ("and A's lie there too", after(&[Joins(&a_in_shared)]), running(&b_in_shared), Returning, Refused),
         ("A's process is hidden", after(&[Joins(&a_hidden)]), running(&a_hidden), Returning, Returning),
         ("and so is B's", after(&[Joins(&a_hidden)]), running(&b_hidden), Refused, Refused),
+        ("only the newcomer is hidden", then(&[]), running(&a_hidden), Returning, Refused),
         ("B has only read", then(&[Joins(&b)]), running(&a), Returning, Returning),
         ("B has written", then(&[Joins(&b), Writes(b.guest())]), running(&a), Refused, Refused),
         ("and A has rebooted", then(&[Joins(&b), Writes(b.guest())]), a.clone(), Newcomer, Newcomer),
@@ -100,12 +101,16 @@ fn a_newcomer_finds_a_private_disk_wiped_and_no_disk_half_wiped() {
 
 #[test]
 fn guests_of_format_1_are_known_until_another_writes_and_a_younger_file_is_not() {
-    let state = Ownership::from_format_1(json!({"files": [[1, 1]], "wiping": false})).unwrap();
+    let state =
+        Ownership::from_format_1(json!({"files": [[1, 1], [1, 99]], "wiping": false})).unwrap();
     let a = running(&booted(10, file(1, 5)));
     let b = booted(20, file(2, 5));
     assert_eq!(state.judge(&a, Private), Returning);
     assert_eq!(state.judge(&booted(10, file(1, u64::MAX)), Private), Newcomer);
     assert_eq!(state.after(Event::Writes(b.guest())).judge(&a, Shared), Refused);
+    assert_eq!(state.judge(&running(&with_ring(&b, SHARED_REGION, 0)), Private), Refused);
+    let later = Some(Process { pid: 30, started: Some(u64::MAX) });
+    assert_eq!(state.judge(&Evidence { process: later, ..a.clone() }, Private), Refused);
     assert!(state.needs_wipe(Private));
     assert!(Ownership::from_format_1(json!({"files": [], "wiping": true})).unwrap().is_wiping());
 }
