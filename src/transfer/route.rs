@@ -11,8 +11,9 @@ use super::pinner::Pinner;
 use super::region::{FileId, Region};
 use crate::device::{ALIGNMENT, Place};
 
-/// A shorter segment is staged together with its neighbours.
-const SHORTEST_DIRECT: usize = 512;
+/// Transfers are cut only between sectors, because the rest of one that has to wait may go to
+/// another device after a move, and a sector must reach host memory whole.
+const SECTOR: usize = 512;
 /// Under light load a shorter transfer gains nothing from a pin, while making one holds up the
 /// driver, and with it the next requests. So such a transfer does not ask for one.
 const WORTH_A_PIN_ALONE: usize = 32 << 10;
@@ -72,18 +73,23 @@ impl Router<'_> {
             return Route::Staged(len);
         };
         let address = front.as_ptr() as usize;
-        let run = front.len().min(len) / ALIGNMENT * ALIGNMENT;
-        let fits = run >= shortest.max(SHORTEST_DIRECT) && address.is_multiple_of(ALIGNMENT);
+        let run = whole_sectors(front.len().min(len));
+        // A shorter segment is staged together with its neighbours.
+        let fits = run >= shortest.max(SECTOR) && address.is_multiple_of(ALIGNMENT);
         let Some(region) = front.region.filter(|_| fits) else { return Route::Staged(len) };
         let offset = address - region.mapping.as_ptr() as usize;
         let index = offset / WINDOW;
-        let run = run.min(WINDOW - offset % WINDOW);
+        let run = whole_sectors(run.min(WINDOW - offset % WINDOW));
+        if run == 0 {
+            return Route::Staged(SECTOR);
+        }
 
         if let Some(pin) = region.windows.get(index).pin(self.reader, self.device)
-            && pin.range.contains(&offset)
+            && pin.range.start <= offset
+            && offset + SECTOR <= pin.range.end
         {
             let within = offset - pin.range.start;
-            let run = run.min(pin.range.end - offset);
+            let run = whole_sectors(run.min(pin.range.end - offset));
             // The pin is wanted even if this transfer cannot use it. Storing only a change keeps
             // the cache line shared between queues.
             if !pin.used.load(Relaxed) {
@@ -101,4 +107,9 @@ impl Router<'_> {
         }
         Route::Staged(run)
     }
+}
+
+#[inline]
+fn whole_sectors(len: usize) -> usize {
+    len / SECTOR * SECTOR
 }

@@ -161,6 +161,30 @@ fn holes_and_fresh_pages_elsewhere_send_nothing_to_staging() {
 }
 
 #[test]
+fn a_stray_sigbus_leaves_the_tripwire_harmless() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    pin_all(&daemon, &mut front);
+    let child = daemon.child();
+    daemon::signal(child, rustix::process::Signal::BUS);
+    assert_eq!(reuse_punched_pages(&daemon, &mut front), Outcome::default());
+    assert_eq!(daemon.child(), child);
+}
+
+#[test]
+fn a_buffer_across_two_pins_is_cut_between_sectors() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    pin_all(&daemon, &mut front);
+    let (buffer, data) = (window(1) - 4096 - 16, random_bytes(1, LEN));
+    let staged = daemon.traffic("staged-bytes");
+    front.memory.write(buffer, &data);
+    front.request(OUT, 0, &[readable(buffer, LEN)]).unwrap();
+    assert_eq!(daemon.traffic("staged-bytes"), staged + 512);
+    front.assert_holds(0, &data);
+}
+
+#[test]
 fn short_requests_one_at_a_time_pin_nothing() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::connect(&daemon.socket());

@@ -108,7 +108,12 @@ pub fn reclaim() {
 
 extern "C" fn handle(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid siginfo, which for SIGBUS holds an address.
-    let address = unsafe { (*info).si_addr() } as usize;
+    let (code, address) = unsafe { ((*info).si_code, (*info).si_addr() as usize) };
+    // A signal that was sent, or that only warns of bad memory, has no access to run again. Giving
+    // way to the earlier handler would leave the process alive, and the next tripwire deadly.
+    if code <= 0 || code == libc::BUS_MCEERR_AO {
+        return;
+    }
     for entry in &ENTRIES[..USED.load(SeqCst)] {
         let version = entry.version.load(SeqCst);
         let (start, len) = (entry.start.load(SeqCst), entry.len.load(SeqCst));

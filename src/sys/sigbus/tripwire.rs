@@ -69,7 +69,10 @@ pub fn enable() -> io::Result<()> {
 
 /// Sets a tripwire on a shared mapping of tmpfs or hugetlbfs. It ends with the mapping.
 pub fn set(mapping: &Untrusted) -> io::Result<()> {
-    register(USERFAULTFD.get().ok_or(io::ErrorKind::Unsupported)?, mapping)
+    let descriptor = USERFAULTFD.get().ok_or(io::ErrorKind::Unsupported)?;
+    // A driver may have compiled something since the device was opened.
+    super::reclaim();
+    register(descriptor, mapping)
 }
 
 fn register(descriptor: &OwnedFd, mapping: &Untrusted) -> io::Result<()> {
