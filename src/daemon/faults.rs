@@ -1,6 +1,7 @@
 //! What the serving process does about a device that fails.
 
 use std::collections::HashMap;
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::link::{NEEDS_KEY, News, Parent};
-use crate::device::{Error, ErrorKind, Spec};
+use crate::device::{Error, ErrorKind, Spec, drm};
 use crate::ledger::{Ledger, Records};
 use crate::sys::{now_ns, process};
 use crate::transfer::{Fault, OpenDevice, Pool, ScratchStore};
@@ -49,7 +50,16 @@ pub struct Faults {
 }
 
 impl Faults {
+    /// Picks up after the last process. No device can be opened, and so no disk served, before
+    /// this has waited for the jobs that it left, even on devices that are out of use.
     pub fn new(records: &mut Records, ledger: &Ledger, parent: &Arc<Parent>) -> Result<Arc<Self>> {
+        let descriptors = records.0.values().filter_map(|(_, fd)| fd.as_ref());
+        if !drm::wait_for_leftover_jobs(descriptors.map(AsFd::as_fd)) {
+            log::error!(
+                "a GPU has not finished the last process's copies, and its driver has not reset \
+                 it; if they ever run, they will overwrite newer data, so stop the guests that use it"
+            );
+        }
         let known = Mutex::new(records.take_value(KEY)?.unwrap_or_default());
         Ok(Arc::new(Self {
             known,
@@ -99,8 +109,10 @@ impl Faults {
         let open = pool.upgrade().map(|pool| pool.all()).unwrap_or_default();
         let verdict = if error.kind == ErrorKind::Ecc {
             Verdict::Damaged
-        } else if error.kind == ErrorKind::Lost
-            && fault == Fault::Reported
+        } else if matches!(error.kind, ErrorKind::Lost | ErrorKind::OutOfMemory)
+            // A hang is tried again too, since a card stalls for as long as we wait when another
+            // program has hung it. A process that is stuck on storage, though, might never end.
+            && device.is_gpu()
             && self.is_worth_a_new_process(known.get(device), &open)
         {
             Verdict::Retry

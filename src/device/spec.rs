@@ -63,7 +63,6 @@ impl Spec {
     pub const RAM: Spec = Spec::Index(Api::Ram, 0);
 
     /// False for host RAM and for files: places that no reset wipes, and that a disk is parked on.
-    #[allow(dead_code)]
     pub fn is_gpu(&self) -> bool {
         !matches!(self, Spec::Index(Api::Ram, _) | Spec::File(_))
     }

@@ -32,7 +32,7 @@ pub enum Fault {
     /// The driver reported an error.
     Reported,
     Hung,
-    /// It hangs and its context cannot be destroyed, so only the end of the process stops it.
+    /// It hangs and its context cannot be destroyed, so the process has to end.
     Unstoppable,
 }
 

@@ -32,6 +32,16 @@ pub struct Pool {
     on_fault: FaultHandler,
 }
 
+/// A device may have been opened without a proof, for the sake of the data that it holds.
+fn fit_for_new_data(device: Arc<OpenDevice>) -> Result<Arc<OpenDevice>> {
+    let verdicts = device.ways().verdicts();
+    if let Some(unproved) = verdicts.iter().find(|it| it.state == WayState::Unproved) {
+        let why = unproved.why.as_deref().unwrap_or_default();
+        bail!("{} could not be tested ({why}); `restart` tries again", device.spec);
+    }
+    Ok(device)
+}
+
 impl Default for Pool {
     fn default() -> Self {
         Self::new(HashMap::new(), Arc::default(), |device, error, _| {
@@ -92,7 +102,7 @@ impl Pool {
     /// Opens the one device that `spec` means, to put data there. For `auto`, it is the first.
     pub fn open(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
         match self.find_usable(spec)? {
-            Some(device) => Ok(device),
+            Some(device) => fit_for_new_data(device),
             None => self.open_all(spec)?.into_iter().next().context("there is no device"),
         }
     }
@@ -107,14 +117,7 @@ impl Pool {
 
     /// Opens a device that has been listed, for a new disk.
     pub fn open_found(&self, info: Info) -> Result<Arc<OpenDevice>> {
-        let device = self.open_for(Purpose::NewData, info)?;
-        // It may have been opened without a proof, for the sake of the data that it holds.
-        let verdicts = device.ways().verdicts();
-        if let Some(unproved) = verdicts.iter().find(|it| it.state == WayState::Unproved) {
-            let why = unproved.why.as_deref().unwrap_or_default();
-            bail!("{} could not be tested ({why}); `restart` tries again", device.spec);
-        }
-        Ok(device)
+        fit_for_new_data(self.open_for(Purpose::NewData, info)?)
     }
 
     /// The device if it is open, or an error if it has failed.

@@ -29,7 +29,8 @@ fn watch(device: &Weak<OpenDevice>) {
 }
 
 /// A hung job could still land in guest memory after its request has failed. So the requests wait
-/// until the context is destroyed or, if it cannot be, until the process has ended.
+/// until the context is destroyed or, if it cannot be, until the process has ended and the next one
+/// has waited for the jobs that outlive it.
 fn halt(device: &Arc<OpenDevice>) {
     let waited = tick() * ticks_to_hang(&*device.driver);
     let error = Error::new(ErrorKind::Lost, format!("no copy finished in {waited:?}"));

@@ -94,9 +94,27 @@ fn a_device_that_stays_lost_fails_its_proof_and_keeps_its_data() {
 }
 
 #[test]
-fn a_hung_copy_fails_and_never_lands_late() {
-    for (fault, restarts) in [("hang", 0), ("hang-for-good", 1), ("stuck-call", 1)] {
+fn a_first_hang_or_lack_of_memory_is_cured_by_a_new_process() {
+    for (fault, why) in
+        [("hang-once", "device lost (no copy finished"), ("full-once", "out of memory")]
+    {
         let (daemon, mut front, mut model) = striped("sim:0");
+        daemon.fault("sim:0", fault);
+        // One request alone meets the fault, so that no other lane reports its consequences first.
+        front.assert_holds(0, &model.bytes[..512]);
+        model.rounds(&mut front, 10);
+        model.check_all(&mut front);
+        assert_contains(&daemon.run("status"), &format!("1 restarts (last: sim:0: {why}"));
+    }
+}
+
+#[test]
+fn a_hung_copy_fails_and_never_lands_late() {
+    for (fault, restarts) in [("hang", 1), ("hang-for-good", 2), ("stuck-call", 2)] {
+        let (daemon, mut front, mut model) = striped("sim:0");
+        // This uses up the device's one retry, and is the first restart.
+        daemon.fault("sim:0", "lost-once");
+        model.check_all(&mut front);
         eventually("reads are direct", || {
             let staged = daemon.traffic("staged-bytes");
             front.read(0, STRIPE).is_ok() && daemon.traffic("staged-bytes") == staged
@@ -109,6 +127,14 @@ fn a_hung_copy_fails_and_never_lands_late() {
         assert_eq!(daemon.status()["restarts"], restarts, "{fault}");
         assert_only_the_first_fails(&daemon, &mut front, &mut model);
     }
+}
+
+#[test]
+fn a_device_that_hangs_the_new_process_too_is_given_up() {
+    let (daemon, mut front, mut model) = striped("sim:0");
+    daemon.fault("sim:0", "hang");
+    assert_eq!(front.read(0, 512), Err(IOERR));
+    assert_only_the_first_fails(&daemon, &mut front, &mut model);
 }
 
 #[test]

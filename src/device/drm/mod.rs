@@ -3,6 +3,8 @@
 mod awake;
 mod card;
 mod fdinfo;
+mod leftovers;
 
 pub use awake::KeepAwake;
 pub use card::Card;
+pub use leftovers::wait_for_leftover_jobs;

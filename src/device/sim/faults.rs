@@ -14,6 +14,8 @@ pub fn nap() {
 /// | `error`, `lost`, `ecc` | Jobs fail with that error |
 /// | `lost-once` | Likewise, and the word removes itself |
 /// | `hang` | Jobs wait, and run late if the fault is lifted |
+/// | `hang-once` | One batch waits for good, and the word removes itself |
+/// | `full-once` | One batch runs out of memory, which kills the context |
 /// | `hang-for-good` | Destroying the context hangs too |
 /// | `stuck-call` | Submitting never returns |
 /// | `stuck-close` | Closing the device waits |

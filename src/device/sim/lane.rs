@@ -56,6 +56,12 @@ fn run(gpu: &Gpu, mut batch: Batch) -> Result<usize> {
     let uses = |part: Option<&str>| batch.iter().any(|(_, used)| Some(*used) == part);
     let hangs = |word: &str| word.starts_with("hang") || uses(word.strip_prefix("stuck="));
     let mut faults = gpu.faults.read();
+    if faults.contains("hang-once") {
+        gpu.faults.remove("hang-once");
+        loop {
+            nap();
+        }
+    }
     while faults.split_whitespace().any(hangs) {
         nap();
         faults = gpu.faults.read();
@@ -68,6 +74,11 @@ fn run(gpu: &Gpu, mut batch: Batch) -> Result<usize> {
             "error" => return Err(Error::new(ErrorKind::Other, "SIM_ERROR_COPY")),
             "lost" | "lost-once" => return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_LOST")),
             "ecc" => return Err(Error::new(ErrorKind::Ecc, "SIM_ERROR_ECC")),
+            "full-once" => {
+                gpu.faults.remove(word);
+                gpu.crash();
+                return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
+            }
             "slow" => nap(),
             _ if uses(word.strip_prefix("crashing=")) => gpu.crash(),
             _ => {}

@@ -78,7 +78,8 @@ pub fn open_and_prove(
             }
             (Ending::Impossible { lane, error }, Purpose::StoredData) => {
                 do_without(&mut proof.ways, &offered, earlier.as_ref(), &error.to_string());
-                Some((lane, None))
+                // A lane that has failed may have spoiled its context for the data too.
+                lane.map(|lane| (Some(lane), None))
             }
             (Ending::TooSlow(_), Purpose::NewData) => {
                 let Some(&way) = undecided(&proof.ways, &offered).first() else {

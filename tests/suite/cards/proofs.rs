@@ -151,8 +151,18 @@ fn a_proof_that_cannot_run_condemns_no_data_and_admits_no_new_disk() {
     daemon.fault("sim:0", "");
     let add = "add --name second --socket-path second.sock --size 4M --device sim:0";
     assert_contains(&daemon.refuses(add), "sim:0 could not be tested");
+    daemon.run("add --name third --socket-path third.sock --size 4M --device ram");
+    assert_contains(&daemon.refuses("move --from ram --to sim:0"), "sim:0 could not be tested");
     daemon.run("restart");
     daemon.run(add);
+}
+
+#[test]
+fn a_proof_that_runs_out_of_memory_midway_leaves_the_data_a_fresh_context() {
+    let (daemon, model) = taken_over(with_fault(""), "full-once");
+    model.check_all(&mut Front::connect(&daemon.socket()));
+    assert_eq!(daemon.status()["restarts"], 1);
+    assert_contains(&daemon.run("status"), "skipped: out of memory (SIM_ERROR_FULL)");
 }
 
 #[test]
