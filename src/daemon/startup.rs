@@ -21,7 +21,7 @@ use crate::disk::Disk;
 use crate::ledger::{FORMAT, Records};
 use crate::sys::packet::Packets;
 use crate::sys::{process, seccomp, spawn};
-use crate::transfer::{Pool, open_pagemap};
+use crate::transfer::{Pool, prepare_guard};
 use crate::vhost::LastProcess;
 use crate::volume::Volume;
 
@@ -68,7 +68,7 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
 }
 
 fn confine(daemon: &DaemonRecord) -> Result<()> {
-    open_pagemap();
+    prepare_guard();
     if daemon.lock_memory {
         process::lock_memory()?;
     }

@@ -20,7 +20,7 @@ impl Table<'_> {
         Some(self.0.get_ref(usize::from(index) * DESCRIPTOR).ok()?.load())
     }
 
-    /// The first of two steps that get a request's cache lines moving before it is walked.
+    /// The first of three steps that get a request's cache lines moving before it is walked.
     #[inline]
     pub fn prefetch_head(&self, head: u16) {
         prefetch(self.0.ptr_guard().as_ptr().wrapping_add(usize::from(head) * DESCRIPTOR));
@@ -36,6 +36,20 @@ impl Table<'_> {
         if first.has_next() {
             self.prefetch_head(first.next());
             self.prefetch_head(first.next().wrapping_add(1));
+        }
+    }
+
+    /// The third step, for the data that follows the header. What it reads is only a hint.
+    #[inline]
+    pub fn prefetch_pin(&self, memory: &GuestMemory, head: u16) {
+        let Some(first) = self.get(head) else { return };
+        let data = if first.refers_to_indirect_table() {
+            memory.whole(first.addr().0, 2 * DESCRIPTOR).and_then(|it| Table(it.bytes).get(1))
+        } else {
+            self.get(first.next())
+        };
+        if let Some(buffer) = data.and_then(|data| memory.segment(data.addr().0, 1)) {
+            buffer.prefetch_pin();
         }
     }
 }

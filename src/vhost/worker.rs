@@ -276,6 +276,7 @@ impl<'m> Worker<'m> {
             // The guest has just written these on another core, so each is a cache miss.
             (0..count).for_each(|ahead| table.prefetch_head(self.ring.head(ahead)));
             (0..count).for_each(|ahead| table.prefetch_rest(memory, self.ring.head(ahead)));
+            (0..count).for_each(|ahead| table.prefetch_pin(memory, self.ring.head(ahead)));
         }
         let mut taken = 0;
         let mut jobs = 0;
