@@ -210,7 +210,6 @@ pub trait Device: Send + Sync {
 
     /// Whether lanes stand still while another thread is inside [`Device::pin`], as they do where
     /// each batch takes a driver call. Pins are then made slowly until they have paid for it.
-    #[allow(dead_code)]
     fn pinning_stalls_lanes(&self) -> bool {
         true
     }

@@ -68,7 +68,6 @@ impl Spec {
     }
 
     /// Makes the folder of a `file:` device absolute, if it is relative to `base`.
-    #[allow(dead_code)]
     pub fn anchor(&mut self, base: &Path) {
         if let Spec::File(folder) = self {
             *folder = base.join(&*folder).components().collect();
