@@ -44,7 +44,7 @@ pub struct DiskConfig {
     pub size: Option<Size>,
     /// Where the disk lives; repeat it to stripe [default: auto]
     ///
-    /// auto, ram, a PCI address, or cuda, vulkan, hsa, opencl, opencl-svm or opencl-map with an
+    /// auto, ram, file:DIR, a PCI address, or cuda, vulkan, hsa, opencl, opencl-svm or opencl-map with an
     /// index or address, like cuda:0. Add a share for unequal cards: cuda:0=6G.
     #[arg(long, value_name = "SPEC")]
     #[serde(deserialize_with = "lenient::one_or_many")]
@@ -160,6 +160,9 @@ impl DiskConfig {
             [&mut self.socket_path, &mut self.load, &mut self.save_on_exit].into_iter().flatten()
         {
             *path = folder.join(&path);
+        }
+        for spec in self.device.iter_mut().map(|share| &mut share.device).chain(&mut self.spill) {
+            spec.anchor(folder);
         }
     }
 

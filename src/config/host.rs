@@ -10,6 +10,7 @@ use super::disk::DiskConfig;
 use crate::device::{Spec, catalog};
 use crate::quote::{quoted, shown};
 use crate::sys::new_file::folder_of;
+use crate::sys::socket::group_id;
 
 fn check_folder_of(path: &Path) -> Result<()> {
     let folder = folder_of(path);
@@ -22,6 +23,7 @@ fn check_folder_of(path: &Path) -> Result<()> {
 #[derive(Default)]
 struct Found<'a> {
     devices: HashSet<&'a Spec>,
+    groups: HashSet<&'a String>,
 }
 
 impl<'a> Found<'a> {
@@ -33,7 +35,21 @@ impl<'a> Found<'a> {
         if let Some(path) = disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
             path.metadata().with_context(|| format!("cannot load {}", shown(path)))?;
         }
-        for spec in disk.device.iter().map(|share| &share.device).chain(&disk.spill) {
+        self.check_groups(&disk.socket_group)?;
+        self.check_devices(disk.device.iter().map(|share| &share.device).chain(&disk.spill))
+    }
+
+    fn check_groups(&mut self, groups: impl IntoIterator<Item = &'a String>) -> Result<()> {
+        for group in groups {
+            if self.groups.insert(group) {
+                group_id(group)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_devices(&mut self, specs: impl IntoIterator<Item = &'a Spec>) -> Result<()> {
+        for spec in specs {
             // `auto` always finds something, if only RAM.
             if *spec != Spec::Auto && self.devices.insert(spec) {
                 catalog::resolve(spec)?;
@@ -50,6 +66,14 @@ impl Config {
             check_folder_of(path)?;
         }
         let mut found = Found::default();
+        found.check_groups(&self.control_group).context("control-group")?;
+        found.check_devices(&self.park_to).context("park-to")?;
+        if let Some(defaults) = &self.defaults {
+            found.check_groups(&defaults.socket_group).context("[defaults]")?;
+            found
+                .check_devices(defaults.device.iter().map(|share| &share.device))
+                .context("[defaults]")?;
+        }
         for disk in &self.disk {
             found.check(disk).with_context(|| format!("disk {}", quoted(&disk.name())))?;
         }

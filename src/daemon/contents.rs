@@ -5,6 +5,8 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
@@ -21,6 +23,13 @@ use crate::volume::{Blueprint, Image, Share, Volume};
 
 /// The folder of the records that keep a claim's descriptors.
 const CLAIM: &str = "claim";
+
+static LOADS_CANCELLED: AtomicBool = AtomicBool::new(false);
+
+/// Makes every load fail from now on. A slow pipe must not hold up a process that is leaving.
+pub fn cancel_loads() {
+    LOADS_CANCELLED.store(true, Relaxed);
+}
 
 /// The file that a disk is saved to when it ends. Without `--save-on-exit` it does nothing.
 ///
@@ -119,7 +128,8 @@ fn is_sized_by_shares(config: &DiskConfig) -> bool {
 }
 
 fn open_image(path: &Path, opened: Option<File>, config: &DiskConfig) -> Result<Image> {
-    let image = Image::new(opened.map_or_else(|| Image::open_file(path), Ok)?)?;
+    let file = opened.map_or_else(|| Image::open_file(path), Ok)?;
+    let image = Image::new(file, || LOADS_CANCELLED.load(Relaxed))?;
     if !is_known_raw(&image, path, config) {
         image.check_raw(&shown(path))?;
     }
@@ -195,13 +205,4 @@ pub fn start(
     let volume = create(image.len())?;
     load(&volume, image, path, config).inspect_err(|_| volume.release()).with_context(cannot)?;
     Ok((volume, exit_image))
-}
-
-#[allow(dead_code)]
-pub fn create(
-    config: &DiskConfig,
-    pool: &Arc<Pool>,
-    ledger: Ledger,
-) -> Result<(Volume, ExitImage)> {
-    start(config, pool, ledger, Start::default())
 }

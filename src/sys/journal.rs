@@ -2,8 +2,8 @@
 //!
 //! A kill stops a thread at any instruction, so a plain copy can leave a sector part old and part
 //! new. Instead each block is first gathered in a memory file that outlives the process, with a
-//! word that says where it belongs, and only then copied there. The next process repeats any copy
-//! whose word is still set. The extra copy stays within the processor's first cache.
+//! note that says where it belongs, and only then copied there. The next process repeats any copy
+//! whose note is still there. The extra copy stays within the processor's first cache.
 //!
 //! All stores that a thread has executed take effect before it counts as dead. So their order in
 //! the program is all that matters, and only the compiler needs fences.
@@ -22,17 +22,22 @@ use super::mapping::Mapping;
 
 /// The most that is written in one step.
 pub const BLOCK: usize = 4096;
-const SECTOR: u64 = 512;
 
-// The file has a word for each writer, on a cache line of its own, and then a block for each. It is
-// read by later releases, so none of these numbers may change.
+// The file has a `Note` for each writer, on a cache line of its own, and then a block for each. It
+// is read by later releases, so none of this may change.
 const WRITERS: usize = 256;
 const LINE: usize = 64;
 const FILE_LEN: usize = WRITERS * (LINE + BLOCK);
-// A word is 0, or from its lowest bit: a number of sectors, whether they become zeros rather than
-// the block's, and the first sector's number.
-const ZEROS: u64 = 1 << 20;
-const POSITION_SHIFT: u32 = 21;
+/// Added to a length: the bytes become zeros, rather than the block's.
+const ZEROS: u64 = 1 << 32;
+
+/// What a writer is doing.
+#[repr(C)]
+struct Note {
+    /// 0 between writes.
+    len: AtomicU64,
+    position: AtomicU64,
+}
 
 /// A write that a kill may have cut short.
 #[derive(Debug, PartialEq)]
@@ -66,17 +71,18 @@ impl Journal {
     pub fn recover(file: OwnedFd, mut finish: impl FnMut(Unfinished)) -> io::Result<Arc<Self>> {
         let journal = Self::map(&file)?;
         for place in 0..WRITERS {
-            let word = journal.word(place).load(Relaxed);
-            if word == 0 {
+            let note = journal.note(place);
+            let len = note.len.load(Relaxed);
+            if len == 0 {
                 continue;
             }
-            let mut bytes = vec![0; (word % ZEROS * SECTOR) as usize];
-            if word & ZEROS == 0 {
+            let mut bytes = vec![0; (len % ZEROS) as usize];
+            if len & ZEROS == 0 {
                 journal.block(place).copy_to(&mut bytes);
             }
-            finish(Unfinished { position: (word >> POSITION_SHIFT) * SECTOR, bytes });
+            finish(Unfinished { position: note.position.load(Relaxed), bytes });
             compiler_fence(SeqCst);
-            journal.word(place).store(0, Relaxed);
+            note.len.store(0, Relaxed);
         }
         // The blocks hold a guest's data, which must not outlast a wipe.
         let punch = rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE;
@@ -90,9 +96,9 @@ impl Journal {
     }
 
     #[inline]
-    fn word(&self, place: usize) -> &AtomicU64 {
-        // SAFETY: the address is aligned and in the mapping, and is only ever used as this word.
-        unsafe { AtomicU64::from_ptr(self.mapping.as_ptr().add(place % WRITERS * LINE).cast()) }
+    fn note(&self, place: usize) -> &Note {
+        // SAFETY: the address is aligned and in the mapping, and is only ever used as this note.
+        unsafe { &*self.mapping.as_ptr().add(place % WRITERS * LINE).cast() }
     }
 
     #[inline]
@@ -103,7 +109,7 @@ impl Journal {
     }
 }
 
-/// One thread's place in a journal. Positions and lengths are whole sectors.
+/// One thread's place in a journal.
 pub struct JournalWriter {
     journal: Arc<Journal>,
     place: usize,
@@ -123,7 +129,7 @@ impl JournalWriter {
         self.noted(position, len, 0, copy);
     }
 
-    /// Runs `fill`, which must put `len` zeros, fewer than 512 MiB, at what `position` stands for.
+    /// Runs `fill`, which must put `len` zeros, fewer than 4 GiB, at what `position` stands for.
     #[inline]
     pub fn zero(&self, position: u64, len: usize, fill: impl FnOnce()) {
         self.noted(position, len, ZEROS, fill);
@@ -131,15 +137,15 @@ impl JournalWriter {
 
     #[inline]
     fn noted(&self, position: u64, len: usize, kind: u64, work: impl FnOnce()) {
-        debug_assert!((position | len as u64).is_multiple_of(SECTOR));
-        let word = self.journal.word(self.place);
+        let note = self.journal.note(self.place);
+        note.position.store(position, Relaxed);
         compiler_fence(SeqCst);
-        word.store(((position / SECTOR) << POSITION_SHIFT) | kind | (len as u64 / SECTOR), Relaxed);
+        note.len.store(kind + len as u64, Relaxed);
         compiler_fence(SeqCst);
         work();
         compiler_fence(SeqCst);
         // This comes before the write is reported, so no later write is ever undone by a repeat.
-        word.store(0, Relaxed);
+        note.len.store(0, Relaxed);
         compiler_fence(SeqCst);
     }
 }

@@ -81,7 +81,7 @@ impl Volume {
             self.record(&self.targets.lock(), Format::Two)?;
         }
         self.start_journal()?;
-        let maintenance = self.maintain();
+        let maintenance = self.maintain()?;
         let mut first_error = Ok(());
         self.delete_strays(&maintenance)?;
         let lacks_token = |backing: &Backing| backing.live().is_ok_and(Memory::lacks_token);

@@ -134,7 +134,7 @@ impl<'m> Io<'m> {
         bytes: std::ops::Range<usize>,
         data: &mut Data<'_>,
     ) -> Step {
-        if op != Op::Zero && data.len() < bytes.len() {
+        if !bytes.len().is_multiple_of(SECTOR) || (op != Op::Zero && data.len() < bytes.len()) {
             return Step::Failed;
         }
         for offset in bytes.clone().step_by(SECTOR) {
@@ -189,7 +189,6 @@ impl<'m> Io<'m> {
     }
 
     /// Spins until `done`, with the devices kept ready for a lone request.
-    #[allow(dead_code)]
     pub fn watch(&mut self, done: impl FnMut() -> bool) {
         self.transfers.watch(&mut self.reader, done);
     }

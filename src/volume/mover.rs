@@ -16,10 +16,13 @@ use super::backing::Memory;
 use super::gate::Frozen;
 use super::records::Placement;
 use super::table::{Maintenance, Report, Volume};
+use crate::device::Spec;
 use crate::transfer::{Extent, OpenDevice};
 
 /// A thread spends most of its time on page faults and CPU copies, so a move takes half the cores.
 const THREADS: RangeInclusive<usize> = 4..=8;
+/// Each copy to or from a file waits for the storage, so it pays to make them long.
+const FILE_CHUNK: usize = 2 << 20;
 const ALL_PARTS: u64 = u64::MAX;
 
 /// One piece that is to be moved.
@@ -95,11 +98,13 @@ impl Volume {
         let backing = piece.backing.snapshot().context("the piece has gone")?;
         let old = backing.live()?;
         // A part is small enough to stay in the CPU's cache between being read and written.
-        let mut buffer = vec![0; self.tiers.part_len(index)];
+        let part_len = self.tiers.part_len(index);
+        let is_file = |memory: &Memory| matches!(memory.device().spec, Spec::File(_));
+        let mut buffer = vec![0; if is_file(old) || is_file(new) { FILE_CHUNK } else { part_len }];
         let tracked = piece.gate.track(&self.grace);
         copy(old, new, ALL_PARTS, &mut buffer)?;
         let (frozen, written) = tracked.freeze(&self.grace);
-        copy(old, new, written, &mut buffer)?;
+        copy(old, new, written, &mut buffer[..part_len])?;
         // Neither side may have been blanked by a reset on the way.
         for memory in [old, new] {
             memory.check_token().with_context(|| memory.device().spec.clone())?;

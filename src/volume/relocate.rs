@@ -45,7 +45,8 @@ impl Volume {
     /// Applies `rule` to every piece that is not lost, and returns the bytes moved. If that fails,
     /// the pieces that were moved stay so, and a thin disk grows where it did before.
     pub fn relocate(&self, rule: Rule<'_>, report: Report<'_>) -> Result<u64> {
-        let maintenance = self.maintain();
+        // A command for all disks may get here after this one was removed.
+        let Ok(maintenance) = self.maintain() else { return Ok(0) };
         let outcome = self.move_pieces_and_targets(&maintenance, rule, report);
         self.prune_seals(&maintenance)?;
         outcome

@@ -19,7 +19,7 @@ impl Volume {
     /// Adds zeros to the disk's end, divided among its columns as it is now. If that fails, the
     /// disk is as it was.
     pub fn resize(&self, size: u64) -> Result<()> {
-        let maintenance = self.maintain();
+        let maintenance = self.maintain()?;
         let old = self.size();
         if size == old {
             return Ok(());

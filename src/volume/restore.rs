@@ -133,8 +133,8 @@ impl Takeover<'_> {
 }
 
 impl Volume {
-    /// Writes no record, so the binary that wrote them can still take over instead. Once that is
-    /// ruled out, call [`Self::finish_takeover`].
+    /// Changes none of the disk's records, so the binary that wrote them can still take over
+    /// instead. Once that is ruled out, call [`Self::finish_takeover`].
     ///
     /// A piece that cannot be had gives I/O errors. Its record stays, for a later process to try.
     pub fn restore(records: &mut Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {

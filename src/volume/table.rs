@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backing::Backing;
@@ -25,9 +25,16 @@ use crate::transfer::{Grace, Pool};
 /// Is told the bytes done and the total, and returns false to cancel.
 pub type Report<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
 
-/// The sole right to move, free, save or wipe a volume's pieces.
+#[derive(PartialEq)]
+enum Life {
+    InUse,
+    /// Its records may be another disk's by now, so nothing may write them or save it.
+    Released,
+}
+
+/// The sole right to move, free, save or wipe the pieces of a volume that has not been released.
 pub(super) struct Maintenance<'a> {
-    _guard: MutexGuard<'a, ()>,
+    _guard: MutexGuard<'a, Life>,
 }
 
 pub struct Volume {
@@ -48,7 +55,7 @@ pub struct Volume {
     pub(super) seals: Mutex<HashMap<Spec, bool>>,
     /// Pieces past the disk's end that may be on record, from a resize that did not finish.
     pub(super) strays: Mutex<Vec<usize>>,
-    maintenance: Mutex<()>,
+    maintenance: Mutex<Life>,
     /// Cancels moves and saves.
     pub(super) interrupted: AtomicBool,
     /// The last piece at whose gate a write had to wait. A save takes that one next.
@@ -74,7 +81,7 @@ impl Volume {
             targets: Mutex::default(),
             seals: Mutex::default(),
             strays: Mutex::default(),
-            maintenance: Mutex::default(),
+            maintenance: Mutex::new(Life::InUse),
             interrupted: AtomicBool::new(false),
             wanted: AtomicUsize::new(0),
         }
@@ -117,12 +124,23 @@ impl Volume {
         pieces.filter_map(|(index, piece)| Some((index, piece.backing.snapshot()?)))
     }
 
-    pub(super) fn maintain(&self) -> Maintenance<'_> {
-        Maintenance { _guard: self.maintenance.lock() }
+    pub(super) fn maintain(&self) -> Result<Maintenance<'_>> {
+        let guard = self.maintenance.lock();
+        ensure!(*guard == Life::InUse, "the disk has been removed");
+        Ok(Maintenance { _guard: guard })
     }
 
     pub(super) fn try_maintain(&self) -> Option<Maintenance<'_>> {
-        Some(Maintenance { _guard: self.maintenance.try_lock()? })
+        let guard = self.maintenance.try_lock().filter(|life| **life == Life::InUse)?;
+        Some(Maintenance { _guard: guard })
+    }
+
+    /// Cancels what is running, and takes the right for the last time.
+    pub(super) fn maintain_for_the_last_time(&self) -> Maintenance<'_> {
+        self.interrupted.store(true, Relaxed);
+        let mut guard = self.maintenance.lock();
+        *guard = Life::Released;
+        Maintenance { _guard: guard }
     }
 
     pub(super) fn freeze<'a>(&'a self, _: &'a Maintenance<'_>, index: usize) -> Frozen<'a> {
@@ -150,10 +168,11 @@ impl Volume {
         }
     }
 
-    /// Cancels the moves and saves that are running or waiting.
+    /// Cancels the move or save that is running, and waits for its end. One that was waiting for
+    /// its turn may start afterwards.
     pub fn interrupt(&self) {
         self.interrupted.store(true, Relaxed);
-        drop(self.maintain());
+        drop(self.maintenance.lock());
         self.interrupted.store(false, Relaxed);
     }
 

@@ -24,7 +24,8 @@ pub struct Target {
 
 impl Target {
     fn open(placement: &Placement, pool: &Pool) -> Self {
-        let device = pool.open(&placement.device).map_err(|_| Instant::now());
+        // The disk lives there already, so a proof that is slow must not hold its guest up.
+        let device = pool.open_stored(&placement.device).map_err(|_| Instant::now());
         Self { placement: placement.clone(), device }
     }
 

@@ -1,7 +1,6 @@
 //! Blanking a disk, and giving its memory back.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
@@ -17,7 +16,7 @@ impl Volume {
     /// It then reads as zeros. A lost part gets new memory if its device has any to give, and
     /// otherwise goes on giving I/O errors, which is no reason for the wipe to fail.
     pub fn wipe(&self) -> Result<()> {
-        let maintenance = self.maintain();
+        let maintenance = self.maintain()?;
         for (index, backing) in self.backings() {
             if self.is_thin() {
                 self.free(index, self.freeze(&maintenance, index))?;
@@ -57,7 +56,7 @@ impl Volume {
                 continue;
             }
             let replace = || {
-                let extent = self.allocate(&self.pool.open(device)?, index)?;
+                let extent = self.allocate(&self.pool.open_stored(device)?, index)?;
                 self.commit_blank(index, extent, lost.placement.clone())
             };
             match replace() {
@@ -77,8 +76,7 @@ impl Volume {
     /// Wipes and frees all memory. No queue may be running, now or later. Dropping a volume does
     /// not wipe it, since the next process may need it.
     pub fn release(&self) {
-        self.interrupted.store(true, Relaxed);
-        let maintenance = self.maintain();
+        let maintenance = self.maintain_for_the_last_time();
         *self.targets.lock() = Targets::default();
         for (index, _) in self.backings() {
             self.switch(index, self.freeze(&maintenance, index), None);

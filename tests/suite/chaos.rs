@@ -1,5 +1,5 @@
 //! Everything at once: guests check their disks against a model while the serving process is
-//! killed, stopped and restarted, data is moved, saved and wiped, commands are cancelled, and
+//! killed, stopped and restarted, data is moved, saved and wiped, disks grow, commands are cancelled, and
 //! allocations fail. None of that may cost a guest a byte or a request.
 //!
 //! `VRAM_CHAOS=SECONDS` or `VRAM_CHAOS=SECONDS,SEED` sets its length and seed. The seed fixes what
@@ -27,10 +27,21 @@ const DISKS: [(&str, u64, &str); 3] = [
     ("thin", 16 * MIB, "device = 'sim:1'\nthin = true\nspill = 'ram'"),
     ("plain", 6 * MIB, "device = 'ram'"),
 ];
+const LARGEST: u64 = 24 * MIB;
 const GPUS: [&str; 3] = ["sim:0", "sim:1", "sim:2"];
 /// The test goes on until each of these has happened, however slow the machine is.
-const REQUIRED: [&str; 9] =
-    ["kill", "stop", "restart", "move", "save", "wipe", "cancel", "no memory", "shutdown"];
+const REQUIRED: [&str; 10] = [
+    "kill",
+    "stop",
+    "restart",
+    "move",
+    "save",
+    "wipe",
+    "resize",
+    "cancel",
+    "no memory",
+    "shutdown",
+];
 
 /// How often each thing has happened.
 #[derive(Default)]
@@ -133,15 +144,20 @@ impl Life<'_> {
     fn operate(&self, rng: &mut Rng) {
         let Some(disks) = self.command(json!({"command": "list"}), false) else { return pause(20) };
         let chosen = &disks[rng.usize(..DISKS.len())];
-        let from = &rng.choice(chosen["homes"].as_array().unwrap()).unwrap()["device"];
+        // A daemon that is shutting down may have let go of that disk.
+        let Some(home) = chosen["homes"].as_array().and_then(|homes| rng.choice(homes)) else {
+            return;
+        };
+        let from = &home["device"];
+        let folder = format!("file:{}", self.daemon.path("").display());
         let others: Vec<_> =
-            GPUS.into_iter().chain(["ram"]).filter(|device| from != device).collect();
+            GPUS.into_iter().chain(["ram", &folder]).filter(|device| from != device).collect();
         let to = rng.choice(others);
         // With no name, a command is for all disks.
         let disk = if rng.u8(..4) == 0 { &Value::Null } else { &chosen["name"] };
         let request = match rng.u8(..12) {
             0 => json!({"command": "restart"}),
-            1 => json!({"command": "park", "disk": disk}),
+            1 => json!({"command": "park", "disk": disk, "to": rng.choice(["ram", &folder])}),
             2 | 3 => json!({"command": "unpark", "disk": disk}),
             _ => json!({"command": "move", "disk": disk, "from": from, "to": to}),
         };
@@ -153,15 +169,15 @@ impl Life<'_> {
 /// What one round of requests changed: each range's offset and new bytes.
 type Changes = Vec<(usize, Vec<u8>)>;
 
-/// Whether `image` is the disk as it was during one of the `rounds`, which led on from `state`. A
-/// sector that this round wrote may be old or new, but not part of each.
-fn is_of_one_moment(image: &[u8], mut state: Vec<u8>, rounds: &[Changes]) -> bool {
-    if image.len() != state.len() {
-        return false;
-    }
+/// Finds the one of the `rounds`, which led on from `state`, during which `image` fits the disk
+/// best, and returns the offsets of the sectors that do not fit even then. A sector that this round
+/// wrote may be old or new, but not part of each.
+fn wrong_sectors(image: &[u8], mut state: Vec<u8>, rounds: &[Changes]) -> BTreeSet<usize> {
+    assert_eq!(image.len(), state.len());
     let differs = |state: &[u8], at: usize| state[at..at + 512] != image[at..at + 512];
     let sectors = (0..image.len()).step_by(512);
     let mut unexplained: BTreeSet<_> = sectors.filter(|&at| differs(&state, at)).collect();
+    let mut fewest = unexplained.clone();
     for changes in rounds {
         let mut overwritten = Vec::new();
         for (offset, bytes) in changes {
@@ -174,12 +190,12 @@ fn is_of_one_moment(image: &[u8], mut state: Vec<u8>, rounds: &[Changes]) -> boo
                 }
             }
         }
-        if unexplained.is_empty() {
-            return true;
+        if unexplained.len() < fewest.len() {
+            fewest = unexplained.clone();
         }
         unexplained.extend(overwritten);
     }
-    false
+    fewest
 }
 
 struct Guest<'a> {
@@ -212,6 +228,7 @@ impl Guest<'_> {
                 1 | 2 => self.save(&mut front),
                 3 | 4 => self.discard_much(&mut front),
                 5 => self.model.check_all(&mut front),
+                6 => self.resize(&mut front),
                 _ => self.model.round(&mut front),
             }
         }
@@ -244,8 +261,25 @@ impl Guest<'_> {
         };
         if during(|| self.life.command(request, cancel), write_on).is_some() && !cancel {
             let image = fs::read(path).unwrap();
-            assert!(is_of_one_moment(&image, before, &rounds), "{}: a wrong image", self.disk);
+            let wrong = wrong_sectors(&image, before, &rounds);
+            assert!(wrong.is_empty(), "{}: the image is wrong at {wrong:?}", self.disk);
         }
+    }
+
+    /// A resize that fails or is cut off leaves the old size or the new.
+    fn resize(&mut self, front: &mut Front) {
+        let old = self.model.bytes.len() as u64;
+        let new = old + self.model.rng.u64(1..8192) * 512;
+        if new > LARGEST {
+            return;
+        }
+        let request = json!({"command": "resize", "disk": self.disk, "size": new});
+        let done = during(|| self.life.command(request, false), || self.model.round(front));
+        let disks = self.life.daemon.status()["disks"].take();
+        let disk = disks.as_array().unwrap().iter().find(|disk| disk["name"] == self.disk);
+        let size = disk.unwrap()["size"].as_u64().unwrap();
+        assert!(size == new || (done.is_none() && size == old), "{}: {size} bytes", self.disk);
+        self.model.bytes.resize(size as usize, 0);
     }
 
     /// A wipe that is cut off has either done nothing or is finished for the next guest.
@@ -338,9 +372,15 @@ fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
         let time = Duration::from_millis(rng.u64(3000..30_000)).min(length / 2);
         live(&daemon, &mut models, &tally, &mut rng, time);
         daemon.process.wait().unwrap();
-        for ((name, ..), model) in DISKS.iter().zip(&models) {
-            let image = fs::read(daemon.path(&format!("{name}.raw"))).unwrap();
+        for ((name, size, _), model) in DISKS.iter().zip(&mut models) {
+            let path = daemon.path(&format!("{name}.raw"));
+            let image = fs::read(&path).unwrap();
             assert!(image == model.bytes, "{name}: a wrong image was saved on exit");
+            if rng.bool() {
+                // This makes room to grow again.
+                model.bytes.truncate(*size as usize);
+                fs::write(path, &model.bytes).unwrap();
+            }
         }
         let log = daemon.log();
         assert!(!log.contains("panicked") && !log.contains("lost"));
@@ -355,7 +395,7 @@ fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
 fn control_an_image_that_mixes_two_moments_or_tears_a_sector_is_noticed() {
     let sectors = |values: [u8; 2]| values.map(|value| [value; 512]).concat();
     let rounds = [vec![(0, vec![1; 512])], vec![(512, vec![2; 512])]];
-    let fits = |image: &[u8]| is_of_one_moment(image, sectors([0, 0]), &rounds);
+    let fits = |image: &[u8]| wrong_sectors(image, sectors([0, 0]), &rounds).is_empty();
     assert!(fits(&sectors([0, 0])) && fits(&sectors([1, 0])) && fits(&sectors([1, 2])));
     assert!(!fits(&sectors([0, 2])));
     assert!(!fits(&[vec![1; 100], vec![0; 924]].concat()));

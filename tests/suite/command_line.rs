@@ -58,6 +58,29 @@ fn a_bad_setting_gets_one_clear_message_and_leaves_nothing() {
 }
 
 #[test]
+fn check_finds_what_the_host_lacks() {
+    let disk = "[[disk]]\nsocket-path = 'disk.sock'\n";
+    let check = |text: String| Launch::bare("--config disks.toml --check").file("disks.toml", text);
+    for (text, message) in [
+        ("[[disk]]\nsocket-path = 'no/disk.sock'".into(), "/no is needed for"),
+        (format!("{disk}save-on-exit = 'no/disk.raw'"), "/no is needed for"),
+        (format!("{disk}load = 'no.raw'"), "cannot load"),
+        (format!("{disk}socket-group = 'no-such-group'"), "there is no group"),
+        (format!("{disk}device = ['ram', 'sim:9']"), "there is no device sim:9"),
+        (
+            format!("control = 'c'\ncontrol-group = 'no-such-group'\n{disk}"),
+            "control-group: there is no group",
+        ),
+        (format!("park-to = 'sim:9'\n{disk}"), "park-to: there is no device"),
+        (format!("[defaults]\ndevice = 'sim:9'\n{disk}"), "[defaults]: there is no device"),
+    ] {
+        assert_contains(&check(text).fails(), message);
+    }
+    let sound = check(format!("{disk}device = ['sim:0', 'file:.']\nsave-on-exit = 'new.raw'"));
+    assert_eq!(json_of(sound)["disk"][0]["device"][0], "sim:0");
+}
+
+#[test]
 fn only_a_stale_socket_is_replaced() {
     let launch = Launch::new("--size 1M --device ram").file("disk.sock", "precious");
     assert_contains(&launch.fails(), "it exists and is not a socket");

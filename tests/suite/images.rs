@@ -93,7 +93,9 @@ fn a_kill_or_a_full_file_system_leaves_the_old_image_and_the_disk() {
     command.current_dir(&launch.folder).env("VRAM_TEST", "dumpable");
     let mut daemon = launch.start_with(command);
     let model = Model::filled(&mut Front::connect(&daemon.socket()), 2);
-    assert_contains(&daemon.refuses("save small/disk.raw"), "No space left");
+    // The command would open the file itself, outside that namespace.
+    let replies = daemon.send(r#"{"command": "save", "file": "small/disk.raw"}"#);
+    assert_contains(&replies.last().unwrap().to_string(), "No space left");
     assert_contains(&daemon.refuses("remove disk"), "the disk is kept");
     assert_eq!(fs::read(format!("/proc/{}/cwd/small/disk.raw", daemon.child())).unwrap(), b"old");
     model.check_all(&mut Front::connect(&daemon.socket()));
@@ -332,4 +334,29 @@ fn a_disk_starts_with_the_size_that_it_was_saved_with() {
     let daemon = launch.file("disk.raw", &contents).start();
     Front::connect(&daemon.socket()).assert_holds(0, &contents);
     assert_contains(&daemon.log(), "it starts with the 3 MiB that it was saved with");
+}
+
+#[test]
+fn a_save_finds_whole_sectors_though_buffers_end_within_them() {
+    let daemon = Daemon::start("--size 2M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    // Each buffer is long enough to be sent on its own, so a save can stop the write between two.
+    let chains = [1, 2].map(|value| {
+        let start = DATA + value * 4 * MIB;
+        front.memory.fill(start, 4 * MIB, value as u8);
+        let buffers: Vec<_> = (0..96).map(|at| readable(start + at * 32768, 16384 + 16)).collect();
+        indirect(&front.memory, DATA + value * 4096, &front.chain(OUT, 0, &buffers))
+    });
+    let mut write_on = || {
+        for chain in chains.iter().cycle().take(16) {
+            front.submit(0, &[*chain]);
+        }
+        (0..16).for_each(|_| _ = front.wait(0));
+        assert_eq!(front.status(), Ok(()));
+    };
+    for _ in 0..30 {
+        during(|| daemon.run("save disk.raw"), &mut write_on);
+        let image = fs::read(daemon.path("disk.raw")).unwrap();
+        assert!(image.chunks(512).all(|sector| sector.iter().all(|&byte| byte == sector[0])));
+    }
 }

@@ -50,7 +50,7 @@ impl Volume {
             metadata.is_file() && metadata.len() == 0 && !appends,
             "it is not a new ordinary file"
         );
-        let _maintenance = self.maintain();
+        let _maintenance = self.maintain()?;
         file.set_len(self.size())?;
         let frozen =
             WriteGate::freeze_all(self.tiers.pieces().map(|(_, piece)| &piece.gate), &self.grace);

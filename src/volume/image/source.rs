@@ -14,11 +14,15 @@ use super::mark;
 
 const CHANGED: &str = "it changed while it was being read";
 
+/// Is asked often while an image is read, and returns true to give up.
+type Cancelled = fn() -> bool;
+
 pub struct Image {
     file: File,
     /// Its first bytes. A pipe cannot be asked for them again.
     start: Vec<u8>,
     kind: Kind,
+    cancelled: Cancelled,
 }
 
 enum Kind {
@@ -32,17 +36,18 @@ enum Kind {
     },
 }
 
-/// How long a pipe may be silent. While `add` waits for it, the daemon cannot stop.
+/// How long a pipe may be silent. While `add` waits for it, no other disk can be added.
 fn patience() -> Duration {
     Duration::from_secs(if crate::hooks::on("short-timeouts") { 1 } else { 60 })
 }
 
 /// Waits until a pipe has data or has ended.
-fn wait_for(pipe: &File) -> Result<()> {
+fn wait_for(pipe: &File, cancelled: Cancelled) -> Result<()> {
     let deadline = Instant::now() + patience();
-    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+    while Instant::now() < deadline {
+        ensure!(!cancelled(), "cancelled");
         let mut fds = [PollFd::new(pipe, PollFlags::IN)];
-        crate::sys::poll(&mut fds, Some(left));
+        crate::sys::poll(&mut fds, Some(Duration::from_millis(100)));
         if !fds[0].revents().is_empty() {
             return Ok(());
         }
@@ -51,14 +56,19 @@ fn wait_for(pipe: &File) -> Result<()> {
 }
 
 /// Fills `buffer` unless the pipe ends first, and returns the bytes read.
-fn read_pipe(mut pipe: &File, had_writer: &mut bool, buffer: &mut [u8]) -> Result<usize> {
+fn read_pipe(
+    mut pipe: &File,
+    had_writer: &mut bool,
+    buffer: &mut [u8],
+    cancelled: Cancelled,
+) -> Result<usize> {
     let mut done = 0;
     while done < buffer.len() {
         match pipe.read(&mut buffer[done..]) {
             Ok(0) if *had_writer => break,
-            Ok(0) => wait_for(pipe)?,
+            Ok(0) => wait_for(pipe, cancelled)?,
             Ok(len) => done += len,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => wait_for(pipe)?,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => wait_for(pipe, cancelled)?,
             Err(error) => return Err(error.into()),
         }
         *had_writer = true;
@@ -80,7 +90,7 @@ impl Image {
         Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?)
     }
 
-    pub fn new(file: File) -> Result<Self> {
+    pub fn new(file: File, cancelled: Cancelled) -> Result<Self> {
         let file_type = file.metadata()?.file_type();
         ensure!(!file_type.is_dir(), "it is a folder");
         let kind = if file_type.is_file() || file_type.is_block_device() {
@@ -90,7 +100,7 @@ impl Image {
             rustix::io::ioctl_fionbio(&file, true)?;
             Kind::Pipe { had_writer: false }
         };
-        let mut image = Self { file, start: Vec::new(), kind };
+        let mut image = Self { file, start: Vec::new(), kind, cancelled };
         let mut start = vec![0; SAMPLE];
         let len = image.read(0, &mut start)?;
         ensure!(len > 0, "it is empty");
@@ -148,6 +158,7 @@ impl Image {
     /// Fills `buffer` unless the image ends first, and returns the bytes read. Each read of a pipe
     /// must start where the last one ended.
     pub(super) fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        ensure!(!(self.cancelled)(), "cancelled");
         match &mut self.kind {
             Kind::Seekable { len, .. } => {
                 let present = len.saturating_sub(offset).min(buffer.len() as u64) as usize;
@@ -160,7 +171,7 @@ impl Image {
             Kind::Pipe { had_writer } => {
                 let mut sampled = self.start.get(offset as usize..).unwrap_or_default();
                 let known = sampled.read(buffer)?;
-                Ok(known + read_pipe(&self.file, had_writer, &mut buffer[known..])?)
+                Ok(known + read_pipe(&self.file, had_writer, &mut buffer[known..], self.cancelled)?)
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Resizing, and starting parked.
+//! Resizing, starting parked, and being released.
 
 use std::sync::Arc;
 
@@ -99,4 +99,17 @@ fn tails_keep_their_bytes_when_their_file_grows() {
             assert!(found == [value; 8192]);
         }
     }
+}
+
+#[test]
+fn a_released_volume_writes_no_record_and_no_image() {
+    let parent = Arc::new(Parent::default());
+    let volume = parent.create(&blueprint(&["sim:0=4M"], true));
+    volume.release();
+    volume.interrupt();
+    let before = parent.text();
+    assert_eq!(volume.relocate(&|_, _| Some(Spec::RAM.into()), &|_, _| true).unwrap(), 0);
+    assert!(volume.resize(8 * MIB).is_err() && volume.wipe().is_err());
+    assert!(volume.save_to(&tempfile::tempfile().unwrap(), &|_, _| true).is_err());
+    assert_eq!(parent.text(), before);
 }
