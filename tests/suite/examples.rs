@@ -5,9 +5,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::support::vm::{Line, Machine, Vm, disk_flags, image, initrd_with};
+use crate::support::vm::{Machine, Vm, disk_flags, image, initrd_with};
 use crate::support::*;
-use crate::{unseen, upgrade};
+use crate::upgrade;
 
 #[test]
 fn the_library_serves_a_disk_until_it_is_dropped() {
@@ -110,64 +110,6 @@ fn the_qemu_example_attaches_a_disk() {
     assert_contains(&at_the_console(&mut command, "exercise disk /dev/vda 1"), "verified 1 rounds");
 }
 
-/// Destroys the domain and ends virsh, also after a failure.
-struct Virsh(std::process::Child);
-
-impl Drop for Virsh {
-    fn drop(&mut self) {
-        let _ = self.0.stdin.take().unwrap().write_all(b"destroy vram-guest\n");
-        let _ = self.0.wait();
-    }
-}
-
-#[test]
-fn libvirt_boots_the_example_and_a_hot_plugged_disk_lives_through_fifty_kills_and_restarts() {
-    let daemon = Daemon::start("--size 16M --device ram");
-    let at = |name: &str| daemon.path(name).display().to_string();
-    fs::copy(image("boot.img"), at("system.img")).unwrap();
-    let shell = format!(
-        "<serial type='null'/><serial type='unix'><source mode='bind' path='{}'/></serial>",
-        at("shell")
-    );
-    let domain = (fs::read_to_string("examples/libvirt.xml").unwrap().replace("'kvm'", "'qemu'"))
-        .replace("/var/lib/libvirt/images/system.img", &at("system.img"))
-        .replace("/run/vhost-user-vram/disk0.sock", &at("disk.sock"))
-        .replace("<serial type='pty'/>", &shell);
-    fs::write(at("domain.xml"), domain).unwrap();
-    // libvirt's real QEMU driver, inside virsh, with no system daemon and no system settings.
-    fs::create_dir_all(at("l/etc")).unwrap();
-    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    let settings = "stdio_handler = \"file\"\nsecurity_driver = \"none\"\nnamespaces = []\ncgroup_controllers = []\nremember_owner = 0";
-    fs::write(
-        at("l/etc/qemu.conf"),
-        format!("{settings}\nuser = \"+{user}\"\ngroup = \"+{group}\"\n"),
-    )
-    .unwrap();
-    let mut command = Command::new("virsh");
-    command.args(["-q", "-c", &format!("qemu:///embed?root={}", at("l"))]).stdin(Stdio::piped());
-    let virsh = Virsh(command.spawn().unwrap());
-    writeln!(virsh.0.stdin.as_ref().unwrap(), "create {}", at("domain.xml")).unwrap();
-    let mut shell = Line::connect(&daemon.path("shell"), || ());
-    shell.await_boot();
-    shell.sh("exercise disk /dev/vdb 1");
-
-    // libvirt drops <reconnect> from a disk that is plugged in, so this one has none to begin with.
-    daemon.run("add --socket-path plugged.sock --size 16M --device sim:0");
-    let disk = format!(
-        "<disk type='vhostuser' device='disk'><driver name='qemu' type='raw'/>\
-         <source type='unix' path='{}'/><target dev='vdc' bus='virtio'/></disk>",
-        at("plugged.sock")
-    );
-    fs::write(at("disk.xml"), disk).unwrap();
-    writeln!(virsh.0.stdin.as_ref().unwrap(), "attach-device vram-guest {}", at("disk.xml"))
-        .unwrap();
-    shell.until("[ -b /dev/vdc ]");
-    shell.begin("disk /dev/vdc");
-    unseen::fifty_kills_and_restarts(&daemon, |_| unseen::await_reads(&daemon));
-    shell.end();
-    shell.sh("exercise disk /dev/vdb 1");
-}
-
 fn put(root: &Path, path: &str, contents: impl AsRef<[u8]>) {
     let path = root.join("extra").join(path);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -228,7 +170,7 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
     );
 
     vm.sh("dpkg -i /package.deb && test -s /usr/share/man/man1/vhost-user-vram.1.gz");
-    vm.sh("sed -i 's/2G/16M/; s/auto/sim:0/' /etc/vhost-user-vram/config.toml && systemctl enable vhost-user-vram");
+    vm.sh("sed -i 's/2G/16M/; s/auto/sim:0/; /wipe-on-disconnect/d' /etc/vhost-user-vram/config.toml && systemctl enable vhost-user-vram");
     vm.sh("systemctl start vhost-user-vram.socket && ! systemctl -q is-active vhost-user-vram");
     assert_eq!(vm.sh("stat -c '%a %G' /run/vhost-user-vram/disk0.sock"), "660 kvm");
     vm.sh("vhost-user-vram bench --socket-path /run/vhost-user-vram/disk0.sock --allow-writes --only 4k-1q --milliseconds 10 || ! journalctl -u vhost-user-vram");

@@ -88,6 +88,7 @@ on_gpu! {
     cuda_soak_with_sixty_four_queues: sixty_four_queues();
     opencl_is_carried_through_a_restart: carried_through_a_restart();
     alone_cuda_memory_is_taken_and_given_back: memory_is_taken_and_given_back("cuda:0");
+    alone_cuda_is_given_back_while_a_command_needs_the_whole_card: whole_card("cuda:0");
     alone_vulkan_memory_is_taken_and_given_back: memory_is_taken_and_given_back("vulkan:0");
 }
 
@@ -217,9 +218,13 @@ fn carried_through_a_restart() {
     model.check_all(&mut front);
 }
 
-fn vram_mib() -> u64 {
-    let query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"];
+fn nvidia_smi(field: &str) -> u64 {
+    let query = ["--id=0", &format!("--query-gpu={field}"), "--format=csv,noheader,nounits"];
     output_of(Command::new("nvidia-smi").args(query)).trim().parse().unwrap()
+}
+
+fn vram_mib() -> u64 {
+    nvidia_smi("memory.used")
 }
 
 /// Reads nvidia-smi, so nothing else may use the GPU meanwhile.
@@ -244,4 +249,26 @@ fn memory_is_taken_and_given_back(device: &str) {
     front.assert_holds(504 * MIB, &data);
     assert!(daemon.stop().success());
     eventually("nothing keeps VRAM", || vram_mib() < idle + 8);
+}
+
+/// The command is a second daemon, which asks for all but 2 GiB of what an idle card has free.
+fn whole_card(device: &str) {
+    let size = (nvidia_smi("memory.free") - 2048) / 1024;
+    let greedy = Launch::new(&format!("--size {size}G --device {device}"));
+    let daemon = Daemon::start(&format!("--size 4G --device {device}"));
+    let mut front = Front::connect(&daemon.socket());
+    let mut model = Model::new(64 * MIB, 1);
+    model.rounds(&mut front, 50);
+    assert_contains(&greedy.fails(), "is needed");
+
+    // It succeeds only if the daemon gets its memory, and waits until that is free again.
+    let script = r#""$0" --socket-path greedy.sock --control greedy-control.sock "$@" >greedy.log &
+        until grep -qs Ready greedy.log; do kill -0 $! || exit 1; sleep 0.1; done
+        kill $! && wait $!"#;
+    let mut park = daemon.subcommand("park");
+    park.args(["--", "sh", "-c", script]).arg(daemon::binary());
+    park.args(["--size", &format!("{size}G"), "--device", device]);
+    during(|| output_of(&mut park), || model.round(&mut front));
+    assert_eq!(daemon.held_on(device), 4096 * MIB);
+    model.check_all(&mut front);
 }

@@ -24,7 +24,7 @@ pub fn balloon_while_swapping(daemon: &Daemon) {
     let flags =
         disk_flags(&daemon.socket(), "") + " -device virtio-balloon-pci,free-page-reporting=on";
     let mut vm = Machine { memory_mib: 256, ..Machine::default() }.boot(&flags);
-    vm.begin_swapping(230);
+    vm.shell.begin_swapping(230);
     for size in [176, 256, 200, 256].map(|mib| mib * MIB) {
         let pinned = daemon.traffic("pinned-bytes");
         eventually("pins are in use", || daemon.traffic("pinned-bytes") > pinned + 4 * MIB);

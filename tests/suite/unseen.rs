@@ -62,7 +62,7 @@ pub fn libblkio(device: &str) {
 pub fn swapping_guest(device: &str) {
     let daemon = Daemon::start(&format!("--size 256M --device {device}"));
     let mut vm = Vm::on(&daemon.socket());
-    vm.begin_swapping(170);
+    vm.shell.begin_swapping(170);
     fifty_kills_and_restarts(&daemon, |_| await_reads(&daemon));
     await_reads(&daemon);
     assert_contains(&daemon.run(&format!("move --from {device} --to ram")), "is released");

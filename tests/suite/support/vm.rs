@@ -94,6 +94,13 @@ impl Line {
         output
     }
 
+    /// Turns swap on, and runs a checked load that needs it.
+    pub fn begin_swapping(&mut self, mib: u32) {
+        self.sh("mkswap /dev/vda && swapon /dev/vda");
+        self.begin(&format!("memory {mib}"));
+        self.until("[ $(awk '/^pswpin/ {print $2}' /proc/vmstat) -gt 2000 ] || ! kill -0 $pid");
+    }
+
     /// Waits until a command succeeds in the guest.
     #[track_caller]
     pub fn until(&mut self, command: &str) {
@@ -251,13 +258,5 @@ impl Vm {
 
     pub fn swapped_in(&mut self) -> u64 {
         self.number("awk '/^pswpin/ {print $2}' /proc/vmstat")
-    }
-
-    /// Turns swap on, and runs a checked load that needs it.
-    pub fn begin_swapping(&mut self, mib: u32) {
-        self.sh("mkswap /dev/vda && swapon /dev/vda");
-        self.shell.begin(&format!("memory {mib}"));
-        self.shell
-            .until("[ $(awk '/^pswpin/ {print $2}' /proc/vmstat) -gt 2000 ] || ! kill -0 $pid");
     }
 }
