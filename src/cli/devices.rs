@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::{render, say, say_json};
+use super::output::{say, say_json};
+use super::render;
 use crate::device::{Api, Class, Info, Spec, catalog};
 use crate::size::Size;
 use crate::transfer::Pool;

@@ -34,11 +34,11 @@ impl Server {
                 continue;
             };
             drop(spare);
-            let Some(packet) = orders.receive_packet() else { self.shut_down(None) };
+            let Some(packet) = orders.receive_packet() else { self.end(answering) };
             spare = spare_descriptor();
             let has_room = spare.is_some() && !packet.lost_fd;
             match (packet.message, packet.fd.map(UnixStream::from)) {
-                (Ok(Order::Shutdown), _) => self.shut_down(None),
+                (Ok(Order::Shutdown), _) => self.end(answering),
                 (Ok(Order::Retire), Some(client)) if has_room => self.start_retiring(client),
                 (Ok(Order::Retire), _) => self.parent.tell(News::Staying(TOO_MANY_FILES.into())),
                 (_, None) => warn_throttled!("a command cannot be answered: {TOO_MANY_FILES}"),
@@ -61,6 +61,12 @@ impl Server {
             // A client that was turned away has left room for it.
             spare = spare.or_else(spare_descriptor);
         }
+    }
+
+    /// A shutdown waits for the orders that are being answered, so it must not count as one.
+    fn end(&self, answering: Running) -> ! {
+        drop(answering);
+        self.shut_down(None)
     }
 
     fn start_command(

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::contents::Start;
+use super::contents::{self, Start};
 use super::control::OtherUsers;
 use super::faults::Faults;
 use super::holds::Holds;
@@ -29,6 +29,8 @@ pub(super) const DISKS: &str = "disk";
 const HOUSEKEEPING: Duration = Duration::from_millis(500);
 /// How often a shutdown cancels the moves and saves that are still running.
 const INTERRUPT_EVERY: Duration = Duration::from_millis(50);
+/// How long clients that are slow to take their answers may hold a shutdown up.
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
 
 pub(super) struct Server {
     pub disks: Mutex<BTreeMap<String, Arc<Served>>>,
@@ -214,6 +216,7 @@ impl Server {
         // A second caller would cancel the first one's save.
         static FIRST: Mutex<()> = Mutex::new(());
         let _only = FIRST.lock();
+        contents::cancel_loads();
         let interrupt = || self.all().iter().for_each(|served| served.disk.volume.interrupt());
         let _for_good = loop {
             if let Some(guard) = self.leaving.try_lock_for(INTERRUPT_EVERY) {
@@ -225,6 +228,9 @@ impl Server {
         while !self.changes.wait_for(INTERRUPT_EVERY) {
             interrupt();
         }
+        // A `status` changes nothing, but its client was promised an answer too.
+        self.answers.close();
+        self.answers.wait_for(LAST_ANSWERS);
         let mut errors: Vec<String> = complaint.into_iter().map(String::from).collect();
         for served in self.all() {
             let occupied = served.hang_up();

@@ -34,8 +34,7 @@ pub use guest::{GuestMemory, MAX_REGIONS};
 pub use health::Fault;
 pub use latency::{Histogram, Latencies};
 pub use open_device::OpenDevice;
-#[allow(unused_imports)]
-pub use pin::{prepare_guard, prepare_guard as open_pagemap};
+pub use pin::prepare_guard;
 pub use pinner::{Pinner, Pinning};
 pub use pool::Pool;
 pub use proof::{ScratchStore, Verdict, Way, WayState};

@@ -122,11 +122,6 @@ impl Backend {
         }
     }
 
-    #[cfg(feature = "test-hooks")]
-    pub fn hand_over(&self) {
-        Self::hand_over_all([self].into_iter());
-    }
-
     /// Finishes the requests in flight, and leaves the connections to the next process.
     pub fn hand_over_all<'a>(backends: impl Iterator<Item = &'a Self>) {
         let stopping: Vec<_> = backends

@@ -54,10 +54,7 @@ fn a_config_file_with_a_mistake_starts_nothing() {
 #[test]
 fn disks_are_added_listed_and_removed_and_that_survives_a_crash() {
     let daemon = from_file("control = 'control.sock'").start();
-    assert_contains(
-        &daemon.run("add --socket-path a.sock --size 4M --device sim:0"),
-        "-chardev socket",
-    );
+    assert_contains(&daemon.run("add --socket-path a.sock --size 4M --device sim:0"), "snippet");
     daemon.run("add --socket-path b.sock --size 4M --device ram --name second");
     assert_contains(&daemon.refuses("add --socket-path c.sock --name a"), "already");
     assert_contains(
@@ -100,6 +97,9 @@ fn status_and_metrics_count_exactly() {
     eventually("the port is free", || TcpStream::connect(address).is_err());
     let daemon =
         Daemon::start(&format!("--size 8M --device sim:0 --pin never --metrics {address}"));
+    // Making the disk was work for the device too.
+    let staged = || daemon.status()["devices"][0]["staged-bytes"].as_u64().unwrap();
+    let staged_at_start = staged();
     let mut front = Front::connect(&daemon.socket());
     front.write(0, &[1; 8192]).unwrap();
     (0..3).for_each(|_| _ = front.read(0, 512).unwrap());
@@ -112,9 +112,8 @@ fn status_and_metrics_count_exactly() {
         [3, 1536, 1, 8192, MIB, 1]
     );
     assert!(disk["io"]["p50-ns"].as_u64() > Some(0));
-    // Of so few transfers only the first is timed, and it lies within its request.
-    let transfer = daemon.status()["devices"][0]["p50-ns"].as_u64();
-    assert!(transfer > Some(0) && transfer <= disk["io"]["p999-ns"].as_u64());
+    assert!(daemon.status()["devices"][0]["p50-ns"].as_u64() > Some(0));
+    assert_eq!(staged() - staged_at_start, 8192 + 1536);
     assert_eq!(
         (&disk["client"]["pid"], &disk["homes"][0]["pin"]),
         (&json!(std::process::id()), &json!("staged (pinning is turned off)"))

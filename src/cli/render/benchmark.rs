@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{count, duration, table};
+use super::text::{count, duration, table};
 use crate::bench::{Measure, Report};
 use crate::size::Size;
 

@@ -1,6 +1,6 @@
 //! Devices, and a disk's parts on them, as text.
 
-use super::{duration, table};
+use super::text::{duration, table};
 use crate::daemon::status::{DeviceStatus, Home};
 use crate::size::Size;
 use crate::transfer::WayState;

@@ -322,7 +322,7 @@ fn converse(disk: &Arc<Disk>, script: &Script, hand_overs: bool) -> Result<Vec<O
     let mut replies = Vec::new();
     for step in &script.steps {
         if hand_overs && step.hand_over {
-            backend.hand_over();
+            Backend::hand_over_all([&backend].into_iter());
             backend = new_backend();
             backend.resume(parent.kept_connection()?, LastProcess::Killed)?;
             assert!(
