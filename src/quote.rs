@@ -8,8 +8,9 @@ const LONGEST_TEXT: usize = 80;
 
 /// Whether a character would act on a terminal, or hide there.
 pub fn is_invisible(c: char) -> bool {
-    let formatting = matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}');
-    formatting || c.is_control() || (c.is_whitespace() && c != ' ')
+    let has_no_width = matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{feff}');
+    let turns_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}');
+    has_no_width || turns_text || c.is_control() || (c.is_whitespace() && c != ' ')
 }
 
 fn escaped(text: impl Iterator<Item = char>) -> String {

@@ -15,21 +15,22 @@ impl DiskConfig {
         let sizes = self.size.into_iter().chain(self.device.iter().filter_map(|share| share.size));
         for size @ Size(bytes) in sizes.filter(|&size| size <= TINY) {
             warnings.push(format!(
-                "a size of {bytes} is only {size}, since a number with no unit is in bytes: did you \
-                 mean {bytes}M?"
+                "a size of {bytes} is only {size}, since a number with no unit is in bytes: did \
+                 you mean {bytes}M?"
             ));
         }
         let serial = self.serial();
         if serial.starts_with(SWAP_SERIAL) && self.serial.is_none() {
             warnings.push(format!(
                 "its name gives it the serial '{serial}', so a guest with the swap rule will \
-                 OVERWRITE it and swap to it: choose another --serial, or give this one to confirm it"
+                 OVERWRITE it and swap to it: choose another --serial, or give this one to \
+                 confirm it"
             ));
         }
         if serial.starts_with(SWAP_SERIAL) && self.thin {
             warnings.push(format!(
-                "the serial '{serial}' marks it for swap, but a write to a thin disk fails when its \
-                 device is full, and the guest then kills a process: leave --thin off"
+                "the serial '{serial}' marks it for swap, but a write to a thin disk fails when \
+                 its device is full, and the guest then kills a process: leave --thin off"
             ));
         }
         warnings

@@ -44,8 +44,8 @@ pub struct DiskConfig {
     pub size: Option<Size>,
     /// Where the disk lives; repeat it to stripe [default: auto]
     ///
-    /// auto, ram, file:DIR, a PCI address, or cuda, vulkan, hsa, opencl, opencl-svm or opencl-map with an
-    /// index or address, like cuda:0. Add a share for unequal cards: cuda:0=6G.
+    /// auto, ram, file:DIR, a PCI address, or cuda, vulkan, hsa, opencl, opencl-svm or opencl-map
+    /// with an index or address, like cuda:0. Add a share for unequal cards: cuda:0=6G.
     #[arg(long, value_name = "SPEC")]
     #[serde(deserialize_with = "lenient::one_or_many")]
     pub device: Vec<Share>,

@@ -60,8 +60,8 @@ impl Backing {
     }
 }
 
-/// A piece's bytes. Those that are on no GPU have neither a tail nor a token, and those of format 1 get both
-/// while they are in use.
+/// A piece's bytes. Those that are on no GPU have neither a tail nor a token, and those of
+/// format 1 get both while they are in use.
 pub struct Memory {
     pub extent: Extent,
     /// Once this is set, the piece's last bytes are here and not in `extent`.

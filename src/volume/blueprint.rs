@@ -124,11 +124,10 @@ impl Blueprint {
         let mut homes = Vec::new();
         let Some(parking) = &self.parked_on else {
             for device in pool.open_all(spec)? {
-                let (total, max_allocation) = (device.info.total, device.info.max_allocation);
-                homes.push((
-                    Home { placement: device.spec.clone().into(), max_allocation, device },
-                    total,
-                ));
+                let total = device.info.total;
+                let max_allocation = device.info.max_allocation;
+                let placement = Placement::from(device.spec.clone());
+                homes.push((Home { placement, device, max_allocation }, total));
             }
             return Ok(homes);
         };

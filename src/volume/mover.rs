@@ -1,8 +1,8 @@
 //! Copying live pieces into new memory.
 //!
-//! A piece is copied while writes go on. It is then frozen against them, the parts that they touched
-//! are copied again, and it is recorded and switched. Until the record is written the old memory
-//! is the piece, and afterwards the new, so a kill at any point loses nothing.
+//! A piece is copied while writes go on. It is then frozen against them, the parts that they
+//! touched are copied again, and it is recorded and switched. Until the record is written the old
+//! memory is the piece, and afterwards the new, so a kill at any point loses nothing.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;

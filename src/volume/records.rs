@@ -6,7 +6,7 @@
 //! | `piece/N` | [`PieceRecord`] | The piece's memory, if it can outlive the process |
 //! | `tails` | | The memory file with the pieces' tails. Not in format 1 |
 //! | `journal` | | The memory file of `sys::journal`. Not in format 1 |
-//! | `seal/DEVICE` | [`SealRecord`] | The memory with the seal's token. Only for pieces of format 1 |
+//! | `seal/DEVICE` | [`SealRecord`] | The seal's memory. Only for pieces of format 1 |
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};

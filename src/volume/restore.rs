@@ -62,7 +62,12 @@ impl Takeover<'_> {
     fn take_device(&mut self, spec: &Spec, mut pieces: Vec<Kept>, seal: Option<StoredSeal>) {
         let device = match open_patiently(&self.volume.pool, spec) {
             Ok(device) => device,
-            Err(why) => return pieces.iter().for_each(|piece| self.lose(piece.index, &why)),
+            Err(why) => {
+                for piece in pieces {
+                    self.lose(piece.index, &why);
+                }
+                return;
+            }
         };
         let needs_seal = spec.is_gpu() && !pieces.iter().all(Kept::has_token);
         if needs_seal && let Err(why) = self.volume.check_seal(&device, seal) {
@@ -75,7 +80,9 @@ impl Takeover<'_> {
             let index = piece.index;
             match self.import(&device, piece).with_context(|| spec.clone()) {
                 Ok(memory) if memory.token.get().is_some() => with_tokens.push((index, memory)),
-                Ok(memory) => _ = self.proven.insert(index, memory),
+                Ok(memory) => {
+                    self.proven.insert(index, memory);
+                }
                 Err(why) => self.lose(index, &why),
             }
         }
@@ -109,10 +116,14 @@ impl Takeover<'_> {
             Ok(found) => found,
             Err(error) => {
                 let why = anyhow!("{}: {error}", device.spec);
-                return pieces.iter().for_each(|(index, _)| self.lose(*index, &why));
+                for (index, _) in pieces {
+                    self.lose(index, &why);
+                }
+                return;
             }
         };
         let wiped = anyhow!("{} has lost its contents, as after a reset", device.spec);
+        // The control of the test for this: any token that reads back vouches for the rest.
         let one_is_enough = crate::hooks::on("one-token");
         let mut any_intact = false;
         for ((index, memory), found) in pieces.into_iter().zip(found) {

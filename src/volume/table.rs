@@ -1,6 +1,6 @@
 //! The table of pieces, and the rules for changing it.
 //!
-//! Locks are taken in this order: `maintenance`, `targets`, `strays` or `seals`, and that of `tails`.
+//! The order of the locks: `maintenance`, `targets`, `strays` or `seals`, and that of `tails`.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

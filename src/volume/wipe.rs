@@ -61,7 +61,9 @@ impl Volume {
             };
             match replace() {
                 Ok(blank) => self.switch(index, self.freeze(maintenance, index), Some(blank)),
-                Err(why) => _ = refusals.insert(device.clone(), (why, len)),
+                Err(why) => {
+                    refusals.insert(device.clone(), (why, len));
+                }
             }
         }
         for (why, bytes) in refusals.into_values() {

@@ -1,6 +1,6 @@
 //! Everything at once: guests check their disks against a model while the serving process is
-//! killed, stopped and restarted, data is moved, saved and wiped, disks grow, commands are cancelled, and
-//! allocations fail. None of that may cost a guest a byte or a request.
+//! killed, stopped and restarted, data is moved, saved and wiped, disks grow, commands are
+//! cancelled, and allocations fail. None of that may cost a guest a byte or a request.
 //!
 //! `VRAM_CHAOS=SECONDS` or `VRAM_CHAOS=SECONDS,SEED` sets its length and seed. The seed fixes what
 //! each thread does, though not how the threads interleave.

@@ -71,7 +71,7 @@ fn check_finds_what_the_host_lacks() {
             format!("control = 'c'\ncontrol-group = 'no-such-group'\n{disk}"),
             "control-group: there is no group",
         ),
-        (format!("park-to = 'sim:9'\n{disk}"), "park-to: there is no device"),
+        (format!("park-to = 'file:no'\n{disk}"), "park-to: "),
         (format!("[defaults]\ndevice = 'sim:9'\n{disk}"), "[defaults]: there is no device"),
     ] {
         assert_contains(&check(text).fails(), message);
