@@ -152,21 +152,34 @@ impl Commands {
             stages |= Stage::COMPUTE_SHADER;
             writes |= Access::SHADER_WRITE;
         }
-        // Only the host needs to be shown the writes: later submissions, on any queue, see what a
-        // signalled fence covers.
+        // SAFETY: see `record`.
+        unsafe {
+            // The receipt waits until all the work is done and has left the GPU's caches. So a batch
+            // that a reset cuts short leaves none.
+            self.record_barrier(commands, stages, writes, Stage::TRANSFER | Stage::HOST);
+            // An update, since a fill makes a batch 3 µs longer on NVIDIA's cards.
+            let receipt = RECEIPT.to_ne_bytes();
+            self.context.device.cmd_update_buffer(commands, self.host.buffer, 0, &receipt);
+            self.record_barrier(commands, Stage::TRANSFER, Access::TRANSFER_WRITE, Stage::HOST);
+        }
+    }
+
+    /// Shows the host the `writes` of the stages `before`, and makes the stages `after` wait for
+    /// that. Later submissions, on any queue, see what a signalled fence covers.
+    unsafe fn record_barrier(
+        &self,
+        commands: vk::CommandBuffer,
+        before: Stage,
+        writes: Access,
+        after: Stage,
+    ) {
         let to_host = [vk::MemoryBarrier::default()
             .src_access_mask(writes)
             .dst_access_mask(Access::HOST_READ | Access::HOST_WRITE)];
         let device = &self.context.device;
         let plain = vk::DependencyFlags::empty();
         // SAFETY: see `record`.
-        unsafe {
-            // The receipt waits for all the work, so a batch that is cut short leaves none.
-            device.cmd_pipeline_barrier(commands, stages, Stage::TRANSFER, plain, &[], &[], &[]);
-            // An update, since a fill makes a batch 3 µs longer on NVIDIA's cards.
-            device.cmd_update_buffer(commands, self.host.buffer, 0, &RECEIPT.to_ne_bytes());
-            device.cmd_pipeline_barrier(commands, stages, Stage::HOST, plain, &to_host, &[], &[]);
-        }
+        unsafe { device.cmd_pipeline_barrier(commands, before, after, plain, &to_host, &[], &[]) };
     }
 }
 
