@@ -129,6 +129,16 @@ fn without_receipts_a_silent_reset_loses_an_acknowledged_write() {
 }
 
 #[test]
+fn a_submission_that_finds_no_memory_costs_no_request() {
+    let daemon = on_double("--size 4M").start();
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    daemon.fault("no-memory", "");
+    model.check_all(&mut front);
+    assert_contains(&daemon.log(), "VK_ERROR_OUT_OF_DEVICE_MEMORY");
+}
+
+#[test]
 fn a_device_with_a_transfer_queue_conforms() {
     conform(on_double(""), Paths::PinnedToo);
 }

@@ -6,6 +6,7 @@
 // Files in the folder VRAM_TEST_FAULTS switch on what a test wants to happen:
 //
 //   reset       every submission is skipped and its fence is signalled, as amdgpu does after a reset
+//   no-memory   the next submission is refused for lack of memory, which removes the file
 //   neighbour   work on the compute family takes a time slice longer than it would
 //   hog         work on the compute family does not finish for as long as the file exists
 //
@@ -62,11 +63,13 @@ static int64_t noted(const void* handle) {
   return value;
 }
 
-static bool is_on(const char* fault) {
-  char path[4096];
+static const char* path_of(const char* fault) {
+  static __thread char path[4096];
   snprintf(path, sizeof path, "%s/%s", getenv("VRAM_TEST_FAULTS"), fault);
-  return access(path, F_OK) == 0;
+  return path;
 }
+
+static bool is_on(const char* fault) { return access(path_of(fault), F_OK) == 0; }
 
 static int64_t now_ns(void) {
   struct timespec now;
@@ -157,6 +160,7 @@ static VkResult QueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo* i
   int family = (uintptr_t)queue & 1;
   if (count != 1 || info->commandBufferCount != 1) misuse("the double takes one buffer at a time");
   if (noted(info->pCommandBuffers[0]) != family) misuse("commands for another family");
+  if (unlink(path_of("no-memory")) == 0) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   VkSubmitInfo passed = *info;
   if (is_on("reset")) passed.commandBufferCount = 0;
   note(fence, family == TRANSFER_FAMILY ? 0 : now_ns() + (is_on("neighbour") ? TIME_SLICE_NS : 0));
