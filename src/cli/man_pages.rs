@@ -1,9 +1,223 @@
-//! The manual pages.
+//! The manual pages: what `--help` says, and the sections that it has no room for.
 
+use std::io::Write;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use clap::Command;
+use clap_mangen::Man;
 
-pub fn write(command: clap::Command, folder: &Path) -> Result<()> {
-    Ok(clap_mangen::generate_to(command, folder)?)
+use crate::quote::shown;
+
+const PROGRAM: &str = "vhost-user-vram";
+
+/// What each example does, and its arguments. It goes on the page of its subcommand, if it has one.
+const EXAMPLES: &[(&str, &str)] = &[
+    ("Serve a scratch disk from the best GPU", "--socket-path /tmp/vram.sock --size 4G"),
+    (
+        "Serve swap, and keep the next VM from reading it",
+        "--socket-path /tmp/swap.sock --size 4G --serial vram-swap --wipe-on-disconnect",
+    ),
+    (
+        "Stripe a disk over two unequal cards",
+        "--socket-path /tmp/vram.sock --device cuda:0=6G --device vulkan:1=2G",
+    ),
+    ("Check a config file and start nothing", "--config disks.toml --check"),
+    ("List the devices, and what to install for each API that is missing", "devices"),
+    ("Prove one card through Vulkan", "selftest --device vulkan:0"),
+    ("Measure the latency of one request", "bench --device cuda:0 --only baseline,4k-depth1"),
+    ("Print the XML that attaches the daemon's disk to a libvirt VM", "snippet libvirt"),
+    (
+        "Print the XML by which a VM named web gets 4 GiB of swap whenever it starts",
+        "snippet libvirt --vm web --disk swap --size 4G",
+    ),
+    ("Give a script the state of every disk", "status --json"),
+    ("Watch a daemon that has a socket of its own", "top --control /tmp/control.sock"),
+    ("List the disks", "list"),
+    ("Add a disk named scratch", "add --socket-path /tmp/scratch.sock --size 8G --thin"),
+    ("Remove it, and destroy its contents", "remove scratch"),
+    ("Grow a disk while its guest runs", "resize --disk scratch --size 16G"),
+    ("Apply an edited config file", "reload --config /etc/vhost-user-vram/config.toml"),
+    ("Empty one card into another", "move --from cuda:0 --to cuda:1"),
+    ("Give a game the whole card for as long as it runs", "park -- steam"),
+    ("Free the card when RAM is short too", "park --to file:/var/tmp"),
+    ("Take the card back", "unpark"),
+    ("Copy a disk to a file while its guest runs", "save --disk scratch scratch.img"),
+    ("Blank a disk", "wipe --disk scratch"),
+    ("Hold a disk to 500 MiB a second", "limit --disk scratch --max-bandwidth 500M"),
+    ("Serve with the version that was just installed", "restart"),
+    ("Print the completions for bash", "completions bash"),
+];
+
+const EXAMPLE_CONFIG: &str = r#"control = "control.sock"
+control-group = "kvm"
+
+[defaults]
+socket-group = "kvm"
+
+[[disk]]
+socket-path = "swap.sock"
+size = "4G"
+serial = "vram-swap"
+wipe-on-disconnect = true
+
+[[disk]]
+socket-path = "scratch.sock"
+device = ["cuda:0=6G", "vulkan:1=2G"]
+"#;
+
+// The sections below are in roff, the language of manual pages.
+
+const CONFIGURATION: &str = r#".SH CONFIGURATION
+The file of \fB\-\-config\fR is TOML. A key is a flag's name without its two dashes.
+A switch takes \fBtrue\fR or \fBfalse\fR, and a flag that can be repeated takes a list.
+Relative paths are relative to the file.
+.PP
+The daemon's own flags come first. The table \fB[defaults]\fR may give \fBsocket\-group\fR,
+\fBdevice\fR, \fBcpus\fR and \fBpoll\fR to every disk that does not set them, also to one that is
+added later. Each \fB[[disk]]\fR then holds one disk's flags, of which \fBsocket\-path\fR is required.
+"#;
+
+const ENVIRONMENT_AND_FILES: &str = r#".SH ENVIRONMENT
+.TP
+.B VHOST_USER_VRAM_CONTROL
+The control socket, where \fB\-\-control\fR is not given.
+.SH FILES
+.TP
+.I /etc/vhost\-user\-vram/config.toml
+The settings of the system's service.
+.TP
+.I /etc/vhost\-user\-vram/hooks.toml
+For the disks that the libvirt and Proxmox hooks make: \fBmax\-size\fR, \fBdevice\fR and the
+daemon's \fBcontrol\fR socket.
+.TP
+.I /etc/libvirt/hooks/qemu.d/vhost\-user\-vram
+The libvirt hook. libvirt sees its first hook only after it is reloaded.
+.TP
+.I /usr/share/vhost\-user\-vram/
+The Proxmox hookscript, and alert rules for Prometheus.
+.TP
+.I ~/.config/vhost\-user\-vram/config.toml
+The settings of a user's own service.
+.TP
+.I $XDG_RUNTIME_DIR/vhost\-user\-vram/control.sock
+The control socket of a user's own daemon. Without that variable its folder is
+\fI/tmp/vhost\-user\-vram\-UID\fR. Commands try it first, except as root.
+.TP
+.I /run/vhost\-user\-vram/control.sock
+The control socket of the system's service. Its disks' sockets are beside it.
+.TP
+.I /var/lib/vhost\-user\-vram/
+Where that service may keep images.
+.TP
+.I /usr/share/doc/vhost\-user\-vram/
+The manual and the examples.
+"#;
+
+const EXIT_STATUS: &str = r#".SH "EXIT STATUS"
+.TP
+.B 0
+Success.
+.TP
+.B 1
+A failure. The message on standard error says why.
+.TP
+.B 2
+The arguments were not understood.
+"#;
+
+const EXIT_STATUS_OF_PARK: &str =
+    ".PP\nOnce it has run a command, it exits with that one's status.\n";
+
+/// Writes a page for the program, and one for each subcommand that `--help` lists.
+pub fn write(program: Command, folder: &Path) -> Result<()> {
+    let mut program = program.disable_help_subcommand(true);
+    program.build();
+    let subcommands = program.get_subcommands().filter(|it| !it.is_hide_set());
+    for command in subcommands.chain([&program]) {
+        // The examples that may end `--help` have a section of their own here.
+        let man = Man::new(command.clone().after_help(None::<&str>));
+        let mut page = Vec::new();
+        man.render(&mut page)?;
+        write_further_sections(&mut page, command.get_name())?;
+        let path = folder.join(man.get_filename());
+        std::fs::write(&path, page).with_context(|| format!("cannot write {}", shown(&path)))?;
+    }
+    Ok(())
+}
+
+/// `name` is the program's or a subcommand's.
+fn write_further_sections(page: &mut impl Write, name: &str) -> Result<()> {
+    if name == PROGRAM {
+        write!(page, "{CONFIGURATION}{}{ENVIRONMENT_AND_FILES}", verbatim(EXAMPLE_CONFIG))?;
+    }
+    write!(page, "{EXIT_STATUS}")?;
+    if name == "park" {
+        write!(page, "{EXIT_STATUS_OF_PARK}")?;
+    }
+    let examples = EXAMPLES.iter().filter(|(_, arguments)| page_of(arguments) == name);
+    for (index, (purpose, arguments)) in examples.enumerate() {
+        let opening = if index == 0 { ".SH EXAMPLES" } else { ".PP" };
+        write!(page, "{opening}\n{purpose}:\n{}", verbatim(&format!("{PROGRAM} {arguments}")))?;
+    }
+    if name != PROGRAM {
+        writeln!(page, ".SH \"SEE ALSO\"\n.BR {} (1)", escaped(PROGRAM))?;
+    }
+    Ok(())
+}
+
+fn page_of(arguments: &str) -> &str {
+    arguments.split(' ').next().filter(|word| !word.starts_with('-')).unwrap_or(PROGRAM)
+}
+
+/// A plain dash may be shown as a hyphen, which a shell would not take.
+fn escaped(text: &str) -> String {
+    text.replace('-', r"\-")
+}
+
+/// An indented block whose lines stay as they are.
+fn verbatim(text: &str) -> String {
+    format!(".PP\n.RS 4\n.nf\n{}\n.fi\n.RE\n", escaped(text.trim_end()))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+
+    use super::*;
+    use crate::cli::args::Cli;
+    use crate::config::Config;
+
+    #[test]
+    fn every_example_is_a_command_that_the_program_takes() {
+        for (_, arguments) in EXAMPLES {
+            let words = [PROGRAM].into_iter().chain(arguments.split(' '));
+            if let Err(error) = Cli::try_parse_from(words) {
+                panic!("{arguments}: {error}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_example_config_is_valid() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, EXAMPLE_CONFIG).unwrap();
+        let config = Config::read(file.path()).unwrap();
+        config.validate().unwrap();
+        assert_eq!(config.disk.len(), 2);
+    }
+
+    #[test]
+    fn every_page_has_exit_statuses_and_an_example_and_the_main_one_has_files() {
+        let folder = tempfile::tempdir().unwrap();
+        write(Cli::command(), folder.path()).unwrap();
+        for entry in std::fs::read_dir(&folder).unwrap() {
+            let path = entry.unwrap().path();
+            let page = std::fs::read_to_string(&path).unwrap();
+            assert!(page.contains("EXIT STATUS"), "{path:?}");
+            assert!(page.contains(".SH EXAMPLES"), "{path:?} needs a line in EXAMPLES");
+        }
+        let main = std::fs::read_to_string(folder.path().join("vhost-user-vram.1")).unwrap();
+        assert!(main.contains(".SH FILES") && main.contains("[[disk]]"));
+    }
 }
