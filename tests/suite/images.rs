@@ -360,3 +360,15 @@ fn a_save_finds_whole_sectors_though_buffers_end_within_them() {
         assert!(image.chunks(512).all(|sector| sector.iter().all(|&byte| byte == sector[0])));
     }
 }
+
+#[test]
+fn a_silent_pipe_does_not_hold_up_a_daemon_that_is_told_to_stop() {
+    let mut daemon = Daemon::start("--size 1M --device ram --save-on-exit disk.raw");
+    output_of(Command::new("mkfifo").arg(daemon.path("pipe")));
+    let disk = r#"{"socket-path": "other.sock", "size": "1M", "device": "ram", "load": "pipe"}"#;
+    let replies = daemon.send(&format!(r#"{{"command": "add", "disk": {disk}}}"#));
+    // This returns once the daemon has opened the other end.
+    let _silent = fs::File::create(daemon.path("pipe")).unwrap();
+    assert!(daemon.stop().success() && daemon.path("disk.raw").exists());
+    assert_contains(&replies.last().unwrap().to_string(), "cannot load pipe: cancelled");
+}
