@@ -14,6 +14,7 @@ conformance! {
     #[ignore = "needs a GPU"]
     cuda_conforms: "--device cuda:0 --device cuda:0", "", PinnedToo;
     cuda_conforms_with_the_kernel: "--device cuda:0 --engine kernel", "", PinnedToo;
+    cuda_conforms_as_on_maxwell: "--device cuda:0 --engine kernel", "maxwell", PinnedToo;
     cuda_conforms_with_the_copy_engine: "--device cuda:0 --engine copy", "", PinnedToo;
     cuda_conforms_staged: "--device cuda:0 --pin never", "", Staged;
     cuda_conforms_staged_with_the_kernel: "--device cuda:0 --pin never --engine kernel", "", Staged;
@@ -113,7 +114,9 @@ fn hung_context() {
     daemon.fault("cuda:0", "stall");
     assert_eq!(front.read(0, 4096), Err(IOERR));
     front.assert_holds(512 * KIB, &model.bytes[512 << 10..1 << 20]);
-    assert_eq!(daemon.status()["restarts"], 0, "the context was destroyed without a new process");
+    // A new process gets one try. When it hangs too, it destroys the context and serves on.
+    assert_eq!(daemon.status()["restarts"], 1);
+    assert_eq!(front.reconnects, 0);
 }
 
 /// The standby kernel serves these, while unpinning, another disk and kills all get in its way.
