@@ -66,11 +66,13 @@ fn choose_access(info: &Info, device: &Device) -> Result<Access> {
     })
 }
 
+pub fn is_nvidias(device: &Device) -> bool {
+    device.extensions().is_ok_and(|list| list.contains("cl_nv_device_attribute_query"))
+}
+
 /// A CPU is never reset, and under NVIDIA's driver a reset fails every later call, as in CUDA.
 fn can_fail_silently(info: &Info, device: &Device) -> bool {
-    let is_nvidias =
-        device.extensions().is_ok_and(|list| list.contains("cl_nv_device_attribute_query"));
-    hooks::on("always-witness") || (info.class != Class::Host && !is_nvidias)
+    hooks::on("always-witness") || (info.class != Class::Host && !is_nvidias(device))
 }
 
 impl Context {

@@ -64,6 +64,12 @@ impl Device for OpenCl {
         Some(format!("{} {version}", self.context.platform_name()?))
     }
 
+    fn idle_cost(&self) -> Option<String> {
+        let cost = "NVIDIA's OpenCL holds the card at its top clock and takes up to about 530 MiB \
+                    of VRAM, even while the disk is idle. Vulkan does neither";
+        context::is_nvidias(&self.context.device).then(|| cost.into())
+    }
+
     /// OpenCL does not tell what other programs use.
     fn free_memory(&self) -> Option<u64> {
         None
