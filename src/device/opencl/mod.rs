@@ -70,6 +70,11 @@ impl Device for OpenCl {
         context::is_nvidias(&self.context.device).then(|| cost.into())
     }
 
+    /// Its pins are slow to make, and gain so much that holding them back costs more than a stall.
+    fn pinning_stalls_lanes(&self) -> bool {
+        false
+    }
+
     /// OpenCL does not tell what other programs use.
     fn free_memory(&self) -> Option<u64> {
         None
