@@ -90,10 +90,11 @@ pub fn named() -> Vec<Row> {
         Row::new("4k-depth1", ONE_PAGE),
         Row::new("4k-1q", deep),
         Row::new("4k-1q80", Work { depth: 80, ..ONE_PAGE }),
-        Row::new("1m", Work { shape: Shape::Contiguous(1 << 20), ..long }),
         Row::new("scattered", Work { shape: Shape::Pages(126), ..long }),
         Row { beside: Beside::ComputeJob, ..Row::new("neighbour", full_load()) },
         Row { beside: Beside::ComputeJob, ..Row::new("neighbour-depth1", ONE_PAGE) },
+        // It settles under its own load, since some devices pin only for long transfers.
+        Row { work: Work { shape: Shape::Contiguous(1 << 20), ..long }, ..recorded("1m") },
         Row::new("4k-depth1-irq", one_irq),
         Row::new("4k-1q-irq", Work { interrupts: true, ..deep }),
         Row::new("4k-multi-irq", Work { interrupts: true, ..full_load() }),

@@ -234,6 +234,7 @@ impl<'a> Runner<'a> {
 /// Whether `row` can use the connection that `last` has left.
 fn can_follow(row: &Row, last: &Row) -> bool {
     row.start == Start::Settled
+        && (last.start == Start::Settled || last.work.queues >= row.work.queues)
         && row.variant == last.variant
         && row.large == last.large
         && row.work.interrupts == last.work.interrupts

@@ -1,9 +1,9 @@
 //! The back end under test: a daemon started for the purpose, or one that is running.
 
 use std::ffi::OsString;
+use std::io::{BufRead, BufReader, PipeReader};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -61,7 +61,16 @@ impl<'a> Launcher<'a> {
             Variant::Plain | Variant::Staged => {}
         }
         let began = Instant::now();
-        let daemon = PrivateDaemon::start(&flags, &self.environment, Stdio::inherit())?;
+        let (log, log_writer) = std::io::pipe()?;
+        let passing_on = crate::sys::spawn("log", move || pass_on_trouble(log))?;
+        let daemon = match PrivateDaemon::start(&flags, &self.environment, log_writer.into()) {
+            Ok(daemon) => daemon,
+            Err(error) => {
+                // The daemon's own reason must be out before this process ends.
+                let _ = passing_on.join();
+                return Err(error);
+            }
+        };
         let ready_seconds = Some(began.elapsed().as_secs_f64());
         let homes = daemon.status()?.disks.into_iter().flat_map(|disk| disk.homes);
         let homes: Vec<_> = homes.map(|home| format!("{} ({})", home.device, home.name)).collect();
@@ -73,6 +82,15 @@ impl<'a> Launcher<'a> {
             pid: daemon.pid(),
             _daemon: Some(daemon),
         })
+    }
+}
+
+/// Prints a daemon's log, without the disk's notes on each of the benchmark's many connections.
+fn pass_on_trouble(log: PipeReader) {
+    for line in BufReader::new(log).lines().map_while(Result::ok) {
+        if !line.starts_with("disk: ") {
+            eprintln!("{line}");
+        }
     }
 }
 

@@ -27,7 +27,6 @@ pub use data::Data;
 pub use device_queue::Step;
 pub use extent::Extent;
 #[cfg(test)]
-#[allow(unused_imports)]
 pub use grace::loom_model;
 pub use grace::{Grace, Rcu, Reader};
 pub use guest::{GuestMemory, MAX_REGIONS};
