@@ -8,7 +8,7 @@ use cudarc::driver::sys;
 
 use super::context::{Context, Stream};
 use super::driver::cu;
-use super::sharing::{LIFE_NS, Lease};
+use super::sharing::{LIFE_NS, Lease, StartWatch};
 use crate::device::{Job, Op, Result};
 
 const RING: u32 = 512;
@@ -66,6 +66,7 @@ pub struct Channel {
     done: u32,
     launches: u32,
     running: bool,
+    start: StartWatch,
 }
 
 impl Channel {
@@ -82,6 +83,7 @@ impl Channel {
             done: 0,
             launches: 0,
             running: false,
+            start: StartWatch::default(),
         })
     }
 
@@ -136,10 +138,18 @@ impl Channel {
     /// Reads the last kernel's progress.
     #[inline]
     pub fn has_left(&mut self, context: &Context) -> bool {
+        let before_the_look = self.start.is_waiting().then(crate::sys::now_ns);
+        let done_before = self.done;
         // In this order: once a kernel has left, `done` is final.
         let left = self.shared().left.load(Acquire);
         self.done = self.shared().done.load(Acquire);
-        if self.running && left & !1 == self.launches << 1 {
+        let is_over = left & !1 == self.launches << 1;
+        if let Some(now) = before_the_look
+            && self.start.look(now, is_over || self.done != done_before)
+        {
+            context.sharing.preempted(now);
+        }
+        if self.running && is_over {
             self.running = false;
             if left & 1 != 0 {
                 context.sharing.preempted(crate::sys::now_ns());
@@ -192,6 +202,9 @@ impl Channel {
             cu!(cuLaunchKernel(mover, 1, 1, 1, THREADS, 1, 1, 0, stream, arguments, null_mut()))
         }?;
         self.running = true;
+        if policy.gives_way && self.backlog() > 0 {
+            self.start.launched(crate::sys::now_ns());
+        }
         Ok(())
     }
 }

@@ -61,8 +61,9 @@ impl Sharing {
         now < self.give_way_until.load(Relaxed)
     }
 
-    /// Notes that a kernel lost the GPU to another process. While that keeps happening, kernels
-    /// stay away for longer and longer; the next one is also the probe for whether it has ended.
+    /// Notes that a kernel lost the GPU to another process, or waited for it.
+    /// While that keeps happening, kernels stay away for longer and longer. The next one is also the
+    /// probe for whether it has ended.
     pub fn preempted(&self, now: u64) {
         let since = now.saturating_sub(self.last_preemption.load(Relaxed));
         // All our kernels lose the GPU at once, which is one event.
@@ -82,6 +83,49 @@ impl Sharing {
     }
 }
 
+/// Notices a neighbour by how long one channel's kernels wait to start.
+///
+/// A kernel that finishes its backlog within one time slice is never preempted, and so never sees
+/// the neighbour, though each launch takes the GPU from it.
+#[derive(Default)]
+pub struct StartWatch {
+    /// When the kernel that has not yet shown any progress was launched.
+    launched: Option<u64>,
+    /// It rises with each slow start, and falls more slowly with each quick one.
+    suspicion: u8,
+}
+
+impl StartWatch {
+    /// No idle GPU takes this long, and another program's time slice is longer.
+    const SLOW_NS: u64 = 800_000;
+    /// Three slow starts in a row. One or two may be our own doing, such as an unpinning.
+    const CERTAIN: u8 = 6;
+
+    pub fn launched(&mut self, now: u64) {
+        self.launched = Some(now);
+    }
+
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        self.launched.is_some()
+    }
+
+    /// Takes in whether the kernel had made progress at a look that came after `now`, so that a
+    /// delay of this thread is never blamed on the GPU. True if there must be a neighbour.
+    pub fn look(&mut self, now: u64, made_progress: bool) -> bool {
+        let Some(launched) = self.launched else { return false };
+        if made_progress {
+            self.launched = None;
+            self.suspicion = self.suspicion.saturating_sub(1);
+        } else if now - launched > Self::SLOW_NS {
+            self.launched = None;
+            self.suspicion = (self.suspicion + 2).min(Self::CERTAIN);
+            return self.suspicion == Self::CERTAIN;
+        }
+        false
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -96,6 +140,19 @@ mod tests {
         assert!(sharing.lease(Some(leases[1]), false, 2 * MS).is_some());
         assert!(sharing.lease(Some(leases[1]), false, 3 * MS).is_none(), "that one was renewed");
         assert!(sharing.lease(None, false, 100 * MS).is_some());
+    }
+
+    #[test]
+    fn only_a_run_of_slow_starts_means_a_neighbour() {
+        let mut watch = StartWatch::default();
+        let mut start = |slow: bool| {
+            watch.launched(MS);
+            // A late look at a kernel that has got going says nothing of when it did.
+            watch.look(5 * MS, !slow)
+        };
+        let verdicts = [true, true, false, false, false, false, true, true, true].map(&mut start);
+        assert_eq!(verdicts.iter().position(|&neighbour| neighbour), Some(8));
+        assert!(!start(false) && start(true), "one quick start does not clear it");
     }
 
     #[test]
