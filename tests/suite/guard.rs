@@ -338,3 +338,23 @@ fn a_terabyte_of_guest_memory_costs_nothing() {
     assert_eq!(front.memory.read((1 << 40) - 4096, 4096), [7; 4096]);
     assert!(front.memory.committed() < MIB && daemon.proc_status("RssAnon") < 16 * KIB);
 }
+
+#[test]
+fn bench_runs_a_guests_loads_and_says_what_it_leaves_out() {
+    let flags = "bench --json --device sim:0 --size 16M --milliseconds 1 --guest-memory 8M";
+    let report: serde_json::Value =
+        serde_json::from_str(&output_of(&mut Launch::bare(flags).command())).unwrap();
+    let rows = report["rows"].as_array().unwrap();
+    for name in ["4k-multi", "holes", "fresh", "large", "large-pinned"] {
+        let found: Vec<_> = rows.iter().filter(|row| row["name"] == name).collect();
+        assert_eq!(found.len(), 2, "{name} has reads and writes");
+        for field in ["requests-per-second", "daemon-cpu-ns", "worst-against-staged"] {
+            assert!(found.iter().all(|row| row[field].as_f64() > Some(0.0)), "{name}: {field}");
+        }
+    }
+    assert_contains(&report["left-out"].to_string(), "neighbour: its compute job needs");
+    assert_contains(
+        &Launch::bare("bench --device sim:0 --size 16M --milliseconds 1 --only neighbour").fails(),
+        "cannot run the row 'neighbour'",
+    );
+}
