@@ -19,7 +19,8 @@ const GIB: u64 = 1 << 30;
 /// Runs `bench` on a daemon's socket, and returns each row's requests a second.
 fn rates(daemon: &Daemon, rows: &str, milliseconds: u32) -> Vec<f64> {
     let mut bench = Command::new(daemon::binary());
-    bench.args(["bench", "--json", "--allow-writes", "--only", rows, "--milliseconds"]);
+    bench.args(["bench", "--json", "--allow-writes", "--settle=2500"]);
+    bench.args(["--only", rows, "--milliseconds"]);
     bench.arg(milliseconds.to_string()).arg("--socket-path").arg(daemon.socket());
     let report: Value = serde_json::from_str(&output_of(&mut bench)).unwrap();
     let value = |row: &Value| row["requests-per-second"].as_f64().unwrap().round();
