@@ -8,7 +8,7 @@ use super::guest_ram::{GuestRam, PAGE};
 use super::options::Options;
 use super::report::{Measure, RUNS, Sample};
 use super::rows::most_queues;
-use crate::device::{Api, Device, Engine, Info, Job, Lane, Op, Place, Spec, catalog};
+use crate::device::{Api, Device, Engine, ErrorKind, Info, Job, Lane, Op, Place, Spec, catalog};
 
 pub const ROWS: [&str; 2] = ["baseline", "link"];
 const LEN: usize = 128 << 20;
@@ -55,11 +55,17 @@ fn repeat(duration: Duration, mut once: impl FnMut() -> Result<()>) -> Result<Sa
 }
 
 /// One blocking driver copy a request from unpinned memory, which is what other VRAM disks do.
+/// Nothing if the API has no such copy, unless the row was asked for by name.
 fn baseline(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
     let (memory, mut host) = (device.allocate(&[LEN])?, random_bytes());
     let (place, page) = (memory[0].place(), || fastrand::usize(..LEN / PAGE) * PAGE);
     // SAFETY: the allocation is as long as `host`.
-    unsafe { device.copy_plainly(Op::Write, place, &mut host) }?;
+    match unsafe { device.copy_plainly(Op::Write, place, &mut host) } {
+        Err(error) if error.kind == ErrorKind::Unsupported && options.only.is_empty() => {
+            return Ok(Vec::new());
+        }
+        outcome => outcome?,
+    }
     let mut row = |op| {
         let mut copy = || {
             let (disk, host) = (place.at(page()), &mut host[page()..][..PAGE]);
