@@ -204,7 +204,10 @@ fn only_an_upgrade_that_would_hang_up_is_left_to_the_operator(vm: &mut Vm) {
         );
         await_reads(vm);
     };
+    // It starts from its own config file, since it would not understand today's.
+    vm.sh("dpkg --purge vhost-user-vram");
     install(vm, "released.deb");
+    vm.sh("sed -i 's/2G/16M/; s/auto/sim:0/' /etc/vhost-user-vram/config.toml");
     vm.sh("systemctl start vhost-user-vram");
     let released = serving_process(vm);
     connect_front_end(vm);
