@@ -72,8 +72,23 @@ pub fn control_socket(flag: Option<PathBuf>) -> Result<PathBuf> {
             "you may not use the service's socket, {SERVICE}: use sudo, or join its control-group"
         );
     }
+    if let Some(other) = second_daemon(&own[0]) {
+        bail!(
+            "no daemon has the usual socket. For the one that runs, add --control {}",
+            shown(&other)
+        );
+    }
     bail!(
         "no daemon is running at {} or at {SERVICE}: start one, or name its socket with --control",
         shown(&own[0].join(FILE))
     )
+}
+
+/// The socket of a daemon that started while another had the usual one. It is never chosen
+/// unasked, since the command may have been meant for that other daemon.
+fn second_daemon(folder: &Path) -> Option<PathBuf> {
+    let entries = std::fs::read_dir(folder).ok().filter(|_| is_ours_alone(folder))?;
+    let seconds =
+        entries.flatten().filter(|it| it.file_name().as_encoded_bytes().starts_with(b"control-"));
+    seconds.map(|entry| entry.path()).find(|path| UnixStream::connect(path).is_ok())
 }

@@ -77,8 +77,9 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             format!("Limits: {}.", render::limits(limits))
         }
         Operation::Resize { size, target: Target { daemon, disk } } => {
-            ask::<Value>(&daemon, &Request::Resize { disk, size })?;
-            format!("The disk has {size}. What the guest keeps on it has to be grown there.")
+            let grown: Value = ask(&daemon, &Request::Resize { disk, size })?;
+            let name = grown["disk"].as_str().unwrap_or_default();
+            format!("'{name}' has {size}. What the guest keeps on it has to be grown there.")
         }
         Operation::Reload { config, dry_run, daemon } => return reload(&daemon, config, dry_run),
         Operation::Restart { binary, only_unseen, daemon } => {

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
@@ -92,6 +93,10 @@ fn remark(text: &str) {
 /// Parks, runs the command and unparks, however the command ends. Returns the command's status.
 pub fn park_around(park: Park, signals: &Caught) -> Result<ExitCode> {
     let Park { to, hold, command, target } = park;
+    if !program_exists(Path::new(&command[0])) {
+        log::error!("cannot find {}, so nothing is parked", quoted(&command[0].to_string_lossy()));
+        return Ok(NOT_FOUND.into());
+    }
     let hold = Some(hold.unwrap_or(format!("command-{}", std::process::id())));
     let request = Request::Park {
         disk: target.disk.clone(),
@@ -116,6 +121,17 @@ pub fn park_around(park: Park, signals: &Caught) -> Result<ExitCode> {
             log::error!("the data stays parked until `unpark`: {error:#}");
             Ok(status.max(1).into())
         }
+    }
+}
+
+/// A mistyped name should not cost two moves of all the data.
+fn program_exists(program: &Path) -> bool {
+    let is_a_path = program.as_os_str().as_encoded_bytes().contains(&b'/');
+    match std::env::var_os("PATH") {
+        _ if is_a_path => program.exists(),
+        Some(path) => std::env::split_paths(&path).any(|folder| folder.join(program).exists()),
+        // The C library then has a search path of its own.
+        None => true,
     }
 }
 

@@ -71,9 +71,16 @@ pub fn run(options: &Options) -> Result<()> {
         FrontEnd::Libvirt => libvirt(socket, wanted),
         FrontEnd::Proxmox => {
             log::info!(
-                "Put these in /etc/pve/qemu-server/ID.conf. This has not been tried on \
-                 Proxmox itself."
+                "Put these in /etc/pve/qemu-server/{}.conf. --memory must be the VM's own. This \
+                 has not been tried on Proxmox itself.",
+                options.vm.as_deref().unwrap_or("ID")
             );
+            if wanted.is_some() {
+                log::info!(
+                    "First copy /usr/share/vhost-user-vram/proxmox-hookscript to \
+                     /var/lib/vz/snippets/vhost-user-vram."
+                );
+            }
             proxmox(&qemu_flags(&path, socket, memory), memory, wanted)
         }
         FrontEnd::CloudHypervisor => {

@@ -76,6 +76,10 @@ fn plain_cause(line: &str, at_error: &str) -> Option<String> {
     })
 }
 
+fn is_valid_alone(line: &str) -> bool {
+    toml::from_str::<Config>(line).is_ok()
+}
+
 fn parse(text: &str) -> Result<Config> {
     toml::from_str(text).map_err(|error| {
         let message = abridged(error.message(), LONGEST_MESSAGE);
@@ -85,7 +89,11 @@ fn parse(text: &str) -> Result<Config> {
         };
         let number = before.split('\n').count();
         let line = text.lines().nth(number - 1).unwrap_or_default();
-        let cause = plain_cause(line, rest).unwrap_or(message);
+        let cause = if message.starts_with("unknown field") && is_valid_alone(line) {
+            "this key belongs at the top of the file, before [defaults] and [[disk]]".into()
+        } else {
+            plain_cause(line, rest).unwrap_or(message)
+        };
         anyhow!(
             "line {number} (`{}`): {cause}",
             abridged(line.trim_matches([' ', '\t']), LONGEST_LINE)
@@ -123,6 +131,7 @@ mod tests {
                 .starts_with("line 2 (`size = '1Q'`): '1Q' is not a size")
         );
         assert!(complaint("[[disk]]\ndevice = ['ram', 'gpu']").contains("'gpu' is not a device"));
+        assert!(complaint("[[disk]]\ncontrol-group = 'kvm'").contains("belongs at the top"));
         assert!(complaint("[[disk]]\nsize = 4G").starts_with("line 2"));
     }
 

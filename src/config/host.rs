@@ -11,6 +11,7 @@ use crate::device::{Spec, catalog};
 use crate::quote::{quoted, shown};
 use crate::sys::new_file::folder_of;
 use crate::sys::socket::group_id;
+use crate::volume::check_size;
 
 fn check_folder_of(path: &Path) -> Result<()> {
     let folder = folder_of(path);
@@ -28,6 +29,9 @@ struct Found<'a> {
 
 impl<'a> Found<'a> {
     fn check(&mut self, disk: &'a DiskConfig) -> Result<()> {
+        if let Some(size) = disk.size {
+            check_size(size.0, disk.block_size.0)?;
+        }
         for path in disk.socket_path.iter().chain(&disk.save_on_exit) {
             check_folder_of(path)?;
         }

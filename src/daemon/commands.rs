@@ -76,8 +76,9 @@ impl Server {
                 to_value(limits)?
             }
             Request::Resize { disk, size } => {
-                self.one(disk)?.resize(size)?;
-                json!({ "bytes": size })
+                let served = self.one(disk)?;
+                served.resize(size)?;
+                json!({ "disk": served.disk.name(), "bytes": size })
             }
             Request::Reload { config, attached, dry_run } => {
                 to_value(self.reload(config, fetch(attached)?, dry_run)?)?

@@ -19,6 +19,12 @@ pub fn parked(placement: &Placement, place: &Spec) -> Option<Placement> {
     placement.device.is_gpu().then(|| Placement { device: place.clone(), parked_from })
 }
 
+/// Where something that is parked elsewhere goes when a command names `place`.
+fn parked_anew(placement: &Placement, place: &Spec) -> Option<Placement> {
+    let is_elsewhere = placement.parked_from.is_some() && placement.device != *place;
+    is_elsewhere.then(|| Placement { device: place.clone(), ..placement.clone() })
+}
+
 pub fn unparked(placement: &Placement, _: &OpenDevice) -> Option<Placement> {
     placement.parked_from.clone().map(Placement::from)
 }
@@ -38,6 +44,8 @@ impl Server {
         process: Option<Process>,
         report: Report<'_>,
     ) -> Result<Moved> {
+        // A suspend names no place, and must not pull data out of the file that the user chose.
+        let moves_parked_data = to.is_some();
         let place = to.unwrap_or_else(|| self.usual_parking_place());
         ensure!(!place.is_gpu(), "data is parked on ram or file:DIR. For {place}, use `move`");
         let opened = self.pool.open(&place)?;
@@ -49,7 +57,11 @@ impl Server {
         let before = self.holds();
         self.change_holds(|holds| holds.take(hold, disk.as_deref(), place, process))?;
         drop(membership);
-        let moved = self.relocate(&disks, &|placement, _| parked(placement, place), report);
+        let rule = |at: &Placement, _: &OpenDevice| match parked(at, place) {
+            None if moves_parked_data => parked_anew(at, place),
+            from_a_gpu => from_a_gpu,
+        };
+        let moved = self.relocate(&disks, &rule, report);
         // A hold that ends with its process stays, since its end is what moves the data back.
         if moved.is_err() && process.is_none() {
             self.change_holds(|holds| {

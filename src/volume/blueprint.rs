@@ -71,7 +71,7 @@ pub(super) struct Home {
 }
 
 /// Fails unless a disk can have this size.
-pub(super) fn check_size(bytes: u64, block: u64) -> Result<()> {
+pub fn check_size(bytes: u64, block: u64) -> Result<()> {
     ensure!(
         bytes > 0 && bytes.is_multiple_of(block),
         "{bytes} bytes is not a positive number of {block}-byte blocks (sizes take units, like 4G)"

@@ -31,7 +31,7 @@ mod tier;
 mod usage;
 mod wipe;
 
-pub use self::blueprint::{Blueprint, Share};
+pub use self::blueprint::{Blueprint, Share, check_size};
 pub use self::image::{Image, NewImage};
 pub use self::io::{Io, Progress, Range};
 pub use self::records::Placement;

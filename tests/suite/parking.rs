@@ -42,6 +42,21 @@ fn a_suspend_does_not_undo_the_users_park_and_one_unpark_undoes_two_parks() {
 }
 
 #[test]
+fn only_a_park_that_names_a_place_moves_parked_data() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    daemon.run("park");
+    assert_contains(&daemon.run("park --to file:."), "Moved 8 MiB");
+    assert_contains(&daemon.run("park --hold sleep"), "Nothing had to move");
+    assert_eq!(daemon.held_on("ram"), 0);
+    daemon.run("unpark --hold sleep");
+    daemon.run("unpark");
+    assert_eq!(daemon.held_on("sim:0"), 8 * MIB);
+    model.check_all(&mut front);
+}
+
+#[test]
 fn a_disk_that_is_added_or_grown_while_parked_leaves_the_card_alone() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     daemon.run("park");
@@ -69,6 +84,7 @@ fn a_command_runs_parked_and_its_status_is_passed_on_however_it_ends() {
     assert_eq!(park_around(&daemon, "kill -9 $$").output().unwrap().status.code(), Some(137));
     let missing = daemon.subcommand("park").args(["--", "no-such-program"]).output().unwrap();
     assert_eq!((missing.status.code(), daemon.held_on("sim:0")), (Some(127), 8 * MIB));
+    assert_contains(&String::from_utf8_lossy(&missing.stderr), "nothing is parked");
     for (signal, status) in [(Signal::TERM, Some(143)), (Signal::KILL, None)] {
         let mut client = parked_for_a_while(&daemon);
         daemon.replace_child();

@@ -43,6 +43,8 @@ fn commands_find_a_daemon_that_was_given_no_control_socket_and_a_second_starts_t
     assert!(by_variable.contains("second") && !by_variable.contains("first"));
     assert!(first.stop().success());
     assert!(!runtime.join("vhost-user-vram/control.sock").exists());
+    let refusal = command(runtime, "list").output().unwrap().stderr;
+    assert_contains(&String::from_utf8_lossy(&refusal), &format!("--control {}", path.display()));
 }
 
 #[test]
