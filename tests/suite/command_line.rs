@@ -65,6 +65,7 @@ fn check_finds_what_the_host_lacks() {
         ("[[disk]]\nsocket-path = 'no/disk.sock'".into(), "/no is needed for"),
         (format!("{disk}save-on-exit = 'no/disk.raw'"), "/no is needed for"),
         (format!("{disk}load = 'no.raw'"), "cannot load"),
+        (format!("{disk}size = 4"), "not a positive number of 512-byte blocks"),
         (format!("{disk}socket-group = 'no-such-group'"), "there is no group"),
         (format!("{disk}device = ['ram', 'sim:9']"), "there is no device sim:9"),
         (
