@@ -10,8 +10,6 @@ use super::queue::Queue;
 use crate::device::{Engine, Job, Lane, MAX_JOBS, Mover, Op, Result, Staging};
 
 const STAGING: usize = 512 << 10;
-/// From this length on, a copy command is as fast as the shader.
-const LONG_RUN: usize = 256 << 10;
 /// Up to this many jobs, the transfer queue is as quick as the shader on a free GPU. Unlike the
 /// shader, it stays so beside another program.
 const FEW_JOBS: usize = 2;
@@ -62,20 +60,21 @@ impl VulkanLane {
         }
     }
 
-    /// Decides which of the next `jobs` the shader gets: those shorter than the result.
-    fn shader_limit(&mut self, jobs: usize, engine: Engine) -> usize {
+    /// Decides what moves the reads and writes among the next `jobs`. On a free GPU the shader is
+    /// the faster at every length, since a transfer queue pauses between its copies.
+    fn choose_mover(&mut self, jobs: usize, engine: Engine) -> Mover {
         self.diverted = false;
         match (self.restriction, engine) {
-            _ if !self.has_shader => 0,
-            (Some(Mover::Kernel), _) => usize::MAX,
-            (Some(Mover::CopyEngine), _) | (None, Engine::Copy) => 0,
-            (None, Engine::Kernel) => LONG_RUN,
+            _ if !self.has_shader => Mover::CopyEngine,
+            (Some(only), _) => only,
+            (None, Engine::Copy) => Mover::CopyEngine,
+            (None, Engine::Kernel) => Mover::Kernel,
             (None, Engine::Auto) => {
                 self.diverted = self.compute.gives_way();
                 let lone = jobs <= FEW_JOBS
                     && self.groups.is_empty()
                     && self.transfer.as_ref().is_some_and(|queue| queue.is_idle());
-                if lone || self.diverted { 0 } else { LONG_RUN }
+                if lone || self.diverted { Mover::CopyEngine } else { Mover::Kernel }
             }
         }
     }
@@ -103,11 +102,8 @@ impl Lane for VulkanLane {
     }
 
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
-        let shader_limit = self.shader_limit(jobs.len(), engine);
-        let mover_of = |job: &Job| {
-            let suits_shader = job.op != Op::Zero && job.len < shader_limit;
-            if suits_shader { Mover::Kernel } else { Mover::CopyEngine }
-        };
+        let chosen = self.choose_mover(jobs.len(), engine);
+        let mover_of = |job: &Job| if job.op == Op::Zero { Mover::CopyEngine } else { chosen };
         let share = if self.groups.is_empty() { Share::Whole } else { Share::Half };
         let mut taken = 0;
         while let Some(first) = jobs.get(taken) {

@@ -88,9 +88,9 @@ impl Device for Vulkan {
             _ if !self.has_kernel() => "copy commands (the driver has no buffer addresses)",
             Engine::Auto if gives_way => "copy commands (another program is using the GPU)",
             Engine::Auto if self.transfer_queue.is_some() => {
-                "a compute shader for each batch, copy commands for long runs and lone requests"
+                "a compute shader for each batch, copy commands for lone requests"
             }
-            _ => "a compute shader for each batch, copy commands for long runs",
+            _ => "a compute shader for each batch",
         };
         match self.importer {
             Ok(Importer::DmaBuf(_)) => format!("{mover}; pins through udmabuf"),
