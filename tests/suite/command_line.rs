@@ -101,7 +101,8 @@ fn only_a_stale_socket_is_replaced() {
 fn auto_without_a_gpu_says_that_it_uses_ram_and_how_to_attach() {
     let daemon = Launch::new("--size 1.5m").variable("CUDA_VISIBLE_DEVICES", "").start();
     assert_contains(&daemon.log(), "No GPU was found, so this disk is in HOST RAM");
-    assert_contains(&daemon.log(), &format!("path={}", daemon.socket().display()));
+    assert_contains(&daemon.log(), "vhost-user-vram snippet qemu");
+    assert_contains(&daemon.run("snippet qemu"), &format!("path={}", daemon.socket().display()));
     assert_eq!(Front::connect(&daemon.socket()).capacity(), 1536 * KIB);
 }
 
