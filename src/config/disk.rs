@@ -129,7 +129,7 @@ impl Default for DiskConfig {
 /// As long as the longest path of a socket, from which a name may be taken.
 const LONGEST_NAME: usize = 107;
 
-fn fit_for_name(c: char) -> bool {
+pub fn fit_for_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.".contains(c)
 }
 

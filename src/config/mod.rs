@@ -8,4 +8,4 @@ mod host;
 mod lenient;
 
 pub use self::daemon::{Config, Defaults, Seccomp};
-pub use self::disk::{DiskConfig, PinMode};
+pub use self::disk::{DiskConfig, PinMode, fit_for_name};

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::config::fit_for_name;
 use crate::device::Spec;
 use crate::disk::Process;
 use crate::ledger::Record;
@@ -78,9 +79,8 @@ impl Holds {
         to: &Spec,
         process: Option<Process>,
     ) -> Result<()> {
-        let is_fit = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         ensure!(
-            (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(is_fit),
+            (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(fit_for_name),
             "a hold's name is up to {LONGEST_NAME} letters, digits, '-', '_' and '.', not {}",
             quoted(name)
         );

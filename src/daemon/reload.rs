@@ -2,8 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
@@ -14,6 +13,7 @@ use super::server::Server;
 use crate::config::{Config, DiskConfig};
 use crate::quote::shown;
 use crate::size::Size;
+use crate::sys::open_without_waiting;
 
 /// The size that the settings ask for, unless they leave it to a default or an image.
 fn wanted_size(config: &DiskConfig) -> Option<Size> {
@@ -46,10 +46,6 @@ fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> 
         ("wipe-on-disconnect", old.settings.wipe_on_disconnect != new.settings.wipe_on_disconnect),
     ];
     keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
-}
-
-fn open_without_waiting(path: &Path) -> std::io::Result<File> {
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
 /// One pass over the file.

@@ -16,7 +16,7 @@ use super::link::{self, History, News, Parent};
 use super::records::{Changeable, DaemonRecord};
 use super::served::{SOCKET, Served};
 use crate::activity::Activity;
-use crate::config::{DiskConfig, Seccomp};
+use crate::config::DiskConfig;
 use crate::disk::Occupied;
 use crate::ledger::{Ledger, Records};
 use crate::quote::quoted;
@@ -39,7 +39,6 @@ pub(super) struct Server {
     pub parent: Arc<Parent>,
     pub ledger: Ledger,
     pub history: History,
-    pub seccomp: Seccomp,
     pub at_start: DaemonRecord,
     pub changeable: Mutex<Changeable>,
     holds: Mutex<Holds>,
@@ -75,7 +74,6 @@ impl Server {
             parent: parent.clone(),
             ledger,
             history: records.take_value(link::HISTORY_KEY)?.unwrap_or_default(),
-            seccomp: at_start.seccomp.unwrap_or_default(),
             at_start,
             changeable: Mutex::new(changeable),
             holds: Mutex::new(records.take_record()?.map(|(holds, _)| holds).unwrap_or_default()),

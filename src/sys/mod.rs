@@ -37,3 +37,9 @@ pub fn spawn<T: Send + 'static>(
 ) -> std::io::Result<std::thread::JoinHandle<T>> {
     std::thread::Builder::new().name(name.into()).spawn(work)
 }
+
+/// Opens a file for reading. A plain open of a pipe that has no writer would wait for ever.
+pub fn open_without_waiting(path: &std::path::Path) -> std::io::Result<std::fs::File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}

@@ -7,8 +7,9 @@ pub fn table<const N: usize>(
     let rows: Vec<_> = [head.map(String::from)].into_iter().chain(rows).collect();
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
-        let cells: String = (0..N).map(|at| format!("{:1$}  ", row[at], width(at))).collect();
+        let cells: String = (0..N).map(|at| format!("{:1$}  ", row[at], widths[at])).collect();
         cells.trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()

@@ -85,10 +85,7 @@ fn latencies_between(old: &[(u64, u64)], new: &[(u64, u64)]) -> [String; 2] {
         (limit, count.saturating_sub(old.get(&limit).copied().unwrap_or(0)))
     });
     let recent = Latencies::from_buckets(added);
-    [0.5, 0.99].map(|fraction| match recent.percentile(fraction) {
-        0 => "-".into(),
-        ns => render::duration(ns),
-    })
+    [0.5, 0.99].map(|fraction| render::duration(recent.percentile(fraction)))
 }
 
 impl Looks {

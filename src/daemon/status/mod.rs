@@ -75,7 +75,7 @@ impl Server {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             history: self.history.clone(),
-            seccomp: self.seccomp,
+            seccomp: self.at_start.seccomp.unwrap_or_default(),
             devices,
             disks,
         }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -86,8 +86,7 @@ fn measure(mut file: &File) -> Result<(u64, Option<SystemTime>)> {
 impl Image {
     /// Opens a file for [`Self::new`], in this process or another.
     pub fn open_file(path: &Path) -> Result<File> {
-        // Without the flag, opening a pipe that has no writer would wait for ever.
-        Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?)
+        Ok(crate::sys::open_without_waiting(path)?)
     }
 
     pub fn new(file: File, cancelled: Cancelled) -> Result<Self> {
