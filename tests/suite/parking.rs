@@ -1,6 +1,7 @@
 //! Giving the card back: holds, `park -- COMMAND`, and what a move says.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::Signal;
@@ -127,7 +128,16 @@ fn progress_is_of_all_disks_and_a_cancel_says_where_the_data_is() {
     assert!(progress.is_sorted_by_key(|it| it["done"].as_u64()));
     assert_eq!(progress.last().unwrap()["done"], 128 * MIB);
     daemon.fault("sim:0", "slow");
-    let client = daemon.subcommand("unpark").stderr(Stdio::piped()).spawn().unwrap();
+    let mut unpark = daemon.subcommand("unpark");
+    // A script's background jobs ignore SIGINT, and the command would inherit that and respect it.
+    // SAFETY: `signal` may be called between a fork and an exec.
+    unsafe {
+        unpark.pre_exec(|| {
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            Ok(())
+        });
+    }
+    let client = unpark.stderr(Stdio::piped()).spawn().unwrap();
     eventually("the first disk is back", || daemon.held_on("sim:0") == 8 * MIB);
     daemon::signal(client.id(), Signal::INT);
     let said = String::from_utf8(client.wait_with_output().unwrap().stderr).unwrap();
