@@ -30,6 +30,7 @@ mod disk;
 mod hooks;
 mod ledger;
 mod library;
+mod mirror;
 #[cfg(feature = "command")]
 mod private_daemon;
 mod quote;
@@ -39,6 +40,8 @@ mod size;
 mod sys;
 mod throttled_log;
 mod transfer;
+#[cfg(feature = "command")]
+mod ublk;
 mod vhost;
 #[cfg(feature = "command")]
 mod vm_hooks;

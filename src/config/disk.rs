@@ -32,6 +32,10 @@ pub struct DiskConfig {
     /// Where to listen for the front end
     #[arg(long, value_name = "PATH")]
     pub socket_path: Option<PathBuf>,
+    /// Serve a block device on this host through ublk, in place of a socket
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub ublk: bool,
     /// Let this group connect too, such as QEMU's
     #[arg(long, value_name = "GROUP")]
     pub socket_group: Option<String>,
@@ -96,6 +100,10 @@ pub struct DiskConfig {
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch")]
     pub wipe_on_disconnect: bool,
+    /// Let the VM be saved and migrated; the disk follows by --save-on-exit or `mirror`
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub migratable: bool,
     /// Requests a second; 0 is no limit
     #[arg(long, value_name = "N", default_value_t = 0)]
     #[serde(deserialize_with = "lenient::number")]

@@ -148,6 +148,8 @@ impl From<&DiskConfig> for DiskRecord {
             cpus: config.cpus.clone(),
             poll: config.poll,
             wipe_on_disconnect: config.wipe_on_disconnect,
+            migratable: config.migratable,
+            ublk: config.ublk,
         };
         Self {
             settings,
@@ -214,6 +216,8 @@ impl Record for DiskRecord {
             cpus: old.cpus,
             poll: None,
             wipe_on_disconnect: old.wipe_on_disconnect,
+            migratable: false,
+            ublk: false,
         };
         Ok(Self {
             settings,

@@ -23,4 +23,10 @@ pub struct Settings {
     pub cpus: Option<CpuList>,
     pub poll: Option<Poll>,
     pub wipe_on_disconnect: bool,
+    /// Whether the front end is offered the log of written pages that saving a VM needs.
+    #[serde(default)]
+    pub migratable: bool,
+    /// Whether it is a block device of this host, and not a VM's disk.
+    #[serde(default)]
+    pub ublk: bool,
 }

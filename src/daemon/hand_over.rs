@@ -1,0 +1,1 @@
+//! The host announces that a guest will come back in another process.

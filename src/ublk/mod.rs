@@ -1,0 +1,1 @@
+//! A disk as a block device of this host, through ublk.

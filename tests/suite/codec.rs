@@ -1,0 +1,1 @@
+//! What devices pack and unpack.

@@ -1,0 +1,1 @@
+//! Live migration with real QEMU.

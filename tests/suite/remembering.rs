@@ -1,0 +1,1 @@
+//! Contents that remember their guest.

@@ -1,0 +1,1 @@
+//! VMs that are saved and restored.

@@ -1,0 +1,1 @@
+//! Block devices of the host, in a guest whose kernel has ublk.
