@@ -7,6 +7,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
+use super::codec::Codec;
 use super::error::{Error, Result};
 use super::job::{Job, Op, Place};
 
@@ -215,6 +216,17 @@ pub trait Device: Send + Sync {
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>>;
+
+    /// Whether [`Device::open_codec`] is worth a try.
+    fn has_codec(&self) -> bool {
+        false
+    }
+
+    /// Loads the programs that pack and unpack pages. It is called at most once, and only for a
+    /// compressed disk, so nothing of a codec may be loaded or allocated before.
+    fn open_codec(&self) -> Result<Box<dyn Codec>> {
+        Err(Error::unsupported("this device cannot pack pages"))
+    }
 
     /// The API's plain blocking copy to or from unpinned memory: the benchmark's baseline.
     ///

@@ -1,7 +1,9 @@
 //! Every kind of memory, behind the one contract in `contract.rs`. Each API has a folder.
 
 mod auto;
+pub mod block;
 pub mod catalog;
+mod codec;
 mod contract;
 mod cuda;
 pub mod drm;
@@ -18,6 +20,7 @@ mod spec;
 mod vulkan;
 mod witness;
 
+pub use codec::{Codec, MAX_PACK_JOBS, PackJob, Packer, UnpackJob, Unpacker};
 pub use contract::{
     CpuAccess, Device, Engine, Export, HostRange, Lane, MAX_JOBS, MIN_STAGING, Memory, Mover, Pin,
     Staging, Traits,

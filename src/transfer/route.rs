@@ -37,7 +37,7 @@ impl Batch {
 
     /// Whether the load is so light that latency matters more than throughput.
     #[inline]
-    pub(super) fn is_sparse(&self) -> bool {
+    pub fn is_sparse(&self) -> bool {
         self.requests <= 4
     }
 
