@@ -13,7 +13,7 @@ use crate::disk::{Limits, Poll};
 use crate::quote::quoted;
 use crate::size::{GIB, KIB, Size};
 use crate::sys::cpus::{self, CpuList};
-use crate::volume::Share;
+use crate::volume::{Blueprint, Share};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -60,9 +60,10 @@ pub struct DiskConfig {
     #[arg(long, value_name = "N", default_value_t = MAX_QUEUES)]
     #[serde(deserialize_with = "lenient::number")]
     pub num_queues: u16,
-    /// The logical block size; SeaBIOS boots only from 512
-    #[arg(long, value_name = "512|4096", default_value = "512")]
-    pub block_size: Size,
+    /// The logical block size; SeaBIOS boots only from 512 [default: 512; 4096 with --compress]
+    #[arg(long, value_name = "512|4096")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub block_size: Option<Size>,
     /// The serial number that the guest sees [default: vram-NAME]
     #[arg(long, value_name = "TEXT")]
     pub serial: Option<String>,
@@ -158,6 +159,36 @@ impl DiskConfig {
             .unwrap_or_else(|| format!("vram-{}", self.name()).chars().take(SERIAL_LEN).collect())
     }
 
+    pub fn block_size(&self) -> u64 {
+        self.block_size.map_or(512, |size| size.0)
+    }
+
+    pub fn is_sized_by_shares(&self) -> bool {
+        !self.device.is_empty() && self.device.iter().all(|share| share.size.is_some())
+    }
+
+    /// The volume that these settings ask for, when it starts from an image of `image_len` bytes.
+    pub fn blueprint(&self, image_len: Option<u64>, parked_on: Option<Spec>) -> Blueprint {
+        let mut shares = self.device.clone();
+        if shares.is_empty() {
+            shares.push(Share { device: Spec::Auto, size: None });
+        }
+        let size = match self.size {
+            Some(Size(bytes)) => Some(bytes),
+            None if self.is_sized_by_shares() => None,
+            None => image_len.map(|len| len.next_multiple_of(self.block_size())),
+        };
+        Blueprint {
+            size,
+            shares,
+            block_size: self.block_size(),
+            stripe_size: self.stripe_size.0,
+            thin: self.thin,
+            spill: self.spill.clone(),
+            parked_on,
+        }
+    }
+
     pub fn limits(&self) -> Limits {
         Limits { iops: self.max_iops, bandwidth: self.max_bandwidth.0 }
     }
@@ -196,7 +227,7 @@ impl DiskConfig {
             quoted(&serial)
         );
         let stripe = self.stripe_size.0;
-        ensure!(matches!(self.block_size.0, 512 | 4096), "the block size must be 512 or 4096");
+        ensure!(matches!(self.block_size(), 512 | 4096), "the block size must be 512 or 4096");
         ensure!(
             (1..=MAX_QUEUES).contains(&self.num_queues),
             "the number of queues must be 1 to {MAX_QUEUES}"

@@ -115,7 +115,7 @@ mod tests {
         let text =
             "\u{feff}[[disk]]\r\nsize = '1.5 GB'\r\ndevice = 'cuda:0=1G'\r\nblock-size = 4096\r\n";
         let disk = &parse(&decode(text.as_bytes()).unwrap()).unwrap().disk[0];
-        assert_eq!((disk.size, disk.block_size), (Some(Size(GIB * 3 / 2)), Size(4096)));
+        assert_eq!((disk.size, disk.block_size()), (Some(Size(GIB * 3 / 2)), 4096));
         assert_eq!(disk.device, ["cuda:0=1G".parse().unwrap()]);
         assert_eq!((disk.num_queues, disk.pin_limit), (64, Size(8 * GIB)));
     }

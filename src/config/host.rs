@@ -30,7 +30,7 @@ struct Found<'a> {
 impl<'a> Found<'a> {
     fn check(&mut self, disk: &'a DiskConfig) -> Result<()> {
         if let Some(size) = disk.size {
-            check_size(size.0, disk.block_size.0)?;
+            check_size(size.0, disk.block_size())?;
         }
         for path in disk.socket_path.iter().chain(&disk.save_on_exit) {
             check_folder_of(path)?;

@@ -19,7 +19,7 @@ use crate::size::Size;
 use crate::sys::claim::claim;
 use crate::sys::new_file::NewFile;
 use crate::transfer::Pool;
-use crate::volume::{Blueprint, Image, Share, Volume};
+use crate::volume::{Image, Volume};
 
 /// The folder of the records that keep a claim's descriptors.
 const CLAIM: &str = "claim";
@@ -123,10 +123,6 @@ fn is_known_raw(image: &Image, path: &Path, config: &DiskConfig) -> bool {
     config.assume_raw || image.is_marked() || saved_here || fills_the_disk
 }
 
-fn is_sized_by_shares(config: &DiskConfig) -> bool {
-    !config.device.is_empty() && config.device.iter().all(|share| share.size.is_some())
-}
-
 fn open_image(path: &Path, opened: Option<File>, config: &DiskConfig) -> Result<Image> {
     let file = opened.map_or_else(|| Image::open_file(path), Ok)?;
     let image = Image::new(file, || LOADS_CANCELLED.load(Relaxed))?;
@@ -134,31 +130,10 @@ fn open_image(path: &Path, opened: Option<File>, config: &DiskConfig) -> Result<
         image.check_raw(&shown(path))?;
     }
     ensure!(
-        image.len().is_some() || config.size.is_some() || is_sized_by_shares(config),
+        image.len().is_some() || config.size.is_some() || config.is_sized_by_shares(),
         "it is a pipe, which does not tell its length: add --size"
     );
     Ok(image)
-}
-
-fn blueprint(config: &DiskConfig, image_len: Option<u64>, parked_on: Option<Spec>) -> Blueprint {
-    let mut shares = config.device.clone();
-    if shares.is_empty() {
-        shares.push(Share { device: Spec::Auto, size: None });
-    }
-    let size = match config.size {
-        Some(Size(bytes)) => Some(bytes),
-        None if is_sized_by_shares(config) => None,
-        None => image_len.map(|len| len.next_multiple_of(config.block_size.0)),
-    };
-    Blueprint {
-        size,
-        shares,
-        block_size: config.block_size.0,
-        stripe_size: config.stripe_size.0,
-        thin: config.thin,
-        spill: config.spill.clone(),
-        parked_on,
-    }
 }
 
 /// What a new disk needs besides its settings.
@@ -175,7 +150,7 @@ fn load(volume: &Volume, image: Image, path: &Path, config: &DiskConfig) -> Resu
     if config.save_on_exit.as_deref() == Some(path)
         && let Some(len) = image.len().filter(|&len| len > volume.size())
     {
-        volume.resize(len.next_multiple_of(config.block_size.0))?;
+        volume.resize(len.next_multiple_of(config.block_size()))?;
         log::warn!("{}: it starts with the {} that it was saved with", config.name(), Size(len));
     }
     volume.load(image)?;
@@ -194,7 +169,7 @@ pub fn start(
     let exit_image =
         ExitImage::resume(&config.name(), path, &mut Records::default(), ledger.clone())?;
     exit_image.claim()?;
-    let create = |len| Volume::create(&blueprint(config, len, start.parked_on), pool, ledger);
+    let create = |len| Volume::create(&config.blueprint(len, start.parked_on), pool, ledger);
     let path = match start.image {
         Some(_) => Some(config.load.as_deref().unwrap_or(Path::new("the image"))),
         None => first_image(config),

@@ -140,7 +140,7 @@ impl From<&DiskConfig> for DiskRecord {
         let settings = Settings {
             name: config.name(),
             serial: config.serial(),
-            block_size: config.block_size.0 as u32,
+            block_size: config.block_size() as u32,
             read_only: config.read_only,
             queues: config.num_queues,
             engine: config.engine,

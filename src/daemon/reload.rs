@@ -43,6 +43,8 @@ fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> 
         ("pin or pin-limit", old.settings.pin_limit != new.settings.pin_limit),
         ("cpus", old.settings.cpus != new.settings.cpus),
         ("poll", old.settings.poll != new.settings.poll),
+        ("migratable", old.settings.migratable != new.settings.migratable),
+        ("ublk", old.settings.ublk != new.settings.ublk),
         ("wipe-on-disconnect", old.settings.wipe_on_disconnect != new.settings.wipe_on_disconnect),
     ];
     keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
