@@ -5,5 +5,5 @@ mod queue;
 mod request;
 
 pub use self::offer::{MAX_QUEUES, SERIAL_LEN, config_space, features};
-pub use self::queue::{MAX_IN_FLIGHT, Queue};
+pub use self::queue::Queue;
 pub use self::request::{Chain, Defect};

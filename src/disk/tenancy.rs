@@ -34,6 +34,14 @@ impl Tenancy {
         }))
     }
 
+    /// For the host's own kernel. No guest ever uses such a disk, so there is nobody to tell it
+    /// from, and no write needs a record.
+    pub fn begin_for_host(disk: &Arc<Disk>, patience: Duration) -> Option<Arc<Self>> {
+        let tenancy = Self::begin(disk, patience)?;
+        tenancy.has_written.store(true, Release);
+        Some(tenancy)
+    }
+
     pub fn judge(&self, evidence: &Evidence) -> Verdict {
         self.disk.judge(evidence)
     }

@@ -10,24 +10,13 @@ use rustix::event::{PollFd, PollFlags};
 use super::chain::{Broken, walk};
 use super::ring::{Ring, RingSpec};
 use crate::activity::Running;
-use crate::blk::{Defect, MAX_IN_FLIGHT, Queue};
-use crate::disk::{Poll, Tenancy};
+use crate::blk::{Defect, Queue};
+use crate::disk::{BATCH, BATCH_JOBS, MAX_IN_FLIGHT, NAP_NS, Pace, Pause, Tenancy, move_to_cpus};
 use crate::sys::event::Event;
 use crate::sys::{now_ns, poll};
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{GuestMemory, Pinner, back_off};
 use crate::volume::Io;
-
-/// Requests taken between two looks at the devices.
-const BATCH: usize = 32;
-/// Fewer are taken once they make this many jobs, so that no device idles while more are parsed.
-const BATCH_JOBS: u32 = 64;
-/// How long an empty ring is polled, if the last silence was short.
-const POLL_NS: u64 = 100_000;
-const SHORT_SILENCE_NS: u64 = 400_000;
-const TRIM_NS: u64 = 250_000_000;
-/// The longest sleep that nothing can cut short but a stop.
-const NAP_NS: u64 = 10_000_000;
 
 /// How the session and a thread talk.
 pub struct Signals {
@@ -87,12 +76,7 @@ impl Setup {
 /// Serves the ring until told to stop, and returns once every request has ended. With `replay`, it
 /// first does again what the last process may have had in flight.
 pub fn run(setup: &Setup, replay: Option<Running>) {
-    let cpus = setup.tenancy.disk.cpus_for(setup.index);
-    if !cpus.is_empty()
-        && let Err(error) = crate::sys::cpus::confine_thread(&cpus)
-    {
-        warn_throttled!("cannot pin queue {} to its CPU: {error}", setup.index);
-    }
+    move_to_cpus(&setup.tenancy.disk, setup.index);
     match Worker::new(setup) {
         Some(mut worker) => worker.run(replay),
         None => {
@@ -108,9 +92,7 @@ pub struct Worker<'m> {
     pub queue: Queue<'m>,
     broken: bool,
     heeds_limits: bool,
-    /// It may hold lanes, so a sleep must end in time to give them back.
-    has_lanes: bool,
-    trimmed_at: u64,
+    pace: Pace,
     /// How long the next request has to wait, for a limit or a region.
     delay: u64,
 }
@@ -127,8 +109,7 @@ impl<'m> Worker<'m> {
             queue,
             broken: false,
             heeds_limits: true,
-            has_lanes: true,
-            trimmed_at: now_ns(),
+            pace: Pace::new(disk),
             delay: 0,
         })
     }
@@ -140,45 +121,26 @@ impl<'m> Worker<'m> {
         if let Some(_until_done) = replay {
             self.replay();
         }
-        let chosen_poll = self.setup.tenancy.disk.settings.poll.map(Poll::nanoseconds);
-        let mut poll_for = chosen_poll.unwrap_or(0);
-        let mut quiet_since = None;
         loop {
             let now = now_ns();
             let stopping = self.broken || self.setup.signals.stop.load(Relaxed);
-            self.trim_if_due(now);
+            self.pace.trim_if_due(now, self.queue.io());
             if self.step(now, !stopping) {
-                quiet_since = None;
-                self.has_lanes = true;
-                continue;
-            }
-            let since = *quiet_since.get_or_insert(now);
-            if !self.queue.is_idle() {
-                back_off(now - since);
+                self.pace.note_progress();
+            } else if !self.queue.is_idle() {
+                self.pace.wait_for_devices(now);
             } else if stopping {
                 break;
-            } else if self.delay > 0 {
-                self.sleep(None, Some(self.delay.min(NAP_NS)));
-            } else if now - since < poll_for.min(POLL_NS) {
-                back_off(now - since);
-            } else if now - since < poll_for {
-                self.watch_ring(since.saturating_add(poll_for).min(now + TRIM_NS));
             } else {
-                self.wait_for_kick();
-                let was_short = now_ns() - since < SHORT_SILENCE_NS;
-                poll_for = chosen_poll.unwrap_or(if was_short { POLL_NS } else { 0 });
+                match self.pace.pause(now, self.delay) {
+                    Pause::Over => {}
+                    Pause::Nap(time) => self.sleep(None, Some(time)),
+                    Pause::Watch(deadline) => self.watch_ring(deadline),
+                    Pause::Sleep(timeout) => self.wait_for_kick(timeout),
+                }
             }
         }
         self.ring.want_kicks(true);
-    }
-
-    /// Gives back lanes that are unused, or that another queue is waiting for.
-    #[inline]
-    fn trim_if_due(&mut self, now: u64) {
-        if now.saturating_sub(self.trimmed_at) > TRIM_NS {
-            self.has_lanes = self.queue.io.trim();
-            self.trimmed_at = now;
-        }
     }
 
     /// Completes the requests that the last process may have begun, since a kill can leave a sector
@@ -194,7 +156,7 @@ impl<'m> Worker<'m> {
             && self.delay == 0
         {
             let now = now_ns();
-            self.trim_if_due(now);
+            self.pace.trim_if_due(now, self.queue.io());
             if self.step(now, true) {
                 last_progress = now;
             } else {
@@ -209,24 +171,23 @@ impl<'m> Worker<'m> {
     fn watch_ring(&mut self, deadline: u64) {
         let ring = &self.ring;
         let stop = &self.setup.signals.stop;
-        self.queue.io.watch(|| ring.has_changed() || stop.load(Relaxed) || now_ns() >= deadline);
+        self.queue.io().watch(|| ring.has_changed() || stop.load(Relaxed) || now_ns() >= deadline);
     }
 
-    fn wait_for_kick(&mut self) {
+    fn wait_for_kick(&mut self, timeout: Option<u64>) {
         self.ring.want_kicks(true);
         if self.refresh() == 0 && !self.broken {
             let kick = self.setup.kick.as_deref();
-            let timeout =
-                if kick.is_none() { Some(1_000_000) } else { self.has_lanes.then_some(TRIM_NS) };
-            self.sleep(kick, timeout);
+            self.sleep(kick, if kick.is_none() { Some(1_000_000) } else { timeout });
         }
         self.ring.want_kicks(false);
+        self.pace.woke();
     }
 
     fn sleep(&mut self, kick: Option<&Event>, timeout_ns: Option<u64>) {
         let wake = &self.setup.signals.wake;
         let mut fds = [wake, kick.unwrap_or(wake)].map(|event| PollFd::new(event, PollFlags::IN));
-        self.queue.io.sleep(|| poll(&mut fds, timeout_ns.map(Duration::from_nanos)));
+        self.queue.io().sleep(|| poll(&mut fds, timeout_ns.map(Duration::from_nanos)));
         if let Some(kick) = kick.filter(|_| !fds[1].revents().is_empty()) {
             kick.clear();
             self.setup.signals.was_kicked.store(true, Relaxed);

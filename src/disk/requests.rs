@@ -1,0 +1,181 @@
+//! One queue's requests, from their start to their completion in the order taken.
+//!
+//! A front end checks a request and lists what it touches. What follows is the same for all of
+//! them: the limits, the transfers and the counts.
+
+use std::collections::VecDeque;
+
+use super::instance::Disk;
+use super::stats::{Operation, QueueStats};
+use super::tenancy::Tenancy;
+use crate::device::Op;
+use crate::throttled_log::warn_throttled;
+use crate::transfer::{Batch, Data};
+use crate::volume::{Io, Progress, Range};
+
+pub const MAX_IN_FLIGHT: usize = 1024;
+/// Requests taken between two looks at the devices.
+pub const BATCH: usize = 32;
+/// Fewer are taken once they make this many jobs, so that no device idles while more are parsed.
+pub const BATCH_JOBS: u32 = 64;
+
+/// How a request has ended.
+#[derive(Clone, Copy)]
+pub struct Outcome {
+    pub operation: Operation,
+    /// The bytes of the disk that it covers.
+    pub bytes: u64,
+    pub succeeded: bool,
+}
+
+struct InFlight<Reply> {
+    reply: Reply,
+    outcome: Outcome,
+    jobs: u32,
+    began: u64,
+}
+
+/// `Reply` is whatever the front end needs to answer a request. It gets that back exactly once.
+pub struct Requests<'m, Reply> {
+    tenancy: &'m Tenancy,
+    disk: &'m Disk,
+    stats: &'m QueueStats,
+    pub io: Io<'m>,
+    /// What the newest request has yet to start. Fill it only while [`Self::has_room`], and then
+    /// call [`Self::start`] or [`Self::refuse`].
+    pub ranges: Vec<Range>,
+    in_flight: VecDeque<InFlight<Reply>>,
+    /// The number of the oldest request.
+    first: u32,
+}
+
+impl<'m, Reply> Requests<'m, Reply> {
+    /// It allocates nothing for up to `expected` requests in flight, of one range each.
+    pub fn new(tenancy: &'m Tenancy, queue: usize, io: Io<'m>, expected: usize) -> Self {
+        Self {
+            tenancy,
+            disk: &tenancy.disk,
+            stats: &tenancy.disk.queues[queue],
+            io,
+            ranges: Vec::with_capacity(1),
+            in_flight: VecDeque::with_capacity(expected),
+            first: 0,
+        }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.ranges.is_empty() && self.in_flight.len() < MAX_IN_FLIGHT
+    }
+
+    /// The unfinished jobs of the newest request.
+    #[inline]
+    pub fn newest_jobs(&self) -> u32 {
+        self.in_flight.back().map_or(0, |request| request.jobs)
+    }
+
+    /// Starts a request for `ranges`, which must lie within the disk. A flush has no ranges, since
+    /// a write is in the device's memory before it completes.
+    #[inline]
+    pub fn start(
+        &mut self,
+        batch: &mut Batch,
+        reply: Reply,
+        operation: Operation,
+        data: &mut Data<'m>,
+        now: u64,
+    ) {
+        if matches!(operation, Operation::Write | Operation::Zero)
+            && let Err(error) = self.tenancy.allow_write()
+        {
+            warn_throttled!("{}: a write is refused: {error:#}", self.disk.name());
+            return self.refuse(reply, now);
+        }
+        let bytes = self.ranges.iter().map(|range| range.len).sum();
+        self.push(reply, Outcome { operation, bytes, succeeded: true }, now);
+        self.resume(batch, data);
+    }
+
+    /// Fails a request without touching the disk. It is still answered in its turn.
+    pub fn refuse(&mut self, reply: Reply, now: u64) {
+        self.ranges.clear();
+        self.push(reply, Outcome { operation: Operation::Other, bytes: 0, succeeded: false }, now);
+    }
+
+    #[inline]
+    fn push(&mut self, reply: Reply, outcome: Outcome, now: u64) {
+        let moves_data = matches!(outcome.operation, Operation::Read | Operation::Write);
+        self.disk.limiter.charge(if moves_data { outcome.bytes } else { 0 }, now);
+        self.in_flight.push_back(InFlight { reply, outcome, jobs: 0, began: now });
+    }
+
+    /// Starts what is left of the newest request, with what is left of its `data`. True if any of
+    /// it could be.
+    #[inline]
+    pub fn resume(&mut self, batch: &mut Batch, data: &mut Data<'m>) -> bool {
+        let number = self.first.wrapping_add(self.in_flight.len() as u32).wrapping_sub(1);
+        let Some(request) = self.in_flight.back_mut() else { return false };
+        let before = self.ranges.last().copied();
+        while let Some(range) = self.ranges.last_mut() {
+            let op = match request.outcome.operation {
+                Operation::Read => Op::Read,
+                Operation::Write => Op::Write,
+                Operation::Zero | Operation::Other => Op::Zero,
+            };
+            match self.io.start(batch, op, range, data, number, &mut request.jobs) {
+                Progress::Started => drop(self.ranges.pop()),
+                Progress::Blocked => break,
+                Progress::Failed => {
+                    self.abandon();
+                    break;
+                }
+            }
+        }
+        self.ranges.last().copied() != before
+    }
+
+    /// Fails what is left of the newest request.
+    pub fn abandon(&mut self) {
+        if let Some(request) = self.in_flight.back_mut().filter(|_| !self.ranges.is_empty()) {
+            request.outcome.succeeded = false;
+            self.ranges.clear();
+        }
+    }
+
+    /// Drives the devices, saying whether `more` requests are coming. True if any job has ended.
+    #[inline]
+    pub fn reap(&mut self, more: bool) -> bool {
+        self.io.reap(more, |number, succeeded| {
+            let request = &mut self.in_flight[number.wrapping_sub(self.first) as usize];
+            request.jobs -= 1;
+            request.outcome.succeeded &= succeeded;
+        })
+    }
+
+    /// Counts the oldest requests that have ended, and has each one answered. True if there were any.
+    #[inline]
+    pub fn complete(&mut self, mut answer: impl FnMut(Reply, Outcome)) -> bool {
+        let before = self.first;
+        // The clock is read once, and only if something has ended.
+        let mut clock = None;
+        // The newest request may have no job running, and yet have ranges that have not started.
+        let unfinished = usize::from(!self.ranges.is_empty());
+        while self.in_flight.len() > unfinished {
+            let Some(request) = self.in_flight.pop_front_if(|request| request.jobs == 0) else {
+                break;
+            };
+            self.first = self.first.wrapping_add(1);
+            let now = *clock.get_or_insert_with(crate::sys::now_ns);
+            let outcome = request.outcome;
+            let done = outcome.succeeded.then_some((outcome.operation, outcome.bytes));
+            self.stats.count(done, now - request.began);
+            answer(request.reply, outcome);
+        }
+        self.first != before
+    }
+}
