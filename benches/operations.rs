@@ -1,6 +1,6 @@
 //! Times what `vhost-user-vram bench` does not: start-up, recovery, moves, limits and idling.
 //!
-//!     cargo bench --bench operations -- cuda:0
+//!     cargo bench --bench operations -- cuda:0 [moves] [large] [limits] [idle]
 
 #[path = "../tests/suite/support/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "only a part of the tests' tools is needed")]
@@ -84,12 +84,17 @@ fn large_disk(device: &str) {
     println!("64 GiB: a kill stalls I/O for {:.0?}", stall_of_a_kill(&daemon, &mut front));
 }
 
-fn limits_and_idling(device: &str) {
+fn limits(device: &str) {
     let daemon = Daemon::start(&format!("--size 64M --device {device}"));
     daemon.run("limit --max-iops 50000");
     println!("--max-iops 50000: {:?}", rates(&daemon, "4k-multi", 300));
     daemon.run("limit --max-iops 0 --max-bandwidth 1000M");
     println!("--max-bandwidth 1000M, in MiB: {:?}", rates(&daemon, "1m", 300));
+}
+
+/// The CPU time of a daemon whose guest is connected, has used the disk, and now asks for nothing.
+fn idling(device: &str) {
+    let daemon = Daemon::start(&format!("--size 64M --device {device}"));
     let mut front = Front::with_queues(&daemon.socket(), 4);
     Model::filled(&mut front, 1).rounds(&mut front, 5);
     let cpu_ns = || -> u64 {
@@ -112,7 +117,8 @@ fn main() {
     let parts = [
         ("moves", recovery_and_moves as fn(&str)),
         ("large", large_disk),
-        ("limits", limits_and_idling),
+        ("limits", limits),
+        ("idle", idling),
     ];
     for (name, part) in parts {
         if only.is_empty() || only.iter().any(|wanted| wanted == name) {
