@@ -1,6 +1,10 @@
 //! The jobs of one submission.
 
+use std::ops::Range;
+
 use super::buffer::Target;
+use super::pipeline::Pipeline;
+use crate::device::block::PAGE;
 use crate::device::{ALIGNMENT, Job, Mover, Op, Place};
 
 /// One work-group's share of a job.
@@ -9,6 +13,7 @@ const RUN: usize = 16 << 10;
 const MAX_RUNS_PER_JOB: usize = 256;
 pub const MAX_RUNS: usize = 4096;
 const MAX_COMMANDS: usize = 512;
+const MAX_DISPATCHES: usize = 128;
 
 /// An entry of the shader's table, as in `mover.comp`. One of all zeros moves nothing.
 #[derive(Default)]
@@ -18,6 +23,14 @@ pub struct Run {
     to: u64,
     /// Of 16 bytes.
     units: u64,
+}
+
+/// Pages for a shader other than the mover, one work-group each.
+pub struct Dispatch {
+    pub pipeline: Pipeline,
+    /// The device addresses of the pages' entries in their owner's table.
+    pub entries: Range<u64>,
+    pub pages: usize,
 }
 
 /// How much of a batch a lane may fill.
@@ -38,9 +51,11 @@ impl Share {
 }
 
 pub struct Batch {
-    /// For the shader.
+    /// For the mover.
     runs: Vec<Run>,
-    run_bytes: usize,
+    dispatches: Vec<Dispatch>,
+    /// What the runs and the dispatches come to.
+    shader_bytes: usize,
     /// Jobs that get a command each.
     commands: Vec<Job>,
 }
@@ -49,7 +64,8 @@ impl Batch {
     pub fn new() -> Self {
         Self {
             runs: Vec::with_capacity(MAX_RUNS),
-            run_bytes: 0,
+            dispatches: Vec::with_capacity(MAX_DISPATCHES),
+            shader_bytes: 0,
             commands: Vec::with_capacity(MAX_COMMANDS),
         }
     }
@@ -59,8 +75,12 @@ impl Batch {
         &self.runs
     }
 
-    pub fn run_bytes(&self) -> usize {
-        self.run_bytes
+    pub fn dispatches(&self) -> &[Dispatch] {
+        &self.dispatches
+    }
+
+    pub fn shader_bytes(&self) -> usize {
+        self.shader_bytes
     }
 
     pub fn commands(&self) -> &[Job] {
@@ -68,12 +88,13 @@ impl Batch {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.runs.is_empty() && self.commands.is_empty()
+        self.runs.is_empty() && self.dispatches.is_empty() && self.commands.is_empty()
     }
 
     pub fn clear(&mut self) {
         self.runs.clear();
-        self.run_bytes = 0;
+        self.dispatches.clear();
+        self.shader_bytes = 0;
         self.commands.clear();
     }
 
@@ -87,6 +108,31 @@ impl Batch {
             Mover::Kernel => unsafe { self.add_runs(job, share) },
             Mover::CopyEngine => self.add_command(job, share),
         }
+    }
+
+    /// Adds the first pages of `wanted`, and returns how many. The batch takes no more than `limit`
+    /// pages for that pipeline, from all its users together.
+    pub fn add_dispatch(&mut self, wanted: &Dispatch, limit: usize) -> usize {
+        let is_alike = |other: &Dispatch| other.pipeline == wanted.pipeline;
+        let taken: usize =
+            self.dispatches.iter().filter(|it| is_alike(it)).map(|it| it.pages).sum();
+        let pages = wanted.pages.min(limit.saturating_sub(taken));
+        if pages == 0 || self.dispatches.len() == MAX_DISPATCHES {
+            return 0;
+        }
+        let start = wanted.entries.start;
+        let entry_len = (wanted.entries.end - start) / wanted.pages as u64;
+        let end = start + pages as u64 * entry_len;
+        // A queue adds a few pages at a time, and each dispatch costs the CPU and the GPU something.
+        match self.dispatches.iter_mut().find(|it| is_alike(it) && it.entries.end == start) {
+            Some(earlier) => {
+                earlier.entries.end = end;
+                earlier.pages += pages;
+            }
+            None => self.dispatches.push(Dispatch { entries: start..end, pages, ..*wanted }),
+        }
+        self.shader_bytes += pages * PAGE;
+        pages
     }
 
     /// Makes an empty batch start the shader without moving anything.
@@ -115,7 +161,7 @@ impl Batch {
             return false;
         }
         // SAFETY: the caller vouches for both ends.
-        let address = |place: Place| unsafe { Target::of(place) }.address + place.address;
+        let address = |place: Place| unsafe { Target::address_of(place) };
         let (from, to) = job.ends();
         for offset in (0..job.len).step_by(run_len) {
             self.runs.push(Run {
@@ -124,7 +170,7 @@ impl Batch {
                 units: ((job.len - offset).min(run_len) / ALIGNMENT) as u64,
             });
         }
-        self.run_bytes += job.len;
+        self.shader_bytes += job.len;
         true
     }
 }
@@ -132,6 +178,22 @@ impl Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn dispatches_join_where_their_entries_meet_and_share_one_limit() {
+        let of = |first: u64, pages: u64| Dispatch {
+            pipeline: Pipeline::default(),
+            entries: first * 40..(first + pages) * 40,
+            pages: pages as usize,
+        };
+        let mut batch = Batch::new();
+        let added =
+            [of(0, 3), of(100, 2), of(3, 9), of(102, 1)].map(|it| batch.add_dispatch(&it, 10));
+        assert_eq!(added, [3, 2, 5, 0]);
+        let joined: Vec<_> =
+            batch.dispatches().iter().map(|it| (it.entries.clone(), it.pages)).collect();
+        assert_eq!(joined, [(0..320, 8), (4000..4080, 2)]);
+    }
 
     #[test]
     fn runs_cover_a_job_of_any_length_exactly_and_never_overflow_the_table() {

@@ -26,6 +26,15 @@ impl Target {
         // SAFETY: as the caller promises.
         unsafe { &*(place.handle as *const Target) }
     }
+
+    /// Where a shader finds `place`.
+    ///
+    /// # Safety
+    /// As for [`Target::of`].
+    pub unsafe fn address_of(place: Place) -> vk::DeviceAddress {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Self::of(place) }.address + place.address
+    }
 }
 
 pub struct Buffer {

@@ -1,13 +1,13 @@
 //! The command buffers that do a batch, and leave its receipt.
 //!
 //! Recording costs the CPU as much as submitting. So the usual batch, which has only runs for the
-//! shader, gets a command buffer that was recorded at the start. Its table is padded to fit.
+//! mover, gets a command buffer that was recorded at the start. Its table is padded to fit.
 
 use std::sync::Arc;
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 
-use super::batch::Batch;
+use super::batch::{Batch, Dispatch};
 use super::buffer::Target;
 use super::context::{Context, Family};
 use super::discover::failed;
@@ -52,7 +52,9 @@ impl Commands {
             for runs in READY_SIZES {
                 let commands = new.allocate()?;
                 // SAFETY: the command buffer is new, and there are no jobs.
-                unsafe { new.record(commands, &[], runs, vk::CommandBufferUsageFlags::empty()) }?;
+                unsafe {
+                    new.record(commands, &[], runs, &[], vk::CommandBufferUsageFlags::empty())
+                }?;
                 new.ready.push(commands);
             }
         }
@@ -66,7 +68,7 @@ impl Commands {
     /// No command buffer of these is in flight, and the jobs' ranges are in live buffers.
     pub unsafe fn for_batch(&mut self, batch: &Batch) -> Result<(vk::CommandBuffer, usize)> {
         let runs = batch.runs().len();
-        if batch.commands().is_empty() {
+        if batch.commands().is_empty() && batch.dispatches().is_empty() {
             let mut ready = self.ready.iter().copied().zip(READY_SIZES);
             if let Some(large_enough) = ready.find(|&(_, size)| size >= runs) {
                 return Ok(large_enough);
@@ -74,7 +76,7 @@ impl Commands {
         }
         let once = vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT;
         // SAFETY: as the caller promises.
-        unsafe { self.record(self.blank, batch.commands(), runs, once) }?;
+        unsafe { self.record(self.blank, batch.commands(), runs, batch.dispatches(), once) }?;
         Ok((self.blank, runs))
     }
 
@@ -99,6 +101,7 @@ impl Commands {
         commands: vk::CommandBuffer,
         jobs: &[Job],
         runs: usize,
+        dispatches: &[Dispatch],
         usage: vk::CommandBufferUsageFlags,
     ) -> Result<()> {
         let device = &self.context.device;
@@ -110,7 +113,17 @@ impl Commands {
                 self.record_job(commands, job);
             }
             if runs > 0 {
-                self.record_dispatch(commands, runs);
+                let mover = self.pipeline().expect("lanes choose the shader only where it can run");
+                self.record_dispatch(
+                    commands,
+                    mover,
+                    self.host.address + TABLE_OFFSET as u64,
+                    runs,
+                );
+            }
+            // No barrier stands between dispatches, so the GPU may run them all at once.
+            for Dispatch { pipeline, entries, pages } in dispatches {
+                self.record_dispatch(commands, pipeline, entries.start, *pages);
             }
             self.record_receipt(commands);
             device.end_command_buffer(commands).map_err(failed("vkEndCommandBuffer"))
@@ -132,16 +145,21 @@ impl Commands {
         }
     }
 
-    unsafe fn record_dispatch(&self, commands: vk::CommandBuffer, runs: usize) {
-        let pipeline = self.pipeline().expect("lanes choose the shader only where it can run");
+    unsafe fn record_dispatch(
+        &self,
+        commands: vk::CommandBuffer,
+        pipeline: &Pipeline,
+        table: vk::DeviceAddress,
+        groups: usize,
+    ) {
         let device = &self.context.device;
-        let table = (self.host.address + TABLE_OFFSET as u64).to_ne_bytes();
+        let table = table.to_ne_bytes();
         let stage = vk::ShaderStageFlags::COMPUTE;
         // SAFETY: see `record`.
         unsafe {
             device.cmd_bind_pipeline(commands, vk::PipelineBindPoint::COMPUTE, pipeline.raw);
             device.cmd_push_constants(commands, pipeline.layout, stage, 0, &table);
-            device.cmd_dispatch(commands, runs as u32, 1, 1);
+            device.cmd_dispatch(commands, groups as u32, 1, 1);
         }
     }
 

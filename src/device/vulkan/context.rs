@@ -149,7 +149,8 @@ impl Context {
             usage,
         };
         if context.physical.buffer_addresses {
-            context.pipeline.insert(Pipeline::default()).build(&context.device)?;
+            let mover = context.pipeline.insert(Pipeline::default());
+            mover.build(&context.device, include_bytes!("mover.spv"))?;
         }
         Ok(context)
     }

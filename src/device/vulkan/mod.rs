@@ -2,13 +2,15 @@
 //!
 //! A `lane` chooses a `queue` for its jobs. There they gather in a `batch`, which a `submission`
 //! hands to the GPU as `commands`, and later proves to have run. `neighbours` says when the shader
-//! should give way to another program, and `pin` imports guest memory.
+//! should give way to another program, and `pin` imports guest memory. The `codec` of a compressed
+//! disk puts its pages in the same batches.
 //!
 //! The CPU never writes to VRAM, even where it is host-visible. A card that is being reset drops
 //! such stores silently, and nothing would prove that they had arrived.
 
 mod batch;
 mod buffer;
+mod codec;
 mod commands;
 mod context;
 mod discover;
@@ -27,12 +29,13 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use discover::list;
 
 use self::buffer::Buffer;
+use self::codec::VulkanCodec;
 use self::context::Context;
 use self::lane::VulkanLane;
 use self::pin::Importer;
 use self::queue::Queue;
 use crate::device::{
-    CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Pin, Result, Traits,
+    Codec, CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Pin, Result, Traits,
 };
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
@@ -128,5 +131,15 @@ impl Device for Vulkan {
         let turn = self.lanes_opened.fetch_add(1, Relaxed) % self.compute_queues.len();
         let compute = self.compute_queues[turn].clone();
         Ok(Box::new(VulkanLane::new(&self.context, compute, self.transfer_queue.clone())?))
+    }
+
+    fn has_codec(&self) -> bool {
+        VulkanCodec::can_run_on(&self.context.physical)
+    }
+
+    fn open_codec(&self) -> Result<Box<dyn Codec>> {
+        // Lanes take the queues from the first on, so the last has the fewest copies to hold up.
+        let queue = self.compute_queues[self.compute_queues.len() - 1].clone();
+        Ok(Box::new(VulkanCodec::new(&self.context, queue)?))
     }
 }

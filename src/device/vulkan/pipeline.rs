@@ -1,11 +1,12 @@
-//! The compute pipeline around `mover.comp`.
+//! A compute pipeline around a shader whose only argument is the address of a table.
 
 use ash::vk;
 
 use super::discover::failed;
 use crate::device::Result;
 
-#[derive(Default)]
+/// Only handles. Whoever has built it destroys it.
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Pipeline {
     module: vk::ShaderModule,
     pub layout: vk::PipelineLayout,
@@ -14,8 +15,8 @@ pub struct Pipeline {
 
 impl Pipeline {
     /// Whatever the outcome, `destroy` frees what was made.
-    pub fn build(&mut self, device: &ash::Device) -> Result<()> {
-        let code = ash::util::read_spv(&mut std::io::Cursor::new(include_bytes!("mover.spv")))?;
+    pub fn build(&mut self, device: &ash::Device, spirv: &[u8]) -> Result<()> {
+        let code = ash::util::read_spv(&mut std::io::Cursor::new(spirv))?;
         let compute = vk::ShaderStageFlags::COMPUTE;
         let table_address = [vk::PushConstantRange::default().stage_flags(compute).size(8)];
         // SAFETY: the descriptions are valid, and the device has buffer addresses enabled.

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use ash::vk;
 use parking_lot::Mutex;
 
-use super::batch::{Batch, Share};
+use super::batch::{Batch, Dispatch, Share};
 use super::context::{Context, Family};
 use super::neighbours::{Neighbours, Timing};
 use super::submission::Submission;
@@ -66,7 +66,7 @@ impl Submitter {
             0 => true,
             IN_FLIGHT => false,
             _ => {
-                let busy_ns = self.submission(finished).run_bytes() as u64 / MOST_BYTES_PER_NS;
+                let busy_ns = self.submission(finished).shader_bytes() as u64 / MOST_BYTES_PER_NS;
                 now_ns() >= self.oldest_since + busy_ns
             }
         }
@@ -115,6 +115,17 @@ impl Queue {
         // SAFETY: as the caller promises.
         let added =
             jobs.take_while(|job| unsafe { gathering.batch.add(job, mover, share) }).count();
+        (added > 0).then_some((gathering.number, added))
+    }
+
+    /// Like `add`, for the pages of a dispatch. See [`Batch::add_dispatch`] for the `limit`.
+    ///
+    /// # Safety
+    /// This queue's family can compute. The pipeline, the entries and all that they point to stay
+    /// alive until that batch has finished or is settled.
+    pub unsafe fn add_dispatch(&self, wanted: &Dispatch, limit: usize) -> Option<(u64, usize)> {
+        let mut gathering = self.gathering.try_lock()?;
+        let added = gathering.batch.add_dispatch(wanted, limit);
         (added > 0).then_some((gathering.number, added))
     }
 
@@ -187,7 +198,7 @@ impl Queue {
             self.finished.store(number + 1, Release);
             self.idle.store(number + 1 == submitter.submitted, Relaxed);
             let now = now_ns();
-            let bytes = submitter.submission(number).run_bytes();
+            let bytes = submitter.submission(number).shader_bytes();
             if let Some(neighbours) = &mut submitter.neighbours {
                 let timing = Timing {
                     bytes,

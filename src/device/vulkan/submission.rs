@@ -25,8 +25,8 @@ pub struct Submission {
     host: HostBuffer,
     fence: vk::Fence,
     in_flight: bool,
-    /// How many bytes the last batch gave the shader.
-    run_bytes: usize,
+    /// How many bytes the last batch gave the shaders.
+    shader_bytes: usize,
     /// Only for the test that shows what receipts prevent.
     trusts_fences: bool,
 }
@@ -44,7 +44,7 @@ impl Submission {
             host,
             fence: fence.map_err(failed("vkCreateFence"))?,
             in_flight: false,
-            run_bytes: 0,
+            shader_bytes: 0,
             trusts_fences: hooks::on("no-receipts"),
         })
     }
@@ -53,8 +53,8 @@ impl Submission {
     ///
     /// # Safety
     /// The last batch has finished. `queue` is of this family, and no other thread is using it. The
-    /// batch has runs only if the shader can run there, and its jobs' ranges stay alive until it has
-    /// finished.
+    /// batch has runs and dispatches only if shaders can run there, and all that they and its jobs
+    /// use stays alive until it has finished.
     pub unsafe fn start(&mut self, queue: vk::Queue, batch: &Batch) -> Result<()> {
         let device = &self.context.device;
         let runs = batch.runs();
@@ -74,12 +74,12 @@ impl Submission {
             device.queue_submit(queue, &[info], self.fence).map_err(failed("vkQueueSubmit"))?;
         }
         self.in_flight = true;
-        self.run_bytes = batch.run_bytes();
+        self.shader_bytes = batch.shader_bytes();
         Ok(())
     }
 
-    pub fn run_bytes(&self) -> usize {
-        self.run_bytes
+    pub fn shader_bytes(&self) -> usize {
+        self.shader_bytes
     }
 
     /// Whether the batch that was started has run. It is an error if it is over without having run.

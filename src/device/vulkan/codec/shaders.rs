@@ -1,0 +1,34 @@
+//! The pipelines around `pack.comp` and `unpack.comp`.
+
+use std::sync::Arc;
+
+use crate::device::Result;
+use crate::device::vulkan::context::Context;
+use crate::device::vulkan::pipeline::Pipeline;
+
+/// Whoever has pages in a batch holds on to these.
+pub struct Shaders {
+    pub context: Arc<Context>,
+    pub pack: Pipeline,
+    pub unpack: Pipeline,
+}
+
+impl Shaders {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let unbuilt = Pipeline::default();
+        let mut shaders = Self { context: context.clone(), pack: unbuilt, unpack: unbuilt };
+        shaders.pack.build(&context.device, include_bytes!("pack.spv"))?;
+        shaders.unpack.build(&context.device, include_bytes!("unpack.spv"))?;
+        Ok(shaders)
+    }
+}
+
+impl Drop for Shaders {
+    fn drop(&mut self) {
+        // SAFETY: every packer and unpacker is gone, and has waited for its batches.
+        unsafe {
+            self.pack.destroy(&self.context.device);
+            self.unpack.destroy(&self.context.device);
+        }
+    }
+}
