@@ -4,6 +4,6 @@ mod offer;
 mod queue;
 mod request;
 
-pub use self::offer::{MAX_QUEUES, SERIAL_LEN, config_space, features};
+pub use self::offer::{MAX_QUEUES, MAX_REQUEST, SERIAL_LEN, config_space, features};
 pub use self::queue::Queue;
 pub use self::request::{Chain, Defect};

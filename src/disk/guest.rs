@@ -10,6 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+use super::fingerprint::Fingerprint;
 use crate::sys::process::start_time;
 
 /// The process that runs a guest.
@@ -89,8 +90,10 @@ pub struct Evidence {
     pub files: Vec<FileIdentity>,
     /// Where the guest has put its first ring.
     pub ring: RingPlace,
-    /// Some ring holds completions from before this connection. The guest can forge this.
-    pub shows_use: bool,
+    /// Of the rings that have been started so far. The guest can forge this.
+    pub fingerprint: Fingerprint,
+    /// The front end has started all the rings that it is going to.
+    pub is_complete: bool,
 }
 
 impl Evidence {

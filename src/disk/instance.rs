@@ -1,15 +1,18 @@
 //! The disk itself.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
-use super::guest::Evidence;
+use super::custody::Custody;
 use super::limiter::{Limiter, Limits};
 use super::occupancy::{Occupancy, Occupied};
-use super::ownership::{Event, Ownership, Privacy, Verdict};
+use super::ownership::{Event, Privacy};
+use super::sending::WriteObserver;
 use super::settings::Settings;
 use super::stats::QueueStats;
 use crate::activity::Activity;
@@ -37,11 +40,11 @@ pub struct Disk {
     /// sector may be part old and part new.
     pub replays: Arc<Activity>,
     pub(super) occupancy: Arc<Occupancy>,
-    ownership: Mutex<Ownership>,
+    pub(super) custody: Custody,
+    write_observer: OnceLock<Arc<dyn WriteObserver>>,
     /// Until then, a front end that lost its connection may be on its way back.
     expected_until: Mutex<Instant>,
     visits_logged: Allowance,
-    ledger: Ledger,
 }
 
 impl Disk {
@@ -55,6 +58,7 @@ impl Disk {
         ledger: Ledger,
     ) -> Result<Arc<Self>> {
         let ownership = records.take_record()?.map(|(ownership, _)| ownership).unwrap_or_default();
+        let privacy = if settings.wipe_on_disconnect { Privacy::Private } else { Privacy::Shared };
         let limiter = Limiter::default();
         limiter.set(limits);
         Ok(Arc::new(Self {
@@ -65,11 +69,11 @@ impl Disk {
             pinning: Pinning::new(settings.pin_limit),
             replays: Arc::default(),
             occupancy: Arc::default(),
-            ownership: Mutex::new(ownership),
+            custody: Custody::new(ownership, privacy, ledger),
+            write_observer: OnceLock::new(),
             expected_until: Mutex::new(Instant::now()),
             visits_logged: Allowance::new(),
             settings,
-            ledger,
         }))
     }
 
@@ -86,13 +90,27 @@ impl Disk {
 
     /// Writes the disk's records again, in this release's format.
     pub fn rewrite_records(&self) -> Result<()> {
-        self.ledger.keep(&*self.ownership.lock(), None)
+        self.custody.lock().rewrite_record()
+    }
+
+    /// False if the disk has an observer already. It may be set while the queues run: a write that
+    /// it is not told of has ended before this returns.
+    pub fn observe_writes(&self, observer: Arc<dyn WriteObserver>) -> bool {
+        let is_first = self.write_observer.set(observer).is_ok();
+        // This pairs with the fence that a queue has between a write's end and its look.
+        fence(SeqCst);
+        is_first
+    }
+
+    #[inline]
+    pub fn write_observer(&self) -> Option<&dyn WriteObserver> {
+        self.write_observer.get().map(Arc::as_ref)
     }
 
     /// Gives a guest whose connection may have been lost a moment to come back, before the disk
     /// counts as vacant.
     pub fn expect_return(&self) {
-        if self.ownership.lock().has_guests() {
+        if self.custody.lock().ownership().has_guests() {
             *self.expected_until.lock() = Instant::now() + RECONNECT;
         }
     }
@@ -116,58 +134,88 @@ impl Disk {
 
     /// Blanks the disk. If a kill interrupts this, the record says so, and nobody sees the
     /// contents before [`Self::finish_wipe`] has run.
-    pub fn wipe(&self, _: &Occupied) -> Result<()> {
-        self.apply(Event::WipeBegins)?;
-        self.volume.wipe()?;
-        self.apply(Event::WipeEnds)
+    pub fn wipe(&self, occupied: &Occupied) -> Result<()> {
+        {
+            let mut custody = self.custody.lock();
+            self.check_no_mirror(&custody)?;
+            custody.apply(Event::WipeBegins)?;
+        }
+        self.carry_out_wipe(occupied)
     }
 
-    /// Completes a wipe that a kill or an error interrupted.
-    pub fn finish_wipe(&self, occupied: &Occupied) -> Result<()> {
-        if self.is_wiping() {
-            self.wipe(occupied).context("cannot finish an interrupted wipe")?;
+    /// It must be on record that the wipe has begun.
+    pub(super) fn carry_out_wipe(&self, _: &Occupied) -> Result<()> {
+        self.volume.wipe()?;
+        self.custody.lock().apply(Event::WipeEnds)
+    }
+
+    /// Does the wipe of `--wipe-on-disconnect`, if the guest has left and nothing spares its data.
+    pub(super) fn wipe_if_abandoned(&self) -> Result<()> {
+        let is_abandoned = {
+            let custody = self.custody.lock();
+            custody.ownership().is_abandoned(custody.privacy)
+        };
+        // If another front end is in already, the disk is wiped when its guest is admitted.
+        match is_abandoned.then(|| self.occupancy.take(CLEAN_UP)).flatten() {
+            Some(occupied) => self.wipe_abandoned(&occupied),
+            None => Ok(()),
         }
+    }
+
+    /// Like [`Self::wipe_if_abandoned`], for one who has the disk.
+    pub(super) fn wipe_abandoned(&self, occupied: &Occupied) -> Result<()> {
+        {
+            let mut custody = self.custody.lock();
+            let ownership = custody.ownership();
+            if !ownership.is_abandoned(custody.privacy) && !ownership.is_wiping() {
+                return Ok(());
+            }
+            custody.apply(Event::WipeBegins)?;
+        }
+        self.carry_out_wipe(occupied)?;
+        log::info!("{}: wiped, since its front end has left", self.name());
         Ok(())
     }
 
-    /// Waits until nothing that a kill has left half done is on the disk, so that it may be saved.
-    pub fn make_whole(&self) -> Result<()> {
+    /// Makes the contents fit to be seen: completes a wipe that a kill or an error interrupted, and
+    /// wipes what an unfinished mirror has left.
+    pub fn finish_wipe(&self, occupied: &Occupied) -> Result<()> {
+        {
+            let mut custody = self.custody.lock();
+            if custody.ownership().is_whole() {
+                return Ok(());
+            }
+            custody.apply(Event::WipeBegins)?;
+        }
+        self.carry_out_wipe(occupied).context("cannot finish an interrupted wipe")
+    }
+
+    /// Waits until nothing that a kill has left half done is on the disk.
+    pub(super) fn settle(&self) -> Result<()> {
         self.replays.wait();
         while self.is_wiping() {
             // A front end that is in has not been admitted, and may stay for ever.
             match self.occupancy.take(CLEAN_UP) {
-                Some(occupied) => self.finish_wipe(&occupied)?,
-                None => ensure!(!self.is_wiping(), "'{}' is being wiped: try again", self.name()),
+                Some(occupied) if self.is_wiping() => self.finish_wipe(&occupied)?,
+                _ => ensure!(!self.is_wiping(), "'{}' is being wiped: try again", self.name()),
             }
         }
         Ok(())
     }
 
-    pub fn is_wiping(&self) -> bool {
-        self.ownership.lock().is_wiping()
-    }
-
-    fn privacy(&self) -> Privacy {
-        if self.settings.wipe_on_disconnect { Privacy::Private } else { Privacy::Shared }
-    }
-
-    pub(super) fn judge(&self, evidence: &Evidence) -> Verdict {
-        self.ownership.lock().judge(evidence, self.privacy())
-    }
-
-    pub(super) fn needs_wipe(&self) -> bool {
-        self.ownership.lock().needs_wipe(self.privacy())
-    }
-
-    /// Moves the state machine on. The new state counts only once a kill cannot undo it.
-    pub(super) fn apply(&self, event: Event<'_>) -> Result<()> {
-        let mut ownership = self.ownership.lock();
-        let next = ownership.after(event);
-        if next != *ownership {
-            self.ledger.keep(&next, None)?;
-            *ownership = next;
-        }
+    /// Succeeds once the contents may be copied.
+    pub fn make_whole(&self) -> Result<()> {
+        self.settle()?;
+        ensure!(
+            self.custody.lock().ownership().is_whole(),
+            "'{}' holds only part of a mirror's copy: let that finish, or wipe the disk",
+            self.name()
+        );
         Ok(())
+    }
+
+    pub fn is_wiping(&self) -> bool {
+        self.custody.lock().ownership().is_wiping()
     }
 
     /// Where a queue's thread should run: on its own CPU, near the disk's GPUs, or anywhere.

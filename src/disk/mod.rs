@@ -3,26 +3,37 @@
 //!
 //! A front end takes a [`Tenancy`], shows what it knows of its guest, and is told whether to serve.
 
+mod custody;
+mod fingerprint;
 mod guest;
 mod instance;
+mod keeping;
 mod limiter;
 mod occupancy;
 mod ownership;
 mod pace;
 mod poll;
+mod receiving;
 mod requests;
+mod sending;
 mod settings;
 mod stats;
 mod tenancy;
+mod unreported;
 
+pub use self::custody::{GuestState, Presence};
+pub use self::fingerprint::{Fingerprint, RingDigest};
 pub use self::guest::{Evidence, FileIdentity, Process, RingPlace};
 pub use self::instance::Disk;
+pub use self::keeping::Claims;
 pub use self::limiter::Limits;
 pub use self::occupancy::Occupied;
-pub use self::ownership::Verdict;
+pub use self::ownership::{HandOver, ImageGuest, Refusal, Verdict};
 pub use self::pace::{NAP_NS, Pace, Pause, move_to_cpus};
 pub use self::poll::Poll;
+pub use self::receiving::Receiving;
 pub use self::requests::{BATCH, BATCH_JOBS, MAX_IN_FLIGHT, Requests};
+pub use self::sending::{Sending, WriteObserver};
 pub use self::settings::Settings;
 pub use self::stats::{Operation, QueueStats};
 pub use self::tenancy::Tenancy;

@@ -16,6 +16,10 @@ pub struct Occupancy {
 pub struct Occupied(Arc<Occupancy>);
 
 impl Occupancy {
+    pub fn is_taken(&self) -> bool {
+        *self.taken.lock()
+    }
+
     /// `None` if the present user has not left within `patience`.
     pub fn take(self: &Arc<Self>, patience: Duration) -> Option<Occupied> {
         let mut taken = self.taken.lock();

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use super::instance::Disk;
 use super::stats::{Operation, QueueStats};
 use super::tenancy::Tenancy;
+use super::unreported::Unreported;
 use crate::device::Op;
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data};
@@ -47,6 +48,8 @@ pub struct Requests<'m, Reply> {
     in_flight: VecDeque<InFlight<Reply>>,
     /// The number of the oldest request.
     first: u32,
+    /// Only a disk that can be mirrored has this.
+    unreported: Option<Unreported>,
 }
 
 impl<'m, Reply> Requests<'m, Reply> {
@@ -60,6 +63,7 @@ impl<'m, Reply> Requests<'m, Reply> {
             ranges: Vec::with_capacity(1),
             in_flight: VecDeque::with_capacity(expected),
             first: 0,
+            unreported: tenancy.disk.settings.migratable.then(Unreported::default),
         }
     }
 
@@ -90,11 +94,14 @@ impl<'m, Reply> Requests<'m, Reply> {
         data: &mut Data<'m>,
         now: u64,
     ) {
-        if matches!(operation, Operation::Write | Operation::Zero)
-            && let Err(error) = self.tenancy.allow_write()
-        {
-            warn_throttled!("{}: a write is refused: {error:#}", self.disk.name());
-            return self.refuse(reply, now);
+        if matches!(operation, Operation::Write | Operation::Zero) {
+            if let Err(error) = self.tenancy.allow_write() {
+                warn_throttled!("{}: a write is refused: {error:#}", self.disk.name());
+                return self.refuse(reply, now);
+            }
+            if let Some(unreported) = &mut self.unreported {
+                unreported.note(self.first.wrapping_add(self.in_flight.len() as u32), &self.ranges);
+            }
         }
         let bytes = self.ranges.iter().map(|range| range.len).sum();
         self.push(reply, Outcome { operation, bytes, succeeded: true }, now);
@@ -175,6 +182,9 @@ impl<'m, Reply> Requests<'m, Reply> {
             let done = outcome.succeeded.then_some((outcome.operation, outcome.bytes));
             self.stats.count(done, now - request.began);
             answer(request.reply, outcome);
+        }
+        if let Some(unreported) = &mut self.unreported {
+            unreported.report(self.disk, self.first);
         }
         self.first != before
     }

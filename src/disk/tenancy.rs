@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
+use super::fingerprint::Fingerprint;
 use super::guest::{Evidence, Guest};
 use super::instance::Disk;
 use super::occupancy::Occupied;
@@ -43,35 +44,54 @@ impl Tenancy {
     }
 
     pub fn judge(&self, evidence: &Evidence) -> Verdict {
-        self.disk.judge(evidence)
+        self.disk.custody.lock().judge(evidence)
     }
 
-    /// Lets a newcomer in, after a wipe if it must not see what is there. No queue may be running.
-    pub fn admit(&self, evidence: &Evidence) -> Result<()> {
-        // It is known already if a kill came between its admission and the connection's record.
-        if self.judge(evidence) != Verdict::Returning && self.disk.needs_wipe() {
-            self.disk.wipe(&self.occupied)?;
+    /// Judges a guest, and lets it in if the verdict serves it. A newcomer comes in after a wipe if
+    /// it must not see what is there. No queue may be running.
+    pub fn admit(&self, evidence: &Evidence) -> Result<Verdict> {
+        let mut guest = self.guest.lock();
+        loop {
+            // A mirror could otherwise begin to change the contents between verdict and entry.
+            let mut custody = self.disk.custody.lock();
+            let verdict = custody.judge(evidence);
+            if verdict == Verdict::Newcomer && custody.ownership().needs_wipe(custody.privacy) {
+                custody.apply(Event::WipeBegins)?;
+                drop(custody);
+                self.disk.carry_out_wipe(&self.occupied)?;
+                continue;
+            }
+            if verdict.serves() {
+                custody.apply(Event::Joins(evidence))?;
+                *guest = Some(evidence.guest());
+                self.has_written.store(false, Release);
+            }
+            return Ok(verdict);
         }
-        self.join(evidence)
     }
 
-    /// Records a guest that is returning or was admitted, with the place that its rings have now.
-    pub fn join(&self, evidence: &Evidence) -> Result<()> {
+    /// Records the place that the rings of a guest that is being served have now.
+    pub fn follow(&self, evidence: &Evidence) -> Result<()> {
         let mut guest = self.guest.lock();
         if *guest != Some(evidence.guest()) {
-            self.disk.apply(Event::Joins(evidence))?;
+            self.disk.custody.lock().apply(Event::Joins(evidence))?;
             *guest = Some(evidence.guest());
             self.has_written.store(false, Release);
         }
         Ok(())
     }
 
-    /// Takes back the admission of a guest that has turned out to be no newcomer.
+    /// The rings of the guest that was being served have all stopped. It must be admitted anew.
+    pub fn note_stop(&self, at: Fingerprint, is_migrating: bool) -> Result<()> {
+        self.disk.custody.lock().apply(Event::Stops { at, is_migrating })
+    }
+
+    /// Takes back the admission of a guest that has turned out to have run elsewhere.
     pub fn disown(&self, evidence: &Evidence) -> Result<()> {
         let mut guest = self.guest.lock();
         *guest = None;
         self.has_written.store(false, Release);
-        self.disk.apply(Event::Disproved(evidence))
+        self.disk.custody.lock().apply(Event::Disproved(evidence))
     }
 
     /// Must succeed before a request changes the contents. The first call puts it on record that
@@ -84,20 +104,17 @@ impl Tenancy {
     #[cold]
     fn record_first_write(&self) -> Result<()> {
         let guest = self.guest.lock();
-        self.disk.apply(Event::Writes(guest.context("no guest has been admitted")?))?;
+        let writer = guest.context("no guest has been admitted")?;
+        self.disk.custody.lock().apply(Event::Writes(writer))?;
         self.has_written.store(true, Release);
         Ok(())
     }
 
     /// The front end of a guest that was served has hung up. No queue may be running.
     pub fn leave(&self) {
-        if !self.disk.settings.wipe_on_disconnect {
-            return;
-        }
-        let name = self.disk.name();
-        match self.disk.wipe(&self.occupied) {
-            Ok(()) => log::info!("{name}: wiped, since its front end has left"),
-            Err(error) => log::error!("{name}: cannot wipe: {error:#}"),
+        let left = self.disk.custody.lock().apply(Event::Leaves);
+        if let Err(error) = left.and_then(|()| self.disk.wipe_abandoned(&self.occupied)) {
+            log::error!("{}: cannot wipe: {error:#}", self.disk.name());
         }
     }
 }

@@ -57,6 +57,7 @@ impl Table<'_> {
 /// The outcome of a walk that found where the status goes.
 pub struct Walked<'m> {
     pub status: VolatileSlice<'m>,
+    pub status_address: u64,
     pub defect: Option<Defect>,
 }
 
@@ -71,9 +72,21 @@ pub enum Broken {
 #[inline]
 pub fn walk<'m>(
     memory: &'m GuestMemory,
+    table: Table<'m>,
+    head: u16,
+    chain: &mut Chain<'m>,
+) -> Result<Walked<'m>, Broken> {
+    walk_noting(memory, table, head, chain, |_, _| ())
+}
+
+/// Like [`walk`], and shows the guest address and the length of each writable buffer.
+#[inline]
+pub fn walk_noting<'m>(
+    memory: &'m GuestMemory,
     mut table: Table<'m>,
     head: u16,
     chain: &mut Chain<'m>,
+    mut note_writable: impl FnMut(u64, usize),
 ) -> Result<Walked<'m>, Broken> {
     chain.readable.clear();
     chain.writable.clear();
@@ -126,6 +139,9 @@ pub fn walk<'m>(
                     None => defect = Some(Defect::Unmapped),
                 }
             }
+            if writing && defect.is_none() {
+                note_writable(address, len);
+            }
         }
         if !descriptor.has_next() {
             break;
@@ -135,7 +151,8 @@ pub fn walk<'m>(
     if !writing {
         return Err(Broken::Because("a request has no status byte"));
     }
-    let status = last.and_then(|address| memory.whole(address, 1)).ok_or(Broken::Unmapped)?;
+    let status_address = last.ok_or(Broken::Unmapped)?;
+    let status = memory.whole(status_address, 1).ok_or(Broken::Unmapped)?;
     chain.writable.drop_last_byte();
-    Ok(Walked { status: status.bytes, defect })
+    Ok(Walked { status: status.bytes, status_address, defect })
 }

@@ -19,6 +19,8 @@ use crate::throttled_log::warn_throttled;
 
 /// A newcomer is served once its front end has been quiet this long, and so has shown all rings.
 const SETTLE: Duration = Duration::from_millis(100);
+/// How often a guest whose requests are waiting is judged again. It adds to a migration's pause.
+const RECONSIDER: Duration = Duration::from_millis(2);
 /// For the rest of a message that has begun, or for room for its reply.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often the status is brought up to date, and blocked threads are freed.
@@ -89,8 +91,15 @@ impl Connection {
         self.session.stop_all();
         self.session.note_if_resumed();
         let who = self.session.client().who();
+        let is_handed_over = matches!(ending, Ok(Ending::Stopped(Parting::HandOver)));
+        if is_handed_over && self.session.recorder.is_kept() {
+            return;
+        }
+        if let Err(error) = self.session.note_stop() {
+            let name = self.session.tenancy.disk.name();
+            warn_throttled!("{name}: cannot record where {who} has stopped: {error:#}");
+        }
         match ending {
-            Ok(Ending::Stopped(Parting::HandOver)) if self.session.recorder.is_kept() => return,
             Ok(Ending::Stopped(_)) => {}
             Err(error) if !socket::has_hung_up(&self.stream) => {
                 // The guest may be back, so its data stays. Any other finds it wiped all the same.
@@ -100,7 +109,7 @@ impl Connection {
             }
             Ok(Ending::Left) | Err(_) => {
                 // The connection stays on record until this is done, so a kill cannot skip it.
-                if self.session.is_served() {
+                if self.session.judgement.has_joined {
                     self.session.tenancy.disk.log_visit(format_args!("{who} has left"));
                     self.session.tenancy.leave();
                 }
@@ -132,9 +141,8 @@ impl Connection {
             if has_input {
                 self.take_message()?;
             } else {
-                let settling = self.session.is_waiting() && !settled;
-                let until_settled = SETTLE.saturating_sub(self.last_message.elapsed());
-                self.wait(stop, listener, if settling { until_settled } else { REFRESH })?;
+                let timeout = if self.session.held.is_some() { RECONSIDER } else { REFRESH };
+                self.wait(stop, listener, timeout)?;
             }
         }
     }

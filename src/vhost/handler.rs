@@ -1,13 +1,16 @@
 //! What each message does. An error ends the connection, and nothing else.
 
+use std::fs::File;
+
 use anyhow::{Context, Result, ensure};
 use vhost::vhost_user::message::{
-    VHOST_USER_CONFIG_OFFSET, VhostUserConfig, VhostUserProtocolFeatures, VhostUserVirtioFeatures,
-    VhostUserVringState,
+    VHOST_USER_CONFIG_OFFSET, VhostUserConfig, VhostUserLog, VhostUserProtocolFeatures,
+    VhostUserVirtioFeatures, VhostUserVringAddrFlags, VhostUserVringState,
 };
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vm_memory::ByteValued;
 
+use super::dirty_log::{DirtyLog, LogSpec};
 use super::message::Message;
 use super::session::Session;
 use super::vring::{EventRole, Vring};
@@ -16,15 +19,15 @@ use crate::blk;
 use crate::transfer::MAX_REGIONS;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-/// The dirty log is not among them, so QEMU refuses to migrate rather than leave the disk behind.
 const PROTOCOL_OFFER: VhostUserProtocolFeatures = VhostUserProtocolFeatures::MQ
     .union(VhostUserProtocolFeatures::REPLY_ACK)
     .union(VhostUserProtocolFeatures::BACKEND_REQ)
     .union(VhostUserProtocolFeatures::CONFIG)
     .union(VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS);
-/// Features that QEMU sets without asking. It turns the log on to measure a guest's dirty rate,
-/// which then leaves out the pages that we write.
-const TOLERATED: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
+/// Only a `--migratable` disk offers these two. With any other, QEMU refuses to save or migrate its
+/// guest, rather than leave the disk behind. It still sets the first to measure a dirty rate.
+const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
+const LOG_SHMFD: u64 = VhostUserProtocolFeatures::LOG_SHMFD.bits();
 
 /// A message's outcome, and what to send back. A refusal may be acknowledged too.
 pub struct Handled {
@@ -40,7 +43,8 @@ impl Session {
     pub fn handle(&mut self, frame: Frame) -> Handled {
         self.has_news = true;
         let result = Message::parse(frame.code, &frame.body, frame.fds)
-            .and_then(|message| self.apply(message));
+            .and_then(|message| self.apply(message))
+            .and_then(|reply| self.note_if_stopped().map(|()| reply));
         let acks = self.protocol_features & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0;
         let ack = |status| (acks && frame.wants_ack).then(|| number(status));
         match result {
@@ -49,15 +53,21 @@ impl Session {
         }
     }
 
+    /// This comes before the reply, after which the front end may rewind the guest or leave.
+    fn note_if_stopped(&mut self) -> Result<()> {
+        if self.vrings.iter().any(Vring::is_live) { Ok(()) } else { self.note_stop() }
+    }
+
     /// Returns the reply of a message that has one.
     fn apply(&mut self, message: Message) -> Result<Option<Vec<u8>>> {
         match message {
             Message::GetFeatures => return Ok(Some(number(self.offer()))),
-            Message::GetProtocolFeatures => return Ok(Some(number(PROTOCOL_OFFER.bits()))),
+            Message::GetProtocolFeatures => return Ok(Some(number(self.protocol_offer()))),
             Message::GetQueueCount => return Ok(Some(number(self.vrings.len() as u64))),
             Message::GetMaxRegions => return Ok(Some(number(MAX_REGIONS as u64))),
             Message::GetConfig(asked) => return Ok(Some(self.config(asked))),
             Message::GetRingBase { index } => return self.stop_ring(index).map(Some),
+            Message::SetLog(spec, file) => return self.set_log(spec, file),
             Message::Ignored => {}
             Message::Reset => self.reset(),
             Message::SetFeatures(features) => self.set_features(features)?,
@@ -94,10 +104,12 @@ impl Session {
                 })?;
             }
             Message::SetRingAddresses(addresses) => {
-                let spec = &mut self.stopped(addresses.index)?.state.spec;
-                spec.descriptors = addresses.descriptor;
-                spec.available = addresses.available;
-                spec.used = addresses.used;
+                let state = &mut self.stopped(addresses.index)?.state;
+                state.spec.descriptors = addresses.descriptor;
+                state.spec.available = addresses.available;
+                state.spec.used = addresses.used;
+                let is_logged = addresses.flags & VhostUserVringAddrFlags::VHOST_VRING_F_LOG.bits();
+                state.log_address = (is_logged != 0).then_some(addresses.log);
             }
             Message::SetRingBase { index, base } => self.stopped(index)?.state.base = base,
             Message::SetRingEvent { index, role, event } => {
@@ -114,7 +126,28 @@ impl Session {
     }
 
     fn offer(&self) -> u64 {
-        blk::features(&self.tenancy.disk) | PROTOCOL_FEATURES
+        let disk = &self.tenancy.disk;
+        blk::features(disk) | PROTOCOL_FEATURES | if disk.settings.migratable { LOG_ALL } else { 0 }
+    }
+
+    fn protocol_offer(&self) -> u64 {
+        PROTOCOL_OFFER.bits() | if self.tenancy.disk.settings.migratable { LOG_SHMFD } else { 0 }
+    }
+
+    /// cloud-hypervisor sends a new log for each pass, and reads the old one once we have replied.
+    fn set_log(&mut self, spec: LogSpec, file: File) -> Result<Option<Vec<u8>>> {
+        if self.protocol_features & LOG_SHMFD == 0 {
+            return Ok(None);
+        }
+        ensure!(
+            self.tenancy.disk.settings.migratable,
+            "it has sent a dirty log, which only a disk with --migratable takes"
+        );
+        let log = DirtyLog::map(spec, file.try_clone()?)?;
+        self.stop_all();
+        self.recorder.log(Some((spec, &file)));
+        self.logging.log = Some(log);
+        Ok(Some(VhostUserLog::new(spec.size, spec.offset).as_slice().into()))
     }
 
     fn config(&mut self, asked: VhostUserConfig) -> Vec<u8> {
@@ -129,16 +162,19 @@ impl Session {
     fn reset(&mut self) {
         self.stop_all();
         for vring in &mut self.vrings {
-            vring.state.started = false;
+            vring.leave(&self.memory);
             vring.state.enabled = false;
-            vring.state.broken = false;
         }
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
-        let unknown = features & !(self.offer() | TOLERATED);
+        let unknown = features & !(self.offer() | LOG_ALL);
         ensure!(unknown == 0, "the features {unknown:#x} were not offered");
         self.stop_all();
+        let was_on = std::mem::replace(&mut self.logging.is_on, features & LOG_ALL != 0);
+        if was_on && !self.logging.is_on && self.logging.log.take().is_some() {
+            self.recorder.log(None);
+        }
         for vring in &mut self.vrings {
             vring.state.spec.event_index = features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
             // Without protocol features there is no message that enables a ring.
@@ -155,8 +191,7 @@ impl Session {
         if let Some(ring) = vring.mapped(&self.memory) {
             vring.state.base = ring.position();
         }
-        vring.state.started = false;
-        vring.state.broken = false;
+        vring.leave(&self.memory);
         vring.kick = None;
         Ok(VhostUserVringState::new(index, vring.state.base.into()).as_slice().into())
     }

@@ -11,7 +11,8 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::admission::Admission;
+use super::admission::Judgement;
+use super::dirty_log::LogSpec;
 use super::vring::{EventRole, VringState};
 use crate::disk::Process;
 use crate::ledger::{Ledger, Record, Records};
@@ -24,6 +25,7 @@ const FOLDER: &str = "connection";
 const REGIONS: &str = "memory";
 const EVENTS: &str = "events";
 const CHANNEL: &str = "channel";
+const LOG: &str = "log";
 const IN_MESSAGE: &str = "in-message";
 /// How many processes in a row have crashed while resuming this connection.
 const CRASHES: &str = "crashes";
@@ -46,7 +48,10 @@ impl Record for PeerRecord {
 #[serde(rename_all = "kebab-case")]
 pub struct StateRecord {
     pub protocol_features: u64,
-    pub admission: Admission,
+    #[serde(flatten)]
+    pub judgement: Judgement,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_logging: bool,
     /// The disk's size as the front end last read it.
     pub known_size: u64,
     /// Those that the front end has touched, by index.
@@ -162,6 +167,13 @@ impl Recorder {
         self.write(|folder| folder.put(CHANNEL, &(), Some(channel.as_fd())));
     }
 
+    pub fn log(&mut self, log: Option<(LogSpec, &File)>) {
+        self.write(|folder| match log {
+            Some((spec, file)) => folder.put(LOG, &spec, Some(file.as_fd())),
+            None => folder.delete(LOG),
+        });
+    }
+
     /// This process has resumed the connection and lived.
     pub fn resumed(&mut self) {
         if !std::mem::take(&mut self.resuming) {
@@ -197,6 +209,9 @@ pub struct Resumed {
     pub regions: Vec<(RegionSpec, File)>,
     pub events: Vec<(usize, EventRole, Event)>,
     pub channel: Option<UnixStream>,
+    pub log: Option<(LogSpec, File)>,
+    /// The last process ended inside a message, so the connection can only be closed.
+    pub is_in_message: bool,
     pub recorder: Recorder,
 }
 
@@ -233,13 +248,15 @@ impl KeptConnection {
             regions: Vec::new(),
             events: Vec::new(),
             channel: records.take(CHANNEL)?.and_then(|((), fd)| fd).map(UnixStream::from),
+            log: records.take(LOG)?.and_then(|(spec, fd)| Some((spec, fd?.into()))),
+            is_in_message: false,
         };
         // All that is left to do for a front end that has gone is to notice that.
         if socket::has_hung_up(&resumed.stream) {
             resumed.state.rings.clear();
             return Ok(resumed);
         }
-        ensure!(!records.0.contains_key(IN_MESSAGE), "the last process ended inside a message");
+        resumed.is_in_message = records.0.contains_key(IN_MESSAGE);
         let mut crashes = records.take_value(CRASHES)?.unwrap_or(0);
         if records.0.contains_key(RESUMING) && last == LastProcess::Ended {
             crashes += 1;

@@ -6,11 +6,12 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use vhost::vhost_user::message::{
-    FrontendReq, VhostUserConfig, VhostUserEmpty, VhostUserMemory, VhostUserMemoryRegion,
-    VhostUserMsgValidator, VhostUserSingleMemoryRegion, VhostUserU64, VhostUserVringAddr,
-    VhostUserVringState,
+    FrontendReq, VhostUserConfig, VhostUserEmpty, VhostUserLog, VhostUserMemory,
+    VhostUserMemoryRegion, VhostUserMsgValidator, VhostUserSingleMemoryRegion, VhostUserU64,
+    VhostUserVringAddr, VhostUserVringState,
 };
 
+use super::dirty_log::LogSpec;
 use super::vring::EventRole;
 use crate::sys::event::Event;
 use crate::sys::socket;
@@ -36,6 +37,7 @@ pub enum Message {
     SetMemoryTable(Vec<(RegionSpec, File)>),
     AddRegion(RegionSpec, File),
     RemoveRegion(RegionSpec),
+    SetLog(LogSpec, File),
     SetRingSize {
         index: u32,
         size: u32,
@@ -84,8 +86,13 @@ impl Message {
             FrontendReq::GET_CONFIG => Self::GetConfig(config(body)?),
             // A guest may ask for a write cache, and still gets none.
             FrontendReq::SET_CONFIG => config(body).map(|_| Self::Ignored)?,
-            // QEMU sends this to measure a guest's dirty rate, though the log was never offered.
-            FrontendReq::SET_LOG_BASE => Self::Ignored,
+            // QEMU sends this to measure a guest's dirty rate, even if the log was never offered.
+            FrontendReq::SET_LOG_BASE if fds.is_empty() => Self::Ignored,
+            FrontendReq::SET_LOG_BASE => {
+                let log = whole::<VhostUserLog>(body)?;
+                let spec = LogSpec { size: log.mmap_size, offset: log.mmap_offset };
+                Self::SetLog(spec, only(fds)?.into())
+            }
             FrontendReq::SET_BACKEND_REQ_FD => {
                 let channel = only(fds)?;
                 ensure!(!socket::is_listening(&channel)?, "its socket is not connected");

@@ -5,6 +5,7 @@ mod backend;
 mod chain;
 mod client;
 mod connection;
+mod dirty_log;
 #[cfg(feature = "test-hooks")]
 pub mod fuzzing;
 mod growth;

@@ -1,5 +1,6 @@
 //! A split virtqueue (virtio 1.2, section 2.7), read and written a batch at a time.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
@@ -81,10 +82,22 @@ impl<'m> Ring<'m> {
         })
     }
 
-    /// Whether a device has ever completed a request here. The index alone may have wrapped to 0.
-    pub fn shows_use(&self) -> bool {
-        let mut words = (ENTRIES..ENTRIES + 8 * usize::from(self.size)).step_by(2);
-        self.published != 0 || words.any(|offset| load(&self.used, offset) != 0)
+    /// Where in the used ring we write its index and its entries.
+    pub fn completions_at(&self) -> Range<usize> {
+        INDEX..ENTRIES + 8 * usize::from(self.size)
+    }
+
+    /// Where in the used ring [`Self::want_kicks`] writes.
+    pub fn kick_wish_at(&self) -> Range<usize> {
+        let start = if self.event_index { self.completions_at().end } else { FLAGS };
+        start..start + 2
+    }
+
+    /// A copy of the used index and all entries. The index alone may have wrapped to 0.
+    pub fn completions(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.completions_at().len()];
+        let _ = self.used.read_slice(&mut bytes, INDEX);
+        bytes
     }
 
     /// Whether the guest has ever offered a request here, short of its index wrapping to 0.

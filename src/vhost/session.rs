@@ -6,17 +6,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::admission::{Admission, gather_evidence};
+use super::admission::{Admission, Held, Judgement};
 use super::client::Client;
+use super::dirty_log::{DirtyLog, Logging, Marker};
 use super::growth::Growth;
 use super::kept::{Recorder, Resumed, StateRecord};
 use super::unshared::Unshared;
 use super::vm_name;
 use super::vring::{Vring, VringState};
 use super::worker::{Setup, Signals};
-use crate::disk::{Evidence, Process, Tenancy, Verdict};
+use crate::disk::{Process, Tenancy};
 use crate::sys::now_ns;
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{GuestMemory, Pinner, back_off};
@@ -37,9 +38,11 @@ pub struct Session {
     pub pinner: Option<Arc<Pinner>>,
     /// The rings or the memory may have changed since the guest was last judged.
     pub has_news: bool,
-    process: Option<Process>,
+    pub logging: Logging,
+    pub process: Option<Process>,
+    pub judgement: Judgement,
+    pub held: Option<Held>,
     vm: Option<String>,
-    admission: Admission,
     patient_until: u64,
     /// The threads that start now take over from a process that may have been killed.
     resuming: bool,
@@ -64,7 +67,9 @@ impl Session {
             vm: process.and_then(|process| vm_name::of_process(process.pid)),
             has_news: true,
             process,
-            admission: Admission::Unjudged,
+            logging: Logging::default(),
+            judgement: Judgement::default(),
+            held: None,
             patient_until: 0,
             resuming: false,
             unshared: None,
@@ -75,7 +80,11 @@ impl Session {
     pub fn resume(tenancy: Arc<Tenancy>, kept: Resumed) -> Result<Self> {
         let mut session = Self::new(tenancy, kept.process, kept.recorder)?;
         session.protocol_features = kept.state.protocol_features;
-        session.admission = kept.state.admission;
+        session.judgement = kept.state.judgement;
+        // Earlier releases recorded only the admission.
+        session.judgement.has_joined |= session.judgement.admission.is_served();
+        session.logging.is_on = kept.state.is_logging;
+        session.logging.log = kept.log.map(|(spec, file)| DirtyLog::map(spec, file)).transpose()?;
         session.growth.channel = kept.channel;
         session.growth.known_size = kept.state.known_size;
         for (spec, file) in kept.regions {
@@ -88,6 +97,12 @@ impl Session {
             let vring = session.vrings.get_mut(index).context("it has too many rings")?;
             vring.set_event(role, Some(event));
         }
+        session.mark_rings();
+        if kept.is_in_message {
+            // The guest will reconnect, and may be rewound or migrated before it does.
+            session.note_stop()?;
+            bail!("the last process ended inside a message");
+        }
         // The last process may have ended between the removal of a region and its return.
         session.await_region();
         session.resuming = true;
@@ -96,11 +111,24 @@ impl Session {
         Ok(session)
     }
 
+    /// A kill may have come between a write to a ring and its mark in the dirty log.
+    fn mark_rings(&self) {
+        let Some(log) = self.logging.active() else { return };
+        for vring in &self.vrings {
+            let marker = Marker::new(log, &self.memory, vring.state.log_address);
+            if let Some((marker, ring)) = marker.zip(vring.mapped(&self.memory)) {
+                marker.used_ring(&ring);
+                marker.kick_wish(&ring);
+            }
+        }
+    }
+
     pub fn record(&self) -> StateRecord {
         let states = self.vrings.iter().map(|vring| vring.state).enumerate();
         StateRecord {
             protocol_features: self.protocol_features,
-            admission: self.admission,
+            judgement: self.judgement,
+            is_logging: self.logging.is_on,
             known_size: self.growth.known_size,
             rings: states.filter(|(_, state)| *state != VringState::default()).collect(),
         }
@@ -111,15 +139,6 @@ impl Session {
         if self.tenancy.disk.replays.count() == 0 {
             self.recorder.resumed();
         }
-    }
-
-    pub fn is_served(&self) -> bool {
-        self.admission.is_served()
-    }
-
-    /// Whether a newcomer is waiting for its front end to go quiet.
-    pub fn is_waiting(&self) -> bool {
-        self.admission == Admission::Waiting
     }
 
     pub fn await_region(&mut self) {
@@ -153,17 +172,15 @@ impl Session {
     /// Starts the threads that should run. `settled` says that the front end has gone quiet.
     pub fn reconcile(&mut self, settled: bool) -> Result<()> {
         ensure!(!self.memory.truncated(), "it has truncated its memory file");
-        if std::mem::take(&mut self.has_news) || self.is_waiting() {
-            let was_served = self.is_served();
+        // A mirror may change the verdict on a guest that is not being served.
+        if std::mem::take(&mut self.has_news) || !self.judgement.admission.is_served() {
             self.judge(settled)?;
-            if self.is_served() && !was_served {
-                self.tenancy.disk.log_visit(format_args!("{} has connected", self.client().who()));
-            }
             // This goes on record before any ring is served. Otherwise the next process would take
             // our own completions for signs that the guest has run on another disk.
             self.recorder.state(self.record());
         }
-        let may_serve = self.is_served() || self.admission == Admission::Refused;
+        let admission = self.judgement.admission;
+        let may_serve = admission.is_served() || admission == Admission::Refused;
         for index in 0..self.vrings.len() {
             if self.vrings[index].wants_thread(&self.memory, may_serve) {
                 self.start(index)?;
@@ -188,61 +205,6 @@ impl Session {
         self.unshared = found;
     }
 
-    fn judge(&mut self, settled: bool) -> Result<()> {
-        if !self.is_served() && !self.vrings.iter().any(|vring| vring.state.started) {
-            // The guest may have reset the device. A pause looks the same, but after a pause the
-            // rings show their use again.
-            self.admission = Admission::Unjudged;
-            for vring in &mut self.vrings {
-                vring.state.examined = false;
-            }
-        }
-        let Some(evidence) = gather_evidence(self.process, &self.memory, &mut self.vrings)? else {
-            return Ok(());
-        };
-        if self.admission == Admission::Unjudged
-            && self.tenancy.judge(&evidence) == Verdict::Returning
-        {
-            self.admission = Admission::Returned;
-        }
-        use Admission::{Admitted, Refused, Returned, Unjudged, Waiting};
-        match (self.admission, evidence.shows_use) {
-            (Refused, _) => Ok(()),
-            (Returned, _) | (Admitted, false) => self.tenancy.join(&evidence),
-            (Unjudged | Waiting, false) => self.consider_newcomer(&evidence, settled),
-            (Unjudged | Waiting | Admitted, true) => self.refuse(&evidence),
-        }
-    }
-
-    fn consider_newcomer(&mut self, evidence: &Evidence, settled: bool) -> Result<()> {
-        // Once admitted it is known to the disk, so a kill must not lose that it came as a newcomer.
-        self.admission = Admission::Waiting;
-        self.recorder.state(self.record());
-        if settled || self.vrings.iter().all(|vring| vring.state.examined) {
-            self.tenancy.admit(evidence)?;
-            self.admission = Admission::Admitted;
-        }
-        Ok(())
-    }
-
-    fn refuse(&mut self, evidence: &Evidence) -> Result<()> {
-        self.stop_all();
-        // A guest that was never admitted must not be able to strike another off the disk's list.
-        if self.admission == Admission::Admitted {
-            self.tenancy.disown(evidence)?;
-        }
-        self.admission = Admission::Refused;
-        self.tenancy.disk.refusals.add(1);
-        warn_throttled!(
-            "{}: {} is refused: a running guest has reconnected, but the disk is not as it left it. \
-             It was wiped, written by another guest, or lost with an earlier daemon. The guest's \
-             requests fail until it resets the device: reboot it",
-            self.tenancy.disk.name(),
-            self.client().who()
-        );
-        Ok(())
-    }
-
     fn start(&mut self, index: usize) -> Result<()> {
         let vring = &mut self.vrings[index];
         let setup = Setup {
@@ -251,10 +213,12 @@ impl Session {
             memory: self.memory.clone(),
             pinner: self.pinner.clone(),
             ring: vring.state.spec,
+            log: self.logging.active().cloned(),
+            log_address: vring.state.log_address,
             kick: vring.kick.clone(),
             call: vring.call.clone(),
             error: vring.error.clone(),
-            refused: self.admission == Admission::Refused,
+            refused: self.judgement.admission == Admission::Refused,
             patient_until: self.patient_until,
             signals: Arc::new(Signals::new()?),
         };
@@ -271,7 +235,7 @@ impl Session {
             vm: self.vm.clone(),
             queues: rings(Vring::is_running),
             broken_queues: rings(Vring::is_broken),
-            orphaned: self.admission == Admission::Refused,
+            orphaned: self.judgement.admission == Admission::Refused,
             kept: self.recorder.is_kept(),
             problem: self.unshared.map(Unshared::explain),
         }

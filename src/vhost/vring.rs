@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::ring::{Ring, RingSpec};
 use super::worker::{self, Setup, Signals};
 use crate::activity::Running;
+use crate::disk::RingDigest;
 use crate::sys::event::Event;
 use crate::transfer::GuestMemory;
 
@@ -41,6 +42,12 @@ pub struct VringState {
     pub broken: bool,
     /// It has been searched for signs of earlier use. From then on it holds our own completions.
     pub examined: bool,
+    /// How it stood when it was stopped, until it is started and examined again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_as: Option<RingDigest>,
+    /// Where the dirty log has the used ring, if the front end wants that logged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log_address: Option<u64>,
 }
 
 #[derive(Default)]
@@ -66,6 +73,29 @@ impl Vring {
     /// The ring in guest memory, if it is started and all there.
     pub fn mapped<'m>(&self, memory: &'m GuestMemory) -> Option<Ring<'m>> {
         if self.state.started { Ring::new(memory, self.state.spec) } else { None }
+    }
+
+    /// Whether the front end wants its requests served.
+    pub fn is_live(&self) -> bool {
+        self.state.started && self.state.enabled
+    }
+
+    /// As it is in guest memory if it is started, and otherwise as it was left.
+    pub fn digest(&self, memory: &GuestMemory) -> Option<RingDigest> {
+        if !self.state.started {
+            return self.state.left_as;
+        }
+        let address = memory.guest_address_of(self.state.spec.used)?;
+        Some(RingDigest::new(address, &self.mapped(memory)?.completions()))
+    }
+
+    /// Its thread must have stopped. From here on its memory is no longer ours to read.
+    pub fn leave(&mut self, memory: &GuestMemory) {
+        self.state.left_as = self.digest(memory);
+        // A ring that was served and cannot be read stays examined, which says that it is lost.
+        self.state.examined &= self.state.left_as.is_none();
+        self.state.started = false;
+        self.state.broken = false;
     }
 
     /// Whether a thread should be started. `may_serve` says that the guest has been judged.

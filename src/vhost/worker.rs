@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 
 use super::chain::{Broken, walk};
+use super::dirty_log::{DirtyLog, Marker};
 use super::ring::{Ring, RingSpec};
 use crate::activity::Running;
 use crate::blk::{Defect, Queue};
@@ -48,6 +49,9 @@ pub struct Setup {
     pub memory: GuestMemory,
     pub pinner: Option<Arc<Pinner>>,
     pub ring: RingSpec,
+    /// While the front end wants to know what we write, and where it has the used ring in that log.
+    pub log: Option<DirtyLog>,
+    pub log_address: Option<u64>,
     /// Without one, the ring is polled.
     pub kick: Option<Arc<Event>>,
     pub call: Option<Arc<Event>>,
@@ -90,6 +94,7 @@ pub struct Worker<'m> {
     setup: &'m Setup,
     ring: Ring<'m>,
     pub queue: Queue<'m>,
+    marker: Option<Box<Marker<'m>>>,
     broken: bool,
     heeds_limits: bool,
     pace: Pace,
@@ -103,10 +108,13 @@ impl<'m> Worker<'m> {
         let disk = &setup.tenancy.disk;
         let io = Io::new(&disk.volume, disk.settings.engine, setup.pinner.as_deref());
         let queue = Queue::new(&setup.tenancy, setup.index, io);
+        let marker =
+            setup.log.as_ref().and_then(|log| Marker::new(log, &setup.memory, setup.log_address));
         Some(Self {
             setup,
             ring,
             queue,
+            marker,
             broken: false,
             heeds_limits: true,
             pace: Pace::new(disk),
@@ -117,7 +125,7 @@ impl<'m> Worker<'m> {
     fn run(&mut self, replay: Option<Running>) {
         // An earlier process may have died between a completion and its interrupt.
         self.interrupt();
-        self.ring.want_kicks(false);
+        self.want_kicks(false);
         if let Some(_until_done) = replay {
             self.replay();
         }
@@ -140,7 +148,7 @@ impl<'m> Worker<'m> {
                 }
             }
         }
-        self.ring.want_kicks(true);
+        self.want_kicks(true);
     }
 
     /// Completes the requests that the last process may have begun, since a kill can leave a sector
@@ -175,12 +183,12 @@ impl<'m> Worker<'m> {
     }
 
     fn wait_for_kick(&mut self, timeout: Option<u64>) {
-        self.ring.want_kicks(true);
+        self.want_kicks(true);
         if self.refresh() == 0 && !self.broken {
             let kick = self.setup.kick.as_deref();
             self.sleep(kick, if kick.is_none() { Some(1_000_000) } else { timeout });
         }
-        self.ring.want_kicks(false);
+        self.want_kicks(false);
         self.pace.woke();
     }
 
@@ -206,13 +214,38 @@ impl<'m> Worker<'m> {
             self.give_up("the front end has truncated its memory file");
             self.queue.abandon();
             progress |= self.queue.complete(|_, _| ());
-        } else if self.queue.complete(|head, written| self.ring.add_used(head, written)) {
-            progress = true;
-            if self.ring.publish() {
+        } else {
+            progress |= self.complete();
+        }
+        progress
+    }
+
+    /// Gives the guest the requests that have ended. True if there were any.
+    #[inline]
+    fn complete(&mut self) -> bool {
+        let has_completed = self.queue.complete(|head, written| {
+            if let Some(marker) = &mut self.marker {
+                marker.request(&self.ring, head);
+            }
+            self.ring.add_used(head, written);
+        });
+        if has_completed {
+            let wants_interrupt = self.ring.publish();
+            if let Some(marker) = &self.marker {
+                marker.used_ring(&self.ring);
+            }
+            if wants_interrupt {
                 self.interrupt();
             }
         }
-        progress
+        has_completed
+    }
+
+    fn want_kicks(&mut self, wanted: bool) {
+        self.ring.want_kicks(wanted);
+        if let Some(marker) = &self.marker {
+            marker.kick_wish(&self.ring);
+        }
     }
 
     #[inline]
@@ -251,7 +284,11 @@ impl<'m> Worker<'m> {
     #[inline]
     fn take_one(&mut self, now: u64) -> bool {
         if self.heeds_limits {
-            self.delay = self.setup.tenancy.disk.limiter.delay(now);
+            let disk = &self.setup.tenancy.disk;
+            self.delay = disk.limiter.delay(now);
+            if let Some(mirror) = disk.write_observer() {
+                self.delay = self.delay.max(mirror.delay(now));
+            }
         }
         if self.delay > 0 || !self.queue.has_room() || self.setup.memory.truncated() {
             return false;

@@ -3,19 +3,30 @@
 //! The rule is that a running guest is served only by the contents that it last saw. The disk
 //! therefore lists the guests for which that holds. A write strikes every other guest off the list,
 //! and a wipe strikes off all. A guest that is not listed may start afresh, but not carry on.
+//!
+//! While a guest is being served, it is known by its process and its memory. Once its rings have
+//! stopped, it may be saved, moved or rewound, and so it is known by its [`Fingerprint`] instead.
+//! Contents that come from an image or a mirror bring such a fingerprint with them.
+//!
+//! This file has the state and its changes, and `judging` draws the verdicts from it.
 
+mod format1;
+mod judging;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
-use std::time::SystemTime;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::guest::{Evidence, FileIdentity, Guest, nanoseconds_since_1970};
+use self::format1::InodeList;
+pub use self::verdict::{Circumstances, Privacy, Refusal, Verdict};
+use super::fingerprint::Fingerprint;
+use super::guest::{Evidence, Guest, Process};
 use crate::ledger::Record;
-use crate::sys::process::ticks_since_boot;
 
 /// Only guests that take turns at reading make the list grow. The oldest are forgotten first.
 const MOST_GUESTS: usize = 256;
@@ -29,44 +40,81 @@ enum Contents {
     Used,
     /// A wipe has begun, so they are part old and part blank. Nobody may see them.
     Wiping,
+    /// A mirror has begun to change them. Nobody may see them.
+    Arriving,
 }
 
-/// The guests of a disk from format 1, which knew them by device and inode numbers alone.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct InodeList {
-    files: Vec<(u64, u64)>,
-    /// The time of the upgrade. A younger file has only inherited its number.
-    born_before: u64,
-    /// The same moment, as the start times of processes are counted.
-    started_before: u64,
+struct Known {
+    #[serde(flatten)]
+    guest: Guest,
+    /// `None` while it is being served, and if nobody saw its rings stop.
+    #[serde(default, skip_serializing_if = "is_default")]
+    stopped_at: Option<Fingerprint>,
+}
+
+/// The host's word that a guest which hangs up is not shutting down, and will be back.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HandOver {
+    /// Until another process has taken the guest over.
+    Once,
+    /// For the disk's life. A VM manager's hook learns of a save only after the guest has gone.
+    Always,
+}
+
+/// One mirror's work on this disk, which may take several connections.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Transfer {
+    pub id: u64,
+    /// How long a guest that arrives before its data should wait.
+    pub patience: Duration,
+}
+
+/// What an image says of the guest whose data it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct ImageGuest {
+    pub fingerprint: Fingerprint,
+    /// A disk with `--wipe-on-disconnect` must show it to no other guest.
+    pub is_private: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(default, rename_all = "kebab-case")]
 pub struct Ownership {
     contents: Contents,
     /// Those that last saw exactly these contents, the most recent last.
-    guests: Vec<Guest>,
+    guests: Vec<Known>,
     from_format_1: Option<InodeList>,
+    /// The most recent guest's front end has hung up.
+    #[serde(skip_serializing_if = "is_default")]
+    has_left: bool,
+    /// The most recent guest's rings stopped while its memory was being migrated.
+    #[serde(skip_serializing_if = "is_default")]
+    was_migrating: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    hand_over: Option<HandOver>,
+    /// A guest that last saw these contents elsewhere, and has not come yet.
+    #[serde(skip_serializing_if = "is_default")]
+    awaited: Option<Fingerprint>,
+    /// The contents are still those of the image that they were loaded from.
+    #[serde(skip_serializing_if = "is_default")]
+    is_from_image: bool,
+    /// The mirror that has made the contents what they are, until a guest has had them.
+    #[serde(skip_serializing_if = "is_default")]
+    transfer: Option<Transfer>,
+    /// What that mirror said last. Its source may ask again long after the guest has come.
+    #[serde(skip_serializing_if = "is_default")]
+    received: Option<Fingerprint>,
+    /// A mirror has begun to send the contents, and the other host has not confirmed that it has all.
+    #[serde(skip_serializing_if = "is_default")]
+    is_owed: bool,
 }
 
-/// Whether the next guest may read what the last one left.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Privacy {
-    Shared,
-    /// The disk has `--wipe-on-disconnect`.
-    Private,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
-    /// The contents are what it last saw.
-    Returning,
-    /// It has shown no sign of having run before, so it expects nothing of the contents.
-    Newcomer,
-    /// It was running on contents that are gone.
-    Refused,
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,10 +123,29 @@ pub enum Event<'a> {
     Joins(&'a Evidence),
     /// A guest that has joined is about to change the contents.
     Writes(Guest),
-    /// A newcomer has started a ring that shows earlier use after all.
+    /// A guest that is being served has started a ring that was used elsewhere.
     Disproved(&'a Evidence),
+    /// The rings of the guest that joined last have all stopped.
+    Stops {
+        at: Fingerprint,
+        is_migrating: bool,
+    },
+    /// The front end of the guest that joined last has hung up.
+    Leaves,
     WipeBegins,
     WipeEnds,
+    /// A new disk has been filled from an image.
+    Loaded(Option<ImageGuest>),
+    Announced(Option<HandOver>),
+    SendingBegins,
+    /// The other host has confirmed, or the operator has given the mirror up.
+    SendingEnds,
+    /// The mirror has failed to start.
+    SendingAbandoned,
+    /// A mirror is about to change the contents.
+    Receives(Transfer),
+    /// The mirror has brought all that its source had when the guest's rings stood there.
+    Sealed(Option<Fingerprint>),
 }
 
 /// Whether `evidence` is of the very guest that was `known`, whatever it has done to its rings.
@@ -97,47 +164,23 @@ fn is_heir(known: &Guest, evidence: &Evidence) -> bool {
     evidence.ring == known.ring
 }
 
-impl InodeList {
-    fn contains(&self, evidence: &Evidence, privacy: Privacy) -> bool {
-        let file = evidence.ring.file;
-        let has_the_rings = self.files.contains(&(file.device, file.inode))
-            && file.born.is_none_or(|born| born <= self.born_before);
-        if privacy == Privacy::Shared {
-            return has_the_rings;
-        }
-        // A private disk's list has the files of one guest, and the first is its main memory. Any
-        // of the others may be shared with another guest, which could put its rings there.
-        let is_main = |file: &FileIdentity| self.files.first() == Some(&(file.device, file.inode));
-        let started = evidence.process.and_then(|process| process.started);
-        has_the_rings
-            && evidence.files.iter().any(is_main)
-            && started.is_none_or(|started| started <= self.started_before)
-    }
-}
-
 impl Ownership {
-    pub fn judge(&self, evidence: &Evidence, privacy: Privacy) -> Verdict {
-        let recognises = |known: &Guest| {
-            is_same(known, evidence) || (privacy == Privacy::Shared && is_heir(known, evidence))
-        };
-        let known = self.guests.iter().any(recognises)
-            || self.from_format_1.as_ref().is_some_and(|list| list.contains(evidence, privacy));
-        if known {
-            Verdict::Returning
-        } else if evidence.shows_use {
-            Verdict::Refused
-        } else {
-            Verdict::Newcomer
-        }
-    }
-
     /// Whether the disk must be wiped before a newcomer sees it.
     pub fn needs_wipe(&self, privacy: Privacy) -> bool {
-        self.is_wiping() || (privacy == Privacy::Private && self.contents == Contents::Used)
+        !self.is_whole() || (privacy == Privacy::Private && self.contents == Contents::Used)
+    }
+
+    /// Whether the disk must be wiped because its guest has left.
+    pub fn is_abandoned(&self, privacy: Privacy) -> bool {
+        privacy == Privacy::Private && self.has_left && self.hand_over.is_none() && !self.is_owed
     }
 
     pub fn is_wiping(&self) -> bool {
         self.contents == Contents::Wiping
+    }
+
+    pub fn is_whole(&self) -> bool {
+        !matches!(self.contents, Contents::Wiping | Contents::Arriving)
     }
 
     /// Whether some guest could come back and carry on.
@@ -145,32 +188,124 @@ impl Ownership {
         !self.guests.is_empty() || self.from_format_1.is_some()
     }
 
+    /// Whether a guest has joined, and has not been seen to leave. It may have lost its connection.
+    pub fn is_in_use(&self) -> bool {
+        !self.guests.is_empty() && !self.has_left
+    }
+
+    pub fn last_process(&self) -> Option<Process> {
+        self.guests.last()?.guest.process
+    }
+
+    /// That of the guest whom a copy of the contents would serve.
+    pub fn fingerprint(&self) -> Option<Fingerprint> {
+        self.guests.last().map_or(self.awaited, |last| last.stopped_at)
+    }
+
+    /// Whether the contents are those of a guest that has yet to come.
+    pub fn awaits_guest(&self) -> bool {
+        self.awaited.is_some() && self.guests.is_empty()
+    }
+
+    pub fn was_migrating(&self) -> bool {
+        self.was_migrating
+    }
+
+    pub fn is_owed(&self) -> bool {
+        self.is_owed
+    }
+
+    pub fn transfer(&self) -> Option<Transfer> {
+        self.transfer
+    }
+
+    pub fn received(&self) -> Option<Fingerprint> {
+        self.received
+    }
+
     #[must_use]
     pub fn after(&self, event: Event<'_>) -> Self {
         let mut next = self.clone();
         match event {
-            // Only the end of the wipe makes the contents fit to be seen.
-            Event::Joins(_) | Event::Writes(_) if self.is_wiping() => {}
-            Event::Joins(evidence) => {
-                next.forget(evidence);
+            // Only the end of the wipe or the mirror's seal makes the contents fit to be seen.
+            Event::Joins(_) | Event::Writes(_) if !self.is_whole() => {}
+            Event::Joins(evidence) => next.join(evidence),
+            Event::Writes(guest) => {
                 next.contents = Contents::Used;
-                next.guests.push(evidence.guest());
-                if next.guests.len() > MOST_GUESTS {
-                    next.guests.remove(0);
+                next.guests = vec![Known { guest, stopped_at: None }];
+                next.from_format_1 = None;
+                next.awaited = None;
+                next.is_from_image = false;
+            }
+            Event::Disproved(evidence) => {
+                next.forget(evidence);
+                // Whoever is now last on the list was there before this one.
+                next.has_left = !next.guests.is_empty();
+            }
+            Event::Stops { at, is_migrating } => {
+                // After a kill this may come twice, and by then the guest may have been rewound.
+                if let Some(last) = next.guests.last_mut().filter(|it| it.stopped_at.is_none()) {
+                    last.stopped_at = Some(at);
+                    next.was_migrating = is_migrating;
                 }
             }
-            Event::Writes(guest) => {
-                next = Self { contents: Contents::Used, guests: vec![guest], from_format_1: None };
+            Event::Leaves => next.has_left = !self.guests.is_empty(),
+            Event::WipeBegins => next = self.replaced_by(Contents::Wiping),
+            Event::WipeEnds => next = self.replaced_by(Contents::Untouched),
+            Event::Loaded(guest) => {
+                next.is_from_image = true;
+                next.awaited = guest.map(|guest| guest.fingerprint);
+                if guest.is_some_and(|guest| guest.is_private) {
+                    next.contents = Contents::Used;
+                }
             }
-            Event::Disproved(evidence) => next.forget(evidence),
-            Event::WipeBegins => next = Self { contents: Contents::Wiping, ..Self::default() },
-            Event::WipeEnds => next = Self::default(),
+            Event::Announced(Some(HandOver::Once)) if self.hand_over.is_some() => {}
+            Event::Announced(hand_over) => next.hand_over = hand_over,
+            Event::SendingBegins => next.is_owed = true,
+            Event::SendingEnds => {
+                next.is_owed = false;
+                next.was_migrating = false;
+            }
+            Event::SendingAbandoned => next.is_owed = false,
+            Event::Receives(transfer) => {
+                next = self.replaced_by(Contents::Arriving);
+                next.transfer = Some(transfer);
+            }
+            Event::Sealed(_) if self.transfer.is_none() => {}
+            Event::Sealed(fingerprint) => {
+                next.contents = Contents::Used;
+                next.awaited = fingerprint;
+                next.received = fingerprint;
+            }
         }
         next
     }
 
+    fn join(&mut self, evidence: &Evidence) {
+        let is_new_process = !self.guests.iter().any(|known| is_same(&known.guest, evidence));
+        if is_new_process && self.hand_over == Some(HandOver::Once) {
+            self.hand_over = None;
+        }
+        self.awaited.take_if(|awaited| awaited.has_same_completions(evidence.fingerprint));
+        self.forget(evidence);
+        self.guests.push(Known { guest: evidence.guest(), stopped_at: None });
+        if self.guests.len() > MOST_GUESTS {
+            self.guests.remove(0);
+        }
+        self.contents = Contents::Used;
+        self.has_left = false;
+        self.was_migrating = false;
+        self.transfer = None;
+    }
+
     fn forget(&mut self, evidence: &Evidence) {
-        self.guests.retain(|known| !is_same(known, evidence) && !is_heir(known, evidence));
+        self.guests.retain(|it| !is_same(&it.guest, evidence) && !is_heir(&it.guest, evidence));
+    }
+
+    /// The state once nothing is left of the present contents.
+    fn replaced_by(&self, contents: Contents) -> Self {
+        let hand_over = self.hand_over.filter(|&hand_over| hand_over == HandOver::Always);
+        Self { contents, hand_over, ..Self::default() }
     }
 }
 
@@ -187,10 +322,8 @@ impl Record for Ownership {
         if wiping {
             return Ok(Self::default().after(Event::WipeBegins));
         }
-        let born_before = nanoseconds_since_1970(SystemTime::now());
-        let list = InodeList { files, born_before, started_before: ticks_since_boot() };
-        let from_format_1 = (!list.files.is_empty()).then_some(list);
         // An empty list is no proof of blank contents: format 1 also emptied it to refuse a guest.
-        Ok(Self { contents: Contents::Used, guests: Vec::new(), from_format_1 })
+        let from_format_1 = InodeList::as_of_now(files);
+        Ok(Self { contents: Contents::Used, from_format_1, ..Self::default() })
     }
 }

@@ -1,9 +1,9 @@
 use serde_json::json;
 
 use super::Privacy::{Private, Shared};
-use super::Verdict::{Newcomer, Refused, Returning};
 use super::*;
-use crate::disk::guest::{Process, RingPlace};
+use crate::disk::fingerprint::RingDigest;
+use crate::disk::guest::{FileIdentity, RingPlace};
 
 const SHARED_REGION: FileIdentity = file(99, 5);
 
@@ -17,12 +17,45 @@ fn booted(pid: u32, memory: FileIdentity) -> Evidence {
         process: Some(Process { pid, started: Some(100) }),
         files: vec![memory, SHARED_REGION],
         ring: RingPlace { file: memory, offset: 4096 },
-        shows_use: false,
+        fingerprint: rings(&[0]),
+        is_complete: true,
     }
 }
 
 fn running(evidence: &Evidence) -> Evidence {
-    Evidence { shows_use: true, ..evidence.clone() }
+    at(evidence, &[1])
+}
+
+/// Rings on which these many requests have been completed.
+fn rings(counts: &[u32]) -> Fingerprint {
+    let digest = |count: &u32| RingDigest::new(4096, &count.to_le_bytes());
+    Fingerprint::of(counts.iter().map(digest).enumerate())
+}
+
+fn at(evidence: &Evidence, counts: &[u32]) -> Evidence {
+    Evidence { fingerprint: rings(counts), ..evidence.clone() }
+}
+
+/// A verdict without its reason.
+#[derive(Debug, PartialEq)]
+enum Outcome {
+    Returning,
+    Newcomer,
+    Refused,
+}
+use Outcome::{Newcomer, Refused, Returning};
+
+fn verdict(state: &Ownership, evidence: &Evidence, privacy: Privacy) -> Verdict {
+    state.judge(evidence, Circumstances { privacy, has_receiver: false })
+}
+
+fn outcome(state: &Ownership, evidence: &Evidence, privacy: Privacy) -> Outcome {
+    match verdict(state, evidence, privacy) {
+        Verdict::Returning => Returning,
+        Verdict::Newcomer => Newcomer,
+        Verdict::Refused(_) => Refused,
+        other => panic!("{other:?}, though no rings have stopped"),
+    }
 }
 
 fn with_ring(evidence: &Evidence, file: FileIdentity, offset: u64) -> Evidence {
@@ -77,7 +110,7 @@ fn each_history_gives_each_guest_its_verdict() {
         ("a wipe has ended", then(&[WipeBegins, WipeEnds]), running(&a), Refused, Refused),
     ];
     for (what, state, evidence, shared, private) in table {
-        let verdicts = [Shared, Private].map(|privacy| state.judge(&evidence, privacy));
+        let verdicts = [Shared, Private].map(|privacy| outcome(&state, &evidence, privacy));
         assert_eq!(verdicts, [shared, private], "{what}");
     }
 }
@@ -105,12 +138,12 @@ fn guests_of_format_1_are_known_until_another_writes_and_a_younger_file_is_not()
         Ownership::from_format_1(json!({"files": [[1, 1], [1, 99]], "wiping": false})).unwrap();
     let a = running(&booted(10, file(1, 5)));
     let b = booted(20, file(2, 5));
-    assert_eq!(state.judge(&a, Private), Returning);
-    assert_eq!(state.judge(&booted(10, file(1, u64::MAX)), Private), Newcomer);
-    assert_eq!(state.after(Event::Writes(b.guest())).judge(&a, Shared), Refused);
-    assert_eq!(state.judge(&running(&with_ring(&b, SHARED_REGION, 0)), Private), Refused);
+    assert_eq!(outcome(&state, &a, Private), Returning);
+    assert_eq!(outcome(&state, &booted(10, file(1, u64::MAX)), Private), Newcomer);
+    assert_eq!(outcome(&state.after(Event::Writes(b.guest())), &a, Shared), Refused);
+    assert_eq!(outcome(&state, &running(&with_ring(&b, SHARED_REGION, 0)), Private), Refused);
     let later = Some(Process { pid: 30, started: Some(u64::MAX) });
-    assert_eq!(state.judge(&Evidence { process: later, ..a.clone() }, Private), Refused);
+    assert_eq!(outcome(&state, &Evidence { process: later, ..a.clone() }, Private), Refused);
     assert!(state.needs_wipe(Private));
     assert!(Ownership::from_format_1(json!({"files": [], "wiping": true})).unwrap().is_wiping());
 }
@@ -120,7 +153,8 @@ fn the_longest_list_fits_in_a_message_to_the_parent() {
     let mut state = Ownership::default();
     for number in 0..2 * MOST_GUESTS as u64 {
         let evidence = booted(u32::MAX, file(u64::MAX - number, u64::MAX));
-        state = state.after(Event::Joins(&evidence));
+        let stop = Event::Stops { at: Fingerprint::from_bytes([0xff; 10]), is_migrating: true };
+        state = state.after(Event::Joins(&evidence)).after(stop);
     }
     assert_eq!(state.guests.len(), MOST_GUESTS);
     assert!(serde_json::to_vec(&state).unwrap().len() < 64 << 10);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::input::Input;
 use crate::blk::Chain;
-use crate::disk::{Evidence, FileIdentity, RingPlace, Tenancy};
+use crate::disk::{Evidence, FileIdentity, Fingerprint, RingPlace, Tenancy};
 use crate::transfer::{GuestMemory, RegionSpec};
 use crate::vhost::chain::walk;
 use crate::vhost::ring::{Ring, RingSpec};
@@ -148,7 +148,8 @@ impl Fixture {
             process: None,
             files: vec![ring.file],
             ring,
-            shows_use: false,
+            fingerprint: Fingerprint::default(),
+            is_complete: true,
         })?;
         let setup = Setup {
             tenancy,
@@ -162,6 +163,8 @@ impl Fixture {
                 used: 0xa00,
                 event_index: true,
             },
+            log: None,
+            log_address: None,
             kick: None,
             call: None,
             error: None,

@@ -1,0 +1,101 @@
+//! Whether a disk's contents may serve a guest.
+
+use super::verdict::{Circumstances, Privacy, Refusal, Verdict};
+use super::{Contents, Known, Ownership, Transfer, is_heir, is_same};
+use crate::disk::fingerprint::Fingerprint;
+use crate::disk::guest::Evidence;
+
+/// Whether the front end has started all the rings that `remembered` could be about.
+fn has_shown_enough(evidence: &Evidence, remembered: Fingerprint) -> bool {
+    evidence.is_complete || evidence.fingerprint.has_as_many_rings_as(remembered)
+}
+
+fn matches(evidence: &Evidence, remembered: Option<Fingerprint>) -> bool {
+    remembered.is_some_and(|remembered| {
+        remembered.has_same_completions(evidence.fingerprint)
+            && has_shown_enough(evidence, remembered)
+    })
+}
+
+impl Ownership {
+    pub fn judge(&self, evidence: &Evidence, circumstances: Circumstances) -> Verdict {
+        let Circumstances { privacy, has_receiver } = circumstances;
+        let shows_use = evidence.fingerprint.shows_use();
+        let known = self.recognise(evidence, privacy);
+        if shows_use && self.expects(evidence, known, privacy) {
+            return Verdict::Matching;
+        }
+        let is_returning = match known {
+            Some(Known { stopped_at: None, .. }) => true,
+            Some(Known { stopped_at: Some(at), .. }) => {
+                !shows_use && has_shown_enough(evidence, *at)
+            }
+            None => self.from_format_1.as_ref().is_some_and(|it| it.contains(evidence, privacy)),
+        };
+        if is_returning {
+            Verdict::Returning
+        } else if !evidence.is_complete {
+            Verdict::Undecided
+        } else if let Some(transfer) = self.transfer {
+            self.judge_stranger_to(transfer, evidence, has_receiver)
+        } else if shows_use {
+            Verdict::Refused(self.why_not(evidence, known, privacy))
+        } else if self.is_owed && self.contents == Contents::Used {
+            Verdict::Refused(Refusal::Owed)
+        } else {
+            Verdict::Newcomer
+        }
+    }
+
+    fn recognise(&self, evidence: &Evidence, privacy: Privacy) -> Option<&Known> {
+        self.guests.iter().rfind(|known| {
+            is_same(&known.guest, evidence)
+                || (privacy == Privacy::Shared && is_heir(&known.guest, evidence))
+        })
+    }
+
+    /// A guest could forge a fingerprint. So a private disk goes by that alone only when the host has
+    /// said that a guest is coming.
+    fn expects(&self, evidence: &Evidence, known: Option<&Known>, privacy: Privacy) -> bool {
+        let may_change_process = privacy == Privacy::Shared || self.hand_over.is_some();
+        matches(evidence, self.awaited)
+            || known.is_some_and(|known| matches(evidence, known.stopped_at))
+            || (may_change_process && self.has_stopped_at(evidence))
+    }
+
+    fn has_stopped_at(&self, evidence: &Evidence) -> bool {
+        self.guests.iter().any(|known| matches(evidence, known.stopped_at))
+    }
+
+    /// The contents are a mirror's, and are not sealed for a running guest like this one.
+    fn judge_stranger_to(
+        &self,
+        transfer: Transfer,
+        evidence: &Evidence,
+        has_receiver: bool,
+    ) -> Verdict {
+        // A guest that has not used its rings may be the one that the mirror is for, too.
+        let may_start_afresh = !has_receiver || matches(evidence, self.awaited);
+        if may_start_afresh && !evidence.fingerprint.shows_use() {
+            Verdict::Newcomer
+        } else {
+            Verdict::Refused(Refusal::MirrorUnfinished(transfer.patience))
+        }
+    }
+
+    fn why_not(&self, evidence: &Evidence, known: Option<&Known>, privacy: Privacy) -> Refusal {
+        if known.is_some() {
+            Refusal::Rewound
+        } else if self.has_stopped_at(evidence) {
+            Refusal::Unannounced
+        } else if self.is_from_image && self.fingerprint().is_some() {
+            Refusal::ImageOfAnotherMoment
+        } else if self.is_from_image {
+            Refusal::ImageOfNoGuest
+        } else if self.contents == Contents::Used {
+            Refusal::Overwritten
+        } else {
+            Refusal::Blank(privacy)
+        }
+    }
+}
