@@ -1,11 +1,11 @@
-//! Raw image files: saving a live disk to one, and loading one into a new disk.
+//! Raw image files, which a disk is saved to and loaded from.
 
 mod formats;
-mod load;
 mod mark;
 mod new_image;
-mod save;
 mod source;
+mod sparse;
 
-pub use self::new_image::NewImage;
+pub use self::new_image::{NewImage, cannot_save};
 pub use self::source::Image;
+pub use self::sparse::{check_new, is_zero, write_sparsely};

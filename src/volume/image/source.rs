@@ -143,7 +143,7 @@ impl Image {
     }
 
     /// Skips a hole at `offset`. `None` if there is nothing else from there on.
-    pub(super) fn next_data(&self, offset: u64) -> Option<u64> {
+    pub(in crate::volume) fn next_data(&self, offset: u64) -> Option<u64> {
         let Some(len) = self.len() else { return Some(offset) };
         let data = match rustix::fs::seek(&self.file, rustix::fs::SeekFrom::Data(offset)) {
             Ok(data) => offset.max(data - data % 4096),
@@ -156,7 +156,7 @@ impl Image {
 
     /// Fills `buffer` unless the image ends first, and returns the bytes read. Each read of a pipe
     /// must start where the last one ended.
-    pub(super) fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+    pub(in crate::volume) fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         ensure!(!(self.cancelled)(), "cancelled");
         match &mut self.kind {
             Kind::Seekable { len, .. } => {
@@ -176,7 +176,7 @@ impl Image {
     }
 
     /// A file that has shrunk looks like one that ends in a hole, so call this after reading it.
-    pub(super) fn check_unchanged(&self) -> Result<()> {
+    pub(in crate::volume) fn check_unchanged(&self) -> Result<()> {
         if let Kind::Seekable { len, modified } = self.kind {
             ensure!(measure(&self.file)? == (len, modified), CHANGED);
         }

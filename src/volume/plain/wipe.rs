@@ -6,11 +6,11 @@ use anyhow::Result;
 
 use super::backing::Backing;
 use super::records::{Evidence, StoredPiece};
-use super::table::{Maintenance, Volume};
+use super::table::{Maintenance, PlainVolume};
 use super::targets::Targets;
 use crate::size::Size;
 
-impl Volume {
+impl PlainVolume {
     /// Makes sure that nothing which the disk held can ever be read again. No queue may be running.
     ///
     /// It then reads as zeros. A lost part gets new memory if its device has any to give, and

@@ -2,37 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result, ensure};
-use rustix::fs::OFlags;
+use anyhow::{Context, Result};
 
-use super::new_image::{NewImage, cannot_save};
-use crate::volume::gate::WriteGate;
-use crate::volume::table::{Report, Volume};
-use crate::volume::thin::is_zero;
+use super::gate::WriteGate;
+use super::table::{PlainVolume, Report};
+use crate::volume::image::{NewImage, cannot_save, check_new, write_sparsely};
 
 const CHUNK: usize = 1 << 20;
-/// The smallest hole that is left in an image.
-const BLOCK: usize = 4096;
 
-/// Writes `bytes` at `offset`, except for the blocks that are all zeros.
-fn write_sparsely(file: &File, bytes: &[u8], offset: u64) -> Result<()> {
-    let blank: Vec<bool> = bytes.chunks(BLOCK).map(is_zero).collect();
-    let mut start = 0;
-    for alike in blank.chunk_by(|one, next| one == next) {
-        let end = bytes.len().min(start + alike.len() * BLOCK);
-        if !alike[0] {
-            file.write_all_at(&bytes[start..end], offset + start as u64)?;
-        }
-        start = end;
-    }
-    Ok(())
-}
-
-impl Volume {
+impl PlainVolume {
     /// Replaces the file at `path` with an image of the disk, or leaves it as it is.
     pub fn save(&self, path: &Path, report: Report<'_>) -> Result<()> {
         let image = NewImage::create(path)?;
@@ -43,13 +24,7 @@ impl Volume {
     /// Writes the disk as it is at this moment, and returns its size. Reads go on. A write waits
     /// until its piece has been saved, and that piece is taken next.
     pub fn save_to(&self, file: &File, report: Report<'_>) -> Result<u64> {
-        // What is all zeros is left out, and the rest is written in any order.
-        let metadata = file.metadata()?;
-        let appends = rustix::fs::fcntl_getfl(file)?.contains(OFlags::APPEND);
-        ensure!(
-            metadata.is_file() && metadata.len() == 0 && !appends,
-            "it is not a new ordinary file"
-        );
+        check_new(file)?;
         let _maintenance = self.maintain()?;
         file.set_len(self.size())?;
         let frozen =

@@ -8,10 +8,10 @@ use anyhow::{Context, Result};
 use super::backing::{Backing, Contents, Memory};
 use super::descriptors::KeptDescriptor;
 use super::records::{Format, Placement, StoredPiece};
-use super::table::Volume;
+use super::table::PlainVolume;
 use crate::transfer::{Extent, OpenDevice};
 
-impl Volume {
+impl PlainVolume {
     /// Whether the parent holds a descriptor for each piece on `device`.
     pub(super) fn outlives_process(&self, device: &OpenDevice) -> bool {
         self.ledger.is_kept() && device.traits.exports

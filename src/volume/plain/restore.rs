@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::backing::{Backing, Contents, Memory};
 use super::descriptors::{self, KeptDescriptor};
 use super::records::{Evidence, Placement, StoredPiece, StoredSeal, StoredVolume, Token};
-use super::table::Volume;
+use super::table::PlainVolume;
 use super::targets::Targets;
 use crate::device::{Export, Spec};
 use crate::ledger::{Ledger, Records};
@@ -42,9 +42,9 @@ impl Kept {
     }
 }
 
-/// The work of [`Volume::restore`].
+/// The work of [`PlainVolume::restore`].
 struct Takeover<'a> {
-    volume: &'a Volume,
+    volume: &'a PlainVolume,
     /// The pieces that are known to have kept their contents.
     proven: HashMap<usize, Memory>,
     /// The bytes that are lost, by the reason.
@@ -143,7 +143,7 @@ impl Takeover<'_> {
     }
 }
 
-impl Volume {
+impl PlainVolume {
     /// Changes none of the disk's records, so the binary that wrote them can still take over
     /// instead. Once that is ruled out, call [`Self::finish_takeover`].
     ///

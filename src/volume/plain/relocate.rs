@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::descriptors::check_descriptors;
 use super::mover::Move;
 use super::room::{Need, check_room};
-use super::table::{Maintenance, Report, Volume};
+use super::table::{Maintenance, PlainVolume, Report};
 use super::targets::{Rule, Targets};
 use crate::device::Spec;
 use crate::size::Size;
@@ -24,7 +24,7 @@ pub struct Relocation {
     _destinations: Destinations,
 }
 
-impl Volume {
+impl PlainVolume {
     /// Fails unless the devices have room for applying `rule` to all `volumes`.
     pub fn check_relocation<'a>(
         volumes: impl IntoIterator<Item = &'a Self>,

@@ -2,43 +2,28 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::table::Volume;
+use super::table::PlainVolume;
 use super::tails::Tail;
 use crate::device::{Engine, Op};
 use crate::sys::journal::{Journal, JournalWriter};
 use crate::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data, Pinner, Reader, Step, Transfers};
+use crate::volume::range::{Progress, Range};
 
 /// After copying this much itself, a queue looks at its other duties.
 const CPU_TURN: usize = 16 << 20;
 const SECTOR: usize = 512;
 
-/// Bytes of the disk, in whole sectors.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Range {
-    pub offset: u64,
-    pub len: u64,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Progress {
-    /// All of the range is done or queued.
-    Started,
-    /// The rest has to wait.
-    Blocked,
-    Failed,
-}
-
-pub struct Io<'m> {
-    volume: &'m Volume,
+pub struct PlainIo<'m> {
+    volume: &'m PlainVolume,
     transfers: Transfers<'m>,
     reader: Reader,
     /// For writes to tails.
     journal: Option<JournalWriter>,
 }
 
-impl<'m> Io<'m> {
-    pub fn new(volume: &'m Volume, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
+impl<'m> PlainIo<'m> {
+    pub fn new(volume: &'m PlainVolume, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
         let mut transfers = Transfers::new(engine, pinner);
         transfers.journal = volume.journal.get().map(|(journal, _)| journal);
         if crate::hooks::on("no-journal") {
@@ -203,7 +188,7 @@ impl<'m> Io<'m> {
     }
 }
 
-impl Drop for Io<'_> {
+impl Drop for PlainIo<'_> {
     fn drop(&mut self) {
         // Once the reader has left, memory that running jobs use could be freed.
         self.transfers.finish(&self.reader);

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::ledger::{Keeper, Ledger, Records};
 use crate::size::MIB;
-use crate::volume::{Blueprint, Volume};
+use crate::volume::plain::{Blueprint, PlainVolume};
 
 pub fn blueprint(shares: &[&str], thin: bool) -> Blueprint {
     let shares = shares.iter().map(|share| share.parse().unwrap()).collect();
@@ -26,7 +26,7 @@ pub fn blueprint(shares: &[&str], thin: bool) -> Blueprint {
 }
 
 /// Fills the disk with random bytes, and returns them.
-pub fn fill(volume: &Volume, seed: u64) -> Vec<u8> {
+pub fn fill(volume: &PlainVolume, seed: u64) -> Vec<u8> {
     let mut contents = vec![0; volume.size() as usize];
     fastrand::Rng::with_seed(seed).fill(&mut contents);
     let mut done = 0;
@@ -39,7 +39,7 @@ pub fn fill(volume: &Volume, seed: u64) -> Vec<u8> {
     contents
 }
 
-pub fn read_all(volume: &Volume) -> Vec<u8> {
+pub fn read_all(volume: &PlainVolume) -> Vec<u8> {
     let mut contents = vec![0; volume.size() as usize];
     let mut done = 0;
     while let Some((run, piece, _)) = volume.tiers.locate(done as u64, u64::MAX) {
@@ -60,18 +60,18 @@ pub struct Parent {
 }
 
 impl Parent {
-    pub fn create(self: &Arc<Self>, blueprint: &Blueprint) -> Volume {
-        Volume::create(blueprint, &Arc::default(), Ledger::new(self.clone())).unwrap()
+    pub fn create(self: &Arc<Self>, blueprint: &Blueprint) -> PlainVolume {
+        PlainVolume::create(blueprint, &Arc::default(), Ledger::new(self.clone())).unwrap()
     }
 
     /// The volume as a new process would find it now.
-    pub fn restore(&self, ledger: Ledger) -> Volume {
+    pub fn restore(&self, ledger: Ledger) -> PlainVolume {
         let mut copy = Records::default();
         for (key, (value, fd)) in &self.records.lock().0 {
             let fd = fd.as_ref().map(|fd| fd.try_clone().unwrap());
             copy.0.insert(key.clone(), (value.clone(), fd));
         }
-        Volume::restore(&mut copy, &Arc::default(), ledger).unwrap()
+        PlainVolume::restore(&mut copy, &Arc::default(), ledger).unwrap()
     }
 
     /// From now on, a kill just before or just after any change must leave one of these contents.

@@ -9,7 +9,7 @@ use super::descriptors::check_descriptors;
 use super::layout::LARGEST_PIECE;
 use super::records::{Format, TierRecord, VolumeRecord};
 use super::room::{Need, check_room};
-use super::table::Volume;
+use super::table::PlainVolume;
 use super::targets::Targets;
 use super::tier::Tier;
 use crate::ledger::Ledger;
@@ -30,7 +30,7 @@ pub fn piece_size<'a>(len: u64, homes: impl IntoIterator<Item = &'a Home>) -> u6
     size
 }
 
-impl Volume {
+impl PlainVolume {
     pub fn create(blueprint: &Blueprint, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
         let (homes, columns) = blueprint.columns(pool)?;
         let spill = blueprint.spill(pool)?;

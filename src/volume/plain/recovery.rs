@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::descriptors::KeptDescriptor;
 use super::layout::LARGEST_PIECE;
-use super::table::Volume;
+use super::table::PlainVolume;
 use crate::sys::journal::{Journal, Unfinished};
 
-impl Volume {
+impl PlainVolume {
     /// The position of a piece's first byte.
     pub(super) fn journal_position(&self, index: usize) -> u64 {
         index as u64 * LARGEST_PIECE

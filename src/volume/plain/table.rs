@@ -37,7 +37,7 @@ pub(super) struct Maintenance<'a> {
     _guard: MutexGuard<'a, Life>,
 }
 
-pub struct Volume {
+pub struct PlainVolume {
     /// The first tier, which leads to the others.
     pub(super) tiers: Tier,
     pub(super) tails: Tails,
@@ -62,7 +62,7 @@ pub struct Volume {
     pub(super) wanted: AtomicUsize,
 }
 
-impl Volume {
+impl PlainVolume {
     /// A volume whose pieces are all empty, and which has no targets yet.
     pub(super) fn empty(record: &VolumeRecord, pool: &Arc<Pool>, ledger: Ledger) -> Self {
         let tiers = Tier::new(&record.first_tier, record.stripe_size, None);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::table::Volume;
+use super::table::PlainVolume;
 use crate::device::Spec;
 use crate::transfer::OpenDevice;
 
@@ -18,7 +18,7 @@ pub struct Usage {
     pub lost_bytes: u64,
 }
 
-impl Volume {
+impl PlainVolume {
     /// One entry for each device that holds part of the disk, or that a thin disk would grow on.
     pub fn usage(&self) -> Vec<Usage> {
         let mut all = Vec::new();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::parent::{Parent, blueprint, fill};
 use crate::ledger::{Keeper, Ledger};
-use crate::volume::records::Format;
+use crate::volume::plain::records::Format;
 
 /// A thin disk that has grown to its full size while in format 1, and its contents. It has two
 /// whole pieces, and one that is all tail.

@@ -2,14 +2,13 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::source::Image;
+use super::table::PlainVolume;
 use crate::size::Size;
-use crate::volume::table::Volume;
-use crate::volume::thin::is_zero;
+use crate::volume::image::{Image, is_zero};
 
 const CHUNK: usize = 1 << 20;
 
-impl Volume {
+impl PlainVolume {
     /// Fills a new disk. What the image does not cover stays blank.
     pub fn load(&self, mut image: Image) -> Result<()> {
         let size = self.size();

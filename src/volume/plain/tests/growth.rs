@@ -7,10 +7,10 @@ use crate::device::Spec;
 use crate::ledger::Ledger;
 use crate::size::{GIB, MIB};
 use crate::transfer::Pool;
-use crate::volume::{Placement, Volume};
+use crate::volume::plain::{Placement, PlainVolume};
 
 /// The MiB on each device, and how many of them are parked.
-fn held(volume: &Volume) -> Vec<(String, u64, u64)> {
+fn held(volume: &PlainVolume) -> Vec<(String, u64, u64)> {
     let usage = volume.usage().into_iter();
     usage.map(|it| (it.device.to_string(), it.bytes / MIB, it.parked_bytes / MIB)).collect()
 }
@@ -63,14 +63,14 @@ fn a_disk_that_starts_and_grows_parked_opens_no_gpu_until_it_is_unparked() {
     let pool = Arc::new(Pool::default());
     let mut blueprint = blueprint(&["sim:0=4M", "ram=2M"], false);
     blueprint.parked_on = Some(Spec::RAM);
-    let volume = Volume::create(&blueprint, &pool, Ledger::default()).unwrap();
+    let volume = PlainVolume::create(&blueprint, &pool, Ledger::default()).unwrap();
     volume.resize(18 * MIB).unwrap();
     let contents = fill(&volume, 1);
     assert_eq!(held(&volume), [("ram".into(), 18, 12)]);
     assert!(!pool.is_open(&"sim:0".parse().unwrap()));
 
     let unpark = |at: &Placement, _: &_| at.parked_from.clone().map(Placement::from);
-    assert_eq!(Volume::check_relocation([&volume], &unpark).unwrap().bytes, 12 * MIB);
+    assert_eq!(PlainVolume::check_relocation([&volume], &unpark).unwrap().bytes, 12 * MIB);
     volume.relocate(&unpark, &|_, _| true).unwrap();
     assert_eq!(held(&volume), [("sim:0".into(), 12, 0), ("ram".into(), 6, 0)]);
     assert!(read_all(&volume) == contents);
@@ -82,7 +82,7 @@ fn tails_keep_their_bytes_when_their_file_grows() {
     let volume = parent.create(&blueprint(&["sim:0=4M"], true));
     volume.resize(64 * GIB).unwrap();
     let pieces = [0, 2000, 300];
-    let end_of = |volume: &Volume, index: usize, bytes: &mut [u8], write: bool| {
+    let end_of = |volume: &PlainVolume, index: usize, bytes: &mut [u8], write: bool| {
         let backing = volume.tiers.piece(index).backing.snapshot().unwrap();
         let memory = backing.live().unwrap();
         let offset = memory.len() - bytes.len();

@@ -8,14 +8,14 @@ use anyhow::{Context, Result, ensure};
 use super::blueprint::{Home, check_size, divide};
 use super::create::{SMALLEST_PIECE, piece_size};
 use super::records::{Format, Placement, TierRecord};
-use super::table::{Maintenance, Volume};
+use super::table::{Maintenance, PlainVolume};
 use super::tier::Tier;
 use crate::size::Size;
 
 /// Each tier slows the requests to all later ones down a little.
 const MOST_TIERS: usize = 100;
 
-impl Volume {
+impl PlainVolume {
     /// Adds zeros to the disk's end, divided among its columns as it is now. If that fails, the
     /// disk is as it was.
     pub fn resize(&self, size: u64) -> Result<()> {

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::backing::Memory;
 use super::gate::Frozen;
 use super::records::Placement;
-use super::table::{Maintenance, Report, Volume};
+use super::table::{Maintenance, PlainVolume, Report};
 use crate::device::Spec;
 use crate::transfer::{Extent, OpenDevice};
 
@@ -36,7 +36,7 @@ pub(super) struct Move {
     pub extent: Option<Extent>,
 }
 
-impl Volume {
+impl PlainVolume {
     /// Does the moves on several threads until one fails, and returns the bytes moved.
     pub(super) fn carry_out(
         &self,

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::backing::{Backing, Memory};
 use super::gate::WriteGate;
 use super::records::{Evidence, Format, StoredPiece, StoredSeal, Token};
-use super::table::{Maintenance, Volume};
+use super::table::{Maintenance, PlainVolume};
 use crate::device::Spec;
 use crate::size::Size;
 use crate::transfer::{Extent, OpenDevice};
@@ -20,7 +20,7 @@ const SEAL_LEN: usize = 4096;
 /// Pieces that are converted together. Writes to them wait for a few milliseconds.
 const AT_ONCE: usize = 32;
 
-impl Volume {
+impl PlainVolume {
     /// Puts a seal on `device` if its memory needs one, unless an intact one is there.
     pub(super) fn seal(&self, device: &Arc<OpenDevice>) -> Result<()> {
         let mut seals = self.seals.lock();

@@ -10,16 +10,13 @@ use anyhow::{Context, Result};
 use super::backing::{Backing, Memory};
 use super::descriptors::check_descriptors;
 use super::gate::Frozen;
-use super::table::{Maintenance, Volume};
+use super::table::{Maintenance, PlainVolume};
 use super::targets::Target;
+use crate::volume::image::is_zero;
+use crate::volume::range::Range;
 
 /// How much of a piece is read back at a time.
 const CHUNK: usize = 256 << 10;
-
-pub(super) fn is_zero(bytes: &[u8]) -> bool {
-    // Folding a block at a time lets the compiler use vector instructions.
-    bytes.chunks(512).all(|block| block.iter().fold(0, |any, byte| any | byte) == 0)
-}
 
 fn holds_only_zeros(memory: &Memory) -> Result<bool> {
     let mut buffer = vec![0; CHUNK];
@@ -35,7 +32,7 @@ fn holds_only_zeros(memory: &Memory) -> Result<bool> {
     Ok(true)
 }
 
-impl Volume {
+impl PlainVolume {
     /// Gives an empty piece memory on its column's device, or else where the disk spills.
     pub(super) fn grow(&self, index: usize) -> Result<()> {
         let mut targets = self.targets.lock();
@@ -60,6 +57,19 @@ impl Volume {
             check_descriptors(1)?;
         }
         self.commit_blank(index, self.allocate(&device, index)?, target.placement().clone())
+    }
+
+    /// How many bytes at the start of `range` are known to be zeros without reading them.
+    pub fn blank_len(&self, range: Range) -> u64 {
+        let mut blank = 0;
+        while blank < range.len
+            && let Some((run, piece, _)) =
+                self.tiers.locate(range.offset + blank, range.len - blank)
+            && piece.backing.snapshot().is_none()
+        {
+            blank += run.len as u64;
+        }
+        blank
     }
 
     /// Makes a piece empty, and gives its memory back.

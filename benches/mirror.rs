@@ -1,0 +1,3 @@
+//! Times a mirror.
+
+fn main() {}

@@ -1,0 +1,40 @@
+//! A disk whose bytes are stored as they are: a table from offsets to device memory.
+//!
+//! The disk is cut into *pieces* (`layout`), each of which is one allocation, its *backing*.
+//! `tier` holds them. Queues read and write through `io`, without a lock. Each other file adds one
+//! operation to [`PlainVolume`], and writes down what a later process needs in `records`.
+
+mod backing;
+mod blueprint;
+mod create;
+mod descriptors;
+mod format1;
+mod gate;
+mod io;
+mod layout;
+mod load;
+mod mover;
+mod placing;
+mod records;
+mod recovery;
+mod relocate;
+mod resize;
+mod restore;
+mod room;
+mod save;
+mod table;
+mod tails;
+mod targets;
+#[cfg(test)]
+mod tests;
+mod thin;
+mod tier;
+mod usage;
+mod wipe;
+
+pub use self::blueprint::{Blueprint, Share, check_size};
+pub use self::io::PlainIo;
+pub use self::records::Placement;
+pub use self::table::{PlainVolume, Report};
+pub use self::targets::Rule;
+pub use self::usage::Usage;
