@@ -81,8 +81,7 @@ pub struct UnpackJob {
 /// One queue's means of unpacking. Jobs may run in any order and at once.
 ///
 /// A block may hold anything. Unless it decodes to exactly one page with the right checksum, it is
-/// *damaged*: its job ends in bounded time, writes nothing outside its page, and puts nothing there
-/// that came from another job.
+/// *damaged*: its job ends in bounded time, and writes nothing.
 pub trait Unpacker: Send {
     /// At least [`MIN_STAGING`](super::MIN_STAGING) bytes, and a multiple of `PAGE`.
     fn staging(&self) -> Staging;

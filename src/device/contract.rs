@@ -222,8 +222,8 @@ pub trait Device: Send + Sync {
         false
     }
 
-    /// Loads the programs that pack and unpack pages. It is called at most once, and only for a
-    /// compressed disk, so nothing of a codec may be loaded or allocated before.
+    /// Loads the programs that pack and unpack pages. It is called only for a compressed disk, and
+    /// not again once it has succeeded. Nothing of a codec may be loaded or allocated before.
     fn open_codec(&self) -> Result<Box<dyn Codec>> {
         Err(Error::unsupported("this device cannot pack pages"))
     }

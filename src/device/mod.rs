@@ -12,6 +12,8 @@ mod file;
 mod hsa;
 mod info;
 mod job;
+#[cfg(any(test, feature = "command"))]
+pub mod liblz4;
 mod opencl;
 mod ram;
 #[cfg(feature = "test-hooks")]

@@ -207,7 +207,7 @@ impl Extent {
 
     /// Runs `work`, which says whether it could queue all its jobs, and waits for those. On a
     /// full card, it first waits up to `wait` for another queue to give its lane up.
-    fn with_queue<'m>(
+    pub(super) fn with_queue<'m>(
         device: &Arc<OpenDevice>,
         wait: Duration,
         work: impl FnOnce(&mut DeviceQueue<'m>) -> bool,

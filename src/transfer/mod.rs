@@ -1,6 +1,7 @@
 //! Moving bytes between guest memory and devices: what every kind of device needs, done once.
 
 mod back_off;
+mod codec;
 mod counter;
 mod data;
 mod device_queue;
@@ -22,6 +23,7 @@ mod transfers;
 mod watchdog;
 
 pub use back_off::back_off;
+pub use codec::{PackQueue, StoredBlock};
 pub use counter::Counter;
 pub use data::Data;
 pub use device_queue::Step;

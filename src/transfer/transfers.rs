@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::codec::{StoredBlock, Unpackers};
 use super::data::Data;
 use super::device_queue::{DeviceQueue, Step};
 use super::extent::Extent;
@@ -11,6 +12,7 @@ use super::health::State;
 use super::open_device::OpenDevice;
 use super::pinner::Pinner;
 use super::route::{Batch, Route, Router};
+use crate::device::block::PAGE;
 use crate::device::{CpuAccess, Engine, Job, Op, Place};
 use crate::sys::journal::Journal;
 use crate::sys::now_ns;
@@ -33,6 +35,7 @@ struct InUse<'m> {
 
 pub struct Transfers<'m> {
     devices: Vec<InUse<'m>>,
+    unpackers: Unpackers<'m>,
     pinner: Option<&'m Pinner>,
     /// The disk's, for writes to host memory.
     pub journal: Option<&'m Arc<Journal>>,
@@ -47,6 +50,7 @@ impl<'m> Transfers<'m> {
     pub fn new(engine: Engine, pinner: Option<&'m Pinner>) -> Self {
         Self {
             devices: Vec::new(),
+            unpackers: Unpackers::default(),
             pinner,
             journal: None,
             engine,
@@ -58,6 +62,7 @@ impl<'m> Transfers<'m> {
     /// Waits for every job, and gives the lanes back. After this the reader may leave.
     pub fn finish(&mut self, _: &Reader) {
         self.devices.clear();
+        self.unpackers.finish();
     }
 
     /// Starts on the first bytes of a transfer. `extent` must be an entry that `reader` has read.
@@ -116,6 +121,36 @@ impl<'m> Transfers<'m> {
         }
     }
 
+    /// Has the device restore `block` into the next page of `data`. A damaged block fails its
+    /// request. `None` if the CPU has to unpack it, and then nothing of `data` is used up.
+    ///
+    /// These jobs end in order among themselves, but not among those of [`Self::start`].
+    #[inline]
+    pub fn unpack<'r>(
+        &mut self,
+        batch: &mut Batch,
+        (reader, extent): (&'r Reader, &'r Extent),
+        block: StoredBlock,
+        data: &mut Data<'m>,
+        request: u32,
+    ) -> Option<Step> {
+        let device = &extent.device;
+        let jobs = self.unpackers.queue_on(device, self.engine)?;
+        if !block.lies_in(extent) || data.len() < PAGE {
+            device.count_errors(1);
+            return Some(Step::Failed);
+        }
+        let pinned = self.pinner.and_then(|pinner| {
+            let busy = jobs.in_flight() > FEW_JOBS;
+            match (Router { pinner, reader, device, busy }).choose(batch, data, PAGE) {
+                Route::Pinned(host, PAGE) => Some(host),
+                _ => None,
+            }
+        });
+        // SAFETY: the block was checked. The extent and the pin live as for a job of `start`.
+        Some(unsafe { jobs.push((extent.place, block), pinned, data, request) })
+    }
+
     /// `None` while this queue has no lane there, or is giving it up.
     #[inline]
     fn queue_on(&mut self, device: &Arc<OpenDevice>) -> Option<&mut DeviceQueue<'m>> {
@@ -171,7 +206,7 @@ impl<'m> Transfers<'m> {
                 device.jobs.flush(self.engine);
             }
         }
-        let mut progress = false;
+        let mut progress = self.unpackers.reap(more, &mut ended);
         for device in &mut self.devices {
             let count = device.jobs.reap(&mut ended);
             device.old_jobs = device.old_jobs.saturating_sub(count);
@@ -192,18 +227,24 @@ impl<'m> Transfers<'m> {
                 for device in &mut self.devices {
                     device.old_jobs = device.jobs.in_flight();
                 }
+                self.unpackers.mark_jobs_as_old();
                 *self.pending_epoch.insert(epoch)
             }
         };
-        if self.devices.iter().all(|device| device.old_jobs == 0) {
+        if self.devices.iter().all(|device| device.old_jobs == 0) && !self.unpackers.has_old_jobs()
+        {
             reader.reach(epoch);
             self.pending_epoch = None;
         }
     }
 
+    fn is_busy(&self) -> bool {
+        self.devices.iter().any(|device| device.jobs.in_flight() > 0) || self.unpackers.is_busy()
+    }
+
     /// Runs `sleep`. If no job is running, nobody has to wait for this queue meanwhile.
     pub fn sleep<T>(&mut self, reader: &mut Reader, sleep: impl FnOnce() -> T) -> T {
-        if self.devices.iter().any(|device| device.jobs.in_flight() > 0) {
+        if self.is_busy() {
             return sleep();
         }
         self.pending_epoch = None;
@@ -218,7 +259,7 @@ impl<'m> Transfers<'m> {
     /// Spins until `done`, with the lanes kept ready for a lone request. Nobody has to wait for this
     /// queue meanwhile. It returns at once if a job is running.
     pub fn watch(&mut self, reader: &mut Reader, mut done: impl FnMut() -> bool) {
-        if self.devices.iter().any(|device| device.jobs.in_flight() > 0) {
+        if self.is_busy() {
             return;
         }
         self.pending_epoch = None;
@@ -243,6 +284,7 @@ impl<'m> Transfers<'m> {
             in_use.used = false;
             in_use.yielding |= in_use.jobs.device.lanes.take_request();
         }
-        !self.devices.is_empty()
+        let has_unpackers = self.unpackers.trim();
+        has_unpackers || !self.devices.is_empty()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::RwLock;
 
-use super::faults::Faults;
+use super::faults::{Faults, nap};
 use crate::device::{Error, ErrorKind, Result};
 
 #[derive(Default)]
@@ -35,6 +35,44 @@ impl Gpu {
             return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_CRASHED"));
         }
         Ok(())
+    }
+
+    /// Hangs, fails or dawdles before a batch, as the faults ask. `uses` says whether the batch needs
+    /// a part of the GPU. It returns the fault words as they were last read.
+    pub fn suffer_faults(&self, uses: impl Fn(&str) -> bool) -> Result<String> {
+        let hangs =
+            |word: &str| word.starts_with("hang") || word.strip_prefix("stuck=").is_some_and(&uses);
+        let mut faults = self.faults.read();
+        if faults.contains("hang-once") {
+            self.faults.remove("hang-once");
+            loop {
+                nap();
+            }
+        }
+        while faults.split_whitespace().any(hangs) {
+            nap();
+            faults = self.faults.read();
+        }
+        for word in faults.split_whitespace() {
+            if word == "lost-once" {
+                self.faults.remove(word);
+            }
+            match word {
+                "error" => return Err(Error::new(ErrorKind::Other, "SIM_ERROR_COPY")),
+                "lost" | "lost-once" => return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_LOST")),
+                "ecc" => return Err(Error::new(ErrorKind::Ecc, "SIM_ERROR_ECC")),
+                "full-once" => {
+                    self.faults.remove(word);
+                    self.crash();
+                    return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
+                }
+                "slow" => nap(),
+                _ if word.strip_prefix("crashing=").is_some_and(&uses) => self.crash(),
+                _ => {}
+            }
+        }
+        self.check_context()?;
+        Ok(faults)
     }
 
     /// Counts an allocation of any kind, and fails the one that `fail-step` names.

@@ -7,8 +7,7 @@ use super::faults::nap;
 use super::gpu::Gpu;
 use super::pin::SimPin;
 use crate::device::{
-    Engine, Error, ErrorKind, Job, Lane, MIN_STAGING, Mover, Op, Place, Result, Staging,
-    copy_by_cpu,
+    Engine, Job, Lane, MIN_STAGING, Mover, Op, Place, Result, Staging, copy_by_cpu,
 };
 use crate::sys::mapping::Mapping;
 
@@ -53,38 +52,7 @@ impl SimLane {
 
 fn run(gpu: &Gpu, mut batch: Batch) -> Result<usize> {
     let count = batch.len();
-    let uses = |part: Option<&str>| batch.iter().any(|(_, used)| Some(*used) == part);
-    let hangs = |word: &str| word.starts_with("hang") || uses(word.strip_prefix("stuck="));
-    let mut faults = gpu.faults.read();
-    if faults.contains("hang-once") {
-        gpu.faults.remove("hang-once");
-        loop {
-            nap();
-        }
-    }
-    while faults.split_whitespace().any(hangs) {
-        nap();
-        faults = gpu.faults.read();
-    }
-    for word in faults.split_whitespace() {
-        if word == "lost-once" {
-            gpu.faults.remove(word);
-        }
-        match word {
-            "error" => return Err(Error::new(ErrorKind::Other, "SIM_ERROR_COPY")),
-            "lost" | "lost-once" => return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_LOST")),
-            "ecc" => return Err(Error::new(ErrorKind::Ecc, "SIM_ERROR_ECC")),
-            "full-once" => {
-                gpu.faults.remove(word);
-                gpu.crash();
-                return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
-            }
-            "slow" => nap(),
-            _ if uses(word.strip_prefix("crashing=")) => gpu.crash(),
-            _ => {}
-        }
-    }
-    gpu.check_context()?;
+    let faults = gpu.suffer_faults(|part| batch.iter().any(|(_, used)| *used == part))?;
     if gpu.skips(count) {
         return Ok(count);
     }

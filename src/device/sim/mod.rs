@@ -4,6 +4,7 @@
 //! `sim:N` reads its fault from the file `sim:N` in the folder that `VRAM_TEST_FAULTS` names.
 //! [`Faults`] lists the words.
 
+mod codec;
 mod faults;
 mod gpu;
 mod lane;
@@ -19,8 +20,8 @@ use self::gpu::Gpu;
 pub use self::saboteur::sabotage;
 use super::ram::{Ram, RamMemory};
 use super::{
-    Api, Class, CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane, Memory,
-    Pin, Place, Result, Traits,
+    Api, Class, Codec, CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane,
+    Memory, Pin, Place, Result, Traits,
 };
 use crate::size::GIB;
 
@@ -169,6 +170,14 @@ impl Device for Sim {
             return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
         }
         Ok(Box::new(lane::SimLane::new(&self.0)?))
+    }
+
+    fn has_codec(&self) -> bool {
+        !self.0.faults.has("no-codec")
+    }
+
+    fn open_codec(&self) -> Result<Box<dyn Codec>> {
+        Ok(Box::new(codec::SimCodec(self.0.clone())))
     }
 
     unsafe fn halt(&self) -> bool {

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use self::staging::StagingRing;
+pub(super) use self::staging::StagingRing;
 use super::back_off::back_off;
 use super::data::Data;
 use super::extent::Extent;

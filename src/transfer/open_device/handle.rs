@@ -10,6 +10,7 @@ use crate::device::drm::{Card, KeepAwake};
 use crate::device::{
     CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Mover, Result, Spec, Traits,
 };
+use crate::transfer::codec::DeviceCodec;
 use crate::transfer::health::{Fault, Health, State};
 use crate::transfer::lanes::{IdleLane, LanePool};
 use crate::transfer::monitor::{Monitors, Traffic};
@@ -23,6 +24,7 @@ pub struct OpenDevice {
     /// The driver's name and version.
     pub driver_version: Option<String>,
     pub(in crate::transfer) lanes: LanePool,
+    pub(in crate::transfer) codec: DeviceCodec,
     pub(in crate::transfer) driver: Arc<dyn Device>,
     pub(in crate::transfer) health: Health,
     pub(in crate::transfer) monitors: Monitors,
@@ -62,6 +64,7 @@ impl OpenDevice {
             driver_version: driver.driver(),
             room: Arc::default(),
             lanes: LanePool::default(),
+            codec: DeviceCodec::default(),
             driver,
             health,
             monitors: Monitors::default(),
@@ -223,6 +226,7 @@ impl OpenDevice {
 
 impl Drop for OpenDevice {
     fn drop(&mut self) {
+        self.codec.close(&self.health);
         if self.health.state() >= State::Halting {
             self.lanes.leak();
         }

@@ -1,0 +1,239 @@
+//! One thread's means of having a GPU pack pages, and of storing the blocks.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use vm_memory::VolatileSlice;
+
+use super::watched::Watched;
+use crate::device::block::{MAX_BLOCK, PAGE, Packed};
+use crate::device::{
+    ALIGNMENT, Codec, Engine, Error, ErrorKind, Job, MAX_PACK_JOBS, Op, PackJob, Packer, Result,
+    Staging,
+};
+use crate::sys::now_ns;
+use crate::throttled_log::warn_throttled;
+use crate::transfer::data::{Data, Segment};
+use crate::transfer::device_queue::{DeviceQueue, Step};
+use crate::transfer::extent::Extent;
+use crate::transfer::health::{Fault, State, patience};
+use crate::transfer::open_device::OpenDevice;
+
+/// Sleeps between two looks at a device: the longer, the longer it has made no progress. No guest
+/// waits for one batch, so the CPU's time matters more than a prompt answer.
+fn nap(waited_ns: u64) {
+    std::thread::sleep(Duration::from_nanos((waited_ns / 8).clamp(50_000, 2_000_000)));
+}
+
+pub struct PackQueue {
+    /// `None` only while it is dropped.
+    packer: Option<Watched<dyn Packer>>,
+    output: Staging,
+    device: Arc<OpenDevice>,
+    engine: Engine,
+    jobs: Vec<PackJob>,
+    /// Of the last batch, if that has succeeded.
+    outcomes: Vec<Packed>,
+}
+
+impl PackQueue {
+    /// `None` if the CPU has to pack, for now or for good. The first call on a device waits for the
+    /// codec's proof. The queue holds up to 16 MiB of pinned host memory.
+    pub fn open(device: &Arc<OpenDevice>, engine: Engine) -> Option<Self> {
+        let opened = Self::with_codec(device, device.codec_once_proved(engine)?, engine);
+        if let Err(error) = &opened {
+            warn_throttled!("the CPU packs pages for now, since {} cannot: {error}", device.spec);
+        }
+        opened.ok()
+    }
+
+    pub(super) fn with_codec(
+        device: &Arc<OpenDevice>,
+        codec: &dyn Codec,
+        engine: Engine,
+    ) -> Result<Self> {
+        let packer = device.call(|_| codec.open_packer())?;
+        Ok(Self {
+            output: packer.output(),
+            packer: Some(Watched::new(packer, device.monitors.add_for_call())),
+            device: device.clone(),
+            engine,
+            jobs: Vec::new(),
+            outcomes: Vec::new(),
+        })
+    }
+
+    pub fn device(&self) -> &Arc<OpenDevice> {
+        &self.device
+    }
+
+    /// False while another program is using the GPU, and once the device has failed.
+    pub fn is_usable(&self) -> bool {
+        self.device.usable_codec(self.engine).is_some()
+    }
+
+    /// The most pages in a batch.
+    pub fn capacity(&self) -> usize {
+        (self.output.len / PAGE).min(MAX_PACK_JOBS)
+    }
+
+    /// Packs the page at an offset of each extent, with a salt, and waits for that. All extents are
+    /// this queue's device's. An error means that the device has failed.
+    pub fn pack(&mut self, pages: &[(&Extent, usize, u32)]) -> Result<()> {
+        assert!(pages.len() <= self.capacity());
+        self.outcomes.clear();
+        self.jobs.clear();
+        self.jobs.extend(pages.iter().map(|&(extent, offset, salt)| {
+            assert!(Arc::ptr_eq(&extent.device, &self.device) && extent.admits(offset, PAGE));
+            PackJob { page: extent.place.at(offset), salt }
+        }));
+        if pages.is_empty() {
+            return Ok(());
+        }
+        let health = &self.device.health;
+        let Some(packer) = self.packer.as_mut().filter(|_| health.state() == State::Good) else {
+            return Err(health.last_error());
+        };
+        let began = now_ns();
+        packer.monitor.waiting.store(true, Relaxed);
+        // SAFETY: the extents are borrowed until the batch is finished or the packer is broken.
+        let started = packer.call(health, |it| unsafe { it.start(&self.jobs, self.engine) });
+        let mut finished = false;
+        while !finished && !packer.is_broken() {
+            nap(now_ns() - began);
+            finished = packer.call(health, |it| it.poll()) == Some(true);
+        }
+        packer.monitor.waiting.store(false, Relaxed);
+        if started.is_none() || !finished {
+            return Err(health.last_error());
+        }
+        packer.monitor.jobs.add(pages.len() as u64);
+        self.outcomes.extend((0..pages.len()).map(|index| packer.get().outcome(index)));
+        self.check_outcomes()
+    }
+
+    /// Lengths come from the GPU, and bound what the CPU reads and what `store` overwrites.
+    fn check_outcomes(&mut self) -> Result<()> {
+        let is_impossible = |outcome: &&Packed| matches!(outcome, Packed::Block { len } if !(1..=MAX_BLOCK).contains(len));
+        let Some(outcome) = self.outcomes.iter().find(is_impossible) else { return Ok(()) };
+        let error = Error::new(ErrorKind::Other, format!("its codec reports {outcome:?}"));
+        self.device.health.fail(&error, Fault::Reported);
+        self.outcomes.clear();
+        Err(error)
+    }
+
+    /// What became of page `index` of the last batch.
+    pub fn outcome(&self, index: usize) -> Packed {
+        self.outcomes[index]
+    }
+
+    /// The block of page `index` of the last batch. It is empty unless that made a [`Packed::Block`].
+    pub fn block(&self, index: usize) -> &[u8] {
+        let padded = self.padded_block(index);
+        match self.outcome(index) {
+            Packed::Block { len } => &padded[..len],
+            _ => padded,
+        }
+    }
+
+    /// The block as a job stores it.
+    pub(super) fn padded_block(&self, index: usize) -> &[u8] {
+        let Packed::Block { len } = self.outcome(index) else { return &[] };
+        let start = (self.output.cpu + index * PAGE) as *const u8;
+        // SAFETY: the block lies in its own page of the output, which only `pack` has written to.
+        unsafe { std::slice::from_raw_parts(start, len.next_multiple_of(ALIGNMENT)) }
+    }
+
+    /// Writes blocks of the last batch, each given by its index, to an offset of an extent on any
+    /// device, and waits for that. Each is padded with zeros to a multiple of 16 bytes.
+    pub fn store(&mut self, blocks: &[(usize, &Extent, usize)]) -> Result<()> {
+        let mut devices: Vec<&Arc<OpenDevice>> = Vec::new();
+        for (_, extent, _) in blocks {
+            if !devices.iter().any(|device| Arc::ptr_eq(device, &extent.device)) {
+                devices.push(&extent.device);
+            }
+        }
+        for device in devices {
+            Extent::with_queue(device, patience(), |queue| {
+                let mut data = Data::default();
+                let mut here = blocks.iter().filter(|it| Arc::ptr_eq(&it.1.device, device));
+                // SAFETY: `with_queue` drains the queue while the extents and `self` are borrowed.
+                let mut all_good =
+                    here.all(|&block| unsafe { self.queue_store(queue, block, &mut data) });
+                while queue.in_flight() > 0 {
+                    all_good &= self.await_jobs(queue);
+                }
+                all_good
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Stores one block or queues it. False if the device has failed. `data` is only scratch.
+    ///
+    /// # Safety
+    /// The queue is the extent's device's, and is drained while the extent lives.
+    unsafe fn queue_store<'m>(
+        &'m self,
+        queue: &mut DeviceQueue<'m>,
+        (index, extent, offset): (usize, &Extent, usize),
+        data: &mut Data<'m>,
+    ) -> bool {
+        let block = self.padded_block(index);
+        let len = block.len();
+        assert!(len > 0 && extent.admits(offset, len));
+        let is_in_reach = Arc::ptr_eq(&extent.device, &self.device);
+        if !is_in_reach {
+            data.clear();
+            // SAFETY: the block lives for `'m`, and a write only reads its data.
+            let bytes = unsafe { VolatileSlice::new(block.as_ptr().cast_mut(), len) };
+            data.push(Segment { bytes, region: None });
+            if queue.copy_by_cpu(Op::Write, extent, offset, len, data) {
+                return true;
+            }
+        }
+        let mut done = 0;
+        while done < len {
+            let disk = extent.place.at(offset + done);
+            let step = if !queue.has_room() {
+                Step::Busy
+            } else if is_in_reach {
+                let host = self.output.place.at(index * PAGE);
+                // SAFETY: as the caller promises, and the output outlives the queue.
+                unsafe { queue.direct(Job { op: Op::Write, disk, host, len }, 0) }
+            } else {
+                // SAFETY: as the caller promises.
+                unsafe { queue.staged(Op::Write, disk, len - done, data, 0) }
+            };
+            match step {
+                Step::Queued(queued) => done += queued,
+                _ if !self.await_jobs(queue) => return false,
+                _ => {}
+            }
+        }
+        true
+    }
+
+    /// Sleeps until some of the queue's jobs have ended, and says whether they have succeeded.
+    fn await_jobs(&self, queue: &mut DeviceQueue<'_>) -> bool {
+        let began = now_ns();
+        let mut all_good = true;
+        loop {
+            queue.flush(self.engine);
+            nap(now_ns() - began);
+            if queue.reap(|_, good| all_good &= good) > 0 {
+                return all_good;
+            }
+        }
+    }
+}
+
+impl Drop for PackQueue {
+    fn drop(&mut self) {
+        if let Some(packer) = self.packer.take() {
+            packer.monitor.waiting.store(true, Relaxed);
+            packer.close(&self.device.health);
+        }
+    }
+}

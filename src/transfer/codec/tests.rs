@@ -1,0 +1,209 @@
+//! Every codec against the CPU's code and against liblz4. Those of real GPUs run in `ci/gpu`.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::pack_queue::PackQueue;
+use super::proof::{check_packed, salt, store_by_cpu, unpack_all};
+use super::shapes;
+use super::unpack_queue::StoredBlock;
+use crate::device::block::{self, PAGE, Packed};
+use crate::device::liblz4::Liblz4;
+use crate::device::{Codec, Engine, UnpackJob};
+use crate::transfer::{Extent, OpenDevice, Pool};
+
+macro_rules! codec_tests {
+    ($($(#[$attribute:meta])* $name:ident: $device:literal, $pages:literal;)*) => {$(
+        mod $name {
+            codec_tests!(@each $(#[$attribute])* liblz4_reads_what_it_packs, $device, $pages);
+            codec_tests!(@each $(#[$attribute])* it_unpacks_what_the_cpu_packs, $device, $pages);
+            codec_tests!(@each $(#[$attribute])* damaged_blocks_stay_in_their_page, $device, $pages);
+            codec_tests!(@each $(#[$attribute])* blocks_are_stored_on_any_device, $device, $pages);
+        }
+    )*};
+    (@each $(#[$attribute:meta])* $test:ident, $device:literal, $pages:literal) => {
+        #[test]
+        $(#[$attribute])*
+        fn $test() {
+            super::$test(&super::open($device), $pages);
+        }
+    };
+}
+
+codec_tests! {
+    sim: "sim:0", 320;
+    lavapipe: "vulkan:0", 320;
+    #[ignore = "needs a GPU"]
+    gpu_cuda: "cuda:0", 16384;
+    #[ignore = "needs a GPU"]
+    gpu_vulkan: "vulkan:0", 16384;
+}
+
+fn open(spec: &str) -> Arc<OpenDevice> {
+    Pool::default().open(&spec.parse().unwrap()).unwrap()
+}
+
+fn codec(device: &Arc<OpenDevice>) -> &dyn Codec {
+    let codec = device.codec_once_proved(Engine::Kernel);
+    codec.unwrap_or_else(|| panic!("the codec is {:?}", device.codec_state()))
+}
+
+fn pages(count: usize) -> Vec<[u8; PAGE]> {
+    (1000..).take(count).map(shapes::page).collect()
+}
+
+fn extent_with(device: &Arc<OpenDevice>, pages: &mut [[u8; PAGE]]) -> Extent {
+    let extent = Extent::allocate(device, &[pages.len() * PAGE]).unwrap().remove(0);
+    extent.write(0, pages.as_flattened_mut()).unwrap();
+    extent
+}
+
+/// Packs `pages` a batch at a time, and shows each batch with the number of its first page.
+fn pack_all(
+    device: &Arc<OpenDevice>,
+    pages: &mut [[u8; PAGE]],
+    mut each_batch: impl FnMut(&mut PackQueue, usize, &[[u8; PAGE]]),
+) {
+    let extent = extent_with(device, pages);
+    let mut queue = PackQueue::with_codec(device, codec(device), Engine::Kernel).unwrap();
+    let capacity = queue.capacity();
+    for (first, batch) in (0..).step_by(capacity).zip(pages.chunks(capacity)) {
+        let numbers = first..first + batch.len();
+        let jobs: Vec<_> = numbers.map(|number| (&extent, number * PAGE, salt(number))).collect();
+        queue.pack(&jobs).unwrap();
+        each_batch(&mut queue, first, batch);
+    }
+}
+
+/// liblz4 is stricter than our own decoder about how a block has to end.
+fn liblz4_reads_what_it_packs(device: &Arc<OpenDevice>, count: usize) {
+    let liblz4 = Liblz4::load().unwrap();
+    let (mut our_bytes, mut their_bytes) = (0, 0);
+    let (mut filled, mut raw) = (0, 0);
+    pack_all(device, &mut pages(count), |queue, first, batch| {
+        for (index, page) in batch.iter().enumerate() {
+            assert_eq!(check_packed(queue, index, page, salt(first + index)), Ok(()));
+            match queue.outcome(index) {
+                Packed::Filled(_) => filled += 1,
+                Packed::Raw { .. } => raw += 1,
+                Packed::Block { len } => {
+                    let mut buffer = [0; PAGE];
+                    let unpacked = liblz4.decompress(&queue.block(index)[4..], &mut buffer);
+                    assert!(unpacked == Some(PAGE) && buffer == *page, "page {}", first + index);
+                    our_bytes += len;
+                    their_bytes += 4 + liblz4.compress(page, &mut buffer).unwrap_or(PAGE);
+                }
+            }
+        }
+    });
+    assert!(filled >= count / 16 && raw >= count / 16 && filled + raw < count / 4);
+    assert!(our_bytes * 90 < their_bytes * 100, "{our_bytes} bytes, and liblz4 {their_bytes}");
+}
+
+/// Each page as the CPU stores it, in a slot of its own whose other bytes are not zeros.
+fn stored_by_cpu(pages: &[[u8; PAGE]]) -> (Vec<[u8; PAGE]>, Vec<StoredBlock>) {
+    let mut slots = vec![[0xff; PAGE]; pages.len()];
+    let blocks = (0..pages.len()).map(|it| store_by_cpu(&pages[it], it, &mut slots[it])).collect();
+    (slots, blocks)
+}
+
+fn it_unpacks_what_the_cpu_packs(device: &Arc<OpenDevice>, count: usize) {
+    let pages = pages(count);
+    let (mut slots, blocks) = stored_by_cpu(&pages);
+    let found = unpack_all(&extent_with(device, &mut slots), codec(device), &blocks).unwrap();
+    assert_eq!((0..count).find(|&index| found[index] != Some(pages[index])), None);
+}
+
+fn damage(random: &mut Rng, slot: &mut [u8; PAGE], block: &mut StoredBlock) {
+    let somewhere = random.usize(..block.len);
+    match random.u8(..8) {
+        0 => slot[somewhere] ^= 1 << random.u8(..8),
+        1 => slot[somewhere..].fill(0xff),
+        2 => slot[somewhere..].fill(0),
+        3 => random.fill(&mut slot[somewhere..]),
+        4 => block.len = somewhere.max(1),
+        5 => block.len = random.usize(1..=PAGE),
+        6 => block.len = random.usize(1..8),
+        // The most tokens that fit, with offsets before the page, or lengths that go on and on.
+        _ => {
+            slot.fill([0x00, 0x01, 0x0f, 0xf0, 0xff][random.usize(..5)]);
+            block.len = PAGE - 1;
+        }
+    }
+}
+
+/// It works on the unpacker itself, to see the bytes around each page and within a failed one.
+fn damaged_blocks_stay_in_their_page(device: &Arc<OpenDevice>, count: usize) {
+    const GUARD: [u8; PAGE] = [0x5a; PAGE];
+    const AT_ONCE: usize = 31;
+    let (mut slots, mut blocks) = stored_by_cpu(&pages(count));
+    let mut random = Rng::with_seed(1);
+    // Intact blocks in between leave something behind that could leak.
+    for index in (0..count).filter(|index| index % 5 != 0) {
+        damage(&mut random, &mut slots[index], &mut blocks[index]);
+    }
+    let extent = extent_with(device, &mut slots);
+    let mut unpacker = codec(device).open_unpacker().unwrap();
+    let staging = unpacker.staging();
+    let host = staging.cpu as *mut [[u8; PAGE]; 2 * AT_ONCE + 1];
+    let mut refused = 0;
+    for blocks in blocks.chunks(AT_ONCE) {
+        // SAFETY: the staging buffer is longer than that, and no job is running.
+        unsafe { (*host).fill(GUARD) };
+        let job = |(index, block): (usize, &StoredBlock)| UnpackJob {
+            block: extent.place.at(block.offset),
+            len: block.len as u32,
+            key: block.key,
+            host: staging.place.at((2 * index + 1) * PAGE),
+        };
+        let mut jobs: Vec<_> = blocks.iter().enumerate().map(job).collect();
+        let mut intact = Vec::new();
+        while intact.len() < blocks.len() {
+            if !jobs.is_empty() {
+                // SAFETY: the extent and the staging buffer outlive this loop.
+                let taken = unsafe { unpacker.submit(&jobs, Engine::Kernel) }.unwrap();
+                jobs.drain(..taken);
+            }
+            unpacker.poll(&mut intact).unwrap();
+            std::thread::yield_now();
+        }
+        // SAFETY: as above.
+        let host = unsafe { &*host };
+        assert!(host.iter().step_by(2).all(|guard| *guard == GUARD));
+        for (index, block) in blocks.iter().enumerate() {
+            let mut page = [0; PAGE];
+            let is_intact =
+                block::unpack(&slots[block.offset / PAGE][..block.len], block.key, &mut page);
+            let expected = if is_intact { page } else { GUARD };
+            assert!(intact[index] == is_intact && host[2 * index + 1] == expected, "{block:?}");
+            refused += usize::from(!is_intact);
+        }
+    }
+    assert!(refused > count * 3 / 4, "only {refused} were damaged");
+}
+
+/// Blocks lie end to end, so that one that is stored too long spoils the next.
+fn blocks_are_stored_on_any_device(device: &Arc<OpenDevice>, count: usize) {
+    let targets = [device.clone(), open("sim:1"), open("ram")]
+        .map(|device| Extent::allocate(&device, &[count * PAGE]).unwrap().remove(0));
+    let mut expected = [const { Vec::new() }; 3];
+    pack_all(device, &mut pages(count), |queue, _, batch| {
+        let mut stores = Vec::new();
+        for index in (0..batch.len()).filter(|&index| !queue.block(index).is_empty()) {
+            let contents = &mut expected[index % 3];
+            stores.push((index, &targets[index % 3], contents.len()));
+            contents.extend_from_slice(queue.block(index));
+            contents.resize(contents.len().next_multiple_of(16), 0);
+        }
+        stores.reverse();
+        queue.store(&stores).unwrap();
+    });
+    for (target, mut expected) in targets.iter().zip(expected) {
+        assert!(!expected.is_empty());
+        expected.resize(target.len, 0);
+        let mut found = vec![0; target.len];
+        target.read(0, &mut found).unwrap();
+        assert!(found == expected, "on {}", target.device.spec);
+    }
+}

@@ -1,0 +1,127 @@
+//! One queue's unpacking over all devices. On a plain disk it stays empty.
+
+use std::sync::Arc;
+
+use super::unpack_queue::UnpackQueue;
+use crate::device::{Codec, Engine};
+use crate::sys::now_ns;
+use crate::throttled_log::warn_throttled;
+use crate::transfer::open_device::OpenDevice;
+
+/// How long the CPU unpacks after a device has refused an unpacker, as a full card does.
+const RETRY_OPEN_NS: u64 = 1_000_000_000;
+
+struct InUse<'m> {
+    jobs: UnpackQueue<'m>,
+    /// It was used since the last [`Unpackers::trim`].
+    used: bool,
+    /// How many of the jobs began before the pending grace period.
+    old_jobs: usize,
+}
+
+#[derive(Default)]
+pub struct Unpackers<'m> {
+    devices: Vec<InUse<'m>>,
+    /// When an unpacker may next be asked for.
+    open_after: u64,
+}
+
+impl<'m> Unpackers<'m> {
+    /// `None` if the CPU has to unpack this device's blocks just now.
+    #[inline]
+    pub fn queue_on(
+        &mut self,
+        device: &Arc<OpenDevice>,
+        engine: Engine,
+    ) -> Option<&mut UnpackQueue<'m>> {
+        let codec = device.codec_without_waiting(engine)?;
+        let found = self.devices.iter().position(|it| Arc::ptr_eq(&it.jobs.device, device));
+        let index = found.or_else(|| self.open(device, codec, engine))?;
+        let in_use = &mut self.devices[index];
+        in_use.used = true;
+        Some(&mut in_use.jobs)
+    }
+
+    #[cold]
+    fn open(
+        &mut self,
+        device: &Arc<OpenDevice>,
+        codec: &dyn Codec,
+        engine: Engine,
+    ) -> Option<usize> {
+        let now = now_ns();
+        if now < self.open_after {
+            return None;
+        }
+        match UnpackQueue::open(device, codec, engine) {
+            Ok(jobs) => {
+                self.devices.push(InUse { jobs, used: true, old_jobs: 0 });
+                Some(self.devices.len() - 1)
+            }
+            Err(error) => {
+                warn_throttled!("the CPU unpacks for now, since {} cannot: {error}", device.spec);
+                self.open_after = now + RETRY_OPEN_NS;
+                None
+            }
+        }
+    }
+
+    /// Submits what was started, and reports each job that has ended. False if none has.
+    #[inline]
+    pub fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
+        let mut progress = false;
+        for InUse { jobs, old_jobs, .. } in &mut self.devices {
+            jobs.flush(more);
+            let mut all_intact = true;
+            let count = jobs.reap(|request, intact| {
+                all_intact &= intact;
+                ended(request, intact);
+            });
+            if !all_intact && jobs.device.failure().is_none() {
+                warn_throttled!(
+                    "a read has failed, since its block on {} is damaged",
+                    jobs.device.spec
+                );
+            }
+            *old_jobs = old_jobs.saturating_sub(count);
+            progress |= count > 0;
+        }
+        progress
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.devices.iter().any(|device| device.jobs.in_flight() > 0)
+    }
+
+    /// A grace period has begun, which must wait for the jobs that are running now.
+    #[inline]
+    pub fn mark_jobs_as_old(&mut self) {
+        for device in &mut self.devices {
+            device.old_jobs = device.jobs.in_flight();
+        }
+    }
+
+    #[inline]
+    pub fn has_old_jobs(&self) -> bool {
+        self.devices.iter().any(|device| device.old_jobs > 0)
+    }
+
+    /// Gives back the unpackers that were not used since the last call. True if any remain.
+    pub fn trim(&mut self) -> bool {
+        for idle in self.devices.extract_if(.., |it| !it.used && it.jobs.in_flight() == 0) {
+            let device = idle.jobs.device.clone();
+            drop(idle);
+            device.let_go();
+        }
+        for in_use in &mut self.devices {
+            in_use.used = false;
+        }
+        !self.devices.is_empty()
+    }
+
+    /// Waits for every job, and gives the unpackers back.
+    pub fn finish(&mut self) {
+        self.devices.clear();
+    }
+}
