@@ -1,13 +1,11 @@
 //! The host's side of one job ring. `mover.cu` is the GPU's, and defines the layout.
 
-use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use cudarc::driver::sys;
 
-use super::context::{Context, Stream};
-use super::driver::cu;
+use super::context::{Context, Stream, argument};
 use super::sharing::{LIFE_NS, Lease, StartWatch};
 use crate::device::{Job, Op, Result};
 
@@ -184,7 +182,7 @@ impl Channel {
         let life_ns = if resident { longest_life } else { UNLEASED_LIFE_NS };
         let gives_way = u32::from(policy.gives_way);
         let each_warp_fences = u32::from(!context.has_cumulative_fences);
-        let mut arguments = [
+        let arguments = [
             argument(&self.gpu_address),
             argument(&status),
             argument(&context.pause_address),
@@ -195,21 +193,12 @@ impl Channel {
             argument(&gives_way),
             argument(&each_warp_fences),
         ];
-        let (mover, stream) = (context.mover.clone()?, self.stream.0);
-        let arguments = arguments.as_mut_ptr();
         // SAFETY: the arguments match `mover`'s, and whoever posted the jobs vouches for them.
-        unsafe {
-            cu!(cuLaunchKernel(mover, 1, 1, 1, THREADS, 1, 1, 0, stream, arguments, null_mut()))
-        }?;
+        unsafe { self.stream.launch(context.mover.clone()?, 1, THREADS, arguments) }?;
         self.running = true;
         if policy.gives_way && self.backlog() > 0 {
             self.start.launched(crate::sys::now_ns());
         }
         Ok(())
     }
-}
-
-/// The driver takes a pointer to each of a kernel's arguments, and only reads through it.
-fn argument<T>(value: &T) -> *mut std::ffi::c_void {
-    std::ptr::from_ref(value).cast_mut().cast()
 }

@@ -1,5 +1,6 @@
 //! One GPU's context, and its streams.
 
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -61,7 +62,7 @@ impl Context {
                 && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
             preempts: has(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_PREEMPTION_SUPPORTED) && !acts_old,
             has_cumulative_fences: generation >= 7 && !acts_old,
-            mover: load_mover(),
+            mover: load_kernel(MOVER, c"mover"),
             sharing: Sharing::new(multiprocessors as usize),
             standby: None,
             host,
@@ -143,12 +144,14 @@ impl Drop for Context {
     }
 }
 
-fn load_mover() -> Result<sys::CUfunction> {
+/// Compiles `ptx`, which ends in NUL, into the current context.
+pub fn load_kernel(ptx: &str, name: &CStr) -> Result<sys::CUfunction> {
+    assert!(ptx.ends_with('\0'));
     let (mut module, mut function) = (null_mut(), null_mut());
     // SAFETY: both strings end in NUL, and the pointers are to live handles.
     unsafe {
-        cu!(cuModuleLoadData(&mut module, MOVER.as_ptr().cast()))?;
-        cu!(cuModuleGetFunction(&mut function, module, c"mover".as_ptr()))?;
+        cu!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
+        cu!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
     }
     Ok(function)
 }
@@ -180,13 +183,49 @@ impl Stream {
         Ok(Self(raw))
     }
 
-    /// Reports an error that has stopped the stream's work.
-    pub fn check(&self) -> Result<()> {
+    /// Queues `kernel`, in `blocks` of `threads`.
+    ///
+    /// # Safety
+    /// Each of `arguments` is an [`argument`] that matches the kernel's, and the memory that they
+    /// lead to stays alive while the kernel uses it.
+    pub unsafe fn launch<const N: usize>(
+        &self,
+        kernel: sys::CUfunction,
+        blocks: u32,
+        threads: u32,
+        mut arguments: [*mut c_void; N],
+    ) -> Result<()> {
+        let arguments = arguments.as_mut_ptr();
+        // SAFETY: as the caller promises.
+        unsafe {
+            cu!(cuLaunchKernel(
+                kernel,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                self.0,
+                arguments,
+                null_mut()
+            ))
+        }
+    }
+
+    /// Whether all its work is finished, or the error that has stopped it.
+    pub fn is_idle(&self) -> Result<bool> {
         // SAFETY: the stream is alive.
         match unsafe { sys::cuStreamQuery(self.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(()),
-            result => check("cuStreamQuery", result),
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuStreamQuery", result).map(|()| true),
         }
+    }
+
+    /// Reports an error that has stopped the stream's work.
+    pub fn check(&self) -> Result<()> {
+        self.is_idle().map(drop)
     }
 
     /// Returns when the stream's work has finished or the context has died, which also ends it.
@@ -202,4 +241,9 @@ impl Drop for Stream {
         // SAFETY: the stream is alive, and not used again.
         unsafe { sys::cuStreamDestroy_v2(self.0) };
     }
+}
+
+/// The driver takes a pointer to each of a kernel's arguments, and only reads through it.
+pub fn argument<T>(value: &T) -> *mut c_void {
+    std::ptr::from_ref(value).cast_mut().cast()
 }

@@ -31,14 +31,20 @@ fn rounded(context: &Context, len: usize) -> Result<usize> {
     Ok(len.next_multiple_of(granule.max(1)))
 }
 
-pub fn allocate(context: &Arc<Context>, len: usize) -> Result<Box<dyn Memory>> {
+/// Memory that cannot be exported. The driver fits many small ones into one of its large pages.
+pub fn allocate_private(context: &Arc<Context>, len: usize) -> Result<Box<dyn Memory>> {
     let _entered = context.enter()?;
+    let mut address = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { cu!(cuMemAlloc_v2(&mut address, len)) }?;
+    Ok(Box::new(Vram { context: context.clone(), handle: None, address, len }))
+}
+
+pub fn allocate(context: &Arc<Context>, len: usize) -> Result<Box<dyn Memory>> {
     if !context.exports {
-        let mut address = 0;
-        // SAFETY: the pointer is to a live integer.
-        unsafe { cu!(cuMemAlloc_v2(&mut address, len)) }?;
-        return Ok(Box::new(Vram { context: context.clone(), handle: None, address, len }));
+        return allocate_private(context, len);
     }
+    let _entered = context.enter()?;
     let (len, mut handle) = (rounded(context, len)?, 0);
     // SAFETY: both pointers are to live values.
     unsafe { cu!(cuMemCreate(&mut handle, len, &properties(context), 0)) }?;
@@ -71,7 +77,7 @@ fn map(context: &Arc<Context>, handle: u64, len: usize) -> Result<Box<dyn Memory
 
 struct Vram {
     context: Arc<Context>,
-    /// `None` on a GPU without virtual memory management.
+    /// `None` if it is private.
     handle: Option<sys::CUmemGenericAllocationHandle>,
     address: sys::CUdeviceptr,
     len: usize,

@@ -1,6 +1,7 @@
 //! NVIDIA GPUs through the CUDA driver API.
 
 mod channel;
+mod codec;
 mod context;
 mod copier;
 mod driver;
@@ -17,8 +18,8 @@ use self::context::Context;
 use self::driver::{attribute, cu};
 use super::spec::pci_address;
 use super::{
-    Api, Class, CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Op, Pin, Place,
-    Result, Traits,
+    Api, Class, Codec, CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Op, Pin,
+    Place, Result, Traits,
 };
 
 pub fn list() -> Result<Vec<Info>> {
@@ -139,6 +140,14 @@ impl Device for Cuda {
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {
         Ok(Box::new(lane::CudaLane::new(&self.0)?))
+    }
+
+    fn has_codec(&self) -> bool {
+        self.has_kernel()
+    }
+
+    fn open_codec(&self) -> Result<Box<dyn Codec>> {
+        Ok(Box::new(codec::CudaCodec::load(&self.0)?))
     }
 
     unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
