@@ -52,6 +52,11 @@ mod volume;
 #[doc(hidden)]
 pub use cli::run_command_line;
 pub use library::{Builder, Disk, Error};
+
+/// The targets of `fuzz/`. No part of the library's interface.
 #[cfg(feature = "test-hooks")]
 #[doc(hidden)]
-pub use vhost::fuzzing;
+pub mod fuzzing {
+    pub use crate::mirror::fuzzing::stream;
+    pub use crate::vhost::fuzzing::*;
+}

@@ -1,10 +1,12 @@
 //! The flags and subcommands.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use clap::{Args, Parser, Subcommand};
 
+use super::locate::control_socket;
 use crate::config::{Config, DiskConfig};
 use crate::device::Spec;
 use crate::size::Size;
@@ -88,6 +90,19 @@ pub struct Daemon {
     /// service's]
     #[arg(long, value_name = "PATH")]
     pub control: Option<PathBuf>,
+    #[arg(skip)]
+    found: OnceLock<PathBuf>,
+}
+
+impl Daemon {
+    /// It is looked for once, so that all requests of a command go to the same daemon.
+    pub fn socket(&self) -> anyhow::Result<&Path> {
+        if let Some(path) = self.found.get() {
+            return Ok(path);
+        }
+        let path = control_socket(self.control.clone())?;
+        Ok(self.found.get_or_init(|| path))
+    }
 }
 
 #[derive(Args)]
@@ -121,6 +136,24 @@ pub struct Park {
     /// Run this, unpark however it ends, and exit with its status
     #[arg(last = true)]
     pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Mirror {
+    #[command(flatten)]
+    pub target: Target,
+    /// The transport: a command that leads to `receive`, like ssh HOST vhost-user-vram receive
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Receive {
+    /// How long a guest that arrives before its data waits, until it gets I/O errors [default: 120]
+    #[arg(long, value_name = "SECONDS")]
+    pub wait: Option<u32>,
+    #[command(flatten)]
+    pub target: Target,
 }
 
 #[derive(Subcommand)]
@@ -176,6 +209,10 @@ pub enum Operation {
         #[command(flatten)]
         target: Target,
     },
+    /// Keep a copy of a disk in another daemon, until its guest has migrated there
+    Mirror(Mirror),
+    /// Replace a disk's contents with those that `mirror` sends to standard input
+    Receive(Receive),
     /// Blank a disk that no guest is using
     Wipe(Target),
     /// Show or change a disk's limits

@@ -8,7 +8,6 @@ use serde::de::DeserializeOwned;
 
 use super::args::Daemon;
 use super::files::is_ours_to_open;
-use super::locate::control_socket;
 use super::progress::Progress;
 use super::signals::Caught;
 use crate::daemon::control::{Call, Request};
@@ -19,9 +18,8 @@ fn make<T: DeserializeOwned>(
     file: Option<BorrowedFd<'_>>,
     is_cancelled: &dyn Fn() -> bool,
 ) -> Result<T> {
-    let path = control_socket(daemon.control.clone())?;
     let mut progress = Progress::new();
-    let call = Call { path: &path, request, file, is_cancelled };
+    let call = Call { path: daemon.socket()?, request, files: file.as_slice(), is_cancelled };
     Ok(serde_json::from_value(call.make(|done, total| progress.show(done, total))?)?)
 }
 

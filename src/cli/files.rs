@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 use rustix::process::geteuid;
 
 use super::args::Daemon;
-use super::locate::control_socket;
 use crate::quote::shown;
 
 /// Whether we should open the absolute `path` for the daemon.
@@ -16,8 +15,7 @@ use crate::quote::shown;
 /// It could also plant a link there, to borrow our rights.
 pub fn is_ours_to_open(daemon: &Daemon, path: &Path) -> Result<bool> {
     let us = geteuid().as_raw();
-    let socket = control_socket(daemon.control.clone())?;
-    let daemons_user = socket.metadata().map_or(us, |socket| socket.uid());
+    let daemons_user = daemon.socket()?.metadata().map_or(us, |socket| socket.uid());
     let mut is_daemons = false;
     for step in path.ancestors() {
         let Ok(metadata) = step.symlink_metadata() else { continue };

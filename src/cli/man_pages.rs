@@ -43,6 +43,11 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("Free the card when RAM is short too", "park --to file:/var/tmp"),
     ("Take the card back", "unpark"),
     ("Copy a disk to a file while its guest runs", "save --disk scratch scratch.img"),
+    (
+        "Make a disk ready for its guest's migration to the host named other",
+        "mirror --disk swap -- ssh other vhost-user-vram receive --disk swap",
+    ),
+    ("Take a disk from a mirror, and hold an early guest for five minutes", "receive --wait 300"),
     ("Blank a disk", "wipe --disk scratch"),
     ("Hold a disk to 500 MiB a second", "limit --disk scratch --max-bandwidth 500M"),
     ("Serve with the version that was just installed", "restart"),

@@ -7,6 +7,7 @@ mod files;
 pub mod locate;
 mod logger;
 mod man_pages;
+mod migrate;
 mod operate;
 mod output;
 mod progress;

@@ -12,7 +12,7 @@ use super::args::{Daemon, Operation, Target, View};
 use super::ask::{ask, ask_with_file};
 use super::output::{say, say_json};
 use super::signals::Caught;
-use super::{relocate, render, restart, top};
+use super::{migrate, relocate, render, restart, top};
 use crate::config::DiskConfig;
 use crate::daemon::control::{Reloaded, Request};
 use crate::device::Spec;
@@ -62,12 +62,17 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             relocate::run(&daemon, &request, &Caught::new()?)?
         }
         Operation::Unpark { hold, target: Target { daemon, disk } } => {
+            if let Some(hold) = &hold {
+                relocate::warn_if_unknown(&daemon, hold, disk.as_deref())?;
+            }
             relocate::run(&daemon, &Request::Unpark { disk, hold }, &Caught::new()?)?
         }
         Operation::Save { file, target } => {
             save(&target, &absolute(&file)?)?;
             format!("Saved {}.", shown(&file))
         }
+        Operation::Mirror(options) => migrate::mirror(&options)?,
+        Operation::Receive(options) => return migrate::receive(options),
         Operation::Wipe(Target { daemon, disk }) => {
             ask::<Value>(&daemon, &Request::Wipe { disk })?;
             "Wiped.".into()

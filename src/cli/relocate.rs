@@ -85,6 +85,16 @@ pub fn run(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<Strin
     }
 }
 
+/// It is no error, since a hook unparks whether or not its `park` has come through.
+pub fn warn_if_unknown(daemon: &Daemon, hold: &str, disk: Option<&str>) -> Result<()> {
+    let mut disks: Vec<DiskStatus> = ask(daemon, &Request::List {})?;
+    disks.retain(|status| disk.is_none_or(|name| name == status.name));
+    if !disks.iter().any(|status| status.life.holds.iter().any(|name| name == hold)) {
+        log::warn!("no disk is parked under the name {}", quoted(hold));
+    }
+    Ok(())
+}
+
 /// Standard output is the command's, so we speak on standard error.
 fn remark(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");

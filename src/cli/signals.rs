@@ -22,6 +22,11 @@ impl Caught {
         Ok(Self(last))
     }
 
+    /// Whether there is one to take.
+    pub fn has_come(&self) -> bool {
+        self.0.load(SeqCst) != 0
+    }
+
     /// The last signal that has come since this was last asked.
     pub fn take(&self) -> Option<i32> {
         Some(self.0.swap(0, SeqCst) as i32).filter(|&signal| signal != 0)

@@ -55,6 +55,12 @@ impl Server {
                 save(&served, &file, fetch(attached)?, report)?;
                 json!({ "bytes": served.disk.volume.size() })
             }
+            Request::Mirror { disk } => to_value(self.mirror(disk, client)?)?,
+            Request::CancelMirror { disk } => {
+                self.one(disk)?.mirroring.cancel()?;
+                json!({})
+            }
+            Request::Receive { disk, wait } => to_value(self.receive(disk, wait, client)?)?,
             Request::Wipe { disk } => {
                 let disk = &self.one(disk)?.disk;
                 let occupied = disk.keep_vacant().with_context(|| {
@@ -95,6 +101,9 @@ impl Server {
         }
         let served = self.one(Some(name))?;
         let disk = &served.disk;
+        // A program that looks after a disk forces a guest off it, but cannot know better than a
+        // mirror whether the data is still needed.
+        let turn = served.mirroring.make_way_for_removal(force && owner.is_none())?;
         let occupied = if force {
             disk.volume.interrupt();
             served.hang_up()
@@ -112,6 +121,7 @@ impl Server {
             served.backend.start(None)?;
             return Err(error.context("the disk is kept"));
         }
+        turn.for_good();
         self.remove(&served, occupied)?;
         log::info!("{}: wiped and removed", disk.name());
         Ok(())

@@ -10,6 +10,7 @@ use super::records::DiskRecord;
 use crate::config::DiskConfig;
 use crate::disk::{Disk, Limits, Occupied};
 use crate::ledger::{Ledger, Record, Records};
+use crate::mirror::Mirroring;
 use crate::size::Size;
 use crate::transfer::Pool;
 use crate::vhost::{Backend, KeptConnection, LastProcess, Socket};
@@ -24,6 +25,7 @@ pub struct Served {
     /// The limits that are in force are the disk's, and not these.
     pub record: DiskRecord,
     pub ledger: Ledger,
+    pub mirroring: Mirroring,
     exit_image: ExitImage,
 }
 
@@ -58,7 +60,8 @@ impl Served {
         let disk =
             Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
         let backend = Backend::new(disk.clone(), listener, ledger.clone());
-        let served = Self { disk, backend, record, ledger, exit_image };
+        let mirroring = Mirroring::new(&disk, &mut Records::default(), ledger.clone())?;
+        let served = Self { disk, backend, record, ledger, mirroring, exit_image };
         let started =
             served.write_record(served.record.limits).and_then(|()| served.backend.start(stream));
         if let Err(error) = started {
@@ -140,7 +143,9 @@ impl Restored {
         let disk = Disk::new(settings, record.limits, volume, &mut records, ledger.clone())?;
         let backend = Backend::new(disk.clone(), listener, ledger.clone());
         let connection = KeptConnection::take(&mut records);
-        Ok(Self { served: Served { disk, backend, record, ledger, exit_image }, connection })
+        let mirroring = Mirroring::new(&disk, &mut records, ledger.clone())?;
+        let served = Served { disk, backend, record, ledger, mirroring, exit_image };
+        Ok(Self { served, connection })
     }
 
     pub fn disk(&self) -> &Disk {

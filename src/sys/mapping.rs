@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
@@ -91,6 +92,14 @@ impl Mapping {
     pub fn bytes(&self) -> VolatileSlice<'_> {
         // SAFETY: the range stays mapped while `self` is borrowed, and no reference to it exists.
         unsafe { VolatileSlice::new(self.as_ptr(), self.len) }
+    }
+
+    /// For a mapping that is never used in any other way.
+    #[inline]
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the range starts on a page, and stays mapped while `self` is borrowed. Any bytes
+        // are a valid atomic, and may change under a shared reference.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len / size_of::<u64>()) }
     }
 
     /// Enters every page in the page table without touching it. Needs Linux 5.14.

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use crate::config::DiskConfig;
 use crate::device::Spec;
+use crate::mirror::Stage;
 use crate::size::Size;
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -93,6 +94,21 @@ pub enum Request {
         #[serde(default)]
         dry_run: bool,
     },
+    /// The client sends what comes from the destination, and then what goes there.
+    Mirror {
+        disk: Option<String>,
+    },
+    /// Ends a stopped mirror's claim on the disk, if the guest is still running here.
+    CancelMirror {
+        disk: Option<String>,
+    },
+    /// The client sends what comes from the source, and then what goes there.
+    Receive {
+        disk: Option<String>,
+        /// The seconds for which a guest that arrives before its data is held.
+        #[serde(default, skip_serializing_if = "is_default")]
+        wait: Option<u32>,
+    },
     Restart {
         binary: Option<PathBuf>,
         #[serde(default, skip_serializing_if = "is_default")]
@@ -130,6 +146,7 @@ impl Request {
                     | Self::Resize { .. }
                     | Self::Reload { .. }
                     | Self::Limit { .. }
+                    | Self::CancelMirror { .. }
             )
     }
 }
@@ -141,7 +158,9 @@ pub enum Reply {
         done: u64,
         total: u64,
     },
-    /// The client is to send one byte, with the descriptor of its attached file.
+    /// A mirror has reached this stage.
+    Stage(Stage),
+    /// The client is to send one byte, with the descriptor of its next attached file.
     SendFile {},
     Ok(Value),
     Error(String),
@@ -159,6 +178,13 @@ pub struct Moved {
     pub lost_in_a_crash: Vec<Spec>,
     /// After `unpark`, the other holds that keep some disk parked.
     pub holds: Vec<String>,
+}
+
+/// The result of `mirror` and `receive`.
+#[derive(Serialize, Deserialize)]
+pub struct Streamed {
+    /// False if the serving process is leaving. A new stream carries on with the next.
+    pub finished: bool,
 }
 
 pub const NO_CONFIG_FILE: &str = "the daemon knows of no config file: name one with --config";

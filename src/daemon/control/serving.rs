@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use super::messages::{Reply, send};
 use crate::activity::{Activity, Running};
+use crate::mirror::Stage;
 use crate::sys::{packet, poll, socket, spawn};
 
 const MAX_REQUEST: u64 = 64 << 10;
@@ -43,15 +44,30 @@ pub fn progress_to(client: &UnixStream) -> impl Fn(u64, u64) -> bool + Sync {
     let last: Mutex<Option<Instant>> = Mutex::new(None);
     move |done, total| {
         let mut last = last.lock();
-        let mut fds = [PollFd::new(client, PollFlags::OUT)];
-        poll(&mut fds, Some(Duration::ZERO));
+        let state = state_of(client);
         let due = done == total || last.is_none_or(|last| last.elapsed() >= PROGRESS_EVERY);
-        if due && fds[0].revents() == PollFlags::OUT {
+        if due && state == PollFlags::OUT {
             *last = Some(Instant::now());
             let _ = send(client, &Reply::Progress { done, total });
         }
-        !fds[0].revents().contains(PollFlags::HUP)
+        !state.contains(PollFlags::HUP)
     }
+}
+
+/// Never waits. False if the client has no room for it now.
+pub fn tell_stage(client: &UnixStream, stage: Stage) -> bool {
+    state_of(client) == PollFlags::OUT && send(client, &Reply::Stage(stage)).is_ok()
+}
+
+pub fn has_hung_up(client: &UnixStream) -> bool {
+    state_of(client).contains(PollFlags::HUP)
+}
+
+/// `OUT` alone means that a line can be sent without waiting.
+fn state_of(client: &UnixStream) -> PollFlags {
+    let mut fds = [PollFd::new(client, PollFlags::OUT)];
+    poll(&mut fds, Some(Duration::ZERO));
+    fds[0].revents()
 }
 
 fn read_request(client: &UnixStream) -> Result<Value> {

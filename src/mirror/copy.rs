@@ -1,0 +1,132 @@
+//! Moving runs between a disk and a frame's body, the way a queue does.
+//!
+//! Each call has an `Io` of its own. So the thread holds no lane, and holds up no grace period,
+//! while it waits for the pipe.
+
+use anyhow::{Result, ensure};
+
+use super::blocks::{Run, push_run};
+use crate::device::Op;
+use crate::disk::Disk;
+use crate::sys::now_ns;
+use crate::transfer::{Batch, Data, back_off};
+use crate::volume::{Io, Progress, Range, is_zero};
+
+/// The smallest stretch of zeros that is left out of a frame.
+const BLOCK: u64 = 4096;
+/// A batch of this many requests tells the devices to favour throughput over latency.
+const UNDER_LOAD: usize = 32;
+/// A wait that is longer than this may be for a `save` or a lane, and may never end.
+const LONG_WAIT_NS: u64 = 10_000_000;
+
+/// Is asked during a long wait for the disk, and ends it by returning an error.
+pub type Patience<'a> = &'a dyn Fn() -> Result<()>;
+
+struct Jobs<'m> {
+    io: Io<'m>,
+    running: u32,
+    has_failed: bool,
+    last_progress: u64,
+}
+
+impl Jobs<'_> {
+    fn drive(&mut self, patience: Patience<'_>) -> Result<()> {
+        let ended = |_, succeeded: bool| {
+            self.running -= 1;
+            self.has_failed |= !succeeded;
+        };
+        if self.io.reap(false, ended) {
+            self.last_progress = now_ns();
+            return Ok(());
+        }
+        let waited = now_ns() - self.last_progress;
+        if waited > LONG_WAIT_NS {
+            patience()?;
+        }
+        back_off(waited);
+        Ok(())
+    }
+}
+
+/// Does `steps` in order, whose data lies end to end in `buffer`.
+fn transfer(
+    disk: &Disk,
+    steps: impl Iterator<Item = (Op, Range)>,
+    buffer: &mut [u8],
+    patience: Patience<'_>,
+) -> Result<()> {
+    let mut data = Data::from(buffer);
+    let mut batch = Batch::default();
+    batch.renew(UNDER_LOAD);
+    let io = Io::new(&disk.volume, disk.settings.engine, None);
+    let mut jobs = Jobs { io, running: 0, has_failed: false, last_progress: now_ns() };
+    for (op, mut range) in steps {
+        while range.len > 0 && !jobs.has_failed {
+            let left = range.len;
+            match jobs.io.start(&mut batch, op, &mut range, &mut data, 0, &mut jobs.running) {
+                Progress::Started => break,
+                Progress::Failed => jobs.has_failed = true,
+                Progress::Blocked => {
+                    if range.len < left {
+                        jobs.last_progress = now_ns();
+                    }
+                    jobs.drive(patience)?;
+                }
+            }
+        }
+    }
+    while jobs.running > 0 {
+        jobs.drive(patience)?;
+    }
+    ensure!(
+        !jobs.has_failed,
+        "'{}' gives I/O errors: its device has failed or is full, as `status` and the log tell",
+        disk.name()
+    );
+    Ok(())
+}
+
+pub fn write(disk: &Disk, runs: &[Run], data: &mut [u8], patience: Patience<'_>) -> Result<()> {
+    let step = |run: &Run| (if run.has_data { Op::Write } else { Op::Zero }, run.range);
+    transfer(disk, runs.iter().map(step), data, patience)
+}
+
+/// Reads those of `runs` that may have data into the start of `buffer`. Returns the runs that it
+/// then holds, in which every block that turned out to be zeros has become a run without data.
+pub fn read(
+    disk: &Disk,
+    runs: &[Run],
+    buffer: &mut [u8],
+    patience: Patience<'_>,
+) -> Result<Vec<Run>> {
+    let steps = runs.iter().filter(|run| run.has_data).map(|run| (Op::Read, run.range));
+    transfer(disk, steps, buffer, patience)?;
+    Ok(squeeze_out_zeros(runs, buffer))
+}
+
+fn squeeze_out_zeros(runs: &[Run], buffer: &mut [u8]) -> Vec<Run> {
+    let mut result = Vec::new();
+    let mut looked_at = 0;
+    let mut kept = 0;
+    for run in runs {
+        if !run.has_data {
+            push_run(&mut result, *run);
+            continue;
+        }
+        let end = run.range.offset + run.range.len;
+        for offset in (run.range.offset..end).step_by(BLOCK as usize) {
+            let range = Range { offset, len: BLOCK.min(end - offset) };
+            let block = looked_at..looked_at + range.len as usize;
+            looked_at = block.end;
+            let has_data = !is_zero(&buffer[block.clone()]);
+            if has_data {
+                if kept != block.start {
+                    buffer.copy_within(block.clone(), kept);
+                }
+                kept += block.len();
+            }
+            push_run(&mut result, Run { range, has_data });
+        }
+    }
+    result
+}

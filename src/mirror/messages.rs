@@ -1,0 +1,54 @@
+//! What the two ends say to each other, besides blocks. Each message is one frame of JSON.
+//!
+//! The source begins with an offer. The destination answers every frame once, in order, and only
+//! when what it asked for would survive a kill.
+
+use serde::{Deserialize, Serialize};
+
+use crate::disk::Fingerprint;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Offer {
+    pub size: u64,
+    pub block_size: u32,
+    /// The transfer that the source could carry on with.
+    pub earlier: Option<u64>,
+    /// The number for a new transfer, if the destination does not hold that one. A number is never
+    /// given to two destinations, since the source knows what is missing from one only.
+    pub new: u64,
+    /// The source has neither a guest nor the memory of one.
+    pub is_vacant: bool,
+    /// The fingerprint of a guest that has stopped or left.
+    pub stopped_at: Option<Fingerprint>,
+}
+
+/// From the source.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Message {
+    Offer(Offer),
+    /// The blocks so far are the whole disk, as the guest with this fingerprint last saw it.
+    Seal(Option<Fingerprint>),
+    /// That guest runs again at the source.
+    Unseal,
+    /// Shows that an idle pipe still works.
+    Ping,
+    /// The guest has left the source, so the last seal stands.
+    End,
+}
+
+/// From the destination.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Answer {
+    /// To an offer: the disk is as the earlier transfer left it.
+    Continues,
+    /// To an offer: the disk is blank, and belongs to the new transfer.
+    Blank,
+    /// To an offer: the guest that stopped at the source runs here already.
+    HasTheGuest,
+    Done,
+    /// Ends the stream.
+    Error(String),
+}

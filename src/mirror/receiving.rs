@@ -1,0 +1,174 @@
+//! The destination's end of one stream. It trusts nothing in it: a frame changes the disk only once
+//! all of it has been checked.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::blocks;
+use super::copy::{self, Patience};
+use super::frames::Frame;
+use super::messages::{Answer, Message, Offer};
+use super::pipe::{LONGEST_SILENCE, Pipe};
+use crate::disk::{Disk, Receiving};
+use crate::size::Size;
+
+const TICK: Duration = Duration::from_millis(20);
+
+/// A disk that has taken an offer.
+pub struct Destination {
+    disk: Arc<Disk>,
+    size: u64,
+    /// `None` if the guest runs here already.
+    receiving: Option<Receiving>,
+    is_sealed: bool,
+    pub transfer: u64,
+}
+
+fn check_fit(disk: &Disk, offer: &Offer) -> Result<()> {
+    let name = disk.name();
+    let size = disk.volume.size();
+    ensure!(
+        offer.size == size,
+        "'{name}' has {size} bytes ({}), and the source's disk {} ({}): they must be equal",
+        Size(size),
+        offer.size,
+        Size(offer.size)
+    );
+    ensure!(
+        offer.block_size == disk.settings.block_size,
+        "'{name}' has a --block-size of {}, and the source's disk one of {}: they must be equal",
+        disk.settings.block_size,
+        offer.block_size
+    );
+    Ok(())
+}
+
+impl Destination {
+    /// A refusal leaves the disk as it was. A guest that comes before its data waits for `wait`.
+    pub fn accept(disk: &Arc<Disk>, offer: &Offer, wait: Duration) -> Result<(Self, Answer)> {
+        check_fit(disk, offer)?;
+        let destination = |transfer, receiving: Option<Receiving>| Self {
+            disk: disk.clone(),
+            size: offer.size,
+            is_sealed: receiving.is_none(),
+            receiving,
+            transfer,
+        };
+        if let Some(earlier) = offer.earlier {
+            // If the disk cannot be had at all, the try for a new transfer says why.
+            if let Ok(receiving) = disk.begin_receiving(earlier, wait)
+                && receiving.continues()
+            {
+                return Ok((destination(earlier, Some(receiving)), Answer::Continues));
+            }
+            if offer.stopped_at.is_some_and(|guest| guest.shows_use() && disk.has_received(guest)) {
+                return Ok((destination(earlier, None), Answer::HasTheGuest));
+            }
+        }
+        let receiving = disk.begin_receiving(offer.new, wait)?;
+        // This is what a second `mirror` would do after the first has had the source wiped.
+        ensure!(
+            !(offer.is_vacant && disk.claims().awaits_guest),
+            "'{}' holds the data of a guest that has yet to run here, and the source has no guest. \
+             If that data is not needed, `wipe` the disk first",
+            disk.name()
+        );
+        receiving.open()?;
+        // Whatever the stream leaves out, its guest must not find another's data there.
+        disk.volume.wipe()?;
+        Ok((destination(offer.new, Some(receiving)), Answer::Blank))
+    }
+
+    fn receiving(&self) -> Result<&Receiving> {
+        self.receiving.as_ref().context("the guest runs here already")
+    }
+
+    fn open(&mut self) -> Result<()> {
+        self.receiving()?.open()?;
+        self.is_sealed = false;
+        Ok(())
+    }
+
+    /// Does what a frame says. False if it is the last.
+    pub fn apply(&mut self, frame: Frame<'_, Message>, patience: Patience<'_>) -> Result<bool> {
+        match frame {
+            Frame::Blocks(body) => {
+                let runs = blocks::parse(body, self.size, self.disk.settings.block_size.into())
+                    .context("the stream has a bad frame")?;
+                self.open()?;
+                copy::write(&self.disk, &runs, body, patience)?;
+            }
+            Frame::Message(Message::Seal(fingerprint)) => {
+                let name = self.disk.name();
+                ensure!(self.disk.volume.size() == self.size, "'{name}' has grown meanwhile");
+                self.receiving()?.seal(fingerprint)?;
+                self.is_sealed = true;
+            }
+            Frame::Message(Message::Unseal) => self.open()?,
+            Frame::Message(Message::Ping) => {}
+            Frame::Message(Message::End) => {
+                ensure!(self.is_sealed, "the stream has ended without a seal");
+                return Ok(false);
+            }
+            Frame::Message(Message::Offer(_)) => bail!("the stream has a second offer"),
+        }
+        Ok(true)
+    }
+}
+
+/// Waits for the next frame, and gives it to `handle`.
+fn on_next_frame<T>(
+    pipe: &mut Pipe,
+    patience: Patience<'_>,
+    handle: impl FnOnce(Frame<'_, Message>) -> Result<T>,
+) -> Result<T> {
+    let began = Instant::now();
+    loop {
+        patience()?;
+        if let Some(frame) = pipe.read()? {
+            return handle(frame);
+        }
+        check_silence(began)?;
+        pipe.wait(TICK);
+    }
+}
+
+fn check_silence(since: Instant) -> Result<()> {
+    let seconds = LONGEST_SILENCE.as_secs();
+    ensure!(since.elapsed() < LONGEST_SILENCE, "the pipe has stood still for {seconds} s");
+    Ok(())
+}
+
+fn answer(pipe: &mut Pipe, answer: &Answer, patience: Patience<'_>) -> Result<()> {
+    pipe.outbox.put_message(answer)?;
+    let began = Instant::now();
+    while !pipe.flush()? {
+        patience()?;
+        check_silence(began)?;
+        pipe.wait_for_room(TICK);
+    }
+    Ok(())
+}
+
+pub fn read_offer(pipe: &mut Pipe, patience: Patience<'_>) -> Result<Offer> {
+    on_next_frame(pipe, patience, |frame| match frame {
+        Frame::Message(Message::Offer(offer)) => Ok(offer),
+        _ => bail!("the stream does not begin with an offer"),
+    })
+}
+
+/// Gives the offer its `first` answer, and follows the stream to its end.
+pub fn follow(
+    mut destination: Destination,
+    first: &Answer,
+    pipe: &mut Pipe,
+    patience: Patience<'_>,
+) -> Result<()> {
+    answer(pipe, first, patience)?;
+    while on_next_frame(pipe, patience, |frame| destination.apply(frame, patience))? {
+        answer(pipe, &Answer::Done, patience)?;
+    }
+    Ok(())
+}
