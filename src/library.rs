@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 use crate::config::DiskConfig;
-use crate::daemon::{Served, Start};
+use crate::daemon::{Audience, Served, Start};
 use crate::ledger::Ledger;
 use crate::size::Size;
 use crate::sys::socket::{self, SocketFile};
@@ -70,7 +70,7 @@ impl Builder {
                 &self.config,
                 None,
                 Start::default(),
-                listener,
+                Audience::Guests(listener),
                 &POOL,
                 Ledger::default(),
             )?;

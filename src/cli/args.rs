@@ -39,7 +39,7 @@ pub struct Serve {
     #[arg(long)]
     pub check: bool,
     /// Use this inherited Unix socket, listening or connected, in place of --socket-path
-    #[arg(long, value_name = "N", conflicts_with_all = ["socket_path", "socket_group"])]
+    #[arg(long, value_name = "N", conflicts_with_all = ["socket_path", "socket_group", "ublk"])]
     pub fd: Option<i32>,
     /// Print the back end's capabilities as JSON and exit
     #[arg(long)]
@@ -66,6 +66,8 @@ pub enum Command {
     Operate(Operation),
     /// Print what to paste to attach a disk to a VM
     Snippet(super::snippet::Options),
+    /// Delete the host disks of daemons that were killed, and fail the I/O that waits for them
+    Sweep(super::sweep::Options),
     #[command(hide = true)]
     Hook(crate::vm_hooks::Options),
     /// Print a shell's completion script

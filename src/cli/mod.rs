@@ -17,6 +17,7 @@ mod restart;
 mod serve;
 mod signals;
 mod snippet;
+mod sweep;
 mod top;
 
 use std::process::ExitCode;
@@ -60,6 +61,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         Some(Command::Selftest(options)) => crate::selftest::run(&options),
         Some(Command::Snippet(options)) => snippet::run(&options),
+        Some(Command::Sweep(options)) => sweep::run(&options),
         Some(Command::Hook(options)) => crate::vm_hooks::run(&options),
         Some(Command::Operate(operation)) => return operate::run(operation),
         Some(Command::Completions { shell }) => {

@@ -122,7 +122,7 @@ fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
         }
         None => ask(daemon, &request(false))?,
     };
-    Ok(render::introduction(&status) + render::HOW_TO_ATTACH)
+    Ok(render::introduction(&status) + &render::how_to_use(&status))
 }
 
 /// The file that the daemon writes, and that we then put in place.

@@ -7,12 +7,13 @@ use anyhow::{Context, Result, ensure};
 
 use super::args::Serve;
 use super::output::{say, say_json};
-use super::{locate, render};
+use super::{locate, render, sweep};
 use crate::config::Config;
 use crate::daemon::DaemonRecord;
 use crate::daemon::status::DiskStatus;
 use crate::daemon::supervisor::{self, Launch};
 use crate::sys::{process, socket};
+use crate::ublk::Lease;
 
 /// The socket of `--fd`, and systemd's by their paths.
 fn inherited_sockets(fd: Option<i32>) -> Result<Vec<(Option<PathBuf>, OwnedFd)>> {
@@ -45,10 +46,8 @@ pub fn run(mut flags: Serve) -> Result<()> {
         let record = DaemonRecord::new(&config, Some((&here.join(path), &in_file)), park_to_flag);
         (config, record)
     } else {
-        ensure!(
-            flags.disk.socket_path.is_some() || flags.fd.is_some(),
-            "say where to listen: --socket-path, --fd or --config"
-        );
+        let has_disk = flags.disk.socket_path.is_some() || flags.fd.is_some() || flags.disk.ublk;
+        ensure!(has_disk, "say where to listen: --socket-path, --fd or --config, or give --ublk");
         flags.disk.anchor(&here);
         let config = Config { disk: vec![flags.disk], ..flags.daemon };
         let record = DaemonRecord::new(&config, None, park_to_flag);
@@ -58,12 +57,17 @@ pub fn run(mut flags: Serve) -> Result<()> {
     for disk in &config.disk {
         disk.warnings().iter().for_each(|warning| log::warn!("{}: {warning}", disk.name()));
     }
+    let lease = config.serves_host().then(Lease::take).transpose()?;
     if flags.check {
         config.check_host()?;
         return say_json(&config);
     }
     let default_controls = if config.control.is_some() { Vec::new() } else { default_controls() };
-    supervisor::run(Launch { config, record, inherited, default_controls, announce })
+    if let Some(lease) = &lease {
+        sweep::after(lease)?;
+    }
+    let lease = lease.map(|lease| (lease.number, lease.file.into()));
+    supervisor::run(Launch { config, record, inherited, lease, default_controls, announce })
 }
 
 fn default_controls() -> Vec<PathBuf> {
@@ -74,10 +78,11 @@ fn default_controls() -> Vec<PathBuf> {
 }
 
 fn announce(disks: Vec<serde_json::Value>) {
-    let disks = disks.into_iter().filter_map(|disk| serde_json::from_value(disk).ok());
-    let mut text: String = disks.map(|disk: DiskStatus| render::introduction(&disk)).collect();
-    if !text.is_empty() {
-        text += render::HOW_TO_ATTACH;
+    let disks: Vec<DiskStatus> =
+        disks.into_iter().filter_map(|disk| serde_json::from_value(disk).ok()).collect();
+    let mut text: String = disks.iter().map(render::introduction).collect();
+    if let Some(disk) = disks.first() {
+        text += &render::how_to_use(disk);
     }
     say(text + "Ready.");
 }

@@ -120,6 +120,9 @@ fn socket(options: &Options) -> Result<PathBuf> {
     }
     ensure!(disks.len() < 2, "the daemon has several disks ({names}): name one with --disk");
     let disk = disks.pop().context("the daemon has no disk: `add` makes one")?;
+    if let Some(device) = &disk.block_device {
+        bail!("'{}' is a host disk: give the VM {} like any drive", disk.name, shown(&device.link));
+    }
     disk.socket_path.context("the disk's socket was passed with --fd, and has no path")
 }
 

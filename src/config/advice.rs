@@ -20,7 +20,7 @@ impl DiskConfig {
             ));
         }
         let serial = self.serial();
-        if serial.starts_with(SWAP_SERIAL) && self.serial.is_none() {
+        if serial.starts_with(SWAP_SERIAL) && self.serial.is_none() && !self.ublk {
             warnings.push(format!(
                 "its name gives it the serial '{serial}', so a guest with the swap rule will \
                  OVERWRITE it and swap to it: choose another --serial, or give this one to \

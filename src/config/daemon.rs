@@ -51,6 +51,10 @@ pub struct Config {
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch")]
     pub lock_memory: bool,
+    /// Serve disks to this host, and none to VMs; a first disk with --ublk implies it
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub host_disks: bool,
     #[arg(skip)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Defaults>,
@@ -78,7 +82,9 @@ impl Defaults {
     }
 
     pub fn apply(&self, disk: &mut DiskConfig) {
-        disk.socket_group = disk.socket_group.take().or(self.socket_group.clone());
+        if !disk.ublk {
+            disk.socket_group = disk.socket_group.take().or(self.socket_group.clone());
+        }
         disk.cpus = disk.cpus.take().or(self.cpus.clone());
         disk.poll = disk.poll.or(self.poll);
         if disk.device.is_empty() {
@@ -98,8 +104,13 @@ impl Config {
             metrics: flags.metrics.or(self.metrics),
             seccomp: flags.seccomp.or(self.seccomp),
             lock_memory: flags.lock_memory || self.lock_memory,
+            host_disks: flags.host_disks || self.host_disks,
             disk: self.disk,
         }
+    }
+
+    pub fn serves_host(&self) -> bool {
+        self.host_disks || self.disk.first().is_some_and(|disk| disk.ublk)
     }
 
     /// What `add` fills in.
@@ -134,12 +145,47 @@ impl Config {
         }
         let mut taken = Taken::default();
         for disk in &self.disk {
-            let mut checked = disk.validate().and_then(|()| taken.add(disk));
+            let mut checked = disk
+                .validate()
+                .and_then(|()| disk.validate_for(self.serves_host()))
+                .and_then(|()| taken.add(disk));
             if self.disk.len() > 1 {
                 checked = checked.with_context(|| format!("disk {}", quoted(&disk.name())));
             }
             checked?;
         }
+        Ok(())
+    }
+}
+
+impl DiskConfig {
+    /// Checks that the disk is of the kind that a daemon serves.
+    pub fn validate_for(&self, daemon_serves_host: bool) -> Result<()> {
+        ensure!(
+            self.ublk || !daemon_serves_host,
+            "this daemon serves host disks, and runs with rights that no guest may come near: give \
+             --ublk, or add a VM's disk to another daemon, such as the service vhost-user-vram"
+        );
+        ensure!(
+            !self.ublk || daemon_serves_host,
+            "this daemon serves guests, and so is kept from root and io_uring, which a host disk \
+             needs: give --ublk disks a daemon of their own, such as the service \
+             vhost-user-vram-host, and name it with --control"
+        );
+        let only_for_guests = [
+            ("--socket-path", self.socket_path.is_some()),
+            ("--socket-group", self.socket_group.is_some()),
+            ("--wipe-on-disconnect", self.wipe_on_disconnect),
+            ("--migratable", self.migratable),
+        ];
+        if let Some((flag, _)) = only_for_guests.iter().find(|(_, is_set)| *is_set && self.ublk) {
+            bail!("{flag} is for a VM's disk: leave it out with --ublk");
+        }
+        let name = self.name();
+        ensure!(
+            !self.ublk || !matches!(name.as_str(), "." | ".."),
+            "the name '{name}' cannot be that of a link in /dev: choose another"
+        );
         Ok(())
     }
 }

@@ -32,7 +32,10 @@ impl Config {
             let folder = path.parent().unwrap_or(&path);
             config.anchor(folder);
             for (number, disk) in (1..).zip(&mut config.disk) {
-                ensure!(disk.socket_path.is_some(), "[[disk]] number {number} has no socket-path");
+                ensure!(
+                    disk.socket_path.is_some() || disk.ublk,
+                    "[[disk]] number {number} has no socket-path, nor ublk = true"
+                );
                 disk.anchor(folder);
                 if let Some(defaults) = &config.defaults {
                     defaults.apply(disk);

@@ -25,7 +25,10 @@ impl Server {
             Request::Status {} => to_value(self.status())?,
             Request::List {} => to_value(self.status().disks)?,
             Request::Add { mut disk, owner, attached } => {
-                ensure!(disk.socket_path.is_some(), "the disk needs a socket-path");
+                ensure!(
+                    disk.socket_path.is_some() || disk.ublk,
+                    "the disk needs a socket-path, or ublk"
+                );
                 self.changeable.lock().defaults.apply(&mut disk);
                 let served = self.add(&disk, owner, fetch(attached)?)?;
                 log::info!(
@@ -62,12 +65,9 @@ impl Server {
             }
             Request::Receive { disk, wait } => to_value(self.receive(disk, wait, client)?)?,
             Request::Wipe { disk } => {
-                let disk = &self.one(disk)?.disk;
-                let occupied = disk.keep_vacant().with_context(|| {
-                    format!("'{}' is in use: stop its guest or unplug the disk first", disk.name())
-                })?;
-                disk.wipe(&occupied)?;
-                log::info!("{}: wiped", disk.name());
+                let served = self.one(disk)?;
+                served.backend.wipe(&served.disk)?;
+                log::info!("{}: wiped", served.disk.name());
                 json!({})
             }
             Request::Limit { disk, max_iops, max_bandwidth } => {
@@ -108,17 +108,13 @@ impl Server {
             disk.volume.interrupt();
             served.hang_up()
         } else {
-            // From here on a front end that connects has to wait, and is refused in the end.
-            let occupied = disk.keep_vacant().with_context(|| {
-                format!("'{}' is in use: stop its guest, or add --force", disk.name())
-            })?;
+            let occupied = served.backend.hang_up_if_unused(disk)?;
             disk.volume.interrupt();
-            served.backend.hang_up();
             occupied
         };
         if let Err(error) = served.save_on_exit(&occupied) {
             drop(occupied);
-            served.backend.start(None)?;
+            served.backend.serve()?;
             return Err(error.context("the disk is kept"));
         }
         turn.for_good();

@@ -18,6 +18,10 @@ use crate::sys::packet::Packets;
 pub const SUBCOMMAND: &str = "serving-process";
 /// What that subcommand prints with `--can-take VERSION` if it can.
 pub const CAN_TAKE: &str = "vhost-user-vram can take this state";
+/// A second line that it prints, in a release that can serve host disks.
+pub const KNOWS_HOST_DISKS: &str = "vhost-user-vram can serve host disks";
+/// Only a daemon that serves host disks has this record: its lease on the ublk driver.
+pub const LEASE_KEY: &str = "lease";
 /// The record that holds the newest format of any record. A child that finds none is the first.
 pub const VERSION_KEY: &str = "version";
 /// Words that the parent passes to `--can-take` after the version: the devices in use.

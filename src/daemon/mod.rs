@@ -7,8 +7,10 @@ mod commands;
 mod contents;
 pub mod control;
 mod faults;
+mod front_end;
 mod hand_over;
 mod holds;
+mod host_disks;
 pub mod life;
 mod link;
 mod metrics;
@@ -27,4 +29,4 @@ pub mod supervisor;
 
 pub use contents::Start;
 pub use records::DaemonRecord;
-pub use served::Served;
+pub use served::{Audience, Served};

@@ -49,6 +49,7 @@ pub fn fixed_settings(config: &Config) -> FixedSettings {
         ("control-group", json!(config.control_group)),
         ("metrics", json!(config.metrics)),
         ("seccomp", json!(config.seccomp.unwrap_or_default())),
+        ("host-disks", json!(config.host_disks)),
         ("lock-memory", json!(config.lock_memory)),
     ];
     settings.into_iter().map(|(key, value)| (key.into(), value)).collect()

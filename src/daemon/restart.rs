@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use super::front_end::hand_over_all;
 use super::link::{News, RESTART_ASKED};
 use super::parking::{parked, unparked};
 use super::relocation::mortal_devices;
@@ -13,7 +14,6 @@ use super::served::Served;
 use super::server::Server;
 use crate::sys::{process, spawn};
 use crate::transfer::OpenDevice;
-use crate::vhost::Backend;
 use crate::volume::{Placement, Report};
 
 /// Marks a disk whose parked pieces should go back as soon as a new process serves.
@@ -38,7 +38,7 @@ impl Server {
         // This comes before the queues stop, so that it adds nothing to the guests' pause.
         self.answers.close();
         self.answers.wait_for(LAST_ANSWERS);
-        Backend::hand_over_all(disks.iter().map(|served| &served.backend));
+        hand_over_all(disks.iter().map(|served| served.backend.as_ref()));
         self.parent.tell(News::Leaving(RESTART_ASKED.into()));
         process::exit_now(0)
     }

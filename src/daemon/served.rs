@@ -1,11 +1,15 @@
-//! One disk in a serving process, with its socket and its image, from its settings to its end.
+//! One disk in a serving process, with its front end and its image, from its settings to its end.
 
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
 use super::contents::{self, ExitImage, Start};
+use super::front_end::FrontEnd;
+use super::host_disks::HostDisks;
 use super::records::DiskRecord;
 use crate::config::DiskConfig;
 use crate::disk::{Disk, Limits, Occupied};
@@ -21,12 +25,19 @@ pub const SOCKET: &str = "socket";
 
 pub struct Served {
     pub disk: Arc<Disk>,
-    pub backend: Backend,
+    pub backend: Box<dyn FrontEnd>,
     /// The limits that are in force are the disk's, and not these.
     pub record: DiskRecord,
     pub ledger: Ledger,
     pub mirroring: Mirroring,
     exit_image: ExitImage,
+}
+
+/// Whom a new disk is served to.
+pub enum Audience<'a> {
+    /// VMs, on this socket.
+    Guests(OwnedFd),
+    Host(&'a dyn HostDisks),
 }
 
 /// A disk that has been read from an earlier process's records. Nothing has been written, so that
@@ -36,35 +47,57 @@ pub struct Restored {
     connection: Option<KeptConnection>,
 }
 
+/// With `host` it is a block device, and otherwise a VM's disk.
+fn front_end(
+    disk: &Arc<Disk>,
+    host: Option<&dyn HostDisks>,
+    listener: Option<UnixListener>,
+    records: &mut Records,
+    ledger: &Ledger,
+) -> Result<Box<dyn FrontEnd>> {
+    match host {
+        Some(host) => host.front_end(disk, records, ledger),
+        None => Ok(Box::new(Backend::new(disk.clone(), listener, ledger.clone()))),
+    }
+}
+
 impl Served {
-    /// Makes a new disk, and serves it on `socket`.
+    /// Makes a new disk, and serves it.
     pub fn create(
         config: &DiskConfig,
         owner: Option<String>,
         start: Start,
-        socket: OwnedFd,
+        audience: Audience<'_>,
         pool: &Arc<Pool>,
         ledger: Ledger,
     ) -> Result<Self> {
-        let (listener, stream) = match Socket::new(socket)? {
-            Socket::Listening(listener) => (Some(listener), None),
-            Socket::Connected(stream) => {
-                // The back end keeps it as a connection instead.
-                ledger.delete(SOCKET)?;
-                (None, Some(stream))
-            }
-        };
+        let mut listener = None;
+        let mut stream = None;
+        let mut host = None;
+        match audience {
+            Audience::Host(disks) => host = Some(disks),
+            Audience::Guests(socket) => match Socket::new(socket)? {
+                Socket::Listening(socket) => listener = Some(socket),
+                Socket::Connected(socket) => {
+                    // The back end keeps it as a connection instead.
+                    ledger.delete(SOCKET)?;
+                    stream = Some(socket);
+                }
+            },
+        }
         let record = DiskRecord { owner, ..DiskRecord::from(config) };
         let (volume, exit_image) = contents::start(config, pool, ledger.clone(), start)?;
         let settings = record.settings.clone();
         let disk =
             Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
-        let backend = Backend::new(disk.clone(), listener, ledger.clone());
+        let backend = front_end(&disk, host, listener, &mut Records::default(), &ledger)?;
         let mirroring = Mirroring::new(&disk, &mut Records::default(), ledger.clone())?;
         let served = Self { disk, backend, record, ledger, mirroring, exit_image };
-        let started =
-            served.write_record(served.record.limits).and_then(|()| served.backend.start(stream));
-        if let Err(error) = started {
+        let start = || match served.backend.vhost() {
+            Some(backend) => backend.start(stream),
+            None => served.backend.serve(),
+        };
+        if let Err(error) = served.write_record(served.record.limits).and_then(|()| start()) {
             served.release(served.hang_up());
             return Err(error);
         }
@@ -81,7 +114,7 @@ impl Served {
         Ok(())
     }
 
-    /// Grows the disk, and tells its guest.
+    /// Grows the disk, and tells its user.
     pub fn resize(&self, size: Size) -> Result<()> {
         let block_size = self.disk.settings.block_size;
         ensure!(
@@ -90,8 +123,7 @@ impl Served {
             size.0
         );
         let old = Size(self.disk.volume.size());
-        self.disk.volume.resize(size.0)?;
-        self.backend.announce_size();
+        self.backend.resize(&self.disk, size.0)?;
         if size != old {
             log::info!("{}: grown from {old} to {size}", self.disk.name());
         }
@@ -130,7 +162,12 @@ impl Restored {
         !records.0.contains_key(DiskRecord::KEY)
     }
 
-    pub fn read(mut records: Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
+    pub fn read(
+        mut records: Records,
+        pool: &Arc<Pool>,
+        host: Option<&dyn HostDisks>,
+        ledger: Ledger,
+    ) -> Result<Self> {
         let (record, _): (DiskRecord, _) = records.take_record()?.context("it has no settings")?;
         let listener = match records.take::<()>(SOCKET)? {
             Some(((), fd)) => Some(fd.context("its socket is missing")?.into()),
@@ -141,7 +178,7 @@ impl Restored {
         let image = record.save_on_exit.clone();
         let exit_image = ExitImage::resume(&settings.name, image, &mut records, ledger.clone())?;
         let disk = Disk::new(settings, record.limits, volume, &mut records, ledger.clone())?;
-        let backend = Backend::new(disk.clone(), listener, ledger.clone());
+        let backend = front_end(&disk, host, listener, &mut records, &ledger)?;
         let connection = KeptConnection::take(&mut records);
         let mirroring = Mirroring::new(&disk, &mut records, ledger.clone())?;
         let served = Served { disk, backend, record, ledger, mirroring, exit_image };
@@ -150,6 +187,11 @@ impl Restored {
 
     pub fn disk(&self) -> &Disk {
         &self.served.disk
+    }
+
+    /// The block device that the last process has left for it.
+    pub fn device_node(&self) -> Option<PathBuf> {
+        self.served.backend.block_device()?.node
     }
 
     /// Writes the records of format 1 again in today's.
@@ -166,11 +208,17 @@ impl Restored {
         if let Err(error) = tidied {
             log::warn!("{}: {error:#}", served.disk.name());
         }
-        match connection {
-            Some(connection) => served.backend.resume(connection, last)?,
-            None => {
+        match (served.backend.vhost(), connection) {
+            (Some(backend), Some(connection)) => backend.resume(connection, last)?,
+            (Some(backend), None) => {
                 served.disk.expect_return();
-                served.backend.start(None)?;
+                backend.start(None)?;
+            }
+            // Housekeeping tries again, and the other disks need not wait for that.
+            (None, _) => {
+                if let Err(error) = served.backend.serve() {
+                    log::error!("{}: {error:#}", served.disk.name());
+                }
             }
         }
         Ok(served)

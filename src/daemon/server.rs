@@ -12,9 +12,10 @@ use super::contents::{self, Start};
 use super::control::OtherUsers;
 use super::faults::Faults;
 use super::holds::Holds;
+use super::host_disks::HostDisks;
 use super::link::{self, History, News, Parent};
 use super::records::{Changeable, DaemonRecord};
-use super::served::{SOCKET, Served};
+use super::served::{Audience, SOCKET, Served};
 use crate::activity::Activity;
 use crate::config::DiskConfig;
 use crate::disk::Occupied;
@@ -35,6 +36,8 @@ const LAST_ANSWERS: Duration = Duration::from_secs(2);
 pub(super) struct Server {
     pub disks: Mutex<BTreeMap<String, Arc<Served>>>,
     pub pool: Arc<Pool>,
+    /// `None` in a daemon that serves guests.
+    pub host: Option<Box<dyn HostDisks>>,
     pub faults: Arc<Faults>,
     pub parent: Arc<Parent>,
     pub ledger: Ledger,
@@ -59,6 +62,7 @@ impl Server {
     pub fn new(
         parent: &Arc<Parent>,
         at_start: DaemonRecord,
+        host: Option<Box<dyn HostDisks>>,
         records: &mut Records,
     ) -> Result<Self> {
         let ledger = Ledger::new(parent.clone());
@@ -70,6 +74,7 @@ impl Server {
         Ok(Self {
             disks: Mutex::default(),
             pool: faults.pool(),
+            host,
             faults,
             parent: parent.clone(),
             ledger,
@@ -151,6 +156,7 @@ impl Server {
     ) -> Result<Arc<Served>> {
         let _alone = self.lock_membership()?;
         config.validate()?;
+        config.validate_for(self.host.is_some())?;
         let name = config.name();
         for other in self.all() {
             let theirs = other.disk.name();
@@ -164,13 +170,20 @@ impl Server {
         }
         let start = Start { image, parked_on: self.holds().place_for_new_disks() };
         let ledger = self.ledger_of(&name);
-        let created = self
-            .parent
-            .listen(ledger.key(SOCKET), config.socket_path.clone(), config.socket_group.clone())
-            .and_then(|socket| Served::create(config, owner, start, socket, &self.pool, ledger));
+        let created = self.audience_of(config, &ledger).and_then(|audience| {
+            Served::create(config, owner, start, audience, &self.pool, ledger)
+        });
         let served = Arc::new(created.inspect_err(|_| drop(self.delete_records_of(&name)))?);
         self.disks.lock().insert(name, served.clone());
         Ok(served)
+    }
+
+    fn audience_of(&self, config: &DiskConfig, ledger: &Ledger) -> Result<Audience<'_>> {
+        if let Some(host) = &self.host {
+            return Ok(Audience::Host(host.as_ref()));
+        }
+        let (path, group) = (config.socket_path.clone(), config.socket_group.clone());
+        self.parent.listen(ledger.key(SOCKET), path, group).map(Audience::Guests)
     }
 
     /// Wipes a disk and forgets it.
@@ -201,6 +214,7 @@ impl Server {
                 if served.backend.has_ended() {
                     self.shut_down(None);
                 }
+                served.backend.tend();
                 if let Err(error) = served.disk.volume.reclaim() {
                     let name = served.disk.name();
                     warn_throttled!("{name}: cannot free discarded memory: {error:#}");

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::os::fd::RawFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::holds::USER;
+use super::host_disks;
 use super::link::{self, News, Parent, Reason};
 use super::metrics;
 use super::records::DaemonRecord;
@@ -20,6 +22,7 @@ use crate::device::Spec;
 use crate::disk::Disk;
 use crate::ledger::{FORMAT, Records};
 use crate::sys::packet::Packets;
+use crate::sys::process::Role;
 use crate::sys::{process, seccomp, spawn};
 use crate::transfer::{Pool, prepare_guard};
 use crate::vhost::LastProcess;
@@ -27,7 +30,7 @@ use crate::volume::Volume;
 
 /// Whether this binary reads records of `format` and can open the devices in `needs`. After a driver
 /// upgrade, only the process that is running may be able to.
-pub fn can_take(format: u64, needs: &[Spec]) -> Result<&'static str> {
+pub fn can_take(format: u64, needs: &[Spec]) -> Result<String> {
     ensure!(
         (1..=FORMAT).contains(&format),
         "this binary takes state of versions 1 to {FORMAT} only"
@@ -35,7 +38,7 @@ pub fn can_take(format: u64, needs: &[Spec]) -> Result<&'static str> {
     for device in needs {
         Pool::default().open_stored(device)?;
     }
-    Ok(link::CAN_TAKE)
+    Ok([link::CAN_TAKE, link::KNOWS_HOST_DISKS].join("\n"))
 }
 
 /// Runs the process. It ends by `_exit`, so that nothing is freed or wiped by accident.
@@ -67,15 +70,15 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
     }
 }
 
-fn confine(daemon: &DaemonRecord) -> Result<()> {
+fn confine(daemon: &DaemonRecord, role: Role) -> Result<()> {
     prepare_guard();
     if daemon.lock_memory {
-        process::lock_memory()?;
+        process::lock_memory(role)?;
     }
     process::harden()?;
     match daemon.seccomp.unwrap_or_default() {
         Seccomp::Off => Ok(()),
-        mode => seccomp::install(mode == Seccomp::Log)
+        mode => seccomp::install(role, mode == Seccomp::Log)
             .context("cannot install the seccomp filter (see --seccomp)"),
     }
 }
@@ -84,8 +87,9 @@ fn start(parent: &Arc<Parent>) -> Result<Arc<Server>> {
     let mut records = parent.records()?;
     let daemon: DaemonRecord =
         records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
-    confine(&daemon)?;
-    let server = Arc::new(Server::new(parent, daemon, &mut records)?);
+    let host = host_disks::open(&mut records, daemon.lock_memory)?;
+    confine(&daemon, if host.is_some() { Role::Host } else { Role::Guests })?;
+    let server = Arc::new(Server::new(parent, daemon, host, &mut records)?);
     match records.take_value(link::VERSION_KEY)? {
         None => server.create(records.take_folder(link::FIRST_DISKS_KEY))?,
         Some(format) => server.take_over(format, records.take_folder(DISKS))?,
@@ -109,6 +113,7 @@ impl Server {
 
     /// Makes all of the first disks, or none.
     fn create(&self, mut configs: Records) -> Result<()> {
+        self.delete_stray_devices(&[]);
         if let Err(error) = self.add_all(&mut configs) {
             for served in self.all() {
                 served.release(served.hang_up());
@@ -120,6 +125,15 @@ impl Server {
         }
         self.report_ready();
         Ok(())
+    }
+
+    /// Such a device would hold its I/O for ever, and its link may have a name that is needed.
+    fn delete_stray_devices(&self, in_use: &[PathBuf]) {
+        if let Some(host) = &self.host
+            && let Err(error) = host.delete_strays(in_use)
+        {
+            log::warn!("{error:#}");
+        }
     }
 
     fn add_all(&self, configs: &mut Records) -> Result<()> {
@@ -147,7 +161,8 @@ impl Server {
                 continue;
             }
             let unpark = records.take_value::<()>(UNPARK)?.is_some();
-            let restored = Restored::read(records, &self.pool, self.ledger_of(&name));
+            let restored =
+                Restored::read(records, &self.pool, self.host.as_deref(), self.ledger_of(&name));
             disks.push((restored.with_context(|| format!("cannot take over '{name}'"))?, unpark));
         }
         ensure!(!crate::hooks::on("fail-before-ready"), "a test has asked for this failure");
@@ -165,6 +180,8 @@ impl Server {
             // This comes last, so that after a kill the next process does the rest.
             self.ledger.put(link::VERSION_KEY, &FORMAT, None)?;
         }
+        let devices: Vec<_> = disks.iter().filter_map(|(disk, _)| disk.device_node()).collect();
+        self.delete_stray_devices(&devices);
         let connection_lost = self.serve_all(disks)?;
         self.faults.release_unused_scratch()?;
         self.record_needs()?;

@@ -64,6 +64,14 @@ impl Mapping {
         Ok(Self::own(address?, len))
     }
 
+    /// A shared mapping of a file, whose [`Self::bytes`] must not be written.
+    pub fn read_only(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let address =
+            unsafe { mm::mmap(null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, offset) };
+        Ok(Self::own(address?, len))
+    }
+
     /// Like [`Self::shared`], and exempt from `mlockall`: a guest's memory is not ours to lock.
     pub fn foreign(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
         let mapping = Self::shared(file, offset, len)?;

@@ -27,8 +27,25 @@ pub fn harden() -> io::Result<()> {
     Ok(rustix::thread::set_no_new_privs(true)?)
 }
 
+/// Whom a daemon serves.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Guests,
+    Host,
+}
+
 /// Keeps every page that this process touches from being swapped.
-pub fn lock_memory() -> Result<()> {
+///
+/// The host may swap to a daemon that serves it. So all of that one's memory is brought in as soon as
+/// it is mapped, and when the kernel needs memory on its behalf, it starts no I/O to get it.
+pub fn lock_memory(role: Role) -> Result<()> {
+    let when = match role {
+        Role::Guests => MlockAllFlags::ONFAULT,
+        Role::Host => {
+            become_io_flusher()?;
+            MlockAllFlags::empty()
+        }
+    };
     // Drivers reserve vast address ranges, which count against any finite limit.
     let privileged = rustix::thread::capabilities(None)
         .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
@@ -36,8 +53,18 @@ pub fn lock_memory() -> Result<()> {
         raise_limit(Resource::Memlock).is_none() || privileged,
         "--lock-memory needs an unlimited memlock limit (ulimit -l, or LimitMEMLOCK=infinity)"
     );
-    rustix::mm::mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT)
+    rustix::mm::mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | when)
         .context("cannot lock memory")
+}
+
+/// Threads that start later inherit it.
+fn become_io_flusher() -> Result<()> {
+    rustix::process::configure_io_flusher_behavior(true).context(
+        "--lock-memory for host disks needs CAP_SYS_RESOURCE, to set PR_SET_IO_FLUSHER: use sudo, \
+         or the service vhost-user-vram-host",
+    )?;
+    ensure!(rustix::process::is_io_flusher()?, "the kernel has ignored PR_SET_IO_FLUSHER");
+    Ok(())
 }
 
 pub fn ignore_signals(signals: &[libc::c_int]) {

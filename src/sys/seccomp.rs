@@ -9,6 +9,8 @@ use seccompiler::{
     SeccompRule,
 };
 
+use super::process::Role;
+
 /// What the daemon and the GPU drivers need. Absent above all: starting programs, tracing,
 /// network sockets, mounts, namespaces and changes of identity.
 #[rustfmt::skip]
@@ -59,10 +61,23 @@ const ALLOWED_IN_TESTS: &[c_long] = if cfg!(feature = "test-hooks") {
     &[]
 };
 
+/// Only for a daemon that serves host disks. It can use the rings that it has, and make no other.
+const ALLOWED_FOR_HOST_DISKS: &[c_long] = &[
+    SYS_io_uring_enter,
+    SYS_capset,
+    SYS_symlinkat,
+    #[cfg(target_arch = "x86_64")]
+    SYS_symlink,
+];
+
 /// Confines every thread. A refused call fails with `ENOSYS` rather than ending the process,
 /// which would stall a disk; with `log_only` the kernel logs it and lets it through.
-pub fn install(log_only: bool) -> Result<()> {
-    let allowed = [ALLOWED, ALLOWED_HERE, ALLOWED_IN_TESTS].concat();
+pub fn install(role: Role, log_only: bool) -> Result<()> {
+    let for_role = match role {
+        Role::Guests => ALLOWED_IN_TESTS,
+        Role::Host => ALLOWED_FOR_HOST_DISKS,
+    };
+    let allowed = [ALLOWED, ALLOWED_HERE, for_role].concat();
     let mut rules: BTreeMap<_, _> = allowed.into_iter().map(|call| (call, Vec::new())).collect();
     let thread = CLONE_THREAD as u64;
     for (call, argument, comparison, value) in [

@@ -65,6 +65,11 @@ impl<'m> From<&'m mut [u8]> for Data<'m> {
 }
 
 impl<'m> Data<'m> {
+    /// It allocates nothing for its first segment.
+    pub fn with_room() -> Self {
+        Self { segments: Vec::with_capacity(1), ..Self::default() }
+    }
+
     #[inline]
     pub fn clear(&mut self) {
         self.segments.clear();

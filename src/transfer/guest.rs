@@ -89,6 +89,10 @@ impl GuestMemory {
         self.regions.iter().map(|(spec, region)| (*spec, &region.file))
     }
 
+    pub(super) fn mapped_regions(&self) -> impl Iterator<Item = &Arc<Region>> {
+        self.regions.iter().map(|(_, region)| region)
+    }
+
     pub fn guest_address_of(&self, user_address: u64) -> Option<u64> {
         self.regions.iter().find_map(|(spec, _)| {
             let offset = user_address.checked_sub(spec.user_address)?;

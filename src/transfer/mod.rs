@@ -25,7 +25,7 @@ mod watchdog;
 pub use back_off::back_off;
 pub use codec::{PackQueue, StoredBlock};
 pub use counter::Counter;
-pub use data::Data;
+pub use data::{Data, Segment};
 pub use device_queue::Step;
 pub use extent::Extent;
 #[cfg(test)]

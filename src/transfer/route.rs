@@ -28,6 +28,11 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// It allocates nothing for memory that lies in one file.
+    pub fn with_room() -> Self {
+        Self { stamps: Vec::with_capacity(1), requests: 0 }
+    }
+
     /// Forgets what was learned before these requests were seen.
     #[inline]
     pub fn renew(&mut self, requests: usize) {

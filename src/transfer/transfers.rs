@@ -44,6 +44,8 @@ pub struct Transfers<'m> {
     pending_epoch: Option<u64>,
     /// When a lane may next be asked for.
     open_after: u64,
+    /// A lane is given back only once its device holds no data.
+    keeps_lanes: bool,
 }
 
 impl<'m> Transfers<'m> {
@@ -56,7 +58,15 @@ impl<'m> Transfers<'m> {
             engine,
             pending_epoch: None,
             open_after: 0,
+            keeps_lanes: false,
         }
+    }
+
+    /// Opens a lane now, and keeps all lanes from now on, so that no request has to open or allocate
+    /// anything.
+    pub fn keep_lane(&mut self, device: &Arc<OpenDevice>) {
+        self.keeps_lanes = true;
+        self.queue_on(device);
     }
 
     /// Waits for every job, and gives the lanes back. After this the reader may leave.
@@ -181,6 +191,9 @@ impl<'m> Transfers<'m> {
                 if device.traits.cpu == CpuAccess::Always {
                     jobs.journal = self.journal.and_then(Journal::writer);
                 }
+                if self.keeps_lanes {
+                    jobs.reserve();
+                }
                 self.devices.push(InUse { jobs, used: true, yielding: false, old_jobs: 0 });
                 Some(self.devices.len() - 1)
             }
@@ -263,9 +276,11 @@ impl<'m> Transfers<'m> {
             return;
         }
         self.pending_epoch = None;
+        let keeps_lanes = self.keeps_lanes;
         reader.while_asleep(|| {
             while !done() {
-                for device in &mut self.devices {
+                // The watchdog would take a lane that is kept ready for ever for a hung one.
+                for device in self.devices.iter_mut().filter(|device| device.used || !keeps_lanes) {
                     device.jobs.keep_ready(self.engine);
                 }
                 std::hint::spin_loop();
@@ -275,7 +290,9 @@ impl<'m> Transfers<'m> {
 
     /// Gives back the lanes that were not used since the last call. True if any remain.
     pub fn trim(&mut self) -> bool {
-        for idle in self.devices.extract_if(.., |it| !it.used && it.jobs.in_flight() == 0) {
+        let keeps_lanes = self.keeps_lanes;
+        let is_wanted = |it: &InUse| it.used || (keeps_lanes && it.jobs.device.holds_data());
+        for idle in self.devices.extract_if(.., |it| !is_wanted(it) && it.jobs.in_flight() == 0) {
             let device = idle.jobs.device.clone();
             drop(idle);
             device.let_go();

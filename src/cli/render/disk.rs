@@ -16,6 +16,9 @@ pub fn limits(limits: Limits) -> String {
 }
 
 pub fn client(disk: &DiskStatus) -> String {
+    if disk.block_device.is_some() {
+        return "this host".into();
+    }
     let Some(client) = &disk.client else { return "none".into() };
     let mut text = format!("{}, {} queues running", client.who(), client.queues.len());
     if !client.broken_queues.is_empty() {
@@ -33,6 +36,11 @@ pub fn client(disk: &DiskStatus) -> String {
 fn headline(disk: &DiskStatus) -> String {
     let modes = [(disk.thin, ", thin"), (disk.read_only, ", read-only")];
     let modes: String = modes.iter().filter(|(on, _)| *on).map(|(_, mode)| *mode).collect();
+    if let Some(device) = &disk.block_device {
+        let node = device.node.as_ref().map_or("no device for now".into(), |node| shown(node));
+        let (name, size, link) = (&disk.name, Size(disk.size), shown(&device.link));
+        return format!("Disk '{name}': {size}{modes}, at {link} ({node})\n");
+    }
     let socket = disk.socket_path.as_ref().map_or("an inherited socket".into(), |path| shown(path));
     format!(
         "Disk '{}': {}{modes}, serial {}, at {socket}\n",
@@ -56,8 +64,16 @@ pub fn introduction(disk: &DiskStatus) -> String {
     headline(disk) + &indented(&text)
 }
 
-pub const HOW_TO_ATTACH: &str =
-    "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n";
+/// What to do next with a new disk.
+pub fn how_to_use(disk: &DiskStatus) -> String {
+    match &disk.block_device {
+        Some(device) => {
+            format!("To put a file system on a disk: mkfs.ext4 {}\n", shown(&device.link))
+        }
+        None => "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n"
+            .into(),
+    }
+}
 
 /// A line that says that a disk is parked, if it is.
 fn parking(disk: &DiskStatus) -> String {
@@ -87,7 +103,8 @@ pub fn list(disks: &[DiskStatus]) -> String {
     let row = |disk: &DiskStatus| {
         let devices: Vec<_> = disk.homes.iter().map(|home| home.device.to_string()).collect();
         let client = disk.client.as_ref().map_or("-".into(), |client| client.pid.to_string());
-        let socket = disk.socket_path.as_ref().map_or("-".into(), |path| shown(path));
+        let link = disk.block_device.as_ref().map(|device| &device.link);
+        let socket = disk.socket_path.as_ref().or(link).map_or("-".into(), |path| shown(path));
         let parked = if parking(disk).is_empty() { "" } else { " (parked)" };
         [disk.name.clone(), Size(disk.size).to_string(), devices.join(",") + parked, client, socket]
     };

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::device::{DeviceStatus, Home};
 pub use self::io::{Io, Percentiles};
+use super::front_end::BlockDevice;
 use super::life::DiskLife;
 use super::link::History;
 use super::served::Served;
@@ -38,6 +39,9 @@ pub struct Status {
 pub struct DiskStatus {
     pub name: String,
     pub socket_path: Option<PathBuf>,
+    /// Only a host disk has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub block_device: Option<BlockDevice>,
     pub size: u64,
     pub serial: String,
     pub read_only: bool,
@@ -93,6 +97,7 @@ impl Server {
         DiskStatus {
             name: disk.name().into(),
             socket_path: served.record.socket_path.clone(),
+            block_device: served.backend.block_device(),
             size: disk.volume.size(),
             serial: disk.settings.serial.clone(),
             read_only: disk.settings.read_only,

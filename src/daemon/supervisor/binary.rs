@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::daemon::link::{CAN_TAKE, SUBCOMMAND};
+use crate::daemon::link::{CAN_TAKE, KNOWS_HOST_DISKS, SUBCOMMAND};
 use crate::sys::packet::Packets;
-use crate::sys::process::{bequeath, end_with_this_thread, open_without_reading};
+use crate::sys::process::{Role, bequeath, end_with_this_thread, open_without_reading};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -40,7 +40,7 @@ impl Binary {
     }
 
     /// Asks the binary whether it understands state of this version, and has what it `needs`.
-    pub fn can_take(&self, version: &Value, needs: &[String]) -> Result<()> {
+    pub fn can_take(&self, version: &Value, needs: &[String], role: Role) -> Result<()> {
         let (mut output, input) = std::io::pipe()?;
         let mut command = self.command();
         command.args(["--can-take", &version.to_string()]).stdout(input.try_clone()?).stderr(input);
@@ -63,6 +63,10 @@ impl Binary {
             answer.lines().any(|line| line == CAN_TAKE),
             "it cannot take over state of version {version} (it said '{}')",
             answer.trim()
+        );
+        ensure!(
+            role == Role::Guests || answer.lines().any(|line| line == KNOWS_HOST_DISKS),
+            "it is of a release that has no host disks"
         );
         Ok(())
     }

@@ -11,7 +11,8 @@ use super::binary::Binary;
 use super::event::Event;
 use super::store::Store;
 use crate::daemon::control;
-use crate::daemon::link::{NEEDS_KEY, VERSION_KEY};
+use crate::daemon::link::{LEASE_KEY, NEEDS_KEY, VERSION_KEY};
+use crate::sys::process::Role;
 use crate::sys::spawn;
 
 pub struct Restart {
@@ -43,6 +44,7 @@ impl Step {
     ) -> Result<Self> {
         let version = store.get(VERSION_KEY).context("the daemon is still starting")?;
         let devices = devices_in_use(store)?;
+        let role = if store.get(LEASE_KEY).is_some() { Role::Host } else { Role::Guests };
         let (asked, events) = (devices.clone(), events.clone());
         spawn("check", move || {
             let opened = match &sender {
@@ -50,7 +52,7 @@ impl Step {
                 None => Binary::open(&path),
             };
             let outcome = opened
-                .and_then(|binary| binary.can_take(&version, &asked).map(|()| binary))
+                .and_then(|binary| binary.can_take(&version, &asked, role).map(|()| binary))
                 .with_context(|| {
                     format!("{} is refused, and the old one still serves", path.display())
                 });

@@ -15,9 +15,10 @@ use super::state::{FirstStart, Supervisor};
 use super::store::Store;
 use crate::config::Config;
 use crate::daemon::control;
-use crate::daemon::link::{CONFIG_KEY, FIRST_DISKS_KEY, METRICS_KEY};
+use crate::daemon::link::{CONFIG_KEY, FIRST_DISKS_KEY, LEASE_KEY, METRICS_KEY};
 use crate::daemon::records::DaemonRecord;
 use crate::quote::shown;
+use crate::sys::process::Role;
 use crate::sys::{process, spawn};
 
 const CONTROL_KEY: &str = "control";
@@ -28,6 +29,8 @@ pub struct Launch {
     pub record: DaemonRecord,
     /// Sockets that came open: systemd's by their paths, and that of `--fd` with none.
     pub inherited: Vec<(Option<PathBuf>, OwnedFd)>,
+    /// For a daemon that serves host disks: the number and the file of its lease.
+    pub lease: Option<(u32, OwnedFd)>,
     /// Where to try for a control socket in turn, if the config names none.
     pub default_controls: Vec<PathBuf>,
     /// Gets each disk's status, once all are served.
@@ -36,7 +39,7 @@ pub struct Launch {
 
 /// Runs the daemon until it is told to stop.
 pub fn run(launch: Launch) -> Result<()> {
-    let Launch { config, record, inherited, default_controls, announce } = launch;
+    let Launch { config, record, inherited, lease, default_controls, announce } = launch;
     let config = &config;
     let (events, inbox) = channel();
     let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT])?;
@@ -45,10 +48,14 @@ pub fn run(launch: Launch) -> Result<()> {
     process::ignore_signals(&[SIGHUP, SIGXFSZ]);
     spawn("signals", move || signals.forever().try_for_each(|_| stop.send(Event::Stop)).is_ok())?;
     process::raise_limit(Resource::Nofile);
+    let role = if lease.is_some() { Role::Host } else { Role::Guests };
     if config.lock_memory {
-        process::lock_memory()?;
+        process::lock_memory(role)?;
     }
-    let store = Arc::new(Store::new(inherited));
+    let store = Arc::new(Store::new(inherited, config.lock_memory && role == Role::Host));
+    if let Some((number, file)) = lease {
+        store.put(LEASE_KEY, number.into(), Some(file));
+    }
     let first = FirstStart { announce, disks: Vec::new(), reads_input: reads_input(config) };
     let mut supervisor = Supervisor::new(&store, &events, first, config.control_group.is_some())?;
     process::harden()?;

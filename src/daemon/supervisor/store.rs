@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::daemon::link::{Answer, Call, News};
 use crate::ledger::keys_under;
+use crate::sys::mapping::Mapping;
 use crate::sys::packet::Packets;
 use crate::sys::socket::{self, SocketFile};
 use crate::vhost::KeptConnection;
@@ -19,6 +20,7 @@ struct Record {
     value: Value,
     fd: Option<OwnedFd>,
     _file: Option<SocketFile>,
+    _locked: Option<Mapping>,
 }
 
 #[derive(Default)]
@@ -27,15 +29,25 @@ pub struct Store {
     records: Mutex<BTreeMap<String, Arc<Record>>>,
     /// Sockets that we were started with: systemd's by their paths, and that of `--fd` with none.
     inherited: Mutex<Vec<(Option<PathBuf>, OwnedFd)>>,
+    /// The host may swap to the disks. Memory files must then stay locked between two serving
+    /// processes, or a part of a disk could be swapped to that very disk.
+    maps_memory_files: bool,
+}
+
+/// `None` if it is no memory file.
+fn map_memory_file(fd: &OwnedFd) -> Option<Mapping> {
+    rustix::fs::fcntl_get_seals(fd).ok()?;
+    Mapping::read_only(fd, 0, rustix::fs::fstat(fd).ok()?.st_size as usize).ok()
 }
 
 impl Store {
-    pub fn new(inherited: Vec<(Option<PathBuf>, OwnedFd)>) -> Self {
-        Self { inherited: Mutex::new(inherited), ..Self::default() }
+    pub fn new(inherited: Vec<(Option<PathBuf>, OwnedFd)>, maps_memory_files: bool) -> Self {
+        Self { inherited: Mutex::new(inherited), maps_memory_files, ..Self::default() }
     }
 
     pub fn put(&self, key: &str, value: Value, fd: Option<OwnedFd>) {
-        self.insert(key.into(), Record { value, fd, _file: None });
+        let locked = fd.as_ref().filter(|_| self.maps_memory_files).and_then(map_memory_file);
+        self.insert(key.into(), Record { value, fd, _file: None, _locked: locked });
     }
 
     fn insert(&self, key: String, record: Record) {
@@ -88,7 +100,8 @@ impl Store {
                 (fd, Some(file))
             }
         };
-        let record = Record { value: Value::Null, fd: Some(fd.try_clone()?), _file: file };
+        let record =
+            Record { value: Value::Null, fd: Some(fd.try_clone()?), _file: file, _locked: None };
         self.insert(key, record);
         Ok(fd)
     }

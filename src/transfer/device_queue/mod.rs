@@ -88,6 +88,14 @@ impl<'m> DeviceQueue<'m> {
         })
     }
 
+    /// From now on, jobs of one segment each allocate nothing.
+    pub fn reserve(&mut self) {
+        self.pending.reserve(MAX_JOBS);
+        self.unsubmitted.reserve(MAX_JOBS);
+        self.moves.reserve(MAX_JOBS);
+        self.staging.reserve(MAX_JOBS);
+    }
+
     #[inline]
     pub fn in_flight(&self) -> usize {
         self.pending.len()

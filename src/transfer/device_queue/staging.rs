@@ -45,6 +45,12 @@ impl<'m> StagingRing<'m> {
         }
     }
 
+    /// Makes room for this many jobs of one segment each.
+    pub fn reserve(&mut self, jobs: usize) {
+        self.unfilled.reserve(jobs);
+        self.receivers.reserve(jobs);
+    }
+
     #[inline]
     pub fn has_room(&self) -> bool {
         self.receivers.len() + self.unfilled.len() < MAX_SEGMENTS

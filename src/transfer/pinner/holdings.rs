@@ -56,6 +56,7 @@ pub struct Holdings {
     pacing: Pacing,
     waiting_for_sweep: Vec<WindowRef>,
     waiting_for_room: Vec<WindowRef>,
+    pub keeps_idle_pins: bool,
 }
 
 impl Holdings {
@@ -68,6 +69,7 @@ impl Holdings {
             pacing: Pacing::new(),
             waiting_for_sweep: Vec::new(),
             waiting_for_room: Vec::new(),
+            keeps_idle_pins: false,
         }
     }
 
@@ -153,7 +155,8 @@ impl Holdings {
         for held in &mut self.held {
             let pin = &held.pin;
             held.window.region.windows.set_restless(false);
-            held.idle_sweeps = if pin.used.swap(false, Relaxed) { 0 } else { held.idle_sweeps + 1 };
+            let is_wanted = pin.used.swap(false, Relaxed) || self.keeps_idle_pins;
+            held.idle_sweeps = if is_wanted { 0 } else { held.idle_sweeps + 1 };
             let punched = !pin.canary.is_whole(held.window.region.stamp());
             if punched && pin.was_refilled() {
                 self.refusals.ban(&pin.device);

@@ -18,7 +18,9 @@ use std::time::{Duration, Instant};
 pub use self::allowance::Pinning;
 use self::holdings::{Holdings, WindowRef};
 use super::grace::Grace;
+use super::guest::GuestMemory;
 use super::open_device::OpenDevice;
+use super::pin::WINDOW;
 use super::region::Region;
 
 const BETWEEN_SWEEPS: Duration = Duration::from_secs(1);
@@ -32,6 +34,8 @@ const LOAD_IS_OVER: Duration = Duration::from_millis(30);
 
 enum Message {
     Pin(WindowRef, Arc<OpenDevice>),
+    /// No load has asked for this one yet.
+    PinAhead(WindowRef, Arc<OpenDevice>),
     RegionsChanged,
 }
 
@@ -54,18 +58,46 @@ pub struct Pinner {
 impl Pinner {
     /// `None` if nothing may be pinned.
     pub fn start(pinning: &Arc<Pinning>, grace: &Arc<Grace>) -> std::io::Result<Option<Self>> {
+        Self::start_with(pinning, Holdings::new(pinning, grace))
+    }
+
+    /// For buffers of our own, which nobody wants back. Their pins stay however idle they are.
+    pub fn start_for_own_memory(
+        pinning: &Arc<Pinning>,
+        grace: &Arc<Grace>,
+    ) -> std::io::Result<Option<Self>> {
+        let mut holdings = Holdings::new(pinning, grace);
+        holdings.keeps_idle_pins = true;
+        Self::start_with(pinning, holdings)
+    }
+
+    fn start_with(pinning: &Pinning, holdings: Holdings) -> std::io::Result<Option<Self>> {
         if pinning.limit == 0 {
             return Ok(None);
         }
         pinning.forget_refusal();
         let (messages, inbox) = sync_channel(MAX_ASKING);
         let shared = Arc::new(Shared::default());
-        let holdings = Holdings::new(pinning, grace);
         let thread = crate::sys::spawn("pinner", {
             let shared = shared.clone();
             move || run(holdings, &inbox, &shared)
         })?;
         Ok(Some(Self { messages, shared, thread: Some(thread) }))
+    }
+
+    /// Has all of `memory` pinned for `device`, without waiting for a load to ask for it.
+    pub fn pin_ahead(&self, memory: &GuestMemory, device: &Arc<OpenDevice>) {
+        if device.traits.pin_from.is_none() {
+            return;
+        }
+        for region in memory.mapped_regions() {
+            for index in 0..region.mapping.len().div_ceil(WINDOW) {
+                // It is asking already, so a load must not make it ask again.
+                region.windows.get(index).heat.store(HOT, Relaxed);
+                let window = WindowRef { region: region.clone(), index };
+                let _ = self.messages.send(Message::PinAhead(window, device.clone()));
+            }
+        }
     }
 
     /// Notes that `len` bytes of a window are being staged for want of a pin. It never blocks.
@@ -130,6 +162,7 @@ fn run(mut holdings: Holdings, inbox: &Receiver<Message>, shared: &Shared) {
                     window.cool();
                 }
             }
+            Ok(Message::PinAhead(window, device)) => holdings.consider(window, &device),
             Ok(Message::RegionsChanged) => holdings.forget_removed_regions(),
             Err(_) => {}
         }

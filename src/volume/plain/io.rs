@@ -182,6 +182,15 @@ impl<'m> PlainIo<'m> {
         self.transfers.sleep(&mut self.reader, sleep)
     }
 
+    /// Opens a lane on each device that holds the disk, and keeps lanes from then on, so that no
+    /// request has to open one. A device that gives none now is asked again by the first request.
+    pub fn keep_lanes(&mut self) {
+        let usages = self.volume.usage().into_iter().filter(|usage| usage.bytes > 0);
+        for device in usages.filter_map(|usage| usage.open) {
+            self.transfers.keep_lane(&device);
+        }
+    }
+
     /// Lets go of devices that were not used since the last call. True if any remain.
     pub fn trim(&mut self) -> bool {
         self.transfers.trim()

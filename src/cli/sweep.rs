@@ -1,0 +1,35 @@
+//! The `sweep` subcommand, which clears up after a daemon of host disks that was killed.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+
+use crate::sys::process::ignore_signals;
+use crate::ublk::{self, Lease};
+
+#[derive(clap::Args)]
+#[group(id = "sweep")]
+pub struct Options {
+    /// First wait until the daemon with this lease has gone
+    #[arg(long, hide = true)]
+    after: Option<u32>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if let Some(lease) = options.after {
+        // Whatever ends the daemon by its name, or with its terminal, must leave this process.
+        let _ = rustix::thread::set_name(c"vram-sweep");
+        ignore_signals(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGTTOU]);
+        Lease::await_end(lease)?;
+    }
+    ublk::sweep()
+}
+
+/// Starts a process that sweeps once the daemon has gone, however that happens.
+pub fn after(lease: &Lease) -> Result<()> {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("vram-sweep").args(["sweep", "--after", &lease.number.to_string()]);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
+    command.spawn().map(drop).context("cannot start the process that clears up after a kill")
+}

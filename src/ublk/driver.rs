@@ -1,0 +1,77 @@
+//! A process's access to the ublk driver, which all of its disks share.
+
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use libublk::sys::{UBLK_F_UPDATE_SIZE, UBLK_F_USER_RECOVERY, UBLK_F_USER_RECOVERY_REISSUE};
+
+use super::control::Control;
+use super::lease::{Label, Lease};
+use super::links;
+use super::rings::SpareRings;
+use crate::quote::shown;
+
+const RECOVERY: u64 = (UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE) as u64;
+
+pub struct Driver {
+    pub(super) lease: Lease,
+    pub(super) control: Control,
+    pub(super) rings: SpareRings,
+    /// What every new device asks for.
+    pub(super) flags: u64,
+    /// The host may swap to the disks, so a request must need no memory.
+    pub(super) locks_memory: bool,
+}
+
+impl Driver {
+    /// It must come before the seccomp filter.
+    pub fn open(lease: Lease, locks_memory: bool) -> Result<Self> {
+        let control = Control::new(&lease.file)?;
+        let features = control.features().unwrap_or(0);
+        ensure!(
+            features & RECOVERY == RECOVERY,
+            "this kernel's ublk driver is too old for host disks: install Linux 6.12 or later"
+        );
+        let flags = RECOVERY | features & u64::from(UBLK_F_UPDATE_SIZE);
+        Ok(Self { lease, control, rings: SpareRings::new()?, flags, locks_memory })
+    }
+
+    /// Deletes the devices of daemons that are gone, and those of this one that are not `in_use`.
+    pub fn delete_strays(&self, in_use: &[PathBuf]) -> Result<()> {
+        delete_strays(&self.lease, &self.control, in_use)
+    }
+}
+
+/// Deletes the devices of daemons that are gone.
+pub fn sweep() -> Result<()> {
+    if links::all_devices().is_empty() {
+        return Ok(());
+    }
+    let lease = Lease::take()?;
+    delete_strays(&lease, &Control::new(&lease.file)?, &[])
+}
+
+fn delete_strays(lease: &Lease, control: &Control, in_use: &[PathBuf]) -> Result<()> {
+    for id in links::all_devices() {
+        let node = links::block_node(id);
+        // Another user's device may not even let itself be looked at.
+        let Ok(Some(info)) = control.info(id) else { continue };
+        if in_use.contains(&node) || !lease.may_delete(Label(info.ublksrv_flags))? {
+            continue;
+        }
+        log::warn!("{} was left by a process that was killed, and is deleted", shown(&node));
+        delete_unserved(control, id).with_context(|| format!("cannot delete {}", shown(&node)))?;
+    }
+    Ok(())
+}
+
+/// Deletes a device that has no queue running, and fails the I/O that waits for it.
+pub(super) fn delete_unserved(control: &Control, id: u32) -> io::Result<()> {
+    links::remove_all_to(id);
+    match control.stop(id).and_then(|()| control.delete(id)) {
+        // Another process has found it too.
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+        outcome => outcome,
+    }
+}

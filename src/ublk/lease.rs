@@ -1,0 +1,111 @@
+//! How a device shows whose it is, and whether that daemon still lives.
+//!
+//! The kernel keeps a device whose server has died, and holds its I/O for ever. To find such
+//! *orphans*, each daemon locks one byte of the driver's control file, and writes that byte's offset
+//! into its devices. The lock lasts until both of the daemon's processes have gone.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::thread::CapabilitySet;
+use serde::{Deserialize, Serialize};
+
+const CONTROL: &str = "/dev/ublk-control";
+const NUMBERS: u32 = 1 << 24;
+
+/// What the kernel keeps for us with a device. From the top it has 24 bits for the control file,
+/// 24 for the daemon's lease, and 16 that tell the daemon's devices apart.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Label(pub u64);
+
+pub struct Lease {
+    /// The control file, which holds the lock.
+    pub file: File,
+    pub number: u32,
+}
+
+impl Lease {
+    /// Fails, with the cure, if this host or this user cannot have a host disk.
+    pub fn take() -> Result<Self> {
+        let file = open_control()?;
+        loop {
+            let number = fastrand::u32(..NUMBERS);
+            match lock(&file, libc::F_OFD_SETLK, number) {
+                Ok(_) => return Ok(Self { file, number }),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error).with_context(|| format!("cannot lock {CONTROL}")),
+            }
+        }
+    }
+
+    /// Waits until the daemon that has the lease `number` is gone.
+    pub fn await_end(number: u32) -> Result<()> {
+        let file = open_control()?;
+        loop {
+            match lock(&file, libc::F_OFD_SETLKW, number) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                outcome => return Ok(outcome.map(drop)?),
+            }
+        }
+    }
+
+    /// A container may have a control file of its own, in which the locks of other daemons do not
+    /// show. So a device is only ever judged through the file by which it was made.
+    fn control_file(&self) -> io::Result<u64> {
+        let metadata = self.file.metadata()?;
+        let identity = [metadata.dev(), metadata.ino()].map(u64::to_le_bytes);
+        // Other servers keep flags in the low bits of a label, and never set the highest.
+        Ok(u64::from(crc32fast::hash(identity.as_flattened()) >> 8) | 1 << 23)
+    }
+
+    pub fn new_label(&self) -> io::Result<Label> {
+        let owner = self.control_file()? << 24 | u64::from(self.number);
+        Ok(Label(owner << 16 | u64::from(fastrand::u16(..))))
+    }
+
+    /// Whether a device with this label is this daemon's, or that of a daemon that is gone.
+    pub fn may_delete(&self, label: Label) -> io::Result<bool> {
+        if label.0 >> 40 != self.control_file()? {
+            return Ok(false);
+        }
+        // The question is whether a lock would be refused, so our own does not count.
+        let found = lock(&self.file, libc::F_OFD_GETLK, (label.0 >> 16) as u32 % NUMBERS)?;
+        Ok(found.l_type == libc::F_UNLCK as i16)
+    }
+}
+
+fn open_control() -> Result<File> {
+    let has_rights =
+        rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN);
+    let opened = File::options().read(true).write(true).open(CONTROL);
+    if opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        bail!(
+            "host disks need Linux's ublk driver, and there is no {CONTROL}: run `sudo modprobe \
+             ublk_drv`. If that finds no module, install a kernel that has it, such as Debian's 6.12"
+        );
+    }
+    ensure!(
+        has_rights,
+        "host disks need root, with CAP_SYS_ADMIN: use sudo, or the service vhost-user-vram-host"
+    );
+    opened.with_context(|| format!("cannot open {CONTROL}, which host disks need"))
+}
+
+/// Passes a write lock on the byte at `offset` to `fcntl`, and returns what that made of it.
+fn lock(file: &File, command: libc::c_int, offset: u32) -> io::Result<libc::flock> {
+    let mut range = libc::flock {
+        l_type: libc::F_WRLCK as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: offset.into(),
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: each of the commands for locks takes a pointer to this structure.
+    if unsafe { libc::fcntl(file.as_raw_fd(), command, &mut range) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(range)
+}
