@@ -1,5 +1,6 @@
 // Verified load inside a test guest. ROUNDS of 0 means until /stop exists.
 //   exercise memory MIB ROUNDS    rewrites and checks more memory than the guest has
+//   exercise packable MIB ROUNDS  the same, with pages that compress to about a third
 //   exercise disk DEVICE ROUNDS   rewrites and checks a disk with direct I/O of many sizes
 //   exercise swap MIB CGROUP      swaps memory out and back in once, and prints both times in ms
 //   exercise put SOCKET PATH      sends an HTTP PUT to a Unix socket
@@ -18,7 +19,11 @@
 
 enum { PAGE = 4096, WORDS = PAGE / 8, SPAN = 2048 };
 
+static int packable;
+
 static uint64_t word(uint64_t page, uint64_t round, uint64_t index) {
+  // Seven pages in eight repeat themselves, after many different lengths.
+  if (packable && page % 8) index %= 24 * (page % 8) + page % 23;
   return (page * WORDS + index + 1) * 0x9e3779b97f4a7c15u ^ round;
 }
 
@@ -137,9 +142,10 @@ static int put(const char *socket_path, const char *path) {
 }
 
 int main(int count, char **arguments) {
-  if (count != 4) errx(2, "usage: exercise memory|disk|swap|put A B");
+  if (count != 4) errx(2, "usage: exercise memory|packable|disk|swap|put A B");
   if (!strcmp(arguments[1], "put")) return put(arguments[2], arguments[3]);
   if (!strcmp(arguments[1], "swap")) return swap(atol(arguments[2]) * 256, arguments[3]);
+  packable = !strcmp(arguments[1], "packable");
   long rounds = atol(arguments[3]);
   rounds = strcmp(arguments[1], "disk") ? memory(atol(arguments[2]) * 256, rounds) : disk(arguments[2], rounds);
   printf("verified %ld rounds\n", rounds);

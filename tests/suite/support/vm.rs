@@ -96,8 +96,13 @@ impl Line {
 
     /// Turns swap on, and runs a checked load that needs it.
     pub fn begin_swapping(&mut self, mib: u32) {
+        self.begin_swapping_with(&format!("memory {mib}"));
+    }
+
+    /// The same, for another of `exercise`'s loads.
+    pub fn begin_swapping_with(&mut self, load: &str) {
         self.sh("mkswap /dev/vda && swapon /dev/vda");
-        self.begin(&format!("memory {mib}"));
+        self.begin(load);
         self.until("[ $(awk '/^pswpin/ {print $2}' /proc/vmstat) -gt 2000 ] || ! kill -0 $pid");
     }
 
