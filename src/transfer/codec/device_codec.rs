@@ -57,6 +57,11 @@ impl OpenDevice {
         })
     }
 
+    /// Whether the codec has passed its proof, or why it is not used. `None` until a disk wants it.
+    pub fn codec_verdict(&self) -> Option<Result<(), &str>> {
+        Some(self.codec.verdict.get()?.as_ref().map(drop).map_err(String::as_str))
+    }
+
     /// The codec, if it is to be used right now. The first call starts its proof on another thread.
     #[inline]
     pub(super) fn codec_without_waiting(self: &Arc<Self>, engine: Engine) -> Option<&dyn Codec> {

@@ -128,16 +128,7 @@ impl PackQueue {
         self.outcomes[index]
     }
 
-    /// The block of page `index` of the last batch. It is empty unless that made a [`Packed::Block`].
-    pub fn block(&self, index: usize) -> &[u8] {
-        let padded = self.padded_block(index);
-        match self.outcome(index) {
-            Packed::Block { len } => &padded[..len],
-            _ => padded,
-        }
-    }
-
-    /// The block as a job stores it.
+    /// The block of page `index` as a job stores it. It is empty unless there is a [`Packed::Block`].
     pub(super) fn padded_block(&self, index: usize) -> &[u8] {
         let Packed::Block { len } = self.outcome(index) else { return &[] };
         let start = (self.output.cpu + index * PAGE) as *const u8;

@@ -46,7 +46,7 @@ fn open(spec: &str) -> Arc<OpenDevice> {
 
 fn codec(device: &Arc<OpenDevice>) -> &dyn Codec {
     let codec = device.codec_once_proved(Engine::Kernel);
-    codec.unwrap_or_else(|| panic!("the codec is {:?}", device.codec_state()))
+    codec.unwrap_or_else(|| panic!("the codec is {:?}", device.codec_verdict()))
 }
 
 fn pages(count: usize) -> Vec<[u8; PAGE]> {
@@ -89,7 +89,8 @@ fn liblz4_reads_what_it_packs(device: &Arc<OpenDevice>, count: usize) {
                 Packed::Raw { .. } => raw += 1,
                 Packed::Block { len } => {
                     let mut buffer = [0; PAGE];
-                    let unpacked = liblz4.decompress(&queue.block(index)[4..], &mut buffer);
+                    let unpacked =
+                        liblz4.decompress(&queue.padded_block(index)[4..len], &mut buffer);
                     assert!(unpacked == Some(PAGE) && buffer == *page, "page {}", first + index);
                     our_bytes += len;
                     their_bytes += 4 + liblz4.compress(page, &mut buffer).unwrap_or(PAGE);
@@ -190,11 +191,10 @@ fn blocks_are_stored_on_any_device(device: &Arc<OpenDevice>, count: usize) {
     let mut expected = [const { Vec::new() }; 3];
     pack_all(device, &mut pages(count), |queue, _, batch| {
         let mut stores = Vec::new();
-        for index in (0..batch.len()).filter(|&index| !queue.block(index).is_empty()) {
+        for index in (0..batch.len()).filter(|&index| !queue.padded_block(index).is_empty()) {
             let contents = &mut expected[index % 3];
             stores.push((index, &targets[index % 3], contents.len()));
-            contents.extend_from_slice(queue.block(index));
-            contents.resize(contents.len().next_multiple_of(16), 0);
+            contents.extend_from_slice(queue.padded_block(index));
         }
         stores.reverse();
         queue.store(&stores).unwrap();
