@@ -15,6 +15,8 @@ constexpr u32 HASH_BITS = 11;
 // Candidates are compared over this many words. Only the matches that are picked get their full length.
 constexpr u32 PROBE_WORDS = 3;
 constexpr u32 PROBE = PROBE_WORDS * 4;
+// A thread follows a match this far by itself. In a page of one long run, all would go to its end.
+constexpr u32 LONG_MATCH = 128;
 constexpr u32 MATCHES_PER_SLICE = SLICE / MIN_MATCH;
 // A thread copies this many literals itself. Longer runs would keep the rest of its warp waiting.
 constexpr u32 SHORT_RUN = 16;
@@ -127,13 +129,18 @@ DEVICE void find_candidates() {
   barrier();
 }
 
-// Where a match that is good up to `end` really ends.
-DEVICE u32 extend(u32 end, u32 offset) {
-  for (; end < LAST_MATCH_END; end += 4) {
-    u32 difference = word_at(end) ^ word_at(end - offset);
-    if (difference) return min(end + __builtin_ctz(difference) / 8, LAST_MATCH_END);
-  }
-  return LAST_MATCH_END;
+// The first difference in the word at `position` from the one `offset` earlier, or else PAGE.
+DEVICE u32 first_difference(u32 position, u32 offset) {
+  u32 difference = word_at(position) ^ word_at(position - offset);
+  return difference ? position + __builtin_ctz(difference) / 8 : PAGE;
+}
+
+// Where a match that is good for PROBE bytes ends, if it is cut off at LONG_MATCH.
+DEVICE u32 extended_end(Match match) {
+  u32 limit = min(match.start + LONG_MATCH, LAST_MATCH_END), end = PAGE;
+#pragma unroll 1
+  for (u32 at = match.end; at < limit && end == PAGE; at += 4) end = first_difference(at, match.offset);
+  return min(end, limit);
 }
 
 // Picks matches that begin in this thread's slice, one after the other. The last may end far beyond.
@@ -154,8 +161,41 @@ DEVICE void pick_matches(Match (&matches)[MATCHES_PER_SLICE]) {
     u32 first = __builtin_ctz(starts);
     Candidate candidate = row[first];
     match = {base + first, base + first + candidate.len, candidate.offset};
-    if (candidate.len == PROBE) match.end = extend(match.end, match.offset);
+    if (candidate.len == PROBE) match.end = extended_end(match);
     starts &= ~0u << min(match.end - base, SLICE);
+  }
+}
+
+// Where a match that is good up to `end` really ends. Each thread of the block checks its slice.
+DEVICE u32 find_end_together(u32 end, u32 offset) {
+  u32 found = LAST_MATCH_END;
+#pragma unroll
+  for (u32 i = 0; i < SLICE; i += 4) {
+    u32 at = thread_index() * SLICE + i;
+    if (at + 4 > end) found = min(found, first_difference(at, offset));
+  }
+  return PAGE - scan_max(PAGE - found).total;
+}
+
+// Gives the matches that were cut off their full length, in order. Most lie within one that has
+// been completed, and are left for `trim` to drop.
+DEVICE void complete_long_matches(Match (&matches)[MATCHES_PER_SLICE]) {
+  // Such a match is the last of its slice. The earliest thread's has the highest claim.
+  u32 claim = 0;
+#pragma unroll
+  for (const Match& match : matches) {
+    if (match.end == match.start + LONG_MATCH) {
+      claim = (THREADS - 1 - thread_index()) << 24 | match.end << 12 | match.offset;
+    }
+  }
+  while (any_thread(claim)) {
+    u32 winner = scan_max(claim).total;
+    u32 end = find_end_together(winner >> 12 & 0xfff, winner & 0xfff);
+#pragma unroll
+    for (Match& match : matches) {
+      if (claim == winner && match.end == match.start + LONG_MATCH) match.end = end;
+    }
+    if ((claim >> 12 & 0xfff) <= end) claim = 0;
   }
 }
 
@@ -281,6 +321,7 @@ DEVICE Slice pack_page(u64 page, u32 salt, u64 output) {
   Match matches[MATCHES_PER_SLICE];
   find_candidates();
   pick_matches(matches);
+  complete_long_matches(matches);
   trim(matches);
   u32 len = encode(matches, check);
   if (len > MAX_BLOCK) return {RAW, check};
@@ -289,7 +330,7 @@ DEVICE Slice pack_page(u64 page, u32 salt, u64 output) {
 }
 
 // Block N does job N. All three arrays are in host memory.
-KERNEL(THREADS, 6) void pack(const Job* jobs, u64 outcomes, u64 blocks) {
+KERNEL(THREADS, 5) void pack(const Job* jobs, u64 outcomes, u64 blocks) {
   // Every read of host memory crosses the link, so one thread makes it for all.
   SHARED Job job;
   u32 index = block_index();
