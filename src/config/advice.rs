@@ -1,6 +1,7 @@
 //! Settings that are allowed, but seldom meant.
 
 use super::disk::DiskConfig;
+use crate::device::Spec;
 use crate::size::{KIB, Size};
 
 /// The guest's swap rule (`examples/guest-swap`) takes each disk whose serial starts with this.
@@ -27,7 +28,14 @@ impl DiskConfig {
                  confirm it"
             ));
         }
-        if serial.starts_with(SWAP_SERIAL) && self.thin {
+        let reserves_its_spill = !self.thin && matches!(self.spill, Some(Spec::File(_)));
+        if serial.starts_with(SWAP_SERIAL) && self.compress && !reserves_its_spill {
+            warnings.push(format!(
+                "the serial '{serial}' marks it for swap, but a write can fail when the disk's \
+                 memory runs out, and the guest may then kill a process: add --spill file:DIR, \
+                 without --thin"
+            ));
+        } else if serial.starts_with(SWAP_SERIAL) && self.thin {
             warnings.push(format!(
                 "the serial '{serial}' marks it for swap, but a write to a thin disk fails when \
                  its device is full, and the guest then kills a process: leave --thin off"
@@ -49,6 +57,8 @@ mod tests {
             ("name = 'swapfiles'", Some("will OVERWRITE it")),
             ("socket-path = 'swap.sock'", Some("will OVERWRITE it")),
             ("serial = 'vram-swap1'\nthin = true", Some("leave --thin off")),
+            ("serial = 'vram-swap'\ncompress = true\nspill = 'ram'", Some("add --spill file:")),
+            ("serial = 'vram-swap'\ncompress = true\nspill = 'file:/var/tmp'", None),
             ("name = 'swap'\nserial = 'vram-swap'\nsize = '1M'", None),
             ("disk = 'swap'\nserial = 'data'\nthin = true", None),
         ] {

@@ -13,7 +13,7 @@ use crate::disk::{Limits, Poll};
 use crate::quote::quoted;
 use crate::size::{GIB, KIB, Size};
 use crate::sys::cpus::{self, CpuList};
-use crate::volume::{Blueprint, Share};
+use crate::volume::{Blueprint, MIN_MEMORY_LIMIT, Share};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -84,7 +84,15 @@ pub struct DiskConfig {
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch")]
     pub thin: bool,
-    /// Where a thin disk grows once its device is full, such as ram
+    /// Store pages compressed, and take memory as they need it
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub compress: bool,
+    /// The most memory that a thin or compressed disk takes on its devices
+    #[arg(long, value_name = "SIZE")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_limit: Option<Size>,
+    /// Where a thin or compressed disk grows past its limit or a full device, like ram or file:DIR
     #[arg(long, value_name = "SPEC")]
     pub spill: Option<Spec>,
     /// Start from this raw image; a pipe needs --size
@@ -160,7 +168,7 @@ impl DiskConfig {
     }
 
     pub fn block_size(&self) -> u64 {
-        self.block_size.map_or(512, |size| size.0)
+        self.block_size.map_or(if self.compress { 4096 } else { 512 }, |size| size.0)
     }
 
     pub fn is_sized_by_shares(&self) -> bool {
@@ -184,7 +192,9 @@ impl DiskConfig {
             block_size: self.block_size(),
             stripe_size: self.stripe_size.0,
             thin: self.thin,
+            memory_limit: self.memory_limit.map(|limit| limit.0),
             spill: self.spill.clone(),
+            compress_with: self.compress.then_some(self.engine),
             parked_on,
         }
     }
@@ -238,7 +248,23 @@ impl DiskConfig {
             self.stripe_size
         );
         ensure!(self.device.len() <= 64, "a disk has at most 64 devices");
-        ensure!(self.thin || self.spill.is_none(), "--spill needs --thin");
+        ensure!(
+            !self.compress || self.block_size() == 4096,
+            "a compressed disk has blocks of 4096 bytes: leave --block-size out"
+        );
+        let takes_memory_as_needed = self.thin || self.compress;
+        ensure!(
+            takes_memory_as_needed || self.spill.is_none(),
+            "--spill needs --thin or --compress"
+        );
+        if let Some(limit) = self.memory_limit {
+            ensure!(takes_memory_as_needed, "--memory-limit needs --thin or --compress");
+            ensure!(
+                limit >= MIN_MEMORY_LIMIT,
+                "the memory limit must be at least {MIN_MEMORY_LIMIT}, not {limit} (sizes take \
+                 units, like 4G)"
+            );
+        }
         ensure!(
             !(self.wipe_on_disconnect && (self.read_only || self.save_on_exit.is_some())),
             "--wipe-on-disconnect would blank a disk that --read-only or --save-on-exit is meant to keep"

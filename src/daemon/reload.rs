@@ -27,13 +27,16 @@ fn wanted_size(config: &DiskConfig) -> Option<Size> {
 /// The keys in which `config` differs from a running disk, of those that are fixed for its life.
 fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> {
     let (old, new) = (&served.record, DiskRecord::from(config));
+    let volume = &served.disk.volume;
     let keys = [
         ("socket-path", old.socket_path != new.socket_path),
         ("socket-group", old.socket_group != new.socket_group),
         ("device", old.origin.devices != new.origin.devices),
         ("stripe-size", old.origin.stripe_size != new.origin.stripe_size),
         ("spill", old.origin.spill != new.origin.spill),
-        ("thin", served.disk.volume.is_thin() != config.thin),
+        ("thin", !config.compress && !volume.is_compressed() && volume.is_thin() != config.thin),
+        ("compress", volume.is_compressed() != config.compress),
+        ("memory-limit", volume.memory_limit().map(Size) != config.memory_limit),
         ("save-on-exit", old.save_on_exit != new.save_on_exit),
         ("serial", old.settings.serial != new.settings.serial),
         ("block-size", old.settings.block_size != new.settings.block_size),

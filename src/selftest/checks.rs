@@ -9,6 +9,7 @@ use super::guest::{IoError, QUEUES};
 use super::report::Outcome::{self, Passed, Skipped};
 use super::trial::{DISK_SIZE, Trial};
 use crate::daemon::control::Request;
+use crate::daemon::status::CodecStatus;
 use crate::device::{Class, Spec};
 use crate::private_daemon::PrivateDaemon;
 use crate::size::Size;
@@ -16,6 +17,7 @@ use crate::transfer::{Way, WayState};
 
 /// Rounds of mixed requests. Each moves about 2 MiB.
 const ROUNDS: usize = 150;
+const COMPRESSED_ROUNDS: usize = 20;
 const PUNCHES: usize = 3;
 const KILLS: u64 = 2;
 /// How long the daemon may take to pin busy memory, or to replace a killed process.
@@ -29,7 +31,7 @@ pub struct Check {
 }
 
 /// The checks that follow [`opens`].
-pub const CHECKS: [Check; 8] = [
+pub const CHECKS: [Check; 9] = [
     Check { name: "mixed-io", flags: &[], run: mixed_io },
     Check { name: "kernel", flags: &["--engine=kernel"], run: |it| engine(it, Way::Kernel) },
     Check { name: "copy-engine", flags: &["--engine=copy"], run: |it| engine(it, Way::CopyEngine) },
@@ -37,6 +39,7 @@ pub const CHECKS: [Check; 8] = [
     Check { name: "holes", flags: &[], run: holes },
     Check { name: "kill", flags: &[], run: kill },
     Check { name: "move", flags: &[], run: move_to_ram_and_back },
+    Check { name: "compress", flags: &["--compress"], run: compress },
     Check { name: "in-vram", flags: &[], run: in_vram },
 ];
 
@@ -173,6 +176,38 @@ fn move_to_ram_and_back(trial: &mut Trial<'_>) -> Result<Outcome> {
         trial.guest.check_disk()?;
     }
     Ok(Passed(format!("{} went to RAM and back under load", Size(DISK_SIZE as u64))))
+}
+
+/// Pages of every shape are packed, and unpacked both under load and alone.
+fn compress(trial: &mut Trial<'_>) -> Result<Outcome> {
+    trial.guest.writes_packable_data = true;
+    trial.guest.fill_disk()?;
+    for _ in 0..COMPRESSED_ROUNDS {
+        trial.guest.mixed_round()?;
+    }
+    trial.guest.fill_disk()?;
+    let began = Instant::now();
+    loop {
+        let disk = trial.daemon.status()?.disks.pop().context("the daemon has no disk")?;
+        let now = disk.compression.context("the disk is not compressed")?;
+        if now.waiting_bytes == 0 && now.memory_bytes < now.stored_bytes {
+            break;
+        }
+        ensure!(
+            began.elapsed() < PATIENCE,
+            "after {PATIENCE:?}, {} still take {}",
+            Size(now.stored_bytes),
+            Size(now.memory_bytes)
+        );
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    trial.guest.check_disk()?;
+    let by = match trial.device_status()?.codec {
+        None => "the CPU",
+        Some(CodecStatus { why_unused: None }) => "the GPU",
+        Some(CodecStatus { why_unused: Some(why) }) => bail!("the GPU cannot compress: {why}"),
+    };
+    Ok(Passed(format!("{} of pages of every shape were packed by {by}", Size(DISK_SIZE as u64))))
 }
 
 fn in_vram(trial: &mut Trial<'_>) -> Result<Outcome> {

@@ -23,7 +23,6 @@ const BUFFER: usize = 1 << 20;
 const MEMORY: usize = REQUESTS * BUFFER;
 /// A disk's size must be a multiple of this, so that each request has a zone of whole buffers.
 pub const SIZE_UNIT: usize = MEMORY;
-const SECTOR: usize = 512;
 const MAX_SEGMENTS: usize = 4;
 /// Longer than the 15 s after which the daemon fails the requests of a hung device.
 const STALL: Duration = Duration::from_secs(30);
@@ -85,8 +84,28 @@ pub struct Guest {
     file: File,
     /// What the disk must hold.
     expected: Vec<u8>,
+    block_size: usize,
+    /// Whether to write data that shrinks, in place of random bytes.
+    pub writes_packable_data: bool,
     rng: Rng,
     requests: u64,
+}
+
+/// Turns random pages into pages of every shape: some stay, and in the others stretches of any
+/// length repeat what came any distance before.
+fn make_packable(rng: &mut Rng, bytes: &mut [u8]) {
+    for page in bytes.chunks_mut(4096) {
+        let longest_repeat = [0, 12, 40, 300, 4096][rng.usize(..5)];
+        let mut done = rng.usize(1..32);
+        while done < page.len() {
+            let distance = rng.usize(1..=done);
+            let end = page.len().min(done + rng.usize(..=longest_repeat));
+            for at in done..end {
+                page[at] = page[at - distance];
+            }
+            done = end + rng.usize(1..16);
+        }
+    }
 }
 
 impl Guest {
@@ -96,6 +115,7 @@ impl Guest {
         connection.set_str("path", socket.to_str().context("the socket's path is not UTF-8")?)?;
         connection.connect().context("cannot connect to the disk")?;
         let size = connection.get_u64("capacity")? as usize;
+        let block_size = connection.get_i32("request-alignment")? as usize;
         connection.set_i32("num-queues", QUEUES as i32)?;
         let queues = connection.start()?.queues;
 
@@ -119,6 +139,8 @@ impl Guest {
             mapping,
             file,
             expected: vec![0; size],
+            block_size,
+            writes_packable_data: false,
             rng: Rng::new(),
             requests: 0,
         })
@@ -129,7 +151,7 @@ impl Guest {
         self.requests
     }
 
-    /// Writes random bytes over the whole disk.
+    /// Writes new data over the whole disk.
     pub fn fill_disk(&mut self) -> Result<()> {
         self.sweep(Kind::Write)
     }
@@ -173,6 +195,7 @@ impl Guest {
             2..6 => Kind::Write,
             _ => Kind::Read,
         };
+        let block = self.block_size;
         let count = self.rng.usize(1..=MAX_SEGMENTS);
         let room = BUFFER / count / 4096 * 4096;
         let mut segments = Vec::new();
@@ -180,8 +203,8 @@ impl Guest {
             // A device copies aligned buffers in place, and the daemon must stage the others.
             let misalignment = if self.rng.u8(..8) == 0 { self.rng.usize(1..16) } else { 0 };
             let len = match self.rng.u8(..4) {
-                0 => SECTOR * self.rng.usize(1..room / SECTOR),
-                1 => SECTOR * self.rng.usize(1..16),
+                0 => block * self.rng.usize(1..room / block),
+                1 => block * self.rng.usize(1..16),
                 _ => 4096,
             };
             let start = index * BUFFER + place * room + misalignment;
@@ -190,7 +213,7 @@ impl Guest {
         self.rng.shuffle(&mut segments);
         let zone = self.expected.len() / REQUESTS;
         let len: usize = segments.iter().map(Range::len).sum();
-        let offset = index * zone + SECTOR * self.rng.usize(..=(zone - len) / SECTOR);
+        let offset = index * zone + block * self.rng.usize(..=(zone - len) / block);
         Request { kind, queue: self.rng.usize(..QUEUES), offset, segments }
     }
 
@@ -245,6 +268,9 @@ impl Guest {
                 }
                 Kind::Write => {
                     self.rng.fill(expected);
+                    if self.writes_packable_data {
+                        make_packable(&mut self.rng, expected);
+                    }
                     self.file.write_all_at(expected, segment.start as u64)?;
                 }
                 Kind::Discard | Kind::WriteZeroes => expected.fill(0),

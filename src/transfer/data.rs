@@ -59,7 +59,7 @@ pub struct Data<'m> {
 impl<'m> From<&'m mut [u8]> for Data<'m> {
     fn from(buffer: &'m mut [u8]) -> Self {
         let mut data = Self::default();
-        data.push(Segment { bytes: buffer.into(), region: None });
+        data.set_to(buffer.into());
         data
     }
 }
@@ -134,6 +134,29 @@ impl<'m> Data<'m> {
         self.len -= done;
     }
 
+    /// Makes this the stream of one buffer of our own.
+    #[inline]
+    pub fn set_to(&mut self, bytes: VolatileSlice<'m>) {
+        self.clear();
+        self.push(Segment { bytes, region: None });
+    }
+
+    /// Uses up `len` bytes, and makes `other` the stream of those.
+    #[inline]
+    pub fn move_front(&mut self, len: usize, other: &mut Self) {
+        other.clear();
+        self.consume(len, |part, _| {
+            other.segments.push(part);
+            other.len += part.len();
+        });
+    }
+
+    /// Copies as many bytes out as `buffer` holds, or all that are left.
+    #[inline]
+    pub fn read_into(&mut self, buffer: &mut [u8]) {
+        self.consume(buffer.len(), |part, at| _ = part.bytes.copy_to(&mut buffer[at..]));
+    }
+
     /// Copies the next `N` bytes out, so that the guest cannot change them any more.
     #[inline]
     pub fn read<const N: usize>(&mut self) -> Option<[u8; N]> {
@@ -141,7 +164,7 @@ impl<'m> Data<'m> {
         if self.len < N {
             return None;
         }
-        self.consume(N, |part, at| _ = part.bytes.copy_to(&mut bytes[at..]));
+        self.read_into(&mut bytes);
         // The compiler must not go back to guest memory for a second look.
         Some(std::hint::black_box(bytes))
     }

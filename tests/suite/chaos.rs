@@ -22,10 +22,15 @@ use crate::support::front::{DISCARD, range};
 use crate::support::*;
 
 /// Each disk's name, size and further settings.
-const DISKS: [(&str, u64, &str); 3] = [
+const DISKS: [(&str, u64, &str); 4] = [
     ("striped", 12 * MIB + 1536, "device = ['sim:0', 'sim:1']\nstripe-size = '64K'"),
     ("thin", 16 * MIB, "device = 'sim:1'\nthin = true\nspill = 'ram'"),
     ("plain", 6 * MIB, "device = 'ram'"),
+    (
+        "packed",
+        16 * MIB,
+        "device = ['sim:0', 'sim:2']\ncompress = true\nmemory-limit = '8M'\nspill = 'ram'",
+    ),
 ];
 const LARGEST: u64 = 24 * MIB;
 const GPUS: [&str; 3] = ["sim:0", "sim:1", "sim:2"];
@@ -269,7 +274,7 @@ impl Guest<'_> {
     /// A resize that fails or is cut off leaves the old size or the new.
     fn resize(&mut self, front: &mut Front) {
         let old = self.model.bytes.len() as u64;
-        let new = old + self.model.rng.u64(1..8192) * 512;
+        let new = old + (self.model.rng.u64(1..8192) * 512).next_multiple_of(self.model.block);
         if new > LARGEST {
             return;
         }
@@ -363,7 +368,10 @@ fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
         );
     }
     let mut launch = Launch::bare("--config disks.toml").file("disks.toml", config);
-    let mut models = DISKS.map(|(_, size, _)| Model::new(size, rng.u64(..)));
+    let mut models = DISKS.map(|(_, size, settings)| {
+        let model = if settings.contains("compress") { Model::compressed } else { Model::new };
+        model(size, rng.u64(..))
+    });
     let tally = Tally::default();
     let began = Instant::now();
     while began.elapsed() < length || !tally.missing().is_empty() {

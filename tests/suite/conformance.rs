@@ -41,9 +41,15 @@ pub fn conform(mut launch: Launch, paths: Paths) {
     Model::new(SIZE, 0).check_all(&mut front);
     let mut model = Model::filled(&mut front, 1);
     model.rounds(&mut front, 40);
-    sectors_of_one_page_come_from_many_queues(&mut front, &mut model);
+    if model.block == 512 {
+        sectors_of_one_page_come_from_many_queues(&mut front, &mut model);
+    }
     drop(front);
     blkio::check(&daemon.socket(), &mut model.bytes, 4, 30);
+    if model.block == 4096 {
+        // Otherwise the last look might find only pages that have not been packed yet.
+        crate::compression::await_packers(&daemon);
+    }
     model.check_all(&mut Front::connect(&daemon.socket()));
     let [staged, pinned] = ["staged-bytes", "pinned-bytes"].map(|count| daemon.traffic(count) > 0);
     assert_eq!(
@@ -92,6 +98,18 @@ conformance! {
     hsa: "--device hsa:0 --device hsa:1", "", PinnedToo;
     hsa_staged: "--device hsa:0 --pin never", "", Staged;
     mixed: "--device vulkan:0 --device opencl:1 --device hsa:0 --device ram --seccomp off", "", PinnedToo;
+    compressed_ram: "--compress --device ram", "", Cpu;
+    compressed_simulated: "--compress --device sim:0 --device sim:1=12M", "", PinnedToo;
+    compressed_simulated_staged: "--compress --device sim:0 --pin never", "", Staged;
+    compressed_spilling: "--compress --device sim:0 --memory-limit 8M --spill file:.", "", PinnedToo;
+    compressed_opencl: "--compress --device opencl:0 --seccomp off", "", PinnedToo;
+    compressed_opencl_mapped: "--compress --device opencl-map:0", "", Staged;
+    compressed_svm: "--compress --device opencl-svm:0", "", Cpu;
+    compressed_vulkan: "--compress --device vulkan:0", "", PinnedToo;
+    compressed_vulkan_staged: "--compress --device vulkan:0", "no-host-import", Staged;
+    compressed_files: "--compress --device file:.", "", Staged;
+    compressed_hsa: "--compress --device hsa:0", "", PinnedToo;
+    compressed_mixed: "--compress --device vulkan:0 --device opencl:1 --device hsa:0 --device ram --seccomp off", "", PinnedToo;
 }
 
 #[test]
@@ -105,6 +123,18 @@ fn the_vulkan_runs_above_are_validated_and_use_the_shader() {
     let daemon = Daemon::start("--size 4M --device vulkan:0");
     assert_contains(&daemon.proc("maps"), "libVkLayer_khronos_validation");
     assert_contains(&daemon.run("status"), "compute shader");
+}
+
+/// A software device leaves compression to the CPU unless it is told otherwise, and is slow at it.
+#[test]
+fn the_vulkan_shaders_pack_and_unpack_a_disk() {
+    let daemon = Daemon::start("--size 4M --compress --device vulkan:0 --engine kernel");
+    let mut front = Front::connect(&daemon.socket());
+    let mut model = Model::filled(&mut front, 1);
+    crate::compression::await_packers(&daemon);
+    model.rounds(&mut front, 5);
+    model.check_all(&mut front);
+    assert_contains(&daemon.log(), "vulkan:0 packs and unpacks pages itself");
 }
 
 #[test]

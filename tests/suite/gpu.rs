@@ -28,6 +28,13 @@ conformance! {
     opencl_conforms_mapped: "--device opencl-map:gpu", "", Staged;
     opencl_svm_conforms: "--device opencl-svm:gpu", "", PinnedToo;
     opencl_svm_conforms_mapped: "--device opencl-svm:gpu", "svm-map", Staged;
+    cuda_conforms_compressed: "--compress --device cuda:0 --engine kernel", "", PinnedToo;
+    cuda_conforms_compressed_and_staged: "--compress --device cuda:0 --engine kernel --pin never", "", Staged;
+    cuda_conforms_compressed_and_spilling: "--compress --device cuda:0 --memory-limit 8M --spill ram", "", PinnedToo;
+    vulkan_conforms_compressed: "--compress --device vulkan:0 --engine kernel", "", PinnedToo;
+    opencl_conforms_compressed: "--compress --device opencl:gpu", "", PinnedToo;
+    mixed_apis_conform_compressed: "--compress --device cuda:0 --device vulkan:0 --device ram --engine kernel", "", PinnedToo;
+    hsa_conforms_compressed: "--compress --device hsa", "", PinnedToo;
     hsa_conforms: "--device hsa --device hsa", "", PinnedToo;
     mixed_apis_conform: "--device cuda:0 --device vulkan:0 --device opencl:gpu --device ram", "", PinnedToo;
 }
@@ -56,7 +63,8 @@ fn guarded(flags: &str) {
 fn passes_selftest(device: &str, needed: &[&str]) {
     let findings = selftest::Findings::of(Launch::bare(&format!("selftest --device {device}")));
     assert_eq!(findings.named("failed"), [""; 0]);
-    let always = ["start", "mixed-io", "kernel", "copy-engine", "staged", "holes", "move"];
+    let always =
+        ["start", "mixed-io", "kernel", "copy-engine", "staged", "holes", "move", "compress"];
     for check in always.iter().chain(needed) {
         assert!(findings.named("passed").contains(check), "{}", findings.says(check));
     }
@@ -72,6 +80,8 @@ on_gpu! {
     cuda_guest_with_a_balloon: guests::balloon_while_swapping(&Daemon::start("--size 512M --device cuda:0"));
     cuda_guest_sees_no_kill: unseen::swapping_guest("cuda:0");
     vulkan_guest_sees_no_kill: unseen::swapping_guest("vulkan:0");
+    cuda_guest_swaps_compressed: unseen::guest_swapping_to_a_compressed_disk("cuda:0", 20);
+    vulkan_guest_swaps_compressed: unseen::guest_swapping_to_a_compressed_disk("vulkan:0", 20);
     cuda_libblkio_sees_no_kill: unseen::libblkio("cuda:0");
     vulkan_libblkio_sees_no_kill: unseen::libblkio("vulkan:0");
     cuda_passes_selftest: passes_selftest("cuda:0", &["kill"]);

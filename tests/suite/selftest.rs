@@ -91,8 +91,17 @@ fn an_unprivileged_user_gets_a_line_for_each_check_on_a_nearly_full_card() {
     assert_nothing_is_left(&launch);
     assert_contains(&text, fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim());
     assert_eq!(text.matches("\nsim:0: simulated GPU").count(), 1);
-    for check in ["start", "mixed-io", "copy-engine", "staged", "holes", "kill", "move", "in-vram"]
-    {
+    for check in [
+        "start",
+        "mixed-io",
+        "copy-engine",
+        "staged",
+        "holes",
+        "kill",
+        "move",
+        "compress",
+        "in-vram",
+    ] {
         assert_contains(&text, &format!("\n  ok      {check} "));
     }
     assert_contains(&text, "\n  skipped in-vram     this device's memory is host RAM\n");
@@ -138,6 +147,13 @@ fn a_way_that_fails_its_proof_fails_though_the_others_work() {
     assert_eq!(findings.named("failed"), ["start"]);
     assert_contains(&findings.says("start"), "the pinned path failed its proof");
     assert_eq!(findings.named("skipped"), ["holes"]);
+}
+
+#[test]
+fn a_gpu_that_packs_wrongly_fails_that_check_alone() {
+    let findings = Findings::of(selftest("--device sim:0").file("sim:0", "sloppy=packer"));
+    assert_eq!(findings.named("failed"), ["compress"]);
+    assert_contains(&findings.says("compress"), "it failed its proof");
 }
 
 #[test]

@@ -70,6 +70,38 @@ pub fn swapping_guest(device: &str) {
     vm.shell.end();
 }
 
+/// More than twice the memory limit is in swap all the while, and no spill takes any of it.
+pub fn guest_swapping_to_a_compressed_disk(device: &str, kills: u32) {
+    let daemon =
+        Daemon::start(&format!("--size 200M --compress --memory-limit 80M --device {device}"));
+    let mut vm = Vm::on(&daemon.socket());
+    vm.sh("mkswap /dev/vda && swapon /dev/vda");
+    vm.shell.begin("packable 170");
+    let holds_twice_the_limit = || crate::compression::figure(&daemon, "stored-bytes") > 160 * MIB;
+    eventually("half of it is out", || {
+        crate::compression::figure(&daemon, "stored-bytes") > 80 * MIB
+    });
+    eventually("twice the limit is in swap", holds_twice_the_limit);
+    for count in 0..kills {
+        await_reads(&daemon);
+        if count % 4 == 3 {
+            daemon.run("restart");
+        } else {
+            daemon.replace_child();
+        }
+    }
+    assert_contains(&daemon.run(&format!("move --from {device} --to ram")), "is released");
+    await_reads(&daemon);
+    daemon.run(&format!("move --from ram --to {device}"));
+    assert!(holds_twice_the_limit() && daemon.held_on(device) <= 80 * MIB);
+    vm.shell.end();
+}
+
+#[test]
+fn a_guest_swaps_twice_the_memory_limit_through_kills_and_a_move() {
+    guest_swapping_to_a_compressed_disk("sim:0", 8);
+}
+
 #[test]
 fn libblkio_checks_its_data_through_fifty_kills_and_restarts() {
     libblkio("sim:0");

@@ -89,6 +89,9 @@ fn remarks(device: &DeviceStatus) -> Vec<String> {
         let used = if way.used { "" } else { " and is not used" };
         remarks.push(format!("the way '{}' {state}{used} ({why})", way.way));
     }
+    if let Some(why) = device.codec.as_ref().and_then(|codec| codec.why_unused.as_ref()) {
+        remarks.push(format!("the CPU compresses in the GPU's place ({why})"));
+    }
     if let Some(resident) = device.resident_bytes.filter(|&bytes| bytes < device.used_bytes) {
         let missing = Size(device.used_bytes - resident);
         remarks.push(format!("the driver counts {missing} of the data as NOT IN VRAM"));

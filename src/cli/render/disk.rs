@@ -7,6 +7,7 @@ use crate::daemon::status::{DiskStatus, Io, Status};
 use crate::disk::Limits;
 use crate::quote::{abridged, shown};
 use crate::size::Size;
+use crate::volume::Compression;
 
 pub fn limits(limits: Limits) -> String {
     let iops = (limits.iops > 0).then(|| format!("{} requests a second", limits.iops));
@@ -34,7 +35,12 @@ pub fn client(disk: &DiskStatus) -> String {
 }
 
 fn headline(disk: &DiskStatus) -> String {
-    let modes = [(disk.thin, ", thin"), (disk.read_only, ", read-only")];
+    let is_compressed = disk.compression.is_some();
+    let modes = [
+        (is_compressed, ", compressed"),
+        (disk.thin && !is_compressed, ", thin"),
+        (disk.read_only, ", read-only"),
+    ];
     let modes: String = modes.iter().filter(|(on, _)| *on).map(|(_, mode)| *mode).collect();
     if let Some(device) = &disk.block_device {
         let node = device.node.as_ref().map_or("no device for now".into(), |node| shown(node));
@@ -60,6 +66,7 @@ pub fn introduction(disk: &DiskStatus) -> String {
     for part in &disk.homes {
         text += &device::home_at_start(part);
     }
+    text += &room(disk);
     text += &parking(disk);
     headline(disk) + &indented(&text)
 }
@@ -73,6 +80,33 @@ pub fn how_to_use(disk: &DiskStatus) -> String {
         None => "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n"
             .into(),
     }
+}
+
+/// For a disk that takes memory as it is needed, whether a write can ever fail for lack of it.
+fn room(disk: &DiskStatus) -> String {
+    let mut text = String::new();
+    if let Some(limit) = disk.memory_limit {
+        text += &format!("Memory limit: {}\n", Size(limit));
+    }
+    if disk.can_run_out {
+        text +=
+            "A write CAN FAIL for lack of memory, since none is set aside for the worst case.\n";
+    } else if disk.thin {
+        text += "No write can fail for lack of memory: the spill has room set aside for it all.\n";
+    }
+    text
+}
+
+/// What a compressed disk stores, and in how much memory.
+pub fn compression(it: &Compression) -> String {
+    let mut text = format!("{} stored in {}", Size(it.stored_bytes), Size(it.memory_bytes));
+    if let Some(ratio) = it.ratio {
+        text += &format!(", ratio {ratio:.2}");
+    }
+    if it.spilled_bytes > 0 {
+        text += &format!("; {} of that memory is in the spill", Size(it.spilled_bytes));
+    }
+    text
 }
 
 /// A line that says that a disk is parked, if it is.
@@ -144,6 +178,16 @@ pub fn status(status: &Status) -> String {
             limits(disk.limits),
             Size(disk.pinned_bytes)
         );
+        if let Some(it) = &disk.compression {
+            lines += &format!("Compression: {}\n", compression(it));
+        }
+        lines += &room(disk);
+        if let Some(mirror) = &disk.mirror {
+            lines += &match mirror.bytes_left {
+                0 => format!("Mirror: {}\n", mirror.stage),
+                bytes => format!("Mirror: {}, {} left\n", mirror.stage, Size(bytes)),
+            };
+        }
         lines += &parking(disk);
         for part in &disk.homes {
             lines += &device::home_in_status(part);

@@ -7,5 +7,7 @@ mod text;
 
 pub use self::benchmark::benchmark;
 pub use self::device::home;
-pub use self::disk::{client, how_to_use, introduction, limits, list, reloaded, status};
+pub use self::disk::{
+    client, compression, how_to_use, introduction, limits, list, reloaded, status,
+};
 pub use self::text::{count, duration, table};

@@ -60,6 +60,9 @@ fn heading_lines(disk: &DiskStatus) -> Vec<Line<'static>> {
         }
         lines.push(Line::from(text).yellow());
     }
+    if let Some(compression) = &disk.compression {
+        lines.push(Line::from(render::compression(compression)));
+    }
     for home in &disk.homes {
         let line = Line::from(render::home(home));
         lines.push(if home.lost_bytes > 0 { line.red() } else { line });

@@ -20,6 +20,12 @@ const DISK_REFUSALS: Family =
     ("disk_refused_guests_total", "Guests refused because their data is not on the disk.");
 const DISK_REFUSING: Family = ("disk_refusing", "1 while the connected guest is refused.");
 const DISK_MEMORY: Family = ("disk_memory_bytes", "Memory that the disk holds.");
+const DISK_MEMORY_LIMIT: Family = ("disk_memory_limit_bytes", "The limit on it, the spill aside.");
+const COMPRESSION_STORED: Family =
+    ("compression_stored_bytes", "Pages that are not zeros, at their full size.");
+const COMPRESSION_MEMORY: Family = ("compression_memory_bytes", "The memory that they take.");
+const COMPRESSION_SPILLED: Family = ("compression_spilled_bytes", "The spill's part of that.");
+const COMPRESSION_RATIO: Family = ("compression_ratio", "Bytes stored for each byte of memory.");
 const DISK_LOST: Family = ("disk_lost_bytes", "Parts of the disk that give I/O errors.");
 const DISK_LATENCY: Family = ("disk_latency_seconds", "Request latency since the process started.");
 const REQUESTS: Family = ("requests_total", "Requests that succeeded.");
@@ -77,6 +83,17 @@ impl Page {
         self.add(DISK_REFUSALS, &labels, disk.life.refused_guests);
         self.add(DISK_REFUSING, &labels, u8::from(is_refusing));
         self.add_latency(DISK_LATENCY, &labels, disk.io.latency);
+        if let Some(limit) = disk.memory_limit {
+            self.add(DISK_MEMORY_LIMIT, &labels, limit);
+        }
+        if let Some(compression) = disk.compression {
+            self.add(COMPRESSION_STORED, &labels, compression.stored_bytes);
+            self.add(COMPRESSION_MEMORY, &labels, compression.memory_bytes);
+            self.add(COMPRESSION_SPILLED, &labels, compression.spilled_bytes);
+            if let Some(ratio) = compression.ratio {
+                self.add(COMPRESSION_RATIO, &labels, ratio);
+            }
+        }
         for home in &disk.homes {
             let labels = labels.and("device", &home.device);
             self.add(DISK_MEMORY, &labels, home.bytes);

@@ -35,6 +35,14 @@ pub struct WayStatus {
     pub why: Option<String>,
 }
 
+/// What became of the proof of a GPU's code for compression.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct CodecStatus {
+    /// `None` if it has passed. Otherwise the CPU packs and unpacks.
+    pub why_unused: Option<String>,
+}
+
 /// A device's work for all disks, since it was opened.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -60,6 +68,9 @@ pub struct DeviceStatus {
     pub ways: Vec<WayStatus>,
     #[serde(default)]
     pub proof_ns: u64,
+    /// `None` until a compressed disk has wanted it, and on a device that has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub codec: Option<CodecStatus>,
     /// How much of the serving process's memory is in the card's own, where the driver tells.
     pub resident_bytes: Option<u64>,
     /// What no program uses, where the driver tells.
@@ -126,6 +137,9 @@ impl DeviceStatus {
             driver: device.driver_version.clone(),
             ways: device.ways().verdicts().iter().map(way).collect(),
             proof_ns: device.proof_time().as_nanos() as u64,
+            codec: device.codec_state().map(|state| CodecStatus {
+                why_unused: state.strip_prefix("not used: ").map(String::from),
+            }),
             resident_bytes: device.resident_memory(),
             free_bytes,
             room_known: !device.room_is_unknown(),

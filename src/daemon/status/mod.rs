@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::device::{DeviceStatus, Home};
+pub use self::device::{CodecStatus, DeviceStatus, Home};
 pub use self::io::{Io, Percentiles};
 use super::front_end::BlockDevice;
 use super::life::DiskLife;
@@ -17,9 +17,10 @@ use super::server::Server;
 use crate::config::Seccomp;
 use crate::device::Spec;
 use crate::disk::Limits;
+use crate::mirror::Standing;
 use crate::transfer::Latencies;
 use crate::vhost::Client;
-use crate::volume::Usage;
+use crate::volume::{Compression, Usage};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -45,12 +46,23 @@ pub struct DiskStatus {
     pub size: u64,
     pub serial: String,
     pub read_only: bool,
+    /// It takes memory as it is needed, as every compressed disk does.
     pub thin: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compression: Option<Compression>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_limit: Option<u64>,
+    /// Too little memory is set aside to rule out that a write finds no room.
+    #[serde(default)]
+    pub can_run_out: bool,
     /// `auto` found no GPU that it could use.
     pub fell_back: bool,
     pub limits: Limits,
     pub pinned_bytes: u64,
     pub client: Option<Client>,
+    /// Its part in a live migration, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<Standing>,
     pub homes: Vec<Home>,
     pub io: Io,
     /// Those that have ever had a request.
@@ -102,11 +114,15 @@ impl Server {
             serial: disk.settings.serial.clone(),
             read_only: disk.settings.read_only,
             thin: disk.volume.is_thin(),
+            compression: disk.volume.compression(),
+            memory_limit: disk.volume.memory_limit(),
+            can_run_out: disk.volume.can_run_out(),
             fell_back: served.record.origin.is_automatic()
                 && homes.iter().all(|it| it.device == Spec::RAM),
             limits: disk.limiter.get(),
             pinned_bytes: disk.pinning.pinned(),
             client: served.backend.client(),
+            mirror: served.mirroring.standing(),
             homes,
             life: self.disk_life(served),
             io: Io::of(&disk.queues),

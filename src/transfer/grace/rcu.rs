@@ -43,12 +43,23 @@ impl Grace {
         reader
     }
 
-    /// Returns once no job that began before the call is running. Every job that begins later sees
-    /// what this thread did before the call. A reader must not call it.
-    pub fn synchronize(&self) {
+    /// Starts a grace period, and returns its epoch.
+    pub fn begin(&self) -> u64 {
         let epoch = self.epoch.0.fetch_add(1, SeqCst) + 1;
         // With the fence in `wake`: either we see a reader awake, or it sees our changes.
         fence(SeqCst);
+        epoch
+    }
+
+    /// Whether the period that [`Self::begin`] started is over, for those who do not wait for it.
+    pub fn has_ended(&self, epoch: u64) -> bool {
+        self.readers.lock().iter().all(|reached| reached.0.load(Acquire) >= epoch)
+    }
+
+    /// Returns once no job that began before the call is running. Every job that begins later sees
+    /// what this thread did before the call. A reader must not call it.
+    pub fn synchronize(&self) {
+        let epoch = self.begin();
         let readers = self.readers.lock().clone();
         for reached in readers {
             wait_until(|| reached.0.load(Acquire) >= epoch);

@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::formats::{Format, SAMPLE};
 use super::mark;
+use crate::size::Size;
 
 const CHANGED: &str = "it changed while it was being read";
 
@@ -140,6 +141,21 @@ impl Image {
             format.name,
             format.conversion(name)
         )
+    }
+
+    /// Fails if it is known to be longer than a disk of `size` bytes.
+    pub(in crate::volume) fn check_fits(&self, size: u64) -> Result<()> {
+        if let Some(len) = self.len() {
+            ensure!(len <= size, "it has {len} bytes, and the disk only {size} ({})", Size(size));
+        }
+        Ok(())
+    }
+
+    /// Fails if there is more of it, once a disk's `size` bytes have been read.
+    pub(in crate::volume) fn check_ends_at(&mut self, size: u64) -> Result<()> {
+        let has_more = self.read(size, &mut [0])? > 0;
+        ensure!(!has_more, "it is longer than the disk's {size} bytes ({})", Size(size));
+        Ok(())
     }
 
     /// Skips a hole at `offset`. `None` if there is nothing else from there on.

@@ -7,12 +7,14 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::records::Placement;
-use crate::device::{Spec, catalog};
-use crate::size::{GIB, Size};
+use crate::device::{Engine, Spec, catalog};
+use crate::size::{GIB, MIB, Size};
 use crate::transfer::{OpenDevice, Pool};
 
 const DEFAULT_SIZE: u64 = 2 * GIB;
 const MAX_SIZE: Size = Size(4 << 40);
+/// Below this, what a compressed disk keeps free would be most of its memory.
+pub const MIN_MEMORY_LIMIT: Size = Size(4 * MIB);
 
 /// A device, and perhaps how much of the disk it should hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,7 +59,11 @@ pub struct Blueprint {
     pub block_size: u64,
     pub stripe_size: u64,
     pub thin: bool,
+    /// The most memory that a thin or compressed disk takes on its own devices.
+    pub memory_limit: Option<u64>,
     pub spill: Option<Spec>,
+    /// For a compressed disk, how its devices move data while no guest asks them to.
+    pub compress_with: Option<Engine>,
     /// Make the disk as if it had been parked there, and leave its GPUs alone.
     pub parked_on: Option<Spec>,
 }
@@ -119,6 +125,10 @@ impl Blueprint {
         Ok(self.shares.iter().filter_map(size_of).collect())
     }
 
+    pub fn total_size(&self) -> Result<u64> {
+        Ok(self.sizes()?.iter().sum())
+    }
+
     /// The places that `spec` means, each with the memory of its own device.
     fn homes(&self, spec: &Spec, pool: &Pool) -> Result<Vec<(Home, u64)>> {
         let mut homes = Vec::new();
@@ -165,7 +175,6 @@ impl Blueprint {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::size::MIB;
 
     fn sizes(size: Option<u64>, shares: &[Option<u64>]) -> Result<Vec<u64>> {
         let shares =
@@ -176,7 +185,9 @@ mod tests {
             block_size: 512,
             stripe_size: MIB,
             thin: false,
+            memory_limit: None,
             spill: None,
+            compress_with: None,
             parked_on: None,
         }
         .sizes()

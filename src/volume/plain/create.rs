@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::blueprint::{Blueprint, Home};
 use super::descriptors::check_descriptors;
 use super::layout::LARGEST_PIECE;
-use super::records::{Format, TierRecord, VolumeRecord};
+use super::records::{Format, Role, TierRecord, VolumeRecord};
 use super::room::{Need, check_room};
 use super::table::PlainVolume;
 use super::targets::Targets;
@@ -19,6 +19,8 @@ use crate::transfer::{Extent, Pool};
 pub const SMALLEST_PIECE: u64 = 4 * MIB;
 /// Each piece costs a descriptor and time at a takeover, so pieces grow to stay this few.
 const PREFERRED_PIECES: u64 = 256;
+/// Even a piece without memory costs some bytes, so a limit makes them at most this much smaller.
+const FINEST: u64 = 128;
 
 /// For a tier of `len` bytes: a power of two that can be allocated at once in each of the `homes`.
 pub fn piece_size<'a>(len: u64, homes: impl IntoIterator<Item = &'a Home>) -> u64 {
@@ -34,16 +36,32 @@ impl PlainVolume {
     pub fn create(blueprint: &Blueprint, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
         let (homes, columns) = blueprint.columns(pool)?;
         let spill = blueprint.spill(pool)?;
+        // A limit is met in whole pieces, so it sets their size.
+        let most_memory = blueprint.memory_limit.unwrap_or(u64::MAX).min(columns.iter().sum());
         let mut record = VolumeRecord {
             format: Format::Two,
             first_tier: TierRecord {
-                piece_size: piece_size(columns.iter().sum(), homes.iter().chain(&spill)),
+                piece_size: piece_size(
+                    most_memory.max(columns.iter().sum::<u64>() / FINEST),
+                    homes.iter().chain(&spill),
+                ),
                 columns,
+                role: Role::Columns,
             },
             later_tiers: Vec::new(),
             stripe_size: blueprint.stripe_size,
             targets: Vec::new(),
+            memory_limit: blueprint.memory_limit,
         };
+        if let Some(limit) = blueprint.memory_limit {
+            let piece = record.first_tier.piece_size;
+            ensure!(
+                piece <= limit,
+                "the disk takes memory in pieces of {}, so its memory limit cannot be {}",
+                Size(piece),
+                Size(limit)
+            );
+        }
         if blueprint.thin {
             let all = homes.iter().chain(&spill);
             record.targets = all.map(|home| home.placement.clone()).collect();

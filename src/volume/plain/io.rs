@@ -1,4 +1,4 @@
-//! One queue's way into the disk. It takes no lock, except to grow a thin disk.
+//! One queue's way into a plain disk. It takes no lock, except to grow a thin disk.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -33,8 +33,6 @@ impl<'m> PlainIo<'m> {
         Self { volume, transfers, reader: volume.grace.reader(), journal }
     }
 
-    /// Starts as much of `range` as it can, using it and `data` up, and counts the `jobs` whose
-    /// end `reap` will report for `request`.
     #[inline]
     pub fn start(
         &mut self,
@@ -50,20 +48,13 @@ impl<'m> PlainIo<'m> {
             if by_cpu >= CPU_TURN {
                 return Progress::Blocked;
             }
-            let len = match self.step(batch, op, *range, data, request) {
-                Step::Done(len) => {
-                    by_cpu += len;
-                    len
-                }
-                Step::Queued(len) => {
-                    *jobs += 1;
-                    len
-                }
-                Step::Busy => return Progress::Blocked,
-                Step::Failed => return Progress::Failed,
-            };
-            range.offset += len as u64;
-            range.len -= len as u64;
+            let step = self.step(batch, op, *range, data, request);
+            if let Step::Done(len) = step {
+                by_cpu += len;
+            }
+            if let Some(stop) = range.advance(step, jobs) {
+                return stop;
+            }
         }
         Progress::Started
     }
@@ -166,14 +157,11 @@ impl<'m> PlainIo<'m> {
         }
     }
 
-    /// Submits what was started, and reports each job that has ended, with its request and
-    /// whether it succeeded. False if none has. Call it regularly, or `sleep`.
     #[inline]
     pub fn reap(&mut self, more: bool, ended: impl FnMut(u32, bool)) -> bool {
         self.transfers.reap(&mut self.reader, more, ended)
     }
 
-    /// Spins until `done`, with the devices kept ready for a lone request.
     pub fn watch(&mut self, done: impl FnMut() -> bool) {
         self.transfers.watch(&mut self.reader, done);
     }
@@ -182,8 +170,6 @@ impl<'m> PlainIo<'m> {
         self.transfers.sleep(&mut self.reader, sleep)
     }
 
-    /// Opens a lane on each device that holds the disk, and keeps lanes from then on, so that no
-    /// request has to open one. A device that gives none now is asked again by the first request.
     pub fn keep_lanes(&mut self) {
         let usages = self.volume.usage().into_iter().filter(|usage| usage.bytes > 0);
         for device in usages.filter_map(|usage| usage.open) {
@@ -191,7 +177,6 @@ impl<'m> PlainIo<'m> {
         }
     }
 
-    /// Lets go of devices that were not used since the last call. True if any remain.
     pub fn trim(&mut self) -> bool {
         self.transfers.trim()
     }

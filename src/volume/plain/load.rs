@@ -1,9 +1,8 @@
 //! Filling a new disk from a raw image.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::table::PlainVolume;
-use crate::size::Size;
 use crate::volume::image::{Image, is_zero};
 
 const CHUNK: usize = 1 << 20;
@@ -12,15 +11,12 @@ impl PlainVolume {
     /// Fills a new disk. What the image does not cover stays blank.
     pub fn load(&self, mut image: Image) -> Result<()> {
         let size = self.size();
-        if let Some(len) = image.len() {
-            ensure!(len <= size, "it has {len} bytes, and the disk only {size} ({})", Size(size));
-        }
+        image.check_fits(size)?;
         let mut buffer = vec![0; CHUNK];
         let mut done = 0;
         while let Some(offset) = image.next_data(done) {
             let Some((run, piece, _)) = self.tiers.locate(offset, CHUNK as u64) else {
-                let more = image.read(offset, &mut buffer[..1])? > 0;
-                ensure!(!more, "it is longer than the disk's {size} bytes ({})", Size(size));
+                image.check_ends_at(size)?;
                 break;
             };
             let part = &mut buffer[..run.len];

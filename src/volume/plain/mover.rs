@@ -98,7 +98,7 @@ impl PlainVolume {
         let backing = piece.backing.snapshot().context("the piece has gone")?;
         let old = backing.live()?;
         // A part is small enough to stay in the CPU's cache between being read and written.
-        let part_len = self.tiers.part_len(index);
+        let part_len = self.tiers.layout_of(index).part_len();
         let is_file = |memory: &Memory| matches!(memory.device().spec, Spec::File(_));
         let mut buffer = vec![0; if is_file(old) || is_file(new) { FILE_CHUNK } else { part_len }];
         let tracked = piece.gate.track(&self.grace);

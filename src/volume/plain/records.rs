@@ -34,6 +34,13 @@ pub struct Placement {
     pub parked_from: Option<Spec>,
 }
 
+impl Placement {
+    /// Where it is when it is not parked.
+    pub fn own_device(&self) -> &Spec {
+        self.parked_from.as_ref().unwrap_or(&self.device)
+    }
+}
+
 impl From<Spec> for Placement {
     fn from(device: Spec) -> Self {
         Self { device, parked_from: None }
@@ -69,11 +76,24 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// Where a tier's pieces get their memory. Only a heap has tiers that are not striped.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    #[default]
+    Columns,
+    Spill,
+    /// Its pieces keep their memory for the disk's life.
+    ReservedSpill,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct TierRecord {
     /// The length of each column. Every tier lists them all.
     pub columns: Vec<u64>,
     pub piece_size: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub role: Role,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +109,9 @@ pub struct VolumeRecord {
     /// On a thin disk, where each column's new pieces go, and then where they spill. Otherwise
     /// it is empty.
     pub targets: Vec<Placement>,
+    /// The most that a thin disk takes outside its spill.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub memory_limit: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -7,13 +7,24 @@ use anyhow::{Context, Result, ensure};
 
 use super::blueprint::{Home, check_size, divide};
 use super::create::{SMALLEST_PIECE, piece_size};
-use super::records::{Format, Placement, TierRecord};
+use super::records::{Format, Placement, Role, TierRecord};
 use super::table::{Maintenance, PlainVolume};
 use super::tier::Tier;
 use crate::size::Size;
 
 /// Each tier slows the requests to all later ones down a little.
 const MOST_TIERS: usize = 100;
+
+/// Fails unless a disk of `old` bytes can grow to `size`.
+pub fn check_growth(old: u64, size: u64, block: u64) -> Result<()> {
+    ensure!(
+        size > old,
+        "a disk cannot shrink: it has {} ({old} bytes), and {} was asked for",
+        Size(old),
+        Size(size)
+    );
+    check_size(size, block)
+}
 
 impl PlainVolume {
     /// Adds zeros to the disk's end, divided among its columns as it is now. If that fails, the
@@ -24,21 +35,25 @@ impl PlainVolume {
         if size == old {
             return Ok(());
         }
-        ensure!(
-            size > old,
-            "a disk cannot shrink: it has {} ({old} bytes), and {} was asked for",
-            Size(old),
-            Size(size)
-        );
-        check_size(size, 512)?;
+        check_growth(old, size, 512)?;
         ensure!(self.format() == Format::Two, "its upgrade is not finished: `restart` first");
+        let homes = self.homes()?;
+        let tier = self.next_tier(size - old, &homes);
+        self.append_tier(&maintenance, tier, (!self.is_thin()).then_some(&homes))
+    }
+
+    /// Makes `tier` part of the volume, with memory from `reserve_in` if that is given.
+    pub(super) fn append_tier(
+        &self,
+        maintenance: &Maintenance<'_>,
+        tier: Tier,
+        reserve_in: Option<&[Home]>,
+    ) -> Result<()> {
         ensure!(
             self.tiers.chain().count() < MOST_TIERS,
             "it has been resized too often: save it, and load the image into a new disk"
         );
-        let homes = self.homes()?;
-        let tier = self.next_tier(size - old, &homes);
-        let mut outcome = if self.is_thin() { Ok(()) } else { self.reserve(&tier, &homes) };
+        let mut outcome = reserve_in.map_or(Ok(()), |homes| self.reserve(&tier, homes));
         // The lock keeps anything from recording the volume without this tier meanwhile.
         let targets = self.targets.lock();
         if outcome.is_ok() {
@@ -52,13 +67,13 @@ impl PlainVolume {
             drop(targets);
             self.strays.lock().extend(tier.pieces().map(|(index, _)| index));
             // What cannot be deleted now stays listed, and harms nothing.
-            let _ = self.delete_strays(&maintenance);
+            let _ = self.delete_strays(maintenance);
         }
         outcome
     }
 
     /// Where each column goes on: at its target, or else where its last piece is.
-    fn homes(&self) -> Result<Vec<Home>> {
+    pub(super) fn homes(&self) -> Result<Vec<Home>> {
         let mut placements = self.targets.lock().placements();
         if !self.is_thin() {
             for column in 0..self.tiers.layout.columns.len() {
@@ -82,8 +97,15 @@ impl PlainVolume {
             // Some device can allocate no more at once, though the disk may be parked away from it.
             piece_size = piece_size.min(first.piece_size);
         }
+        if self.memory_limit().is_some() {
+            piece_size = piece_size.min(first.piece_size);
+        }
         let columns = divide(len, &first.columns, first.stripe_size);
-        Tier::new(&TierRecord { columns, piece_size }, first.stripe_size, Some(&self.tiers))
+        Tier::new(
+            &TierRecord { columns, piece_size, role: Role::Columns },
+            first.stripe_size,
+            Some(&self.tiers),
+        )
     }
 
     /// Deletes the records of pieces that a resize made and the disk never took in.

@@ -2,25 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
 use super::gate::WriteGate;
 use super::table::{PlainVolume, Report};
-use crate::volume::image::{NewImage, cannot_save, check_new, write_sparsely};
+use crate::volume::image::{check_new, write_sparsely};
 
 const CHUNK: usize = 1 << 20;
 
 impl PlainVolume {
-    /// Replaces the file at `path` with an image of the disk, or leaves it as it is.
-    pub fn save(&self, path: &Path, report: Report<'_>) -> Result<()> {
-        let image = NewImage::create(path)?;
-        self.save_to(image.file(), report).with_context(|| cannot_save(path))?;
-        image.commit()
-    }
-
     /// Writes the disk as it is at this moment, and returns its size. Reads go on. A write waits
     /// until its piece has been saved, and that piece is taken next.
     pub fn save_to(&self, file: &File, report: Report<'_>) -> Result<u64> {

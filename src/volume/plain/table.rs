@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::backing::Backing;
 use super::descriptors::KeptDescriptor;
 use super::gate::Frozen;
-use super::records::{Format, VolumeLedger, VolumeRecord};
+use super::records::{Format, Role, VolumeLedger, VolumeRecord};
 use super::tails::Tails;
 use super::targets::Targets;
 use super::tier::Tier;
@@ -33,7 +33,7 @@ enum Life {
 }
 
 /// The sole right to move, free, save or wipe the pieces of a volume that has not been released.
-pub(super) struct Maintenance<'a> {
+pub struct Maintenance<'a> {
     _guard: MutexGuard<'a, Life>,
 }
 
@@ -48,6 +48,7 @@ pub struct PlainVolume {
     pub(super) pool: Arc<Pool>,
     pub(super) ledger: VolumeLedger,
     thin: bool,
+    memory_limit: Option<u64>,
     in_format_1: AtomicBool,
     /// Queue threads take this lock to grow a thin disk, so no holder may wait for them.
     pub(super) targets: Mutex<Targets>,
@@ -77,6 +78,7 @@ impl PlainVolume {
             pool: pool.clone(),
             ledger: VolumeLedger(ledger),
             thin: !record.targets.is_empty(),
+            memory_limit: record.memory_limit,
             in_format_1: AtomicBool::new(record.format == Format::One),
             targets: Mutex::default(),
             seals: Mutex::default(),
@@ -96,6 +98,15 @@ impl PlainVolume {
         self.thin
     }
 
+    pub fn memory_limit(&self) -> Option<u64> {
+        self.memory_limit
+    }
+
+    /// Whether a piece keeps its memory even while it holds nothing.
+    pub(super) fn is_reserved(&self, index: usize) -> bool {
+        !self.thin || self.tiers.role_of(index) == Role::ReservedSpill
+    }
+
     pub(super) fn format(&self) -> Format {
         if self.in_format_1.load(SeqCst) { Format::One } else { Format::Two }
     }
@@ -107,6 +118,7 @@ impl PlainVolume {
             later_tiers: self.tiers.chain().skip(1).map(Tier::record).collect(),
             stripe_size: self.tiers.layout.stripe_size,
             targets: targets.placements(),
+            memory_limit: self.memory_limit,
         }
     }
 

@@ -17,7 +17,7 @@ use super::records::VolumeLedger;
 use crate::sys::mapping::Mapping;
 
 /// The largest block size, so that no block is divided between a device and the host.
-const TAIL_LEN: usize = 4096;
+pub const TAIL_LEN: usize = 4096;
 
 /// The file starts with room for this many tails, and doubles when it must.
 const FIRST_ROOM: usize = 256;

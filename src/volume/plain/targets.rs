@@ -71,6 +71,12 @@ impl Targets {
         self.columns.iter().chain(&self.spill).map(|target| target.placement.clone()).collect()
     }
 
+    /// Whether memory in this place has spilled. Parking does not change that.
+    pub fn is_spilled(&self, placement: &Placement) -> bool {
+        let is_there = |target: &Target| target.placement.own_device() == placement.own_device();
+        self.spill.as_ref().is_some_and(is_there) && !self.columns.iter().any(is_there)
+    }
+
     /// The targets for after a move by `rule`, on devices that `open` provides.
     pub fn redirected(
         &self,

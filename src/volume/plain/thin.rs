@@ -5,16 +5,19 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::backing::{Backing, Memory};
 use super::descriptors::check_descriptors;
 use super::gate::Frozen;
+use super::records::Role;
 use super::table::{Maintenance, PlainVolume};
-use super::targets::Target;
+use super::targets::{Target, Targets};
+use crate::size::Size;
 use crate::volume::image::is_zero;
 use crate::volume::range::Range;
 
+const RELEASED: &str = "the disk has been released";
 /// How much of a piece is read back at a time.
 const CHUNK: usize = 256 << 10;
 
@@ -41,13 +44,31 @@ impl PlainVolume {
             // Another queue was first.
             return Ok(());
         }
-        let column = self.tiers.column_of(index);
-        let target = targets.columns.get_mut(column).context("the disk has been released")?;
-        let backing = match (self.place_at(target, index), &mut targets.spill) {
-            (Err(_), Some(spill)) => self.place_at(spill, index),
-            (outcome, _) => outcome,
+        let backing = if self.tiers.role_of(index) == Role::Columns {
+            let at_home = self.check_limit(&targets, index).and_then(|()| {
+                let column = targets.columns.get_mut(self.tiers.column_of(index));
+                self.place_at(column.context(RELEASED)?, index)
+            });
+            // A heap spills into tiers of their own.
+            let spills_here = self.tiers.chain().all(|tier| tier.role == Role::Columns);
+            match (at_home, &mut targets.spill) {
+                (Err(_), Some(spill)) if spills_here => self.place_at(spill, index),
+                (outcome, _) => outcome,
+            }
+        } else {
+            self.place_at(targets.spill.as_mut().context(RELEASED)?, index)
         };
         piece.fill(backing?);
+        Ok(())
+    }
+
+    /// Fails unless the memory limit leaves room for piece `index`.
+    fn check_limit(&self, targets: &Targets, index: usize) -> Result<()> {
+        let Some(limit) = self.memory_limit() else { return Ok(()) };
+        let counted = self.backings().filter(|(_, it)| !targets.is_spilled(&it.placement));
+        let pieces = counted.map(|(index, _)| index).chain([index]);
+        let wanted: u64 = pieces.map(|index| self.tiers.piece_len(index) as u64).sum();
+        ensure!(wanted <= limit, "it has reached its memory limit of {}", Size(limit));
         Ok(())
     }
 
@@ -59,7 +80,6 @@ impl PlainVolume {
         self.commit_blank(index, self.allocate(&device, index)?, target.placement().clone())
     }
 
-    /// How many bytes at the start of `range` are known to be zeros without reading them.
     pub fn blank_len(&self, range: Range) -> u64 {
         let mut blank = 0;
         while blank < range.len

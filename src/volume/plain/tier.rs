@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use super::backing::Backing;
 use super::gate::WriteGate;
 use super::layout::{Layout, Run};
-use super::records::TierRecord;
+use super::records::{Role, TierRecord};
 use crate::transfer::Rcu;
 
 /// The part of the disk that one allocation holds.
@@ -37,6 +37,7 @@ pub struct Tier {
     start: u64,
     first_piece: usize,
     pub layout: Layout,
+    pub role: Role,
     pieces: Box<[Piece]>,
     next: OnceLock<Box<Tier>>,
 }
@@ -50,6 +51,7 @@ impl Tier {
             first_piece: first.map_or(0, Tier::piece_count),
             pieces: (0..layout.pieces()).map(|_| Piece::default()).collect(),
             layout,
+            role: record.role,
             next: OnceLock::new(),
         }
     }
@@ -75,7 +77,11 @@ impl Tier {
     }
 
     pub fn record(&self) -> TierRecord {
-        TierRecord { columns: self.layout.columns.clone(), piece_size: self.layout.piece_size }
+        TierRecord {
+            columns: self.layout.columns.clone(),
+            piece_size: self.layout.piece_size,
+            role: self.role,
+        }
     }
 
     /// The size of the disk.
@@ -116,11 +122,13 @@ impl Tier {
     }
 
     /// The tier of a piece, and the piece's number in that tier's layout.
+    #[inline]
     fn holding(&self, index: usize) -> (&Tier, usize) {
         let tier = self.chain().take_while(|tier| tier.first_piece <= index).last().unwrap_or(self);
         (tier, index - tier.first_piece)
     }
 
+    #[inline]
     pub fn piece(&self, index: usize) -> &Piece {
         let (tier, index) = self.holding(index);
         &tier.pieces[index]
@@ -131,8 +139,12 @@ impl Tier {
         tier.layout.piece_len(index)
     }
 
-    pub fn part_len(&self, index: usize) -> usize {
-        self.holding(index).0.layout.part_len()
+    pub fn layout_of(&self, index: usize) -> &Layout {
+        &self.holding(index).0.layout
+    }
+
+    pub fn role_of(&self, index: usize) -> Role {
+        self.holding(index).0.role
     }
 
     pub fn column_of(&self, index: usize) -> usize {

@@ -16,19 +16,22 @@ impl PlainVolume {
     /// It then reads as zeros. A lost part gets new memory if its device has any to give, and
     /// otherwise goes on giving I/O errors, which is no reason for the wipe to fail.
     pub fn wipe(&self) -> Result<()> {
-        let maintenance = self.maintain()?;
+        self.wipe_pieces(&self.maintain()?)
+    }
+
+    pub(super) fn wipe_pieces(&self, maintenance: &Maintenance<'_>) -> Result<()> {
         for (index, backing) in self.backings() {
-            if self.is_thin() {
-                self.free(index, self.freeze(&maintenance, index))?;
+            if !self.is_reserved(index) {
+                self.free(index, self.freeze(maintenance, index))?;
             } else if backing.live().and_then(|memory| memory.zero()).is_err() {
-                self.give_up(&maintenance, index, &backing)?;
+                self.give_up(maintenance, index, &backing)?;
             } else if !backing.has_tail() {
                 // A move to a GPU that never finished may have left a copy there.
                 self.tails.discard(index);
             }
         }
-        self.replace_lost_pieces(&maintenance);
-        self.prune_seals(&maintenance)
+        self.replace_lost_pieces(maintenance);
+        self.prune_seals(maintenance)
     }
 
     /// Lets go of memory that cannot be blanked, so that no later process serves it.

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use blkio::{Blkio, Blkioq, ReqFlags, iovec};
 
-use super::{PATIENCE, random_bytes};
+use super::PATIENCE;
+use super::model::data;
 
 const DEPTH: usize = 8;
 const SLOT: usize = 512 << 10;
@@ -26,6 +27,7 @@ pub fn check_while(
     connection.set_str("path", socket.to_str().unwrap()).unwrap();
     connection.connect().unwrap();
     assert_eq!(connection.get_u64("capacity").unwrap(), model.len() as u64);
+    let block = connection.get_i32("request-alignment").unwrap() as usize;
     connection.set_i32("num-queues", queues as i32).unwrap();
     let started = connection.start().unwrap();
     let region = connection.alloc_mem_region(queues * DEPTH * SLOT).unwrap();
@@ -45,7 +47,7 @@ pub fn check_while(
             scope.spawn(move || {
                 let mut rounds_done = 0;
                 while go_on(rounds_done) {
-                    round(&mut queue, index * part, model, buffers, &mut rng);
+                    round(&mut queue, (index * part, block), model, buffers, &mut rng);
                     rounds_done += 1;
                 }
             });
@@ -55,20 +57,20 @@ pub fn check_while(
 
 fn round(
     queue: &mut Blkioq,
-    base: usize,
+    (base, block): (usize, usize),
     model: &mut [u8],
     buffers: &mut [u8],
     rng: &mut fastrand::Rng,
 ) {
-    let (zone, flags) = (model.len() / DEPTH / 512 * 512, ReqFlags::empty());
+    let (zone, flags) = (model.len() / DEPTH / block * block, ReqFlags::empty());
     let (mut reads, mut vectors) = (Vec::new(), Vec::new());
     for slot in 0..DEPTH {
-        let lens: Vec<_> = (0..rng.usize(1..8)).map(|_| 512 << rng.u32(..8)).collect();
-        let start = slot * zone + rng.usize(..=(zone - lens.iter().sum::<usize>()) / 512) * 512;
+        let lens: Vec<_> = (0..rng.usize(1..8)).map(|_| block.max(512 << rng.u32(..8))).collect();
+        let start = slot * zone + rng.usize(..=(zone - lens.iter().sum::<usize>()) / block) * block;
         let (writing, mut offset, mut vector) = (rng.bool(), start, Vec::new());
         for (index, len) in lens.into_iter().enumerate() {
             let at = slot * SLOT + (7 - index) * (SLOT / 8);
-            buffers[at..][..len].copy_from_slice(&random_bytes(rng.u64(..), len as u64));
+            buffers[at..][..len].copy_from_slice(&data(block as u64, rng.u64(..), len as u64));
             if writing {
                 model[offset..][..len].copy_from_slice(&buffers[at..][..len]);
             } else {

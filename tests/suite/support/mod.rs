@@ -4,7 +4,9 @@ pub mod blkio;
 pub mod daemon;
 pub mod front;
 pub mod memory;
+pub mod mirror;
 pub mod model;
+pub mod pages;
 pub mod ring;
 pub mod vm;
 

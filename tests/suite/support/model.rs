@@ -6,12 +6,14 @@ use fastrand::Rng;
 
 use super::front::*;
 use super::ring::{Buffer, WRITE, indirect};
-use super::{MIB, random_bytes};
+use super::{MIB, pages, random_bytes};
 
 pub struct Model {
     pub bytes: Vec<u8>,
     pub rng: Rng,
     seed: u64,
+    /// With 4096, the data is of every kind that a compressed disk tells apart.
+    pub block: u64,
     /// Bytes whose requests may fail, or `None` if none may.
     pub may_fail: Option<fn(u64) -> bool>,
     /// Sectors of failed writes.
@@ -47,6 +49,10 @@ impl Arena {
     }
 }
 
+pub fn data(block: u64, seed: u64, len: u64) -> Vec<u8> {
+    if block == 512 { random_bytes(seed, len) } else { pages::varied(seed, len) }
+}
+
 impl Model {
     /// Of a blank disk.
     pub fn new(size: u64, seed: u64) -> Self {
@@ -54,6 +60,7 @@ impl Model {
             bytes: vec![0; size as usize],
             rng: Rng::with_seed(seed),
             seed,
+            block: 512,
             may_fail: None,
             unknown: HashSet::new(),
             failures: 0,
@@ -62,9 +69,16 @@ impl Model {
         }
     }
 
+    /// Of a blank disk that is compressed.
+    pub fn compressed(size: u64, seed: u64) -> Self {
+        Self { block: 4096, ..Self::new(size, seed) }
+    }
+
     /// Fills the front end's disk with random data.
     pub fn filled(front: &mut Front, seed: u64) -> Self {
-        let model = Self { bytes: random_bytes(seed, front.capacity()), ..Self::new(0, seed) };
+        let block = u32::from_le_bytes(front.config(20, 4).try_into().unwrap()).into();
+        let model =
+            Self { block, bytes: data(block, seed, front.capacity()), ..Self::new(0, seed) };
         front.write(0, &model.bytes).unwrap();
         model
     }
@@ -108,10 +122,10 @@ impl Model {
         let kind = [IN, IN, IN, IN, OUT, OUT, OUT, OUT, DISCARD, WRITE_ZEROES, FLUSH]
             [self.rng.usize(..11)];
         let data = match kind {
-            OUT => random_bytes(self.rng.u64(..), len),
+            OUT => data(self.block, self.rng.u64(..), len),
             DISCARD | WRITE_ZEROES => {
                 let (first, unmap) = (
-                    self.rng.u64(..=len / 512) * 512,
+                    self.rng.u64(..=len / self.block) * self.block,
                     u64::from(kind == WRITE_ZEROES && self.rng.bool()),
                 );
                 [range(offset + first, len - first, unmap), range(offset, first, 0)].concat()
@@ -152,8 +166,9 @@ impl Model {
             let len =
                 [512, 4096, 4096, 4096, 512 * self.rng.u64(1..64), 512 * self.rng.u64(1..1500)]
                     [self.rng.usize(..6)]
+                .next_multiple_of(self.block)
                 .min(size);
-            let offset = self.rng.u64(..=(size - len) / 512) * 512;
+            let offset = self.rng.u64(..=(size - len) / self.block) * self.block;
             let apart = posted
                 .iter()
                 .all(|other| offset + len <= other.offset || other.offset + other.len <= offset);

@@ -20,7 +20,9 @@ pub fn blueprint(shares: &[&str], thin: bool) -> Blueprint {
         block_size: 512,
         stripe_size: MIB,
         thin,
+        memory_limit: None,
         spill: None,
+        compress_with: None,
         parked_on: None,
     }
 }

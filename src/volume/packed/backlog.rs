@@ -1,0 +1,230 @@
+//! What queues leave for the packers: pages that have landed, and slots that are to be freed.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::entry::{Entry, PageNumber};
+use super::slot::Slot;
+use crate::transfer::Grace;
+
+/// This much work is worth a launch on the GPU at once.
+const WORTH_A_BATCH: usize = 2048;
+/// Less is left to gather for this long.
+const GATHERING: Duration = Duration::from_millis(20);
+/// How often a packer that has nothing else to do looks whether a grace period has ended.
+const COOLING_POLL: Duration = Duration::from_micros(500);
+
+/// One thread's changes to the table, which it hands in from time to time.
+#[derive(Default)]
+pub struct Changes {
+    landed: Vec<PageNumber>,
+    retired: Vec<Slot>,
+    /// By how many the pages that are not zeros have grown.
+    stored: i64,
+}
+
+impl Changes {
+    #[inline]
+    pub fn note(&mut self, page: PageNumber, old: Entry, new: Entry) {
+        if let Some(slot) = old.slot().filter(|&slot| new.slot() != Some(slot)) {
+            self.retired.push(slot);
+        }
+        if matches!(new, Entry::Landed(_)) {
+            self.landed.push(page);
+        }
+        self.stored += i64::from(new != Entry::Zeros) - i64::from(old != Entry::Zeros);
+    }
+
+    /// For a slot that an entry pointed to, and which was kept back when the entry changed.
+    pub fn retire(&mut self, slot: Slot) {
+        self.retired.push(slot);
+    }
+
+    #[inline]
+    pub fn landed(&self) -> usize {
+        self.landed.len()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.landed.len() + self.retired.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0 && self.stored == 0
+    }
+}
+
+#[derive(Default)]
+struct Lists {
+    waiting: VecDeque<PageNumber>,
+    /// Landed pages for whose blocks there was no room. They are tried again when there may be.
+    stuck: Vec<PageNumber>,
+    retired: Vec<Slot>,
+    /// Retired slots, each lot with the epoch that all readers must reach before it is free.
+    cooling: VecDeque<(u64, Vec<Slot>)>,
+    /// When the oldest of `waiting` and `retired` was handed in.
+    since: Option<Instant>,
+    stopped: bool,
+}
+
+impl Lists {
+    fn work(&self) -> usize {
+        self.waiting.len() + self.retired.len()
+    }
+}
+
+#[derive(Default)]
+pub struct Backlog {
+    lists: Mutex<Lists>,
+    wake: Condvar,
+    /// Somebody is waiting, so nothing is left to gather.
+    hurried: AtomicBool,
+    /// The pages that are waiting or being packed.
+    unpacked: AtomicUsize,
+    /// The pages that are not zeros.
+    stored: AtomicI64,
+    /// Counts all that was handed in.
+    activity: AtomicU64,
+}
+
+impl Backlog {
+    pub fn hand_in(&self, changes: &mut Changes) {
+        self.activity.fetch_add(changes.len() as u64 + 1, Relaxed);
+        self.hand_in_upkeep(changes);
+    }
+
+    /// For the keeper's own changes, which are no sign that the disk is busy.
+    pub fn hand_in_upkeep(&self, changes: &mut Changes) {
+        self.stored.fetch_add(std::mem::take(&mut changes.stored), Relaxed);
+        self.unpacked.fetch_add(changes.landed.len(), SeqCst);
+        let mut lists = self.lists.lock();
+        let before = lists.work();
+        lists.waiting.extend(changes.landed.drain(..));
+        lists.retired.append(&mut changes.retired);
+        self.announce(&mut lists, before);
+    }
+
+    /// Waking a thread costs a queue microseconds, so it is done only when the packer's plan changes.
+    fn announce(&self, lists: &mut Lists, work_before: usize) {
+        if work_before == 0 && lists.work() > 0 {
+            lists.since = Some(Instant::now());
+            self.wake.notify_one();
+        } else if work_before / WORTH_A_BATCH < lists.work() / WORTH_A_BATCH {
+            self.wake.notify_one();
+        }
+    }
+
+    /// Makes the packers start on whatever there is.
+    pub fn hurry(&self) {
+        if !self.hurried.load(Relaxed) {
+            let _lists = self.lists.lock();
+            self.hurried.store(true, Relaxed);
+            self.wake.notify_one();
+        }
+    }
+
+    /// Waits up to `patience` for work, and takes up to `most` pages of it. It may return with none,
+    /// when only slots are to be freed. `None` once the packers are to stop.
+    pub fn next_batch(&self, most: usize, patience: Duration) -> Option<Vec<PageNumber>> {
+        let mut lists = self.lists.lock();
+        let give_up = Instant::now() + patience;
+        while !lists.stopped {
+            let is_urgent = lists.work() >= WORTH_A_BATCH || self.hurried.load(Relaxed);
+            let due = lists.since.filter(|_| lists.work() > 0).map(|since| since + GATHERING);
+            if due.is_some_and(|due| is_urgent || due <= Instant::now()) {
+                let count = lists.waiting.len().min(most);
+                let batch = lists.waiting.drain(..count).collect();
+                if lists.waiting.is_empty() {
+                    self.hurried.store(false, Relaxed);
+                    lists.since = Some(Instant::now());
+                } else {
+                    self.wake.notify_one();
+                }
+                return Some(batch);
+            }
+            let cooled = (!lists.cooling.is_empty()).then(|| Instant::now() + COOLING_POLL);
+            let until = due.into_iter().chain(cooled).fold(give_up, Instant::min);
+            if self.wake.wait_until(&mut lists, until).timed_out() && Some(until) != due {
+                return Some(Vec::new());
+            }
+        }
+        None
+    }
+
+    /// Ends a batch of `count` pages, of which some are to be tried `again` and some are `stuck`.
+    pub fn end_batch(&self, count: usize, again: Vec<PageNumber>, stuck: Vec<PageNumber>) {
+        let mut lists = self.lists.lock();
+        let before = lists.work();
+        self.unpacked.fetch_sub(count - again.len(), SeqCst);
+        lists.waiting.extend(again);
+        lists.stuck.extend(stuck);
+        self.announce(&mut lists, before);
+    }
+
+    /// Gives the stuck pages to the packers again. False if there are none.
+    pub fn retry_stuck(&self) -> bool {
+        let mut lists = self.lists.lock();
+        let before = lists.work();
+        let stuck = std::mem::take(&mut lists.stuck);
+        self.unpacked.fetch_add(stuck.len(), SeqCst);
+        lists.waiting.extend(&stuck);
+        self.announce(&mut lists, before);
+        !stuck.is_empty()
+    }
+
+    /// Starts a grace period for the retired slots, and returns those whose period has ended.
+    pub fn take_cooled(&self, grace: &Grace) -> Vec<Vec<Slot>> {
+        let mut lists = self.lists.lock();
+        if !lists.retired.is_empty() {
+            let retired = std::mem::take(&mut lists.retired);
+            lists.cooling.push_back((grace.begin(), retired));
+        }
+        let mut cooled = Vec::new();
+        while let Some((_, slots)) =
+            lists.cooling.pop_front_if(|(epoch, _)| grace.has_ended(*epoch))
+        {
+            cooled.push(slots);
+        }
+        cooled
+    }
+
+    /// All slots that are not free yet. The caller must wait for a grace period itself.
+    pub fn take_all_retired(&self) -> Vec<Slot> {
+        let mut lists = self.lists.lock();
+        let mut all = std::mem::take(&mut lists.retired);
+        all.extend(lists.cooling.drain(..).flat_map(|(_, slots)| slots));
+        all
+    }
+
+    /// Forgets the slots and the stored pages of a disk that is being wiped. The pages that wait
+    /// can stay, since a packer looks each one up.
+    pub fn clear(&self) {
+        self.take_all_retired();
+        self.stored.store(0, Relaxed);
+    }
+
+    pub fn stop(&self) {
+        self.lists.lock().stopped = true;
+        self.wake.notify_all();
+    }
+
+    #[inline]
+    pub fn unpacked_pages(&self) -> usize {
+        self.unpacked.load(SeqCst)
+    }
+
+    pub fn stored_pages(&self) -> u64 {
+        // One queue's discard may be handed in before another's write of the same page.
+        self.stored.load(Relaxed).max(0) as u64
+    }
+
+    pub fn activity(&self) -> u64 {
+        self.activity.load(Relaxed)
+    }
+}

@@ -1,0 +1,111 @@
+//! Raw images of a compressed disk. They are read and written as a queue would do it.
+
+use std::fs::File;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Result, bail, ensure};
+
+use super::io::PackedIo;
+use super::store::Store;
+use super::table::{LEAF_PAGES, pages_of};
+use crate::device::Op;
+use crate::device::block::PAGE;
+use crate::size::Size;
+use crate::sys::now_ns;
+use crate::transfer::{Batch, Data, back_off};
+use crate::volume::image::{Image, check_new, is_zero, write_sparsely};
+use crate::volume::plain::Report;
+use crate::volume::range::{Progress, Range};
+
+const LEAF_LEN: usize = LEAF_PAGES as usize * PAGE;
+
+/// Does one request, and says whether it has succeeded.
+pub fn transfer(store: &Store, op: Op, offset: u64, buffer: &mut [u8]) -> bool {
+    let mut range = Range { offset, len: buffer.len() as u64 };
+    let mut data = Data::from(buffer);
+    let mut io = PackedIo::new(store, store.engine, None);
+    let mut batch = Batch::default();
+    let mut jobs = 0;
+    let mut succeeded = true;
+    let mut last_progress = now_ns();
+    while range.len > 0 || jobs > 0 {
+        let before = range;
+        if io.start(&mut batch, op, &mut range, &mut data, 0, &mut jobs) == Progress::Failed {
+            succeeded = false;
+            range.len = 0;
+        }
+        let ended = io.reap(false, |_, good| {
+            jobs -= 1;
+            succeeded &= good;
+        });
+        if ended || range != before {
+            last_progress = now_ns();
+        }
+        back_off(now_ns() - last_progress);
+    }
+    succeeded
+}
+
+/// Writes the disk as it is at this moment, and returns its size. Reads go on. A write waits until
+/// its leaf has been saved, and that leaf is taken next.
+pub fn save_to(store: &Store, file: &File, report: Report<'_>) -> Result<u64> {
+    check_new(file)?;
+    let heap = &store.space.heap;
+    let _maintenance = heap.maintain()?;
+    let size = store.size.load(Relaxed);
+    file.set_len(size)?;
+    let mut unsaved = {
+        // The keeper is no reader, so a grace period would not wait for a write that it is doing.
+        let _quiet = store.quiet();
+        store.table.freeze_all(&store.grace)
+    };
+    let mut buffer = vec![0; LEAF_LEN];
+    while let Some(&first) = unsaved.leaves.first() {
+        let left = (unsaved.leaves.len() * LEAF_LEN) as u64;
+        heap.report_progress(report, size.saturating_sub(left), size)?;
+        let wanted = store.table.wanted.load(Relaxed);
+        let leaf = if unsaved.leaves.contains(&wanted) { wanted } else { first };
+        let offset = u64::from(pages_of(leaf).start) * PAGE as u64;
+        let part = &mut buffer[..size.saturating_sub(offset).min(LEAF_LEN as u64) as usize];
+        ensure!(
+            transfer(store, Op::Read, offset, part),
+            "some of the {} at byte {offset} are lost or damaged",
+            Size(part.len() as u64)
+        );
+        unsaved.thaw(leaf);
+        write_sparsely(file, part, offset)?;
+    }
+    // A page that had only just landed has no checksum yet, so its piece must vouch for it.
+    let pieces = store.space.slabs.lock().usable_pieces();
+    heap.check_tokens(pieces.iter().map(|piece| piece.index).filter(|&index| heap.is_live(index)))?;
+    report(size, size);
+    Ok(size)
+}
+
+/// Fills a new disk. What the image does not cover stays blank.
+pub fn load(store: &Store, mut image: Image) -> Result<()> {
+    let size = store.size.load(Relaxed);
+    image.check_fits(size)?;
+    let mut buffer = vec![0; LEAF_LEN];
+    let mut done = 0;
+    while let Some(offset) = image.next_data(done) {
+        if offset >= size {
+            image.check_ends_at(size)?;
+            break;
+        }
+        let part = &mut buffer[..(size - offset).min(LEAF_LEN as u64) as usize];
+        let present = image.read(offset, part)?;
+        part[present..].fill(0);
+        if !is_zero(part) && !transfer(store, Op::Write, offset, part) {
+            bail!(
+                "there was room for only its first {}: raise --memory-limit, or add a --spill",
+                Size(offset)
+            );
+        }
+        if present < part.len() {
+            break;
+        }
+        done = offset + part.len() as u64;
+    }
+    image.check_unchanged()
+}

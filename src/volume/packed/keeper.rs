@@ -1,0 +1,81 @@
+//! The thread that returns a compressed disk's spare memory, and writes to the disk when it is full.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::compaction::Compaction;
+use super::slot::SLAB;
+use super::space::RESERVED_SLABS;
+use super::store::Store;
+use super::tight::Tight;
+use crate::device::block::PAGE;
+use crate::volume::plain::Area;
+
+const ROUND: Duration = Duration::from_millis(500);
+
+pub fn run(store: &Store, mut tight: Tight) {
+    let mut seen_activity = store.backlog.activity();
+    let mut has_more_to_do = true;
+    let mut next_round = Instant::now();
+    loop {
+        if Instant::now() >= next_round {
+            let activity = store.backlog.activity();
+            let recent = activity - std::mem::replace(&mut seen_activity, activity);
+            if recent > 0 || has_more_to_do {
+                // A busy round leaves room for more writes, so a quiet one has to follow it.
+                has_more_to_do = tidy(store, &mut tight, recent as usize) || recent > 0;
+            }
+            next_round = Instant::now() + ROUND;
+        }
+        let mut errands = store.errands.lock();
+        if errands.stop {
+            for write in errands.writes.drain(..) {
+                let _ = write.succeeded.set(false);
+            }
+            return;
+        }
+        store.is_tight.store(!errands.writes.is_empty(), SeqCst);
+        match errands.writes.pop_front() {
+            Some(write) => {
+                drop(errands);
+                let _ = write.succeeded.set(tight.write(store, &write));
+            }
+            None => {
+                store.wake_keeper.wait_until(&mut errands, next_round);
+            }
+        }
+    }
+}
+
+/// Returns the memory that is not needed after `recent` changes in a round. True if another round
+/// might return more.
+fn tidy(store: &Store, tight: &mut Tight, recent: usize) -> bool {
+    if !tight.held.is_empty() {
+        tight.place_held(store);
+    }
+    // A disk that starts with held pages keeps writes from taking their slots until here.
+    store.is_tight.store(false, SeqCst);
+    let space = &store.space;
+    let _working = store.work_in_background();
+    space.notice_losses();
+    store.free_retired_slots();
+    let keep = slabs_to_keep(store, recent);
+    let moved = Compaction { store, excess: &mut tight.excess, gives_way: true }.empty_pieces(keep);
+    if space.slabs.lock().free_slabs(Area::Home) > RESERVED_SLABS || space.can_grow(Area::Home) {
+        store.backlog.retry_stuck();
+    }
+    let Some(maintenance) = space.heap.try_maintain() else { return true };
+    space.return_empty_pieces(&maintenance, keep);
+    store.table.drop_blank_leaves(&store.grace);
+    moved
+}
+
+/// Under load, holes fill up by themselves, and a piece that is returned would soon be taken again.
+fn slabs_to_keep(store: &Store, recent: usize) -> usize {
+    if recent == 0 && store.space.slabs.lock().is_empty() {
+        return 0;
+    }
+    let in_use = store.space.heap.taken(Area::Home) as usize;
+    let for_writes = (recent * PAGE).min(2 * store.most_waiting_pages() * PAGE + in_use / 8);
+    RESERVED_SLABS + 1 + for_writes / SLAB
+}

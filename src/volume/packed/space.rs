@@ -1,0 +1,177 @@
+//! Free slots, and the pieces that are taken from the heap to make more.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use super::slabs::Slabs;
+use super::slot::{Class, SLAB, Slot};
+use crate::sys::now_ns;
+use crate::throttled_log::warn_throttled;
+use crate::volume::plain::{Area, Heap, Maintenance};
+
+/// Free slabs that only a page which shrinks may take. On a full disk it would otherwise have to
+/// stay in its old slot, and what it has saved could never be used.
+pub const RESERVED_SLABS: usize = 2;
+/// A batch of blocks may need a new slab for each class.
+const PACKERS_SLABS: usize = 64;
+/// How long an area counts as full after it could not grow.
+const RETRY_GROWTH_NS: u64 = 100_000_000;
+/// So many slots are taken or freed under one hold of the lock, which queues wait for.
+const AT_ONCE: usize = 256;
+
+pub struct Space {
+    pub heap: Heap,
+    /// Nothing is waited for under this lock.
+    pub slabs: Mutex<Slabs>,
+    /// Held while a piece is added, so that threads which run out together add only one.
+    growing: Mutex<()>,
+    /// By area.
+    full_until: [AtomicU64; 2],
+}
+
+impl Space {
+    pub fn new(heap: Heap) -> Self {
+        Self {
+            heap,
+            slabs: Mutex::default(),
+            growing: Mutex::new(()),
+            full_until: Default::default(),
+        }
+    }
+
+    fn is_full(&self, area: Area) -> bool {
+        now_ns() < self.full_until[area as usize].load(Relaxed)
+    }
+
+    pub fn can_grow(&self, area: Area) -> bool {
+        self.heap.untaken(area) > 0 && !self.is_full(area)
+    }
+
+    /// The free slabs that writes leave to the packers, once an area cannot grow.
+    pub fn packers_slabs(&self, area: Area) -> usize {
+        PACKERS_SLABS.min(self.heap.len(area) as usize / SLAB / 8)
+    }
+
+    /// Makes the next lack of slots ask the devices again.
+    pub fn forget_refusals(&self) {
+        for until in &self.full_until {
+            until.store(0, Relaxed);
+        }
+    }
+
+    /// Sees that `area` has more than `leave` free slabs, or at least one piece more than it had.
+    #[cold]
+    fn grow(&self, area: Area, leave: usize) -> bool {
+        if !self.can_grow(area) {
+            return false;
+        }
+        let _alone = self.growing.lock();
+        if self.slabs.lock().free_slabs(area) > leave {
+            return true;
+        }
+        match self.heap.take_piece(area) {
+            Ok(Some(piece)) => {
+                self.slabs.lock().add_piece(piece);
+                return true;
+            }
+            Ok(None) => {}
+            Err(error) => warn_throttled!("a compressed disk cannot grow: {error:#}"),
+        }
+        self.full_until[area as usize].store(now_ns() + RETRY_GROWTH_NS, Relaxed);
+        false
+    }
+
+    /// Adds whole pages of `area` to `slots` until it has `wanted`, and grows the area until it has
+    /// `needed`. False if it has fewer.
+    pub fn take_landing(
+        &self,
+        area: Area,
+        slots: &mut Vec<Slot>,
+        needed: usize,
+        wanted: usize,
+    ) -> bool {
+        loop {
+            let leave =
+                RESERVED_SLABS + if self.can_grow(area) { 0 } else { self.packers_slabs(area) };
+            let mut slabs = self.slabs.lock();
+            while slots.len() < wanted
+                && let Some(slot) = slabs.take(Class::WHOLE_PAGE, area, leave)
+            {
+                slots.push(slot);
+            }
+            drop(slabs);
+            if slots.len() >= needed {
+                return true;
+            }
+            if !self.grow(area, leave) {
+                return false;
+            }
+        }
+    }
+
+    /// A slot of `class` in the first of `areas` that has room, or can get it.
+    pub fn take(&self, class: Class, areas: &[Area], leave: usize) -> Option<Slot> {
+        for &area in areas {
+            loop {
+                if let Some(slot) = self.slabs.lock().take(class, area, leave) {
+                    return Some(slot);
+                }
+                if !self.grow(area, leave) {
+                    break;
+                }
+            }
+        }
+        None
+    }
+
+    /// A slot for each of `classes`, at home if there is room.
+    pub fn take_each(&self, classes: &[Class]) -> Vec<Option<Slot>> {
+        let mut slots = Vec::with_capacity(classes.len());
+        for classes in classes.chunks(AT_ONCE) {
+            let first = slots.len();
+            let mut slabs = self.slabs.lock();
+            slots.extend(classes.iter().map(|&it| slabs.take(it, Area::Home, RESERVED_SLABS)));
+            drop(slabs);
+            for (slot, &class) in slots[first..].iter_mut().zip(classes) {
+                if slot.is_none() {
+                    *slot = self.take(class, &Area::ALL, RESERVED_SLABS);
+                }
+            }
+        }
+        slots
+    }
+
+    /// No entry may point to these slots, and no job or reader may be using them.
+    pub fn free(&self, slots: &[Slot]) {
+        for slots in slots.chunks(AT_ONCE) {
+            let mut slabs = self.slabs.lock();
+            for &slot in slots {
+                slabs.free(slot);
+            }
+        }
+    }
+
+    /// Stops giving out the slots of pieces whose device has failed.
+    #[cold]
+    pub fn notice_losses(&self) {
+        // With this lock, no piece is replaced by a good one between the look and the mark.
+        let _alone = self.growing.lock();
+        let pieces = self.slabs.lock().usable_pieces();
+        for piece in pieces.into_iter().filter(|piece| !self.heap.is_live(piece.index)) {
+            self.slabs.lock().lose_piece(piece.index);
+        }
+    }
+
+    /// Gives empty pieces back to their devices, but keeps `keep` free slabs.
+    pub fn return_empty_pieces(&self, maintenance: &Maintenance<'_>, keep: usize) {
+        let empty = self.slabs.lock().remove_empty_pieces(keep);
+        for piece in empty {
+            if let Err(error) = self.heap.return_piece(maintenance, piece) {
+                warn_throttled!("cannot free a compressed disk's memory: {error:#}");
+            }
+            self.forget_refusals();
+        }
+    }
+}

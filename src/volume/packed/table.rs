@@ -1,0 +1,398 @@
+//! The entries of all pages, in a sparse memory file that the parent holds.
+//!
+//! The file starts with the spare pages. Then comes a *window* for each GiB of the disk: 2 MiB of
+//! entries, and 2 MiB for the words of patterned pages. A *leaf* is 4 KiB of entries, which stand
+//! for 2 MiB of the disk. Even reading a hole of such a file would fill it, so a bit for each leaf
+//! says whether it exists.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom};
+use rustix::io::Errno;
+use vm_memory::VolatileSlice;
+
+use super::entry::{Entry, PageNumber};
+use crate::device::block::PAGE;
+use crate::sys::cache::prefetch;
+use crate::sys::mapping::Mapping;
+use crate::transfer::Grace;
+
+pub const SPARE_PAGES: u16 = 2048;
+pub const LEAF_PAGES: u32 = 512;
+const WINDOW_LEAVES: u32 = 512;
+const WINDOW_PAGES: u32 = WINDOW_LEAVES * LEAF_PAGES;
+/// Enough for the largest disk.
+const WINDOWS: usize = 4096;
+const SPARE_LEN: u64 = SPARE_PAGES as u64 * PAGE as u64;
+const ENTRIES_LEN: u64 = WINDOW_PAGES as u64 * 8;
+const WINDOW_LEN: u64 = 2 * ENTRIES_LEN;
+
+/// A leaf's position among all leaves.
+pub type Leaf = u32;
+
+/// A bit for each leaf of a window.
+#[derive(Default)]
+struct LeafBits([AtomicU64; WINDOW_LEAVES as usize / 64]);
+
+impl LeafBits {
+    #[inline]
+    fn word_and_mask(&self, leaf: Leaf) -> (&AtomicU64, u64) {
+        (&self.0[(leaf % WINDOW_LEAVES / 64) as usize], 1 << (leaf % 64))
+    }
+
+    #[inline]
+    fn get(&self, leaf: Leaf) -> bool {
+        let (word, mask) = self.word_and_mask(leaf);
+        word.load(Acquire) & mask != 0
+    }
+
+    /// Looks first, since all queues read these cache lines.
+    #[inline]
+    fn set(&self, leaf: Leaf) {
+        if !self.get(leaf) {
+            let (word, mask) = self.word_and_mask(leaf);
+            word.fetch_or(mask, SeqCst);
+        }
+    }
+
+    fn clear(&self, leaf: Leaf) {
+        let (word, mask) = self.word_and_mask(leaf);
+        word.fetch_and(!mask, SeqCst);
+    }
+}
+
+struct Window {
+    mapping: Mapping,
+    exists: LeafBits,
+    /// No write may change the contents that these leaves stand for.
+    frozen: LeafBits,
+    /// Something was taken out of these, so they may be all zeros now.
+    thinned: LeafBits,
+}
+
+impl Window {
+    #[inline]
+    fn entry(&self, page: PageNumber) -> &AtomicU64 {
+        &self.mapping.words()[(page % WINDOW_PAGES) as usize]
+    }
+
+    fn pattern(&self, page: PageNumber) -> &AtomicU64 {
+        &self.mapping.words()[(WINDOW_PAGES + page % WINDOW_PAGES) as usize]
+    }
+}
+
+pub struct Table {
+    file: OwnedFd,
+    spare: Mapping,
+    windows: Box<[OnceLock<Box<Window>>]>,
+    /// As if every leaf were frozen, even those that do not exist.
+    all_frozen: AtomicBool,
+    /// The last leaf at which a write had to wait. A save takes that one next.
+    pub wanted: AtomicU32,
+    /// A pattern and its entry are two words, so only one thread at a time may change both.
+    patterning: Mutex<()>,
+}
+
+/// Leaves whose contents stand still, each until it is thawed or this is dropped.
+pub struct FrozenLeaves<'a> {
+    table: &'a Table,
+    pub leaves: BTreeSet<Leaf>,
+}
+
+pub fn pages_of(leaf: Leaf) -> Range<PageNumber> {
+    leaf * LEAF_PAGES..(leaf + 1) * LEAF_PAGES
+}
+
+fn window_offset(window: u32) -> u64 {
+    SPARE_LEN + u64::from(window) * WINDOW_LEN
+}
+
+impl Table {
+    pub fn create(size: u64) -> Result<Self> {
+        let file = rustix::fs::memfd_create("vram-table", MemfdFlags::CLOEXEC)?;
+        rustix::fs::ftruncate(&file, SPARE_LEN)?;
+        let table = Self::adopt(file)?;
+        table.lengthen(size)?;
+        Ok(table)
+    }
+
+    /// Takes over the file of an earlier process.
+    pub fn adopt(file: OwnedFd) -> Result<Self> {
+        let table = Self {
+            spare: Mapping::shared(&file, 0, SPARE_LEN as usize)?,
+            file,
+            windows: (0..WINDOWS).map(|_| OnceLock::new()).collect(),
+            all_frozen: AtomicBool::new(false),
+            wanted: AtomicU32::new(0),
+            patterning: Mutex::new(()),
+        };
+        let mut offset = SPARE_LEN;
+        loop {
+            let start = match rustix::fs::seek(&table.file, SeekFrom::Data(offset)) {
+                Err(Errno::NXIO) => return Ok(table),
+                found => found?,
+            };
+            offset = rustix::fs::seek(&table.file, SeekFrom::Hole(start))?;
+            for position in (start - SPARE_LEN..offset - SPARE_LEN).step_by(PAGE) {
+                if position % WINDOW_LEN < ENTRIES_LEN {
+                    let leaf = (position / WINDOW_LEN) as u32 * WINDOW_LEAVES
+                        + (position % WINDOW_LEN / PAGE as u64) as u32;
+                    let window = table.map(leaf / WINDOW_LEAVES)?;
+                    window.exists.set(leaf);
+                    window.thinned.set(leaf);
+                }
+            }
+        }
+    }
+
+    pub fn file(&self) -> &OwnedFd {
+        &self.file
+    }
+
+    /// Makes the file long enough for a disk of `size` bytes.
+    pub fn lengthen(&self, size: u64) -> Result<()> {
+        let len = window_offset(size.div_ceil(u64::from(WINDOW_PAGES) * PAGE as u64) as u32);
+        if len > rustix::fs::fstat(&self.file)?.st_size as u64 {
+            rustix::fs::ftruncate(&self.file, len)?;
+        }
+        Ok(())
+    }
+
+    /// The host memory that the file takes.
+    pub fn host_bytes(&self) -> u64 {
+        rustix::fs::fstat(&self.file).map_or(0, |stat| stat.st_blocks as u64 * 512)
+    }
+
+    #[inline]
+    fn map(&self, number: u32) -> Result<&Window> {
+        let cell = self.windows.get(number as usize).context("it is past the largest disk")?;
+        if let Some(window) = cell.get() {
+            return Ok(window);
+        }
+        let mapping = Mapping::shared(&self.file, window_offset(number), WINDOW_LEN as usize)?;
+        Ok(cell.get_or_init(|| {
+            Box::new(Window {
+                mapping,
+                exists: LeafBits::default(),
+                frozen: LeafBits::default(),
+                thinned: LeafBits::default(),
+            })
+        }))
+    }
+
+    #[inline]
+    fn window_of(&self, page: PageNumber) -> Option<&Window> {
+        self.windows.get((page / WINDOW_PAGES) as usize)?.get().map(Box::as_ref)
+    }
+
+    /// The window of a page whose leaf exists.
+    #[inline]
+    fn holding(&self, page: PageNumber) -> Option<&Window> {
+        self.window_of(page).filter(|window| window.exists.get(page / LEAF_PAGES))
+    }
+
+    /// Must succeed before any of these pages is written. It also asks for the first one's entry.
+    #[inline]
+    pub fn prepare(&self, pages: &Range<PageNumber>) -> Result<()> {
+        let first = self.map(pages.start / WINDOW_PAGES).context("cannot map the table")?;
+        prefetch(first.entry(pages.start).as_ptr().cast());
+        self.map((pages.end - 1) / WINDOW_PAGES).context("cannot map the table").map(drop)
+    }
+
+    #[inline]
+    pub fn get(&self, page: PageNumber) -> Entry {
+        Entry::from_word(self.holding(page).map_or(0, |window| window.entry(page).load(Acquire)))
+    }
+
+    /// False if all pages of this one's leaf are zeros.
+    #[inline]
+    pub fn has_leaf(&self, page: PageNumber) -> bool {
+        self.holding(page).is_some()
+    }
+
+    /// The word of a page that is [`Entry::Patterned`].
+    pub fn pattern(&self, page: PageNumber) -> u64 {
+        self.window_of(page).map_or(0, |window| window.pattern(page).load(Acquire))
+    }
+
+    pub fn spare_page(&self, index: u16) -> Option<VolatileSlice<'_>> {
+        self.spare.bytes().subslice(usize::from(index) * PAGE, PAGE).ok()
+    }
+
+    /// Whether the contents of these pages may change now. The answer holds until the asking
+    /// reader of the slots' grace moves on.
+    #[inline]
+    pub fn admits(&self, pages: &Range<PageNumber>) -> bool {
+        if self.all_frozen.load(SeqCst) {
+            return false;
+        }
+        for leaf in pages.start / LEAF_PAGES..=(pages.end - 1) / LEAF_PAGES {
+            if self.window_of(leaf * LEAF_PAGES).is_some_and(|window| window.frozen.get(leaf)) {
+                self.wanted.store(leaf, Relaxed);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The entry of a page that has been prepared, in a leaf that exists from now on.
+    #[inline]
+    fn entry_to_write(&self, page: PageNumber, new: Entry) -> Option<&AtomicU64> {
+        let window = self.window_of(page)?;
+        window.exists.set(page / LEAF_PAGES);
+        if new == Entry::Zeros {
+            window.thinned.set(page / LEAF_PAGES);
+        }
+        Some(window.entry(page))
+    }
+
+    /// Sets the entry of a page that has been prepared and admitted, and returns the old one.
+    #[inline]
+    pub fn swap(&self, page: PageNumber, new: Entry) -> Entry {
+        let old = self.entry_to_write(page, new).map(|entry| entry.swap(new.to_word(), AcqRel));
+        Entry::from_word(old.unwrap_or(0))
+    }
+
+    /// Sets an entry only if it is still `old`. If that changes the page's contents, the page must
+    /// have been prepared and admitted.
+    #[inline]
+    pub fn replace(&self, page: PageNumber, old: Entry, new: Entry) -> bool {
+        self.entry_to_write(page, new).is_some_and(|entry| {
+            entry.compare_exchange(old.to_word(), new.to_word(), AcqRel, Relaxed).is_ok()
+        })
+    }
+
+    /// Like [`Self::replace`], for a page that is `word` all over.
+    pub fn replace_with_filled(&self, page: PageNumber, old: Entry, word: u64) -> bool {
+        let new = Entry::filled(word);
+        if new != Entry::Patterned {
+            return self.replace(page, old, new);
+        }
+        // Had the entry changed, the word beside it might belong to a newer write.
+        let _alone = self.patterning.lock();
+        let Some(window) = self.window_of(page).filter(|_| self.get(page) == old) else {
+            return false;
+        };
+        window.pattern(page).store(word, Release);
+        self.replace(page, old, new)
+    }
+
+    fn leaves_where(&self, bits: fn(&Window) -> &LeafBits) -> impl Iterator<Item = Leaf> {
+        let windows = (0..).zip(&self.windows);
+        let mapped = windows.filter_map(|(number, cell)| Some((number, cell.get()?)));
+        mapped.flat_map(move |(number, window)| {
+            let leaves = number * WINDOW_LEAVES..(number + 1) * WINDOW_LEAVES;
+            leaves.filter(move |&leaf| bits(window).get(leaf))
+        })
+    }
+
+    /// The leaves that exist, in order.
+    pub fn leaves(&self) -> impl Iterator<Item = Leaf> {
+        self.leaves_where(|window| &window.exists)
+    }
+
+    /// The pages of a leaf that are not zeros.
+    pub fn entries_of(&self, leaf: Leaf) -> impl Iterator<Item = (PageNumber, Entry)> {
+        self.holding(leaf * LEAF_PAGES).into_iter().flat_map(move |window| {
+            let words = pages_of(leaf).map(|page| (page, window.entry(page).load(Acquire)));
+            words.filter(|(_, word)| *word != 0).map(|(page, word)| (page, Entry::from_word(word)))
+        })
+    }
+
+    fn mark_frozen(&self, leaves: BTreeSet<Leaf>) -> FrozenLeaves<'_> {
+        for &leaf in &leaves {
+            if let Some(window) = self.window_of(leaf * LEAF_PAGES) {
+                window.frozen.set(leaf);
+            }
+        }
+        FrozenLeaves { table: self, leaves }
+    }
+
+    /// Freezes all leaves that exist at one moment. Only one thread at a time may freeze leaves.
+    pub fn freeze_all(&self, grace: &Grace) -> FrozenLeaves<'_> {
+        self.all_frozen.store(true, SeqCst);
+        grace.synchronize();
+        let frozen = self.mark_frozen(self.leaves().collect());
+        self.all_frozen.store(false, SeqCst);
+        frozen
+    }
+
+    /// Gives back the host memory of the leaves that have become all zeros. It freezes those.
+    pub fn drop_blank_leaves(&self, grace: &Grace) {
+        let is_blank = |leaf: Leaf| self.entries_of(leaf).next().is_none();
+        let mut blank = BTreeSet::new();
+        for leaf in self.leaves_where(|window| &window.thinned) {
+            if let Some(window) = self.window_of(leaf * LEAF_PAGES) {
+                window.thinned.clear(leaf);
+            }
+            if is_blank(leaf) {
+                blank.insert(leaf);
+            }
+        }
+        if blank.is_empty() {
+            return;
+        }
+        let mut frozen = self.mark_frozen(blank);
+        grace.synchronize();
+        while let Some(&leaf) = frozen.leaves.first() {
+            // A write may have come behind the first look, so only this one decides.
+            if is_blank(leaf)
+                && let Some(window) = self.window_of(leaf * LEAF_PAGES)
+            {
+                window.exists.clear(leaf);
+                let within = u64::from(leaf % WINDOW_LEAVES) * PAGE as u64;
+                let entries = window_offset(leaf / WINDOW_LEAVES) + within;
+                self.punch(entries, PAGE as u64);
+                self.punch(entries + ENTRIES_LEN, PAGE as u64);
+            }
+            frozen.thaw(leaf);
+        }
+    }
+
+    fn punch(&self, offset: u64, len: u64) {
+        let how = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // A memory file that has no seals cannot refuse this.
+        let _ = rustix::io::retry_on_intr(|| rustix::fs::fallocate(&self.file, how, offset, len));
+    }
+
+    /// Blanks the spare pages, which no entry or reader may be using.
+    pub fn clear_spare_pages(&self) {
+        self.punch(0, SPARE_LEN);
+    }
+
+    /// Makes every page zeros. Nothing else may be using the table.
+    pub fn clear(&self) {
+        self.punch(SPARE_LEN, WINDOWS as u64 * WINDOW_LEN);
+        self.clear_spare_pages();
+        for leaf in self.leaves() {
+            if let Some(window) = self.window_of(leaf * LEAF_PAGES) {
+                window.exists.clear(leaf);
+            }
+        }
+    }
+}
+
+impl FrozenLeaves<'_> {
+    pub fn thaw(&mut self, leaf: Leaf) {
+        if self.leaves.remove(&leaf)
+            && let Some(window) = self.table.window_of(leaf * LEAF_PAGES)
+        {
+            window.frozen.clear(leaf);
+        }
+    }
+}
+
+impl Drop for FrozenLeaves<'_> {
+    fn drop(&mut self) {
+        while let Some(&leaf) = self.leaves.first() {
+            self.thaw(leaf);
+        }
+    }
+}

@@ -1,0 +1,346 @@
+//! A thin volume's pieces as a heap, for a store that decides itself what goes where.
+//!
+//! The pieces are recorded, moved, parked and vouched for like any disk's. They are addressed by
+//! their numbers and not through the stripes, and their tails are left unused.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+
+use super::backing::Memory;
+use super::blueprint::{Blueprint, Home, divide};
+use super::create::piece_size;
+use super::layout::{LARGEST_PIECE, Run};
+use super::records::{Format, Role, TierRecord, VolumeRecord};
+use super::table::{Maintenance, PlainVolume, Report};
+use super::tails::TAIL_LEN;
+use super::targets::Targets;
+use super::tier::Tier;
+use crate::device::Spec;
+use crate::ledger::{Ledger, Records};
+use crate::size::{MIB, Size};
+use crate::transfer::{Extent, Pool, Reader};
+use crate::volume::range::Range;
+
+/// Drivers round an allocation up to this, so no piece's length falls in between.
+const GRAIN: u64 = 2 * MIB;
+/// Addresses must fit in 42 bits.
+const MOST_PIECES: usize = 1 << 17;
+
+/// A piece's number times the size of the largest piece, plus an offset in it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HeapAddress(pub u64);
+
+impl HeapAddress {
+    pub fn new(piece: usize, offset: usize) -> Self {
+        Self(piece as u64 * LARGEST_PIECE + offset as u64)
+    }
+
+    #[inline]
+    pub fn piece(self) -> usize {
+        (self.0 / LARGEST_PIECE) as usize
+    }
+
+    #[inline]
+    pub fn offset(self) -> usize {
+        (self.0 % LARGEST_PIECE) as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Area {
+    /// On the disk's own devices. Its length is the memory limit.
+    Home,
+    Spill,
+}
+
+impl Area {
+    /// The preferred one first.
+    pub const ALL: [Self; 2] = [Self::Home, Self::Spill];
+
+    fn of(role: Role) -> Self {
+        if role == Role::Columns { Self::Home } else { Self::Spill }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct HeapLens {
+    pub home: u64,
+    pub spill: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct HeapPiece {
+    pub index: usize,
+    /// How much of it may be used.
+    pub len: usize,
+    pub area: Area,
+}
+
+pub struct Heap {
+    volume: PlainVolume,
+    /// The pieces that the store has. A reserved piece has memory even while it is not among them.
+    taken: Mutex<BTreeSet<usize>>,
+    /// Their bytes, by area.
+    taken_bytes: [AtomicU64; 2],
+}
+
+fn whole_grains(len: u64) -> u64 {
+    len / GRAIN * GRAIN
+}
+
+fn tier_record(len: u64, weights: &[u64], homes: &[Home]) -> Result<TierRecord> {
+    let piece_size = piece_size(len, homes);
+    ensure!(
+        piece_size >= MIB,
+        "a device allocates at most {} at once, and compression needs 1 MiB",
+        Size(piece_size)
+    );
+    Ok(TierRecord { columns: divide(len, weights, GRAIN), piece_size, role: Role::Columns })
+}
+
+impl Heap {
+    fn new(volume: PlainVolume) -> Self {
+        Self { volume, taken: Mutex::default(), taken_bytes: Default::default() }
+    }
+
+    /// A spill to storage is reserved at once, unless the blueprint is of a thin disk.
+    pub fn create(
+        blueprint: &Blueprint,
+        lens: HeapLens,
+        pool: &Arc<Pool>,
+        ledger: Ledger,
+    ) -> Result<Self> {
+        let (mut homes, shares) = blueprint.columns(pool)?;
+        let first_tier = tier_record(whole_grains(lens.home), &shares, &homes)?;
+        let spill = blueprint.spill(pool)?;
+        let reserves = !blueprint.thin
+            && spill.as_ref().is_some_and(|it| matches!(it.device.spec, Spec::File(_)));
+        homes.extend(spill);
+        let record = VolumeRecord {
+            format: Format::Two,
+            first_tier,
+            later_tiers: Vec::new(),
+            stripe_size: GRAIN,
+            targets: homes.iter().map(|home| home.placement.clone()).collect(),
+            memory_limit: None,
+        };
+        let heap = Self::new(PlainVolume::empty(&record, pool, ledger));
+        *heap.volume.targets.lock() = Targets::open(&record, pool);
+        heap.volume.ledger.put_volume(&record)?;
+        let role = if reserves { Role::ReservedSpill } else { Role::Spill };
+        heap.add_tier(&heap.maintain()?, lens.spill, role)?;
+        Ok(heap)
+    }
+
+    /// Like [`PlainVolume::restore`]. The store must then adopt the pieces that it had.
+    pub fn restore(records: &mut Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
+        PlainVolume::restore(records, pool, ledger).map(Self::new)
+    }
+
+    pub fn finish_takeover(&self) -> Result<()> {
+        self.volume.delete_strays(&self.maintain()?)
+    }
+
+    /// Makes the areas this long, if they are shorter.
+    pub fn extend(&self, maintenance: &Maintenance<'_>, lens: HeapLens) -> Result<()> {
+        let roles = self.volume.tiers.chain().map(|tier| tier.role);
+        if let Some(role) = roles.into_iter().find(|&role| role != Role::Columns) {
+            self.add_tier(maintenance, lens.spill.saturating_sub(self.len(Area::Spill)), role)?;
+        }
+        self.add_tier(maintenance, lens.home.saturating_sub(self.len(Area::Home)), Role::Columns)
+    }
+
+    fn add_tier(&self, maintenance: &Maintenance<'_>, len: u64, role: Role) -> Result<()> {
+        let len = whole_grains(len);
+        if len == 0 {
+            return Ok(());
+        }
+        let tiers = &self.volume.tiers;
+        let mut homes = self.volume.homes()?;
+        let mut weights = tiers.layout.columns.clone();
+        if role != Role::Columns {
+            // The spill is one device, so its tiers have one column.
+            homes = homes.split_off(weights.len());
+            weights.fill(0);
+            weights[0] = 1;
+        }
+        let record = TierRecord { role, ..tier_record(len, &weights, &homes)? };
+        let tier = Tier::new(&record, GRAIN, Some(tiers));
+        ensure!(tier.piece_count() <= MOST_PIECES, "its memory would be in too many pieces");
+        if role != Role::ReservedSpill {
+            return self.volume.append_tier(maintenance, tier, None);
+        }
+        self.volume.append_tier(maintenance, tier, Some(&homes)).context(
+            "a spill to a file is set aside for the whole disk, so that no write can fail (with \
+             --thin it is taken as needed)",
+        )
+    }
+
+    pub fn volume(&self) -> &PlainVolume {
+        &self.volume
+    }
+
+    pub fn maintain(&self) -> Result<Maintenance<'_>> {
+        self.volume.maintain()
+    }
+
+    pub fn try_maintain(&self) -> Option<Maintenance<'_>> {
+        self.volume.try_maintain()
+    }
+
+    pub fn report_progress(&self, report: Report<'_>, done: u64, total: u64) -> Result<()> {
+        self.volume.report_progress(report, done, total)
+    }
+
+    fn tiers_of(&self, area: Area) -> impl Iterator<Item = &Tier> {
+        self.volume.tiers.chain().filter(move |tier| Area::of(tier.role) == area)
+    }
+
+    /// The most memory that an area can have.
+    pub fn len(&self, area: Area) -> u64 {
+        self.tiers_of(area).map(|tier| tier.layout.size).sum()
+    }
+
+    pub fn taken(&self, area: Area) -> u64 {
+        self.taken_bytes[area as usize].load(Relaxed)
+    }
+
+    pub fn untaken(&self, area: Area) -> u64 {
+        self.len(area).saturating_sub(self.taken(area))
+    }
+
+    /// The bytes that are set aside, whether the store has them or not.
+    pub fn reserved(&self) -> u64 {
+        let tiers = self.volume.tiers.chain().filter(|tier| tier.role == Role::ReservedSpill);
+        let pieces = tiers.flat_map(|tier| tier.pieces_of(0)).filter(|&index| self.is_live(index));
+        pieces.map(|index| self.volume.tiers.piece_len(index) as u64).sum()
+    }
+
+    pub fn is_live(&self, index: usize) -> bool {
+        self.volume.tiers.piece(index).backing.snapshot().is_some_and(|it| it.live().is_ok())
+    }
+
+    /// Counts a piece as the store's.
+    pub fn adopt_piece(&self, index: usize) -> Result<HeapPiece> {
+        let tiers = &self.volume.tiers;
+        ensure!(index < tiers.piece_count(), "the heap has no piece {index}");
+        let len = tiers.piece_len(index);
+        let area = Area::of(tiers.role_of(index));
+        if self.taken.lock().insert(index) {
+            self.taken_bytes[area as usize].fetch_add(len as u64, Relaxed);
+        }
+        Ok(HeapPiece { index, len: len - TAIL_LEN, area })
+    }
+
+    /// Adopts the pieces that have memory only because an earlier process had taken them.
+    pub fn adopt_unreserved_pieces(&self) -> impl Iterator<Item = HeapPiece> {
+        let indexes = self.volume.backings().map(|(index, _)| index);
+        let unreserved = indexes.filter(|&index| !self.volume.is_reserved(index));
+        unreserved.filter_map(|index| self.adopt_piece(index).ok())
+    }
+
+    /// One more piece, from the column that has given the least of its share. `None` if the area
+    /// has no more. Only one thread at a time may call this.
+    pub fn take_piece(&self, area: Area) -> Result<Option<HeapPiece>> {
+        let mut refusal = None;
+        for index in self.candidates(area) {
+            match self.volume.grow(index) {
+                Ok(()) => return self.adopt_piece(index).map(Some),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        refusal.map_or(Ok(None), Err)
+    }
+
+    /// The next piece of each column, in the order in which to try them.
+    fn candidates(&self, area: Area) -> Vec<usize> {
+        let tiers = &self.volume.tiers;
+        let taken = self.taken.lock();
+        let is_lost =
+            |index| tiers.piece(index).backing.snapshot().is_some_and(|it| it.live().is_err());
+        let mut candidates = Vec::new();
+        for column in 0..tiers.layout.columns.len() {
+            let runs = || self.tiers_of(area).map(|tier| tier.pieces_of(column));
+            let all: usize = runs().map(|pieces| pieces.len()).sum();
+            let used: usize = runs().map(|pieces| taken.range(pieces).count()).sum();
+            let next = runs().flatten().find(|index| !taken.contains(index) && !is_lost(*index));
+            candidates.extend(next.map(|index| (used as f64 / all as f64, index)));
+        }
+        candidates.sort_by(|one, other| one.0.total_cmp(&other.0));
+        candidates.into_iter().map(|(_, index)| index).collect()
+    }
+
+    /// Takes back a piece that holds nothing, and frees its memory unless that is reserved.
+    pub fn return_piece(&self, maintenance: &Maintenance<'_>, piece: HeapPiece) -> Result<()> {
+        let mut outcome = Ok(());
+        if !self.volume.is_reserved(piece.index) {
+            outcome = self.volume.free(piece.index, self.volume.freeze(maintenance, piece.index));
+        }
+        self.taken.lock().remove(&piece.index);
+        self.taken_bytes[piece.area as usize].fetch_sub((piece.len + TAIL_LEN) as u64, Relaxed);
+        outcome
+    }
+
+    /// Takes back all pieces, and blanks or frees them.
+    pub fn wipe(&self, maintenance: &Maintenance<'_>) -> Result<()> {
+        self.taken.lock().clear();
+        for bytes in &self.taken_bytes {
+            bytes.store(0, Relaxed);
+        }
+        self.volume.wipe_pieces(maintenance)
+    }
+
+    /// While it lives, what [`Self::extent`] has returned holds its piece. It holds up a move.
+    pub fn reader(&self) -> Reader {
+        self.volume.grace.reader()
+    }
+
+    #[inline]
+    fn memory<'r>(&'r self, reader: &'r Reader, index: usize) -> Option<&'r Memory> {
+        self.volume.tiers.piece(index).backing.get(reader)?.live().ok()
+    }
+
+    /// `None` if the piece is lost.
+    #[inline]
+    pub fn extent<'r>(&'r self, reader: &'r Reader, address: HeapAddress) -> Option<&'r Extent> {
+        Some(&self.memory(reader, address.piece())?.extent)
+    }
+
+    /// Whether a write to these addresses may start now. If not, their piece is being moved.
+    #[inline]
+    pub fn admits_write(&self, _: &Reader, range: Range) -> bool {
+        let address = HeapAddress(range.offset);
+        let run = Run { piece: address.piece(), offset: address.offset(), len: range.len as usize };
+        let tiers = &self.volume.tiers;
+        tiers.piece(run.piece).gate.admits(|| tiers.layout_of(run.piece).parts_of(&run))
+    }
+
+    /// Vouches for what was read from these pieces before. A device that has lost one of them is
+    /// taken out of use.
+    pub fn check_tokens(&self, pieces: impl IntoIterator<Item = usize>) -> Result<()> {
+        let reader = self.reader();
+        let mut unchecked = Vec::new();
+        for index in pieces {
+            let memory = self.memory(&reader, index).context("some of the disk's data is lost")?;
+            unchecked.extend(memory.token.get().map(|token| (memory, token)));
+        }
+        while let Some(&(first, _)) = unchecked.first() {
+            let device = first.device();
+            let here: Vec<_> =
+                unchecked.extract_if(.., |(it, _)| Arc::ptr_eq(it.device(), device)).collect();
+            let places: Vec<_> =
+                here.iter().map(|(it, _)| (&it.extent, it.len_on_device())).collect();
+            for ((memory, token), found) in here.iter().zip(Extent::read_each(device, &places)?) {
+                if found != **token {
+                    memory.check_token()?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
