@@ -215,6 +215,14 @@ pub enum Operation {
     Mirror(Mirror),
     /// Replace a disk's contents with those that `mirror` sends to standard input
     Receive(Receive),
+    /// Say that a guest is about to be saved or handed over, so that its disk is not wiped
+    HandOver {
+        /// Take that back, and give up data that is kept for an unfinished mirror
+        #[arg(long)]
+        cancel: bool,
+        #[command(flatten)]
+        target: Target,
+    },
     /// Blank a disk that no guest is using
     Wipe(Target),
     /// Show or change a disk's limits

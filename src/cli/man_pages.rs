@@ -48,6 +48,7 @@ const EXAMPLES: &[(&str, &str)] = &[
         "mirror --disk swap -- ssh other vhost-user-vram receive --disk swap",
     ),
     ("Take a disk from a mirror, and hold an early guest for five minutes", "receive --wait 300"),
+    ("Keep a swap disk while its guest is saved and restored", "hand-over --disk swap"),
     ("Blank a disk", "wipe --disk scratch"),
     ("Hold a disk to 500 MiB a second", "limit --disk scratch --max-bandwidth 500M"),
     ("Serve with the version that was just installed", "restart"),

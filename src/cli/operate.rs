@@ -14,7 +14,8 @@ use super::output::{say, say_json};
 use super::signals::Caught;
 use super::{migrate, relocate, render, restart, top};
 use crate::config::DiskConfig;
-use crate::daemon::control::{Reloaded, Request};
+use crate::daemon::GuestNote;
+use crate::daemon::control::{HandOverAction, Reloaded, Request};
 use crate::device::Spec;
 use crate::quote::{quoted, shown};
 use crate::volume::{Image, NewImage};
@@ -73,6 +74,15 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
         }
         Operation::Mirror(options) => migrate::mirror(&options)?,
         Operation::Receive(options) => return migrate::receive(options),
+        Operation::HandOver { cancel, target: Target { daemon, disk } } => {
+            let (action, outcome) = if cancel {
+                (HandOverAction::Cancel, "The disk is no longer kept for an absent guest.")
+            } else {
+                (HandOverAction::Announce, "The disk is kept for its guest, until that is back.")
+            };
+            ask::<Value>(&daemon, &Request::HandOver { disk, action })?;
+            outcome.into()
+        }
         Operation::Wipe(Target { daemon, disk }) => {
             ask::<Value>(&daemon, &Request::Wipe { disk })?;
             "Wiped.".into()
@@ -112,7 +122,10 @@ fn keep_only(disks: &mut Value, view: &View) -> Result<()> {
 fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
     disk.anchor(&std::env::current_dir()?);
     disk.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-    let request = |attached| Request::Add { disk: disk.clone(), owner: None, attached };
+    let request = |attached| {
+        let note = disk.load.as_deref().filter(|_| attached).and_then(GuestNote::beside);
+        Request::Add { disk: disk.clone(), owner: None, attached, note }
+    };
     // The file of --save-on-exit is the daemon's own, and need not exist yet.
     let status = match disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
         Some(path) => {
@@ -135,13 +148,14 @@ impl AsFd for Attached {
 }
 
 fn save(target: &Target, path: &Path) -> Result<()> {
-    let cannot = || format!("cannot save to {}", shown(path));
-    let create = || Ok(Attached(NewImage::create(path).with_context(cannot)?));
+    let create = || Ok(Attached(NewImage::create(path)?));
     let request =
         |attached| Request::Save { disk: target.disk.clone(), file: path.into(), attached };
-    let (_, attached): (Value, _) = ask_with_file(&target.daemon, path, create, request)?;
+    let (mut saved, attached): (Value, _) = ask_with_file(&target.daemon, path, create, request)?;
     match attached {
-        Some(Attached(image)) => image.commit().with_context(cannot),
+        Some(Attached(image)) => {
+            GuestNote::commit_with(image, path, serde_json::from_value(saved["guest"].take())?)
+        }
         None => Ok(()),
     }
 }

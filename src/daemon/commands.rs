@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json, to_value};
 
+use super::contents::{self, OpenedImage};
 use super::control::{self, Request};
 use super::holds::USER;
 use super::served::Served;
@@ -24,13 +25,14 @@ impl Server {
         Ok(match request {
             Request::Status {} => to_value(self.status())?,
             Request::List {} => to_value(self.status().disks)?,
-            Request::Add { mut disk, owner, attached } => {
+            Request::Add { mut disk, owner, attached, note } => {
                 ensure!(
                     disk.socket_path.is_some() || disk.ublk,
                     "the disk needs a socket-path, or ublk"
                 );
                 self.changeable.lock().defaults.apply(&mut disk);
-                let served = self.add(&disk, owner, fetch(attached)?)?;
+                let image = fetch(attached)?.map(|file| OpenedImage { file, note });
+                let served = self.add(&disk, owner, image)?;
                 log::info!(
                     "{}: added, with {}",
                     served.disk.name(),
@@ -55,8 +57,7 @@ impl Server {
             }
             Request::Save { disk, file, attached } => {
                 let served = self.one(disk)?;
-                save(&served, &file, fetch(attached)?, report)?;
-                json!({ "bytes": served.disk.volume.size() })
+                save(&served, &file, fetch(attached)?, report)?
             }
             Request::Mirror { disk } => to_value(self.mirror(disk, client)?)?,
             Request::CancelMirror { disk } => {
@@ -64,6 +65,7 @@ impl Server {
                 json!({})
             }
             Request::Receive { disk, wait } => to_value(self.receive(disk, wait, client)?)?,
+            Request::HandOver { disk, action } => to_value(self.hand_over(disk, action)?)?,
             Request::Wipe { disk } => {
                 let served = self.one(disk)?;
                 served.backend.wipe(&served.disk)?;
@@ -124,16 +126,19 @@ impl Server {
     }
 }
 
-/// With an `attached` file, it is the client that puts the image at `path` afterwards.
-fn save(served: &Served, path: &Path, attached: Option<File>, report: Report<'_>) -> Result<()> {
+/// With an `attached` file, it is the client that puts the image at `path` afterwards, with a note
+/// of the guest that the result names.
+fn save(served: &Served, path: &Path, attached: Option<File>, report: Report<'_>) -> Result<Value> {
     let disk = &served.disk;
     disk.make_whole()?;
+    let mut result = json!({ "bytes": disk.volume.size() });
     if let Some(file) = attached {
-        let saved = disk.volume.save_to(&file, report);
-        saved.with_context(|| format!("cannot save to {}", shown(path)))?;
+        if let Some(guest) = contents::save_to(disk, &file, path, report)? {
+            result["guest"] = to_value(guest)?;
+        }
     } else {
-        disk.volume.save(path, report)?;
+        contents::save(disk, path, report)?;
     }
     log::info!("{}: saved to {}", disk.name(), shown(path));
-    Ok(())
+    Ok(result)
 }

@@ -11,15 +11,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 
+use super::guest_note::GuestNote;
 use crate::config::DiskConfig;
 use crate::device::Spec;
+use crate::disk::{Disk, ImageGuest};
 use crate::ledger::{Ledger, Records};
 use crate::quote::shown;
 use crate::size::Size;
 use crate::sys::claim::claim;
 use crate::sys::new_file::NewFile;
 use crate::transfer::Pool;
-use crate::volume::{Image, Volume};
+use crate::volume::{Image, NewImage, Report, Volume};
 
 /// The folder of the records that keep a claim's descriptors.
 const CLAIM: &str = "claim";
@@ -86,9 +88,9 @@ impl ExitImage {
         Ok(())
     }
 
-    pub fn save(&self, volume: &Volume) -> Result<()> {
+    pub fn save(&self, disk: &Disk) -> Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
-        volume.save(path, &|_, _| true)?;
+        save(disk, path, &|_, _| true)?;
         log::info!("{}: saved to {}", self.disk, shown(path));
         Ok(())
     }
@@ -97,6 +99,25 @@ impl ExitImage {
     pub fn release(&self) {
         self.claim.lock().clear();
     }
+}
+
+/// Replaces the file at `path` with an image of the disk, and notes beside it whose data that is.
+pub fn save(disk: &Disk, path: &Path, report: Report<'_>) -> Result<()> {
+    let image = NewImage::create(path)?;
+    let guest = save_to(disk, image.file(), path, report)?;
+    GuestNote::commit_with(image, path, guest)
+}
+
+/// Fills the new `file` that is meant for `path`. Returns the guest that may carry on with it.
+pub fn save_to(
+    disk: &Disk,
+    file: &File,
+    path: &Path,
+    report: Report<'_>,
+) -> Result<Option<ImageGuest>> {
+    let began = disk.presence();
+    disk.volume.save_to(file, report).with_context(|| format!("cannot save to {}", shown(path)))?;
+    Ok(disk.guest_of_image(began))
 }
 
 /// The image that a new disk starts from. A disk that is saved on exit starts from that file, or
@@ -123,9 +144,27 @@ fn is_known_raw(image: &Image, path: &Path, config: &DiskConfig) -> bool {
     config.assume_raw || image.is_marked() || saved_here || fills_the_disk
 }
 
-fn open_image(path: &Path, opened: Option<File>, config: &DiskConfig) -> Result<Image> {
-    let file = opened.map_or_else(|| Image::open_file(path), Ok)?;
-    let image = Image::new(file, || LOADS_CANCELLED.load(Relaxed))?;
+fn loads_are_cancelled() -> bool {
+    LOADS_CANCELLED.load(Relaxed)
+}
+
+/// An image's file, and the note that lies beside it.
+pub struct OpenedImage {
+    pub file: File,
+    pub note: Option<GuestNote>,
+}
+
+fn open_image(
+    path: &Path,
+    opened: Option<OpenedImage>,
+    config: &DiskConfig,
+) -> Result<(Image, Origin)> {
+    let OpenedImage { file, note } = match opened {
+        Some(opened) => opened,
+        None => OpenedImage { file: Image::open_file(path)?, note: GuestNote::beside(path) },
+    };
+    // From here on the image notices if it is changed, so the checksum is of what is loaded.
+    let image = Image::new(file.try_clone()?, loads_are_cancelled)?;
     if !is_known_raw(&image, path, config) {
         image.check_raw(&shown(path))?;
     }
@@ -133,14 +172,41 @@ fn open_image(path: &Path, opened: Option<File>, config: &DiskConfig) -> Result<
         image.len().is_some() || config.size.is_some() || config.is_sized_by_shares(),
         "it is a pipe, which does not tell its length: add --size"
     );
-    Ok(image)
+    let Some(note) = note else { return Ok((image, Origin::Image(None))) };
+    let guest = note.guest_of(&file, loads_are_cancelled)?;
+    if guest.is_none() {
+        log::warn!(
+            "{}: {} is not the image that the note beside it was written for, so no running guest \
+             can carry on with it",
+            config.name(),
+            shown(path)
+        );
+    }
+    Ok((image, Origin::Image(guest)))
+}
+
+/// Where a new disk's contents have come from.
+#[must_use]
+pub enum Origin {
+    Blank,
+    Image(Option<ImageGuest>),
+}
+
+impl Origin {
+    /// Call this before any front end can connect.
+    pub fn tell(self, disk: &Disk) -> Result<()> {
+        match self {
+            Self::Blank => Ok(()),
+            Self::Image(guest) => disk.note_image(guest),
+        }
+    }
 }
 
 /// What a new disk needs besides its settings.
 #[derive(Default)]
 pub struct Start {
     /// The file of `--load`, if the client has opened it.
-    pub image: Option<File>,
+    pub image: Option<OpenedImage>,
     /// Where the daemon's disks are parked, if they are. The new one joins them.
     pub parked_on: Option<Spec>,
 }
@@ -164,7 +230,7 @@ pub fn start(
     pool: &Arc<Pool>,
     ledger: Ledger,
     start: Start,
-) -> Result<(Volume, ExitImage)> {
+) -> Result<(Volume, ExitImage, Origin)> {
     let path = config.save_on_exit.clone();
     let exit_image =
         ExitImage::resume(&config.name(), path, &mut Records::default(), ledger.clone())?;
@@ -174,10 +240,10 @@ pub fn start(
         Some(_) => Some(config.load.as_deref().unwrap_or(Path::new("the image"))),
         None => first_image(config),
     };
-    let Some(path) = path else { return Ok((create(None)?, exit_image)) };
+    let Some(path) = path else { return Ok((create(None)?, exit_image, Origin::Blank)) };
     let cannot = || format!("cannot load {}", shown(path));
-    let image = open_image(path, start.image, config).with_context(cannot)?;
+    let (image, origin) = open_image(path, start.image, config).with_context(cannot)?;
     let volume = create(image.len())?;
     load(&volume, image, path, config).inspect_err(|_| volume.release()).with_context(cannot)?;
-    Ok((volume, exit_image))
+    Ok((volume, exit_image, origin))
 }

@@ -8,6 +8,7 @@ mod contents;
 pub mod control;
 mod faults;
 mod front_end;
+mod guest_note;
 mod hand_over;
 mod holds;
 mod host_disks;
@@ -28,5 +29,6 @@ pub mod status;
 pub mod supervisor;
 
 pub use contents::Start;
+pub use guest_note::GuestNote;
 pub use records::DaemonRecord;
 pub use served::{Audience, Served};

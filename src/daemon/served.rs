@@ -86,7 +86,7 @@ impl Served {
             },
         }
         let record = DiskRecord { owner, ..DiskRecord::from(config) };
-        let (volume, exit_image) = contents::start(config, pool, ledger.clone(), start)?;
+        let (volume, exit_image, origin) = contents::start(config, pool, ledger.clone(), start)?;
         let settings = record.settings.clone();
         let disk =
             Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
@@ -97,7 +97,9 @@ impl Served {
             Some(backend) => backend.start(stream),
             None => served.backend.serve(),
         };
-        if let Err(error) = served.write_record(served.record.limits).and_then(|()| start()) {
+        let recorded =
+            origin.tell(&served.disk).and_then(|()| served.write_record(served.record.limits));
+        if let Err(error) = recorded.and_then(|()| start()) {
             served.release(served.hang_up());
             return Err(error);
         }
@@ -141,7 +143,7 @@ impl Served {
         if self.record.save_on_exit.is_some() {
             self.disk.finish_wipe(occupied)?;
         }
-        self.exit_image.save(&self.disk.volume)
+        self.exit_image.save(&self.disk)
     }
 
     /// Wipes and frees the disk.

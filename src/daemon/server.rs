@@ -1,14 +1,13 @@
 //! The serving process's disks: adding them, looking after them, and their end.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::contents::{self, Start};
+use super::contents::{self, OpenedImage, Start};
 use super::control::OtherUsers;
 use super::faults::Faults;
 use super::holds::Holds;
@@ -152,7 +151,7 @@ impl Server {
         &self,
         config: &DiskConfig,
         owner: Option<String>,
-        image: Option<File>,
+        image: Option<OpenedImage>,
     ) -> Result<Arc<Served>> {
         let _alone = self.lock_membership()?;
         config.validate()?;

@@ -27,6 +27,18 @@ pub struct Presence {
     changes: u64,
 }
 
+impl Presence {
+    /// The guest's fingerprint, if the contents have stood still from `earlier` until this.
+    pub(super) fn at_rest_since(self, earlier: Self) -> Option<Fingerprint> {
+        match earlier.guest {
+            _ if self.changes != earlier.changes => None,
+            GuestState::Running => None,
+            GuestState::Stopped(fingerprint) => Some(fingerprint),
+            GuestState::Left(fingerprint) => fingerprint,
+        }
+    }
+}
+
 pub struct Custody(Mutex<State>);
 
 /// A decision and the event that follows from it must be made under one lock.
@@ -73,7 +85,7 @@ impl State {
         if next != self.ownership {
             self.ledger.keep(&next, None)?;
             self.ownership = next;
-            self.changes += 1;
+            self.changes += u64::from(event.may_lead_to_change());
         }
         Ok(())
     }

@@ -3,14 +3,16 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::custody::{GuestState, Presence, State};
+use super::custody::{Presence, State};
 use super::instance::Disk;
-use super::ownership::{Event, HandOver, ImageGuest, Privacy};
+use super::ownership::{Event, HandOver, ImageGuest};
 
 /// Who may still need a disk's contents, though no guest is using them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct Claims {
+    /// A hand-over is announced.
+    pub is_spared: bool,
     /// They came from an image or a mirror, for a guest that has not been served yet.
     pub awaits_guest: bool,
     /// A mirror is bringing them, or has, and no guest has been served yet.
@@ -19,7 +21,9 @@ pub struct Claims {
     pub is_incomplete: bool,
     /// A mirror has begun to send them, and the other host has not confirmed.
     pub is_owed: bool,
-    /// Their guest stopped while its memory was being migrated, and no mirror has delivered them.
+    /// Their guest has left, and another host has confirmed that it has them.
+    pub is_delivered: bool,
+    /// Their guest stopped while its memory was being migrated.
     pub was_migrating: bool,
 }
 
@@ -32,6 +36,8 @@ impl Disk {
         let custody = self.custody.lock();
         let ownership = custody.ownership();
         Claims {
+            is_spared: ownership.is_spared(),
+            is_delivered: ownership.is_delivered(),
             awaits_guest: ownership.awaits_guest(),
             is_received: custody.has_receiver || ownership.transfer().is_some(),
             is_incomplete: !ownership.is_whole() && !ownership.is_wiping(),
@@ -71,7 +77,7 @@ impl Disk {
             "'{}' has no guest to hand over: announce that before the guest leaves",
             self.name()
         );
-        custody.apply(Event::Announced(Some(hand_over)))
+        custody.apply(Event::Announced(hand_over))
     }
 
     /// Takes back an announcement and an unfinished mirror's claim, and does the wipe that they have
@@ -80,8 +86,7 @@ impl Disk {
         {
             let mut custody = self.custody.lock();
             self.check_no_mirror(&custody)?;
-            custody.apply(Event::Announced(None))?;
-            custody.apply(Event::SendingEnds)?;
+            custody.apply(Event::ClaimsGivenUp)?;
         }
         self.wipe_if_abandoned()
     }
@@ -94,15 +99,8 @@ impl Disk {
     /// The guest whom an image can serve, if its saving began at `began` and has just ended.
     pub fn guest_of_image(&self, began: Presence) -> Option<ImageGuest> {
         let custody = self.custody.lock();
-        if custody.presence(self.occupancy.is_taken()) != began {
-            return None;
-        }
-        let fingerprint = match began.guest {
-            GuestState::Running => None,
-            GuestState::Stopped(fingerprint) => Some(fingerprint),
-            GuestState::Left(fingerprint) => fingerprint,
-        }?;
-        let is_private = custody.privacy == Privacy::Private;
+        let fingerprint = custody.presence(self.occupancy.is_taken()).at_rest_since(began)?;
+        let is_private = custody.ownership().needs_wipe(custody.privacy);
         fingerprint.shows_use().then_some(ImageGuest { fingerprint, is_private })
     }
 }

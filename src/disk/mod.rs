@@ -21,7 +21,7 @@ mod stats;
 mod tenancy;
 mod unreported;
 
-pub use self::custody::{GuestState, Presence};
+pub use self::custody::GuestState;
 pub use self::fingerprint::{Fingerprint, RingDigest};
 pub use self::guest::{Evidence, FileIdentity, Process, RingPlace};
 pub use self::instance::Disk;

@@ -60,7 +60,7 @@ impl Sending {
             let now = custody.presence(self.disk.occupancy.is_taken());
             let is_final = now == sent && matches!(now.guest, GuestState::Left(_));
             ensure!(is_final, "the guest of '{}' has come back", self.disk.name());
-            custody.apply(Event::SendingEnds)?;
+            custody.apply(Event::Delivered)?;
         }
         self.disk.wipe_if_abandoned()
     }
@@ -70,7 +70,7 @@ impl Sending {
     pub fn cancel(&self) -> Result<()> {
         let mut custody = self.disk.custody.lock();
         if custody.presence(self.disk.occupancy.is_taken()).guest == GuestState::Running {
-            custody.apply(Event::SendingEnds)?;
+            custody.apply(Event::SendingAbandoned)?;
         }
         Ok(())
     }

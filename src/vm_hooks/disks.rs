@@ -1,13 +1,15 @@
-//! Has the daemon add and remove a VM's disks.
+//! Has the daemon add and remove a VM's disks, and keep those that a saved or migrating VM needs.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::saved::{self, Ending};
 use super::settings::Settings;
 use super::vm::Vm;
 use crate::config::DiskConfig;
-use crate::daemon::control::{self, Request};
-use crate::daemon::status::Status;
+use crate::daemon::control::{self, HandOverAction, Request};
+use crate::daemon::status::{DiskStatus, Status};
+use crate::disk::Claims;
 
 const TRIES: usize = 3;
 
@@ -31,42 +33,126 @@ fn despite_crashes(settings: &Settings, work: impl Fn() -> Result<()>) -> Result
     work()
 }
 
-/// The VM gets all of `disks`, blank, or none.
+fn hand_over(settings: &Settings, disk: &str, action: HandOverAction) -> Result<Claims> {
+    let request = Request::HandOver { disk: Some(disk.into()), action };
+    Ok(serde_json::from_value(ask(settings, &request)?)?)
+}
+
+/// `None` for a disk that ends with its VM's process, whatever becomes of the VM.
+fn claims_on(disk: &DiskStatus, settings: &Settings) -> Result<Option<Claims>> {
+    match hand_over(settings, &disk.name, HandOverAction::Show) {
+        Ok(claims) => Ok(claims.is_spared.then_some(claims)),
+        // A daemon that awaits its upgrade does not know the command, and has no such disk.
+        Err(error) if error.to_string().contains("unknown variant") => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn owned_by(vm: &Vm, settings: &Settings) -> Result<Vec<DiskStatus>> {
+    let mut disks = status(settings)?.disks;
+    disks.retain(|disk| disk.life.owner.as_ref() == Some(&vm.owner));
+    Ok(disks)
+}
+
+/// The daemon refuses for a disk that is in use, whoever is using it, or that a mirror still needs.
+fn remove(vm: &Vm, disk: &str, settings: &Settings) -> Result<()> {
+    let owner = Some(vm.owner.clone());
+    ask(settings, &Request::Remove { disk: disk.into(), force: false, owner }).map(drop)
+}
+
+/// The VM gets all of `disks`, or no new one. If it boots, it finds them blank.
 pub fn add(vm: &Vm, disks: &[DiskConfig], settings: &Settings) -> Result<()> {
     let added = despite_crashes(settings, || {
-        // The last stop may have been missed, as on the source of a migration in Proxmox.
-        remove_owned(vm, settings)?;
-        for disk in disks {
-            let owner = Some(vm.owner.clone());
-            ask(settings, &Request::Add { disk: Box::new(disk.clone()), owner, attached: false })
-                .with_context(|| format!("disk '{}'", disk.name()))?;
+        let kept = clear_leftovers(vm, disks, settings)?;
+        for disk in disks.iter().filter(|disk| !kept.contains(&disk.name())) {
+            add_one(vm, disk, settings).with_context(|| format!("disk '{}'", disk.name()))?;
         }
         Ok(())
     });
     if added.is_err() {
         // The first error says why the VM does not start, and the stop that follows tries again.
-        let _ = remove(vm, settings);
+        let _ = release(vm, Ending::of(vm, None, settings), settings);
     }
     added
 }
 
-pub fn remove(vm: &Vm, settings: &Settings) -> Result<()> {
+fn add_one(vm: &Vm, disk: &DiskConfig, settings: &Settings) -> Result<()> {
+    let request = Request::Add {
+        disk: Box::new(saved::with_image(vm, disk, settings)),
+        owner: Some(vm.owner.clone()),
+        attached: false,
+        note: None,
+    };
+    ask(settings, &request)?;
+    if disk.migratable {
+        // No hook runs before a VM is saved, so the announcement has to stand from the start.
+        hand_over(settings, &disk.name(), HandOverAction::Always)?;
+    }
+    Ok(())
+}
+
+/// Removes the disks that the VM has already, except those that may hold the data of the guest that
+/// is coming. Returns the names of those.
+///
+/// The last stop may have been missed, as on the source of a migration in Proxmox. It may have kept
+/// a disk. Or the disks were made ahead of a migration, for its mirror.
+fn clear_leftovers(vm: &Vm, wanted: &[DiskConfig], settings: &Settings) -> Result<Vec<String>> {
+    let is_restored = saved::has_managed_save(vm, settings);
+    let mut kept = Vec::new();
+    for disk in owned_by(vm, settings)? {
+        let config = wanted.iter().find(|config| config.name() == disk.name);
+        let is_kept = config.zip(claims_on(&disk, settings)?).is_some_and(|(config, claims)| {
+            // A disk that is owed would turn a booting guest away, so its removal fails the start.
+            let suits_a_boot = config.size.is_some_and(|size| size.0 == disk.size)
+                && !claims.is_owed
+                && disk.client.is_none();
+            claims.is_received || is_restored || suits_a_boot
+        });
+        if is_kept {
+            kept.push(disk.name);
+        } else {
+            remove(vm, &disk.name, settings)?;
+        }
+    }
+    Ok(kept)
+}
+
+/// Frees the disks of a VM that has stopped. One that fails or must stay does not keep the others.
+pub fn release(vm: &Vm, ending: Ending, settings: &Settings) -> Result<()> {
     // This runs for every VM that stops. One that has no disk must not depend on the daemon.
     let mut sockets = std::fs::read_dir(settings.socket_folder()).into_iter().flatten().flatten();
     if !sockets.any(|socket| vm.implies(&socket.path())) {
         return Ok(());
     }
-    despite_crashes(settings, || remove_owned(vm, settings))
+    despite_crashes(settings, || {
+        let mut outcome = Ok(());
+        for disk in owned_by(vm, settings)? {
+            outcome = outcome.and(release_one(vm, &disk, ending, settings));
+        }
+        outcome
+    })
 }
 
-/// A disk that is in use is never removed, whoever is using it. The others still are.
-fn remove_owned(vm: &Vm, settings: &Settings) -> Result<()> {
-    let mut outcome = Ok(());
-    for disk in status(settings)?.disks {
-        if disk.life.owner.as_ref() == Some(&vm.owner) {
-            let request = Request::Remove { disk: disk.name, force: false, owner: disk.life.owner };
-            outcome = outcome.and(ask(settings, &request).map(drop));
-        }
+fn release_one(vm: &Vm, disk: &DiskStatus, ending: Ending, settings: &Settings) -> Result<()> {
+    let name = &disk.name;
+    let Some(claims) = claims_on(disk, settings)? else { return remove(vm, name, settings) };
+    // A restore that has failed leaves the disk as its image has it, and may be tried again.
+    let is_in_its_image = claims.awaits_guest && !claims.is_received;
+    if is_in_its_image || claims.is_incomplete {
+        return remove(vm, name, settings);
     }
-    outcome
+    if ending == Ending::Saved {
+        let file = saved::image_of(vm, name, settings);
+        ask(settings, &Request::Save { disk: Some(name.clone()), file, attached: false })
+            .with_context(|| format!("'{name}' stays in the daemon for the saved VM"))?;
+        return remove(vm, name, settings);
+    }
+    let may_have_migrated = ending == Ending::Migrated || claims.was_migrating;
+    // For a disk that is owed, it is the daemon that waits for the mirror, and decides.
+    ensure!(
+        !may_have_migrated || claims.is_delivered || claims.is_owed,
+        "'{name}' is kept, since its guest may have migrated without it: run `mirror`, or `remove`"
+    );
+    remove(vm, name, settings)?;
+    saved::delete_image(vm, name, settings)
 }

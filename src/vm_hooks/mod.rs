@@ -7,6 +7,7 @@
 mod disks;
 mod libvirt;
 mod proxmox;
+mod saved;
 mod settings;
 mod vm;
 
@@ -18,6 +19,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 pub use self::libvirt::NAMESPACE;
 pub use self::proxmox::KEYWORD;
+use self::saved::Ending;
 pub use self::settings::{DEFAULT_FILE, Settings};
 pub use self::vm::{Vm, Wish};
 
@@ -25,6 +27,8 @@ pub use self::vm::{Vm, Wish};
 const MAX_DESCRIPTION: u64 = 16 << 20;
 /// A hook holds up its VM manager, so it must end even if the daemon never answers.
 const DEADLINE: Duration = Duration::from_secs(120);
+/// Saving and loading images takes time.
+const DEADLINE_WITH_IMAGES: Duration = Duration::from_secs(900);
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Manager {
@@ -47,17 +51,22 @@ pub struct Options {
     /// The VM's number in Proxmox
     #[arg(long, value_name = "N")]
     vm_id: Option<u32>,
+    /// Why the VM has stopped, as libvirt says it
+    #[arg(long, allow_hyphen_values = true)]
+    reason: Option<String>,
     /// The operator's rules
     #[arg(long, value_name = "FILE", default_value = DEFAULT_FILE)]
     settings: PathBuf,
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    let has_images = Settings::read(&options.settings).is_ok_and(|settings| settings.migratable);
+    let deadline = if has_images { DEADLINE_WITH_IMAGES } else { DEADLINE };
     let options = options.clone();
     let (done, outcome) = std::sync::mpsc::channel();
     crate::sys::spawn("hook", move || done.send(act(&options)).is_ok())?;
-    let no_answer = |_| anyhow!("the vhost-user-vram daemon gave no answer in {DEADLINE:?}");
-    outcome.recv_timeout(DEADLINE).map_err(no_answer)?
+    let no_answer = |_| anyhow!("the vhost-user-vram daemon gave no answer in {deadline:?}");
+    outcome.recv_timeout(deadline).map_err(no_answer)?
 }
 
 fn act(options: &Options) -> Result<()> {
@@ -68,7 +77,9 @@ fn act(options: &Options) -> Result<()> {
     };
     // What the VM asks for plays no part in stopping, since that can be edited while it runs.
     if let Phase::Stop = options.phase {
-        return disks::remove(&vm, &Settings::read(&options.settings)?)
+        let settings = Settings::read(&options.settings)?;
+        let ending = Ending::of(&vm, options.reason.as_deref(), &settings);
+        return disks::release(&vm, ending, &settings)
             .context("the VM's disks were not freed: see `vhost-user-vram list`");
     }
     let start = || {

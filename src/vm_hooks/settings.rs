@@ -19,11 +19,24 @@ pub struct Settings {
     /// For all the disks of one VM.
     pub max_size: Option<Size>,
     pub device: Option<Spec>,
+    /// Whether VMs may be saved and migrated with their disks.
+    pub migratable: bool,
+    /// Where the daemon keeps the disks of saved VMs.
+    pub images: PathBuf,
+    /// Where libvirt keeps the memory of VMs under `virsh managedsave`.
+    pub managed_saves: PathBuf,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { control: "/run/vhost-user-vram/control.sock".into(), max_size: None, device: None }
+        Self {
+            control: "/run/vhost-user-vram/control.sock".into(),
+            max_size: None,
+            device: None,
+            migratable: false,
+            images: "/var/lib/vhost-user-vram".into(),
+            managed_saves: "/var/lib/libvirt/qemu/save".into(),
+        }
     }
 }
 
@@ -36,6 +49,7 @@ impl Settings {
                 text => toml::from_str(&text?)?,
             };
             ensure!(settings.control.is_absolute(), "control must be an absolute path");
+            ensure!(settings.images.is_absolute(), "images must be an absolute path");
             Ok(settings)
         };
         read().with_context(|| format!("cannot use {}", shown(path)))

@@ -56,6 +56,7 @@ pub struct Vm {
     pub(super) owner: String,
     /// Its disks are named `PREFIX.NAME`, with any of these. No other VM has one of them.
     prefixes: Vec<String>,
+    pub(super) libvirt_name: Option<String>,
 }
 
 impl Vm {
@@ -63,12 +64,16 @@ impl Vm {
         ensure!(is_uuid(uuid), "the domain's UUID {} is not one", quoted(uuid));
         let by_name = Self::libvirt_prefix(name).ok().filter(|_| !is_uuid(name));
         let prefixes = by_name.into_iter().chain([Self::libvirt_prefix(uuid)?]).collect();
-        Ok(Self { owner: format!("libvirt:{uuid}"), prefixes })
+        Ok(Self { owner: format!("libvirt:{uuid}"), prefixes, libvirt_name: Some(name.into()) })
     }
 
     /// A domain of which only the name, or only the UUID, is known. It can only name sockets.
     pub fn called(name_or_uuid: &str) -> Result<Self> {
-        Ok(Self { owner: String::new(), prefixes: vec![Self::libvirt_prefix(name_or_uuid)?] })
+        Ok(Self {
+            owner: String::new(),
+            prefixes: vec![Self::libvirt_prefix(name_or_uuid)?],
+            libvirt_name: None,
+        })
     }
 
     fn libvirt_prefix(name: &str) -> Result<String> {
@@ -81,7 +86,11 @@ impl Vm {
     }
 
     pub fn in_proxmox(id: u32) -> Self {
-        Self { owner: format!("proxmox:{id}"), prefixes: vec![format!("pve-{id}")] }
+        Self {
+            owner: format!("proxmox:{id}"),
+            prefixes: vec![format!("pve-{id}")],
+            libvirt_name: None,
+        }
     }
 
     /// Where a disk of this VM may have its socket, the usual place first.
@@ -151,7 +160,9 @@ fn disk_config(wish: &Wish, socket: &Path, settings: &Settings) -> DiskConfig {
         size: Some(wish.size),
         // The guest's swap rule takes a disk whose serial starts with vram-swap.
         serial: Some(format!("vram-{}", wish.name)),
-        wipe_on_disconnect: wish.name.starts_with("swap"),
+        // A disk that outlives its VM's process must be blank all the same when the VM next boots.
+        wipe_on_disconnect: wish.name.starts_with("swap") || settings.migratable,
+        migratable: settings.migratable,
         device: settings.device.clone().map(share).into_iter().collect(),
         ..DiskConfig::default()
     }

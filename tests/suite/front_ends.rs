@@ -236,8 +236,6 @@ fn any_sign_of_use_on_any_ring_makes_a_fresh_daemon_refuse_until_a_reset() {
 
 #[test]
 fn qemu_turns_the_dirty_log_on_and_off_to_measure_a_guest_and_nothing_is_disturbed() {
-    const SET_LOG_BASE: u32 = 6;
-    const LOG_ALL: u64 = 1 << 26;
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::connect(&daemon.socket());
     let mut model = Model::filled(&mut front, 1);

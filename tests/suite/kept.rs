@@ -99,12 +99,8 @@ fn a_kill_inside_a_message_hangs_up_and_the_guest_is_no_stranger() {
     daemon.fault("sim:0", "hang");
     front.memory.fill(HEADER, 128, 0);
     front.submit(0, &front.chain(IN, 0, &[writable(DATA, 512)]));
-    pause(200);
-    front.send_raw(
-        &[[GET_VRING_BASE, 1, 8].map(u32::to_le_bytes).concat(), words(&[0])].concat(),
-        &[],
-    );
-    eventually("the message is read", || unread_by_the_daemon(&front) == 0);
+    front.await_kick_taken(0);
+    front.begin_to_stop_ring(0);
     let child = daemon.child();
     daemon::signal(child, Signal::STOP);
     daemon.fault("sim:0", "");
@@ -115,15 +111,6 @@ fn a_kill_inside_a_message_hangs_up_and_the_guest_is_no_stranger() {
     front.clear_rings();
     front.reconnect();
     model.check_all(&mut front);
-}
-
-fn unread_by_the_daemon(front: &Front) -> i32 {
-    let mut count = 0;
-    // SAFETY: this request stores one integer.
-    unsafe {
-        libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&front.stream), libc::TIOCOUTQ, &mut count)
-    };
-    count
 }
 
 #[test]

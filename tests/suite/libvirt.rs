@@ -1,7 +1,7 @@
 //! Real guests under a real libvirtd, which runs our hook.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use crate::support::vm::{Line, image};
@@ -14,7 +14,9 @@ use crate::vm_hooks::{Host, snippet};
 const RUN_LIBVIRTD: &str = r#"
 for folder in /etc/libvirt /run /var; do mount -t tmpfs none $folder; done
 ln -s /run /var/run
-mkdir libvirt
+# The files of managed saves outlast a reboot, and are where the hook is told to look.
+mkdir -p libvirt saves /var/lib/libvirt/qemu/save
+mount --bind saves /var/lib/libvirt/qemu/save
 install -D "$1" /etc/libvirt/hooks/qemu.d/vhost-user-vram
 printf '%s\n' "unix_sock_dir = '$PWD/libvirt'" "auth_unix_rw = 'none'" >/etc/libvirt/libvirtd.conf
 printf '%s\n' "stdio_handler = 'file'" "security_driver = 'none'" "namespaces = []" \
@@ -24,16 +26,21 @@ wait
 "#;
 
 struct Libvirt {
-    process: Child,
+    libvirtd: Libvirtd,
     host: Host,
 }
 
-impl Drop for Libvirt {
+struct Libvirtd {
+    process: Child,
+    log: PathBuf,
+}
+
+impl Drop for Libvirtd {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
         if std::thread::panicking() {
-            let log = fs::read_to_string(self.host.daemon.path("libvirt/log"));
+            let log = fs::read_to_string(&self.log);
             eprintln!("libvirtd's log:\n{}", log.unwrap_or_default());
         }
     }
@@ -45,9 +52,15 @@ impl Libvirt {
         command.args(["--mount", "--net", "--pid", "--mount-proc", "--kill-child"]);
         command.args(["sh", "-ec", RUN_LIBVIRTD, "sh"]).arg(repository("examples/hooks/libvirt"));
         command.current_dir(host.daemon.path("")).env("PATH", host.search_path());
-        let mut libvirt = Self { process: command.stdin(Stdio::null()).spawn().unwrap(), host };
+        let process = command.stdin(Stdio::null()).spawn().unwrap();
+        let libvirtd = Libvirtd { process, log: host.daemon.path("libvirt/log") };
+        let mut libvirt = Self { libvirtd, host };
         eventually("libvirtd listens", || {
-            assert_eq!(libvirt.process.try_wait().unwrap(), None, "libvirtd did not start");
+            assert_eq!(
+                libvirt.libvirtd.process.try_wait().unwrap(),
+                None,
+                "libvirtd did not start"
+            );
             libvirt.host.daemon.path("libvirt/libvirt-sock").exists()
         });
         libvirt
@@ -188,6 +201,24 @@ fn disks_come_and_go_with_two_vms_and_grow_and_are_parked_while_in_use() {
     libvirt.virsh("destroy web");
     assert_eq!(host.disks(), ["swap"]);
     assert_eq!(daemon.traffic("used-bytes"), 192 * MIB);
+}
+
+#[test]
+fn a_swapping_guest_comes_back_whole_from_a_managed_save_and_a_stop_of_the_daemon() {
+    let mut libvirt = Libvirt::start(Host::migratable());
+    let asking = snippet(&libvirt.host, "libvirt --vm web --disk swap --size 128M");
+    libvirt.define("web", &image("vmlinuz"), &asking, "");
+    libvirt.boot("web").begin_swapping(170);
+    libvirt.virsh("managedsave web");
+    assert_eq!((libvirt.host.disks().len(), libvirt.host.images()), (0, 2));
+    libvirt.host = libvirt.host.rebooted();
+
+    libvirt.virsh("start web");
+    let mut guest = Line::connect(&libvirt.host.daemon.path("web.shell"), || ());
+    guest.end();
+    assert!(libvirt.host.daemon.disk()["io"]["reads"].as_u64().unwrap() > 0);
+    libvirt.virsh("destroy web");
+    assert_eq!((libvirt.host.disks().len(), libvirt.host.images()), (0, 0));
 }
 
 fn await_size(guest: &mut Line, bytes: u64) {

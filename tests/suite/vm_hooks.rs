@@ -6,6 +6,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use crate::support::front::Snapshot;
 use crate::support::*;
 
 const UUID: &str = "11111111-2222-3333-4444-555555555555";
@@ -34,6 +35,26 @@ impl Host {
         Self { daemon }
     }
 
+    /// VMs may be saved and migrated. Their images go to the folder `images`.
+    pub fn migratable() -> Self {
+        let host = Self::new("");
+        let [settings, images, saves] =
+            ["hooks.toml", "images", "saves"].map(|name| host.daemon.path(name));
+        fs::create_dir(&images).and(fs::create_dir(&saves)).unwrap();
+        let more = format!("migratable = true\nimages = {images:?}\nmanaged-saves = {saves:?}\n");
+        fs::write(&settings, fs::read_to_string(&settings).unwrap() + &more).unwrap();
+        host
+    }
+
+    pub fn images(&self) -> usize {
+        fs::read_dir(self.daemon.path("images")).unwrap().count()
+    }
+
+    /// What a reboot of the host does to the daemon.
+    pub fn rebooted(self) -> Self {
+        Self { daemon: self.daemon.finish().start() }
+    }
+
     pub fn search_path(&self) -> String {
         format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.daemon.path("bin").display())
     }
@@ -55,6 +76,10 @@ impl Host {
 
     fn libvirt(&self, operation: &str, domain: &str) -> Result<(), String> {
         self.hook("libvirt", &["unused", operation, "begin", "-"], domain)
+    }
+
+    fn release(&self, reason: &str, domain: &str) {
+        self.hook("libvirt", &["unused", "release", "end", reason], domain).unwrap();
     }
 
     /// A domain whose metadata holds `asks`, and that attaches these sockets of the daemon's folder.
@@ -212,6 +237,61 @@ fn a_kill_while_the_hook_runs_neither_stops_a_start_nor_leaves_a_disk() {
             assert_eq!(host.disks().len(), expected, "{operation}, killed after {delay} ms");
         }
     }
+}
+
+const SCRATCH: &str = "<v:disk name='scratch' size='8M'/>";
+const SOCKET: &str = "vm-web.scratch.sock";
+
+/// Starts a guest, fills its disk, and ends its process as a save does.
+fn run_and_save(host: &Host, domain: &str) -> (Snapshot, Model) {
+    host.libvirt("prepare", domain).unwrap();
+    let mut front = Front::connect(&host.daemon.path(SOCKET));
+    Model::new(8 * MIB, 0).check_all(&mut front);
+    host.daemon.run("resize --size 16M");
+    let model = Model::filled(&mut front, 1);
+    front.stop_rings();
+    (front.snapshot(), model)
+}
+
+#[test]
+fn a_saved_domain_gets_its_disk_back_and_one_that_boots_gets_it_blank() {
+    let mut host = Host::migratable();
+    let domain = host.domain("web", UUID, SCRATCH, &[]);
+    let managed_save = host.daemon.path("saves/web.save");
+    // Before libvirt 10.5 only the file of a managed save tells.
+    for reason in ["saved", "-"] {
+        let (guest, model) = run_and_save(&host, &domain);
+        if reason == "-" {
+            fs::write(&managed_save, "").unwrap();
+        }
+        host.release(reason, &domain);
+        assert_eq!((host.disks().len(), host.images()), (0, 2));
+        host = host.rebooted();
+        host.libvirt("prepare", &domain).unwrap();
+        host.release("failed", &domain);
+        assert_eq!((host.disks().len(), host.images()), (0, 2));
+        host.libvirt("prepare", &domain).unwrap();
+        model.check_all(&mut guest.restore(&host.daemon.path(SOCKET)));
+        let _ = fs::remove_file(&managed_save);
+        host.release("shutdown", &domain);
+        assert_eq!((host.disks().len(), host.images()), (0, 0));
+    }
+    run_and_save(&host, &domain);
+    host.release("saved", &domain);
+    host.libvirt("prepare", &domain).unwrap();
+    Model::new(16 * MIB, 0).check_all(&mut Front::connect(&host.daemon.path(SOCKET)));
+}
+
+#[test]
+fn a_disk_that_cannot_be_saved_stays_in_the_daemon_for_its_domain() {
+    let host = Host::migratable();
+    let domain = host.domain("web", UUID, SCRATCH, &[]);
+    let (guest, model) = run_and_save(&host, &domain);
+    fs::remove_dir(host.daemon.path("images")).unwrap();
+    fs::write(host.daemon.path("saves/web.save"), "").unwrap();
+    host.release("saved", &domain);
+    host.libvirt("prepare", &domain).unwrap();
+    model.check_all(&mut guest.restore(&host.daemon.path(SOCKET)));
 }
 
 #[test]

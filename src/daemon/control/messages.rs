@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::config::DiskConfig;
+use crate::daemon::guest_note::GuestNote;
 use crate::device::Spec;
 use crate::mirror::Stage;
 use crate::size::Size;
@@ -38,6 +39,9 @@ pub enum Request {
         owner: Option<String>,
         #[serde(default, skip_serializing_if = "is_default")]
         attached: bool,
+        /// What lies beside the attached image.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        note: Option<GuestNote>,
     },
     Remove {
         disk: String,
@@ -72,6 +76,11 @@ pub enum Request {
         file: PathBuf,
         #[serde(default, skip_serializing_if = "is_default")]
         attached: bool,
+    },
+    HandOver {
+        disk: Option<String>,
+        #[serde(default)]
+        action: HandOverAction,
     },
     Wipe {
         disk: Option<String>,
@@ -116,6 +125,19 @@ pub enum Request {
     },
 }
 
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HandOverAction {
+    /// The present guest is about to be saved, or taken over by another process.
+    #[default]
+    Announce,
+    /// Any guest of this disk may be, without notice.
+    Always,
+    Cancel,
+    /// Change nothing.
+    Show,
+}
+
 impl Request {
     /// Whether it changes nothing, so that it may run at any time.
     pub fn only_looks(&self) -> bool {
@@ -147,6 +169,7 @@ impl Request {
                     | Self::Reload { .. }
                     | Self::Limit { .. }
                     | Self::CancelMirror { .. }
+                    | Self::HandOver { .. }
             )
     }
 }

@@ -111,6 +111,9 @@ pub struct Ownership {
     /// A mirror has begun to send the contents, and the other host has not confirmed that it has all.
     #[serde(skip_serializing_if = "is_default")]
     is_owed: bool,
+    /// It has confirmed, and no guest has been served here since.
+    #[serde(skip_serializing_if = "is_default")]
+    is_delivered: bool,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -136,16 +139,25 @@ pub enum Event<'a> {
     WipeEnds,
     /// A new disk has been filled from an image.
     Loaded(Option<ImageGuest>),
-    Announced(Option<HandOver>),
+    Announced(HandOver),
     SendingBegins,
-    /// The other host has confirmed, or the operator has given the mirror up.
-    SendingEnds,
-    /// The mirror has failed to start.
+    /// The guest has left, and the other host has confirmed that it has the contents.
+    Delivered,
+    /// The mirror has failed to start, or was cancelled under a running guest.
     SendingAbandoned,
+    /// The operator says that no absent guest needs the contents.
+    ClaimsGivenUp,
     /// A mirror is about to change the contents.
     Receives(Transfer),
     /// The mirror has brought all that its source had when the guest's rings stood there.
     Sealed(Option<Fingerprint>),
+}
+
+impl Event<'_> {
+    /// Contents that stand still change only after one of these.
+    pub fn may_lead_to_change(self) -> bool {
+        matches!(self, Self::Joins(_) | Self::WipeBegins | Self::Receives(_))
+    }
 }
 
 /// Whether `evidence` is of the very guest that was `known`, whatever it has done to its rings.
@@ -211,6 +223,14 @@ impl Ownership {
         self.was_migrating
     }
 
+    pub fn is_spared(&self) -> bool {
+        self.hand_over.is_some()
+    }
+
+    pub fn is_delivered(&self) -> bool {
+        self.is_delivered
+    }
+
     pub fn is_owed(&self) -> bool {
         self.is_owed
     }
@@ -259,14 +279,20 @@ impl Ownership {
                     next.contents = Contents::Used;
                 }
             }
-            Event::Announced(Some(HandOver::Once)) if self.hand_over.is_some() => {}
-            Event::Announced(hand_over) => next.hand_over = hand_over,
+            Event::Announced(HandOver::Once) if self.hand_over.is_some() => {}
+            Event::Announced(hand_over) => next.hand_over = Some(hand_over),
             Event::SendingBegins => next.is_owed = true,
-            Event::SendingEnds => {
+            Event::Delivered => {
+                next.is_owed = false;
+                next.is_delivered = true;
+            }
+            Event::SendingAbandoned => next.is_owed = false,
+            Event::ClaimsGivenUp => {
+                // A hook counts on its standing announcement for as long as its VM runs.
+                next.hand_over.take_if(|it| *it == HandOver::Once || self.has_left);
                 next.is_owed = false;
                 next.was_migrating = false;
             }
-            Event::SendingAbandoned => next.is_owed = false,
             Event::Receives(transfer) => {
                 next = self.replaced_by(Contents::Arriving);
                 next.transfer = Some(transfer);
@@ -286,7 +312,11 @@ impl Ownership {
         if is_new_process && self.hand_over == Some(HandOver::Once) {
             self.hand_over = None;
         }
-        self.awaited.take_if(|awaited| awaited.has_same_completions(evidence.fingerprint));
+        let came = self.awaited.take_if(|it| it.has_same_completions(evidence.fingerprint));
+        if self.transfer.take().is_some() && came.is_none() {
+            // Another guest has got the mirror's copy, so the source must not give up its own.
+            self.received = None;
+        }
         self.forget(evidence);
         self.guests.push(Known { guest: evidence.guest(), stopped_at: None });
         if self.guests.len() > MOST_GUESTS {
@@ -295,7 +325,7 @@ impl Ownership {
         self.contents = Contents::Used;
         self.has_left = false;
         self.was_migrating = false;
-        self.transfer = None;
+        self.is_delivered = false;
     }
 
     fn forget(&mut self, evidence: &Evidence) {

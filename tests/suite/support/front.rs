@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, Read};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -19,6 +19,7 @@ pub mod message {
     pub const SET_FEATURES: u32 = 2;
     pub const SET_OWNER: u32 = 3;
     pub const SET_MEM_TABLE: u32 = 5;
+    pub const SET_LOG_BASE: u32 = 6;
     pub const SET_VRING_NUM: u32 = 8;
     pub const SET_VRING_ADDR: u32 = 9;
     pub const SET_VRING_BASE: u32 = 10;
@@ -43,6 +44,7 @@ pub const DISCARD: u32 = 11;
 pub const WRITE_ZEROES: u32 = 13;
 pub const IOERR: u8 = 1;
 pub const UNSUPP: u8 = 2;
+pub const LOG_ALL: u64 = 1 << 26;
 pub const EVENT_IDX: u64 = 1 << 29;
 pub const PROTOCOL_FEATURES: u64 = 1 << 30;
 pub const VERSION_1: u64 = 1 << 32;
@@ -95,6 +97,26 @@ pub struct Front {
     pub stream: UnixStream,
     pub acks: bool,
     pub reconnects: u32,
+}
+
+/// A guest's memory and the state of its driver.
+pub struct Snapshot {
+    memory: Vec<u8>,
+    rings: Vec<Ring>,
+    profile: Profile,
+}
+
+impl Snapshot {
+    /// The guest in new memory, and connected. Its rings are not started yet.
+    pub fn arrive_at(&self, socket: &Path) -> Front {
+        let mut front = Front::unconfigured(socket, self.profile);
+        front.load(self);
+        front
+    }
+
+    pub fn restore(&self, socket: &Path) -> Front {
+        self.arrive_at(socket).started()
+    }
 }
 
 impl Front {
@@ -243,14 +265,47 @@ impl Front {
     /// Starts a ring at `base` without enabling it.
     pub fn start_ring(&self, queue: usize, base: u16) -> Option<()> {
         let ring = &self.rings[queue];
-        let [descriptors, used, available] =
-            [ring.descriptors, ring.used, ring.available].map(|it| it + USER_BASE);
         self.set_ring(SET_VRING_NUM, queue, ring.size)?;
-        self.tell(SET_VRING_ADDR, &words(&[queue as u64, descriptors, used, available, 0]), &[])?;
+        self.set_addresses(queue, false)?;
         self.set_ring(SET_VRING_BASE, queue, base)?;
         self.set_event(SET_VRING_CALL, queue, &ring.call)?;
         self.set_event(SET_VRING_ERR, queue, &ring.error)?;
         self.set_event(SET_VRING_KICK, queue, &ring.kick)
+    }
+
+    fn set_addresses(&self, queue: usize, is_logged: bool) -> Option<()> {
+        let ring = &self.rings[queue];
+        let [descriptors, used, available] =
+            [ring.descriptors, ring.used, ring.available].map(|it| it + USER_BASE);
+        let first = queue as u64 | u64::from(is_logged) << 32;
+        let in_log = if is_logged { ring.used } else { 0 };
+        self.tell(SET_VRING_ADDR, &words(&[first, descriptors, used, available, in_log]), &[])
+    }
+
+    /// Gives the daemon a new dirty log. `None` if it hung up.
+    pub fn set_log(&self, log: &Memory) -> Option<()> {
+        let body = words(&[log.size, 0]);
+        self.send(SET_LOG_BASE, 0, &body, &[log.file.as_fd()])?;
+        assert_eq!(self.receive()?, body);
+        Some(())
+    }
+
+    /// What a migration does when it begins, and when it is cancelled.
+    pub fn set_logging(&self, is_on: bool) {
+        let features = self.ask(GET_FEATURES, &[]).unwrap() & self.profile.features & !LOG_ALL;
+        self.tell(SET_FEATURES, &words(&[features | if is_on { LOG_ALL } else { 0 }]), &[])
+            .unwrap();
+        for queue in 0..self.rings.len() {
+            self.set_addresses(queue, is_on).unwrap();
+        }
+    }
+
+    /// Begins a migration, and returns its dirty log.
+    pub fn begin_logging(&self) -> Memory {
+        let log = Memory::new(self.memory.size.div_ceil(8 * 4096));
+        self.set_log(&log).unwrap();
+        self.set_logging(true);
+        log
     }
 
     pub fn enable(&self, queue: usize, enabled: bool) -> Option<()> {
@@ -276,9 +331,41 @@ impl Front {
         (self.ask(GET_VRING_BASE, &words(&[queue as u64])).unwrap() >> 32) as u16
     }
 
+    /// Returns once the daemon has the message in hand, and does not wait for the reply.
+    pub fn begin_to_stop_ring(&self, queue: usize) {
+        self.send(GET_VRING_BASE, 0, &words(&[queue as u64]), &[]).unwrap();
+        super::eventually("the message is read", || {
+            let mut unread: libc::c_int = 0;
+            // SAFETY: this request stores one integer.
+            unsafe { libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &mut unread) };
+            unread == 0
+        });
+    }
+
+    /// What QEMU does to pause a guest. It then goes on with [`Self::start_rings`].
+    pub fn stop_rings(&self) {
+        for queue in 0..self.rings.len() {
+            self.stop_ring(queue);
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            memory: self.memory.read(0, self.memory.size),
+            rings: self.rings.iter().map(Ring::copy).collect(),
+            profile: self.profile,
+        }
+    }
+
+    /// Replaces the guest within its memory file, as `loadvm` does. The rings must be stopped.
+    pub fn load(&mut self, snapshot: &Snapshot) {
+        self.memory.write(0, &snapshot.memory);
+        self.rings = snapshot.rings.iter().map(Ring::copy).collect();
+    }
+
     /// What a guest's reboot does.
     pub fn reset(&mut self) {
-        (0..self.rings.len()).for_each(|queue| _ = self.stop_ring(queue));
+        self.stop_rings();
         self.clear_rings();
         self.start_rings().unwrap();
     }
@@ -307,6 +394,16 @@ impl Front {
         let head = self.rings[queue].post(&self.memory, chain);
         self.rings[queue].notify(&self.memory);
         head
+    }
+
+    /// Waits until the queue's thread is awake, and gives it a moment to start what was submitted.
+    /// Nothing shows that a request has begun on a device that hangs.
+    pub fn await_kick_taken(&self, queue: usize) {
+        super::eventually("the kick is taken", || {
+            let mut fds = [PollFd::new(&self.rings[queue].kick, PollFlags::IN)];
+            rustix::event::poll(&mut fds, Some(&Duration::ZERO.try_into().unwrap())) == Ok(0)
+        });
+        super::pause(200);
     }
 
     /// Sleeps until the next completion's interrupt. If the daemon hangs up, it reconnects.

@@ -1,6 +1,7 @@
 //! A test front end's guest memory.
 
 use std::fs::File;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
@@ -46,6 +47,17 @@ impl Memory {
 
     pub fn store(&self, address: u64, value: u16) {
         self.map.as_volatile_slice().store(value, address as usize, SeqCst).unwrap();
+    }
+
+    /// Takes this as a dirty log: clears it, and returns the addresses of the pages that were marked.
+    pub fn take_marks(&self) -> Vec<u64> {
+        let mut pages = Vec::new();
+        for byte in 0..self.size {
+            let bits = self.map.get_atomic_ref::<AtomicU8>(byte as usize).unwrap().swap(0, SeqCst);
+            let marked = (0..8).filter(|bit| bits & 1 << bit != 0);
+            pages.extend(marked.map(|bit| (byte * 8 + bit) * 4096));
+        }
+        pages
     }
 
     /// What a balloon does.

@@ -93,6 +93,18 @@ impl Ring {
         }
     }
 
+    /// The driver's state, with new events, as a restored guest has it.
+    pub fn copy(&self) -> Self {
+        Self {
+            kick: event(),
+            call: event(),
+            error: event(),
+            free: self.free.clone(),
+            in_flight: self.in_flight.clone(),
+            ..*self
+        }
+    }
+
     pub fn room(&self) -> usize {
         self.free.len()
     }

@@ -1,3 +1,5 @@
+mod histories;
+
 use serde_json::json;
 
 use super::Privacy::{Private, Shared};
@@ -113,6 +115,76 @@ fn each_history_gives_each_guest_its_verdict() {
         let verdicts = [Shared, Private].map(|privacy| outcome(&state, &evidence, privacy));
         assert_eq!(verdicts, [shared, private], "{what}");
     }
+}
+
+#[test]
+fn a_stopped_guest_is_known_by_its_rings_and_a_refusal_gives_the_reason() {
+    use Event::*;
+    use Refusal::*;
+    use Verdict::{Matching, Newcomer, Refused, Returning, Undecided};
+    let a = booted(10, file(1, 5));
+    let b = booted(20, file(2, 5));
+    let now = rings(&[0, 7]);
+    let stop = Stops { at: now, is_migrating: false };
+    let patience = Duration::from_secs(5);
+    let transfer = Transfer { id: 1, patience };
+    let image = Loaded(Some(ImageGuest { fingerprint: now, is_private: false }));
+    let stopped =
+        |more: &[Event<'_>]| after(&[&[Joins(&a), Writes(a.guest()), stop], more].concat());
+    let so_far = |evidence: Evidence| Evidence { is_complete: false, ..evidence };
+    let early = Refused(MirrorUnfinished(patience));
+    #[rustfmt::skip]
+    let table = [
+        ("A was paused", stopped(&[]), so_far(at(&a, &[0, 7])), Matching, Matching),
+        ("A has shown one ring", stopped(&[]), so_far(at(&a, &[0])), Undecided, Undecided),
+        ("A has reset", stopped(&[]), so_far(at(&a, &[0, 0])), Returning, Returning),
+        ("A was rewound", stopped(&[]), at(&a, &[0, 6]), Refused(Rewound), Refused(Rewound)),
+        ("its stop is told twice", stopped(&[Stops { at: rings(&[0, 6]), is_migrating: false }]), at(&a, &[0, 6]), Refused(Rewound), Refused(Rewound)),
+        ("A has another ring's count", stopped(&[]), at(&a, &[7, 0]), Refused(Rewound), Refused(Rewound)),
+        ("A is now B", stopped(&[Leaves]), at(&b, &[0, 7]), Matching, Refused(Unannounced)),
+        ("as was announced", stopped(&[Announced(HandOver::Once), Leaves]), at(&b, &[0, 7]), Matching, Matching),
+        ("B is an earlier A", stopped(&[Leaves]), at(&b, &[0, 6]), Refused(Overwritten), Refused(Overwritten)),
+        ("A's disk was wiped", stopped(&[WipeBegins, WipeEnds]), at(&b, &[0, 7]), Refused(Blank(Shared)), Refused(Blank(Private))),
+        ("A's data is owed", stopped(&[SendingBegins, Leaves]), b.clone(), Refused(Owed), Refused(Owed)),
+        ("and was delivered", stopped(&[SendingBegins, Leaves, Delivered]), b.clone(), Newcomer, Newcomer),
+        ("its image", after(&[image]), at(&b, &[0, 7]), Matching, Matching),
+        ("an older image", after(&[image]), at(&b, &[0, 8]), Refused(ImageOfAnotherMoment), Refused(ImageOfAnotherMoment)),
+        ("a bare image", after(&[Loaded(None)]), at(&b, &[0, 7]), Refused(ImageOfNoGuest), Refused(ImageOfNoGuest)),
+        ("a mirror has begun", stopped(&[Leaves, Receives(transfer)]), at(&a, &[0, 7]), early, early),
+        ("it is sealed", after(&[Receives(transfer), Sealed(Some(now))]), at(&b, &[0, 7]), Matching, Matching),
+        ("for an earlier pause", after(&[Receives(transfer), Sealed(Some(now))]), at(&b, &[0, 8]), early, early),
+        ("and open again", after(&[Receives(transfer), Sealed(Some(now)), Receives(transfer)]), at(&b, &[0, 7]), early, early),
+        ("a seal after a wipe", after(&[Receives(transfer), WipeBegins, WipeEnds, Sealed(Some(now))]), at(&b, &[0, 7]), Refused(Blank(Shared)), Refused(Blank(Private))),
+    ];
+    for (what, state, evidence, shared, private) in table {
+        let verdicts = [Shared, Private].map(|privacy| verdict(&state, &evidence, privacy));
+        assert_eq!(verdicts, [shared, private], "{what}");
+    }
+    let receiving = after(&[Receives(transfer)]);
+    assert_eq!(receiving.judge(&b, Circumstances { privacy: Shared, has_receiver: true }), early);
+    assert_eq!(verdict(&receiving, &b, Shared), Newcomer);
+    assert!(receiving.needs_wipe(Shared));
+    let sealed = receiving.after(Sealed(Some(now)));
+    assert_eq!(sealed.after(Joins(&at(&b, &[0, 7]))).received(), Some(now));
+    assert_eq!(sealed.after(Joins(&b)).received(), None);
+}
+
+/// Images and other hosts hold fingerprints that earlier releases have made.
+#[test]
+fn a_fingerprint_is_the_same_in_every_release() {
+    let bytes = rings(&[0, 7]).to_bytes();
+    assert_eq!(bytes, [2, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(Fingerprint::from_bytes(bytes), rings(&[0, 7]));
+}
+
+#[test]
+fn a_record_without_the_newer_fields_is_read_and_written_as_it_was() {
+    let ring = json!({"file": {"device": 1, "inode": 1, "born": 5}, "offset": 4096});
+    let guest = json!({"process": {"pid": 10, "started": 100}, "ring": ring});
+    let record = json!({"contents": "used", "guests": [guest], "from-format-1": null});
+    let state: Ownership = serde_json::from_value(record.clone()).unwrap();
+    assert_eq!(outcome(&state, &running(&booted(10, file(1, 5))), Private), Returning);
+    assert_eq!(serde_json::to_value(state).unwrap(), record);
 }
 
 #[test]
