@@ -12,7 +12,7 @@ use crate::device::{Engine, MAX_PACK_JOBS, PackJob, Packer, Result, Staging};
 
 /// The most pages that one batch packs. The guest's requests in it wait for them all, and so do
 /// those in the next.
-const SLICE: usize = 1024;
+const SLICE: usize = 512;
 const OUTPUT: usize = MAX_PACK_JOBS * PAGE;
 
 pub struct VulkanPacker {
