@@ -197,7 +197,8 @@ impl Buffer {
         let mut import = vk::ImportMemoryHostPointerInfoEXT::default()
             .handle_type(Handle::HOST_ALLOCATION_EXT)
             .host_pointer(host.cast());
-        buffer.bind(buffer.memory_type(types.memory_type_bits, MAPPABLE)?, Some(&mut import))?;
+        let memory_type = buffer.memory_type(types.memory_type_bits, MAPPABLE)?;
+        context.while_importing(|| buffer.bind(memory_type, Some(&mut import)))?;
         Ok(buffer)
     }
 

@@ -7,6 +7,7 @@ use ash::vk::{
     ExternalMemoryHandleTypeFlags as Handle, QueueFlags as Work,
 };
 use ash::{ext, khr, vk};
+use parking_lot::RwLock;
 
 use super::discover::{Physical, failed, physical_devices};
 use super::pipeline::Pipeline;
@@ -28,6 +29,10 @@ pub struct Context {
     pub fd_api: Option<khr::external_memory_fd::Device>,
     pub exports: bool,
     pub imports_dma_bufs: bool,
+    /// NVIDIA's driver takes no submission while it imports host memory. A queue's thread that
+    /// tried would sleep in the driver, with finished requests in hand, and wake late. So an
+    /// import holds this for writing there, and a batch is submitted only if it can be read at once.
+    pub driver_turn: RwLock<()>,
 }
 
 /// A kind of queue, and how many of them we use.
@@ -141,6 +146,7 @@ impl Context {
             fd_api: uses_fds.then(|| khr::external_memory_fd::Device::new(instance, &device)),
             exports,
             imports_dma_bufs,
+            driver_turn: RwLock::new(()),
             pipeline: None,
             physical,
             device,
@@ -153,6 +159,12 @@ impl Context {
             mover.build(&context.device, include_bytes!("mover.spv"))?;
         }
         Ok(context)
+    }
+
+    /// Runs an import of host memory, during which the driver may be unable to take submissions.
+    pub fn while_importing<T>(&self, import: impl FnOnce() -> T) -> T {
+        let _turn = (self.physical.vendor == NVIDIA).then(|| self.driver_turn.write());
+        import()
     }
 }
 

@@ -24,6 +24,7 @@ const IN_FLIGHT: u64 = 2;
 const MOST_BYTES_PER_NS: u64 = 64;
 
 pub struct Queue {
+    context: Arc<Context>,
     gathering: Mutex<Gathering>,
     submitter: Mutex<Submitter>,
     /// The number of batches that have finished. It and the flags are written under `submitter`.
@@ -91,6 +92,7 @@ impl Queue {
             oldest_seen: 0,
         };
         Ok(Self {
+            context: context.clone(),
             gathering: Mutex::new(Gathering { batch: Batch::new(), number: 0 }),
             submitter: Mutex::new(submitter),
             finished: AtomicU64::new(0),
@@ -216,7 +218,11 @@ impl Queue {
     fn submit_next(&self, submitter: &mut Submitter) -> Result<()> {
         let number = submitter.submitted;
         let finished = self.finished.load(Relaxed);
-        if !submitter.wants_batch(finished) || !self.take_gathered(&mut submitter.spare) {
+        if !submitter.wants_batch(finished) {
+            return Ok(());
+        }
+        let Some(_turn) = self.context.driver_turn.try_read() else { return Ok(()) };
+        if !self.take_gathered(&mut submitter.spare) {
             return Ok(());
         }
         let submission = &mut submitter.submissions[(number % IN_FLIGHT) as usize];

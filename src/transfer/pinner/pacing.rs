@@ -9,19 +9,20 @@ use std::time::{Duration, Instant};
 use crate::transfer::open_device::OpenDevice;
 
 /// The share of the driver's time that pinning may take before any pin has helped.
-const FIRST_SHARE: f64 = 0.05;
+const FIRST_SHARE: f64 = 0.06;
 /// This much more may be taken once all transfers are pinned, and in proportion before that. Pins
 /// gain more, but the queues lose time in getting going again after each stall.
-const EARNED_SHARE: f64 = 0.2;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+const EARNED_SHARE: f64 = 0.3;
+/// The pinner works on until it owes this much rest. A pin that follows a sleep keeps the driver
+/// more than twice as long as one that follows another pin.
+const SHORTEST_REST: Duration = Duration::from_millis(40);
 /// A pin that was slow for another reason must not hold up the sweep or a disconnection.
-const LONGEST_REST: Duration = Duration::from_millis(20);
+const LONGEST_REST: Duration = Duration::from_millis(60);
 
 pub struct Pacing {
-    /// When the last rest ended. What the pinner has done since, outside the driver, is rest too.
-    resumed: Instant,
-    /// The device's counts at the last look, and when that was.
-    looked: Instant,
+    /// Until when the pins so far use up the pinner's share. Its work outside the driver is rest too.
+    owed_until: Instant,
+    /// The device's counts at the end of the last rest.
     pinned_bytes: u64,
     staged_bytes: u64,
     /// The share of the bytes between the last two looks that went through pins.
@@ -30,8 +31,7 @@ pub struct Pacing {
 
 impl Pacing {
     pub fn new() -> Self {
-        let now = Instant::now();
-        Self { resumed: now, looked: now, pinned_bytes: 0, staged_bytes: 0, pinned_share: 0.0 }
+        Self { owed_until: Instant::now(), pinned_bytes: 0, staged_bytes: 0, pinned_share: 0.0 }
     }
 
     /// Sleeps for as long as a pin that kept `device`'s driver for `driver_time` calls for.
@@ -39,13 +39,18 @@ impl Pacing {
         if !device.driver.pinning_stalls_lanes() {
             return;
         }
-        if self.looked.elapsed() >= BETWEEN_LOOKS {
+        if let Some(rest) = self.rest_for(driver_time, Instant::now()) {
+            std::thread::sleep(rest);
             self.look_at(device);
         }
+    }
+
+    /// Counts a pin that has just ended, and returns the rest to take now, if one is due.
+    fn rest_for(&mut self, driver_time: Duration, now: Instant) -> Option<Duration> {
         let period = driver_time.div_f64(FIRST_SHARE + EARNED_SHARE * self.pinned_share);
-        let rest = period.saturating_sub(self.resumed.elapsed());
-        std::thread::sleep(rest.min(LONGEST_REST));
-        self.resumed = Instant::now();
+        self.owed_until = self.owed_until.max(now - driver_time) + period;
+        self.owed_until = self.owed_until.min(now + LONGEST_REST);
+        Some(self.owed_until.saturating_duration_since(now)).filter(|&owed| owed >= SHORTEST_REST)
     }
 
     /// On a disk with several such devices the counts mix, which only makes the pace less exact.
@@ -57,8 +62,47 @@ impl Pacing {
         if self.staged_bytes > 0 {
             self.pinned_share = pinned as f64 / (pinned + staged).max(1) as f64;
         }
-        self.looked = Instant::now();
         self.pinned_bytes = traffic.pinned_bytes;
         self.staged_bytes = traffic.staged_bytes;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DRIVER_TIME: Duration = Duration::from_micros(200);
+
+    /// The driver's share of the time that 1000 pins take, and how many rests lie between them.
+    fn pace(mut pacing: Pacing, began: Instant) -> (f64, usize) {
+        let mut now = began;
+        let mut rests = 0;
+        for _ in 0..1000 {
+            // The pinner has as much to do outside the driver as in it.
+            now += 2 * DRIVER_TIME;
+            if let Some(rest) = pacing.rest_for(DRIVER_TIME, now) {
+                now += rest;
+                rests += 1;
+            }
+        }
+        ((1000 * DRIVER_TIME).div_duration_f64(now - began), rests)
+    }
+
+    #[test]
+    fn pins_come_in_bursts_that_keep_to_their_share_and_idleness_earns_no_credit() {
+        let after_an_idle_hour = Instant::now() + Duration::from_secs(3600);
+        let (share, rests) = pace(Pacing::new(), after_an_idle_hour);
+        assert!((share / FIRST_SHARE - 1.0).abs() < 0.05, "{share}");
+        assert!((10..200).contains(&rests), "{rests}");
+        let (share, _) = pace(Pacing { pinned_share: 0.5, ..Pacing::new() }, Instant::now());
+        assert!((share / (FIRST_SHARE + EARNED_SHARE / 2.0) - 1.0).abs() < 0.05, "{share}");
+    }
+
+    #[test]
+    fn one_slow_pin_is_paid_for_with_one_bounded_rest() {
+        let mut pacing = Pacing::new();
+        let now = Instant::now() + Duration::from_secs(5);
+        assert_eq!(pacing.rest_for(Duration::from_secs(5), now), Some(LONGEST_REST));
+        assert_eq!(pacing.rest_for(DRIVER_TIME, now + LONGEST_REST + DRIVER_TIME), None);
     }
 }
