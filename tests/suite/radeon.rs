@@ -21,6 +21,7 @@ use crate::support::*;
 
 const NEVER_RAN: &str = "work as done that the GPU never ran";
 const GIVES_WAY: &str = "another program is using the GPU";
+const RADEONS: [&str; 6] = ["polaris10", "vega10", "renoir", "navi10", "navi21", "navi31"];
 
 /// The folder that `ci/mesa` filled.
 fn mesa() -> PathBuf {
@@ -67,19 +68,47 @@ fn on_radv(launch: Launch, gpu: &str) -> Launch {
         .hooks("no-export")
 }
 
+/// One figure of each shader in RADV's statistics.
+fn figures(statistics: &str, name: &str) -> Vec<u32> {
+    let values = statistics.lines().filter_map(|line| line.strip_prefix(name));
+    values.map(|value| value.trim().parse().unwrap()).collect()
+}
+
+/// Only the codec's shaders hold a page in shared memory, which tells them from the mover and from
+/// the driver's own.
+fn shared_memory_of_codec(statistics: &str) -> Vec<u32> {
+    figures(statistics, "LDS size:").into_iter().filter(|&bytes| bytes > 4096).collect()
+}
+
 #[test]
 fn radv_builds_the_shader_under_the_filter_and_a_gpu_that_executes_nothing_is_refused() {
-    for gpu in ["polaris10", "vega10", "renoir", "navi10", "navi21", "navi31"] {
+    for gpu in RADEONS {
         let launch = on_radv(Launch::new("--size 8M --device vulkan:0"), gpu)
-            .variable("RADV_DEBUG", "shaders")
+            .variable("RADV_DEBUG", "shaders,shaderstats")
             .variable("RADV_PERFTEST", "transfer_queue");
         let message = launch.fails();
         // The compiler prints the shader, with its stores to an address from the table.
         assert_contains(&message, "_store_");
+        assert_eq!(shared_memory_of_codec(&message), [0; 0], "a plain disk has built the codec");
         // Only a submission that the driver took, and finished, leads to this error.
         assert_contains(&message, NEVER_RAN);
         assert_contains(&message, "vulkan:0");
         assert!(!message.contains("Validation"), "{message}");
+    }
+}
+
+#[test]
+fn radv_builds_the_codec_within_its_shared_memory_and_without_spilling() {
+    for gpu in RADEONS {
+        let launch = on_radv(Launch::new("--size 8M --device vulkan:0"), gpu)
+            .hooks("build-codec-at-once")
+            .variable("RADV_DEBUG", "shaderstats,nocache");
+        let message = launch.fails();
+        assert_contains(&message, NEVER_RAN);
+        assert!(!message.contains("Validation"), "{message}");
+        let shared = shared_memory_of_codec(&message);
+        assert!(shared.len() >= 2 && shared.iter().all(|&it| it <= 32 << 10), "{gpu}: {shared:?}");
+        assert_eq!(figures(&message, "Scratch size:").into_iter().max(), Some(0), "{gpu}");
     }
 }
 

@@ -37,6 +37,7 @@ use self::queue::Queue;
 use crate::device::{
     Codec, CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Pin, Result, Traits,
 };
+use crate::hooks;
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let context = Arc::new(Context::new(info.index)?);
@@ -50,13 +51,18 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
         Some(family) => Some(Arc::new(unsafe { Queue::new(&context, family, 0) }?)),
         None => None,
     };
-    Ok(Box::new(Vulkan {
+    let device = Vulkan {
         importer: Importer::choose(&context),
         context,
         compute_queues,
         transfer_queue,
         lanes_opened: AtomicUsize::new(0),
-    }))
+    };
+    // A driver that is tested without a GPU fails the proofs, which come before any use of a codec.
+    if hooks::on("build-codec-at-once") {
+        device.open_codec()?;
+    }
+    Ok(Box::new(device))
 }
 
 struct Vulkan {
