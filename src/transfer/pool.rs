@@ -28,6 +28,8 @@ pub struct Pool {
     opening_folder: Mutex<()>,
     /// Devices that failed under an earlier process, and how.
     banned: HashMap<Spec, String>,
+    /// Devices on their second try.
+    retried: Vec<Spec>,
     scratch: Arc<ScratchStore>,
     on_fault: FaultHandler,
 }
@@ -61,9 +63,16 @@ impl Pool {
             opening: Mutex::default(),
             opening_folder: Mutex::default(),
             banned,
+            retried: Vec::new(),
             scratch,
             on_fault: Arc::new(on_fault),
         }
+    }
+
+    /// Names the devices that an earlier process has lost, and that get another try. Their codecs
+    /// stay unused: had one caused the fault, it would do so again, and the device be given up.
+    pub fn retrying(self, retried: Vec<Spec>) -> Self {
+        Self { retried, ..self }
     }
 
     pub fn find(&self, spec: &Spec) -> Option<Arc<OpenDevice>> {
@@ -152,6 +161,11 @@ impl Pool {
         let on_fault = self.on_fault.clone();
         let health = Health::new(move |error, fault| on_fault(&spec, error, fault));
         let device = Arc::new(OpenDevice::new(info, proved, health));
+        if self.retried.contains(&device.spec) && device.driver.has_codec() {
+            device
+                .codec
+                .rule_out("the device was lost under an earlier process; `restart` tries again");
+        }
         if device.traits.cpu != CpuAccess::Always {
             watchdog::start(&device)?;
         }

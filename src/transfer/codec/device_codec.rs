@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::proof::{Failure, prove};
 use super::watched::Watched;
-use crate::device::{Codec, Engine, ErrorKind, Mover, Unpacker};
+use crate::device::{Api, Class, Codec, Engine, ErrorKind, Mover, Unpacker};
 use crate::sys::now_ns;
 use crate::throttled_log::warn_throttled;
 use crate::transfer::health::{Health, State};
@@ -37,6 +37,11 @@ struct Attempts {
 }
 
 impl DeviceCodec {
+    /// Keeps it from ever being loaded.
+    pub fn rule_out(&self, why: &str) {
+        let _ = self.verdict.set(Err(why.into()));
+    }
+
     /// Frees what it holds of the driver, unless that is being halted.
     pub fn close(&mut self, health: &Health) {
         for unpacker in self.idle_unpackers.get_mut().drain(..) {
@@ -82,17 +87,21 @@ impl OpenDevice {
     #[inline]
     pub(super) fn usable_codec(&self, engine: Engine) -> Option<&dyn Codec> {
         let codec = self.codec.verdict.get()?.as_deref().ok()?;
-        let is_wanted = match engine {
-            Engine::Copy => false,
-            Engine::Kernel => true,
-            Engine::Auto => !codec.has_neighbour(now_ns()),
-        };
-        (is_wanted && self.health.state() == State::Good).then_some(codec)
+        let gives_way = engine == Engine::Auto && codec.has_neighbour(now_ns());
+        let is_good = self.health.state() == State::Good;
+        (self.is_codec_wanted(engine) && !gives_way && is_good).then_some(codec)
+    }
+
+    #[inline]
+    fn is_codec_wanted(&self, engine: Engine) -> bool {
+        // A software driver runs shaders on the CPU, a hundred times slower than the CPU's own code.
+        let is_software = self.info.api == Api::Vulkan && self.info.class == Class::Host;
+        engine == Engine::Kernel || (engine == Engine::Auto && !is_software)
     }
 
     /// A GPU that cannot be trusted with a kernel that copies is not asked to run a harder one.
     fn may_have_codec(&self, engine: Engine) -> bool {
-        engine != Engine::Copy
+        self.is_codec_wanted(engine)
             && self.driver.has_codec()
             && self.ways().only_mover() != Some(Mover::CopyEngine)
             && self.health.state() == State::Good

@@ -192,7 +192,7 @@ impl PackQueue {
             } else if is_in_reach {
                 let host = self.output.place.at(index * PAGE);
                 // SAFETY: as the caller promises, and the output outlives the queue.
-                unsafe { queue.direct(Job { op: Op::Write, disk, host, len }, 0) }
+                unsafe { queue.already_staged(Job { op: Op::Write, disk, host, len }) }
             } else {
                 // SAFETY: as the caller promises.
                 unsafe { queue.staged(Op::Write, disk, len - done, data, 0) }

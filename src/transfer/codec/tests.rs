@@ -7,11 +7,11 @@ use fastrand::Rng;
 use super::pack_queue::PackQueue;
 use super::proof::{check_packed, salt, store_by_cpu, unpack_all};
 use super::shapes;
-use super::unpack_queue::StoredBlock;
+use super::unpack_queue::{StoredBlock, UnpackQueue};
 use crate::device::block::{self, PAGE, Packed};
 use crate::device::liblz4::Liblz4;
 use crate::device::{Codec, Engine, UnpackJob};
-use crate::transfer::{Extent, OpenDevice, Pool};
+use crate::transfer::{Batch, Data, Extent, Grace, OpenDevice, Pool, Step, Transfers};
 
 macro_rules! codec_tests {
     ($($(#[$attribute:meta])* $name:ident: $device:literal, $pages:literal;)*) => {$(
@@ -206,4 +206,56 @@ fn blocks_are_stored_on_any_device(device: &Arc<OpenDevice>, count: usize) {
         target.read(0, &mut found).unwrap();
         assert!(found == expected, "on {}", target.device.spec);
     }
+}
+
+#[test]
+fn a_damaged_block_passes_on_nothing_of_the_staging_buffer() {
+    let device = open("sim:0");
+    let (mut slots, blocks) = stored_by_cpu(&pages(1));
+    let extent = extent_with(&device, &mut slots);
+    let mut buffer = [[0xee; PAGE]; 2];
+    let mut data = Data::from(buffer.as_flattened_mut());
+    let mut queue = UnpackQueue::open(&device, codec(&device), Engine::Auto).unwrap();
+    let mut verdicts = Vec::new();
+    // Each in turn is staged at the start of the buffer.
+    for block in [blocks[0], StoredBlock { key: 0, ..blocks[0] }] {
+        // SAFETY: the queue is drained while the extent lives.
+        unsafe { queue.push((extent.place, block), None, &mut data, 0) };
+        queue.drain(|_, intact| verdicts.push(intact));
+    }
+    drop(queue);
+    assert_eq!(verdicts, [true, false]);
+    assert!(buffer == [pages(1)[0], [0xee; PAGE]]);
+}
+
+#[test]
+fn a_grace_period_waits_for_a_page_that_is_being_unpacked() {
+    let device = open("sim:0");
+    codec(&device);
+    let (mut slots, blocks) = stored_by_cpu(&pages(1));
+    let extent = extent_with(&device, &mut slots);
+    let grace = Grace::new();
+    let mut reader = grace.reader();
+    let mut page = [0; PAGE];
+    let mut data = Data::from(&mut page[..]);
+    let mut transfers = Transfers::new(Engine::Auto, None);
+    let step = transfers.unpack(&mut Batch::default(), (&reader, &extent), blocks[0], &mut data, 7);
+    assert!(step == Some(Step::Queued(PAGE)));
+    let mut ended = Vec::new();
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| grace.synchronize());
+        while reader.behind().is_none() {
+            std::thread::yield_now();
+        }
+        // While more requests are said to be coming, a lone job is not even submitted.
+        transfers.reap(&mut reader, true, |_, _| panic!("it has ended"));
+        assert!(reader.behind().is_some(), "the queue has let the writer go on");
+        while !writer.is_finished() {
+            transfers.reap(&mut reader, false, |request, good| ended.push((request, good)));
+            std::thread::yield_now();
+        }
+    });
+    drop(transfers);
+    assert_eq!(ended, [(7, true)]);
+    assert!(page == pages(1)[0]);
 }

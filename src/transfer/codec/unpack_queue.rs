@@ -165,7 +165,6 @@ impl<'m> UnpackQueue<'m> {
             if !intact {
                 // The staging buffer still holds an earlier page, perhaps another disk's.
                 self.moves.truncate(earlier_moves);
-                self.device.count_errors(1);
             }
             ended(job.request, intact);
         }

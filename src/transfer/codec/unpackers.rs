@@ -72,16 +72,13 @@ impl<'m> Unpackers<'m> {
         let mut progress = false;
         for InUse { jobs, old_jobs, .. } in &mut self.devices {
             jobs.flush(more);
-            let mut all_intact = true;
+            let mut failed = 0;
             let count = jobs.reap(|request, intact| {
-                all_intact &= intact;
+                failed += u64::from(!intact);
                 ended(request, intact);
             });
-            if !all_intact && jobs.device.failure().is_none() {
-                warn_throttled!(
-                    "a read has failed, since its block on {} is damaged",
-                    jobs.device.spec
-                );
+            if failed > 0 {
+                note_failures(&jobs.device, failed);
             }
             *old_jobs = old_jobs.saturating_sub(count);
             progress |= count > 0;
@@ -123,5 +120,14 @@ impl<'m> Unpackers<'m> {
     /// Waits for every job, and gives the unpackers back.
     pub fn finish(&mut self) {
         self.devices.clear();
+    }
+}
+
+#[cold]
+fn note_failures(device: &OpenDevice, reads: u64) {
+    device.count_errors(reads);
+    // A device that has failed is reported once, elsewhere.
+    if device.failure().is_none() {
+        warn_throttled!("a read has failed, since its block on {} is damaged", device.spec);
     }
 }

@@ -200,6 +200,17 @@ impl<'m> DeviceQueue<'m> {
         self.push(job, request, None)
     }
 
+    /// Queues a job whose host side is a buffer of the device's codec. It counts as staged, since
+    /// it touches no guest's memory.
+    ///
+    /// # Safety
+    /// As for [`Self::direct`].
+    #[inline]
+    pub unsafe fn already_staged(&mut self, job: Job) -> Step {
+        self.monitor.staged_bytes.add(job.len as u64);
+        self.push(job, 0, None)
+    }
+
     /// Queues up to `len` bytes through the staging buffer.
     ///
     /// # Safety
