@@ -11,6 +11,7 @@ use std::sync::LazyLock;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 
+use crate::compression::await_packers;
 use crate::conformance::{Paths, conform};
 use crate::guard;
 use crate::selftest::Findings;
@@ -204,6 +205,50 @@ fn the_shader_gives_way_to_a_neighbour_and_returns_when_it_leaves() {
     });
     model.rounds(&mut front, 5);
     model.check_all(&mut front);
+}
+
+/// A compressed disk that is full of packed pages, on a device whose codec is in use.
+fn packed_on_double(flags: &str) -> (Daemon, Front, Model) {
+    // A software driver's codec would be passed over for the CPU's own.
+    let launch = on_double(&format!("--compress --size 2M {flags}"));
+    let daemon = launch.variable("VULKAN_DOUBLE_IS_DISCRETE", "1").start();
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    eventually("the codec is proved", || {
+        model.check_all(&mut front);
+        daemon.log().contains("vulkan:0 packs and unpacks pages itself")
+    });
+    await_packers(&daemon);
+    (daemon, front, model)
+}
+
+#[test]
+fn after_a_silent_reset_no_page_counts_as_unpacked() {
+    let (daemon, mut front, model) = packed_on_double("--engine kernel");
+    // This leaves pages in the staging buffer, and good verdicts in the table.
+    model.check_all(&mut front);
+    daemon.fault("reset", "");
+    assert_eq!(front.read(0, MIB).map(drop), Err(IOERR));
+    assert_contains(&daemon.log(), NEVER_RAN);
+    fs::remove_file(daemon.path("reset")).unwrap();
+    daemon.run("restart");
+    model.check_all(&mut front);
+}
+
+#[test]
+fn beside_a_neighbour_a_compressed_disk_needs_no_shader() {
+    let (daemon, mut front, model) = packed_on_double("");
+    daemon.fault("neighbour", "");
+    eventually("the shaders give way", || {
+        model.check_all(&mut front);
+        daemon.run("status").contains(GIVES_WAY)
+    });
+    // From here on, whatever waits for a shader waits for ever.
+    daemon.fault("hog", "");
+    let model = Model::filled(&mut front, 2);
+    await_packers(&daemon);
+    model.check_all(&mut front);
+    assert_eq!(daemon.status()["restarts"], 0);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 // Stands in for libvulkan.so.1, and makes the real driver below it behave like a Radeon's:
 //
 // - It refuses to import shared memory by its address, if VULKAN_DOUBLE_REFUSES_ADDRESSES is set.
+// - It calls itself a discrete GPU, if VULKAN_DOUBLE_IS_DISCRETE is set.
 // - It has a second queue family that can only copy. Both families share the driver's one queue.
 //
 // Files in the folder VRAM_TEST_FAULTS switch on what a test wants to happen:
@@ -31,7 +32,7 @@ static const int64_t TIME_SLICE_NS = 3000000;
 #define REPLACED(X)                                                                                \
   X(GetDeviceProcAddr) X(GetPhysicalDeviceQueueFamilyProperties) X(CreateDevice) X(GetDeviceQueue) \
   X(CreateBuffer) X(AllocateMemory) X(CreateCommandPool) X(AllocateCommandBuffers) X(CmdDispatch)  \
-  X(CmdPipelineBarrier) X(QueueSubmit) X(GetFenceStatus)
+  X(CmdPipelineBarrier) X(QueueSubmit) X(GetFenceStatus) X(GetPhysicalDeviceProperties2)
 #define DECLARE(name) static PFN_vk##name real_##name;
 REPLACED(DECLARE)
 
@@ -75,6 +76,12 @@ static int64_t now_ns(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static void GetPhysicalDeviceProperties2(VkPhysicalDevice gpu, VkPhysicalDeviceProperties2* answer) {
+  real_GetPhysicalDeviceProperties2(gpu, answer);
+  if (getenv("VULKAN_DOUBLE_IS_DISCRETE"))
+    answer->properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
 }
 
 static void GetPhysicalDeviceQueueFamilyProperties(VkPhysicalDevice gpu, uint32_t* count,
