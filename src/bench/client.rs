@@ -1,7 +1,9 @@
 //! Load from libblkio, with a thread for each queue.
 
 use std::mem::MaybeUninit;
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use blkio::{Blkio, Blkioq, Completion, ReqFlags, iovec};
@@ -10,6 +12,7 @@ use super::guest_ram::{GuestRam, PAGE};
 use super::report::Sample;
 use super::subject::Subject;
 use crate::device::Op;
+use crate::size::MIB;
 use crate::sys::now_ns;
 
 const MAX_DEPTH: usize = 256;
@@ -62,22 +65,22 @@ pub struct Client {
     _connection: Blkio,
 }
 
+/// How disks are filled.
+const FILLING: Work = Work {
+    shape: Shape::Contiguous(MIB as usize),
+    queues: 1,
+    depth: 8,
+    interrupts: true,
+    pause: Duration::ZERO,
+};
+
 /// Fills a writable disk from the first `buffers` bytes of `ram`, and returns the disk's size.
 pub fn fill_disk(subject: &Subject, ram: &GuestRam, buffers: usize) -> Result<u64> {
-    let work = Work {
-        shape: Shape::Contiguous(1 << 20),
-        queues: 1,
-        depth: 8,
-        interrupts: true,
-        pause: Duration::ZERO,
-    };
-    let mut client = Client::connect(subject, work, ram, buffers)?;
-    let driver = &mut client.drivers[0];
-    let mut offsets = (0..driver.capacity >> 20).map(|index| index << 20);
+    let mut client = Client::connect(subject, FILLING, ram, buffers)?;
     if subject.writable {
-        driver.pump(Op::Write, work, |_, _| offsets.next())?;
+        client.fill()?;
     }
-    Ok(driver.capacity)
+    Ok(client.capacity())
 }
 
 impl Client {
@@ -107,17 +110,70 @@ impl Client {
         Ok(Self { drivers, _connection: connection })
     }
 
+    pub fn capacity(&self) -> u64 {
+        self.drivers[0].capacity
+    }
+
+    /// Writes the whole disk once, on all queues.
+    pub fn fill(&mut self) -> Result<()> {
+        let work = Work { queues: self.drivers.len(), ..FILLING };
+        let next = AtomicU64::new(0);
+        let filled = self.on_each_queue(work, |driver| {
+            let capacity = driver.capacity;
+            driver.pump(Op::Write, work, |_, _| {
+                Some(next.fetch_add(MIB, Relaxed)).filter(|offset| offset + MIB <= capacity)
+            })
+        });
+        filled.map(drop)
+    }
+
+    /// Writes from the start of the disk until a write fails, and returns how much it took.
+    pub fn fill_until_refused(&mut self) -> Result<u64> {
+        let capacity = self.capacity();
+        let mut sent = 0;
+        let result = self.drivers[0].pump(Op::Write, Work { depth: 1, ..FILLING }, |_, _| {
+            sent += MIB;
+            (sent <= capacity).then_some(sent - MIB)
+        });
+        match result {
+            Err(error) if !error.is::<std::io::Error>() => Err(error),
+            _ => Ok(sent - MIB),
+        }
+    }
+
     /// Random requests for `duration`, and at least one round of them.
     pub fn run(&mut self, work: Work, op: Op, duration: Duration) -> Result<Sample> {
         let bytes = work.shape.bytes() as u64;
-        let drive = move |driver: &mut Driver| {
+        self.on_each_queue(work, |driver| {
             let positions = driver.capacity / bytes;
             let mut end = None;
             driver.pump(op, work, |rng, now| {
                 let end = *end.get_or_insert(now + duration.as_nanos() as u64);
                 (now <= end).then(|| rng.u64(..positions) * bytes)
             })
-        };
+        })
+    }
+
+    /// Random requests that move `total` bytes in all. The rate is that of the whole run, since
+    /// the queues that end last have the back end to themselves.
+    pub fn transfer(&mut self, work: Work, op: Op, total: u64) -> Result<Sample> {
+        let bytes = work.shape.bytes() as u64;
+        let each = total.div_ceil(bytes * work.queues.min(self.drivers.len()) as u64);
+        let began = Instant::now();
+        let sample = self.on_each_queue(work, |driver| {
+            let positions = driver.capacity / bytes;
+            let mut left = 0..each;
+            driver.pump(op, work, |rng, _| left.next().map(|_| rng.u64(..positions) * bytes))
+        })?;
+        Ok(Sample { per_second: sample.requests as f64 / began.elapsed().as_secs_f64(), ..sample })
+    }
+
+    fn on_each_queue(
+        &mut self,
+        work: Work,
+        drive: impl Fn(&mut Driver) -> Result<Sample> + Sync,
+    ) -> Result<Sample> {
+        let drive = &drive;
         std::thread::scope(|scope| {
             let drivers = self.drivers.iter_mut().take(work.queues);
             let threads: Vec<_> = drivers.map(|it| scope.spawn(move || drive(it))).collect();
@@ -190,7 +246,10 @@ impl Driver {
                 // SAFETY: `do_io` has filled this many.
                 let Completion { user_data: slot, ret, .. } =
                     *unsafe { completion.assume_init_ref() };
-                ensure!(ret == 0, "a request failed: {}", std::io::Error::from_raw_os_error(-ret));
+                if ret != 0 {
+                    return Err(std::io::Error::from_raw_os_error(-ret))
+                        .context("a request failed");
+                }
                 sample.requests += 1;
                 if work.depth == 1 || sample.requests % 61 == 0 {
                     sample.latencies_ns.push(now - started[slot]);

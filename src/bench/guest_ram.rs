@@ -1,6 +1,7 @@
 //! The client's memory, which stands in for a guest's, and what a guest does to it besides I/O.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,13 @@ pub enum Churn {
     FreshPages,
 }
 
+/// Data that nothing can compress.
+pub fn noise() -> Vec<u8> {
+    let mut data = vec![0; 1 << 20];
+    fastrand::fill(&mut data);
+    data
+}
+
 pub struct GuestRam {
     file: File,
     mapping: Mapping,
@@ -46,16 +54,19 @@ impl GuestRam {
         Ok(Self { file, mapping, filled: 0 })
     }
 
-    /// Puts random data in the first `len` bytes of buffers, on all cores.
+    /// Makes sure that the first `len` bytes of buffers exist. New ones get random data.
     pub fn fill(&mut self, len: usize) {
-        const STEP: usize = 1 << 20;
+        self.repeat(&noise(), self.filled..len);
+    }
+
+    /// Puts `data` in a range of the buffers over and over, on all cores.
+    pub fn repeat(&mut self, data: &[u8], range: Range<usize>) {
         let threads = cpus::count();
         let fill_share = |thread: usize| {
-            let mut data = vec![0; STEP];
-            fastrand::fill(&mut data);
-            for offset in (self.filled..len).step_by(STEP).skip(thread).step_by(threads) {
-                let part = self.mapping.bytes().subslice(SPARE + offset, STEP.min(len - offset));
-                part.expect("the mapping was made for the largest row").copy_from(&data);
+            for offset in range.clone().step_by(data.len()).skip(thread).step_by(threads) {
+                let len = data.len().min(range.end - offset);
+                let part = self.mapping.bytes().subslice(SPARE + offset, len);
+                part.expect("the mapping was made for the largest row").copy_from(data);
             }
         };
         std::thread::scope(|scope| {
@@ -63,7 +74,7 @@ impl GuestRam {
                 scope.spawn(move || fill_share(thread));
             }
         });
-        self.filled = self.filled.max(len);
+        self.filled = self.filled.max(range.end);
     }
 
     /// The address of the first buffer.

@@ -1,6 +1,9 @@
 //! The benchmark: a real daemon, driven through its socket by libblkio.
 
+mod alongside;
 mod client;
+mod compression;
+mod figure;
 mod guest_ram;
 mod neighbour;
 mod options;
@@ -10,16 +13,20 @@ mod rows;
 mod runner;
 mod subject;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 
+pub use self::figure::{Figure, Unit};
 pub use self::options::Options;
 pub use self::report::{Measure, Report};
 use self::rows::Row;
 use self::runner::Runner;
 use self::subject::{Launcher, Subject, Variant};
-use crate::device::{Spec, catalog};
+use crate::device::catalog;
 
 pub fn run(options: &Options) -> Result<Report> {
+    if let Some(pages) = options.pages.as_ref().filter(|_| options.compress) {
+        return compression::run(options, pages);
+    }
     let rows = chosen_rows(options)?;
     // This comes before any driver loads, since it notes the environment.
     let launcher = Launcher::new(options);
@@ -28,8 +35,10 @@ pub fn run(options: &Options) -> Result<Report> {
         Subject::existing(path, options.allow_writes)?
     } else {
         // The references come first, so that this process has left the GPU before the daemon runs.
-        let spec = options.device.first().map_or(&Spec::Auto, |share| &share.device);
-        measures = reference::measure(device.insert(catalog::resolve_one(spec)?), options)?;
+        measures = reference::measure(
+            device.insert(catalog::resolve_one(options.first_device())?),
+            options,
+        )?;
         launcher.start(Variant::Plain)?
     };
     let mut runner = Runner::new(options, &launcher, &subject, device)?;
@@ -48,6 +57,7 @@ pub fn run(options: &Options) -> Result<Report> {
         guest_memory: runner.guest_memory(),
         ready_seconds: subject.ready_seconds,
         rows: measures,
+        compression: Vec::new(),
         left_out,
     })
 }
@@ -57,10 +67,7 @@ fn chosen_rows(options: &Options) -> Result<Vec<Row>> {
     let sweep = if options.sweep { rows::sweep() } else { Vec::new() };
     let ours = rows.iter().chain(&sweep).map(|row| row.name.as_str());
     let names: Vec<_> = reference::ROWS.into_iter().chain(ours).collect();
-    for name in &options.only {
-        let known = names.contains(&name.as_str());
-        ensure!(known, "there is no row '{name}'; there are {}", names.join(", "));
-    }
+    options.check_rows(&names)?;
     rows.retain(|row| options.wants(&row.name));
     rows.extend(sweep);
     Ok(rows)

@@ -2,10 +2,13 @@
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use cudarc::driver::sys as cuda;
+
+use super::alongside::alongside;
+use crate::device::{Api, Info, Spec, catalog};
 
 /// Arithmetic on every multiprocessor, for a millisecond or two.
 const BUSY_KERNEL: &CStr = c"
@@ -36,6 +39,12 @@ fn check(result: cuda::CUresult) -> Result<()> {
     Ok(())
 }
 
+/// The number under which CUDA lists the same card, if it does.
+pub fn cuda_index(device: &Info) -> Option<usize> {
+    let card = Spec::Pci(Some(Api::Cuda), device.pci.clone()?);
+    catalog::resolve_one(&card).ok().map(|info| info.index)
+}
+
 impl ComputeJob {
     /// `index` is that of a device that CUDA has listed, so the driver is loaded.
     pub fn new(index: usize) -> Result<Self> {
@@ -55,8 +64,22 @@ impl ComputeJob {
         }
     }
 
+    /// Its rate with the GPU to itself: the better of two runs, since the first brings the clock up.
+    pub fn rate_alone(&self, run_time: Duration) -> Result<f64> {
+        let run = || {
+            let began = Instant::now();
+            self.run(|| began.elapsed() < run_time)
+        };
+        Ok(run()?.max(run()?))
+    }
+
+    /// Runs for as long as `work` does, and adds its own rate to the result.
+    pub fn during<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+        alongside(|go_on| self.run(go_on), work)
+    }
+
     /// Runs kernels back to back while `go_on` says so, and returns how many that made a second.
-    pub fn run(&self, go_on: impl Fn() -> bool) -> Result<f64> {
+    fn run(&self, go_on: impl Fn() -> bool) -> Result<f64> {
         let began = Instant::now();
         let mut kernels = 0;
         while kernels == 0 || go_on() {

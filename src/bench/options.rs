@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
+
 use crate::config::PinMode;
-use crate::device::{Engine, Op};
+use crate::device::{Engine, Op, Spec};
 use crate::size::{GIB, MIB, Size};
 use crate::volume::Share;
 
@@ -34,6 +36,12 @@ pub struct Options {
     /// Also write to --socket-path, which DESTROYS ITS CONTENTS
     #[arg(long, requires = "socket_path")]
     pub(super) allow_writes: bool,
+    /// Measure a compressed disk instead, with rows of its own
+    #[arg(long, requires = "pages", conflicts_with_all = ["socket_path", "sweep", "op"])]
+    pub(super) compress: bool,
+    /// The pages of 4 KiB that --compress writes, as the example `sample-pages` makes them
+    #[arg(long, value_name = "FILE", requires = "compress")]
+    pub(super) pages: Option<PathBuf>,
     /// Run only these rows, such as 4k-1q,link
     #[arg(long, value_name = "ROWS", value_delimiter = ',')]
     pub(super) only: Vec<String>,
@@ -64,6 +72,20 @@ impl Options {
         self.only.is_empty() || self.only.iter().any(|name| name == row)
     }
 
+    /// Fails unless `--only` names nothing but `rows`.
+    pub(super) fn check_rows(&self, rows: &[&str]) -> Result<()> {
+        for name in &self.only {
+            let known = rows.contains(&name.as_str());
+            ensure!(known, "there is no row '{name}'; there are {}", rows.join(", "));
+        }
+        Ok(())
+    }
+
+    /// The device that the references are measured on.
+    pub(super) fn first_device(&self) -> &Spec {
+        self.device.first().map_or(&Spec::Auto, |share| &share.device)
+    }
+
     pub(super) fn ops(&self) -> Vec<Op> {
         match self.op {
             Some(Direction::Read) => vec![Op::Read],
@@ -82,10 +104,17 @@ impl Options {
     }
 
     /// In whole MiB. `available` is the host's free memory.
-    pub(super) fn guest_memory(&self, available: u64) -> u64 {
+    pub(super) fn guest_memory(&self, available: u64) -> Result<usize> {
         // A fast link moves about this much in a millisecond.
         let within_reach = self.milliseconds * 48 * MIB;
         let by_default = (4 * GIB).min(within_reach).min(available / 4);
-        (self.guest_memory.map_or(by_default, |size| size.0) / MIB).max(1) * MIB
+        let bytes = (self.guest_memory.map_or(by_default, |size| size.0) / MIB).max(1) * MIB;
+        ensure!(
+            bytes <= available,
+            "the buffers need {}, and only {} of memory is free: lower --guest-memory",
+            Size(bytes),
+            Size(available)
+        );
+        Ok(bytes as usize)
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::figure::Figure;
 use crate::device::Op;
 
 /// How many times each row is run.
@@ -16,6 +17,9 @@ pub struct Report {
     pub guest_memory: u64,
     pub ready_seconds: Option<f64>,
     pub rows: Vec<Measure>,
+    /// What `--compress` has found, in place of `rows`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub compression: Vec<Figure>,
     /// The rows that this machine cannot run, each with the reason.
     pub left_out: Vec<String>,
 }

@@ -64,7 +64,7 @@ pub fn most_queues() -> usize {
     (cpus::count() / 2).clamp(1, 6)
 }
 
-const ONE_PAGE: Work = Work {
+pub const ONE_PAGE: Work = Work {
     shape: Shape::Contiguous(PAGE),
     queues: 1,
     depth: 1,

@@ -1,19 +1,18 @@
 //! Runs rows, and keeps the daemon and the connection that the next row may share.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use super::alongside::alongside;
 use super::client::{Client, Work};
 use super::guest_ram::GuestRam;
-use super::neighbour::ComputeJob;
+use super::neighbour::{self, ComputeJob};
 use super::options::Options;
 use super::report::{Measure, RUNS, Sample};
 use super::rows::{Beside, LARGE, Row, Start, full_load};
 use super::subject::{Launcher, Subject, Variant};
-use crate::device::{Api, Info, Op, Spec, catalog};
+use crate::device::{Info, Op};
 use crate::size::{MIB, Size};
 
 /// The memory from which disks are filled.
@@ -43,14 +42,7 @@ impl<'a> Runner<'a> {
         device: Option<Info>,
     ) -> Result<Self> {
         let available = crate::sys::memory::available().unwrap_or(u64::MAX);
-        let guest_memory = options.guest_memory(available);
-        ensure!(
-            guest_memory <= available,
-            "the buffers need {}, and only {} of memory is free: lower --guest-memory",
-            Size(guest_memory),
-            Size(available)
-        );
-        let guest_memory = guest_memory as usize;
+        let guest_memory = options.guest_memory(available)?;
         let mut ram = GuestRam::new(guest_memory * LARGE)?;
         ram.fill(FILLING_BUFFERS);
         let disk_size = fill_disk(plain, &ram)?;
@@ -95,8 +87,7 @@ impl<'a> Runner<'a> {
     }
 
     fn cuda_index(&self) -> Option<usize> {
-        let card = Spec::Pci(Some(Api::Cuda), self.device.as_ref()?.pci.clone()?);
-        catalog::resolve_one(&card).ok().map(|info| info.index)
+        neighbour::cuda_index(self.device.as_ref()?)
     }
 
     /// Measures the row's reads, and then its writes.
@@ -189,11 +180,7 @@ impl<'a> Runner<'a> {
     }
 
     fn run(&self, subject: &Subject, row: &Row, op: Op, client: &mut Client) -> Result<Sample> {
-        let clock = subject.cpu_clock();
-        let before = clock.read_ns();
-        let sample = client.run(row.work, op, self.options.run_time())?;
-        let used = clock.read_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
-        Ok(Sample { daemon_cpu_ns: used, ..sample })
+        subject.with_cpu_time(|| client.run(row.work, op, self.options.run_time()))
     }
 
     /// The two disks take turns run by run, so that the host treats both alike.
@@ -215,15 +202,9 @@ impl<'a> Runner<'a> {
 
     fn beside_compute_job(&self, row: &Row, op: Op, client: &mut Client) -> Result<Measure> {
         let job = ComputeJob::new(self.cuda_index().context("CUDA no longer lists the card")?)?;
-        let run_alone = || {
-            let began = Instant::now();
-            job.run(|| began.elapsed() < self.options.run_time())
-        };
-        // The first run brings the GPU's clock up.
-        let alone = run_alone()?.max(run_alone()?);
-        let compute = |go_on: &dyn Fn() -> bool| job.run(go_on);
-        alongside(compute, || (0..4).try_for_each(|_| self.warm_up(row, op, client)))?;
-        let (measure, shared) = alongside(compute, || self.runs(row, op, client))?;
+        let alone = job.rate_alone(self.options.run_time())?;
+        job.during(|| (0..4).try_for_each(|_| self.warm_up(row, op, client)))?;
+        let (measure, shared) = job.during(|| self.runs(row, op, client))?;
         drop(job);
         // The next row must not find the daemon still giving way.
         client.run(row.work, op, self.options.settle_time(false) / 3)?;
@@ -242,18 +223,4 @@ fn can_follow(row: &Row, last: &Row) -> bool {
 
 fn fill_disk(subject: &Subject, ram: &GuestRam) -> Result<u64> {
     super::client::fill_disk(subject, ram, FILLING_BUFFERS)
-}
-
-/// Does `work` while another thread runs `background`, which is told whether to go on.
-fn alongside<W, B: Send>(
-    background: impl FnOnce(&dyn Fn() -> bool) -> Result<B> + Send,
-    work: impl FnOnce() -> Result<W>,
-) -> Result<(W, B)> {
-    let working = AtomicBool::new(true);
-    std::thread::scope(|scope| {
-        let thread = scope.spawn(|| background(&|| working.load(Relaxed)));
-        let result = work();
-        working.store(false, Relaxed);
-        Ok((result?, thread.join().ok().context("a thread failed")??))
-    })
 }

@@ -10,8 +10,11 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use super::options::Options;
+use super::report::Sample;
 use crate::config::PinMode;
+use crate::daemon::status::Status;
 use crate::private_daemon::PrivateDaemon;
+use crate::sys::process::cpu_time_ns;
 
 /// How a row's daemon differs from the one that the flags describe.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,15 +42,28 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn start(&self, variant: Variant) -> Result<Subject> {
+        self.start_with(self.flags(variant, self.options.size.map(|size| size.0)), variant)
+    }
+
+    /// A disk of `size` bytes. With a `memory_limit`, it is compressed.
+    pub fn start_sized(&self, size: u64, memory_limit: Option<u64>) -> Result<Subject> {
+        let mut flags = self.flags(Variant::Plain, Some(size));
+        if let Some(limit) = memory_limit {
+            flags.extend(["--compress".into(), format!("--memory-limit={limit}")]);
+        }
+        self.start_with(flags, Variant::Plain)
+    }
+
+    fn flags(&self, variant: Variant, size: Option<u64>) -> Vec<String> {
         let options = self.options;
         let pin = if variant == Variant::Staged { PinMode::Never } else { options.pin };
         let mut flags =
             vec![format!("--engine={}", word(options.engine)), format!("--pin={}", word(pin))];
-        flags.extend(options.size.map(|size| format!("--size={}", size.0)));
+        flags.extend(size.map(|size| format!("--size={size}")));
         for share in &options.device {
             flags.push(format!("--device={}", String::from(share.clone())));
         }
-        self.start_with(flags, variant)
+        flags
     }
 
     pub fn start_on_ram(&self, variant: Variant) -> Result<Subject> {
@@ -80,7 +96,7 @@ impl<'a> Launcher<'a> {
             description: homes.join(" + "),
             ready_seconds,
             pid: daemon.pid(),
-            _daemon: Some(daemon),
+            daemon: Some(daemon),
         })
     }
 }
@@ -94,23 +110,13 @@ fn pass_on_trouble(log: PipeReader) {
     }
 }
 
-/// The processes that make up a back end.
-pub struct CpuClock(Vec<u32>);
-
-impl CpuClock {
-    /// The CPU time that all their threads have used, if it is visible.
-    pub fn read_ns(&self) -> Option<u64> {
-        self.0.iter().copied().filter_map(crate::sys::process::cpu_time_ns).reduce(|a, b| a + b)
-    }
-}
-
 pub struct Subject {
     pub socket: PathBuf,
     pub writable: bool,
     pub description: String,
     pub ready_seconds: Option<f64>,
     pid: u32,
-    _daemon: Option<PrivateDaemon>,
+    daemon: Option<PrivateDaemon>,
 }
 
 fn word(value: impl ValueEnum) -> String {
@@ -127,12 +133,36 @@ impl Subject {
             description: socket.display().to_string(),
             ready_seconds: None,
             pid: crate::sys::socket::peer_pid(probe),
-            _daemon: None,
+            daemon: None,
         })
     }
 
+    pub fn status(&self) -> Result<Status> {
+        self.daemon.as_ref().context("the back end is not ours")?.status()
+    }
+
+    /// Adds to a run the CPU time that all the back end's threads used, if that is visible.
+    pub fn with_cpu_time(&self, run: impl FnOnce() -> Result<Sample>) -> Result<Sample> {
+        let processes = self.processes();
+        let cpu_ns = || processes.iter().copied().filter_map(cpu_time_ns).reduce(|a, b| a + b);
+        let before = cpu_ns();
+        let sample = run()?;
+        let used = cpu_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
+        Ok(Sample { daemon_cpu_ns: used, ..sample })
+    }
+
+    /// The host memory that the back end's processes have in use, a driver's included.
+    pub fn resident_bytes(&self) -> Result<u64> {
+        let of_process = |pid: u32| -> Result<u64> {
+            let statm = std::fs::read_to_string(format!("/proc/{pid}/statm"))?;
+            let pages: u64 = statm.split(' ').nth(1).unwrap_or_default().parse()?;
+            Ok(pages * rustix::param::page_size() as u64)
+        };
+        self.processes().into_iter().map(of_process).sum()
+    }
+
     /// The back end's process and its children.
-    pub fn cpu_clock(&self) -> CpuClock {
+    fn processes(&self) -> Vec<u32> {
         let stats = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let stats =
             stats.filter_map(|entry| std::fs::read_to_string(entry.path().join("stat")).ok());
@@ -141,6 +171,6 @@ impl Subject {
             let parent: u32 = stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?;
             (self.pid != 0 && (pid == self.pid || parent == self.pid)).then_some(pid)
         });
-        CpuClock(pids.collect())
+        pids.collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::text::{count, duration, table};
-use crate::bench::{Measure, Report};
+use crate::bench::{Figure, Measure, Report, Unit};
 use crate::size::Size;
 
 fn percent(share: f64) -> String {
@@ -46,8 +46,41 @@ fn remarks(row: &Measure) -> Vec<String> {
     remarks
 }
 
+fn quantity(value: f64, unit: Unit) -> String {
+    match unit {
+        Unit::Ratio => format!("{value:.2}"),
+        Unit::Share => format!("{:.2}%", value * 100.0),
+        Unit::PerSecond => count(value),
+        Unit::Nanoseconds if value < 1e4 => format!("{:.2} µs", value / 1e3),
+        Unit::Nanoseconds => duration(value as u64),
+        Unit::Bytes => Size(value as u64).to_string(),
+    }
+}
+
+fn figure_cells(figure: &Figure) -> [String; 6] {
+    let [reference, of, times] = match &figure.reference {
+        Some(reference) => [
+            quantity(reference.value, figure.unit),
+            reference.what.into(),
+            format!("{:.2}x", figure.value / reference.value),
+        ],
+        None => ["-"; 3].map(String::from),
+    };
+    let found = quantity(figure.value, figure.unit);
+    [figure.row.into(), figure.what.clone(), found, reference, of, times]
+}
+
+fn rows(report: &Report) -> String {
+    if report.compression.is_empty() {
+        let head = ["WORK", "OP", "A SECOND", "GB/S", "P50", "P99", "CPU EACH", "BASELINE", "LINK"];
+        table(head, report.rows.iter().map(|row| cells(report, row)))
+    } else {
+        let head = ["ROW", "WHAT", "FOUND", "REFERENCE", "WHICH IS", "TIMES"];
+        table(head, report.compression.iter().map(figure_cells))
+    }
+}
+
 pub fn benchmark(report: &Report) -> String {
-    let head = ["WORK", "OP", "A SECOND", "GB/S", "P50", "P99", "CPU EACH", "BASELINE", "LINK"];
     let ready =
         report.ready_seconds.map_or(String::new(), |seconds| format!(", ready in {seconds:.2} s"));
     let mut text = format!(
@@ -55,7 +88,7 @@ pub fn benchmark(report: &Report) -> String {
         report.subject,
         Size(report.size),
         Size(report.guest_memory),
-        table(head, report.rows.iter().map(|row| cells(report, row)))
+        rows(report)
     );
     let mut notes = String::new();
     for row in &report.rows {
