@@ -75,9 +75,11 @@ impl Faults {
         let faults = self.clone();
         Arc::new_cyclic(|pool: &Weak<Pool>| {
             let pool = pool.clone();
+            let earlier_faults = self.known.lock().keys().cloned().collect();
             Pool::new(self.failed(), self.scratch.clone(), move |device, error, fault| {
                 faults.handle(&pool, device, error, fault)
             })
+            .retrying(earlier_faults)
         })
     }
 
