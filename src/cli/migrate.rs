@@ -18,6 +18,7 @@ use super::output::say;
 use super::progress::Progress;
 use super::signals::Caught;
 use crate::daemon::control::{Call, News, Request, Streamed};
+use crate::daemon::status::DiskStatus;
 use crate::mirror::Stage;
 use crate::quote::quoted;
 
@@ -148,10 +149,10 @@ fn mirror_to_the_end(options: &Mirror, is_cancelled: &dyn Fn() -> bool) -> Resul
 }
 
 fn is_kept(Target { daemon, disk }: &Target) -> Result<bool> {
-    let disks: Vec<Value> = ask(daemon, &Request::List {})?;
-    let is_meant = |status: &&Value| disk.as_ref().is_none_or(|name| status["name"] == **name);
-    let unfinished = serde_json::to_value(Stage::Unfinished)?;
-    Ok(disks.iter().find(is_meant).is_some_and(|status| status["mirror"]["stage"] == unfinished))
+    let disks: Vec<DiskStatus> = ask(daemon, &Request::List {})?;
+    let is_meant = |status: &&DiskStatus| disk.as_ref().is_none_or(|name| *name == status.name);
+    let standing = disks.iter().find(is_meant).and_then(|status| status.mirror);
+    Ok(standing.is_some_and(|standing| standing.stage == Stage::Unfinished))
 }
 
 pub fn mirror(options: &Mirror) -> Result<String> {
@@ -163,7 +164,8 @@ pub fn mirror(options: &Mirror) -> Result<String> {
         return Ok("The destination has the whole disk, and no guest is using it here.".into());
     };
     // Ctrl-C reaches the transport too, so the daemon may have seen only a broken pipe.
-    if signals.has_come() {
+    // A terminal that has gone is an accident too, and no wish to give the migration up.
+    if signals.take().is_some_and(|signal| signal != libc::SIGHUP) {
         ask::<Value>(&target.daemon, &Request::CancelMirror { disk: target.disk.clone() })?;
         error = anyhow!("cancelled");
     }

@@ -69,6 +69,7 @@ impl Server {
             Request::Wipe { disk } => {
                 let served = self.one(disk)?;
                 served.backend.wipe(&served.disk)?;
+                served.mirroring.tidy_up();
                 log::info!("{}: wiped", served.disk.name());
                 json!({})
             }

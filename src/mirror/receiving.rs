@@ -11,7 +11,7 @@ use super::copy::{self, Patience};
 use super::frames::Frame;
 use super::messages::{Answer, Message, Offer};
 use super::pipe::{LONGEST_SILENCE, Pipe};
-use crate::disk::{Disk, Receiving};
+use crate::disk::{Disk, Fingerprint, Receiving};
 use crate::size::Size;
 
 const TICK: Duration = Duration::from_millis(20);
@@ -45,6 +45,16 @@ fn check_fit(disk: &Disk, offer: &Offer) -> Result<()> {
     Ok(())
 }
 
+/// What has gone with a device, or with the last process, and gives I/O errors.
+fn lost_bytes(disk: &Disk) -> u64 {
+    disk.volume.usage().iter().map(|usage| usage.lost_bytes).sum()
+}
+
+/// Whether that guest has arrived with its data. Rings that were never used tell no guest apart.
+fn has_served(disk: &Disk, guest: Fingerprint) -> bool {
+    guest.shows_use() && disk.has_received(guest) && !disk.claims().is_received
+}
+
 impl Destination {
     /// A refusal leaves the disk as it was. A guest that comes before its data waits for `wait`.
     pub fn accept(disk: &Arc<Disk>, offer: &Offer, wait: Duration) -> Result<(Self, Answer)> {
@@ -60,10 +70,11 @@ impl Destination {
             // If the disk cannot be had at all, the try for a new transfer says why.
             if let Ok(receiving) = disk.begin_receiving(earlier, wait)
                 && receiving.continues()
+                && lost_bytes(disk) == 0
             {
                 return Ok((destination(earlier, Some(receiving)), Answer::Continues));
             }
-            if offer.stopped_at.is_some_and(|guest| guest.shows_use() && disk.has_received(guest)) {
+            if offer.stopped_at.is_some_and(|guest| has_served(disk, guest)) {
                 return Ok((destination(earlier, None), Answer::HasTheGuest));
             }
         }
@@ -103,6 +114,9 @@ impl Destination {
             Frame::Message(Message::Seal(fingerprint)) => {
                 let name = self.disk.name();
                 ensure!(self.disk.volume.size() == self.size, "'{name}' has grown meanwhile");
+                // The source lets go of its copy on our word.
+                let lost = lost_bytes(&self.disk);
+                ensure!(lost == 0, "{} of '{name}' has been lost with its device", Size(lost));
                 self.receiving()?.seal(fingerprint)?;
                 self.is_sealed = true;
             }

@@ -218,17 +218,23 @@ impl Stream<'_> {
         if !self.backlog.is_first_sweep() {
             self.source.tracker.brake.adjust(&self.link, self.bytes_on_the_way, silent_for, now);
         }
-        let tolerance = if self.stage == Stage::InStep { OUT_OF_STEP } else { 1 };
-        self.stage = if silent_for >= STALL_NS {
-            Stage::Stalled
-        } else if self.backlog.is_first_sweep() {
-            Stage::Copying
-        } else if self.standing().bytes_left <= tolerance * self.link.allowed_backlog() {
-            Stage::InStep
-        } else {
-            Stage::CatchingUp
-        };
+        self.stage = if silent_for >= STALL_NS { Stage::Stalled } else { self.working_stage() };
         (self.source.watcher)(self.standing())
+    }
+
+    fn working_stage(&self) -> Stage {
+        let has_left = matches!(self.source.sending.presence().guest, GuestState::Left(_));
+        let allowed = self.link.allowed_backlog();
+        let tolerated = if self.stage == Stage::InStep { OUT_OF_STEP * allowed } else { allowed };
+        let is_in_step = self.standing().bytes_left <= tolerated;
+        // What holds up the end of the first sweep may be only its own last frames.
+        let little_is_marked = self.source.tracker.written.marked_bytes() <= allowed;
+        match self.stage {
+            _ if self.backlog.is_first_sweep() => Stage::Copying,
+            Stage::Copying if has_left || (little_is_marked && !is_in_step) => Stage::Copying,
+            _ if is_in_step => Stage::InStep,
+            _ => Stage::CatchingUp,
+        }
     }
 
     /// Puts the next frame in the outbox, if one is due.
