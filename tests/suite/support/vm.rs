@@ -190,6 +190,13 @@ impl Machine {
         vm
     }
 
+    /// Starts a QEMU that waits for a guest to migrate into it.
+    pub fn incoming(&self, flags: &str) -> Vm {
+        let mut vm = self.power_on(&format!("{flags} -incoming defer"));
+        vm.qmp("migrate-incoming", json!({"uri": vm.migration_address()}));
+        vm
+    }
+
     pub fn power_on(&self, flags: &str) -> Vm {
         let folder = tempfile::tempdir().unwrap();
         let Self { memory_mib, memory_backend, cpus, board, append, .. } = self;
@@ -254,6 +261,33 @@ impl Vm {
         let mut reply = self.try_qmp(command, arguments);
         assert!(reply.get("error").is_none(), "{command}: {reply}");
         reply["return"].take()
+    }
+
+    fn migration_address(&self) -> String {
+        format!("unix:{}", self.process.folder.path().join("migration").display())
+    }
+
+    /// The first pass over the guest's memory is slow enough that the guest dirties much of it.
+    pub fn begin_migration(&mut self, to: &Vm) {
+        let parameters = json!({"max-bandwidth": 256 << 20, "downtime-limit": 600});
+        self.qmp("migrate-set-parameters", parameters);
+        self.qmp("migrate", json!({"uri": to.migration_address()}));
+    }
+
+    #[track_caller]
+    pub fn await_migration(&mut self, wanted: &str) {
+        eventually(&format!("the migration is {wanted}"), || {
+            let state = self.qmp("query-migrate", json!({}));
+            assert_ne!(state["status"], "failed", "{state}");
+            state["status"] == wanted
+        });
+    }
+
+    /// Returns once the guest runs in `to`. This QEMU stays, with its guest stopped.
+    pub fn migrate_to(&mut self, to: &mut Vm) {
+        self.begin_migration(to);
+        self.await_migration("completed");
+        eventually("the guest runs on", || to.qmp("query-status", json!({}))["running"] == true);
     }
 
     pub fn console(&self) -> String {
