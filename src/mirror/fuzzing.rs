@@ -7,13 +7,14 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde_json::json;
 
 use super::blocks::{self, Run};
 use super::copy;
 use super::frames::{Frame, Inbox, Kind, Outbox};
 use super::messages::{Answer, Message, Offer};
 use super::receiving::Destination;
-use crate::disk::{Disk, Fingerprint};
+use crate::disk::Disk;
 use crate::volume::Range;
 
 const SIZE: u64 = 64 << 10;
@@ -72,8 +73,8 @@ impl Recipe<'_> {
             3 => outbox.put_message(&Message::Ping),
             4 | 5 => outbox.put_message(&Message::Unseal),
             6..10 => {
-                let fingerprint = Fingerprint::from_bytes(std::array::from_fn(|_| self.byte()));
-                outbox.put_message(&Message::Seal(Some(fingerprint)))
+                let fingerprint = json!({ "rings": self.byte(), "digest": self.byte() });
+                outbox.put_message(&json!({ "seal": fingerprint }))
             }
             _ => outbox.put(Kind::Blocks, |body| Ok(self.blocks(body))).map(drop),
         }

@@ -100,15 +100,25 @@ fn is_blank(daemon: &Daemon) -> bool {
 fn a_working_guest_moves_back_and_forth_between_unlike_disks() {
     // The last block is only one sector long.
     let common = format!("--size {} --migratable --wipe-on-disconnect", 12 * MIB + 512);
-    let mut scene = Scene::with(
+    back_and_forth(Scene::with(
         &format!("{common} --device sim:0 --device ram --stripe-size 8K"),
         &format!("{common} --device sim:1 --thin"),
-    );
+    ));
+}
+
+#[test]
+fn a_working_guest_moves_back_and_forth_between_a_compressed_disk_and_a_plain_one() {
+    let compressed = PRIVATE.replace("ram", "sim:0 --compress");
+    back_and_forth(Scene::with(&compressed, &format!("{PRIVATE} --block-size 4K")));
+}
+
+fn back_and_forth(mut scene: Scene) {
     for _ in 0..4 {
         let mirror = scene.mirror();
-        while !mirror.said().contains("In step") {
+        eventually("the mirror is in step", || {
             scene.work(1);
-        }
+            mirror.said().contains("In step")
+        });
         scene.work(3);
         scene.finish(mirror);
         assert!(is_blank(&scene.source), "the wipe that was put off has not been done");
@@ -216,7 +226,7 @@ fn a_guest_that_outran_its_data_is_held_until_mirror_runs_again_and_sends_the_re
 }
 
 #[test]
-fn the_wait_for_data_that_never_comes_ends_in_errors() {
+fn the_wait_for_data_ends_in_errors_and_the_source_keeps_it_from_all_others() {
     let mut scene = Scene::new();
     let receive = receive_on(&scene.destination) + " --wait 1";
     Mirror::over(Link::default(), &scene.source, &receive).in_step().break_pipe();
@@ -225,7 +235,15 @@ fn the_wait_for_data_that_never_comes_ends_in_errors() {
     assert_eq!(scene.front.read(0, 4096), Err(IOERR));
     assert_contains(&scene.destination.log(), "is refused");
     scene.close_the_old_front_end();
-    assert!(image_of(&scene.source) == scene.model.bytes);
+
+    let mut newcomer = Front::connect(&scene.source.socket());
+    assert_eq!(newcomer.read(0, 4096), Err(IOERR));
+    assert_eq!(newcomer.write(0, &[1; 4096]), Err(IOERR));
+    drop(newcomer);
+
+    scene.mirror().succeeds();
+    eventually("the guest is served after all", || scene.front.read(0, 4096).is_ok());
+    scene.model.check_all(&mut scene.front);
 }
 
 #[test]
