@@ -21,19 +21,17 @@ use serde_json::{Value, json};
 use crate::support::front::{DISCARD, range};
 use crate::support::*;
 
-/// Each disk's name, size and further settings.
-const DISKS: [(&str, u64, &str); 4] = [
-    ("striped", 12 * MIB + 1536, "device = ['sim:0', 'sim:1']\nstripe-size = '64K'"),
-    ("thin", 16 * MIB, "device = 'sim:1'\nthin = true\nspill = 'ram'"),
-    ("plain", 6 * MIB, "device = 'ram'"),
-    (
-        "packed",
-        16 * MIB,
-        "device = ['sim:0', 'sim:2']\ncompress = true\nmemory-limit = '8M'\nspill = 'ram'",
-    ),
-];
+/// What the chaos is let loose on.
+pub struct Scene {
+    /// Each disk's name, size and further settings.
+    pub disks: &'static [(&'static str, u64, &'static str)],
+    /// Data is moved among these, RAM and files. The simulated ones run out of memory at times.
+    pub gpus: &'static [&'static str],
+    /// Whether the GPUs keep their memory through a kill. If not, there are only restarts.
+    pub survives_kills: bool,
+}
+
 const LARGEST: u64 = 24 * MIB;
-const GPUS: [&str; 3] = ["sim:0", "sim:1", "sim:2"];
 /// The test goes on until each of these has happened, however slow the machine is.
 const REQUIRED: [&str; 10] = [
     "kill",
@@ -57,9 +55,10 @@ impl Tally {
         *self.0.lock().unwrap().entry(what.into()).or_default() += 1;
     }
 
-    fn missing(&self) -> Vec<&'static str> {
+    fn missing(&self, scene: &Scene) -> Vec<&'static str> {
         let counts = self.0.lock().unwrap();
-        REQUIRED.into_iter().filter(|&what| !counts.contains_key(what)).collect()
+        let required = REQUIRED.into_iter().filter(|&what| what != "kill" || scene.survives_kills);
+        required.filter(|&what| !counts.contains_key(what)).collect()
     }
 }
 
@@ -75,6 +74,7 @@ impl Drop for SetOnDrop<'_> {
 /// One daemon, from its start to its shutdown.
 struct Life<'a> {
     daemon: &'a Daemon,
+    scene: &'a Scene,
     tally: &'a Tally,
     /// Ends the guests and the kills.
     ending: AtomicBool,
@@ -114,7 +114,7 @@ impl Life<'_> {
 
     fn trouble_the_process(&self, rng: &mut Rng) {
         pause(rng.u64(..1500));
-        if rng.u8(..3) > 0 {
+        if self.scene.survives_kills && rng.u8(..3) > 0 {
             self.daemon.kill_child();
             self.tally.count("kill");
             if rng.u8(..4) == 0 {
@@ -142,21 +142,27 @@ impl Life<'_> {
             2 | 3 => format!("fail-step={}", rng.u64(8..24)),
             _ => String::new(),
         };
-        self.daemon.fault(rng.choice(GPUS).unwrap(), &fault);
+        self.daemon.fault(rng.choice(self.scene.gpus).unwrap(), &fault);
         pause(rng.u64(..300));
     }
 
     fn operate(&self, rng: &mut Rng) {
         let Some(disks) = self.command(json!({"command": "list"}), false) else { return pause(20) };
-        let chosen = &disks[rng.usize(..DISKS.len())];
+        let chosen = &disks[rng.usize(..self.scene.disks.len())];
         // A daemon that is shutting down may have let go of that disk.
         let Some(home) = chosen["homes"].as_array().and_then(|homes| rng.choice(homes)) else {
             return;
         };
         let from = &home["device"];
         let folder = format!("file:{}", self.daemon.path("").display());
-        let others: Vec<_> =
-            GPUS.into_iter().chain(["ram", &folder]).filter(|device| from != device).collect();
+        let others: Vec<_> = self
+            .scene
+            .gpus
+            .iter()
+            .copied()
+            .chain(["ram", &folder])
+            .filter(|device| from != device)
+            .collect();
         let to = rng.choice(others);
         // With no name, a command is for all disks.
         let disk = if rng.u8(..4) == 0 { &Value::Null } else { &chosen["name"] };
@@ -301,8 +307,14 @@ impl Guest<'_> {
 }
 
 /// Does everything to a daemon for some `time`, and then shuts it down amid moves.
-fn live(daemon: &Daemon, models: &mut [Model], tally: &Tally, rng: &mut Rng, time: Duration) {
-    let life = &Life { daemon, tally, ending: AtomicBool::new(false) };
+fn live(
+    (daemon, scene): (&Daemon, &Scene),
+    models: &mut [Model],
+    tally: &Tally,
+    rng: &mut Rng,
+    time: Duration,
+) {
+    let life = &Life { daemon, scene, tally, ending: AtomicBool::new(false) };
     let ended = &AtomicBool::new(false);
     let _fronts: Vec<Front> = std::thread::scope(|scope| {
         let _ends = [SetOnDrop(&life.ending), SetOnDrop(ended)];
@@ -321,7 +333,7 @@ fn live(daemon: &Daemon, models: &mut [Model], tally: &Tally, rng: &mut Rng, tim
         repeat(|life, rng| life.operate(rng), true);
         repeat(|life, rng| life.operate(rng), true);
         let mut guests = Vec::new();
-        for ((disk, ..), model) in DISKS.into_iter().zip(models) {
+        for ((disk, ..), model) in scene.disks.iter().zip(models) {
             guests.push(scope.spawn(move || {
                 let _ends = SetOnDrop(&life.ending);
                 Guest { life, disk, model }.run()
@@ -340,6 +352,7 @@ fn live(daemon: &Daemon, models: &mut [Model], tally: &Tally, rng: &mut Rng, tim
         daemon::signal(daemon.process.id(), Signal::TERM);
         pause(rng.u64(..100));
         if let Ok(child) = child
+            && scene.survives_kills
             && rng.bool()
         {
             let _ = pidfd_send_signal(child, Signal::KILL);
@@ -356,31 +369,41 @@ fn length_and_seed() -> (Duration, u64) {
     (Duration::from_secs(number(seconds)), number(seed))
 }
 
-#[test]
-fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
+pub fn nothing_costs_a_byte(scene: &Scene) {
     let (length, seed) = length_and_seed();
     let mut rng = Rng::with_seed(seed);
     let mut config = String::from("control = 'control.sock'\n");
-    for (name, size, settings) in DISKS {
+    for (name, size, settings) in scene.disks {
         config += &format!(
             "[[disk]]\nsocket-path = '{name}.sock'\nsave-on-exit = '{name}.raw'\nsize = {size}\n\
              {settings}\n"
         );
     }
     let mut launch = Launch::bare("--config disks.toml").file("disks.toml", config);
-    let mut models = DISKS.map(|(_, size, settings)| {
-        let model = if settings.contains("compress") { Model::compressed } else { Model::new };
-        model(size, rng.u64(..))
-    });
+    if scene.gpus.contains(&"hsa:0") {
+        launch = launch.with_hsa(true);
+    }
+    let mut models: Vec<_> = scene
+        .disks
+        .iter()
+        .map(|&(_, size, settings)| {
+            let model = if settings.contains("compress") { Model::compressed } else { Model::new };
+            model(size, rng.u64(..))
+        })
+        .collect();
     let tally = Tally::default();
     let began = Instant::now();
-    while began.elapsed() < length || !tally.missing().is_empty() {
-        assert!(began.elapsed() < length + 3 * PATIENCE, "never happened: {:?}", tally.missing());
-        let mut daemon = GPUS.iter().fold(launch, |launch, gpu| launch.file(gpu, "")).start();
+    while began.elapsed() < length || !tally.missing(scene).is_empty() {
+        assert!(
+            began.elapsed() < length + 3 * PATIENCE,
+            "never happened: {:?}",
+            tally.missing(scene)
+        );
+        let mut daemon = scene.gpus.iter().fold(launch, |launch, gpu| launch.file(gpu, "")).start();
         let time = Duration::from_millis(rng.u64(3000..30_000)).min(length / 2);
-        live(&daemon, &mut models, &tally, &mut rng, time);
+        live((&daemon, scene), &mut models, &tally, &mut rng, time);
         daemon.process.wait().unwrap();
-        for ((name, size, _), model) in DISKS.iter().zip(&mut models) {
+        for ((name, size, _), model) in scene.disks.iter().zip(&mut models) {
             let path = daemon.path(&format!("{name}.raw"));
             let image = fs::read(&path).unwrap();
             assert!(image == model.bytes, "{name}: a wrong image was saved on exit");
@@ -397,6 +420,45 @@ fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
     }
     let requests: u64 = models.iter().map(|model| model.requests).sum();
     println!("seed {seed}, {requests} requests: {:#?}", tally.0.lock().unwrap());
+}
+
+#[test]
+fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
+    nothing_costs_a_byte(&Scene {
+        disks: &[
+            ("striped", 12 * MIB + 1536, "device = ['sim:0', 'sim:1']\nstripe-size = '64K'"),
+            ("thin", 16 * MIB, "device = 'sim:1'\nthin = true\nspill = 'ram'"),
+            ("plain", 6 * MIB, "device = 'ram'"),
+            ("packed", 16 * MIB, "device = ['sim:0', 'sim:2']\ncompress = true\nspill = 'ram'"),
+        ],
+        gpus: &["sim:0", "sim:1", "sim:2"],
+        survives_kills: true,
+    });
+}
+
+#[test]
+fn nor_does_it_on_compressed_disks_on_vulkan_hsa_and_files() {
+    nothing_costs_a_byte(&Scene {
+        disks: &[
+            (
+                "spilling",
+                16 * MIB,
+                "device = 'vulkan:0'\ncompress = true\nmemory-limit = '4M'\nspill = 'file:.'",
+            ),
+            ("striped", 12 * MIB, "device = ['hsa:0', 'sim:0']\ncompress = true\nspill = 'ram'"),
+        ],
+        gpus: &["vulkan:0", "hsa:0", "sim:0"],
+        survives_kills: true,
+    });
+}
+
+#[test]
+fn nor_does_it_on_a_compressed_disk_on_opencl() {
+    nothing_costs_a_byte(&Scene {
+        disks: &[("packed", 12 * MIB, "device = 'opencl:1'\ncompress = true\nspill = 'ram'")],
+        gpus: &["opencl:1", "sim:0"],
+        survives_kills: false,
+    });
 }
 
 #[test]

@@ -121,7 +121,6 @@ fn a_full_disk_fails_a_write_whole_and_takes_what_needs_no_more_room() {
             (5 * MIB, random_bytes(5, 3 * MIB)),
             (MIB, with_noise(6, MIB, 300)),
             (9 * MIB, with_noise(7, 3 * MIB, 500)),
-            (12 * MIB, varied(7, 256 * KIB)),
         ] {
             front.write(offset, &no_larger).unwrap();
             data[offset as usize..][..no_larger.len()].copy_from_slice(&no_larger);
@@ -129,6 +128,8 @@ fn a_full_disk_fails_a_write_whole_and_takes_what_needs_no_more_room() {
         // What those have saved can be used, even by pages of another size.
         let gained = random_bytes(8, MIB);
         front.write(32 * MIB, &gained).unwrap();
+        data[12 << 20..13 << 20].copy_from_slice(&varied(7, MIB));
+        front.write(12 * MIB, &data[12 << 20..13 << 20]).unwrap();
         assert_eq!(front.write(40 * MIB, &random_bytes(9, 3 * MIB)), Err(IOERR));
         front.zero(DISCARD, &range(40 * MIB, 3 * MIB, 0)).unwrap();
         front.zero(DISCARD, &range(4 * MIB, 4 * MIB, 0)).unwrap();

@@ -5,6 +5,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use crate::chaos::{self, Scene};
 use crate::conformance::{self, conformance};
 use crate::support::front::{DATA, DISCARD, IOERR, range};
 use crate::support::*;
@@ -82,6 +83,19 @@ on_gpu! {
     vulkan_guest_sees_no_kill: unseen::swapping_guest("vulkan:0");
     cuda_guest_swaps_compressed: unseen::guest_swapping_to_a_compressed_disk("cuda:0", 20);
     vulkan_guest_swaps_compressed: unseen::guest_swapping_to_a_compressed_disk("vulkan:0", 20);
+    cuda_chaos_with_compression: chaos::nothing_costs_a_byte(&Scene {
+        disks: &[
+            ("roomy", 16 * MIB, "device = 'cuda:0'\ncompress = true\nengine = 'kernel'\nspill = 'ram'"),
+            ("spilling", 16 * MIB, "device = 'cuda:0'\ncompress = true\nmemory-limit = '4M'\nspill = 'ram'"),
+        ],
+        gpus: &["cuda:0", "sim:0"],
+        survives_kills: true,
+    });
+    vulkan_chaos_with_compression: chaos::nothing_costs_a_byte(&Scene {
+        disks: &[("roomy", 16 * MIB, "device = 'vulkan:0'\ncompress = true\nengine = 'kernel'\nspill = 'ram'")],
+        gpus: &["vulkan:0", "sim:0"],
+        survives_kills: true,
+    });
     cuda_libblkio_sees_no_kill: unseen::libblkio("cuda:0");
     vulkan_libblkio_sees_no_kill: unseen::libblkio("vulkan:0");
     cuda_passes_selftest: passes_selftest("cuda:0", &["kill"]);

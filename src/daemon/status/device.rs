@@ -137,9 +137,9 @@ impl DeviceStatus {
             driver: device.driver_version.clone(),
             ways: device.ways().verdicts().iter().map(way).collect(),
             proof_ns: device.proof_time().as_nanos() as u64,
-            codec: device.codec_state().map(|state| CodecStatus {
-                why_unused: state.strip_prefix("not used: ").map(String::from),
-            }),
+            codec: device
+                .codec_verdict()
+                .map(|verdict| CodecStatus { why_unused: verdict.err().map(String::from) }),
             resident_bytes: device.resident_memory(),
             free_bytes,
             room_known: !device.room_is_unknown(),

@@ -6,6 +6,7 @@
 use super::backlog::Changes;
 use super::copier::copy_blocks;
 use super::entry::{Entry, PageNumber};
+use super::excess::Excess;
 use super::slabs::{SlabId, slab_of};
 use super::slot::{Class, SLAB, Slot};
 use super::space::RESERVED_SLABS;
@@ -19,8 +20,7 @@ const BATCH: usize = 1024;
 /// Its user holds [`Store::work_in_background`] or [`Store::quiet`].
 pub struct Compaction<'a> {
     pub store: &'a Store,
-    /// Roughly, the bytes by which blocks' slots are too large.
-    pub excess: &'a mut usize,
+    pub excess: &'a mut Excess,
     /// Whether to stop early when something else is waiting.
     pub gives_way: bool,
 }
@@ -41,19 +41,15 @@ impl Compaction<'_> {
     fn refit(&mut self) -> bool {
         let space = &self.store.space;
         let has_a_slab = |area| space.slabs.lock().free_slabs(area) > 0;
-        if *self.excess < SLAB || !Area::ALL.into_iter().any(has_a_slab) {
+        if !self.excess.is_worth_moving_any() || !Area::ALL.into_iter().any(has_a_slab) {
             return false;
         }
-        let mut excess = 0;
-        let moved = self.move_blocks(
-            |entry| {
-                excess += entry.excess();
-                entry.excess() > 0
-            },
-            |class| space.take(class, &Area::ALL, 0),
-        );
-        *self.excess = excess;
-        moved
+        *self.excess = Excess::default();
+        for (_, entry) in self.store.table.entries() {
+            self.excess.count(entry);
+        }
+        let is_chosen = |entry| self.excess.is_worth_moving(entry);
+        self.move_blocks(is_chosen, |class| space.take(class, &Area::ALL, 0))
     }
 
     /// Empties as many pieces as it can while `keep` slabs stay free at home, and brings spilled
@@ -107,7 +103,7 @@ impl Compaction<'_> {
     /// Moves each block that `is_chosen`, if `take` has a slot for it, and frees its old slot.
     fn move_blocks(
         &self,
-        mut is_chosen: impl FnMut(Entry) -> bool,
+        is_chosen: impl Fn(Entry) -> bool,
         take: impl Fn(Class) -> Option<Slot>,
     ) -> bool {
         let table = &self.store.table;

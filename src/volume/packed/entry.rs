@@ -119,12 +119,6 @@ impl Entry {
         }
     }
 
-    /// By how many bytes its slot is larger than the smallest that would do.
-    pub fn excess(self) -> usize {
-        let needed = Class::holding(self.stored_len()).len();
-        self.slot().map_or(0, |slot| slot.class.len().saturating_sub(needed))
-    }
-
     /// The same page, after its bytes were copied to `slot`.
     pub fn moved_to(self, slot: Slot) -> Self {
         match self {

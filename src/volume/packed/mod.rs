@@ -17,6 +17,7 @@ mod backlog;
 mod compaction;
 mod copier;
 mod entry;
+mod excess;
 mod fetch_buffers;
 mod image;
 mod io;

@@ -66,8 +66,7 @@ struct Room {
 
 impl Default for Room {
     fn default() -> Self {
-        let classes = usize::from(Class::WHOLE_PAGE.0) + 1;
-        Self { free: BTreeSet::new(), holes: vec![Holes::default(); classes] }
+        Self { free: BTreeSet::new(), holes: vec![Holes::default(); Class::COUNT] }
     }
 }
 

@@ -17,6 +17,9 @@ impl Class {
     /// For pages that have just landed, and for those that do not shrink.
     pub const WHOLE_PAGE: Self = Self((PAGE / GRAIN) as u8);
 
+    /// The length of an array that has a place for each.
+    pub const COUNT: usize = Self::WHOLE_PAGE.0 as usize + 1;
+
     /// The smallest that holds `len` bytes.
     #[inline]
     pub fn holding(len: usize) -> Self {

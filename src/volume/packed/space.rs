@@ -11,8 +11,8 @@ use crate::sys::now_ns;
 use crate::throttled_log::warn_throttled;
 use crate::volume::plain::{Area, Heap, Maintenance};
 
-/// Free slabs that only a page which shrinks may take. On a full disk it would otherwise have to
-/// stay in its old slot, and what it has saved could never be used.
+/// Free slabs that only a compaction may take. On a full disk, pages that have shrunk could
+/// otherwise never leave their old slots, and what they have saved could never be used.
 pub const RESERVED_SLABS: usize = 2;
 /// A batch of blocks may need a new slab for each class.
 const PACKERS_SLABS: usize = 64;

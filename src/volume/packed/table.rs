@@ -306,6 +306,11 @@ impl Table {
         })
     }
 
+    /// All pages that are not zeros.
+    pub fn entries(&self) -> impl Iterator<Item = (PageNumber, Entry)> {
+        self.leaves().flat_map(|leaf| self.entries_of(leaf))
+    }
+
     fn mark_frozen(&self, leaves: BTreeSet<Leaf>) -> FrozenLeaves<'_> {
         for &leaf in &leaves {
             if let Some(window) = self.window_of(leaf * LEAF_PAGES) {

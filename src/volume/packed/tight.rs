@@ -12,6 +12,7 @@ use super::backlog::Changes;
 use super::compaction::Compaction;
 use super::copier::copy_blocks;
 use super::entry::{Entry, PageNumber};
+use super::excess::Excess;
 use super::slot::{Class, Slot};
 use super::space::RESERVED_SLABS;
 use super::store::{Quiet, Store, TightWrite};
@@ -68,8 +69,7 @@ impl Page {
 pub struct Tight {
     /// Pages that are still in spare pages, since a kill or an error has kept them there.
     pub held: Vec<(PageNumber, u16)>,
-    /// Roughly, the bytes by which blocks' slots are too large.
-    pub excess: usize,
+    pub excess: Excess,
 }
 
 /// Waits until no queue holds a slot, the packers are done, and no save holds `pages` back.
@@ -154,8 +154,7 @@ impl Tight {
         let is_free = |spare: &u16| self.held.iter().all(|(_, held)| held != spare);
         let mut spare_pages = (0..SPARE_PAGES).filter(is_free);
         for (index, class, old) in fitting.into_iter().filter(|_| all_placed) {
-            let leave = if class < old.class { 0 } else { RESERVED_SLABS };
-            pages[index].place = match space.take(class, &Area::ALL, leave) {
+            pages[index].place = match space.take(class, &Area::ALL, RESERVED_SLABS) {
                 Some(slot) => Place::New(slot),
                 None => spare_pages.next().map_or(Place::None, |spare| Place::Old(old, spare)),
             };
@@ -221,7 +220,7 @@ impl Tight {
         let new = Entry::of(page.packed, slot);
         if store.table.replace(page.number, page.old, new) {
             changes.note(page.number, page.old, new);
-            self.excess += new.excess();
+            self.excess.count(new);
         } else {
             changes.retire(slot);
         }

@@ -270,9 +270,9 @@ fn take_stock(store: &Store) -> Result<Tight> {
     for piece in heap.adopt_unreserved_pieces() {
         slabs.add_closed_piece(piece);
     }
-    for (page, entry) in store.table.leaves().flat_map(|leaf| store.table.entries_of(leaf)) {
+    for (page, entry) in store.table.entries() {
         changes.note(page, Entry::Zeros, entry);
-        tight.excess += entry.excess();
+        tight.excess.count(entry);
         if let Entry::Held(index) = entry {
             tight.held.push((page, index));
         }

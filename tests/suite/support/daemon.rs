@@ -191,16 +191,19 @@ impl Launch {
     pub fn fails(&self) -> String {
         let files = || fs::read_dir(&self.folder).unwrap().count();
         let (before, mut command) = (files(), self.command());
-        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        // A pipe would fill up while the other is being read.
+        let errors = tempfile::NamedTempFile::new().unwrap();
+        let mut process =
+            command.stdout(Stdio::piped()).stderr(errors.reopen().unwrap()).spawn().unwrap();
         let ready = BufReader::new(process.stdout.take().unwrap())
             .lines()
             .any(|line| line.unwrap() == "Ready.");
         if ready {
             signal(process.id(), Signal::TERM);
         }
-        let output = process.wait_with_output().unwrap();
-        let message = String::from_utf8_lossy(&output.stderr).into_owned();
-        assert!(!ready && matches!(output.status.code(), Some(1 | 2)), "{}: {message}", self.flags);
+        let status = process.wait().unwrap();
+        let message = String::from_utf8_lossy(&fs::read(errors).unwrap()).into_owned();
+        assert!(!ready && matches!(status.code(), Some(1 | 2)), "{}: {message}", self.flags);
         assert!(message.contains("error: ") && !message.contains("panicked"), "{message}");
         assert_eq!(files(), before, "{} left something behind", self.flags);
         message
