@@ -180,6 +180,60 @@ fn data_spills_past_the_limit_and_comes_home_when_there_is_room() {
 }
 
 #[test]
+fn an_idle_disk_comes_home_once_another_program_has_left_the_card() {
+    let launch = Launch::new("--compress --size 16M --device sim:0 --spill ram");
+    let daemon = launch.file("sim:0", "capacity=1000000").start();
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    await_packers(&daemon);
+    // The rounds that the writes have caused are over after this.
+    pause(2000);
+    assert_eq!(daemon.held_on("sim:0"), 0);
+    daemon.fault("sim:0", "");
+    eventually("the spill is empty", || daemon.held_on("ram") == 0);
+    model.check_all(&mut front);
+}
+
+#[test]
+fn queues_and_packers_take_turns_on_a_card_that_gives_one_lane() {
+    let (daemon, mut front) = start("--size 16M --memory-limit 4M --device sim:0 --engine copy");
+    front.write(0, &[1; 4096]).unwrap();
+    daemon.fault("sim:0", "no-lane");
+    let data = with_noise(1, 8 * MIB, 300);
+    front.write(0, &data).unwrap();
+    front.assert_holds(0, &data);
+}
+
+/// Whatever a write is answered with, the disk holds all of it or none, also after kills.
+#[test]
+fn random_writes_to_a_disk_that_is_always_nearly_full_match_the_model() {
+    let (daemon, mut front) = start("--size 16M --memory-limit 4M --device sim:0");
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut model = vec![0; 16 << 20];
+    let mut failures = 0;
+    for round in 0..1200 {
+        let len = rng.u64(1..40) * PAGE;
+        let offset = rng.u64(..=(16 * MIB - len) / PAGE) * PAGE;
+        let expected = &mut model[offset as usize..][..len as usize];
+        let data = varied(round, len);
+        if rng.u8(..5) == 0 {
+            front.zero(DISCARD, &range(offset, len, 0)).unwrap();
+            expected.fill(0);
+        } else if front.write(offset, &data).is_ok() {
+            expected.copy_from_slice(&data);
+        } else {
+            failures += 1;
+        }
+        if round % 300 == 299 {
+            daemon.replace_child();
+            front.assert_holds(0, &model);
+        }
+    }
+    assert!((100..900).contains(&failures), "{failures}");
+    assert_eq!(daemon.status()["restarts"], 4);
+}
+
+#[test]
 fn with_a_spill_to_a_file_no_write_fails_though_the_card_is_full() {
     let launch = Launch::new("--compress --size 16M --device sim:0 --spill file:.");
     let daemon = launch.file("sim:0", "capacity=1000000").start();

@@ -73,13 +73,13 @@ pub fn swapping_guest(device: &str) {
 /// More than twice the memory limit is in swap all the while, and no spill takes any of it.
 pub fn guest_swapping_to_a_compressed_disk(device: &str, kills: u32) {
     let daemon =
-        Daemon::start(&format!("--size 200M --compress --memory-limit 80M --device {device}"));
+        Daemon::start(&format!("--size 200M --compress --memory-limit 72M --device {device}"));
     let mut vm = Vm::on(&daemon.socket());
     vm.sh("mkswap /dev/vda && swapon /dev/vda");
-    vm.shell.begin("packable 170");
-    let holds_twice_the_limit = || crate::compression::figure(&daemon, "stored-bytes") > 160 * MIB;
+    vm.shell.begin("packable 285");
+    let holds_twice_the_limit = || crate::compression::figure(&daemon, "stored-bytes") > 144 * MIB;
     eventually("half of it is out", || {
-        crate::compression::figure(&daemon, "stored-bytes") > 80 * MIB
+        crate::compression::figure(&daemon, "stored-bytes") > 72 * MIB
     });
     eventually("twice the limit is in swap", holds_twice_the_limit);
     for count in 0..kills {
@@ -93,7 +93,7 @@ pub fn guest_swapping_to_a_compressed_disk(device: &str, kills: u32) {
     assert_contains(&daemon.run(&format!("move --from {device} --to ram")), "is released");
     await_reads(&daemon);
     daemon.run(&format!("move --from ram --to {device}"));
-    assert!(holds_twice_the_limit() && daemon.held_on(device) <= 80 * MIB);
+    assert!(holds_twice_the_limit() && daemon.held_on(device) <= 72 * MIB);
     vm.shell.end();
 }
 

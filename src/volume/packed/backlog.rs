@@ -95,7 +95,8 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn hand_in(&self, changes: &mut Changes) {
-        self.activity.fetch_add(changes.len() as u64 + 1, Relaxed);
+        // Discarding pages that have no slots changes only the count, and is activity too.
+        self.activity.fetch_add(changes.len() as u64 + changes.stored.unsigned_abs(), Relaxed);
         self.hand_in_upkeep(changes);
     }
 
@@ -165,6 +166,10 @@ impl Backlog {
         lists.waiting.extend(again);
         lists.stuck.extend(stuck);
         self.announce(&mut lists, before);
+    }
+
+    pub fn has_stuck_pages(&self) -> bool {
+        !self.lists.lock().stuck.is_empty()
     }
 
     /// Gives the stuck pages to the packers again. False if there are none.

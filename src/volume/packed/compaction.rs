@@ -33,7 +33,7 @@ impl Compaction<'_> {
         let mut moved = false;
         for area in Area::ALL {
             let closed = slabs.lock().close_sparse_slabs(area);
-            moved |= self.empty(closed, |class| slabs.lock().take(class, area, usize::MAX));
+            moved |= self.empty(closed, |class| slabs.lock().take_hole(class, area));
         }
         moved | self.refit()
     }
@@ -71,7 +71,12 @@ impl Compaction<'_> {
         let at_home = slabs.lock().free_slabs(Area::Home) + can_grow as usize / SLAB;
         let room = at_home.saturating_sub(keep + space.packers_slabs(Area::Home));
         let closed = slabs.lock().close_emptiest_pieces(Area::Spill, room, |_, used| used);
-        moved |= self.empty(closed, |class| space.take(class, &[Area::Home], RESERVED_SLABS));
+        // Only asking the card shows whether it is still full, which would make the search futile.
+        if closed.is_empty() || !space.finds_room(Area::Home) {
+            slabs.lock().reopen(&closed);
+        } else {
+            moved |= self.empty(closed, |class| space.take(class, &[Area::Home], RESERVED_SLABS));
+        }
 
         for (area, keep) in [(Area::Home, keep), (Area::Spill, 0)] {
             let room = slabs.lock().free_slabs(area).saturating_sub(keep);

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail, ensure};
 
+use super::entry::Entry;
 use super::io::PackedIo;
 use super::store::Store;
 use super::table::{LEAF_PAGES, pages_of};
@@ -67,17 +68,20 @@ pub fn save_to(store: &Store, file: &File, report: Report<'_>) -> Result<u64> {
         let leaf = if unsaved.leaves.contains(&wanted) { wanted } else { first };
         let offset = u64::from(pages_of(leaf).start) * PAGE as u64;
         let part = &mut buffer[..size.saturating_sub(offset).min(LEAF_LEN as u64) as usize];
+        // A page that has only just landed has no checksum yet, so its piece must vouch for it.
+        let landed = store.table.entries_of(leaf).filter_map(|(_, entry)| match entry {
+            Entry::Landed(slot) => Some(slot.address),
+            _ => None,
+        });
+        let origins = heap.origins(landed);
         ensure!(
-            transfer(store, Op::Read, offset, part),
+            transfer(store, Op::Read, offset, part) && heap.vouch_for(&origins).is_ok(),
             "some of the {} at byte {offset} are lost or damaged",
             Size(part.len() as u64)
         );
         unsaved.thaw(leaf);
         write_sparsely(file, part, offset)?;
     }
-    // A page that had only just landed has no checksum yet, so its piece must vouch for it.
-    let pieces = store.space.slabs.lock().usable_pieces();
-    heap.check_tokens(pieces.iter().map(|piece| piece.index).filter(|&index| heap.is_live(index)))?;
     report(size, size);
     Ok(size)
 }

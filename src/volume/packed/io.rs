@@ -8,12 +8,14 @@ use super::store::Store;
 use super::writing::{WRITE_JOB, Writes};
 use crate::device::block::PAGE;
 use crate::device::{Engine, Op};
+use crate::sys::now_ns;
 use crate::transfer::{Batch, Data, Pinner, Reader};
 use crate::volume::plain::HeapIo;
 use crate::volume::range::{Progress, Range};
 
 /// After this many steps of one request, a queue looks at its other duties.
 const TURN: usize = 256;
+const SHARE_LANES_NS: u64 = 50_000_000;
 
 pub struct PackedIo<'m> {
     store: &'m Store,
@@ -24,6 +26,7 @@ pub struct PackedIo<'m> {
     reader: Reader,
     /// The epoch to report once the reads that began before it have ended.
     pending_epoch: Option<u64>,
+    share_lanes_at: u64,
 }
 
 impl<'m> PackedIo<'m> {
@@ -35,6 +38,7 @@ impl<'m> PackedIo<'m> {
             writes: Writes::new(store),
             reader: store.grace.reader(),
             pending_epoch: None,
+            share_lanes_at: 0,
         }
     }
 
@@ -86,7 +90,20 @@ impl<'m> PackedIo<'m> {
         progress |= self.reads.finish(&mut ended);
         progress |= self.writes.finish(&mut ended);
         self.report_to_writers();
+        if self.writes.has_waited() {
+            self.share_lanes();
+        }
         progress
+    }
+
+    /// On a full card, those whom a write is waiting for may need this queue's lane.
+    #[cold]
+    fn share_lanes(&mut self) {
+        let now = now_ns();
+        if now >= self.share_lanes_at {
+            self.heap.trim();
+            self.share_lanes_at = now + SHARE_LANES_NS;
+        }
     }
 
     /// A grace period also collects what the queues hold, which the keeper relies on.

@@ -12,16 +12,23 @@ use crate::device::block::PAGE;
 use crate::volume::plain::Area;
 
 const ROUND: Duration = Duration::from_millis(500);
+/// Slabs for it to land in and to be packed into, so that it need not wait for a new piece.
+const FOR_A_LONE_WRITE: usize = 2;
+/// How often a disk that is idle looks whether another program has freed memory for it.
+const ROUNDS_BETWEEN_LOOKS: u64 = 10;
 
 pub fn run(store: &Store, mut tight: Tight) {
     let mut seen_activity = store.backlog.activity();
     let mut has_more_to_do = true;
+    let mut rounds = 0u64;
     let mut next_round = Instant::now();
     loop {
         if Instant::now() >= next_round {
             let activity = store.backlog.activity();
             let recent = activity - std::mem::replace(&mut seen_activity, activity);
-            if recent > 0 || has_more_to_do {
+            rounds += 1;
+            let looks_for_room = rounds.is_multiple_of(ROUNDS_BETWEEN_LOOKS) && wants_room(store);
+            if recent > 0 || has_more_to_do || looks_for_room {
                 // A busy round leaves room for more writes, so a quiet one has to follow it.
                 has_more_to_do = tidy(store, &mut tight, recent as usize) || recent > 0;
             }
@@ -47,6 +54,11 @@ pub fn run(store: &Store, mut tight: Tight) {
     }
 }
 
+fn wants_room(store: &Store) -> bool {
+    let heap = &store.space.heap;
+    heap.untaken(Area::Home) > 0 && (heap.taken(Area::Spill) > 0 || store.backlog.has_stuck_pages())
+}
+
 /// Returns the memory that is not needed after `recent` changes in a round. True if another round
 /// might return more.
 fn tidy(store: &Store, tight: &mut Tight, recent: usize) -> bool {
@@ -61,7 +73,7 @@ fn tidy(store: &Store, tight: &mut Tight, recent: usize) -> bool {
     store.free_retired_slots();
     let keep = slabs_to_keep(store, recent);
     let moved = Compaction { store, excess: &mut tight.excess, gives_way: true }.empty_pieces(keep);
-    if space.slabs.lock().free_slabs(Area::Home) > RESERVED_SLABS || space.can_grow(Area::Home) {
+    if store.backlog.has_stuck_pages() && Area::ALL.into_iter().any(|area| space.finds_room(area)) {
         store.backlog.retry_stuck();
     }
     let Some(maintenance) = space.heap.try_maintain() else { return true };
@@ -77,5 +89,5 @@ fn slabs_to_keep(store: &Store, recent: usize) -> usize {
     }
     let in_use = store.space.heap.taken(Area::Home) as usize;
     let for_writes = (recent * PAGE).min(2 * store.most_waiting_pages() * PAGE + in_use / 8);
-    RESERVED_SLABS + 1 + for_writes / SLAB
+    RESERVED_SLABS + FOR_A_LONE_WRITE + for_writes / SLAB
 }

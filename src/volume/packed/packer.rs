@@ -14,6 +14,7 @@ use super::store::Store;
 use crate::device::Op;
 use crate::device::block::{self, PAGE, Packed};
 use crate::transfer::{Extent, OpenDevice, PackQueue, Reader};
+use crate::volume::plain::Origins;
 
 /// While one waits for the GPU, the others do their bookkeeping.
 pub const PACKERS: usize = 4;
@@ -97,6 +98,8 @@ fn pack_on_gpus(
     outcome: &mut Outcome,
 ) -> Vec<Landed> {
     let heap = &store.space.heap;
+    // A checksum must not come to vouch for what a reset has left in the place of a landed page.
+    let origins = heap.origins(landed.iter().map(|it| it.slot.address));
     let reader = heap.reader();
     let mut by_device: Vec<(&Arc<OpenDevice>, Vec<Landed>, Vec<_>)> = Vec::new();
     for it in landed {
@@ -116,7 +119,7 @@ fn pack_on_gpus(
         {
             let most = queue.capacity();
             for (pages, sources) in pages.chunks(most).zip(sources.chunks(most)) {
-                pack_on_gpu(store, &reader, queue, (pages, sources), outcome);
+                pack_on_gpu(store, (&reader, &origins), queue, (pages, sources), outcome);
             }
         } else {
             left.extend(pages);
@@ -143,13 +146,14 @@ fn queue_on<'a>(
 
 fn pack_on_gpu(
     store: &Store,
-    reader: &Reader,
+    (reader, origins): (&Reader, &Origins),
     queue: &mut PackQueue,
     (pages, sources): (&[Landed], &[(&Extent, usize, u32)]),
     outcome: &mut Outcome,
 ) {
     let heap = &store.space.heap;
-    if queue.pack(sources).is_err() || !are_intact(store, pages) {
+    if queue.pack(sources).is_err() || heap.vouch_for(origins).is_err() {
+        outcome.again.extend(pages.iter().map(|it| it.page));
         return;
     }
     let packed: Vec<_> = (0..pages.len()).map(|index| queue.outcome(index)).collect();
@@ -170,6 +174,8 @@ fn pack_on_gpu(
 }
 
 fn pack_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
+    let heap = &store.space.heap;
+    let origins = heap.origins(pages.iter().map(|it| it.slot.address));
     let mut buffers = vec![[0; PAGE]; pages.len()];
     let reads = pages.iter().zip(&mut buffers).map(|(it, buffer)| (it.slot, PAGE, buffer));
     let arrived = copy_blocks(store, Op::Read, reads);
@@ -180,7 +186,7 @@ fn pack_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
         packed.push(block::pack(buffer, it.page, &mut blocks[readable.len()]));
         readable.push(*it);
     }
-    if !are_intact(store, &readable) {
+    if heap.vouch_for(&origins).is_err() {
         // The pages of the devices that are still good get another try.
         outcome.again.extend(readable.iter().map(|it| it.page));
         return;
@@ -193,14 +199,6 @@ fn pack_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
         });
         copy_blocks(store, Op::Write, writes)
     });
-}
-
-/// A checksum must not come to vouch for what a reset has left in the place of a landed page.
-fn are_intact(store: &Store, pages: &[Landed]) -> bool {
-    let mut pieces: Vec<_> = pages.iter().map(|it| it.slot.address.piece()).collect();
-    pieces.sort_unstable();
-    pieces.dedup();
-    store.space.heap.check_tokens(pieces).is_ok()
 }
 
 /// Finds slots for the blocks, and changes the entries of the pages that were not overwritten.

@@ -249,11 +249,16 @@ impl Slabs {
         Some(Slot { address: HeapAddress(address_of(id).0 + (number * class.len()) as u64), class })
     }
 
+    /// A slot of `class` in a slab that is in use already.
+    pub fn take_hole(&mut self, class: Class, area: Area) -> Option<Slot> {
+        self.take(class, area, usize::MAX)
+    }
+
     /// The smallest hole of `class` or a larger one.
     pub fn take_any_hole(&mut self, class: Class) -> Option<Slot> {
         let fitting = Class::all().filter(|&other| other >= class);
         let mut choices = fitting.flat_map(|class| Area::ALL.map(|area| (class, area)));
-        choices.find_map(|(class, area)| self.take(class, area, usize::MAX))
+        choices.find_map(|(class, area)| self.take_hole(class, area))
     }
 
     #[inline]
@@ -261,9 +266,11 @@ impl Slabs {
         let id = slab_of(slot);
         let number = slot.address.offset() % SLAB / slot.class.len();
         let Some((slab, room)) = self.find(id) else { return };
-        let Some(word) = slab.taken.get_mut(number / 64) else { return };
-        debug_assert!(slab.class == Some(slot.class) && *word & 1 << (number % 64) != 0);
-        *word &= !(1 << (number % 64));
+        let bit = 1 << (number % 64);
+        let is_taken = slab.class == Some(slot.class) && slab.taken[number / 64] & bit != 0;
+        // Going on would give one slot to two pages. The next process rebuilds all this instead.
+        assert!(is_taken, "{slot:?} is freed twice");
+        slab.taken[number / 64] &= !bit;
         if !slab.closed && slab.used > 1 && slab.used < slab.capacity {
             // The common case leaves the slab in the list that it is in.
             slab.used -= 1;

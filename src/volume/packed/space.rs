@@ -1,7 +1,8 @@
 //! Free slots, and the pieces that are taken from the heap to make more.
 
-use std::sync::atomic::AtomicU64;
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 
@@ -29,6 +30,8 @@ pub struct Space {
     growing: Mutex<()>,
     /// By area.
     full_until: [AtomicU64; 2],
+    /// By area: its device has refused the last piece, and the log has said so.
+    was_refused: [AtomicBool; 2],
 }
 
 impl Space {
@@ -38,6 +41,7 @@ impl Space {
             slabs: Mutex::default(),
             growing: Mutex::new(()),
             full_until: Default::default(),
+            was_refused: Default::default(),
         }
     }
 
@@ -49,7 +53,7 @@ impl Space {
         self.heap.untaken(area) > 0 && !self.is_full(area)
     }
 
-    /// The free slabs that writes leave to the packers, once an area cannot grow.
+    /// The most free slabs that writes leave to the packers.
     pub fn packers_slabs(&self, area: Area) -> usize {
         PACKERS_SLABS.min(self.heap.len(area) as usize / SLAB / 8)
     }
@@ -74,38 +78,50 @@ impl Space {
         match self.heap.take_piece(area) {
             Ok(Some(piece)) => {
                 self.slabs.lock().add_piece(piece);
+                self.was_refused[area as usize].store(false, Relaxed);
                 return true;
             }
             Ok(None) => {}
-            Err(error) => warn_throttled!("a compressed disk cannot grow: {error:#}"),
+            Err(error) => {
+                if !self.was_refused[area as usize].swap(true, Relaxed) {
+                    warn_throttled!("a compressed disk cannot grow: {error:#}");
+                }
+            }
         }
         self.full_until[area as usize].store(now_ns() + RETRY_GROWTH_NS, Relaxed);
         false
     }
 
-    /// Adds whole pages of `area` to `slots` until it has `wanted`, and grows the area until it has
-    /// `needed`. False if it has fewer.
+    /// Whether `area` has a free slab beyond the reserve, for which it grows if it must.
+    pub fn finds_room(&self, area: Area) -> bool {
+        let has_room = self.slabs.lock().free_slabs(area) > RESERVED_SLABS;
+        has_room || self.grow(area, RESERVED_SLABS)
+    }
+
+    /// Adds whole pages of `area` to `slots` until it has the most that is `wanted`, and grows the
+    /// area until it has the least. False if it has fewer. `unpacked` pages have landed before.
     pub fn take_landing(
         &self,
         area: Area,
         slots: &mut Vec<Slot>,
-        needed: usize,
-        wanted: usize,
+        wanted: RangeInclusive<usize>,
+        unpacked: usize,
     ) -> bool {
+        // The block of each landed page may need a slab of its own, and the card may be full by then.
+        let packers_slabs = self.packers_slabs(area);
+        let leave = |taken: usize| RESERVED_SLABS + packers_slabs.min(unpacked + taken + 1);
         loop {
-            let leave =
-                RESERVED_SLABS + if self.can_grow(area) { 0 } else { self.packers_slabs(area) };
             let mut slabs = self.slabs.lock();
-            while slots.len() < wanted
-                && let Some(slot) = slabs.take(Class::WHOLE_PAGE, area, leave)
+            while slots.len() < *wanted.end()
+                && let Some(slot) = slabs.take(Class::WHOLE_PAGE, area, leave(slots.len()))
             {
                 slots.push(slot);
             }
             drop(slabs);
-            if slots.len() >= needed {
+            if slots.len() >= *wanted.start() {
                 return true;
             }
-            if !self.grow(area, leave) {
+            if !self.grow(area, leave(slots.len())) {
                 return false;
             }
         }

@@ -38,7 +38,8 @@ pub struct Quiet<'a> {
     _guard: RwLockWriteGuard<'a, ()>,
 }
 
-/// The order of the locks: the heap's maintenance, `background`, and then any one of the others.
+/// The order of the locks: the heap's maintenance, `background`, the space's `growing`, and then the
+/// others, which are brief. Whoever has `background` may only try for the maintenance.
 pub struct Store {
     pub size: AtomicU64,
     pub engine: Engine,
@@ -51,7 +52,8 @@ pub struct Store {
     pub grace: Arc<Grace>,
     /// Slots that queues have taken, and neither given back nor handed in as landed.
     pub lent: AtomicUsize,
-    /// The keeper needs every slot: queues give back what they have, and take no more.
+    /// The keeper needs every slot: queues give back what they have, and take no more. So it is
+    /// during a tight write, and after a takeover until held pages have their slots again.
     pub is_tight: AtomicBool,
     pub errands: Mutex<Errands>,
     pub wake_keeper: Condvar,

@@ -32,14 +32,14 @@ struct Page {
     packed: Packed,
     /// What its slot is to hold.
     stored: [u8; PAGE],
+    /// Its entry when a place was last sought for it.
     old: Entry,
-    place: Place,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
-    /// It needs no slot, or has none yet.
-    None,
+    /// It is one word all over, and needs no slot.
+    InTable(u64),
     New(Slot),
     /// Its old slot, by way of this spare page.
     Old(Slot, u16),
@@ -51,16 +51,20 @@ impl Page {
     fn pack(number: PageNumber, bytes: &[u8; PAGE]) -> Self {
         let mut stored = *bytes;
         let packed = block::pack(bytes, number, &mut stored);
-        Self { number, packed, stored, old: Entry::Zeros, place: Place::None }
+        Self { number, packed, stored, old: Entry::Zeros }
     }
 
-    /// `None` if it needs no slot.
-    fn len(&self) -> Option<usize> {
+    /// How many bytes of a slot it needs.
+    fn len(&self) -> usize {
         match self.packed {
-            Packed::Filled(_) => None,
-            Packed::Block { len } => Some(len),
-            Packed::Raw { .. } => Some(PAGE),
+            Packed::Filled(_) => 0,
+            Packed::Block { len } => len,
+            Packed::Raw { .. } => PAGE,
         }
+    }
+
+    fn class(&self) -> Class {
+        Class::holding(self.len())
     }
 }
 
@@ -101,8 +105,8 @@ impl Tight {
             let quiet = settle(store, &numbers);
             store.free_retired_slots();
             store.space.forget_refusals();
-            if self.find_places(store, &quiet, &mut pages, plain) {
-                return self.carry_out(store, &quiet, &mut pages, plain);
+            if let Some(places) = self.find_places(store, &quiet, &mut pages, plain) {
+                return self.carry_out(store, &quiet, &mut pages, (&places, plain));
             }
             if (Compaction { store, excess: &mut self.excess, gives_way: false }).gain_slabs() {
                 retried_stuck = false;
@@ -119,51 +123,53 @@ impl Tight {
         false
     }
 
-    /// Gives every page a place, or none.
+    /// A place for every page, or for none.
     fn find_places(
         &mut self,
         store: &Store,
         _: &Quiet<'_>,
         pages: &mut [Page],
         plain: &[[u8; PAGE]],
-    ) -> bool {
+    ) -> Option<Vec<Place>> {
         let space = &store.space;
         self.held.retain(|&(page, index)| store.table.get(page) == Entry::Held(index));
         // The pages that have outgrown their slots choose first, since the others can do without.
+        let mut places = vec![None; pages.len()];
         let mut fitting = Vec::new();
-        let mut all_placed = true;
         for (index, page) in pages.iter_mut().enumerate() {
             page.old = store.table.get(page.number);
-            page.place = Place::None;
-            let Some(class) = page.len().map(Class::holding) else { continue };
+            if let Packed::Filled(word) = page.packed {
+                places[index] = Some(Place::InTable(word));
+                continue;
+            }
+            let class = page.class();
             let old = page.old.slot().filter(|&old| !space.slabs.lock().is_lost(old));
             if let Some(old) = old.filter(|old| old.class >= class) {
-                fitting.push((index, class, old));
+                fitting.push((index, old));
             } else if let Some(slot) = take_fitting(store, class, RESERVED_SLABS) {
-                page.place = Place::New(slot);
+                places[index] = Some(Place::New(slot));
             } else if holds(store, page, &plain[index]) {
                 // The GPU may have packed the same bytes a little better than the CPU does.
-                page.place = Place::Unchanged;
+                places[index] = Some(Place::Unchanged);
             } else {
-                all_placed = false;
-                break;
+                free_new_slots(store, places.iter().flatten());
+                return None;
             }
         }
         // Readers may still be looking at a spare page that a discard has just taken its entry from.
         store.grace.synchronize();
         let is_free = |spare: &u16| self.held.iter().all(|(_, held)| held != spare);
         let mut spare_pages = (0..SPARE_PAGES).filter(is_free);
-        for (index, class, old) in fitting.into_iter().filter(|_| all_placed) {
-            pages[index].place = match space.take(class, &Area::ALL, RESERVED_SLABS) {
-                Some(slot) => Place::New(slot),
-                None => spare_pages.next().map_or(Place::None, |spare| Place::Old(old, spare)),
+        for (index, old) in fitting {
+            places[index] = match space.take(pages[index].class(), &Area::ALL, RESERVED_SLABS) {
+                Some(slot) => Some(Place::New(slot)),
+                None => spare_pages.next().map(|spare| Place::Old(old, spare)),
             };
         }
-        all_placed &= pages.iter().all(|page| page.len().is_none() || page.place != Place::None);
-        if !all_placed {
-            free_new_slots(store, pages);
+        if places.contains(&None) {
+            free_new_slots(store, places.iter().flatten());
         }
-        all_placed
+        places.into_iter().collect()
     }
 
     fn carry_out(
@@ -171,29 +177,29 @@ impl Tight {
         store: &Store,
         _: &Quiet<'_>,
         pages: &mut [Page],
-        plain: &[[u8; PAGE]],
+        (places, plain): (&[Place], &[[u8; PAGE]]),
     ) -> bool {
-        let writes = pages.iter_mut().filter_map(|page| match page.place {
-            Place::New(slot) => Some((slot, page.len()?, &mut page.stored)),
+        let writes = pages.iter_mut().zip(places).filter_map(|(page, place)| match *place {
+            Place::New(slot) => Some((slot, page.len(), &mut page.stored)),
             _ => None,
         });
         if copy_blocks(store, Op::Write, writes).contains(&false) {
-            free_new_slots(store, pages);
+            free_new_slots(store, places);
             return false;
         }
         // Only a discard can have changed an entry meanwhile. It then counts as the later request.
         let table = &store.table;
         let mut changes = Changes::default();
         let mut detours = Vec::new();
-        for (page, bytes) in pages.iter_mut().zip(plain) {
-            match (page.place, page.packed) {
-                (Place::None, Packed::Filled(word)) => {
+        for ((page, place), bytes) in pages.iter_mut().zip(places).zip(plain) {
+            match *place {
+                Place::InTable(word) => {
                     if table.replace_with_filled(page.number, page.old, word) {
                         changes.note(page.number, page.old, Entry::filled(word));
                     }
                 }
-                (Place::New(slot), _) => self.enter(store, page, slot, &mut changes),
-                (Place::Old(slot, index), _) => {
+                Place::New(slot) => self.enter(store, page, slot, &mut changes),
+                Place::Old(slot, index) => {
                     if let Some(spare) = table.spare_page(index) {
                         spare.copy_from(bytes);
                     }
@@ -203,7 +209,7 @@ impl Tight {
                         detours.push((page, slot));
                     }
                 }
-                (Place::None | Place::Unchanged, _) => {}
+                Place::Unchanged => {}
             }
         }
         if !detours.is_empty() {
@@ -233,9 +239,7 @@ impl Tight {
         mut pages: Vec<(&mut Page, Slot)>,
         changes: &mut Changes,
     ) {
-        let writes = pages
-            .iter_mut()
-            .map(|(page, slot)| (*slot, page.len().unwrap_or(PAGE), &mut page.stored));
+        let writes = pages.iter_mut().map(|(page, slot)| (*slot, page.len(), &mut page.stored));
         let were_written = copy_blocks(store, Op::Write, writes);
         for ((page, slot), was_written) in pages.into_iter().zip(were_written) {
             if was_written {
@@ -267,7 +271,7 @@ impl Tight {
         // Their old slots are free. A slab that is opened for the largest page fits the others too.
         pages.sort_by_key(|page| std::cmp::Reverse(page.len()));
         let placed = pages.iter_mut().filter_map(|page| {
-            let class = Class::holding(page.len()?);
+            let class = page.class();
             let hole = store.space.slabs.lock().take_any_hole(class);
             Some((page, hole.or_else(|| take_fitting(store, class, 0))?))
         });
@@ -285,9 +289,9 @@ fn take_fitting(store: &Store, class: Class, leave: usize) -> Option<Slot> {
     exact.or_else(|| store.space.slabs.lock().take_any_hole(class))
 }
 
-fn free_new_slots(store: &Store, pages: &[Page]) {
-    for page in pages {
-        if let Place::New(slot) = page.place {
+fn free_new_slots<'a>(store: &Store, places: impl IntoIterator<Item = &'a Place>) {
+    for place in places {
+        if let Place::New(slot) = *place {
             store.space.free(&[slot]);
         }
     }

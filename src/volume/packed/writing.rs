@@ -47,6 +47,7 @@ struct Write<'m> {
     failed: bool,
 }
 
+#[derive(PartialEq)]
 enum Landing {
     Ready,
     NotYet,
@@ -64,6 +65,8 @@ pub struct Writes<'m> {
     in_hand: Vec<Slot>,
     changes: Changes,
     no_room_since: Option<u64>,
+    /// The newest write could not have its slots yet.
+    lacks_slots: bool,
     /// The write that the keeper is doing for this queue, with its request.
     with_keeper: Option<(Arc<TightWrite>, u32)>,
 }
@@ -78,6 +81,7 @@ impl<'m> Writes<'m> {
             in_hand: Vec::new(),
             changes: Changes::default(),
             no_room_since: None,
+            lacks_slots: false,
             with_keeper: None,
         }
     }
@@ -101,7 +105,9 @@ impl<'m> Writes<'m> {
             return Step::Failed;
         }
         if self.in_hand.len() < count {
-            match self.take_slots(count) {
+            let landing = self.take_slots(count);
+            self.lacks_slots = landing == Landing::NotYet;
+            match landing {
                 Landing::Ready => {}
                 Landing::NotYet => return Step::Busy,
                 Landing::NoRoom => return self.pass_to_keeper(pages.start, count, data, request),
@@ -150,7 +156,9 @@ impl<'m> Writes<'m> {
         let before = self.in_hand.len();
         // The spill is slow, so no later write should land there just because this one had to.
         let wanted = if area == Area::Home { count + AHEAD } else { count };
-        let enough = self.store.space.take_landing(area, &mut self.in_hand, count, wanted);
+        let unpacked = self.store.backlog.unpacked_pages();
+        let enough =
+            self.store.space.take_landing(area, &mut self.in_hand, count..=wanted, unpacked);
         self.store.lent.fetch_add(self.in_hand.len() - before, SeqCst);
         enough
     }
@@ -280,6 +288,12 @@ impl<'m> Writes<'m> {
             }
         }
         Step::Done(len)
+    }
+
+    /// Whether it has had to wait for the packers or the keeper since the last call.
+    #[inline]
+    pub fn has_waited(&mut self) -> bool {
+        std::mem::take(&mut self.lacks_slots) || self.with_keeper.is_some()
     }
 
     /// Tells the packers what this queue has changed.

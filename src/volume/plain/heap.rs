@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
-use super::backing::Memory;
+use super::backing::Backing;
 use super::blueprint::{Blueprint, Home, divide};
 use super::create::piece_size;
 use super::layout::{LARGEST_PIECE, Run};
@@ -80,6 +80,9 @@ pub struct HeapPiece {
     pub len: usize,
     pub area: Area,
 }
+
+/// Pieces that something is about to be read from, with their memory.
+pub struct Origins(Vec<(usize, Arc<Backing>)>);
 
 pub struct Heap {
     volume: PlainVolume,
@@ -300,15 +303,11 @@ impl Heap {
         self.volume.grace.reader()
     }
 
-    #[inline]
-    fn memory<'r>(&'r self, reader: &'r Reader, index: usize) -> Option<&'r Memory> {
-        self.volume.tiers.piece(index).backing.get(reader)?.live().ok()
-    }
-
     /// `None` if the piece is lost.
     #[inline]
     pub fn extent<'r>(&'r self, reader: &'r Reader, address: HeapAddress) -> Option<&'r Extent> {
-        Some(&self.memory(reader, address.piece())?.extent)
+        let backing = self.volume.tiers.piece(address.piece()).backing.get(reader)?;
+        Some(&backing.live().ok()?.extent)
     }
 
     /// Whether a write to these addresses may start now. If not, their piece is being moved.
@@ -320,13 +319,27 @@ impl Heap {
         tiers.piece(run.piece).gate.admits(|| tiers.layout_of(run.piece).parts_of(&run))
     }
 
-    /// Vouches for what was read from these pieces before. A device that has lost one of them is
-    /// taken out of use.
-    pub fn check_tokens(&self, pieces: impl IntoIterator<Item = usize>) -> Result<()> {
+    /// The memory that holds these addresses now, as far as it is not lost already.
+    pub fn origins(&self, addresses: impl Iterator<Item = HeapAddress>) -> Origins {
+        let mut pieces: Vec<_> = addresses.map(HeapAddress::piece).collect();
+        pieces.sort_unstable();
+        pieces.dedup();
+        let backing = |index| Some((index, self.volume.tiers.piece(index).backing.snapshot()?));
+        Origins(
+            pieces.into_iter().filter_map(backing).filter(|(_, it)| it.live().is_ok()).collect(),
+        )
+    }
+
+    /// Vouches for what was read since `origins` were taken. It fails if a piece has moved
+    /// meanwhile, or has lost its contents, in which case its device is taken out of use.
+    pub fn vouch_for(&self, origins: &Origins) -> Result<()> {
+        // A piece that is found in its place is not scrubbed before this reader has left.
         let reader = self.reader();
         let mut unchecked = Vec::new();
-        for index in pieces {
-            let memory = self.memory(&reader, index).context("some of the disk's data is lost")?;
+        for (index, backing) in &origins.0 {
+            let present = self.volume.tiers.piece(*index).backing.get(&reader);
+            ensure!(present.is_some_and(|it| std::ptr::eq(it, &**backing)), "a piece has moved");
+            let memory = backing.live()?;
             unchecked.extend(memory.token.get().map(|token| (memory, token)));
         }
         while let Some(&(first, _)) = unchecked.first() {

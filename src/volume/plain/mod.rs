@@ -35,7 +35,7 @@ mod usage;
 mod wipe;
 
 pub use self::blueprint::{Blueprint, MIN_MEMORY_LIMIT, Share, check_size};
-pub use self::heap::{Area, Heap, HeapAddress, HeapLens, HeapPiece};
+pub use self::heap::{Area, Heap, HeapAddress, HeapLens, HeapPiece, Origins};
 pub use self::heap_io::HeapIo;
 pub use self::io::PlainIo;
 pub use self::records::Placement;
