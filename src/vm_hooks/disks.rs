@@ -60,7 +60,8 @@ fn remove(vm: &Vm, disk: &str, settings: &Settings) -> Result<()> {
     ask(settings, &Request::Remove { disk: disk.into(), force: false, owner }).map(drop)
 }
 
-/// The VM gets all of `disks`, or no new one. If it boots, it finds them blank.
+/// The VM gets all of `disks`, or no new one. They are blank, unless it may be a saved or migrating
+/// guest that is coming.
 pub fn add(vm: &Vm, disks: &[DiskConfig], settings: &Settings) -> Result<()> {
     let added = despite_crashes(settings, || {
         let kept = clear_leftovers(vm, disks, settings)?;
@@ -136,13 +137,11 @@ pub fn release(vm: &Vm, ending: Ending, settings: &Settings) -> Result<()> {
 fn release_one(vm: &Vm, disk: &DiskStatus, ending: Ending, settings: &Settings) -> Result<()> {
     let name = &disk.name;
     let Some(claims) = claims_on(disk, settings)? else { return remove(vm, name, settings) };
-    // A restore that has failed leaves the disk as its image has it, and may be tried again.
-    let is_in_its_image = claims.awaits_guest && !claims.is_received;
-    if is_in_its_image || claims.is_incomplete {
+    if claims.is_incomplete {
         return remove(vm, name, settings);
     }
-    if ending == Ending::Saved {
-        let file = saved::image_of(vm, name, settings);
+    if let Ending::Saved(save) = ending {
+        let file = saved::image_of(vm, name, save, settings);
         ask(settings, &Request::Save { disk: Some(name.clone()), file, attached: false })
             .with_context(|| format!("'{name}' stays in the daemon for the saved VM"))?;
         return remove(vm, name, settings);
@@ -154,5 +153,6 @@ fn release_one(vm: &Vm, disk: &DiskStatus, ending: Ending, settings: &Settings) 
         "'{name}' is kept, since its guest may have migrated without it: run `mirror`, or `remove`"
     );
     remove(vm, name, settings)?;
-    saved::delete_image(vm, name, settings)
+    // If the guest never came, its restore has failed, and may be tried again.
+    if claims.awaits_guest { Ok(()) } else { saved::delete_images(vm, name, settings) }
 }

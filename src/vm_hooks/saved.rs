@@ -12,10 +12,19 @@ use crate::daemon::GuestNote;
 use crate::quote::shown;
 use crate::size::Size;
 
+/// How a VM was saved. Each kind has images of its own.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Save {
+    /// By `virsh managedsave`. The VM's next start restores it, unless libvirt's file has gone.
+    Managed,
+    /// To a file of the user's, which may be restored at any later start, or never.
+    ToFile,
+}
+
 /// Why a VM has stopped, as far as the hook can tell.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
-    Saved,
+    Saved(Save),
     Migrated,
     /// It has shut down or crashed, or its manager has not said.
     Other,
@@ -26,8 +35,8 @@ impl Ending {
     /// version, and that file is also still there after a restore that has failed.
     pub fn of(vm: &Vm, reason: Option<&str>, settings: &Settings) -> Self {
         match reason {
-            _ if has_managed_save(vm, settings) => Self::Saved,
-            Some("saved") => Self::Saved,
+            _ if has_managed_save(vm, settings) => Self::Saved(Save::Managed),
+            Some("saved") => Self::Saved(Save::ToFile),
             Some("migrated") => Self::Migrated,
             _ => Self::Other,
         }
@@ -40,15 +49,19 @@ pub fn has_managed_save(vm: &Vm, settings: &Settings) -> bool {
 }
 
 /// It has the VM's identity in its name, since another VM may get the same name, and so the same disks.
-pub fn image_of(vm: &Vm, disk: &str, settings: &Settings) -> PathBuf {
-    settings.images.join(format!("{}.{disk}.img", vm.owner.replace(':', "-")))
+pub fn image_of(vm: &Vm, disk: &str, save: Save, settings: &Settings) -> PathBuf {
+    let kind = match save {
+        Save::Managed => "managed",
+        Save::ToFile => "saved",
+    };
+    settings.images.join(format!("{}.{disk}.{kind}.img", vm.owner.replace(':', "-")))
 }
 
-/// Has a disk start from its image, if it has one. The hook cannot tell a restore from a boot, but
-/// the daemon can, and wipes the disk for a guest that boots.
+/// The settings with which a disk starts from the image that its guest may need, if there is one.
 pub fn with_image(vm: &Vm, disk: &DiskConfig, settings: &Settings) -> DiskConfig {
     let mut disk = disk.clone();
-    let path = image_of(vm, &disk.name(), settings);
+    let save = if has_managed_save(vm, settings) { Save::Managed } else { Save::ToFile };
+    let path = image_of(vm, &disk.name(), save, settings);
     if let Some(image) = path.metadata().ok().filter(|_| disk.migratable) {
         // It may have been grown while the VM ran.
         disk.size = disk.size.map(|size| Size(size.0.max(image.len())));
@@ -58,13 +71,15 @@ pub fn with_image(vm: &Vm, disk: &DiskConfig, settings: &Settings) -> DiskConfig
     disk
 }
 
-pub fn delete_image(vm: &Vm, disk: &str, settings: &Settings) -> Result<()> {
-    let image = image_of(vm, disk, settings);
-    // The folder is the daemon's, so no link in it is followed.
-    for path in [GuestNote::path_beside(&image), image] {
-        match std::fs::remove_file(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            removed => removed.with_context(|| format!("cannot delete {}", shown(&path)))?,
+pub fn delete_images(vm: &Vm, disk: &str, settings: &Settings) -> Result<()> {
+    for save in [Save::Managed, Save::ToFile] {
+        let image = image_of(vm, disk, save, settings);
+        // The folder is the daemon's, so no link in it is followed.
+        for path in [GuestNote::path_beside(&image), image] {
+            match std::fs::remove_file(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                removed => removed.with_context(|| format!("cannot delete {}", shown(&path)))?,
+            }
         }
     }
     Ok(())

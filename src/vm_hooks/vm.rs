@@ -160,8 +160,7 @@ fn disk_config(wish: &Wish, socket: &Path, settings: &Settings) -> DiskConfig {
         size: Some(wish.size),
         // The guest's swap rule takes a disk whose serial starts with vram-swap.
         serial: Some(format!("vram-{}", wish.name)),
-        // A disk that outlives its VM's process must be blank all the same when the VM next boots.
-        wipe_on_disconnect: wish.name.starts_with("swap") || settings.migratable,
+        wipe_on_disconnect: wish.name.starts_with("swap"),
         migratable: settings.migratable,
         device: settings.device.clone().map(share).into_iter().collect(),
         ..DiskConfig::default()

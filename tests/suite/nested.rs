@@ -154,7 +154,9 @@ fn cloud_hypervisor_keeps_its_swap_through_a_mirrored_migration_a_snapshot_and_a
     host.sh("wait $mirror || ! tail -n 40 /*.log");
     await_io(&mut host);
 
-    host.sh("mkdir /snapshot && vhost-user-vram hand-over $C && exercise put /remote /api/v1/vm.pause");
+    host.sh(
+        "mkdir /snapshot && vhost-user-vram hand-over $C && exercise put /remote /api/v1/vm.pause",
+    );
     host.sh(&api("/remote", "vm.snapshot", r#"{"destination_url": "file:///snapshot"}"#));
     host.sh("kill $hypervisor; wait $hypervisor; vhost-user-vram save $C /image");
     host.sh("kill $daemon && wait $daemon");

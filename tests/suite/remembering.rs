@@ -304,13 +304,15 @@ fn cancelling_a_hand_over_does_the_wipe_that_it_put_off() {
 }
 
 #[test]
-fn a_private_disk_takes_no_fingerprint_that_was_not_announced() {
+fn a_private_disk_takes_no_fingerprint_until_it_is_announced() {
     let daemon = Daemon::start(PRIVATE);
-    let mut front = guest_on(&daemon);
+    let front = guest_on(&daemon);
     front.tell(999, &[], &[]);
     eventually("it is hung up on", || front.hung_up());
     let copy = front.snapshot();
-    assert_refused(&daemon, &mut copy.arrive_at(&daemon.socket()), "from another process");
-    front.redial();
-    assert_eq!(first_read(&mut front), Ok(1));
+    let mut refused = copy.arrive_at(&daemon.socket());
+    assert_refused(&daemon, &mut refused, "from another process");
+    daemon.replace_child();
+    daemon.run("hand-over");
+    eventually("it is served after all", || refused.read(0, 512) == Ok(vec![1; 512]));
 }

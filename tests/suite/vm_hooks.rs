@@ -6,7 +6,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use rustix::process::Signal;
+
 use crate::support::front::Snapshot;
+use crate::support::mirror::Mirror;
 use crate::support::*;
 
 const UUID: &str = "11111111-2222-3333-4444-555555555555";
@@ -277,9 +280,10 @@ fn a_saved_domain_gets_its_disk_back_and_one_that_boots_gets_it_blank() {
         assert_eq!((host.disks().len(), host.images()), (0, 0));
     }
     run_and_save(&host, &domain);
+    fs::write(&managed_save, "").unwrap();
     host.release("saved", &domain);
-    host.libvirt("prepare", &domain).unwrap();
-    Model::new(16 * MIB, 0).check_all(&mut Front::connect(&host.daemon.path(SOCKET)));
+    fs::remove_file(&managed_save).unwrap();
+    run_and_save(&host, &domain);
 }
 
 #[test]
@@ -292,6 +296,38 @@ fn a_disk_that_cannot_be_saved_stays_in_the_daemon_for_its_domain() {
     host.release("saved", &domain);
     host.libvirt("prepare", &domain).unwrap();
     model.check_all(&mut guest.restore(&host.daemon.path(SOCKET)));
+}
+
+#[test]
+fn the_hook_keeps_a_migrated_domains_disk_until_a_mirror_has_delivered_it() {
+    // libvirt says that it has migrated, or the daemon has seen that, or a mirror has broken.
+    for sign in ["migrated", "dirty log", "broken mirror"] {
+        let [source, destination] = [(); 2].map(|()| Host::migratable());
+        let domain = source.domain("web", UUID, SCRATCH, &[]);
+        source.libvirt("prepare", &domain).and(destination.libvirt("prepare", &domain)).unwrap();
+        let mut front = Front::connect(&source.daemon.path(SOCKET));
+        let model = Model::filled(&mut front, 1);
+        if sign == "dirty log" {
+            front.begin_logging();
+        } else if sign == "broken mirror" {
+            Mirror::between(&source.daemon, &destination.daemon).in_step().signal(Signal::KILL);
+        }
+        front.stop_rings();
+        let guest = front.snapshot();
+        drop(front);
+        let reason = if sign == "migrated" { sign } else { "-" };
+        source.release(reason, &domain);
+        assert_eq!(source.disks(), ["vm-web.scratch"], "{sign}");
+        if sign == "broken mirror" {
+            assert_contains(&source.libvirt("prepare", &domain).unwrap_err(), "run `mirror` again");
+        }
+
+        Mirror::between(&source.daemon, &destination.daemon).succeeds();
+        source.release(reason, &domain);
+        assert_eq!(source.disks(), NONE);
+        destination.libvirt("prepare", &domain).unwrap();
+        model.check_all(&mut guest.restore(&destination.daemon.path(SOCKET)));
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Whether a disk's contents may serve a guest.
 
 use super::verdict::{Circumstances, Privacy, Refusal, Verdict};
-use super::{Contents, Known, Ownership, Transfer, is_heir, is_same};
+use super::{Contents, Known, Ownership, is_heir, is_same};
 use crate::disk::fingerprint::Fingerprint;
 use crate::disk::guest::Evidence;
 
@@ -34,10 +34,14 @@ impl Ownership {
         };
         if is_returning {
             Verdict::Returning
+        } else if !self.is_owed && matches(evidence, self.awaited) {
+            // A mirror has brought these for a guest that has not used its rings since a reset.
+            Verdict::Newcomer
         } else if !evidence.is_complete {
             Verdict::Undecided
-        } else if let Some(transfer) = self.transfer {
-            self.judge_stranger_to(transfer, evidence, has_receiver)
+        } else if let Some(transfer) = self.transfer.filter(|_| shows_use || has_receiver) {
+            // While a mirror is connected, even a guest with unused rings may be the one it is for.
+            Verdict::Refused(Refusal::MirrorUnfinished(transfer.patience))
         } else if shows_use {
             Verdict::Refused(self.why_not(evidence, known, privacy))
         } else if self.is_owed && self.contents == Contents::Used {
@@ -65,22 +69,6 @@ impl Ownership {
 
     fn has_stopped_at(&self, evidence: &Evidence) -> bool {
         self.guests.iter().any(|known| matches(evidence, known.stopped_at))
-    }
-
-    /// The contents are a mirror's, and are not sealed for a running guest like this one.
-    fn judge_stranger_to(
-        &self,
-        transfer: Transfer,
-        evidence: &Evidence,
-        has_receiver: bool,
-    ) -> Verdict {
-        // A guest that has not used its rings may be the one that the mirror is for, too.
-        let may_start_afresh = !has_receiver || matches(evidence, self.awaited);
-        if may_start_afresh && !evidence.fingerprint.shows_use() {
-            Verdict::Newcomer
-        } else {
-            Verdict::Refused(Refusal::MirrorUnfinished(transfer.patience))
-        }
     }
 
     fn why_not(&self, evidence: &Evidence, known: Option<&Known>, privacy: Privacy) -> Refusal {

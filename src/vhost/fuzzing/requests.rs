@@ -11,6 +11,7 @@ use crate::blk::Chain;
 use crate::disk::{Evidence, FileIdentity, Fingerprint, RingPlace, Tenancy};
 use crate::transfer::{GuestMemory, RegionSpec};
 use crate::vhost::chain::walk;
+use crate::vhost::dirty_log::{DirtyLog, LogSpec};
 use crate::vhost::ring::{Ring, RingSpec};
 use crate::vhost::worker::{Setup, Signals, Worker};
 
@@ -22,6 +23,8 @@ const TABLES: u64 = 0x2000;
 /// Two regions that touch. The file goes on after them, and that part is nobody's.
 const REGIONS: [(u64, u64); 2] = [(0, 0x6100), (0x6100, 0x19f00)];
 const MEMORY: u64 = 0x20000;
+const PAGE: usize = 4096;
+const LOG_LEN: usize = MEMORY as usize / PAGE / 8;
 const GUARD: [u8; 4096] = [0x5a; 4096];
 // The kinds of request.
 const READ: u64 = 0;
@@ -122,6 +125,7 @@ impl Guest<'_> {
 struct Fixture {
     setup: Setup,
     file: File,
+    log: File,
     /// The disk's contents, while they are known.
     model: Option<Vec<u8>>,
 }
@@ -151,6 +155,9 @@ impl Fixture {
             fingerprint: Fingerprint::default(),
             is_complete: true,
         })?;
+        let log = File::from(rustix::fs::memfd_create("log", rustix::fs::MemfdFlags::CLOEXEC)?);
+        log.set_len(LOG_LEN as u64)?;
+        let log_spec = LogSpec { size: LOG_LEN as u64, offset: 0 };
         let setup = Setup {
             tenancy,
             index: 0,
@@ -163,8 +170,8 @@ impl Fixture {
                 used: 0xa00,
                 event_index: true,
             },
-            log: None,
-            log_address: None,
+            log: Some(DirtyLog::map(log_spec, log.try_clone()?)?),
+            log_address: Some(0xa00),
             kick: None,
             call: None,
             error: None,
@@ -172,7 +179,7 @@ impl Fixture {
             patient_until: 0,
             signals: Arc::new(Signals::new()?),
         };
-        Ok(Self { setup, file, model: None })
+        Ok(Self { setup, file, log, model: None })
     }
 
     /// Fills guest memory. Returns the requests, unless something was corrupted.
@@ -208,6 +215,19 @@ impl Fixture {
         self.file.read_exact_at(&mut bytes, address).expect("guest memory");
         bytes
     }
+
+    /// Checks that the dirty log has every page that is no longer as it was `before`.
+    fn check_log(&self, before: &[u8]) {
+        let mut log = [0; LOG_LEN];
+        self.log.read_exact_at(&mut log, 0).expect("the log");
+        let after = self.read(0, MEMORY);
+        for (page, (old, new)) in before.chunks(PAGE).zip(after.chunks(PAGE)).enumerate() {
+            assert!(
+                old == new || log[page / 8] & 1 << (page % 8) != 0,
+                "page {page} is not marked"
+            );
+        }
+    }
 }
 
 /// The chain parser alone: it ends, and gives a valid chain's bytes back exactly.
@@ -229,7 +249,8 @@ pub fn chain(input: &[u8]) {
     }
 }
 
-/// The whole request path: it ends, stays inside guest memory, and matches a model when valid.
+/// The whole request path: it ends, stays inside guest memory, and when valid matches a model and
+/// logs all that it writes.
 pub fn requests(input: &[u8]) {
     let fixture = &mut *FIXTURE.lock();
     let requests = fixture.load(input);
@@ -240,6 +261,8 @@ pub fn requests(input: &[u8]) {
             vec![0; DISK as usize]
         })
     });
+    let before = fixture.read(0, MEMORY);
+    fixture.log.write_all_at(&[0; LOG_LEN], 0).expect("the log");
     let mut worker = Worker::new(&fixture.setup).expect("the ring");
     // A request that overwrites its own ring can feed it for ever, as a busy guest can.
     let mut rounds = 0;
@@ -249,6 +272,7 @@ pub fn requests(input: &[u8]) {
     drop(worker);
     assert_eq!(fixture.read(MEMORY, GUARD.len() as u64), GUARD);
     let Some((requests, mut model)) = requests.zip(model) else { return };
+    fixture.check_log(&before);
     assert_eq!(fixture.read(0xa02, 2), (requests.len() as u16).to_le_bytes());
     for (number, request) in (0..).zip(requests) {
         let mut incoming: Vec<_> =

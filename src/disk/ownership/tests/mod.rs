@@ -153,6 +153,7 @@ fn a_stopped_guest_is_known_by_its_rings_and_a_refusal_gives_the_reason() {
         ("a mirror has begun", stopped(&[Leaves, Receives(transfer)]), at(&a, &[0, 7]), early, early),
         ("it is sealed", after(&[Receives(transfer), Sealed(Some(now))]), at(&b, &[0, 7]), Matching, Matching),
         ("for an earlier pause", after(&[Receives(transfer), Sealed(Some(now))]), at(&b, &[0, 8]), early, early),
+        ("for unused rings", after(&[Receives(transfer), Sealed(Some(rings(&[0])))]), so_far(b.clone()), Newcomer, Newcomer),
         ("and open again", after(&[Receives(transfer), Sealed(Some(now)), Receives(transfer)]), at(&b, &[0, 7]), early, early),
         ("a seal after a wipe", after(&[Receives(transfer), WipeBegins, WipeEnds, Sealed(Some(now))]), at(&b, &[0, 7]), Refused(Blank(Shared)), Refused(Blank(Private))),
     ];
