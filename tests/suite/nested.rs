@@ -64,7 +64,7 @@ fn host_with_swapping_guest(flags: &str) -> Vm {
 fn start_daemon(host: &mut Vm, name: &str, flags: &str) {
     host.sh(&format!("C='--control /{name}.control'"));
     host.sh(&format!(
-        "vhost-user-vram --socket-path /disk $C --size 256M --device ram {flags} >/{name}.log 2>&1 & daemon=$!"
+        "vhost-user-vram --socket-path /disk $C --size 128M --device ram {flags} >/{name}.log 2>&1 & daemon=$!"
     ));
     host.sh(&format!("until grep -q Ready /{name}.log {ALIVE}"));
 }
@@ -147,6 +147,8 @@ fn cloud_hypervisor_keeps_its_swap_through_a_mirrored_migration_a_snapshot_and_a
 
     // The guest's settings name the same socket on both hosts.
     host.sh("rm /disk && source=$C");
+    // The emulated host has too little speed for both a mirror and a guest that is not held back.
+    host.sh("vhost-user-vram limit $source --max-bandwidth 256K");
     start_daemon(&mut host, "second", flags);
     host.sh("vhost-user-vram mirror $source -- vhost-user-vram receive $C >/mirror.log 2>&1 & mirror=$!");
     host.sh(&format!("until grep -q 'In step' /mirror.log {ALIVE}"));

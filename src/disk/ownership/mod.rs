@@ -10,18 +10,18 @@
 //!
 //! This file has the state and its changes, and `judging` draws the verdicts from it.
 
+mod event;
 mod format1;
 mod judging;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::event::{Event, HandOver, ImageGuest, Transfer};
 use self::format1::InodeList;
 pub use self::verdict::{Circumstances, Privacy, Refusal, Verdict};
 use super::fingerprint::Fingerprint;
@@ -52,33 +52,6 @@ struct Known {
     /// `None` while it is being served, and if nobody saw its rings stop.
     #[serde(default, skip_serializing_if = "is_default")]
     stopped_at: Option<Fingerprint>,
-}
-
-/// The host's word that a guest which hangs up is not shutting down, and will be back.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum HandOver {
-    /// Until another process has taken the guest over.
-    Once,
-    /// For the disk's life. A VM manager's hook learns of a save only after the guest has gone.
-    Always,
-}
-
-/// One mirror's work on this disk, which may take several connections.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Transfer {
-    pub id: u64,
-    /// How long a guest that arrives before its data should wait.
-    pub patience: Duration,
-}
-
-/// What an image says of the guest whose data it holds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub struct ImageGuest {
-    pub fingerprint: Fingerprint,
-    /// A disk with `--wipe-on-disconnect` must show it to no other guest.
-    pub is_private: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -118,46 +91,6 @@ pub struct Ownership {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Event<'a> {
-    /// A guest is about to be served, or has moved its rings while it is.
-    Joins(&'a Evidence),
-    /// A guest that has joined is about to change the contents.
-    Writes(Guest),
-    /// A guest that is being served has started a ring that was used elsewhere.
-    Disproved(&'a Evidence),
-    /// The rings of the guest that joined last have all stopped.
-    Stops {
-        at: Fingerprint,
-        is_migrating: bool,
-    },
-    /// The front end of the guest that joined last has hung up.
-    Leaves,
-    WipeBegins,
-    WipeEnds,
-    /// A new disk has been filled from an image.
-    Loaded(Option<ImageGuest>),
-    Announced(HandOver),
-    SendingBegins,
-    /// The guest has left, and the other host has confirmed that it has the contents.
-    Delivered,
-    /// The mirror has failed to start, or was cancelled under a running guest.
-    SendingAbandoned,
-    /// The operator says that no absent guest needs the contents.
-    ClaimsGivenUp,
-    /// A mirror is about to change the contents.
-    Receives(Transfer),
-    /// The mirror has brought all that its source had when the guest's rings stood there.
-    Sealed(Option<Fingerprint>),
-}
-
-impl Event<'_> {
-    /// Contents that stand still change only after one of these.
-    pub fn may_lead_to_change(self) -> bool {
-        matches!(self, Self::Joins(_) | Self::WipeBegins | Self::Receives(_))
-    }
 }
 
 /// Whether `evidence` is of the very guest that was `known`, whatever it has done to its rings.

@@ -1,5 +1,7 @@
 mod histories;
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::Privacy::{Private, Shared};
@@ -173,9 +175,8 @@ fn a_stopped_guest_is_known_by_its_rings_and_a_refusal_gives_the_reason() {
 /// Images and other hosts hold fingerprints that earlier releases have made.
 #[test]
 fn a_fingerprint_is_the_same_in_every_release() {
-    let bytes = rings(&[0, 7]).to_bytes();
-    assert_eq!(bytes, [2, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
-    assert_eq!(Fingerprint::from_bytes(bytes), rings(&[0, 7]));
+    let stored = json!({"rings": 2, "digest": 0xc5ee_75c4_8dfc_e2fb_u64});
+    assert_eq!(serde_json::to_value(rings(&[0, 7])).unwrap(), stored);
 }
 
 #[test]
