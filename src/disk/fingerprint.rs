@@ -34,8 +34,6 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    pub const LEN: usize = 10;
-
     /// `rings` come with their indexes, in order.
     pub fn of(rings: impl IntoIterator<Item = (usize, RingDigest)>) -> Self {
         let mut all = Self::default();
@@ -60,17 +58,6 @@ impl Fingerprint {
 
     pub(super) fn has_as_many_rings_as(self, other: Self) -> bool {
         self.rings >= other.rings
-    }
-
-    pub fn to_bytes(self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
-        bytes[..2].copy_from_slice(&self.rings.to_le_bytes());
-        bytes[2..].copy_from_slice(&self.digest.to_le_bytes());
-        bytes
-    }
-
-    pub fn from_bytes([low, high, digest @ ..]: [u8; Self::LEN]) -> Self {
-        Self { rings: u16::from_le_bytes([low, high]), digest: u64::from_le_bytes(digest) }
     }
 }
 

@@ -203,26 +203,18 @@ fn assert_refused(daemon: &Daemon, vm: &mut Vm, why: &str) {
     assert_contains(&daemon.log(), why);
 }
 
-fn await_migration(vm: &mut Vm) {
-    eventually("QEMU has migrated", || {
-        let status = vm.qmp("query-migrate", json!({}));
-        assert_ne!(status["status"], "failed", "{status}");
-        status["status"] == "completed"
-    });
-}
-
 /// `mode` is QEMU's. In its normal one, the guest runs on while its memory is written.
 fn save(mut vm: Vm, mode: &str, file: &Path) {
     vm.qmp("migrate-set-parameters", json!({"mode": mode, "max-bandwidth": 1u64 << 34}));
     vm.qmp("migrate", json!({"uri": format!("file:{}", file.display())}));
-    await_migration(&mut vm);
+    vm.await_migration("completed");
 }
 
 fn restore(flags: &str, mode: &str, file: &Path) -> Vm {
     let mut vm = Machine::default().power_on(&format!("{flags} -incoming defer"));
     vm.qmp("migrate-set-parameters", json!({"mode": mode}));
     vm.qmp("migrate-incoming", json!({"uri": format!("file:{}", file.display())}));
-    await_migration(&mut vm);
+    vm.await_migration("completed");
     vm
 }
 

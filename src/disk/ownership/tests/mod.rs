@@ -227,7 +227,7 @@ fn the_longest_list_fits_in_a_message_to_the_parent() {
     let mut state = Ownership::default();
     for number in 0..2 * MOST_GUESTS as u64 {
         let evidence = booted(u32::MAX, file(u64::MAX - number, u64::MAX));
-        let stop = Event::Stops { at: Fingerprint::from_bytes([0xff; 10]), is_migrating: true };
+        let stop = Event::Stops { at: rings(&[u32::MAX; 64]), is_migrating: true };
         state = state.after(Event::Joins(&evidence)).after(stop);
     }
     assert_eq!(state.guests.len(), MOST_GUESTS);
