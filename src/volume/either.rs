@@ -1,12 +1,11 @@
 //! The seam between the two kinds of volume. Nothing above it knows which one a disk has.
 
 use std::fs::File;
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::image::{Image, NewImage, cannot_save};
+use super::image::Image;
 use super::packed::{Compression, PackedVolume};
 use super::plain::{Blueprint, PlainVolume, Relocation, Report, Rule, Usage};
 use super::range::Range;
@@ -156,13 +155,6 @@ impl Volume {
             Kind::Plain(plain) => plain.load(image),
             Kind::Packed(packed) => packed.load(image),
         }
-    }
-
-    /// Replaces the file at `path` with an image of the disk, or leaves it as it is.
-    pub fn save(&self, path: &Path, report: Report<'_>) -> Result<()> {
-        let image = NewImage::create(path)?;
-        self.save_to(image.file(), report).with_context(|| cannot_save(path))?;
-        image.commit()
     }
 
     /// Writes the disk as it is at this moment to a new file, and returns its size.

@@ -6,6 +6,6 @@ mod new_image;
 mod source;
 mod sparse;
 
-pub use self::new_image::{NewImage, cannot_save};
+pub use self::new_image::NewImage;
 pub use self::source::Image;
 pub use self::sparse::{check_new, is_zero, write_sparsely};

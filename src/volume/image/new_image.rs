@@ -15,7 +15,7 @@ pub struct NewImage {
     path: PathBuf,
 }
 
-pub fn cannot_save(path: &Path) -> String {
+fn cannot_save(path: &Path) -> String {
     format!("cannot save to {}", shown(path))
 }
 
