@@ -76,7 +76,7 @@ pub fn guest_swapping_to_a_compressed_disk(device: &str, kills: u32) {
         Daemon::start(&format!("--size 200M --compress --memory-limit 72M --device {device}"));
     let mut vm = Vm::on(&daemon.socket());
     vm.sh("mkswap /dev/vda && swapon /dev/vda");
-    vm.shell.begin("packable 285");
+    vm.shell.begin("packable 255");
     let holds_twice_the_limit = || crate::compression::figure(&daemon, "stored-bytes") > 144 * MIB;
     eventually("half of it is out", || {
         crate::compression::figure(&daemon, "stored-bytes") > 72 * MIB
