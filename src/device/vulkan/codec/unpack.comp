@@ -104,9 +104,13 @@ void describe_bytes() {
     }
     uint within = position - sequence_start;
     uint described = RESOLVED;
-    if (within < sequence.literals) described |= source_byte(sequence.literals_at + within);
-    else if (sequence.offset > 0 && sequence.offset <= position) described = position - sequence.offset;
-    else atomicAdd(bad_offsets, 1);
+    if (within < sequence.literals) {
+      described |= source_byte(sequence.literals_at + within);
+    } else if (sequence.offset > 0 && sequence.offset <= position) {
+      described = position - sequence.offset;
+    } else {
+      atomicAdd(bad_offsets, 1);
+    }
     cells[cell(position)] = described;
   }
   barrier();
