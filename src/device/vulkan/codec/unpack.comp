@@ -4,8 +4,8 @@
 // sequences are the chain of successors from the first. Each byte of the page is then either a
 // literal or a pointer to an earlier byte, and pointers are resolved by doubling.
 //
-// A block may hold anything. Positions only ever move forward, pointers only ever point back, and the
-// page leaves shared memory only once its CRC is right.
+// A block may hold anything. Positions only ever move forward, pointers only ever point back, and
+// the page leaves shared memory only once its CRC is right.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
