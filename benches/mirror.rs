@@ -6,6 +6,7 @@
 #[expect(dead_code, unused_imports, reason = "only a part of the tests' tools is needed")]
 mod support;
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -21,6 +22,8 @@ const COPIED: u64 = 2 * GIB;
 /// The size that a daemon gives the pipe.
 const PIPE_SIZE: usize = 1 << 20;
 const ROUNDS: usize = 5;
+/// It takes many short runs to tell a cost of one percent from noise.
+const PAIRS: usize = 21;
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
@@ -121,10 +124,8 @@ fn pause_of_the_guest(device: &str) {
 /// Each row's name and requests a second.
 fn rates(daemon: &Daemon) -> Vec<(String, f64)> {
     let mut bench = Command::new(daemon::binary());
-    bench.args(["bench", "--json", "--allow-writes", "--settle=300", "--milliseconds=100"]);
-    bench
-        .args(["--guest-memory=128M", "--only=4k-depth1,4k-1q", "--socket-path"])
-        .arg(daemon.socket());
+    bench.args(["bench", "--json", "--allow-writes", "--settle=150", "--milliseconds=40"]);
+    bench.args(["--guest-memory=32M", "--only=4k-1q", "--socket-path"]).arg(daemon.socket());
     let report: Value = serde_json::from_str(&output_of(&mut bench)).unwrap();
     let rate = |row: &Value| {
         (
@@ -139,18 +140,26 @@ fn cost_of_the_flag(device: &str) {
     let flags = format!("--size 1G --device {device}");
     let plain = Daemon::start(&flags);
     let migratable = Daemon::start(&format!("{flags} --migratable"));
-    let rounds: Vec<_> = (0..ROUNDS).map(|_| [rates(&plain), rates(&migratable)]).collect();
-    for (row, (name, _)) in rounds[0][0].iter().enumerate() {
-        let of = |side: usize| rounds.iter().map(|round| round[side][row].1).collect::<Vec<_>>();
-        let [without, with] = [of(0), of(1)];
-        let spread = without.iter().copied().fold(0.0, f64::max)
-            / without.iter().copied().fold(f64::MAX, f64::min);
-        let [without, with] = [without, with].map(median);
+    let mut ratios: BTreeMap<String, Vec<f64>> = BTreeMap::new();
+    for pair in 0..PAIRS {
+        // Neither always runs first.
+        let (without, with) = if pair % 2 == 0 {
+            let without = rates(&plain);
+            (without, rates(&migratable))
+        } else {
+            let with = rates(&migratable);
+            (rates(&plain), with)
+        };
+        for ((name, without), (_, with)) in without.into_iter().zip(with) {
+            ratios.entry(name).or_default().push(100.0 * with / without);
+        }
+    }
+    for (name, mut percent) in ratios {
+        percent.sort_by(f64::total_cmp);
+        let [low, middle, high] = [1, 2, 3].map(|quarter| percent[PAIRS * quarter / 4]);
         println!(
-            "{name}: {with:.0} requests a second with --migratable, which is {:.1}% of \
-             {without:.0} without. The rounds without it spread by {:.1}%",
-            with / without * 100.0,
-            (spread - 1.0) * 100.0
+            "{name}: with --migratable, {middle:.1}% of the requests a second without it, in the \
+             median. Half of the pairs lie between {low:.1}% and {high:.1}%"
         );
     }
 }

@@ -12,7 +12,7 @@
 //! The header has a checksum of its own so that a damaged length is not waited for. Since each
 //! continues the last, a frame that is missing, repeated or out of order fails it too.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
@@ -50,31 +50,37 @@ pub fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     std::array::from_fn(|index| bytes[offset + index])
 }
 
-/// The frame that is on its way out.
-pub struct Outbox {
+/// Room for one frame, which is used again and again.
+pub struct Parcel {
     buffer: Box<[u8]>,
-    unsent: std::ops::Range<usize>,
+    len: usize,
+}
+
+impl Parcel {
+    pub fn new() -> Self {
+        Self { buffer: vec![0; HEADER + MAX_BODY].into(), len: 0 }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+}
+
+/// Makes the frames of one direction. They must be sent in that order.
+#[derive(Default)]
+pub struct Framer {
     last_checksum: u32,
 }
 
-impl Outbox {
-    pub fn new() -> Self {
-        Self { buffer: vec![0; HEADER + MAX_BODY].into(), unsent: 0..0, last_checksum: 0 }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.unsent.is_empty()
-    }
-
-    /// Has `fill` write a body in place and return its length, which is passed on. The outbox must
-    /// be empty.
-    pub fn put(
+impl Framer {
+    /// Has `fill` write a body in place, and return its length.
+    pub fn pack(
         &mut self,
+        parcel: &mut Parcel,
         kind: Kind,
         fill: impl FnOnce(&mut [u8]) -> Result<usize>,
-    ) -> Result<usize> {
-        ensure!(self.is_empty(), "the last frame has not been sent");
-        let (header, body) = self.buffer.split_at_mut(HEADER);
+    ) -> Result<()> {
+        let (header, body) = parcel.buffer.split_at_mut(HEADER);
         let len = fill(body)?;
         header[..4].copy_from_slice(MAGIC);
         header[4..6].copy_from_slice(&VERSION.to_le_bytes());
@@ -83,31 +89,16 @@ impl Outbox {
         header[12..CHECKED].copy_from_slice(&crc32fast::hash(&body[..len]).to_le_bytes());
         self.last_checksum = continued_checksum(self.last_checksum, &header[..CHECKED]);
         header[CHECKED..].copy_from_slice(&self.last_checksum.to_le_bytes());
-        self.unsent = 0..HEADER + len;
-        Ok(len)
-    }
-
-    pub fn put_message(&mut self, message: &impl Serialize) -> Result<()> {
-        let fill = |body: &mut [u8]| {
-            let mut room = &mut body[..MAX_MESSAGE];
-            serde_json::to_writer(&mut room, message)?;
-            Ok(MAX_MESSAGE - room.len())
-        };
-        self.put(Kind::Message, fill).map(drop)
-    }
-
-    /// Writes as much as `output` takes without waiting.
-    pub fn write_to(&mut self, mut output: impl Write) -> Result<()> {
-        while !self.is_empty() {
-            match output.write(&self.buffer[self.unsent.clone()]) {
-                Ok(len) => self.unsent.start += len,
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => return Err(error).context("the pipe has broken"),
-            }
-        }
+        parcel.len = HEADER + len;
         Ok(())
     }
+}
+
+/// Writes the body of a message, and returns its length.
+pub fn write_message(message: &impl Serialize, body: &mut [u8]) -> Result<usize> {
+    let mut room = &mut body[..MAX_MESSAGE];
+    serde_json::to_writer(&mut room, message)?;
+    Ok(MAX_MESSAGE - room.len())
 }
 
 #[derive(Clone, Copy)]
@@ -215,12 +206,11 @@ mod tests {
     use super::*;
 
     fn frames(messages: &[&str]) -> Vec<Vec<u8>> {
-        let mut outbox = Outbox::new();
+        let mut framer = Framer::default();
+        let mut parcel = Parcel::new();
         let encode = |message: &&str| {
-            let mut bytes = Vec::new();
-            outbox.put_message(message).unwrap();
-            outbox.write_to(&mut bytes).unwrap();
-            bytes
+            framer.pack(&mut parcel, Kind::Message, |body| write_message(message, body)).unwrap();
+            parcel.bytes().to_vec()
         };
         messages.iter().map(encode).collect()
     }

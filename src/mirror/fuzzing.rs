@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::blocks::{self, Run};
 use super::copy;
-use super::frames::{Frame, Inbox, Kind, Outbox};
+use super::frames::{Frame, Framer, Inbox, Kind, Parcel, write_message};
 use super::messages::{Answer, Message, Offer};
 use super::receiving::Destination;
 use crate::disk::Disk;
@@ -57,35 +57,35 @@ impl Recipe<'_> {
         len
     }
 
-    fn frame(&mut self, outbox: &mut Outbox) -> anyhow::Result<()> {
-        let choice = self.byte() % 32;
-        match choice {
-            0 | 1 => {
-                let kind = if choice == 0 { Kind::Message } else { Kind::Blocks };
+    /// Returns the kind of a frame, and the length of its body.
+    fn frame(&mut self, body: &mut [u8]) -> anyhow::Result<(Kind, usize)> {
+        let message = match self.byte() % 32 {
+            choice @ (0 | 1) => {
                 let bytes = self.bytes();
-                let fill = |body: &mut [u8]| {
-                    body[..bytes.len()].copy_from_slice(&bytes);
-                    Ok(bytes.len())
-                };
-                outbox.put(kind, fill).map(drop)
+                body[..bytes.len()].copy_from_slice(&bytes);
+                return Ok((if choice == 0 { Kind::Message } else { Kind::Blocks }, bytes.len()));
             }
-            2 => outbox.put_message(&Message::End),
-            3 => outbox.put_message(&Message::Ping),
-            4 | 5 => outbox.put_message(&Message::Unseal),
-            6..10 => {
-                let fingerprint = json!({ "rings": self.byte(), "digest": self.byte() });
-                outbox.put_message(&json!({ "seal": fingerprint }))
-            }
-            _ => outbox.put(Kind::Blocks, |body| Ok(self.blocks(body))).map(drop),
-        }
+            2 => json!("end"),
+            3 => json!("ping"),
+            4 | 5 => json!("unseal"),
+            6..10 => json!({ "seal": { "rings": self.byte(), "digest": self.byte() } }),
+            _ => return Ok((Kind::Blocks, self.blocks(body))),
+        };
+        Ok((Kind::Message, write_message(&message, body)?))
     }
 
     fn stream(mut self) -> anyhow::Result<Vec<u8>> {
-        let mut outbox = Outbox::new();
+        let mut framer = Framer::default();
+        let mut parcel = Parcel::new();
+        let mut body = vec![0; SIZE as usize];
         let mut stream = Vec::new();
         while !self.0.is_empty() {
-            self.frame(&mut outbox)?;
-            outbox.write_to(&mut stream)?;
+            let (kind, len) = self.frame(&mut body)?;
+            framer.pack(&mut parcel, kind, |room| {
+                room[..len].copy_from_slice(&body[..len]);
+                Ok(len)
+            })?;
+            stream.extend(parcel.bytes());
         }
         Ok(stream)
     }

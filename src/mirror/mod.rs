@@ -24,6 +24,7 @@ mod receiving;
 mod sending;
 mod standing;
 mod tracker;
+mod writer;
 mod written;
 
 pub use self::mirroring::{Mirroring, refuse};

@@ -2,14 +2,16 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileTypeExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::AddressFamily;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::frames::{Frame, Inbox, Outbox};
+use super::frames::{Frame, Framer, Inbox, Kind, write_message};
+use super::writer::Writer;
 use crate::sys::poll;
 
 /// An end that has heard nothing for this long gives up.
@@ -17,13 +19,15 @@ pub const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 /// The most that an unprivileged process may ask for by default. In the usual 64 KiB, the two ends
 /// would take turns in place of working at once.
 const PIPE_SIZE: usize = 1 << 20;
+/// How long a last message may take to get into the pipe.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
-/// Nothing here waits, except [`Self::wait`].
+/// Reading and sending never wait.
 pub struct Pipe {
     input: File,
-    output: File,
     inbox: Inbox,
-    pub(super) outbox: Outbox,
+    framer: Framer,
+    writer: Writer,
 }
 
 /// A file or a terminal could block for good, and a network socket is not for a confined daemon.
@@ -44,37 +48,63 @@ impl Pipe {
             // A socket has no such size, and a smaller pipe only costs speed.
             let _ = rustix::pipe::fcntl_setpipe_size(file, PIPE_SIZE);
         }
-        Ok(Self { input, output, inbox: Inbox::new(), outbox: Outbox::new() })
+        let writer = Writer::start(output)?;
+        Ok(Self { input, inbox: Inbox::new(), framer: Framer::default(), writer })
     }
 
     pub(super) fn read<M: DeserializeOwned>(&mut self) -> Result<Option<Frame<'_, M>>> {
         self.inbox.read_from(&self.input)
     }
 
-    /// Sends what it can of the outbox, and says whether that is empty now.
-    pub(super) fn flush(&mut self) -> Result<bool> {
-        self.outbox.write_to(&self.output)?;
-        Ok(self.outbox.is_empty())
+    /// Whether a frame may be sent now. A new pipe has room.
+    pub(super) fn has_room(&mut self) -> Result<bool> {
+        self.writer.has_room()
     }
 
-    /// Waits until there is something to read, or room for what the outbox holds.
+    /// Has `fill` write a body in place and return its length. Returns that of the frame.
+    pub(super) fn send(
+        &mut self,
+        kind: Kind,
+        fill: impl FnOnce(&mut [u8]) -> Result<usize>,
+    ) -> Result<usize> {
+        self.writer.send(|parcel| self.framer.pack(parcel, kind, fill))
+    }
+
+    pub(super) fn say(&mut self, message: &impl Serialize) -> Result<()> {
+        self.send(Kind::Message, |body| write_message(message, body)).map(drop)
+    }
+
+    /// Waits until there is something to read or, if [`Self::has_room`] has said no, until there is
+    /// room.
     pub(super) fn wait(&self, longest: Duration) {
-        let mut fds =
-            [PollFd::new(&self.input, PollFlags::IN), PollFd::new(&self.output, PollFlags::OUT)];
-        let watched = if self.outbox.is_empty() { 1 } else { 2 };
-        poll(&mut fds[..watched], Some(longest));
+        let input = PollFd::new(&self.input, PollFlags::IN);
+        match self.writer.awaited() {
+            Some(room) => poll(&mut [input, PollFd::new(room, PollFlags::IN)], Some(longest)),
+            None => poll(&mut [input], Some(longest)),
+        }
     }
 
-    /// Waits only for room, for an end that will not read before it has written.
+    pub(super) fn wait_for_input(&self, longest: Duration) {
+        poll(&mut [PollFd::new(&self.input, PollFlags::IN)], Some(longest));
+    }
+
+    /// Waits only for room, for an end that will not read before it has answered.
     pub(super) fn wait_for_room(&self, longest: Duration) {
-        poll(&mut [PollFd::new(&self.output, PollFlags::OUT)], Some(longest));
+        if let Some(room) = self.writer.awaited() {
+            poll(&mut [PollFd::new(room, PollFlags::IN)], Some(longest));
+        }
     }
 
     /// Sends a last message, if the pipe takes it within a moment.
-    pub(super) fn say_last(&mut self, message: &impl serde::Serialize) {
-        if self.outbox.put_message(message).is_ok() {
-            self.wait_for_room(Duration::from_secs(1));
-            let _ = self.flush();
+    pub(super) fn say_last(&mut self, message: &impl Serialize) {
+        let began = Instant::now();
+        let mut is_said = false;
+        while began.elapsed() < LAST_WORDS {
+            match self.writer.has_written_all() {
+                Ok(true) if !is_said && self.say(message).is_ok() => is_said = true,
+                Ok(false) => std::thread::sleep(Duration::from_micros(200)),
+                Ok(true) | Err(_) => return,
+            }
         }
     }
 }

@@ -145,7 +145,7 @@ fn on_next_frame<T>(
             return handle(frame);
         }
         check_silence(began)?;
-        pipe.wait(TICK);
+        pipe.wait_for_input(TICK);
     }
 }
 
@@ -156,14 +156,13 @@ fn check_silence(since: Instant) -> Result<()> {
 }
 
 fn answer(pipe: &mut Pipe, answer: &Answer, patience: Patience<'_>) -> Result<()> {
-    pipe.outbox.put_message(answer)?;
     let began = Instant::now();
-    while !pipe.flush()? {
+    while !pipe.has_room()? {
         patience()?;
         check_silence(began)?;
         pipe.wait_for_room(TICK);
     }
-    Ok(())
+    pipe.say(answer)
 }
 
 pub fn read_offer(pipe: &mut Pipe, patience: Patience<'_>) -> Result<Offer> {

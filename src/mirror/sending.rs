@@ -37,8 +37,8 @@ fn next_answer(pipe: &mut Pipe) -> Result<Option<Answer>> {
 }
 
 /// A destination that has closed the pipe may have said why, which is then the better error.
-fn flush(pipe: &mut Pipe) -> Result<bool> {
-    pipe.flush().or_else(|broken| {
+fn has_room(pipe: &mut Pipe) -> Result<bool> {
+    pipe.has_room().or_else(|broken| {
         while next_answer(pipe)?.is_some() {}
         Err(broken)
     })
@@ -79,14 +79,13 @@ impl Source<'_> {
             is_vacant: guest == GuestState::Left(None),
             stopped_at: stopped_at(guest),
         };
-        self.pipe.outbox.put_message(&Message::Offer(offer))?;
+        self.pipe.say(&Message::Offer(offer))?;
         loop {
             (self.watcher)(Stage::Connecting.into())?;
-            flush(&mut self.pipe)?;
             if let Some(answer) = next_answer(&mut self.pipe)? {
                 return Ok(Agreement { offer, answer });
             }
-            self.pipe.wait(SLOW_TICK);
+            self.pipe.wait_for_input(SLOW_TICK);
         }
     }
 
@@ -175,9 +174,9 @@ impl Stream<'_> {
         loop {
             self.read_answers()?;
             self.take_stock()?;
-            let has_room = flush(&mut self.source.pipe)? && self.backlog.may_take();
-            match if has_room { self.step()? } else { Step::NothingToSend } {
-                Step::Sent => drop(flush(&mut self.source.pipe)?),
+            let may_send = has_room(&mut self.source.pipe)? && self.backlog.may_take();
+            match if may_send { self.step()? } else { Step::NothingToSend } {
+                Step::Sent => {}
                 Step::NothingToSend => self.source.pipe.wait(TICK),
                 Step::Delivered => {
                     self.source.pipe.say_last(&Message::End);
@@ -237,7 +236,7 @@ impl Stream<'_> {
         }
     }
 
-    /// Puts the next frame in the outbox, if one is due.
+    /// Sends the next frame, if one is due.
     fn step(&mut self) -> Result<Step> {
         let before = self.source.sending.presence();
         ensure!(
@@ -279,7 +278,7 @@ impl Stream<'_> {
         let standing = self.standing();
         let patience = || (self.source.watcher)(standing);
         let fill = |body: &mut [u8]| self.backlog.read(&taken, body, &patience);
-        let len = self.source.pipe.outbox.put(Kind::Blocks, fill)? as u64;
+        let len = self.source.pipe.send(Kind::Blocks, fill)? as u64;
         self.destination = Destination::Open;
         self.note_sent(Sent {
             began,
@@ -292,7 +291,7 @@ impl Stream<'_> {
     }
 
     fn say(&mut self, message: &Message) -> Result<Step> {
-        self.source.pipe.outbox.put_message(message)?;
+        self.source.pipe.say(message)?;
         let is_ping = matches!(message, Message::Ping);
         self.note_sent(Sent { began: now_ns(), is_ping, ..Sent::default() });
         Ok(Step::Sent)
