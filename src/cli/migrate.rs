@@ -5,6 +5,7 @@
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -107,7 +108,11 @@ fn describe(stage: Stage) -> Option<&'static str> {
 }
 
 /// Runs the transport once. False if a serving process has cut the stream short.
-fn mirror_once(options: &Mirror, is_cancelled: &dyn Fn() -> bool) -> Result<bool> {
+fn mirror_once(
+    options: &Mirror,
+    request: &Request,
+    is_cancelled: &dyn Fn() -> bool,
+) -> Result<bool> {
     let transport = Transport::start(&options.command)?;
     let mut progress = None;
     let on_news = |news| match news {
@@ -122,9 +127,8 @@ fn mirror_once(options: &Mirror, is_cancelled: &dyn Fn() -> bool) -> Result<bool
             }
         }
     };
-    let request = Request::Mirror { disk: options.target.disk.clone() };
     let outcome =
-        stream(&options.target.daemon, &request, transport.pipes()?, is_cancelled, on_news);
+        stream(&options.target.daemon, request, transport.pipes()?, is_cancelled, on_news);
     drop(progress);
     match (outcome, transport.end()) {
         (Err(_), Some(status)) if status.code() == Some(TRY_AGAIN.into()) => Ok(false),
@@ -136,10 +140,12 @@ fn mirror_once(options: &Mirror, is_cancelled: &dyn Fn() -> bool) -> Result<bool
 }
 
 fn mirror_to_the_end(options: &Mirror, is_cancelled: &dyn Fn() -> bool) -> Result<()> {
+    let run = NonZeroU64::new(fastrand::u64(1..));
+    let request = Request::Mirror { disk: options.target.disk.clone(), run };
     let mut tries = 0;
     loop {
         let began = Instant::now();
-        if mirror_once(options, is_cancelled)? {
+        if mirror_once(options, &request, is_cancelled)? {
             return Ok(());
         }
         tries = if began.elapsed() > A_WHILE { 1 } else { tries + 1 };

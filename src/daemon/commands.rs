@@ -59,7 +59,7 @@ impl Server {
                 let served = self.one(disk)?;
                 save(&served, &file, fetch(attached)?, report)?
             }
-            Request::Mirror { disk } => to_value(self.mirror(disk, client)?)?,
+            Request::Mirror { disk, run } => to_value(self.mirror(disk, run, client)?)?,
             Request::CancelMirror { disk } => {
                 self.one(disk)?.mirroring.cancel()?;
                 json!({})

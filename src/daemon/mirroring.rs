@@ -1,6 +1,7 @@
 //! The commands of a live migration: `mirror` and `receive`.
 
 use std::cell::Cell;
+use std::num::NonZeroU64;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -27,7 +28,12 @@ impl Server {
         Ok(())
     }
 
-    pub fn mirror(&self, disk: Option<String>, client: &UnixStream) -> Result<Streamed> {
+    pub fn mirror(
+        &self,
+        disk: Option<String>,
+        run: Option<NonZeroU64>,
+        client: &UnixStream,
+    ) -> Result<Streamed> {
         let served = self.one(disk)?;
         let name = served.disk.name();
         let size = served.disk.volume.size();
@@ -48,7 +54,7 @@ impl Server {
             }
             self.check_stream_may_go_on(client)
         };
-        match served.mirroring.send(fetch_pipe(client)?, &watcher) {
+        match served.mirroring.send(fetch_pipe(client)?, run, &watcher) {
             Ok(()) => log::info!("{name}: its mirror is whole and confirmed"),
             Err(_) if self.changes.is_closed() => return Ok(Streamed { finished: false }),
             Err(error) => {

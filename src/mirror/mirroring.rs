@@ -1,5 +1,6 @@
 //! A disk's part in migrations: the one stream that it has at a time, and what outlasts that.
 
+use std::num::NonZeroU64;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -150,8 +151,9 @@ impl Mirroring {
         Ok(())
     }
 
-    /// Sends the disk, and returns once its guest has left and the other end has confirmed.
-    pub fn send(&self, pipe: Pipe, watcher: Watcher<'_>) -> Result<()> {
+    /// Sends the disk, and returns once its guest has left and the other end has confirmed. `run` is
+    /// the same in all streams of one command.
+    pub fn send(&self, pipe: Pipe, run: Option<NonZeroU64>, watcher: Watcher<'_>) -> Result<()> {
         let disk = &self.disk;
         self.dismiss_if("another `mirror` has taken over", |it| {
             it.standing.stage == Stage::Stalled
@@ -164,6 +166,9 @@ impl Mirroring {
                 self.tracker.get_or_init(|| created)
             }
         };
+        if run.is_some() && run == tracker.written.finished_run() && !disk.claims().is_owed {
+            return Ok(());
+        }
         // The marks hold only while the contents are owed without a break, since a wipe makes none.
         // So they count for nothing until that is known, even if this process is killed meanwhile.
         let earlier = tracker.written.transfer();
@@ -172,7 +177,7 @@ impl Mirroring {
         tracker.written.set_transfer(earlier.filter(|_| sending.continues()));
 
         let watcher = &|standing| self.note(standing).and_then(|()| watcher(standing));
-        let mut source = Source { disk, sending: &sending, tracker, pipe, watcher };
+        let mut source = Source { disk, sending: &sending, tracker, pipe, watcher, run };
         match source.offer() {
             Ok(agreement) => source.send(agreement),
             Err(error) if sending.continues() => Err(error),

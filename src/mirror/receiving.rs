@@ -78,7 +78,8 @@ impl Destination {
                 return Ok((destination(earlier, None), Answer::HasTheGuest));
             }
         }
-        let receiving = disk.begin_receiving(offer.new, wait)?;
+        // Until it is blank, the disk has a number that no source knows, so none can carry on with it.
+        let receiving = disk.begin_receiving(fastrand::u64(..), wait)?;
         // This is what a second `mirror` would do after the first has had the source wiped.
         ensure!(
             !(offer.is_vacant && disk.claims().awaits_guest),
@@ -89,6 +90,9 @@ impl Destination {
         receiving.open()?;
         // Whatever the stream leaves out, its guest must not find another's data there.
         disk.volume.wipe()?;
+        drop(receiving);
+        let receiving = disk.begin_receiving(offer.new, wait)?;
+        receiving.open()?;
         Ok((destination(offer.new, Some(receiving)), Answer::Blank))
     }
 

@@ -1,6 +1,7 @@
 //! The source's end of one stream. It never waits for the pipe alone, so it always notices a stall.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -59,6 +60,8 @@ pub struct Source<'a> {
     pub tracker: &'a Tracker,
     pub pipe: Pipe,
     pub watcher: Watcher<'a>,
+    /// The number by which the client knows this mirror, through all of its streams.
+    pub run: Option<NonZeroU64>,
 }
 
 /// What the two ends have agreed on.
@@ -113,6 +116,14 @@ impl Source<'_> {
         stream.run()
     }
 
+    /// Comes just before the contents are let go. The wipe that may follow is long enough for a kill
+    /// to fall into, and the client's next stream must then learn that nothing is left to do.
+    fn note_finished(&self) {
+        if let Some(run) = self.run {
+            self.tracker.written.set_finished_run(run);
+        }
+    }
+
     /// Only the confirmation was lost. So nothing is left to do but wait for the front end to go.
     fn see_off(mut self, offer: Offer) -> Result<()> {
         self.pipe.say_last(&Message::End);
@@ -123,6 +134,7 @@ impl Source<'_> {
                 "the guest runs both here and at the destination: stop one of the two"
             );
             if matches!(presence.guest, GuestState::Left(_)) {
+                self.note_finished();
                 return self.sending.delivered(presence);
             }
             (self.watcher)(Stage::InStep.into())?;
@@ -178,10 +190,7 @@ impl Stream<'_> {
             match if may_send { self.step()? } else { Step::NothingToSend } {
                 Step::Sent => {}
                 Step::NothingToSend => self.source.pipe.wait(TICK),
-                Step::Delivered => {
-                    self.source.pipe.say_last(&Message::End);
-                    return Ok(());
-                }
+                Step::Delivered => return Ok(()),
             }
         }
     }
@@ -260,6 +269,8 @@ impl Stream<'_> {
             }
             let is_confirmed = self.unanswered.iter().all(|sent| sent.is_ping);
             if is_confirmed && matches!(before.guest, GuestState::Left(_)) {
+                self.source.pipe.say_last(&Message::End);
+                self.source.note_finished();
                 self.source.sending.delivered(before)?;
                 return Ok(Step::Delivered);
             }

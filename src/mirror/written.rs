@@ -10,6 +10,7 @@
 //! Any thread may mark. Everything else is for the one thread that sends.
 
 use std::io;
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI64, AtomicU64};
@@ -34,6 +35,7 @@ const TRANSFER: u64 = 0;
 /// How many groups have ever been taken, and how many of those confirmed.
 const TAKEN: u64 = 1;
 const CONFIRMED: u64 = 2;
+const FINISHED_RUN: u64 = 3;
 /// A ring of each taken group's number and marks.
 const LOG: u64 = 512;
 const SUMMARY: u64 = LOG + 2 * LOG_ENTRIES;
@@ -129,12 +131,22 @@ impl Written {
         self.word(TRANSFER).store(transfer.unwrap_or(0), SeqCst);
     }
 
-    /// Forgets everything, and gives the memory back.
+    /// The number by which a client knows the last mirror whose destination confirmed everything.
+    pub fn finished_run(&self) -> Option<NonZeroU64> {
+        NonZeroU64::new(self.word(FINISHED_RUN).load(SeqCst))
+    }
+
+    pub fn set_finished_run(&self, run: NonZeroU64) {
+        self.word(FINISHED_RUN).store(run.get(), SeqCst);
+    }
+
+    /// Forgets the transfer and its blocks, and gives the memory back.
     pub fn clear(&self) {
         self.set_transfer(None);
+        self.word(CONFIRMED).store(self.word(TAKEN).load(SeqCst), SeqCst);
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // Marks that stay would only be sent once more than they had to be.
-        if rustix::fs::fallocate(&self.file, punch, 0, FILE_LEN).is_ok() {
+        if rustix::fs::fallocate(&self.file, punch, 8 * LOG, FILE_LEN - 8 * LOG).is_ok() {
             self.marked.store(0, Relaxed);
         }
     }
@@ -160,12 +172,14 @@ impl Written {
         (first / 64..=last / 64).map(mark_in).sum()
     }
 
-    /// Marks a whole disk of this `size`, whatever a queue that raced with `clear` has left.
+    /// Marks a whole disk of this `size`, whatever a kill, or a queue that raced with `clear`, has
+    /// left in the bitmap without a summary or a count.
     pub fn mark_all(&self, size: u64) {
         self.mark(Range { offset: 0, len: size });
         for number in 0..size.div_ceil(GROUP) {
             self.summarise(number);
         }
+        self.marked.store(size.next_multiple_of(BLOCK) as i64, Relaxed);
     }
 
     #[inline]
@@ -297,6 +311,17 @@ mod tests {
             let found = std::iter::from_fn(|| take_blocks(&next, 0)).flatten();
             assert!(found.eq(marked), "seed {seed}");
         }
+    }
+
+    #[test]
+    fn marks_from_before_a_transfer_do_not_upset_its_count() {
+        let written = Written::create().unwrap();
+        written.mark(Range { offset: 0, len: 3 * GROUP });
+        let next = Written::recover(written.file, SIZE).unwrap();
+        next.mark_all(SIZE);
+        let blocks = std::iter::from_fn(|| take_blocks(&next, 0)).flatten();
+        assert!(blocks.eq(0..SIZE.div_ceil(BLOCK)));
+        assert_eq!(next.marked.load(Relaxed), 0);
     }
 
     #[test]

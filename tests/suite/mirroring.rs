@@ -433,6 +433,24 @@ fn kills_during_the_guests_pause_lose_nothing() {
 }
 
 #[test]
+fn a_kill_in_the_wipe_that_follows_a_delivery_does_not_fail_the_mirror() {
+    let mut scene = Scene::with(&PRIVATE.replace("ram", "sim:0"), PRIVATE);
+    let mut mirror = scene.mirror().in_step();
+    scene.move_guest();
+    scene.model.check_all(&mut scene.front);
+    scene.source.fault("sim:0", "hang");
+    scene.next.stream.shutdown(std::net::Shutdown::Both).unwrap();
+    eventually("the disk is delivered", || {
+        let claims = scene.source.send(r#"{"command": "hand-over", "action": "show"}"#).last();
+        claims.unwrap()["ok"]["is-owed"] == false
+    });
+    scene.source.kill_child();
+    scene.source.fault("sim:0", "");
+    assert_contains(&mirror.succeeds(), "Carrying on");
+    scene.model.check_all(&mut scene.front);
+}
+
+#[test]
 fn a_cancel_gives_the_disk_back_only_while_its_guest_runs() {
     let mut scene = Scene::new();
     let mut mirror = scene.mirror().in_step();

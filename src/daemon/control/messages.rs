@@ -3,6 +3,7 @@
 //! An older daemon refuses fields that it does not know, so newer ones are left out unless used.
 
 use std::io::Write;
+use std::num::NonZeroU64;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
@@ -106,6 +107,10 @@ pub enum Request {
     /// The client sends what comes from the destination, and then what goes there.
     Mirror {
         disk: Option<String>,
+        /// A random number, which the client repeats when it sends the request again. A mirror that
+        /// has finished without an answer is known by it.
+        #[serde(default)]
+        run: Option<NonZeroU64>,
     },
     /// Ends a stopped mirror's claim on the disk, if the guest is still running here.
     CancelMirror {
