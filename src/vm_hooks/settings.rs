@@ -19,6 +19,10 @@ pub struct Settings {
     /// For all the disks of one VM.
     pub max_size: Option<Size>,
     pub device: Option<Spec>,
+    pub compress: bool,
+    /// For each disk.
+    pub memory_limit: Option<Size>,
+    pub spill: Option<Spec>,
     /// Whether VMs may be saved and migrated with their disks.
     pub migratable: bool,
     /// Where the daemon keeps the disks of saved VMs.
@@ -33,6 +37,9 @@ impl Default for Settings {
             control: "/run/vhost-user-vram/control.sock".into(),
             max_size: None,
             device: None,
+            compress: false,
+            memory_limit: None,
+            spill: None,
             migratable: false,
             images: "/var/lib/vhost-user-vram".into(),
             managed_saves: "/var/lib/libvirt/qemu/save".into(),
@@ -50,6 +57,8 @@ impl Settings {
             };
             ensure!(settings.control.is_absolute(), "control must be an absolute path");
             ensure!(settings.images.is_absolute(), "images must be an absolute path");
+            let has_limit = settings.memory_limit.is_some() || settings.spill.is_some();
+            ensure!(settings.compress || !has_limit, "memory-limit and spill need compress = true");
             Ok(settings)
         };
         read().with_context(|| format!("cannot use {}", shown(path)))

@@ -161,6 +161,9 @@ fn disk_config(wish: &Wish, socket: &Path, settings: &Settings) -> DiskConfig {
         // The guest's swap rule takes a disk whose serial starts with vram-swap.
         serial: Some(format!("vram-{}", wish.name)),
         wipe_on_disconnect: wish.name.starts_with("swap"),
+        compress: settings.compress,
+        memory_limit: settings.memory_limit,
+        spill: settings.spill.clone(),
         migratable: settings.migratable,
         device: settings.device.clone().map(share).into_iter().collect(),
         ..DiskConfig::default()

@@ -41,12 +41,17 @@ impl Host {
     /// VMs may be saved and migrated. Their images go to the folder `images`.
     pub fn migratable() -> Self {
         let host = Self::new("");
-        let [settings, images, saves] =
-            ["hooks.toml", "images", "saves"].map(|name| host.daemon.path(name));
+        let [images, saves] = ["images", "saves"].map(|name| host.daemon.path(name));
         fs::create_dir(&images).and(fs::create_dir(&saves)).unwrap();
-        let more = format!("migratable = true\nimages = {images:?}\nmanaged-saves = {saves:?}\n");
-        fs::write(&settings, fs::read_to_string(&settings).unwrap() + &more).unwrap();
+        host.add_settings(&format!(
+            "migratable = true\nimages = {images:?}\nmanaged-saves = {saves:?}"
+        ));
         host
+    }
+
+    fn add_settings(&self, lines: &str) {
+        let path = self.daemon.path("hooks.toml");
+        fs::write(&path, fs::read_to_string(&path).unwrap() + lines + "\n").unwrap();
     }
 
     pub fn images(&self) -> usize {
@@ -284,6 +289,27 @@ fn a_saved_domain_gets_its_disk_back_and_one_that_boots_gets_it_blank() {
     host.release("saved", &domain);
     fs::remove_file(&managed_save).unwrap();
     run_and_save(&host, &domain);
+}
+
+#[test]
+fn the_operator_may_have_disks_compressed_within_a_limit_and_they_are_saved_like_others() {
+    let host = Host::migratable();
+    let domain = host.domain("web", UUID, "<v:disk name='scratch' size='32M'/>", &[]);
+    host.add_settings("memory-limit = '16M'\nspill = 'ram'");
+    assert_contains(&host.libvirt("prepare", &domain).unwrap_err(), "need compress = true");
+    host.add_settings("compress = true");
+    host.libvirt("prepare", &domain).unwrap();
+    let mut front = Front::connect(&host.daemon.path(SOCKET));
+    let model = Model::filled(&mut front, 1);
+    assert!(host.daemon.disk()["compression"].is_object());
+    assert!((1..=16 * MIB).contains(&host.daemon.held_on("sim:0")));
+    assert!(host.daemon.held_on("ram") >= 16 * MIB);
+    front.stop_rings();
+    let guest = front.snapshot();
+    drop(front);
+    host.release("saved", &domain);
+    host.libvirt("prepare", &domain).unwrap();
+    model.check_all(&mut guest.restore(&host.daemon.path(SOCKET)));
 }
 
 #[test]

@@ -95,7 +95,8 @@ impl fmt::Display for Refusal {
             Self::Overwritten => write!(
                 f,
                 "{RUNNING} the disk is not as it left it. It was written by another guest, or by \
-                 this one after the snapshot that it was restored from, {NO_MIRROR}. {REBOOT}"
+                 this one after the snapshot that it was restored from, or its data was lost \
+                 with an earlier daemon, {NO_MIRROR}. {REBOOT}"
             ),
             Self::Unannounced => write!(
                 f,
