@@ -21,6 +21,8 @@ struct Answer<'m> {
     /// The bytes that it writes to its buffers, if it succeeds.
     data_len: u32,
     status_if_failed: u8,
+    /// The length that the guest is told if it fails.
+    len_if_failed: u32,
 }
 
 pub struct Queue<'m> {
@@ -81,7 +83,12 @@ impl<'m> Queue<'m> {
             Ok(kind) => kind,
             Err(defect) => {
                 explain(defect);
-                let answer = Answer { reply, data_len: 0, status_if_failed: defect.status() };
+                let answer = Answer {
+                    reply,
+                    data_len: 0,
+                    status_if_failed: defect.status(),
+                    len_if_failed: defect.used_len(),
+                };
                 return self.requests.refuse(answer, now);
             }
         };
@@ -90,8 +97,12 @@ impl<'m> Queue<'m> {
             Kind::GetId => self.write_serial(),
             Kind::Write | Kind::Zero | Kind::Flush => 0,
         };
-        let answer =
-            Answer { reply, data_len: data_len as u32, status_if_failed: VIRTIO_BLK_S_IOERR as u8 };
+        let answer = Answer {
+            reply,
+            data_len: data_len as u32,
+            status_if_failed: VIRTIO_BLK_S_IOERR as u8,
+            len_if_failed: 1,
+        };
         self.newest = kind;
         self.requests.start(batch, answer, kind.operation(), data_of(kind, &mut self.chain), now);
     }
@@ -125,13 +136,13 @@ impl<'m> Queue<'m> {
     #[inline]
     pub fn complete(&mut self, mut used: impl FnMut(u16, u32)) -> bool {
         self.requests.complete(|answer, outcome| {
-            let (status, data_len) = if outcome.succeeded {
-                (VIRTIO_BLK_S_OK as u8, answer.data_len)
+            let (status, len) = if outcome.succeeded {
+                (VIRTIO_BLK_S_OK as u8, answer.data_len + 1)
             } else {
-                (answer.status_if_failed, 0)
+                (answer.status_if_failed, answer.len_if_failed)
             };
             let _ = answer.reply.status.store(status, 0, Relaxed);
-            used(answer.reply.head, data_len + 1);
+            used(answer.reply.head, len);
         })
     }
 }

@@ -31,6 +31,12 @@ impl Defect {
     pub(super) fn status(self) -> u8 {
         (if self == Defect::Unsupported { VIRTIO_BLK_S_UNSUPP } else { VIRTIO_BLK_S_IOERR }) as u8
     }
+
+    /// The status byte counts, except for a refused guest. Its failed writes would otherwise leave
+    /// the same trace in its ring as served ones, and could add up to a fingerprint that is not its own.
+    pub(super) fn used_len(self) -> u32 {
+        if self == Defect::Refused { 0 } else { 1 }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -210,7 +210,7 @@ impl Server {
             std::thread::sleep(HOUSEKEEPING);
             self.end_abandoned_hold();
             for served in self.all() {
-                if served.backend.has_ended() {
+                if served.backend.has_ended() && !served.disk.is_needed() {
                     self.shut_down(None);
                 }
                 served.backend.tend();

@@ -225,7 +225,7 @@ impl Server {
         let mut connection_lost = false;
         for (restored, unpark) in disks {
             let served = Arc::new(restored.serve(last)?);
-            connection_lost |= !served.backend.outlives_the_process();
+            connection_lost |= !served.backend.outlives_the_process() && !served.disk.is_needed();
             self.disks.lock().insert(served.disk.name().into(), served.clone());
             if unpark {
                 self.unpark_after_restart(served)?;

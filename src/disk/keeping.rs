@@ -53,6 +53,12 @@ impl Disk {
         self.check_not_owed(&custody)
     }
 
+    /// Whether a mirror or an announced guest still needs the contents, though their front end has left.
+    pub fn is_needed(&self) -> bool {
+        self.check_not_needed().is_err()
+            || self.custody.lock().ownership().is_kept_for_absent_guest()
+    }
+
     pub(super) fn check_no_mirror(&self, custody: &State) -> Result<()> {
         let has_mirror = custody.has_sender || custody.has_receiver;
         ensure!(!has_mirror, "a mirror is copying '{}': let it finish, or stop it", self.name());

@@ -30,8 +30,15 @@ impl Disk {
         let mut custody = self.custody.lock();
         ensure!(!custody.has_receiver, "'{name}' is receiving another mirror already");
         self.check_unused(&custody)?;
-        custody.has_receiver = true;
         let continues = custody.ownership().transfer().is_some_and(|last| last.id == id);
+        // A guest that has come paused has started no ring, so only its front end shows it.
+        let may_be_paused =
+            custody.ownership().has_all_of_awaited_guest() && self.occupancy.is_taken();
+        ensure!(
+            continues || !may_be_paused,
+            "'{name}' is in use by a guest that was migrated or restored here, and has not run yet"
+        );
+        custody.has_receiver = true;
         Ok(Receiving {
             disk: self.clone(),
             transfer: Transfer { id, patience },
@@ -50,7 +57,13 @@ impl Disk {
         let guest = custody.presence(self.occupancy.is_taken()).guest;
         ensure!(matches!(guest, GuestState::Left(_)), "'{name}' is in use by a guest");
         ensure!(!custody.ownership().is_wiping(), "'{name}' is being wiped: try again");
-        self.check_not_owed(custody)
+        self.check_not_owed(custody)?;
+        ensure!(
+            !custody.ownership().is_kept_for_absent_guest(),
+            "'{name}' is kept for a guest that was saved or handed over. If that data is not \
+             needed, `wipe` the disk first"
+        );
+        Ok(())
     }
 }
 
@@ -85,6 +98,11 @@ impl Receiving {
         let is_repeated = self.has_begun.get() && custody.ownership().received() == fingerprint;
         ensure!(is_repeated, "a guest has used '{}' since the mirror began", self.disk.name());
         Ok(())
+    }
+
+    /// The last seal stands. It must be on record before the source hears that it may let go.
+    pub fn finish(&self) -> Result<()> {
+        self.disk.custody.lock().apply(Event::ReceivingEnds)
     }
 
     fn has_the_contents(&self, custody: &State) -> bool {

@@ -128,6 +128,9 @@ impl Destination {
             Frame::Message(Message::Ping) => {}
             Frame::Message(Message::End) => {
                 ensure!(self.is_sealed, "the stream has ended without a seal");
+                if let Some(receiving) = &self.receiving {
+                    receiving.finish()?;
+                }
                 return Ok(false);
             }
             Frame::Message(Message::Offer(_)) => bail!("the stream has a second offer"),

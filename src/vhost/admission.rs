@@ -51,6 +51,9 @@ pub struct Judgement {
     /// contents that it saw then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     came_with: Option<Fingerprint>,
+    /// Where that guest's rings have stopped since. If they start there again, it is still the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    paused_at: Option<Fingerprint>,
 }
 
 /// The guest's requests are waiting for a verdict.
@@ -79,8 +82,10 @@ impl Session {
         {
             self.tenancy.note_stop(fingerprint, self.logging.active().is_some())?;
         }
+        if self.judgement.admission == Admission::Refused {
+            self.judgement.paused_at = self.final_fingerprint();
+        }
         self.judgement.admission = Admission::Unjudged;
-        self.judgement.came_with = None;
         self.held = None;
         for vring in &mut self.vrings {
             vring.state.examined = false;
@@ -145,9 +150,9 @@ impl Session {
             self.judgement.came_with = None;
         }
         let evidence = match self.judgement.came_with {
-            Some(fingerprint) => self.evidence(fingerprint, true)?,
+            Some(fingerprint) if is_refused => self.evidence(fingerprint, true)?,
             None if is_refused => None,
-            None => self.evidence_of_rings(settled || has_all_rings)?,
+            _ => self.evidence_of_rings(settled || has_all_rings)?,
         };
         let Some(evidence) = evidence else { return Ok(()) };
         match self.try_to_admit(&evidence)? {
@@ -173,7 +178,9 @@ impl Session {
         }
         self.stop_all();
         let before = self.judgement.admission;
-        if expected != Verdict::Returning {
+        // A refused guest stays so on record, since only then does it count how it came.
+        let is_for_its_rings = expected != Verdict::Returning || before == Admission::Waiting;
+        if is_for_its_rings && before != Admission::Refused {
             self.judgement.admission = Admission::Waiting;
             self.recorder.state(self.record());
         }
@@ -192,11 +199,8 @@ impl Session {
         if !self.judgement.has_joined {
             self.tenancy.disk.log_visit(format_args!("{} has connected", self.client().who()));
         }
-        let admission = match self.judgement.admission {
-            Admission::Waiting => Admission::Admitted,
-            _ => Admission::Returned,
-        };
-        self.judgement = Judgement { admission, has_joined: true, came_with: None };
+        let admission = if is_for_its_rings { Admission::Admitted } else { Admission::Returned };
+        self.judgement = Judgement { admission, has_joined: true, ..Judgement::default() };
         self.held = None;
         Ok(verdict)
     }
@@ -219,6 +223,7 @@ impl Session {
 
     fn refuse(&mut self, refusal: Refusal) {
         self.judgement.admission = Admission::Refused;
+        self.judgement.paused_at = None;
         self.held = None;
         let disk = &self.tenancy.disk;
         disk.refusals.add(1);
@@ -230,6 +235,9 @@ impl Session {
         if is_complete && fingerprint.shows_use() {
             // A front end may leave some rings stopped, and those still stand as we left them.
             fingerprint = self.fingerprint(|_| true);
+        }
+        if self.judgement.paused_at == Some(fingerprint) {
+            fingerprint = self.judgement.came_with.unwrap_or(fingerprint);
         }
         self.evidence(fingerprint, is_complete)
     }

@@ -104,7 +104,7 @@ fn clear_leftovers(vm: &Vm, wanted: &[DiskConfig], settings: &Settings) -> Resul
         let config = wanted.iter().find(|config| config.name() == disk.name);
         let is_kept = config.zip(claims_on(&disk, settings)?).is_some_and(|(config, claims)| {
             // A disk that is owed would turn a booting guest away, so its removal fails the start.
-            let suits_a_boot = config.size.is_some_and(|size| size.0 == disk.size)
+            let suits_a_boot = config.size.is_some_and(|size| size.0 <= disk.size)
                 && !claims.is_owed
                 && disk.client.is_none();
             claims.is_received || is_restored || suits_a_boot

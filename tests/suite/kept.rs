@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use crate::support::front::message::*;
 use crate::support::front::*;
 use crate::support::memory::Memory;
+use crate::support::mirror::Mirror;
 use crate::support::ring::writable;
 use crate::support::*;
 
@@ -154,23 +155,55 @@ fn a_connection_that_crashes_two_successors_is_dropped_alone() {
     assert_eq!(fronts.map(|front| front.reconnects), [0, 0, 1]);
 }
 
-#[test]
-fn an_inherited_connection_lives_through_a_kill_and_a_restart() {
+fn daemon_with_inherited_connection() -> (Daemon, Front) {
     let (ours, theirs) = UnixStream::pair().unwrap();
-    let launch = Launch::bare("--fd 0 --control control.sock --size 8M --device sim:0");
+    let launch =
+        Launch::bare("--fd 0 --control control.sock --size 8M --device sim:0 --migratable");
     let mut command = launch.command();
     command.stdin(std::os::fd::OwnedFd::from(theirs));
-    let mut daemon = launch.start_with(command);
+    let daemon = launch.start_with(command);
     let profile = Profile::default();
-    let mut front = Front::over(ours, profile, Memory::new(profile.memory)).started();
+    (daemon, Front::over(ours, profile, Memory::new(profile.memory)).started())
+}
+
+fn await_exit(daemon: &mut Daemon) {
+    eventually("the daemon exits", || {
+        daemon.process.try_wait().unwrap().is_some_and(|it| it.success())
+    });
+}
+
+#[test]
+fn an_inherited_connection_lives_through_a_kill_and_a_restart() {
+    let (mut daemon, mut front) = daemon_with_inherited_connection();
     let model = Model::filled(&mut front, 1);
     daemon.replace_child();
     daemon.run("restart");
     model.check_all(&mut front);
     drop(front);
-    eventually("the daemon exits", || {
-        daemon.process.try_wait().unwrap().is_some_and(|it| it.success())
-    });
+    await_exit(&mut daemon);
+}
+
+#[test]
+fn a_daemon_outlives_its_inherited_connection_until_its_disk_has_followed_the_guest() {
+    for is_announced in [false, true] {
+        let (mut daemon, mut front) = daemon_with_inherited_connection();
+        let destination = Daemon::start("--size 8M --device ram --migratable");
+        let model = Model::filled(&mut front, 1);
+        if is_announced {
+            daemon.run("hand-over");
+        } else {
+            Mirror::between(&daemon, &destination).in_step().signal(Signal::KILL);
+        }
+        front.stop_rings();
+        let guest = front.snapshot();
+        drop(front);
+        // Without a claim on the disk, the daemon would have ended by now.
+        pause(1200);
+        daemon.replace_child();
+        Mirror::between(&daemon, &destination).succeeds();
+        await_exit(&mut daemon);
+        model.check_all(&mut guest.restore(&destination.socket()));
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 
 use crate::support::front::*;
+use crate::support::mirror::Mirror;
 use crate::support::ring::{readable, writable};
 use crate::support::*;
 
@@ -169,6 +170,21 @@ fn a_rewound_guest_is_refused_until_it_is_wound_forward_or_resets() {
 }
 
 #[test]
+fn the_failed_writes_of_a_rewound_guest_do_not_bring_it_back_into_step() {
+    let daemon = Daemon::start("--size 8M --device ram");
+    let mut front = guest_on(&daemon);
+    let earlier = saved(&front);
+    front.start_rings().unwrap();
+    put(&mut front, 2, 2);
+    front.stop_rings();
+    front.load(&earlier);
+    front.start_rings().unwrap();
+    assert_eq!(front.run(2, &front.chain(OUT, 0, &[readable(DATA, 4096)])), Err(IOERR));
+    front.stop_rings();
+    assert_eq!(first_read(&mut front), Err(IOERR));
+}
+
+#[test]
 fn a_guest_that_is_rewound_while_it_has_no_connection_is_refused_too() {
     for by_a_kill in [false, true] {
         let daemon = Daemon::start("--size 8M --device sim:0");
@@ -312,7 +328,34 @@ fn a_private_disk_takes_no_fingerprint_until_it_is_announced() {
     let copy = front.snapshot();
     let mut refused = copy.arrive_at(&daemon.socket());
     assert_refused(&daemon, &mut refused, "from another process");
+    refused.stop_rings();
+    assert_eq!(first_read(&mut refused), Err(IOERR));
     daemon.replace_child();
     daemon.run("hand-over");
     eventually("it is served after all", || refused.read(0, 512) == Ok(vec![1; 512]));
+}
+
+#[test]
+fn no_mirror_overwrites_the_only_copy_of_a_guest_that_is_away_or_has_come_paused() {
+    const MIGRATABLE: &str = "--size 8M --device ram --migratable";
+    let stranger = Daemon::start(MIGRATABLE);
+    let _running = guest_on(&stranger);
+    let source = Daemon::start(MIGRATABLE);
+    let front = guest_on(&source);
+    let guest = saved(&front);
+    source.run("hand-over");
+    leave(&source, front);
+    assert_contains(&Mirror::between(&stranger, &source).fails(), "is kept for a guest");
+
+    source.run("save image");
+    let loaded = Daemon::start(&format!("{MIGRATABLE} --load {}", source.path("image").display()));
+    let received = Daemon::start(MIGRATABLE);
+    Mirror::between(&source, &received).succeeds();
+    for daemon in [loaded, received] {
+        let mut paused = guest.arrive_at(&daemon.socket());
+        paused.negotiate().unwrap();
+        daemon.replace_child();
+        assert_contains(&Mirror::between(&stranger, &daemon).fails(), "has not run yet");
+        assert_eq!(first_read(&mut paused), Ok(1));
+    }
 }

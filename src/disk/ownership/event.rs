@@ -38,6 +38,8 @@ pub enum Event<'a> {
     Receives(Transfer),
     /// The mirror has brought all that its source had when the guest's rings stood there.
     Sealed(Option<Fingerprint>),
+    /// The guest has left the source, which gives up its copy on the strength of the last seal.
+    ReceivingEnds,
 }
 
 impl Event<'_> {

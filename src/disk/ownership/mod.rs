@@ -81,6 +81,9 @@ pub struct Ownership {
     /// What that mirror said last. Its source may ask again long after the guest has come.
     #[serde(skip_serializing_if = "is_default")]
     received: Option<Fingerprint>,
+    /// That mirror has ended, so these may be the only copy.
+    #[serde(skip_serializing_if = "is_default")]
+    is_received_for_good: bool,
     /// A mirror has begun to send the contents, and the other host has not confirmed that it has all.
     #[serde(skip_serializing_if = "is_default")]
     is_owed: bool,
@@ -152,6 +155,16 @@ impl Ownership {
         self.awaited.is_some() && self.guests.is_empty()
     }
 
+    /// Whether the contents are kept for a guest that has been saved or handed over.
+    pub fn is_kept_for_absent_guest(&self) -> bool {
+        self.is_spared() && self.has_guests() && !self.is_delivered
+    }
+
+    /// Whether the guest that has yet to come can get these contents from nowhere else.
+    pub fn has_all_of_awaited_guest(&self) -> bool {
+        self.awaits_guest() && (self.is_from_image || self.is_received_for_good)
+    }
+
     pub fn was_migrating(&self) -> bool {
         self.was_migrating
     }
@@ -218,6 +231,7 @@ impl Ownership {
             Event::Delivered => {
                 next.is_owed = false;
                 next.is_delivered = true;
+                next.hand_over.take_if(|it| *it == HandOver::Once);
             }
             Event::SendingAbandoned => next.is_owed = false,
             Event::ClaimsGivenUp => {
@@ -236,6 +250,7 @@ impl Ownership {
                 next.awaited = fingerprint;
                 next.received = fingerprint;
             }
+            Event::ReceivingEnds => next.is_received_for_good = self.transfer.is_some(),
         }
         next
     }
