@@ -73,15 +73,14 @@ pub fn swapping_guest(device: &str) {
 /// More than twice the memory limit is in swap all the while, and no spill takes any of it.
 pub fn guest_swapping_to_a_compressed_disk(device: &str, kills: u32) {
     let daemon =
-        Daemon::start(&format!("--size 200M --compress --memory-limit 72M --device {device}"));
+        Daemon::start(&format!("--size 200M --compress --memory-limit 76M --device {device}"));
     let mut vm = Vm::on(&daemon.socket());
     vm.sh("mkswap /dev/vda && swapon /dev/vda");
-    vm.shell.begin("packable 255");
-    let holds_twice_the_limit = || crate::compression::figure(&daemon, "stored-bytes") > 144 * MIB;
-    eventually("half of it is out", || {
-        crate::compression::figure(&daemon, "stored-bytes") > 72 * MIB
-    });
-    eventually("twice the limit is in swap", holds_twice_the_limit);
+    vm.shell.begin("packable 222");
+    let stored = || crate::compression::figure(&daemon, "stored-bytes");
+    for quarter in 1..=4 {
+        eventually("more is in swap", || stored() > quarter * 38 * MIB);
+    }
     for count in 0..kills {
         await_reads(&daemon);
         if count % 4 == 3 {
@@ -93,7 +92,7 @@ pub fn guest_swapping_to_a_compressed_disk(device: &str, kills: u32) {
     assert_contains(&daemon.run(&format!("move --from {device} --to ram")), "is released");
     await_reads(&daemon);
     daemon.run(&format!("move --from ram --to {device}"));
-    assert!(holds_twice_the_limit() && daemon.held_on(device) <= 72 * MIB);
+    assert!(stored() > 152 * MIB && daemon.held_on(device) <= 76 * MIB);
     vm.shell.end();
 }
 
