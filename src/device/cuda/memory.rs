@@ -1,14 +1,17 @@
 //! VRAM, and pinned host memory.
 
 use std::ffi::c_void;
+use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use cudarc::driver::sys;
 
+use super::channel::PAGE;
 use super::context::{Context, register};
 use super::driver::cu;
-use crate::device::{Export, Memory, Pin, Place, Result};
+use crate::device::{Export, Memory, Pin, Place, Result, Staging};
+use crate::sys::mapping::Mapping;
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -143,5 +146,41 @@ impl Drop for Registered {
         let Ok(_entered) = self.context.enter() else { return };
         // SAFETY: the range was registered, and no job uses it any more.
         self.context.without_kernels(|| unsafe { sys::cuMemHostUnregister(self.host as _) });
+    }
+}
+
+/// Host memory of our own that the GPU can reach: a buffer for data, and then a `T` that both sides
+/// use to talk about it.
+pub struct HostBuffer<T> {
+    // Dropped in this order.
+    pin: Registered,
+    mapping: Mapping,
+    data_len: usize,
+    shared: PhantomData<T>,
+}
+
+impl<T> HostBuffer<T> {
+    /// # Safety
+    /// `T` holds only atomic integers, and `data_len` is a multiple of a page.
+    pub unsafe fn new(context: &Arc<Context>, data_len: usize) -> Result<Self> {
+        let mapping = Mapping::anonymous(data_len + size_of::<T>().next_multiple_of(PAGE))?;
+        // SAFETY: the pin is dropped before the mapping.
+        let pin = unsafe { Registered::new(context, mapping.as_ptr(), mapping.len()) }?;
+        Ok(Self { pin, mapping, data_len, shared: PhantomData })
+    }
+
+    pub fn data(&self) -> Staging {
+        Staging { cpu: self.mapping.as_ptr() as usize, place: self.pin.place(), len: self.data_len }
+    }
+
+    #[inline]
+    pub fn shared(&self) -> &T {
+        // SAFETY: it lies in the mapping at a multiple of a page, and any bits are valid for it.
+        unsafe { &*self.mapping.as_ptr().add(self.data_len).cast() }
+    }
+
+    /// The GPU's address for a part of [`Self::shared`].
+    pub fn gpu_address<P>(&self, part: &P) -> u64 {
+        self.pin.place().at(std::ptr::from_ref(part).addr() - self.mapping.as_ptr().addr()).address
     }
 }

@@ -9,11 +9,8 @@ use cudarc::driver::sys;
 use super::THREADS;
 use crate::device::block::{PAGE, Packed};
 use crate::device::cuda::context::{Context, Stream, argument};
-use crate::device::cuda::memory::Registered;
-use crate::device::{
-    Engine, Error, ErrorKind, MAX_PACK_JOBS, PackJob, Packer, Pin, Result, Staging,
-};
-use crate::sys::mapping::Mapping;
+use crate::device::cuda::memory::HostBuffer;
+use crate::device::{Engine, Error, ErrorKind, MAX_PACK_JOBS, PackJob, Packer, Result, Staging};
 
 /// A launch fills the whole GPU, and the queues' kernels cannot start before it ends. With this many
 /// pages for each multiprocessor, that is a few hundred microseconds on a card of any size.
@@ -36,8 +33,7 @@ struct Batch {
 pub struct CudaPacker {
     // Dropped in this order: the stream ends before its memory goes.
     stream: Stream,
-    pin: Registered,
-    host: Mapping,
+    host: HostBuffer<Batch>,
     context: Arc<Context>,
     kernel: sys::CUfunction,
     pages_per_launch: usize,
@@ -55,12 +51,10 @@ impl CudaPacker {
         multiprocessors: u32,
     ) -> Result<Self> {
         let _entered = context.enter()?;
-        let host = Mapping::anonymous(OUTPUT + size_of::<Batch>())?;
-        // SAFETY: the pin is dropped before the mapping.
-        let pin = unsafe { Registered::new(context, host.as_ptr(), host.len()) }?;
+        // SAFETY: a batch is all atomics, and the output is whole pages.
+        let host = unsafe { HostBuffer::new(context, OUTPUT) }?;
         Ok(Self {
             stream: Stream::new()?,
-            pin,
             host,
             context: context.clone(),
             kernel,
@@ -68,26 +62,16 @@ impl CudaPacker {
             count: 0,
         })
     }
-
-    fn batch(&self) -> &Batch {
-        // SAFETY: it lies in the mapping at a multiple of a page, and holds only atomics.
-        unsafe { &*self.host.as_ptr().add(OUTPUT).cast() }
-    }
-
-    /// The GPU's address of something in the mapping.
-    fn gpu_address<T>(&self, field: &T) -> u64 {
-        self.pin.place().at(std::ptr::from_ref(field).addr() - self.host.as_ptr().addr()).address
-    }
 }
 
 impl Packer for CudaPacker {
     fn output(&self) -> Staging {
-        Staging { cpu: self.host.as_ptr() as usize, place: self.pin.place(), len: OUTPUT }
+        self.host.data()
     }
 
     unsafe fn start(&mut self, jobs: &[PackJob], _: Engine) -> Result<()> {
         self.count = jobs.len();
-        let batch = self.batch();
+        let batch = self.host.shared();
         for (index, job) in jobs.iter().enumerate() {
             batch.jobs[index][0].store(job.page.address, Relaxed);
             batch.jobs[index][1].store(job.salt.into(), Relaxed);
@@ -96,9 +80,9 @@ impl Packer for CudaPacker {
         self.context.bind()?;
         for first in (0..jobs.len()).step_by(self.pages_per_launch) {
             let pages = (jobs.len() - first).min(self.pages_per_launch) as u32;
-            let first_job = self.gpu_address(&batch.jobs[first]);
-            let first_outcome = self.gpu_address(&batch.outcomes[first]);
-            let first_block = self.pin.place().at(first * PAGE).address;
+            let first_job = self.host.gpu_address(&batch.jobs[first]);
+            let first_outcome = self.host.gpu_address(&batch.outcomes[first]);
+            let first_block = self.output().place.at(first * PAGE).address;
             let arguments =
                 [argument(&first_job), argument(&first_outcome), argument(&first_block)];
             // SAFETY: the arguments match `pack`'s, and the caller vouches for the pages.
@@ -112,7 +96,7 @@ impl Packer for CudaPacker {
         if !self.stream.is_idle()? {
             return Ok(false);
         }
-        let outcomes = &self.batch().outcomes[..self.count];
+        let outcomes = &self.host.shared().outcomes[..self.count];
         if outcomes.iter().any(|outcome| outcome[0].load(Acquire) == UNFINISHED) {
             return Err(Error::new(
                 ErrorKind::Lost,
@@ -124,7 +108,7 @@ impl Packer for CudaPacker {
 
     fn outcome(&self, index: usize) -> Packed {
         let [kind, low, high, _] =
-            self.batch().outcomes[index].each_ref().map(|it| it.load(Relaxed));
+            self.host.shared().outcomes[index].each_ref().map(|it| it.load(Relaxed));
         match kind {
             FILLED => Packed::Filled(u64::from(high) << 32 | u64::from(low)),
             BLOCK => Packed::Block { len: low as usize },

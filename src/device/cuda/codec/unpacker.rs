@@ -10,10 +10,9 @@ use super::THREADS;
 use crate::device::block::PAGE;
 use crate::device::cuda::context::{Context, Stream, argument};
 use crate::device::cuda::driver::cu;
-use crate::device::cuda::memory::{self, Registered};
+use crate::device::cuda::memory::{self, HostBuffer};
 use crate::device::cuda::sharing::StartWatch;
-use crate::device::{Engine, Memory, Pin, Result, Staging, UnpackJob, Unpacker};
-use crate::sys::mapping::Mapping;
+use crate::device::{Engine, Memory, Result, Staging, UnpackJob, Unpacker};
 use crate::sys::now_ns;
 
 const RING: u32 = 256;
@@ -39,9 +38,7 @@ pub struct CudaUnpacker {
     // Dropped in this order: the stream ends before its memory goes.
     stream: Stream,
     relay: Box<dyn Memory>,
-    pin: Registered,
-    /// The staging buffer, then the ring.
-    host: Mapping,
+    host: HostBuffer<Ring>,
     context: Arc<Context>,
     kernel: sys::CUfunction,
     blocks: u32,
@@ -67,9 +64,8 @@ impl CudaUnpacker {
         multiprocessors: u32,
     ) -> Result<Self> {
         let _entered = context.enter()?;
-        let host = Mapping::anonymous(STAGING + size_of::<Ring>().next_multiple_of(PAGE))?;
-        // SAFETY: the pin is dropped before the mapping.
-        let pin = unsafe { Registered::new(context, host.as_ptr(), host.len()) }?;
+        // SAFETY: a ring is all atomics, and the staging buffer is whole pages.
+        let host = unsafe { HostBuffer::new(context, STAGING) }?;
         let relay = memory::allocate_private(context, RELAY)?;
         let stream = Stream::new()?;
         // SAFETY: the relay has that length, and outlives the stream.
@@ -77,7 +73,6 @@ impl CudaUnpacker {
         Ok(Self {
             stream,
             relay,
-            pin,
             host,
             context: context.clone(),
             kernel,
@@ -93,15 +88,10 @@ impl CudaUnpacker {
         })
     }
 
-    fn ring(&self) -> &Ring {
-        // SAFETY: it lies in the mapping at a multiple of a page, and holds only atomics.
-        unsafe { &*self.host.as_ptr().add(STAGING).cast() }
-    }
-
     #[inline]
     fn post(&mut self, job: &UnpackJob) {
         let lap = u64::from((self.posted / RING + 1) as u16);
-        let slot = &self.ring().jobs[(self.posted % RING) as usize];
+        let slot = &self.host.shared().jobs[(self.posted % RING) as usize];
         // Addresses are multiples of 16, so the shift leaves 16 bits free.
         slot[0].store(job.block.address << 12 | lap, Release);
         slot[1].store(job.host.address << 12 | lap, Release);
@@ -112,7 +102,7 @@ impl CudaUnpacker {
     /// Whether the oldest job's block was intact, if it is finished.
     #[inline]
     fn oldest_verdict(&self) -> Option<bool> {
-        let verdict = self.ring().verdicts[(self.finished % RING) as usize].load(Acquire);
+        let verdict = self.host.shared().verdicts[(self.finished % RING) as usize].load(Acquire);
         let is_there = verdict & !1 == self.finished.wrapping_add(1) << 1;
         (is_there && self.finished != self.posted).then_some(verdict & 1 != 0)
     }
@@ -121,7 +111,7 @@ impl CudaUnpacker {
     #[inline]
     fn drive(&mut self) -> Result<()> {
         if self.first_untaken.is_none() {
-            let closed = self.ring().closed.load(Acquire);
+            let closed = self.host.shared().closed.load(Acquire);
             if closed as u32 & !1 == self.launches << 1 {
                 self.first_untaken = Some((closed >> 32) as u32);
                 if closed & 1 != 0 && self.gives_way {
@@ -139,7 +129,7 @@ impl CudaUnpacker {
     fn launch(&mut self, first: u32) -> Result<()> {
         self.context.bind()?;
         self.launches = self.launches.wrapping_add(1);
-        let ring = self.pin.place().at(STAGING).address;
+        let ring = self.host.gpu_address(self.host.shared());
         let relay = self.relay.place().address;
         let each_warp_fences = u32::from(!self.context.has_cumulative_fences);
         let arguments = [
@@ -164,7 +154,7 @@ impl CudaUnpacker {
 
 impl Unpacker for CudaUnpacker {
     fn staging(&self) -> Staging {
-        Staging { cpu: self.host.as_ptr() as usize, place: self.pin.place(), len: STAGING }
+        self.host.data()
     }
 
     unsafe fn submit(&mut self, jobs: &[UnpackJob], engine: Engine) -> Result<usize> {
