@@ -11,3 +11,9 @@ pub fn back_off(waited_ns: u64) {
         _ => std::thread::sleep(Duration::from_nanos((waited_ns / 16).min(2_000_000))),
     }
 }
+
+/// Like [`back_off`], but it always sleeps. It is for work that no guest is waiting for, where the
+/// CPU's time matters more than a prompt answer.
+pub fn nap(waited_ns: u64) {
+    std::thread::sleep(Duration::from_nanos((waited_ns / 8).clamp(50_000, 2_000_000)));
+}

@@ -92,6 +92,7 @@ impl Extent {
     pub fn read_each<const N: usize>(
         device: &Arc<OpenDevice>,
         places: &[(&Extent, usize)],
+        engine: Engine,
     ) -> Result<Vec<[u8; N]>> {
         let mut found = vec![[0; N]; places.len()];
         if !places.is_empty() {
@@ -103,7 +104,7 @@ impl Extent {
                         return false;
                     }
                 }
-                true
+                queue.drain_asleep(engine)
             })?;
         }
         Ok(found)

@@ -54,14 +54,6 @@ impl DeviceCodec {
 }
 
 impl OpenDevice {
-    /// `None` until a disk has wanted the codec. Then "proved", or why it is not used.
-    pub fn codec_state(&self) -> Option<String> {
-        Some(match self.codec.verdict.get()? {
-            Ok(_) => "proved".into(),
-            Err(why) => format!("not used: {why}"),
-        })
-    }
-
     /// Whether the codec has passed its proof, or why it is not used. `None` until a disk wants it.
     pub fn codec_verdict(&self) -> Option<Result<(), &str>> {
         Some(self.codec.verdict.get()?.as_ref().map(drop).map_err(String::as_str))

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use vm_memory::VolatileSlice;
 
@@ -14,17 +13,12 @@ use crate::device::{
 };
 use crate::sys::now_ns;
 use crate::throttled_log::warn_throttled;
+use crate::transfer::back_off::nap;
 use crate::transfer::data::{Data, Segment};
 use crate::transfer::device_queue::{DeviceQueue, Step};
 use crate::transfer::extent::Extent;
 use crate::transfer::health::{Fault, State, patience};
 use crate::transfer::open_device::OpenDevice;
-
-/// Sleeps between two looks at a device: the longer, the longer it has made no progress. No guest
-/// waits for one batch, so the CPU's time matters more than a prompt answer.
-fn nap(waited_ns: u64) {
-    std::thread::sleep(Duration::from_nanos((waited_ns / 8).clamp(50_000, 2_000_000)));
-}
 
 pub struct PackQueue {
     /// `None` only while it is dropped.
@@ -150,12 +144,9 @@ impl PackQueue {
                 let mut data = Data::default();
                 let mut here = blocks.iter().filter(|it| Arc::ptr_eq(&it.1.device, device));
                 // SAFETY: `with_queue` drains the queue while the extents and `self` are borrowed.
-                let mut all_good =
+                let all_queued =
                     here.all(|&block| unsafe { self.queue_store(queue, block, &mut data) });
-                while queue.in_flight() > 0 {
-                    all_good &= self.await_jobs(queue);
-                }
-                all_good
+                queue.drain_asleep(self.engine) && all_queued
             })?;
         }
         Ok(())
@@ -199,24 +190,11 @@ impl PackQueue {
             };
             match step {
                 Step::Queued(queued) => done += queued,
-                _ if !self.await_jobs(queue) => return false,
+                _ if !queue.await_jobs(self.engine) => return false,
                 _ => {}
             }
         }
         true
-    }
-
-    /// Sleeps until some of the queue's jobs have ended, and says whether they have succeeded.
-    fn await_jobs(&self, queue: &mut DeviceQueue<'_>) -> bool {
-        let began = now_ns();
-        let mut all_good = true;
-        loop {
-            queue.flush(self.engine);
-            nap(now_ns() - began);
-            if queue.reap(|_, good| all_good &= good) > 0 {
-                return all_good;
-            }
-        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub(super) use self::staging::StagingRing;
-use super::back_off::back_off;
+use super::back_off::{back_off, nap};
 use super::data::Data;
 use super::extent::Extent;
 use super::health::{Fault, State};
@@ -346,6 +346,28 @@ impl<'m> DeviceQueue<'m> {
         self.monitor.waiting.store(true, Relaxed);
         self.call(|lane, _| lane.keep_ready(engine).map(|()| 0));
         self.monitor.waiting.store(false, Relaxed);
+    }
+
+    /// Sleeps until some jobs have ended, and says whether they have succeeded. One must be running.
+    pub fn await_jobs(&mut self, engine: Engine) -> bool {
+        let began = now_ns();
+        let mut all_good = true;
+        loop {
+            self.flush(engine);
+            nap(now_ns() - began);
+            if self.reap(|_, good| all_good &= good) > 0 {
+                return all_good;
+            }
+        }
+    }
+
+    /// Like [`Self::drain`], for many short jobs that no guest is waiting for.
+    pub fn drain_asleep(&mut self, engine: Engine) -> bool {
+        let mut all_good = true;
+        while self.in_flight() > 0 {
+            all_good &= self.await_jobs(engine);
+        }
+        all_good
     }
 
     /// Waits for every job, and says whether all succeeded.

@@ -75,7 +75,8 @@ pub fn save_to(store: &Store, file: &File, report: Report<'_>) -> Result<u64> {
         });
         let origins = heap.origins(landed);
         ensure!(
-            transfer(store, Op::Read, offset, part) && heap.vouch_for(&origins).is_ok(),
+            transfer(store, Op::Read, offset, part)
+                && heap.vouch_for(&origins, store.engine).is_ok(),
             "some of the {} at byte {offset} are lost or damaged",
             Size(part.len() as u64)
         );

@@ -80,7 +80,7 @@ fn pack_batch(store: &Store, gpus: &mut Vec<Gpu>, pages: &[PageNumber], outcome:
     // contents would pass for the new.
     let _no_slot_is_reused = store.grace.reader();
     let mut landed = Vec::with_capacity(pages.len());
-    for &page in pages {
+    for page in store.table.looking_ahead(pages, |&page| page).copied() {
         if let Entry::Landed(slot) = store.table.get(page) {
             landed.push(Landed { page, slot });
         }
@@ -152,7 +152,7 @@ fn pack_on_gpu(
     outcome: &mut Outcome,
 ) {
     let heap = &store.space.heap;
-    if queue.pack(sources).is_err() || heap.vouch_for(origins).is_err() {
+    if queue.pack(sources).is_err() || heap.vouch_for(origins, store.engine).is_err() {
         outcome.again.extend(pages.iter().map(|it| it.page));
         return;
     }
@@ -186,7 +186,7 @@ fn pack_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
         packed.push(block::pack(buffer, it.page, &mut blocks[readable.len()]));
         readable.push(*it);
     }
-    if heap.vouch_for(&origins).is_err() {
+    if heap.vouch_for(&origins, store.engine).is_err() {
         // The pages of the devices that are still good get another try.
         outcome.again.extend(readable.iter().map(|it| it.page));
         return;
@@ -213,7 +213,7 @@ fn enter(
     let table = &store.table;
     let mut indexes = Vec::with_capacity(pages.len());
     let mut classes = Vec::with_capacity(pages.len());
-    for (index, (it, &packed)) in pages.iter().zip(packed).enumerate() {
+    for (index, (it, &packed)) in table.looking_ahead(pages, |it| it.page).zip(packed).enumerate() {
         let old = Entry::Landed(it.slot);
         let new = Entry::of(packed, it.slot);
         let replaced = match packed {
@@ -241,7 +241,8 @@ fn enter(
     if stored.contains(&false) {
         store.space.notice_losses();
     }
-    for ((index, slot), is_stored) in blocks.into_iter().zip(stored) {
+    let blocks = table.looking_ahead(&blocks, |&(index, _)| pages[index].page);
+    for (&(index, slot), is_stored) in blocks.zip(stored) {
         let page = pages[index].page;
         let old = Entry::Landed(pages[index].slot);
         let new = Entry::of(packed[index], slot);

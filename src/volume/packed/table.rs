@@ -211,6 +211,24 @@ impl Table {
         Entry::from_word(self.holding(page).map_or(0, |window| window.entry(page).load(Acquire)))
     }
 
+    /// Goes through `items`, and asks for the entries of the pages that are soon to come. Each is a
+    /// miss in the caches and the TLB, and this lets those overlap.
+    pub fn looking_ahead<'a, T>(
+        &'a self,
+        items: &'a [T],
+        page_of: impl Fn(&T) -> PageNumber + 'a,
+    ) -> impl Iterator<Item = &'a T> {
+        const DISTANCE: usize = 16;
+        let mut coming = items.iter().skip(DISTANCE).map(page_of);
+        items.iter().inspect(move |_| {
+            if let Some(page) = coming.next()
+                && let Some(window) = self.window_of(page)
+            {
+                prefetch(window.entry(page).as_ptr().cast());
+            }
+        })
+    }
+
     /// False if all pages of this one's leaf are zeros.
     #[inline]
     pub fn has_leaf(&self, page: PageNumber) -> bool {

@@ -20,7 +20,7 @@ use super::table::{Maintenance, PlainVolume, Report};
 use super::tails::TAIL_LEN;
 use super::targets::Targets;
 use super::tier::Tier;
-use crate::device::Spec;
+use crate::device::{Engine, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::size::{MIB, Size};
 use crate::transfer::{Extent, Pool, Reader};
@@ -332,7 +332,7 @@ impl Heap {
 
     /// Vouches for what was read since `origins` were taken. It fails if a piece has moved
     /// meanwhile, or has lost its contents, in which case its device is taken out of use.
-    pub fn vouch_for(&self, origins: &Origins) -> Result<()> {
+    pub fn vouch_for(&self, origins: &Origins, engine: Engine) -> Result<()> {
         // A piece that is found in its place is not scrubbed before this reader has left.
         let reader = self.reader();
         let mut unchecked = Vec::new();
@@ -348,7 +348,9 @@ impl Heap {
                 unchecked.extract_if(.., |(it, _)| Arc::ptr_eq(it.device(), device)).collect();
             let places: Vec<_> =
                 here.iter().map(|(it, _)| (&it.extent, it.len_on_device())).collect();
-            for ((memory, token), found) in here.iter().zip(Extent::read_each(device, &places)?) {
+            for ((memory, token), found) in
+                here.iter().zip(Extent::read_each(device, &places, engine)?)
+            {
                 if found != **token {
                     memory.check_token()?;
                 }

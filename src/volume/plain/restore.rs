@@ -12,7 +12,7 @@ use super::descriptors::{self, KeptDescriptor};
 use super::records::{Evidence, Placement, StoredPiece, StoredSeal, StoredVolume, Token};
 use super::table::PlainVolume;
 use super::targets::Targets;
-use crate::device::{Export, Spec};
+use crate::device::{Engine, Export, Spec};
 use crate::ledger::{Ledger, Records};
 use crate::size::Size;
 use crate::transfer::{Extent, OpenDevice, Pool};
@@ -112,7 +112,7 @@ impl Takeover<'_> {
     fn check_tokens(&mut self, device: &Arc<OpenDevice>, pieces: Vec<(usize, Memory)>) {
         let places: Vec<_> =
             pieces.iter().map(|(_, memory)| (&memory.extent, memory.len_on_device())).collect();
-        let found: Vec<Token> = match Extent::read_each(device, &places) {
+        let found: Vec<Token> = match Extent::read_each(device, &places, Engine::Copy) {
             Ok(found) => found,
             Err(error) => {
                 let why = anyhow!("{}: {error}", device.spec);
