@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 use anyhow::{Result, ensure};
 
 use super::slot::{Class, SLAB, Slot};
+use crate::sys::cache::prefetch;
 use crate::volume::plain::{Area, HeapAddress, HeapPiece};
 
 /// A slab's address, in slabs.
@@ -19,7 +20,47 @@ fn address_of(id: SlabId) -> HeapAddress {
     HeapAddress(u64::from(id) * SLAB as u64)
 }
 
+/// A bit for each slot of a slab, set if it is in use.
 #[derive(Default)]
+struct Taken {
+    first: [u64; Self::FIRST_WORDS],
+    /// Only the smallest slots are so many that they need these.
+    rest: Box<[u64]>,
+}
+
+impl Taken {
+    const FIRST_WORDS: usize = 4;
+
+    fn none_of(slots: usize) -> Self {
+        let rest = vec![0; slots.div_ceil(64).saturating_sub(Self::FIRST_WORDS)];
+        Self { first: [0; Self::FIRST_WORDS], rest: rest.into() }
+    }
+
+    /// Marks slot `number`, and says whether that has changed anything.
+    #[inline]
+    fn set(&mut self, number: usize, is_taken: bool) -> bool {
+        let word = match (number / 64).checked_sub(Self::FIRST_WORDS) {
+            None => &mut self.first[number / 64],
+            Some(index) => &mut self.rest[index],
+        };
+        let bit = 1 << (number % 64);
+        let before = *word;
+        *word = if is_taken { before | bit } else { before & !bit };
+        *word != before
+    }
+
+    #[inline]
+    fn lowest_free(&self) -> Option<usize> {
+        let mut words = self.first.iter().chain(&self.rest).enumerate();
+        let (index, word) = words.find(|(_, word)| **word != u64::MAX)?;
+        Some(index * 64 + word.trailing_ones() as usize)
+    }
+}
+
+/// Random writes free and take slots all over the heap, under one lock. So a slab is one cache
+/// line, which can be asked for before it is needed.
+#[derive(Default)]
+#[repr(align(64))]
 struct Slab {
     /// `None` while the slab is free.
     class: Option<Class>,
@@ -29,9 +70,10 @@ struct Slab {
     position: u32,
     /// It is being emptied, or its piece is lost, so it gives no slots.
     closed: bool,
-    /// A bit for each slot, set if it is in use.
-    taken: Box<[u64]>,
+    taken: Taken,
 }
+
+const _: () = assert!(size_of::<Slab>() == 64);
 
 struct Piece {
     heap: HeapPiece,
@@ -87,7 +129,7 @@ impl IndexMut<Class> for Room {
 #[derive(Default)]
 pub struct Slabs {
     /// By their numbers in the heap.
-    pieces: Vec<Option<Box<Piece>>>,
+    pieces: Vec<Option<Piece>>,
     /// By area.
     rooms: [Room; 2],
 }
@@ -103,11 +145,11 @@ impl Slabs {
     }
 
     fn piece(&self, index: usize) -> Option<&Piece> {
-        self.pieces.get(index)?.as_deref()
+        self.pieces.get(index)?.as_ref()
     }
 
     fn pieces(&self) -> impl Iterator<Item = &Piece> {
-        self.pieces.iter().flatten().map(Box::as_ref)
+        self.pieces.iter().flatten()
     }
 
     /// Enters a slab where its state says that it belongs. Any change of state goes between
@@ -163,7 +205,7 @@ impl Slabs {
         self.change(id, |slab| {
             slab.class = Some(class);
             slab.capacity = capacity as u16;
-            slab.taken = vec![0; capacity.div_ceil(64)].into();
+            slab.taken = Taken::none_of(capacity);
         });
     }
 
@@ -181,7 +223,7 @@ impl Slabs {
         if self.pieces.len() <= heap.index {
             self.pieces.resize_with(heap.index + 1, || None);
         }
-        self.pieces[heap.index] = Some(Box::new(piece));
+        self.pieces[heap.index] = Some(piece);
     }
 
     pub fn has_piece(&self, index: usize) -> bool {
@@ -227,6 +269,23 @@ impl Slabs {
         removed
     }
 
+    /// Gets a slab's cache line moving.
+    #[inline]
+    pub fn prefetch(&self, id: SlabId) {
+        let address = address_of(id);
+        let piece = self.piece(address.piece());
+        if let Some(slab) = piece.and_then(|piece| piece.slabs.get(address.offset() / SLAB)) {
+            prefetch(std::ptr::from_ref(slab).cast());
+        }
+    }
+
+    /// Likewise for the slabs that the next `count` slots of `class` may come from.
+    pub fn prefetch_holes(&self, class: Class, area: Area, count: usize) {
+        for &id in self.rooms[area as usize][class].slabs.iter().rev().take(count) {
+            self.prefetch(id);
+        }
+    }
+
     /// A slot of `class`. It opens a free slab only if more than `leave` are there.
     #[inline]
     pub fn take(&mut self, class: Class, area: Area, leave: usize) -> Option<Slot> {
@@ -238,9 +297,8 @@ impl Slabs {
         let &id = self.rooms[area as usize][class].slabs.last()?;
         let (slab, room) = self.find(id)?;
         // The slab has a hole, so the lowest clear bit is below its capacity.
-        let (index, word) = (0..).zip(&mut slab.taken).find(|(_, word)| **word != u64::MAX)?;
-        let number = index * 64 + word.trailing_ones() as usize;
-        *word |= 1 << word.trailing_ones();
+        let number = slab.taken.lowest_free()?;
+        slab.taken.set(number, true);
         slab.used += 1;
         room[class].count -= 1;
         if slab.used == slab.capacity {
@@ -266,11 +324,9 @@ impl Slabs {
         let id = slab_of(slot);
         let number = slot.address.offset() % SLAB / slot.class.len();
         let Some((slab, room)) = self.find(id) else { return };
-        let bit = 1 << (number % 64);
-        let is_taken = slab.class == Some(slot.class) && slab.taken[number / 64] & bit != 0;
+        let was_taken = slab.class == Some(slot.class) && slab.taken.set(number, false);
         // Going on would give one slot to two pages. The next process rebuilds all this instead.
-        assert!(is_taken, "{slot:?} is freed twice");
-        slab.taken[number / 64] &= !bit;
+        assert!(was_taken, "{slot:?} is freed twice");
         if !slab.closed && slab.used > 1 && slab.used < slab.capacity {
             // The common case leaves the slab in the list that it is in.
             slab.used -= 1;
@@ -297,15 +353,12 @@ impl Slabs {
             self.open(id, slot.class);
         }
         let number = within / slot.class.len();
-        let bit = 1 << (number % 64);
-        let Some((slab, _)) = self.find(id).filter(|(slab, _)| {
-            slab.class == Some(slot.class)
-                && number < slab.capacity.into()
-                && slab.taken[number / 64] & bit == 0
-        }) else {
-            anyhow::bail!("{slot:?} overlaps another, or is not in the heap");
-        };
-        slab.taken[number / 64] |= bit;
+        let overlaps = || anyhow::anyhow!("{slot:?} overlaps another, or is not in the heap");
+        let (slab, _) = self.find(id).ok_or_else(overlaps)?;
+        let fits = slab.class == Some(slot.class) && number < slab.capacity.into();
+        if !fits || !slab.taken.set(number, true) {
+            return Err(overlaps());
+        }
         slab.used += 1;
         Ok(())
     }
@@ -396,9 +449,9 @@ impl Slabs {
 
     /// Roughly, the host memory that this takes.
     pub fn host_bytes(&self) -> u64 {
-        // Besides itself, a slab has a small allocation for its bits and a place in a list.
+        // Besides itself, a slab has a place in a list.
         let slabs: usize = self.pieces().map(|piece| piece.slabs.len()).sum();
-        (slabs * (size_of::<Slab>() + 40)) as u64
+        (slabs * (size_of::<Slab>() + 8)) as u64
     }
 }
 

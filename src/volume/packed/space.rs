@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 
-use super::slabs::Slabs;
+use super::slabs::{Slabs, slab_of};
 use super::slot::{Class, SLAB, Slot};
 use crate::sys::now_ns;
 use crate::throttled_log::warn_throttled;
@@ -20,7 +20,7 @@ const PACKERS_SLABS: usize = 64;
 /// How long an area counts as full after it could not grow.
 const RETRY_GROWTH_NS: u64 = 100_000_000;
 /// So many slots are taken or freed under one hold of the lock, which queues wait for.
-const AT_ONCE: usize = 256;
+const AT_ONCE: usize = 512;
 
 pub struct Space {
     pub heap: Heap,
@@ -112,6 +112,7 @@ impl Space {
         let leave = |taken: usize| RESERVED_SLABS + packers_slabs.min(unpacked + taken + 1);
         loop {
             let mut slabs = self.slabs.lock();
+            slabs.prefetch_holes(Class::WHOLE_PAGE, area, wanted.end().saturating_sub(slots.len()));
             while slots.len() < *wanted.end()
                 && let Some(slot) = slabs.take(Class::WHOLE_PAGE, area, leave(slots.len()))
             {
@@ -147,7 +148,14 @@ impl Space {
         let mut slots = Vec::with_capacity(classes.len());
         for classes in classes.chunks(AT_ONCE) {
             let first = slots.len();
+            let mut counts = [0; Class::COUNT];
+            for class in classes {
+                counts[usize::from(class.0)] += 1;
+            }
             let mut slabs = self.slabs.lock();
+            for class in Class::all() {
+                slabs.prefetch_holes(class, Area::Home, counts[usize::from(class.0)]);
+            }
             slots.extend(classes.iter().map(|&it| slabs.take(it, Area::Home, RESERVED_SLABS)));
             drop(slabs);
             for (slot, &class) in slots[first..].iter_mut().zip(classes) {
@@ -163,6 +171,9 @@ impl Space {
     pub fn free(&self, slots: &[Slot]) {
         for slots in slots.chunks(AT_ONCE) {
             let mut slabs = self.slabs.lock();
+            for &slot in slots {
+                slabs.prefetch(slab_of(slot));
+            }
             for &slot in slots {
                 slabs.free(slot);
             }

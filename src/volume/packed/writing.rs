@@ -25,8 +25,12 @@ use crate::volume::range::{Progress, Range};
 
 /// Set in the number under which a write's jobs run, to tell them from a read's.
 pub const WRITE_JOB: u32 = 1 << 31;
-/// So many slots are taken ahead, and so many changes gathered, for each hold of a shared lock.
-const AHEAD: usize = 128;
+/// So many changes are gathered for each hold of a shared lock.
+const GATHERED: usize = 512;
+/// Slots are taken ahead for the same reason: one for this many pages that may wait for a packer,
+/// so that the queues of a small disk do not hold much of its memory, and at least `LEAST_AHEAD`.
+const WAITING_PER_AHEAD: usize = 64;
+const LEAST_AHEAD: usize = 128;
 /// With no room to land, a write waits for the packers only if they have this many pages to do.
 const WORTH_WAITING_FOR: usize = 256;
 /// And only for this long, since other queues may take whatever the packers free.
@@ -154,8 +158,9 @@ impl<'m> Writes<'m> {
 
     fn take_from(&mut self, area: Area, count: usize) -> bool {
         let before = self.in_hand.len();
+        let ahead = (self.store.most_waiting_pages() / WAITING_PER_AHEAD).max(LEAST_AHEAD);
         // The spill is slow, so no later write should land there just because this one had to.
-        let wanted = if area == Area::Home { count + AHEAD } else { count };
+        let wanted = if area == Area::Home { count + ahead } else { count };
         let unpacked = self.store.backlog.unpacked_pages();
         let enough =
             self.store.space.take_landing(area, &mut self.in_hand, count..=wanted, unpacked);
@@ -268,7 +273,7 @@ impl<'m> Writes<'m> {
             self.with_keeper = None;
             any = true;
         }
-        if self.changes.len() >= 2 * AHEAD {
+        if self.changes.len() >= GATHERED {
             self.hand_in();
         }
         any
