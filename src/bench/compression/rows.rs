@@ -167,6 +167,8 @@ impl<'a> Bench<'a> {
             figures.push(figure.against("liblz4, exact lengths", self.liblz4.ratio));
             let share = found.host_bytes as f64 / stored;
             figures.push(Figure::new(RATIO, "host memory, of what is stored", Unit::Share, share));
+            // Under Vulkan, a card lowers its clock while the disk comes to rest.
+            disk.settle()?;
         }
         if self.options.wants(READS) {
             let reads = disk.runs(load(), Op::Read).context("the row 'reads'")?;
