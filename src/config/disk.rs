@@ -81,6 +81,8 @@ pub struct DiskConfig {
     #[arg(long, value_name = "SIZE", default_value = "8G")]
     pub pin_limit: Size,
     /// Take memory as it is written, and return it once discarded; not for swap
+    ///
+    /// With --compress, which does that anyway, it means that no room is set aside in the spill.
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch")]
     pub thin: bool,

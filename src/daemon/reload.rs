@@ -36,7 +36,6 @@ fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> 
         ("spill", old.origin.spill != new.origin.spill),
         ("thin", !config.compress && !volume.is_compressed() && volume.is_thin() != config.thin),
         ("compress", volume.is_compressed() != config.compress),
-        ("memory-limit", volume.memory_limit().map(Size) != config.memory_limit),
         ("save-on-exit", old.save_on_exit != new.save_on_exit),
         ("serial", old.settings.serial != new.settings.serial),
         ("block-size", old.settings.block_size != new.settings.block_size),
@@ -121,10 +120,22 @@ impl Reload<'_> {
             )),
             _ => {}
         }
+        match (served.disk.volume.memory_limit().map(Size), config.memory_limit) {
+            (Some(old), Some(new)) if new > old => {
+                self.apply(
+                    format!("raise the memory limit of '{name}' from {old} to {new}"),
+                    || served.disk.volume.raise_memory_limit(new.0),
+                );
+            }
+            (old, new) if old != new => self.outcome.not_applied.push(format!(
+                "memory-limit of '{name}': a running disk's limit can only be raised"
+            )),
+            _ => {}
+        }
         let keys = fixed_differences(&served, config);
         if !keys.is_empty() {
             self.outcome.not_applied.push(format!(
-                "{} of '{name}': a disk keeps that for its life. To make it anew, and blank, \
+                "{} of '{name}': a disk keeps that for its life. To make it anew, without its data, \
                  `remove` it and `reload`",
                 keys.join(", ")
             ));

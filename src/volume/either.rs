@@ -94,6 +94,13 @@ impl Volume {
         }
     }
 
+    pub fn raise_memory_limit(&self, limit: u64) -> Result<()> {
+        match &self.kind {
+            Kind::Plain(plain) => plain.raise_memory_limit(limit),
+            Kind::Packed(packed) => packed.raise_memory_limit(limit),
+        }
+    }
+
     /// Whether a write could ever find no room. Only memory that is set aside counts.
     pub fn can_run_out(&self) -> bool {
         match &self.kind {

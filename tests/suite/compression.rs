@@ -400,6 +400,33 @@ fn a_thin_disk_keeps_to_its_memory_limit_too() {
 }
 
 #[test]
+fn a_higher_memory_limit_is_applied_to_a_running_disk_and_a_lower_one_is_not() {
+    for kind in ["compress", "thin"] {
+        let config = |limit| {
+            format!(
+                "control = 'control.sock'\n[[disk]]\nsocket-path = 'disk.sock'\nsize = '32M'\ndevice = 'sim:0'\n{kind} = true\nmemory-limit = '{limit}'"
+            )
+        };
+        let daemon = Launch::bare("--config disks.toml").file("disks.toml", config("8M")).start();
+        let mut front = Front::connect(&daemon.socket());
+        let data = random_bytes(1, 20 * MIB);
+        assert_eq!(front.write(0, &data), Err(IOERR));
+        fs::write(daemon.path("disks.toml"), config("24M")).unwrap();
+        assert_contains(&daemon.run("reload"), "Done: raise the memory limit of 'disk'");
+        daemon.replace_child();
+        front.write(0, &data).unwrap();
+        assert_eq!(front.write(20 * MIB, &data[..12 << 20]), Err(IOERR));
+        fs::write(daemon.path("disks.toml"), config("16M")).unwrap();
+        assert_contains(&daemon.run("reload"), "can only be raised");
+        assert_eq!(
+            (daemon.disk()["memory-limit"].take(), daemon.held_on("sim:0")),
+            ((24 * MIB).into(), 24 * MIB)
+        );
+        front.assert_holds(0, &data);
+    }
+}
+
+#[test]
 fn settings_that_cannot_work_are_refused() {
     for (flags, reason) in [
         ("--compress --block-size 512", "leave --block-size out"),

@@ -89,10 +89,13 @@ fn room(disk: &DiskStatus) -> String {
         text += &format!("Memory limit: {}\n", Size(limit));
     }
     if disk.can_run_out {
-        text +=
-            "A write CAN FAIL for lack of memory, since none is set aside for the worst case.\n";
+        text += "A write CAN FAIL when memory runs out, since none is set aside.";
+        if disk.compression.is_some() {
+            text += " --spill file:DIR, without --thin, rules that out.";
+        }
+        text += "\n";
     } else if disk.thin {
-        text += "No write can fail for lack of memory: the spill has room set aside for it all.\n";
+        text += "No write can fail for lack of memory: the spill holds room for it all.\n";
     }
     text
 }

@@ -117,8 +117,8 @@ impl Tight {
             }
         }
         warn_throttled!(
-            "a write fails, since the compressed disk is full: discard some of it, or make it with \
-             a higher --memory-limit or a --spill"
+            "a write fails, since the compressed disk is full: discard some of it, raise its \
+             limit with `limit --memory-limit`, or free memory on its devices"
         );
         false
     }

@@ -33,7 +33,9 @@ use crate::ledger::{Ledger, Record, Records};
 use crate::sys::spawn;
 use crate::transfer::{Pinner, Pool};
 use crate::volume::image::Image;
-use crate::volume::plain::{Area, Blueprint, Heap, PlainVolume, Report, check_growth};
+use crate::volume::plain::{
+    Area, Blueprint, Heap, Maintenance, PlainVolume, Report, check_growth, check_higher_limit,
+};
 use crate::volume::range::Range;
 
 const HEAP: &str = "heap";
@@ -70,7 +72,8 @@ pub struct Compression {
 
 pub struct PackedVolume {
     pub(super) store: Arc<Store>,
-    memory_limit: Option<u64>,
+    /// It changes only under the heap's maintenance.
+    memory_limit: Mutex<Option<u64>>,
     ledger: Ledger,
     /// Tells the threads whether to work or to end. They change the table, so they wait for it.
     go: Arc<OnceLock<bool>>,
@@ -91,7 +94,7 @@ impl PackedVolume {
         let heap = Heap::create(blueprint, lens, pool, ledger.folder(HEAP))?;
         let record = PackedRecord { size, memory_limit, engine };
         let volume = Self::new(record, table, heap, ledger)?;
-        volume.write_record(size)?;
+        volume.write_record(size, memory_limit)?;
         volume.go.get_or_init(|| true);
         Ok(volume)
     }
@@ -113,7 +116,7 @@ impl PackedVolume {
         let tight = take_stock(&store).context("the table of pages is damaged")?;
         let volume = Self {
             store,
-            memory_limit: record.memory_limit,
+            memory_limit: Mutex::new(record.memory_limit),
             ledger,
             go: Arc::default(),
             threads: Mutex::default(),
@@ -147,9 +150,8 @@ impl PackedVolume {
         }
     }
 
-    fn write_record(&self, size: u64) -> Result<()> {
-        let record =
-            PackedRecord { size, memory_limit: self.memory_limit, engine: self.store.engine };
+    fn write_record(&self, size: u64, memory_limit: Option<u64>) -> Result<()> {
+        let record = PackedRecord { size, memory_limit, engine: self.store.engine };
         self.ledger.keep(&record, Some(self.store.table.file().as_fd()))
     }
 
@@ -173,7 +175,7 @@ impl PackedVolume {
     }
 
     pub fn memory_limit(&self) -> Option<u64> {
-        self.memory_limit
+        *self.memory_limit.lock()
     }
 
     /// Whether room is set aside for the disk's worst case.
@@ -210,17 +212,33 @@ impl PackedVolume {
         (u64::from(page) * PAGE as u64).min(end).saturating_sub(range.offset)
     }
 
-    /// The heap grows first. If the rest then fails, the disk is as it was, with more room to grow.
     pub fn resize(&self, size: u64) -> Result<()> {
-        let heap = &self.store.space.heap;
-        let maintenance = heap.maintain()?;
+        let maintenance = self.store.space.heap.maintain()?;
         if size == self.size() {
             return Ok(());
         }
         check_growth(self.size(), size, PAGE as u64)?;
-        heap.extend(&maintenance, heap_lens(size, self.memory_limit, heap.len(Area::Spill) > 0))?;
+        self.enlarge(&maintenance, size, self.memory_limit())
+    }
+
+    pub fn raise_memory_limit(&self, limit: u64) -> Result<()> {
+        let maintenance = self.store.space.heap.maintain()?;
+        check_higher_limit(self.memory_limit(), limit)?;
+        self.enlarge(&maintenance, self.size(), Some(limit))
+    }
+
+    /// The heap grows first. If the rest then fails, the disk is as it was, with more room to grow.
+    fn enlarge(
+        &self,
+        maintenance: &Maintenance<'_>,
+        size: u64,
+        memory_limit: Option<u64>,
+    ) -> Result<()> {
+        let heap = &self.store.space.heap;
+        heap.extend(maintenance, heap_lens(size, memory_limit, heap.len(Area::Spill) > 0))?;
         self.store.table.lengthen(size)?;
-        self.write_record(size)?;
+        self.write_record(size, memory_limit)?;
+        *self.memory_limit.lock() = memory_limit;
         self.store.size.store(size, SeqCst);
         self.store.space.forget_refusals();
         Ok(())

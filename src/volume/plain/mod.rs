@@ -40,7 +40,7 @@ pub use self::heap_io::HeapIo;
 pub use self::io::PlainIo;
 pub use self::records::Placement;
 pub use self::relocate::Relocation;
-pub use self::resize::check_growth;
+pub use self::resize::{check_growth, check_higher_limit};
 pub use self::table::{Maintenance, PlainVolume, Report};
 pub use self::targets::Rule;
 pub use self::usage::Usage;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::blueprint::{Home, check_size, divide};
 use super::create::{SMALLEST_PIECE, piece_size};
-use super::records::{Format, Placement, Role, TierRecord};
+use super::records::{Format, Placement, Role, TierRecord, VolumeRecord};
 use super::table::{Maintenance, PlainVolume};
 use super::tier::Tier;
 use crate::size::Size;
@@ -26,7 +26,30 @@ pub fn check_growth(old: u64, size: u64, block: u64) -> Result<()> {
     check_size(size, block)
 }
 
+/// Fails unless a memory limit can change from `old` to `limit`.
+pub fn check_higher_limit(old: Option<u64>, limit: u64) -> Result<()> {
+    let old =
+        old.context("the disk has no memory limit, and can only be given one when it is made")?;
+    ensure!(
+        limit >= old,
+        "a memory limit can only be raised: it is {}, and {} was asked for",
+        Size(old),
+        Size(limit)
+    );
+    Ok(())
+}
+
 impl PlainVolume {
+    pub fn raise_memory_limit(&self, limit: u64) -> Result<()> {
+        let _maintenance = self.maintain()?;
+        check_higher_limit(self.memory_limit(), limit)?;
+        let targets = self.targets.lock();
+        self.ledger
+            .put_volume(&VolumeRecord { memory_limit: Some(limit), ..self.describe(&targets) })?;
+        *self.memory_limit.lock() = Some(limit);
+        Ok(())
+    }
+
     /// Adds zeros to the disk's end, divided among its columns as it is now. If that fails, the
     /// disk is as it was.
     pub fn resize(&self, size: u64) -> Result<()> {

@@ -48,7 +48,7 @@ pub struct PlainVolume {
     pub(super) pool: Arc<Pool>,
     pub(super) ledger: VolumeLedger,
     thin: bool,
-    memory_limit: Option<u64>,
+    pub(super) memory_limit: Mutex<Option<u64>>,
     in_format_1: AtomicBool,
     /// Queue threads take this lock to grow a thin disk, so no holder may wait for them.
     pub(super) targets: Mutex<Targets>,
@@ -78,7 +78,7 @@ impl PlainVolume {
             pool: pool.clone(),
             ledger: VolumeLedger(ledger),
             thin: !record.targets.is_empty(),
-            memory_limit: record.memory_limit,
+            memory_limit: Mutex::new(record.memory_limit),
             in_format_1: AtomicBool::new(record.format == Format::One),
             targets: Mutex::default(),
             seals: Mutex::default(),
@@ -99,7 +99,7 @@ impl PlainVolume {
     }
 
     pub fn memory_limit(&self) -> Option<u64> {
-        self.memory_limit
+        *self.memory_limit.lock()
     }
 
     /// Whether a piece keeps its memory even while it holds nothing.
@@ -118,7 +118,7 @@ impl PlainVolume {
             later_tiers: self.tiers.chain().skip(1).map(Tier::record).collect(),
             stripe_size: self.tiers.layout.stripe_size,
             targets: targets.placements(),
-            memory_limit: self.memory_limit,
+            memory_limit: self.memory_limit(),
         }
     }
 

@@ -68,7 +68,11 @@ impl PlainVolume {
         let counted = self.backings().filter(|(_, it)| !targets.is_spilled(&it.placement));
         let pieces = counted.map(|(index, _)| index).chain([index]);
         let wanted: u64 = pieces.map(|index| self.tiers.piece_len(index) as u64).sum();
-        ensure!(wanted <= limit, "it has reached its memory limit of {}", Size(limit));
+        ensure!(
+            wanted <= limit,
+            "the disk has reached its memory limit of {}: raise that, or give it a --spill",
+            Size(limit)
+        );
         Ok(())
     }
 
