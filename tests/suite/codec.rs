@@ -50,6 +50,19 @@ fn a_codec_that_fails_its_proof_is_named_in_the_log_and_in_status() {
     }
 }
 
+#[test]
+fn a_codec_that_had_no_room_for_its_proof_is_proved_later() {
+    let (daemon, mut front, data) = packed_disk("", "no-packer");
+    assert_contains(&daemon.log(), "the CPU packs until the GPU has room");
+    assert!(codec(&daemon).is_null());
+    daemon.fault("sim:0", "");
+    eventually("the codec is proved", || {
+        front.assert_holds(0, &data);
+        codec(&daemon).is_object()
+    });
+    assert!(codec(&daemon)["why-unused"].is_null());
+}
+
 /// The fault stays, so a second use of the codec would have the device given up.
 #[test]
 fn a_codec_that_kills_or_hangs_its_context_costs_one_restart_and_no_data() {

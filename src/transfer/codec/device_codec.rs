@@ -10,7 +10,6 @@ use super::proof::{Failure, prove};
 use super::watched::Watched;
 use crate::device::{Api, Class, Codec, Engine, ErrorKind, Mover, Unpacker};
 use crate::sys::now_ns;
-use crate::throttled_log::warn_throttled;
 use crate::transfer::health::{Health, State};
 use crate::transfer::open_device::OpenDevice;
 
@@ -33,6 +32,7 @@ pub struct DeviceCodec {
 struct Attempts {
     /// Left by a proof that could not run.
     loaded: Option<Box<dyn Codec>>,
+    /// 0 until a proof could not run.
     not_before: u64,
 }
 
@@ -124,10 +124,10 @@ impl OpenDevice {
                 return;
             }
             Err(Failure::Device(error)) if error.kind == ErrorKind::OutOfMemory => {
-                warn_throttled!(
-                    "{}: the CPU packs pages until the GPU has room to test its codec: {error}",
-                    self.spec
-                );
+                if attempts.not_before == 0 {
+                    let device = &self.spec;
+                    log::warn!("{device}: the CPU packs until the GPU has room to do so: {error}");
+                }
                 attempts.not_before = now_ns() + RETRY_NS;
                 return;
             }

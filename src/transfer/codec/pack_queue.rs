@@ -109,7 +109,10 @@ impl PackQueue {
 
     /// Lengths come from the GPU, and bound what the CPU reads and what `store` overwrites.
     fn check_outcomes(&mut self) -> Result<()> {
-        let is_impossible = |outcome: &&Packed| matches!(outcome, Packed::Block { len } if !(1..=MAX_BLOCK).contains(len));
+        let is_impossible = |outcome: &&Packed| match outcome {
+            Packed::Block { len } => !(1..=MAX_BLOCK).contains(len),
+            Packed::Filled(_) | Packed::Raw { .. } => false,
+        };
         let Some(outcome) = self.outcomes.iter().find(is_impossible) else { return Ok(()) };
         let error = Error::new(ErrorKind::Other, format!("its codec reports {outcome:?}"));
         self.device.health.fail(&error, Fault::Reported);
@@ -122,7 +125,7 @@ impl PackQueue {
         self.outcomes[index]
     }
 
-    /// The block of page `index` as a job stores it. It is empty unless there is a [`Packed::Block`].
+    /// The block of page `index` as a job stores it. It is empty if the page made none.
     pub(super) fn padded_block(&self, index: usize) -> &[u8] {
         let Packed::Block { len } = self.outcome(index) else { return &[] };
         let start = (self.output.cpu + index * PAGE) as *const u8;

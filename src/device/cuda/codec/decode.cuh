@@ -78,7 +78,7 @@ DEVICE u32 find_tokens(u32 len) {
   for (u32 at = thread_index(); at <= len; at += THREADS) jump[at] = read_sequence(at, len).next;
   barrier();
   // After N rounds the first 2^N tokens are marked, and a jump passes that many. Jumps only go
-  // forwards, so there are at most 11 rounds. A mark that is seen early only marks another true token.
+  // forwards, so there are at most 11 rounds. A mark that is seen early marks another true token.
   while (jump[FIRST_TOKEN] != len) {
 #pragma unroll 4
     for (u32 at = thread_index(); at <= len; at += THREADS) {
@@ -105,7 +105,9 @@ DEVICE u32 find_tokens(u32 len) {
 // which is never 0, is put at the first of them and at the start of each slice among them.
 DEVICE void note_distance(u32 at, u32 len, u32 source) {
 #pragma unroll 1
-  for (u32 i = at; i < at + len; i = (i / SLICE + 1) * SLICE) decoder.indices[0].of_byte[i] = source - at;
+  for (u32 i = at; i < at + len; i = (i / SLICE + 1) * SLICE) {
+    decoder.indices[0].of_byte[i] = source - at;
+  }
 }
 
 // Notes the distances of all sequences. False, for all threads, unless they make up one page.

@@ -12,7 +12,7 @@ constexpr u32 MAX_BLOCK = 3840;
 constexpr u32 LAST_MATCH_END = PAGE - 5;
 constexpr u32 LAST_MATCH_START = PAGE - 12;
 constexpr u32 HASH_BITS = 11;
-// Candidates are compared over this many words. Only the matches that are picked get their full length.
+// Candidates are compared over this many words. Only those that are picked are followed further.
 constexpr u32 PROBE_WORDS = 3;
 constexpr u32 PROBE = PROBE_WORDS * 4;
 // A thread follows a match this far by itself. In a page of one long run, all would go to its end.
@@ -83,7 +83,9 @@ DEVICE Probe probe_at(u32 position) {
   Probe probe;
   const u32* words = (const u32*)work.page + position / 4;
 #pragma unroll
-  for (u32 i = 0; i < PROBE_WORDS; i++) probe.words[i] = funnel(words[i], words[i + 1], position * 8);
+  for (u32 i = 0; i < PROBE_WORDS; i++) {
+    probe.words[i] = funnel(words[i], words[i + 1], position * 8);
+  }
   return probe;
 }
 
@@ -139,7 +141,9 @@ DEVICE u32 first_difference(u32 position, u32 offset) {
 DEVICE u32 extended_end(Match match) {
   u32 limit = min(match.start + LONG_MATCH, LAST_MATCH_END), end = PAGE;
 #pragma unroll 1
-  for (u32 at = match.end; at < limit && end == PAGE; at += 4) end = first_difference(at, match.offset);
+  for (u32 at = match.end; at < limit && end == PAGE; at += 4) {
+    end = first_difference(at, match.offset);
+  }
   return min(end, limit);
 }
 
@@ -272,7 +276,8 @@ DEVICE u32 encode(const Match (&matches)[MATCHES_PER_SLICE], u32 check) {
   for (const Match& match : matches) {
     if (!match.end) continue;
     u32 literals = match.start - anchor;
-    size += 1 + length_size(literals) + literals + 2 + length_size(match.end - match.start - MIN_MATCH);
+    size += 1 + length_size(literals) + literals + 2 +
+            length_size(match.end - match.start - MIN_MATCH);
     anchor = match.end;
   }
   work.block[thread_index()] = {};

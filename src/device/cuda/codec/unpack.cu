@@ -2,7 +2,7 @@
 //
 // It stays while jobs keep coming, since a launch for each batch would have the queues wait for the
 // driver's lock. One warp of its first block polls the job ring in host memory, and passes the jobs
-// on to a copy of the ring in VRAM. Every other block draws a job's number, waits for that job there,
+// on to a copy of the ring in VRAM. Every other block draws a job's number, waits for it there,
 // decodes it, and reports to the host. So no block waits for one that has yet to start.
 
 #include "decode.cuh"
