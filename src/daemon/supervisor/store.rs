@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::daemon::link::{Answer, Call, News};
+use crate::daemon::link::{Answer, CONFIG_KEY, Call, LEASE_KEY, News};
 use crate::ledger::keys_under;
 use crate::sys::mapping::Mapping;
 use crate::sys::packet::Packets;
@@ -126,6 +126,13 @@ impl Store {
         fd: Option<OwnedFd>,
         news: &mut impl FnMut(News),
     ) -> Result<Option<OwnedFd>> {
+        // These decide how the next child is confined, so no child may have a say in them.
+        if let Call::Put { key, .. } | Call::Delete { key } | Call::Listen { key, .. } = &call {
+            ensure!(
+                key != CONFIG_KEY && key != LEASE_KEY,
+                "the record '{key}' is the parent's own"
+            );
+        }
         match call {
             Call::Records => {
                 for (key, record) in self.snapshot() {
@@ -141,5 +148,24 @@ impl Store {
             Call::Tell(told) => news(told),
         }
         Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_cannot_change_how_the_next_is_confined() {
+        let store = Store::default();
+        store.put(CONFIG_KEY, true.into(), None);
+        let (child, _parent) = Packets::pair().unwrap();
+        let is_refused = |call| store.answer(&child, call, None, &mut |_| ()).is_err();
+        for key in [CONFIG_KEY, LEASE_KEY] {
+            assert!(is_refused(Call::Put { key: key.into(), value: Value::Null }));
+            assert!(is_refused(Call::Delete { key: key.into() }));
+        }
+        assert!(!is_refused(Call::Put { key: "disk/a/config".into(), value: Value::Null }));
+        assert_eq!((store.get(CONFIG_KEY), store.get(LEASE_KEY)), (Some(true.into()), None));
     }
 }
