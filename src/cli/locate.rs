@@ -12,6 +12,7 @@ use crate::quote::shown;
 
 pub const VARIABLE: &str = "VHOST_USER_VRAM_CONTROL";
 const SERVICE: &str = "/run/vhost-user-vram/control.sock";
+const HOST_SERVICE: &str = "/run/vhost-user-vram-host/control.sock";
 const FILE: &str = "control.sock";
 
 fn variable(name: &str) -> Option<PathBuf> {
@@ -50,7 +51,8 @@ pub fn default_sockets() -> Result<[PathBuf; 2]> {
 }
 
 /// The socket that a command should use: that of the flag, of the variable, of the user's own
-/// daemon or of the service. Root tries the service before a daemon of its own.
+/// daemon or of the service. Root tries the service before a daemon of its own, and that of the
+/// host disks last.
 pub fn control_socket(flag: Option<PathBuf>) -> Result<PathBuf> {
     if let Some(path) = flag.or_else(|| variable(VARIABLE)) {
         return Ok(path);
@@ -60,6 +62,9 @@ pub fn control_socket(flag: Option<PathBuf>) -> Result<PathBuf> {
     let mut candidates: Vec<_> = trusted.map(|folder| folder.join(FILE)).collect();
     let service = if geteuid().is_root() { 0 } else { candidates.len() };
     candidates.insert(service, SERVICE.into());
+    if geteuid().is_root() {
+        candidates.push(HOST_SERVICE.into());
+    }
     let mut forbidden = false;
     for path in candidates {
         match UnixStream::connect(&path) {

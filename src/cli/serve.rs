@@ -64,7 +64,7 @@ pub fn run(mut flags: Serve) -> Result<()> {
     }
     let default_controls = if config.control.is_some() { Vec::new() } else { default_controls() };
     if let Some(lease) = &lease {
-        sweep::after(lease)?;
+        sweep::after(lease, config.lock_memory)?;
     }
     let lease = lease.map(|lease| (lease.number, lease.file.into()));
     supervisor::run(Launch { config, record, inherited, lease, default_controls, announce })

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
-use crate::sys::process::ignore_signals;
+use crate::sys::process::{Role, ignore_signals, lock_memory};
 use crate::ublk::{self, Lease};
 
 #[derive(clap::Args)]
@@ -14,6 +14,9 @@ pub struct Options {
     /// First wait until the daemon with this lease has gone
     #[arg(long, hide = true)]
     after: Option<u32>,
+    /// Stay in memory while waiting
+    #[arg(long, hide = true)]
+    lock_memory: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -21,15 +24,20 @@ pub fn run(options: &Options) -> Result<()> {
         // Whatever ends the daemon by its name, or with its terminal, must leave this process.
         let _ = rustix::thread::set_name(c"vram-sweep");
         ignore_signals(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGTTOU]);
+        if options.lock_memory {
+            // Swapped to a dead disk, it could never wake. The daemon reports it if this fails.
+            let _ = lock_memory(Role::Host);
+        }
         Lease::await_end(lease)?;
     }
     ublk::sweep()
 }
 
 /// Starts a process that sweeps once the daemon has gone, however that happens.
-pub fn after(lease: &Lease) -> Result<()> {
+pub fn after(lease: &Lease, locks_memory: bool) -> Result<()> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("vram-sweep").args(["sweep", "--after", &lease.number.to_string()]);
+    command.args(locks_memory.then_some("--lock-memory"));
     command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
     command.spawn().map(drop).context("cannot start the process that clears up after a kill")
 }

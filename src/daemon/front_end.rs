@@ -15,6 +15,8 @@ pub struct BlockDevice {
     pub link: PathBuf,
     /// Such as `/dev/ublkb0`. `None` while the device is being made anew.
     pub node: Option<PathBuf>,
+    /// The daemon has failed to serve it, and its I/O waits for another try.
+    pub stalled: bool,
 }
 
 pub trait FrontEnd: Send + Sync {

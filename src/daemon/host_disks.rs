@@ -68,7 +68,7 @@ mod through_ublk {
 
     impl FrontEnd for HostDisk {
         fn block_device(&self) -> Option<BlockDevice> {
-            Some(BlockDevice { link: self.link(), node: self.node() })
+            Some(BlockDevice { link: self.link(), node: self.node(), stalled: self.is_stalled() })
         }
 
         fn serve(&self) -> Result<()> {

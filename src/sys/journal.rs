@@ -92,7 +92,11 @@ impl Journal {
 
     /// `None` if there are too many. A disk's queues need at most two each.
     pub fn writer(self: &Arc<Self>) -> Option<JournalWriter> {
-        Some(JournalWriter { place: self.free.lock().pop()?, journal: self.clone() })
+        let place = self.free.lock().pop()?;
+        // The file has holes, and the first write must not be the one that has to fill them.
+        self.note(place).len.store(0, Relaxed);
+        self.block(place).copy_from(&[0u8; BLOCK]);
+        Some(JournalWriter { place, journal: self.clone() })
     }
 
     #[inline]

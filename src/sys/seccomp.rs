@@ -73,6 +73,10 @@ const ALLOWED_FOR_HOST_DISKS: &[c_long] = &[
 /// Confines every thread. A refused call fails with `ENOSYS` rather than ending the process,
 /// which would stall a disk; with `log_only` the kernel logs it and lets it through.
 pub fn install(role: Role, log_only: bool) -> Result<()> {
+    Ok(seccompiler::apply_filter_all_threads(&filter(role, log_only)?)?)
+}
+
+fn filter(role: Role, log_only: bool) -> Result<BpfProgram> {
     let for_role = match role {
         Role::Guests => ALLOWED_IN_TESTS,
         Role::Host => ALLOWED_FOR_HOST_DISKS,
@@ -94,11 +98,41 @@ pub fn install(role: Role, log_only: bool) -> Result<()> {
     let refusal = if log_only { SeccompAction::Log } else { SeccompAction::Errno(ENOSYS as u32) };
     let architecture = std::env::consts::ARCH.try_into()?;
     let filter = SeccompFilter::new(rules, refusal, SeccompAction::Allow, architecture)?;
-    Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
+    Ok(filter.try_into()?)
 }
 
 /// Whether this process may be unable to start other programs.
 pub fn active() -> bool {
     rustix::thread::secure_computing_mode()
         .is_ok_and(|mode| mode != rustix::thread::SecureComputingMode::Disabled)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_allowed(role: Role, call: c_long) -> bool {
+        let on_a_confined_thread = move || {
+            seccompiler::apply_filter(&filter(role, false).unwrap()).unwrap();
+            // SAFETY: each of the calls fails on these arguments, without an effect.
+            unsafe { syscall(call, -1, 0, 0, 0, 0, 0) };
+            std::io::Error::last_os_error().raw_os_error() != Some(ENOSYS)
+        };
+        std::thread::spawn(on_a_confined_thread).join().unwrap()
+    }
+
+    #[test]
+    fn a_daemon_of_host_disks_can_use_its_rings_and_neither_make_nor_change_one() {
+        assert!(is_allowed(Role::Host, SYS_io_uring_enter));
+        assert!(!is_allowed(Role::Host, SYS_io_uring_setup));
+        assert!(!is_allowed(Role::Host, SYS_io_uring_register));
+    }
+
+    #[test]
+    fn a_daemon_of_guests_gets_nothing_that_host_disks_need() {
+        for call in ALLOWED_FOR_HOST_DISKS {
+            assert!(!ALLOWED.contains(call) && !ALLOWED_HERE.contains(call), "call {call}");
+        }
+        assert!(!is_allowed(Role::Guests, SYS_capset));
+    }
 }

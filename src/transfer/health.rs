@@ -18,6 +18,9 @@ pub fn ticks_to_hang(driver: &dyn Device) -> u32 {
 }
 
 pub fn tick() -> Duration {
+    if crate::hooks::on("long-timeouts") {
+        return Duration::from_secs(3);
+    }
     Duration::from_millis(if crate::hooks::on("short-timeouts") { 40 } else { 250 })
 }
 

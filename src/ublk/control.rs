@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use io_uring::squeue::Entry128;
@@ -12,19 +11,15 @@ use libublk::sys::*;
 use parking_lot::Mutex;
 
 use super::rings;
-use crate::sys::poll;
 
 pub type Info = ublksrv_ctrl_dev_info;
 
 /// Stands for no device, or for whichever is free.
 const ANY: u32 = u32::MAX;
-/// How long a deleted device is waited for. One that is still open stays until it is closed.
-const FREEING: Duration = Duration::from_secs(1);
 
 pub struct Control {
     file: File,
-    /// With the number of the last command.
-    ring: Mutex<(IoUring<Entry128>, u64)>,
+    ring: Mutex<IoUring<Entry128>>,
 }
 
 fn for_device(id: u32) -> ublksrv_ctrl_cmd {
@@ -33,48 +28,34 @@ fn for_device(id: u32) -> ublksrv_ctrl_cmd {
 
 impl Control {
     pub fn new(file: &File) -> Result<Self> {
-        Ok(Self { file: file.try_clone()?, ring: Mutex::new((rings::for_control()?, 0)) })
+        Ok(Self { file: file.try_clone()?, ring: Mutex::new(rings::for_control()?) })
     }
 
-    /// With `patience`, it fails with `TimedOut` after that long, and leaves the command running.
-    ///
     /// # Safety
-    /// Memory that `header` points to suits the command, and then there is no `patience`.
-    unsafe fn send(
-        &self,
-        code: u32,
-        header: ublksrv_ctrl_cmd,
-        patience: Option<Duration>,
-    ) -> io::Result<()> {
-        let (ring, number) = &mut *self.ring.lock();
-        *number += 1;
+    /// Memory that `header` points to suits the command.
+    unsafe fn send(&self, code: u32, header: ublksrv_ctrl_cmd) -> io::Result<()> {
+        let ring = &mut *self.ring.lock();
         let mut bytes = [0; 80];
         // SAFETY: the header is shorter than the bytes, and has no padding.
         unsafe { bytes.as_mut_ptr().cast::<ublksrv_ctrl_cmd>().write_unaligned(header) };
         let command = opcode::UringCmd80::new(types::Fd(self.file.as_raw_fd()), code).cmd(bytes);
-        // SAFETY: a command that points to memory is waited for, whatever happens meanwhile.
-        unsafe { ring.submission().push(&command.build().user_data(*number)) }
-            .map_err(io::Error::other)?;
-        let began = Instant::now();
+        // SAFETY: the command is waited for, whatever happens meanwhile.
+        unsafe { ring.submission().push(&command.build()) }.map_err(io::Error::other)?;
         loop {
-            // It fails only for the moment, as for lack of memory, and is then tried again.
-            let _ = ring.submit();
-            if let Some(end) = ring.completion().find(|end| end.user_data() == *number) {
+            // It fails only for the moment, as for a signal, and is then tried again.
+            let _ = ring.submit_and_wait(1);
+            if let Some(end) = ring.completion().next() {
                 return match end.result() {
                     0.. => Ok(()),
                     error => Err(io::Error::from_raw_os_error(-error)),
                 };
             }
-            if patience.is_some_and(|patience| began.elapsed() > patience) {
-                return Err(io::ErrorKind::TimedOut.into());
-            }
-            poll(&mut [rings::completions_of(ring)], Some(Duration::from_millis(50)));
         }
     }
 
     fn tell(&self, code: u32, id: u32, value: u64) -> io::Result<()> {
         // SAFETY: the header points to no memory.
-        unsafe { self.send(code, ublksrv_ctrl_cmd { data: [value], ..for_device(id) }, None) }
+        unsafe { self.send(code, ublksrv_ctrl_cmd { data: [value], ..for_device(id) }) }
     }
 
     /// Sends a command that reads or fills one of the driver's structures.
@@ -82,7 +63,7 @@ impl Control {
         let addr = &raw mut structure as u64;
         let header = ublksrv_ctrl_cmd { addr, len: size_of::<T>() as u16, ..for_device(id) };
         // SAFETY: the driver keeps within `len`, and its structures are plain integers.
-        unsafe { self.send(code, header, None) }?;
+        unsafe { self.send(code, header) }?;
         Ok(structure)
     }
 
@@ -133,12 +114,8 @@ impl Control {
         self.tell(UBLK_U_CMD_STOP_DEV, id, 0)
     }
 
-    /// Deletes a device that is stopped.
+    /// Deletes a device that is stopped. Its number is free once its last user has closed it.
     pub fn delete(&self, id: u32) -> io::Result<()> {
-        // SAFETY: the header points to no memory.
-        match unsafe { self.send(UBLK_U_CMD_DEL_DEV, for_device(id), Some(FREEING)) } {
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => Ok(()),
-            outcome => outcome,
-        }
+        self.tell(UBLK_U_CMD_DEL_DEV_ASYNC, id, 0)
     }
 }

@@ -67,6 +67,7 @@ impl Device {
         let info = driver.control.add(wanted).context("the kernel makes no ublk device")?;
         let kept = Kept { id: info.dev_id, label, recovering: false };
         let start = || {
+            driver.rings.check_room(info.nr_hw_queues.into())?;
             links::create(tenancy.disk.name(), kept.id)?;
             driver.control.describe(kept.id, parameters(&tenancy.disk))?;
             let supplies = Supplies::new(driver, tenancy, &info)?;
@@ -84,7 +85,7 @@ impl Device {
         Self { kept, queues, can_grow: info.flags & u64::from(UBLK_F_UPDATE_SIZE) != 0 }
     }
 
-    /// Gives new queues to a device whose own have ended. `None` if someone has removed the device.
+    /// Gives new queues to a device whose own have ended. `None` if the device is gone.
     pub fn recover(
         kept: &mut Kept,
         driver: &Arc<Driver>,
@@ -105,7 +106,17 @@ impl Device {
         }
         kept.recovering = true;
         ledger.keep(kept, None)?;
-        once_released(|| driver.control.begin_recovery(id))?;
+        if let Err(error) = once_released(|| driver.control.begin_recovery(id)) {
+            // A kill within the last step of a recovery can leave Linux 6.12 believing for good that
+            // the device is served. Its I/O had better fail than wait for ever.
+            let seems_served =
+                kept.info(driver)?.is_some_and(|info| u32::from(info.state) == UBLK_S_DEV_LIVE);
+            if !seems_served || File::open(links::character_node(id)).is_err() {
+                return Err(error);
+            }
+            delete_unserved(&driver.control, id)?;
+            return Ok(None);
+        }
         let mut queues = Queues::prepare(supplies, open(id)?, true)?;
         driver.control.end_recovery(id)?;
         queues.serve();

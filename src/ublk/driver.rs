@@ -13,6 +13,14 @@ use super::rings::SpareRings;
 use crate::quote::shown;
 
 const RECOVERY: u64 = (UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE) as u64;
+/// Earlier ones cannot delete a device that is open without waiting, and no feature bit says so.
+const OLDEST_KERNEL: (u32, u32) = (6, 12);
+
+fn kernel_version() -> Option<(u32, u32)> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
 
 pub struct Driver {
     pub(super) lease: Lease,
@@ -30,7 +38,8 @@ impl Driver {
         let control = Control::new(&lease.file)?;
         let features = control.features().unwrap_or(0);
         ensure!(
-            features & RECOVERY == RECOVERY,
+            features & RECOVERY == RECOVERY
+                && kernel_version().is_none_or(|it| it >= OLDEST_KERNEL),
             "this kernel's ublk driver is too old for host disks: install Linux 6.12 or later"
         );
         let flags = RECOVERY | features & u64::from(UBLK_F_UPDATE_SIZE);

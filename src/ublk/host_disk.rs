@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
@@ -14,6 +14,9 @@ use super::users::{Unused, ensure_unused};
 use crate::disk::{Disk, Occupied, Tenancy};
 use crate::ledger::{Ledger, Record, Records};
 use crate::throttled_log::warn_throttled;
+
+/// A try that fails may use rings up, so they must not come thick and fast.
+const RETRY: Duration = Duration::from_secs(5);
 
 /// Serves a disk to the host.
 pub struct HostDisk {
@@ -29,8 +32,8 @@ pub struct HostDisk {
 enum State {
     /// Not started yet, hung up on or handed over.
     Closed,
-    /// The device should be served, and the last try has failed.
-    Wanted,
+    /// The device should be served, and the try at this time has failed.
+    Wanted(Instant),
     Serving(Device),
 }
 
@@ -55,6 +58,11 @@ impl HostDisk {
         self.kept.lock().map(|kept| links::block_node(kept.id))
     }
 
+    /// Whether it should be served, and could not be.
+    pub fn is_stalled(&self) -> bool {
+        self.state.try_lock().is_some_and(|state| matches!(*state, State::Wanted(_)))
+    }
+
     /// Serves the device that an earlier process has left, or else a new one. If that fails,
     /// [`Self::tend`] tries again.
     pub fn start(&self) -> Result<()> {
@@ -62,7 +70,7 @@ impl HostDisk {
     }
 
     fn attach(&self, state: &mut State) -> Result<()> {
-        *state = State::Wanted;
+        *state = State::Wanted(Instant::now());
         if self.disk.is_wiping() {
             self.disk.finish_wipe(&self.disk.take_from_front_ends())?;
         }
@@ -82,10 +90,7 @@ impl HostDisk {
         let recovered = Device::recover(&mut kept, &self.driver, tenancy, &self.ledger);
         *self.kept.lock() = Some(kept);
         if let Ok(None) = recovered {
-            log::warn!(
-                "{}: someone has removed its device, so it gets a new one",
-                self.disk.name()
-            );
+            log::warn!("{}: its device is gone, so it gets a new one", self.disk.name());
             *self.kept.lock() = None;
         }
         recovered.context("cannot take its device over")
@@ -96,7 +101,7 @@ impl HostDisk {
         let Some(mut state) = self.state.try_lock() else { return };
         let needs_mending = match &*state {
             State::Closed => false,
-            State::Wanted => true,
+            State::Wanted(tried) => tried.elapsed() > RETRY,
             State::Serving(device) => device.is_broken(),
         };
         if needs_mending && let Err(error) = self.attach(&mut state) {
@@ -133,16 +138,16 @@ impl HostDisk {
     /// Where the kernel cannot change a device's size, the disk gets a new device.
     pub fn resize(&self, size: u64) -> Result<()> {
         let volume = &self.disk.volume;
-        if size <= volume.size() {
-            // This does nothing, or explains that a disk cannot shrink.
-            return volume.resize(size);
-        }
         let mut state = self.state.lock();
         if let State::Serving(device) = &*state
             && device.can_grow()
         {
             volume.resize(size)?;
             return device.announce_size(&self.driver, &self.disk);
+        }
+        if size <= volume.size() {
+            // This does nothing, or explains that a disk cannot shrink.
+            return volume.resize(size);
         }
         let occupied = self
             .vacate(&mut state)

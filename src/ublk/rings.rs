@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use io_uring::register::Restriction;
 use io_uring::squeue::{Entry128, EntryMarker};
 use io_uring::{Builder, IoUring, opcode};
@@ -17,6 +17,8 @@ use rustix::event::{PollFd, PollFlags};
 pub const DEPTH: u16 = 128;
 /// The queues of all of a daemon's disks.
 const QUEUE_RINGS: usize = 64;
+/// A recovery that was cut short uses rings up. These let every disk mend one, and no new disk gets them.
+const RESERVE: usize = QUEUE_RINGS;
 
 fn restricted<S: EntryMarker>(builder: &mut Builder<S>, entries: u32) -> Result<IoUring<S>> {
     let mut make = || {
@@ -39,7 +41,7 @@ pub fn for_control() -> Result<IoUring<Entry128>> {
 }
 
 /// It is ready once the ring has a completion.
-pub fn completions_of<S: EntryMarker>(ring: &IoUring<S>) -> PollFd<'_> {
+pub fn completions_of(ring: &IoUring) -> PollFd<'_> {
     // SAFETY: the ring keeps its descriptor open for as long as it is borrowed.
     PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }, PollFlags::IN)
 }
@@ -52,19 +54,26 @@ impl SpareRings {
         // A new request then sets a flag in the ring, and does not interrupt a thread that is busy.
         let mut builder = IoUring::builder();
         builder.setup_coop_taskrun().setup_taskrun_flag();
-        let rings = (0..QUEUE_RINGS).map(|_| restricted(&mut builder, DEPTH.into()));
+        let rings = (0..QUEUE_RINGS + RESERVE).map(|_| restricted(&mut builder, DEPTH.into()));
         Ok(Self(Mutex::new(rings.collect::<Result<_>>()?)))
     }
 
-    pub fn take(&self, count: usize) -> Result<Vec<IoUring>> {
-        let mut rings = self.0.lock();
-        let spare = rings.len();
+    /// Whether a new disk may have this many queues.
+    pub fn check_room(&self, count: usize) -> Result<()> {
+        let spare = self.0.lock().len().saturating_sub(RESERVE);
         ensure!(
             count <= spare,
             "{count} queues are needed, and only {spare} of the daemon's {QUEUE_RINGS} are left: \
              give a smaller --num-queues, or start another daemon"
         );
-        Ok(rings.split_off(spare - count))
+        Ok(())
+    }
+
+    pub fn take(&self, count: usize) -> Result<Vec<IoUring>> {
+        let mut rings = self.0.lock();
+        let rest = rings.len().checked_sub(count);
+        let rest = rest.context("failed tries have used up this process's rings: run `restart`")?;
+        Ok(rings.split_off(rest))
     }
 
     /// No command may be waiting in it.

@@ -17,8 +17,10 @@ pub fn limits(limits: Limits) -> String {
 }
 
 pub fn client(disk: &DiskStatus) -> String {
-    if disk.block_device.is_some() {
-        return "this host".into();
+    match &disk.block_device {
+        Some(device) if device.stalled => return "this host, NOT SERVED: the log says why".into(),
+        Some(_) => return "this host".into(),
+        None => {}
     }
     let Some(client) = &disk.client else { return "none".into() };
     let mut text = format!("{}, {} queues running", client.who(), client.queues.len());

@@ -64,6 +64,8 @@ impl Host {
         host.sh("mkdir /tools /run && mount -o ro /dev/vda /tools && cd /tmp");
         host.sh("export PATH=/tools/bin:$PATH LD_LIBRARY_PATH=/tools/lib VK_DRIVER_FILES=/tools/lvp.json");
         host.sh("export VHOST_USER_VRAM_CONTROL=/run/control HOME=/tmp");
+        // Under emulation, lavapipe takes so long over a shader that it would count as hung.
+        host.sh("export VRAM_TEST=long-timeouts");
         host.sh(r#"vram() { vhost-user-vram "$@"; }"#);
         assert!(host.sh("uname -r").starts_with("6.12."));
         host
@@ -72,10 +74,7 @@ impl Host {
     /// A failure shows the daemon's log.
     #[track_caller]
     pub fn sh(&mut self, command: &str) -> String {
-        let began = std::time::Instant::now();
-        let output = self.0.sh(&format!("{{ {command}; }} || ! tail -n 30 /tmp/log /dev/null"));
-        println!("  {:.1?}", began.elapsed());
-        output
+        self.0.sh(&format!("{{ {command}; }} || ! tail -n 30 /tmp/log"))
     }
 
     /// Runs a command that must fail, and returns what it said.

@@ -31,6 +31,12 @@ fn write_noise(host: &mut Host) {
     host.sh("dd if=noise of=/dev/vram/one bs=1M oflag=direct conv=fsync");
 }
 
+/// Starts `$load`, which goes on until its I/O fails.
+fn begin_load(host: &mut Host) {
+    host.sh("exercise disk /dev/vram/one 0 >exercise.out 2>&1 & load=$!");
+    host.until("ls -l /proc/$load/fd | grep -q ublkb");
+}
+
 fn what_is_missing_is_named_with_its_cure(host: &mut Host) {
     let says = |host: &mut Host, prefix: &str, flags: &str, cure: &str| {
         let complaint = host.refuses(&format!("{prefix} vhost-user-vram {ONE_DISK} {flags}"));
@@ -100,7 +106,9 @@ fn a_disk_in_use_is_neither_removed_nor_wiped_nor_resized(host: &mut Host) {
     host.sh("mount /dev/vram/two /mnt");
     assert_contains(&host.refuses("vram remove two"), "is mounted");
     assert_contains(&host.refuses("vram resize --disk two --size 12M"), "before Linux 6.16");
-    host.sh("umount /mnt; sleep 1000 </dev/vram/two & holder=$!");
+    host.sh("umount /mnt && modprobe loop && losetup /dev/loop0 /dev/vram/two");
+    assert_contains(&host.refuses("vram remove two"), "behind the loop device loop0");
+    host.sh("losetup -d /dev/loop0; sleep 1000 </dev/vram/two & holder=$!");
     assert_contains(&host.refuses("vram wipe --disk two"), "'sleep'");
     host.sh("kill $holder; vram resize --disk two --size 12M && e2fsck -fn /dev/vram/two");
     assert_eq!(host.sh("blockdev --getsize64 /dev/vram/two"), (12 * MIB).to_string());
@@ -122,10 +130,13 @@ fn a_full_queue_outlives_a_kill(host: &mut Host) {
 }
 
 fn a_stop_in_use_says_so_and_fails_the_io(host: &mut Host) {
-    host.sh("exercise disk /dev/vram/one 0 >exercise.out 2>&1 & load=$!");
-    host.until("! vram list --json | grep -q '\"writes\": 0'");
+    // More devices stay open than the kernel has threads for the daemon's commands.
+    host.sh("for n in 3 4 5 6; do vram add --ublk --name a$n --size 1M --device ram --num-queues 1; done");
+    host.sh("sleep 1000 3</dev/vram/a3 4</dev/vram/a4 5</dev/vram/a5 6</dev/vram/a6 & holder=$!");
+    begin_load(host);
     assert_contains(&host.stop(), "'exercise'. Its I/O fails from now on");
     assert_contains(&host.sh("! wait $load && cat exercise.out"), "I/O at page");
+    host.sh("kill $holder");
 }
 
 fn a_kill_during_a_recovery_is_recovered_from(host: &mut Host) {
@@ -146,8 +157,7 @@ fn a_kill_during_a_recovery_is_recovered_from(host: &mut Host) {
 fn no_kill_leaves_a_device_behind(host: &mut Host) {
     let kill_under_load = |host: &mut Host, victims: &str| {
         host.start(ONE_DISK);
-        host.sh("exercise disk /dev/vram/one 0 2>/dev/null & load=$!");
-        host.until("! vram list --json | grep -q '\"writes\": 0'");
+        begin_load(host);
         host.sh(&format!("victims=\"{victims}\"; kill -STOP $victims; kill -9 $victims"));
     };
     for victims in ["$daemon", "$daemon $(pidof vram-serve)"] {
