@@ -116,6 +116,25 @@ fn put(root: &Path, path: &str, contents: impl AsRef<[u8]>) {
     fs::write(path, contents).unwrap();
 }
 
+/// Gives a Debian guest `shell.service`, which takes the test's commands, and `/package.deb`.
+pub fn add_shell_and_package(root: &Path) {
+    put(
+        root,
+        "shell",
+        "stty raw -echo; echo @@ready; while read -r l; do eval \"$l\" </dev/null; printf '\\n@@%s\\n' $?; done",
+    );
+    put(
+        root,
+        "etc/systemd/system/shell.service",
+        "[Service]\nExecStart=/bin/sh -c 'exec sh /shell </dev/ttyS1 >/dev/ttyS1 2>&1'",
+    );
+    output_of(
+        Command::new("packaging/build-deb")
+            .env("BINARY", daemon::binary())
+            .env("OUTPUT", root.join("extra/package.deb")),
+    );
+}
+
 /// The guest is a real Debian, which boots from one of our disks and swaps to another.
 #[test]
 fn under_systemd_the_swap_rule_and_the_package_work() {
@@ -134,21 +153,7 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
             fs::read(format!("examples/guest-swap/{file}")).unwrap(),
         );
     }
-    put(
-        &root,
-        "shell",
-        "stty raw -echo; echo @@ready; while read -r l; do eval \"$l\" </dev/null; printf '\\n@@%s\\n' $?; done",
-    );
-    put(
-        &root,
-        "etc/systemd/system/shell.service",
-        "[Service]\nExecStart=/bin/sh -c 'exec sh /shell </dev/ttyS1 >/dev/ttyS1 2>&1'",
-    );
-    output_of(
-        Command::new("packaging/build-deb")
-            .env("BINARY", daemon::binary())
-            .env("OUTPUT", root.join("extra/package.deb")),
-    );
+    add_shell_and_package(&root);
     put(&root, "released.deb", fs::read(upgrade::released("package.deb")).unwrap());
     initrd_with(&root, &daemon.path("initrd"));
     let swap = format!(

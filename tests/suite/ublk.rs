@@ -2,6 +2,8 @@
 
 mod host;
 mod life;
+mod service;
+mod swap;
 
 use std::fs;
 
