@@ -138,6 +138,7 @@ fn migrate(host: &mut Vm, from: &str, to: &str, is_local: bool) {
     host.sh("wait $receiver || ! tail -n 40 /*.log");
 }
 
+/// The order and the binary's C library both matter: `docs/front-ends.md` says why.
 #[test]
 #[ignore = "needs CLOUD_HYPERVISOR, the path of its binary"]
 fn cloud_hypervisor_keeps_its_swap_through_a_mirrored_migration_a_snapshot_and_a_local_migration() {
