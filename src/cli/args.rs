@@ -217,7 +217,8 @@ pub enum Operation {
     Receive(Receive),
     /// Say that a guest is about to be saved or handed over, so that its disk is not wiped
     HandOver {
-        /// Take that back, and give up data that is kept for an unfinished mirror
+        /// Take that back, and give up an unfinished mirror. If the guest has left a disk with
+        /// --wipe-on-disconnect, this wipes it
         #[arg(long)]
         cancel: bool,
         #[command(flatten)]

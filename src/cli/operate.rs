@@ -74,15 +74,7 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
         }
         Operation::Mirror(options) => migrate::mirror(&options)?,
         Operation::Receive(options) => return migrate::receive(options),
-        Operation::HandOver { cancel, target: Target { daemon, disk } } => {
-            let (action, outcome) = if cancel {
-                (HandOverAction::Cancel, "The disk is no longer kept for an absent guest.")
-            } else {
-                (HandOverAction::Announce, "The disk is kept for its guest, until that is back.")
-            };
-            ask::<Value>(&daemon, &Request::HandOver { disk, action })?;
-            outcome.into()
-        }
+        Operation::HandOver { cancel, target } => hand_over(target, cancel)?.into(),
         Operation::Wipe(Target { daemon, disk }) => {
             ask::<Value>(&daemon, &Request::Wipe { disk })?;
             "Wiped.".into()
@@ -136,6 +128,18 @@ fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
         None => ask(daemon, &request(false))?,
     };
     Ok(render::introduction(&status) + &render::how_to_use(&status))
+}
+
+fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<&'static str> {
+    let action = if cancel { HandOverAction::Cancel } else { HandOverAction::Announce };
+    let outcome: Value = ask(&daemon, &Request::HandOver { disk, action })?;
+    Ok(if !cancel {
+        "The disk is kept for its guest, until that is back."
+    } else if outcome["was-wiped"] == true {
+        "Wiped, since the disk has --wipe-on-disconnect and its guest has left."
+    } else {
+        "No hand-over or mirror is pending now. The disk's contents are unchanged."
+    })
 }
 
 /// The file that the daemon writes, and that we then put in place.

@@ -90,6 +90,14 @@ impl ExitImage {
 
     pub fn save(&self, disk: &Disk) -> Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
+        if disk.claims().is_incomplete {
+            let name = &self.disk;
+            log::warn!(
+                "{name}: holds only part of a mirror's copy, so {} stays as it was",
+                shown(path)
+            );
+            return Ok(());
+        }
         save(disk, path, &|_, _| true)?;
         log::info!("{}: saved to {}", self.disk, shown(path));
         Ok(())

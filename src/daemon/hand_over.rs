@@ -1,18 +1,32 @@
 //! Sparing a disk's contents for a guest that will be back in another process.
 
 use anyhow::Result;
+use serde::Serialize;
 
 use super::control::HandOverAction;
 use super::server::Server;
 use crate::disk::{Claims, HandOver};
 
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) struct Outcome {
+    /// Those that stand afterwards.
+    #[serde(flatten)]
+    claims: Claims,
+    was_wiped: bool,
+}
+
 impl Server {
-    /// Returns who has a claim on the contents afterwards.
-    pub(super) fn hand_over(&self, disk: Option<String>, action: HandOverAction) -> Result<Claims> {
+    pub(super) fn hand_over(
+        &self,
+        disk: Option<String>,
+        action: HandOverAction,
+    ) -> Result<Outcome> {
         // A disk that is being removed must get no new records, since its name may be given out again.
         let _alone = self.lock_membership()?;
         let served = self.one(disk)?;
         let disk = &served.disk;
+        let mut was_wiped = false;
         match action {
             HandOverAction::Announce => {
                 disk.announce(HandOver::Once)?;
@@ -20,12 +34,12 @@ impl Server {
             }
             HandOverAction::Always => disk.announce(HandOver::Always)?,
             HandOverAction::Cancel => {
-                disk.give_up_claims()?;
+                was_wiped = disk.give_up_claims()?;
                 served.mirroring.tidy_up();
                 log::info!("{}: its contents are no longer kept for an absent guest", disk.name());
             }
             HandOverAction::Show => {}
         }
-        Ok(disk.claims())
+        Ok(Outcome { claims: disk.claims(), was_wiped })
     }
 }

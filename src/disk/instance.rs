@@ -150,7 +150,8 @@ impl Disk {
     }
 
     /// Does the wipe of `--wipe-on-disconnect`, if the guest has left and nothing spares its data.
-    pub(super) fn wipe_if_abandoned(&self) -> Result<()> {
+    /// True if it has wiped.
+    pub(super) fn wipe_if_abandoned(&self) -> Result<bool> {
         let is_abandoned = {
             let custody = self.custody.lock();
             custody.ownership().is_abandoned(custody.privacy)
@@ -158,36 +159,31 @@ impl Disk {
         // If another front end is in already, the disk is wiped when its guest is admitted.
         match is_abandoned.then(|| self.occupancy.take(CLEAN_UP)).flatten() {
             Some(occupied) => self.wipe_abandoned(&occupied),
-            None => Ok(()),
+            None => Ok(false),
         }
     }
 
     /// Like [`Self::wipe_if_abandoned`], for one who has the disk.
-    pub(super) fn wipe_abandoned(&self, occupied: &Occupied) -> Result<()> {
+    pub(super) fn wipe_abandoned(&self, occupied: &Occupied) -> Result<bool> {
         {
             let mut custody = self.custody.lock();
             let ownership = custody.ownership();
             if !ownership.is_abandoned(custody.privacy) && !ownership.is_wiping() {
-                return Ok(());
+                return Ok(false);
             }
             custody.apply(Event::WipeBegins)?;
         }
         self.carry_out_wipe(occupied)?;
         log::info!("{}: wiped, since its front end has left", self.name());
-        Ok(())
+        Ok(true)
     }
 
-    /// Makes the contents fit to be seen: completes a wipe that a kill or an error interrupted, and
-    /// wipes what an unfinished mirror has left.
+    /// Completes a wipe that a kill or an error interrupted.
     pub fn finish_wipe(&self, occupied: &Occupied) -> Result<()> {
-        {
-            let mut custody = self.custody.lock();
-            if custody.ownership().is_whole() {
-                return Ok(());
-            }
-            custody.apply(Event::WipeBegins)?;
+        if self.is_wiping() {
+            self.carry_out_wipe(occupied).context("cannot finish an interrupted wipe")?;
         }
-        self.carry_out_wipe(occupied).context("cannot finish an interrupted wipe")
+        Ok(())
     }
 
     /// Waits until nothing that a kill has left half done is on the disk.
@@ -196,8 +192,8 @@ impl Disk {
         while self.is_wiping() {
             // A front end that is in has not been admitted, and may stay for ever.
             match self.occupancy.take(CLEAN_UP) {
-                Some(occupied) if self.is_wiping() => self.finish_wipe(&occupied)?,
-                _ => ensure!(!self.is_wiping(), "'{}' is being wiped: try again", self.name()),
+                Some(occupied) => self.finish_wipe(&occupied)?,
+                None => ensure!(!self.is_wiping(), "'{}' is being wiped: try again", self.name()),
             }
         }
         Ok(())

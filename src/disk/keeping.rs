@@ -87,8 +87,8 @@ impl Disk {
     }
 
     /// Takes back an announcement and an unfinished mirror's claim, and does the wipe that they have
-    /// put off.
-    pub fn give_up_claims(&self) -> Result<()> {
+    /// put off. True if there was one.
+    pub fn give_up_claims(&self) -> Result<bool> {
         {
             let mut custody = self.custody.lock();
             self.check_no_mirror(&custody)?;

@@ -62,7 +62,7 @@ impl Sending {
             ensure!(is_final, "the guest of '{}' has come back", self.disk.name());
             custody.apply(Event::Delivered)?;
         }
-        self.disk.wipe_if_abandoned()
+        self.disk.wipe_if_abandoned().map(drop)
     }
 
     /// The user has given the migration up. A guest that is not running may have migrated all the
@@ -78,7 +78,7 @@ impl Sending {
     /// The mirror never reached another host, so nobody there can need the contents.
     pub fn give_up(&self) -> Result<()> {
         self.disk.custody.lock().apply(Event::SendingAbandoned)?;
-        self.disk.wipe_if_abandoned()
+        self.disk.wipe_if_abandoned().map(drop)
     }
 }
 

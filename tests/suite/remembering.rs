@@ -308,12 +308,12 @@ fn cancelling_a_hand_over_does_the_wipe_that_it_put_off() {
         let front = guest_on(&daemon);
         daemon.run("hand-over");
         if !has_left {
-            daemon.run("hand-over --cancel");
+            assert_contains(&daemon.run("hand-over --cancel"), "contents are unchanged");
         }
         leave(&daemon, front);
         if has_left {
             assert!(!is_blank(&daemon));
-            daemon.run("hand-over --cancel");
+            assert_contains(&daemon.run("hand-over --cancel"), "Wiped");
         }
         assert!(is_blank(&daemon));
     }
@@ -358,4 +358,19 @@ fn no_mirror_overwrites_the_only_copy_of_a_guest_that_is_away_or_has_come_paused
         assert_contains(&Mirror::between(&stranger, &daemon).fails(), "has not run yet");
         assert_eq!(first_read(&mut paused), Ok(1));
     }
+}
+
+#[test]
+fn an_unfinished_mirror_does_not_replace_the_image_that_is_saved_on_exit() {
+    let flags = "--size 8M --device ram --migratable";
+    let daemon = Daemon::start(&format!("{flags} --save-on-exit image"));
+    let guest = saved(&guest_on(&daemon));
+    let mut daemon = daemon.finish().start();
+    let source = Daemon::start(flags);
+    let _running = guest_on(&source);
+    drop(Mirror::between(&source, &daemon).in_step());
+    assert!(daemon.stop().success());
+    assert_contains(&daemon.log(), "stays as it was");
+    let daemon = daemon.finish().start();
+    assert_eq!(first_read(&mut guest.arrive_at(&daemon.socket())), Ok(1));
 }
