@@ -30,6 +30,7 @@ conformance! {
     opencl_svm_conforms: "--device opencl-svm:gpu", "", PinnedToo;
     opencl_svm_conforms_mapped: "--device opencl-svm:gpu", "svm-map", Staged;
     cuda_conforms_compressed: "--compress --device cuda:0 --engine kernel", "", PinnedToo;
+    cuda_conforms_compressed_as_on_maxwell: "--compress --device cuda:0 --engine kernel", "maxwell", PinnedToo;
     cuda_conforms_compressed_and_staged: "--compress --device cuda:0 --engine kernel --pin never", "", Staged;
     cuda_conforms_compressed_and_spilling: "--compress --device cuda:0 --memory-limit 8M --spill ram", "", PinnedToo;
     vulkan_conforms_compressed: "--compress --device vulkan:0 --engine kernel", "", PinnedToo;

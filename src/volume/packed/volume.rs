@@ -22,7 +22,7 @@ use super::entry::{Entry, PageNumber};
 use super::io::PackedIo;
 use super::packer::PACKERS;
 use super::sizing::{heap_lens, worst_case};
-use super::slabs::Slabs;
+use super::slabs::{Slabs, slab_of};
 use super::store::Store;
 use super::table::{LEAF_PAGES, Table};
 use super::tight::Tight;
@@ -288,17 +288,25 @@ fn take_stock(store: &Store) -> Result<Tight> {
     for piece in heap.adopt_unreserved_pieces() {
         slabs.add_closed_piece(piece);
     }
-    for (page, entry) in store.table.entries() {
-        changes.note(page, Entry::Zeros, entry);
-        tight.excess.count(entry);
-        if let Entry::Held(index) = entry {
-            tight.held.push((page, index));
+    let mut entries = Vec::new();
+    for leaf in store.table.leaves() {
+        entries.extend(store.table.entries_of(leaf));
+        // Guests wait for all this, and most of it is a cache miss for each page's slab.
+        for slot in entries.iter().filter_map(|(_, entry)| entry.slot()) {
+            slabs.prefetch(slab_of(slot));
         }
-        let Some(slot) = entry.slot() else { continue };
-        if !slabs.has_piece(slot.address.piece()) {
-            slabs.add_closed_piece(heap.adopt_piece(slot.address.piece())?);
+        for (page, entry) in entries.drain(..) {
+            changes.note(page, Entry::Zeros, entry);
+            tight.excess.count(entry);
+            if let Entry::Held(index) = entry {
+                tight.held.push((page, index));
+            }
+            let Some(slot) = entry.slot() else { continue };
+            if !slabs.has_piece(slot.address.piece()) {
+                slabs.add_closed_piece(heap.adopt_piece(slot.address.piece())?);
+            }
+            slabs.claim(slot)?;
         }
-        slabs.claim(slot)?;
     }
     slabs.reopen_all();
     drop(slabs);
