@@ -39,7 +39,8 @@ pub fn data_len(runs: &[Run]) -> usize {
     runs.iter().filter(|run| run.has_data).map(|run| run.range.len as usize).sum()
 }
 
-/// Puts the table behind the runs' data, which is at the start of `body`. Returns the length of all.
+/// Puts the table behind the runs' data, which is at the start of `body`. Returns the length of
+/// all.
 pub fn append_table(body: &mut [u8], runs: &[Run]) -> usize {
     let mut end = data_len(runs);
     let mut append = |bytes: &[u8]| {

@@ -151,8 +151,8 @@ impl Mirroring {
         Ok(())
     }
 
-    /// Sends the disk, and returns once its guest has left and the other end has confirmed. `run` is
-    /// the same in all streams of one command.
+    /// Sends the disk, and returns once its guest has left and the other end has confirmed. `run`
+    /// is the same in all streams of one command.
     pub fn send(&self, pipe: Pipe, run: Option<NonZeroU64>, watcher: Watcher<'_>) -> Result<()> {
         let disk = &self.disk;
         self.dismiss_if("another `mirror` has taken over", |it| {

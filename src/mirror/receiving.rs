@@ -78,7 +78,8 @@ impl Destination {
                 return Ok((destination(earlier, None), Answer::HasTheGuest));
             }
         }
-        // Until it is blank, the disk has a number that no source knows, so none can carry on with it.
+        // Until it is blank, the disk has a number that no source knows, so none can carry on with
+        // it.
         let receiving = disk.begin_receiving(fastrand::u64(..), wait)?;
         // This is what a second `mirror` would do after the first has had the source wiped.
         ensure!(

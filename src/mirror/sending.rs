@@ -116,8 +116,8 @@ impl Source<'_> {
         stream.run()
     }
 
-    /// Comes just before the contents are let go. The wipe that may follow is long enough for a kill
-    /// to fall into, and the client's next stream must then learn that nothing is left to do.
+    /// Comes just before the contents are let go. The wipe that may follow is long enough for a
+    /// kill to fall into, and the client's next stream must then learn that nothing is left to do.
     fn note_finished(&self) {
         if let Some(run) = self.run {
             self.tracker.written.set_finished_run(run);

@@ -1,9 +1,10 @@
 //! The blocks that the destination may lack, in a memory file that outlives the process.
 //!
-//! A block is either *marked* in a bitmap, or in the *log* of what was taken from the bitmap and has
-//! not been confirmed. It enters the log before its mark is cleared, so a kill at any instruction
-//! leaves it in at least one of them. It is read from the disk only after that, and a queue marks it
-//! only after its write has ended. So a write that the read has missed leaves a mark behind.
+//! A block is either *marked* in a bitmap, or in the *log* of what was taken from the bitmap and
+//! has not been confirmed. It enters the log before its mark is cleared, so a kill at any
+//! instruction leaves it in at least one of them. It is read from the disk only after that, and a
+//! queue marks it only after its write has ended. So a write that the read has missed leaves a mark
+//! behind.
 //!
 //! A summary with one bit for each 64 marks finds them without a walk through the whole bitmap.
 //!
