@@ -120,7 +120,7 @@ pub struct View {
 pub struct Target {
     #[command(flatten)]
     pub daemon: Daemon,
-    /// Which disk [default: all for views and moves, else the only one]
+    /// Which disk [default: the only one; all for status, list, move, park and unpark]
     #[arg(long, value_name = "NAME")]
     pub disk: Option<String>,
 }
@@ -207,6 +207,7 @@ pub enum Operation {
     },
     /// Write a point-in-time raw image
     Save {
+        /// The image. An old file is replaced only by a whole new one
         file: PathBuf,
         #[command(flatten)]
         target: Target,
@@ -234,6 +235,9 @@ pub enum Operation {
         /// Bytes a second; 0 is no limit
         #[arg(long, value_name = "SIZE")]
         max_bandwidth: Option<Size>,
+        /// Raise the most memory that a thin or compressed disk may take
+        #[arg(long, value_name = "SIZE")]
+        memory_limit: Option<Size>,
         #[command(flatten)]
         target: Target,
     },

@@ -56,7 +56,9 @@ pub fn receive(Receive { wait, target: Target { daemon, disk } }: Receive) -> Re
          vhost-user-vram mirror -- ssh -T HOST vhost-user-vram receive"
     );
     let request = Request::Receive { disk, wait };
-    if stream(&daemon, &request, [input.as_fd(), output.as_fd()], &|| false, |_| ())? {
+    let outcome = stream(&daemon, &request, [input.as_fd(), output.as_fd()], &|| false, |_| ());
+    // The transport shows our errors among those of `mirror`.
+    if outcome.context("at the destination")? {
         return Ok(ExitCode::SUCCESS);
     }
     log::warn!("the destination's serving process has been replaced, so the stream has ended");
@@ -166,6 +168,7 @@ pub fn mirror(options: &Mirror) -> Result<String> {
     // A mistake on this side should be told before the transport asks for a password.
     ask::<Value>(&target.daemon, &Request::List {})?;
     let signals = Caught::new()?;
+    say("Waiting for the destination.");
     let Err(mut error) = mirror_to_the_end(options, &|| signals.has_come()) else {
         return Ok("The destination has the whole disk, and no guest is using it here.".into());
     };
@@ -177,8 +180,8 @@ pub fn mirror(options: &Mirror) -> Result<String> {
     }
     if is_kept(target).unwrap_or(false) {
         bail!(
-            "{error:#}. The disk is kept here, even if its guest leaves: run this again to finish, \
-             or give the migration up with `hand-over --cancel`"
+            "{error:#}. The disk is kept here, even if its guest leaves. Once the cause is gone, \
+             run this again to finish, or give the migration up with `hand-over --cancel`"
         );
     }
     Err(error)

@@ -79,9 +79,14 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             ask::<Value>(&daemon, &Request::Wipe { disk })?;
             "Wiped.".into()
         }
-        Operation::Limit { max_iops, max_bandwidth, target: Target { daemon, disk } } => {
-            let limits = ask(&daemon, &Request::Limit { disk, max_iops, max_bandwidth })?;
-            format!("Limits: {}.", render::limits(limits))
+        Operation::Limit { max_iops, max_bandwidth, memory_limit, target } => {
+            let request =
+                Request::Limit { disk: target.disk, max_iops, max_bandwidth, memory_limit };
+            let limits = render::limits(ask(&target.daemon, &request)?);
+            match memory_limit {
+                Some(size) => format!("Limits: {limits}. The disk may take {size} of memory."),
+                None => format!("Limits: {limits}."),
+            }
         }
         Operation::Resize { size, target: Target { daemon, disk } } => {
             let grown: Value = ask(&daemon, &Request::Resize { disk, size })?;

@@ -73,9 +73,12 @@ impl Server {
                 log::info!("{}: wiped", served.disk.name());
                 json!({})
             }
-            Request::Limit { disk, max_iops, max_bandwidth } => {
+            Request::Limit { disk, max_iops, max_bandwidth, memory_limit } => {
                 let _alone = self.lock_membership()?;
                 let served = self.one(disk)?;
+                if let Some(Size(bytes)) = memory_limit {
+                    served.disk.volume.raise_memory_limit(bytes)?;
+                }
                 let old = served.disk.limiter.get();
                 let limits = Limits {
                     iops: max_iops.unwrap_or(old.iops),

@@ -13,7 +13,7 @@ use super::receiving::{self, Destination};
 use super::sending::Source;
 use super::standing::{Stage, Standing, Watcher};
 use super::tracker::Tracker;
-use crate::disk::Disk;
+use crate::disk::{Disk, GuestState};
 use crate::ledger::{Ledger, Records};
 
 /// A stream whose client has gone may take this long to notice.
@@ -185,16 +185,28 @@ impl Mirroring {
         }
     }
 
-    /// The user has stopped a mirror. Its disk stays owed unless the guest is running here.
+    /// The user has stopped a mirror. Its disk stays owed if its guest may have migrated.
     pub fn cancel(&self) -> Result<()> {
         let _turn = self.take_turn(MOMENT)?;
-        if self.disk.claims().is_owed { self.disk.begin_sending()?.cancel() } else { Ok(()) }
+        if !self.disk.claims().is_owed {
+            return Ok(());
+        }
+        let sending = self.disk.begin_sending()?;
+        match sending.presence().guest {
+            GuestState::Left(None) => sending.give_up(),
+            _ => sending.cancel(),
+        }
     }
 
     /// Fills the disk from a stream. A guest that arrives before its data waits for `wait`.
     pub fn receive(&self, pipe: &mut Pipe, wait: Duration, watcher: Watcher<'_>) -> Result<()> {
         let standing = Stage::Receiving.into();
         let offer = receiving::read_offer(pipe, &|| watcher(standing))?;
+        ensure!(
+            self.standing().is_none_or(|standing| standing.stage != Stage::Connecting),
+            "'{}' is itself the source of a mirror: name another disk or daemon for `receive`",
+            self.disk.name()
+        );
         // The source has given the old stream up, and a pipe that has stalled cannot tell us so.
         self.dismiss_if("a newer stream of the same mirror has taken over", |current| {
             current.incoming.is_some() && current.incoming == offer.earlier

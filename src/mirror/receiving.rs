@@ -31,14 +31,16 @@ fn check_fit(disk: &Disk, offer: &Offer) -> Result<()> {
     let size = disk.volume.size();
     ensure!(
         offer.size == size,
-        "'{name}' has {size} bytes ({}), and the source's disk {} ({}): they must be equal",
+        "'{name}' has {size} bytes ({}), and the source's disk {} ({}): \
+         `resize` the smaller one",
         Size(size),
         offer.size,
         Size(offer.size)
     );
     ensure!(
         offer.block_size == disk.settings.block_size,
-        "'{name}' has a --block-size of {}, and the source's disk one of {}: they must be equal",
+        "'{name}' has a --block-size of {}, and the source's disk one of {}: \
+         make it anew with that, which for --compress must be 4096",
         disk.settings.block_size,
         offer.block_size
     );

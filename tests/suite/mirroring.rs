@@ -169,7 +169,7 @@ fn a_mirror_that_is_refused_leaves_both_disks_as_they_were() {
         refused(&receive_on(&destination), reason);
         its_model.check_all(&mut other);
     }
-    refused(&receive_on(&source), "a mirror is copying 'disk'");
+    refused(&receive_on(&source), "is itself the source of a mirror");
     refused(&format!("{} --disk other", receive_on(&source)), "exit status: 1");
     refused("exit 255", "exit status: 255");
     refused("cat", "one end must be `mirror`, and the other `receive`");
@@ -455,7 +455,7 @@ fn a_cancel_gives_the_disk_back_only_while_its_guest_runs() {
     let mut scene = Scene::new();
     let mut mirror = scene.mirror().in_step();
     mirror.signal(Signal::TERM);
-    assert!(mirror.fails().ends_with("error: cancelled\n"));
+    assert_contains(&mirror.fails(), "error: cancelled\n");
     assert_eq!(stage(&scene.source), "none");
     // Nobody notes these, so the next mirror must start afresh.
     scene.work(3);
@@ -465,6 +465,30 @@ fn a_cancel_gives_the_disk_back_only_while_its_guest_runs() {
     mirror.signal(Signal::TERM);
     assert_contains(&mirror.fails(), "cancelled. The disk is kept here");
     scene.front.start_rings().unwrap();
+    let mirror = scene.mirror().in_step();
+    scene.finish(mirror);
+}
+
+#[test]
+fn a_cancel_gives_back_a_disk_that_has_had_no_guest() {
+    let data = random_bytes(1, 8 * MIB);
+    let source = Launch::new(&format!("{PRIVATE} --load image")).file("image", data).start();
+    let destination = Daemon::start(PRIVATE);
+    let slow = Link { bytes_per_second: (64 * KIB).into(), ..Link::default() };
+    let mut mirror = Mirror::over(slow, &source, &receive_on(&destination));
+    await_stage(&destination, "receiving");
+    mirror.await_words("0%");
+    mirror.signal(Signal::TERM);
+    assert_contains(&mirror.fails(), "error: cancelled\n");
+    assert_eq!(stage(&source), "none");
+}
+
+#[test]
+fn a_mirror_into_a_full_disk_goes_on_once_its_limit_is_raised() {
+    let roomy = "--size 32M --device ram --migratable";
+    let mut scene = Scene::with(roomy, &format!("{roomy} --thin --memory-limit 8M"));
+    assert_contains(&scene.mirror().fails(), "has failed or is full");
+    assert_contains(&scene.destination.run("limit --memory-limit 32M"), "may take 32 MiB");
     let mirror = scene.mirror().in_step();
     scene.finish(mirror);
 }

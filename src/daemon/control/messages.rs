@@ -90,6 +90,8 @@ pub enum Request {
         disk: Option<String>,
         max_iops: Option<u64>,
         max_bandwidth: Option<Size>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        memory_limit: Option<Size>,
     },
     Resize {
         disk: Option<String>,
