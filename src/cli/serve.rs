@@ -47,6 +47,7 @@ pub fn run(mut flags: Serve) -> Result<()> {
         (config, record)
     } else {
         let has_disk = flags.disk.socket_path.is_some() || flags.fd.is_some() || flags.disk.ublk;
+        ensure!(has_disk || !flags.daemon.host_disks, "--host-disks needs --ublk or --config");
         ensure!(has_disk, "say where to listen: --socket-path, --fd or --config, or give --ublk");
         flags.disk.anchor(&here);
         let config = Config { disk: vec![flags.disk], ..flags.daemon };

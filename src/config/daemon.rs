@@ -163,14 +163,14 @@ impl DiskConfig {
     pub fn validate_for(&self, daemon_serves_host: bool) -> Result<()> {
         ensure!(
             self.ublk || !daemon_serves_host,
-            "this daemon serves host disks, and runs with rights that no guest may come near: give \
+            "a daemon of host disks (see --host-disks) has rights that no guest may come near: give \
              --ublk, or add a VM's disk to another daemon, such as the service vhost-user-vram"
         );
         ensure!(
             !self.ublk || daemon_serves_host,
-            "this daemon serves guests, and so is kept from root and io_uring, which a host disk \
-             needs: give --ublk disks a daemon of their own, such as the service \
-             vhost-user-vram-host, and name it with --control"
+            "a daemon of VMs' disks is kept from root and io_uring, which a host disk needs: give \
+             --ublk disks a daemon of their own, such as the service vhost-user-vram-host, and name \
+             it with --control"
         );
         let only_for_guests = [
             ("--socket-path", self.socket_path.is_some()),

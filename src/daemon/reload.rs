@@ -172,7 +172,7 @@ impl Server {
         // Reading a pipe could take for ever, and a shutdown waits for this command.
         ensure!(file.metadata()?.is_file(), "{} is not an ordinary file", shown(&path));
         let config = Config::read_from(file, &path)?;
-        config.validate_changeable()?;
+        config.validate_changeable().with_context(|| shown(&path))?;
         let mut reload = Reload { server: self, dry_run, outcome: Reloaded::default() };
         reload.daemon_settings(&config);
         config.disk.iter().for_each(|disk| reload.disk(disk));

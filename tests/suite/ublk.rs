@@ -3,6 +3,7 @@
 mod host;
 mod life;
 mod service;
+mod survival;
 mod swap;
 
 use std::fs;
@@ -25,6 +26,7 @@ fn one_daemon_never_serves_both_guests_and_the_host() {
         "to another daemon",
     );
     assert_contains(&Launch::new("--ublk").fails(), "--socket-path is for a VM's disk");
+    assert_contains(&Launch::bare("--host-disks").fails(), "needs --ublk or --config");
     assert_contains(&Launch::bare("--ublk --wipe-on-disconnect").fails(), "leave it out");
 
     let daemon = from_file(guest).start();
