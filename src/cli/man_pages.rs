@@ -22,6 +22,10 @@ const EXAMPLES: &[(&str, &str)] = &[
         "Stripe a disk over two unequal cards",
         "--socket-path /tmp/vram.sock --device cuda:0=6G --device vulkan:1=2G",
     ),
+    (
+        "Hold 10 GiB in at most 4 GiB of VRAM, with no write ever failing",
+        "--socket-path /tmp/big.sock --compress --size 10G --memory-limit 4G --spill file:/var/tmp",
+    ),
     ("Check a config file and start nothing", "--config disks.toml --check"),
     ("List the devices, and what to install for each API that is missing", "devices"),
     ("Prove one card through Vulkan", "selftest --device vulkan:0"),
@@ -52,6 +56,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("Blank a disk", "wipe --disk scratch"),
     ("Hold a disk to 500 MiB a second", "limit --disk scratch --max-bandwidth 500M"),
     ("Serve with the version that was just installed", "restart"),
+    ("Clear away the host disks of a daemon that was killed", "sweep"),
     ("Print the completions for bash", "completions bash"),
 ];
 
