@@ -276,9 +276,12 @@ fn a_source_that_has_been_wiped_cannot_replace_what_it_has_delivered() {
     scene.front.stream.shutdown(std::net::Shutdown::Both).unwrap();
     mirror.succeeds();
     assert_eq!(stage(&scene.destination), "received");
-    assert_contains(&scene.mirror().fails(), "a guest that has yet to run here");
-    assert!(image_of(&scene.destination) == scene.model.bytes);
+    assert_contains(&scene.mirror().fails(), "was migrated or restored here, and has not run yet");
     scene.next.stream.shutdown(std::net::Shutdown::Both).unwrap();
+    eventually("the copy is still kept with no front end there", || {
+        scene.mirror().fails().contains("a guest that has yet to run here")
+    });
+    assert!(image_of(&scene.destination) == scene.model.bytes);
     scene.destination.run("wipe");
     scene.mirror().succeeds();
     scene.model.bytes.fill(0);
