@@ -121,7 +121,7 @@ impl<'m> Data<'m> {
     }
 
     /// Uses up `len` bytes, or all that are left, and shows each part with its offset in them.
-    #[inline]
+    #[inline(always)]
     pub(super) fn consume(&mut self, len: usize, mut each: impl FnMut(Segment<'m>, usize)) {
         let mut done = 0;
         while let Some(front) = self.segments.get_mut(self.first).filter(|_| done < len) {

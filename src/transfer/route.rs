@@ -72,7 +72,7 @@ pub struct Router<'a> {
 
 impl Router<'_> {
     /// The route for the first of the next `len` bytes of `data`.
-    #[inline]
+    #[inline(always)]
     pub fn choose(&self, batch: &mut Batch, data: &Data<'_>, len: usize) -> Route {
         let (Some(shortest), Some(front)) = (self.device.traits.pin_from, data.front()) else {
             return Route::Staged(len);

@@ -76,7 +76,7 @@ impl<'m> Transfers<'m> {
     }
 
     /// Starts on the first bytes of a transfer. `extent` must be an entry that `reader` has read.
-    #[inline]
+    #[inline(always)]
     pub fn start<'r>(
         &mut self,
         batch: &mut Batch,
@@ -162,7 +162,7 @@ impl<'m> Transfers<'m> {
     }
 
     /// `None` while this queue has no lane there, or is giving it up.
-    #[inline]
+    #[inline(always)]
     fn queue_on(&mut self, device: &Arc<OpenDevice>) -> Option<&mut DeviceQueue<'m>> {
         let found = self.devices.iter().position(|it| Arc::ptr_eq(&it.jobs.device, device));
         let index = found.or_else(|| self.open(device))?;

@@ -1,4 +1,8 @@
 //! One queue's way into a volume of either kind.
+//!
+//! The way of a request through `transfer` has two callers, so the compiler would by itself make it
+//! a row of calls, and mix the compressed disk's code into the queue's loop. The attributes on those
+//! functions keep a plain disk's way in one piece, and the other apart.
 
 use super::either::{Kind, Volume};
 use super::packed::PackedIo;
@@ -22,7 +26,7 @@ impl<'m> Io<'m> {
 
     /// Starts as much of `range` as it can, using it and `data` up, and counts the `jobs` whose
     /// end `reap` will report for `request`.
-    #[inline]
+    #[inline(always)]
     pub fn start(
         &mut self,
         batch: &mut Batch,

@@ -68,7 +68,13 @@ impl<'m> Unpackers<'m> {
 
     /// Submits what was started, and reports each job that has ended. False if none has.
     #[inline]
-    pub fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
+    pub fn reap(&mut self, more: bool, ended: impl FnMut(u32, bool)) -> bool {
+        !self.devices.is_empty() && self.reap_each(more, ended)
+    }
+
+    /// A plain disk never gets here, so this is kept out of its queues' loop.
+    #[inline(never)]
+    fn reap_each(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
         let mut progress = false;
         for InUse { jobs, old_jobs, .. } in &mut self.devices {
             jobs.flush(more);

@@ -167,7 +167,7 @@ impl<'m> DeviceQueue<'m> {
     ///
     /// # Safety
     /// The range lies in the extent, which stays alive until `reap` has reported the job.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn by_cpu_later(
         &mut self,
         op: Op,
@@ -192,7 +192,7 @@ impl<'m> DeviceQueue<'m> {
     ///
     /// # Safety
     /// The job's memory stays alive until `reap` has reported it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn direct(&mut self, job: Job, request: u32) -> Step {
         if job.op != Op::Zero {
             self.monitor.pinned_bytes.add(job.len as u64);

@@ -42,6 +42,7 @@ impl<'m> PackedIo<'m> {
         }
     }
 
+    #[inline(never)]
     pub fn start(
         &mut self,
         batch: &mut Batch,
@@ -76,6 +77,7 @@ impl<'m> PackedIo<'m> {
         if range.len == 0 { Progress::Started } else { Progress::Blocked }
     }
 
+    #[inline(never)]
     pub fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
         self.reads.resume(&mut self.heap);
         self.writes.resume(&mut self.heap);

@@ -33,7 +33,7 @@ impl<'m> PlainIo<'m> {
         Self { volume, transfers, reader: volume.grace.reader(), journal }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn start(
         &mut self,
         batch: &mut Batch,
@@ -59,7 +59,7 @@ impl<'m> PlainIo<'m> {
         Progress::Started
     }
 
-    #[inline]
+    #[inline(always)]
     fn step(
         &mut self,
         batch: &mut Batch,
