@@ -106,14 +106,18 @@ fn fio_and_ext4_see_only_pauses_on_ram_and_on_lavapipe() {
         loads.await_writes(&mut host);
     }
     assert_eq!(host.status()["restarts"], 20);
+    eventually("all buffers are pinned", || host.disk("raw-gpu")["pinned-bytes"] == 16 * MIB);
     for command in ["restart", "park", "unpark", "save --disk ext4-gpu image"] {
         host.sh(&format!("vram {command}"));
         loads.await_writes(&mut host);
     }
-    assert_eq!(host.disk("raw-gpu")["pinned-bytes"], 16 * MIB);
+    // On a device that the disk has come back to, buffers are pinned as they are used.
+    eventually("some are pinned again", || host.disk("raw-gpu")["pinned-bytes"] != 0);
     host.sh("vram move --disk raw-gpu --from vulkan:0 --to ram");
     loads.await_writes(&mut host);
     loads.end(&mut host);
     let log = host.stop();
-    assert!(!log.contains("error") && !log.contains("fails"), "{log}");
+    // Kills that follow each other closely are logged as errors.
+    let mut others = log.lines().filter(|line| !line.contains("ended (signal: 9 (SIGKILL))"));
+    assert!(!others.any(|line| line.contains("error") || line.contains("fails")), "{log}");
 }

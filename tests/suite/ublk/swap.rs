@@ -20,11 +20,12 @@ fn the_host_swaps_under_pressure_and_a_request_needs_no_memory() {
         host.sh(&format!("mkswap /dev/vram/{name} && /tools/bin/swapon -p 1 /dev/vram/{name}"));
     }
 
-    // The load wants 50 MiB more than the machine has left. Ballast keeps the load itself small.
+    // The load wants 90 MiB more than the machine says it has left, since it may find some 50 more.
+    // Ballast keeps the load itself small.
     host.sh("available() { echo 3 >/proc/sys/vm/drop_caches; awk '/^MemAvailable/ {print int($2 / 1024)}' /proc/meminfo; }");
     host.sh("mkdir ballast && mount -t ramfs ballast ballast");
     host.sh("dd if=/dev/zero of=ballast/file bs=1M count=$(($(available) - 40))");
-    host.sh("rm -f /stop; exercise memory 90 0 >/tmp/exercise 2>&1 & pid=$!");
+    host.sh("rm -f /stop; exercise memory 130 0 >/tmp/exercise 2>&1 & pid=$!");
     host.until("[ $(awk '/^pswpin/ {print $2}' /proc/vmstat) -gt 5000 ] || ! kill -0 $pid");
     host.0.shell.end();
     for name in ["ram", "gpu"] {
