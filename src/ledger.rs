@@ -26,6 +26,11 @@ pub trait Record: Serialize + DeserializeOwned {
     }
 }
 
+/// For leaving a field out of a record or a message, so that an older release can still read it.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// Holds records, and their descriptors, beyond the life of this process.
 pub trait Keeper: Send + Sync {
     /// Once this returns, the record survives a kill.

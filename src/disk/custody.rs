@@ -19,6 +19,17 @@ pub enum GuestState {
     Left(Option<Fingerprint>),
 }
 
+impl GuestState {
+    /// Where its rings stand, unless it is running or nobody saw them stop.
+    pub fn stopped_at(self) -> Option<Fingerprint> {
+        match self {
+            Self::Running => None,
+            Self::Stopped(fingerprint) => Some(fingerprint),
+            Self::Left(fingerprint) => fingerprint,
+        }
+    }
+}
+
 /// If two of these are equal, and the guest is not running, then neither it nor a wipe has changed
 /// the contents between them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,12 +41,7 @@ pub struct Presence {
 impl Presence {
     /// The guest's fingerprint, if the contents have stood still from `earlier` until this.
     pub(super) fn at_rest_since(self, earlier: Self) -> Option<Fingerprint> {
-        match earlier.guest {
-            _ if self.changes != earlier.changes => None,
-            GuestState::Running => None,
-            GuestState::Stopped(fingerprint) => Some(fingerprint),
-            GuestState::Left(fingerprint) => fingerprint,
-        }
+        if self.changes == earlier.changes { earlier.guest.stopped_at() } else { None }
     }
 }
 

@@ -45,14 +45,6 @@ fn has_room(pipe: &mut Pipe) -> Result<bool> {
     })
 }
 
-fn stopped_at(guest: GuestState) -> Option<Fingerprint> {
-    match guest {
-        GuestState::Running => None,
-        GuestState::Stopped(fingerprint) => Some(fingerprint),
-        GuestState::Left(fingerprint) => fingerprint,
-    }
-}
-
 /// A source that has yet to hear from its destination.
 pub struct Source<'a> {
     pub disk: &'a Disk,
@@ -80,7 +72,7 @@ impl Source<'_> {
             earlier: self.tracker.written.transfer(),
             new: fastrand::u64(1..),
             is_vacant: guest == GuestState::Left(None),
-            stopped_at: stopped_at(guest),
+            stopped_at: guest.stopped_at(),
         };
         self.pipe.say(&Message::Offer(offer))?;
         loop {
@@ -130,7 +122,7 @@ impl Source<'_> {
         loop {
             let presence = self.sending.presence();
             ensure!(
-                stopped_at(presence.guest) == offer.stopped_at,
+                presence.guest.stopped_at() == offer.stopped_at,
                 "the guest runs both here and at the destination: stop one of the two"
             );
             if matches!(presence.guest, GuestState::Left(_)) {
@@ -262,7 +254,7 @@ impl Stream<'_> {
             }
         } else if self.source.sending.presence() == before {
             // The guest has stood still while no mark was found, so all that it wrote is sent.
-            let fingerprint = stopped_at(before.guest);
+            let fingerprint = before.guest.stopped_at();
             if self.destination != Destination::Sealed(fingerprint) {
                 self.destination = Destination::Sealed(fingerprint);
                 return self.say(&Message::Seal(fingerprint));

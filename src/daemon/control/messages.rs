@@ -14,12 +14,9 @@ use serde_json::Value;
 use crate::config::DiskConfig;
 use crate::daemon::guest_note::GuestNote;
 use crate::device::Spec;
+use crate::ledger::is_default;
 use crate::mirror::Stage;
 use crate::size::Size;
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
 
 /// Where `disk` is left out, it means the only disk or, for moves, all. Where `attached` is set, the
 /// client has opened the file that the request names, and sends it when asked.

@@ -26,7 +26,7 @@ use self::format1::InodeList;
 pub use self::verdict::{Circumstances, Privacy, Refusal, Verdict};
 use super::fingerprint::Fingerprint;
 use super::guest::{Evidence, Guest, Process};
-use crate::ledger::Record;
+use crate::ledger::{Record, is_default};
 
 /// Only guests that take turns at reading make the list grow. The oldest are forgotten first.
 const MOST_GUESTS: usize = 256;
@@ -90,10 +90,6 @@ pub struct Ownership {
     /// It has confirmed, and no guest has been served here since.
     #[serde(skip_serializing_if = "is_default")]
     is_delivered: bool,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 /// Whether `evidence` is of the very guest that was `known`, whatever it has done to its rings.

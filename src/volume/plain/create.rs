@@ -36,15 +36,13 @@ impl PlainVolume {
     pub fn create(blueprint: &Blueprint, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
         let (homes, columns) = blueprint.columns(pool)?;
         let spill = blueprint.spill(pool)?;
+        let size: u64 = columns.iter().sum();
         // A limit is met in whole pieces, so it sets their size.
-        let most_memory = blueprint.memory_limit.unwrap_or(u64::MAX).min(columns.iter().sum());
+        let most_memory = blueprint.memory_limit.unwrap_or(u64::MAX).min(size);
         let mut record = VolumeRecord {
             format: Format::Two,
             first_tier: TierRecord {
-                piece_size: piece_size(
-                    most_memory.max(columns.iter().sum::<u64>() / FINEST),
-                    homes.iter().chain(&spill),
-                ),
+                piece_size: piece_size(most_memory.max(size / FINEST), homes.iter().chain(&spill)),
                 columns,
                 role: Role::Columns,
             },

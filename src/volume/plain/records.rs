@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::device::{Export, Spec};
-use crate::ledger::{Ledger, Records};
+use crate::ledger::{Ledger, Records, is_default};
 
 const VOLUME: &str = "volume";
 const PIECES: &str = "piece";
@@ -70,10 +70,6 @@ pub enum Evidence {
     /// The tail is in host memory, but no token has taken its place yet. It still needs the seal.
     TailMoved,
     Token(Token),
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 /// Where a tier's pieces get their memory. Only a heap has tiers that are not striped.
