@@ -6,9 +6,9 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use io_uring::{IoUring, opcode, types};
-use libublk::sys::*;
 use rustix::event::{PollFd, PollFlags};
 
+use super::abi::*;
 use super::buffers::Buffers;
 use super::rings::{DEPTH, completions_of};
 use crate::sys::event::Event;
@@ -36,7 +36,7 @@ impl Descriptors {
         let len_for = |depth: usize| {
             (depth * size_of::<Descriptor>()).next_multiple_of(rustix::param::page_size())
         };
-        let offset = usize::from(queue) * len_for(UBLK_MAX_QUEUE_DEPTH as usize);
+        let offset = usize::from(queue) * len_for(UBLK_MAX_QUEUE_DEPTH);
         Mapping::read_only(device, offset as u64, len_for(DEPTH.into())).map(Self)
     }
 
@@ -83,7 +83,7 @@ impl<'a> Channel<'a> {
     #[inline]
     pub fn next(&mut self) -> Option<u16> {
         for end in self.ring.completion() {
-            if end.result() == UBLK_IO_RES_OK as i32 {
+            if end.result() == UBLK_IO_RES_OK {
                 return Some(end.user_data() as u16);
             }
             self.aborted += 1;

@@ -7,9 +7,9 @@ use std::os::fd::AsRawFd;
 use anyhow::Result;
 use io_uring::squeue::Entry128;
 use io_uring::{IoUring, opcode, types};
-use libublk::sys::*;
 use parking_lot::Mutex;
 
+use super::abi::*;
 use super::rings;
 
 pub type Info = ublksrv_ctrl_dev_info;

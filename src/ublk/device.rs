@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use libublk::sys::*;
 use serde::{Deserialize, Serialize};
 
+use super::abi::*;
 use super::buffers::LONGEST_REQUEST;
 use super::control::Info;
 use super::driver::{Driver, delete_unserved};
@@ -82,7 +82,7 @@ impl Device {
     }
 
     fn new(kept: Kept, queues: Queues, info: &Info) -> Self {
-        Self { kept, queues, can_grow: info.flags & u64::from(UBLK_F_UPDATE_SIZE) != 0 }
+        Self { kept, queues, can_grow: info.flags & UBLK_F_UPDATE_SIZE != 0 }
     }
 
     /// Gives new queues to a device whose own have ended. `None` if the device is gone.
@@ -93,7 +93,7 @@ impl Device {
         ledger: &Ledger,
     ) -> Result<Option<Self>> {
         let Some(info) = kept.info(driver)? else { return Ok(None) };
-        if u32::from(info.state) == UBLK_S_DEV_DEAD {
+        if info.state == UBLK_S_DEV_DEAD {
             delete_unserved(&driver.control, kept.id)?;
             return Ok(None);
         }
@@ -109,8 +109,7 @@ impl Device {
         if let Err(error) = once_released(|| driver.control.begin_recovery(id)) {
             // A kill within the last step of a recovery can leave Linux 6.12 believing for good that
             // the device is served. Its I/O had better fail than wait for ever.
-            let seems_served =
-                kept.info(driver)?.is_some_and(|info| u32::from(info.state) == UBLK_S_DEV_LIVE);
+            let seems_served = kept.info(driver)?.is_some_and(|info| info.state == UBLK_S_DEV_LIVE);
             if !seems_served || File::open(links::character_node(id)).is_err() {
                 return Err(error);
             }

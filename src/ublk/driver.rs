@@ -4,15 +4,15 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use libublk::sys::{UBLK_F_UPDATE_SIZE, UBLK_F_USER_RECOVERY, UBLK_F_USER_RECOVERY_REISSUE};
 
+use super::abi::{UBLK_F_UPDATE_SIZE, UBLK_F_USER_RECOVERY, UBLK_F_USER_RECOVERY_REISSUE};
 use super::control::Control;
 use super::lease::{Label, Lease};
 use super::links;
 use super::rings::SpareRings;
 use crate::quote::shown;
 
-const RECOVERY: u64 = (UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE) as u64;
+const RECOVERY: u64 = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE;
 /// Earlier ones cannot delete a device that is open without waiting, and no feature bit says so.
 const OLDEST_KERNEL: (u32, u32) = (6, 12);
 
@@ -42,7 +42,7 @@ impl Driver {
                 && kernel_version().is_none_or(|it| it >= OLDEST_KERNEL),
             "this kernel's ublk driver is too old for host disks: install Linux 6.12 or later"
         );
-        let flags = RECOVERY | features & u64::from(UBLK_F_UPDATE_SIZE);
+        let flags = RECOVERY | features & UBLK_F_UPDATE_SIZE;
         Ok(Self { lease, control, rings: SpareRings::new()?, flags, locks_memory })
     }
 

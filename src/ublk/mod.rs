@@ -7,6 +7,7 @@
 //! A device outlives its serving process. The kernel holds its requests meanwhile, and issues again
 //! those that were in flight.
 
+mod abi;
 mod buffers;
 mod channel;
 mod control;

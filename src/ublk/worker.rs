@@ -4,9 +4,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use libublk::sys::*;
 use rustix::event::{PollFd, PollFlags};
 
+use super::abi::*;
 use super::buffers::Buffers;
 use super::channel::{Channel, Descriptor, Descriptors};
 use super::rings::DEPTH;

@@ -41,7 +41,9 @@ fn one_daemon_never_serves_both_guests_and_the_host() {
 /// Runs `examples/measure-host` in the emulated host, and returns its table.
 fn measure(settings: &str) -> String {
     let files = Files::new();
-    files.add_program(&daemon::binary().with_file_name("examples/null-disk"));
+    let build = "build --release --manifest-path benches/null-disk/Cargo.toml --target-dir target";
+    output_of(std::process::Command::new(env!("CARGO")).args(build.split(' ')));
+    files.add_program(&repository("target/release/null-disk"));
     fs::copy("examples/measure-host", files.place("usr/bin/measure-host")).unwrap();
     let mut host = Host::boot_with(files, 1024);
     // nbdkit looks for its plugins where it was installed.
