@@ -154,7 +154,7 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
         );
     }
     add_shell_and_package(&root);
-    put(&root, "released.deb", fs::read(upgrade::released("package.deb")).unwrap());
+    put(&root, "released.deb", fs::read(upgrade::released(1, "package.deb")).unwrap());
     initrd_with(&root, &daemon.path("initrd"));
     let swap = format!(
         " -chardev socket,id=swap,path={} -device vhost-user-blk-pci,chardev=swap",

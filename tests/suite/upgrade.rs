@@ -1,4 +1,4 @@
-//! Upgrades from the last release, whose real binary `ci/last-release` builds.
+//! Upgrades from earlier releases, whose real binaries `ci/releases` builds.
 
 mod fixtures;
 mod parent;
@@ -10,9 +10,9 @@ use std::process::Command;
 use crate::support::vm::Vm;
 use crate::support::*;
 
-/// A file that `ci/last-release` made.
-pub fn released(name: &str) -> PathBuf {
-    let path = Path::new("target/released").join(name);
+/// A file of the release that wrote records of `format`.
+pub fn released(format: u32, name: &str) -> PathBuf {
+    let path = Path::new("target/released").join(format.to_string()).join(name);
     path.canonicalize()
         .unwrap_or_else(|_| panic!("{} is missing: ci/test builds it", path.display()))
 }
@@ -44,13 +44,13 @@ impl User {
 }
 
 /// Puts `binary` where the daemon was started from, as a package does.
-fn install(binary: &Path, folder: &Path) {
+pub fn install(binary: &Path, folder: &Path) {
     output_of(Command::new("install").arg(binary).arg(folder.join("installed")));
 }
 
-/// Has `launch` run a copy of the last release.
-fn of_the_last_release(mut launch: Launch) -> Launch {
-    install(&released("vhost-user-vram"), launch.folder.path());
+/// Has `launch` run a copy of the release that wrote records of `format`.
+pub fn of_release(format: u32, mut launch: Launch) -> Launch {
+    install(&released(format, "vhost-user-vram"), launch.folder.path());
     launch.binary = launch.folder.path().join("installed");
     launch
 }
@@ -92,7 +92,7 @@ fn homes(daemon: &Daemon, disk: &str) -> Vec<(String, u64)> {
 
 #[test]
 fn the_first_upgrade_hangs_up_and_later_ones_under_the_same_parent_are_unseen() {
-    let (daemon, mut users) = start_with_users(of_the_last_release(four_disks()));
+    let (daemon, mut users) = start_with_users(of_release(1, four_disks()));
     daemon.run("add --socket-path carried.sock --size 8M --device opencl:0");
     users.push(User::of(&daemon, "carried"));
     daemon.run("limit --disk plain --max-iops 123456");
@@ -102,7 +102,7 @@ fn the_first_upgrade_hangs_up_and_later_ones_under_the_same_parent_are_unseen() 
     install(&daemon::binary(), &daemon.path(""));
     under_io(&mut users, || daemon.run("restart"));
     assert_eq!(reconnects(&users), [1; 5]);
-    assert!(runs(daemon.process.id(), &released("vhost-user-vram")));
+    assert!(runs(daemon.process.id(), &released(1, "vhost-user-vram")));
     assert!(runs(daemon.child(), &daemon::binary()));
     assert_eq!(placement(), placed);
     assert_contains(&daemon.run("limit --disk plain"), "123456");
@@ -123,13 +123,13 @@ fn the_first_upgrade_hangs_up_and_later_ones_under_the_same_parent_are_unseen() 
 #[test]
 fn a_new_binary_that_fails_before_it_serves_leaves_the_old_one_its_records() {
     // The last release does not know this switch.
-    let launch = of_the_last_release(four_disks()).hooks("fail-before-ready");
+    let launch = of_release(1, four_disks()).hooks("fail-before-ready");
     let (daemon, mut users) = start_with_users(launch);
     install(&daemon::binary(), &daemon.path(""));
     for _ in 0..2 {
         let refusal = under_io(&mut users, || daemon.refuses("restart"));
         assert_contains(&refusal, "the old one serves again");
-        assert!(runs(daemon.child(), &released("vhost-user-vram")));
+        assert!(runs(daemon.child(), &released(1, "vhost-user-vram")));
     }
     under_io(&mut users, || daemon.run("unpark --disk parked"));
 }
@@ -137,14 +137,14 @@ fn a_new_binary_that_fails_before_it_serves_leaves_the_old_one_its_records() {
 #[test]
 fn a_downgrade_is_refused_while_the_disks_serve_on() {
     for upgraded in [false, true] {
-        let launch = if upgraded { of_the_last_release(four_disks()) } else { four_disks() };
+        let launch = if upgraded { of_release(1, four_disks()) } else { four_disks() };
         let (daemon, mut users) = start_with_users(launch);
         let restart_with = |binary: PathBuf| format!("restart --binary {}", binary.display());
         if upgraded {
             under_io(&mut users, || daemon.run(&restart_with(daemon::binary())));
         }
         let before = (daemon.child(), reconnects(&users));
-        let downgrade = restart_with(released("vhost-user-vram"));
+        let downgrade = restart_with(released(1, "vhost-user-vram"));
         let refusal = under_io(&mut users, || daemon.refuses(&downgrade));
         assert_contains(&refusal, "is refused, and the old one still serves");
         assert_eq!((daemon.child(), reconnects(&users)), before);
@@ -153,7 +153,7 @@ fn a_downgrade_is_refused_while_the_disks_serve_on() {
 
 #[test]
 fn restart_names_the_front_end_that_has_not_come_back() {
-    let (daemon, mut users) = start_with_users(of_the_last_release(four_disks()));
+    let (daemon, mut users) = start_with_users(of_release(1, four_disks()));
     install(&daemon::binary(), &daemon.path(""));
     // A test front end reconnects only while it waits for a request, so an idle one stays away.
     let _idle = users.remove(1);
@@ -170,7 +170,7 @@ fn restart_names_the_front_end_that_has_not_come_back() {
 #[test]
 fn a_guest_that_reconnects_keeps_its_data_through_the_first_upgrade() {
     let launch = Launch::new("--size 16M --device sim:0 --wipe-on-disconnect");
-    let daemon = of_the_last_release(launch).start();
+    let daemon = of_release(1, launch).start();
     let mut vm = Vm::reconnecting_to(&daemon.socket());
     vm.sh("printf kept | dd of=/dev/vda bs=1M seek=15 conv=fsync");
     vm.shell.begin("disk /dev/vda");

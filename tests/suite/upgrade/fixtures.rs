@@ -125,7 +125,7 @@ fn the_records_of_format_1_open_whole() {
 fn capture_the_records_of_the_last_release() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
-    let binary = released("vhost-user-vram");
+    let binary = released(1, "vhost-user-vram");
     let config = output_of(Command::new(&binary).args(["--check", "--config", CONFIG]));
     let records = Records::from([
         ("config".into(), (serde_json::from_str(&config).unwrap(), None)),
