@@ -4,6 +4,7 @@ mod args;
 mod ask;
 mod devices;
 mod files;
+mod images;
 pub mod locate;
 mod logger;
 mod man_pages;

@@ -1,8 +1,7 @@
 //! The subcommands that talk to a running daemon.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::path::{Path, PathBuf, absolute};
+use std::path::{PathBuf, absolute};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -12,13 +11,10 @@ use super::args::{Daemon, Operation, Target, View};
 use super::ask::{ask, ask_with_file};
 use super::output::{say, say_json};
 use super::signals::Caught;
-use super::{migrate, relocate, render, restart, top};
-use crate::config::DiskConfig;
-use crate::daemon::GuestNote;
+use super::{images, migrate, relocate, render, restart, top};
 use crate::daemon::control::{HandOverAction, Reloaded, Request};
 use crate::device::Spec;
 use crate::quote::{quoted, shown};
-use crate::volume::{Image, NewImage};
 
 pub fn run(operation: Operation) -> Result<ExitCode> {
     let text = match operation {
@@ -39,7 +35,7 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             render::list(&serde_json::from_value::<Vec<_>>(disks)?)
         }
         Operation::Top(daemon) => return top::run(&daemon).map(|()| ExitCode::SUCCESS),
-        Operation::Add { daemon, disk } => add(&daemon, disk)?,
+        Operation::Add { daemon, disk } => images::add(&daemon, disk)?,
         Operation::Remove { name, force, target } => {
             let name = name.or(target.disk).context("say which disk to remove, with --disk")?;
             ask::<Value>(
@@ -68,10 +64,7 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             }
             relocate::run(&daemon, &Request::Unpark { disk, hold }, &Caught::new()?)?
         }
-        Operation::Save { file, target } => {
-            save(&target, &absolute(&file)?)?;
-            format!("Saved {}.", shown(&file))
-        }
+        Operation::Save { file, target } => images::save(&target, &file)?,
         Operation::Mirror(options) => migrate::mirror(&options)?,
         Operation::Receive(options) => return migrate::receive(options),
         Operation::HandOver { cancel, target } => hand_over(target, cancel)?.into(),
@@ -116,25 +109,6 @@ fn keep_only(disks: &mut Value, view: &View) -> Result<()> {
     Ok(())
 }
 
-fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
-    disk.anchor(&std::env::current_dir()?);
-    disk.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-    let request = |attached| {
-        let note = disk.load.as_deref().filter(|_| attached).and_then(GuestNote::beside);
-        Request::Add { disk: disk.clone(), owner: None, attached, note }
-    };
-    // The file of --save-on-exit is the daemon's own, and need not exist yet.
-    let status = match disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
-        Some(path) => {
-            let open =
-                || Image::open_file(path).with_context(|| format!("cannot load {}", shown(path)));
-            ask_with_file(daemon, path, open, request)?.0
-        }
-        None => ask(daemon, &request(false))?,
-    };
-    Ok(render::introduction(&status) + &render::how_to_use(&status))
-}
-
 fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<&'static str> {
     let action = if cancel { HandOverAction::Cancel } else { HandOverAction::Announce };
     let outcome: Value = ask(&daemon, &Request::HandOver { disk, action })?;
@@ -145,28 +119,6 @@ fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<&'static s
     } else {
         "No hand-over or mirror is pending now. The disk's contents are unchanged."
     })
-}
-
-/// The file that the daemon writes, and that we then put in place.
-struct Attached(NewImage);
-
-impl AsFd for Attached {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.file().as_fd()
-    }
-}
-
-fn save(target: &Target, path: &Path) -> Result<()> {
-    let create = || Ok(Attached(NewImage::create(path)?));
-    let request =
-        |attached| Request::Save { disk: target.disk.clone(), file: path.into(), attached };
-    let (mut saved, attached): (Value, _) = ask_with_file(&target.daemon, path, create, request)?;
-    match attached {
-        Some(Attached(image)) => {
-            GuestNote::commit_with(image, path, serde_json::from_value(saved["guest"].take())?)
-        }
-        None => Ok(()),
-    }
 }
 
 fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result<ExitCode> {

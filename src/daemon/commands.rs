@@ -1,8 +1,6 @@
 //! What the control commands do.
 
-use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json, to_value};
@@ -10,13 +8,10 @@ use serde_json::{Value, json, to_value};
 use super::contents::{self, OpenedImage};
 use super::control::{self, Request};
 use super::holds::USER;
-use super::served::Served;
 use super::server::Server;
 use crate::disk::{Limits, Process};
-use crate::quote::shown;
 use crate::size::Size;
 use crate::sys::socket;
-use crate::volume::Report;
 
 impl Server {
     pub fn execute(&self, request: Request, client: &UnixStream) -> Result<Value> {
@@ -57,7 +52,7 @@ impl Server {
             }
             Request::Save { disk, file, attached } => {
                 let served = self.one(disk)?;
-                save(&served, &file, fetch(attached)?, report)?
+                contents::save_for_client(&served.disk, &file, fetch(attached)?, report)?
             }
             Request::Mirror { disk, run } => to_value(self.mirror(disk, run, client)?)?,
             Request::CancelMirror { disk } => {
@@ -128,21 +123,4 @@ impl Server {
         log::info!("{}: wiped and removed", disk.name());
         Ok(())
     }
-}
-
-/// With an `attached` file, it is the client that puts the image at `path` afterwards, with a note
-/// of the guest that the result names.
-fn save(served: &Served, path: &Path, attached: Option<File>, report: Report<'_>) -> Result<Value> {
-    let disk = &served.disk;
-    disk.make_whole()?;
-    let mut result = json!({ "bytes": disk.volume.size() });
-    if let Some(file) = attached {
-        if let Some(guest) = contents::save_to(disk, &file, path, report)? {
-            result["guest"] = to_value(guest)?;
-        }
-    } else {
-        contents::save(disk, path, report)?;
-    }
-    log::info!("{}: saved to {}", disk.name(), shown(path));
-    Ok(result)
 }

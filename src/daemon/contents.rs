@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
+use serde_json::{Value, json, to_value};
 
 use super::guest_note::GuestNote;
 use crate::config::DiskConfig;
@@ -110,14 +111,14 @@ impl ExitImage {
 }
 
 /// Replaces the file at `path` with an image of the disk, and notes beside it whose data that is.
-pub fn save(disk: &Disk, path: &Path, report: Report<'_>) -> Result<()> {
+fn save(disk: &Disk, path: &Path, report: Report<'_>) -> Result<()> {
     let image = NewImage::create(path)?;
     let guest = save_to(disk, image.file(), path, report)?;
     GuestNote::commit_with(image, path, guest)
 }
 
 /// Fills the new `file` that is meant for `path`. Returns the guest that may carry on with it.
-pub fn save_to(
+fn save_to(
     disk: &Disk,
     file: &File,
     path: &Path,
@@ -254,4 +255,25 @@ pub fn start(
     let volume = create(image.len())?;
     load(&volume, image, path, config).inspect_err(|_| volume.release()).with_context(cannot)?;
     Ok((volume, exit_image, origin))
+}
+
+/// With an `attached` file, it is the client that puts the image at `path` afterwards, with a note
+/// of the guest that the result names.
+pub fn save_for_client(
+    disk: &Disk,
+    path: &Path,
+    attached: Option<File>,
+    report: Report<'_>,
+) -> Result<Value> {
+    disk.make_whole()?;
+    let mut result = json!({ "bytes": disk.volume.size() });
+    if let Some(file) = attached {
+        if let Some(guest) = save_to(disk, &file, path, report)? {
+            result["guest"] = to_value(guest)?;
+        }
+    } else {
+        save(disk, path, report)?;
+    }
+    log::info!("{}: saved to {}", disk.name(), shown(path));
+    Ok(result)
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
@@ -34,6 +35,19 @@ pub fn follow_links(path: &Path) -> io::Result<PathBuf> {
         }
     }
     Err(rustix::io::Errno::LOOP.into())
+}
+
+/// A file that only its descriptors lead to, and that only its owner could open anyway.
+pub fn unnamed_file(folder: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE | libc::O_EXCL);
+    match options.open(folder) {
+        // Such a file system has the file under a name for a moment, while it is still empty.
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+            Ok(tempfile::NamedTempFile::new_in(folder)?.into_file())
+        }
+        result => result,
+    }
 }
 
 impl NewFile {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::num::NonZeroU64;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,25 +13,13 @@ use rustix::fs::{Advice, FallocateFlags};
 use rustix::io::{Errno, retry_on_intr};
 
 use crate::device::{Error, ErrorKind, Export, Memory, Place, Result};
+use crate::sys::new_file::unnamed_file;
 
 /// Names what was being done in an error.
 pub fn failed(doing: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
     move |error| {
         let error = Error::from(error);
         Error::new(error.kind, format!("{doing}: {}", error.detail()))
-    }
-}
-
-/// A file that only its descriptors lead to, and that only its owner could open anyway.
-fn unnamed_file(folder: &Path) -> io::Result<File> {
-    let mut options = File::options();
-    options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE | libc::O_EXCL);
-    match options.open(folder) {
-        // Such a file system has the file under a name for a moment, while it is still empty.
-        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-            Ok(tempfile::NamedTempFile::new_in(folder)?.into_file())
-        }
-        result => result,
     }
 }
 
