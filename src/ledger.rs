@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 /// The format of the records that this release writes.
-pub const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 3;
 
 /// A record that is stored with the number of its format, and migrated as it is read.
 ///
@@ -23,6 +23,11 @@ pub trait Record: Serialize + DeserializeOwned {
     /// Converts what format 1 kept under the same key.
     fn from_format_1(_: Value) -> Result<Self> {
         bail!("format 1 has no such record")
+    }
+
+    /// Converts what format 2 kept. Most records have only gained fields that have defaults.
+    fn from_format_2(value: Value) -> Result<Self> {
+        Ok(serde_json::from_value(value)?)
     }
 }
 
@@ -106,6 +111,7 @@ impl Records {
         let Some((mut value, fd)) = self.0.remove(R::KEY) else { return Ok(None) };
         let record = match value["format"].as_u64() {
             None => R::from_format_1(value),
+            Some(2) => R::from_format_2(value["record"].take()),
             Some(FORMAT) => serde_json::from_value(value["record"].take()).map_err(Into::into),
             Some(format) => Err(anyhow::anyhow!("it has the unknown format {format}")),
         };

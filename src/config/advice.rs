@@ -1,11 +1,9 @@
 //! Settings that are allowed, but seldom meant.
 
-use super::disk::DiskConfig;
+use super::disk::{DiskConfig, SWAP_SERIAL};
 use crate::device::Spec;
 use crate::size::{KIB, Size};
 
-/// The guest's swap rule (`examples/guest-swap`) takes each disk whose serial starts with this.
-const SWAP_SERIAL: &str = "vram-swap";
 /// Up to here, a bare number is more likely to mean megabytes or gigabytes than bytes.
 const TINY: Size = Size(128 * KIB);
 

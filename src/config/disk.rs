@@ -46,6 +46,12 @@ pub struct DiskConfig {
     /// Like 4G, 1.5GiB or 512M [default: the shares' sum, the loaded image's size, or 2G]
     #[arg(long)]
     pub size: Option<Size>,
+    /// Make it a guest's swap: it gets the swap serial, is private, and has room for every write
+    ///
+    /// A disk that is named swap, or whose serial starts with vram-swap, is such a disk too.
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub swap: bool,
     /// Where the disk lives; repeat it to stripe [default: auto]
     ///
     /// auto, ram, file:DIR, a PCI address, or cuda, vulkan, hsa, opencl, opencl-svm or opencl-map
@@ -145,6 +151,8 @@ impl Default for DiskConfig {
     }
 }
 
+/// The guest's swap rule (`examples/guest-swap`) takes each disk whose serial starts with this.
+pub const SWAP_SERIAL: &str = "vram-swap";
 /// As long as the longest path of a socket, from which a name may be taken.
 const LONGEST_NAME: usize = 107;
 
@@ -167,6 +175,10 @@ impl DiskConfig {
         self.serial
             .clone()
             .unwrap_or_else(|| format!("vram-{}", self.name()).chars().take(SERIAL_LEN).collect())
+    }
+
+    pub fn is_swap(&self) -> bool {
+        self.swap || self.name() == "swap" || self.serial().starts_with(SWAP_SERIAL)
     }
 
     pub fn block_size(&self) -> u64 {
@@ -196,6 +208,7 @@ impl DiskConfig {
             thin: self.thin,
             memory_limit: self.memory_limit.map(|limit| limit.0),
             spill: self.spill.clone(),
+            reserves_spill: self.is_swap() || (self.compress && !self.thin),
             compress_with: self.compress.then_some(self.engine),
             parked_on,
         }

@@ -173,7 +173,7 @@ impl Server {
             self.report_ready();
             for (restored, unpark) in &disks {
                 restored.commit_migration()?;
-                if !unpark {
+                if format == 1 && !unpark {
                     self.hold_if_parked(restored.disk())?;
                 }
             }

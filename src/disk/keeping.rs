@@ -105,8 +105,9 @@ impl Disk {
     /// The guest whom an image can serve, if its saving began at `began` and has just ended.
     pub fn guest_of_image(&self, began: Presence) -> Option<ImageGuest> {
         let custody = self.custody.lock();
-        let fingerprint = custody.presence(self.occupancy.is_taken()).at_rest_since(began)?;
+        let fingerprint = custody.presence(self.occupancy.is_taken()).at_rest_since(began);
+        let fingerprint = fingerprint.filter(|fingerprint| fingerprint.shows_use());
         let is_private = custody.ownership().needs_wipe(custody.privacy);
-        fingerprint.shows_use().then_some(ImageGuest { fingerprint, is_private })
+        (fingerprint.is_some() || is_private).then_some(ImageGuest { fingerprint, is_private })
     }
 }

@@ -13,6 +13,7 @@ pub mod process;
 pub mod seccomp;
 pub mod sigbus;
 pub mod socket;
+pub mod state_folder;
 
 use std::time::Duration;
 

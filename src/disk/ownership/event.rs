@@ -71,7 +71,8 @@ pub struct Transfer {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct ImageGuest {
-    pub fingerprint: Fingerprint,
-    /// A disk with `--wipe-on-disconnect` must show it to no other guest.
+    /// `None` if no running guest can carry on with the image, as when it was saved under I/O.
+    pub fingerprint: Option<Fingerprint>,
+    /// No other guest may see the data, whatever disk it is loaded into.
     pub is_private: bool,
 }

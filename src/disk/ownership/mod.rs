@@ -216,7 +216,7 @@ impl Ownership {
             Event::WipeEnds => next = self.replaced_by(Contents::Untouched),
             Event::Loaded(guest) => {
                 next.is_from_image = true;
-                next.awaited = guest.map(|guest| guest.fingerprint);
+                next.awaited = guest.and_then(|guest| guest.fingerprint);
                 if guest.is_some_and(|guest| guest.is_private) {
                     next.contents = Contents::Used;
                 }

@@ -62,6 +62,8 @@ pub struct Blueprint {
     /// The most memory that a thin or compressed disk takes on its own devices.
     pub memory_limit: Option<u64>,
     pub spill: Option<Spec>,
+    /// Room for the whole disk is set aside in the spill, so that no write can fail for lack of it.
+    pub reserves_spill: bool,
     /// For a compressed disk, how its devices move data while no guest asks them to.
     pub compress_with: Option<Engine>,
     /// Make the disk as if it had been parked there, and leave its GPUs alone.
@@ -187,6 +189,7 @@ mod tests {
             thin: false,
             memory_limit: None,
             spill: None,
+            reserves_spill: false,
             compress_with: None,
             parked_on: None,
         }

@@ -121,7 +121,7 @@ impl Heap {
         let (mut homes, shares) = blueprint.columns(pool)?;
         let first_tier = tier_record(whole_grains(lens.home), &shares, &homes)?;
         let spill = blueprint.spill(pool)?;
-        let reserves = !blueprint.thin
+        let reserves = blueprint.reserves_spill
             && spill.as_ref().is_some_and(|it| matches!(it.device.spec, Spec::File(_)));
         homes.extend(spill);
         let record = VolumeRecord {

@@ -147,6 +147,7 @@ impl Launch {
         command.env("VRAM_TEST", &self.hooks).env("VRAM_TEST_FAULTS", self.folder.path());
         // A default control socket must not be found by, or taken from, any other daemon.
         command.env("XDG_RUNTIME_DIR", self.runtime.path()).env_remove("VHOST_USER_VRAM_CONTROL");
+        command.env("XDG_STATE_HOME", self.runtime.path()).env_remove("STATE_DIRECTORY");
         command.env("HSA_DOUBLE_FAIL", self.folder.path().join("hsa-fails"));
         if std::env::var_os("VRAM_GPU").is_none() {
             command.env("POCL_DEVICES", "pthread pthread").env("POCL_MEMORY_LIMIT", "1");

@@ -110,7 +110,10 @@ impl World {
         let Moment { evidence: Evidence { fingerprint, .. }, saw } = self.copies[index];
         if self.random.bool() {
             self.state = Ownership::default();
-            self.apply(Event::Loaded(Some(ImageGuest { fingerprint, is_private: true })));
+            self.apply(Event::Loaded(Some(ImageGuest {
+                fingerprint: Some(fingerprint),
+                is_private: true,
+            })));
         } else {
             self.apply(Event::Receives(Transfer { id: 1, patience: Duration::ZERO }));
             self.contents = self.new_number();

@@ -130,7 +130,7 @@ fn a_stopped_guest_is_known_by_its_rings_and_a_refusal_gives_the_reason() {
     let stop = Stops { at: now, is_migrating: false };
     let patience = Duration::from_secs(5);
     let transfer = Transfer { id: 1, patience };
-    let image = Loaded(Some(ImageGuest { fingerprint: now, is_private: false }));
+    let image = Loaded(Some(ImageGuest { fingerprint: Some(now), is_private: false }));
     let stopped =
         |more: &[Event<'_>]| after(&[&[Joins(&a), Writes(a.guest()), stop], more].concat());
     let so_far = |evidence: Evidence| Evidence { is_complete: false, ..evidence };

@@ -22,6 +22,7 @@ pub fn blueprint(shares: &[&str], thin: bool) -> Blueprint {
         thin,
         memory_limit: None,
         spill: None,
+        reserves_spill: false,
         compress_with: None,
         parked_on: None,
     }
