@@ -21,7 +21,7 @@ use crate::size::Size;
 )]
 #[command(
     max_term_width = 100,
-    after_help = "Example: vhost-user-vram --socket-path /tmp/vram.sock --size 4G"
+    after_help = "Example: vhost-user-vram --swap --size 4G --socket-path $XDG_RUNTIME_DIR/vram.sock"
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -154,6 +154,9 @@ pub struct Receive {
     /// How long a guest that arrives before its data waits, until it gets I/O errors [default: 120]
     #[arg(long, value_name = "SECONDS")]
     pub wait: Option<u32>,
+    /// Overwrite the data that the disk holds, even if it is kept for a guest
+    #[arg(long)]
+    pub force: bool,
     #[command(flatten)]
     pub target: Target,
 }
@@ -178,7 +181,7 @@ pub enum Operation {
         /// The same as --disk
         #[arg(conflicts_with = "disk", required_unless_present = "disk")]
         name: Option<String>,
-        /// Even if a guest is using it
+        /// Even if a guest or a mirror needs its data
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -214,19 +217,25 @@ pub enum Operation {
     },
     /// Keep a copy of a disk in another daemon, until its guest has migrated there
     Mirror(Mirror),
-    /// Replace a disk's contents with those that `mirror` sends to standard input
+    /// Fill a disk with the contents that `mirror` sends to standard input
     Receive(Receive),
-    /// Say that a guest is about to be saved or handed over, so that its disk is not wiped
+    /// Say that a guest is about to be saved or handed over, so that its disk is kept for it
     HandOver {
-        /// Take that back, and give up an unfinished mirror. If the guest has left a disk with
-        /// --wipe-on-disconnect, this wipes it
+        /// Stop keeping the disk for an absent guest or an unfinished mirror. If the guest has left a
+        /// disk with --wipe-on-disconnect, this wipes it
         #[arg(long)]
         cancel: bool,
         #[command(flatten)]
         target: Target,
     },
-    /// Blank a disk that no guest is using
-    Wipe(Target),
+    /// Blank a disk whose data nobody needs
+    Wipe {
+        /// Even if a guest or a mirror needs its data
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        target: Target,
+    },
     /// Show or change a disk's limits
     Limit {
         /// Requests a second; 0 is no limit
@@ -257,6 +266,14 @@ pub enum Operation {
         /// Only say what would be done
         #[arg(long)]
         dry_run: bool,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// End the daemon, unless a guest needs a disk that would not be saved
+    Stop {
+        /// End it anyway, and even if a save fails
+        #[arg(long)]
+        discard: bool,
         #[command(flatten)]
         daemon: Daemon,
     },

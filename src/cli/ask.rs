@@ -3,22 +3,24 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
 
 use super::args::Daemon;
 use super::files::is_ours_to_open;
+use super::locate::other_sockets;
 use super::progress::Progress;
 use super::signals::Caught;
-use crate::daemon::control::{Call, Request};
+use crate::daemon::control::{self, Call, Request};
+use crate::quote::shown;
 
 fn make<T: DeserializeOwned>(
     daemon: &Daemon,
     request: &Request,
     file: Option<BorrowedFd<'_>>,
     is_cancelled: &dyn Fn() -> bool,
+    progress: &mut Progress,
 ) -> Result<T> {
-    let mut progress = Progress::new();
     let call = Call { path: daemon.socket()?, request, files: file.as_slice(), is_cancelled };
     Ok(serde_json::from_value(call.make(|done, total| progress.show(done, total))?)?)
 }
@@ -29,7 +31,30 @@ fn is_unknown(field: &str, error: &anyhow::Error) -> bool {
 }
 
 pub fn ask<T: DeserializeOwned>(daemon: &Daemon, request: &Request) -> Result<T> {
-    make(daemon, request, None, &|| false)
+    make(daemon, request, None, &|| false, &mut Progress::new())
+}
+
+/// For a command that destroys the data of `disk`, or of an unnamed one: it fails if the command
+/// could have meant another daemon.
+pub fn check_no_other_daemon(daemon: &Daemon, disk: Option<&str>) -> Result<()> {
+    let chosen = daemon.socket()?;
+    let could_be_meant = |socket: &Path| {
+        let (Some(name), Ok(disks)) = (disk, control::call(socket, &Request::List {}, |_, _| ()))
+        else {
+            return true;
+        };
+        disks.as_array().is_none_or(|disks| disks.iter().any(|it| it["name"] == name))
+    };
+    let others = other_sockets(daemon.control.as_deref(), chosen);
+    let others: Vec<_> =
+        others.iter().filter(|it| could_be_meant(it)).map(|it| shown(it)).collect();
+    ensure!(
+        others.is_empty(),
+        "several daemons are running, and this command destroys data: add --control with {} or {}",
+        shown(chosen),
+        others.join(" or ")
+    );
+    Ok(())
 }
 
 /// A signal cancels the request, and makes this return an error.
@@ -37,12 +62,13 @@ pub fn ask_until_signal<T: DeserializeOwned>(
     daemon: &Daemon,
     request: &Request,
     signals: &Caught,
+    progress: &mut Progress,
 ) -> Result<T> {
     let is_cancelled = || signals.take().is_some();
-    match (make(daemon, request, None, &is_cancelled), request.without_hold()) {
+    match (make(daemon, request, None, &is_cancelled, progress), request.without_hold()) {
         // The package's suspend hook names its hold, also to a daemon that awaits its upgrade.
         (Err(error), Some(plain)) if is_unknown("hold", &error) => {
-            make(daemon, &plain, None, &is_cancelled)
+            make(daemon, &plain, None, &is_cancelled, progress)
         }
         (outcome, _) => outcome,
     }
@@ -59,7 +85,7 @@ pub fn ask_with_file<T: DeserializeOwned, F: AsFd>(
 ) -> Result<(T, Option<F>)> {
     if is_ours_to_open(daemon, path)? {
         let file = open()?;
-        match make(daemon, &request(true), Some(file.as_fd()), &|| false) {
+        match make(daemon, &request(true), Some(file.as_fd()), &|| false, &mut Progress::new()) {
             Err(error) if is_unknown("attached", &error) => {}
             outcome => return Ok((outcome?, Some(file))),
         }

@@ -1,5 +1,6 @@
 //! Where a daemon's control socket is, when nobody says.
 
+use std::fmt;
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::UnixStream;
@@ -50,23 +51,53 @@ pub fn default_sockets() -> Result<[PathBuf; 2]> {
     Ok([usual, second])
 }
 
-/// The socket that a command should use: that of the flag, of the variable, of the user's own
-/// daemon or of the service. Root tries the service before a daemon of its own, and that of the
-/// host disks last.
+/// No socket was named, and no daemon has one in a usual place.
+#[derive(Debug)]
+pub struct NoDaemon(PathBuf);
+
+impl fmt::Display for NoDaemon {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "no daemon is running at {} or at {SERVICE}: start one, or name its socket with --control",
+            shown(&self.0)
+        )
+    }
+}
+
+impl std::error::Error for NoDaemon {}
+
+fn trusted_folders() -> Vec<PathBuf> {
+    own_folders().into_iter().filter(|folder| is_ours_alone(folder)).collect()
+}
+
+/// The user's own daemon comes first, and then the service. Root tries the service before a daemon
+/// of its own, and that of the host disks last.
+fn usual_sockets() -> Vec<PathBuf> {
+    let mut sockets: Vec<_> = trusted_folders().iter().map(|folder| folder.join(FILE)).collect();
+    let service = if geteuid().is_root() { 0 } else { sockets.len() };
+    sockets.insert(service, SERVICE.into());
+    if geteuid().is_root() {
+        sockets.push(HOST_SERVICE.into());
+    }
+    sockets
+}
+
+/// The sockets of the running daemons that started while another had the usual one.
+fn second_sockets() -> Vec<PathBuf> {
+    let entries = trusted_folders().into_iter().flat_map(std::fs::read_dir).flatten().flatten();
+    let seconds = entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"control-"));
+    seconds.map(|entry| entry.path()).filter(|path| UnixStream::connect(path).is_ok()).collect()
+}
+
+/// The socket that a command should use: that of the flag, of the variable, or the first of the
+/// usual ones that answers.
 pub fn control_socket(flag: Option<PathBuf>) -> Result<PathBuf> {
     if let Some(path) = flag.or_else(|| variable(VARIABLE)) {
         return Ok(path);
     }
-    let own = own_folders();
-    let trusted = own.iter().filter(|folder| is_ours_alone(folder));
-    let mut candidates: Vec<_> = trusted.map(|folder| folder.join(FILE)).collect();
-    let service = if geteuid().is_root() { 0 } else { candidates.len() };
-    candidates.insert(service, SERVICE.into());
-    if geteuid().is_root() {
-        candidates.push(HOST_SERVICE.into());
-    }
     let mut forbidden = false;
-    for path in candidates {
+    for path in usual_sockets() {
         match UnixStream::connect(&path) {
             Ok(_) => return Ok(path),
             Err(error) => forbidden |= error.kind() == std::io::ErrorKind::PermissionDenied,
@@ -77,23 +108,26 @@ pub fn control_socket(flag: Option<PathBuf>) -> Result<PathBuf> {
             "you may not use the service's socket, {SERVICE}: use sudo, or join its control-group"
         );
     }
-    if let Some(other) = second_daemon(&own[0]) {
+    // It is never chosen unasked, since the command may have been meant for a daemon that has gone.
+    if let Some(other) = second_sockets().first() {
         bail!(
             "no daemon has the usual socket. For the one that runs, add --control {}",
-            shown(&other)
+            shown(other)
         );
     }
-    bail!(
-        "no daemon is running at {} or at {SERVICE}: start one, or name its socket with --control",
-        shown(&own[0].join(FILE))
-    )
+    Err(NoDaemon(own_folders()[0].join(FILE)).into())
 }
 
-/// The socket of a daemon that started while another had the usual one. It is never chosen
-/// unasked, since the command may have been meant for that other daemon.
-fn second_daemon(folder: &Path) -> Option<PathBuf> {
-    let entries = std::fs::read_dir(folder).ok().filter(|_| is_ours_alone(folder))?;
-    let seconds =
-        entries.flatten().filter(|it| it.file_name().as_encoded_bytes().starts_with(b"control-"));
-    seconds.map(|entry| entry.path()).find(|path| UnixStream::connect(path).is_ok())
+/// The sockets of the running daemons that a command could have meant besides `chosen`, unless its
+/// `flag` or the variable has named that one.
+pub fn other_sockets(flag: Option<&Path>, chosen: &Path) -> Vec<PathBuf> {
+    if flag.is_some() || variable(VARIABLE).is_some() {
+        return Vec::new();
+    }
+    let mut others = usual_sockets();
+    // A user who is not root can destroy none of the service's disks.
+    others.retain(|path| geteuid().is_root() || path != Path::new(SERVICE));
+    others.retain(|path| path != chosen && UnixStream::connect(path).is_ok());
+    others.extend(second_sockets());
+    others
 }

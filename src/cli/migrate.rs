@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
 use super::args::{Daemon, Mirror, Receive, Target};
-use super::ask::ask;
+use super::ask::{ask, check_no_other_daemon};
 use super::output::say;
 use super::progress::Progress;
 use super::signals::Caught;
@@ -47,7 +47,9 @@ fn stream(
     }
 }
 
-pub fn receive(Receive { wait, target: Target { daemon, disk } }: Receive) -> Result<ExitCode> {
+pub fn receive(
+    Receive { wait, force, target: Target { daemon, disk } }: Receive,
+) -> Result<ExitCode> {
     let input = std::io::stdin();
     let output = std::io::stdout();
     ensure!(
@@ -55,7 +57,8 @@ pub fn receive(Receive { wait, target: Target { daemon, disk } }: Receive) -> Re
         "`receive` is started by `mirror`, and not on a terminal: \
          vhost-user-vram mirror -- ssh -T HOST vhost-user-vram receive"
     );
-    let request = Request::Receive { disk, wait };
+    check_no_other_daemon(&daemon, disk.as_deref()).context("at the destination")?;
+    let request = Request::Receive { disk, wait, force };
     let outcome = stream(&daemon, &request, [input.as_fd(), output.as_fd()], &|| false, |_| ());
     // The transport shows our errors among those of `mirror`.
     if outcome.context("at the destination")? {

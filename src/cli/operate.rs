@@ -3,18 +3,23 @@
 use std::fs::File;
 use std::path::{PathBuf, absolute};
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::args::{Daemon, Operation, Target, View};
-use super::ask::{ask, ask_with_file};
+use super::ask::{ask, ask_with_file, check_no_other_daemon};
 use super::output::{say, say_json};
 use super::signals::Caught;
 use super::{images, migrate, relocate, render, restart, top};
 use crate::daemon::control::{HandOverAction, Reloaded, Request};
 use crate::device::Spec;
+use crate::disk::Process;
 use crate::quote::{quoted, shown};
+
+/// How long a daemon whose disks are wiped may take to exit.
+const EXIT: Duration = Duration::from_secs(5);
 
 pub fn run(operation: Operation) -> Result<ExitCode> {
     let text = match operation {
@@ -38,6 +43,7 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
         Operation::Add { daemon, disk } => images::add(&daemon, disk)?,
         Operation::Remove { name, force, target } => {
             let name = name.or(target.disk).context("say which disk to remove, with --disk")?;
+            check_no_other_daemon(&target.daemon, Some(&name))?;
             ask::<Value>(
                 &target.daemon,
                 &Request::Remove { disk: name.clone(), force, owner: None },
@@ -59,17 +65,15 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             relocate::run(&daemon, &request, &Caught::new()?)?
         }
         Operation::Unpark { hold, target: Target { daemon, disk } } => {
-            if let Some(hold) = &hold {
-                relocate::warn_if_unknown(&daemon, hold, disk.as_deref())?;
-            }
-            relocate::run(&daemon, &Request::Unpark { disk, hold }, &Caught::new()?)?
+            relocate::unpark(&daemon, disk, hold)?
         }
         Operation::Save { file, target } => images::save(&target, &file)?,
         Operation::Mirror(options) => migrate::mirror(&options)?,
         Operation::Receive(options) => return migrate::receive(options),
         Operation::HandOver { cancel, target } => hand_over(target, cancel)?.into(),
-        Operation::Wipe(Target { daemon, disk }) => {
-            ask::<Value>(&daemon, &Request::Wipe { disk })?;
+        Operation::Wipe { force, target: Target { daemon, disk } } => {
+            check_no_other_daemon(&daemon, disk.as_deref())?;
+            ask::<Value>(&daemon, &Request::Wipe { disk, force })?;
             "Wiped.".into()
         }
         Operation::Limit { max_iops, max_bandwidth, memory_limit, target } => {
@@ -87,6 +91,7 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             format!("'{name}' has {size}. What the guest keeps on it has to be grown there.")
         }
         Operation::Reload { config, dry_run, daemon } => return reload(&daemon, config, dry_run),
+        Operation::Stop { discard, daemon } => stop(&daemon, discard)?.into(),
         Operation::Restart { binary, only_unseen, daemon } => {
             restart::run(&daemon, binary.map(absolute).transpose()?, only_unseen)?
         }
@@ -111,6 +116,9 @@ fn keep_only(disks: &mut Value, view: &View) -> Result<()> {
 
 fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<&'static str> {
     let action = if cancel { HandOverAction::Cancel } else { HandOverAction::Announce };
+    if cancel {
+        check_no_other_daemon(&daemon, disk.as_deref())?;
+    }
     let outcome: Value = ask(&daemon, &Request::HandOver { disk, action })?;
     Ok(if !cancel {
         "The disk is kept for its guest, until that is back."
@@ -119,6 +127,21 @@ fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<&'static s
     } else {
         "No hand-over or mirror is pending now. The disk's contents are unchanged."
     })
+}
+
+/// Returns once the daemon has gone, so that the next can have its sockets.
+fn stop(daemon: &Daemon, discard: bool) -> Result<&'static str> {
+    check_no_other_daemon(daemon, None)?;
+    let stopped: Value = ask(daemon, &Request::Stop { discard })?;
+    let process = stopped["pid"].as_u64().and_then(|pid| Process::with_id(pid as u32));
+    let began = Instant::now();
+    // In another process namespace, the id is not the daemon's.
+    while process.is_some_and(|it| it.started.is_some() && !it.has_ended())
+        && began.elapsed() < EXIT
+    {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok("Stopped.")
 }
 
 fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result<ExitCode> {

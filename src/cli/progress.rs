@@ -19,6 +19,11 @@ impl Progress {
         Self { on_terminal: std::io::stderr().is_terminal(), first: None, tenth_shown: None }
     }
 
+    /// Whether the daemon has reported any progress.
+    pub fn has_begun(&self) -> bool {
+        self.first.is_some()
+    }
+
     pub fn show(&mut self, done: u64, total: u64) {
         if total == 0 {
             return;

@@ -1,20 +1,26 @@
 //! The subcommands that move data: `move`, `park` and `unpark`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::fmt;
 use std::io::{ErrorKind, Write};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::args::{Daemon, Park};
 use super::ask::{ask, ask_until_signal};
+use super::locate::NoDaemon;
+use super::progress::Progress;
 use super::signals::Caught;
 use crate::daemon::control::{Moved, Request};
 use crate::daemon::status::DiskStatus;
+use crate::device::Spec;
 use crate::quote::quoted;
 use crate::size::Size;
 
@@ -45,54 +51,96 @@ fn describe(moved: &Moved) -> String {
     text
 }
 
-/// Where each disk's data is.
-fn whereabouts(daemon: &Daemon) -> Result<String> {
-    let disks: Vec<DiskStatus> = ask(daemon, &Request::List {})?;
-    let of_disk = |disk: &DiskStatus| {
-        let homes = disk.homes.iter().filter(|home| home.bytes > 0);
-        let parts: Vec<_> =
-            homes.map(|home| format!("{} on {}", Size(home.bytes), home.device)).collect();
-        (!parts.is_empty()).then(|| format!("'{}' has {}", disk.name, parts.join(" and ")))
-    };
-    Ok(disks.iter().filter_map(of_disk).collect::<Vec<_>>().join("; "))
-}
+/// The bytes that each disk has on each of its devices.
+#[derive(PartialEq)]
+struct Whereabouts(Vec<(String, Vec<(Spec, u64)>)>);
 
-/// The same, once the pieces that were on their way have arrived.
-fn final_whereabouts(daemon: &Daemon) -> Result<String> {
-    let mut last = whereabouts(daemon)?;
-    for _ in 0..20 {
-        std::thread::sleep(Duration::from_millis(250));
-        let now = whereabouts(daemon)?;
-        if now == last {
-            break;
-        }
-        last = now;
+impl Whereabouts {
+    fn now(daemon: &Daemon) -> Result<Self> {
+        let disks: Vec<DiskStatus> = ask(daemon, &Request::List {})?;
+        let of_disk = |disk: DiskStatus| {
+            let homes = disk.homes.into_iter().filter(|home| home.bytes > 0);
+            (disk.name, homes.map(|home| (home.device, home.bytes)).collect())
+        };
+        Ok(Self(disks.into_iter().map(of_disk).collect()))
     }
-    Ok(last)
+
+    /// Waits until the pieces that were on their way have arrived.
+    fn at_rest(daemon: &Daemon) -> Result<Self> {
+        let mut last = Self::now(daemon)?;
+        for _ in 0..20 {
+            std::thread::sleep(Duration::from_millis(250));
+            let now = Self::now(daemon)?;
+            if !now.has_less_somewhere_than(&last) {
+                return Ok(now);
+            }
+            last = now;
+        }
+        Ok(last)
+    }
+
+    /// Whether data has left a device. A disk that grows has only more.
+    fn has_less_somewhere_than(&self, earlier: &Self) -> bool {
+        earlier.0.iter().any(|(name, old_homes)| {
+            let Some((_, homes)) = self.0.iter().find(|(other, _)| other == name) else {
+                return false;
+            };
+            let bytes_on = |device| homes.iter().find(|(it, _)| it == device).map_or(0, |it| it.1);
+            old_homes.iter().any(|(device, old_bytes)| bytes_on(device) < *old_bytes)
+        })
+    }
 }
 
-/// Returns what to tell the user. If the move stops, the error says where the data is.
-pub fn run(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<String> {
-    let before = whereabouts(daemon)?;
-    let error = match ask_until_signal(daemon, request, signals) {
-        Ok(moved) => return Ok(describe(&moved)),
+impl fmt::Display for Whereabouts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let of_disk = |(name, homes): &(String, Vec<(Spec, u64)>)| {
+            let parts: Vec<_> = homes
+                .iter()
+                .map(|(device, bytes)| format!("{} on {device}", Size(*bytes)))
+                .collect();
+            (!parts.is_empty()).then(|| format!("'{name}' has {}", parts.join(" and ")))
+        };
+        f.write_str(&self.0.iter().filter_map(of_disk).collect::<Vec<_>>().join("; "))
+    }
+}
+
+/// If the move stops, the error says where the data is.
+fn move_data(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<Moved> {
+    let before = Whereabouts::now(daemon)?;
+    let mut progress = Progress::new();
+    let error = match ask_until_signal(daemon, request, signals, &mut progress) {
+        Ok(moved) => return Ok(moved),
         Err(error) => error,
     };
-    match final_whereabouts(daemon) {
-        Ok(now) if now == before => Err(anyhow!("{error:#}. Nothing has moved: {now}")),
-        Ok(now) => Err(anyhow!("{error:#}. Part of the data has moved: {now}")),
+    let has_begun = progress.has_begun();
+    drop(progress);
+    match Whereabouts::at_rest(daemon) {
+        // A disk can grow on a device faster than data leaves it.
+        Ok(now) if now.has_less_somewhere_than(&before) || (has_begun && now != before) => {
+            Err(anyhow!("{error:#}. Part of the data has moved: {now}"))
+        }
+        Ok(now) => Err(anyhow!("{error:#}. Nothing has moved: {now}")),
         Err(_) => Err(error),
     }
 }
 
-/// It is no error, since a hook unparks whether or not its `park` has come through.
-pub fn warn_if_unknown(daemon: &Daemon, hold: &str, disk: Option<&str>) -> Result<()> {
+/// Returns what to tell the user.
+pub fn run(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<String> {
+    move_data(daemon, request, signals).map(|moved| describe(&moved))
+}
+
+/// Fails if a hold is named that no disk has, unless data was waiting to go back all the same.
+pub fn unpark(daemon: &Daemon, disk: Option<String>, hold: Option<String>) -> Result<String> {
     let mut disks: Vec<DiskStatus> = ask(daemon, &Request::List {})?;
-    disks.retain(|status| disk.is_none_or(|name| name == status.name));
-    if !disks.iter().any(|status| status.life.holds.iter().any(|name| name == hold)) {
-        log::warn!("no disk is parked under the name {}", quoted(hold));
+    disks.retain(|status| disk.as_ref().is_none_or(|name| *name == status.name));
+    let holds: BTreeSet<_> = disks.iter().flat_map(|status| &status.life.holds).collect();
+    // With no disk to show it, a hold may still stand for the disks to come.
+    let unknown = hold.clone().filter(|hold| !disks.is_empty() && !holds.contains(hold));
+    let moved = move_data(daemon, &Request::Unpark { disk, hold }, &Caught::new()?)?;
+    if let Some(hold) = unknown.filter(|_| moved.bytes == 0) {
+        bail!("no disk is parked under the name {}: `status` lists the holds", quoted(&hold));
     }
-    Ok(())
+    Ok(describe(&moved))
 }
 
 /// Standard output is the command's, so we speak on standard error.
@@ -107,6 +155,10 @@ pub fn park_around(park: Park, signals: &Caught) -> Result<ExitCode> {
         log::error!("cannot find {}, so nothing is parked", quoted(&command[0].to_string_lossy()));
         return Ok(NOT_FOUND.into());
     }
+    if is_absent(&target.daemon) {
+        remark("No daemon is running, so nothing has to be parked.");
+        return Ok(run_command(&command, signals).into());
+    }
     let hold = Some(hold.unwrap_or(format!("command-{}", std::process::id())));
     let request = Request::Park {
         disk: target.disk.clone(),
@@ -115,7 +167,8 @@ pub fn park_around(park: Park, signals: &Caught) -> Result<ExitCode> {
         while_client_lives: true,
     };
     // A park that fails halfway is undone like one that has served its purpose.
-    let status = ask_until_signal(&target.daemon, &request, signals).map(|moved| {
+    let status = ask_until_signal(&target.daemon, &request, signals, &mut Progress::new());
+    let status = status.map(|moved| {
         remark(&describe(&moved));
         run_command(&command, signals)
     });
@@ -131,6 +184,15 @@ pub fn park_around(park: Park, signals: &Caught) -> Result<ExitCode> {
             log::error!("the data stays parked until `unpark`: {error:#}");
             Ok(status.max(1).into())
         }
+    }
+}
+
+fn is_absent(daemon: &Daemon) -> bool {
+    match daemon.socket() {
+        Ok(socket) => UnixStream::connect(socket).is_err_and(|it| {
+            matches!(it.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
+        }),
+        Err(error) => error.is::<NoDaemon>(),
     }
 }
 

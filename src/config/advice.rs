@@ -1,11 +1,21 @@
 //! Settings that are allowed, but seldom meant.
 
-use super::disk::{DiskConfig, SWAP_SERIAL};
-use crate::device::Spec;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::disk::DiskConfig;
+use crate::quote::shown;
 use crate::size::{KIB, Size};
+use crate::sys::new_file::folder_of;
 
 /// Up to here, a bare number is more likely to mean megabytes or gigabytes than bytes.
 const TINY: Size = Size(128 * KIB);
+
+/// Whether `path` lies directly in a folder like /tmp.
+fn is_in_public_folder(path: &Path) -> bool {
+    let sticky_and_open = libc::S_ISVTX | libc::S_IWOTH;
+    folder_of(path).metadata().is_ok_and(|it| it.mode() & sticky_and_open == sticky_and_open)
+}
 
 impl DiskConfig {
     /// Each is a sentence that says what will happen, and what to write instead.
@@ -19,24 +29,18 @@ impl DiskConfig {
             ));
         }
         let serial = self.serial();
-        if serial.starts_with(SWAP_SERIAL) && self.serial.is_none() && !self.ublk {
+        let is_accidental = self.serial.is_none() && !self.swap && self.name() != "swap";
+        if is_accidental && self.is_swap() && !self.ublk {
             warnings.push(format!(
-                "its name gives it the serial '{serial}', so a guest with the swap rule will \
-                 OVERWRITE it and swap to it: choose another --serial, or give this one to \
-                 confirm it"
+                "its name gives it the serial '{serial}', so it is a swap disk, and each VM that \
+                 boots finds it blank: add --swap to confirm that, or choose another --serial"
             ));
         }
-        let reserves_its_spill = !self.thin && matches!(self.spill, Some(Spec::File(_)));
-        if serial.starts_with(SWAP_SERIAL) && self.compress && !reserves_its_spill {
+        if let Some(path) = self.socket_path.as_deref().filter(|path| is_in_public_folder(path)) {
             warnings.push(format!(
-                "the serial '{serial}' marks it for swap, but a write can fail when the disk's \
-                 memory runs out, and the guest may then kill a process: add --spill file:DIR, \
-                 without --thin"
-            ));
-        } else if serial.starts_with(SWAP_SERIAL) && self.thin {
-            warnings.push(format!(
-                "the serial '{serial}' marks it for swap, but a write to a thin disk fails when \
-                 its device is full, and the guest then kills a process: leave --thin off"
+                "any user can make {} while this daemon is not running, and a VM would give that \
+                 user its memory: put the socket in a private folder, such as $XDG_RUNTIME_DIR",
+                shown(path)
             ));
         }
         warnings
@@ -52,11 +56,12 @@ mod tests {
         for (settings, expected) in [
             ("size = 4096", Some("did you mean 4096M?")),
             ("device = 'ram=8192'", Some("is only 8 KiB")),
-            ("name = 'swapfiles'", Some("will OVERWRITE it")),
-            ("socket-path = 'swap.sock'", Some("will OVERWRITE it")),
-            ("serial = 'vram-swap1'\nthin = true", Some("leave --thin off")),
-            ("serial = 'vram-swap'\ncompress = true\nspill = 'ram'", Some("add --spill file:")),
-            ("serial = 'vram-swap'\ncompress = true\nspill = 'file:/var/tmp'", None),
+            ("name = 'swapfiles'", Some("finds it blank")),
+            ("name = 'swapfiles'\nsave-on-exit = 'image'", None),
+            ("name = 'swap2'\nswap = true", None),
+            ("socket-path = 'swap.sock'", None),
+            ("socket-path = '/tmp/vram.sock'", Some("a private folder")),
+            ("serial = 'vram-swap1'\nthin = true", None),
             ("name = 'swap'\nserial = 'vram-swap'\nsize = '1M'", None),
             ("disk = 'swap'\nserial = 'data'\nthin = true", None),
         ] {

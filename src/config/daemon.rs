@@ -12,6 +12,7 @@ use crate::device::Spec;
 use crate::disk::Poll;
 use crate::quote::quoted;
 use crate::sys::cpus::CpuList;
+use crate::sys::socket;
 use crate::volume::Share;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -135,6 +136,9 @@ impl Config {
             self.control_group.is_none() || self.control.is_some(),
             "--control-group needs --control, since the default socket is in a private folder"
         );
+        if let Some(path) = &self.control {
+            socket::check_path(path)?;
+        }
         self.validate_changeable()
     }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::lenient;
@@ -13,6 +13,7 @@ use crate::disk::{Limits, Poll};
 use crate::quote::quoted;
 use crate::size::{GIB, KIB, Size};
 use crate::sys::cpus::{self, CpuList};
+use crate::sys::{socket, state_folder};
 use crate::volume::{Blueprint, MIN_MEMORY_LIMIT, Share};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -70,7 +71,7 @@ pub struct DiskConfig {
     #[arg(long, value_name = "512|4096")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub block_size: Option<Size>,
-    /// The serial number that the guest sees [default: vram-NAME]
+    /// The serial number that the guest sees [default: vram-NAME; vram-swap with --swap]
     #[arg(long, value_name = "TEXT")]
     pub serial: Option<String>,
     /// Refuse writes
@@ -86,7 +87,7 @@ pub struct DiskConfig {
     /// The most guest memory to pin
     #[arg(long, value_name = "SIZE", default_value = "8G")]
     pub pin_limit: Size,
-    /// Take memory as it is written, and return it once discarded; not for swap
+    /// Take memory as it is written, and return it once discarded
     ///
     /// With --compress, which does that anyway, it means that no room is set aside in the spill.
     #[arg(long)]
@@ -101,6 +102,7 @@ pub struct DiskConfig {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_limit: Option<Size>,
     /// Where a thin or compressed disk grows past its limit or a full device, like ram or file:DIR
+    /// [default: none; for swap, the daemon's state folder]
     #[arg(long, value_name = "SPEC")]
     pub spill: Option<Spec>,
     /// Start from this raw image; a pipe needs --size
@@ -160,6 +162,24 @@ pub fn fit_for_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.".contains(c)
 }
 
+/// A name that is too long ends in a checksum, so that names which begin alike get distinct serials.
+fn serial_for(name: &str) -> String {
+    let whole = format!("vram-{name}");
+    if whole.len() <= SERIAL_LEN {
+        return whole;
+    }
+    format!("{whole:.11}-{:08x}", crc32fast::hash(name.as_bytes()))
+}
+
+/// Whether a disk's name or serial makes it a swap disk, without `--swap`.
+pub fn is_marked_as_swap(name: &str, serial: &str, has_image: bool) -> bool {
+    // A name like "swapfiles" gets the swap serial by accident. If such a disk has an image, its
+    // data is meant to last, and must not be wiped for the next guest.
+    let is_another_word =
+        name.strip_prefix("swap").is_some_and(|rest| rest.starts_with(char::is_alphabetic));
+    name == "swap" || (serial.starts_with(SWAP_SERIAL) && !(is_another_word && has_image))
+}
+
 impl DiskConfig {
     pub fn name(&self) -> String {
         if let Some(name) = &self.name {
@@ -172,13 +192,32 @@ impl DiskConfig {
     }
 
     pub fn serial(&self) -> String {
-        self.serial
-            .clone()
-            .unwrap_or_else(|| format!("vram-{}", self.name()).chars().take(SERIAL_LEN).collect())
+        if let Some(serial) = &self.serial {
+            return serial.clone();
+        }
+        let by_name = serial_for(&self.name());
+        if self.swap && !by_name.starts_with(SWAP_SERIAL) { SWAP_SERIAL.into() } else { by_name }
     }
 
     pub fn is_swap(&self) -> bool {
-        self.swap || self.name() == "swap" || self.serial().starts_with(SWAP_SERIAL)
+        let has_image = self.load.is_some() || self.save_on_exit.is_some();
+        self.swap || is_marked_as_swap(&self.name(), &self.serial(), has_image)
+    }
+
+    /// Whether it is a swap disk that takes memory as it is written, and has no `--spill`.
+    pub(super) fn spills_to_state_folder(&self) -> bool {
+        self.is_swap() && (self.thin || self.compress) && self.spill.is_none()
+    }
+
+    /// These settings, with a place for every write that a swap disk's devices have no room for.
+    pub fn with_room_for_swap(&self) -> Result<Self> {
+        let mut config = self.clone();
+        if self.spills_to_state_folder() {
+            let folder = state_folder::create()
+                .context("a thin or compressed swap disk needs room there, or --spill file:DIR")?;
+            config.spill = Some(Spec::File(folder));
+        }
+        Ok(config)
     }
 
     pub fn block_size(&self) -> u64 {
@@ -284,6 +323,10 @@ impl DiskConfig {
             !(self.wipe_on_disconnect && (self.read_only || self.save_on_exit.is_some())),
             "--wipe-on-disconnect would blank a disk that --read-only or --save-on-exit is meant to keep"
         );
+        ensure!(!(self.swap && self.read_only), "a guest cannot swap to a --read-only disk");
+        if let Some(path) = &self.socket_path {
+            socket::check_path(path)?;
+        }
         for &cpu in self.cpus.iter().flat_map(|list| &list.0) {
             ensure!(cpus::allowed(cpu), "CPU {cpu} is not available to this process");
         }

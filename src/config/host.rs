@@ -11,6 +11,7 @@ use crate::device::{Spec, catalog};
 use crate::quote::{quoted, shown};
 use crate::sys::new_file::folder_of;
 use crate::sys::socket::group_id;
+use crate::sys::state_folder;
 use crate::volume::check_size;
 
 fn check_folder_of(path: &Path) -> Result<()> {
@@ -38,6 +39,9 @@ impl<'a> Found<'a> {
         // A disk's own image need not exist yet.
         if let Some(path) = disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
             path.metadata().with_context(|| format!("cannot load {}", shown(path)))?;
+        }
+        if disk.spills_to_state_folder() {
+            state_folder::path()?;
         }
         self.check_groups(&disk.socket_group)?;
         self.check_devices(disk.device.iter().map(|share| &share.device).chain(&disk.spill))

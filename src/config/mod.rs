@@ -8,4 +8,4 @@ mod host;
 mod lenient;
 
 pub use self::daemon::{Config, Defaults, Seccomp};
-pub use self::disk::{DiskConfig, PinMode, fit_for_name};
+pub use self::disk::{DiskConfig, PinMode, fit_for_name, is_marked_as_swap};

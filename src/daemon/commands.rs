@@ -9,7 +9,7 @@ use super::contents::{self, OpenedImage};
 use super::control::{self, Request};
 use super::holds::USER;
 use super::server::Server;
-use crate::disk::{Limits, Process};
+use crate::disk::{Action, Limits, Process};
 use crate::size::Size;
 use crate::sys::socket;
 
@@ -59,12 +59,13 @@ impl Server {
                 self.one(disk)?.mirroring.cancel()?;
                 json!({})
             }
-            Request::Receive { disk, wait } => to_value(self.receive(disk, wait, client)?)?,
+            Request::Receive { disk, wait, force } => {
+                to_value(self.receive(disk, wait, force.into(), client)?)?
+            }
             Request::HandOver { disk, action } => to_value(self.hand_over(disk, action)?)?,
-            Request::Wipe { disk } => {
+            Request::Wipe { disk, force } => {
                 let served = self.one(disk)?;
-                served.backend.wipe(&served.disk)?;
-                served.mirroring.tidy_up();
+                served.wipe(force.into())?;
                 log::info!("{}: wiped", served.disk.name());
                 json!({})
             }
@@ -90,6 +91,7 @@ impl Server {
             Request::Reload { config, attached, dry_run } => {
                 to_value(self.reload(config, fetch(attached)?, dry_run)?)?
             }
+            Request::Stop { .. } => anyhow::bail!("a stop is not carried out among other commands"),
             Request::Restart { .. } => anyhow::bail!("only the parent process can restart"),
         })
     }
@@ -100,27 +102,7 @@ impl Server {
         if owner.is_some() && owner != actual_owner {
             return Ok(());
         }
-        let served = self.one(Some(name))?;
-        let disk = &served.disk;
-        // A program that looks after a disk forces a guest off it, but cannot know better than a
-        // mirror whether the data is still needed.
-        let turn = served.mirroring.make_way_for_removal(force && owner.is_none())?;
-        let occupied = if force {
-            disk.volume.interrupt();
-            served.hang_up()
-        } else {
-            let occupied = served.backend.hang_up_if_unused(disk)?;
-            disk.volume.interrupt();
-            occupied
-        };
-        if let Err(error) = served.save_on_exit(&occupied) {
-            drop(occupied);
-            served.backend.serve()?;
-            return Err(error.context("the disk is kept"));
-        }
-        turn.for_good();
-        self.remove(&served, occupied)?;
-        log::info!("{}: wiped and removed", disk.name());
-        Ok(())
+        let action = if owner.is_some() { Action::RemoveByOwner } else { Action::Remove };
+        self.remove(&*self.one(Some(name))?, action, force.into())
     }
 }

@@ -29,9 +29,9 @@ const CLAIM: &str = "claim";
 
 static LOADS_CANCELLED: AtomicBool = AtomicBool::new(false);
 
-/// Makes every load fail from now on. A slow pipe must not hold up a process that is leaving.
-pub fn cancel_loads() {
-    LOADS_CANCELLED.store(true, Relaxed);
+/// Makes every load fail from now on, or no longer. A slow pipe must not hold up a shutdown.
+pub fn cancel_loads(are_cancelled: bool) {
+    LOADS_CANCELLED.store(are_cancelled, Relaxed);
 }
 
 /// The file that a disk is saved to when it ends. Without `--save-on-exit` it does nothing.

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{Disk, Occupied};
+use crate::disk::{Action, Disk, Force, Occupied};
 use crate::vhost::{Backend, Client};
 
 /// Where the host finds a disk that is served to it.
@@ -29,16 +29,21 @@ pub trait FrontEnd: Send + Sync {
         None
     }
 
-    /// Begins to serve, or serves again after a hang-up.
+    /// Begins to serve, or serves again after a pause or a hang-up.
     fn serve(&self) -> Result<()>;
 
     /// Finishes the requests in flight and stops serving, whoever is using the disk.
     fn hang_up(&self);
 
-    /// Like [`Self::hang_up`], but it fails if the disk is in use.
-    fn hang_up_if_unused(&self, disk: &Disk) -> Result<Occupied>;
+    /// Like [`Self::hang_up`], but a VM keeps its connection.
+    fn pause(&self) {
+        self.hang_up();
+    }
 
-    /// Blanks the disk, unless it is in use.
+    /// Like [`Self::hang_up`], but it fails if anybody needs the data that `action` would destroy.
+    fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<Occupied>;
+
+    /// Blanks the disk, unless anybody needs its data.
     fn wipe(&self, disk: &Disk) -> Result<()>;
 
     /// Grows the disk, and tells its user.
@@ -88,20 +93,19 @@ impl FrontEnd for Backend {
         Backend::hang_up(self);
     }
 
-    fn hang_up_if_unused(&self, disk: &Disk) -> Result<Occupied> {
+    fn pause(&self) {
+        Backend::pause(self);
+    }
+
+    fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<Occupied> {
         // From here on a front end that connects has to wait, and is refused in the end.
-        let occupied = disk.keep_vacant().with_context(|| {
-            format!("'{}' is in use: stop its guest, or add --force", disk.name())
-        })?;
+        let occupied = disk.vacate_for(action)?;
         Backend::hang_up(self);
         Ok(occupied)
     }
 
     fn wipe(&self, disk: &Disk) -> Result<()> {
-        let occupied = disk.keep_vacant().with_context(|| {
-            format!("'{}' is in use: stop its guest or unplug the disk first", disk.name())
-        })?;
-        disk.wipe(&occupied)
+        disk.wipe(&disk.vacate_for(Action::Wipe)?, Force::No)
     }
 
     fn resize(&self, disk: &Disk, size: u64) -> Result<()> {

@@ -139,6 +139,11 @@ impl Holds {
             .collect()
     }
 
+    /// Whether the host is about to be suspended, or has only just woken.
+    pub fn is_host_asleep(&self) -> bool {
+        self.0.contains_key(SLEEP)
+    }
+
     /// Where a new disk has to start, if all disks are parked.
     pub fn place_for_new_disks(&self) -> Option<Spec> {
         self.0.values().find_map(|hold| match &hold.disks {

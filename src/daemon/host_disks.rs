@@ -41,7 +41,7 @@ mod through_ublk {
     use super::*;
     use crate::daemon::front_end::BlockDevice;
     use crate::daemon::link::LEASE_KEY;
-    use crate::disk::Occupied;
+    use crate::disk::{Action, Force, Occupied};
     use crate::ublk::{Driver, HostDisk, Lease};
 
     /// `None` for a daemon that serves guests. It must come before the seccomp filter.
@@ -79,12 +79,15 @@ mod through_ublk {
             HostDisk::hang_up(self);
         }
 
-        fn hang_up_if_unused(&self, _: &Disk) -> Result<Occupied> {
+        fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<Occupied> {
+            disk.may(action, Force::No)?;
+            let flag = if action == Action::Stop { "--discard" } else { "--force" };
             HostDisk::hang_up_if_unused(self)
-                .map_err(|error| anyhow!("{error:#}. End that use, or add --force"))
+                .map_err(|error| anyhow!("{error:#}. End that use, or add {flag}"))
         }
 
-        fn wipe(&self, _: &Disk) -> Result<()> {
+        fn wipe(&self, disk: &Disk) -> Result<()> {
+            disk.may(Action::Wipe, Force::No)?;
             HostDisk::wipe(self)
         }
 

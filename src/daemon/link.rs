@@ -101,6 +101,8 @@ pub enum News {
     Leaving(String),
     /// It cannot retire, and serves on.
     Staying(String),
+    /// It cannot shut down without losing data, and serves on.
+    NotStopped,
     /// Everything is wiped and the daemon may exit, perhaps with this error.
     Finished(Option<String>),
 }

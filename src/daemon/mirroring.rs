@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::control::{self, Streamed};
 use super::server::Server;
+use crate::disk::Force;
 use crate::mirror::{self, Pipe, Stage, Standing};
 
 /// How long a guest that arrives before its data waits, unless `receive` says otherwise. It is time
@@ -69,13 +70,15 @@ impl Server {
         &self,
         disk: Option<String>,
         wait_seconds: Option<u32>,
+        force: Force,
         client: &UnixStream,
     ) -> Result<Streamed> {
         let served = self.one(disk)?;
         let name = served.disk.name();
         let wait = Duration::from_secs(wait_seconds.unwrap_or(USUAL_WAIT_SECONDS).into());
         let mut pipe = fetch_pipe(client)?;
-        match served.mirroring.receive(&mut pipe, wait, &|_| self.check_stream_may_go_on(client)) {
+        let watcher = |_| self.check_stream_may_go_on(client);
+        match served.mirroring.receive(&mut pipe, wait, force, &watcher) {
             Ok(()) => log::info!("{name}: has been received whole"),
             Err(_) if self.changes.is_closed() => return Ok(Streamed { finished: false }),
             Err(error) => {

@@ -3,15 +3,18 @@
 //! The one that the user starts (`supervisor`) loads no GPU driver and holds everything that must
 //! survive. Its child, the serving process (all the rest), does the work. They talk by `link`.
 
+mod adding;
 mod commands;
 mod contents;
 pub mod control;
+mod ending;
 mod faults;
 mod front_end;
 mod guest_note;
 mod hand_over;
 mod holds;
 mod host_disks;
+mod housekeeping;
 pub mod life;
 mod link;
 mod metrics;

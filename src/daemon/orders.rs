@@ -3,18 +3,25 @@
 use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::control::{self, Request};
+use super::ending::Cause;
+use super::housekeeping::SAVE_AGAIN;
 use super::link::{News, Order};
 use super::server::Server;
 use crate::activity::Running;
 use crate::sys::packet::{Packets, TOO_MANY_FILES};
 use crate::sys::{poll, spawn};
 use crate::throttled_log::warn_throttled;
+
+/// How often a process that is leaving of its own accord looks whether it stays after all.
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 /// A descriptor that is held in reserve, and closed to make room for a client's. So a process that
 /// has run out of them can still tell the client that it has.
@@ -26,25 +33,46 @@ impl Server {
     /// Every order is carried out or answered with an error.
     pub fn obey(self: &Arc<Self>, orders: &Packets) -> ! {
         let mut spare = spare_descriptor();
+        let mut retiring: Option<JoinHandle<()>> = None;
         loop {
             poll(&mut [PollFd::new(&orders.0, PollFlags::IN)], None);
+            // This is taken before the order is read, so that a later restart waits for it.
+            let changing = self.changes.begin();
+            // A parent that has asked for the restart holds changes back. Any other sends them on,
+            // and they wait unread for the next process.
+            if changing.is_none() && retiring.as_ref().is_none_or(JoinHandle::is_finished) {
+                std::thread::sleep(LOOK_AGAIN);
+                continue;
+            }
             let Some(answering) = self.answers.begin() else {
                 // The process is about to exit, and the parent gives unread orders to the next.
+                drop(changing);
                 std::thread::park();
                 continue;
             };
             drop(spare);
-            let Some(packet) = orders.receive_packet() else { self.end(answering) };
+            let Some(packet) = orders.receive_packet() else {
+                drop((changing, answering));
+                self.shut_down_unattended()
+            };
             spare = spare_descriptor();
             let has_room = spare.is_some() && !packet.lost_fd;
             match (packet.message, packet.fd.map(UnixStream::from)) {
-                (Ok(Order::Shutdown), _) => self.end(answering),
-                (Ok(Order::Retire), Some(client)) if has_room => self.start_retiring(client),
+                (Ok(Order::Shutdown), _) => {
+                    // A shutdown waits for the orders that are being answered.
+                    drop((changing, answering));
+                    self.obey_signal();
+                }
+                (Ok(Order::Retire), Some(client)) if has_room => {
+                    retiring = self.start_retiring(client)
+                }
                 (Ok(Order::Retire), _) => self.parent.tell(News::Staying(TOO_MANY_FILES.into())),
                 (_, None) => warn_throttled!("a command cannot be answered: {TOO_MANY_FILES}"),
                 (Ok(Order::Command(request)), Some(client)) if has_room => {
                     let client = Arc::new(client);
-                    if let Err(error) = self.start_command(request, client.clone(), answering) {
+                    if let Err(error) =
+                        self.start_command(request, client.clone(), changing, answering)
+                    {
                         control::finish(&client, Err(error));
                     }
                 }
@@ -63,27 +91,53 @@ impl Server {
         }
     }
 
-    /// A shutdown waits for the orders that are being answered, so it must not count as one.
-    fn end(&self, answering: Running) -> ! {
-        drop(answering);
-        self.shut_down(None)
+    /// Returns only if the daemon serves on.
+    fn obey_signal(&self) {
+        if !self.at_start.outlives_a_failed_stop {
+            self.shut_down_unattended();
+        }
+        let Err(error) = self.shut_down(Cause::Signal, || ());
+        // The parent hears first, so that it heeds a signal that follows this message.
+        self.parent.tell(News::NotStopped);
+        log::error!("{error:#}");
+    }
+
+    /// For when no further command or signal can reach this process.
+    fn shut_down_unattended(&self) -> ! {
+        loop {
+            let Err(error) = self.shut_down(Cause::Signal, || ());
+            log::error!("{error:#}. No command can reach this daemon, so it tries again by itself");
+            std::thread::sleep(SAVE_AGAIN);
+        }
+    }
+
+    fn obey_stop(&self, client: &UnixStream, discard: bool) {
+        let daemon = json!({ "pid": std::os::unix::process::parent_id() });
+        let farewell = || control::finish(client, Ok(daemon));
+        let Err(error) = self.shut_down(Cause::Command(discard.into()), farewell);
+        control::finish(client, Err(error));
     }
 
     fn start_command(
         self: &Arc<Self>,
         request: Value,
         client: Arc<UnixStream>,
+        changing: Option<Running>,
         answering: Running,
     ) -> Result<()> {
         let request: Request = control::parse(request)?;
         let counted = self.other_users.admit(&client)?;
-        // This is taken here, in the order of arrival, so that a later restart waits for it.
+        let server = self.clone();
+        if let Request::Stop { discard } = request {
+            spawn("stop", move || server.obey_stop(&client, discard))
+                .context("cannot start a thread for the command")?;
+            return Ok(());
+        }
         let changing = if request.only_looks() {
             None
         } else {
-            Some(self.changes.begin().context("the serving process is leaving: try again")?)
+            Some(changing.context("the serving process is leaving: try again")?)
         };
-        let server = self.clone();
         let work = move || {
             let outcome = server.execute(request, &client);
             if let Some(_until_recorded) = changing {
@@ -98,14 +152,14 @@ impl Server {
     }
 
     /// The parent answers `client`. We only send it progress.
-    fn start_retiring(self: &Arc<Self>, client: UnixStream) {
+    fn start_retiring(self: &Arc<Self>, client: UnixStream) -> Option<JoinHandle<()>> {
         let server = self.clone();
         let work = move || {
             let Err(error) = server.retire(&control::progress_to(&client));
             server.parent.tell(News::Staying(format!("{error:#}")));
         };
-        if let Err(error) = spawn("restart", work) {
-            self.parent.tell(News::Staying(format!("cannot start a thread: {error}")));
-        }
+        let stay =
+            |error: &_| self.parent.tell(News::Staying(format!("cannot start a thread: {error}")));
+        spawn("restart", work).inspect_err(stay).ok()
     }
 }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::config::{Config, Defaults, DiskConfig, PinMode, Seccomp};
+use crate::config::{Config, Defaults, DiskConfig, PinMode, Seccomp, is_marked_as_swap};
 use crate::device::{Engine, Spec};
 use crate::disk::{Limits, Settings};
 use crate::ledger::Record;
@@ -29,7 +29,9 @@ pub struct DaemonRecord {
     /// A flag overrides the file, also when the file is read again.
     pub park_to_flag: Option<Spec>,
     pub changeable: Option<Changeable>,
-    /// A parent of format 1 has its first disks here, and none of the four fields above.
+    /// The parent takes commands and signals again after a stop that has failed.
+    pub outlives_a_failed_stop: bool,
+    /// A parent of format 1 has its first disks here, and only the first two fields.
     #[serde(skip_serializing)]
     disk: Vec<FirstDisk>,
 }
@@ -69,6 +71,7 @@ impl DaemonRecord {
             fixed_in_file: file.map(|(_, file)| fixed_settings(file)),
             park_to_flag,
             changeable: Some(Changeable::from(config)),
+            outlives_a_failed_stop: true,
             disk: Vec::new(),
         }
     }
@@ -151,6 +154,8 @@ impl From<&DiskConfig> for DiskRecord {
             wipe_on_disconnect: config.wipe_on_disconnect,
             migratable: config.migratable,
             ublk: config.ublk,
+            is_swap: config.is_swap(),
+            is_saved_on_exit: config.save_on_exit.is_some(),
         };
         Self {
             settings,
@@ -219,8 +224,10 @@ impl Record for DiskRecord {
             wipe_on_disconnect: old.wipe_on_disconnect,
             migratable: false,
             ublk: false,
+            is_swap: false,
+            is_saved_on_exit: false,
         };
-        Ok(Self {
+        let record = Self {
             settings,
             limits: Limits { iops: old.max_iops, bandwidth: old.max_bandwidth },
             socket_path: old.socket_path,
@@ -228,6 +235,21 @@ impl Record for DiskRecord {
             save_on_exit: old.save_on_exit,
             owner: None,
             origin: Origin::new(&old.device, old.stripe_size, old.spill),
-        })
+        };
+        Ok(record.with_settings_of_format_3())
+    }
+
+    fn from_format_2(value: Value) -> Result<Self> {
+        Ok(serde_json::from_value::<Self>(value)?.with_settings_of_format_3())
+    }
+}
+
+impl DiskRecord {
+    fn with_settings_of_format_3(mut self) -> Self {
+        let settings = &mut self.settings;
+        settings.is_saved_on_exit = self.save_on_exit.is_some();
+        settings.is_swap =
+            is_marked_as_swap(&settings.name, &settings.serial, settings.is_saved_on_exit);
+        self
     }
 }

@@ -12,7 +12,7 @@ use super::front_end::FrontEnd;
 use super::host_disks::HostDisks;
 use super::records::DiskRecord;
 use crate::config::DiskConfig;
-use crate::disk::{Disk, Limits, Occupied};
+use crate::disk::{Action, Disk, Force, Limits, Occupied};
 use crate::ledger::{Ledger, Record, Records};
 use crate::mirror::Mirroring;
 use crate::size::Size;
@@ -86,7 +86,8 @@ impl Served {
             },
         }
         let record = DiskRecord { owner, ..DiskRecord::from(config) };
-        let (volume, exit_image, origin) = contents::start(config, pool, ledger.clone(), start)?;
+        let (volume, exit_image, origin) =
+            contents::start(&config.with_room_for_swap()?, pool, ledger.clone(), start)?;
         let settings = record.settings.clone();
         let disk =
             Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
@@ -138,12 +139,40 @@ impl Served {
         self.disk.take_from_front_ends()
     }
 
-    /// Writes the image of `--save-on-exit`, if the disk has one.
-    pub fn save_on_exit(&self, occupied: &Occupied) -> Result<()> {
-        if self.record.save_on_exit.is_some() {
+    /// Stops serving, unless the gate objects to `action`. The front end's `serve` undoes that.
+    ///
+    /// A guest may be connected if the action is forced, or is a stop that saves the disk. It is
+    /// only paused, and there is no [`Occupied`] then.
+    pub fn withdraw(&self, action: Action, force: Force) -> Result<Option<Occupied>> {
+        let is_saved_by_stop = action == Action::Stop && self.record.save_on_exit.is_some();
+        if force == Force::No && !is_saved_by_stop {
+            return self.backend.hang_up_for(&self.disk, action).map(Some);
+        }
+        self.disk.may(action, force)?;
+        self.backend.pause();
+        // No guest is being served during a wipe, so a front end loses only its place.
+        Ok(self.disk.is_wiping().then(|| self.hang_up()))
+    }
+
+    /// Writes the image of `--save-on-exit`, if the disk has one. It takes what [`Self::withdraw`]
+    /// has returned.
+    pub fn save_on_exit(&self, occupied: Option<&Occupied>) -> Result<()> {
+        if let Some(occupied) = occupied.filter(|_| self.record.save_on_exit.is_some()) {
             self.disk.finish_wipe(occupied)?;
         }
         self.exit_image.save(&self.disk)
+    }
+
+    pub fn wipe(&self, force: Force) -> Result<()> {
+        if force == Force::No {
+            self.backend.wipe(&self.disk)?;
+            self.mirroring.tidy_up();
+            return Ok(());
+        }
+        self.disk.may(Action::Wipe, force)?;
+        let _no_mirror = self.mirroring.make_way(force)?;
+        let wiped = self.disk.wipe(&self.hang_up(), force);
+        wiped.and(self.backend.serve())
     }
 
     /// Wipes and frees the disk.
@@ -196,7 +225,7 @@ impl Restored {
         self.served.backend.block_device()?.node
     }
 
-    /// Writes the records of format 1 again in today's.
+    /// Writes the records of an earlier format again in today's.
     pub fn commit_migration(&self) -> Result<()> {
         let served = &self.served;
         served.write_record(served.record.limits)?;

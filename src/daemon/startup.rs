@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+use super::ending::Cause;
 use super::holds::USER;
 use super::host_disks;
 use super::link::{self, News, Parent, Reason};
@@ -193,8 +194,10 @@ impl Server {
             env!("CARGO_PKG_VERSION"),
             std::process::id()
         );
-        if connection_lost {
-            self.shut_down(Some("the connection of --fd was lost in a crash"));
+        if connection_lost && self.all().len() == 1 {
+            let cause = Cause::ConnectionEnded(Some("the connection of --fd was lost in a crash"));
+            let Err(error) = self.shut_down(cause, || ());
+            log::error!("{error:#}");
         }
         Ok(())
     }

@@ -5,7 +5,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::fingerprint::Fingerprint;
 use super::guest::Evidence;
-use super::ownership::{Circumstances, Event, Ownership, Privacy, Verdict};
+use super::ownership::{Action, Circumstances, Event, Objection, Ownership, Privacy, Verdict};
+use super::settings::Settings;
 use crate::ledger::Ledger;
 
 /// Where the guest is that the contents belong to.
@@ -35,6 +36,7 @@ impl GuestState {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Presence {
     pub guest: GuestState,
+    pub(super) has_private_data: bool,
     changes: u64,
 }
 
@@ -50,7 +52,12 @@ pub struct Custody(Mutex<State>);
 /// A decision and the event that follows from it must be made under one lock.
 pub struct State {
     ownership: Ownership,
+    /// As the disk's settings give it.
     pub privacy: Privacy,
+    is_read_only: bool,
+    is_saved_on_exit: bool,
+    /// The front end of the guest that joined last is connected.
+    pub is_connected: bool,
     pub has_sender: bool,
     pub has_receiver: bool,
     changes: u64,
@@ -58,10 +65,13 @@ pub struct State {
 }
 
 impl Custody {
-    pub fn new(ownership: Ownership, privacy: Privacy, ledger: Ledger) -> Self {
+    pub fn new(ownership: Ownership, settings: &Settings, ledger: Ledger) -> Self {
         Self(Mutex::new(State {
             ownership,
-            privacy,
+            privacy: settings.privacy(),
+            is_read_only: settings.read_only,
+            is_saved_on_exit: settings.is_saved_on_exit,
+            is_connected: false,
             has_sender: false,
             has_receiver: false,
             changes: 0,
@@ -79,10 +89,30 @@ impl State {
         &self.ownership
     }
 
+    pub fn circumstances(&self) -> Circumstances {
+        Circumstances {
+            privacy: self.privacy,
+            is_read_only: self.is_read_only,
+            is_saved_on_exit: self.is_saved_on_exit,
+            is_connected: self.is_connected,
+            is_running: self.is_running(),
+            has_sender: self.has_sender,
+            has_receiver: self.has_receiver,
+        }
+    }
+
+    /// A guest that has lost its connection may come back for as long as its process lives.
+    fn is_running(&self) -> bool {
+        let has_ended = || self.ownership.last_process().is_some_and(|process| process.has_ended());
+        self.ownership.is_in_use() && (self.is_connected || !has_ended())
+    }
+
     pub fn judge(&self, evidence: &Evidence) -> Verdict {
-        let circumstances =
-            Circumstances { privacy: self.privacy, has_receiver: self.has_receiver };
-        self.ownership.judge(evidence, circumstances)
+        self.ownership.judge(evidence, self.circumstances())
+    }
+
+    pub fn may(&self, action: Action) -> Result<(), Objection> {
+        self.ownership.may(action, self.circumstances())
     }
 
     /// Moves the state machine on. The new state counts only once a kill cannot undo it.
@@ -100,15 +130,14 @@ impl State {
         self.ledger.keep(&self.ownership, None)
     }
 
-    /// A guest that has lost its connection may come back for as long as its process lives.
-    pub fn presence(&self, is_occupied: bool) -> Presence {
-        let ownership = &self.ownership;
-        let has_ended = || ownership.last_process().is_some_and(|process| process.has_ended());
-        let guest = if !ownership.is_in_use() || (!is_occupied && has_ended()) {
-            GuestState::Left(ownership.fingerprint())
+    pub fn presence(&self) -> Presence {
+        let fingerprint = self.ownership.fingerprint();
+        let guest = if self.is_running() {
+            fingerprint.map_or(GuestState::Running, GuestState::Stopped)
         } else {
-            ownership.fingerprint().map_or(GuestState::Running, GuestState::Stopped)
+            GuestState::Left(fingerprint)
         };
-        Presence { guest, changes: self.changes }
+        let has_private_data = self.ownership.has_private_data(self.privacy);
+        Presence { guest, has_private_data, changes: self.changes }
     }
 }

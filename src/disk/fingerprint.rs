@@ -1,8 +1,8 @@
 //! A moment in a guest's use of a disk, in a form that outlasts its process, its memory and its host.
 //!
-//! Every request that the disk completes leaves a trace in one of the guest's rings. So rings that
-//! hold the same completions at the same addresses are those of the same guest at the same moment.
-//! A guest writes its own rings, so this stops accidents, and not a liar.
+//! Every request that the disk completes leaves a trace in one of the guest's rings. When a ring
+//! stops, its first free entry also gets a random *nonce*. So rings with the same entries at the same
+//! addresses are those of the same guest at the same moment, and no other guest can guess them.
 
 use serde::{Deserialize, Serialize};
 

@@ -5,13 +5,12 @@ use std::sync::atomic::fence;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 
 use super::custody::Custody;
 use super::limiter::{Limiter, Limits};
 use super::occupancy::{Occupancy, Occupied};
-use super::ownership::{Event, Privacy};
 use super::sending::WriteObserver;
 use super::settings::Settings;
 use super::stats::QueueStats;
@@ -25,7 +24,7 @@ use crate::volume::Volume;
 /// Front ends retry a lost connection at least this often.
 const RECONNECT: Duration = Duration::from_secs(3);
 /// A front end that has just left may take this long to be cleaned up after.
-const CLEAN_UP: Duration = Duration::from_secs(2);
+pub(super) const CLEAN_UP: Duration = Duration::from_secs(2);
 
 pub struct Disk {
     pub settings: Settings,
@@ -58,7 +57,6 @@ impl Disk {
         ledger: Ledger,
     ) -> Result<Arc<Self>> {
         let ownership = records.take_record()?.map(|(ownership, _)| ownership).unwrap_or_default();
-        let privacy = if settings.wipe_on_disconnect { Privacy::Private } else { Privacy::Shared };
         let limiter = Limiter::default();
         limiter.set(limits);
         Ok(Arc::new(Self {
@@ -69,7 +67,7 @@ impl Disk {
             pinning: Pinning::new(settings.pin_limit),
             replays: Arc::default(),
             occupancy: Arc::default(),
-            custody: Custody::new(ownership, privacy, ledger),
+            custody: Custody::new(ownership, &settings, ledger),
             write_observer: OnceLock::new(),
             expected_until: Mutex::new(Instant::now()),
             visits_logged: Allowance::new(),
@@ -116,13 +114,13 @@ impl Disk {
     }
 
     /// Keeps front ends out while the result lives. `None` if one is in.
-    pub fn keep_vacant(&self) -> Option<Occupied> {
+    pub(super) fn keep_vacant(&self) -> Option<Occupied> {
         let expected_until = *self.expected_until.lock();
         std::thread::sleep(expected_until.saturating_duration_since(Instant::now()));
         self.occupancy.take(CLEAN_UP)
     }
 
-    /// Like [`Self::keep_vacant`], for a disk that no front end can reach any more. It may have to
+    /// Keeps front ends out of a disk that no front end can reach any more. It may have to
     /// wait for a wipe.
     pub fn take_from_front_ends(&self) -> Occupied {
         loop {
@@ -130,60 +128,6 @@ impl Disk {
                 return occupied;
             }
         }
-    }
-
-    /// Blanks the disk. If a kill interrupts this, the record says so, and nobody sees the
-    /// contents before [`Self::finish_wipe`] has run.
-    pub fn wipe(&self, occupied: &Occupied) -> Result<()> {
-        {
-            let mut custody = self.custody.lock();
-            self.check_no_mirror(&custody)?;
-            custody.apply(Event::WipeBegins)?;
-        }
-        self.carry_out_wipe(occupied)
-    }
-
-    /// It must be on record that the wipe has begun.
-    pub(super) fn carry_out_wipe(&self, _: &Occupied) -> Result<()> {
-        self.volume.wipe()?;
-        self.custody.lock().apply(Event::WipeEnds)
-    }
-
-    /// Does the wipe of `--wipe-on-disconnect`, if the guest has left and nothing spares its data.
-    /// True if it has wiped.
-    pub(super) fn wipe_if_abandoned(&self) -> Result<bool> {
-        let is_abandoned = {
-            let custody = self.custody.lock();
-            custody.ownership().is_abandoned(custody.privacy)
-        };
-        // If another front end is in already, the disk is wiped when its guest is admitted.
-        match is_abandoned.then(|| self.occupancy.take(CLEAN_UP)).flatten() {
-            Some(occupied) => self.wipe_abandoned(&occupied),
-            None => Ok(false),
-        }
-    }
-
-    /// Like [`Self::wipe_if_abandoned`], for one who has the disk.
-    pub(super) fn wipe_abandoned(&self, occupied: &Occupied) -> Result<bool> {
-        {
-            let mut custody = self.custody.lock();
-            let ownership = custody.ownership();
-            if !ownership.is_abandoned(custody.privacy) && !ownership.is_wiping() {
-                return Ok(false);
-            }
-            custody.apply(Event::WipeBegins)?;
-        }
-        self.carry_out_wipe(occupied)?;
-        log::info!("{}: wiped, since its front end has left", self.name());
-        Ok(true)
-    }
-
-    /// Completes a wipe that a kill or an error interrupted.
-    pub fn finish_wipe(&self, occupied: &Occupied) -> Result<()> {
-        if self.is_wiping() {
-            self.carry_out_wipe(occupied).context("cannot finish an interrupted wipe")?;
-        }
-        Ok(())
     }
 
     /// Waits until nothing that a kill has left half done is on the disk.

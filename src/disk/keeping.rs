@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::custody::{Presence, State};
+use super::custody::Presence;
 use super::instance::Disk;
-use super::ownership::{Event, HandOver, ImageGuest};
+use super::ownership::{Event, HandOver, ImageGuest, Need, Privacy};
 
 /// Who may still need a disk's contents, though no guest is using them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -29,53 +29,43 @@ pub struct Claims {
 
 impl Disk {
     pub fn presence(&self) -> Presence {
-        self.custody.lock().presence(self.occupancy.is_taken())
+        self.custody.lock().presence()
     }
 
     pub fn claims(&self) -> Claims {
         let custody = self.custody.lock();
         let ownership = custody.ownership();
         Claims {
-            is_spared: ownership.is_spared(),
+            is_spared: ownership.has_hand_over(),
             is_delivered: ownership.is_delivered(),
             awaits_guest: ownership.awaits_guest(),
             is_received: custody.has_receiver || ownership.transfer().is_some(),
             is_incomplete: !ownership.is_whole() && !ownership.is_wiping(),
-            is_owed: ownership.is_owed(),
+            is_owed: ownership.is_unconfirmed(),
             was_migrating: ownership.was_migrating(),
         }
     }
 
-    /// Fails if a mirror still needs the contents.
-    pub fn check_not_needed(&self) -> Result<()> {
-        let custody = self.custody.lock();
-        self.check_no_mirror(&custody)?;
-        self.check_not_owed(&custody)
-    }
-
-    /// Whether a mirror or an announced guest still needs the contents, though their front end has left.
+    /// Whether a mirror or a guest that is away still needs the contents.
     pub fn is_needed(&self) -> bool {
-        self.check_not_needed().is_err()
-            || self.custody.lock().ownership().is_kept_for_absent_guest()
+        use Need::{Awaited, Mirroring, Reserved, Unconfirmed};
+        let custody = self.custody.lock();
+        let mut needs = custody.ownership().needs(custody.circumstances());
+        needs.any(|need| matches!(need, Mirroring | Unconfirmed | Reserved | Awaited))
     }
 
-    pub(super) fn check_no_mirror(&self, custody: &State) -> Result<()> {
-        let has_mirror = custody.has_sender || custody.has_receiver;
-        ensure!(!has_mirror, "a mirror is copying '{}': let it finish, or stop it", self.name());
-        Ok(())
+    /// Whether the contents are kept for a guest that was saved or handed over.
+    pub fn is_reserved(&self) -> bool {
+        self.custody.lock().ownership().is_reserved()
     }
 
-    pub(super) fn check_not_owed(&self, custody: &State) -> Result<()> {
-        ensure!(
-            !custody.ownership().is_owed(),
-            "'{}' holds the data of a guest that may have migrated, and its mirror has not finished: \
-             run `mirror` again, or give that data up with `hand-over --cancel`",
-            self.name()
-        );
-        Ok(())
+    /// Whether what a guest writes to this disk is for that guest alone.
+    pub fn is_private(&self) -> bool {
+        let custody = self.custody.lock();
+        custody.ownership().privacy_on(custody.privacy) != Privacy::Shared
     }
 
-    /// From now on `--wipe-on-disconnect` spares the contents for the guest that they belong to.
+    /// From now on the contents are kept for the guest that they belong to.
     pub fn announce(&self, hand_over: HandOver) -> Result<()> {
         let mut custody = self.custody.lock();
         ensure!(
@@ -86,28 +76,46 @@ impl Disk {
         custody.apply(Event::Announced(hand_over))
     }
 
-    /// Takes back an announcement and an unfinished mirror's claim, and does the wipe that they have
-    /// put off. True if there was one.
+    /// Gives up the claims of an absent guest and of an unfinished mirror, and does the wipe that
+    /// they have put off. True if there was one.
     pub fn give_up_claims(&self) -> Result<bool> {
         {
             let mut custody = self.custody.lock();
-            self.check_no_mirror(&custody)?;
-            custody.apply(Event::ClaimsGivenUp)?;
+            let has_mirror = custody.has_sender || custody.has_receiver;
+            ensure!(!has_mirror, "'{}' {}, or stop it", self.name(), Need::Mirroring);
+            let is_connected = custody.is_connected;
+            custody.apply(Event::ClaimsGivenUp { is_connected })?;
         }
         self.wipe_if_abandoned()
     }
 
     /// A new disk has been filled from an image. Call it before any front end can connect.
-    pub fn note_image(&self, guest: Option<ImageGuest>) -> Result<()> {
-        self.custody.lock().apply(Event::Loaded(guest))
+    pub fn note_image(&self, mut guest: Option<ImageGuest>) -> Result<()> {
+        let mut custody = self.custody.lock();
+        // Earlier releases did not mark the images of swap disks as private.
+        if custody.privacy == Privacy::Private
+            && (guest.is_some() || self.settings.is_saved_on_exit)
+        {
+            guest.get_or_insert_default().is_private = true;
+        }
+        if let Some(guest) = &mut guest {
+            // An image that the disk never replaces keeps the guest's data, whoever boots here.
+            guest.is_reserved &= self.settings.is_saved_on_exit;
+        }
+        custody.apply(Event::Loaded(guest))
     }
 
     /// The guest whom an image can serve, if its saving began at `began` and has just ended.
     pub fn guest_of_image(&self, began: Presence) -> Option<ImageGuest> {
         let custody = self.custody.lock();
-        let fingerprint = custody.presence(self.occupancy.is_taken()).at_rest_since(began);
+        let ownership = custody.ownership();
+        let fingerprint = custody.presence().at_rest_since(began);
         let fingerprint = fingerprint.filter(|fingerprint| fingerprint.shows_use());
-        let is_private = custody.ownership().needs_wipe(custody.privacy);
-        (fingerprint.is_some() || is_private).then_some(ImageGuest { fingerprint, is_private })
+        // The data may have been wiped since the image took it.
+        let was_private = began.has_private_data;
+        let is_private = was_private || ownership.has_private_data(custody.privacy);
+        let is_reserved = fingerprint.is_some() && ownership.is_reserved();
+        let guest = ImageGuest { fingerprint, is_private, is_reserved };
+        (fingerprint.is_some() || is_private).then_some(guest)
     }
 }

@@ -4,6 +4,7 @@
 //! A front end takes a [`Tenancy`], shows what it knows of its guest, and is told whether to serve.
 
 mod custody;
+mod destroying;
 mod fingerprint;
 mod guest;
 mod instance;
@@ -22,13 +23,14 @@ mod tenancy;
 mod unreported;
 
 pub use self::custody::GuestState;
+pub use self::destroying::Force;
 pub use self::fingerprint::{Fingerprint, RingDigest};
 pub use self::guest::{Evidence, FileIdentity, Process, RingPlace};
 pub use self::instance::Disk;
 pub use self::keeping::Claims;
 pub use self::limiter::Limits;
 pub use self::occupancy::Occupied;
-pub use self::ownership::{HandOver, ImageGuest, Refusal, Verdict};
+pub use self::ownership::{Action, HandOver, ImageGuest, Refusal, Transfer, Verdict};
 pub use self::pace::{NAP_NS, Pace, Pause, move_to_cpus};
 pub use self::poll::Poll;
 pub use self::receiving::Receiving;

@@ -2,14 +2,14 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::custody::{GuestState, State};
+use super::custody::State;
+use super::destroying::Force;
 use super::fingerprint::Fingerprint;
 use super::instance::Disk;
-use super::ownership::{Event, Transfer};
+use super::ownership::{Action, Event, Need, Objection, Transfer};
 
 /// There is one at a time. It does not occupy the disk, since the front end that the guest will
 /// arrive in connects long before.
@@ -17,34 +17,30 @@ pub struct Receiving {
     disk: Arc<Disk>,
     transfer: Transfer,
     continues: bool,
+    force: Force,
     /// The mirror counts on what it has written so far.
     has_begun: Cell<bool>,
 }
 
 impl Disk {
-    /// Changes nothing yet. A guest that arrives before its data waits for `patience`.
-    pub fn begin_receiving(self: &Arc<Self>, id: u64, patience: Duration) -> Result<Receiving> {
+    /// Changes nothing yet.
+    pub fn begin_receiving(
+        self: &Arc<Self>,
+        transfer: Transfer,
+        force: Force,
+    ) -> Result<Receiving> {
         let name = self.name();
         ensure!(!self.settings.ublk, "'{name}' is a disk of this host, and not a VM's");
         self.settle()?;
         let mut custody = self.custody.lock();
         ensure!(!custody.has_receiver, "'{name}' is receiving another mirror already");
-        self.check_unused(&custody)?;
-        let continues = custody.ownership().transfer().is_some_and(|last| last.id == id);
-        // A guest that has come paused has started no ring, so only its front end shows it.
-        let may_be_paused =
-            custody.ownership().has_all_of_awaited_guest() && self.occupancy.is_taken();
-        ensure!(
-            continues || !may_be_paused,
-            "'{name}' is in use by a guest that was migrated or restored here, and has not run yet"
-        );
+        let continues = custody.ownership().transfer().is_some_and(|last| last.id == transfer.id);
+        if !continues {
+            self.check_replaceable(&custody, force)?;
+        }
         custody.has_receiver = true;
-        Ok(Receiving {
-            disk: self.clone(),
-            transfer: Transfer { id, patience },
-            continues,
-            has_begun: Cell::new(continues),
-        })
+        let has_begun = Cell::new(continues);
+        Ok(Receiving { disk: self.clone(), transfer, continues, force, has_begun })
     }
 
     /// Whether the last mirror ended with this fingerprint, even if its guest has run on since.
@@ -52,18 +48,15 @@ impl Disk {
         self.custody.lock().ownership().received() == Some(fingerprint)
     }
 
-    fn check_unused(&self, custody: &State) -> Result<()> {
-        let name = self.name();
-        let guest = custody.presence(self.occupancy.is_taken()).guest;
-        ensure!(matches!(guest, GuestState::Left(_)), "'{name}' is in use by a guest");
-        ensure!(!custody.ownership().is_wiping(), "'{name}' is being wiped: try again");
-        self.check_not_owed(custody)?;
-        ensure!(
-            !custody.ownership().is_kept_for_absent_guest(),
-            "'{name}' is kept for a guest that was saved or handed over. If that data is not \
-             needed, `wipe` the disk first"
-        );
-        Ok(())
+    fn check_replaceable(&self, custody: &State, force: Force) -> Result<()> {
+        let ownership = custody.ownership();
+        ensure!(!ownership.is_wiping(), "'{}' is being wiped: try again", self.name());
+        // A guest that has come paused has started no ring, so only its front end shows it.
+        if ownership.has_all_of_awaited_guest() && self.occupancy.is_taken() {
+            let objection = Objection { action: Action::Receive, need: Need::Connected(None) };
+            return Err(self.refusal(objection));
+        }
+        self.ask_gate(custody, Action::Receive, force)
     }
 }
 
@@ -77,12 +70,19 @@ impl Receiving {
     /// puts on record that they are incomplete, and nobody's.
     pub fn open(&self) -> Result<()> {
         let mut custody = self.disk.custody.lock();
-        self.disk.check_unused(&custody)?;
-        ensure!(
-            !self.has_begun.get() || self.has_the_contents(&custody),
-            "a guest has used '{}' since the mirror began",
-            self.disk.name()
-        );
+        if self.has_begun.get() {
+            let name = self.disk.name();
+            ensure!(
+                self.has_the_contents(&custody),
+                "a guest has used '{name}' since the mirror began"
+            );
+        } else {
+            // A guest may have come since the gate was asked. This mirror is no obstacle to itself.
+            custody.has_receiver = false;
+            let checked = self.disk.check_replaceable(&custody, self.force);
+            custody.has_receiver = true;
+            checked?;
+        }
         custody.apply(Event::Receives(self.transfer))?;
         self.has_begun.set(true);
         Ok(())
@@ -101,8 +101,8 @@ impl Receiving {
     }
 
     /// The last seal stands. It must be on record before the source hears that it may let go.
-    pub fn finish(&self) -> Result<()> {
-        self.disk.custody.lock().apply(Event::ReceivingEnds)
+    pub fn finish(&self, is_reserved: bool) -> Result<()> {
+        self.disk.custody.lock().apply(Event::ReceivingEnds { is_reserved })
     }
 
     fn has_the_contents(&self, custody: &State) -> bool {

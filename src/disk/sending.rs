@@ -36,7 +36,7 @@ impl Disk {
         let is_steady = custody.ownership().is_whole()
             && !(custody.has_receiver && custody.ownership().transfer().is_some());
         ensure!(is_steady, "'{name}' is being wiped or received: try again once that has ended");
-        let continues = custody.ownership().is_owed();
+        let continues = custody.ownership().is_unconfirmed();
         custody.apply(Event::SendingBegins)?;
         custody.has_sender = true;
         Ok(Sending { disk: self.clone(), continues })
@@ -57,7 +57,7 @@ impl Sending {
     pub fn delivered(&self, sent: Presence) -> Result<()> {
         {
             let mut custody = self.disk.custody.lock();
-            let now = custody.presence(self.disk.occupancy.is_taken());
+            let now = custody.presence();
             let is_final = now == sent && matches!(now.guest, GuestState::Left(_));
             ensure!(is_final, "the guest of '{}' has come back", self.disk.name());
             custody.apply(Event::Delivered)?;
@@ -69,7 +69,7 @@ impl Sending {
     /// same, so then the contents stay owed.
     pub fn cancel(&self) -> Result<()> {
         let mut custody = self.disk.custody.lock();
-        if custody.presence(self.disk.occupancy.is_taken()).guest == GuestState::Running {
+        if custody.presence().guest == GuestState::Running {
             custody.apply(Event::SendingAbandoned)?;
         }
         Ok(())

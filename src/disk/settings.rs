@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::ownership::Privacy;
 use super::poll::Poll;
 use crate::device::Engine;
 use crate::sys::cpus::CpuList;
@@ -29,4 +30,22 @@ pub struct Settings {
     /// Whether it is a block device of this host, and not a VM's disk.
     #[serde(default)]
     pub ublk: bool,
+    /// Whether a guest swaps to it.
+    #[serde(default)]
+    pub is_swap: bool,
+    /// Whether its contents are written to an image when it ends.
+    #[serde(default)]
+    pub is_saved_on_exit: bool,
+}
+
+impl Settings {
+    pub(super) fn privacy(&self) -> Privacy {
+        if self.wipe_on_disconnect {
+            Privacy::WipedOnDisconnect
+        } else if self.is_swap && !self.read_only && !self.ublk {
+            Privacy::Private
+        } else {
+            Privacy::Shared
+        }
+    }
 }

@@ -63,11 +63,17 @@ impl Tenancy {
             }
             if verdict.serves() {
                 custody.apply(Event::Joins(evidence))?;
+                custody.is_connected = true;
                 *guest = Some(evidence.guest());
                 self.has_written.store(false, Release);
             }
             return Ok(verdict);
         }
+    }
+
+    /// The guest that joined last has kept its connection through a change of the serving process.
+    pub fn rejoin(&self) {
+        self.disk.custody.lock().is_connected = true;
     }
 
     /// Records the place that the rings of a guest that is being served have now.
@@ -86,12 +92,19 @@ impl Tenancy {
         self.disk.custody.lock().apply(Event::Stops { at, is_migrating })
     }
 
+    /// Whether it is on record where the rings of the guest that was being served have stopped.
+    pub fn is_stop_noted(&self) -> bool {
+        self.disk.custody.lock().ownership().fingerprint().is_some()
+    }
+
     /// Takes back the admission of a guest that has turned out to have run elsewhere.
     pub fn disown(&self, evidence: &Evidence) -> Result<()> {
         let mut guest = self.guest.lock();
         *guest = None;
         self.has_written.store(false, Release);
-        self.disk.custody.lock().apply(Event::Disproved(evidence))
+        let mut custody = self.disk.custody.lock();
+        custody.is_connected = false;
+        custody.apply(Event::Disproved(evidence))
     }
 
     /// Must succeed before a request changes the contents. The first call puts it on record that
@@ -112,9 +125,19 @@ impl Tenancy {
 
     /// The front end of a guest that was served has hung up. No queue may be running.
     pub fn leave(&self) {
-        let left = self.disk.custody.lock().apply(Event::Leaves);
+        let left = {
+            let mut custody = self.disk.custody.lock();
+            custody.is_connected = false;
+            custody.apply(Event::Leaves)
+        };
         if let Err(error) = left.and_then(|()| self.disk.wipe_abandoned(&self.occupied)) {
             log::error!("{}: cannot wipe: {error:#}", self.disk.name());
         }
+    }
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        self.disk.custody.lock().is_connected = false;
     }
 }

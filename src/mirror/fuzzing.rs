@@ -14,7 +14,7 @@ use super::copy;
 use super::frames::{Frame, Framer, Inbox, Kind, Parcel, write_message};
 use super::messages::{Answer, Message, Offer};
 use super::receiving::Destination;
-use crate::disk::Disk;
+use crate::disk::{Disk, Force};
 use crate::volume::Range;
 
 const SIZE: u64 = 64 << 10;
@@ -125,9 +125,12 @@ fn receive(disk: &Arc<Disk>, mut stream: &[u8]) -> usize {
         new: 1,
         is_vacant: false,
         stopped_at: None,
+        revision: 0,
+        is_private: false,
+        is_reserved: false,
     };
     let (mut destination, answer) =
-        Destination::accept(disk, &offer, Duration::ZERO).expect("a vacant disk");
+        Destination::accept(disk, &offer, Duration::ZERO, Force::Yes).expect("a vacant disk");
     assert_eq!(answer, Answer::Blank);
     let mut model = vec![0; SIZE as usize];
     let mut is_sealed = false;

@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::disk::Fingerprint;
 
+/// What both ends may count on within one version of the stream. From revision 1, the destination
+/// keeps private data private, and answers [`Message::End`].
+pub const REVISION: u32 = 1;
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Offer {
@@ -21,6 +25,15 @@ pub struct Offer {
     pub is_vacant: bool,
     /// The fingerprint of a guest that has stopped or left.
     pub stopped_at: Option<Fingerprint>,
+    /// The source's [`REVISION`], which is 0 if it has none.
+    #[serde(default)]
+    pub revision: u32,
+    /// The data is for its guest alone, whatever the destination's settings are.
+    #[serde(default)]
+    pub is_private: bool,
+    /// The data is kept for a guest that was saved or handed over.
+    #[serde(default)]
+    pub is_reserved: bool,
 }
 
 /// From the source.
@@ -42,6 +55,8 @@ pub enum Message {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Answer {
+    /// The destination's [`REVISION`]. It comes first, and only if the offer has one.
+    Revision(u32),
     /// To an offer: the disk is as the earlier transfer left it.
     Continues,
     /// To an offer: the disk is blank, and belongs to the new transfer.

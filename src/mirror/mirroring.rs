@@ -13,7 +13,7 @@ use super::receiving::{self, Destination};
 use super::sending::Source;
 use super::standing::{Stage, Standing, Watcher};
 use super::tracker::Tracker;
-use crate::disk::{Disk, GuestState};
+use crate::disk::{Disk, Force, GuestState};
 use crate::ledger::{Ledger, Records};
 
 /// A stream whose client has gone may take this long to notice.
@@ -113,14 +113,10 @@ impl Mirroring {
         }
     }
 
-    /// Fails if a migration needs the disk, unless that is to be `overruled`.
-    pub fn make_way_for_removal(&self, overruled: bool) -> Result<Turn<'_>> {
-        self.dismiss_if("the disk is being removed", |_| overruled);
-        let turn = self.take_turn(LAST_CONFIRMATION)?;
-        if !overruled {
-            self.disk.check_not_needed()?;
-        }
-        Ok(turn)
+    /// Waits for the stream that is running to end, or ends it by force.
+    pub fn make_way(&self, force: Force) -> Result<Turn<'_>> {
+        self.dismiss_if("the disk is being wiped or removed", |_| force == Force::Yes);
+        self.take_turn(LAST_CONFIRMATION)
     }
 
     /// Stops noting the guest's writes, if a command has given up the mirror that they were for.
@@ -177,7 +173,8 @@ impl Mirroring {
         tracker.written.set_transfer(earlier.filter(|_| sending.continues()));
 
         let watcher = &|standing| self.note(standing).and_then(|()| watcher(standing));
-        let mut source = Source { disk, sending: &sending, tracker, pipe, watcher, run };
+        let mut source =
+            Source { disk, sending: &sending, tracker, pipe, watcher, run, peer_revision: 0 };
         match source.offer() {
             Ok(agreement) => source.send(agreement),
             Err(error) if sending.continues() => Err(error),
@@ -199,7 +196,13 @@ impl Mirroring {
     }
 
     /// Fills the disk from a stream. A guest that arrives before its data waits for `wait`.
-    pub fn receive(&self, pipe: &mut Pipe, wait: Duration, watcher: Watcher<'_>) -> Result<()> {
+    pub fn receive(
+        &self,
+        pipe: &mut Pipe,
+        wait: Duration,
+        force: Force,
+        watcher: Watcher<'_>,
+    ) -> Result<()> {
         let standing = Stage::Receiving.into();
         let offer = receiving::read_offer(pipe, &|| watcher(standing))?;
         ensure!(
@@ -212,7 +215,7 @@ impl Mirroring {
             current.incoming.is_some() && current.incoming == offer.earlier
         });
         let _turn = self.begin_stream(Stage::Receiving)?;
-        let (destination, answer) = Destination::accept(&self.disk, &offer, wait)?;
+        let (destination, answer) = Destination::accept(&self.disk, &offer, wait, force)?;
         if let Some(current) = &mut *self.current.lock() {
             current.incoming = Some(destination.transfer);
         }

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 use super::blocks;
 use super::copy::{self, Patience};
 use super::frames::Frame;
-use super::messages::{Answer, Message, Offer};
+use super::messages::{Answer, Message, Offer, REVISION};
 use super::pipe::{LONGEST_SILENCE, Pipe};
-use crate::disk::{Disk, Fingerprint, Receiving};
+use crate::disk::{Disk, Fingerprint, Force, Receiving, Transfer};
 use crate::size::Size;
 
 const TICK: Duration = Duration::from_millis(20);
@@ -19,7 +19,7 @@ const TICK: Duration = Duration::from_millis(20);
 /// A disk that has taken an offer.
 pub struct Destination {
     disk: Arc<Disk>,
-    size: u64,
+    offer: Offer,
     /// `None` if the guest runs here already.
     receiving: Option<Receiving>,
     is_sealed: bool,
@@ -59,18 +59,29 @@ fn has_served(disk: &Disk, guest: Fingerprint) -> bool {
 
 impl Destination {
     /// A refusal leaves the disk as it was. A guest that comes before its data waits for `wait`.
-    pub fn accept(disk: &Arc<Disk>, offer: &Offer, wait: Duration) -> Result<(Self, Answer)> {
+    pub fn accept(
+        disk: &Arc<Disk>,
+        offer: &Offer,
+        wait: Duration,
+        force: Force,
+    ) -> Result<(Self, Answer)> {
         check_fit(disk, offer)?;
+        let begin = |id| {
+            disk.begin_receiving(
+                Transfer { id, patience: wait, is_private: offer.is_private },
+                force,
+            )
+        };
         let destination = |transfer, receiving: Option<Receiving>| Self {
             disk: disk.clone(),
-            size: offer.size,
+            offer: *offer,
             is_sealed: receiving.is_none(),
             receiving,
             transfer,
         };
         if let Some(earlier) = offer.earlier {
             // If the disk cannot be had at all, the try for a new transfer says why.
-            if let Ok(receiving) = disk.begin_receiving(earlier, wait)
+            if let Ok(receiving) = begin(earlier)
                 && receiving.continues()
                 && lost_bytes(disk) == 0
             {
@@ -82,19 +93,19 @@ impl Destination {
         }
         // Until it is blank, the disk has a number that no source knows, so none can carry on with
         // it.
-        let receiving = disk.begin_receiving(fastrand::u64(..), wait)?;
+        let receiving = begin(fastrand::u64(..))?;
         // This is what a second `mirror` would do after the first has had the source wiped.
         ensure!(
-            !(offer.is_vacant && disk.claims().awaits_guest),
+            !(offer.is_vacant && disk.claims().awaits_guest) || force == Force::Yes,
             "'{}' holds the data of a guest that has yet to run here, and the source has no guest. \
-             If that data is not needed, `wipe` the disk first",
+             To overwrite the data, give `receive` the flag --force",
             disk.name()
         );
         receiving.open()?;
         // Whatever the stream leaves out, its guest must not find another's data there.
         disk.volume.wipe()?;
         drop(receiving);
-        let receiving = disk.begin_receiving(offer.new, wait)?;
+        let receiving = begin(offer.new)?;
         receiving.open()?;
         Ok((destination(offer.new, Some(receiving)), Answer::Blank))
     }
@@ -113,14 +124,15 @@ impl Destination {
     pub fn apply(&mut self, frame: Frame<'_, Message>, patience: Patience<'_>) -> Result<bool> {
         match frame {
             Frame::Blocks(body) => {
-                let runs = blocks::parse(body, self.size, self.disk.settings.block_size.into())
-                    .context("the stream has a bad frame")?;
+                let runs =
+                    blocks::parse(body, self.offer.size, self.disk.settings.block_size.into())
+                        .context("the stream has a bad frame")?;
                 self.open()?;
                 copy::write(&self.disk, &runs, body, patience)?;
             }
             Frame::Message(Message::Seal(fingerprint)) => {
                 let name = self.disk.name();
-                ensure!(self.disk.volume.size() == self.size, "'{name}' has grown meanwhile");
+                ensure!(self.disk.volume.size() == self.offer.size, "'{name}' has grown meanwhile");
                 // The source lets go of its copy on our word.
                 let lost = lost_bytes(&self.disk);
                 ensure!(lost == 0, "{} of '{name}' has been lost with its device", Size(lost));
@@ -132,7 +144,7 @@ impl Destination {
             Frame::Message(Message::End) => {
                 ensure!(self.is_sealed, "the stream has ended without a seal");
                 if let Some(receiving) = &self.receiving {
-                    receiving.finish()?;
+                    receiving.finish(self.offer.is_reserved)?;
                 }
                 return Ok(false);
             }
@@ -189,9 +201,17 @@ pub fn follow(
     pipe: &mut Pipe,
     patience: Patience<'_>,
 ) -> Result<()> {
+    let has_revision = destination.offer.revision > 0;
+    if has_revision {
+        answer(pipe, &Answer::Revision(REVISION), patience)?;
+    }
     answer(pipe, first, patience)?;
     while on_next_frame(pipe, patience, |frame| destination.apply(frame, patience))? {
         answer(pipe, &Answer::Done, patience)?;
+    }
+    if has_revision {
+        // If this is lost, the source keeps its copy too, and its next stream ends the matter.
+        pipe.say_last(&Answer::Done);
     }
     Ok(())
 }

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
 use super::backlog::Backlog;
 use super::frames::{Frame, Kind};
-use super::messages::{Answer, Message, Offer};
+use super::messages::{Answer, Message, Offer, REVISION};
 use super::pace::{Link, STALL_NS};
 use super::pipe::{LONGEST_SILENCE, Pipe};
 use super::standing::{Stage, Standing, Watcher};
@@ -54,6 +54,8 @@ pub struct Source<'a> {
     pub watcher: Watcher<'a>,
     /// The number by which the client knows this mirror, through all of its streams.
     pub run: Option<NonZeroU64>,
+    /// The destination's [`REVISION`], once it has said so.
+    pub peer_revision: u32,
 }
 
 /// What the two ends have agreed on.
@@ -73,14 +75,26 @@ impl Source<'_> {
             new: fastrand::u64(1..),
             is_vacant: guest == GuestState::Left(None),
             stopped_at: guest.stopped_at(),
+            revision: REVISION,
+            is_private: self.disk.is_private(),
+            is_reserved: self.disk.is_reserved(),
         };
         self.pipe.say(&Message::Offer(offer))?;
         loop {
             (self.watcher)(Stage::Connecting.into())?;
-            if let Some(answer) = next_answer(&mut self.pipe)? {
-                return Ok(Agreement { offer, answer });
+            match next_answer(&mut self.pipe)? {
+                None => self.pipe.wait_for_input(SLOW_TICK),
+                Some(Answer::Revision(revision)) => self.peer_revision = revision,
+                Some(answer) => {
+                    ensure!(
+                        self.peer_revision > 0 || !offer.is_private,
+                        "'{}' is private, and the destination's daemon is too old to keep it so: \
+                         upgrade that one, with `restart`",
+                        self.disk.name()
+                    );
+                    return Ok(Agreement { offer, answer });
+                }
             }
-            self.pipe.wait_for_input(SLOW_TICK);
         }
     }
 
@@ -108,6 +122,29 @@ impl Source<'_> {
         stream.run()
     }
 
+    /// Tells the destination that the last seal stands, and waits until that is on its record.
+    /// `pings` are still unanswered.
+    fn end_stream(&mut self, mut pings: usize) -> Result<()> {
+        self.pipe.say_last(&Message::End);
+        let began = Instant::now();
+        while self.peer_revision > 0 {
+            match next_answer(&mut self.pipe)? {
+                Some(Answer::Done) if pings == 0 => break,
+                Some(Answer::Done) => pings -= 1,
+                Some(_) => bail!("the destination has answered something that was not asked"),
+                None => {
+                    ensure!(
+                        began.elapsed() < LONGEST_SILENCE,
+                        "the destination has not confirmed the end"
+                    );
+                    (self.watcher)(Stage::InStep.into())?;
+                    self.pipe.wait_for_input(SLOW_TICK);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Comes just before the contents are let go. The wipe that may follow is long enough for a
     /// kill to fall into, and the client's next stream must then learn that nothing is left to do.
     fn note_finished(&self) {
@@ -118,7 +155,7 @@ impl Source<'_> {
 
     /// Only the confirmation was lost. So nothing is left to do but wait for the front end to go.
     fn see_off(mut self, offer: Offer) -> Result<()> {
-        self.pipe.say_last(&Message::End);
+        self.end_stream(0)?;
         loop {
             let presence = self.sending.presence();
             ensure!(
@@ -261,7 +298,7 @@ impl Stream<'_> {
             }
             let is_confirmed = self.unanswered.iter().all(|sent| sent.is_ping);
             if is_confirmed && matches!(before.guest, GuestState::Left(_)) {
-                self.source.pipe.say_last(&Message::End);
+                self.source.end_stream(self.unanswered.len())?;
                 self.source.note_finished();
                 self.source.sending.delivered(before)?;
                 return Ok(Step::Delivered);

@@ -127,12 +127,19 @@ pub fn cpu_time_ns(pid: u32) -> Option<u64> {
     read.then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
-/// When a process started, in clock ticks since the host booted.
+/// When a process started, in clock ticks since the host booted. One that has exited is not found,
+/// even if its parent has yet to collect it.
 pub fn start_time(pid: u32) -> io::Result<u64> {
     let stat = std::fs::read(format!("/proc/{pid}/stat"))?;
     // The second field is the program's name in brackets, which may hold anything.
     let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
-    let field = String::from_utf8_lossy(after_name).split_whitespace().nth(19).map(str::parse);
+    let fields = String::from_utf8_lossy(after_name);
+    let fields: Vec<_> = fields.split_whitespace().collect();
+    // A process whose first thread has exited shows as a zombie too, but has other threads.
+    if fields.first() == Some(&"Z") && fields.get(17) == Some(&"1") {
+        return Err(io::ErrorKind::NotFound.into());
+    }
+    let field = fields.get(19).map(|it| it.parse());
     field.and_then(Result::ok).ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 

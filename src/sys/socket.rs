@@ -11,6 +11,11 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use crate::quote::shown;
+
+/// `sun_path` has 108 bytes, and most clients need the last for a terminator.
+const LONGEST_PATH: usize = 107;
+
 /// The file of a socket that we made. Dropping it removes the file, unless that was replaced.
 pub struct SocketFile {
     path: PathBuf,
@@ -30,11 +35,23 @@ fn stream_socket() -> rustix::io::Result<OwnedFd> {
     rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
 }
 
+/// Fails if no socket can have this path.
+pub fn check_path(path: &Path) -> Result<()> {
+    let len = path.as_os_str().len();
+    ensure!(
+        len <= LONGEST_PATH,
+        "a socket's path has at most {LONGEST_PATH} bytes, and {} has {len}: choose a shorter one",
+        shown(path)
+    );
+    Ok(())
+}
+
 /// Listens at `path`, for the owner alone or also for `group`. Only a stale socket is replaced.
 pub fn listen(path: &Path, group: Option<&str>) -> Result<(OwnedFd, SocketFile)> {
+    check_path(path)?;
     let listen = || {
         let group = group.map(group_id).transpose()?;
-        let address = SocketAddrUnix::new(path).context("a socket's path has at most 107 bytes")?;
+        let address = SocketAddrUnix::new(path)?;
         if let Ok(old) = fs::symlink_metadata(path) {
             ensure!(old.file_type().is_socket(), "it exists and is not a socket");
             match rustix::net::connect(stream_socket()?, &address) {

@@ -11,7 +11,7 @@ use super::device::{Device, Kept};
 use super::driver::Driver;
 use super::links;
 use super::users::{Unused, ensure_unused};
-use crate::disk::{Disk, Occupied, Tenancy};
+use crate::disk::{Disk, Force, Occupied, Tenancy};
 use crate::ledger::{Ledger, Record, Records};
 use crate::throttled_log::warn_throttled;
 
@@ -131,7 +131,7 @@ impl HostDisk {
     /// Blanks the disk, which gets a new device.
     pub fn wipe(&self) -> Result<()> {
         let mut state = self.state.lock();
-        let wiped = self.disk.wipe(&self.vacate(&mut state)?);
+        let wiped = self.disk.wipe(&self.vacate(&mut state)?, Force::No);
         wiped.and(self.attach(&mut state))
     }
 

@@ -6,8 +6,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 
+use super::dirty_log::Marker;
 use super::session::Session;
 use super::vring::Vring;
 use crate::disk::{Evidence, FileIdentity, Fingerprint, Refusal, RingDigest, RingPlace, Verdict};
@@ -77,6 +79,9 @@ impl Session {
     /// No queue may be running. If the guest was being served, the disk remembers where its rings
     /// stand. It is judged anew when they start again.
     pub(super) fn note_stop(&mut self) -> Result<()> {
+        for index in 0..self.vrings.len() {
+            self.leave_nonce(index)?;
+        }
         if self.judgement.admission.is_served()
             && let Some(fingerprint) = self.final_fingerprint()
         {
@@ -89,6 +94,35 @@ impl Session {
         self.held = None;
         for vring in &mut self.vrings {
             vring.state.examined = false;
+        }
+        Ok(())
+    }
+
+    /// Makes a ring that is about to stop unlike any other guest's. Its thread must have ended. The
+    /// front end may copy the guest's memory as soon as it hears that the ring has stopped.
+    pub(super) fn leave_nonce(&self, index: usize) -> Result<()> {
+        let vring = &self.vrings[index];
+        let is_ours =
+            self.judgement.admission.is_served() && vring.state.examined && vring.is_live();
+        // After a kill the stop may be on record already, and the ring must stay as recorded.
+        if !is_ours || self.tenancy.is_stop_noted() {
+            return Ok(());
+        }
+        let Some(ring) = vring.mapped(&self.memory) else { return Ok(()) };
+        // A killed process may have done part of an open request, and so the contents are no longer
+        // those of any earlier snapshot. Otherwise a ring with no new completion keeps its nonce.
+        let has_moved_on = ring.has_open_requests()
+            || (!ring.has_nonce() && vring.digest(&self.memory) != Some(RingDigest::UNUSED));
+        if has_moved_on && ring.is_next_used_free() {
+            let mut nonce = [0; 8];
+            rustix::rand::getrandom(&mut nonce, GetRandomFlags::empty())?;
+            ring.set_nonce(u64::from_ne_bytes(nonce));
+            let log = self.logging.active();
+            if let Some(marker) =
+                log.and_then(|log| Marker::new(log, &self.memory, vring.state.log_address))
+            {
+                marker.used_ring(&ring);
+            }
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::client::{Client, ClientReport};
 use super::connection::Connection;
 use super::kept::{KeptConnection, LastProcess};
+use super::listener::Listener;
 use super::stop::{Parting, Stop};
 use crate::disk::{Disk, Tenancy};
 use crate::ledger::Ledger;
@@ -43,8 +44,7 @@ impl Socket {
 /// What the back end shares with its thread.
 struct Door {
     disk: Arc<Disk>,
-    /// A socket that was passed in connected has none.
-    listener: Option<UnixListener>,
+    listener: Listener,
     ledger: Ledger,
     client: ClientReport,
 }
@@ -52,21 +52,27 @@ struct Door {
 /// Serves a disk over vhost-user.
 pub struct Backend {
     door: Arc<Door>,
-    running: Mutex<Option<(Arc<Stop>, JoinHandle<()>)>>,
+    running: Mutex<Option<(Arc<Stop>, Thread)>>,
+    /// The connection that [`Self::pause`] has left open.
+    paused: Mutex<Option<Connection>>,
 }
+
+/// It returns its connection if it is paused.
+type Thread = JoinHandle<Option<Connection>>;
 
 impl Backend {
     /// Nothing is served until it is started. Connections are kept in `ledger`.
     pub fn new(disk: Arc<Disk>, listener: Option<UnixListener>, ledger: Ledger) -> Self {
+        let listener = Listener::new(listener);
         let door = Door { disk, listener, ledger, client: ClientReport::default() };
-        Self { door: Arc::new(door), running: Mutex::default() }
+        Self { door: Arc::new(door), running: Mutex::default(), paused: Mutex::default() }
     }
 
-    /// Serves `first`, if given, and then whoever connects.
+    /// Serves `first` or a connection that was paused, and then whoever connects.
     pub fn start(&self, first: Option<UnixStream>) -> Result<()> {
         let connection = match first {
             Some(stream) => Some(self.door.connect(stream, self.door.first_tenancy()?)?),
-            None => None,
+            None => self.paused.lock().take(),
         };
         self.spawn(connection)
     }
@@ -100,6 +106,16 @@ impl Backend {
 
     /// Tells the front end at once that the disk has grown.
     pub fn announce_size(&self) {
+        self.wake();
+    }
+
+    /// Waits for front ends at `socket` from now on. One that is connected stays.
+    pub fn listen_at(&self, socket: UnixListener) {
+        self.door.listener.replace(socket);
+        self.wake();
+    }
+
+    fn wake(&self) {
         if let Some((stop, _)) = &*self.running.lock() {
             stop.event.signal();
         }
@@ -107,7 +123,7 @@ impl Backend {
 
     /// Whether a front end can reach the next process, by connecting or by being connected.
     pub fn outlives_the_process(&self) -> bool {
-        self.door.listener.is_some() || self.client().is_some_and(|client| client.kept)
+        self.door.listener.get().is_some() || self.client().is_some_and(|client| client.kept)
     }
 
     /// Whether the only front end of a connected socket has left.
@@ -119,6 +135,17 @@ impl Backend {
     pub fn hang_up(&self) {
         if let Some(thread) = self.ask_to_stop(Parting::HangUp) {
             let _ = thread.join();
+        }
+        if let Some(connection) = self.paused.lock().take() {
+            connection.close();
+        }
+    }
+
+    /// Finishes the requests in flight, and takes no more until [`Self::start`]. The front end
+    /// notices only the delay.
+    pub fn pause(&self) {
+        if let Some(thread) = self.ask_to_stop(Parting::Pause) {
+            *self.paused.lock() = thread.join().ok().flatten();
         }
     }
 
@@ -137,7 +164,7 @@ impl Backend {
         }
     }
 
-    fn ask_to_stop(&self, parting: Parting) -> Option<JoinHandle<()>> {
+    fn ask_to_stop(&self, parting: Parting) -> Option<Thread> {
         let (stop, thread) = self.running.lock().take()?;
         stop.ask(parting);
         Some(thread)
@@ -155,14 +182,12 @@ impl Door {
             .inspect_err(|_| KeptConnection::discard(&self.ledger))
     }
 
-    fn run(&self, first: Option<Connection>, stop: &Stop) {
-        if let Some(connection) = first {
-            connection.serve(stop, self.listener.as_ref());
-        }
-        let Some(listener) = &self.listener else { return };
+    fn run(&self, first: Option<Connection>, stop: &Stop) -> Option<Connection> {
+        let mut paused = first.and_then(|connection| connection.serve(stop, &self.listener));
         while stop.asked().is_none() {
-            match self.accept(listener, stop) {
-                Ok(Some(connection)) => connection.serve(stop, Some(listener)),
+            let listener = self.listener.get()?;
+            match self.accept(&listener, stop) {
+                Ok(Some(connection)) => paused = connection.serve(stop, &self.listener),
                 Ok(None) => {}
                 Err(error) => {
                     warn_throttled!("{}: cannot accept a connection: {error:#}", self.disk.name());
@@ -170,6 +195,7 @@ impl Door {
                 }
             }
         }
+        paused
     }
 
     /// Waits for a front end. It stays in the socket's backlog until the disk is free for it, since

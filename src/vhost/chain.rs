@@ -20,6 +20,10 @@ impl Table<'_> {
         Some(self.0.get_ref(usize::from(index) * DESCRIPTOR).ok()?.load())
     }
 
+    pub fn is_indirect(&self, index: u16) -> bool {
+        self.get(index).is_some_and(|descriptor| descriptor.refers_to_indirect_table())
+    }
+
     /// The first of three steps that get a request's cache lines moving before it is walked.
     #[inline]
     pub fn prefetch_head(&self, head: u16) {

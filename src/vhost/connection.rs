@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::client::ClientReport;
 use super::kept::{Recorder, Resumed};
+use super::listener::Listener;
 use super::session::Session;
 use super::stop::{Parting, Stop};
 use super::wire;
@@ -86,20 +87,29 @@ impl Connection {
     }
 
     /// Serves the front end to the end. Others that knock at `listener` meanwhile are turned away.
-    pub fn serve(mut self, stop: &Stop, listener: Option<&UnixListener>) {
+    /// Returns the connection if it was only paused.
+    pub fn serve(mut self, stop: &Stop, listener: &Listener) -> Option<Self> {
         let ending = self.converse(stop, listener);
         self.session.stop_all();
         self.session.note_if_resumed();
         let who = self.session.client().who();
         let is_handed_over = matches!(ending, Ok(Ending::Stopped(Parting::HandOver)));
         if is_handed_over && self.session.recorder.is_kept() {
-            return;
+            return None;
+        }
+        if socket::has_hung_up(&self.stream) {
+            // A front end that has died in the middle of a migration has saved no guest.
+            self.session.logging.is_on = false;
         }
         if let Err(error) = self.session.note_stop() {
             let name = self.session.tenancy.disk.name();
             warn_throttled!("{name}: cannot record where {who} has stopped: {error:#}");
         }
         match ending {
+            Ok(Ending::Stopped(Parting::Pause)) => {
+                self.session.recorder.state(self.session.record());
+                return Some(self);
+            }
             Ok(Ending::Stopped(_)) => {}
             Err(error) if !socket::has_hung_up(&self.stream) => {
                 // The guest may be back, so its data stays. Any other finds it wiped all the same.
@@ -115,12 +125,18 @@ impl Connection {
                 }
             }
         }
+        self.close();
+        None
+    }
+
+    /// No queue may be running.
+    pub fn close(mut self) {
         // In this order, or the next process could take our hang-up for the front end's.
         self.session.recorder.forget();
         let _ = self.stream.shutdown(std::net::Shutdown::Both);
     }
 
-    fn converse(&mut self, stop: &Stop, listener: Option<&UnixListener>) -> Result<Ending> {
+    fn converse(&mut self, stop: &Stop, listener: &Listener) -> Result<Ending> {
         let mut unblocked = Instant::now();
         loop {
             if let Some(parting) = stop.asked() {
@@ -142,7 +158,7 @@ impl Connection {
                 self.take_message()?;
             } else {
                 let timeout = if self.session.held.is_some() { RECONSIDER } else { REFRESH };
-                self.wait(stop, listener, timeout)?;
+                self.wait(stop, listener.get().as_deref(), timeout)?;
             }
         }
     }

@@ -69,7 +69,7 @@ impl Session {
             Message::GetRingBase { index } => return self.stop_ring(index).map(Some),
             Message::SetLog(spec, file) => return self.set_log(spec, file),
             Message::Ignored => {}
-            Message::Reset => self.reset(),
+            Message::Reset => self.reset()?,
             Message::SetFeatures(features) => self.set_features(features)?,
             Message::SetProtocolFeatures(features) => self.protocol_features = features,
             Message::SetChannel(channel) => {
@@ -120,7 +120,13 @@ impl Session {
                 vring.state.started |= matches!(role, EventRole::Kick);
             }
             // cloud-hypervisor pauses with this alone, so disabling drains the ring too.
-            Message::EnableRing { index, enable } => self.stopped(index)?.state.enabled = enable,
+            Message::EnableRing { index, enable } => {
+                self.stopped(index)?;
+                if !enable {
+                    self.leave_nonce(index as usize)?;
+                }
+                self.vrings[index as usize].state.enabled = enable;
+            }
         }
         Ok(None)
     }
@@ -159,12 +165,14 @@ impl Session {
         [asked.as_slice(), &bytes].concat()
     }
 
-    fn reset(&mut self) {
+    fn reset(&mut self) -> Result<()> {
         self.stop_all();
-        for vring in &mut self.vrings {
-            vring.leave(&self.memory);
-            vring.state.enabled = false;
+        for index in 0..self.vrings.len() {
+            self.leave_nonce(index)?;
+            self.vrings[index].leave(&self.memory);
+            self.vrings[index].state.enabled = false;
         }
+        Ok(())
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
@@ -186,6 +194,7 @@ impl Session {
     /// Returns the reply that says where the ring has stopped.
     fn stop_ring(&mut self, index: u32) -> Result<Vec<u8>> {
         self.stopped(index)?;
+        self.leave_nonce(index as usize)?;
         self.recorder.event(index as usize, EventRole::Kick, None);
         let vring = &mut self.vrings[index as usize];
         if let Some(ring) = vring.mapped(&self.memory) {

@@ -11,6 +11,7 @@ pub mod fuzzing;
 mod growth;
 mod handler;
 mod kept;
+mod listener;
 mod message;
 mod ring;
 mod session;

@@ -14,6 +14,8 @@ use crate::transfer::{Batch, GuestMemory};
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
 const ENTRIES: usize = 4;
+/// It is set in the `id` of a used entry that holds a nonce. No descriptor has so high an index.
+const NONCE_BIT: u32 = 1 << 31;
 
 /// A ring as the front end describes it. The addresses are its own, not the guest's.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -100,6 +102,47 @@ impl<'m> Ring<'m> {
         bytes
     }
 
+    #[inline]
+    fn used_entry_at(&self, index: u16) -> usize {
+        ENTRIES + 8 * usize::from(index & (self.size - 1))
+    }
+
+    fn used_id(&self, index: u16) -> u32 {
+        u32::from_le(self.used.load(self.used_entry_at(index), Relaxed).unwrap_or(0))
+    }
+
+    /// Whether the next used entry holds a nonce. The next completion overwrites it.
+    pub fn has_nonce(&self) -> bool {
+        self.used_id(self.published) & NONCE_BIT != 0
+    }
+
+    /// Whether the guest has offered requests that are not completed.
+    pub fn has_open_requests(&self) -> bool {
+        load(&self.available, INDEX) != self.published
+    }
+
+    /// Whether the guest is certain to have read the completion that the next used entry held.
+    ///
+    /// It has, unless every descriptor is the head of a completion that it has yet to read. Then it
+    /// can have no other request open, all heads differ, and each request is one indirect descriptor.
+    pub fn is_next_used_free(&self) -> bool {
+        let mut is_seen = vec![false; self.size.into()];
+        let mut is_a_new_head = |index| match is_seen.get_mut(self.used_id(index) as usize) {
+            Some(is_seen) => !std::mem::replace(is_seen, true),
+            None => false,
+        };
+        self.has_open_requests()
+            || !(0..self.size).all(|index| is_a_new_head(index) && self.table.is_indirect(index))
+    }
+
+    /// Puts a random number in the next used entry, which must be free. A driver reads only the
+    /// entries before the used index, so the number goes wherever the guest's memory goes, unseen.
+    pub fn set_nonce(&self, nonce: u64) {
+        let offset = self.used_entry_at(self.published);
+        let _ = self.used.store(nonce as u32, offset + 4, Relaxed);
+        let _ = self.used.store(((nonce >> 32) as u32 | NONCE_BIT).to_le(), offset, Release);
+    }
+
     /// Whether the guest has ever offered a request here, short of its index wrapping to 0.
     pub fn has_had_requests(&self) -> bool {
         load(&self.available, INDEX) != 0
@@ -151,7 +194,7 @@ impl<'m> Ring<'m> {
 
     #[inline]
     pub fn add_used(&mut self, head: u16, written: u32) {
-        let offset = ENTRIES + 8 * usize::from(self.next_used & (self.size - 1));
+        let offset = self.used_entry_at(self.next_used);
         let _ = self.used.store(u32::from(head).to_le(), offset, Relaxed);
         let _ = self.used.store(written.to_le(), offset + 4, Relaxed);
         self.next_used = self.next_used.wrapping_add(1);

@@ -83,6 +83,9 @@ impl Session {
         session.judgement = kept.state.judgement;
         // Earlier releases recorded only the admission.
         session.judgement.has_joined |= session.judgement.admission.is_served();
+        if session.judgement.has_joined {
+            session.tenancy.rejoin();
+        }
         session.logging.is_on = kept.state.is_logging;
         session.logging.log = kept.log.map(|(spec, file)| DirtyLog::map(spec, file)).transpose()?;
         session.growth.channel = kept.channel;

@@ -10,6 +10,8 @@ pub enum Parting {
     HangUp,
     /// The connection stays open in the parent, for the next process.
     HandOver,
+    /// The connection stays open in this process, and is served again or closed later.
+    Pause,
 }
 
 pub struct Stop {

@@ -82,6 +82,8 @@ pub enum Request {
     },
     Wipe {
         disk: Option<String>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        force: bool,
     },
     Limit {
         disk: Option<String>,
@@ -121,6 +123,12 @@ pub enum Request {
         /// The seconds for which a guest that arrives before its data is held.
         #[serde(default, skip_serializing_if = "is_default")]
         wait: Option<u32>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        force: bool,
+    },
+    Stop {
+        #[serde(default)]
+        discard: bool,
     },
     Restart {
         binary: Option<PathBuf>,

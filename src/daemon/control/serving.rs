@@ -14,6 +14,7 @@ use serde_json::Value;
 use super::messages::{Reply, send};
 use crate::activity::{Activity, Running};
 use crate::mirror::Stage;
+use crate::size::Size;
 use crate::sys::{packet, poll, socket, spawn};
 
 const MAX_REQUEST: u64 = 64 << 10;
@@ -82,6 +83,11 @@ fn read_request(client: &UnixStream) -> Result<Value> {
             byte => line.push(byte),
         }
     }
+    ensure!(
+        (line.len() as u64) < MAX_REQUEST,
+        "the request is too long: the limit is {} for its line",
+        Size(MAX_REQUEST)
+    );
     serde_json::from_slice(&line).context("the request is not one line of JSON")
 }
 

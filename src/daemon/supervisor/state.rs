@@ -241,6 +241,10 @@ impl Supervisor {
                     self.fail_restart(anyhow!(why));
                 }
             }
+            News::NotStopped => {
+                child.told_to_stop = false;
+                self.stopping = false;
+            }
             News::Finished(_) => {}
         }
     }

@@ -1,9 +1,8 @@
 //! What can happen to a disk's contents and to their guest.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
+use super::state::{HandOver, Transfer};
 use crate::disk::fingerprint::Fingerprint;
 use crate::disk::guest::{Evidence, Guest};
 
@@ -33,13 +32,19 @@ pub enum Event<'a> {
     /// The mirror has failed to start, or was cancelled under a running guest.
     SendingAbandoned,
     /// The operator says that no absent guest needs the contents.
-    ClaimsGivenUp,
+    ClaimsGivenUp {
+        /// The last guest is not absent.
+        is_connected: bool,
+    },
     /// A mirror is about to change the contents.
     Receives(Transfer),
     /// The mirror has brought all that its source had when the guest's rings stood there.
     Sealed(Option<Fingerprint>),
     /// The guest has left the source, which gives up its copy on the strength of the last seal.
-    ReceivingEnds,
+    ReceivingEnds {
+        /// The source kept the contents for a guest that was saved or handed over.
+        is_reserved: bool,
+    },
 }
 
 impl Event<'_> {
@@ -49,30 +54,15 @@ impl Event<'_> {
     }
 }
 
-/// The host's word that a guest which hangs up is not shutting down, and will be back.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum HandOver {
-    /// Until another process has taken the guest over.
-    Once,
-    /// For the disk's life. A VM manager's hook learns of a save only after the guest has gone.
-    Always,
-}
-
-/// One mirror's work on this disk, which may take several connections.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Transfer {
-    pub id: u64,
-    /// How long a guest that arrives before its data should wait.
-    pub patience: Duration,
-}
-
 /// What an image says of the guest whose data it holds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct ImageGuest {
     /// `None` if no running guest can carry on with the image, as when it was saved under I/O.
     pub fingerprint: Option<Fingerprint>,
     /// No other guest may see the data, whatever disk it is loaded into.
     pub is_private: bool,
+    /// The guest was saved or handed over, and will want the data back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_reserved: bool,
 }

@@ -2,9 +2,12 @@
 
 use std::time::SystemTime;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::verdict::Privacy;
+use super::Ownership;
+use super::state::{Contents, Privacy};
 use crate::disk::guest::{Evidence, FileIdentity, nanoseconds_since_1970};
 use crate::sys::process::ticks_since_boot;
 
@@ -18,9 +21,24 @@ pub struct InodeList {
     started_before: u64,
 }
 
+pub(super) fn migrate(value: Value) -> Result<Ownership> {
+    #[derive(Deserialize)]
+    struct Old {
+        files: Vec<(u64, u64)>,
+        wiping: bool,
+    }
+    let Old { files, wiping } = serde_json::from_value(value)?;
+    if wiping {
+        return Ok(Ownership { contents: Contents::Wiping, ..Ownership::default() });
+    }
+    // An empty list is no proof of blank contents: format 1 also emptied it to refuse a guest.
+    let from_format_1 = InodeList::as_of_now(files);
+    Ok(Ownership { contents: Contents::Used(None), from_format_1, ..Ownership::default() })
+}
+
 impl InodeList {
     /// `None` if there are no files.
-    pub fn as_of_now(files: Vec<(u64, u64)>) -> Option<Self> {
+    fn as_of_now(files: Vec<(u64, u64)>) -> Option<Self> {
         let born_before = nanoseconds_since_1970(SystemTime::now());
         (!files.is_empty()).then(|| Self { files, born_before, started_before: ticks_since_boot() })
     }
@@ -29,7 +47,8 @@ impl InodeList {
         let file = evidence.ring.file;
         let has_the_rings = self.files.contains(&(file.device, file.inode))
             && file.born.is_none_or(|born| born <= self.born_before);
-        if privacy == Privacy::Shared {
+        // Only such a disk's list is known to start with the guest's main memory.
+        if privacy != Privacy::WipedOnDisconnect {
             return has_the_rings;
         }
         // A private disk's list has the files of one guest, and the first is its main memory. Any

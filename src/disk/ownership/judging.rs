@@ -1,7 +1,9 @@
 //! Whether a disk's contents may serve a guest.
 
-use super::verdict::{Circumstances, Privacy, Refusal, Verdict};
-use super::{Contents, Known, Ownership, is_heir, is_same};
+use super::gate::{Action, Circumstances};
+use super::state::{Contents, Privacy};
+use super::verdict::{Refusal, Verdict};
+use super::{Known, Ownership, is_heir, is_same};
 use crate::disk::fingerprint::Fingerprint;
 use crate::disk::guest::Evidence;
 
@@ -18,8 +20,8 @@ fn matches(evidence: &Evidence, remembered: Option<Fingerprint>) -> bool {
 }
 
 impl Ownership {
-    pub fn judge(&self, evidence: &Evidence, circumstances: Circumstances) -> Verdict {
-        let Circumstances { privacy, has_receiver } = circumstances;
+    pub fn judge(&self, evidence: &Evidence, now: Circumstances) -> Verdict {
+        let privacy = self.privacy_on(now.privacy);
         let shows_use = evidence.fingerprint.shows_use();
         let known = self.recognise(evidence, privacy);
         if shows_use && self.expects(evidence, known, privacy) {
@@ -34,18 +36,18 @@ impl Ownership {
         };
         if is_returning {
             Verdict::Returning
-        } else if !self.is_owed && matches(evidence, self.awaited) {
+        } else if !self.is_unconfirmed() && matches(evidence, self.awaited) {
             // A mirror has brought these for a guest that has not used its rings since a reset.
             Verdict::Newcomer
         } else if !evidence.is_complete {
             Verdict::Undecided
-        } else if let Some(transfer) = self.transfer.filter(|_| shows_use || has_receiver) {
+        } else if let Some(transfer) = self.transfer().filter(|_| shows_use || now.has_receiver) {
             // While a mirror is connected, even a guest with unused rings may be the one it is for.
             Verdict::Refused(Refusal::MirrorUnfinished(transfer.patience))
         } else if shows_use {
             Verdict::Refused(self.why_not(evidence, known, privacy))
-        } else if self.is_owed && self.contents == Contents::Used {
-            Verdict::Refused(Refusal::Owed)
+        } else if let Err(objection) = self.may(Action::Boot(evidence.process), now) {
+            Verdict::Refused(Refusal::Needed(objection))
         } else {
             Verdict::Newcomer
         }
@@ -58,10 +60,11 @@ impl Ownership {
         })
     }
 
-    /// A guest could forge a fingerprint. So a private disk goes by that alone only when the host has
-    /// said that a guest is coming.
+    /// `--wipe-on-disconnect` promises that the data ends with its VM's process. So such a disk goes
+    /// to another process only if the guest was saved, or the host has said that it is coming.
     fn expects(&self, evidence: &Evidence, known: Option<&Known>, privacy: Privacy) -> bool {
-        let may_change_process = privacy == Privacy::Shared || self.hand_over.is_some();
+        let may_change_process =
+            privacy != Privacy::WipedOnDisconnect || self.has_hand_over() || self.was_migrating();
         matches(evidence, self.awaited)
             || known.is_some_and(|known| matches(evidence, known.stopped_at))
             || (may_change_process && self.has_stopped_at(evidence))
@@ -76,11 +79,11 @@ impl Ownership {
             Refusal::Rewound
         } else if self.has_stopped_at(evidence) {
             Refusal::Unannounced
-        } else if self.is_from_image && self.fingerprint().is_some() {
+        } else if self.contents == Contents::Loaded && self.fingerprint().is_some() {
             Refusal::ImageOfAnotherMoment
-        } else if self.is_from_image {
+        } else if self.contents == Contents::Loaded {
             Refusal::ImageOfNoGuest
-        } else if self.contents == Contents::Used {
+        } else if matches!(self.contents, Contents::Used(_)) {
             Refusal::Overwritten
         } else {
             Refusal::Blank(privacy)

@@ -8,11 +8,15 @@
 //! stopped, it may be saved, moved or rewound, and so it is known by its [`Fingerprint`] instead.
 //! Contents that come from an image or a mirror bring such a fingerprint with them.
 //!
-//! This file has the state and its changes, and `judging` draws the verdicts from it.
+//! `state` has the enums and their diagrams, and this file every transition. `gate` decides whether
+//! the contents may be destroyed, and `judging` whether they may serve a guest.
 
 mod event;
 mod format1;
+mod format2;
+mod gate;
 mod judging;
+mod state;
 #[cfg(test)]
 mod tests;
 mod verdict;
@@ -21,28 +25,18 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::event::{Event, HandOver, ImageGuest, Transfer};
+pub use self::event::{Event, ImageGuest};
 use self::format1::InodeList;
-pub use self::verdict::{Circumstances, Privacy, Refusal, Verdict};
+pub use self::gate::{Action, Circumstances, Need, Objection};
+use self::state::{Contents, LastGuest, Outgoing};
+pub use self::state::{HandOver, Privacy, Transfer};
+pub use self::verdict::{Refusal, Verdict};
 use super::fingerprint::Fingerprint;
 use super::guest::{Evidence, Guest, Process};
-use crate::ledger::{Record, is_default};
+use crate::ledger::Record;
 
 /// Only guests that take turns at reading make the list grow. The oldest are forgotten first.
 const MOST_GUESTS: usize = 256;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum Contents {
-    /// No guest has been served since the disk was made or wiped.
-    #[default]
-    Untouched,
-    Used,
-    /// A wipe has begun, so they are part old and part blank. Nobody may see them.
-    Wiping,
-    /// A mirror has begun to change them. Nobody may see them.
-    Arriving,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -50,7 +44,7 @@ struct Known {
     #[serde(flatten)]
     guest: Guest,
     /// `None` while it is being served, and if nobody saw its rings stop.
-    #[serde(default, skip_serializing_if = "is_default")]
+    #[serde(default)]
     stopped_at: Option<Fingerprint>,
 }
 
@@ -58,38 +52,16 @@ struct Known {
 #[serde(default, rename_all = "kebab-case")]
 pub struct Ownership {
     contents: Contents,
-    /// Those that last saw exactly these contents, the most recent last.
+    /// The contents came from a private disk, and stay private whatever this disk's settings are.
+    came_private: bool,
+    /// The guests that last saw exactly these contents, the most recent last.
     guests: Vec<Known>,
     from_format_1: Option<InodeList>,
-    /// The most recent guest's front end has hung up.
-    #[serde(skip_serializing_if = "is_default")]
-    has_left: bool,
-    /// The most recent guest's rings stopped while its memory was being migrated.
-    #[serde(skip_serializing_if = "is_default")]
-    was_migrating: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    hand_over: Option<HandOver>,
     /// A guest that last saw these contents elsewhere, and has not come yet.
-    #[serde(skip_serializing_if = "is_default")]
     awaited: Option<Fingerprint>,
-    /// The contents are still those of the image that they were loaded from.
-    #[serde(skip_serializing_if = "is_default")]
-    is_from_image: bool,
-    /// The mirror that has made the contents what they are, until a guest has had them.
-    #[serde(skip_serializing_if = "is_default")]
-    transfer: Option<Transfer>,
-    /// What that mirror said last. Its source may ask again long after the guest has come.
-    #[serde(skip_serializing_if = "is_default")]
-    received: Option<Fingerprint>,
-    /// That mirror has ended, so these may be the only copy.
-    #[serde(skip_serializing_if = "is_default")]
-    is_received_for_good: bool,
-    /// A mirror has begun to send the contents, and the other host has not confirmed that it has all.
-    #[serde(skip_serializing_if = "is_default")]
-    is_owed: bool,
-    /// It has confirmed, and no guest has been served here since.
-    #[serde(skip_serializing_if = "is_default")]
-    is_delivered: bool,
+    last_guest: LastGuest,
+    hand_over: Option<HandOver>,
+    outgoing: Outgoing,
 }
 
 /// Whether `evidence` is of the very guest that was `known`, whatever it has done to its rings.
@@ -109,14 +81,28 @@ fn is_heir(known: &Guest, evidence: &Evidence) -> bool {
 }
 
 impl Ownership {
+    /// The privacy of the contents, on a disk whose settings give it `privacy`.
+    pub fn privacy_on(&self, privacy: Privacy) -> Privacy {
+        if privacy == Privacy::Shared && self.came_private { Privacy::Private } else { privacy }
+    }
+
+    /// Whether the contents hold a guest's data that no other guest may see.
+    pub fn has_private_data(&self, privacy: Privacy) -> bool {
+        let is_a_guests = matches!(self.contents, Contents::Used(_) | Contents::Received { .. });
+        self.came_private || (privacy != Privacy::Shared && is_a_guests)
+    }
+
     /// Whether the disk must be wiped before a newcomer sees it.
     pub fn needs_wipe(&self, privacy: Privacy) -> bool {
-        !self.is_whole() || (privacy == Privacy::Private && self.contents == Contents::Used)
+        !self.is_whole() || self.has_private_data(privacy)
     }
 
     /// Whether the disk must be wiped because its guest has left.
     pub fn is_abandoned(&self, privacy: Privacy) -> bool {
-        privacy == Privacy::Private && self.has_left && self.hand_over.is_none() && !self.is_owed
+        privacy == Privacy::WipedOnDisconnect
+            && self.last_guest == LastGuest::Left
+            && self.hand_over.is_none()
+            && self.outgoing != Outgoing::Unconfirmed
     }
 
     pub fn is_wiping(&self) -> bool {
@@ -124,7 +110,7 @@ impl Ownership {
     }
 
     pub fn is_whole(&self) -> bool {
-        !matches!(self.contents, Contents::Wiping | Contents::Arriving)
+        !matches!(self.contents, Contents::Wiping | Contents::Arriving(_))
     }
 
     /// Whether some guest could come back and carry on.
@@ -134,14 +120,14 @@ impl Ownership {
 
     /// Whether a guest has joined, and has not been seen to leave. It may have lost its connection.
     pub fn is_in_use(&self) -> bool {
-        !self.guests.is_empty() && !self.has_left
+        matches!(self.last_guest, LastGuest::Present | LastGuest::Migrating)
     }
 
     pub fn last_process(&self) -> Option<Process> {
         self.guests.last()?.guest.process
     }
 
-    /// That of the guest whom a copy of the contents would serve.
+    /// Returns the last guest's fingerprint, or the awaited guest's if none has connected.
     pub fn fingerprint(&self) -> Option<Fingerprint> {
         self.guests.last().map_or(self.awaited, |last| last.stopped_at)
     }
@@ -151,38 +137,54 @@ impl Ownership {
         self.awaited.is_some() && self.guests.is_empty()
     }
 
-    /// Whether the contents are kept for a guest that has been saved or handed over.
-    pub fn is_kept_for_absent_guest(&self) -> bool {
-        self.is_spared() && self.has_guests() && !self.is_delivered
-    }
-
     /// Whether the guest that has yet to come can get these contents from nowhere else.
     pub fn has_all_of_awaited_guest(&self) -> bool {
-        self.awaits_guest() && (self.is_from_image || self.is_received_for_good)
+        self.awaits_guest()
+            && matches!(
+                self.contents,
+                Contents::Loaded | Contents::Received { is_only_copy: true, .. }
+            )
     }
 
+    /// Whether the guest is expected back: it was saved, or `hand-over` was run for it.
+    pub fn is_reserved(&self) -> bool {
+        let has_a_guest = self.has_guests() || self.awaits_guest();
+        let is_announced = self.hand_over == Some(HandOver::Once) && has_a_guest;
+        (is_announced || self.was_migrating()) && self.outgoing != Outgoing::Delivered
+    }
+
+    /// Whether the last guest's rings stopped while its memory was being saved or migrated.
     pub fn was_migrating(&self) -> bool {
-        self.was_migrating
+        matches!(self.last_guest, LastGuest::Migrating | LastGuest::Saved)
     }
 
-    pub fn is_spared(&self) -> bool {
+    pub fn has_hand_over(&self) -> bool {
         self.hand_over.is_some()
     }
 
     pub fn is_delivered(&self) -> bool {
-        self.is_delivered
+        self.outgoing == Outgoing::Delivered
     }
 
-    pub fn is_owed(&self) -> bool {
-        self.is_owed
+    pub fn is_unconfirmed(&self) -> bool {
+        self.outgoing == Outgoing::Unconfirmed
     }
 
+    /// The mirror that has made the contents what they are, until a guest has had them.
     pub fn transfer(&self) -> Option<Transfer> {
-        self.transfer
+        match self.contents {
+            Contents::Arriving(transfer) | Contents::Received { transfer, .. } => Some(transfer),
+            _ => None,
+        }
     }
 
+    /// The fingerprint in the last seal. The source may ask again long after the guest has come.
     pub fn received(&self) -> Option<Fingerprint> {
-        self.received
+        match self.contents {
+            Contents::Received { .. } => self.awaited,
+            Contents::Used(arrived_with) => arrived_with,
+            _ => None,
+        }
     }
 
     #[must_use]
@@ -193,60 +195,73 @@ impl Ownership {
             Event::Joins(_) | Event::Writes(_) if !self.is_whole() => {}
             Event::Joins(evidence) => next.join(evidence),
             Event::Writes(guest) => {
-                next.contents = Contents::Used;
+                next.contents = Contents::Used(self.received());
                 next.guests = vec![Known { guest, stopped_at: None }];
                 next.from_format_1 = None;
                 next.awaited = None;
-                next.is_from_image = false;
             }
             Event::Disproved(evidence) => {
                 next.forget(evidence);
                 // Whoever is now last on the list was there before this one.
-                next.has_left = !next.guests.is_empty();
+                let has_others = !next.guests.is_empty();
+                next.last_guest = if has_others { LastGuest::Left } else { LastGuest::Nobody };
             }
             Event::Stops { at, is_migrating } => {
                 // After a kill this may come twice, and by then the guest may have been rewound.
                 if let Some(last) = next.guests.last_mut().filter(|it| it.stopped_at.is_none()) {
                     last.stopped_at = Some(at);
-                    next.was_migrating = is_migrating;
+                    if is_migrating {
+                        next.last_guest = LastGuest::Migrating;
+                    }
                 }
             }
-            Event::Leaves => next.has_left = !self.guests.is_empty(),
+            Event::Leaves => {
+                next.last_guest = match self.last_guest {
+                    LastGuest::Present => LastGuest::Left,
+                    LastGuest::Migrating => LastGuest::Saved,
+                    absent => absent,
+                };
+            }
             Event::WipeBegins => next = self.replaced_by(Contents::Wiping),
-            Event::WipeEnds => next = self.replaced_by(Contents::Untouched),
+            Event::WipeEnds => next = self.replaced_by(Contents::Blank),
             Event::Loaded(guest) => {
-                next.is_from_image = true;
-                next.awaited = guest.and_then(|guest| guest.fingerprint);
-                if guest.is_some_and(|guest| guest.is_private) {
-                    next.contents = Contents::Used;
+                next.contents = Contents::Loaded;
+                if let Some(guest) = guest {
+                    next.awaited = guest.fingerprint;
+                    next.came_private = guest.is_private;
+                    next.hand_over = guest.is_reserved.then_some(HandOver::Once);
                 }
             }
             Event::Announced(HandOver::Once) if self.hand_over.is_some() => {}
             Event::Announced(hand_over) => next.hand_over = Some(hand_over),
-            Event::SendingBegins => next.is_owed = true,
+            Event::SendingBegins => next.outgoing = Outgoing::Unconfirmed,
             Event::Delivered => {
-                next.is_owed = false;
-                next.is_delivered = true;
+                next.outgoing = Outgoing::Delivered;
                 next.hand_over.take_if(|it| *it == HandOver::Once);
+                if self.last_guest != LastGuest::Nobody {
+                    next.last_guest = LastGuest::Left;
+                }
             }
-            Event::SendingAbandoned => next.is_owed = false,
-            Event::ClaimsGivenUp => {
-                // A hook counts on its standing announcement for as long as its VM runs.
-                next.hand_over.take_if(|it| *it == HandOver::Once || self.has_left);
-                next.is_owed = false;
-                next.was_migrating = false;
-            }
+            Event::SendingAbandoned => next.outgoing = Outgoing::None,
+            Event::ClaimsGivenUp { is_connected } => next.give_up_claims(is_connected),
             Event::Receives(transfer) => {
-                next = self.replaced_by(Contents::Arriving);
-                next.transfer = Some(transfer);
+                next = self.replaced_by(Contents::Arriving(transfer));
+                next.came_private = transfer.is_private;
             }
-            Event::Sealed(_) if self.transfer.is_none() => {}
             Event::Sealed(fingerprint) => {
-                next.contents = Contents::Used;
-                next.awaited = fingerprint;
-                next.received = fingerprint;
+                if let Some(transfer) = self.transfer() {
+                    next.contents = Contents::Received { transfer, is_only_copy: false };
+                    next.awaited = fingerprint;
+                }
             }
-            Event::ReceivingEnds => next.is_received_for_good = self.transfer.is_some(),
+            Event::ReceivingEnds { is_reserved } => {
+                if let Contents::Received { transfer, .. } = self.contents {
+                    next.contents = Contents::Received { transfer, is_only_copy: true };
+                    if is_reserved {
+                        next.hand_over.get_or_insert(HandOver::Once);
+                    }
+                }
+            }
         }
         next
     }
@@ -257,19 +272,34 @@ impl Ownership {
             self.hand_over = None;
         }
         let came = self.awaited.take_if(|it| it.has_same_completions(evidence.fingerprint));
-        if self.transfer.take().is_some() && came.is_none() {
-            // Another guest has got the mirror's copy, so the source must not give up its own.
-            self.received = None;
+        if let Contents::Received { .. } = self.contents {
+            // If another guest has got the mirror's copy, the source must not give up its own.
+            self.contents = Contents::Used(came);
         }
         self.forget(evidence);
         self.guests.push(Known { guest: evidence.guest(), stopped_at: None });
         if self.guests.len() > MOST_GUESTS {
             self.guests.remove(0);
         }
-        self.contents = Contents::Used;
-        self.has_left = false;
-        self.was_migrating = false;
-        self.is_delivered = false;
+        self.last_guest = LastGuest::Present;
+        if self.outgoing == Outgoing::Delivered {
+            self.outgoing = Outgoing::None;
+        }
+    }
+
+    fn give_up_claims(&mut self, is_connected: bool) {
+        // A hook counts on its standing announcement for as long as its VM runs.
+        let is_running = self.is_in_use() || self.last_guest == LastGuest::Nobody;
+        self.hand_over.take_if(|it| *it == HandOver::Once || !is_running);
+        if self.last_guest != LastGuest::Nobody {
+            self.last_guest = if is_connected { LastGuest::Present } else { LastGuest::Left };
+        }
+        if self.outgoing == Outgoing::Unconfirmed {
+            self.outgoing = Outgoing::None;
+        }
+        if let Contents::Received { is_only_copy, .. } = &mut self.contents {
+            *is_only_copy = false;
+        }
     }
 
     fn forget(&mut self, evidence: &Evidence) {
@@ -287,17 +317,10 @@ impl Record for Ownership {
     const KEY: &str = "guests";
 
     fn from_format_1(value: Value) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Old {
-            files: Vec<(u64, u64)>,
-            wiping: bool,
-        }
-        let Old { files, wiping } = serde_json::from_value(value)?;
-        if wiping {
-            return Ok(Self::default().after(Event::WipeBegins));
-        }
-        // An empty list is no proof of blank contents: format 1 also emptied it to refuse a guest.
-        let from_format_1 = InodeList::as_of_now(files);
-        Ok(Self { contents: Contents::Used, from_format_1, ..Self::default() })
+        format1::migrate(value)
+    }
+
+    fn from_format_2(value: Value) -> Result<Self> {
+        format2::migrate(value)
     }
 }

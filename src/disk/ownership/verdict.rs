@@ -3,24 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::gate::{Need, Objection};
+use super::state::Privacy;
+
 /// A source whose guest has left needs only moments to finish its mirror.
 const DELIVERY_PATIENCE: Duration = Duration::from_secs(10);
-
-/// Whether the next guest may read what the last one left.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Privacy {
-    Shared,
-    /// The disk has `--wipe-on-disconnect`.
-    Private,
-}
-
-/// What a verdict depends on besides the disk's history.
-#[derive(Clone, Copy, Debug)]
-pub struct Circumstances {
-    pub privacy: Privacy,
-    /// A mirror is connected, and may change the contents at any moment.
-    pub has_receiver: bool,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
@@ -55,8 +42,8 @@ pub enum Refusal {
     ImageOfNoGuest,
     /// With the time for which the mirror has asked that guests wait for it.
     MirrorUnfinished(Duration),
-    /// A newcomer would overwrite what another host still needs.
-    Owed,
+    /// A newcomer would destroy what somebody else still needs.
+    Needed(Objection),
 }
 
 impl Refusal {
@@ -64,7 +51,7 @@ impl Refusal {
     pub fn patience(self) -> Duration {
         match self {
             Self::MirrorUnfinished(patience) => patience,
-            Self::Owed => DELIVERY_PATIENCE,
+            Self::Needed(Objection { need: Need::Unconfirmed, .. }) => DELIVERY_PATIENCE,
             _ => Duration::ZERO,
         }
     }
@@ -88,6 +75,11 @@ impl fmt::Display for Refusal {
                  {NO_MIRROR}. {REBOOT}"
             ),
             Self::Blank(Privacy::Private) => write!(
+                f,
+                "{RUNNING} the disk is blank. It was wiped, as a private disk is when another guest \
+                 boots, or lost with an earlier daemon, {NO_MIRROR}. {REBOOT}"
+            ),
+            Self::Blank(Privacy::WipedOnDisconnect) => write!(
                 f,
                 "{RUNNING} the disk is blank. It was wiped, as --wipe-on-disconnect does unless \
                  `hand-over` was run first, or lost with an earlier daemon, {NO_MIRROR}. {REBOOT}"
@@ -122,12 +114,12 @@ impl fmt::Display for Refusal {
                 "a guest has arrived, but the mirror has not finished bringing its data. Its \
                  requests fail until it has: run `mirror` again on the host that the guest left"
             ),
-            Self::Owed => write!(
-                f,
-                "the disk holds the data of a guest that may have migrated, and its mirror has not \
-                 finished. Requests fail until it has: run `mirror` again, or give that data up \
-                 with `hand-over --cancel`"
-            ),
+            Self::Needed(objection) => {
+                write!(
+                    f,
+                    "a new guest has booted, and its requests fail, since the disk {objection}"
+                )
+            }
         }
     }
 }

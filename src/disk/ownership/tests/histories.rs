@@ -16,6 +16,8 @@ struct World {
     privacy: Privacy,
     state: Ownership,
     contents: u32,
+    /// The states of the contents that hold a guest's data.
+    written: Vec<u32>,
     copies: Vec<Moment>,
     /// The copy that the disk has to serve, if it comes in its own process or as announced.
     entitled: Option<usize>,
@@ -52,6 +54,7 @@ impl World {
         if self.random.bool() {
             self.apply(Event::Writes(evidence.guest()));
             self.contents = self.new_number();
+            self.written.push(self.contents);
         }
         let evidence = at(evidence, &[0, self.new_number()]);
         self.apply(Event::Stops { at: evidence.fingerprint, is_migrating: false });
@@ -68,16 +71,21 @@ impl World {
         }
     }
 
+    fn is_claimed(&self) -> bool {
+        self.state.is_unconfirmed() || self.state.is_reserved()
+    }
+
     fn boot(&mut self) {
         let evidence = self.new_process();
         match verdict(&self.state, &evidence, self.privacy) {
-            Verdict::Newcomer => assert!(!self.state.is_owed() || self.entitled.is_none()),
-            other => return assert_eq!(other, Verdict::Refused(Refusal::Owed)),
+            Verdict::Newcomer => assert!(!self.is_claimed() || self.entitled.is_none()),
+            Verdict::Refused(Refusal::Needed(_)) => return assert!(self.is_claimed()),
+            other => panic!("{other:?}"),
         }
         if self.state.needs_wipe(self.privacy) {
             self.wipe();
         }
-        let is_anothers = self.copies.iter().any(|copy| copy.saw == self.contents);
+        let is_anothers = self.written.contains(&self.contents);
         assert!(self.privacy == Shared || !is_anothers, "a private disk shows another's data");
         self.serve(&evidence);
     }
@@ -98,7 +106,7 @@ impl World {
             assert_eq!(saw, self.contents, "a guest is served by contents that it has not seen");
             self.serve(&evidence);
         } else {
-            let is_unannounced = self.privacy == Private && !self.state.is_spared();
+            let is_unannounced = self.privacy == WipedOnDisconnect && !self.state.has_hand_over();
             let may_be_refused = is_in_new_process && is_unannounced && !self.state.awaits_guest();
             assert!(self.entitled != Some(index) || may_be_refused, "a guest has lost its data");
         }
@@ -111,11 +119,15 @@ impl World {
         if self.random.bool() {
             self.state = Ownership::default();
             self.apply(Event::Loaded(Some(ImageGuest {
-                fingerprint: Some(fingerprint),
-                is_private: true,
+                is_private: self.privacy != Shared,
+                ..image_of(fingerprint)
             })));
         } else {
-            self.apply(Event::Receives(Transfer { id: 1, patience: Duration::ZERO }));
+            self.apply(Event::Receives(Transfer {
+                id: 1,
+                patience: Duration::ZERO,
+                is_private: false,
+            }));
             self.contents = self.new_number();
             self.entitled = None;
             if self.random.bool() {
@@ -130,13 +142,14 @@ impl World {
 
 #[test]
 fn a_running_guest_is_served_by_what_it_last_saw_and_by_nothing_else() {
-    for seed in 0..200 {
+    for seed in 0..300 {
         println!("seed {seed}");
         let mut world = World {
             random: fastrand::Rng::with_seed(seed),
-            privacy: if seed % 2 == 0 { Shared } else { Private },
+            privacy: [Shared, Private, WipedOnDisconnect][seed as usize % 3],
             state: Ownership::default(),
             contents: 0,
+            written: Vec::new(),
             copies: Vec::new(),
             entitled: None,
             numbers: 0,
@@ -148,7 +161,7 @@ fn a_running_guest_is_served_by_what_it_last_saw_and_by_nothing_else() {
                 1 | 2 => world.boot(),
                 3 => world.bring(),
                 4 if world.state.is_in_use() => world.apply(Event::SendingBegins),
-                5 => world.apply(Event::ClaimsGivenUp),
+                5 => world.apply(Event::ClaimsGivenUp { is_connected: false }),
                 _ => world.come_back(),
             }
         }

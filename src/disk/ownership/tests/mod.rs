@@ -1,10 +1,12 @@
+mod format2;
+mod gate;
 mod histories;
 
 use std::time::Duration;
 
 use serde_json::json;
 
-use super::Privacy::{Private, Shared};
+use super::Privacy::{Private, Shared, WipedOnDisconnect};
 use super::*;
 use crate::disk::fingerprint::RingDigest;
 use crate::disk::guest::{FileIdentity, RingPlace};
@@ -49,8 +51,25 @@ enum Outcome {
 }
 use Outcome::{Newcomer, Refused, Returning};
 
+/// No front end is connected, no process runs and no mirror does.
+fn quiet(privacy: Privacy) -> Circumstances {
+    Circumstances {
+        privacy,
+        is_read_only: false,
+        is_saved_on_exit: false,
+        is_connected: false,
+        is_running: false,
+        has_sender: false,
+        has_receiver: false,
+    }
+}
+
+fn image_of(fingerprint: Fingerprint) -> ImageGuest {
+    ImageGuest { fingerprint: Some(fingerprint), ..ImageGuest::default() }
+}
+
 fn verdict(state: &Ownership, evidence: &Evidence, privacy: Privacy) -> Verdict {
-    state.judge(evidence, Circumstances { privacy, has_receiver: false })
+    state.judge(evidence, quiet(privacy))
 }
 
 fn outcome(state: &Ownership, evidence: &Evidence, privacy: Privacy) -> Outcome {
@@ -129,12 +148,17 @@ fn a_stopped_guest_is_known_by_its_rings_and_a_refusal_gives_the_reason() {
     let now = rings(&[0, 7]);
     let stop = Stops { at: now, is_migrating: false };
     let patience = Duration::from_secs(5);
-    let transfer = Transfer { id: 1, patience };
-    let image = Loaded(Some(ImageGuest { fingerprint: Some(now), is_private: false }));
+    let transfer = Transfer { id: 1, patience, is_private: false };
+    let image = Loaded(Some(image_of(now)));
     let stopped =
         |more: &[Event<'_>]| after(&[&[Joins(&a), Writes(a.guest()), stop], more].concat());
     let so_far = |evidence: Evidence| Evidence { is_complete: false, ..evidence };
     let early = Refused(MirrorUnfinished(patience));
+    let needed = |need| Refused(Needed(Objection { action: Action::Boot(b.process), need }));
+    let saved = |more: &[Event<'_>]| {
+        let stop = Stops { at: now, is_migrating: true };
+        after(&[&[Joins(&a), Writes(a.guest()), stop, Leaves], more].concat())
+    };
     #[rustfmt::skip]
     let table = [
         ("A was paused", stopped(&[]), so_far(at(&a, &[0, 7])), Matching, Matching),
@@ -146,8 +170,11 @@ fn a_stopped_guest_is_known_by_its_rings_and_a_refusal_gives_the_reason() {
         ("A is now B", stopped(&[Leaves]), at(&b, &[0, 7]), Matching, Refused(Unannounced)),
         ("as was announced", stopped(&[Announced(HandOver::Once), Leaves]), at(&b, &[0, 7]), Matching, Matching),
         ("B is an earlier A", stopped(&[Leaves]), at(&b, &[0, 6]), Refused(Overwritten), Refused(Overwritten)),
-        ("A's disk was wiped", stopped(&[WipeBegins, WipeEnds]), at(&b, &[0, 7]), Refused(Blank(Shared)), Refused(Blank(Private))),
-        ("A's data is owed", stopped(&[SendingBegins, Leaves]), b.clone(), Refused(Owed), Refused(Owed)),
+        ("A's disk was wiped", stopped(&[WipeBegins, WipeEnds]), at(&b, &[0, 7]), Refused(Blank(Shared)), Refused(Blank(WipedOnDisconnect))),
+        ("A's data is owed", stopped(&[SendingBegins, Leaves]), b.clone(), needed(Need::Unconfirmed), needed(Need::Unconfirmed)),
+        ("A was saved, and is now B", saved(&[]), at(&b, &[0, 7]), Matching, Matching),
+        ("A was saved, and B boots", saved(&[]), b.clone(), needed(Need::Reserved), needed(Need::Reserved)),
+        ("A was given up", saved(&[ClaimsGivenUp { is_connected: false }]), b.clone(), Newcomer, Newcomer),
         ("and was delivered", stopped(&[SendingBegins, Leaves, Delivered]), b.clone(), Newcomer, Newcomer),
         ("its image", after(&[image]), at(&b, &[0, 7]), Matching, Matching),
         ("an older image", after(&[image]), at(&b, &[0, 8]), Refused(ImageOfAnotherMoment), Refused(ImageOfAnotherMoment)),
@@ -157,16 +184,18 @@ fn a_stopped_guest_is_known_by_its_rings_and_a_refusal_gives_the_reason() {
         ("for an earlier pause", after(&[Receives(transfer), Sealed(Some(now))]), at(&b, &[0, 8]), early, early),
         ("for unused rings", after(&[Receives(transfer), Sealed(Some(rings(&[0])))]), so_far(b.clone()), Newcomer, Newcomer),
         ("and open again", after(&[Receives(transfer), Sealed(Some(now)), Receives(transfer)]), at(&b, &[0, 7]), early, early),
-        ("a seal after a wipe", after(&[Receives(transfer), WipeBegins, WipeEnds, Sealed(Some(now))]), at(&b, &[0, 7]), Refused(Blank(Shared)), Refused(Blank(Private))),
+        ("a seal after a wipe", after(&[Receives(transfer), WipeBegins, WipeEnds, Sealed(Some(now))]), at(&b, &[0, 7]), Refused(Blank(Shared)), Refused(Blank(WipedOnDisconnect))),
     ];
     for (what, state, evidence, shared, private) in table {
-        let verdicts = [Shared, Private].map(|privacy| verdict(&state, &evidence, privacy));
+        let verdicts =
+            [Shared, WipedOnDisconnect].map(|privacy| verdict(&state, &evidence, privacy));
         assert_eq!(verdicts, [shared, private], "{what}");
     }
     let receiving = after(&[Receives(transfer)]);
-    assert_eq!(receiving.judge(&b, Circumstances { privacy: Shared, has_receiver: true }), early);
+    assert_eq!(receiving.judge(&b, Circumstances { has_receiver: true, ..quiet(Shared) }), early);
     assert_eq!(verdict(&receiving, &b, Shared), Newcomer);
     assert!(receiving.needs_wipe(Shared));
+    assert_eq!(verdict(&stopped(&[Leaves]), &at(&b, &[0, 7]), Private), Matching);
     let sealed = receiving.after(Sealed(Some(now)));
     assert_eq!(sealed.after(Joins(&at(&b, &[0, 7]))).received(), Some(now));
     assert_eq!(sealed.after(Joins(&b)).received(), None);
@@ -180,22 +209,16 @@ fn a_fingerprint_is_the_same_in_every_release() {
 }
 
 #[test]
-fn a_record_without_the_newer_fields_is_read_and_written_as_it_was() {
-    let ring = json!({"file": {"device": 1, "inode": 1, "born": 5}, "offset": 4096});
-    let guest = json!({"process": {"pid": 10, "started": 100}, "ring": ring});
-    let record = json!({"contents": "used", "guests": [guest], "from-format-1": null});
-    let state: Ownership = serde_json::from_value(record.clone()).unwrap();
-    assert_eq!(outcome(&state, &running(&booted(10, file(1, 5))), Private), Returning);
-    assert_eq!(serde_json::to_value(state).unwrap(), record);
-}
-
-#[test]
 fn a_newcomer_finds_a_private_disk_wiped_and_no_disk_half_wiped() {
     use Event::{Disproved, Joins, WipeBegins, WipeEnds, Writes};
     let a = booted(10, file(1, 5));
+    let private_image = ImageGuest { is_private: true, ..ImageGuest::default() };
     for (events, shared, private) in [
         (&[][..], false, false),
-        (&[Joins(&a)], false, true),
+        (&[Joins(&a)], false, false),
+        (&[Joins(&a), Writes(a.guest())], false, true),
+        (&[Event::Loaded(Some(private_image)), Joins(&a), Writes(a.guest())], true, true),
+        (&[Event::Loaded(Some(private_image)), WipeBegins, WipeEnds], false, false),
         (&[Joins(&a), Writes(a.guest()), Disproved(&a)], false, true),
         (&[Joins(&a), WipeBegins], true, true),
         (&[WipeBegins, Joins(&a), Writes(a.guest())], true, true),
@@ -212,13 +235,19 @@ fn guests_of_format_1_are_known_until_another_writes_and_a_younger_file_is_not()
         Ownership::from_format_1(json!({"files": [[1, 1], [1, 99]], "wiping": false})).unwrap();
     let a = running(&booted(10, file(1, 5)));
     let b = booted(20, file(2, 5));
-    assert_eq!(outcome(&state, &a, Private), Returning);
-    assert_eq!(outcome(&state, &booted(10, file(1, u64::MAX)), Private), Newcomer);
+    assert_eq!(outcome(&state, &a, WipedOnDisconnect), Returning);
+    assert_eq!(outcome(&state, &booted(10, file(1, u64::MAX)), WipedOnDisconnect), Newcomer);
     assert_eq!(outcome(&state.after(Event::Writes(b.guest())), &a, Shared), Refused);
-    assert_eq!(outcome(&state, &running(&with_ring(&b, SHARED_REGION, 0)), Private), Refused);
+    assert_eq!(
+        outcome(&state, &running(&with_ring(&b, SHARED_REGION, 0)), WipedOnDisconnect),
+        Refused
+    );
     let later = Some(Process { pid: 30, started: Some(u64::MAX) });
-    assert_eq!(outcome(&state, &Evidence { process: later, ..a.clone() }, Private), Refused);
-    assert!(state.needs_wipe(Private));
+    assert_eq!(
+        outcome(&state, &Evidence { process: later, ..a.clone() }, WipedOnDisconnect),
+        Refused
+    );
+    assert!(state.needs_wipe(WipedOnDisconnect));
     assert!(Ownership::from_format_1(json!({"files": [], "wiping": true})).unwrap().is_wiping());
 }
 

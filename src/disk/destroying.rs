@@ -1,0 +1,105 @@
+//! Destroying a disk's contents: asking the gate, and wiping.
+
+use anyhow::{Context, Result, anyhow};
+
+use super::custody::State;
+use super::instance::{CLEAN_UP, Disk};
+use super::occupancy::Occupied;
+use super::ownership::{Action, Event, Need, Objection};
+
+/// Whether the operator has said to go ahead, whoever needs the data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Force {
+    No,
+    Yes,
+}
+
+impl From<bool> for Force {
+    fn from(is_forced: bool) -> Self {
+        if is_forced { Self::Yes } else { Self::No }
+    }
+}
+
+impl Disk {
+    pub(super) fn refusal(&self, objection: Objection) -> anyhow::Error {
+        anyhow!("'{}' {objection}", self.name())
+    }
+
+    /// Fails if `action` would destroy data that somebody needs.
+    pub fn may(&self, action: Action, force: Force) -> Result<()> {
+        self.ask_gate(&self.custody.lock(), action, force)
+    }
+
+    pub(super) fn ask_gate(&self, custody: &State, action: Action, force: Force) -> Result<()> {
+        if force == Force::No {
+            return custody.may(action).map_err(|objection| self.refusal(objection));
+        }
+        let mut needs = custody.ownership().needs(custody.circumstances());
+        match needs.find(|need| !need.yields_to_force(action)) {
+            Some(need) => Err(self.refusal(Objection { action, need })),
+            None => Ok(()),
+        }
+    }
+
+    /// Asks the gate, and keeps front ends out while the result lives, so that its answer stands.
+    pub fn vacate_for(&self, action: Action) -> Result<Occupied> {
+        let occupied = self.keep_vacant();
+        self.may(action, Force::No)?;
+        // The gate knows guests, and this front end has not started one yet.
+        occupied.ok_or_else(|| self.refusal(Objection { action, need: Need::Connected(None) }))
+    }
+
+    /// Blanks the disk. If a kill interrupts this, the record says so, and nobody sees the
+    /// contents before [`Self::finish_wipe`] has run.
+    pub fn wipe(&self, occupied: &Occupied, force: Force) -> Result<()> {
+        {
+            let mut custody = self.custody.lock();
+            self.ask_gate(&custody, Action::Wipe, force)?;
+            custody.apply(Event::WipeBegins)?;
+        }
+        self.carry_out_wipe(occupied)
+    }
+
+    /// It must be on record that the wipe has begun.
+    pub(super) fn carry_out_wipe(&self, _: &Occupied) -> Result<()> {
+        self.volume.wipe()?;
+        self.custody.lock().apply(Event::WipeEnds)
+    }
+
+    /// Does the wipe of `--wipe-on-disconnect`, if the guest has left and nobody needs its data.
+    /// True if it has wiped.
+    pub(super) fn wipe_if_abandoned(&self) -> Result<bool> {
+        let is_abandoned = {
+            let custody = self.custody.lock();
+            custody.ownership().is_abandoned(custody.privacy)
+        };
+        // If another front end is in already, the disk is wiped when its guest is admitted.
+        match is_abandoned.then(|| self.occupancy.take(CLEAN_UP)).flatten() {
+            Some(occupied) => self.wipe_abandoned(&occupied),
+            None => Ok(false),
+        }
+    }
+
+    /// Like [`Self::wipe_if_abandoned`], for a caller that occupies the disk.
+    pub(super) fn wipe_abandoned(&self, occupied: &Occupied) -> Result<bool> {
+        {
+            let mut custody = self.custody.lock();
+            let ownership = custody.ownership();
+            if !ownership.is_abandoned(custody.privacy) && !ownership.is_wiping() {
+                return Ok(false);
+            }
+            custody.apply(Event::WipeBegins)?;
+        }
+        self.carry_out_wipe(occupied)?;
+        log::info!("{}: wiped, since its front end has left", self.name());
+        Ok(true)
+    }
+
+    /// Completes a wipe that a kill or an error interrupted.
+    pub fn finish_wipe(&self, occupied: &Occupied) -> Result<()> {
+        if self.is_wiping() {
+            self.carry_out_wipe(occupied).context("cannot finish an interrupted wipe")?;
+        }
+        Ok(())
+    }
+}
