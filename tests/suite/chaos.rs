@@ -1,6 +1,7 @@
 //! Everything at once: guests check their disks against a model while the serving process is
 //! killed, stopped and restarted, data is moved, saved and wiped, disks grow, commands are
-//! cancelled, and allocations fail. None of that may cost a guest a byte or a request.
+//! cancelled, allocations fail, second VMs boot and destructive commands are tried. None of that may
+//! cost a guest a byte or a request, or show its data to another.
 //!
 //! `VRAM_CHAOS=SECONDS` or `VRAM_CHAOS=SECONDS,SEED` sets its length and seed. The seed fixes what
 //! each thread does, though not how the threads interleave.
@@ -9,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +20,8 @@ use fastrand::Rng;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde_json::{Value, json};
 
-use crate::support::front::{DISCARD, range};
+use crate::support::front::message::GET_VRING_BASE;
+use crate::support::front::{DISCARD, range, words};
 use crate::support::*;
 
 /// What the chaos is let loose on.
@@ -33,7 +36,7 @@ pub struct Scene {
 
 const LARGEST: u64 = 24 * MIB;
 /// The test goes on until each of these has happened, however slow the machine is.
-const REQUIRED: [&str; 10] = [
+const REQUIRED: [&str; 12] = [
     "kill",
     "stop",
     "restart",
@@ -44,6 +47,8 @@ const REQUIRED: [&str; 10] = [
     "cancel",
     "no memory",
     "shutdown",
+    "a second VM is refused",
+    "a destructive command is refused",
 ];
 
 /// How often each thing has happened.
@@ -101,6 +106,9 @@ impl Life<'_> {
             } else if let Some(error) = reply["error"].as_str() {
                 let full = error.contains("out of memory") || error.contains("is needed");
                 let kind = format!("{name}: {}", error.replace(char::is_numeric, ""));
+                if error.contains("To destroy the data") {
+                    self.tally.count("a destructive command is refused");
+                }
                 self.tally.count(if full { "no memory" } else { &kind });
                 return None;
             } else if cancel {
@@ -110,6 +118,18 @@ impl Life<'_> {
         }
         self.tally.count(&format!("{name}: cut off"));
         None
+    }
+
+    fn try_to_destroy(&self, disk: &str, command: &str) {
+        let outcome = self.command(json!({"command": command, "disk": disk}), false);
+        assert!(outcome.is_none(), "{disk}: `{command}` has destroyed what a guest depends on");
+    }
+
+    fn try_to_boot(&self, socket: &Path) {
+        let mut stranger = Stranger::at(socket);
+        if stranger.front.start().is_some() && stranger.is_kept_out() {
+            self.tally.count("a second VM is refused");
+        }
     }
 
     fn trouble_the_process(&self, rng: &mut Rng) {
@@ -212,13 +232,27 @@ fn wrong_sectors(image: &[u8], mut state: Vec<u8>, rounds: &[Changes]) -> BTreeS
 struct Guest<'a> {
     life: &'a Life<'a>,
     disk: &'a str,
+    is_swap: bool,
     model: &'a mut Model,
 }
 
 impl Guest<'_> {
-    fn connect(&self) -> Front {
-        let socket = self.life.daemon.path(&format!("{}.sock", self.disk));
-        let mut front = Front::unconfigured(&socket, Profile { queues: 2, ..Profile::default() });
+    fn socket(&self) -> PathBuf {
+        self.life.daemon.path(&format!("{}.sock", self.disk))
+    }
+
+    /// Boots a new guest, which must not find what the last one swapped out.
+    fn boot(&mut self) -> Front {
+        if self.is_swap {
+            self.model.bytes.fill(0);
+        }
+        Self::start(Front::unconfigured(
+            &self.socket(),
+            Profile { queues: 2, ..Profile::default() },
+        ))
+    }
+
+    fn start(mut front: Front) -> Front {
         // A kill that lands inside a message may hang up.
         if front.start().is_none() {
             front.reconnect();
@@ -228,7 +262,7 @@ impl Guest<'_> {
 
     /// Returns its connection, so that the daemon is shut down under a guest.
     fn run(mut self) -> Front {
-        let mut front = self.connect();
+        let mut front = self.boot();
         self.model.check_all(&mut front);
         while !self.life.ending.load(Relaxed) {
             match self.model.rng.u8(..60) {
@@ -240,9 +274,42 @@ impl Guest<'_> {
                 3 | 4 => self.discard_much(&mut front),
                 5 => self.model.check_all(&mut front),
                 6 => self.resize(&mut front),
+                7 => self.lose_connection(&mut front),
+                8 => front = self.go_away_and_return(front),
+                9 => {
+                    let command = ["wipe", "remove"][self.model.rng.usize(..2)];
+                    let (life, disk) = (self.life, self.disk);
+                    during(|| life.try_to_destroy(disk, command), || self.model.round(&mut front));
+                }
                 _ => self.model.round(&mut front),
             }
         }
+        front
+    }
+
+    fn lose_connection(&mut self, front: &mut Front) {
+        // A kill may have had the daemon hang up already, and the guest must have been served.
+        self.model.round(front);
+        front.lose_connection();
+        self.life.try_to_boot(&self.socket());
+        if self.model.rng.bool() {
+            self.life.try_to_destroy(self.disk, ["wipe", "remove"][self.model.rng.usize(..2)]);
+        }
+        front.reconnect();
+    }
+
+    /// The guest is saved, and restored in new memory.
+    fn go_away_and_return(&mut self, front: Front) -> Front {
+        let request = json!({"command": "hand-over", "disk": self.disk});
+        eventually("it is announced", || self.life.command(request.clone(), false).is_some());
+        // If a kill has the daemon hang up, the rings have stopped all the same.
+        let _ = (0..2).try_for_each(|queue| front.ask(GET_VRING_BASE, &words(&[queue])).map(drop));
+        let guest = front.snapshot();
+        drop(front);
+        self.life.try_to_boot(&self.socket());
+        self.life.try_to_destroy(self.disk, "wipe");
+        let mut front = Self::start(guest.arrive_at(&self.socket()));
+        self.model.check_all(&mut front);
         front
     }
 
@@ -297,7 +364,7 @@ impl Guest<'_> {
     fn wipe_and_return(&mut self) -> Front {
         let wiped =
             self.life.command(json!({"command": "wipe", "disk": self.disk}), false).is_some();
-        let mut front = self.connect();
+        let mut front = self.boot();
         let found = front.read(0, self.model.bytes.len() as u64).unwrap();
         let blank = found.iter().all(|&byte| byte == 0);
         assert!(blank || (!wiped && found == self.model.bytes), "{}: half wiped", self.disk);
@@ -333,10 +400,10 @@ fn live(
         repeat(|life, rng| life.operate(rng), true);
         repeat(|life, rng| life.operate(rng), true);
         let mut guests = Vec::new();
-        for ((disk, ..), model) in scene.disks.iter().zip(models) {
+        for ((disk, _, settings), model) in scene.disks.iter().zip(models) {
             guests.push(scope.spawn(move || {
                 let _ends = SetOnDrop(&life.ending);
-                Guest { life, disk, model }.run()
+                Guest { life, disk, is_swap: settings.contains("swap = true"), model }.run()
             }));
         }
 
@@ -410,7 +477,8 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
             if rng.bool() {
                 // This makes room to grow again.
                 model.bytes.truncate(*size as usize);
-                fs::write(path, &model.bytes).unwrap();
+                fs::write(&path, &model.bytes).unwrap();
+                let _ = fs::remove_file(path.with_added_extension("guest"));
             }
         }
         let log = daemon.log();
@@ -429,6 +497,7 @@ fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
             ("striped", 12 * MIB + 1536, "device = ['sim:0', 'sim:1']\nstripe-size = '64K'"),
             ("thin", 16 * MIB, "device = 'sim:1'\nthin = true\nspill = 'ram'"),
             ("plain", 6 * MIB, "device = 'ram'"),
+            ("paging", 8 * MIB, "device = 'sim:2'\nswap = true\nthin = true\nmemory-limit = '4M'"),
             ("packed", 16 * MIB, "device = ['sim:0', 'sim:2']\ncompress = true\nspill = 'ram'"),
         ],
         gpus: &["sim:0", "sim:1", "sim:2"],

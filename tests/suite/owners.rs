@@ -12,12 +12,6 @@ use crate::support::front::*;
 use crate::support::memory::Memory;
 use crate::support::*;
 
-/// Makes the daemon hang up, so that it cannot know whether the guest will be back.
-fn lose_connection(front: &Front) {
-    front.tell(999, &[], &[]);
-    eventually("it is hung up on", || front.hung_up());
-}
-
 fn front_in(daemon: &Daemon, file: File) -> Front {
     let profile = Profile::default();
     let stream = UnixStream::connect(daemon.socket()).unwrap();
@@ -36,7 +30,7 @@ fn a_new_memory_file_with_an_old_ones_inode_reads_zeros() {
         let mut first = front_in(&daemon, new_file()).started();
         Model::filled(&mut first, 1);
         let inode = first.memory.file.metadata().unwrap().ino();
-        lose_connection(&first);
+        first.lose_connection();
         drop(first);
         daemon.run("restart");
         let mut second = front_in(&daemon, new_file()).started();
@@ -50,11 +44,11 @@ fn a_guest_may_return_after_another_has_read_and_not_after_it_has_written() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut first = Front::connect(&daemon.socket());
     let model = Model::filled(&mut first, 1);
-    lose_connection(&first);
+    first.lose_connection();
     model.check_all(&mut Front::connect(&daemon.socket()));
     first.reconnect();
     model.check_all(&mut first);
-    lose_connection(&first);
+    first.lose_connection();
     Front::connect(&daemon.socket()).write(0, &[2; 512]).unwrap();
     daemon.replace_child();
     first.reconnect();
@@ -77,7 +71,7 @@ fn guests_that_share_a_region_do_not_pass_for_each_other() {
     };
     let mut first = boot();
     Model::filled(&mut first, 1);
-    lose_connection(&first);
+    first.lose_connection();
     Model::new(8 * MIB, 0).check_all(&mut boot());
 }
 

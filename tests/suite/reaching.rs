@@ -48,6 +48,53 @@ fn commands_find_a_daemon_that_was_given_no_control_socket_and_a_second_starts_t
 }
 
 #[test]
+fn a_command_that_destroys_data_does_not_guess_between_two_daemons() {
+    let runtime = tempfile::tempdir().unwrap();
+    let runtime = runtime.path();
+    let start = || {
+        let launch = Launch::bare("--socket-path disk.sock --size 1M --device ram");
+        launch.variable("XDG_RUNTIME_DIR", runtime.to_str().unwrap()).start()
+    };
+    let daemons = [start(), start()];
+    let model = Model::filled(&mut Front::connect(&daemons[0].socket()), 1);
+    for words in ["wipe", "wipe --disk disk", "remove disk", "hand-over --cancel", "stop"] {
+        let refusal = complaint(&mut command(runtime, words));
+        assert_contains(&refusal, "several daemons are running");
+        assert_contains(&refusal, &format!("control-{}.sock", daemons[1].process.id()));
+    }
+    model.check_all(&mut Front::connect(&daemons[0].socket()));
+    // A name that only one of them has leaves no doubt.
+    let socket = daemons[0].path("only.sock");
+    output_of(&mut command(
+        runtime,
+        &format!("add --socket-path {} --size 1M --device ram", socket.display()),
+    ));
+    output_of(&mut command(runtime, "remove only"));
+}
+
+#[test]
+fn park_runs_its_command_when_there_is_no_daemon() {
+    let runtime = tempfile::tempdir().unwrap();
+    for words in ["park --", "park --control missing.sock --"] {
+        let mut park = command(runtime.path(), words);
+        assert_eq!(park.args(["sh", "-c", "exit 7"]).output().unwrap().status.code(), Some(7));
+    }
+}
+
+#[test]
+fn a_request_or_a_path_past_its_limit_is_refused_with_that_limit() {
+    let daemon = Daemon::start("--size 1M --device ram");
+    let line = format!(r#"{{"command": "wipe", "disk": "{}"}}"#, "x".repeat(70_000));
+    assert_contains(&daemon.send(&line).next().unwrap().to_string(), "the limit is 64 KiB");
+    let long = "x".repeat(108);
+    for flags in
+        [format!("--socket-path {long} --name a"), format!("--socket-path a --control {long}")]
+    {
+        assert_contains(&Launch::bare(&format!("--check {flags}")).fails(), "at most 107 bytes");
+    }
+}
+
+#[test]
 fn a_folder_that_others_may_write_gets_no_control_socket_and_stops_no_start() {
     let launch = Launch::bare("--socket-path disk.sock --size 1M --device ram");
     let folder = launch.runtime.path().join("vhost-user-vram");

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::support::front::*;
 use crate::support::mirror::Mirror;
-use crate::support::ring::{readable, writable};
+use crate::support::ring::{indirect, readable, writable};
 use crate::support::*;
 
 /// A guest with three rings. It uses only the last two, so the first says nothing about it.
@@ -28,11 +28,6 @@ fn put(front: &mut Front, queue: usize, byte: u8) {
 fn saved(front: &Front) -> Snapshot {
     front.stop_rings();
     front.snapshot()
-}
-
-fn leave(daemon: &Daemon, front: Front) {
-    drop(front);
-    eventually("it has left", || daemon.disk()["client"].is_null());
 }
 
 /// Starts the rings with a read waiting on the first, and returns the byte that it gets.
@@ -270,13 +265,13 @@ fn an_announced_hand_over_spares_a_private_disk_once() {
     front.stop_rings();
     front.start_rings().unwrap();
     let guest = saved(&front);
-    leave(&daemon, front);
+    daemon.see_off(front);
     daemon.replace_child();
     let mut restored = guest.arrive_at(&daemon.socket());
     assert_eq!(first_read(&mut restored), Ok(1));
 
     let guest = saved(&restored);
-    leave(&daemon, restored);
+    daemon.see_off(restored);
     assert!(is_blank(&daemon));
     assert_refused(&daemon, &mut guest.arrive_at(&daemon.socket()), "`hand-over` was run first");
 }
@@ -289,7 +284,7 @@ fn a_spared_disk_is_for_its_guest_alone_even_through_an_image() {
         let earlier = front.snapshot();
         put(&mut front, 1, 2);
         daemon.run("hand-over");
-        leave(&daemon, front);
+        daemon.see_off(front);
         if through_image {
             daemon.run("save image");
             let image = daemon.path("image");
@@ -297,6 +292,10 @@ fn a_spared_disk_is_for_its_guest_alone_even_through_an_image() {
         }
         assert_eq!(first_read(&mut earlier.arrive_at(&daemon.socket())), Err(IOERR));
         assert!(!is_blank(&daemon), "a refused guest has destroyed the data");
+        if !through_image {
+            assert!(Stranger::boot(&daemon.socket()).is_kept_out());
+            daemon.run("hand-over --cancel");
+        }
         Front::connect(&daemon.socket()).assert_holds(0, &[0; 4096]);
     }
 }
@@ -310,7 +309,7 @@ fn cancelling_a_hand_over_does_the_wipe_that_it_put_off() {
         if !has_left {
             assert_contains(&daemon.run("hand-over --cancel"), "contents are unchanged");
         }
-        leave(&daemon, front);
+        daemon.see_off(front);
         if has_left {
             assert!(!is_blank(&daemon));
             assert_contains(&daemon.run("hand-over --cancel"), "Wiped");
@@ -344,7 +343,7 @@ fn no_mirror_overwrites_the_only_copy_of_a_guest_that_is_away_or_has_come_paused
     let front = guest_on(&source);
     let guest = saved(&front);
     source.run("hand-over");
-    leave(&source, front);
+    source.see_off(front);
     assert_contains(&Mirror::between(&stranger, &source).fails(), "is kept for a guest");
 
     source.run("save image");
@@ -355,7 +354,7 @@ fn no_mirror_overwrites_the_only_copy_of_a_guest_that_is_away_or_has_come_paused
         let mut paused = guest.arrive_at(&daemon.socket());
         paused.negotiate().unwrap();
         daemon.replace_child();
-        assert_contains(&Mirror::between(&stranger, &daemon).fails(), "has not run yet");
+        assert_contains(&Mirror::between(&stranger, &daemon).fails(), "is in use by a guest");
         assert_eq!(first_read(&mut paused), Ok(1));
     }
 }
@@ -368,9 +367,89 @@ fn an_unfinished_mirror_does_not_replace_the_image_that_is_saved_on_exit() {
     let mut daemon = daemon.finish().start();
     let source = Daemon::start(flags);
     let _running = guest_on(&source);
-    drop(Mirror::between(&source, &daemon).in_step());
+    drop(Mirror::overwriting(&source, &daemon).in_step());
     assert!(daemon.stop().success());
     assert_contains(&daemon.log(), "stays as it was");
     let daemon = daemon.finish().start();
     assert_eq!(first_read(&mut guest.arrive_at(&daemon.socket())), Ok(1));
+}
+
+/// The same requests on rings at the same addresses.
+#[test]
+fn two_guests_with_the_same_history_are_not_taken_for_each_other() {
+    type Parting = fn(&Front);
+    let partings: [Parting; 3] =
+        [Front::lose_connection, Front::stop_rings, |front| front.enable(0, false).unwrap()];
+    for (first_parting, second_parting) in [(0, 0), (0, 1), (1, 1), (2, 2)] {
+        let daemon = Daemon::start("--size 8M --device ram");
+        let visit = |byte, parting: Parting| {
+            let mut front = Front::connect(&daemon.socket());
+            put(&mut front, 0, byte);
+            parting(&front);
+            let guest = front.snapshot();
+            daemon.see_off(front);
+            guest
+        };
+        let first = visit(1, partings[first_parting]);
+        let second = visit(2, partings[second_parting]);
+        assert_refused(&daemon, &mut first.arrive_at(&daemon.socket()), "not as it left it");
+        assert_eq!(first_read(&mut second.arrive_at(&daemon.socket())), Ok(2));
+    }
+}
+
+#[test]
+fn a_guest_that_is_rewound_by_a_whole_turn_of_its_ring_is_refused() {
+    let daemon = Daemon::start("--size 8M --device ram");
+    let mut front = Front::connect(&daemon.socket());
+    let flush = |front: &mut Front, count: u32| {
+        for _ in 0..count / 64 {
+            let chain = front.chain(FLUSH, 0, &[]);
+            (0..64).for_each(|_| _ = front.submit(0, &chain));
+            (0..64).for_each(|_| _ = front.wait(0));
+        }
+    };
+    flush(&mut front, 1024);
+    let earlier = saved(&front);
+    front.start_rings().unwrap();
+    flush(&mut front, 1 << 16);
+    front.stop_rings();
+    front.load(&earlier);
+    assert_refused(&daemon, &mut front, "rewound to a snapshot");
+}
+
+#[test]
+fn a_kill_inside_the_stop_of_a_loadvm_with_a_write_in_flight_gets_the_rewound_guest_refused() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = guest_on(&daemon);
+    let earlier = saved(&front);
+    front.start_rings().unwrap();
+    daemon.fault("sim:0", "hang");
+    front.submit(2, &front.chain(OUT, 0, &[readable(DATA, 4096)]));
+    front.await_kick_taken(2);
+    front.begin_to_stop_ring(2);
+    daemon.kill_child();
+    daemon.fault("sim:0", "");
+    eventually("it is hung up on", || front.hung_up());
+    front.load(&earlier);
+    front.redial();
+    assert_refused(&daemon, &mut front, "rewound to a snapshot");
+}
+
+#[test]
+fn the_nonce_never_overwrites_an_unread_completion() {
+    let daemon = Daemon::start("--size 8M --device ram");
+    let mut front = Front::with(&daemon.socket(), Profile { ring_size: 8, ..Profile::default() });
+    // Every descriptor becomes the head of a request whose completion the guest has not read.
+    let table = indirect(&front.memory, DATA, &front.chain(FLUSH, 0, &[]));
+    let heads: Vec<_> = (0..8).map(|_| front.submit(0, &[table])).collect();
+    eventually("all are completed", || front.rings[0].used_index(&front.memory) == 8);
+    front.stop_rings();
+    front.start_rings().unwrap();
+    assert_eq!(heads.iter().map(|_| front.wait(0).0).collect::<Vec<_>>(), heads);
+
+    put(&mut front, 0, 1);
+    let used = front.rings[0].used;
+    let before = front.memory.read(used, 4 + 8 * 8);
+    front.stop_rings();
+    assert_ne!(front.memory.read(used, 4 + 8 * 8)[2..], before[2..]);
 }

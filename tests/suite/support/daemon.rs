@@ -290,6 +290,16 @@ impl Daemon {
         self.status()["disks"][0].take()
     }
 
+    /// Hangs up, and waits until the first disk has noticed.
+    pub fn see_off<T>(&self, front_end: T) {
+        drop(front_end);
+        self.await_vacancy();
+    }
+
+    pub fn await_vacancy(&self) {
+        eventually("the front end has left", || self.disk()["client"].is_null());
+    }
+
     pub fn pinned(&self) -> u64 {
         self.disk()["pinned-bytes"].as_u64().unwrap()
     }

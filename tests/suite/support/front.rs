@@ -370,6 +370,19 @@ impl Front {
         self.start_rings().unwrap();
     }
 
+    /// Makes the daemon hang up, so that it cannot know whether the guest will be back.
+    pub fn lose_connection(&self) {
+        self.tell(999, &[], &[]);
+        super::eventually("it is hung up on", || self.hung_up());
+    }
+
+    /// What QEMU does to save a guest to a file, on a disk with `--migratable`.
+    pub fn save(&self) -> Snapshot {
+        let _log = self.begin_logging();
+        self.stop_rings();
+        self.snapshot()
+    }
+
     pub fn redial(&mut self) {
         let _ = self.stream.shutdown(std::net::Shutdown::Both);
         self.stream = UnixStream::connect(&self.socket).unwrap();

@@ -78,6 +78,10 @@ impl Mirror {
         Self::with_transport(source, &format!("exec {}", receive_on(destination)))
     }
 
+    pub fn overwriting(source: &Daemon, destination: &Daemon) -> Self {
+        Self::with_transport(source, &format!("exec {} --force", receive_on(destination)))
+    }
+
     pub fn with_transport(source: &Daemon, script: &str) -> Self {
         Self::start(source, script, tempfile::tempdir().unwrap(), Link::default())
     }

@@ -8,6 +8,7 @@ pub mod mirror;
 pub mod model;
 pub mod pages;
 pub mod ring;
+pub mod stranger;
 pub mod vm;
 
 use std::path::PathBuf;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 pub use daemon::{Daemon, Launch};
 pub use front::{Front, Profile};
 pub use model::Model;
+pub use stranger::Stranger;
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
