@@ -139,7 +139,8 @@ fn zeros_are_not_sent_and_replace_what_the_destination_had() {
         Front::connect(&source.socket()).write(40 * MIB, &sparse).unwrap();
         eventually("the destination is vacant", || destination.disk()["client"].is_null());
 
-        let mut mirror = Mirror::over(Link::default(), &source, &receive_on(&destination));
+        let receive = receive_on(&destination) + " --force";
+        let mut mirror = Mirror::over(Link::default(), &source, &receive);
         mirror.succeeds();
         assert!((MIB / 2..MIB / 2 + 32 * KIB).contains(&mirror.carried()), "{}", mirror.carried());
         assert!(image_of(&source) == image_of(&destination));
@@ -276,13 +277,13 @@ fn a_source_that_has_been_wiped_cannot_replace_what_it_has_delivered() {
     scene.front.stream.shutdown(std::net::Shutdown::Both).unwrap();
     mirror.succeeds();
     assert_eq!(stage(&scene.destination), "received");
-    assert_contains(&scene.mirror().fails(), "was migrated or restored here, and has not run yet");
+    assert_contains(&scene.mirror().fails(), "is in use by a guest");
     scene.next.stream.shutdown(std::net::Shutdown::Both).unwrap();
     eventually("the copy is still kept with no front end there", || {
-        scene.mirror().fails().contains("a guest that has yet to run here")
+        scene.mirror().fails().contains("a guest that has yet to come")
     });
     assert!(image_of(&scene.destination) == scene.model.bytes);
-    scene.destination.run("wipe");
+    scene.destination.run("wipe --force");
     scene.mirror().succeeds();
     scene.model.bytes.fill(0);
     assert!(image_of(&scene.destination) == scene.model.bytes);
@@ -297,8 +298,22 @@ fn a_source_whose_guest_runs_on_after_all_cannot_write_to_the_destinations() {
     scene.next.clear_rings();
     scene.next.start_rings().unwrap();
     scene.next.write(0, &random_bytes(9, MIB)).unwrap();
-    assert_contains(&mirror.fails(), "is in use by a guest");
+    assert_contains(&mirror.fails(), "a guest has used 'disk' since the mirror began");
     scene.model.check_all(&mut scene.front);
+}
+
+#[test]
+fn a_source_keeps_its_disk_until_the_destination_has_heard_of_the_end() {
+    let scene = Scene::new();
+    // This passes on every frame but the last.
+    let link = Link { breaks_at: Some(b"\"end\""), ..Link::default() };
+    let mut mirror = scene.mirror_over(link).in_step();
+    scene.front.stop_rings();
+    scene.front.stream.shutdown(std::net::Shutdown::Both).unwrap();
+    assert_contains(&mirror.fails(), "The disk is kept here");
+    assert!(image_of(&scene.source) == scene.model.bytes);
+    scene.mirror().succeeds();
+    assert!(is_blank(&scene.source) && image_of(&scene.destination) == scene.model.bytes);
 }
 
 #[test]
@@ -538,9 +553,9 @@ fn only_force_or_the_daemons_end_takes_a_disk_from_a_mirror() {
     let mut scene = Scene::new();
     let mut mirror = scene.mirror().in_step();
     scene.next.stream.shutdown(std::net::Shutdown::Both).unwrap();
-    assert_contains(&scene.destination.refuses("wipe"), "a mirror is copying");
+    assert_contains(&scene.destination.refuses("wipe"), "is being copied by a mirror");
     scene.destination.run("remove disk --force");
-    assert_contains(&mirror.fails(), "the disk is being removed");
+    assert_contains(&mirror.fails(), "the disk is being wiped or removed");
 
     let destination = Daemon::start(PRIVATE);
     let mut mirror = Mirror::between(&scene.source, &destination).in_step();

@@ -127,3 +127,20 @@ fn parked_data_returns_to_where_each_part_was() {
     assert_eq!(held(), [8, 24, 16]);
     model.check_all(&mut front);
 }
+
+#[test]
+fn a_refused_move_of_a_disk_that_is_growing_says_that_nothing_has_moved() {
+    let daemon = Daemon::start("--size 1G --device ram --thin");
+    let mut front = Front::connect(&daemon.socket());
+    daemon.fault("sim:0", "capacity=0");
+    let mut offsets = (0..1024).step_by(4).map(|mebibytes| mebibytes * MIB);
+    let mut grow = || {
+        if let Some(offset) = offsets.next() {
+            front.write(offset, &[1; 512]).unwrap();
+        }
+        pause(20);
+    };
+    grow();
+    let refusal = during(|| daemon.refuses("move --from ram --to sim:0"), grow);
+    assert_contains(&refusal, "Nothing has moved");
+}

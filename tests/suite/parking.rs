@@ -52,10 +52,8 @@ fn only_a_park_that_names_a_place_moves_parked_data() {
     assert_contains(&daemon.run("park --hold sleep"), "Nothing had to move");
     assert_eq!(daemon.held_on("ram"), 0);
     daemon.run("unpark --hold sleep");
-    let unknown = daemon.subcommand("unpark --hold other").output().unwrap();
-    assert!(unknown.status.success());
     assert_contains(
-        &String::from_utf8_lossy(&unknown.stderr),
+        &daemon.refuses("unpark --hold other"),
         "no disk is parked under the name 'other'",
     );
     daemon.run("unpark");

@@ -100,7 +100,7 @@ fn restart_takes_the_installed_binary_and_refuses_one_that_cannot_take_over() {
     assert_eq!(fs::read_link(format!("/proc/{}/exe", daemon.child())).unwrap(), installed);
     model.check_all(&mut front);
     assert_eq!(daemon.disk()["limits"]["iops"], 123456);
-    assert_contains(&Launch::bare("serving-process --can-take 3").fails(), "versions 1 to 2 only");
+    assert_contains(&Launch::bare("serving-process --can-take 4").fails(), "versions 1 to 3 only");
 }
 
 #[test]

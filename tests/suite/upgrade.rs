@@ -1,6 +1,7 @@
 //! Upgrades from earlier releases, whose real binaries `ci/releases` builds.
 
 mod fixtures;
+mod format2;
 mod parent;
 
 use std::fs;

@@ -40,6 +40,8 @@ pub struct Link {
     pub bytes_per_second: AtomicU64,
     /// The byte at this position is changed, unless that is 0.
     pub damage_at: AtomicU64,
+    /// The link breaks in place of carrying a frame that ends with these bytes.
+    pub breaks_at: Option<&'static [u8]>,
 }
 
 impl Link {
@@ -53,6 +55,9 @@ impl Link {
             let damage_at = self.damage_at.load(SeqCst);
             if damage_at > 0 && (start..start + len as u64).contains(&damage_at) {
                 buffer[(damage_at - start) as usize] ^= 1;
+            }
+            if self.breaks_at.is_some_and(|bytes| buffer[..len].ends_with(bytes)) {
+                return;
             }
             if self.is_broken.load(SeqCst) || to.write_all(&buffer[..len]).is_err() {
                 return;

@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::process::Command;
 
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
@@ -15,8 +14,7 @@ use super::parent::{Records, ServingProcess, listen, socket_path};
 use super::released;
 use crate::support::*;
 
-const FIXTURE: &str = "tests/fixtures/records-1.json";
-/// The disks that it was captured from. The played parent binds none of these paths.
+/// The disks that they were captured from. The played parent binds none of these paths.
 const CONFIG: &str = "tests/fixtures/disks.toml";
 const DISKS: [&str; 4] = ["parked", "plain", "striped", "thin"];
 const BLOCK: usize = 16;
@@ -86,12 +84,21 @@ fn marked(disk: &str) -> Vec<u8> {
 }
 
 #[test]
-fn the_records_of_format_1_open_whole() {
+fn the_records_of_every_format_open_whole() {
+    [1, 2].into_iter().for_each(open_whole);
+}
+
+fn open_whole(format: u32) {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
-    let stored: BTreeMap<String, StoredRecord> =
-        serde_json::from_slice(&fs::read(FIXTURE).unwrap()).unwrap();
-    assert_eq!(stored["version"].value, 1);
+    let mut text = fs::read_to_string(format!("tests/fixtures/records-{format}.json")).unwrap();
+    for disk in DISKS {
+        // A socket whose file is missing would be made again.
+        let path = socket_path(folder, &format!("disk/{disk}/socket"));
+        text = text.replace(&format!("/run/vhost-user-vram/{disk}.sock"), path.to_str().unwrap());
+    }
+    let stored: BTreeMap<String, StoredRecord> = serde_json::from_str(&text).unwrap();
+    assert_eq!(stored["version"].value, format);
     let mut records = Records::new();
     for (key, StoredRecord { value, descriptor }) in stored {
         let fd = descriptor.map(|descriptor| descriptor.open(folder, &key));
@@ -109,9 +116,15 @@ fn the_records_of_format_1_open_whole() {
         assert_eq!(disks[1]["serial"], "vram-swap");
         assert_eq!(disks[2]["homes"].as_array().unwrap().len(), 3);
         assert_eq!(disks[3]["homes"][0]["bytes"], 8 * MIB);
+        if !last {
+            let image = folder.join("image");
+            process.command(json!({"command": "save", "disk": "plain", "file": image}));
+            assert!(fs::read(image).unwrap() == marked("plain"));
+        }
         for disk in DISKS {
             let mut front = connect(folder, disk);
-            let mut expected = marked(disk);
+            // It has the swap serial, so a new guest must not see what the last one left.
+            let mut expected = if disk == "plain" { Vec::new() } else { marked(disk) };
             expected.resize(front.capacity() as usize, 0);
             front.assert_holds(0, &expected);
         }
@@ -119,27 +132,32 @@ fn the_records_of_format_1_open_whole() {
     }
 }
 
-/// This is how the fixture was made. A fixture never changes once its release is out.
+/// This is how the last fixture was made. A fixture never changes once its release is out.
 #[test]
 #[ignore = "writes target/records.json, from the last release"]
 fn capture_the_records_of_the_last_release() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
-    let binary = released(1, "vhost-user-vram");
-    let config = output_of(Command::new(&binary).args(["--check", "--config", CONFIG]));
-    let records = Records::from([
-        ("config".into(), (serde_json::from_str(&config).unwrap(), None)),
+    let binary = released(2, "vhost-user-vram");
+    let config: Value = toml::from_str(&fs::read_to_string(CONFIG).unwrap()).unwrap();
+    let mut records = Records::from([
+        ("config".into(), (json!({}), None)),
         ("control".into(), (Value::Null, Some(listen(folder, "control")))),
         ("history".into(), (json!({"restarts": 0, "last-restart": null}), None)),
     ]);
+    for (number, disk) in config["disk"].as_array().unwrap().iter().enumerate() {
+        records.insert(format!("first-disks/{number}"), (disk.clone(), None));
+    }
     let process = ServingProcess::start(&binary, records, folder);
     for disk in DISKS {
         connect(folder, disk).write(0, &marked(disk)).unwrap();
     }
     process.command(json!({"command": "park", "disk": "parked"}));
     process.command(json!({"command": "limit", "disk": "plain", "max-iops": 123456}));
+    // The memory for proofs is full of noise, and a new process does without it.
+    let records = process.kill().into_iter().filter(|(key, _)| !key.starts_with("scratch/"));
     // One record to a line.
-    let lines = process.kill().into_iter().map(|(key, (value, fd))| {
+    let lines = records.map(|(key, (value, fd))| {
         let record = StoredRecord { value, descriptor: fd.map(Descriptor::of) };
         format!("{}: {}", json!(key), serde_json::to_string(&record).unwrap())
     });

@@ -26,7 +26,8 @@ pub type Records = BTreeMap<String, (Value, Option<OwnedFd>)>;
 
 /// Where the socket that is kept under `key` listens, whatever path was asked for.
 pub fn socket_path(folder: &Path, key: &str) -> PathBuf {
-    folder.join(key.replace('/', "-"))
+    // Format 1 names a disk after its socket.
+    folder.join(key.trim_start_matches("disk/").replace("/socket", ".sock"))
 }
 
 pub fn listen(folder: &Path, key: &str) -> OwnedFd {
@@ -82,7 +83,7 @@ fn keep(calls: &OwnedFd, mut records: Records, folder: &Path, news: &Sender<Valu
             let socket = listen(folder, &key);
             answer_fd = Some(socket.try_clone().unwrap());
             records.insert(key, (Value::Null, Some(socket)));
-        } else {
+        } else if call["tell"].get("introducing").is_none() {
             let known = ["ready", "leaving", "staying", "finished"];
             assert!(known.iter().any(|it| call["tell"].get(it).is_some()), "unknown call: {call}");
             let _ = news.send(call["tell"].clone());
