@@ -1,10 +1,11 @@
-//! The TOML config file.
+//! TOML files: the daemon's config, and any other settings that are written like it.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
 
 use super::daemon::Config;
 use crate::quote::{abridged, is_invisible, shown};
@@ -12,8 +13,9 @@ use crate::size::{MIB, Size};
 
 /// A parser's message may quote any amount of the file.
 const LONGEST_MESSAGE: usize = 800;
-/// The serving process reads it for `reload`, and must not run out of memory on a wrong file.
-const LARGEST_FILE: Size = Size(32 * MIB);
+/// It holds thousands of disks. Parsing can take 80 times a file's size in memory, and for `reload`
+/// it is the serving process that parses.
+const LARGEST_FILE: Size = Size(MIB);
 const LONGEST_LINE: usize = 100;
 
 impl Config {
@@ -24,10 +26,7 @@ impl Config {
     /// Reads a file that was opened at `path`. Relative paths in it are relative to its folder.
     pub fn read_from(file: File, path: &Path) -> Result<Self> {
         let read = || {
-            let mut bytes = Vec::new();
-            file.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes)?;
-            ensure!(bytes.len() as u64 <= LARGEST_FILE.0, "it is larger than {LARGEST_FILE}");
-            let mut config = parse(&decode(&bytes)?)?;
+            let mut config: Self = read_toml(file)?;
             let path = std::path::absolute(path)?;
             let folder = path.parent().unwrap_or(&path);
             config.anchor(folder);
@@ -47,17 +46,27 @@ impl Config {
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<String> {
-    ensure!(!bytes.contains(&0), "it is UTF-16 or binary: save it as UTF-8");
-    let text = std::str::from_utf8(bytes).map_err(|error| {
-        let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-        anyhow!("line {line} is not UTF-8: save the file as UTF-8")
-    })?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+/// The text is UTF-8, or what its byte-order mark says. An error is one line that names the cause.
+pub fn read_toml<T: DeserializeOwned>(file: impl Read) -> Result<T> {
+    let mut bytes = Vec::new();
+    file.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= LARGEST_FILE.0,
+        "it is larger than {LARGEST_FILE}, the limit for a file of settings: is it the right file?"
+    );
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        let line = 1 + text.lines().take_while(|line| !line.contains('\u{fffd}')).count();
+        bail!("line {line} is not {}: save the file as UTF-8", encoding.name());
+    }
+    parse(&text)
 }
 
 /// The cause of a mistake in a line, where the parser's own words would not help.
 fn plain_cause(line: &str, at_error: &str) -> Option<String> {
+    if line.contains('\0') {
+        return Some("it is binary, or UTF-16 with no byte-order mark: save it as UTF-8".into());
+    }
     let without_comment = line.split('#').next().unwrap_or_default();
     let words: String = without_comment.split_whitespace().collect();
     if words == "[disk]" || words.starts_with("[disk.") {
@@ -79,11 +88,7 @@ fn plain_cause(line: &str, at_error: &str) -> Option<String> {
     })
 }
 
-fn is_valid_alone(line: &str) -> bool {
-    toml::from_str::<Config>(line).is_ok()
-}
-
-fn parse(text: &str) -> Result<Config> {
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     toml::from_str(text).map_err(|error| {
         let message = abridged(error.message(), LONGEST_MESSAGE);
         let Some((before, rest)) = error.span().and_then(|span| text.split_at_checked(span.start))
@@ -92,7 +97,7 @@ fn parse(text: &str) -> Result<Config> {
         };
         let number = before.split('\n').count();
         let line = text.lines().nth(number - 1).unwrap_or_default();
-        let cause = if message.starts_with("unknown field") && is_valid_alone(line) {
+        let cause = if message.starts_with("unknown field") && toml::from_str::<T>(line).is_ok() {
             "this key belongs at the top of the file, before [defaults] and [[disk]]".into()
         } else {
             plain_cause(line, rest).unwrap_or(message)
@@ -110,17 +115,30 @@ mod tests {
     use crate::size::GIB;
 
     fn complaint(text: &str) -> String {
-        parse(text).unwrap_err().to_string()
+        parse::<Config>(text).unwrap_err().to_string()
     }
 
     #[test]
     fn a_file_from_windows_reads_the_same() {
         let text =
             "\u{feff}[[disk]]\r\nsize = '1.5 GB'\r\ndevice = 'cuda:0=1G'\r\nblock-size = 4096\r\n";
-        let disk = &parse(&decode(text.as_bytes()).unwrap()).unwrap().disk[0];
-        assert_eq!((disk.size, disk.block_size()), (Some(Size(GIB * 3 / 2)), 4096));
-        assert_eq!(disk.device, ["cuda:0=1G".parse().unwrap()]);
-        assert_eq!((disk.num_queues, disk.pin_limit), (64, Size(8 * GIB)));
+        let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16] {
+            let disk = &read_toml::<Config>(bytes).unwrap().disk[0];
+            assert_eq!((disk.size, disk.block_size()), (Some(Size(GIB * 3 / 2)), 4096));
+            assert_eq!(disk.device, ["cuda:0=1G".parse().unwrap()]);
+            assert_eq!((disk.num_queues, disk.pin_limit), (64, Size(8 * GIB)));
+        }
+    }
+
+    #[test]
+    fn another_encoding_is_named_as_the_cause() {
+        let complaint = |bytes: &[u8]| read_toml::<Config>(bytes).unwrap_err().to_string();
+        assert!(complaint(b"[[disk]]\n# \xe9t\xe9\n").starts_with("line 2 is not UTF-8"));
+        for text in ["[[disk]]\n", "# Disks\n", "control = 'a'\n"] {
+            let unmarked: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert!(complaint(&unmarked).contains("UTF-16"), "{}", complaint(&unmarked));
+        }
     }
 
     #[test]
@@ -142,7 +160,7 @@ mod tests {
     fn numbers_and_switches_may_be_in_quotes() {
         let text =
             "[[disk]]\nmax-iops = '200000'\nnum-queues = ' 4'\nthin = 'True'\nsize = '1\u{a0}G'";
-        let disk = &parse(text).unwrap().disk[0];
+        let disk = &parse::<Config>(text).unwrap().disk[0];
         assert_eq!((disk.max_iops, disk.num_queues, disk.thin), (200_000, 4, true));
         assert_eq!(disk.size, Some(Size(GIB)));
     }
@@ -169,7 +187,7 @@ mod tests {
 
     #[test]
     fn a_huge_line_or_an_escape_is_never_printed_as_it_is() {
-        let huge = "x".repeat(5 << 20);
+        let huge = "x".repeat(1 << 19);
         for line in [
             huge.clone(),
             format!("{huge} = 1"),

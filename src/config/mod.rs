@@ -5,7 +5,9 @@ mod daemon;
 mod disk;
 mod file;
 mod host;
-mod lenient;
+pub mod lenient;
 
 pub use self::daemon::{Config, Defaults, Seccomp};
 pub use self::disk::{DiskConfig, PinMode, fit_for_name};
+#[cfg(feature = "command")]
+pub use self::file::read_toml;

@@ -85,6 +85,19 @@ fn a_bad_file_changes_nothing_and_one_failure_stops_no_other_change() {
 }
 
 #[test]
+fn a_huge_wrong_file_is_refused_without_taking_memory() {
+    let daemon = start(&[("disk", "size = '1M'\ndevice = 'ram'")]);
+    let peak = daemon.proc_status("VmHWM");
+    for size in [8 * MIB, 30 * MIB] {
+        fs::write(daemon.path("wrong"), "1,".repeat(size as usize / 2)).unwrap();
+        assert_contains(&daemon.refuses("reload --config wrong"), "larger than 1 MiB");
+        let at_start = Launch::bare(&format!("--config {}", daemon.path("wrong").display()));
+        assert_contains(&at_start.fails(), "larger than 1 MiB");
+    }
+    assert!(daemon.proc_status("VmHWM") < peak + 16 * KIB);
+}
+
+#[test]
 fn a_front_end_is_told_of_growth_until_it_has_read_the_size_even_across_a_restart() {
     let daemon = Daemon::start("--size 8M --device sim:0 --block-size 4096");
     let mut front = Front::connect(&daemon.socket());
