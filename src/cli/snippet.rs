@@ -3,6 +3,8 @@
 //! Only that goes to standard output. Advice goes to standard error.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -34,6 +36,9 @@ pub struct Options {
     /// The VM's memory, which must be shared
     #[arg(long, value_name = "SIZE", default_value = "4G")]
     memory: Size,
+    /// The QEMU that will run the VM, like 7.2 [default: the one that is installed here]
+    #[arg(long, value_name = "VERSION")]
+    qemu_version: Option<QemuVersion>,
     /// Attach this socket, without asking a daemon
     #[arg(long, value_name = "PATH", conflicts_with_all = ["disk", "control", "vm"])]
     socket_path: Option<PathBuf>,
@@ -48,6 +53,46 @@ pub struct Options {
     size: Option<String>,
     #[command(flatten)]
     target: Target,
+}
+
+/// Major and minor.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct QemuVersion(u32, u32);
+
+impl FromStr for QemuVersion {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+        match (numbers.next(), numbers.next()) {
+            (Some(Ok(major)), Some(Ok(minor))) => Ok(Self(major, minor)),
+            _ => Err("write it like 7.2 or 10.0".into()),
+        }
+    }
+}
+
+impl QemuVersion {
+    fn installed() -> Option<Self> {
+        let usual = format!("qemu-system-{}", std::env::consts::ARCH);
+        // Red Hat's distributions have only the second.
+        [&usual, "/usr/libexec/qemu-kvm"].into_iter().find_map(|program| {
+            let output = Command::new(program).arg("--version").output().ok()?;
+            String::from_utf8_lossy(&output.stdout).split_once("version ")?.1.parse().ok()
+        })
+    }
+}
+
+/// No spelling suits every QEMU: 9.2 added `reconnect-ms`, and 10.2 removed `reconnect`.
+fn reconnect_option(version: Option<QemuVersion>) -> &'static str {
+    let version = version.or_else(QemuVersion::installed);
+    if version.is_none() {
+        log::info!("No QEMU was found here. For one that is older than 9.2, give --qemu-version.");
+    }
+    if version.is_some_and(|version| version < QemuVersion(9, 2)) {
+        "reconnect=1"
+    } else {
+        "reconnect-ms=200"
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -66,7 +111,7 @@ pub fn run(options: &Options) -> Result<()> {
                 "Use these in place of any other -m. If the VM has NUMA nodes, keep their \
                  memory backends and give each share=on."
             );
-            format!("-m {} {}", amount(memory), qemu_flags(&path, socket, memory).join(" \\\n"))
+            format!("-m {} {}", amount(memory), qemu_flags(&path, socket, options)?)
         }
         FrontEnd::Libvirt => libvirt(socket, wanted),
         FrontEnd::Proxmox => {
@@ -75,23 +120,33 @@ pub fn run(options: &Options) -> Result<()> {
                  has not been tried on Proxmox itself.",
                 options.vm.as_deref().unwrap_or("ID")
             );
+            log::info!(
+                "A VM with hugepages or virtiofs has shared memory already. Keep its own numa line, \
+                 and leave -object and -machine out of args."
+            );
             if wanted.is_some() {
                 log::info!(
                     "First copy /usr/share/vhost-user-vram/proxmox-hookscript to \
                      /var/lib/vz/snippets/vhost-user-vram."
                 );
             }
-            proxmox(&qemu_flags(&path, socket, memory), memory, wanted)
+            proxmox(&qemu_flags(&path, socket, options)?, memory, wanted)
         }
         FrontEnd::CloudHypervisor => {
             ensure!(
                 !socket.contains([',', '"']),
                 "cloud-hypervisor cannot take a path with , or \""
             );
-            let disk = for_shell(&format!("vhost_user=true,socket={socket}"));
+            let disk = for_shell(&format!("vhost_user=true,socket={socket}"))?;
             format!("--memory size={},shared=on --disk {disk}", amount(memory))
         }
     };
+    let is_for_shell = matches!(options.front_end, FrontEnd::Qemu | FrontEnd::CloudHypervisor);
+    if is_for_shell && !is_plain(socket) {
+        log::info!(
+            "The path needs its quotes. So paste this, or put `eval` before a command that has $(...)."
+        );
+    }
     say(text);
     Ok(())
 }
@@ -105,7 +160,7 @@ fn socket(options: &Options) -> Result<PathBuf> {
         let vm = match options.front_end {
             FrontEnd::Libvirt => Vm::called(vm)?,
             FrontEnd::Proxmox => {
-                Vm::in_proxmox(vm.parse().ok().context("a Proxmox ID is a number")?)
+                Vm::in_proxmox(vm.parse().ok().context("a Proxmox ID is a number")?, None)
             }
             _ => bail!("--vm is for libvirt and Proxmox, which have hooks"),
         };
@@ -134,31 +189,33 @@ fn amount(bytes: u64) -> String {
     }
 }
 
-fn for_shell(word: &str) -> String {
-    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./,=:".contains(c)) {
-        return word.into();
-    }
-    format!("'{}'", word.replace('\'', r"'\''"))
+/// Whether a shell takes `word` as it is.
+fn is_plain(word: &str) -> bool {
+    word.chars().all(|c| c.is_alphanumeric() || "-_./,=:@+%".contains(c))
+}
+
+/// A shell keeps the quotes in the result of `$(...)`, and `shlex` would quote each `=` and `,`.
+fn for_shell(word: &str) -> Result<String> {
+    Ok(if is_plain(word) { word.into() } else { shlex::try_quote(word)?.into() })
 }
 
 fn for_xml(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('\'', "&apos;")
 }
 
-/// There is no flag to reconnect, since no spelling of it suits both QEMU 7.2 and 10.2.
-fn qemu_flags(path: &Path, socket: &str, memory: u64) -> [String; 3] {
+/// They are one line, so that they can be pasted, or taken with `$(...)`.
+fn qemu_flags(path: &Path, socket: &str, options: &Options) -> Result<String> {
     // Named after the socket, so that the flags of several disks can stand side by side.
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let id = format!("vram-{}", stem.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
-    let chardev = format!("socket,id={id},path={}", socket.replace(',', ",,"));
-    let size = amount(memory);
-    [
-        format!(
-            "-object memory-backend-memfd,id=mem,size={size},share=on -machine memory-backend=mem"
-        ),
-        format!("-chardev {}", for_shell(&chardev)),
-        format!("-device vhost-user-blk-pci,chardev={id}"),
-    ]
+    let reconnect = reconnect_option(options.qemu_version);
+    let chardev = format!("socket,id={id},path={},{reconnect}", socket.replace(',', ",,"));
+    Ok(format!(
+        "-object memory-backend-memfd,id=mem,size={},share=on -machine memory-backend=mem \
+         -chardev {} -device vhost-user-blk-pci,chardev={id}",
+        amount(options.memory.0),
+        for_shell(&chardev)?
+    ))
 }
 
 /// `wanted` is the name and size of a disk that the hook should make.
@@ -184,7 +241,7 @@ fn libvirt(socket: &str, wanted: Option<(&str, &str)>) -> String {
     )
 }
 
-fn proxmox(qemu_flags: &[String], memory: u64, wanted: Option<(&str, &str)>) -> String {
+fn proxmox(qemu_flags: &str, memory: u64, wanted: Option<(&str, &str)>) -> String {
     let mut lines = Vec::new();
     if let Some((name, size)) = wanted {
         lines.push(format!(
@@ -196,6 +253,6 @@ fn proxmox(qemu_flags: &[String], memory: u64, wanted: Option<(&str, &str)>) -> 
     }
     lines.push(format!("memory: {}", memory / MIB));
     lines.push("numa: 0".into());
-    lines.push(format!("args: {}", qemu_flags.join(" ")));
+    lines.push(format!("args: {qemu_flags}"));
     lines.join("\n")
 }

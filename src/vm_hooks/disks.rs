@@ -1,12 +1,15 @@
 //! Has the daemon add and remove a VM's disks, and keep those that a saved or migrating VM needs.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::saved::{self, Ending};
+use super::saved::{self, Beginning, Ending, Save};
 use super::settings::Settings;
 use super::vm::Vm;
 use crate::config::DiskConfig;
+use crate::daemon::GuestNote;
 use crate::daemon::control::{self, HandOverAction, Request};
 use crate::daemon::status::{DiskStatus, Status};
 use crate::disk::Claims;
@@ -17,7 +20,7 @@ fn ask(settings: &Settings, request: &Request) -> Result<Value> {
     control::call(&settings.control, request, |_, _| ())
 }
 
-fn status(settings: &Settings) -> Result<Status> {
+pub fn status(settings: &Settings) -> Result<Status> {
     Ok(serde_json::from_value(ask(settings, &Request::Status {})?)?)
 }
 
@@ -48,46 +51,52 @@ fn claims_on(disk: &DiskStatus, settings: &Settings) -> Result<Option<Claims>> {
     }
 }
 
-fn owned_by(vm: &Vm, settings: &Settings) -> Result<Vec<DiskStatus>> {
+fn owner_of(disk: &DiskStatus) -> &str {
+    disk.life.owner.as_deref().unwrap_or_default()
+}
+
+fn removable_for(vm: &Vm, settings: &Settings) -> Result<Vec<DiskStatus>> {
     let mut disks = status(settings)?.disks;
-    disks.retain(|disk| disk.life.owner.as_ref() == Some(&vm.owner));
+    disks.retain(|disk| vm.may_remove(owner_of(disk)));
     Ok(disks)
 }
 
 /// The daemon refuses for a disk that is in use, whoever is using it, or that a mirror still needs.
-fn remove(vm: &Vm, disk: &str, settings: &Settings) -> Result<()> {
-    let owner = Some(vm.owner.clone());
-    ask(settings, &Request::Remove { disk: disk.into(), force: false, owner }).map(drop)
+fn remove(disk: &DiskStatus, settings: &Settings) -> Result<()> {
+    let owner = Some(owner_of(disk).into());
+    ask(settings, &Request::Remove { disk: disk.name.clone(), force: false, owner }).map(drop)
 }
 
 /// The VM gets all of `disks`, or no new one. They are blank, unless it may be a saved or migrating
 /// guest that is coming.
-pub fn add(vm: &Vm, disks: &[DiskConfig], settings: &Settings) -> Result<()> {
+pub fn add(vm: &Vm, disks: &[DiskConfig], beginning: Beginning, settings: &Settings) -> Result<()> {
     let added = despite_crashes(settings, || {
-        let kept = clear_leftovers(vm, disks, settings)?;
+        let kept = clear_leftovers(vm, disks, beginning, settings)?;
         for disk in disks.iter().filter(|disk| !kept.contains(&disk.name())) {
-            add_one(vm, disk, settings).with_context(|| format!("disk '{}'", disk.name()))?;
+            add_one(vm, saved::with_image(vm, disk, beginning, settings), settings)
+                .with_context(|| format!("disk '{}'", disk.name()))?;
         }
         Ok(())
     });
     if added.is_err() {
+        let ending = match beginning {
+            Beginning::Restore => Ending::Saved(Save::Managed),
+            Beginning::NoRestore => Ending::ForGood,
+            Beginning::Unknown => Ending::Unknown,
+        };
         // The first error says why the VM does not start, and the stop that follows tries again.
-        let _ = release(vm, Ending::of(vm, None, settings), settings);
+        let _ = release(vm, ending, settings);
     }
     added
 }
 
-fn add_one(vm: &Vm, disk: &DiskConfig, settings: &Settings) -> Result<()> {
-    let request = Request::Add {
-        disk: Box::new(saved::with_image(vm, disk, settings)),
-        owner: Some(vm.owner.clone()),
-        attached: false,
-        note: None,
-    };
-    ask(settings, &request)?;
-    if disk.migratable {
+fn add_one(vm: &Vm, disk: DiskConfig, settings: &Settings) -> Result<()> {
+    let (name, is_migratable) = (disk.name(), disk.migratable);
+    let owner = Some(vm.owner.clone());
+    ask(settings, &Request::Add { disk: Box::new(disk), owner, attached: false, note: None })?;
+    if is_migratable {
         // No hook runs before a VM is saved, so the announcement has to stand from the start.
-        hand_over(settings, &disk.name(), HandOverAction::Always)?;
+        hand_over(settings, &name, HandOverAction::Always)?;
     }
     Ok(())
 }
@@ -97,22 +106,28 @@ fn add_one(vm: &Vm, disk: &DiskConfig, settings: &Settings) -> Result<()> {
 ///
 /// The last stop may have been missed, as on the source of a migration in Proxmox. It may have kept
 /// a disk. Or the disks were made ahead of a migration, for its mirror.
-fn clear_leftovers(vm: &Vm, wanted: &[DiskConfig], settings: &Settings) -> Result<Vec<String>> {
-    let is_restored = saved::has_managed_save(vm, settings);
+fn clear_leftovers(
+    vm: &Vm,
+    wanted: &[DiskConfig],
+    beginning: Beginning,
+    settings: &Settings,
+) -> Result<Vec<String>> {
     let mut kept = Vec::new();
-    for disk in owned_by(vm, settings)? {
-        let config = wanted.iter().find(|config| config.name() == disk.name);
+    for disk in removable_for(vm, settings)? {
+        let config = wanted.iter().find(|it| it.name() == disk.name && vm.is(owner_of(&disk)));
         let is_kept = config.zip(claims_on(&disk, settings)?).is_some_and(|(config, claims)| {
             // A disk that is owed would turn a booting guest away, so its removal fails the start.
             let suits_a_boot = config.size.is_some_and(|size| size.0 <= disk.size)
                 && !claims.is_owed
                 && disk.client.is_none();
-            claims.is_received || is_restored || suits_a_boot
+            claims.is_received
+                || beginning == Beginning::Restore
+                || (beginning == Beginning::Unknown && suits_a_boot)
         });
         if is_kept {
             kept.push(disk.name);
         } else {
-            remove(vm, &disk.name, settings)?;
+            remove(&disk, settings)?;
         }
     }
     Ok(kept)
@@ -127,7 +142,7 @@ pub fn release(vm: &Vm, ending: Ending, settings: &Settings) -> Result<()> {
     }
     despite_crashes(settings, || {
         let mut outcome = Ok(());
-        for disk in owned_by(vm, settings)? {
+        for disk in removable_for(vm, settings)? {
             outcome = outcome.and(release_one(vm, &disk, ending, settings));
         }
         outcome
@@ -136,23 +151,35 @@ pub fn release(vm: &Vm, ending: Ending, settings: &Settings) -> Result<()> {
 
 fn release_one(vm: &Vm, disk: &DiskStatus, ending: Ending, settings: &Settings) -> Result<()> {
     let name = &disk.name;
-    let Some(claims) = claims_on(disk, settings)? else { return remove(vm, name, settings) };
-    if claims.is_incomplete {
-        return remove(vm, name, settings);
+    let Some(claims) = claims_on(disk, settings)? else { return remove(disk, settings) };
+    if claims.is_incomplete || !vm.is(owner_of(disk)) {
+        return remove(disk, settings);
     }
     if let Ending::Saved(save) = ending {
-        let file = saved::image_of(vm, name, save, settings);
-        ask(settings, &Request::Save { disk: Some(name.clone()), file, attached: false })
-            .with_context(|| format!("'{name}' stays in the daemon for the saved VM"))?;
-        return remove(vm, name, settings);
+        save_image(vm, name, save, settings)?;
+        return remove(disk, settings);
     }
     let may_have_migrated = ending == Ending::Migrated || claims.was_migrating;
+    let was_mirrored = claims.is_delivered || claims.is_owed;
     // For a disk that is owed, it is the daemon that waits for the mirror, and decides.
     ensure!(
-        !may_have_migrated || claims.is_delivered || claims.is_owed,
+        !may_have_migrated || was_mirrored,
         "'{name}' is kept, since its guest may have migrated without it: run `mirror`, or `remove`"
     );
-    remove(vm, name, settings)?;
-    // If the guest never came, its restore has failed, and may be tried again.
-    if claims.awaits_guest { Ok(()) } else { saved::delete_images(vm, name, settings) }
+    // If the guest never came, its restore has failed, and may be tried again from the same image.
+    let mut keeps_image = claims.awaits_guest;
+    if ending == Ending::Unknown && !was_mirrored && !claims.awaits_guest {
+        // An image gets a note only if some guest could carry on with it.
+        keeps_image =
+            GuestNote::path_beside(&save_image(vm, name, Save::ToFile, settings)?).exists();
+    }
+    remove(disk, settings)?;
+    if keeps_image { Ok(()) } else { saved::delete_images(vm, name, settings) }
+}
+
+fn save_image(vm: &Vm, disk: &str, save: Save, settings: &Settings) -> Result<PathBuf> {
+    let file = saved::image_of(vm, disk, save, settings);
+    ask(settings, &Request::Save { disk: Some(disk.into()), file: file.clone(), attached: false })
+        .with_context(|| format!("'{disk}' stays in the daemon for the saved VM"))?;
+    Ok(file)
 }

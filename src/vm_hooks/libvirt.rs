@@ -1,13 +1,19 @@
-//! Reads a libvirt domain's XML.
+//! Reads what libvirt has on a domain: its XML, its log and its managed save.
+
+use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Context, Result, bail, ensure};
 use roxmltree::{Document, Node};
 
+use super::settings::Settings;
 use super::vm::{Order, Vm, Wish};
 use crate::quote::quoted;
+use crate::sys::open_without_waiting;
 
 /// Of the element in a domain's `<metadata>` that asks for disks. `examples/hooks/libvirt` has it too.
 pub const NAMESPACE: &str = "urn:vhost-user-vram";
+/// Only QEMU's last words follow the line of a domain's log that has the reason for its stop.
+const LOG_TAIL: u64 = 64 << 10;
 
 fn parse(xml: &str) -> Result<Document<'_>> {
     Document::parse(xml).context("the domain's XML cannot be read")
@@ -56,4 +62,22 @@ fn wish(disk: Node<'_, '_>) -> Result<Wish> {
     }
     let attribute = |name| disk.attribute(name).with_context(|| format!("a <disk> has no {name}"));
     Wish::new(attribute("name")?, attribute("size")?)
+}
+
+pub fn has_managed_save(name: &str, settings: &Settings) -> bool {
+    settings.managed_saves.join(format!("{name}.save")).is_file()
+}
+
+/// Why the domain has stopped. libvirt logs that before it calls a hook, and tells the hook itself
+/// only from version 10.5.
+pub fn logged_reason(name: &str, settings: &Settings) -> Option<String> {
+    let mut log = open_without_waiting(&settings.libvirt_logs.join(format!("{name}.log"))).ok()?;
+    let len = log.metadata().ok()?.len();
+    log.seek(SeekFrom::Start(len.saturating_sub(LOG_TAIL))).ok()?;
+    let mut tail = Vec::new();
+    log.take(LOG_TAIL).read_to_end(&mut tail).ok()?;
+    let tail = String::from_utf8_lossy(&tail);
+    let last_run = tail.rsplit(": starting up").next()?;
+    let (_, reason) = last_run.rsplit_once(": shutting down, reason=")?;
+    reason.lines().next().map(Into::into)
 }

@@ -6,9 +6,11 @@
 
 mod disks;
 mod libvirt;
+mod orphans;
 mod proxmox;
 mod saved;
 mod settings;
+mod sockets;
 mod vm;
 
 use std::io::Read;
@@ -19,8 +21,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 pub use self::libvirt::NAMESPACE;
 pub use self::proxmox::KEYWORD;
-use self::saved::Ending;
+use self::saved::{Beginning, Ending, Save};
 pub use self::settings::{DEFAULT_FILE, Settings};
+use self::vm::Name;
 pub use self::vm::{Vm, Wish};
 
 /// libvirt's own limit for a domain's XML is lower.
@@ -40,9 +43,11 @@ enum Manager {
 enum Phase {
     Start,
     Stop,
+    /// Only delete the images of saved VMs that no longer exist. It reads no description.
+    Prune,
 }
 
-/// The VM's XML or config file comes on standard input.
+/// For a start or a stop, the VM's XML or config file comes on standard input.
 #[derive(Clone, clap::Args)]
 #[group(id = "hook")]
 pub struct Options {
@@ -70,35 +75,90 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn act(options: &Options) -> Result<()> {
+    let act_for = match options.phase {
+        Phase::Start => start,
+        Phase::Stop => stop,
+        Phase::Prune => return prune(None, options),
+    };
     let text = read_description()?;
     let vm = match options.manager {
         Manager::Libvirt => libvirt::vm(&text)?,
-        Manager::Proxmox => Vm::in_proxmox(options.vm_id.context("Proxmox's hook needs --vm-id")?),
+        Manager::Proxmox => {
+            proxmox::vm(options.vm_id.context("Proxmox's hook needs --vm-id")?, &text)
+        }
     };
-    // What the VM asks for plays no part in stopping, since that can be edited while it runs.
-    if let Phase::Stop = options.phase {
-        let settings = Settings::read(&options.settings)?;
-        let ending = Ending::of(&vm, options.reason.as_deref(), &settings);
-        return disks::release(&vm, ending, &settings)
-            .context("the VM's disks were not freed: see `vhost-user-vram list`");
+    let outcome = act_for(&vm, &text, options);
+    // Other VMs' images are no reason to fail this one.
+    if outcome.is_ok()
+        && let Err(error) = prune(Some(&vm), options)
+    {
+        log::warn!("{error:#}");
     }
+    outcome
+}
+
+fn start(vm: &Vm, description: &str, options: &Options) -> Result<()> {
     let start = || {
         let order = match options.manager {
-            Manager::Libvirt => libvirt::order(&text)?,
-            Manager::Proxmox => proxmox::order(&text)?,
+            Manager::Libvirt => libvirt::order(description)?,
+            Manager::Proxmox => proxmox::order(description)?,
         };
+        let settings = Settings::read(&options.settings);
         if order.wishes.is_empty() {
-            return Ok(());
+            // A mistake in the rules must not stop a VM that they do not apply to.
+            return settings.map_or(Ok(()), |settings| sockets::check(vm, &order, &[], &settings));
         }
-        let settings = Settings::read(&options.settings)?;
-        disks::add(&vm, &vm.disks(&order, &settings)?, &settings)
+        let settings = settings?;
+        let disks = vm.disks(&order, &settings)?;
+        sockets::check(vm, &order, &disks, &settings)?;
+        let beginning = match vm.name {
+            _ if has_managed_save(vm, description, &settings) => Beginning::Restore,
+            Name::Libvirt(_) => Beginning::Unknown,
+            Name::Proxmox(_) => Beginning::NoRestore,
+        };
+        disks::add(vm, &disks, beginning, &settings)
     };
     start().context("vhost-user-vram cannot give the VM its disks")
+}
+
+/// What the VM asks for plays no part here, since that can be edited while it runs.
+fn stop(vm: &Vm, description: &str, options: &Options) -> Result<()> {
+    let settings = Settings::read(&options.settings)?;
+    let ending = match &vm.name {
+        // That is also still so after a restore that has failed.
+        _ if has_managed_save(vm, description, &settings) => Ending::Saved(Save::Managed),
+        Name::Libvirt(name) => {
+            let told = options.reason.clone().filter(|reason| reason != "-");
+            let reason = told.or_else(|| libvirt::logged_reason(name, &settings));
+            reason.as_deref().map_or(Ending::Unknown, Ending::from_libvirt)
+        }
+        Name::Proxmox(_) => Ending::ForGood,
+    };
+    disks::release(vm, ending, &settings)
+        .context("the VM's disks were not freed: see `vhost-user-vram list`")
+}
+
+fn has_managed_save(vm: &Vm, description: &str, settings: &Settings) -> bool {
+    match &vm.name {
+        Name::Libvirt(name) => libvirt::has_managed_save(name, settings),
+        Name::Proxmox(_) => proxmox::is_hibernated(description),
+    }
+}
+
+fn prune(spared: Option<&Vm>, options: &Options) -> Result<()> {
+    let settings = Settings::read(&options.settings)?;
+    let pruned = match options.manager {
+        Manager::Libvirt => {
+            orphans::delete_for_libvirt(spared.map(saved::stem_of).as_deref(), &settings)
+        }
+        Manager::Proxmox => orphans::delete_for_proxmox(&settings),
+    };
+    pruned.context("the images of VMs that no longer exist were not deleted")
 }
 
 fn read_description() -> Result<String> {
     let mut bytes = Vec::new();
     std::io::stdin().take(MAX_DESCRIPTION + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_DESCRIPTION, "the VM's description is over 16 MiB long");
-    Ok(String::from_utf8_lossy(&bytes).into())
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
 }

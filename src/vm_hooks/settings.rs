@@ -1,11 +1,13 @@
 //! The operator's rules for the disks that VMs ask for.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use crate::config::{lenient, read_toml};
 use crate::device::Spec;
 use crate::quote::shown;
 use crate::size::Size;
@@ -19,16 +21,24 @@ pub struct Settings {
     /// For all the disks of one VM.
     pub max_size: Option<Size>,
     pub device: Option<Spec>,
+    #[serde(deserialize_with = "lenient::switch")]
     pub compress: bool,
     /// For each disk.
     pub memory_limit: Option<Size>,
     pub spill: Option<Spec>,
     /// Whether VMs may be saved and migrated with their disks.
+    #[serde(deserialize_with = "lenient::switch")]
     pub migratable: bool,
     /// Where the daemon keeps the disks of saved VMs.
     pub images: PathBuf,
     /// Where libvirt keeps the memory of VMs under `virsh managedsave`.
     pub managed_saves: PathBuf,
+    /// Where libvirt keeps the XML of the domains that are defined.
+    pub libvirt_domains: PathBuf,
+    /// Where libvirt keeps a log for each domain.
+    pub libvirt_logs: PathBuf,
+    /// Where Proxmox has a folder for each node of the cluster.
+    pub proxmox_nodes: PathBuf,
 }
 
 impl Default for Settings {
@@ -43,6 +53,9 @@ impl Default for Settings {
             migratable: false,
             images: "/var/lib/vhost-user-vram".into(),
             managed_saves: "/var/lib/libvirt/qemu/save".into(),
+            libvirt_domains: "/etc/libvirt/qemu".into(),
+            libvirt_logs: "/var/log/libvirt/qemu".into(),
+            proxmox_nodes: "/etc/pve/nodes".into(),
         }
     }
 }
@@ -51,17 +64,34 @@ impl Settings {
     /// A missing file means the defaults. One that cannot be read does not, since it may hold a cap.
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
-            let settings: Self = match std::fs::read_to_string(path) {
+            let mut settings: Self = match File::open(path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => Self::default(),
-                text => toml::from_str(&text?)?,
+                file => read_toml(file?)?,
             };
-            ensure!(settings.control.is_absolute(), "control must be an absolute path");
-            ensure!(settings.images.is_absolute(), "images must be an absolute path");
+            let path = std::path::absolute(path)?;
+            settings.anchor(path.parent().unwrap_or(&path));
             let has_limit = settings.memory_limit.is_some() || settings.spill.is_some();
             ensure!(settings.compress || !has_limit, "memory-limit and spill need compress = true");
             Ok(settings)
         };
         read().with_context(|| format!("cannot use {}", shown(path)))
+    }
+
+    /// Makes relative paths relative to `folder`, as those of the daemon's config are.
+    fn anchor(&mut self, folder: &Path) {
+        for path in [
+            &mut self.control,
+            &mut self.images,
+            &mut self.managed_saves,
+            &mut self.libvirt_domains,
+            &mut self.libvirt_logs,
+            &mut self.proxmox_nodes,
+        ] {
+            *path = folder.join(&path);
+        }
+        for device in self.device.iter_mut().chain(&mut self.spill) {
+            device.anchor(folder);
+        }
     }
 
     /// The daemon can write there, and QEMU is allowed to look there.

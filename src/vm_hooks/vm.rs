@@ -37,7 +37,7 @@ impl Wish {
 /// All that is taken from a VM's description, apart from who the VM is.
 pub struct Order {
     pub wishes: Vec<Wish>,
-    /// The sockets of the VM's vhost-user disks. They are only ever compared, never used.
+    /// The sockets that the VM's QEMU will connect to. No disk is ever made at a path from here.
     pub attached: Vec<PathBuf>,
 }
 
@@ -46,17 +46,23 @@ fn is_plain(name: &str, longest: usize) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-fn is_uuid(text: &str) -> bool {
+pub(super) fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
         && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
 }
 
+/// What a VM is called by its manager.
+pub(super) enum Name {
+    Libvirt(String),
+    Proxmox(u32),
+}
+
 pub struct Vm {
+    pub(super) name: Name,
     /// What the daemon records with each disk, so that no other disk is ever removed for this VM.
     pub(super) owner: String,
     /// Its disks are named `PREFIX.NAME`, with any of these. No other VM has one of them.
     prefixes: Vec<String>,
-    pub(super) libvirt_name: Option<String>,
 }
 
 impl Vm {
@@ -64,15 +70,15 @@ impl Vm {
         ensure!(is_uuid(uuid), "the domain's UUID {} is not one", quoted(uuid));
         let by_name = Self::libvirt_prefix(name).ok().filter(|_| !is_uuid(name));
         let prefixes = by_name.into_iter().chain([Self::libvirt_prefix(uuid)?]).collect();
-        Ok(Self { owner: format!("libvirt:{uuid}"), prefixes, libvirt_name: Some(name.into()) })
+        Ok(Self { name: Name::Libvirt(name.into()), owner: format!("libvirt:{uuid}"), prefixes })
     }
 
     /// A domain of which only the name, or only the UUID, is known. It can only name sockets.
     pub fn called(name_or_uuid: &str) -> Result<Self> {
         Ok(Self {
+            name: Name::Libvirt(name_or_uuid.into()),
             owner: String::new(),
             prefixes: vec![Self::libvirt_prefix(name_or_uuid)?],
-            libvirt_name: None,
         })
     }
 
@@ -85,12 +91,26 @@ impl Vm {
         Ok(format!("vm-{name}"))
     }
 
-    pub fn in_proxmox(id: u32) -> Self {
-        Self {
-            owner: format!("proxmox:{id}"),
-            prefixes: vec![format!("pve-{id}")],
-            libvirt_name: None,
-        }
+    /// Proxmox gives a destroyed VM's ID to the next one, so only the SMBIOS `uuid` tells the two apart.
+    pub fn in_proxmox(id: u32, uuid: Option<&str>) -> Self {
+        let owner = match uuid {
+            Some(uuid) => format!("proxmox:{id}:{}", uuid.to_ascii_lowercase()),
+            None => format!("proxmox:{id}"),
+        };
+        Self { name: Name::Proxmox(id), owner, prefixes: vec![format!("pve-{id}")] }
+    }
+
+    /// Whether a disk with this `owner` was made for this VM. A Proxmox owner with no UUID, as the
+    /// last release recorded them, counts for whichever VM has its ID.
+    pub(super) fn is(&self, owner: &str) -> bool {
+        owner == self.owner
+            || matches!(self.name, Name::Proxmox(id) if owner == format!("proxmox:{id}"))
+    }
+
+    /// Whether a disk with this `owner` was made for this VM, or for another that had its Proxmox ID.
+    pub(super) fn may_remove(&self, owner: &str) -> bool {
+        self.is(owner)
+            || matches!(self.name, Name::Proxmox(id) if owner.starts_with(&format!("proxmox:{id}:")))
     }
 
     /// Where a disk of this VM may have its socket, the usual place first.
@@ -158,9 +178,8 @@ fn disk_config(wish: &Wish, socket: &Path, settings: &Settings) -> DiskConfig {
     DiskConfig {
         socket_path: Some(socket.into()),
         size: Some(wish.size),
-        // The guest's swap rule takes a disk whose serial starts with vram-swap.
         serial: Some(format!("vram-{}", wish.name)),
-        wipe_on_disconnect: wish.name.starts_with("swap"),
+        swap: wish.name.starts_with("swap"),
         compress: settings.compress,
         memory_limit: settings.memory_limit,
         spill: settings.spill.clone(),

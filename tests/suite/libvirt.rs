@@ -14,9 +14,11 @@ use crate::vm_hooks::{Host, snippet};
 const RUN_LIBVIRTD: &str = r#"
 for folder in /etc/libvirt /run /var; do mount -t tmpfs none $folder; done
 ln -s /run /var/run
-# The files of managed saves outlast a reboot, and are where the hook is told to look.
-mkdir -p libvirt saves /var/lib/libvirt/qemu/save
+# These files outlast a reboot, and are where the hook is told to look.
+mkdir -p libvirt /var/lib/libvirt/qemu/save /etc/libvirt/qemu /var/log/libvirt/qemu
 mount --bind saves /var/lib/libvirt/qemu/save
+mount --bind domains /etc/libvirt/qemu
+mount --bind logs /var/log/libvirt/qemu
 install -D "$1" /etc/libvirt/hooks/qemu.d/vhost-user-vram
 printf '%s\n' "unix_sock_dir = '$PWD/libvirt'" "auth_unix_rw = 'none'" >/etc/libvirt/libvirtd.conf
 printf '%s\n' "stdio_handler = 'file'" "security_driver = 'none'" "namespaces = []" \
@@ -219,6 +221,32 @@ fn a_swapping_guest_comes_back_whole_from_a_managed_save_and_a_stop_of_the_daemo
     assert!(libvirt.host.daemon.disk()["io"]["reads"].as_u64().unwrap() > 0);
     libvirt.virsh("destroy web");
     assert_eq!((libvirt.host.disks().len(), libvirt.host.images()), (0, 0));
+}
+
+/// The guest stays paused, so it costs no boot. libvirt 9 gives its hook no reason for a stop.
+#[test]
+#[ignore = "needs root, libvirt and the guest images"]
+fn libvirts_own_files_show_why_a_domain_has_stopped_and_that_it_is_undefined() {
+    let libvirt = Libvirt::start(Host::migratable());
+    let host = &libvirt.host;
+    for name in ["web", "db"] {
+        let asking = snippet(host, &format!("libvirt --vm {name} --disk scratch --size 8M"));
+        libvirt.define(name, &image("vmlinuz"), &asking, "");
+    }
+    libvirt.virsh("start --paused web");
+    libvirt.virsh("save web web.state");
+    assert_eq!((host.disks().len(), host.images()), (0, 1));
+    libvirt.virsh("restore web.state");
+    libvirt.virsh("destroy web");
+    assert_eq!((host.disks().len(), host.images()), (0, 0));
+
+    for name in ["web", "db"] {
+        libvirt.virsh(&format!("start --paused {name}"));
+        libvirt.virsh(&format!("managedsave {name}"));
+    }
+    assert_eq!(host.prune("libvirt"), 2);
+    libvirt.virsh("undefine --managed-save web");
+    assert_eq!(host.prune("libvirt"), 1);
 }
 
 fn await_size(guest: &mut Line, bytes: u64) {

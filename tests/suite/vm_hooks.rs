@@ -2,6 +2,10 @@
 //!
 //! `libvirt` has the real libvirt call its hook.
 
+mod proxmox;
+mod saved;
+mod snippets;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -26,7 +30,17 @@ impl Host {
         let config = format!("control = 'control.sock'\n{disks}");
         let daemon = Launch::bare("--config config.toml").file("config.toml", config).start();
         let control = daemon.path("control.sock");
-        let settings = format!("control = {control:?}\nmax-size = '256M'\ndevice = 'sim:0'\n");
+        let mut settings = format!("control = {control:?}\nmax-size = '256M'\ndevice = 'sim:0'\n");
+        for (key, folder) in [
+            ("images", "images"),
+            ("managed-saves", "saves"),
+            ("libvirt-domains", "domains"),
+            ("libvirt-logs", "logs"),
+            ("proxmox-nodes", "nodes"),
+        ] {
+            fs::create_dir(daemon.path(folder)).unwrap();
+            settings += &format!("{key} = {:?}\n", daemon.path(folder));
+        }
         fs::write(daemon.path("hooks.toml"), settings).unwrap();
         // The scripts find this in the path, in place of the installed program.
         let (binary, settings) = (daemon::binary(), daemon.path("hooks.toml"));
@@ -41,11 +55,7 @@ impl Host {
     /// VMs may be saved and migrated. Their images go to the folder `images`.
     pub fn migratable() -> Self {
         let host = Self::new("");
-        let [images, saves] = ["images", "saves"].map(|name| host.daemon.path(name));
-        fs::create_dir(&images).and(fs::create_dir(&saves)).unwrap();
-        host.add_settings(&format!(
-            "migratable = true\nimages = {images:?}\nmanaged-saves = {saves:?}"
-        ));
+        host.add_settings("migratable = true");
         host
     }
 
@@ -54,8 +64,17 @@ impl Host {
         fs::write(&path, fs::read_to_string(&path).unwrap() + lines + "\n").unwrap();
     }
 
+    /// How many images and notes there are.
     pub fn images(&self) -> usize {
-        fs::read_dir(self.daemon.path("images")).unwrap().count()
+        let files = fs::read_dir(self.daemon.path("images")).unwrap().flatten();
+        files.filter(|file| file.file_name().to_string_lossy().contains(".img")).count()
+    }
+
+    /// Does what the package's timer does, and returns [`Self::images`].
+    pub fn prune(&self, manager: &str) -> usize {
+        let program = self.daemon.path("bin/vhost-user-vram");
+        output_of(Command::new(program).args(["hook", manager, "prune"]));
+        self.images()
     }
 
     /// What a reboot of the host does to the daemon.
@@ -191,6 +210,60 @@ fn a_domain_that_asks_for_what_it_may_not_have_is_told_why_and_gets_nothing() {
 }
 
 #[test]
+fn the_hooks_rules_are_read_as_the_config_is() {
+    let host = Host::new("");
+    let domain = host.domain("web", UUID, SWAP, &[]);
+    let path = host.daemon.path("hooks.toml");
+    let rules = fs::read_to_string(&path).unwrap();
+    let from_windows = format!("\u{feff}{rules}compress = \"true\"\n").replace('\n', "\r\n");
+    let utf16: Vec<_> = from_windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    fs::write(&path, utf16).unwrap();
+    host.libvirt("prepare", &domain).unwrap();
+    assert!(host.daemon.disk()["compression"].is_object());
+
+    fs::write(&path, format!("compress =\u{a0}true\n{rules}")).unwrap();
+    let refusal = host.libvirt("prepare", &domain).unwrap_err();
+    assert_contains(&refusal, "hooks.toml: line 1 (");
+    assert_contains(&refusal, "it has a no-break space");
+    assert!(refusal.lines().count() == 1 && !refusal.contains("\\n"), "{refusal}");
+}
+
+#[test]
+fn a_swap_disk_of_the_hooks_is_private_and_has_room_for_every_write() {
+    let host = Host::new("");
+    host.add_settings("compress = true\nmemory-limit = '16M'");
+    let domain = host.domain("web", UUID, "<v:disk name='swap2' size='32M'/>", &[]);
+    host.libvirt("prepare", &domain).unwrap();
+    let disk = host.daemon.disk();
+    assert!(disk["serial"] == "vram-swap2" && disk["can-run-out"] == false, "{disk}");
+    let socket = host.daemon.path("vm-web.swap2.sock");
+    Model::filled(&mut Front::connect(&socket), 1);
+    Model::new(32 * MIB, 0).check_all(&mut Front::connect(&socket));
+}
+
+#[test]
+fn a_domain_that_would_wait_for_ever_for_one_of_our_sockets_does_not_start() {
+    let host = Host::new("");
+    let attaching = |socket: &str| {
+        host.domain("web", UUID, "", &[socket]).replace("urn:vhost-user-vram", "urn:other")
+    };
+    let refusal = |socket: &str| host.libvirt("prepare", &attaching(socket)).unwrap_err();
+    assert_contains(&refusal("disk0.sock"), "disk0.sock, where no disk is served");
+    drop(std::os::unix::net::UnixListener::bind(host.daemon.path("stale.sock")).unwrap());
+    assert_contains(&refusal("stale.sock"), "where no disk is served");
+    assert_contains(&refusal("vm-web.swap.sock"), "put back the <metadata>");
+    host.libvirt("prepare", &attaching("elsewhere/another-programs.sock")).unwrap();
+
+    for socket in ["disk0.sock", "vm-web.swap.sock"] {
+        host.daemon.run(&format!("add --socket-path {socket} --size 1M --device ram"));
+        let mut front = Front::connect(&host.daemon.path(socket));
+        let model = Model::filled(&mut front, 1);
+        host.libvirt("prepare", &attaching(socket)).unwrap();
+        model.check_all(&mut front);
+    }
+}
+
+#[test]
 fn the_hook_removes_no_disk_that_is_another_domains_the_operators_or_in_use() {
     let host = Host::new("");
     host.daemon.run("add --socket-path vm-db.swap.sock --size 8M --device ram");
@@ -216,9 +289,10 @@ fn with_no_daemon_or_no_program_only_a_domain_that_asks_fails_and_only_to_start(
     let mut host = Host::new("");
     let asking = host.domain("web", UUID, SWAP, &[]);
     let plain = format!("<domain><name>plain</name><uuid>{OTHER_UUID}</uuid></domain>");
+    let foreign = host.domain("other", OTHER_UUID, "", &["spdk/disk.sock"]).replace("vram", "x");
     let check = |host: &Host, reason: &str| {
         assert_contains(&host.libvirt("prepare", &asking).unwrap_err(), reason);
-        host.libvirt("prepare", &plain).unwrap();
+        host.libvirt("prepare", &plain).and(host.libvirt("prepare", &foreign)).unwrap();
         for operation in ["start", "started", "reconnect", "stopped", "release"] {
             host.libvirt(operation, &asking).and(host.libvirt(operation, &plain)).unwrap();
         }
