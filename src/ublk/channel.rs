@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -26,6 +27,13 @@ pub struct Channel<'a> {
     buffers: &'a Buffers,
     /// The tags that will bring no more requests.
     pub aborted: u16,
+}
+
+/// Looks at the ring's completions, and leaves them there.
+fn has_error_completion(ring: &mut IoUring) -> bool {
+    // Only dropping the queue tells the kernel which entries have been taken.
+    let mut completions = ManuallyDrop::new(ring.completion());
+    completions.any(|end| end.result() != UBLK_IO_RES_OK)
 }
 
 /// The kernel's table of a queue's requests, by tag.
@@ -71,6 +79,13 @@ impl<'a> Channel<'a> {
         // SAFETY: the kernel touches the buffer only from within this thread, which ends before the
         // buffers do. The ring has room, since it has an entry for each tag.
         let _ = unsafe { self.ring.submission().push(&entry.build().user_data(tag.into())) };
+    }
+
+    /// Whether the kernel has left a command in the ring, or has ended one with an error. A request is
+    /// no refusal: newer kernels deliver those once the queue is ready, before a recovery has ended.
+    pub fn was_refused(&mut self) -> bool {
+        let has_unsent = !self.ring.submission().is_empty();
+        has_unsent || has_error_completion(self.ring)
     }
 
     /// The number of tags that have news.
@@ -119,5 +134,27 @@ impl<'a> Channel<'a> {
             let news = completions_of(self.ring);
             poll(&mut [news, PollFd::new(wake, PollFlags::IN)], timeout);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs io_uring, which containers forbid"]
+    fn an_early_request_is_no_refusal_and_stays_for_the_worker() {
+        let mut ring = IoUring::new(4).unwrap();
+        let complete = |ring: &mut IoUring, entry: io_uring::squeue::Entry| {
+            let before = ring.completion().len();
+            // SAFETY: neither entry points to memory.
+            unsafe { ring.submission().push(&entry) }.unwrap();
+            ring.submit_and_wait(before + 1).unwrap();
+        };
+        complete(&mut ring, opcode::Nop::new().build());
+        assert!(!has_error_completion(&mut ring));
+        complete(&mut ring, opcode::Fsync::new(types::Fd(-1)).build());
+        assert!(has_error_completion(&mut ring));
+        assert_eq!(ring.completion().len(), 2);
     }
 }

@@ -172,10 +172,7 @@ impl QueueThread {
         }
         let mut channel = Channel::open(ring, &self.device, self.queue, buffers);
         // Starting the device would wait for ever for a queue that lacks a command.
-        ensure!(
-            !channel.needs_flush() && channel.pending() == 0,
-            "the kernel refuses its commands"
-        );
+        ensure!(!channel.was_refused(), "the kernel refuses its commands");
         let replaying = tenancy.disk.replays.begin().filter(|_| self.is_recovery);
         let _ = self.report.send(Ok(()));
         worker.sleep(|| self.started.recv().is_ok());
