@@ -55,6 +55,9 @@ pub fn run(mut flags: Serve) -> Result<()> {
         (config, record)
     };
     config.validate()?;
+    if config.serves_host() && !flags.check {
+        crate::ublk::leave_mount_namespace_of_container();
+    }
     for disk in &config.disk {
         disk.warnings().iter().for_each(|warning| log::warn!("{}: {warning}", disk.name()));
     }

@@ -11,6 +11,9 @@ use crate::ublk::{self, Lease};
 #[derive(clap::Args)]
 #[group(id = "sweep")]
 pub struct Options {
+    /// Keep doing so, as for daemons that run in containers
+    #[arg(long, conflicts_with = "after")]
+    watch: bool,
     /// First wait until the daemon with this lease has gone
     #[arg(long, hide = true)]
     after: Option<u32>,
@@ -20,6 +23,9 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    if options.watch {
+        return ublk::keep_sweeping();
+    }
     if let Some(lease) = options.after {
         // Whatever ends the daemon by its name, or with its terminal, must leave this process.
         let _ = rustix::thread::set_name(c"vram-sweep");

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,10 +12,13 @@ use super::lease::{Label, Lease};
 use super::links;
 use super::rings::SpareRings;
 use crate::quote::shown;
+use crate::throttled_log::warn_throttled;
 
 const RECOVERY: u64 = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE;
 /// Earlier ones cannot delete a device that is open without waiting, and no feature bit says so.
 const OLDEST_KERNEL: (u32, u32) = (6, 12);
+/// The kernel sends no event when a device's server dies.
+const SWEEP_EVERY: Duration = Duration::from_secs(2);
 
 fn kernel_version() -> Option<(u32, u32)> {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
@@ -59,6 +63,18 @@ pub fn sweep() -> Result<()> {
     }
     let lease = Lease::take()?;
     delete_strays(&lease, &Control::new(&lease.file)?, &[])
+}
+
+/// Does what [`sweep`] does, until this process is ended.
+pub fn keep_sweeping() -> Result<()> {
+    let lease = Lease::take()?;
+    let control = Control::new(&lease.file)?;
+    loop {
+        if let Err(error) = delete_strays(&lease, &control, &[]) {
+            warn_throttled!("{error:#}");
+        }
+        std::thread::sleep(SWEEP_EVERY);
+    }
 }
 
 fn delete_strays(lease: &Lease, control: &Control, in_use: &[PathBuf]) -> Result<()> {

@@ -10,6 +10,7 @@
 mod abi;
 mod buffers;
 mod channel;
+mod container;
 mod control;
 mod device;
 mod driver;
@@ -21,6 +22,7 @@ mod rings;
 mod users;
 mod worker;
 
-pub use self::driver::{Driver, sweep};
+pub use self::container::leave_mount_namespace_of_container;
+pub use self::driver::{Driver, keep_sweeping, sweep};
 pub use self::host_disk::HostDisk;
 pub use self::lease::Lease;

@@ -1,5 +1,6 @@
 //! Disks for the host itself.
 
+mod container;
 mod host;
 mod life;
 mod service;
