@@ -15,6 +15,7 @@ use crate::sys::socket;
 
 impl Server {
     pub fn execute(&self, request: Request, client: &UnixStream) -> Result<Value> {
+        self.check_not_on_own_disk(&request)?;
         let report = &control::progress_to(client);
         let fetch = |attached: bool| attached.then(|| control::fetch_file(client)).transpose();
         Ok(match request {

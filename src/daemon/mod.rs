@@ -17,6 +17,7 @@ mod link;
 mod metrics;
 mod mirroring;
 mod orders;
+mod own_storage;
 mod parking;
 mod records;
 mod reload;

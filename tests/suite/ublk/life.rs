@@ -105,6 +105,14 @@ fn a_disk_in_use_is_neither_removed_nor_wiped_nor_resized(host: &mut Host) {
     host.sh("vram add --ublk --name two --size 8M --device ram && mkfs.ext4 -q /dev/vram/two");
     host.sh("mount /dev/vram/two /mnt");
     assert_contains(&host.refuses("vram remove two"), "is mounted");
+    for command in [
+        "save --disk two /mnt/image",
+        "park --to file:/mnt",
+        "move --from ram --to file:/mnt",
+        "add --ublk --name three --size 1M --device ram --save-on-exit /mnt/image",
+    ] {
+        assert_contains(&host.refuses(&format!("vram {command}")), "would wait for itself");
+    }
     assert_contains(&host.refuses("vram resize --disk two --size 12M"), "before Linux 6.16");
     host.sh("umount /mnt && modprobe loop && losetup /dev/loop0 /dev/vram/two");
     assert_contains(&host.refuses("vram remove two"), "behind the loop device loop0");
