@@ -1,6 +1,6 @@
 //! Serves a disk from inside another program, until Enter is pressed.
 //!
-//!     cargo run --example embed /tmp/vram.sock
+//!     cargo run --example embed "$XDG_RUNTIME_DIR/vram.sock"
 
 use vhost_user_vram::Disk;
 

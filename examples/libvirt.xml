@@ -22,7 +22,7 @@
     <disk type='vhostuser' device='disk' snapshot='no'>
       <driver name='qemu' type='raw'/>
       <source type='unix' path='/run/vhost-user-vram/disk0.sock'>
-        <!-- Only a fallback: crashes and upgrades of the daemon keep the connection. -->
+        <!-- For a daemon that is started anew. Crashes and upgrades keep the connection. -->
         <reconnect enabled='yes' timeout='1'/>
       </source>
       <target dev='vdb' bus='virtio'/>

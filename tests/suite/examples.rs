@@ -116,8 +116,8 @@ fn put(root: &Path, path: &str, contents: impl AsRef<[u8]>) {
     fs::write(path, contents).unwrap();
 }
 
-/// Gives a Debian guest `shell.service`, which takes the test's commands, and `/package.deb`.
-pub fn add_shell_and_package(root: &Path) {
+/// Gives a Debian guest `shell.service`, which takes the test's commands.
+fn add_shell(root: &Path) {
     put(
         root,
         "shell",
@@ -128,11 +128,115 @@ pub fn add_shell_and_package(root: &Path) {
         "etc/systemd/system/shell.service",
         "[Service]\nExecStart=/bin/sh -c 'exec sh /shell </dev/ttyS1 >/dev/ttyS1 2>&1'",
     );
+}
+
+/// The same, and `/package.deb`.
+pub fn add_shell_and_package(root: &Path) {
+    add_shell(root);
     output_of(
         Command::new("packaging/build-deb")
             .env("BINARY", daemon::binary())
             .env("OUTPUT", root.join("extra/package.deb")),
     );
+}
+
+const SWAPS_TO_VDB: &str = "grep -q '^/dev/vdb.*[[:space:]]100$' /proc/swaps";
+
+/// Puts the rule's files where their first lines say, and the whole folder in `/guest-swap`.
+fn add_swap_rule(root: &Path) {
+    for file in fs::read_dir("examples/guest-swap").unwrap().flatten() {
+        let text = fs::read_to_string(file.path()).unwrap();
+        put(root, &format!("guest-swap/{}", file.file_name().display()), &text);
+        if let Some(place) = text.lines().next().unwrap().strip_prefix("# In the guest: /") {
+            put(root, place, &text);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the guest images"]
+fn the_swap_rule_formats_no_data_and_leaves_no_page_on_the_disk_in_hibernation() {
+    let daemon =
+        Daemon::start(&format!("--device ram --thin --load {}", image("system.img").display()));
+    let [ext4, raw] = ["ext4.img", "raw.img"].map(|name| daemon.path(name));
+    output_of(Command::new("/usr/sbin/mkfs.ext4").arg("-q").arg(&ext4).arg("8M"));
+    fs::write(&raw, [vec![0; (8 << 20) - 4], b"mine".into()].concat()).unwrap();
+    let mut flags = disk_flags(&daemon.socket(), "");
+    for (name, contents) in [("b", "--size 32M"), ("c", "--load ext4.img"), ("d", "--load raw.img")]
+    {
+        daemon.run(&format!(
+            "add --socket-path {name}.sock --device ram --serial vram-swap-{name} {contents}"
+        ));
+        flags += &format!(
+            " -chardev socket,id={name},path={} -device vhost-user-blk-pci,chardev={name}",
+            daemon.path(&format!("{name}.sock")).display()
+        );
+    }
+    let root = daemon.path("root");
+    add_swap_rule(&root);
+    add_shell(&root);
+    // These stand in for hibernation itself, and for the tool that rebuilds the initramfs.
+    let hibernate = "[Service]\nExecStart=\nExecStart=/bin/sh -c 'cat /proc/swaps >/hibernated'";
+    put(&root, "etc/systemd/system/systemd-hibernate.service.d/test.conf", hibernate);
+    initrd_with(&root, &daemon.path("initrd"));
+    let machine = Machine {
+        memory_mib: 512,
+        initrd: Some(daemon.path("initrd")),
+        append: "mode=system systemd.wants=shell.service",
+        ..Machine::default()
+    };
+    let mut vm = machine.boot(&flags);
+    vm.shell.until(SWAPS_TO_VDB);
+    vm.sh("ln -s /bin/true /usr/sbin/update-initramfs && sh /guest-swap/install");
+    assert_eq!(vm.sh(". /etc/initramfs-tools/conf.d/90-vram-swap; echo $RESUME"), "none");
+    assert_contains(&vm.sh("dmesg | grep 'swap on /dev/vdb'"), "Dc");
+    for (disk, image) in [("vdc", ext4), ("vdd", raw)] {
+        vm.shell.until(&format!("systemctl is-failed vram-swap@{disk}"));
+        let sum = output_of(Command::new("md5sum").stdin(fs::File::open(image).unwrap()));
+        assert_eq!(vm.sh(&format!("md5sum </dev/{disk}")), sum.trim());
+    }
+
+    assert!(!vm.sh("systemctl start systemd-hibernate && cat /hibernated").contains("/dev/vdb"));
+    vm.shell.until(SWAPS_TO_VDB);
+    vm.shell.until("[ -z \"$(systemctl list-jobs --no-legend 'vram-swap*')\" ]");
+    vm.sh(
+        "rm /hibernated && ln -sf /bin/false /usr/sbin/swapoff && ln -sf /bin/false /sbin/swapoff",
+    );
+    vm.sh("! systemctl start systemd-hibernate && [ ! -e /hibernated ]");
+}
+
+#[test]
+#[ignore = "needs systemd-analyze and dpkg-deb"]
+fn the_packages_units_make_no_cycle_and_guard_sleep_without_being_enabled() {
+    let folder = tempfile::tempdir().unwrap();
+    let package = folder.path().join("package.deb");
+    let mut build = Command::new("packaging/build-deb");
+    output_of(build.env("BINARY", daemon::binary()).env("OUTPUT", &package));
+    output_of(Command::new("dpkg-deb").arg("-x").arg(package).arg(folder.path()));
+    let units = folder.path().join("lib/systemd/system");
+    let boot = "[Unit]\nWants=basic.target machine.slice vhost-user-vram.service \
+        vhost-user-vram-host.service vhost-user-vram-prune.timer";
+    fs::write(units.join("boot.target"), boot).unwrap();
+    let mut verify = Command::new("systemd-analyze");
+    verify
+        .args(["verify", "--man=no", "boot.target", "sleep.target"])
+        .env("SYSTEMD_LOG_LEVEL", "debug");
+    let output = verify.env("SYSTEMD_UNIT_PATH", format!("{}:", units.display())).output().unwrap();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(!said.contains("ordering cycle"), "{said}");
+    for daemon in ["vhost-user-vram", "vhost-user-vram-host"] {
+        assert_contains(&said, &format!("Installed new job {daemon}.service/start"));
+        assert_contains(&said, &format!("Requires: {daemon}-sleep.service"));
+        let sleep = fs::read_to_string(units.join(format!("{daemon}-sleep.service"))).unwrap();
+        assert_contains(&sleep, &format!("\nEnvironment=VHOST_USER_VRAM_CONTROL=/run/{daemon}/"));
+        assert_contains(&sleep, "\nBefore=nvidia-suspend-then-hibernate.service");
+    }
+    let service = fs::read_to_string(units.join("vhost-user-vram.service")).unwrap();
+    assert!(
+        service.lines().any(|it| it.starts_with("Before=") && it.contains("pve-ha-lrm.service"))
+    );
+    let apparmor = "etc/apparmor.d/abstractions/libvirt-qemu.d/vhost-user-vram";
+    assert_contains(&fs::read_to_string(folder.path().join(apparmor)).unwrap(), "*.sock rw,");
 }
 
 /// The guest is a real Debian, which boots from one of our disks and swaps to another.
@@ -142,17 +246,7 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
         Daemon::start(&format!("--device ram --thin --load {}", image("system.img").display()));
     daemon.run("add --socket-path swap.sock --size 64M --device ram --serial vram-swap");
     let root = daemon.path("root");
-    for (file, folder) in [
-        ("90-vram-swap.rules", "udev/rules.d"),
-        ("vram-swap@.service", "systemd/system"),
-        ("90-vram-swap.conf", "sysctl.d"),
-    ] {
-        put(
-            &root,
-            &format!("etc/{folder}/{file}"),
-            fs::read(format!("examples/guest-swap/{file}")).unwrap(),
-        );
-    }
+    add_swap_rule(&root);
     add_shell_and_package(&root);
     put(&root, "released.deb", fs::read(upgrade::released(1, "package.deb")).unwrap());
     initrd_with(&root, &daemon.path("initrd"));
@@ -168,14 +262,14 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
     };
     let mut vm = machine.boot(&(disk_flags(&daemon.socket(), "") + &swap));
 
-    vm.shell.until("grep -q '^/dev/vdb.*[[:space:]]100$' /proc/swaps");
+    vm.shell.until(SWAPS_TO_VDB);
     assert_eq!(
         vm.sh("cat /proc/sys/vm/page-cluster /sys/block/vdb/queue/rotational; wc -l </proc/swaps"),
         "0\n0\n2"
     );
 
     vm.sh("dpkg -i /package.deb && test -s /usr/share/man/man1/vhost-user-vram.1.gz");
-    vm.sh("sed -i 's/2G/16M/; s/auto/sim:0/; /wipe-on-disconnect/d' /etc/vhost-user-vram/config.toml && systemctl enable vhost-user-vram");
+    vm.sh("sed -i 's/2G/16M/; s/auto/sim:0/; /^swap/d' /etc/vhost-user-vram/config.toml && systemctl enable vhost-user-vram");
     vm.sh("systemctl start vhost-user-vram.socket && ! systemctl -q is-active vhost-user-vram");
     assert_eq!(vm.sh("stat -c '%a %G' /run/vhost-user-vram/disk0.sock"), "660 kvm");
     vm.sh("vhost-user-vram bench --socket-path /run/vhost-user-vram/disk0.sock --allow-writes --only 4k-1q --milliseconds 10 || ! journalctl -u vhost-user-vram");

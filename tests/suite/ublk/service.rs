@@ -37,6 +37,13 @@ fn the_service_mounts_from_fstab_outlives_an_upgrade_and_hangs_no_shutdown() {
     vm.sh(&format!("echo '{fstab}' >>/etc/fstab && systemctl daemon-reload"));
     vm.sh(&format!("systemctl start scratch.mount {or_log}"));
     vm.sh("cp /bin/bash /scratch && sync");
+    vm.shell.until("systemctl is-active vhost-user-vram-sweep");
+
+    // The service is not enabled, and no daemon of VMs' disks runs.
+    vm.sh("systemd-run -u nap -p Requires=sleep.target -p After=sleep.target sleep 1000");
+    vm.shell.until("systemctl is-active nap && vhost-user-vram list --json | grep '\"sleep\"'");
+    vm.sh("systemctl stop nap");
+    vm.shell.until("! vhost-user-vram list --json | grep '\"sleep\"'");
 
     let serving = vm.number("pgrep vram-serve");
     vm.sh("dpkg -i /package.deb");
@@ -47,6 +54,7 @@ fn the_service_mounts_from_fstab_outlives_an_upgrade_and_hangs_no_shutdown() {
     vm.sh(&format!("systemctl kill --signal KILL {SERVICE}"));
     vm.shell.until("[ -z \"$(ls -A /sys/class/ublk-char)$(ls -A /dev/vram)\" ]");
     vm.shell.until(&format!("systemctl is-failed {SERVICE} && ! mountpoint /scratch"));
+    vm.shell.until("[ $(systemctl is-active vhost-user-vram-sweep) = inactive ]");
 
     // Nothing orders these uses before the service's stop.
     let start_and_swap = format!(
