@@ -90,6 +90,7 @@ fn start(parent: &Arc<Parent>) -> Result<Arc<Server>> {
     let host = host_disks::open(&mut records, daemon.lock_memory)?;
     confine(&daemon, if host.is_some() { Role::Host } else { Role::Guests })?;
     let server = Arc::new(Server::new(parent, daemon, host, &mut records)?);
+    crate::device::inherit_file_key(&mut records, &server.ledger)?;
     match records.take_value(link::VERSION_KEY)? {
         None => server.create(records.take_folder(link::FIRST_DISKS_KEY))?,
         Some(format) => server.take_over(format, records.take_folder(DISKS))?,

@@ -89,6 +89,11 @@ pub trait Memory: Send + Sync {
     /// Does now what would slow the first copy down.
     fn warm(&self) {}
 
+    /// Whether this is a file that an earlier release made without encryption.
+    fn is_unencrypted_file(&self) -> bool {
+        false
+    }
+
     /// Called at most once, and only if [`Traits::exports`].
     fn export(&mut self) -> Result<Export> {
         Err(Error::unsupported("this memory cannot be exported"))

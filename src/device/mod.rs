@@ -28,6 +28,7 @@ pub use contract::{
     Staging, Traits,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use file::inherit_key as inherit_file_key;
 use info::text_before_nul;
 pub use info::{Class, Info};
 pub use job::{ALIGNMENT, Job, Op, Place};

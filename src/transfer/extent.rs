@@ -69,6 +69,10 @@ impl Extent {
         self.device.call(|_| self.memory.export()).map(Some)
     }
 
+    pub fn is_unencrypted_file(&self) -> bool {
+        self.memory.is_unencrypted_file()
+    }
+
     pub fn warm(&self) {
         self.memory.warm();
     }
@@ -201,7 +205,8 @@ impl Extent {
 
     /// Blanks memory that is about to be freed, so that the device's next user cannot read it.
     pub fn scrub(&self) {
-        if !self.device.traits.scrubbed && self.device.failure().is_none() {
+        let leaves_traces = !self.device.traits.scrubbed || self.is_unencrypted_file();
+        if leaves_traces && self.device.failure().is_none() {
             let _ = self.zero_front(self.len);
         }
     }

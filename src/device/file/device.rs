@@ -71,7 +71,7 @@ impl Device for Folder {
     }
 
     fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(FileMemory(Storage::adopt(export.fd.into(), len)?)))
+        Ok(Box::new(FileMemory(Storage::import(export, len)?)))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {

@@ -35,11 +35,12 @@ impl FileLane {
         crate::sys::spawn("file-io", move || {
             // The thread owns the buffer, which so outlasts both the lane and any job that is stuck.
             let _buffer = buffer;
+            let mut scratch = Vec::new();
             for batch in inbox {
                 let outcome = if halted.load(Relaxed) {
                     Err(Error::new(ErrorKind::Lost, "the storage was given up"))
                 } else {
-                    run(batch)
+                    run(batch, &mut scratch)
                 };
                 let _ = outbox.send(outcome);
             }
@@ -49,7 +50,7 @@ impl FileLane {
     }
 }
 
-fn run(mut batch: Batch) -> Result<usize> {
+fn run(mut batch: Batch, scratch: &mut Vec<u8>) -> Result<usize> {
     for (storage, job) in batch.iter().filter(|(_, job)| job.op == Op::Read) {
         storage.prefetch(job.disk.address, job.len);
     }
@@ -57,7 +58,7 @@ fn run(mut batch: Batch) -> Result<usize> {
     for jobs in batch.chunk_by(|(_, a), (_, b)| a.disk.handle == b.disk.handle) {
         let storage = &jobs[0].0;
         let jobs = jobs.iter().map(|(_, job)| job);
-        write_all(storage, jobs.clone().filter(|job| job.op != Op::Read))
+        write_all(storage, jobs.clone().filter(|job| job.op != Op::Read), scratch)
             .map_err(failed("a write failed"))?;
         for job in jobs.filter(|job| job.op == Op::Read) {
             // SAFETY: the job's part of the staging buffer is its own until it is finished.
@@ -73,7 +74,11 @@ fn host_address(job: &Job) -> *mut u8 {
     job.host.address as *mut u8
 }
 
-fn write_all<'a>(storage: &Storage, jobs: impl Iterator<Item = &'a Job>) -> io::Result<()> {
+fn write_all<'a>(
+    storage: &Storage,
+    jobs: impl Iterator<Item = &'a Job>,
+    scratch: &mut Vec<u8>,
+) -> io::Result<()> {
     let mut jobs = jobs.filter(|job| job.len > 0).peekable();
     if jobs.peek().is_none() {
         return Ok(());
@@ -85,7 +90,7 @@ fn write_all<'a>(storage: &Storage, jobs: impl Iterator<Item = &'a Job>) -> io::
         } else {
             // SAFETY: the job's part of the staging buffer is its own until it is finished.
             let bytes = unsafe { std::slice::from_raw_parts(host_address(job), job.len) };
-            writer.write(job.disk.address, bytes)?;
+            writer.write(job.disk.address, bytes, scratch)?;
         }
     }
     writer.finish()

@@ -1,10 +1,13 @@
 //! A folder on a file system as a device, for hosts that have no RAM to park a disk in.
 //!
 //! Each allocation is a file with no name. Nothing maps those files, so an error of the storage
-//! comes back from a system call, and never as a signal.
+//! comes back from a system call, and never as a signal. All that is written to them is encrypted.
 
+mod cipher;
 mod device;
+mod key;
 mod lane;
 mod storage;
 
 pub use device::{check_folder, info, open};
+pub use key::inherit_key;

@@ -9,11 +9,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
-use rustix::fs::{Advice, FallocateFlags};
+use rustix::fs::{Advice, FallocateFlags, IFlags, SeekFrom};
 use rustix::io::{Errno, retry_on_intr};
 
+use super::cipher::Cipher;
 use crate::device::{Error, ErrorKind, Export, Memory, Place, Result};
 use crate::sys::new_file::unnamed_file;
+
+/// How much is encrypted for each write.
+const CHUNK: usize = 128 << 10;
 
 /// Names what was being done in an error.
 pub fn failed(doing: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
@@ -25,6 +29,11 @@ pub fn failed(doing: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error 
 
 pub struct Storage {
     file: File,
+    /// `None` for a file that version 0.2 or an earlier one has made.
+    cipher: Option<Cipher>,
+    /// XFS zeroes a range by freeing its blocks and allocating new ones. Another program could take
+    /// the room in between.
+    zeroing_frees_blocks: bool,
     /// Linux reports a failed write-back once for each open file. So only one thread at a time may
     /// have writes pending, or another could take its error and leave it to report success.
     writer: Mutex<()>,
@@ -35,22 +44,34 @@ impl Storage {
     pub fn create(folder: &Path, len: usize) -> Result<Arc<Self>> {
         let file = unnamed_file(folder)
             .map_err(failed(format_args!("cannot make a file in {}", folder.display())))?;
+        // Btrfs would need new blocks for each overwrite. Other file systems refuse the flag.
+        if let Ok(flags) = rustix::fs::ioctl_getflags(&file) {
+            let _ = rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW);
+        }
         let reserve = || rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64);
         let reserved = match retry_on_intr(reserve) {
             Err(Errno::OPNOTSUPP) => write_zeros(&file, 0, len).and_then(|()| flush(&file)),
             result => result.map_err(io::Error::from),
         };
         reserved.map_err(failed(format_args!("cannot reserve space in {}", folder.display())))?;
-        Self::adopt(file, len)
+        Self::new(file, Some(Cipher::for_new_file()?), len)
     }
 
-    pub fn adopt(file: File, len: usize) -> Result<Arc<Self>> {
+    /// The export's detail is the file's nonce, or 0 if the file is not encrypted.
+    pub fn import(export: Export, len: usize) -> Result<Arc<Self>> {
+        let cipher = NonZeroU64::new(export.detail).map(Cipher::with_nonce).transpose()?;
+        Self::new(export.fd.into(), cipher, len)
+    }
+
+    fn new(file: File, cipher: Option<Cipher>, len: usize) -> Result<Arc<Self>> {
         if file.metadata()?.len() < len as u64 {
             return Err(Error::new(ErrorKind::Other, "the file has been cut short"));
         }
         // Reading ahead would fill the page cache with what nobody has asked for.
         let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
-        let storage = Self { file, writer: Mutex::new(()) };
+        let zeroing_frees_blocks =
+            rustix::fs::fstatfs(&file).is_ok_and(|it| it.f_type == libc::XFS_SUPER_MAGIC);
+        let storage = Self { file, cipher, zeroing_frees_blocks, writer: Mutex::new(()) };
         storage.drop_cache();
         Ok(Arc::new(storage))
     }
@@ -75,11 +96,15 @@ impl Storage {
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(buffer, offset)
+        self.file.read_exact_at(buffer, offset)?;
+        if let Some(cipher) = &self.cipher {
+            cipher.decrypt(offset, buffer);
+        }
+        Ok(())
     }
 
     pub fn begin_writing(&self) -> Writer<'_> {
-        Writer { file: &self.file, _alone: self.writer.lock() }
+        Writer { storage: self, _alone: self.writer.lock() }
     }
 
     /// Gives the file's clean pages back to the host.
@@ -91,21 +116,37 @@ impl Storage {
 /// Writes that count only once [`Writer::finish`] has succeeded.
 #[must_use]
 pub struct Writer<'a> {
-    file: &'a File,
+    storage: &'a Storage,
     _alone: MutexGuard<'a, ()>,
 }
 
 impl Writer<'_> {
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(bytes, offset)
+    /// The bytes are encrypted in `scratch`.
+    pub fn write(&self, offset: u64, bytes: &[u8], scratch: &mut Vec<u8>) -> io::Result<()> {
+        let Storage { file, cipher, .. } = self.storage;
+        let Some(cipher) = cipher else { return file.write_all_at(bytes, offset) };
+        for (offset, chunk) in (offset..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
+            scratch.clear();
+            scratch.extend_from_slice(chunk);
+            cipher.encrypt(offset, scratch);
+            file.write_all_at(scratch, offset)?;
+        }
+        Ok(())
     }
 
     /// Unlike a hole, this keeps the space reserved.
     pub fn zero(&self, offset: u64, len: usize) -> io::Result<()> {
-        let zero =
-            || rustix::fs::fallocate(self.file, FallocateFlags::ZERO_RANGE, offset, len as u64);
+        let Storage { file, cipher, zeroing_frees_blocks, .. } = self.storage;
+        if cipher.is_none() {
+            // Marking the range as zeros would leave its readable data on the storage.
+            return write_zeros(file, offset, len);
+        }
+        if *zeroing_frees_blocks {
+            return overwrite_data(file, offset, len);
+        }
+        let zero = || rustix::fs::fallocate(file, FallocateFlags::ZERO_RANGE, offset, len as u64);
         match retry_on_intr(zero) {
-            Err(Errno::OPNOTSUPP) => write_zeros(self.file, offset, len),
+            Err(Errno::OPNOTSUPP | Errno::NOSPC) => overwrite_data(file, offset, len),
             result => Ok(result?),
         }
     }
@@ -113,7 +154,22 @@ impl Writer<'_> {
     /// Waits until the storage has taken the writes. Linux drops a page whose write-back has
     /// failed, and later reads would find old data or zeros there without any error.
     pub fn finish(self) -> io::Result<()> {
-        if crate::hooks::on("no-write-back-check") { Ok(()) } else { flush(self.file) }
+        if crate::hooks::on("no-write-back-check") { Ok(()) } else { flush(&self.storage.file) }
+    }
+}
+
+/// Zeroes the parts of a range that have ever been written.
+fn overwrite_data(file: &File, offset: u64, len: usize) -> io::Result<()> {
+    let end = offset + len as u64;
+    let mut done = offset;
+    loop {
+        let data = match rustix::fs::seek(file, SeekFrom::Data(done)) {
+            Ok(data) if data < end => data,
+            Ok(_) | Err(Errno::NXIO) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        done = rustix::fs::seek(file, SeekFrom::Hole(data))?.min(end);
+        write_zeros(file, data, (done - data) as usize)?;
     }
 }
 
@@ -148,7 +204,35 @@ impl Memory for FileMemory {
         Place { handle: Arc::as_ptr(&self.0) as u64, address: 0 }
     }
 
+    fn is_unencrypted_file(&self) -> bool {
+        self.0.cipher.is_none()
+    }
+
     fn export(&mut self) -> Result<Export> {
-        Ok(Export { fd: self.0.file.try_clone()?.into(), detail: 0 })
+        let detail = self.0.cipher.as_ref().map_or(0, |cipher| cipher.nonce.get());
+        Ok(Export { fd: self.0.file.try_clone()?.into(), detail })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overwriting_zeroes_the_data_in_its_range_and_no_other() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(1 << 20).unwrap();
+        let mut expected = vec![0; 1 << 20];
+        for offset in [0, 64 << 10, 512 << 10] {
+            expected[offset..][..8192].fill(7);
+            file.write_all_at(&[7; 8192], offset as u64).unwrap();
+        }
+        for (offset, len) in [(512, 512 << 10), (768 << 10, 256 << 10)] {
+            overwrite_data(&file, offset as u64, len).unwrap();
+            expected[offset..][..len].fill(0);
+        }
+        let mut found = vec![1; 1 << 20];
+        file.read_exact_at(&mut found, 0).unwrap();
+        assert!(found == expected);
     }
 }

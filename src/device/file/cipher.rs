@@ -1,0 +1,148 @@
+//! How a file's bytes are encrypted. Every later release must read this format.
+//!
+//! It is AES-128-XTS over sectors of 512 bytes. A sector's tweak is its number in the low half and
+//! its file's random *nonce* in the high half, so that equal data looks different everywhere.
+//!
+//! XTS encrypts each 16-byte block of a sector independently of the others. So a part of a sector is
+//! read or written without touching the rest, and a write that a kill cuts short damages nothing.
+//!
+//! A stored block of zeros stands for zeros, which is what a file holds where it was never written or
+//! has been zeroed. Data encrypts to such a block with a chance of one in 2^128.
+
+use std::num::NonZeroU64;
+
+use xts_mode::get_tweak_default;
+
+use super::key::{self, Xts, leaving_no_key};
+use crate::device::{ALIGNMENT, Error, ErrorKind, Result};
+
+const SECTOR: usize = 512;
+const BLOCK: usize = 16;
+const _: () = assert!(ALIGNMENT.is_multiple_of(BLOCK));
+
+/// The cipher of one file. Offsets and lengths are whole blocks.
+pub struct Cipher {
+    xts: &'static Xts,
+    pub nonce: NonZeroU64,
+}
+
+impl Cipher {
+    pub fn for_new_file() -> Result<Self> {
+        Self::with_nonce(NonZeroU64::MIN.saturating_add(fastrand::u64(..)))
+    }
+
+    pub fn with_nonce(nonce: NonZeroU64) -> Result<Self> {
+        let xts = key::xts().map_err(|why| Error::new(ErrorKind::Other, format!("{why:#}")))?;
+        Ok(Self { xts, nonce })
+    }
+
+    /// Encrypts `bytes` in place, for `offset` of the file.
+    pub fn encrypt(&self, offset: u64, bytes: &mut [u8]) {
+        self.for_each_sector(offset, bytes, |sector, tweak| {
+            self.xts.encrypt_sector(sector, get_tweak_default(tweak));
+        });
+    }
+
+    /// Decrypts `bytes` in place, which were read at `offset` of the file.
+    pub fn decrypt(&self, offset: u64, bytes: &mut [u8]) {
+        self.for_each_sector(offset, bytes, |sector, tweak| {
+            let mut is_blank = [false; SECTOR / BLOCK];
+            for (is_blank, block) in is_blank.iter_mut().zip(sector.as_chunks::<BLOCK>().0) {
+                *is_blank = u128::from_ne_bytes(*block) == 0;
+            }
+            if !is_blank.contains(&false) {
+                return;
+            }
+            self.xts.decrypt_sector(sector, get_tweak_default(tweak));
+            for (is_blank, block) in is_blank.into_iter().zip(sector.as_chunks_mut::<BLOCK>().0) {
+                if is_blank {
+                    block.fill(0);
+                }
+            }
+        });
+    }
+
+    /// Calls `transform` with each sector that `bytes` touch, and its tweak. A sector that they
+    /// cover only in part is padded with zeros.
+    fn for_each_sector(
+        &self,
+        mut offset: u64,
+        mut bytes: &mut [u8],
+        transform: impl Fn(&mut [u8], u128),
+    ) {
+        leaving_no_key(move || {
+            while !bytes.is_empty() {
+                let tweak = u128::from(self.nonce.get()) << 64 | u128::from(offset / SECTOR as u64);
+                let start = offset as usize % SECTOR;
+                let len = bytes.len().min(SECTOR - start);
+                let (part, rest) = std::mem::take(&mut bytes).split_at_mut(len);
+                if part.len() == SECTOR {
+                    transform(part, tweak);
+                } else {
+                    let mut sector = [0; SECTOR];
+                    sector[start..][..part.len()].copy_from_slice(part);
+                    transform(&mut sector, tweak);
+                    part.copy_from_slice(&sector[start..][..part.len()]);
+                }
+                offset += part.len() as u64;
+                bytes = rest;
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn any_run_of_blocks_reads_back_whatever_was_written_or_zeroed_around_it() {
+        let cipher = Cipher::for_new_file().unwrap();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut stored = [0; 4 * SECTOR];
+        let mut model = stored;
+        let any_run = |rng: &mut fastrand::Rng| {
+            let start = rng.usize(..128);
+            start * BLOCK..rng.usize(start..=128) * BLOCK
+        };
+        for round in 0..300 {
+            let run = any_run(&mut rng);
+            if round % 3 == 0 {
+                model[run.clone()].fill(0);
+                stored[run].fill(0);
+            } else {
+                rng.fill(&mut model[run.clone()]);
+                stored[run.clone()].copy_from_slice(&model[run.clone()]);
+                cipher.encrypt(run.start as u64, &mut stored[run]);
+            }
+            let run = any_run(&mut rng);
+            let mut found = stored[run.clone()].to_vec();
+            cipher.decrypt(run.start as u64, &mut found);
+            assert_eq!(found, model[run], "round {round}");
+        }
+    }
+
+    #[test]
+    fn equal_data_looks_different_in_each_block_and_each_file() {
+        let mut blocks = HashSet::from([[7; BLOCK]]);
+        for _ in 0..2 {
+            let mut bytes = [7; 2 * SECTOR];
+            Cipher::for_new_file().unwrap().encrypt(0, &mut bytes);
+            assert!(bytes.as_chunks().0.iter().all(|&block| blocks.insert(block)));
+        }
+    }
+
+    #[test]
+    fn the_stored_form_is_that_of_the_standard() {
+        use aes::Aes128;
+        use aes::cipher::KeyInit;
+        let xts = Xts::new(Aes128::new(&[1; 16].into()), Aes128::new(&[2; 16].into()));
+        let cipher = Cipher { xts: Box::leak(Box::new(xts)), nonce: NonZeroU64::new(5).unwrap() };
+        let mut block = [7; BLOCK];
+        cipher.encrypt(3 * 512 + 32, &mut block);
+        // From OpenSSL's XTS, as the third block under the tweak 5 << 64 | 3.
+        assert_eq!(u128::from_be_bytes(block), 0xbaa2583e5d7de6a7cfe41895b639da32);
+    }
+}
