@@ -208,7 +208,8 @@ impl DiskConfig {
             thin: self.thin,
             memory_limit: self.memory_limit.map(|limit| limit.0),
             spill: self.spill.clone(),
-            reserves_spill: self.is_swap() || (self.compress && !self.thin),
+            reserves_spill: self.is_swap()
+                || (self.compress && !self.thin && matches!(self.spill, Some(Spec::File(_)))),
             compress_with: self.compress.then_some(self.engine),
             parked_on,
         }

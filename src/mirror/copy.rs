@@ -48,13 +48,13 @@ impl Jobs<'_> {
     }
 }
 
-/// Does `steps` in order, whose data lies end to end in `buffer`.
+/// Does `steps` in order, whose data lies end to end in `buffer`. False if the disk has failed one.
 fn transfer(
     disk: &Disk,
     steps: impl Iterator<Item = (Op, Range)>,
     buffer: &mut [u8],
     patience: Patience<'_>,
-) -> Result<()> {
+) -> Result<bool> {
     let mut data = Data::from(buffer);
     let mut batch = Batch::default();
     batch.renew(UNDER_LOAD);
@@ -78,8 +78,12 @@ fn transfer(
     while jobs.running > 0 {
         jobs.drive(patience)?;
     }
+    Ok(!jobs.has_failed)
+}
+
+fn check(disk: &Disk, succeeded: bool) -> Result<()> {
     ensure!(
-        !jobs.has_failed,
+        succeeded,
         "'{}' gives I/O errors: its device has failed or is full, as `status` and the log tell",
         disk.name()
     );
@@ -88,7 +92,17 @@ fn transfer(
 
 pub fn write(disk: &Disk, runs: &[Run], data: &mut [u8], patience: Patience<'_>) -> Result<()> {
     let step = |run: &Run| (if run.has_data { Op::Write } else { Op::Zero }, run.range);
-    transfer(disk, runs.iter().map(step), data, patience)
+    let steps = runs.iter().map(step);
+    let mut write_all = || disk.volume.refill(|| transfer(disk, steps.clone(), data, patience));
+    if write_all()? {
+        return Ok(());
+    }
+    // The source may have had room only because its guest's discards had freed some.
+    let discards = steps.clone().filter(|(op, _)| *op == Op::Zero);
+    check(
+        disk,
+        transfer(disk, discards, &mut [], patience)? && disk.volume.make_room()? && write_all()?,
+    )
 }
 
 /// Reads those of `runs` that may have data into the start of `buffer`. Returns the runs that it
@@ -100,7 +114,7 @@ pub fn read(
     patience: Patience<'_>,
 ) -> Result<Vec<Run>> {
     let steps = runs.iter().filter(|run| run.has_data).map(|run| (Op::Read, run.range));
-    transfer(disk, steps, buffer, patience)?;
+    check(disk, transfer(disk, steps, buffer, patience)?)?;
     Ok(squeeze_out_zeros(runs, buffer))
 }
 

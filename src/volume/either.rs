@@ -10,6 +10,7 @@ use super::packed::{Compression, PackedVolume};
 use super::plain::{Blueprint, PlainVolume, Relocation, Report, Rule, Usage};
 use super::range::Range;
 use crate::ledger::{Ledger, Records};
+use crate::throttled_log::warn_throttled;
 use crate::transfer::{Grace, Pool};
 
 pub(super) enum Kind {
@@ -57,6 +58,7 @@ impl Volume {
 
     /// The disk serves on whatever this returns.
     pub fn finish_takeover(&self) -> Result<()> {
+        self.kind.pieces().scrub_stale_copies();
         match &self.kind {
             Kind::Plain(plain) => plain.finish_takeover(),
             Kind::Packed(packed) => packed.finish_takeover(),
@@ -104,7 +106,7 @@ impl Volume {
     /// Whether a write could ever find no room. Only memory that is set aside counts.
     pub fn can_run_out(&self) -> bool {
         match &self.kind {
-            Kind::Plain(plain) => plain.is_thin(),
+            Kind::Plain(plain) => plain.can_run_out(),
             Kind::Packed(packed) => !packed.is_fully_reserved(),
         }
     }
@@ -140,8 +142,12 @@ impl Volume {
         self.kind.pieces().interrupt();
     }
 
-    /// Frees what discards have emptied. A compressed disk does that by itself.
+    /// Frees what discards have emptied, which a compressed disk does by itself, and replaces files
+    /// that are not encrypted. Call it regularly.
     pub fn reclaim(&self) -> Result<()> {
+        if let Err(error) = self.kind.pieces().encrypt_old_files() {
+            warn_throttled!("an earlier release's files cannot be encrypted yet: {error:#}");
+        }
         match &self.kind {
             Kind::Plain(plain) => plain.reclaim(),
             Kind::Packed(_) => Ok(()),
@@ -161,6 +167,23 @@ impl Volume {
         match &self.kind {
             Kind::Plain(plain) => plain.load(image),
             Kind::Packed(packed) => packed.load(image),
+        }
+    }
+
+    /// Runs `write`, which puts in what another disk has held. A compressed disk has a little more
+    /// room for that than it gives a guest, so no guest may be writing meanwhile.
+    pub fn refill<T>(&self, write: impl FnOnce() -> T) -> T {
+        match &self.kind {
+            Kind::Plain(_) => write(),
+            Kind::Packed(packed) => packed.refill(write),
+        }
+    }
+
+    /// Frees at once what discards have emptied. False if that could give a write no more room.
+    pub fn make_room(&self) -> Result<bool> {
+        match &self.kind {
+            Kind::Plain(plain) if plain.is_thin() => plain.reclaim_now().map(|()| true),
+            Kind::Plain(_) | Kind::Packed(_) => Ok(false),
         }
     }
 

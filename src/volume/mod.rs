@@ -6,6 +6,7 @@
 mod either;
 mod image;
 mod io;
+mod loading;
 mod packed;
 mod plain;
 mod range;

@@ -1,5 +1,7 @@
 //! Compressed disks: what they take and return, how they fill up, and what they keep through it all.
 
+mod refilling;
+
 use std::fs;
 
 use serde_json::Value;
@@ -258,7 +260,7 @@ fn with_a_spill_to_a_file_no_write_fails_though_the_card_is_full() {
     let thin = Daemon::start("--compress --size 1T --device sim:0 --spill file:. --thin");
     assert_contains(&thin.log(), "A write CAN FAIL");
     let too_large = Launch::new("--compress --size 4T --device sim:0 --spill file:.").fails();
-    assert_contains(&too_large, "with --thin it is taken as needed");
+    assert_contains(&too_large, "which ensures that no write fails");
 }
 
 #[test]
@@ -281,18 +283,20 @@ fn a_move_or_a_park_carries_the_packed_bytes_and_images_are_raw() {
     let load = format!("--compress --device ram --load {}", daemon.path("image.raw").display());
     let loaded = Daemon::start(&format!("{load} --memory-limit 16M"));
     Front::connect(&loaded.socket()).assert_holds(0, &data);
+    fs::write(daemon.path("image.raw"), random_bytes(1, 16 * MIB)).unwrap();
     assert_contains(
         &Launch::new(&format!("{load} --memory-limit 4M")).fails(),
         "raise --memory-limit",
     );
 }
 
-/// The files that hold the disk's pieces on a `file:` device, which the parent has open.
+/// The files that hold the disk's pieces in RAM, which the parent has open.
 fn piece_files(daemon: &Daemon) -> Vec<fs::File> {
     let descriptors = fs::read_dir(format!("/proc/{}/fd", daemon.process.id())).unwrap();
     let paths = descriptors.map(|entry| entry.unwrap().path());
     let is_piece = |path: &std::path::PathBuf| {
-        fs::read_link(path).is_ok_and(|target| target.starts_with(daemon.path("")))
+        fs::read_link(path)
+            .is_ok_and(|target| target.to_string_lossy().starts_with("/memfd:vram-disk"))
             && fs::metadata(path).is_ok_and(|it| it.len() == 4 * MIB)
     };
     paths
@@ -304,7 +308,7 @@ fn piece_files(daemon: &Daemon) -> Vec<fs::File> {
 #[test]
 fn a_damaged_block_gives_an_error_and_its_neighbours_do_not() {
     use std::os::unix::fs::FileExt;
-    let (daemon, mut front) = start("--size 8M --device file:.");
+    let (daemon, mut front) = start("--size 8M --device ram");
     let data = [with_noise(1, MIB, 1500), random_bytes(2, MIB)].concat();
     front.write(0, &data).unwrap();
     await_packers(&daemon);
@@ -323,7 +327,7 @@ fn a_damaged_block_gives_an_error_and_its_neighbours_do_not() {
         }
     }
     assert!(hits >= 2);
-    // The CPU unpacks from the file, and the simulated GPU under load.
+    // The CPU unpacks from RAM, and the simulated GPU under load.
     for moved in [false, true] {
         for (page, expected) in data.chunks(PAGE as usize).enumerate() {
             let expected = if damaged.contains(&page) { Err(IOERR) } else { Ok(expected.to_vec()) };
@@ -335,7 +339,7 @@ fn a_damaged_block_gives_an_error_and_its_neighbours_do_not() {
         }
         assert_contains(&daemon.refuses("save image.raw"), "lost or damaged");
         if !moved {
-            daemon.run("move --from file:. --to sim:0");
+            daemon.run("move --from ram --to sim:0");
         }
     }
     assert_contains(&daemon.log(), "the block at byte 28672 of its disk is damaged");
@@ -423,6 +427,33 @@ fn a_higher_memory_limit_is_applied_to_a_running_disk_and_a_lower_one_is_not() {
             ((24 * MIB).into(), 24 * MIB)
         );
         front.assert_holds(0, &data);
+    }
+}
+
+#[test]
+fn a_disk_can_be_grown_and_have_its_limit_raised_any_number_of_times() {
+    for (flags, command) in [
+        ("--compress --size 1G --memory-limit 4M", "limit --memory-limit"),
+        ("--compress --size 4M --spill file:.", "resize --size"),
+        ("--thin --size 4M", "resize --size"),
+    ] {
+        let daemon = Daemon::start(&format!("{flags} --device sim:0"));
+        for megabytes in (6..=300).step_by(2) {
+            daemon.run(&format!("{command} {megabytes}M"));
+        }
+        let mut front = Front::connect(&daemon.socket());
+        let offsets = (0..300 * MIB).step_by(13 << 20).chain([300 * MIB - PAGE]);
+        for offset in offsets.clone() {
+            front.write(offset, &random_bytes(offset, PAGE)).unwrap();
+        }
+        daemon.replace_child();
+        daemon.run(&format!("{command} 302M"));
+        daemon.run("restart");
+        for offset in offsets {
+            front.assert_holds(offset, &random_bytes(offset, PAGE));
+        }
+        let raised = if command.starts_with("limit") { "memory-limit" } else { "size" };
+        assert_eq!(daemon.disk()[raised], 302 * MIB);
     }
 }
 

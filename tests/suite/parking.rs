@@ -1,7 +1,10 @@
 //! Giving the card back: holds, `park -- COMMAND`, and what a move says.
 
-use std::fs;
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::Signal;
@@ -111,6 +114,54 @@ fn a_park_whose_client_is_killed_halfway_is_undone() {
     client.kill().and(client.wait()).unwrap();
     daemon.fault("sim:0", "");
     eventually("it is back", || daemon.disk()["holds"] == json!([]) && daemon.held_on("ram") == 0);
+}
+
+/// The allocations of 4 MiB on simulated cards whose descriptors `pid` holds, by their inodes.
+fn allocations(pid: u32) -> HashMap<u64, File> {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    let is_memory = |path: &PathBuf| {
+        fs::read_link(path).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:vram-disk"))
+    };
+    let files = descriptors.map(|it| it.path()).filter(is_memory).flat_map(File::open);
+    let pieces = files.filter(|file| file.metadata().unwrap().len() == 4 * MIB);
+    pieces.map(|file| (file.metadata().unwrap().ino(), file)).collect()
+}
+
+fn is_blank(file: &File, len: u64) -> bool {
+    let mut bytes = vec![0; len as usize];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    bytes == vec![0; len as usize]
+}
+
+#[test]
+fn a_kill_in_the_middle_of_a_move_leaves_no_copy_on_a_card() {
+    // The moment between the new copy's record and the old one's scrub is too short to hit.
+    for hook in ["", "die-before-scrub"] {
+        let daemon = Launch::new("--size 4M --device sim:0").hooks(hook).start();
+        let mut front = Front::connect(&daemon.socket());
+        let data = random_bytes(1, 4 * MIB);
+        front.write(0, &data).unwrap();
+        let (parent, child) = (daemon.process.id(), daemon.child());
+        let mut copies = allocations(parent);
+        daemon.fault("sim:0", "slow");
+        let replies = daemon.send(r#"{"command": "move", "from": "sim:0", "to": "sim:1"}"#);
+        if hook.is_empty() {
+            eventually("both cards have data", || {
+                copies.extend(allocations(child));
+                copies.extend(allocations(parent));
+                copies.values().filter(|copy| !is_blank(copy, 512)).count() == 2
+            });
+            daemon.replace_child();
+        }
+        replies.for_each(drop);
+        daemon.fault("sim:0", "");
+        assert_eq!(daemon.status()["restarts"], 1);
+        front.assert_holds(0, &data);
+        let in_use = allocations(parent);
+        copies.retain(|inode, _| !in_use.contains_key(inode));
+        assert_eq!((in_use.len(), copies.len()), (1, 1), "{hook}");
+        assert!(copies.values().all(|copy| is_blank(copy, 4 * MIB)), "{hook}");
+    }
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub struct Compaction<'a> {
 
 impl Compaction<'_> {
     /// Frees slabs by filling the holes of others, and by moving blocks out of slots that are too
-    /// large. True if any block has moved.
+    /// large or in the overflow. True if any block has moved.
     pub fn gain_slabs(&mut self) -> bool {
         let slabs = &self.store.space.slabs;
         let mut moved = false;
@@ -35,13 +35,23 @@ impl Compaction<'_> {
             let closed = slabs.lock().close_sparse_slabs(area);
             moved |= self.empty(closed, |class| slabs.lock().take_hole(class, area));
         }
-        moved | self.refit()
+        moved | self.refit() | self.empty_overflow()
+    }
+
+    /// Brings home as much of the overflow as fits, since it keeps writes from taking room.
+    fn empty_overflow(&self) -> bool {
+        let space = &self.store.space;
+        if !space.has_overflowed() {
+            return false;
+        }
+        let closed = space.slabs.lock().close_emptiest_pieces(Area::Spill, 0, |_, _| 0);
+        self.empty(closed, |class| space.take(class, &[Area::Home], RESERVED_SLABS))
     }
 
     fn refit(&mut self) -> bool {
         let space = &self.store.space;
-        let has_a_slab = |area| space.slabs.lock().free_slabs(area) > 0;
-        if !self.excess.is_worth_moving_any() || !Area::ALL.into_iter().any(has_a_slab) {
+        let has_a_slab = |&area| space.slabs.lock().free_slabs(area) > 0;
+        if !self.excess.is_worth_moving_any() || !space.areas().iter().any(has_a_slab) {
             return false;
         }
         *self.excess = Excess::default();
@@ -49,7 +59,7 @@ impl Compaction<'_> {
             self.excess.count(entry);
         }
         let is_chosen = |entry| self.excess.is_worth_moving(entry);
-        self.move_blocks(is_chosen, |class| space.take(class, &Area::ALL, 0))
+        self.move_blocks(is_chosen, |class| space.take(class, space.areas(), 0))
     }
 
     /// Empties as many pieces as it can while `keep` slabs stay free at home, and brings spilled
@@ -63,7 +73,10 @@ impl Compaction<'_> {
             slabs.smallest_piece(area).is_some_and(|piece| unused >= piece + keep)
         };
         let mut moved = self.refit();
-        if is_worthwhile(Area::Home, keep) || is_worthwhile(Area::Spill, 0) {
+        if space.has_overflowed()
+            || is_worthwhile(Area::Home, keep)
+            || is_worthwhile(Area::Spill, 0)
+        {
             moved |= self.gain_slabs();
         }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::entry::Entry;
 use super::io::PackedIo;
@@ -15,21 +15,37 @@ use crate::size::Size;
 use crate::sys::now_ns;
 use crate::transfer::{Batch, Data, back_off};
 use crate::volume::image::{Image, check_new, is_zero, write_sparsely};
+use crate::volume::loading::for_each_part;
 use crate::volume::plain::Report;
 use crate::volume::range::{Progress, Range};
 
 const LEAF_LEN: usize = LEAF_PAGES as usize * PAGE;
 
-/// Does one request, and says whether it has succeeded.
-pub fn transfer(store: &Store, op: Op, offset: u64, buffer: &mut [u8]) -> bool {
-    let mut range = Range { offset, len: buffer.len() as u64 };
-    let mut data = Data::from(buffer);
+/// Does a request for each buffer at its offset, and says whether all have succeeded.
+fn transfer<'m>(
+    store: &'m Store,
+    op: Op,
+    requests: impl IntoIterator<Item = (u64, &'m mut [u8])>,
+) -> bool {
+    let mut requests = requests.into_iter();
+    let mut range = Range::default();
+    let mut data = Data::default();
     let mut io = PackedIo::new(store, store.engine, None);
     let mut batch = Batch::default();
     let mut jobs = 0;
     let mut succeeded = true;
     let mut last_progress = now_ns();
-    while range.len > 0 || jobs > 0 {
+    loop {
+        if range.len == 0
+            && succeeded
+            && let Some((offset, buffer)) = requests.next()
+        {
+            range = Range { offset, len: buffer.len() as u64 };
+            data.set_to(buffer.into());
+        }
+        if range.len == 0 && jobs == 0 {
+            return succeeded;
+        }
         let before = range;
         if io.start(&mut batch, op, &mut range, &mut data, 0, &mut jobs) == Progress::Failed {
             succeeded = false;
@@ -44,7 +60,6 @@ pub fn transfer(store: &Store, op: Op, offset: u64, buffer: &mut [u8]) -> bool {
         }
         back_off(now_ns() - last_progress);
     }
-    succeeded
 }
 
 /// Writes the disk as it is at this moment, and returns its size. Reads go on. A write waits until
@@ -75,7 +90,7 @@ pub fn save_to(store: &Store, file: &File, report: Report<'_>) -> Result<u64> {
         });
         let origins = heap.origins(landed);
         ensure!(
-            transfer(store, Op::Read, offset, part)
+            transfer(store, Op::Read, [(offset, &mut *part)])
                 && heap.vouch_for(&origins, store.engine).is_ok(),
             "some of the {} at byte {offset} are lost or damaged",
             Size(part.len() as u64)
@@ -88,29 +103,25 @@ pub fn save_to(store: &Store, file: &File, report: Report<'_>) -> Result<u64> {
 }
 
 /// Fills a new disk. What the image does not cover stays blank.
-pub fn load(store: &Store, mut image: Image) -> Result<()> {
-    let size = store.size.load(Relaxed);
-    image.check_fits(size)?;
-    let mut buffer = vec![0; LEAF_LEN];
-    let mut done = 0;
-    while let Some(offset) = image.next_data(done) {
-        if offset >= size {
-            image.check_ends_at(size)?;
-            break;
-        }
-        let part = &mut buffer[..(size - offset).min(LEAF_LEN as u64) as usize];
-        let present = image.read(offset, part)?;
-        part[present..].fill(0);
-        if !is_zero(part) && !transfer(store, Op::Write, offset, part) {
-            bail!(
-                "there was room for only its first {}: raise --memory-limit, or add a --spill",
-                Size(offset)
-            );
-        }
-        if present < part.len() {
-            break;
-        }
-        done = offset + part.len() as u64;
-    }
-    image.check_unchanged()
+pub fn load(store: &Store, image: Image) -> Result<()> {
+    for_each_part(image, store.size.load(Relaxed), |offset, part| {
+        ensure!(
+            transfer(store, Op::Write, runs_of_data(offset, part)),
+            "there was room for only its first {}: raise --memory-limit, or add a --spill",
+            Size(offset)
+        );
+        Ok(())
+    })
+}
+
+/// The runs of pages in `bytes` that are not zeros, with their offsets. A page of zeros would land,
+/// and wait for a packer, like any other.
+fn runs_of_data(mut offset: u64, bytes: &mut [u8]) -> impl Iterator<Item = (u64, &mut [u8])> {
+    let (pages, _) = bytes.as_chunks_mut::<PAGE>();
+    let runs = pages.chunk_by_mut(|page, next| is_zero(page) == is_zero(next));
+    runs.filter_map(move |run| {
+        let start = offset;
+        offset += (run.len() * PAGE) as u64;
+        (!is_zero(&run[0])).then(|| (start, run.as_flattened_mut()))
+    })
 }

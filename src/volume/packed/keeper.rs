@@ -73,7 +73,7 @@ fn tidy(store: &Store, tight: &mut Tight, recent: usize) -> bool {
     store.free_retired_slots();
     let keep = slabs_to_keep(store, recent);
     let moved = Compaction { store, excess: &mut tight.excess, gives_way: true }.empty_pieces(keep);
-    if store.backlog.has_stuck_pages() && Area::ALL.into_iter().any(|area| space.finds_room(area)) {
+    if store.backlog.has_stuck_pages() && space.areas().iter().any(|&area| space.finds_room(area)) {
         store.backlog.retry_stuck();
     }
     let Some(maintenance) = space.heap.try_maintain() else { return true };

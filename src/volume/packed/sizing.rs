@@ -1,5 +1,6 @@
 //! How much memory a compressed disk may come to need.
 
+use super::slot::{Class, SLAB};
 use crate::device::block::PAGE;
 use crate::size::{GIB, MIB};
 use crate::volume::plain::HeapLens;
@@ -18,11 +19,20 @@ pub fn worst_case(size: u64) -> u64 {
     size + size / 256 + 16 * MIB
 }
 
+/// How much more than `held` bytes of memory the same pages may need when they are written again.
+pub fn overflow_for(held: u64) -> u64 {
+    // The CPU and each GPU pack a little differently. And a full disk has filled the last slab of
+    // every class, whereas those may now be almost empty, both at home and in the overflow.
+    held / 8 + 2 * (Class::COUNT * SLAB) as u64
+}
+
 /// How long the heap's areas are. They take memory only as it is needed.
-pub fn heap_lens(size: u64, memory_limit: Option<u64>, has_spill: bool) -> HeapLens {
+pub fn heap_lens(size: u64, memory_limit: Option<u64>) -> HeapLens {
     let unlimited = worst_case(size) + size.min(2 * (MAX_WAITING_PAGES * PAGE) as u64);
+    let home = unlimited.min(memory_limit.unwrap_or(u64::MAX)).min(MAX_AREA);
     HeapLens {
-        home: unlimited.min(memory_limit.unwrap_or(u64::MAX)).min(MAX_AREA),
-        spill: if has_spill { (worst_case(size) + 2 * MIB).min(MAX_AREA) } else { 0 },
+        home,
+        spill: (worst_case(size) + 2 * MIB).min(MAX_AREA),
+        overflow: overflow_for(home),
     }
 }

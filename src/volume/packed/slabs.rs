@@ -312,10 +312,10 @@ impl Slabs {
         self.take(class, area, usize::MAX)
     }
 
-    /// The smallest hole of `class` or a larger one.
-    pub fn take_any_hole(&mut self, class: Class) -> Option<Slot> {
+    /// The smallest hole in `areas` of `class` or a larger one.
+    pub fn take_any_hole(&mut self, class: Class, areas: &[Area]) -> Option<Slot> {
         let fitting = Class::all().filter(|&other| other >= class);
-        let mut choices = fitting.flat_map(|class| Area::ALL.map(|area| (class, area)));
+        let mut choices = fitting.flat_map(|class| areas.iter().map(move |&area| (class, area)));
         choices.find_map(|(class, area)| self.take_hole(class, area))
     }
 
@@ -364,7 +364,11 @@ impl Slabs {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.pieces().all(|piece| piece.slabs.iter().all(|slab| slab.class.is_none()))
+        !Area::ALL.into_iter().any(|area| self.holds_blocks(area))
+    }
+
+    pub fn holds_blocks(&self, area: Area) -> bool {
+        self.pieces().any(|piece| piece.heap.area == area && piece.used_slabs() > 0)
     }
 
     pub fn free_slabs(&self, area: Area) -> usize {
@@ -491,7 +495,9 @@ mod tests {
                     continue;
                 }
                 let class = Class([1, 23, 47, 60, 64][rng.usize(..5)]);
-                let slot = slabs.take(class, Area::Home, 0).or_else(|| slabs.take_any_hole(class));
+                let slot = slabs
+                    .take(class, Area::Home, 0)
+                    .or_else(|| slabs.take_any_hole(class, &Area::ALL));
                 let Some(slot) = slot else { continue };
                 let end = slot.address.0 + slot.class.len() as u64;
                 assert!(slot.class >= class && !closed.contains(&slab_of(slot)), "seed {seed}");

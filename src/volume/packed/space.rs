@@ -1,11 +1,17 @@
 //! Free slots, and the pieces that are taken from the heap to make more.
+//!
+//! A disk that was full must fit again when it is loaded or mirrored, though its pages never pack
+//! quite the same twice. So a disk without a spill has an *overflow* in host RAM, which only such a
+//! *refill* may use. While the overflow holds anything, a guest's writes get no more room than their
+//! pages have. Otherwise each round of filling, saving and loading would need more than the last.
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 
+use super::sizing::overflow_for;
 use super::slabs::{Slabs, slab_of};
 use super::slot::{Class, SLAB, Slot};
 use crate::sys::now_ns;
@@ -32,6 +38,8 @@ pub struct Space {
     full_until: [AtomicU64; 2],
     /// By area: its device has refused the last piece, and the log has said so.
     was_refused: [AtomicBool; 2],
+    /// How many refills are running.
+    refills: AtomicUsize,
 }
 
 impl Space {
@@ -42,7 +50,35 @@ impl Space {
             growing: Mutex::new(()),
             full_until: Default::default(),
             was_refused: Default::default(),
+            refills: AtomicUsize::new(0),
         }
+    }
+
+    /// Runs `write` with the use of the overflow. No guest may be writing meanwhile.
+    pub fn refill<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.refills.fetch_add(1, Relaxed);
+        let outcome = write();
+        self.refills.fetch_sub(1, Relaxed);
+        outcome
+    }
+
+    pub fn may_spill(&self) -> bool {
+        self.heap.has_spill() || self.refills.load(Relaxed) > 0
+    }
+
+    /// The areas in which a write may take room, the preferred one first.
+    pub fn areas(&self) -> &'static [Area] {
+        if self.may_spill() { &Area::ALL } else { &[Area::Home] }
+    }
+
+    /// Whether a refill has left pieces in the overflow. They may be empty by now.
+    pub fn has_overflow_pieces(&self) -> bool {
+        !self.may_spill() && self.heap.taken(Area::Spill) > 0
+    }
+
+    /// Whether a refill has left pages in the overflow.
+    pub fn has_overflowed(&self) -> bool {
+        self.has_overflow_pieces() && self.slabs.lock().holds_blocks(Area::Spill)
     }
 
     fn is_full(&self, area: Area) -> bool {
@@ -50,7 +86,12 @@ impl Space {
     }
 
     pub fn can_grow(&self, area: Area) -> bool {
-        self.heap.untaken(area) > 0 && !self.is_full(area)
+        let heap = &self.heap;
+        // Without a limit, only the card's refusal shows how much the disk could have held.
+        let overflow_is_used_up = area == Area::Spill
+            && !heap.has_spill()
+            && heap.taken(area) >= overflow_for(heap.taken(Area::Home));
+        heap.untaken(area) > 0 && !self.is_full(area) && !overflow_is_used_up
     }
 
     /// The most free slabs that writes leave to the packers.
@@ -145,6 +186,8 @@ impl Space {
 
     /// A slot for each of `classes`, at home if there is room.
     pub fn take_each(&self, classes: &[Class]) -> Vec<Option<Slot>> {
+        // While the overflow has pieces, no guest's write lands, so these pages are a refill's.
+        let areas = if self.has_overflow_pieces() { &Area::ALL } else { self.areas() };
         let mut slots = Vec::with_capacity(classes.len());
         for classes in classes.chunks(AT_ONCE) {
             let first = slots.len();
@@ -160,7 +203,7 @@ impl Space {
             drop(slabs);
             for (slot, &class) in slots[first..].iter_mut().zip(classes) {
                 if slot.is_none() {
-                    *slot = self.take(class, &Area::ALL, RESERVED_SLABS);
+                    *slot = self.take(class, areas, RESERVED_SLABS);
                 }
             }
         }

@@ -133,6 +133,8 @@ impl Tight {
     ) -> Option<Vec<Place>> {
         let space = &store.space;
         self.held.retain(|&(page, index)| store.table.get(page) == Entry::Held(index));
+        let areas = space.areas();
+        let gives_more_room = !space.has_overflowed();
         // The pages that have outgrown their slots choose first, since the others can do without.
         let mut places = vec![None; pages.len()];
         let mut fitting = Vec::new();
@@ -146,7 +148,9 @@ impl Tight {
             let old = page.old.slot().filter(|&old| !space.slabs.lock().is_lost(old));
             if let Some(old) = old.filter(|old| old.class >= class) {
                 fitting.push((index, old));
-            } else if let Some(slot) = take_fitting(store, class, RESERVED_SLABS) {
+            } else if gives_more_room
+                && let Some(slot) = take_fitting(store, class, areas, RESERVED_SLABS)
+            {
                 places[index] = Some(Place::New(slot));
             } else if holds(store, page, &plain[index]) {
                 // The GPU may have packed the same bytes a little better than the CPU does.
@@ -161,7 +165,7 @@ impl Tight {
         let is_free = |spare: &u16| self.held.iter().all(|(_, held)| held != spare);
         let mut spare_pages = (0..SPARE_PAGES).filter(is_free);
         for (index, old) in fitting {
-            places[index] = match space.take(pages[index].class(), &Area::ALL, RESERVED_SLABS) {
+            places[index] = match space.take(pages[index].class(), areas, RESERVED_SLABS) {
                 Some(slot) => Some(Place::New(slot)),
                 None => spare_pages.next().map(|spare| Place::Old(old, spare)),
             };
@@ -272,8 +276,8 @@ impl Tight {
         pages.sort_by_key(|page| std::cmp::Reverse(page.len()));
         let placed = pages.iter_mut().filter_map(|page| {
             let class = page.class();
-            let hole = store.space.slabs.lock().take_any_hole(class);
-            Some((page, hole.or_else(|| take_fitting(store, class, 0))?))
+            let hole = store.space.slabs.lock().take_any_hole(class, &Area::ALL);
+            Some((page, hole.or_else(|| take_fitting(store, class, &Area::ALL, 0))?))
         });
         let mut changes = Changes::default();
         self.store_held(store, placed.collect(), &mut changes);
@@ -284,9 +288,9 @@ impl Tight {
 }
 
 /// A slot of `class`, or failing that a larger one.
-fn take_fitting(store: &Store, class: Class, leave: usize) -> Option<Slot> {
-    let exact = store.space.take(class, &Area::ALL, leave);
-    exact.or_else(|| store.space.slabs.lock().take_any_hole(class))
+fn take_fitting(store: &Store, class: Class, areas: &[Area], leave: usize) -> Option<Slot> {
+    let exact = store.space.take(class, areas, leave);
+    exact.or_else(|| store.space.slabs.lock().take_any_hole(class, areas))
 }
 
 fn free_new_slots<'a>(store: &Store, places: impl IntoIterator<Item = &'a Place>) {

@@ -90,7 +90,7 @@ impl PackedVolume {
         let size = blueprint.total_size()?;
         let memory_limit = blueprint.memory_limit;
         let table = Table::create(size).context("cannot make the table of pages")?;
-        let lens = heap_lens(size, memory_limit, blueprint.spill.is_some());
+        let lens = heap_lens(size, memory_limit);
         let heap = Heap::create(blueprint, lens, pool, ledger.folder(HEAP))?;
         let record = PackedRecord { size, memory_limit, engine };
         let volume = Self::new(record, table, heap, ledger)?;
@@ -157,7 +157,7 @@ impl PackedVolume {
 
     pub fn finish_takeover(&self) -> Result<()> {
         self.go.get_or_init(|| true);
-        self.store.space.heap.finish_takeover()
+        self.store.space.heap.finish_takeover(heap_lens(self.size(), self.memory_limit()))
     }
 
     /// The volume whose pieces are the heap, for moving them and for telling where they are.
@@ -235,7 +235,7 @@ impl PackedVolume {
         memory_limit: Option<u64>,
     ) -> Result<()> {
         let heap = &self.store.space.heap;
-        heap.extend(maintenance, heap_lens(size, memory_limit, heap.len(Area::Spill) > 0))?;
+        heap.extend(maintenance, heap_lens(size, memory_limit))?;
         self.store.table.lengthen(size)?;
         self.write_record(size, memory_limit)?;
         *self.memory_limit.lock() = memory_limit;
@@ -249,7 +249,14 @@ impl PackedVolume {
     }
 
     pub fn load(&self, image: Image) -> Result<()> {
-        image::load(&self.store, image)
+        self.refill(|| image::load(&self.store, image))
+    }
+
+    /// Runs `write`, which puts back what another disk has held. See [`Space::refill`].
+    ///
+    /// [`Space::refill`]: super::space::Space::refill
+    pub fn refill<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.store.space.refill(write)
     }
 
     /// No queue may be running.

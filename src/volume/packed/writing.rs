@@ -136,6 +136,9 @@ impl<'m> Writes<'m> {
         if store.is_tight.load(SeqCst) {
             return Landing::NotYet;
         }
+        if store.space.has_overflow_pieces() {
+            return Landing::NoRoom;
+        }
         let unpacked = store.backlog.unpacked_pages();
         if unpacked >= store.most_waiting_pages() {
             store.backlog.hurry();
@@ -147,7 +150,7 @@ impl<'m> Writes<'m> {
             if unpacked >= WORTH_WAITING_FOR && now_ns() - since < PATIENCE_NS {
                 return Landing::NotYet;
             }
-            if !self.take_from(Area::Spill, count) {
+            if !store.space.may_spill() || !self.take_from(Area::Spill, count) {
                 self.no_room_since = None;
                 return Landing::NoRoom;
             }

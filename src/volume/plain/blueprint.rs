@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::records::Placement;
 use crate::device::{Engine, Spec, catalog};
 use crate::size::{GIB, MIB, Size};
+use crate::sys::state_folder;
 use crate::transfer::{OpenDevice, Pool};
 
 const DEFAULT_SIZE: u64 = 2 * GIB;
@@ -62,7 +63,8 @@ pub struct Blueprint {
     /// The most memory that a thin or compressed disk takes on its own devices.
     pub memory_limit: Option<u64>,
     pub spill: Option<Spec>,
-    /// Room for the whole disk is set aside in the spill, so that no write can fail for lack of it.
+    /// A thin or compressed disk has room for all of it set aside, so that no write can fail for lack
+    /// of it: in the spill if that is a folder, and otherwise in the daemon's state folder.
     pub reserves_spill: bool,
     /// For a compressed disk, how its devices move data while no guest asks them to.
     pub compress_with: Option<Engine>,
@@ -76,6 +78,13 @@ pub(super) struct Home {
     pub device: Arc<OpenDevice>,
     /// The most that can be allocated at once there, and where the pieces are parked from.
     pub max_allocation: u64,
+}
+
+impl Home {
+    pub fn open(placement: Placement, pool: &Pool) -> Result<Self> {
+        let device = pool.open(&placement.device)?;
+        Ok(Self { max_allocation: device.info.max_allocation, placement, device })
+    }
 }
 
 /// Fails unless a disk can have this size.
@@ -166,6 +175,19 @@ impl Blueprint {
             columns.extend(homes.zip(lengths).filter(|(_, length)| *length > 0));
         }
         Ok(columns.into_iter().unzip())
+    }
+
+    /// The folder in which a thin or compressed disk has its room set aside, if it has.
+    pub(super) fn reserve_folder(&self, pool: &Pool) -> Result<Option<Home>> {
+        if !self.reserves_spill {
+            return Ok(None);
+        }
+        let folder = match &self.spill {
+            Some(folder @ Spec::File(_)) => folder.clone(),
+            // Setting RAM or a second card aside would take what a thin disk is meant to leave free.
+            _ => Spec::File(state_folder::create()?),
+        };
+        Ok(self.homes(&folder, pool)?.into_iter().next().map(|(home, _)| home))
     }
 
     pub(super) fn spill(&self, pool: &Pool) -> Result<Option<Home>> {

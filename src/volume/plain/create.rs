@@ -68,6 +68,8 @@ impl PlainVolume {
         *volume.targets.lock() = Targets::open(&record, pool);
         if !blueprint.thin {
             volume.reserve(&volume.tiers, &homes)?;
+        } else if let Some(folder) = blueprint.reserve_folder(pool)? {
+            volume.make_reservations(&volume.tiers, &folder.device)?;
         }
         volume.start_journal()?;
         volume.ledger.put_volume(&record)?;

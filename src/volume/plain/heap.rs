@@ -16,6 +16,7 @@ use super::blueprint::{Blueprint, Home, divide};
 use super::create::piece_size;
 use super::layout::{LARGEST_PIECE, Run};
 use super::records::{Format, Role, TierRecord, VolumeRecord};
+use super::reservations::cannot_set_aside;
 use super::table::{Maintenance, PlainVolume, Report};
 use super::tails::TAIL_LEN;
 use super::targets::Targets;
@@ -30,6 +31,9 @@ use crate::volume::range::Range;
 const GRAIN: u64 = 2 * MIB;
 /// Addresses must fit in 42 bits.
 const MOST_PIECES: usize = 1 << 17;
+
+/// In the order in which their pieces are taken.
+const ROLES: [Role; 4] = [Role::Columns, Role::Spill, Role::ReservedSpill, Role::Overflow];
 
 /// A piece's number times the size of the largest piece, plus an offset in it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,6 +59,7 @@ impl HeapAddress {
 pub enum Area {
     /// On the disk's own devices. Its length is the memory limit.
     Home,
+    /// The spill. A heap that has none has its overflow here.
     Spill,
 }
 
@@ -65,12 +70,19 @@ impl Area {
     fn of(role: Role) -> Self {
         if role == Role::Columns { Self::Home } else { Self::Spill }
     }
+
+    fn roles(self) -> impl Iterator<Item = Role> {
+        ROLES.into_iter().filter(move |&role| Self::of(role) == self)
+    }
 }
 
 #[derive(Clone, Copy)]
 pub struct HeapLens {
     pub home: u64,
+    /// If the heap has a spill. One that is taken as needed, and one that is reserved, each have this.
     pub spill: u64,
+    /// In place of a spill.
+    pub overflow: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -90,6 +102,8 @@ pub struct Heap {
     taken: Mutex<BTreeSet<usize>>,
     /// Their bytes, by area.
     taken_bytes: [AtomicU64; 2],
+    /// The length of the tiers, by role. Queues ask for it, and there may be many tiers.
+    lens: [AtomicU64; ROLES.len()],
 }
 
 fn whole_grains(len: u64) -> u64 {
@@ -108,10 +122,13 @@ fn tier_record(len: u64, weights: &[u64], homes: &[Home]) -> Result<TierRecord> 
 
 impl Heap {
     fn new(volume: PlainVolume) -> Self {
-        Self { volume, taken: Mutex::default(), taken_bytes: Default::default() }
+        let lens: [AtomicU64; _] = Default::default();
+        for tier in volume.tiers.chain() {
+            lens[tier.role as usize].fetch_add(tier.layout.size, Relaxed);
+        }
+        Self { volume, taken: Mutex::default(), taken_bytes: Default::default(), lens }
     }
 
-    /// A spill to storage is reserved at once, unless the blueprint is of a thin disk.
     pub fn create(
         blueprint: &Blueprint,
         lens: HeapLens,
@@ -121,8 +138,11 @@ impl Heap {
         let (mut homes, shares) = blueprint.columns(pool)?;
         let first_tier = tier_record(whole_grains(lens.home), &shares, &homes)?;
         let spill = blueprint.spill(pool)?;
-        let reserves = blueprint.reserves_spill
-            && spill.as_ref().is_some_and(|it| matches!(it.device.spec, Spec::File(_)));
+        let reserve_folder = blueprint.reserve_folder(pool)?;
+        let is_reserved = |spill: &Home| {
+            reserve_folder.as_ref().is_some_and(|it| it.placement == spill.placement)
+        };
+        let has_unreserved_spill = spill.as_ref().is_some_and(|spill| !is_reserved(spill));
         homes.extend(spill);
         let record = VolumeRecord {
             format: Format::Two,
@@ -135,8 +155,15 @@ impl Heap {
         let heap = Self::new(PlainVolume::empty(&record, pool, ledger));
         *heap.volume.targets.lock() = Targets::open(&record, pool);
         heap.volume.ledger.put_volume(&record)?;
-        let role = if reserves { Role::ReservedSpill } else { Role::Spill };
-        heap.add_tier(&heap.maintain()?, lens.spill, role)?;
+        let maintenance = heap.maintain()?;
+        if has_unreserved_spill {
+            heap.lengthen(&maintenance, Role::Spill, lens.spill)?;
+        }
+        if let Some(folder) = reserve_folder {
+            heap.add_tier(&maintenance, Role::ReservedSpill, whole_grains(lens.spill), &[folder])?;
+        }
+        heap.extend(&maintenance, lens)?;
+        drop(maintenance);
         Ok(heap)
     }
 
@@ -145,43 +172,72 @@ impl Heap {
         PlainVolume::restore(records, pool, ledger).map(Self::new)
     }
 
-    pub fn finish_takeover(&self) -> Result<()> {
-        self.volume.delete_strays(&self.maintain()?)
+    /// An earlier release may have left the areas shorter than `lens`.
+    pub fn finish_takeover(&self, lens: HeapLens) -> Result<()> {
+        let maintenance = self.maintain()?;
+        self.volume.delete_strays(&maintenance)?;
+        self.extend(&maintenance, lens)
     }
 
     /// Makes the areas this long, if they are shorter.
     pub fn extend(&self, maintenance: &Maintenance<'_>, lens: HeapLens) -> Result<()> {
-        let roles = self.volume.tiers.chain().map(|tier| tier.role);
-        if let Some(role) = roles.into_iter().find(|&role| role != Role::Columns) {
-            self.add_tier(maintenance, lens.spill.saturating_sub(self.len(Area::Spill)), role)?;
+        for role in [Role::ReservedSpill, Role::Spill] {
+            if self.len_of(role) > 0 {
+                self.lengthen(maintenance, role, lens.spill)?;
+            }
         }
-        self.add_tier(maintenance, lens.home.saturating_sub(self.len(Area::Home)), Role::Columns)
+        if !self.has_spill() {
+            self.lengthen(maintenance, Role::Overflow, lens.overflow)?;
+        }
+        self.lengthen(maintenance, Role::Columns, lens.home)
     }
 
-    fn add_tier(&self, maintenance: &Maintenance<'_>, len: u64, role: Role) -> Result<()> {
-        let len = whole_grains(len);
-        if len == 0 {
+    /// Makes the tiers of one role `len` long, if they are shorter.
+    fn lengthen(&self, maintenance: &Maintenance<'_>, role: Role, len: u64) -> Result<()> {
+        let more = whole_grains(len.saturating_sub(self.len_of(role)));
+        if more == 0 {
             return Ok(());
         }
+        let volume = &self.volume;
+        let homes = match role {
+            Role::Columns => volume.homes()?,
+            Role::Spill => volume.homes()?.split_off(volume.tiers.layout.columns.len()),
+            Role::ReservedSpill => {
+                let last = self.tiers_of(role).flat_map(|tier| tier.pieces_of(0)).last();
+                let backing = last.and_then(|index| volume.tiers.piece(index).backing.snapshot());
+                let placement = backing.context("the disk has been released")?.placement.clone();
+                vec![Home::open(placement, &volume.pool)?]
+            }
+            Role::Overflow => vec![Home::open(Spec::RAM.into(), &volume.pool)?],
+        };
+        self.add_tier(maintenance, role, more, &homes)
+    }
+
+    fn add_tier(
+        &self,
+        maintenance: &Maintenance<'_>,
+        role: Role,
+        len: u64,
+        homes: &[Home],
+    ) -> Result<()> {
         let tiers = &self.volume.tiers;
-        let mut homes = self.volume.homes()?;
         let mut weights = tiers.layout.columns.clone();
         if role != Role::Columns {
             // The spill is one device, so its tiers have one column.
-            homes = homes.split_off(weights.len());
             weights.fill(0);
             weights[0] = 1;
         }
-        let record = TierRecord { role, ..tier_record(len, &weights, &homes)? };
+        let record = TierRecord { role, ..tier_record(len, &weights, homes)? };
         let tier = Tier::new(&record, GRAIN, Some(tiers));
         ensure!(tier.piece_count() <= MOST_PIECES, "its memory would be in too many pieces");
-        if role != Role::ReservedSpill {
-            return self.volume.append_tier(maintenance, tier, None);
+        if role == Role::ReservedSpill {
+            let appended = self.volume.append_tier(maintenance, tier, Some(homes));
+            appended.with_context(|| cannot_set_aside(len, &homes[0].device.spec))?;
+        } else {
+            self.volume.append_tier(maintenance, tier, None)?;
         }
-        self.volume.append_tier(maintenance, tier, Some(&homes)).context(
-            "a spill to a file is set aside for the whole disk, so that no write can fail (with \
-             --thin it is taken as needed)",
-        )
+        self.lens[role as usize].fetch_add(len, Relaxed);
+        Ok(())
     }
 
     pub fn volume(&self) -> &PlainVolume {
@@ -200,13 +256,22 @@ impl Heap {
         self.volume.report_progress(report, done, total)
     }
 
-    fn tiers_of(&self, area: Area) -> impl Iterator<Item = &Tier> {
-        self.volume.tiers.chain().filter(move |tier| Area::of(tier.role) == area)
+    fn tiers_of(&self, role: Role) -> impl Iterator<Item = &Tier> {
+        self.volume.tiers.chain().filter(move |tier| tier.role == role)
+    }
+
+    fn len_of(&self, role: Role) -> u64 {
+        self.lens[role as usize].load(Relaxed)
+    }
+
+    /// If not, [`Area::Spill`] is the overflow.
+    pub fn has_spill(&self) -> bool {
+        self.len_of(Role::Spill) + self.len_of(Role::ReservedSpill) > 0
     }
 
     /// The most memory that an area can have.
     pub fn len(&self, area: Area) -> u64 {
-        self.tiers_of(area).map(|tier| tier.layout.size).sum()
+        area.roles().map(|role| self.len_of(role)).sum()
     }
 
     pub fn taken(&self, area: Area) -> u64 {
@@ -219,7 +284,7 @@ impl Heap {
 
     /// The bytes that are set aside, whether the store has them or not.
     pub fn reserved(&self) -> u64 {
-        let tiers = self.volume.tiers.chain().filter(|tier| tier.role == Role::ReservedSpill);
+        let tiers = self.tiers_of(Role::ReservedSpill);
         let pieces = tiers.flat_map(|tier| tier.pieces_of(0)).filter(|&index| self.is_live(index));
         pieces.map(|index| self.volume.tiers.piece_len(index) as u64).sum()
     }
@@ -251,7 +316,7 @@ impl Heap {
     /// has no more. Only one thread at a time may call this.
     pub fn take_piece(&self, area: Area) -> Result<Option<HeapPiece>> {
         let mut refusal = None;
-        for index in self.candidates(area) {
+        for index in area.roles().flat_map(|role| self.candidates(role)) {
             match self.volume.grow(index) {
                 Ok(()) => return self.adopt_piece(index).map(Some),
                 Err(error) => refusal = Some(error),
@@ -261,14 +326,14 @@ impl Heap {
     }
 
     /// The next piece of each column, in the order in which to try them.
-    fn candidates(&self, area: Area) -> Vec<usize> {
+    fn candidates(&self, role: Role) -> Vec<usize> {
         let tiers = &self.volume.tiers;
         let taken = self.taken.lock();
         let is_lost =
             |index| tiers.piece(index).backing.snapshot().is_some_and(|it| it.live().is_err());
         let mut candidates = Vec::new();
         for column in 0..tiers.layout.columns.len() {
-            let runs = || self.tiers_of(area).map(|tier| tier.pieces_of(column));
+            let runs = || self.tiers_of(role).map(|tier| tier.pieces_of(column));
             let all: usize = runs().map(|pieces| pieces.len()).sum();
             let used: usize = runs().map(|pieces| taken.range(pieces).count()).sum();
             let next = runs().flatten().find(|index| !taken.contains(index) && !is_lost(*index));

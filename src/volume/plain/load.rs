@@ -4,34 +4,25 @@ use anyhow::{Context, Result};
 
 use super::table::PlainVolume;
 use crate::volume::image::{Image, is_zero};
-
-const CHUNK: usize = 1 << 20;
+use crate::volume::loading::for_each_part;
 
 impl PlainVolume {
     /// Fills a new disk. What the image does not cover stays blank.
-    pub fn load(&self, mut image: Image) -> Result<()> {
-        let size = self.size();
-        image.check_fits(size)?;
-        let mut buffer = vec![0; CHUNK];
-        let mut done = 0;
-        while let Some(offset) = image.next_data(done) {
-            let Some((run, piece, _)) = self.tiers.locate(offset, CHUNK as u64) else {
-                image.check_ends_at(size)?;
-                break;
-            };
-            let part = &mut buffer[..run.len];
-            let present = image.read(offset, part)?;
-            part[present..].fill(0);
-            if !is_zero(part) {
-                self.grow(run.piece)?;
-                let backing = piece.backing.snapshot().context("the piece has gone")?;
-                backing.live()?.write(run.offset, part)?;
+    pub fn load(&self, image: Image) -> Result<()> {
+        for_each_part(image, self.size(), |mut offset, mut bytes| {
+            while !bytes.is_empty() {
+                let located = self.tiers.locate(offset, bytes.len() as u64);
+                let (run, piece, _) = located.context("the image exceeds the disk")?;
+                let (in_piece, rest) = bytes.split_at_mut(run.len);
+                if !is_zero(in_piece) {
+                    self.grow(run.piece)?;
+                    let backing = piece.backing.snapshot().context("the piece has gone")?;
+                    backing.live()?.write(run.offset, in_piece)?;
+                }
+                offset += run.len as u64;
+                bytes = rest;
             }
-            if present < run.len {
-                break;
-            }
-            done = offset + run.len as u64;
-        }
-        image.check_unchanged()
+            Ok(())
+        })
     }
 }

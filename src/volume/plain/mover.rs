@@ -18,12 +18,12 @@ use super::records::Placement;
 use super::table::{Maintenance, PlainVolume, Report};
 use crate::device::Spec;
 use crate::transfer::{Extent, OpenDevice};
+use crate::volume::image::is_zero;
 
 /// A thread spends most of its time on page faults and CPU copies, so a move takes half the cores.
 const THREADS: RangeInclusive<usize> = 4..=8;
 /// Each copy to or from a file waits for the storage, so it pays to make them long.
 const FILE_CHUNK: usize = 2 << 20;
-const ALL_PARTS: u64 = u64::MAX;
 
 /// One piece that is to be moved.
 pub(super) struct Move {
@@ -78,18 +78,24 @@ impl PlainVolume {
         Ok(total)
     }
 
-    fn move_piece(&self, _: &Maintenance<'_>, planned: Move) -> Result<()> {
+    pub(super) fn move_piece(&self, _: &Maintenance<'_>, planned: Move) -> Result<()> {
         let Move { index, to, device, extent, .. } = planned;
         let extent = match extent {
             Some(extent) => extent,
             None => self.allocate(&device, index)?,
         };
         extent.warm();
-        let new = self.prepare(index, extent).with_context(|| device.spec.clone())?;
-        let frozen = self.copy_twice(index, &new).inspect_err(|_| new.extent.scrub())?;
-        let backing = self.commit(index, new, to)?;
-        self.switch(index, frozen, Some(backing));
-        Ok(())
+        let mut new = self.prepare(index, extent).with_context(|| device.spec.clone())?;
+        let moved = self.record_copies(index, &mut new, &to).and_then(|()| {
+            let frozen = self.copy_twice(index, &new).inspect_err(|_| new.extent.scrub())?;
+            let backing = self.commit(index, new, to)?;
+            if crate::hooks::on("die-before-scrub") {
+                crate::sys::process::exit_now(1);
+            }
+            self.switch(index, frozen, Some(backing));
+            Ok(())
+        });
+        moved.and(self.forget_copies(index))
     }
 
     /// Leaves the piece frozen, and `new` equal to it.
@@ -99,12 +105,11 @@ impl PlainVolume {
         let old = backing.live()?;
         // A part is small enough to stay in the CPU's cache between being read and written.
         let part_len = self.tiers.layout_of(index).part_len();
-        let is_file = |memory: &Memory| matches!(memory.device().spec, Spec::File(_));
         let mut buffer = vec![0; if is_file(old) || is_file(new) { FILE_CHUNK } else { part_len }];
         let tracked = piece.gate.track(&self.grace);
-        copy(old, new, ALL_PARTS, &mut buffer)?;
+        copy(old, new, None, &mut buffer)?;
         let (frozen, written) = tracked.freeze(&self.grace);
-        copy(old, new, written, &mut buffer[..part_len])?;
+        copy(old, new, Some(written), &mut buffer[..part_len])?;
         // Neither side may have been blanked by a reset on the way.
         for memory in [old, new] {
             memory.check_token().with_context(|| memory.device().spec.clone())?;
@@ -113,16 +118,25 @@ impl PlainVolume {
     }
 }
 
-/// Copies the parts whose bits are set. Each is as long as `buffer`.
-fn copy(from: &Memory, to: &Memory, parts: u64, buffer: &mut [u8]) -> Result<()> {
+fn is_file(memory: &Memory) -> bool {
+    matches!(memory.device().spec, Spec::File(_))
+}
+
+/// Copies all parts into blank memory, or else `again` those whose bits are set. Each part is as
+/// long as `buffer`.
+fn copy(from: &Memory, to: &Memory, again: Option<u64>, buffer: &mut [u8]) -> Result<()> {
     // Two memories that both have a tail have the same one. Copying it onto itself could undo a
     // write that lands in between.
     let len = from.len_on_device().max(to.len_on_device());
     let part_len = buffer.len();
     for (number, offset) in (0..len).step_by(part_len).enumerate() {
-        if parts & (1 << number) != 0 {
+        if again.is_none_or(|parts| parts & (1 << number) != 0) {
             let part = &mut buffer[..(len - offset).min(part_len)];
             from.read(offset, part).with_context(|| from.device().spec.clone())?;
+            // A new file reads as zeros, and the unused part of a reserved spill is all zeros.
+            if again.is_none() && is_file(to) && is_zero(part) {
+                continue;
+            }
             to.write(offset, part).with_context(|| to.device().spec.clone())?;
         }
     }

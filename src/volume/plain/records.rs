@@ -3,6 +3,7 @@
 //! | Key | Record | Descriptor |
 //! |---|---|---|
 //! | `volume` | [`VolumeRecord`] | |
+//! | `tier/N` | [`TierRecord`], for each tier after the first [`LISTED_TIERS`] | |
 //! | `piece/N` | [`PieceRecord`] | The piece's memory, if it can outlive the process |
 //! | `tails` | | The memory file with the pieces' tails. Not in format 1 |
 //! | `journal` | | The memory file of `sys::journal`. Not in format 1 |
@@ -18,10 +19,14 @@ use crate::device::{Export, Spec};
 use crate::ledger::{Ledger, Records, is_default};
 
 const VOLUME: &str = "volume";
+const TIERS: &str = "tier";
 const PIECES: &str = "piece";
 const TAILS: &str = "tails";
 const JOURNAL: &str = "journal";
 const SEALS: &str = "seal";
+
+/// The volume's own record lists at most this many tiers, since a record's size is limited.
+pub const LISTED_TIERS: usize = 100;
 
 /// Random bytes in device memory. If they read back, that memory has kept its contents.
 pub type Token = [u8; 16];
@@ -81,6 +86,8 @@ pub enum Role {
     Spill,
     /// Its pieces keep their memory for the disk's life.
     ReservedSpill,
+    /// Host RAM, for the end of an image or a mirror that has packed less tightly than before.
+    Overflow,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -157,8 +164,13 @@ fn export(fd: Option<OwnedFd>, detail: u64) -> Option<Export> {
 impl StoredVolume {
     /// Takes the volume's records out of its disk's.
     pub fn take(records: &mut Records) -> Result<Self> {
-        let record: VolumeRecord =
+        let mut record: VolumeRecord =
             records.take_value(VOLUME)?.context("the volume's record is missing")?;
+        while let Some(tier) =
+            records.take_value(&format!("{TIERS}/{}", record.later_tiers.len() + 1))?
+        {
+            record.later_tiers.push(tier);
+        }
         let is_sound = |tier: &TierRecord| tier.piece_size.is_power_of_two();
         ensure!(
             record.stripe_size.is_power_of_two()
@@ -203,6 +215,10 @@ impl VolumeLedger {
 
     pub fn put_volume(&self, record: &VolumeRecord) -> Result<()> {
         self.0.put(VOLUME, record, None)
+    }
+
+    pub fn put_tier(&self, position: usize, record: &TierRecord) -> Result<()> {
+        self.0.put(&format!("{TIERS}/{position}"), record, None)
     }
 
     pub fn put_piece(&self, index: usize, piece: &StoredPiece) -> Result<()> {

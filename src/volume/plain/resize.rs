@@ -7,13 +7,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::blueprint::{Home, check_size, divide};
 use super::create::{SMALLEST_PIECE, piece_size};
-use super::records::{Format, Placement, Role, TierRecord, VolumeRecord};
+use super::records::{Format, LISTED_TIERS, Role, TierRecord, VolumeRecord};
 use super::table::{Maintenance, PlainVolume};
+use super::targets::Targets;
 use super::tier::Tier;
 use crate::size::Size;
-
-/// Each tier slows the requests to all later ones down a little.
-const MOST_TIERS: usize = 100;
 
 /// Fails unless a disk of `old` bytes can grow to `size`.
 pub fn check_growth(old: u64, size: u64, block: u64) -> Result<()> {
@@ -72,17 +70,14 @@ impl PlainVolume {
         tier: Tier,
         reserve_in: Option<&[Home]>,
     ) -> Result<()> {
-        ensure!(
-            self.tiers.chain().count() < MOST_TIERS,
-            "it has been resized too often: save it, and load the image into a new disk"
-        );
-        let mut outcome = reserve_in.map_or(Ok(()), |homes| self.reserve(&tier, homes));
+        let mut outcome = match reserve_in {
+            Some(homes) => self.reserve(&tier, homes),
+            None => self.extend_reservations(&tier),
+        };
         // The lock keeps anything from recording the volume without this tier meanwhile.
         let targets = self.targets.lock();
         if outcome.is_ok() {
-            let mut record = self.describe(&targets);
-            record.later_tiers.push(tier.record());
-            outcome = self.ledger.put_volume(&record);
+            outcome = self.record_with(&targets, &tier);
         }
         if outcome.is_ok() {
             self.tiers.append(tier);
@@ -93,6 +88,17 @@ impl PlainVolume {
             let _ = self.delete_strays(maintenance);
         }
         outcome
+    }
+
+    /// Puts a new tier on record, in one step.
+    fn record_with(&self, targets: &Targets, tier: &Tier) -> Result<()> {
+        let position = self.tiers.count();
+        if position >= LISTED_TIERS {
+            return self.ledger.put_tier(position, &tier.record());
+        }
+        let mut record = self.describe(targets);
+        record.later_tiers.push(tier.record());
+        self.ledger.put_volume(&record)
     }
 
     /// Where each column goes on: at its target, or else where its last piece is.
@@ -106,11 +112,7 @@ impl PlainVolume {
                 placements.push(backing.context("the disk has been released")?.placement.clone());
             }
         }
-        let open = |placement: Placement| {
-            let device = self.pool.open(&placement.device)?;
-            Ok(Home { max_allocation: device.info.max_allocation, placement, device })
-        };
-        placements.into_iter().map(open).collect()
+        placements.into_iter().map(|placement| Home::open(placement, &self.pool)).collect()
     }
 
     fn next_tier(&self, len: u64, homes: &[Home]) -> Tier {
@@ -138,6 +140,7 @@ impl PlainVolume {
         strays.retain(|&index| index >= self.tiers.piece_count());
         while let Some(&index) = strays.last() {
             self.ledger.delete_piece(index)?;
+            self.delete_reservation(index)?;
             self.tails.discard(index);
             strays.pop();
         }

@@ -1,8 +1,8 @@
 //! The table of pieces, and the rules for changing it.
 //!
-//! The order of the locks: `maintenance`, `targets`, `strays` or `seals`, and that of `tails`.
+//! The order of the locks: `maintenance`, `targets`, `strays` or `seals`, and the brief others.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -13,7 +13,9 @@ use parking_lot::{Mutex, MutexGuard};
 use super::backing::Backing;
 use super::descriptors::KeptDescriptor;
 use super::gate::Frozen;
-use super::records::{Format, Role, VolumeLedger, VolumeRecord};
+use super::records::{Format, LISTED_TIERS, Role, VolumeLedger, VolumeRecord};
+use super::reservations::Reservation;
+use super::stale_copies::StaleCopy;
 use super::tails::Tails;
 use super::targets::Targets;
 use super::tier::Tier;
@@ -56,7 +58,13 @@ pub struct PlainVolume {
     pub(super) seals: Mutex<HashMap<Spec, bool>>,
     /// Pieces past the disk's end that may be on record, from a resize that did not finish.
     pub(super) strays: Mutex<Vec<usize>>,
+    /// Empty unless the disk is thin, and has room set aside for each piece.
+    pub(super) reservations: Mutex<BTreeMap<usize, Reservation>>,
+    /// What a kill in the middle of a move has left behind.
+    pub(super) stale_copies: Mutex<Vec<StaleCopy>>,
     maintenance: Mutex<Life>,
+    /// No piece is left in a file that an earlier release made without encryption.
+    pub(super) is_all_encrypted: AtomicBool,
     /// Cancels moves and saves.
     pub(super) interrupted: AtomicBool,
     /// The last piece at whose gate a write had to wait. A save takes that one next.
@@ -83,7 +91,10 @@ impl PlainVolume {
             targets: Mutex::default(),
             seals: Mutex::default(),
             strays: Mutex::default(),
+            reservations: Mutex::default(),
+            stale_copies: Mutex::default(),
             maintenance: Mutex::new(Life::InUse),
+            is_all_encrypted: AtomicBool::new(false),
             interrupted: AtomicBool::new(false),
             wanted: AtomicUsize::new(0),
         }
@@ -115,7 +126,7 @@ impl PlainVolume {
         VolumeRecord {
             format: self.format(),
             first_tier: self.tiers.record(),
-            later_tiers: self.tiers.chain().skip(1).map(Tier::record).collect(),
+            later_tiers: self.tiers.chain().take(LISTED_TIERS).skip(1).map(Tier::record).collect(),
             stripe_size: self.tiers.layout.stripe_size,
             targets: targets.placements(),
             memory_limit: self.memory_limit(),

@@ -23,7 +23,7 @@ pub struct Target {
 }
 
 impl Target {
-    fn open(placement: &Placement, pool: &Pool) -> Self {
+    pub fn open(placement: &Placement, pool: &Pool) -> Self {
         // The disk lives there already, so a proof that is slow must not hold its guest up.
         let device = pool.open_stored(&placement.device).map_err(|_| Instant::now());
         Self { placement: placement.clone(), device }
@@ -72,9 +72,11 @@ impl Targets {
     }
 
     /// Whether memory in this place has spilled. Parking does not change that.
-    pub fn is_spilled(&self, placement: &Placement) -> bool {
+    pub fn is_spilled(&self, placement: &Placement, reserve_folder: Option<&Spec>) -> bool {
         let is_there = |target: &Target| target.placement.own_device() == placement.own_device();
-        self.spill.as_ref().is_some_and(is_there) && !self.columns.iter().any(is_there)
+        let is_in_spill = self.spill.as_ref().is_some_and(is_there)
+            || reserve_folder == Some(placement.own_device());
+        is_in_spill && !self.columns.iter().any(is_there)
     }
 
     /// The targets for after a move by `rule`, on devices that `open` provides.

@@ -13,6 +13,7 @@ use super::gate::Frozen;
 use super::records::Role;
 use super::table::{Maintenance, PlainVolume};
 use super::targets::{Target, Targets};
+use crate::device::Spec;
 use crate::size::Size;
 use crate::volume::image::is_zero;
 use crate::volume::range::Range;
@@ -36,7 +37,7 @@ fn holds_only_zeros(memory: &Memory) -> Result<bool> {
 }
 
 impl PlainVolume {
-    /// Gives an empty piece memory on its column's device, or else where the disk spills.
+    /// Gives an empty piece memory wherever its tier has room.
     pub(super) fn grow(&self, index: usize) -> Result<()> {
         let mut targets = self.targets.lock();
         let piece = self.tiers.piece(index);
@@ -44,28 +45,51 @@ impl PlainVolume {
             // Another queue was first.
             return Ok(());
         }
-        let backing = if self.tiers.role_of(index) == Role::Columns {
-            let at_home = self.check_limit(&targets, index).and_then(|()| {
-                let column = targets.columns.get_mut(self.tiers.column_of(index));
-                self.place_at(column.context(RELEASED)?, index)
-            });
-            // A heap spills into tiers of their own.
-            let spills_here = self.tiers.chain().all(|tier| tier.role == Role::Columns);
-            match (at_home, &mut targets.spill) {
-                (Err(_), Some(spill)) if spills_here => self.place_at(spill, index),
-                (outcome, _) => outcome,
+        let backing = match self.tiers.role_of(index) {
+            Role::Columns => self.place_in_column(&mut targets, index),
+            Role::Spill | Role::ReservedSpill => {
+                self.place_at(targets.spill.as_mut().context(RELEASED)?, index)
             }
-        } else {
-            self.place_at(targets.spill.as_mut().context(RELEASED)?, index)
+            Role::Overflow => {
+                self.place_at(&mut Target::open(&Spec::RAM.into(), &self.pool), index)
+            }
         };
         piece.fill(backing?);
         Ok(())
     }
 
+    /// Tries the column's device, the spill and the piece's reservation, in that order.
+    fn place_in_column(&self, targets: &mut Targets, index: usize) -> Result<Backing> {
+        let reserve_folder = self.reserve_folder();
+        let mut outcome =
+            self.check_limit(targets, reserve_folder.as_ref(), index).and_then(|()| {
+                let column = targets.columns.get_mut(self.tiers.column_of(index));
+                self.place_at(column.context(RELEASED)?, index)
+            });
+        if outcome.is_err()
+            && let Some(spill) = &mut targets.spill
+            && reserve_folder.as_ref() != Some(&spill.placement().device)
+            // A heap spills into tiers of their own.
+            && self.tiers.chain().all(|tier| tier.role == Role::Columns)
+        {
+            outcome = self.place_at(spill, index);
+        }
+        if outcome.is_err() && reserve_folder.is_some() {
+            outcome = self.place_in_reservation(index);
+        }
+        outcome
+    }
+
     /// Fails unless the memory limit leaves room for piece `index`.
-    fn check_limit(&self, targets: &Targets, index: usize) -> Result<()> {
+    fn check_limit(
+        &self,
+        targets: &Targets,
+        reserve_folder: Option<&Spec>,
+        index: usize,
+    ) -> Result<()> {
         let Some(limit) = self.memory_limit() else { return Ok(()) };
-        let counted = self.backings().filter(|(_, it)| !targets.is_spilled(&it.placement));
+        let counted =
+            self.backings().filter(|(_, it)| !targets.is_spilled(&it.placement, reserve_folder));
         let pieces = counted.map(|(index, _)| index).chain([index]);
         let wanted: u64 = pieces.map(|index| self.tiers.piece_len(index) as u64).sum();
         ensure!(
@@ -96,8 +120,15 @@ impl PlainVolume {
         blank
     }
 
-    /// Makes a piece empty, and gives its memory back.
+    /// Makes a piece empty whose contents are not needed, and gives its memory back.
     pub(super) fn free(&self, index: usize, frozen: Frozen<'_>) -> Result<()> {
+        // Once the record has gone, a kill would free the memory as it is.
+        if let Some(backing) = self.tiers.piece(index).backing.snapshot()
+            && let Ok(memory) = backing.live()
+            && !memory.device().traits.scrubbed
+        {
+            let _ = memory.zero();
+        }
         self.ledger.delete_piece(index)?;
         self.switch(index, frozen, None);
         Ok(())
@@ -108,15 +139,23 @@ impl PlainVolume {
         if !self.is_thin() {
             return Ok(());
         }
-        let Some(maintenance) = self.try_maintain() else { return Ok(()) };
+        self.try_maintain().map_or(Ok(()), |maintenance| self.free_blank_pieces(&maintenance))
+    }
+
+    /// Like [`Self::reclaim`] on a thin disk, but it waits for its turn.
+    pub fn reclaim_now(&self) -> Result<()> {
+        self.free_blank_pieces(&self.maintain()?)
+    }
+
+    fn free_blank_pieces(&self, maintenance: &Maintenance<'_>) -> Result<()> {
         let mut freed = false;
         for (index, piece) in self.tiers.pieces() {
             // Looking before swapping leaves the cache line alone, which queues are reading.
             if piece.trimmed.load(Relaxed) && piece.trimmed.swap(false, Relaxed) {
-                freed |= self.free_if_blank(&maintenance, index)?;
+                freed |= self.free_if_blank(maintenance, index)?;
             }
         }
-        if freed { self.prune_seals(&maintenance) } else { Ok(()) }
+        if freed { self.prune_seals(maintenance) } else { Ok(()) }
     }
 
     fn free_if_blank(&self, maintenance: &Maintenance<'_>, index: usize) -> Result<bool> {

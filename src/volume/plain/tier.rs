@@ -1,11 +1,12 @@
 //! The pieces of a disk, by their numbers.
 //!
 //! A disk starts with one *tier* of pieces, and each `resize` appends another with a layout of its
-//! own. Nothing about a tier ever changes, so queues follow the chain without a lock, and a disk
-//! that was never resized does not pay for it.
+//! own. Nothing about a tier ever changes, so queues search them without a lock, and a disk that
+//! was never resized does not pay for it.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use super::backing::Backing;
@@ -39,7 +40,33 @@ pub struct Tier {
     pub layout: Layout,
     pub role: Role,
     pieces: Box<[Piece]>,
-    next: OnceLock<Box<Tier>>,
+    /// Only a disk's first tier has any.
+    later: OnceLock<Box<TierList>>,
+}
+
+/// A list that grows while it is read. Segment N has 2^N places, so no tier ever moves.
+#[derive(Default)]
+struct TierList {
+    segments: [OnceLock<Box<[OnceLock<Tier>]>>; 32],
+    len: AtomicUsize,
+}
+
+impl TierList {
+    /// Tiers are numbered from 1.
+    #[inline]
+    fn get(&self, number: usize) -> Option<&Tier> {
+        let segment = number.checked_ilog2()?;
+        self.segments[segment as usize].get()?[number - (1 << segment)].get()
+    }
+
+    fn push(&self, tier: Tier) {
+        let number = self.len.load(Acquire) + 1;
+        let segment = number.ilog2();
+        let places = self.segments[segment as usize]
+            .get_or_init(|| (0..1usize << segment).map(|_| OnceLock::new()).collect());
+        places[number - (1 << segment)].get_or_init(|| tier);
+        self.len.store(number, Release);
+    }
 }
 
 impl Tier {
@@ -52,28 +79,49 @@ impl Tier {
             pieces: (0..layout.pieces()).map(|_| Piece::default()).collect(),
             layout,
             role: record.role,
-            next: OnceLock::new(),
+            later: OnceLock::new(),
         }
     }
 
     /// Makes `tier` part of the disk. Only one thread at a time may call this.
     pub fn append(&self, tier: Tier) {
-        self.last().next.get_or_init(|| Box::new(tier));
+        self.later.get_or_init(Box::default).push(tier);
+    }
+
+    /// How many tiers there are, with this one.
+    #[inline]
+    pub fn count(&self) -> usize {
+        1 + self.later.get().map_or(0, |later| later.len.load(Acquire))
+    }
+
+    /// The tier at a `position` below [`Self::count`].
+    #[inline]
+    fn nth(&self, position: usize) -> &Tier {
+        self.later.get().and_then(|later| later.get(position)).unwrap_or(self)
     }
 
     /// This tier and the later ones.
-    #[inline]
     pub fn chain(&self) -> impl Iterator<Item = &Tier> {
-        std::iter::successors(Some(self), |tier| tier.next.get().map(Box::as_ref))
+        (0..self.count()).map(|position| self.nth(position))
     }
 
     #[inline]
     fn last(&self) -> &Tier {
-        let mut tier = self;
-        while let Some(next) = tier.next.get() {
-            tier = next;
+        self.nth(self.count() - 1)
+    }
+
+    /// A binary search for the last tier that starts early enough.
+    fn last_that(&self, starts_early_enough: impl Fn(&Tier) -> bool) -> &Tier {
+        let (mut found, mut too_late) = (0, self.count());
+        while too_late - found > 1 {
+            let middle = found.midpoint(too_late);
+            if starts_early_enough(self.nth(middle)) {
+                found = middle;
+            } else {
+                too_late = middle;
+            }
         }
-        tier
+        self.nth(found)
     }
 
     pub fn record(&self) -> TierRecord {
@@ -110,11 +158,8 @@ impl Tier {
     /// The first run of `len` bytes at `offset`, its piece and its layout. `None` past the end.
     #[inline]
     pub fn locate(&self, offset: u64, len: u64) -> Option<(Run, &Piece, &Layout)> {
-        let mut tier = self;
-        // Tiers are in order, so the subtraction cannot overflow before the right one is found.
-        while offset - tier.start >= tier.layout.size {
-            tier = tier.next.get()?;
-        }
+        let tier =
+            if offset < self.layout.size { self } else { self.last_that(|it| it.start <= offset) };
         let mut run = tier.layout.locate(offset - tier.start, len)?;
         let piece = &tier.pieces[run.piece];
         run.piece += tier.first_piece;
@@ -124,7 +169,11 @@ impl Tier {
     /// The tier of a piece, and the piece's number in that tier's layout.
     #[inline]
     fn holding(&self, index: usize) -> (&Tier, usize) {
-        let tier = self.chain().take_while(|tier| tier.first_piece <= index).last().unwrap_or(self);
+        let tier = if index < self.pieces.len() {
+            self
+        } else {
+            self.last_that(|it| it.first_piece <= index)
+        };
         (tier, index - tier.first_piece)
     }
 

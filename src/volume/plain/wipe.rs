@@ -30,6 +30,7 @@ impl PlainVolume {
                 self.tails.discard(index);
             }
         }
+        self.blank_reservations();
         self.replace_lost_pieces(maintenance);
         self.prune_seals(maintenance)
     }
@@ -83,6 +84,8 @@ impl PlainVolume {
     pub fn release(&self) {
         let maintenance = self.maintain_for_the_last_time();
         *self.targets.lock() = Targets::default();
+        self.reservations.lock().clear();
+        self.scrub_stale_copies();
         for (index, _) in self.backings() {
             self.switch(index, self.freeze(&maintenance, index), None);
         }

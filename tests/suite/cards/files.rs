@@ -1,5 +1,8 @@
 //! The `file:` device.
 
+mod encrypted;
+mod reserved;
+
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
