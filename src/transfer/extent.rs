@@ -15,6 +15,8 @@ use crate::device::{
 pub struct Extent {
     // This comes first, so that it is freed before the device is closed.
     memory: Box<dyn Memory>,
+    /// See [`Self::kept_export`].
+    kept_export: Option<Export>,
     pub device: Arc<OpenDevice>,
     pub len: usize,
     /// What its first byte is called in its disk's journal.
@@ -31,6 +33,7 @@ impl Extent {
             place: memory.place(),
             cpu,
             memory,
+            kept_export: None,
             device: device.clone(),
             len,
             journal_position: 0,
@@ -57,16 +60,33 @@ impl Extent {
     }
 
     pub fn import(device: &Arc<OpenDevice>, export: Export, len: usize) -> Result<Self> {
+        let kept_export = if device.traits.scrubbed { None } else { export.try_clone().ok() };
         let memory = device.call(|driver| driver.import(export, len))?;
-        Ok(Self::new(device, memory, len))
+        let mut extent = Self::new(device, memory, len);
+        extent.kept_export = kept_export;
+        Ok(extent)
     }
 
-    /// `None` if this device's memory dies with the process.
+    /// `None` if this device's memory dies with the process. Memory that the system scrubs can be
+    /// exported only once.
     pub fn export(&mut self) -> Result<Option<Export>> {
         if !self.device.traits.exports {
             return Ok(None);
         }
-        self.device.call(|_| self.memory.export()).map(Some)
+        if let Some(export) = &self.kept_export {
+            return export.try_clone().map(Some);
+        }
+        let export = self.device.call(|_| self.memory.export())?;
+        if !self.device.traits.scrubbed {
+            self.kept_export = export.try_clone().ok();
+        }
+        Ok(Some(export))
+    }
+
+    /// A copy of its export, if nothing but this program would scrub it. With that, a later process
+    /// can be given the job.
+    pub fn kept_export(&self) -> Option<&Export> {
+        self.kept_export.as_ref()
     }
 
     pub fn is_unencrypted_file(&self) -> bool {

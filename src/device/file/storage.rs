@@ -44,7 +44,8 @@ impl Storage {
     pub fn create(folder: &Path, len: usize) -> Result<Arc<Self>> {
         let file = unnamed_file(folder)
             .map_err(failed(format_args!("cannot make a file in {}", folder.display())))?;
-        // Btrfs would need new blocks for each overwrite. Other file systems refuse the flag.
+        // Btrfs would need new blocks for each overwrite. With the flag it keeps no checksums, like
+        // other file systems, which refuse the flag.
         if let Ok(flags) = rustix::fs::ioctl_getflags(&file) {
             let _ = rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW);
         }

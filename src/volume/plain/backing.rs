@@ -67,8 +67,7 @@ pub struct Memory {
     /// Once this is set, the piece's last bytes are here and not in `extent`.
     pub tail: OnceLock<Tail>,
     pub token: OnceLock<Token>,
-    /// For memory on a GPU: a copy of its descriptor, to record it again with when it gets its token
-    /// or is moved.
+    /// For memory that has no token yet: a copy of its descriptor, to record it again with.
     pub spare_export: Mutex<Option<Export>>,
 }
 

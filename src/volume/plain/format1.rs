@@ -140,6 +140,7 @@ impl PlainVolume {
         let token = memory.write_token()?;
         self.record_again(index, backing, Evidence::Token(token))?;
         memory.token.get_or_init(|| token);
+        *memory.spare_export.lock() = None;
         Ok(())
     }
 

@@ -9,7 +9,6 @@ use super::backing::{Backing, Contents, Memory};
 use super::descriptors::KeptDescriptor;
 use super::records::{Format, Placement, StoredPiece};
 use super::table::PlainVolume;
-use crate::device::Export;
 use crate::transfer::{Extent, OpenDevice};
 
 impl PlainVolume {
@@ -42,14 +41,6 @@ impl PlainVolume {
         Ok(memory)
     }
 
-    /// The descriptor of new memory, if a later process could take that memory over.
-    pub(super) fn export(&self, memory: &mut Memory) -> Result<Option<Export>> {
-        match memory.spare_export.get_mut().take() {
-            None if self.ledger.is_kept() => Ok(memory.extent.export()?),
-            exported_before => Ok(exported_before),
-        }
-    }
-
     /// Writes down that `memory` holds piece `index`. From here on a crash leaves the piece there,
     /// so it must have the piece's contents, and go into the table before any further write.
     pub(super) fn commit(
@@ -59,7 +50,7 @@ impl PlainVolume {
         placement: Placement,
     ) -> Result<Backing> {
         let mut record = || {
-            let export = self.export(&mut memory)?;
+            let export = if self.ledger.is_kept() { memory.extent.export()? } else { None };
             let stored =
                 StoredPiece { placement: placement.clone(), export, evidence: memory.evidence() };
             self.ledger.put_piece(index, &stored)?;
@@ -67,7 +58,7 @@ impl PlainVolume {
         };
         let export = record().inspect_err(|_| memory.extent.scrub())?;
         let descriptor = export.is_some().then(KeptDescriptor::new);
-        if memory.device().spec.is_gpu() {
+        if memory.lacks_token() {
             *memory.spare_export.get_mut() = export;
         }
         Ok(Backing { placement, contents: Contents::Held(memory), _descriptor: descriptor })

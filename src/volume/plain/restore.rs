@@ -49,7 +49,7 @@ struct Takeover<'a> {
     proven: HashMap<usize, Memory>,
     /// The bytes that are lost, by the reason.
     losses: HashMap<String, u64>,
-    /// How many pieces may keep a second descriptor: see [`Memory::spare_export`].
+    /// How many pieces without a token may keep a second descriptor, to be given one later.
     spare_descriptors: u64,
 }
 
@@ -91,7 +91,7 @@ impl Takeover<'_> {
 
     fn import(&mut self, device: &Arc<OpenDevice>, piece: Kept) -> Result<Memory> {
         let mut spare_export = None;
-        if device.spec.is_gpu() && self.spare_descriptors > 0 {
+        if device.spec.is_gpu() && !piece.has_token() && self.spare_descriptors > 0 {
             self.spare_descriptors -= 1;
             let detail = piece.export.detail;
             spare_export = piece.export.fd.try_clone().ok().map(|fd| Export { fd, detail });
@@ -159,7 +159,7 @@ impl PlainVolume {
             volume: &volume,
             proven: HashMap::new(),
             losses: HashMap::new(),
-            spare_descriptors: descriptors::spare(),
+            spare_descriptors: if stored.seals.is_empty() { 0 } else { descriptors::spare() },
         };
 
         let mut by_device: HashMap<Spec, Vec<Kept>> = HashMap::new();

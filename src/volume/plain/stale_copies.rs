@@ -41,13 +41,15 @@ impl PlainVolume {
         new: &mut Memory,
         to: &Placement,
     ) -> Result<()> {
-        *new.spare_export.get_mut() = self.export(new)?;
+        if self.ledger.is_kept() && !new.device().traits.scrubbed {
+            new.extent.export()?;
+        }
         let backing = self.tiers.piece(index).backing.snapshot().context("the piece has gone")?;
         for (side, memory, placement) in
             [("old", backing.live()?, &backing.placement), ("new", new, to)]
         {
             if let Some(&token) = memory.token.get()
-                && let Some(export) = &*memory.spare_export.lock()
+                && let Some(export) = memory.extent.kept_export()
             {
                 let record =
                     CopyRecord { placement: placement.clone(), detail: export.detail, token };
