@@ -122,6 +122,6 @@ fn runs_of_data(mut offset: u64, bytes: &mut [u8]) -> impl Iterator<Item = (u64,
     runs.filter_map(move |run| {
         let start = offset;
         offset += (run.len() * PAGE) as u64;
-        (!is_zero(&run[0])).then(|| (start, run.as_flattened_mut()))
+        (!is_zero(&run[0])).then_some((start, run.as_flattened_mut()))
     })
 }
