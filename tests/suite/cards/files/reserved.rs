@@ -136,7 +136,7 @@ fn a_piece_that_returns_to_its_reserved_file_finds_none_of_its_old_data() {
 fn a_swap_disk_whose_room_cannot_be_set_aside_is_refused_with_the_figures() {
     let (_folder, device) = storage();
     for kind in ["--thin", "--compress --thin"] {
-        let flags = format!("--name swap --size 4T --device sim:0 {kind} --spill {device}");
+        let flags = format!("--swap --size 4T --device sim:0 {kind} --spill {device}");
         let refusal = Launch::new(&flags).fails();
         for part in ["TiB aside on file:", "free, and ", "TiB is needed", "--spill file:DIR"] {
             assert_contains(&refusal, part);
