@@ -198,6 +198,8 @@ impl PlainVolume {
             volume.recover_journal(file)?;
         }
         *volume.targets.lock() = Targets::open(&stored.record, pool);
+        volume.restore_reservations(records)?;
+        volume.find_stale_copies(records)?;
         Ok(volume)
     }
 }
