@@ -13,18 +13,21 @@ const PROGRAM: &str = "vhost-user-vram";
 
 /// What each example does, and its arguments. It goes on the page of its subcommand, if it has one.
 const EXAMPLES: &[(&str, &str)] = &[
-    ("Serve a scratch disk from the best GPU", "--socket-path /tmp/vram.sock --size 4G"),
+    (
+        "Serve a scratch disk from the best GPU",
+        "--socket-path $XDG_RUNTIME_DIR/vram.sock --size 4G",
+    ),
     (
         "Serve swap, and keep the next VM from reading it",
-        "--socket-path /tmp/swap.sock --size 4G --serial vram-swap --wipe-on-disconnect",
+        "--socket-path $XDG_RUNTIME_DIR/swap.sock --size 4G --swap",
     ),
     (
         "Stripe a disk over two unequal cards",
-        "--socket-path /tmp/vram.sock --device cuda:0=6G --device vulkan:1=2G",
+        "--socket-path $XDG_RUNTIME_DIR/vram.sock --device cuda:0=6G --device vulkan:1=2G",
     ),
     (
         "Hold 10 GiB in at most 4 GiB of VRAM, with no write ever failing",
-        "--socket-path /tmp/big.sock --compress --size 10G --memory-limit 4G --spill file:/var/tmp",
+        "--socket-path $XDG_RUNTIME_DIR/big.sock --compress --size 10G --memory-limit 4G --spill file:/var/tmp",
     ),
     ("Check a config file and start nothing", "--config disks.toml --check"),
     ("List the devices, and what to install for each API that is missing", "devices"),
@@ -36,9 +39,12 @@ const EXAMPLES: &[(&str, &str)] = &[
         "snippet libvirt --vm web --disk swap --size 4G",
     ),
     ("Give a script the state of every disk", "status --json"),
-    ("Watch a daemon that has a socket of its own", "top --control /tmp/control.sock"),
+    ("Watch a daemon that has a socket of its own", "top --control $XDG_RUNTIME_DIR/control.sock"),
     ("List the disks", "list"),
-    ("Add a disk named scratch", "add --socket-path /tmp/scratch.sock --size 8G --thin"),
+    (
+        "Add a disk named scratch",
+        "add --socket-path $XDG_RUNTIME_DIR/scratch.sock --size 8G --thin",
+    ),
     ("Remove it, and destroy its contents", "remove scratch"),
     ("Grow a disk while its guest runs", "resize --disk scratch --size 16G"),
     ("Apply an edited config file", "reload --config /etc/vhost-user-vram/config.toml"),

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::lenient;
@@ -13,7 +13,7 @@ use crate::disk::{Limits, Poll};
 use crate::quote::quoted;
 use crate::size::{GIB, KIB, Size};
 use crate::sys::cpus::{self, CpuList};
-use crate::sys::{socket, state_folder};
+use crate::sys::socket;
 use crate::volume::{Blueprint, MIN_MEMORY_LIMIT, Share};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -204,20 +204,9 @@ impl DiskConfig {
         self.swap || is_marked_as_swap(&self.name(), &self.serial(), has_image)
     }
 
-    /// Whether it is a swap disk that takes memory as it is written, and has no `--spill`.
-    pub(super) fn spills_to_state_folder(&self) -> bool {
-        self.is_swap() && (self.thin || self.compress) && self.spill.is_none()
-    }
-
-    /// These settings, with a place for every write that a swap disk's devices have no room for.
-    pub fn with_room_for_swap(&self) -> Result<Self> {
-        let mut config = self.clone();
-        if self.spills_to_state_folder() {
-            let folder = state_folder::create()
-                .context("a thin or compressed swap disk needs room there, or --spill file:DIR")?;
-            config.spill = Some(Spec::File(folder));
-        }
-        Ok(config)
+    /// Whether it sets room aside in the state folder, since it names no other.
+    pub(super) fn needs_state_folder(&self) -> bool {
+        self.is_swap() && (self.thin || self.compress) && !matches!(self.spill, Some(Spec::File(_)))
     }
 
     pub fn block_size(&self) -> u64 {

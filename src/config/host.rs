@@ -40,7 +40,7 @@ impl<'a> Found<'a> {
         if let Some(path) = disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
             path.metadata().with_context(|| format!("cannot load {}", shown(path)))?;
         }
-        if disk.spills_to_state_folder() {
+        if disk.needs_state_folder() {
             state_folder::path()?;
         }
         self.check_groups(&disk.socket_group)?;

@@ -86,8 +86,7 @@ impl Served {
             },
         }
         let record = DiskRecord { owner, ..DiskRecord::from(config) };
-        let (volume, exit_image, origin) =
-            contents::start(&config.with_room_for_swap()?, pool, ledger.clone(), start)?;
+        let (volume, exit_image, origin) = contents::start(config, pool, ledger.clone(), start)?;
         let settings = record.settings.clone();
         let disk =
             Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
