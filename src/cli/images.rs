@@ -1,56 +1,64 @@
 //! The subcommands that may open an image for the daemon: `add` and `save`.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, absolute};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::args::{Daemon, Target};
 use super::ask::{ask, ask_with_file};
+use super::files::is_ours_to_open;
 use super::render;
 use crate::config::DiskConfig;
-use crate::daemon::GuestNote;
 use crate::daemon::control::Request;
+use crate::daemon::{GuestNote, Replacement};
 use crate::quote::shown;
-use crate::volume::{Image, NewImage};
+use crate::sys::claim::is_claimed;
+use crate::sys::open_without_waiting;
+
+/// Many programs take `-` for standard output, so nobody means a file by it.
+pub fn check_not_standard_output(image: Option<&Path>) -> Result<()> {
+    ensure!(
+        image.is_none_or(|path| path.as_os_str() != "-"),
+        "an image cannot go to standard output, since it is not written in order: name a file (./- \
+         for one of that name)"
+    );
+    Ok(())
+}
 
 pub fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
+    check_not_standard_output(disk.save_on_exit.as_deref())?;
     disk.anchor(&std::env::current_dir()?);
     disk.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-    let request = |attached| {
-        let note = disk.load.as_deref().filter(|_| attached).and_then(GuestNote::beside);
-        Request::Add { disk: disk.clone(), owner: None, attached, note }
-    };
+    let request = |attached, note| Request::Add { disk: disk.clone(), owner: None, attached, note };
     // The file of --save-on-exit is the daemon's own, and need not exist yet.
     let status = match disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
-        Some(path) => {
-            let open =
-                || Image::open_file(path).with_context(|| format!("cannot load {}", shown(path)));
-            ask_with_file(daemon, path, open, request)?.0
+        Some(path) if is_ours_to_open(daemon, path)? => {
+            let failed = || format!("cannot load {}", shown(path));
+            let file = open_without_waiting(path).with_context(failed)?;
+            let note = GuestNote::beside(path).with_context(failed)?;
+            let request = |attached| request(attached, note.clone().filter(|_| attached));
+            ask_with_file(daemon, path, || Ok(file), request)?.0
         }
-        None => ask(daemon, &request(false))?,
+        _ => ask(daemon, &request(false, None))?,
     };
     Ok(render::introduction(&status) + &render::how_to_use(&status))
 }
 
-/// The file that the daemon writes, and that we then put in place.
-struct Attached(NewImage);
-
-impl AsFd for Attached {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.file().as_fd()
-    }
-}
-
 pub fn save(target: &Target, file: &Path) -> Result<String> {
+    check_not_standard_output(Some(file))?;
     let path = &absolute(file)?;
-    let create = || Ok(Attached(NewImage::create(path)?));
     let request =
         |attached| Request::Save { disk: target.disk.clone(), file: path.into(), attached };
-    let (mut saved, attached): (Value, _) = ask_with_file(&target.daemon, path, create, request)?;
-    if let Some(Attached(image)) = attached {
-        GuestNote::commit_with(image, path, serde_json::from_value(saved["guest"].take())?)?;
+    // Only the daemon can tell whether it is this disk that has the file for --save-on-exit.
+    let (mut saved, attached): (Value, _) = if is_claimed(path) {
+        (ask(&target.daemon, &request(false))?, None)
+    } else {
+        ask_with_file(&target.daemon, path, || Replacement::begin(path), request)?
+    };
+    if let Some(replacement) = attached {
+        let guest = serde_json::from_value(saved["guest"].take())?;
+        replacement.commit(guest, saved["block-size"].as_u64())?;
     }
     Ok(format!("Saved {}.", shown(file)))
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::args::Serve;
 use super::output::{say, say_json};
-use super::{locate, render, sweep};
+use super::{images, locate, render, sweep};
 use crate::config::Config;
 use crate::daemon::DaemonRecord;
 use crate::daemon::status::DiskStatus;
@@ -49,6 +49,7 @@ pub fn run(mut flags: Serve) -> Result<()> {
         let has_disk = flags.disk.socket_path.is_some() || flags.fd.is_some() || flags.disk.ublk;
         ensure!(has_disk || !flags.daemon.host_disks, "--host-disks needs --ublk or --config");
         ensure!(has_disk, "say where to listen: --socket-path, --fd or --config, or give --ublk");
+        images::check_not_standard_output(flags.disk.save_on_exit.as_deref())?;
         flags.disk.anchor(&here);
         let config = Config { disk: vec![flags.disk], ..flags.daemon };
         let record = DaemonRecord::new(&config, None, park_to_flag);

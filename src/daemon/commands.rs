@@ -52,7 +52,7 @@ impl Server {
             }
             Request::Save { disk, file, attached } => {
                 let served = self.one(disk)?;
-                contents::save_for_client(&served.disk, &file, fetch(attached)?, report)?
+                contents::save_for_client(&served, &file, fetch(attached)?, report)?
             }
             Request::Mirror { disk, run } => to_value(self.mirror(disk, run, client)?)?,
             Request::CancelMirror { disk } => {
@@ -88,7 +88,7 @@ impl Server {
                 json!({ "disk": served.disk.name(), "bytes": size })
             }
             Request::Reload { config, attached, dry_run } => {
-                to_value(self.reload(config, fetch(attached)?, dry_run)?)?
+                to_value(self.reload(config, attached, client, dry_run)?)?
             }
             Request::Restart { .. } => anyhow::bail!("only the parent process can restart"),
         })

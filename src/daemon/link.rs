@@ -30,6 +30,8 @@ pub const NEEDS_KEY: &str = "needs";
 pub const CONFIG_KEY: &str = "config";
 /// The disks that the first child is to make, a record each, since a message's size is limited.
 pub const FIRST_DISKS_KEY: &str = "first-disks";
+/// The file broker's lasting grants. A child is sent this record only the first time that it asks.
+pub const GRANTS_KEY: &str = "grants";
 pub const METRICS_KEY: &str = "metrics";
 /// The parent's count of children that have ended, and why the last one did.
 pub const HISTORY_KEY: &str = "history";

@@ -3,12 +3,13 @@
 //! The one that the user starts (`supervisor`) loads no GPU driver and holds everything that must
 //! survive. Its child, the serving process (all the rest), does the work. They talk by `link`.
 
+mod broker;
 mod commands;
+pub mod confinement;
 mod contents;
 pub mod control;
 mod faults;
 mod front_end;
-mod guest_note;
 mod hand_over;
 mod holds;
 mod host_disks;
@@ -28,7 +29,7 @@ pub mod startup;
 pub mod status;
 pub mod supervisor;
 
-pub use contents::Start;
-pub use guest_note::GuestNote;
+pub use contents::files::Replacement;
+pub use contents::{GuestNote, Start};
 pub use records::DaemonRecord;
 pub use served::{Audience, Served};

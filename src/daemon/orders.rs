@@ -19,7 +19,7 @@ use crate::throttled_log::warn_throttled;
 /// A descriptor that is held in reserve, and closed to make room for a client's. So a process that
 /// has run out of them can still tell the client that it has.
 fn spare_descriptor() -> Option<File> {
-    File::open("/").ok()
+    File::open("/dev/null").ok()
 }
 
 impl Server {
@@ -33,6 +33,7 @@ impl Server {
                 std::thread::park();
                 continue;
             };
+            crate::sys::broker::show_next_order();
             drop(spare);
             let Some(packet) = orders.receive_packet() else { self.end(answering) };
             spare = spare_descriptor();

@@ -2,17 +2,20 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::path::PathBuf;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::control::{NO_CONFIG_FILE, Reloaded};
+use super::control::{self, NO_CONFIG_FILE, Reloaded};
 use super::records::{Changeable, DiskRecord, fixed_settings};
 use super::served::Served;
 use super::server::Server;
 use crate::config::{Config, DiskConfig};
 use crate::quote::shown;
 use crate::size::Size;
+use crate::sys::broker::{Call, Session};
 use crate::sys::open_without_waiting;
 
 /// The size that the settings ask for, unless they leave it to a default or an image.
@@ -156,21 +159,32 @@ impl Reload<'_> {
     }
 }
 
+/// Opens the file at `path`, or gets it from `client` if that has `attached` it.
+pub(super) fn open_config(path: &Path, attached: bool, client: &UnixStream) -> Result<File> {
+    if let Some(broker) = Session::open()? {
+        return Ok(broker.ask_for_file(&Call::OpenConfig, Some(client.as_fd()))?);
+    }
+    let file = if attached {
+        control::fetch_file(client)?
+    } else {
+        open_without_waiting(path).with_context(|| shown(path))?
+    };
+    // Reading a pipe could take for ever, and a shutdown waits for this command.
+    ensure!(file.metadata()?.is_file(), "{} is not an ordinary file", shown(path));
+    Ok(file)
+}
+
 impl Server {
-    /// Reads the file at `path`, which a client may have `attached`, or else the daemon's own.
+    /// Reads the file at `path`, which `client` may have `attached`, or else the daemon's own.
     pub fn reload(
         &self,
         path: Option<PathBuf>,
-        attached: Option<File>,
+        attached: bool,
+        client: &UnixStream,
         dry_run: bool,
     ) -> Result<Reloaded> {
         let path = path.or(self.at_start.config_file.clone()).context(NO_CONFIG_FILE)?;
-        let file = match attached {
-            Some(file) => file,
-            None => open_without_waiting(&path).with_context(|| shown(&path))?,
-        };
-        // Reading a pipe could take for ever, and a shutdown waits for this command.
-        ensure!(file.metadata()?.is_file(), "{} is not an ordinary file", shown(&path));
+        let file = open_config(&path, attached, client)?;
         let config = Config::read_from(file, &path)?;
         config.validate_changeable().with_context(|| shown(&path))?;
         let mut reload = Reload { server: self, dry_run, outcome: Reloaded::default() };

@@ -30,7 +30,7 @@ pub struct Served {
     pub record: DiskRecord,
     pub ledger: Ledger,
     pub mirroring: Mirroring,
-    exit_image: ExitImage,
+    pub(super) exit_image: ExitImage,
 }
 
 /// Whom a new disk is served to.

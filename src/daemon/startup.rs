@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+use super::broker::Broker;
+use super::confinement::confine;
 use super::holds::USER;
 use super::host_disks;
 use super::link::{self, News, Parent, Reason};
@@ -17,14 +19,14 @@ use super::records::DaemonRecord;
 use super::restart::UNPARK;
 use super::served::Restored;
 use super::server::{DISKS, Server};
-use crate::config::{DiskConfig, Seccomp};
+use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::Disk;
 use crate::ledger::{FORMAT, Records};
 use crate::sys::packet::Packets;
 use crate::sys::process::Role;
-use crate::sys::{process, seccomp, spawn};
-use crate::transfer::{Pool, prepare_guard};
+use crate::sys::{process, spawn};
+use crate::transfer::Pool;
 use crate::vhost::LastProcess;
 use crate::volume::Volume;
 
@@ -60,8 +62,10 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
         log::error!("the serving process {}", panic.to_string().replace('\n', " "));
         process::exit_now(101)
     }));
+    // SAFETY: the process has only just begun, and has started no thread.
+    let (broker, calls) = unsafe { Broker::fork(calls, &orders) }?;
     let parent = Arc::new(Parent::new(calls));
-    match start(&parent) {
+    match start(&parent, broker) {
         Ok(server) => server.obey(&orders),
         Err(error) => {
             parent.tell(News::Leaving(format!("{error:#}")));
@@ -70,25 +74,15 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
     }
 }
 
-fn confine(daemon: &DaemonRecord, role: Role) -> Result<()> {
-    prepare_guard();
-    if daemon.lock_memory {
-        process::lock_memory(role)?;
-    }
-    process::harden()?;
-    match daemon.seccomp.unwrap_or_default() {
-        Seccomp::Off => Ok(()),
-        mode => seccomp::install(role, mode == Seccomp::Log)
-            .context("cannot install the seccomp filter (see --seccomp)"),
-    }
-}
-
-fn start(parent: &Arc<Parent>) -> Result<Arc<Server>> {
+fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
     let mut records = parent.records()?;
     let daemon: DaemonRecord =
         records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
     let host = host_disks::open(&mut records, daemon.lock_memory)?;
-    confine(&daemon, if host.is_some() { Role::Host } else { Role::Guests })?;
+    let role = if host.is_some() { Role::Host } else { Role::Guests };
+    let grants = records.take(link::GRANTS_KEY)?.and_then(|((), file)| file);
+    // SAFETY: nothing so far has logged, or started another thread.
+    unsafe { confine(&daemon, role, broker, grants) }?;
     let server = Arc::new(Server::new(parent, daemon, host, &mut records)?);
     match records.take_value(link::VERSION_KEY)? {
         None => server.create(records.take_folder(link::FIRST_DISKS_KEY))?,

@@ -1,32 +1,36 @@
-//! Claiming a file against other users of this program, even if it does not exist yet.
+//! The locks by which programs keep each other from an image.
 //!
-//! A file that is replaced by renaming cannot hold a lock itself, and a lock file beside it would
-//! outlast a crash. So the lock is on one byte of its *folder*, chosen by the file's name. The
-//! kernel keeps it for as long as any process holds a copy of the descriptor.
+//! They belong to an open file, so the kernel keeps them for as long as any process holds a copy of
+//! the descriptor. All are read locks, which exclude nobody. So each party takes its locks first and
+//! then looks for another's: of two that race, at least one sees the other.
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::new_file::{folder_of, follow_links};
 
-/// Far from the bytes that QEMU locks in an image.
-const BYTE_IN_A_FILE: i64 = 1 << 62;
+/// QEMU locks this byte plus a permission's number for each permission that it uses
+/// (`block/file-posix.c`).
+const USED: i64 = 100;
+/// And this byte plus the number for each permission that it denies to others.
+const DENIED: i64 = 200;
+const READ: i64 = 0;
+const WRITE: i64 = 1;
+const RESIZE: i64 = 3;
 
-/// FNV-1a, because every release must choose the same byte.
-fn byte_for(name: &[u8]) -> i64 {
-    let mut hash: u64 = 0xcbf2_9ce4_8422_2325;
-    for &byte in name {
-        hash = (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    }
-    (hash >> 2) as i64
+#[derive(Clone, Copy)]
+pub enum Lock {
+    /// Others may read the image too, and nobody may change it.
+    Shared,
+    /// Nobody else may use the image. A reader would be left with a deleted file.
+    Exclusive,
 }
 
 /// Sets or tests a lock of `kind` on one byte, and returns the kind that the kernel answers with.
-fn lock(
+fn fcntl(
     file: &File,
     command: libc::c_int,
     kind: libc::c_int,
@@ -46,24 +50,76 @@ fn lock(
     Ok(lock.l_type.into())
 }
 
-/// A folder can only be locked for reading, which excludes nobody. So each claimant takes its
-/// lock first and then looks for another's: of two that race, at least one sees the other.
-fn claim_byte(path: &Path, byte: i64) -> io::Result<Option<OwnedFd>> {
-    let file = File::open(path)?;
-    lock(&file, libc::F_OFD_SETLK, libc::F_RDLCK, byte)?;
-    let alone = lock(&file, libc::F_OFD_GETLK, libc::F_WRLCK, byte)? == libc::F_UNLCK;
-    Ok(alone.then(|| file.into()))
+fn is_locked_by_another(file: &File, byte: i64) -> io::Result<bool> {
+    Ok(fcntl(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte)? != libc::F_UNLCK)
 }
 
-/// The descriptors that hold the claim, or `None` if someone else has it.
-pub fn claim(path: &Path) -> io::Result<Option<Vec<OwnedFd>>> {
-    let path = follow_links(path)?;
-    let name = path.file_name().unwrap_or_default();
-    let mut claims = vec![claim_byte(folder_of(&path), byte_for(name.as_bytes()))?];
-    // Holding a file open would keep its space once it is replaced, so that is done only for one
-    // that has other names.
-    if path.metadata().is_ok_and(|file| file.is_file() && file.nlink() > 1) {
-        claims.push(claim_byte(&path, BYTE_IN_A_FILE)?);
+/// Locks the first byte of each pair. False if another party has locked the second byte of any.
+fn lock_bytes(file: &File, pairs: &[(i64, i64)]) -> io::Result<bool> {
+    for &(ours, _) in pairs {
+        match fcntl(file, libc::F_OFD_SETLK, libc::F_RDLCK, ours)
+            .map_err(|it| (it.raw_os_error(), it))
+        {
+            Ok(_) => {}
+            // Some program has locked the whole file for writing.
+            Err((Some(libc::EAGAIN | libc::EACCES), _)) => return Ok(false),
+            Err((Some(libc::ENOLCK | libc::EOPNOTSUPP), _)) => {
+                log::warn!("an image's file system has no locks: see that nothing else uses it");
+                return Ok(true);
+            }
+            Err((_, error)) => return Err(error),
+        }
     }
-    Ok(claims.into_iter().collect())
+    for &(_, theirs) in pairs {
+        if is_locked_by_another(file, theirs)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Locks an open image as QEMU does, until the file is closed.
+pub fn lock(image: &File, lock: Lock) -> io::Result<()> {
+    let (used, denied): (&[i64], &[i64]) = match lock {
+        Lock::Shared => (&[READ], &[WRITE, RESIZE]),
+        Lock::Exclusive => (&[READ, WRITE, RESIZE], &[READ, WRITE, RESIZE]),
+    };
+    let used = used.iter().map(|number| (USED + number, DENIED + number));
+    let denied = denied.iter().map(|number| (DENIED + number, USED + number));
+    if lock_bytes(image, &used.chain(denied).collect::<Vec<_>>())? {
+        return Ok(());
+    }
+    Err(io::Error::other(
+        "it is in use by a running VM, another disk or a tool such as qemu-img: stop that first, \
+         or choose another file",
+    ))
+}
+
+/// The folder of the file that `path` leads to, and the folder's byte that stands for the file.
+fn byte_in_folder(path: &Path) -> io::Result<(File, i64)> {
+    let path = follow_links(path)?;
+    // FNV-1a, because every release must choose the same byte.
+    let mut hash: u64 = 0xcbf2_9ce4_8422_2325;
+    for &byte in path.file_name().unwrap_or_default().as_bytes() {
+        hash = (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    }
+    Ok((File::open(folder_of(&path))?, (hash >> 2) as i64))
+}
+
+/// Claims a file's name against other users of this program, until the result is closed.
+///
+/// The file may not exist yet, and a lock file beside it would outlast a crash. So the lock is on
+/// one byte of the file's *folder*.
+pub fn claim(path: &Path) -> io::Result<File> {
+    let (folder, byte) = byte_in_folder(path)?;
+    if lock_bytes(&folder, &[(byte, byte)])? {
+        return Ok(folder);
+    }
+    Err(io::Error::other("another disk is saved to that file already, so choose another"))
+}
+
+pub fn is_claimed(path: &Path) -> bool {
+    byte_in_folder(path)
+        .and_then(|(folder, byte)| is_locked_by_another(&folder, byte))
+        .unwrap_or(false)
 }

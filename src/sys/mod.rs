@@ -1,14 +1,18 @@
 //! Wrappers over Linux calls.
 
+pub mod attributes;
+pub mod broker;
 pub mod cache;
 pub mod claim;
 pub mod cpus;
 pub mod event;
 pub mod journal;
+pub mod landlock;
 pub mod mapping;
 pub mod memory;
 pub mod new_file;
 pub mod packet;
+pub mod private_tmp;
 pub mod process;
 pub mod seccomp;
 pub mod sigbus;

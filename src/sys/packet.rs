@@ -49,8 +49,17 @@ impl Packets {
     /// Whatever can be had of the next message. `None` once the other end has gone or, on a socket
     /// that does not block, if there is no message.
     pub fn receive_packet<T: DeserializeOwned>(&self) -> Option<Packet<T>> {
+        self.receive_with(RecvFlags::empty())
+    }
+
+    /// A copy of the message that is waiting, if there is one.
+    pub fn peek<T: DeserializeOwned>(&self) -> Option<Packet<T>> {
+        self.receive_with(RecvFlags::PEEK | RecvFlags::DONTWAIT)
+    }
+
+    fn receive_with<T: DeserializeOwned>(&self, flags: RecvFlags) -> Option<Packet<T>> {
         let mut bytes = vec![0; MAX_MESSAGE];
-        let (received, fd) = receive_bytes(&self.0, &mut bytes).ok()?;
+        let (received, fd) = receive_bytes(&self.0, &mut bytes, flags).ok()?;
         if received.bytes == 0 {
             return None;
         }
@@ -73,12 +82,16 @@ fn send_bytes(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> io
     Ok(())
 }
 
-fn receive_bytes(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(RecvMsg, Option<OwnedFd>)> {
+fn receive_bytes(
+    socket: impl AsFd,
+    bytes: &mut [u8],
+    flags: RecvFlags,
+) -> io::Result<(RecvMsg, Option<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = loop {
         let data = &mut [IoSliceMut::new(bytes)];
-        match rustix::net::recvmsg(&socket, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        match rustix::net::recvmsg(&socket, data, &mut control, flags | RecvFlags::CMSG_CLOEXEC) {
             // To take a passing error for the other end's death would destroy the disks.
             Err(Errno::INTR | Errno::NOMEM | Errno::NOBUFS) => std::thread::yield_now(),
             outcome => break outcome?,
@@ -97,7 +110,7 @@ pub fn send_descriptor(stream: impl AsFd, fd: BorrowedFd<'_>) -> io::Result<()> 
 }
 
 pub fn receive_descriptor(stream: impl AsFd) -> io::Result<OwnedFd> {
-    match receive_bytes(stream, &mut [0])? {
+    match receive_bytes(stream, &mut [0], RecvFlags::empty())? {
         (_, Some(fd)) => Ok(fd),
         (received, None) if received.flags.contains(ReturnFlags::CTRUNC) => {
             Err(io::Error::other(TOO_MANY_FILES))

@@ -101,6 +101,18 @@ pub fn bequeath(command: &mut Command, fds: [RawFd; 2]) {
     unsafe { command.pre_exec(keep_open) };
 }
 
+/// Returns the new process's id, or `None` in the new process.
+///
+/// # Safety
+/// The process has only one thread.
+pub unsafe fn fork() -> io::Result<Option<rustix::process::Pid>> {
+    // SAFETY: with no other thread, no lock can be held while the process is copied.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(rustix::process::Pid::from_raw(pid)),
+    }
+}
+
 /// Ends the process without running exit handlers, which could hang in a broken driver.
 pub fn exit_now(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.

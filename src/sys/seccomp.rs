@@ -24,8 +24,8 @@ const ALLOWED: &[c_long] = &[
     SYS_pwrite64, SYS_lseek, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs,
     SYS_faccessat, SYS_faccessat2, SYS_readlinkat, SYS_getdents64, SYS_getcwd, SYS_fcntl,
     SYS_flock, SYS_dup, SYS_dup3, SYS_pipe2, SYS_ftruncate, SYS_fallocate, SYS_fsync,
-    SYS_fdatasync, SYS_linkat, SYS_renameat2, SYS_unlinkat, SYS_mkdirat, SYS_fchmod, SYS_umask,
-    SYS_fgetxattr, SYS_fsetxattr, SYS_sync_file_range,
+    SYS_fdatasync, SYS_linkat, SYS_renameat2, SYS_unlinkat, SYS_mkdirat, SYS_umask,
+    SYS_fgetxattr, SYS_sync_file_range,
     // Waiting.
     SYS_futex, SYS_ppoll, SYS_pselect6, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait,
     SYS_eventfd2, SYS_timerfd_create, SYS_timerfd_settime, SYS_nanosleep, SYS_clock_nanosleep,
@@ -54,6 +54,11 @@ const ALLOWED_HERE: &[c_long] = &[
 #[cfg(not(target_arch = "x86_64"))]
 const ALLOWED_HERE: &[c_long] = &[];
 
+/// Only for a process that replaces images itself. Landlock does not govern these calls, so they
+/// would let a confined process change any file that it can read.
+const ALLOWED_WITHOUT_BROKER: &[c_long] =
+    &[SYS_fchmod, SYS_fchown, SYS_flistxattr, SYS_fsetxattr, SYS_fremovexattr];
+
 /// The simulated device pins pages through io_uring.
 const ALLOWED_IN_TESTS: &[c_long] = if cfg!(feature = "test-hooks") {
     &[SYS_io_uring_setup, SYS_io_uring_register, SYS_io_uring_enter]
@@ -72,16 +77,17 @@ const ALLOWED_FOR_HOST_DISKS: &[c_long] = &[
 
 /// Confines every thread. A refused call fails with `ENOSYS` rather than ending the process,
 /// which would stall a disk; with `log_only` the kernel logs it and lets it through.
-pub fn install(role: Role, log_only: bool) -> Result<()> {
-    Ok(seccompiler::apply_filter_all_threads(&filter(role, log_only)?)?)
+pub fn install(role: Role, has_broker: bool, log_only: bool) -> Result<()> {
+    Ok(seccompiler::apply_filter_all_threads(&filter(role, has_broker, log_only)?)?)
 }
 
-fn filter(role: Role, log_only: bool) -> Result<BpfProgram> {
+fn filter(role: Role, has_broker: bool, log_only: bool) -> Result<BpfProgram> {
     let for_role = match role {
         Role::Guests => ALLOWED_IN_TESTS,
         Role::Host => ALLOWED_FOR_HOST_DISKS,
     };
-    let allowed = [ALLOWED, ALLOWED_HERE, for_role].concat();
+    let for_images = if has_broker { &[] } else { ALLOWED_WITHOUT_BROKER };
+    let allowed = [ALLOWED, ALLOWED_HERE, for_role, for_images].concat();
     let mut rules: BTreeMap<_, _> = allowed.into_iter().map(|call| (call, Vec::new())).collect();
     let thread = CLONE_THREAD as u64;
     for (call, argument, comparison, value) in [
@@ -113,7 +119,7 @@ mod tests {
 
     fn is_allowed(role: Role, call: c_long) -> bool {
         let on_a_confined_thread = move || {
-            seccompiler::apply_filter(&filter(role, false).unwrap()).unwrap();
+            seccompiler::apply_filter(&filter(role, false, false).unwrap()).unwrap();
             // SAFETY: each of the calls fails on these arguments, without an effect.
             unsafe { syscall(call, -1, 0, 0, 0, 0, 0) };
             std::io::Error::last_os_error().raw_os_error() != Some(ENOSYS)

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use super::broker::{Call, Session};
 use crate::quote::shown;
 
 /// The one that systemd has made for the service, or else the user's by the XDG convention.
@@ -22,6 +23,9 @@ pub fn path() -> Result<PathBuf> {
 
 /// Returns the folder, which is made if it is missing.
 pub fn create() -> Result<PathBuf> {
+    if let Some(broker) = Session::open()? {
+        return Ok(broker.ask(&Call::MakeStateFolder)?);
+    }
     let folder = path()?;
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
     made.with_context(|| format!("cannot make the state folder {}", shown(&folder)))?;

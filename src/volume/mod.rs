@@ -11,7 +11,7 @@ mod plain;
 mod range;
 
 pub use self::either::Volume;
-pub use self::image::{Image, NewImage, is_zero};
+pub use self::image::{Image, Mark, is_zero};
 pub use self::io::Io;
 pub use self::packed::Compression;
 pub use self::plain::{

@@ -1,5 +1,7 @@
 //! Saving and loading raw images.
 
+mod users_files;
+
 use std::fs;
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -162,7 +164,9 @@ fn a_file_is_saved_to_by_one_disk_only_whatever_it_is_called() {
     let launch = daemon.finish();
     fs::hard_link(launch.folder.path().join("disk.raw"), launch.folder.path().join("s/hard"))
         .unwrap();
-    assert_taken(&["s/hard"], &launch.start());
+    let daemon = launch.start();
+    let flags = format!("--device ram --save-on-exit {}", daemon.path("s/hard").display());
+    assert_contains(&Launch::new(&flags).fails(), "it is in use");
 }
 
 #[test]
@@ -210,6 +214,7 @@ fn our_own_image_or_one_declared_raw_is_never_judged_by_its_bytes() {
     loads(launch("--save-on-exit", "copy.raw"));
 
     // Overwriting a file keeps its mark.
+    fs::remove_file(folder.path().join("saved.raw.guest")).unwrap();
     fs::write(folder.path().join("saved.raw"), &sector).unwrap();
     assert_contains(&launch("--load", "saved.raw").fails(), "it is a qcow2 image");
 }

@@ -100,11 +100,9 @@ fn only_the_image_of_the_guests_own_moment_serves_it() {
         (&old_guest, &old_image, &old_note, Ok(1)),
         (&new_guest, &old_image, &old_note, Err(OTHER_MOMENT)),
         (&old_guest, &new_image, &new_note, Err(OTHER_MOMENT)),
-        // A kill between the two files leaves the second of these.
         (&new_guest, &old_image, &new_note, Err(NO_NOTE)),
         (&old_guest, &new_image, &old_note, Err(NO_NOTE)),
         (&new_guest, &edited, &new_note, Err(NO_NOTE)),
-        (&new_guest, &new_image, &new_note[..40], Err(NO_NOTE)),
     ] {
         // These copies have no holes.
         fs::write(&image, bytes).and(fs::write(&note, text)).unwrap();
@@ -140,7 +138,10 @@ fn save_gives_a_paused_guest_an_image_to_come_back_to_again_and_again() {
     }
     // Nobody can say where a running guest's rings were at the moment of the image.
     daemon.run("save --disk disk image");
-    assert!(!daemon.path("image.guest").exists());
+    assert_contains(
+        &fs::read_to_string(daemon.path("image.guest")).unwrap(),
+        r#""fingerprint":null"#,
+    );
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Several disks, status, metrics, limits and confinement.
 
+mod landlock;
+
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::MetadataExt;
@@ -264,8 +266,8 @@ int pthread_setname_np(pthread_t thread, const char *name) {
     struct sockaddr_un address = {AF_UNIX, "control.sock"};
     char reply[200] = "", request[] = "{\"command\": \"restart\", \"binary\": \"nowhere\"}\n";
     int control = socket(AF_UNIX, SOCK_STREAM, 0);
-    if (!connect(control, (void *)&address, sizeof address) && write(control, request, sizeof request - 1) > 0 &&
-        read(control, reply, sizeof reply - 1) > 0) fputs(reply, report);
+    if (connect(control, (void *)&address, sizeof address)) fputs("no connection", report);
+    else if (write(control, request, sizeof request - 1) > 0 && read(control, reply, sizeof reply - 1) > 0) fputs(reply, report);
     fclose(report);
   }
   return ((int (*)(pthread_t, const char *))dlsym(RTLD_NEXT, "pthread_setname_np"))(thread, name);
@@ -291,7 +293,12 @@ fn a_serving_process_that_is_broken_into_is_denied_a_way_out() {
         daemon.status();
         let report = std::fs::read_to_string(daemon.path("report")).unwrap();
         assert_contains(&report, outcome);
-        assert_contains(&report, "the serving process may not send commands");
+        // A new kernel's Landlock refuses the connection already.
+        assert!(
+            report.contains("the serving process may not send commands")
+                || (seccomp == "on" && report.contains("no connection")),
+            "{report}"
+        );
     }
 }
 

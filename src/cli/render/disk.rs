@@ -1,7 +1,7 @@
 //! Disks, and what was done to them, as text.
 
-use super::device;
 use super::text::{duration, indented, table};
+use super::{device, files};
 use crate::daemon::control::Reloaded;
 use crate::daemon::status::{DiskStatus, Io, Status};
 use crate::disk::Limits;
@@ -68,6 +68,7 @@ pub fn introduction(disk: &DiskStatus) -> String {
     for part in &disk.homes {
         text += &device::home_at_start(part);
     }
+    text += &files::started_from(disk);
     text += &room(disk);
     text += &parking(disk);
     headline(disk) + &indented(&text)
@@ -176,6 +177,7 @@ pub fn status(status: &Status) -> String {
         .last_restart
         .as_ref()
         .map_or("\n".into(), |why| format!(" (last: {why})\n"));
+    text += &files::landlock(status);
     for disk in &status.disks {
         let mut lines = format!(
             "Client: {}\nLimits: {}\nPinned: {}\n",
@@ -186,6 +188,7 @@ pub fn status(status: &Status) -> String {
         if let Some(it) = &disk.compression {
             lines += &format!("Compression: {}\n", compression(it));
         }
+        lines += &files::started_from(disk);
         lines += &room(disk);
         if let Some(mirror) = &disk.mirror {
             lines += &match mirror.bytes_left {

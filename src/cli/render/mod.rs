@@ -3,6 +3,7 @@
 mod benchmark;
 mod device;
 mod disk;
+mod files;
 mod text;
 
 pub use self::benchmark::benchmark;

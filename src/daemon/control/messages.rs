@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::config::DiskConfig;
-use crate::daemon::guest_note::GuestNote;
+use crate::daemon::contents::GuestNote;
 use crate::device::Spec;
 use crate::ledger::is_default;
 use crate::mirror::Stage;

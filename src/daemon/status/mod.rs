@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::device::{CodecStatus, DeviceStatus, Home};
 pub use self::io::{Io, Percentiles};
+use super::confinement::{self, Landlock};
+use super::contents::StartedFrom;
 use super::front_end::BlockDevice;
 use super::life::DiskLife;
 use super::link::History;
@@ -31,6 +33,8 @@ pub struct Status {
     #[serde(flatten)]
     pub history: History,
     pub seccomp: Seccomp,
+    #[serde(default)]
+    pub landlock: Option<Landlock>,
     pub disks: Vec<DiskStatus>,
     pub devices: Vec<DeviceStatus>,
 }
@@ -63,6 +67,9 @@ pub struct DiskStatus {
     /// Its part in a live migration, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mirror: Option<Standing>,
+    /// Its `--save-on-exit` image, if it has started from one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_from: Option<StartedFrom>,
     pub homes: Vec<Home>,
     pub io: Io,
     /// Those that have ever had a request.
@@ -92,6 +99,7 @@ impl Server {
             pid: std::process::id(),
             history: self.history.clone(),
             seccomp: self.at_start.seccomp.unwrap_or_default(),
+            landlock: confinement::landlock(),
             devices,
             disks,
         }
@@ -123,6 +131,7 @@ impl Server {
             pinned_bytes: disk.pinning.pinned(),
             client: served.backend.client(),
             mirror: served.mirroring.standing(),
+            started_from: served.exit_image.started_from(),
             homes,
             life: self.disk_life(served),
             io: Io::of(&disk.queues),

@@ -34,8 +34,8 @@ impl Access {
     }
 
     pub fn check(&self, client: &UnixStream, request: &Value) -> Result<()> {
-        // The serving process can write files. If it could also name a binary to restart with, it
-        // could leave its confinement.
+        // If the serving process could name a file to save to, or a binary to restart with, it could
+        // leave its confinement.
         if self.is_a_child(socket::peer_pid(client)) {
             log::error!("the serving process has sent a command to its parent, which is refused");
             bail!("the serving process may not send commands");

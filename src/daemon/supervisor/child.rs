@@ -9,7 +9,9 @@ use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_send_signal, waitpgid,
+};
 use serde_json::Value;
 
 use super::binary::Binary;
@@ -53,6 +55,8 @@ impl Child {
             store.serve(&calls, |news| drop(events.send(Event::News(news))));
             // Only once it is reaped are its copies over, and may another take its place.
             let _ = events.send(Event::Exited(process.wait()));
+            // As the first process of a container, we inherit the child's file broker.
+            let _ = waitpgid(Pid::from_child(&process), WaitOptions::empty());
         })?;
         let process = binary.start(&their_calls, &their_orders, input)?;
         let child = Self {

@@ -14,8 +14,9 @@ use super::event::Event;
 use super::state::{FirstStart, Supervisor};
 use super::store::Store;
 use crate::config::Config;
+use crate::daemon::broker::lasting_grants;
 use crate::daemon::control;
-use crate::daemon::link::{CONFIG_KEY, FIRST_DISKS_KEY, LEASE_KEY, METRICS_KEY};
+use crate::daemon::link::{CONFIG_KEY, FIRST_DISKS_KEY, GRANTS_KEY, LEASE_KEY, METRICS_KEY};
 use crate::daemon::records::DaemonRecord;
 use crate::quote::shown;
 use crate::sys::process::Role;
@@ -74,6 +75,8 @@ fn reads_input(config: &Config) -> bool {
 
 fn store_settings(config: &Config, record: &DaemonRecord, store: &Store) -> Result<()> {
     store.put(CONFIG_KEY, serde_json::to_value(record)?, None);
+    let grants = lasting_grants(config, record.config_file.as_deref())?;
+    store.put(GRANTS_KEY, Value::Null, Some(grants.into()));
     for (index, disk) in config.disk.iter().enumerate() {
         // Keys are sorted as text, and the disks are made in the file's order.
         store.put(&format!("{FIRST_DISKS_KEY}/{index:010}"), serde_json::to_value(disk)?, None);

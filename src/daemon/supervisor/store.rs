@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::daemon::link::{Answer, CONFIG_KEY, Call, LEASE_KEY, News};
+use crate::daemon::link::{Answer, CONFIG_KEY, Call, GRANTS_KEY, LEASE_KEY, News};
 use crate::ledger::keys_under;
 use crate::sys::mapping::Mapping;
 use crate::sys::packet::Packets;
@@ -108,10 +108,13 @@ impl Store {
 
     /// Answers a child until it has gone.
     pub fn serve(&self, child: &Packets, mut news: impl FnMut(News)) {
+        // A child's first call comes before it has heard from any guest, so only then is it trusted.
+        let mut is_trusted = true;
         while let Some(message) = child.receive().transpose() {
             let outcome = message
                 .map_err(Into::into)
-                .and_then(|(call, fd)| self.answer(child, call, fd, &mut news));
+                .and_then(|(call, fd)| self.answer(child, call, fd, is_trusted, &mut news));
+            is_trusted = false;
             let _ = match outcome {
                 Ok(fd) => child.send(&Answer::Done, fd.as_ref().map(AsFd::as_fd)),
                 Err(error) => child.send(&Answer::Failed(format!("{error:#}")), None),
@@ -124,18 +127,22 @@ impl Store {
         child: &Packets,
         call: Call,
         fd: Option<OwnedFd>,
+        is_trusted: bool,
         news: &mut impl FnMut(News),
     ) -> Result<Option<OwnedFd>> {
         // These decide how the next child is confined, so no child may have a say in them.
         if let Call::Put { key, .. } | Call::Delete { key } | Call::Listen { key, .. } = &call {
             ensure!(
-                key != CONFIG_KEY && key != LEASE_KEY,
+                ![CONFIG_KEY, GRANTS_KEY, LEASE_KEY].contains(&key.as_str()),
                 "the record '{key}' is the parent's own"
             );
         }
         match call {
             Call::Records => {
                 for (key, record) in self.snapshot() {
+                    if key == GRANTS_KEY && !is_trusted {
+                        continue;
+                    }
                     let answer = Answer::Record { key, value: record.value.clone() };
                     child.send(&answer, record.fd.as_ref().map(AsFd::as_fd))?;
                 }
@@ -156,12 +163,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_child_gets_the_brokers_grants_only_once() {
+        let store = Store::default();
+        store.put(GRANTS_KEY, Value::Null, None);
+        let (ours, theirs) = Packets::pair().unwrap();
+        std::thread::spawn(move || store.serve(&ours, |_| ()));
+        let parent = crate::daemon::link::Parent::new(theirs);
+        assert_eq!(parent.records().unwrap().names(), [GRANTS_KEY]);
+        assert!(parent.records().unwrap().names().is_empty());
+    }
+
+    #[test]
     fn a_child_cannot_change_how_the_next_is_confined() {
         let store = Store::default();
         store.put(CONFIG_KEY, true.into(), None);
         let (child, _parent) = Packets::pair().unwrap();
-        let is_refused = |call| store.answer(&child, call, None, &mut |_| ()).is_err();
-        for key in [CONFIG_KEY, LEASE_KEY] {
+        let is_refused = |call| store.answer(&child, call, None, true, &mut |_| ()).is_err();
+        for key in [CONFIG_KEY, GRANTS_KEY, LEASE_KEY] {
             assert!(is_refused(Call::Put { key: key.into(), value: Value::Null }));
             assert!(is_refused(Call::Delete { key: key.into() }));
         }

@@ -1,21 +1,45 @@
-//! An extended attribute that says "this daemon wrote this file, and it is raw".
+//! Extended attributes that say what an image's bytes cannot, since a guest may write anything.
 //!
-//! A guest may write anything to its disk, so an image's bytes cannot tell that. The mark holds the
-//! image's length, since it outlasts a tool that overwrites the file with something else.
+//! Each holds the image's length, since it outlasts a tool that overwrites the file with something
+//! else. On a file system without extended attributes, no image has a mark.
 
 use std::fs::File;
 
 use rustix::fs::XattrFlags;
 
-const ATTRIBUTE: &str = "user.vhost-user-vram.raw-length";
-
-/// Does nothing on a file system that has no extended attributes.
-pub fn set(file: &File, len: u64) {
-    let _ = rustix::fs::fsetxattr(file, ATTRIBUTE, len.to_string().as_bytes(), XattrFlags::empty());
+#[derive(Clone, Copy)]
+pub enum Mark {
+    /// This daemon wrote the file, so it is raw.
+    Raw,
+    /// The data is private, even if the image is parted from its note.
+    Private,
+    /// A running disk has newer contents. The mark stays if that disk's daemon is killed.
+    InUse,
 }
 
-pub fn is_on(file: &File, len: u64) -> bool {
-    let mut value = [0; 20];
-    let found = rustix::fs::fgetxattr(file, ATTRIBUTE, &mut value);
-    found.is_ok_and(|found| value[..found] == *len.to_string().as_bytes())
+impl Mark {
+    fn attribute(self) -> &'static str {
+        match self {
+            Self::Raw => "user.vhost-user-vram.raw-length",
+            Self::Private => "user.vhost-user-vram.private",
+            Self::InUse => "user.vhost-user-vram.in-use",
+        }
+    }
+
+    pub fn set(self, file: &File) {
+        let Ok(metadata) = file.metadata() else { return };
+        let len = metadata.len().to_string();
+        let _ = rustix::fs::fsetxattr(file, self.attribute(), len.as_bytes(), XattrFlags::empty());
+    }
+
+    pub fn clear(self, file: &File) {
+        let _ = rustix::fs::fremovexattr(file, self.attribute());
+    }
+
+    pub fn is_on(self, file: &File) -> bool {
+        let Ok(metadata) = file.metadata() else { return false };
+        let mut value = [0; 20];
+        let found = rustix::fs::fgetxattr(file, self.attribute(), &mut value);
+        found.is_ok_and(|found| value[..found] == *metadata.len().to_string().as_bytes())
+    }
 }

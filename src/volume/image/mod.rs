@@ -2,10 +2,10 @@
 
 mod formats;
 mod mark;
-mod new_image;
+mod partitions;
 mod source;
 mod sparse;
 
-pub use self::new_image::NewImage;
+pub use self::mark::Mark;
 pub use self::source::Image;
 pub use self::sparse::{check_new, is_zero, write_sparsely};

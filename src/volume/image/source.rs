@@ -3,14 +3,15 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
-use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags};
 
 use super::formats::{Format, SAMPLE};
-use super::mark;
+use super::mark::Mark;
+use super::partitions::{TABLES_LEN, Table};
+use super::sparse::is_zero;
 use crate::size::Size;
 
 const CHANGED: &str = "it changed while it was being read";
@@ -85,11 +86,6 @@ fn measure(mut file: &File) -> Result<(u64, Option<SystemTime>)> {
 }
 
 impl Image {
-    /// Opens a file for [`Self::new`], in this process or another.
-    pub fn open_file(path: &Path) -> Result<File> {
-        Ok(crate::sys::open_without_waiting(path)?)
-    }
-
     pub fn new(file: File, cancelled: Cancelled) -> Result<Self> {
         let file_type = file.metadata()?.file_type();
         ensure!(!file_type.is_dir(), "it is a folder");
@@ -101,7 +97,7 @@ impl Image {
             Kind::Pipe { had_writer: false }
         };
         let mut image = Self { file, start: Vec::new(), kind, cancelled };
-        let mut start = vec![0; SAMPLE];
+        let mut start = vec![0; TABLES_LEN];
         let len = image.read(0, &mut start)?;
         ensure!(len > 0, "it is empty");
         start.truncate(len);
@@ -119,7 +115,7 @@ impl Image {
 
     /// Whether it bears the mark that `save` puts on an image.
     pub fn is_marked(&self) -> bool {
-        self.len().is_some_and(|len| mark::is_on(&self.file, len))
+        Mark::Raw.is_on(&self.file)
     }
 
     /// Whether `save` may have written it, where no mark could be kept: it is whole sectors, and
@@ -141,6 +137,50 @@ impl Image {
             format.name,
             format.conversion(name)
         )
+    }
+
+    /// Fails if a guest would not find its partitions on a disk with blocks of `block_size` bytes.
+    /// `saved_with` is the block size of the disk that it was saved from, if that is known.
+    pub fn check_partitions(
+        &self,
+        block_size: u64,
+        saved_with: Option<u64>,
+        disk_size: Option<u64>,
+    ) -> Result<()> {
+        if saved_with == Some(block_size) {
+            return Ok(());
+        }
+        let len = self.len().or(disk_size).unwrap_or(u64::MAX);
+        let (name, needed) = match Table::find(&self.start, len) {
+            None => return Ok(()),
+            Some(Table::Gpt { block_sizes }) if block_sizes.contains(&block_size) => return Ok(()),
+            Some(Table::Gpt { block_sizes }) => ("GPT", block_sizes[0]),
+            Some(Table::Mbr { end, .. }) if end * 4096 > len => ("MBR", 512),
+            Some(Table::Mbr { start, .. }) => {
+                // The table fits at either size, so the place of the first file system decides.
+                let is_large = self.is_blank_at(start * 512) && !self.is_blank_at(start * 4096);
+                ("MBR", saved_with.unwrap_or(if is_large { 4096 } else { 512 }))
+            }
+        };
+        let cure = if needed == 512 {
+            "--block-size 512, without --compress"
+        } else {
+            "--block-size 4096"
+        };
+        ensure!(
+            needed == block_size,
+            "its {name} is for blocks of {needed} bytes and the disk has blocks of {block_size}, so \
+             a guest would not find its partitions: use {cure}, or add --assume-raw to load it anyway"
+        );
+        Ok(())
+    }
+
+    /// Whether no file system starts at `offset`. A pipe cannot tell, and counts as blank.
+    fn is_blank_at(&self, offset: u64) -> bool {
+        // Btrfs has the last of the common superblocks, at 64 KiB.
+        let mut bytes = vec![0; 68 << 10];
+        let len = self.file.read_at(&mut bytes, offset).unwrap_or(0);
+        is_zero(&bytes[..len])
     }
 
     /// Fails if it is known to be longer than a disk of `size` bytes.
