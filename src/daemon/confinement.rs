@@ -7,10 +7,14 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::broker::Broker;
+use super::holds::Holds;
 use super::records::DaemonRecord;
+use super::served::Served;
+use super::server::Server;
 use crate::config::Seccomp;
 use crate::sys::process::Role;
-use crate::sys::{landlock, process, seccomp};
+use crate::sys::{self, landlock, process, seccomp};
+use crate::throttled_log::warn_throttled;
 use crate::transfer::prepare_guard;
 
 /// Whether the serving process has given up file access, or why not.
@@ -71,4 +75,30 @@ pub unsafe fn confine(
     }
     seccomp::install(role, state == Landlock::On, mode == Seccomp::Log)
         .context("cannot install the seccomp filter (see --seccomp)")
+}
+
+impl Server {
+    /// Gets the files ready that the parent's next order may need. Call it before taking the order.
+    pub fn prepare_for_next_order(&self) {
+        if landlock() == Some(Landlock::On) {
+            self.make_way_for_new_devices();
+            sys::broker::show_next_order();
+        }
+    }
+
+    /// While disks are parked, their card may be given to a VM, and it returns with new nodes in
+    /// `/dev`. Only a new process can open those. The parent gives that process the unread order.
+    fn make_way_for_new_devices(&self) {
+        let is_kept = |served: &Served| served.backend.client().is_none_or(|client| client.kept);
+        if self.holds() != Holds::default()
+            && landlock::has_new_devices()
+            && !self.changes.is_closed()
+            && self.changes.count() == 0
+            && self.all().iter().all(|served| is_kept(served))
+        {
+            log::info!("a GPU has new nodes in /dev, so a new serving process takes over");
+            let Err(error) = self.retire(&|_, _| true);
+            warn_throttled!("{error:#}");
+        }
+    }
 }

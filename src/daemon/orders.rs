@@ -28,12 +28,12 @@ impl Server {
         let mut spare = spare_descriptor();
         loop {
             poll(&mut [PollFd::new(&orders.0, PollFlags::IN)], None);
+            self.prepare_for_next_order();
             let Some(answering) = self.answers.begin() else {
                 // The process is about to exit, and the parent gives unread orders to the next.
                 std::thread::park();
                 continue;
             };
-            crate::sys::broker::show_next_order();
             drop(spare);
             let Some(packet) = orders.receive_packet() else { self.end(answering) };
             spare = spare_descriptor();

@@ -1,8 +1,9 @@
 //! Giving up access to all files but those that GPU drivers need.
 
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, DirEntryExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use landlock::{
@@ -44,12 +45,14 @@ const CACHE_PATHS: &[&str] = &[
 /// CUDA does not start unless it can name its threads here.
 const OWN_THREADS: &str = "/proc/self/task";
 
+static ALLOWED_DEVICES: OnceLock<Vec<(PathBuf, u64)>> = OnceLock::new();
+
 fn paths_in(variable: &str) -> Vec<PathBuf> {
     let list = std::env::var_os(variable).unwrap_or_default();
     std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect()
 }
 
-fn entries(folder: &str) -> impl Iterator<Item = fs::DirEntry> + use<> {
+fn entries(folder: PathBuf) -> impl Iterator<Item = fs::DirEntry> {
     fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
@@ -57,7 +60,7 @@ fn readable() -> Vec<PathBuf> {
     let settings = if rustix::process::geteuid().is_root() { DRIVER_SETTINGS } else { &["/etc"] };
     let mut paths: Vec<_> = SYSTEM.iter().chain(settings).map(PathBuf::from).collect();
     paths.extend(DRIVER_PATHS.iter().flat_map(|variable| paths_in(variable)));
-    for list in entries("/etc/ld.so.conf.d") {
+    for list in entries("/etc/ld.so.conf.d".into()) {
         let text = fs::read_to_string(list.path()).unwrap_or_default();
         paths.extend(
             text.lines().map(|line| line.trim().into()).filter(|it: &PathBuf| it.has_root()),
@@ -66,11 +69,21 @@ fn readable() -> Vec<PathBuf> {
     paths
 }
 
-fn devices() -> impl Iterator<Item = PathBuf> {
+/// Each with its inode.
+fn devices() -> Vec<(PathBuf, u64)> {
+    let made_up = paths_in("VRAM_TEST_HOST").into_iter().filter(|_| cfg!(feature = "test-hooks"));
     let is_needed = |name: &str| DEVICES.iter().any(|start| name.starts_with(start));
-    entries("/dev")
-        .filter(move |entry| is_needed(&entry.file_name().to_string_lossy()))
-        .map(|entry| entry.path())
+    made_up
+        .chain(["/".into()])
+        .flat_map(|root| entries(root.join("dev")))
+        .filter(|entry| is_needed(&entry.file_name().to_string_lossy()))
+        .map(|entry| (entry.path(), entry.ino()))
+        .collect()
+}
+
+/// Whether `/dev` has a GPU's node that was made after this process was confined, and so is denied.
+pub fn has_new_devices() -> bool {
+    ALLOWED_DEVICES.get().is_some_and(|old| devices().iter().any(|device| !old.contains(device)))
 }
 
 /// Drivers cache compiled code. In their usual folders, this process could plant code for the
@@ -103,6 +116,7 @@ pub unsafe fn confine() -> Result<bool> {
     if cfg!(feature = "test-hooks") {
         managed.extend(paths_in("VRAM_TEST_FAULTS"));
     }
+    let nodes = ALLOWED_DEVICES.get_or_init(devices).iter().map(|(path, _)| path);
     // A rule is tied to an inode, and /proc makes a new inode for a folder that nobody has open.
     std::mem::forget(PathFd::new(OWN_THREADS));
     let status = Ruleset::default()
@@ -111,7 +125,7 @@ pub unsafe fn confine() -> Result<bool> {
         .create()?
         .add_rules(path_beneath_rules(readable(), read))?
         .add_rules(path_beneath_rules([Path::new("/dev")], ReadDir))?
-        .add_rules(path_beneath_rules(devices(), write | IoctlDev))?
+        .add_rules(path_beneath_rules(nodes, write | IoctlDev))?
         .add_rules(path_beneath_rules([OWN_THREADS], write))?
         .add_rules(path_beneath_rules(["/run/nvidia-persistenced"], read | ResolveUnix))?
         .add_rules(path_beneath_rules(managed, manage))?

@@ -410,6 +410,7 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
             if rng.bool() {
                 // This makes room to grow again.
                 model.bytes.truncate(*size as usize);
+                fs::remove_file(path.with_added_extension("guest")).unwrap();
                 fs::write(path, &model.bytes).unwrap();
             }
         }

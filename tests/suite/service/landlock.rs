@@ -152,3 +152,18 @@ fn a_restart_replaces_a_file_broker_that_was_killed() {
     daemon.run("remove disk");
     assert!(daemon.path("image").exists());
 }
+
+#[test]
+#[ignore = "needs a kernel with Landlock"]
+fn a_card_that_returns_with_new_nodes_while_parked_gets_a_new_serving_process() {
+    let daemon = Launch::new("--size 4M --device sim:0").variable("VRAM_TEST_HOST", "host").start();
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    daemon.run("park");
+    let child = daemon.child();
+    fs::create_dir_all(daemon.path("host/dev/dri")).unwrap();
+    daemon.run("unpark");
+    assert_ne!(daemon.child(), child);
+    assert_eq!(daemon.held_on("sim:0"), 4 * MIB);
+    model.check_all(&mut front);
+}
