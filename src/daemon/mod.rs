@@ -4,13 +4,14 @@
 //! survive. Its child, the serving process (all the rest), does the work. They talk by `link`.
 
 mod adding;
+mod broker;
 mod commands;
+pub mod confinement;
 mod contents;
 pub mod control;
 mod ending;
 mod faults;
 mod front_end;
-mod guest_note;
 mod hand_over;
 mod holds;
 mod host_disks;
@@ -32,7 +33,7 @@ pub mod startup;
 pub mod status;
 pub mod supervisor;
 
-pub use contents::Start;
-pub use guest_note::GuestNote;
+pub use contents::files::Replacement;
+pub use contents::{GuestNote, Start};
 pub use records::DaemonRecord;
 pub use served::{Audience, Served};

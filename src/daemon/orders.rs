@@ -26,7 +26,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(10);
 /// A descriptor that is held in reserve, and closed to make room for a client's. So a process that
 /// has run out of them can still tell the client that it has.
 fn spare_descriptor() -> Option<File> {
-    File::open("/").ok()
+    File::open("/dev/null").ok()
 }
 
 impl Server {
@@ -36,12 +36,17 @@ impl Server {
         let mut retiring: Option<JoinHandle<()>> = None;
         loop {
             poll(&mut [PollFd::new(&orders.0, PollFlags::IN)], None);
-            // This is taken before the order is read, so that a later restart waits for it.
-            let changing = self.changes.begin();
             // A parent that has asked for the restart holds changes back. Any other sends them on,
             // and they wait unread for the next process.
-            if changing.is_none() && retiring.as_ref().is_none_or(JoinHandle::is_finished) {
+            let may_read_when_closed = retiring.as_ref().is_some_and(|it| !it.is_finished());
+            if self.changes.is_closed() && !may_read_when_closed {
                 std::thread::sleep(LOOK_AGAIN);
+                continue;
+            }
+            self.prepare_for_next_order();
+            // This is taken before the order is read, so that a later restart waits for it.
+            let changing = self.changes.begin();
+            if changing.is_none() && !may_read_when_closed {
                 continue;
             }
             let Some(answering) = self.answers.begin() else {

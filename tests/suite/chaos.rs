@@ -477,8 +477,8 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
             if rng.bool() {
                 // This makes room to grow again.
                 model.bytes.truncate(*size as usize);
-                fs::write(&path, &model.bytes).unwrap();
-                let _ = fs::remove_file(path.with_added_extension("guest"));
+                fs::remove_file(path.with_added_extension("guest")).unwrap();
+                fs::write(path, &model.bytes).unwrap();
             }
         }
         let log = daemon.log().replace("has lost its connection", "");
