@@ -15,7 +15,7 @@ use crate::compression::await_packers;
 use crate::conformance::{Paths, conform};
 use crate::guard;
 use crate::selftest::Findings;
-use crate::support::front::{IOERR, WRITE_ZEROES, range};
+use crate::support::front::{DATA, IN, IOERR, WRITE_ZEROES, range};
 use crate::support::memory::Memory;
 use crate::support::vm::{Machine, image, initrd_with};
 use crate::support::*;
@@ -263,6 +263,23 @@ fn a_driver_that_refuses_shared_memory_is_asked_once_and_status_says_why() {
     assert_eq!(daemon.log().matches("The double refuses an address").count(), 1);
 }
 
+#[test]
+#[ignore = "needs lavapipe"]
+fn on_intel_the_pins_by_address_are_few() {
+    const WINDOWS: u64 = 300;
+    const LEN: u64 = 128 * KIB;
+    let daemon = on_double("--size 4M").variable("VULKAN_DOUBLE_IS_INTEL", "1").start();
+    let profile = Profile { memory: DATA + WINDOWS * 2 * MIB, ..Profile::default() };
+    let mut front = Front::with(&daemon.socket(), profile);
+    eventually("the daemon stops pinning", || {
+        for window in 0..WINDOWS {
+            front.request(IN, 0, &[ring::writable(DATA + window * 2 * MIB, LEN)]).unwrap();
+        }
+        assert!(daemon.pinned() <= 256 * LEN);
+        daemon.run("status").contains("the most pins")
+    });
+}
+
 /// Copies `file` to `place` under `root`, and the system's libraries that it needs to their own.
 fn add_to_guest(root: &Path, file: &Path, place: &Path) {
     let script = r#"install -D -s "$0" "$1$2"
@@ -300,7 +317,7 @@ fn udmabuf_pins_work_in_a_guest_with_linux_6_12() {
     let output = guest.sh("LD_LIBRARY_PATH=/mesa VK_DRIVER_FILES=/mesa/lvp_icd.json VRAM_GPU=1 \
          VULKAN_DOUBLE_REFUSES_ADDRESSES=1 VRAM_BINARY=/usr/bin/vhost-user-vram \
          suite --ignored --test-threads 1 radeon::in_the_guest");
-    assert_contains(&output, "3 passed");
+    assert_contains(&output, "4 passed");
 }
 
 mod in_the_guest {
@@ -342,6 +359,15 @@ mod in_the_guest {
             daemon.run("status").contains("memory-backend-memfd")
         });
         assert_eq!(daemon.traffic("pinned-bytes"), pinned);
+    }
+
+    #[test]
+    #[ignore = "needs /dev/udmabuf: another test runs it in a guest"]
+    fn intel_gets_dma_bufs_although_it_takes_addresses() {
+        let launch = launch().variable("VULKAN_DOUBLE_IS_INTEL", "1");
+        let mut command = launch.command();
+        command.env_remove("VULKAN_DOUBLE_REFUSES_ADDRESSES");
+        assert_contains(&launch.start_with(command).run("status"), "pins through udmabuf");
     }
 
     #[test]

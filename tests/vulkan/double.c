@@ -2,6 +2,7 @@
 //
 // - It refuses to import shared memory by its address, if VULKAN_DOUBLE_REFUSES_ADDRESSES is set.
 // - It calls itself a discrete GPU, if VULKAN_DOUBLE_IS_DISCRETE is set.
+// - It calls itself Intel's instead, if VULKAN_DOUBLE_IS_INTEL is set.
 // - It has a second queue family that can only copy. Both families share the driver's one queue.
 //
 // Files in the folder VRAM_TEST_FAULTS switch on what a test wants to happen:
@@ -82,6 +83,7 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice gpu, VkPhysicalDeviceP
   real_GetPhysicalDeviceProperties2(gpu, answer);
   if (getenv("VULKAN_DOUBLE_IS_DISCRETE"))
     answer->properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  if (getenv("VULKAN_DOUBLE_IS_INTEL")) answer->properties.vendorID = 0x8086;
 }
 
 static void GetPhysicalDeviceQueueFamilyProperties(VkPhysicalDevice gpu, uint32_t* count,

@@ -15,6 +15,7 @@ use crate::device::{Error, ErrorKind, Result};
 use crate::hooks;
 
 const NVIDIA: u32 = 0x10de;
+const INTEL: u32 = 0x8086;
 const MAX_COMPUTE_QUEUES: u32 = 8;
 
 pub struct Context {
@@ -159,6 +160,10 @@ impl Context {
             mover.build(&context.device, include_bytes!("mover.spv"))?;
         }
         Ok(context)
+    }
+
+    pub fn is_intel(&self) -> bool {
+        self.physical.vendor == INTEL
     }
 
     /// Runs an import of host memory, during which the driver may be unable to take submissions.

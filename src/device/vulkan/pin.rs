@@ -10,8 +10,10 @@ use super::udmabuf::Udmabuf;
 use crate::device::{Error, ErrorKind, HostRange, Result};
 use crate::sys::mapping::Mapping;
 
-/// RADV names every import in every submission, and the kernel checks each, so they must be few.
+/// Mesa names every import in every submission, and the kernel checks each, so they must be few.
 const MAX_DMA_BUFS: usize = 1024;
+/// i915 does more for an imported address: it checks that the pages are still the mapped ones.
+const MAX_ADDRESSES_ON_INTEL: usize = 256;
 
 pub enum Importer {
     /// By its address in our process.
@@ -25,6 +27,14 @@ impl Importer {
     /// Chooses once, by trying a page of our own. A refusal of guest memory could be the guest's
     /// doing, and would say nothing about the driver.
     pub fn choose(context: &Arc<Context>) -> Result<Self> {
+        // Intel's drivers follow an imported address: they fault back in the pages that a balloon
+        // has released. A dma-buf keeps the pages that it began with.
+        if context.is_intel()
+            && context.imports_dma_bufs
+            && let Ok(udmabuf) = Udmabuf::open()
+        {
+            return Ok(Self::DmaBuf(udmabuf));
+        }
         match import_shared_page(context) {
             Ok(()) => Ok(Self::HostPointer),
             // That may pass, and `import` reports it for as long as it lasts.
@@ -42,6 +52,7 @@ impl Importer {
         let allowed = context.physical.limits.max_memory_allocation_count as usize / 2;
         match importer {
             Some(Self::DmaBuf(_)) => allowed.min(MAX_DMA_BUFS),
+            _ if context.is_intel() => allowed.min(MAX_ADDRESSES_ON_INTEL),
             _ => allowed,
         }
     }
