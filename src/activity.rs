@@ -39,6 +39,14 @@ impl Activity {
         self.state.lock().closed = true;
     }
 
+    /// Closes it if `condition` holds of the running count. Nothing can begin in between.
+    pub fn close_if(&self, condition: impl FnOnce(usize) -> bool) -> bool {
+        let mut state = self.state.lock();
+        let holds = condition(state.running);
+        state.closed |= holds;
+        holds
+    }
+
     pub fn reopen(&self) {
         self.state.lock().closed = false;
     }

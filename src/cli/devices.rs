@@ -65,8 +65,8 @@ fn survey() -> Result<Listing> {
     }
     let auto = catalog::select(|info| {
         let spec = info.spec();
-        let usable = devices.iter().any(|entry| entry.spec == spec && entry.problem.is_none());
-        ensure!(usable, "it does not open");
+        let usable = devices.iter().any(|entry| entry.spec == spec && entry.survives_crash);
+        ensure!(usable, "it does not open, or its memory would be lost in a crash");
         Ok(spec)
     })?;
     for entry in &mut devices {

@@ -71,10 +71,19 @@ fn final_whereabouts(daemon: &Daemon) -> Result<String> {
     Ok(last)
 }
 
+/// Makes a request that moves data, and waits until the GPUs that it has released are closed.
+fn ask_to_move(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<Moved> {
+    let moved = ask_until_signal(daemon, request, signals)?;
+    // A serving process that ends in order to close a GPU's device nodes leaves this to the next.
+    // The data has moved, whatever the answer.
+    let _ = whereabouts(daemon);
+    Ok(moved)
+}
+
 /// Returns what to tell the user. If the move stops, the error says where the data is.
 pub fn run(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<String> {
     let before = whereabouts(daemon)?;
-    let error = match ask_until_signal(daemon, request, signals) {
+    let error = match ask_to_move(daemon, request, signals) {
         Ok(moved) => return Ok(describe(&moved)),
         Err(error) => error,
     };
@@ -115,7 +124,7 @@ pub fn park_around(park: Park, signals: &Caught) -> Result<ExitCode> {
         while_client_lives: true,
     };
     // A park that fails halfway is undone like one that has served its purpose.
-    let status = ask_until_signal(&target.daemon, &request, signals).map(|moved| {
+    let status = ask_to_move(&target.daemon, &request, signals).map(|moved| {
         remark(&describe(&moved));
         run_command(&command, signals)
     });

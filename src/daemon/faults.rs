@@ -1,7 +1,6 @@
 //! What the serving process does about a device that fails.
 
 use std::collections::HashMap;
-use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -10,8 +9,9 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::leftover_jobs::{LeftoverJobs, STILL_RUNNING};
 use super::link::{NEEDS_KEY, News, Parent};
-use crate::device::{Error, ErrorKind, Spec, drm};
+use crate::device::{Error, ErrorKind, Spec, numbering};
 use crate::ledger::{Ledger, Records};
 use crate::sys::{now_ns, process};
 use crate::transfer::{Fault, OpenDevice, Pool, ScratchStore};
@@ -42,6 +42,7 @@ struct FaultRecord {
 
 pub struct Faults {
     known: Mutex<HashMap<Spec, FaultRecord>>,
+    pub leftover_jobs: LeftoverJobs,
     scratch: Arc<ScratchStore>,
     ledger: Ledger,
     parent: Arc<Parent>,
@@ -53,16 +54,12 @@ impl Faults {
     /// Picks up after the last process. No device can be opened, and so no disk served, before
     /// this has waited for the jobs that it left, even on devices that are out of use.
     pub fn new(records: &mut Records, ledger: &Ledger, parent: &Arc<Parent>) -> Result<Arc<Self>> {
-        let descriptors = records.0.values().filter_map(|(_, fd)| fd.as_ref());
-        if !drm::wait_for_leftover_jobs(descriptors.map(AsFd::as_fd)) {
-            log::error!(
-                "a GPU has not finished the last process's copies, and its driver has not reset \
-                 it; if they ever run, they will overwrite newer data, so stop the guests that use it"
-            );
-        }
+        let leftover_jobs = LeftoverJobs::wait(records)?;
+        numbering::restore(records, ledger)?;
         let known = Mutex::new(records.take_value(KEY)?.unwrap_or_default());
         Ok(Arc::new(Self {
             known,
+            leftover_jobs,
             scratch: Arc::new(ScratchStore::restore(records, ledger)?),
             ledger: ledger.clone(),
             parent: parent.clone(),
@@ -93,7 +90,10 @@ impl Faults {
     pub fn failed(&self) -> HashMap<Spec, String> {
         let known = self.known.lock();
         let failed = known.iter().filter(|(_, record)| record.verdict != Verdict::Retry);
-        failed.map(|(device, record)| (device.clone(), record.why.clone())).collect()
+        let failed = failed.map(|(device, record)| (device.clone(), record.why.clone()));
+        let busy =
+            self.leftover_jobs.devices().map(|device| (device.clone(), STILL_RUNNING.into()));
+        failed.chain(busy).collect()
     }
 
     /// Lets the next process try the failed devices again.
@@ -127,7 +127,7 @@ impl Faults {
         // A new binary must be able to open the devices in `needs`. One that has failed must not
         // stand in the way of the restart that could cure it.
         let still_good = open.iter().filter(|it| it.spec != *device && it.failure().is_none());
-        let needs: Vec<_> = still_good.map(|it| &it.spec).collect();
+        let needs: Vec<_> = still_good.map(|it| it.portable_name()).collect();
         let _ = self.ledger.put(NEEDS_KEY, &needs, None);
         if verdict == Verdict::Retry {
             self.leave(format!("{device}: {error}"));

@@ -43,6 +43,8 @@ pub struct History {
 
 /// What a child says as it makes way for a `restart`.
 pub const RESTART_ASKED: &str = "a restart was asked for";
+/// What a child says as it makes way after a `park`.
+pub const DISKS_PARKED: &str = "the disks are parked, so the GPU's driver is unloaded";
 
 /// Why a serving process ended.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,7 +62,7 @@ impl History {
     /// a child itself gives its own reason, which is a failure.
     pub fn last_reason(&self) -> Option<Reason> {
         Some(match self.last_restart.as_deref()? {
-            RESTART_ASKED => Reason::Requested,
+            RESTART_ASKED | DISKS_PARKED => Reason::Requested,
             why if why.contains("(SIGKILL)") => Reason::Killed,
             _ => Reason::Failed,
         })

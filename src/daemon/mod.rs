@@ -6,12 +6,14 @@
 mod commands;
 mod contents;
 pub mod control;
+mod device_nodes;
 mod faults;
 mod front_end;
 mod guest_note;
 mod hand_over;
 mod holds;
 mod host_disks;
+mod leftover_jobs;
 pub mod life;
 mod link;
 mod metrics;

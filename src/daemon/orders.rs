@@ -86,11 +86,14 @@ impl Server {
         let server = self.clone();
         let work = move || {
             let outcome = server.execute(request, &client);
-            if let Some(_until_recorded) = changing {
+            if let Some(until_recorded) = changing {
                 // One that failed halfway may have moved data too.
                 let _ = server.record_needs();
+                drop(until_recorded);
+                server.answer_and_close_device_nodes(|| control::finish(&client, outcome));
+            } else {
+                control::finish(&client, outcome);
             }
-            control::finish(&client, outcome);
             drop((answering, counted));
         };
         spawn("command", work).context("cannot start a thread for the command")?;

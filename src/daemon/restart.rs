@@ -38,8 +38,13 @@ impl Server {
         // This comes before the queues stop, so that it adds nothing to the guests' pause.
         self.answers.close();
         self.answers.wait_for(LAST_ANSWERS);
-        hand_over_all(disks.iter().map(|served| served.backend.as_ref()));
-        self.parent.tell(News::Leaving(RESTART_ASKED.into()));
+        self.make_way(RESTART_ASKED)
+    }
+
+    /// Finishes the requests in flight and exits. No command may be changing anything.
+    pub fn make_way(&self, why: &str) -> ! {
+        hand_over_all(self.all().iter().map(|served| served.backend.as_ref()));
+        self.parent.tell(News::Leaving(why.into()));
         process::exit_now(0)
     }
 

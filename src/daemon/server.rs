@@ -200,8 +200,8 @@ impl Server {
     /// Writes down the devices that a new binary must be able to open.
     pub fn record_needs(&self) -> Result<()> {
         let usages = self.all().into_iter().flat_map(|served| served.disk.volume.usage());
-        let good = usages.filter(|usage| usage.lost_bytes == 0 && usage.open.is_some());
-        let needs: BTreeSet<_> = good.map(|usage| usage.device.to_string()).collect();
+        let good = usages.filter(|usage| usage.lost_bytes == 0).filter_map(|usage| usage.open);
+        let needs: BTreeSet<_> = good.map(|device| device.portable_name().to_string()).collect();
         self.ledger.put(link::NEEDS_KEY, &needs, None)
     }
 

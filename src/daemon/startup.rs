@@ -98,6 +98,7 @@ fn start(parent: &Arc<Parent>) -> Result<Arc<Server>> {
         let server = server.clone();
         spawn("metrics", move || metrics::serve(&listener.into(), &|| server.status()))?;
     }
+    server.restart_after_leftover_jobs()?;
     let keeper = server.clone();
     spawn("housekeeping", move || keeper.keep_house())?;
     Ok(server)
@@ -224,6 +225,7 @@ impl Server {
         };
         let mut connection_lost = false;
         for (restored, unpark) in disks {
+            self.faults.leftover_jobs.suspend_if_affected(restored.disk());
             let served = Arc::new(restored.serve(last)?);
             connection_lost |= !served.backend.outlives_the_process() && !served.disk.is_needed();
             self.disks.lock().insert(served.disk.name().into(), served.clone());

@@ -9,8 +9,11 @@ use super::spec::Api;
 /// Merely listing these starts ROCr, itself or under AMD's OpenCL. Either may end the process when
 /// any AMD GPU is reset, even one that the process does not use.
 fn may_start_rocr(api: Api) -> bool {
-    matches!(api, Api::Hsa | Api::OpenCl | Api::OpenClSvm | Api::OpenClMap)
+    api == Api::Hsa || api.is_opencl()
 }
+
+/// Why `auto` passes over a device whose memory cannot outlive the serving process.
+pub const LOST_IN_A_CRASH: &str = "its memory would be lost in a crash of the serving process";
 
 pub struct Selection<T> {
     /// Never empty: without a GPU it holds host RAM.
@@ -20,7 +23,7 @@ pub struct Selection<T> {
 }
 
 /// Takes each card through the first of `apis` that shows it and lets `open` open it. `cards` are
-/// the GPUs that the host has.
+/// the GPUs that the host has. OpenCL is never taken, since it cannot export memory.
 pub fn select<T>(
     apis: &[Api],
     cards: &[Card],
@@ -28,8 +31,10 @@ pub fn select<T>(
     mut open: impl FnMut(&Info) -> anyhow::Result<T>,
 ) -> anyhow::Result<Selection<T>> {
     let spare_rocr = cards.iter().any(Card::is_amd) && !crate::hooks::on("always-start-rocr");
-    let (mut last_resort, mut to_list): (Vec<Api>, Vec<Api>) =
-        apis.iter().partition(|&&api| spare_rocr && may_start_rocr(api));
+    let (mut last_resort, mut to_list): (Vec<Api>, Vec<Api>) = apis
+        .iter()
+        .filter(|api| !api.is_opencl())
+        .partition(|&&api| spare_rocr && may_start_rocr(api));
     let mut passed_over = Vec::new();
     let mut shown = Vec::new();
     let mut candidates = Vec::new();
@@ -66,6 +71,20 @@ pub fn select<T>(
             }
         }
     };
+    // Whoever gets no discrete card learns of those that OpenCL would give.
+    if chosen.iter().all(|info| info.class != Class::Discrete) {
+        let is_taken =
+            |info: &Info| info.pci.is_some() && chosen.iter().any(|it| it.pci == info.pci);
+        let through_opencl = list(Api::OpenCl).unwrap_or_default();
+        for info in through_opencl.iter().filter(|it| it.class != Class::Host && !is_taken(it)) {
+            shown.extend(info.pci.clone());
+            let (spec, name) = (info.spec(), &info.name);
+            passed_over.push(format!(
+                "auto passes over {spec} ({name}): {LOST_IN_A_CRASH}. Install the card's Vulkan \
+                 driver, or accept that with --device {spec}"
+            ));
+        }
+    }
     for card in cards.iter().filter(|card| !shown.contains(&card.address)) {
         passed_over.push(why_card_is_missing(card, !last_resort.is_empty()));
     }
@@ -95,8 +114,8 @@ fn why_card_is_missing(card: &Card, spared_rocr: bool) -> String {
         )
     } else {
         format!(
-            "auto passes over the GPU at {address}, which no API shows; `vhost-user-vram devices` \
-             says what to install"
+            "auto passes over the GPU at {address}, since none of the APIs that it tries shows it; \
+             `vhost-user-vram devices` says what to install"
         )
     }
 }
@@ -166,8 +185,15 @@ mod tests {
         let selection = selected(&DESKTOP, &["cuda:0"]);
         assert_eq!(selection.devices, ["vulkan:0", "vulkan:1"]);
         assert_eq!(selection.passed_over, ["auto passes over cuda:0: it is broken"]);
-        let discrete = ["cuda:0", "vulkan:0", "vulkan:1", "opencl:0"];
+        let discrete = ["cuda:0", "vulkan:0", "vulkan:1"];
         assert_eq!(selected(&DESKTOP, &discrete).devices, ["vulkan:2"]);
+    }
+
+    #[test]
+    fn auto_names_a_card_that_only_opencl_shows_and_does_not_take_it() {
+        let selection = selected(&[(Api::OpenCl, 0, Some("a"), Class::Discrete)], &[]);
+        assert_eq!(selection.devices, ["ram"]);
+        assert!(selection.passed_over[0].ends_with("--device opencl:0"));
     }
 
     #[test]

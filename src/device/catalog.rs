@@ -1,5 +1,8 @@
 //! The one place that names every kind of device: finding, choosing and opening them.
 
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
 use anyhow::{Context, anyhow, bail};
 
 use super::auto::{self, Selection};
@@ -8,7 +11,7 @@ use super::drm::Card;
 use super::error::Result;
 use super::info::Info;
 use super::spec::{Api, Spec};
-use super::{cuda, file, hsa, opencl, ram, vulkan};
+use super::{cuda, drm, file, hsa, numbering, opencl, ram, vulkan};
 
 /// The devices of one API, or the driver's error.
 fn discover(api: Api) -> Result<Vec<Info>> {
@@ -28,7 +31,7 @@ fn discover(api: Api) -> Result<Vec<Info>> {
         Api::Sim => return Ok(super::sim::list()),
     };
     crate::sys::sigbus::reclaim();
-    found
+    numbering::renumber(found?)
 }
 
 /// The devices of one API. The error says why it is missing and what to install.
@@ -49,6 +52,7 @@ pub fn list(api: Api) -> anyhow::Result<Vec<Info>> {
 
 /// Opens a device without proving it. Disks get theirs from `transfer::Pool`.
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
+    let info = &numbering::as_the_driver_lists(info);
     let device = match info.api {
         Api::Cuda => cuda::open(info),
         Api::Vulkan => vulkan::open(info),
@@ -61,6 +65,16 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     };
     crate::sys::sigbus::reclaim();
     device
+}
+
+/// Waits until `deadline` for the jobs of an earlier process that use `memory`, which `device` has
+/// exported. False if some are still unfinished.
+pub fn wait_for_leftover_jobs(device: &Spec, memory: BorrowedFd<'_>, deadline: Instant) -> bool {
+    match device {
+        #[cfg(feature = "test-hooks")]
+        Spec::Index(Api::Sim, _) => super::sim::wait_for_leftover_jobs(device, deadline),
+        _ => drm::wait_for_leftover_jobs(memory, deadline),
+    }
 }
 
 /// The APIs through which a card is looked for, fastest first.
@@ -101,7 +115,7 @@ fn find_card(address: &str) -> Option<Info> {
 pub fn resolve(spec: &Spec) -> anyhow::Result<Vec<Info>> {
     let found = match spec {
         Spec::Auto => return Ok(select(|info| Ok(info.clone()))?.devices),
-        Spec::Index(api, index) => list(*api)?.into_iter().nth(*index),
+        Spec::Index(api, index) => list(*api)?.into_iter().find(|info| info.index == *index),
         Spec::Pci(Some(api), address) => list(*api)?.into_iter().find(|info| info.is_at(address)),
         Spec::Pci(None, address) => find_card(address),
         Spec::File(folder) => {
@@ -109,7 +123,13 @@ pub fn resolve(spec: &Spec) -> anyhow::Result<Vec<Info>> {
             Some(file::info(&std::path::absolute(folder)?))
         }
     };
-    let missing = || anyhow!("there is no device {spec}: `vhost-user-vram devices` lists them");
+    let missing = || match numbering::address_of(spec) {
+        Some(address) => anyhow!(
+            "{spec} is the card at {address}, which its driver no longer shows; name any other \
+             card by its PCI address, which `vhost-user-vram devices` lists"
+        ),
+        None => anyhow!("there is no device {spec}: `vhost-user-vram devices` lists them"),
+    };
     Ok(vec![found.ok_or_else(missing)?])
 }
 

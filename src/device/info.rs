@@ -19,6 +19,7 @@ pub enum Class {
 #[derive(Clone, Debug)]
 pub struct Info {
     pub api: Api,
+    /// In a daemon it stays with the card, whatever the driver's order: see `numbering`.
     pub index: usize,
     /// For files, their folder.
     pub name: String,

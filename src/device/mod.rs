@@ -14,6 +14,7 @@ mod info;
 mod job;
 #[cfg(any(test, feature = "command"))]
 pub mod liblz4;
+pub mod numbering;
 mod opencl;
 mod ram;
 #[cfg(feature = "test-hooks")]
@@ -22,6 +23,7 @@ mod spec;
 mod vulkan;
 mod witness;
 
+pub use auto::LOST_IN_A_CRASH;
 pub use codec::{Codec, MAX_PACK_JOBS, PackJob, Packer, UnpackJob, Unpacker};
 pub use contract::{
     CpuAccess, Device, Engine, Export, HostRange, Lane, MAX_JOBS, MIN_STAGING, Memory, Mover, Pin,

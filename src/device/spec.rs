@@ -25,6 +25,10 @@ impl Api {
     pub const GPU: [Api; 6] =
         [Api::Cuda, Api::Vulkan, Api::Hsa, Api::OpenCl, Api::OpenClSvm, Api::OpenClMap];
 
+    pub fn is_opencl(self) -> bool {
+        matches!(self, Api::OpenCl | Api::OpenClSvm | Api::OpenClMap)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Api::Cuda => "cuda",

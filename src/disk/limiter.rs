@@ -1,12 +1,14 @@
 //! Limits on requests and bytes a second, shared by a disk's queues.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
 /// Unused allowance is kept this long, which makes up for threads that oversleep.
 const BURST_NS: u64 = 20_000_000;
+/// How long the queues of a suspended disk sleep at a time.
+const SUSPENDED_NS: u64 = 100_000_000;
 
 /// A second's worth of each. 0 is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +43,7 @@ impl Bucket {
 pub struct Limiter {
     requests: Bucket,
     bytes: Bucket,
+    suspended: AtomicBool,
 }
 
 impl Limiter {
@@ -55,9 +58,22 @@ impl Limiter {
         Limits { iops: self.requests.rate.load(Relaxed), bandwidth: self.bytes.rate.load(Relaxed) }
     }
 
+    /// Admits nothing for the rest of this process, not even requests that the last one had begun.
+    pub fn suspend(&self) {
+        self.suspended.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_suspended(&self) -> bool {
+        self.suspended.load(Relaxed)
+    }
+
     /// Nanoseconds until the next request may start.
     #[inline]
     pub fn delay(&self, now: u64) -> u64 {
+        if self.is_suspended() {
+            return SUSPENDED_NS;
+        }
         let due = |bucket: &Bucket| {
             if bucket.rate.load(Relaxed) == 0 { 0 } else { bucket.paid_at.load(Relaxed) }
         };

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 
 use super::health::{Fault, Health};
 use super::open_device::OpenDevice;
 use super::proof::{Purpose, ScratchStore, WayState, open_and_prove};
 use super::watchdog;
-use crate::device::{Api, CpuAccess, Error, Info, Spec, catalog};
+use crate::device::{Api, CpuAccess, Error, Info, LOST_IN_A_CRASH, Spec, catalog};
 
 type FaultHandler = Arc<dyn Fn(&Spec, &Error, Fault) + Send + Sync>;
 
@@ -101,7 +101,12 @@ impl Pool {
         if *spec != Spec::Auto {
             return Ok(vec![self.open_found(catalog::resolve_one(spec)?)?]);
         }
-        let selection = catalog::select(|info| self.open_found(info.clone()))?;
+        let selection = catalog::select(|info| {
+            let device = self.open_found(info.clone())?;
+            let spec = &device.spec;
+            ensure!(device.traits.exports, "{LOST_IN_A_CRASH}; accept that with --device {spec}");
+            Ok(device)
+        })?;
         for sentence in &selection.passed_over {
             log::warn!("{sentence}");
         }

@@ -136,7 +136,8 @@ impl<'m> Worker<'m> {
     ) -> bool {
         let mut progress = self.requests.resume(&mut self.batch, &mut self.data);
         // What the last process had in flight was admitted then.
-        let heeds_limits = replay.is_none() && !self.signals.drain.load(Relaxed);
+        let is_new = replay.is_none() || self.disk.limiter.is_suspended();
+        let heeds_limits = is_new && !self.signals.drain.load(Relaxed);
         let admitted = admit && self.admit(channel, now, heeds_limits);
         progress |= admitted | self.requests.reap(admitted && channel.pending() > 0);
         progress |= self.requests.complete(|tag, outcome| {

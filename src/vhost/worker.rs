@@ -157,7 +157,7 @@ impl<'m> Worker<'m> {
         let start = self.ring.position();
         let count = self.refresh().min(MAX_IN_FLIGHT);
         let mut last_progress = now_ns();
-        self.heeds_limits = false;
+        self.heeds_limits = self.setup.tenancy.disk.limiter.is_suspended();
         // A delay here is a wait for a region, which cannot come until this thread has stopped.
         while usize::from(self.ring.position().wrapping_sub(start)) < count
             && !self.broken

@@ -6,6 +6,8 @@
 // It holds the GPU's index. The GPU's memory is wiped and its queues run on. As in ROCr 6, the first
 // reset aborts the process unless a handler takes it, and later ones are not reported at all. With
 // `silently` after the index, not even the first is, as in ROCr 5.
+//
+// While the file `hsa-first-gone` exists there, the first GPU is not listed.
 #define _GNU_SOURCE
 #include <hsa/hsa.h>
 #include <hsa/hsa_ext_amd.h>
@@ -164,7 +166,10 @@ hsa_status_t hsa_status_string(hsa_status_t status, const char **text) {
 
 hsa_status_t hsa_iterate_agents(hsa_status_t (*visit)(hsa_agent_t, void *), void *data) {
   REQUIRE(started);
-  for (uint64_t agent = CPU; agent <= CPU + GPUS; agent++) REQUIRE(!visit((hsa_agent_t){agent}, data));
+  char path[4096];
+  snprintf(path, sizeof path, "%s/hsa-first-gone", getenv("VRAM_TEST_FAULTS") ?: ".");
+  uint64_t gone = access(path, F_OK) == 0 ? CPU + 1 : 0;
+  for (uint64_t agent = CPU; agent <= CPU + GPUS; agent++) REQUIRE(agent == gone || !visit((hsa_agent_t){agent}, data));
   return HSA_STATUS_SUCCESS;
 }
 

@@ -9,7 +9,7 @@ use crate::chaos::{self, Scene};
 use crate::conformance::{self, conformance};
 use crate::support::front::{DATA, DISCARD, IOERR, range};
 use crate::support::*;
-use crate::{guard, guests, selftest, unseen};
+use crate::{cards, guard, guests, selftest, unseen};
 
 conformance! {
     #[ignore = "needs a GPU"]
@@ -112,6 +112,9 @@ on_gpu! {
     cuda_works_with_blocking_launches: blocking_launches();
     cuda_soak_with_four_queues: soak();
     cuda_soak_with_sixty_four_queues: sixty_four_queues();
+    cuda_has_no_node_open_while_parked: no_node_open_while_parked("cuda:0");
+    vulkan_has_no_node_open_while_parked: no_node_open_while_parked("vulkan:0");
+    opencl_has_no_node_open_while_parked: no_node_open_while_parked("opencl:gpu");
     opencl_is_carried_through_a_restart: carried_through_a_restart();
     alone_cuda_memory_is_taken_and_given_back: memory_is_taken_and_given_back("cuda:0");
     alone_cuda_is_given_back_while_a_command_needs_the_whole_card: whole_card("cuda:0");
@@ -244,6 +247,22 @@ fn carried_through_a_restart() {
     during(|| daemon.run("restart"), || model.round(&mut front));
     eventually("the data is back", || daemon.held_on("ram") == 0);
     model.check_all(&mut front);
+}
+
+fn no_node_open_while_parked(device: &str) {
+    let daemon = Daemon::start(&format!("--size 64M --device {device}"));
+    let nodes =
+        || ["/dev/nvidia", "/dev/dri/"].map(|name| cards::open_files(&daemon, name)).concat();
+    let mut front = Front::with_queues(&daemon.socket(), 2);
+    let mut model = Model::filled(&mut front, 1);
+    for place in ["ram", "file:."] {
+        assert!(!nodes().is_empty());
+        during(|| daemon.run(&format!("park --to {place}")), || model.round(&mut front));
+        assert!(nodes().is_empty(), "{:?}", nodes());
+        during(|| daemon.run("unpark"), || model.round(&mut front));
+        model.check_all(&mut front);
+    }
+    assert_eq!(front.reconnects, 0);
 }
 
 fn nvidia_smi(field: &str) -> u64 {

@@ -149,7 +149,7 @@ impl DeviceStatus {
 }
 
 fn notes(device: &Arc<OpenDevice>) -> Vec<String> {
-    let mut notes = Vec::from_iter(device.idle_cost());
+    let mut notes = Vec::from_iter(device.idle_cost().or_else(|| device.sleep_cost()));
     if device.info.class == Class::Discrete
         && device.recent_free_memory().is_none()
         && device.room_is_unknown()

@@ -1,6 +1,5 @@
 //! Keeps Linux from powering an idle card down, which would move the disk to host RAM.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
@@ -30,9 +29,7 @@ pub struct KeepAwake {
 impl KeepAwake {
     /// The calls get a thread of their own, because they block while the card resets.
     pub fn start(card: &Card) -> io::Result<Self> {
-        let path = card.render_node().ok_or_else(|| io::Error::other("it has no render node"))?;
-        let node = File::open(&path)
-            .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
+        let node = card.open_render_node()?;
         let (sender, stopped) = channel();
         crate::sys::spawn("keep-awake", move || {
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {

@@ -1,11 +1,12 @@
 //! A GPU as sysfs shows it.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use rustix::thread::CapabilitySet;
 
-use super::fdinfo;
+use super::{fdinfo, queries};
 use crate::device::{Class, Info};
 
 const PCI_DEVICES: &str = "sys/bus/pci/devices";
@@ -15,7 +16,7 @@ const DISPLAY_CLASS: &str = "0x03";
 const RESAMPLES: usize = 4;
 
 /// Tests show a made-up host in the folder that `VRAM_TEST_HOST` names.
-fn host_path(path: &str) -> PathBuf {
+pub(super) fn host_path(path: &str) -> PathBuf {
     let made_up = std::env::var_os("VRAM_TEST_HOST").filter(|_| cfg!(feature = "test-hooks"));
     Path::new(&made_up.unwrap_or("/".into())).join(path)
 }
@@ -82,7 +83,31 @@ impl Card {
             && self.attribute("power/control").as_deref() != Some("on")
     }
 
-    pub(super) fn render_node(&self) -> Option<PathBuf> {
+    /// Whether Linux has been powering it down between uses, as on a laptop.
+    pub fn sleeps_when_idle(&self) -> bool {
+        self.attribute("power/control").as_deref() == Some("auto")
+            && self.attribute("power/runtime_suspended_time").is_some_and(|time| time != "0")
+    }
+
+    /// The command that ends [`Self::sleeps_when_idle`] until the next boot.
+    pub fn command_to_stay_awake(&self) -> String {
+        format!("echo on | sudo tee /{PCI_DEVICES}/{}/power/control", self.address)
+    }
+
+    /// How many resets have cost its VRAM the contents. `None` unless the driver counts them.
+    pub fn vram_losses(&self) -> Option<u32> {
+        if !self.is_amd() {
+            return None;
+        }
+        queries::amdgpu_vram_losses(&self.open_render_node().ok()?).ok()
+    }
+
+    pub(super) fn open_render_node(&self) -> io::Result<File> {
+        let path = self.render_node().ok_or_else(|| io::Error::other("it has no render node"))?;
+        File::open(&path).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
+    }
+
+    fn render_node(&self) -> Option<PathBuf> {
         let nodes = fs::read_dir(self.folder.join("drm")).ok()?.flatten();
         let mut names = nodes.filter_map(|node| node.file_name().into_string().ok());
         Some(host_path("dev/dri").join(names.find(|name| name.starts_with("renderD"))?))
@@ -113,8 +138,13 @@ impl Card {
         match self.driver.as_deref() {
             // ROCr counts only what compute programs use, and OpenCL nothing. sysfs counts all.
             Some("amdgpu") => self.free_in_sysfs().into_iter().chain(from_api).min(),
-            // Intel's drivers call all memory free unless the process may watch other processes.
-            Some("i915" | "xe") if !may_watch_others() => None,
+            // i915 calls all memory free unless the process may watch other processes.
+            Some("i915") if !may_watch_others() => None,
+            // So does an older xe, and only its own answer shows whether this is one.
+            Some("xe") => {
+                let free = queries::xe_free_vram(&self.open_render_node().ok()?)?;
+                Some(from_api.map_or(free, |from_api| from_api.min(free)))
+            }
             _ => from_api,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::device::Info;
+use crate::device::{Info, Spec};
 
 /// Waits a moment before the faults are read again.
 pub fn nap() {
@@ -31,6 +31,7 @@ pub fn nap() {
 /// | `stuck=PART` | One of the first five hangs |
 /// | `neighbour` | The codec sees another program on the GPU |
 /// | `refaults` | A pin follows the page tables, and faults punched pages back in |
+/// | `leftover-jobs` | Jobs of an earlier process have not finished |
 /// | `evicted` | None of its memory is resident |
 /// | `no-pin`, `no-lane`, `no-export`, `no-codec`, `no-packer`, `no-unpacker` | Those are refused |
 /// | `capacity=N` | It has N bytes |
@@ -40,8 +41,12 @@ pub struct Faults(Option<PathBuf>);
 
 impl Faults {
     pub fn of(info: &Info) -> Self {
+        Self::named(&info.spec())
+    }
+
+    pub fn named(device: &Spec) -> Self {
         let folder = std::env::var_os("VRAM_TEST_FAULTS").map(PathBuf::from);
-        Self(folder.map(|folder| folder.join(info.spec().to_string())))
+        Self(folder.map(|folder| folder.join(device.to_string())))
     }
 
     /// Takes one word out of the file, and leaves the others.

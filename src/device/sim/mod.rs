@@ -13,6 +13,7 @@ mod saboteur;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use self::faults::{Faults, nap};
 use self::gpu::Gpu;
@@ -21,7 +22,7 @@ pub use self::saboteur::sabotage;
 use super::ram::{Ram, RamMemory};
 use super::{
     Api, Class, Codec, CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane,
-    Memory, Pin, Place, Result, Traits,
+    Memory, Pin, Place, Result, Spec, Traits,
 };
 use crate::size::GIB;
 
@@ -51,6 +52,16 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let gpu = Gpu::new(faults);
     gpu.step()?;
     Ok(Box::new(Sim(Arc::new(gpu))))
+}
+
+pub fn wait_for_leftover_jobs(device: &Spec, deadline: Instant) -> bool {
+    while Faults::named(device).has("leftover-jobs") {
+        if Instant::now() >= deadline {
+            return false;
+        }
+        nap();
+    }
+    true
 }
 
 struct Sim(Arc<Gpu>);

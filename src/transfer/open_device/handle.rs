@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::room::{Room, RoomGauge};
 use crate::device::drm::{Card, KeepAwake};
 use crate::device::{
-    CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Mover, Result, Spec, Traits,
+    CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Mover, Result, Spec, Traits, numbering,
 };
 use crate::transfer::codec::DeviceCodec;
 use crate::transfer::health::{Fault, Health, State};
@@ -23,6 +23,9 @@ pub struct OpenDevice {
     pub traits: Traits,
     /// The driver's name and version.
     pub driver_version: Option<String>,
+    /// How many resets had wiped the card's VRAM when this context began, if the driver counts them.
+    /// One more ends the context, so all of its data was written under this count.
+    pub vram_losses: Option<u32>,
     pub(in crate::transfer) lanes: LanePool,
     pub(in crate::transfer) codec: DeviceCodec,
     pub(in crate::transfer) driver: Arc<dyn Device>,
@@ -62,6 +65,7 @@ impl OpenDevice {
             spec: info.spec(),
             traits,
             driver_version: driver.driver(),
+            vram_losses: card.as_ref().and_then(Card::vram_losses),
             room: Arc::default(),
             lanes: LanePool::default(),
             codec: DeviceCodec::default(),
@@ -81,6 +85,11 @@ impl OpenDevice {
             device.lanes.put_back(IdleLane { lane, monitor: device.monitors.add_for_lane() });
         }
         device
+    }
+
+    /// A name by which a process that lacks the daemon's records finds this device.
+    pub fn portable_name(&self) -> Spec {
+        numbering::portable_name(&self.info)
     }
 
     /// How data moves right now under `engine`, and why.
@@ -105,6 +114,19 @@ impl OpenDevice {
         let awake = "The card is kept from powering down, which would move the disk to host RAM. \
                      On battery, `park` the disk";
         self.driver.idle_cost().or_else(|| self.awake.as_ref().map(|_| awake.into()))
+    }
+
+    /// For a card that nothing keeps from powering down: what that costs, and how to prevent it.
+    pub fn sleep_cost(&self) -> Option<String> {
+        let card = self.card.as_ref().filter(|card| card.sleeps_when_idle())?;
+        // A device that has an idle cost has it because the card stays awake.
+        self.idle_cost().is_none().then(|| {
+            format!(
+                "The card powers down while the disk is idle, and the next request waits for it to \
+                 wake. To keep it awake: {}",
+                card.command_to_stay_awake()
+            )
+        })
     }
 
     /// What is left after all programs' use, or `None` if nothing tells.

@@ -69,6 +69,11 @@ impl ScratchStore {
         Ok(Self { ledger, state: Mutex::new(state) })
     }
 
+    /// The GPU whose scratch memory the record with this key holds, if it is such a record.
+    pub fn device_of(key: &str) -> Option<Spec> {
+        key.strip_prefix(FOLDER)?.strip_prefix('/')?.parse().ok().filter(Spec::is_gpu)
+    }
+
     /// Frees the inherited memory on devices that this process has not opened.
     pub fn release_unclaimed(&self) -> Result<()> {
         let mut state = self.state.lock();

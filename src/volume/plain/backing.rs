@@ -67,7 +67,7 @@ pub struct Memory {
     /// Once this is set, the piece's last bytes are here and not in `extent`.
     pub tail: OnceLock<Tail>,
     pub token: OnceLock<Token>,
-    /// For memory that has no token yet: a copy of its descriptor, to record it again with.
+    /// For memory whose record is incomplete: a copy of its descriptor, to record it again with.
     pub spare_export: Mutex<Option<Export>>,
 }
 

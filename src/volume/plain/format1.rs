@@ -90,6 +90,7 @@ impl PlainVolume {
             first_error = first_error.and(self.give_tokens(&maintenance, pieces));
         }
         self.prune_seals(&maintenance)?;
+        self.record_vram_losses(&maintenance)?;
         first_error.with_context(|| {
             let left = old.iter().filter(|(_, backing)| lacks_token(backing));
             let bytes = left.map(|(index, _)| self.tiers.piece_len(*index) as u64).sum();
@@ -99,6 +100,18 @@ impl PlainVolume {
                 Size(bytes)
             )
         })
+    }
+
+    /// Adds the card's count of VRAM losses to the records that an earlier release wrote without it.
+    fn record_vram_losses(&self, _: &Maintenance<'_>) -> Result<()> {
+        for (index, backing) in self.backings() {
+            let Ok(memory) = backing.live() else { continue };
+            if !memory.lacks_token() && memory.spare_export.lock().is_some() {
+                self.record_again(index, &backing, memory.evidence())?;
+                *memory.spare_export.lock() = None;
+            }
+        }
+        Ok(())
     }
 
     /// Each step is on record before the next begins: a piece's tail is in host memory before the
@@ -152,8 +165,12 @@ impl PlainVolume {
             spare.is_some() || !self.outlives_process(memory.device()),
             "too many files are open: raise the limit (ulimit -Hn, or LimitNOFILE=)"
         );
-        let stored =
-            StoredPiece { placement: backing.placement.clone(), export: spare.take(), evidence };
+        let stored = StoredPiece {
+            placement: backing.placement.clone(),
+            export: spare.take(),
+            evidence,
+            vram_losses: memory.device().vram_losses,
+        };
         let outcome = self.ledger.put_piece(index, &stored);
         *spare = stored.export;
         outcome

@@ -51,8 +51,12 @@ impl PlainVolume {
     ) -> Result<Backing> {
         let mut record = || {
             let export = if self.ledger.is_kept() { memory.extent.export()? } else { None };
-            let stored =
-                StoredPiece { placement: placement.clone(), export, evidence: memory.evidence() };
+            let stored = StoredPiece {
+                placement: placement.clone(),
+                export,
+                evidence: memory.evidence(),
+                vram_losses: memory.device().vram_losses,
+            };
             self.ledger.put_piece(index, &stored)?;
             anyhow::Ok(stored.export)
         };

@@ -117,6 +117,9 @@ struct PieceRecord {
     detail: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     evidence: Evidence,
+    /// See [`StoredPiece::vram_losses`]. Not in formats 1 and 2.
+    #[serde(default, skip_serializing_if = "is_default")]
+    vram_losses: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -132,6 +135,8 @@ pub struct StoredPiece {
     /// `None` if the memory ended with its process, or was given up.
     pub export: Option<Export>,
     pub evidence: Evidence,
+    /// The card's count of resets that wiped its VRAM, as it stood when the piece was recorded.
+    pub vram_losses: Option<u32>,
 }
 
 /// A seal as it was recorded.
@@ -169,10 +174,11 @@ impl StoredVolume {
         let mut pieces = HashMap::new();
         let mut folder = records.take_folder(PIECES);
         for name in folder.names() {
-            if let Some((PieceRecord { placement, detail, evidence }, fd)) = folder.take(&name)? {
+            if let Some((piece, fd)) = folder.take(&name)? {
+                let PieceRecord { placement, detail, evidence, vram_losses } = piece;
                 let index = name.parse().with_context(|| format!("'{name}' names no piece"))?;
-                pieces
-                    .insert(index, StoredPiece { placement, export: export(fd, detail), evidence });
+                let export = export(fd, detail);
+                pieces.insert(index, StoredPiece { placement, export, evidence, vram_losses });
             }
         }
 
@@ -211,6 +217,7 @@ impl VolumeLedger {
             placement: piece.placement.clone(),
             detail: export.map_or(0, |export| export.detail),
             evidence: piece.evidence,
+            vram_losses: piece.vram_losses,
         };
         self.0.put(&format!("{PIECES}/{index}"), &record, export.map(|export| export.fd.as_fd()))
     }

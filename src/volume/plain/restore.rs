@@ -34,11 +34,27 @@ struct Kept {
     index: usize,
     export: Export,
     evidence: Evidence,
+    vram_losses: Option<u32>,
 }
 
 impl Kept {
     fn has_token(&self) -> bool {
         matches!(self.evidence, Evidence::Token(_))
+    }
+
+    /// Whether an earlier release left something out of its record.
+    fn has_incomplete_record(&self, device: &OpenDevice) -> bool {
+        let lacks_count = self.vram_losses.is_none() && device.vram_losses.is_some();
+        device.spec.is_gpu() && (!self.has_token() || lacks_count)
+    }
+
+    /// After a full reset amdgpu trusts none of the VRAM, even where some bytes have survived. So a
+    /// token that reads back is no proof then.
+    fn check_vram_losses(&self, device: &OpenDevice) -> Result<()> {
+        let Some(recorded) = self.vram_losses else { return Ok(()) };
+        let now = device.vram_losses.context("its driver does not tell whether it was reset")?;
+        ensure!(now == recorded, "its driver says that a reset has cost the VRAM its contents");
+        Ok(())
     }
 }
 
@@ -49,8 +65,9 @@ struct Takeover<'a> {
     proven: HashMap<usize, Memory>,
     /// The bytes that are lost, by the reason.
     losses: HashMap<String, u64>,
-    /// How many pieces without a token may keep a second descriptor, to be given one later.
-    spare_descriptors: u64,
+    /// How many more pieces may keep a second descriptor, to be recorded again with. It is worked
+    /// out only when the first needs one.
+    spare_descriptors: Option<u64>,
 }
 
 impl Takeover<'_> {
@@ -90,9 +107,9 @@ impl Takeover<'_> {
     }
 
     fn import(&mut self, device: &Arc<OpenDevice>, piece: Kept) -> Result<Memory> {
+        piece.check_vram_losses(device)?;
         let mut spare_export = None;
-        if device.spec.is_gpu() && !piece.has_token() && self.spare_descriptors > 0 {
-            self.spare_descriptors -= 1;
+        if piece.has_incomplete_record(device) && self.take_spare_descriptor() {
             let detail = piece.export.detail;
             spare_export = piece.export.fd.try_clone().ok().map(|fd| Export { fd, detail });
         }
@@ -107,6 +124,13 @@ impl Takeover<'_> {
             memory.token = token.into();
         }
         Ok(memory)
+    }
+
+    fn take_spare_descriptor(&mut self) -> bool {
+        let spare = self.spare_descriptors.get_or_insert_with(descriptors::spare);
+        let has_one = *spare > 0;
+        *spare = spare.saturating_sub(1);
+        has_one
     }
 
     fn check_tokens(&mut self, device: &Arc<OpenDevice>, pieces: Vec<(usize, Memory)>) {
@@ -159,13 +183,14 @@ impl PlainVolume {
             volume: &volume,
             proven: HashMap::new(),
             losses: HashMap::new(),
-            spare_descriptors: if stored.seals.is_empty() { 0 } else { descriptors::spare() },
+            spare_descriptors: None,
         };
 
         let mut by_device: HashMap<Spec, Vec<Kept>> = HashMap::new();
         let mut placements = Vec::new();
         for (index, piece) in volume.tiers.pieces() {
-            let Some(StoredPiece { placement, export, evidence }) = stored.pieces.remove(&index)
+            let Some(StoredPiece { placement, export, evidence, vram_losses }) =
+                stored.pieces.remove(&index)
             else {
                 ensure!(volume.is_thin(), "the record of piece {index} is missing");
                 continue;
@@ -174,7 +199,8 @@ impl PlainVolume {
             piece.trimmed.store(true, Relaxed);
             let device = placement.device.clone();
             if let Some(export) = export {
-                by_device.entry(device).or_default().push(Kept { index, export, evidence });
+                let kept = Kept { index, export, evidence, vram_losses };
+                by_device.entry(device).or_default().push(kept);
                 placements.push((index, placement));
             } else {
                 let why = anyhow!("memory on {device} ended with its process, or was given up");

@@ -37,7 +37,8 @@ impl PlainVolume {
     /// Lets go of memory that cannot be blanked, so that no later process serves it.
     fn give_up(&self, maintenance: &Maintenance<'_>, index: usize, old: &Backing) -> Result<()> {
         let placement = old.placement.clone();
-        let stored = StoredPiece { placement, export: None, evidence: Evidence::None };
+        let stored =
+            StoredPiece { placement, export: None, evidence: Evidence::None, vram_losses: None };
         self.ledger.put_piece(index, &stored)?;
         self.tails.discard(index);
         // A device that has failed stays in the table. That keeps it open, and so known as failed.

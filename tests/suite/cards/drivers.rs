@@ -10,7 +10,10 @@ use crate::support::*;
 
 /// The double calls itself a GPU, so the kernel is built, and PoCL needs to run a linker for that.
 fn opencl(device: &str, hooks: &str) -> Launch {
-    let launch = Launch::new(&format!("--size 8M --seccomp off --device {device}")).hooks(hooks);
+    with_opencl_gpu(Launch::new(&format!("--size 8M --seccomp off --device {device}")).hooks(hooks))
+}
+
+pub fn with_opencl_gpu(launch: Launch) -> Launch {
     let double = build_double(&launch, "tests/opencl/double.c", "cl.so", &["-l:libOpenCL.so.1"]);
     launch.variable("OPENCL_DYLIB_PATH", &double)
 }

@@ -4,8 +4,10 @@
 mod choosing;
 mod drivers;
 mod files;
+mod nodes;
 mod proofs;
 mod residency;
+mod takeovers;
 mod watching;
 
 use std::fs;
@@ -25,6 +27,27 @@ fn build_double(launch: &Launch, source: &str, name: &str, libraries: &[&str]) -
     cc.args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]).arg(repository(source));
     output_of(cc.arg("-o").arg(&built).arg("-Wl,--no-as-needed").args(libraries));
     built.to_str().unwrap().into()
+}
+
+/// Has a double answer for the kernel's driver on the render nodes of a [`Host`].
+fn with_render_nodes(launch: Launch) -> Launch {
+    let double = build_double(&launch, "tests/host/render_node.c", "render-node.so", &[]);
+    launch.variable("LD_PRELOAD", &double)
+}
+
+/// With a libcuda that is installed and does not start.
+fn with_failing_cuda(launch: Launch) -> Launch {
+    build_double(&launch, "tests/host/failing_cuda.c", "libcuda.so.1", &[]);
+    let folder = launch.folder.path().to_str().unwrap().to_owned();
+    launch.variable("LD_LIBRARY_PATH", &folder)
+}
+
+/// The paths that contain `name`, among the files that either process has open.
+pub fn open_files(daemon: &Daemon, name: &str) -> Vec<PathBuf> {
+    let descriptors = |pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let both = [daemon.process.id(), daemon.child()].into_iter().flat_map(descriptors);
+    let files = both.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+    files.filter(|file| file.to_string_lossy().contains(name)).collect()
 }
 
 fn first_device(daemon: &Daemon) -> Value {

@@ -1,6 +1,6 @@
 //! The disk stays in VRAM, or we say that it has not.
 
-use super::{Host, build_double, first_device, free_address, metrics};
+use super::{Host, first_device, free_address, metrics, open_files, with_render_nodes};
 use crate::support::*;
 
 const CARD: &str = "0000:51:00.0";
@@ -31,17 +31,12 @@ fn status_and_metrics_show_what_the_driver_says_is_resident() {
 fn an_idle_radeon_is_kept_awake_until_the_disk_leaves_it() {
     let (host, launch) = Host::for_launch(Launch::new("--size 4M --device sim:0"));
     host.add_card(CARD, "amdgpu", &[("power/control", "auto\n")]);
-    let double = build_double(&launch, "tests/host/radeon_power.c", "power.so", &[]);
-    let daemon = launch.variable("LD_PRELOAD", &double).start();
+    let daemon = with_render_nodes(launch).start();
     assert_contains(&daemon.log(), "The card is kept from powering down");
     let calls = || std::fs::metadata(daemon.path("host/dev/dri/renderD128")).unwrap().len();
     eventually("the card has been called twice", || calls() >= 2);
 
-    let holds_the_node = || {
-        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", daemon.child())).unwrap();
-        let mut files = descriptors.filter_map(|fd| std::fs::read_link(fd.ok()?.path()).ok());
-        files.any(|file| file.ends_with("renderD128"))
-    };
+    let holds_the_node = || !open_files(&daemon, "renderD128").is_empty();
     assert!(holds_the_node());
     daemon.run("park");
     eventually("the card is left to sleep", || !holds_the_node());
@@ -67,5 +62,29 @@ fn an_arcs_free_figure_is_not_believed_without_privileges() {
         let daemon = launch.start();
         assert_eq!(first_device(&daemon)["room-known"], known, "{driver}");
         assert_eq!(daemon.log().contains("does not tell how much VRAM is free"), !known);
+    }
+}
+
+#[test]
+fn xe_is_believed_without_privileges_once_it_reports_any_use() {
+    let with_used = |bytes: u64| {
+        let (host, launch) = Host::for_launch(Launch::new("--size 4M --device sim:0").confined());
+        host.add_card(CARD, "xe", &[]);
+        with_render_nodes(launch).file("xe-used", bytes.to_string())
+    };
+    assert_eq!(first_device(&with_used(0).start())["room-known"], false);
+    assert_contains(&with_used(4094 * MIB).fails(), "has 2 MiB free");
+}
+
+#[test]
+fn a_card_that_sleeps_comes_with_the_command_that_keeps_it_awake() {
+    for (control, time_asleep, sleeps) in
+        [("auto", "5000", true), ("auto", "0", false), ("on", "5000", false)]
+    {
+        let (host, launch) = Host::for_launch(Launch::new("--size 4M --device sim:0"));
+        let power = [("power/control", control), ("power/runtime_suspended_time", time_asleep)];
+        host.add_card(CARD, "nvidia", &power);
+        let command = format!("echo on | sudo tee /sys/bus/pci/devices/{CARD}/power/control");
+        assert_eq!(launch.start().log().contains(&command), sleeps, "{control} {time_asleep}");
     }
 }

@@ -1,0 +1,102 @@
+//! What amdgpu and xe tell only through a card's render node.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+/// The number of a driver's first own request, from `drm.h`.
+const DRM_COMMAND_BASE: u32 = 0x40;
+
+/// `struct drm_amdgpu_info` and its constants, from `amdgpu_drm.h`.
+#[derive(Default)]
+#[repr(C)]
+struct AmdgpuInfo {
+    return_pointer: u64,
+    return_size: u32,
+    query: u32,
+    arguments: [u32; 4],
+}
+const AMDGPU_INFO: libc::Ioctl = libc::_IOW::<AmdgpuInfo>(b'd' as u32, DRM_COMMAND_BASE + 5);
+const AMDGPU_INFO_VRAM_LOST_COUNTER: u32 = 0x1f;
+
+/// `struct drm_xe_device_query` and its constants, from `xe_drm.h`.
+#[derive(Default)]
+#[repr(C)]
+struct XeQuery {
+    extensions: u64,
+    query: u32,
+    size: u32,
+    data: u64,
+    reserved: [u64; 2],
+}
+const XE_DEVICE_QUERY: libc::Ioctl = libc::_IOWR::<XeQuery>(b'd' as u32, DRM_COMMAND_BASE);
+const XE_QUERY_MEM_REGIONS: u32 = 1;
+const XE_REGION_CLASS_VRAM: u16 = 1;
+
+/// `struct drm_xe_query_mem_regions`, with more room than any card needs.
+#[derive(Default)]
+#[repr(C)]
+struct XeRegions {
+    count: u32,
+    padding: u32,
+    regions: [XeRegion; 8],
+}
+
+/// `struct drm_xe_mem_region`.
+#[derive(Default)]
+#[repr(C)]
+struct XeRegion {
+    class: u16,
+    instance: u16,
+    min_page_size: u32,
+    total: u64,
+    used: u64,
+    rest: [u64; 8],
+}
+
+/// # Safety
+/// `argument` is the structure that `request` takes, and its pointers are valid for the driver.
+unsafe fn ask<T>(node: &File, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
+    loop {
+        // SAFETY: as the caller promises.
+        if unsafe { libc::ioctl(node.as_raw_fd(), request, std::ptr::from_mut(argument)) } == 0 {
+            return Ok(());
+        }
+        let error = io::Error::last_os_error();
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+}
+
+/// How many resets have cost the card's VRAM its contents, by amdgpu's own judgement.
+pub fn amdgpu_vram_losses(node: &File) -> io::Result<u32> {
+    let mut losses = 0u32;
+    let mut info = AmdgpuInfo {
+        return_pointer: &raw mut losses as u64,
+        return_size: size_of::<u32>() as u32,
+        query: AMDGPU_INFO_VRAM_LOST_COUNTER,
+        ..AmdgpuInfo::default()
+    };
+    // SAFETY: the driver writes at most `return_size` bytes, to a live integer.
+    unsafe { ask(node, AMDGPU_INFO, &mut info) }?;
+    Ok(losses)
+}
+
+/// The card's free VRAM. `None` if xe reports no use at all: that is how older kernels hide the
+/// figure from a process without `CAP_PERFMON`, since the driver itself always uses some.
+pub fn xe_free_vram(node: &File) -> Option<u64> {
+    let mut query = XeQuery { query: XE_QUERY_MEM_REGIONS, ..XeQuery::default() };
+    // SAFETY: with a size of zero, the driver only fills in the size of its answer.
+    unsafe { ask(node, XE_DEVICE_QUERY, &mut query) }.ok()?;
+    if query.size as usize > size_of::<XeRegions>() {
+        return None;
+    }
+    let mut answer = XeRegions::default();
+    query.data = &raw mut answer as u64;
+    // SAFETY: the driver writes `size` bytes, for which the answer has room.
+    unsafe { ask(node, XE_DEVICE_QUERY, &mut query) }.ok()?;
+    let mut regions = answer.regions.iter().take(answer.count as usize);
+    let vram = regions.find(|region| region.class == XE_REGION_CLASS_VRAM)?;
+    (vram.used > 0).then(|| vram.total.saturating_sub(vram.used))
+}
