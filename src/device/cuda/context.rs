@@ -16,6 +16,8 @@ use crate::device::{Error, ErrorKind, Result};
 use crate::sys::mapping::Mapping;
 
 const MOVER: &str = concat!(include_str!("mover.ptx"), "\0");
+/// The same kernel for Volta and later, where it needs one fence less.
+const MOVER_SM_70: &str = concat!(include_str!("mover.sm_70.ptx"), "\0");
 
 pub struct Context {
     pub device: sys::CUdevice,
@@ -49,6 +51,7 @@ impl Context {
             attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
         let generation = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
         let acts_old = crate::hooks::on("maxwell");
+        let has_sm_70 = generation >= 7 && !acts_old;
         let host = Mapping::anonymous(PAGE + size_of::<standby::Memory>())?;
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live handle. The context is our own, not the primary one,
@@ -61,8 +64,8 @@ impl Context {
             exports: has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
                 && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
             preempts: has(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_PREEMPTION_SUPPORTED) && !acts_old,
-            has_cumulative_fences: generation >= 7 && !acts_old,
-            mover: load_kernel(MOVER, c"mover"),
+            has_cumulative_fences: has_sm_70,
+            mover: load_kernel(if has_sm_70 { MOVER_SM_70 } else { MOVER }, c"mover"),
             sharing: Sharing::new(multiprocessors as usize),
             standby: None,
             host,

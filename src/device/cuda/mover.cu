@@ -48,14 +48,31 @@ DEVICE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(~0u, vote); }
 DEVICE u32 agreed(u32 value) { return __nvvm_shfl_sync_idx_i32(~0u, value, 0, 31); }
 DEVICE u32 leading(u32 votes) { return ~votes ? __builtin_ctz(~votes) : 32; }
 DEVICE void block_fence() { asm volatile("membar.cta;" ::: "memory"); }
+DEVICE void system_fence() { asm volatile("membar.sys;" ::: "memory"); }
 
 // The disk has no reader but this GPU, and there the lighter fence saves a round trip over the link.
 DEVICE void publish_stores(bool to_host) {
   if (to_host) {
-    asm volatile("membar.sys;" ::: "memory");
+    system_fence();
   } else {
     asm volatile("membar.gl;" ::: "memory");
   }
+}
+
+// The copying warps must see all that the host wrote before it posted a job. From sm_70 on, the load
+// that finds the job can promise that. Older GPUs need a fence behind that load, which takes longer.
+constexpr bool LOADS_ACQUIRE = __CUDA_ARCH__ >= 700;
+
+DEVICE Job load_job(const Job* slot) {
+  Job job;
+  if (LOADS_ACQUIRE) {
+    asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(job.from), "=l"(job.to) : "l"(slot) : "memory");
+  } else {
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(job.from), "=l"(job.to) : "l"(slot) : "memory");
+  }
+  return job;
 }
 
 DEVICE void poll(volatile Block& block, u32 lane, const Job* ring, const volatile u32* pause,
@@ -65,10 +82,7 @@ DEVICE void poll(volatile Block& block, u32 lane, const Job* ring, const volatil
   for (u32 round = 1; !closing; round++) {
     u32 number = next + lane, lap = (number / RING + 1) & 0xff;
     Job job = {~lap, ~lap};
-    if (lane < 2 || wide_polls) {
-      asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
-                   : "=l"(job.from), "=l"(job.to) : "l"(ring + number % RING) : "memory");
-    }
+    if (lane < 2 || wide_polls) job = load_job(ring + number % RING);
     u64 time = now();
     bool paused = round % 8 == 0 && *pause;
     u32 fresh = leading(ballot((job.from & 0xff) == lap && (job.to & 0xff) == lap));
@@ -77,7 +91,7 @@ DEVICE void poll(volatile Block& block, u32 lane, const Job* ring, const volatil
         block.jobs[number % RING].from = job.from;
         block.jobs[number % RING].to = job.to;
       }
-      block_fence();
+      LOADS_ACQUIRE ? block_fence() : system_fence();
       __nvvm_bar_warp_sync(~0u);
       next += fresh;
       if (lane == 0) block.published = next;
@@ -114,7 +128,7 @@ DEVICE void report(volatile Block& block, u32 lane, volatile Status* status, u32
       break;
     }
   }
-  asm volatile("membar.sys;" ::: "memory");
+  system_fence();
   if (lane == 0) status->left = launch << 1 | (block.closing & 1);
 }
 
@@ -129,13 +143,13 @@ DEVICE void copy(volatile Block& block, u32 lane, u32 number, u32 step, bool fen
     bool to_host = from & TO_HOST;
     from = (from >> 16 << 4) + lane * 16;
     to = (to >> 16 << 4) + lane * 16;
-    // All loads are in flight before the first store. `.cv` bypasses caches that another
-    // multiprocessor or the CPU may have outdated.
+    // All loads are in flight before the first store. They are volatile, since the CPU or another
+    // multiprocessor may have changed the data. A cache operator such as `.cv` is only a hint.
     u64 low[8], high[8];
 #pragma unroll
     for (u32 i = 0; i < 8; i++) {
       if (i * 32 + lane <= last) {
-        asm volatile("ld.global.cv.v2.u64 {%0, %1}, [%2];"
+        asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
                      : "=l"(low[i]), "=l"(high[i]) : "l"(from + i * 512) : "memory");
       }
     }

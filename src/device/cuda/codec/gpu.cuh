@@ -38,10 +38,11 @@ DEVICE u32 funnel(u32 low, u32 high, u32 bits) {
   return word;
 }
 
-// `.cv` bypasses caches that another multiprocessor or the CPU may have outdated.
+// The load is volatile, since the CPU or another multiprocessor may have changed the data. A cache
+// operator such as `.cv` is only a hint.
 DEVICE Slice load_slice(u64 address) {
   Slice slice;
-  asm volatile("ld.global.cv.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(slice.words[0]), "=r"(slice.words[1]), "=r"(slice.words[2]),
                  "=r"(slice.words[3])
                : "l"(address) : "memory");
@@ -60,8 +61,11 @@ DEVICE void load_pair(const volatile u64* pair, u64& first, u64& second) {
                : "=l"(first), "=l"(second) : "l"(pair) : "memory");
 }
 
-// The host sees this thread's earlier stores before its later ones.
+// Orders this thread's earlier loads and stores before its later ones, also as the host sees them.
 DEVICE void system_fence() { asm volatile("membar.sys;" ::: "memory"); }
+
+// Likewise, as far as this GPU sees them.
+DEVICE void device_fence() { asm volatile("membar.gl;" ::: "memory"); }
 
 DEVICE u64 now() {
   u64 ns;

@@ -54,6 +54,8 @@ DEVICE void relay_jobs(volatile Ring* ring, volatile Relay* relay, u32 next, u32
     u32 missing = ~ballot(read_job(ring->jobs, next + lane, job));
     u32 fresh = missing ? __builtin_ctz(missing) : WARP;
     if (lane < fresh) {
+      // Whoever finds the job in the relay then also sees all that was written before it was posted.
+      system_fence();
       volatile Job& slot = relay->jobs[(next + lane) % RING];
       slot.block = job.block;
       slot.page = job.page;
@@ -82,6 +84,8 @@ DEVICE bool await_job(const volatile Relay* relay, u32 number, u32 launch, Job& 
     bool is_closed = ((u32)closed & ~1u) == launch << 1;
     if (is_closed && (int)(number - (u32)(closed >> 32)) >= 0) return false;
   }
+  // Pairs with the relaying warp's fence.
+  device_fence();
   return true;
 }
 
