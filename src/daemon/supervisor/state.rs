@@ -18,7 +18,7 @@ use super::event::Event;
 use super::restart::{Restart, Step};
 use super::store::Store;
 use crate::daemon::control::{self, Request};
-use crate::daemon::link::{HISTORY_KEY, History, News, Order};
+use crate::daemon::link::{DISKS_PARKED, HISTORY_KEY, History, News, Order};
 use crate::sys::spawn;
 
 /// A child that ends sooner than this counts towards a crash loop.
@@ -202,6 +202,10 @@ impl Supervisor {
                 refuse(&client, error);
             }
             checking_or_none => self.restart = checking_or_none,
+        }
+        if why == DISKS_PARKED {
+            log::info!("{why}; starting a new serving process");
+            return Ok(());
         }
         let stable = ready_at.is_some_and(|at| at.elapsed() > STABLE);
         self.crashes = if stable { 1 } else { self.crashes + 1 };
