@@ -104,11 +104,25 @@ impl fmt::Display for Whereabouts {
     }
 }
 
+/// Makes a request that moves data, and waits until the GPUs that it has released are closed.
+fn ask_to_move(
+    daemon: &Daemon,
+    request: &Request,
+    signals: &Caught,
+    progress: &mut Progress,
+) -> Result<Moved> {
+    let moved = ask_until_signal(daemon, request, signals, progress)?;
+    // A serving process that ends in order to close a GPU's device nodes leaves this to the next.
+    // The data has moved, whatever the answer.
+    let _ = Whereabouts::now(daemon);
+    Ok(moved)
+}
+
 /// If the move stops, the error says where the data is.
 fn move_data(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<Moved> {
     let before = Whereabouts::now(daemon)?;
     let mut progress = Progress::new();
-    let error = match ask_until_signal(daemon, request, signals, &mut progress) {
+    let error = match ask_to_move(daemon, request, signals, &mut progress) {
         Ok(moved) => return Ok(moved),
         Err(error) => error,
     };
@@ -167,7 +181,7 @@ pub fn park_around(park: Park, signals: &Caught) -> Result<ExitCode> {
         while_client_lives: true,
     };
     // A park that fails halfway is undone like one that has served its purpose.
-    let status = ask_until_signal(&target.daemon, &request, signals, &mut Progress::new());
+    let status = ask_to_move(&target.daemon, &request, signals, &mut Progress::new());
     let status = status.map(|moved| {
         remark(&describe(&moved));
         run_command(&command, signals)
