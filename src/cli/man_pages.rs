@@ -62,6 +62,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("Blank a disk", "wipe --disk scratch"),
     ("Hold a disk to 500 MiB a second", "limit --disk scratch --max-bandwidth 500M"),
     ("Serve with the version that was just installed", "restart"),
+    ("End the daemon, unless a guest needs its data", "stop"),
     ("Clear away the host disks of a daemon that was killed", "sweep"),
     ("Print the completions for bash", "completions bash"),
 ];

@@ -1,7 +1,5 @@
 //! Has the daemon add and remove a VM's disks, and keep those that a saved or migrating VM needs.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
@@ -9,7 +7,6 @@ use super::saved::{self, Beginning, Ending, Save};
 use super::settings::Settings;
 use super::vm::Vm;
 use crate::config::DiskConfig;
-use crate::daemon::GuestNote;
 use crate::daemon::control::{self, HandOverAction, Request};
 use crate::daemon::status::{DiskStatus, Status};
 use crate::disk::Claims;
@@ -169,17 +166,16 @@ fn release_one(vm: &Vm, disk: &DiskStatus, ending: Ending, settings: &Settings) 
     // If the guest never came, its restore has failed, and may be tried again from the same image.
     let mut keeps_image = claims.awaits_guest;
     if ending == Ending::Unknown && !was_mirrored && !claims.awaits_guest {
-        // An image gets a note only if some guest could carry on with it.
-        keeps_image =
-            GuestNote::path_beside(&save_image(vm, name, Save::ToFile, settings)?).exists();
+        keeps_image = save_image(vm, name, Save::ToFile, settings)?;
     }
     remove(disk, settings)?;
     if keeps_image { Ok(()) } else { saved::delete_images(vm, name, settings) }
 }
 
-fn save_image(vm: &Vm, disk: &str, save: Save, settings: &Settings) -> Result<PathBuf> {
+/// Returns whether some guest could carry on with the image.
+fn save_image(vm: &Vm, disk: &str, save: Save, settings: &Settings) -> Result<bool> {
     let file = saved::image_of(vm, disk, save, settings);
-    ask(settings, &Request::Save { disk: Some(disk.into()), file: file.clone(), attached: false })
+    let saved = ask(settings, &Request::Save { disk: Some(disk.into()), file, attached: false })
         .with_context(|| format!("'{disk}' stays in the daemon for the saved VM"))?;
-    Ok(file)
+    Ok(!saved["guest"]["fingerprint"].is_null())
 }

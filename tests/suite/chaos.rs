@@ -506,6 +506,7 @@ fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
 }
 
 #[test]
+#[ignore = "needs ROCr"]
 fn nor_does_it_on_compressed_disks_on_vulkan_hsa_and_files() {
     nothing_costs_a_byte(&Scene {
         disks: &[
@@ -522,6 +523,7 @@ fn nor_does_it_on_compressed_disks_on_vulkan_hsa_and_files() {
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn nor_does_it_on_a_compressed_disk_on_opencl() {
     nothing_costs_a_byte(&Scene {
         disks: &[("packed", 12 * MIB, "device = 'opencl:1'\ncompress = true\nspill = 'ram'")],

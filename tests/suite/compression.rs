@@ -283,6 +283,7 @@ fn a_move_or_a_park_carries_the_packed_bytes_and_images_are_raw() {
     let load = format!("--compress --device ram --load {}", daemon.path("image.raw").display());
     let loaded = Daemon::start(&format!("{load} --memory-limit 16M"));
     Front::connect(&loaded.socket()).assert_holds(0, &data);
+    fs::remove_file(daemon.path("image.raw.guest")).unwrap();
     fs::write(daemon.path("image.raw"), random_bytes(1, 16 * MIB)).unwrap();
     assert_contains(
         &Launch::new(&format!("{load} --memory-limit 4M")).fails(),

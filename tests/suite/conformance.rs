@@ -74,13 +74,27 @@ macro_rules! conformance {
 }
 pub(crate) use conformance;
 
-// PoCL builds kernels by running a linker, which the seccomp filter forbids.
 conformance! {
     #[cfg(test)]
     ram: "--device ram", "", Cpu;
     ram_with_unequal_shares: "--device ram=20484K --device ram --device ram=512", "", Cpu;
-    simulated: "--device sim:0 --device sim:1 --device sim:0", "", PinnedToo;
     simulated_staged: "--device sim:0 --pin never", "", Staged;
+    files: "--device file:. --device sim:0 --pin never", "", Staged;
+    compressed_ram: "--compress --device ram", "", Cpu;
+    compressed_simulated_staged: "--compress --device sim:0 --pin never", "", Staged;
+    compressed_files: "--compress --device file:.", "", Staged;
+}
+
+conformance! {
+    #[ignore = "needs root, to pin memory without a limit"]
+    simulated: "--device sim:0 --device sim:1 --device sim:0", "", PinnedToo;
+    compressed_simulated: "--compress --device sim:0 --device sim:1=12M", "", PinnedToo;
+    compressed_spilling: "--compress --device sim:0 --memory-limit 8M --spill file:.", "", PinnedToo;
+}
+
+// PoCL builds kernels by running a linker, which the seccomp filter forbids.
+conformance! {
+    #[ignore = "needs PoCL, lavapipe and ROCr's headers"]
     opencl: "--device opencl:0 --device opencl:1 --seccomp off", "", PinnedToo;
     opencl_staged: "--device opencl:0 --pin never --seccomp off", "", Staged;
     opencl_thin: "--device opencl:0 --thin --pin never --seccomp off", "", Staged;
@@ -94,31 +108,27 @@ conformance! {
     vulkan: "--device vulkan:0", "", PinnedToo;
     vulkan_staged: "--device vulkan:0", "no-host-import", Staged;
     vulkan_copy_engine: "--device vulkan:0 --engine copy", "", PinnedToo;
-    files: "--device file:. --device sim:0 --pin never", "", Staged;
     hsa: "--device hsa:0 --device hsa:1", "", PinnedToo;
     hsa_staged: "--device hsa:0 --pin never", "", Staged;
     mixed: "--device vulkan:0 --device opencl:1 --device hsa:0 --device ram --seccomp off", "", PinnedToo;
-    compressed_ram: "--compress --device ram", "", Cpu;
-    compressed_simulated: "--compress --device sim:0 --device sim:1=12M", "", PinnedToo;
-    compressed_simulated_staged: "--compress --device sim:0 --pin never", "", Staged;
-    compressed_spilling: "--compress --device sim:0 --memory-limit 8M --spill file:.", "", PinnedToo;
     compressed_opencl: "--compress --device opencl:0 --seccomp off", "", PinnedToo;
     compressed_opencl_mapped: "--compress --device opencl-map:0", "", Staged;
     compressed_svm: "--compress --device opencl-svm:0", "", Cpu;
     compressed_vulkan: "--compress --device vulkan:0", "", PinnedToo;
     compressed_vulkan_staged: "--compress --device vulkan:0", "no-host-import", Staged;
-    compressed_files: "--compress --device file:.", "", Staged;
     compressed_hsa: "--compress --device hsa:0", "", PinnedToo;
     compressed_mixed: "--compress --device vulkan:0 --device opencl:1 --device hsa:0 --device ram --seccomp off", "", PinnedToo;
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn the_opencl_runs_above_use_the_kernel() {
     let daemon = Daemon::start("--size 4M --device opencl:0 --seccomp off");
     assert_contains(&daemon.run("status"), "gather/scatter kernel");
 }
 
 #[test]
+#[ignore = "needs lavapipe"]
 fn the_vulkan_runs_above_are_validated_and_use_the_shader() {
     let daemon = Daemon::start("--size 4M --device vulkan:0");
     assert_contains(&daemon.proc("maps"), "libVkLayer_khronos_validation");
@@ -127,6 +137,7 @@ fn the_vulkan_runs_above_are_validated_and_use_the_shader() {
 
 /// A software device leaves compression to the CPU unless it is told otherwise, and is slow at it.
 #[test]
+#[ignore = "needs lavapipe"]
 fn the_vulkan_shaders_pack_and_unpack_a_disk() {
     let daemon = Daemon::start("--size 4M --compress --device vulkan:0 --engine kernel");
     let mut front = Front::connect(&daemon.socket());
@@ -138,6 +149,7 @@ fn the_vulkan_shaders_pack_and_unpack_a_disk() {
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn a_disk_spans_more_than_the_largest_opencl_buffer() {
     let daemon = Daemon::start("--size 600M --device opencl:0 --seccomp off --pin never");
     let mut front = Front::with_queues(&daemon.socket(), 2);

@@ -56,6 +56,7 @@ fn at_the_console(command: &mut Command, line: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn boot_vm_gives_a_shell_on_a_disk() {
     let mut command = Command::new("timeout");
     command.args(["300", "examples/boot-vm", "--size", "32M"]).env("VRAM_BINARY", daemon::binary());
@@ -63,6 +64,7 @@ fn boot_vm_gives_a_shell_on_a_disk() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn measure_guest_prints_a_full_table_and_leaves_no_file() {
     let storage = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let mut command = Command::new("timeout");
@@ -89,6 +91,7 @@ fn measure_guest_prints_a_full_table_and_leaves_no_file() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn the_qemu_example_attaches_a_disk() {
     let (daemon, mut command) = (Daemon::start("--size 16M --device ram"), Command::new("timeout"));
     command
@@ -241,6 +244,7 @@ fn the_packages_units_make_no_cycle_and_guard_sleep_without_being_enabled() {
 
 /// The guest is a real Debian, which boots from one of our disks and swaps to another.
 #[test]
+#[ignore = "needs the guest images"]
 fn under_systemd_the_swap_rule_and_the_package_work() {
     let daemon =
         Daemon::start(&format!("--device ram --thin --load {}", image("system.img").display()));

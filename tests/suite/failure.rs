@@ -53,6 +53,7 @@ fn a_device_error_fails_its_stripes_and_no_others() {
 }
 
 #[test]
+#[ignore = "needs ROCr"]
 fn a_failed_hsa_copy_is_an_error() {
     let (daemon, mut front, mut model) = striped("hsa:0");
     daemon.fault("hsa-fails", "");
@@ -109,6 +110,7 @@ fn a_first_hang_or_lack_of_memory_is_cured_by_a_new_process() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_hung_copy_fails_and_never_lands_late() {
     for (fault, restarts) in [("hang", 1), ("hang-for-good", 2), ("stuck-call", 2)] {
         let (daemon, mut front, mut model) = striped("sim:0");

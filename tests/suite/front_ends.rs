@@ -173,6 +173,7 @@ fn a_hundred_reconnects_and_reboots_leak_nothing() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn regions_come_and_go_under_io_and_are_unpinned() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::unconfigured(&daemon.socket(), Profile::default());

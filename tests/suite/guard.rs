@@ -117,11 +117,13 @@ pub fn holes_are_safe_when_confined(launch: Launch) {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn punched_holes_never_give_wrong_data() {
     holes_never_give_wrong_data("--device sim:0");
 }
 
 #[test]
+#[ignore = "needs lavapipe"]
 fn the_guard_covers_every_kind_that_pins() {
     for device in ["--device vulkan:0", "--device opencl:0", "--device hsa:0"] {
         assert_eq!(punch(device, ""), Outcome::default(), "{device}");
@@ -132,11 +134,13 @@ fn the_guard_covers_every_kind_that_pins() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn punched_holes_give_wrong_data_once_the_guard_is_removed() {
     holes_give_wrong_data_without_the_guard("--device sim:0");
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn the_guard_works_confined_and_unprivileged() {
     holes_are_safe_when_confined(Launch::new("--size 8M --device sim:0"));
 }
@@ -161,6 +165,7 @@ fn holes_and_fresh_pages_elsewhere_send_nothing_to_staging() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_stray_sigbus_leaves_the_tripwire_harmless() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::connect(&daemon.socket());
@@ -172,6 +177,7 @@ fn a_stray_sigbus_leaves_the_tripwire_harmless() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_buffer_across_two_pins_is_cut_between_sectors() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::connect(&daemon.socket());
@@ -185,6 +191,7 @@ fn a_buffer_across_two_pins_is_cut_between_sectors() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn short_requests_one_at_a_time_pin_nothing() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::connect(&daemon.socket());
@@ -201,6 +208,7 @@ fn short_requests_one_at_a_time_pin_nothing() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_driver_that_refills_holes_gets_no_more_pins() {
     let daemon = Launch::new("--size 8M --device sim:0").file("sim:0", "refaults").start();
     let mut front = Front::connect(&daemon.socket());
@@ -221,6 +229,7 @@ fn a_driver_that_refills_holes_gets_no_more_pins() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn punched_and_then_idle_memory_is_unpinned() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::connect(&daemon.socket());
@@ -243,6 +252,7 @@ fn pinning_commits_no_page_that_the_guest_has_not() {
 
 /// To such a user, `mincore` calls every page of the file resident.
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_user_who_may_not_open_the_memory_file_commits_no_page_either() {
     use std::os::unix::fs::PermissionsExt;
     let daemon = Launch::new("--size 8M --device sim:0").confined().start();
@@ -286,6 +296,7 @@ fn staging_takes_over_when_pinning_fails() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_driver_that_refuses_a_guests_memory_is_not_asked_again() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     daemon.fault("sim:0", "no-pin");

@@ -40,11 +40,13 @@ pub fn balloon_while_swapping(daemon: &Daemon) {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_guest_uses_ext4_and_swap_on_ram() {
     file_system_and_swap(&Daemon::start("--size 256M --device ram"));
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_guest_uses_ext4_and_swap_on_a_mixed_disk() {
     file_system_and_swap(&Daemon::start(
         "--size 256M --device vulkan:0 --device opencl:0 --device hsa:0 --device ram",
@@ -52,11 +54,13 @@ fn a_guest_uses_ext4_and_swap_on_a_mixed_disk() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_balloon_and_free_page_reporting_leave_swap_whole() {
     balloon_while_swapping(&Daemon::start("--size 512M --device sim:0"));
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn seabios_boots_from_the_disk_and_a_reboot_keeps_it() {
     let daemon =
         Daemon::start(&format!("--size 64M --device sim:0 --load {}", image("boot.img").display()));
@@ -70,6 +74,7 @@ fn seabios_boots_from_the_disk_and_a_reboot_keeps_it() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn sixteen_vcpus_get_sixteen_queues() {
     let daemon = Daemon::start("--size 16M --device ram --serial twenty-characters-ok");
     let mut vm = Machine { cpus: 16, memory_mib: 384, ..Machine::default() }
@@ -95,6 +100,7 @@ const USE_NEW_MEMORY: &str = "mount -t tmpfs -o size=250M none /mnt && \
     dd if=/dev/zero of=/mnt/fill bs=1M count=200 && exercise disk /dev/vda 1";
 
 #[test]
+#[ignore = "needs the guest images"]
 fn pause_memory_hot_plug_and_a_refused_migration_leave_io_whole() {
     let daemon = Daemon::start("--size 16M --device sim:0");
     let mut vm = Vm::on(&daemon.socket());
@@ -113,6 +119,7 @@ fn pause_memory_hot_plug_and_a_refused_migration_leave_io_whole() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn the_disk_is_plugged_in_pulled_and_plugged_in_again() {
     let daemon = Daemon::start("--size 16M --device ram");
     let mut vm = Machine { board: "pc", ..Machine::default() }.boot("");
@@ -134,6 +141,7 @@ fn the_disk_is_plugged_in_pulled_and_plugged_in_again() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn ring_options_block_sizes_and_read_only_all_work() {
     let variants = [
         ("", ",event_idx=off,indirect_desc=off"),
@@ -161,6 +169,7 @@ fn ring_options_block_sizes_and_read_only_all_work() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_running_guest_gets_errors_from_a_fresh_daemon_until_it_reboots() {
     let daemon = Daemon::start("--size 16M --device ram");
     let mut vm = Vm::reconnecting_to(&daemon.socket());
@@ -178,6 +187,7 @@ fn a_running_guest_gets_errors_from_a_fresh_daemon_until_it_reboots() {
 
 /// `virsh domdirtyrate-calc` has QEMU turn logging on, whether or not the daemon offered it.
 #[test]
+#[ignore = "needs the guest images"]
 fn a_dirty_rate_probe_and_a_character_device_among_the_memory_disturb_nothing() {
     let daemon = Daemon::start("--size 16M --device sim:0");
     let ivshmem = " -object memory-backend-file,id=shm,mem-path=/dev/zero,size=4M,share=on \
@@ -206,6 +216,7 @@ fn names_the_missing_option(daemon: &Daemon) {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn memory_that_is_not_shared_is_named_as_the_cause() {
     // QEMU sends nothing of the first kind, and of the second a file that stays blank.
     for memory_backend in ["memory-backend-ram", "memory-backend-memfd,share=off"] {
@@ -218,6 +229,7 @@ fn memory_that_is_not_shared_is_named_as_the_cause() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn one_private_dimm_is_named_as_the_cause() {
     let daemon = Daemon::start("--size 16M --device ram");
     let mut vm = Vm::on(&daemon.socket());

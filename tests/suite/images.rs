@@ -17,6 +17,7 @@ use crate::support::ring::{indirect, readable};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs QEMU"]
 fn an_image_is_sparse_private_readable_by_qemu_and_loads_into_another_layout() {
     let daemon = Daemon::start("--device sim:0=10240512 --device ram=20M --stripe-size 64K");
     let mut front = Front::connect(&daemon.socket());
@@ -70,6 +71,7 @@ fn a_save_under_writes_is_of_one_moment() {
 }
 
 #[test]
+#[ignore = "needs root, to mount a small file system"]
 fn a_kill_or_a_full_file_system_leaves_the_old_image_and_the_disk() {
     let daemon = Launch::new("--size 48M --device sim:0").file("disk.raw", "old").start();
     let mut front = Front::connect(&daemon.socket());
@@ -170,6 +172,7 @@ fn a_file_is_saved_to_by_one_disk_only_whatever_it_is_called() {
 }
 
 #[test]
+#[ignore = "needs QEMU"]
 fn a_container_or_a_compressed_image_is_refused_with_a_command_that_works() {
     let folder = tempfile::tempdir().unwrap();
     let contents = random_bytes(1, MIB);

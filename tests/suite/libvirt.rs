@@ -133,6 +133,7 @@ fn disk_element(socket: &Path, target: &str) -> String {
 
 /// libvirt drops `<reconnect>` from a disk that is plugged in, so only a kept connection saves it.
 #[test]
+#[ignore = "needs root, libvirt and the guest images"]
 fn the_example_boots_and_a_hot_plugged_disk_lives_through_fifty_kills_and_restarts() {
     let libvirt = Libvirt::start(Host::new(""));
     let daemon = &libvirt.host.daemon;
@@ -161,6 +162,7 @@ fn the_example_boots_and_a_hot_plugged_disk_lives_through_fifty_kills_and_restar
 }
 
 #[test]
+#[ignore = "needs root, libvirt and the guest images"]
 fn disks_come_and_go_with_two_vms_and_grow_and_are_parked_while_in_use() {
     let configured = "[[disk]]\nsocket-path = 'swap.sock'\nsize = '128M'\ndevice = 'sim:0'\n";
     let libvirt = Libvirt::start(Host::new(configured));
@@ -206,6 +208,7 @@ fn disks_come_and_go_with_two_vms_and_grow_and_are_parked_while_in_use() {
 }
 
 #[test]
+#[ignore = "needs root, libvirt and the guest images"]
 fn a_swapping_guest_comes_back_whole_from_a_managed_save_and_a_stop_of_the_daemon() {
     let mut libvirt = Libvirt::start(Host::migratable());
     let asking = snippet(&libvirt.host, "libvirt --vm web --disk swap --size 128M");

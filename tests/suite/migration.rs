@@ -95,6 +95,7 @@ fn back_and_forth(hosts: [&Daemon; 2], times: usize, mut after_each: impl FnMut(
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_swapping_guest_migrates_back_and_forth_ten_times() {
     let first = host("--device sim:0 --device vulkan:0 --device ram");
     let second = host("--device sim:0 --compress");
@@ -114,6 +115,7 @@ fn cuda_a_swapping_guest_migrates_with_pinned_memory() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_migration_with_no_mirror_gives_errors_and_not_data() {
     let from = host("--device ram");
     let to = host("--device ram");

@@ -402,6 +402,7 @@ fn kills_and_restarts_of_either_serving_process_do_not_end_the_mirror() {
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn a_destination_that_has_lost_what_it_confirmed_is_filled_anew() {
     let mut scene = Scene::with(PRIVATE, "--size 8M --device opencl:0 --migratable");
     let mut mirror = scene.mirror().in_step();

@@ -21,6 +21,7 @@ fn front_in(daemon: &Daemon, file: File) -> Front {
 }
 
 #[test]
+#[ignore = "needs a file system that gives inode numbers out again, as ext4 does"]
 fn a_new_memory_file_with_an_old_ones_inode_reads_zeros() {
     let daemon = Daemon::start("--size 8M --device sim:0 --wipe-on-disconnect");
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();

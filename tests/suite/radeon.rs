@@ -82,6 +82,7 @@ fn shared_memory_of_codec(statistics: &str) -> Vec<u32> {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn radv_builds_the_shader_under_the_filter_and_a_gpu_that_executes_nothing_is_refused() {
     for gpu in RADEONS {
         let launch = on_radv(Launch::new("--size 8M --device vulkan:0"), gpu)
@@ -99,6 +100,7 @@ fn radv_builds_the_shader_under_the_filter_and_a_gpu_that_executes_nothing_is_re
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn radv_builds_the_codec_within_its_shared_memory_and_without_spilling() {
     for gpu in RADEONS {
         let launch = on_radv(Launch::new("--size 8M --device vulkan:0"), gpu)
@@ -114,6 +116,7 @@ fn radv_builds_the_codec_within_its_shared_memory_and_without_spilling() {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn selftest_fails_on_a_gpu_that_executes_nothing() {
     let findings = Findings::of(on_radv(Launch::bare("selftest --device vulkan:0"), "navi21"));
     assert_eq!(findings.named("failed"), ["start"]);
@@ -122,6 +125,7 @@ fn selftest_fails_on_a_gpu_that_executes_nothing() {
 
 /// One of each kind of work, as the first after the reset.
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn after_a_silent_reset_every_request_fails_and_the_data_is_still_there() {
     type Request = fn(&mut Front) -> Result<(), u8>;
     let requests: [Request; 4] = [
@@ -148,6 +152,7 @@ fn after_a_silent_reset_every_request_fails_and_the_data_is_still_there() {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn without_receipts_a_silent_reset_loses_an_acknowledged_write() {
     let daemon = on_double("--size 4M").hooks("no-receipts").start();
     let mut front = Front::connect(&daemon.socket());
@@ -159,6 +164,7 @@ fn without_receipts_a_silent_reset_loses_an_acknowledged_write() {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn a_submission_that_finds_no_memory_costs_no_request() {
     let daemon = on_double("--size 4M").start();
     let mut front = Front::connect(&daemon.socket());
@@ -169,11 +175,13 @@ fn a_submission_that_finds_no_memory_costs_no_request() {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn a_device_with_a_transfer_queue_conforms() {
     conform(on_double(""), Paths::PinnedToo);
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn a_lone_request_does_not_wait_for_a_busy_gpu() {
     let daemon = on_double("--size 4M").start();
     let mut front = Front::connect(&daemon.socket());
@@ -186,6 +194,7 @@ fn a_lone_request_does_not_wait_for_a_busy_gpu() {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn the_shader_gives_way_to_a_neighbour_and_returns_when_it_leaves() {
     let daemon = on_double("--size 4M").start();
     let mut front = Front::with_queues(&daemon.socket(), 3);
@@ -223,6 +232,7 @@ fn packed_on_double(flags: &str) -> (Daemon, Front, Model) {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn after_a_silent_reset_no_page_counts_as_unpacked() {
     let (daemon, mut front, model) = packed_on_double("--engine kernel");
     // This leaves pages in the staging buffer, and good verdicts in the table.
@@ -236,6 +246,7 @@ fn after_a_silent_reset_no_page_counts_as_unpacked() {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn beside_a_neighbour_a_compressed_disk_needs_no_shader() {
     let (daemon, mut front, model) = packed_on_double("");
     daemon.fault("neighbour", "");
@@ -252,6 +263,7 @@ fn beside_a_neighbour_a_compressed_disk_needs_no_shader() {
 }
 
 #[test]
+#[ignore = "needs Mesa's Vulkan drivers"]
 fn a_driver_that_refuses_shared_memory_is_asked_once_and_status_says_why() {
     let daemon = on_double("--size 4M").variable("VULKAN_DOUBLE_REFUSES_ADDRESSES", "1").start();
     let mut front = Front::connect(&daemon.socket());
@@ -291,6 +303,7 @@ fn add_to_guest(root: &Path, file: &Path, place: &Path) {
 
 /// The newer lavapipe imports dma-bufs, and the guest's kernel makes them.
 #[test]
+#[ignore = "needs the guest images"]
 fn udmabuf_pins_work_in_a_guest_with_linux_6_12() {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path().join("root");

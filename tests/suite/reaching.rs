@@ -107,6 +107,7 @@ fn a_folder_that_others_may_write_gets_no_control_socket_and_stops_no_start() {
 }
 
 #[test]
+#[ignore = "needs root, to act as another user"]
 fn the_control_group_may_look_and_park_and_nothing_else() {
     assert!(
         rustix::process::geteuid().is_root(),
@@ -144,6 +145,7 @@ fn the_control_group_may_look_and_park_and_nothing_else() {
 }
 
 #[test]
+#[ignore = "needs root, to act as another user"]
 fn the_client_opens_files_that_the_daemon_cannot_and_paths_still_work() {
     assert!(
         rustix::process::geteuid().is_root(),

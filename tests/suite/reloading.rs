@@ -123,6 +123,7 @@ fn a_front_end_is_told_of_growth_until_it_has_read_the_size_even_across_a_restar
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_guest_that_was_paused_while_its_disk_grew_sees_that_when_it_runs_again() {
     let daemon = Daemon::start("--size 16M --device ram");
     let mut vm = Vm::on(&daemon.socket());

@@ -105,6 +105,7 @@ fn a_copy_by_the_dirty_log_is_whole_and_is_not_without_any_one_kind_of_mark() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn exactly_the_written_pages_are_marked_also_where_the_gpu_writes_them() {
     let daemon = Daemon::start(MIGRATABLE);
     let mut front = guest_with_parts_apart(&daemon);
@@ -219,6 +220,7 @@ fn restore(flags: &str, mode: &str, file: &Path) -> Vm {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn qemu_saves_no_guest_without_the_flag_but_cpr_reboot_keeps_its_swap() {
     let flags = "--size 128M --device sim:0 --wipe-on-disconnect";
     let daemon = Daemon::start(flags);
@@ -237,6 +239,7 @@ fn qemu_saves_no_guest_without_the_flag_but_cpr_reboot_keeps_its_swap() {
 }
 
 #[test]
+#[ignore = "needs QEMU"]
 fn qemu_gets_errors_after_loadvm_from_an_older_image_and_with_no_mirror() {
     let daemon = Daemon::start(&format!("{MIGRATABLE} --save-on-exit image"));
     let [snapshots, state] = ["snapshots.qcow2", "state"].map(|name| daemon.path(name));

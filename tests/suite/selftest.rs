@@ -109,17 +109,20 @@ fn an_unprivileged_user_gets_a_line_for_each_check_on_a_nearly_full_card() {
 }
 
 #[test]
+#[ignore = "needs lavapipe"]
 fn vulkan_passes() {
     passes("vulkan:0", &["in-vram"]);
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn opencl_passes_and_says_that_a_crash_loses_its_data() {
     let findings = passes("opencl:0", &["kernel", "kill", "in-vram"]);
     assert_contains(&findings.says("kill"), "cannot keep memory through a crash");
 }
 
 #[test]
+#[ignore = "needs ROCr"]
 fn hsa_passes() {
     passes("hsa:0", &["kernel", "in-vram"]);
 }

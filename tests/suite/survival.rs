@@ -11,6 +11,7 @@ use crate::support::front::IOERR;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs lavapipe"]
 fn kills_at_random_moments_lose_nothing() {
     for flags in ["ram", "sim:0 --device ram --thin", "vulkan:0", "hsa:0"] {
         let daemon = Daemon::start(&format!("--size 16M --device {flags}"));
@@ -35,6 +36,7 @@ fn kills_at_random_moments_lose_nothing() {
 }
 
 #[test]
+#[ignore = "needs lavapipe"]
 fn the_parent_loads_no_driver() {
     let daemon = Daemon::start("--size 8M --device vulkan:0");
     assert_contains(&daemon.proc("maps"), "libvulkan");
@@ -46,6 +48,7 @@ fn the_parent_loads_no_driver() {
 }
 
 #[test]
+#[ignore = "needs ROCr's headers and the other stand-ins for GPUs"]
 fn memory_that_cannot_be_exported_is_carried_through_a_restart_and_lost_in_a_crash() {
     for launch in [
         Launch::new("--size 16M --device opencl:0 --device ram"),

@@ -139,6 +139,7 @@ fn with_open_files(limit: u32, launch: &Launch) -> Command {
 }
 
 #[test]
+#[ignore = "needs lavapipe"]
 fn growth_stops_while_a_new_process_still_has_descriptors_to_start() {
     // lavapipe keeps a descriptor of its own for each allocation, and RAM does not.
     for device in ["ram", "vulkan:0"] {

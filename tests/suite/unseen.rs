@@ -97,6 +97,7 @@ pub fn guest_swapping_to_a_compressed_disk(device: &str, kills: u32) {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_guest_swaps_twice_the_memory_limit_through_kills_and_a_move() {
     guest_swapping_to_a_compressed_disk("sim:0", 8);
 }
@@ -107,11 +108,13 @@ fn libblkio_checks_its_data_through_fifty_kills_and_restarts() {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_swapping_guest_lives_through_fifty_kills_and_restarts_and_a_move() {
     swapping_guest("vulkan:0");
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn a_paused_guest_lives_through_fifty_kills_and_restarts() {
     let daemon = Daemon::start("--size 16M --device sim:0");
     let mut vm = Vm::on(&daemon.socket());

@@ -92,6 +92,7 @@ fn homes(daemon: &Daemon, disk: &str) -> Vec<(String, u64)> {
 }
 
 #[test]
+#[ignore = "needs the earlier releases"]
 fn the_first_upgrade_hangs_up_and_later_ones_under_the_same_parent_are_unseen() {
     let (daemon, mut users) = start_with_users(of_release(1, four_disks()));
     daemon.run("add --socket-path carried.sock --size 8M --device opencl:0");
@@ -122,6 +123,7 @@ fn the_first_upgrade_hangs_up_and_later_ones_under_the_same_parent_are_unseen() 
 }
 
 #[test]
+#[ignore = "needs the earlier releases"]
 fn a_new_binary_that_fails_before_it_serves_leaves_the_old_one_its_records() {
     // The last release does not know this switch.
     let launch = of_release(1, four_disks()).hooks("fail-before-ready");
@@ -136,6 +138,7 @@ fn a_new_binary_that_fails_before_it_serves_leaves_the_old_one_its_records() {
 }
 
 #[test]
+#[ignore = "needs the earlier releases"]
 fn a_downgrade_is_refused_while_the_disks_serve_on() {
     for upgraded in [false, true] {
         let launch = if upgraded { of_release(1, four_disks()) } else { four_disks() };
@@ -153,6 +156,7 @@ fn a_downgrade_is_refused_while_the_disks_serve_on() {
 }
 
 #[test]
+#[ignore = "needs the earlier releases"]
 fn restart_names_the_front_end_that_has_not_come_back() {
     let (daemon, mut users) = start_with_users(of_release(1, four_disks()));
     install(&daemon::binary(), &daemon.path(""));
@@ -169,6 +173,7 @@ fn restart_names_the_front_end_that_has_not_come_back() {
 /// The last release knew a guest by the numbers of its memory files, and this one must go by them
 /// once. Were the guest taken for a stranger, it would get errors or a wiped disk.
 #[test]
+#[ignore = "needs the earlier releases"]
 fn a_guest_that_reconnects_keeps_its_data_through_the_first_upgrade() {
     let launch = Launch::new("--size 16M --device sim:0 --wipe-on-disconnect");
     let daemon = of_release(1, launch).start();

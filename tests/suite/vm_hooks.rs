@@ -141,6 +141,7 @@ pub fn snippet(host: &Host, words: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs root, to act as another user"]
 fn a_domain_gets_blank_disks_at_each_start_and_they_go_when_it_stops() {
     let host = Host::new("[defaults]\nsocket-group = '0'");
     let asks = format!("{SWAP}<v:disk name='scratch' size='4M'/>");
@@ -374,7 +375,10 @@ fn the_operator_may_have_disks_compressed_within_a_limit_and_they_are_saved_like
     host.add_settings("compress = true");
     host.libvirt("prepare", &domain).unwrap();
     let mut front = Front::connect(&host.daemon.path(SOCKET));
-    let model = Model::filled(&mut front, 1);
+    // These pages do not shrink, so half of them have to spill.
+    let mut model = Model::compressed(32 * MIB, 1);
+    model.bytes = random_bytes(1, 32 * MIB);
+    front.write(0, &model.bytes).unwrap();
     assert!(host.daemon.disk()["compression"].is_object());
     assert!((1..=16 * MIB).contains(&host.daemon.held_on("sim:0")));
     assert!(host.daemon.held_on("ram") >= 16 * MIB);
@@ -451,6 +455,7 @@ fn a_proxmox_vm_gets_the_disk_that_its_snippet_asks_for() {
 }
 
 #[test]
+#[ignore = "needs QEMU"]
 fn qemu_takes_the_snippet_through_a_shell_whatever_the_sockets_name() {
     let daemon =
         Launch::bare("--socket-path it's,$odd&.sock --control control.sock --size 8M --device ram")

@@ -275,6 +275,9 @@ pub fn save_for_client(
         let replacement = Replacement::begin(path)?;
         let guest = save_to(disk, replacement.file(), path, report)?;
         replacement.commit(guest, Some(block_size))?;
+        if let Some(guest) = guest {
+            result["guest"] = to_value(guest)?;
+        }
     }
     log::info!("{}: saved to {}", disk.name(), shown(path));
     Ok(result)

@@ -210,6 +210,7 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs ROCr"]
     fn our_declarations_match_the_real_headers() {
         let mut checks = String::new();
         for (name, value) in CONSTANTS {

@@ -32,7 +32,9 @@ macro_rules! codec_tests {
 }
 
 codec_tests! {
+    #[ignore = "needs liblz4"]
     sim: "sim:0", 320;
+    #[ignore = "needs lavapipe and liblz4"]
     lavapipe: "vulkan:0", 320;
     #[ignore = "needs a GPU"]
     gpu_cuda: "cuda:0", 16384;

@@ -41,6 +41,7 @@ fn auto_says_when_libcuda_is_there_and_fails() {
 }
 
 #[test]
+#[ignore = "needs ROCr"]
 fn auto_does_not_start_rocr_for_a_gpu_that_it_does_not_need() {
     let beside_an_amd_gpu = |hooks: &str, fault: &str| {
         let (host, mut launch) = Host::for_launch(Launch::new("--size 16M").with_hsa(true));

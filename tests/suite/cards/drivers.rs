@@ -19,6 +19,7 @@ pub fn with_opencl_gpu(launch: Launch) -> Launch {
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn opencl_commands_that_a_reset_skips_give_errors() {
     let after_a_reset = |device: &str, hooks: &str| {
         let daemon = opencl(device, hooks).start();
@@ -33,6 +34,7 @@ fn opencl_commands_that_a_reset_skips_give_errors() {
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn an_opencl_device_that_executes_nothing_is_refused() {
     let message = opencl("opencl:0", "").file("opencl-skips", "").fails();
     assert_contains(&message, "has no working way to move data");
@@ -58,6 +60,7 @@ fn a_store_is_undone(daemon: &Daemon, mut enough: impl FnMut(bool, u64) -> bool)
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn a_driver_that_keeps_a_shadow_copy_never_gets_guest_memory() {
     let daemon = opencl("opencl:0", "").start();
     assert!(!a_store_is_undone(&daemon, |_, rounds| rounds == 50));
@@ -76,6 +79,7 @@ fn a_driver_that_keeps_a_shadow_copy_never_gets_guest_memory() {
 }
 
 #[test]
+#[ignore = "needs PoCL"]
 fn opencl_says_that_it_does_not_know_the_room() {
     let daemon = opencl("opencl:0", "").start();
     assert_contains(&daemon.log(), "The driver does not tell how much VRAM is free");
@@ -100,6 +104,7 @@ fn read_after(resets: &[&str], hooks: &str) -> Result<Vec<u8>, u8> {
 }
 
 #[test]
+#[ignore = "needs ROCr"]
 fn after_a_reset_hsa_never_serves_wiped_memory() {
     assert_eq!(read_after(&["0"], "no-witness"), Err(IOERR), "ROCr reports it");
     // An old ROCr reports no reset, and a new one only the first, which may be another GPU's.
@@ -110,6 +115,7 @@ fn after_a_reset_hsa_never_serves_wiped_memory() {
 }
 
 #[test]
+#[ignore = "needs ROCr's headers and the other stand-ins for GPUs"]
 fn the_reset_of_another_amd_gpu_does_not_end_the_serving_process() {
     let through_hsa = |hooks| Launch::new("--size 4M --device hsa:0").hooks(hooks);
     let under_opencl =
@@ -132,6 +138,7 @@ fn the_reset_of_another_amd_gpu_does_not_end_the_serving_process() {
 }
 
 #[test]
+#[ignore = "needs ROCr"]
 fn an_hsa_apu_is_known_by_its_memory_properties() {
     let mut command = Command::new(daemon::binary());
     command.args(["devices", "--json"]).env("LD_LIBRARY_PATH", daemon::hsa_double(true));

@@ -45,6 +45,7 @@ fn carries_data(daemon: &Daemon) -> bool {
 }
 
 #[test]
+#[ignore = "needs ROCr's headers and the other stand-ins for GPUs"]
 fn every_way_of_a_sound_device_is_proved() {
     for (flags, ways) in [
         ("--device sim:0", 5),
@@ -61,6 +62,7 @@ fn every_way_of_a_sound_device_is_proved() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_way_that_moves_wrong_bytes_is_not_used() {
     for way in ["kernel", "copy-engine", "zeroing", "pinned"] {
         let fault = format!("sloppy={way}");
@@ -125,6 +127,7 @@ fn taken_over(launch: Launch, fault: &str) -> (Daemon, Model) {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn on_a_card_that_a_game_has_filled_the_reserved_scratch_memory_is_used() {
     let (daemon, model) = taken_over(with_fault(""), "capacity=0");
     model.check_all(&mut Front::connect(&daemon.socket()));

@@ -7,6 +7,7 @@ use super::{free_address, metrics};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs promtool"]
 fn the_alert_rules_fire_on_loss_and_not_on_an_upgrade() {
     let mut promtool = Command::new("promtool");
     output_of(
@@ -15,6 +16,7 @@ fn the_alert_rules_fire_on_loss_and_not_on_an_upgrade() {
 }
 
 #[test]
+#[ignore = "needs promtool"]
 fn the_metrics_are_well_formed_and_have_all_that_the_rules_read() {
     let address = free_address();
     let launch =

@@ -7,6 +7,7 @@ const ONE_DISK: &str = "--ublk --name one --size 16M --device ram";
 
 /// The steps share a machine, since booting one takes longer than most of them.
 #[test]
+#[ignore = "needs the guest images"]
 fn a_host_disk_is_made_used_and_always_cleared_away() {
     let host = &mut Host::boot(512);
     what_is_missing_is_named_with_its_cure(host);

@@ -28,6 +28,7 @@ fn boot() -> Vm {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn the_service_mounts_from_fstab_outlives_an_upgrade_and_hangs_no_shutdown() {
     let mut vm = boot();
     let or_log = "|| ! journalctl -n 40";

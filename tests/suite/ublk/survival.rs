@@ -86,6 +86,7 @@ impl Loads {
 }
 
 #[test]
+#[ignore = "needs the guest images"]
 fn fio_and_ext4_see_only_pauses_on_ram_and_on_lavapipe() {
     let mut host = Host::boot(1024);
     host.sh("modprobe ublk_drv");

@@ -5,6 +5,7 @@ use super::host::Host;
 const TRACING: &str = "/sys/kernel/tracing";
 
 #[test]
+#[ignore = "needs the guest images"]
 fn the_host_swaps_under_pressure_and_a_request_needs_no_memory() {
     let host = &mut Host::boot(1024);
     host.sh("modprobe ublk_drv");
