@@ -108,15 +108,12 @@ impl Records {
     }
 
     pub fn take_record<R: Record>(&mut self) -> Result<Option<(R, Option<OwnedFd>)>> {
-        let Some((mut value, fd)) = self.0.remove(R::KEY) else { return Ok(None) };
-        let record = match value["format"].as_u64() {
-            None => R::from_format_1(value),
-            Some(2) => R::from_format_2(value["record"].take()),
-            Some(FORMAT) => serde_json::from_value(value["record"].take()).map_err(Into::into),
-            Some(format) => Err(anyhow::anyhow!("it has the unknown format {format}")),
-        };
-        let record = record.with_context(|| format!("cannot read the record '{}'", R::KEY))?;
-        Ok(Some((record, fd)))
+        let Some((value, fd)) = self.0.remove(R::KEY) else { return Ok(None) };
+        Ok(Some((read_record(value)?, fd)))
+    }
+
+    pub fn peek_record<R: Record>(&self) -> Result<Option<R>> {
+        self.0.get(R::KEY).map(|(value, _)| read_record(value.clone())).transpose()
     }
 
     pub fn take_folder(&mut self, name: &str) -> Records {
@@ -130,6 +127,17 @@ impl Records {
         let tops = self.0.keys().filter_map(|key| key.split('/').next().map(String::from));
         tops.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
+}
+
+/// Reads a record of any format.
+pub fn read_record<R: Record>(mut value: Value) -> Result<R> {
+    let record = match value["format"].as_u64() {
+        None => R::from_format_1(value),
+        Some(2) => R::from_format_2(value["record"].take()),
+        Some(FORMAT) => serde_json::from_value(value["record"].take()).map_err(Into::into),
+        Some(format) => Err(anyhow::anyhow!("it has the unknown format {format}")),
+    };
+    record.with_context(|| format!("cannot read the record '{}'", R::KEY))
 }
 
 /// The range of the keys that start with `folder/`.

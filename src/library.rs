@@ -70,11 +70,11 @@ impl Builder {
                 &self.config,
                 None,
                 Start::default(),
-                Audience::Guests(listener),
+                Audience::Guests(listener.try_clone()?),
                 &POOL,
                 Ledger::default(),
-            )?;
-            anyhow::Ok(Disk { served, _socket: file })
+            );
+            anyhow::Ok(Disk { served: served.inspect_err(|_| file.remove())?, socket: file })
         };
         start().map_err(|error| Error(format!("{error:#}")))
     }
@@ -83,7 +83,7 @@ impl Builder {
 /// A disk that is being served. Dropping it hangs up, wipes the memory and removes the socket.
 pub struct Disk {
     pub(crate) served: Served,
-    _socket: SocketFile,
+    socket: SocketFile,
 }
 
 impl Disk {
@@ -118,6 +118,7 @@ impl fmt::Debug for Disk {
 
 impl Drop for Disk {
     fn drop(&mut self) {
+        self.socket.remove();
         self.served.release(self.served.hang_up());
     }
 }

@@ -76,6 +76,10 @@ pub enum Command {
     #[command(hide = true)]
     ManPages { folder: PathBuf },
     #[command(hide = true)]
+    ExpectStop(super::expect_stop::Options),
+    #[command(hide = true)]
+    Standby,
+    #[command(hide = true)]
     ServingProcess {
         #[arg(long)]
         can_take: Option<u64>,
@@ -97,6 +101,10 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    pub fn at(control: PathBuf) -> Self {
+        Self { control: Some(control), found: OnceLock::new() }
+    }
+
     /// It is looked for once, so that all requests of a command go to the same daemon.
     pub fn socket(&self) -> anyhow::Result<&Path> {
         if let Some(path) = self.found.get() {
@@ -277,7 +285,7 @@ pub enum Operation {
         #[command(flatten)]
         daemon: Daemon,
     },
-    /// Replace the serving process with the binary now installed, keeping disks and connections
+    /// Run the binary now installed, and apply the config's top keys, keeping disks and connections
     Restart {
         /// Use this binary instead
         #[arg(long, value_name = "FILE")]

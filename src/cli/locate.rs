@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::DirBuilder;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use anyhow::{Result, bail, ensure};
 use rustix::process::geteuid;
 
 use crate::quote::shown;
+use crate::sys::runtime_folder::{self, is_ours_alone};
 
 pub const VARIABLE: &str = "VHOST_USER_VRAM_CONTROL";
 const SERVICE: &str = "/run/vhost-user-vram/control.sock";
@@ -20,18 +21,14 @@ fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-fn is_ours_alone(folder: &Path) -> bool {
-    folder.symlink_metadata().is_ok_and(|metadata| {
-        metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o022 == 0
-    })
-}
-
 /// Where the user's own daemon may have its socket, the best place first.
 fn own_folders() -> Vec<PathBuf> {
-    // After `su`, the variable may still name another user's folder.
-    let runtime = variable("XDG_RUNTIME_DIR").filter(|folder| is_ours_alone(folder));
-    let fallback = PathBuf::from(format!("/tmp/vhost-user-vram-{}", geteuid().as_raw()));
-    runtime.map(|folder| folder.join("vhost-user-vram")).into_iter().chain([fallback]).collect()
+    runtime_folder::of_the_user().into_iter().chain([runtime_folder::last_resort()]).collect()
+}
+
+/// Whether this is the socket of one of the package's services.
+pub fn is_of_a_service(socket: &Path) -> bool {
+    [SERVICE, HOST_SERVICE].map(Path::new).contains(&socket)
 }
 
 /// The paths that a daemon with no `--control` tries in turn. The second is for when another

@@ -45,6 +45,8 @@ fn writer() -> Option<&'static SyncSender<Entry>> {
     let start = || {
         let (sender, entries) = sync_channel::<Entry>(BACKLOG);
         let work = move || {
+            // A signal goes to any thread that has not blocked it.
+            crate::sys::signals::block();
             for (line, _written) in entries {
                 write(&line);
                 STUCK.store(false, Relaxed);

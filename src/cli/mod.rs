@@ -3,6 +3,7 @@
 mod args;
 mod ask;
 mod devices;
+mod expect_stop;
 mod files;
 mod images;
 pub mod locate;
@@ -17,6 +18,7 @@ mod render;
 mod restart;
 mod serve;
 mod signals;
+mod sleep;
 mod snippet;
 mod sweep;
 mod top;
@@ -29,8 +31,9 @@ use clap::{CommandFactory, Parser};
 use self::args::{Cli, Command};
 use self::output::{say, say_json};
 use crate::daemon::startup;
+use crate::daemon::supervisor::{Inheritance, standby};
 
-/// Parses the arguments and does what they say.
+/// Parses the arguments and does what they say. Call it before any thread is started.
 pub fn run_command_line() -> ExitCode {
     logger::install();
     // The vhost-user conventions want this answered whatever else is passed.
@@ -38,7 +41,13 @@ pub fn run_command_line() -> ExitCode {
         say(r#"{"type": "block", "features": ["read-only"]}"#);
         return ExitCode::SUCCESS;
     }
-    match run(Cli::parse()) {
+    // SAFETY: the process has only just begun, and has started no thread.
+    let outcome = match unsafe { Inheritance::take() } {
+        Ok(None) => run(Cli::parse()),
+        Ok(Some(inheritance)) => serve::resume(inheritance).map(|()| ExitCode::SUCCESS),
+        Err(error) => Err(error),
+    };
+    match outcome {
         Ok(status) => status,
         Err(error) => {
             log::error!("{error:#}");
@@ -62,6 +71,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         Some(Command::Selftest(options)) => crate::selftest::run(&options),
         Some(Command::Snippet(options)) => snippet::run(&options),
+        Some(Command::Standby) => standby::run(),
+        Some(Command::ExpectStop(options)) => expect_stop::run(&options),
         Some(Command::Sweep(options)) => sweep::run(&options),
         Some(Command::Hook(options)) => crate::vm_hooks::run(&options),
         Some(Command::Operate(operation)) => return operate::run(operation),

@@ -2,7 +2,7 @@
 //!
 //! That is done here rather than in the daemon, so that it works under a parent of any release.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -56,13 +56,13 @@ fn missing(daemon: &Daemon, mut expected: Vec<FrontEnd>) -> Vec<FrontEnd> {
     expected
 }
 
-/// People expect a restart to read the file, and this one does not.
+/// People expect a restart to apply all of the file.
 fn warn_if_the_config_differs(daemon: &Daemon) {
     let request = Request::Reload { config: None, attached: false, dry_run: true };
     match ask::<Reloaded>(daemon, &request) {
         Ok(difference) if difference.applied.is_empty() && difference.not_applied.is_empty() => {}
         Ok(_) => log::warn!(
-            "the config file differs from what is running, and a restart does not read it: \
+            "the config file differs from what is running, and a restart does not change disks: \
              `vhost-user-vram reload` does"
         ),
         Err(error) if error.to_string() == NO_CONFIG_FILE => {}
@@ -96,9 +96,20 @@ pub fn run(daemon: &Daemon, binary: Option<PathBuf>, only_unseen: bool) -> Resul
         }
         None => ask(daemon, &request(false))?,
     };
-    warn_if_the_config_differs(daemon);
+    let moved = new["control"]
+        .as_str()
+        .filter(|path| daemon.socket().is_ok_and(|old| !old.exists() && old != Path::new(path)));
+    let moved = moved.map(|path| Daemon::at(path.into()));
+    let daemon = moved.as_ref().unwrap_or(daemon);
+    match new["not-applied"].as_str() {
+        Some(why) => log::warn!("the config file is not applied: {why}"),
+        None => warn_if_the_config_differs(daemon),
+    }
     let version = new["version"].as_str().unwrap_or("?");
     let mut text = format!("Version {version} serves, as process {}.", new["pid"]);
+    if new["parent-pid"].is_null() {
+        text += " Its parent stays at an earlier version until the daemon's next start.";
+    }
     let missing = missing(daemon, before);
     if !missing.is_empty() {
         text += &format!(

@@ -7,72 +7,109 @@ use anyhow::{Context, Result, ensure};
 
 use super::args::Serve;
 use super::output::{say, say_json};
-use super::{images, locate, render, sweep};
-use crate::config::Config;
-use crate::daemon::DaemonRecord;
+use super::{images, locate, render, sleep, sweep};
+use crate::daemon::Manner;
 use crate::daemon::status::DiskStatus;
-use crate::daemon::supervisor::{self, Launch};
+use crate::daemon::supervisor::{self, Callbacks, Inheritance, Launch, Parent, Sockets};
 use crate::sys::{process, socket};
 use crate::ublk::Lease;
 
-/// The socket of `--fd`, and systemd's by their paths.
-fn inherited_sockets(fd: Option<i32>) -> Result<Vec<(Option<PathBuf>, OwnedFd)>> {
-    let take = |fd: i32| {
-        let socket = process::inherit(fd)?;
-        socket::is_listening(&socket).with_context(|| format!("descriptor {fd}"))?;
-        anyhow::Ok(socket)
-    };
-    let number = |name| std::env::var(name).ok().and_then(|text| text.parse::<u16>().ok());
-    let for_us = std::env::var("LISTEN_PID") == Ok(std::process::id().to_string());
-    let activated = (3..).take(number("LISTEN_FDS").filter(|_| for_us).unwrap_or(0).into());
-    let by_path = activated.filter(|&it| Some(it) != fd).map(|fd| {
-        let socket = take(fd)?;
-        Ok((
-            Some(socket::bound_path(&socket).context("systemd passed a socket with no path")?),
-            socket,
-        ))
-    });
-    fd.map(|fd| Ok((None, take(fd)?))).into_iter().chain(by_path).collect()
+const CALLBACKS: Callbacks = Callbacks { announce, on_control: sleep::guard };
+
+/// What the process was started with.
+#[derive(Default)]
+struct Inherited {
+    sockets: Sockets,
+    /// From systemd's descriptor store, by name.
+    held: Vec<(String, OwnedFd)>,
 }
 
-pub fn run(mut flags: Serve) -> Result<()> {
-    let inherited = inherited_sockets(flags.fd)?;
+impl Inherited {
+    fn take(flag: Option<i32>) -> Result<Self> {
+        let take_socket = |fd: i32| {
+            let socket = process::inherit(fd)?;
+            socket::is_listening(&socket).with_context(|| format!("descriptor {fd}"))?;
+            anyhow::Ok(socket)
+        };
+        let mut inherited = Self::default();
+        if let Some(fd) = flag {
+            inherited.sockets.push((None, take_socket(fd)?));
+        }
+        let variable = |name| std::env::var(name).unwrap_or_default();
+        let is_for_us = variable("LISTEN_PID") == std::process::id().to_string();
+        let count = if is_for_us { variable("LISTEN_FDS").parse().unwrap_or(0) } else { 0 };
+        let names = variable("LISTEN_FDNAMES");
+        let names = names.split(':').chain(std::iter::repeat(""));
+        for (fd, name) in (3..).zip(names).take(count).filter(|(fd, _)| Some(*fd) != flag) {
+            if supervisor::is_held_descriptor(name) {
+                inherited.held.push((name.into(), process::inherit(fd)?));
+            } else {
+                let socket = take_socket(fd)?;
+                let path =
+                    socket::bound_path(&socket).context("systemd passed a socket with no path")?;
+                inherited.sockets.push((Some(path), socket));
+            }
+        }
+        Ok(inherited)
+    }
+}
+
+fn launch_of(flags: Serve) -> Result<Launch> {
+    let Serve { config, fd, mut disk, mut daemon, .. } = flags;
     let here = std::env::current_dir().unwrap_or_default();
-    flags.daemon.anchor(&here);
-    let park_to_flag = flags.daemon.park_to.clone();
-    let (config, record) = if let Some(path) = &flags.config {
-        let in_file = Config::read(path)?;
-        let config = in_file.clone().overridden_by(flags.daemon);
-        let record = DaemonRecord::new(&config, Some((&here.join(path), &in_file)), park_to_flag);
-        (config, record)
-    } else {
-        let has_disk = flags.disk.socket_path.is_some() || flags.fd.is_some() || flags.disk.ublk;
-        ensure!(has_disk || !flags.daemon.host_disks, "--host-disks needs --ublk or --config");
+    daemon.anchor(&here);
+    if config.is_none() {
+        let has_disk = disk.socket_path.is_some() || fd.is_some() || disk.ublk;
+        ensure!(has_disk || !daemon.host_disks, "--host-disks needs --ublk or --config");
         ensure!(has_disk, "say where to listen: --socket-path, --fd or --config, or give --ublk");
-        images::check_not_standard_output(flags.disk.save_on_exit.as_deref())?;
-        flags.disk.anchor(&here);
-        let config = Config { disk: vec![flags.disk], ..flags.daemon };
-        let record = DaemonRecord::new(&config, None, park_to_flag);
-        (config, record)
-    };
-    config.validate()?;
-    if config.serves_host() && !flags.check {
+        images::check_not_standard_output(disk.save_on_exit.as_deref())?;
+        disk.anchor(&here);
+        daemon.disk = vec![disk];
+    }
+    Ok(Launch {
+        flags: daemon,
+        config_file: config.map(|path| here.join(path)),
+        default_controls: Vec::new(),
+        installed: std::env::current_exe()?,
+        on_signal: Manner::of_a_signal_to(std::process::id()),
+    })
+}
+
+pub fn run(flags: Serve) -> Result<()> {
+    let Inherited { sockets, held } = Inherited::take(flags.fd)?;
+    let is_a_check = flags.check;
+    let mut launch = launch_of(flags)?;
+    let earlier = (!held.is_empty()).then(|| Parent::new(held)).transpose()?;
+    if let Some(parent) = earlier.as_ref().filter(|parent| parent.has_disks()) {
+        launch.default_controls = locate::default_sockets().map(Vec::from).unwrap_or_default();
+        return parent.start_again(&launch, sockets, CALLBACKS);
+    }
+    let (config, record) = launch.read()?;
+    if config.serves_host() && !is_a_check {
         crate::ublk::leave_mount_namespace_of_container();
     }
     for disk in &config.disk {
         disk.warnings().iter().for_each(|warning| log::warn!("{}: {warning}", disk.name()));
     }
     let lease = config.serves_host().then(Lease::take).transpose()?;
-    if flags.check {
+    if is_a_check {
         config.check_host()?;
         return say_json(&config);
     }
-    let default_controls = if config.control.is_some() { Vec::new() } else { default_controls() };
+    if config.control.is_none() {
+        launch.default_controls = default_controls();
+    }
     if let Some(lease) = &lease {
         sweep::after(lease, config.lock_memory)?;
     }
     let lease = lease.map(|lease| (lease.number, lease.file.into()));
-    supervisor::run(Launch { config, record, inherited, lease, default_controls, announce })
+    let parent = earlier.map_or_else(|| Parent::new(Vec::new()), Ok)?;
+    parent.start(&launch, (config, record), sockets, lease, CALLBACKS)
+}
+
+/// Runs the daemon that this process has inherited. Its flags were read when that daemon started.
+pub fn resume(inheritance: Inheritance) -> Result<()> {
+    supervisor::resume(inheritance, CALLBACKS)
 }
 
 fn default_controls() -> Vec<PathBuf> {

@@ -1,11 +1,14 @@
-//! The `sweep` subcommand, which clears up after a daemon of host disks that was killed.
+//! The `sweep` subcommand, which clears up after daemons that have gone.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::sys::process::{Role, ignore_signals, lock_memory};
+use crate::daemon::stow;
+use crate::sys::process::{Role, lock_memory};
+use crate::sys::signals;
 use crate::ublk::{self, Lease};
 
 #[derive(clap::Args)]
@@ -14,6 +17,9 @@ pub struct Options {
     /// Keep doing so, as for daemons that run in containers
     #[arg(long, conflicts_with = "after")]
     watch: bool,
+    /// Delete the copies that stopped daemons have kept for guests, as each guest goes
+    #[arg(long, conflicts_with_all = ["watch", "after"])]
+    stowed: bool,
     /// First wait until the daemon with this lease has gone
     #[arg(long, hide = true)]
     after: Option<u32>,
@@ -23,13 +29,19 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    if options.stowed {
+        while stow::delete_unneeded() {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        return Ok(());
+    }
     if options.watch {
         return ublk::keep_sweeping();
     }
     if let Some(lease) = options.after {
         // Whatever ends the daemon by its name, or with its terminal, must leave this process.
         let _ = rustix::thread::set_name(c"vram-sweep");
-        ignore_signals(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGTTOU]);
+        signals::ignore();
         if options.lock_memory {
             // Swapped to a dead disk, it could never wake. The daemon reports it if this fails.
             let _ = lock_memory(Role::Host);

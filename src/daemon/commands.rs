@@ -92,6 +92,11 @@ impl Server {
             Request::Reload { config, attached, dry_run } => {
                 to_value(self.reload(config, attached, client, dry_run)?)?
             }
+            Request::ExpectStop { manner } => {
+                self.stop.lock().expected = Some(manner);
+                json!({})
+            }
+            Request::ParkingCost {} => to_value(self.parking_cost())?,
             Request::Stop { .. } => anyhow::bail!("a stop is not carried out among other commands"),
             Request::Restart { .. } => anyhow::bail!("only the parent process can restart"),
         })

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Action, Disk, Force, Occupied};
@@ -39,6 +39,9 @@ pub trait FrontEnd: Send + Sync {
     fn pause(&self) {
         self.hang_up();
     }
+
+    /// Fails if a stop would cut a user off, of whom the gate may know nothing.
+    fn check_unused(&self, disk: &Disk) -> Result<()>;
 
     /// Like [`Self::hang_up`], but it fails if anybody needs the data that `action` would destroy.
     fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<Occupied>;
@@ -95,6 +98,15 @@ impl FrontEnd for Backend {
 
     fn pause(&self) {
         Backend::pause(self);
+    }
+
+    fn check_unused(&self, disk: &Disk) -> Result<()> {
+        let Some(client) = self.client() else { return Ok(()) };
+        bail!(
+            "'{}' is in use by {}: stop that VM. To destroy the data, run `stop --discard`",
+            disk.name(),
+            client.who()
+        )
     }
 
     fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<Occupied> {

@@ -79,6 +79,11 @@ mod through_ublk {
             HostDisk::hang_up(self);
         }
 
+        fn check_unused(&self, _: &Disk) -> Result<()> {
+            HostDisk::check_unused(self)
+                .map_err(|error| anyhow!("{error:#}. End that use, or run `stop --discard`"))
+        }
+
         fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<Occupied> {
             disk.may(action, Force::No)?;
             let flag = if action == Action::Stop { "--discard" } else { "--force" };

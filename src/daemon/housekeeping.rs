@@ -10,13 +10,12 @@ use anyhow::{Result, ensure};
 use super::ending::Cause;
 use super::served::{SOCKET, Served};
 use super::server::Server;
+use super::stopping::SAVE_AGAIN;
 use crate::disk::{Action, Force};
 use crate::quote::shown;
 use crate::throttled_log::warn_throttled;
 
 const EVERY: Duration = Duration::from_millis(500);
-/// How soon a save that has failed is tried again, where no operator can ask for that.
-pub const SAVE_AGAIN: Duration = Duration::from_secs(10);
 
 fn is_missing(path: &Path) -> bool {
     path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound)
@@ -28,6 +27,7 @@ impl Server {
         loop {
             std::thread::sleep(EVERY);
             self.end_abandoned_hold();
+            self.stop_if_due();
             for served in self.all() {
                 let name = served.disk.name();
                 let has_ended = served.backend.has_ended() && !served.disk.is_needed();

@@ -33,9 +33,11 @@ mod served;
 mod server;
 pub mod startup;
 pub mod status;
+mod stopping;
+pub mod stow;
 pub mod supervisor;
 
 pub use contents::files::Replacement;
 pub use contents::{GuestNote, Start};
-pub use records::DaemonRecord;
+pub use link::Manner;
 pub use served::{Audience, Served};

@@ -12,7 +12,6 @@ use serde_json::{Value, json};
 
 use super::control::{self, Request};
 use super::ending::Cause;
-use super::housekeeping::SAVE_AGAIN;
 use super::link::{News, Order};
 use super::server::Server;
 use crate::activity::Running;
@@ -58,7 +57,7 @@ impl Server {
             drop(spare);
             let Some(packet) = orders.receive_packet() else {
                 drop((changing, answering));
-                self.shut_down_unattended()
+                self.outlast_the_parent()
             };
             spare = spare_descriptor();
             let has_room = spare.is_some() && !packet.lost_fd;
@@ -66,7 +65,11 @@ impl Server {
                 (Ok(Order::Shutdown), _) => {
                     // A shutdown waits for the orders that are being answered.
                     drop((changing, answering));
-                    self.obey_signal();
+                    self.obey_old_parents_stop();
+                }
+                (Ok(Order::Stop(manner)), _) => {
+                    drop((changing, answering));
+                    self.obey_stop(manner);
                 }
                 (Ok(Order::Retire), Some(client)) if has_room => {
                     retiring = self.start_retiring(client)
@@ -96,30 +99,11 @@ impl Server {
         }
     }
 
-    /// Returns only if the daemon serves on.
-    fn obey_signal(&self) {
-        if !self.at_start.outlives_a_failed_stop {
-            self.shut_down_unattended();
-        }
-        let Err(error) = self.shut_down(Cause::Signal, || ());
-        // The parent hears first, so that it heeds a signal that follows this message.
-        self.parent.tell(News::NotStopped);
-        log::error!("{error:#}");
-    }
-
-    /// For when no further command or signal can reach this process.
-    fn shut_down_unattended(&self) -> ! {
-        loop {
-            let Err(error) = self.shut_down(Cause::Signal, || ());
-            log::error!("{error:#}. No command can reach this daemon, so it tries again by itself");
-            std::thread::sleep(SAVE_AGAIN);
-        }
-    }
-
-    fn obey_stop(&self, client: &UnixStream, discard: bool) {
+    fn stop_for(&self, client: &UnixStream, discard: bool) {
         let daemon = json!({ "pid": std::os::unix::process::parent_id() });
         let farewell = || control::finish(client, Ok(daemon));
-        let Err(error) = self.shut_down(Cause::Command(discard.into()), farewell);
+        let cause = if discard { Cause::Discard } else { Cause::Request };
+        let Err(error) = self.shut_down(cause, farewell);
         control::finish(client, Err(error));
     }
 
@@ -134,7 +118,7 @@ impl Server {
         let counted = self.other_users.admit(&client)?;
         let server = self.clone();
         if let Request::Stop { discard } = request {
-            spawn("stop", move || server.obey_stop(&client, discard))
+            spawn("stop", move || server.stop_for(&client, discard))
                 .context("cannot start a thread for the command")?;
             return Ok(());
         }
@@ -154,6 +138,7 @@ impl Server {
                 control::finish(&client, outcome);
             }
             drop((answering, counted));
+            server.make_way_for_new_settings();
         };
         spawn("command", work).context("cannot start a thread for the command")?;
         Ok(())

@@ -5,13 +5,17 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::control::Moved;
+use super::control::{Moved, ParkingCost};
 use super::server::Server;
 use crate::device::Spec;
 use crate::disk::Process;
-use crate::sys::spawn;
+use crate::sys::{memory, spawn};
 use crate::transfer::OpenDevice;
 use crate::volume::{Placement, Report};
+
+/// Bytes a second that parking reaches even on a narrow link, and on slow storage.
+const RATE_TO_RAM: f64 = 1.5e9;
+const RATE_TO_FILES: f64 = 1.5e8;
 
 /// Where something that is at `placement` goes when it is parked on `place`.
 pub fn parked(placement: &Placement, place: &Spec) -> Option<Placement> {
@@ -33,6 +37,29 @@ impl Server {
     /// Where data is parked unless a command says otherwise.
     pub fn usual_parking_place(&self) -> Spec {
         self.changeable.lock().park_to.clone().unwrap_or(Spec::RAM)
+    }
+
+    pub fn parking_cost(&self) -> ParkingCost {
+        let mut bytes = 0;
+        let mut needed = Vec::new();
+        for served in self.all() {
+            let usages = served.disk.volume.usage();
+            let on_gpus: u64 =
+                usages.iter().filter(|it| it.device.is_gpu()).map(|it| it.bytes).sum();
+            bytes += on_gpus;
+            // Looking for a host disk's users is too slow to do every few seconds.
+            let is_needed = served.record.settings.ublk
+                || served.record.save_on_exit.is_some()
+                || served.check_unneeded().is_err();
+            if on_gpus > 0 && is_needed {
+                needed.push(served.disk.name().into());
+            }
+        }
+        let (rate, fits) = match self.usual_parking_place() {
+            Spec::File(_) => (RATE_TO_FILES, true),
+            _ => (RATE_TO_RAM, memory::available().is_none_or(|room| bytes < room)),
+        };
+        ParkingCost { bytes, seconds: fits.then(|| bytes as f64 / rate), needed }
     }
 
     /// Parks one disk or all under the name `hold`, which ends with `process` at the latest.

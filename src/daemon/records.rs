@@ -29,8 +29,8 @@ pub struct DaemonRecord {
     /// A flag overrides the file, also when the file is read again.
     pub park_to_flag: Option<Spec>,
     pub changeable: Option<Changeable>,
-    /// The parent takes commands and signals again after a stop that has failed.
-    pub outlives_a_failed_stop: bool,
+    /// A `restart` replaces the parent too, which then reads its own settings again.
+    pub is_parent_replaced: bool,
     /// A parent of format 1 has its first disks here, and only the first two fields.
     #[serde(skip_serializing)]
     disk: Vec<FirstDisk>,
@@ -71,7 +71,7 @@ impl DaemonRecord {
             fixed_in_file: file.map(|(_, file)| fixed_settings(file)),
             park_to_flag,
             changeable: Some(Changeable::from(config)),
-            outlives_a_failed_stop: true,
+            is_parent_replaced: true,
             disk: Vec::new(),
         }
     }

@@ -5,14 +5,17 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
 
 use super::control::{self, NO_CONFIG_FILE, Reloaded};
+use super::link::SETTINGS_CHANGED;
 use super::records::{Changeable, DiskRecord, fixed_settings};
-use super::served::Served;
+use super::served::{SOCKET, Served};
 use super::server::Server;
 use crate::config::{Config, DiskConfig};
+use crate::disk::{Action, Force, Settings};
 use crate::quote::shown;
 use crate::size::Size;
 use crate::sys::broker::{Call, Session};
@@ -27,13 +30,13 @@ fn wanted_size(config: &DiskConfig) -> Option<Size> {
         .or_else(|| Some(Size(shares?.iter().fold(0, |sum: u64, it| sum.saturating_add(it.0)))))
 }
 
-/// The keys in which `config` differs from a running disk, of those that are fixed for its life.
+/// The keys in which `config` differs from a running disk, of those that are fixed for its life: they
+/// shape its memory or name its files, or a guest that is running counts on them.
 fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> {
     let (old, new) = (&served.record, DiskRecord::from(config));
     let volume = &served.disk.volume;
     let keys = [
         ("socket-path", old.socket_path != new.socket_path),
-        ("socket-group", old.socket_group != new.socket_group),
         ("device", old.origin.devices != new.origin.devices),
         ("stripe-size", old.origin.stripe_size != new.origin.stripe_size),
         ("spill", old.origin.spill != new.origin.spill),
@@ -44,15 +47,29 @@ fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> 
         ("block-size", old.settings.block_size != new.settings.block_size),
         ("read-only", old.settings.read_only != new.settings.read_only),
         ("num-queues", old.settings.queues != new.settings.queues),
-        ("engine", old.settings.engine != new.settings.engine),
-        ("pin or pin-limit", old.settings.pin_limit != new.settings.pin_limit),
-        ("cpus", old.settings.cpus != new.settings.cpus),
-        ("poll", old.settings.poll != new.settings.poll),
-        ("migratable", old.settings.migratable != new.settings.migratable),
+        ("engine", volume.is_compressed() && old.settings.engine != new.settings.engine),
+        ("migratable", old.settings.migratable && !new.settings.migratable),
         ("ublk", old.settings.ublk != new.settings.ublk),
+        ("swap", old.settings.is_swap != new.settings.is_swap),
         ("wipe-on-disconnect", old.settings.wipe_on_disconnect != new.settings.wipe_on_disconnect),
     ];
     keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
+}
+
+/// The disk's record with those keys of `config` that a new serving process can change, if any differs.
+fn retuned(served: &Served, config: &DiskConfig) -> Option<DiskRecord> {
+    let (old, new) = (&served.record, DiskRecord::from(config));
+    let is_compressed = served.disk.volume.is_compressed();
+    let settings = Settings {
+        engine: if is_compressed { old.settings.engine } else { new.settings.engine },
+        pin_limit: new.settings.pin_limit,
+        cpus: new.settings.cpus,
+        poll: new.settings.poll,
+        migratable: old.settings.migratable || new.settings.migratable,
+        ..old.settings.clone()
+    };
+    let differs = settings != old.settings || new.socket_group != old.socket_group;
+    differs.then(|| DiskRecord { settings, socket_group: new.socket_group, ..old.clone() })
 }
 
 /// One pass over the file.
@@ -77,9 +94,11 @@ impl Reload<'_> {
         if let Some(at_start) = &server.at_start.fixed_in_file {
             for (key, value) in fixed_settings(config) {
                 if at_start.get(&key).is_some_and(|old| *old != value) {
-                    self.outcome
-                        .not_applied
-                        .push(format!("{key}: it changes only when the daemon starts"));
+                    let when = match server.at_start.is_parent_replaced {
+                        true => "at the next `restart`",
+                        false => "only when the daemon starts",
+                    };
+                    self.outcome.not_applied.push(format!("{key}: it changes {when}"));
                 }
             }
         }
@@ -110,6 +129,9 @@ impl Reload<'_> {
                 // The disk may have been removed meanwhile, and must then get no new record.
                 server.one(Some(name.clone()))?.set_limits(config.limits())
             });
+        }
+        if let Some(record) = retuned(&served, config) {
+            self.apply(format!("change how '{name}' is served"), || server.retune(&name, record));
         }
         let size = Size(served.disk.volume.size());
         match wanted_size(config) {
@@ -174,6 +196,12 @@ pub(super) fn open_config(path: &Path, attached: bool, client: &UnixStream) -> R
     Ok(file)
 }
 
+fn log_outcome(occasion: &str, outcome: &Reloaded) {
+    outcome.applied.iter().for_each(|line| log::info!("{occasion}, done: {line}"));
+    outcome.not_applied.iter().for_each(|line| log::warn!("{occasion}, not applied: {line}"));
+    outcome.failed.iter().for_each(|line| log::error!("{occasion}, failed: {line}"));
+}
+
 impl Server {
     /// Reads the file at `path`, which `client` may have `attached`, or else the daemon's own.
     pub fn reload(
@@ -193,10 +221,55 @@ impl Server {
         reload.disks_not_in_the_file(&config);
         let outcome = reload.outcome;
         if !dry_run {
-            outcome.applied.iter().for_each(|line| log::info!("reload, done: {line}"));
-            outcome.not_applied.iter().for_each(|line| log::warn!("reload, not applied: {line}"));
-            outcome.failed.iter().for_each(|line| log::error!("reload, failed: {line}"));
+            log_outcome("reload", &outcome);
         }
         Ok(outcome)
+    }
+
+    /// Does what a reload would, for a start that has found disks waiting. A disk that nobody needs is
+    /// made anew if its settings call for that, as at any other start.
+    pub fn apply_at_start(&self, configs: &[DiskConfig]) {
+        let mut reload = Reload { server: self, dry_run: false, outcome: Reloaded::default() };
+        for config in configs {
+            if let Ok(served) = self.one(Some(config.name()))
+                && !fixed_differences(&served, config).is_empty()
+                && served.disk.may(Action::Remove, Force::No).is_ok()
+                && served.backend.check_unused(&served.disk).is_ok()
+            {
+                reload.apply(
+                    format!("remove '{}', whose settings have changed", config.name()),
+                    || {
+                        let _alone = self.lock_membership()?;
+                        self.remove(&served, Action::Remove, Force::No)
+                    },
+                );
+            }
+            reload.disk(config);
+        }
+        log_outcome("start", &reload.outcome);
+    }
+
+    fn retune(&self, name: &str, record: DiskRecord) -> Result<()> {
+        let _alone = self.lock_membership()?;
+        let served = self.one(Some(name.into()))?;
+        if record.socket_group != served.record.socket_group {
+            ensure!(
+                self.at_start.is_parent_replaced,
+                "socket-group changes only when the daemon starts"
+            );
+            let (path, group) = (served.record.socket_path.clone(), record.socket_group.clone());
+            self.parent.listen(served.ledger.key(SOCKET), path, group)?;
+        }
+        served.change_record(record)?;
+        self.has_new_settings.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Has a new process take over, if a disk's record has settings that this one does not use.
+    pub fn make_way_for_new_settings(&self) {
+        if self.has_new_settings.swap(false, Relaxed) {
+            let Err(error) = self.retire_because(SETTINGS_CHANGED, &|_, _| true);
+            log::warn!("the new settings wait for a `restart`: {error:#}");
+        }
     }
 }

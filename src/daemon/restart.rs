@@ -12,6 +12,7 @@ use super::parking::{parked, unparked};
 use super::relocation::mortal_devices;
 use super::served::Served;
 use super::server::Server;
+use crate::device::Spec;
 use crate::sys::{process, spawn};
 use crate::transfer::OpenDevice;
 use crate::volume::{Placement, Report};
@@ -21,9 +22,25 @@ pub(super) const UNPARK: &str = "unpark";
 /// How long a `status` that is being answered may hold the exit up.
 const LAST_ANSWERS: Duration = Duration::from_millis(200);
 
+impl Served {
+    /// Moves all of the data to `place`, from where the next process moves it back.
+    pub(super) fn park_until_next_process(&self, place: &Spec) -> Result<()> {
+        let rule = |at: &Placement, _: &OpenDevice| {
+            let parked_from = Some(at.parked_from.clone().unwrap_or(at.device.clone()));
+            (at.device != *place).then(|| Placement { device: place.clone(), parked_from })
+        };
+        self.ledger.put(UNPARK, &(), None)?;
+        self.disk.volume.relocate(&rule, &|_, _| true).map(drop)
+    }
+}
+
 impl Server {
     /// Ends the process, and leaves its disks and connections to the next.
     pub fn retire(&self, report: Report<'_>) -> Result<Infallible> {
+        self.retire_because(RESTART_ASKED, report)
+    }
+
+    pub fn retire_because(&self, why: &str, report: Report<'_>) -> Result<Infallible> {
         let _alone = self.leaving.lock();
         ensure!(
             self.all().iter().all(|served| served.backend.outlives_the_process()),
@@ -38,7 +55,7 @@ impl Server {
         // This comes before the queues stop, so that it adds nothing to the guests' pause.
         self.answers.close();
         self.answers.wait_for(LAST_ANSWERS);
-        self.make_way(RESTART_ASKED)
+        self.make_way(why)
     }
 
     /// Finishes the requests in flight and exits. No command may be changing anything.
@@ -68,7 +85,7 @@ impl Server {
         outcome
     }
 
-    fn bring_back(&self, served: &Served) {
+    pub(super) fn bring_back(&self, served: &Served) {
         let _alone = self.parking.lock();
         let name = served.disk.name();
         let is_held = !self.holds().names_on(name).is_empty();

@@ -2,17 +2,18 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 
 use super::contents::{self, ExitImage, Start};
 use super::front_end::FrontEnd;
 use super::host_disks::HostDisks;
 use super::records::DiskRecord;
 use crate::config::DiskConfig;
-use crate::disk::{Action, Disk, Force, Limits, Occupied};
+use crate::disk::{Action, Disk, Force, Limits, Occupied, Process};
 use crate::ledger::{Ledger, Record, Records};
 use crate::mirror::Mirroring;
 use crate::size::Size;
@@ -28,6 +29,7 @@ pub struct Served {
     pub backend: Box<dyn FrontEnd>,
     /// The limits that are in force are the disk's, and not these.
     pub record: DiskRecord,
+    next_record: Mutex<Option<DiskRecord>>,
     pub ledger: Ledger,
     pub mirroring: Mirroring,
     pub(super) exit_image: ExitImage,
@@ -92,13 +94,23 @@ impl Served {
             Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
         let backend = front_end(&disk, host, listener, &mut Records::default(), &ledger)?;
         let mirroring = Mirroring::new(&disk, &mut Records::default(), ledger.clone())?;
-        let served = Self { disk, backend, record, ledger, mirroring, exit_image };
+        let served = Self {
+            disk,
+            backend,
+            record,
+            next_record: Mutex::default(),
+            ledger,
+            mirroring,
+            exit_image,
+        };
         let start = || match served.backend.vhost() {
             Some(backend) => backend.start(stream),
             None => served.backend.serve(),
         };
-        let recorded =
-            origin.tell(&served.disk).and_then(|()| served.write_record(served.record.limits));
+        let recorded = origin
+            .tell(&served.disk)
+            .and_then(|()| served.mark_path().map_or(Ok(()), |path| served.disk.recall_guest(path)))
+            .and_then(|()| served.write_record(served.record.limits));
         if let Err(error) = recorded.and_then(|()| start()) {
             served.release(served.hang_up());
             return Err(error);
@@ -106,8 +118,20 @@ impl Served {
         Ok(served)
     }
 
+    /// The socket under which a daemon marks the disk's guest for the next daemon.
+    fn mark_path(&self) -> Option<&Path> {
+        self.record.socket_path.as_deref().filter(|_| self.ledger.is_kept())
+    }
+
     fn write_record(&self, limits: Limits) -> Result<()> {
-        self.ledger.keep(&DiskRecord { limits, ..self.record.clone() }, None)
+        let record = self.next_record.lock().clone().unwrap_or_else(|| self.record.clone());
+        self.ledger.keep(&DiskRecord { limits, ..record }, None)
+    }
+
+    /// Has the next serving process serve the disk with these settings.
+    pub fn change_record(&self, record: DiskRecord) -> Result<()> {
+        *self.next_record.lock() = Some(record);
+        self.write_record(self.disk.limiter.get())
     }
 
     pub fn set_limits(&self, limits: Limits) -> Result<()> {
@@ -136,6 +160,24 @@ impl Served {
     pub fn hang_up(&self) -> Occupied {
         self.backend.hang_up();
         self.disk.take_from_front_ends()
+    }
+
+    /// Fails if the daemon's end would lose data that somebody needs. It changes nothing.
+    pub fn check_unneeded(&self) -> Result<()> {
+        self.disk.may(Action::Stop, Force::No)?;
+        if self.record.save_on_exit.is_some() {
+            Ok(())
+        } else {
+            self.backend.check_unused(&self.disk)
+        }
+    }
+
+    /// The process whose end would leave nobody in need of the data, if there is one.
+    pub fn only_dependent(&self) -> Option<Process> {
+        if self.record.save_on_exit.is_some() || self.disk.is_needed() {
+            return None;
+        }
+        self.disk.running_process().or_else(|| Process::with_id(self.backend.client()?.pid))
     }
 
     /// Stops serving, unless the gate objects to `action`. The front end's `serve` undoes that.
@@ -211,7 +253,15 @@ impl Restored {
         let backend = front_end(&disk, host, listener, &mut records, &ledger)?;
         let connection = KeptConnection::take(&mut records);
         let mirroring = Mirroring::new(&disk, &mut records, ledger.clone())?;
-        let served = Served { disk, backend, record, ledger, mirroring, exit_image };
+        let served = Served {
+            disk,
+            backend,
+            record,
+            next_record: Mutex::default(),
+            ledger,
+            mirroring,
+            exit_image,
+        };
         Ok(Self { served, connection })
     }
 
@@ -234,6 +284,9 @@ impl Restored {
     /// Carries on where the last process stopped.
     pub fn serve(self, last: LastProcess) -> Result<Served> {
         let Self { served, connection } = self;
+        if let Some(path) = served.mark_path() {
+            served.disk.mark_guests_at(path);
+        }
         let tidied = served.disk.volume.finish_takeover().and(served.exit_image.finish_takeover());
         if let Err(error) = tidied {
             log::warn!("{}: {error:#}", served.disk.name());

@@ -16,6 +16,7 @@ use super::host_disks::HostDisks;
 use super::link::{self, History, Parent};
 use super::records::{Changeable, DaemonRecord};
 use super::served::Served;
+use super::stopping::StopState;
 use crate::activity::Activity;
 use crate::ledger::{Ledger, Records};
 use crate::quote::quoted;
@@ -49,6 +50,9 @@ pub(super) struct Server {
     pub leaving: Mutex<()>,
     /// Set while a shutdown waits for the commands that are running.
     pub is_stopping: AtomicBool,
+    /// A disk's record has settings that only the next process will use.
+    pub has_new_settings: AtomicBool,
+    pub stop: Mutex<StopState>,
     membership: Mutex<()>,
 }
 
@@ -84,6 +88,8 @@ impl Server {
             other_users: OtherUsers::default(),
             leaving: Mutex::default(),
             is_stopping: AtomicBool::new(false),
+            has_new_settings: AtomicBool::new(false),
+            stop: Mutex::new(StopState::read(records)?),
             membership: Mutex::default(),
         })
     }

@@ -1,6 +1,7 @@
 //! The start of a serving process: it confines itself, and makes the disks or takes them over.
 
 use std::convert::Infallible;
+use std::fs::File;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,17 +17,18 @@ use super::holds::USER;
 use super::host_disks;
 use super::link::{self, News, Parent, Reason};
 use super::metrics;
-use super::records::DaemonRecord;
+use super::records::{DaemonRecord, DiskRecord};
 use super::restart::UNPARK;
-use super::served::Restored;
+use super::served::{Restored, SOCKET};
 use super::server::{DISKS, Server};
+use super::stow::{self, Plan};
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::Disk;
-use crate::ledger::{FORMAT, Records};
+use crate::ledger::{FORMAT, Keeper, Records};
 use crate::sys::packet::Packets;
 use crate::sys::process::Role;
-use crate::sys::{process, spawn};
+use crate::sys::{process, signals, socket, spawn};
 use crate::transfer::Pool;
 use crate::vhost::LastProcess;
 use crate::volume::Volume;
@@ -41,7 +43,7 @@ pub fn can_take(format: u64, needs: &[Spec]) -> Result<String> {
     for device in needs {
         Pool::default().open_stored(device)?;
     }
-    Ok([link::CAN_TAKE, link::KNOWS_HOST_DISKS].join("\n"))
+    Ok([link::CAN_TAKE, link::KNOWS_HOST_DISKS, link::CAN_BE_PARENT].join("\n"))
 }
 
 /// Runs the process. It ends by `_exit`, so that nothing is freed or wiped by accident.
@@ -49,13 +51,7 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
     let calls = Packets(process::inherit(calls)?);
     let orders = Packets(process::inherit(orders)?);
     // Only the parent decides when to stop: systemd signals every process of a unit.
-    process::ignore_signals(&[
-        libc::SIGTERM,
-        libc::SIGINT,
-        libc::SIGHUP,
-        libc::SIGTTOU,
-        libc::SIGXFSZ,
-    ]);
+    signals::ignore();
     let _ = rustix::thread::set_name(c"vram-serve");
     // A thread that panics would leave its queue hanging; a new process does better. The message
     // goes through the log, which never blocks.
@@ -79,16 +75,45 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
     let mut records = parent.records()?;
     let daemon: DaemonRecord =
         records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
+    let grants = records.take(link::GRANTS_KEY)?.and_then(|((), file)| file).map(File::from);
+    let lifeline = records.take(link::LIFELINE_KEY)?.and_then(|((), socket)| socket);
+    if let Some(plan) = records.take_value(link::STOW_KEY)? {
+        stow_and_exit(plan, records, &daemon, parent, grants.as_ref());
+    }
+    let first_disks = first_disks(&mut records)?;
+    let mut restored = Vec::new();
+    if let Some(control) = records.take_value::<Option<PathBuf>>(link::START_KEY)?
+        && !records.0.contains_key(link::VERSION_KEY)
+    {
+        let sockets = first_disks
+            .iter()
+            .flatten()
+            .map(|it| stow::address_of(it.socket_path.as_deref(), &it.name()));
+        let addresses: Vec<_> = sockets.chain(control).chain(daemon.config_file.clone()).collect();
+        restored = stow::restore(&addresses, parent, grants.as_ref())?;
+        if !restored.is_empty() {
+            drop(records);
+            records = parent.records()?;
+        }
+    }
+    stow::finish_restoring(&mut records, parent)?;
     let host = host_disks::open(&mut records, daemon.lock_memory)?;
     let role = if host.is_some() { Role::Host } else { Role::Guests };
-    let grants = records.take(link::GRANTS_KEY)?.and_then(|((), file)| file);
     // SAFETY: nothing so far has logged, or started another thread.
-    unsafe { confine(&daemon, role, broker, grants) }?;
+    unsafe { confine(&daemon, role, broker, grants.map(Into::into)) }?;
+    // A parent that has died by now is followed by one that starts another process.
+    ensure!(parent.is_there(), "the parent process has gone");
+    if let Some(lifeline) = lifeline {
+        parent.hold_lifeline(Packets(lifeline))?;
+    }
+    restored
+        .iter()
+        .for_each(|disk| log::info!("{disk}: taken up from where the last daemon kept it"));
     let server = Arc::new(Server::new(parent, daemon, host, &mut records)?);
     crate::device::inherit_file_key(&mut records, &server.ledger)?;
     match records.take_value(link::VERSION_KEY)? {
-        None => server.create(records.take_folder(link::FIRST_DISKS_KEY))?,
-        Some(format) => server.take_over(format, records.take_folder(DISKS))?,
+        None => server.create(&first_disks.unwrap_or_default())?,
+        Some(format) => server.take_over(format, records.take_folder(DISKS), first_disks)?,
     }
     if let Some(((), Some(listener))) = records.take(link::METRICS_KEY)? {
         let server = server.clone();
@@ -96,8 +121,47 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
     }
     server.restart_after_leftover_jobs()?;
     let keeper = server.clone();
-    spawn("housekeeping", move || keeper.keep_house())?;
+    spawn("housekeeping", move || {
+        keeper.make_way_for_new_settings();
+        keeper.keep_house();
+    })?;
     Ok(server)
+}
+
+/// The disks of the settings. `None` unless this is the first process of a start.
+fn first_disks(records: &mut Records) -> Result<Option<Vec<DiskConfig>>> {
+    let mut configs = records.take_folder(link::FIRST_DISKS_KEY);
+    let keys = configs.names();
+    let read = keys.iter().map(|key| configs.take_value(key)?.context("a disk has no settings"));
+    let disks: Vec<_> = read.collect::<Result<_>>()?;
+    Ok((records.0.contains_key(link::START_KEY) || !disks.is_empty()).then_some(disks))
+}
+
+/// Ends the daemon, or leaves it to a process that serves on if the stow cannot be written.
+fn stow_and_exit(
+    plan: Plan,
+    mut records: Records,
+    daemon: &DaemonRecord,
+    parent: &Parent,
+    grants: Option<&File>,
+) -> ! {
+    let names: Vec<_> = plan.0.keys().cloned().collect();
+    let control = records.0.remove("control").and_then(|(_, socket)| socket::bound_path(socket?));
+    let addresses = control.into_iter().chain(daemon.config_file.clone()).collect();
+    match stow::write(plan, records, addresses, grants) {
+        Ok(()) => {
+            names.iter().for_each(|disk| {
+                log::info!("{disk}: kept for its guest until the daemon's next start")
+            });
+            parent.tell(News::Finished(None));
+        }
+        Err(error) => {
+            let _ = parent.put(stow::FAILURE_KEY.into(), format!("{error:#}").into(), None);
+            let _ = parent.delete(link::STOW_KEY.into());
+            parent.tell(News::Leaving(link::RESTART_ASKED.into()));
+        }
+    }
+    process::exit_now(0)
 }
 
 impl Server {
@@ -109,18 +173,27 @@ impl Server {
     }
 
     /// Makes all of the first disks, or none.
-    fn create(&self, mut configs: Records) -> Result<()> {
+    fn create(&self, configs: &[DiskConfig]) -> Result<()> {
         self.delete_stray_devices(&[]);
-        if let Err(error) = self.add_all(&mut configs) {
+        if let Err(error) = self.add_all(configs) {
             for served in self.all() {
                 served.release(served.hang_up());
             }
             return Err(error);
         }
+        self.finish_start()?;
+        self.report_ready();
+        Ok(())
+    }
+
+    fn finish_start(&self) -> Result<()> {
+        self.ledger.delete(link::FIRST_DISKS_KEY)?;
+        self.ledger.delete(link::START_KEY)?;
+        self.record_needs()?;
+        self.ledger.put(link::VERSION_KEY, &FORMAT, None)?;
         for served in self.all() {
             self.parent.tell(News::Introducing(serde_json::to_value(self.disk_status(&served))?));
         }
-        self.report_ready();
         Ok(())
     }
 
@@ -133,22 +206,24 @@ impl Server {
         }
     }
 
-    fn add_all(&self, configs: &mut Records) -> Result<()> {
-        let keys = configs.names();
-        for key in &keys {
-            let config: DiskConfig = configs.take_value(key)?.context("a disk has no settings")?;
-            match self.add(&config, None, None) {
+    fn add_all(&self, configs: &[DiskConfig]) -> Result<()> {
+        for config in configs {
+            match self.add(config, None, None) {
                 Ok(_) => {}
-                Err(error) if keys.len() == 1 => return Err(error),
+                Err(error) if configs.len() == 1 => return Err(error),
                 Err(error) => return Err(error.context(format!("disk '{}'", config.name()))),
             }
         }
-        self.ledger.delete(link::FIRST_DISKS_KEY)?;
-        self.record_needs()?;
-        self.ledger.put(link::VERSION_KEY, &FORMAT, None)
+        Ok(())
     }
 
-    fn take_over(self: &Arc<Self>, format: u64, mut all: Records) -> Result<()> {
+    /// `first_disks` are there if the daemon has been started anew on disks that were kept for it.
+    fn take_over(
+        self: &Arc<Self>,
+        format: u64,
+        mut all: Records,
+        first_disks: Option<Vec<DiskConfig>>,
+    ) -> Result<()> {
         can_take(format, &[])?;
         let mut disks = Vec::new();
         for name in all.names() {
@@ -157,6 +232,7 @@ impl Server {
                 self.clear_remnant(&name, records)?;
                 continue;
             }
+            self.listen_again(&name, &mut records)?;
             let unpark = records.take_value::<()>(UNPARK)?.is_some();
             let restored =
                 Restored::read(records, &self.pool, self.host.as_deref(), self.ledger_of(&name));
@@ -180,6 +256,10 @@ impl Server {
         let devices: Vec<_> = disks.iter().filter_map(|(disk, _)| disk.device_node()).collect();
         self.delete_stray_devices(&devices);
         let connection_lost = self.serve_all(disks)?;
+        if let Some(configs) = first_disks {
+            self.apply_at_start(&configs);
+            self.finish_start()?;
+        }
         self.faults.release_unused_scratch()?;
         self.record_needs()?;
         if !migrating {
@@ -194,6 +274,20 @@ impl Server {
             let cause = Cause::ConnectionEnded(Some("the connection of --fd was lost in a crash"));
             let Err(error) = self.shut_down(cause, || ());
             log::error!("{error:#}");
+        }
+        Ok(())
+    }
+
+    /// A disk that was stowed has no socket.
+    fn listen_again(&self, name: &str, records: &mut Records) -> Result<()> {
+        if records.0.contains_key(SOCKET) {
+            return Ok(());
+        }
+        let record: DiskRecord = records.peek_record()?.context("it has no settings")?;
+        if record.socket_path.is_some() {
+            let key = self.ledger_of(name).key(SOCKET);
+            let socket = self.parent.listen(key, record.socket_path, record.socket_group)?;
+            records.0.insert(SOCKET.into(), (serde_json::Value::Null, Some(socket)));
         }
         Ok(())
     }

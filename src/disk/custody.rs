@@ -1,13 +1,17 @@
 //! The ownership of a disk's contents as its threads share it, and as it is kept on record.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::fingerprint::Fingerprint;
 use super::guest::Evidence;
+use super::marks::Mark;
 use super::ownership::{Action, Circumstances, Event, Objection, Ownership, Privacy, Verdict};
 use super::settings::Settings;
 use crate::ledger::Ledger;
+use crate::throttled_log::warn_throttled;
 
 /// Where the guest is that the contents belong to.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,6 +64,8 @@ pub struct State {
     pub is_connected: bool,
     pub has_sender: bool,
     pub has_receiver: bool,
+    /// The disk's socket, if its guest is marked for the next daemon.
+    pub marked_at: Option<PathBuf>,
     changes: u64,
     ledger: Ledger,
 }
@@ -74,6 +80,7 @@ impl Custody {
             is_connected: false,
             has_sender: false,
             has_receiver: false,
+            marked_at: None,
             changes: 0,
             ledger,
         }))
@@ -120,10 +127,24 @@ impl State {
         let next = self.ownership.after(event);
         if next != self.ownership {
             self.ledger.keep(&next, None)?;
+            let has_new_mark = next.mark() != self.ownership.mark();
             self.ownership = next;
+            if has_new_mark {
+                self.write_mark();
+            }
             self.changes += u64::from(event.may_lead_to_change());
         }
         Ok(())
+    }
+
+    pub fn write_mark(&self) {
+        if let Some(socket) = &self.marked_at
+            && let Err(error) = Mark::write(socket, self.ownership.mark())
+        {
+            warn_throttled!(
+                "the next daemon would take a guest that wakes for one that boots: {error:#}"
+            );
+        }
     }
 
     pub fn rewrite_record(&self) -> Result<()> {

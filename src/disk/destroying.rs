@@ -1,6 +1,6 @@
 //! Destroying a disk's contents: asking the gate, and wiping.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::custody::State;
 use super::instance::{CLEAN_UP, Disk};
@@ -21,8 +21,9 @@ impl From<bool> for Force {
 }
 
 impl Disk {
-    pub(super) fn refusal(&self, objection: Objection) -> anyhow::Error {
-        anyhow!("'{}' {objection}", self.name())
+    /// For a front end that has not started a guest, and so is unknown to the gate.
+    pub(super) fn refusal_for_front_end(&self, action: Action) -> anyhow::Error {
+        anyhow!("'{}' {}", self.name(), Objection { action, need: Need::Connected })
     }
 
     /// Fails if `action` would destroy data that somebody needs.
@@ -31,13 +32,21 @@ impl Disk {
     }
 
     pub(super) fn ask_gate(&self, custody: &State, action: Action, force: Force) -> Result<()> {
-        if force == Force::No {
-            return custody.may(action).map_err(|objection| self.refusal(objection));
-        }
-        let mut needs = custody.ownership().needs(custody.circumstances());
-        match needs.find(|need| !need.yields_to_force(action)) {
-            Some(need) => Err(self.refusal(Objection { action, need })),
-            None => Ok(()),
+        let objection = match force {
+            Force::No => custody.may(action).err(),
+            Force::Yes => {
+                let mut needs = custody.ownership().needs(custody.circumstances());
+                needs
+                    .find(|need| !need.yields_to_force(action))
+                    .map(|need| Objection { action, need })
+            }
+        };
+        match (objection, custody.ownership().last_name()) {
+            (None, _) => Ok(()),
+            (Some(objection), None) => bail!("'{}' {objection}", self.name()),
+            (Some(objection), Some(guest)) => {
+                bail!("'{}' {objection}. Its last guest is {guest}", self.name())
+            }
         }
     }
 
@@ -45,8 +54,7 @@ impl Disk {
     pub fn vacate_for(&self, action: Action) -> Result<Occupied> {
         let occupied = self.keep_vacant();
         self.may(action, Force::No)?;
-        // The gate knows guests, and this front end has not started one yet.
-        occupied.ok_or_else(|| self.refusal(Objection { action, need: Need::Connected(None) }))
+        occupied.ok_or_else(|| self.refusal_for_front_end(action))
     }
 
     /// Blanks the disk. If a kill interrupts this, the record says so, and nobody sees the

@@ -84,6 +84,8 @@ pub struct Guest {
 /// What a front end has shown of its guest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Evidence {
+    /// What the log calls the guest.
+    pub name: String,
     /// This comes from the kernel, so the guest cannot forge it.
     pub process: Option<Process>,
     /// All of the guest's memory. This comes from the front end, and not from the guest.

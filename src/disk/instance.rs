@@ -106,9 +106,9 @@ impl Disk {
     }
 
     /// Gives a guest whose connection may have been lost a moment to come back, before the disk
-    /// counts as vacant.
+    /// counts as vacant. The gate does better for a guest whose process it can see.
     pub fn expect_return(&self) {
-        if self.custody.lock().ownership().has_guests() {
+        if self.custody.lock().ownership().may_have_unknown_guest() {
             *self.expected_until.lock() = Instant::now() + RECONNECT;
         }
     }

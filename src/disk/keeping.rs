@@ -1,10 +1,14 @@
 //! Keeping a disk's contents for a guest that is away: saved, handed over or migrating.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::custody::Presence;
+use super::guest::Process;
 use super::instance::Disk;
+use super::marks::Mark;
 use super::ownership::{Event, HandOver, ImageGuest, Need, Privacy};
 
 /// Who may still need a disk's contents, though no guest is using them.
@@ -103,6 +107,32 @@ impl Disk {
             guest.is_reserved &= self.settings.is_saved_on_exit;
         }
         custody.apply(Event::Loaded(guest))
+    }
+
+    /// Learns which guest depended on the last disk at `socket`, and marks its own guests there. Call
+    /// it on a new disk, once that has its contents.
+    pub fn recall_guest(&self, socket: &Path) -> Result<()> {
+        let mut custody = self.custody.lock();
+        if let Ok(Some(mark)) = Mark::read(socket) {
+            custody.apply(Event::Recalled(mark))?;
+        }
+        custody.marked_at = Some(socket.into());
+        Ok(())
+    }
+
+    /// Carries on with the marks of an earlier process, which may have been killed before its last.
+    pub fn mark_guests_at(&self, socket: &Path) {
+        let mut custody = self.custody.lock();
+        custody.marked_at = Some(socket.into());
+        if custody.ownership().mark().is_some() {
+            custody.write_mark();
+        }
+    }
+
+    /// The process of a guest that has not left, if that is known.
+    pub fn running_process(&self) -> Option<Process> {
+        let custody = self.custody.lock();
+        custody.ownership().last_process().filter(|_| custody.circumstances().is_running)
     }
 
     /// The guest whom an image can serve, if its saving began at `began` and has just ended.

@@ -9,7 +9,7 @@ use super::custody::State;
 use super::destroying::Force;
 use super::fingerprint::Fingerprint;
 use super::instance::Disk;
-use super::ownership::{Action, Event, Need, Objection, Transfer};
+use super::ownership::{Action, Event, Transfer};
 
 /// There is one at a time. It does not occupy the disk, since the front end that the guest will
 /// arrive in connects long before.
@@ -53,8 +53,7 @@ impl Disk {
         ensure!(!ownership.is_wiping(), "'{}' is being wiped: try again", self.name());
         // A guest that has come paused has started no ring, so only its front end shows it.
         if ownership.has_all_of_awaited_guest() && self.occupancy.is_taken() {
-            let objection = Objection { action: Action::Receive, need: Need::Connected(None) };
-            return Err(self.refusal(objection));
+            return Err(self.refusal_for_front_end(Action::Receive));
         }
         self.ask_gate(custody, Action::Receive, force)
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
 use super::fingerprint::Fingerprint;
-use super::guest::{Evidence, Guest};
+use super::guest::{Evidence, Guest, Process};
 use super::instance::Disk;
 use super::occupancy::Occupied;
 use super::ownership::{Event, Verdict};
@@ -90,6 +90,11 @@ impl Tenancy {
     /// The rings of the guest that was being served have all stopped. It must be admitted anew.
     pub fn note_stop(&self, at: Fingerprint, is_migrating: bool) -> Result<()> {
         self.disk.custody.lock().apply(Event::Stops { at, is_migrating })
+    }
+
+    /// The rings of a guest that was refused have stopped, and it has had errors on them.
+    pub fn note_errors(&self, process: Option<Process>) -> Result<()> {
+        self.disk.custody.lock().apply(Event::HadErrors(process))
     }
 
     /// Whether it is on record where the rings of the guest that was being served have stopped.

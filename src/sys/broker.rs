@@ -30,6 +30,9 @@ pub enum Notice {
 pub enum Call {
     UnnamedFile(PathBuf),
     MakeStateFolder,
+    /// The mark of the guest at this socket.
+    ReadMark(PathBuf),
+    WriteMark(PathBuf, serde_json::Value),
     /// Comes with the connection of the client that has sent `reload`.
     OpenConfig,
     OpenImage(PathBuf),

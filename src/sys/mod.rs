@@ -14,10 +14,13 @@ pub mod new_file;
 pub mod packet;
 pub mod private_tmp;
 pub mod process;
+pub mod runtime_folder;
 pub mod seccomp;
 pub mod sigbus;
+pub mod signals;
 pub mod socket;
 pub mod state_folder;
+pub mod systemd;
 
 use std::time::Duration;
 

@@ -60,7 +60,7 @@ pub fn unnamed_file(folder: &Path) -> io::Result<File> {
         return broker.ask_for_file(&Call::UnnamedFile(folder.into()), None);
     }
     let mut options = File::options();
-    options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE | libc::O_EXCL);
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
     match options.open(folder) {
         // Such a file system has the file under a name for a moment, while it is still empty.
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {

@@ -1,7 +1,7 @@
 //! Settings of the whole process, and descriptors that cross `exec`.
 
 use std::io;
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -67,10 +67,13 @@ fn become_io_flusher() -> Result<()> {
     Ok(())
 }
 
-pub fn ignore_signals(signals: &[libc::c_int]) {
-    for &signal in signals {
-        // SAFETY: ignoring a signal runs no code of ours.
-        unsafe { libc::signal(signal, libc::SIG_IGN) };
+/// Whether two descriptors are copies of one. False if the kernel cannot tell.
+pub fn is_same_open_file(one: BorrowedFd<'_>, other: BorrowedFd<'_>) -> bool {
+    const KCMP_FILE: libc::c_int = 0;
+    let pid = std::process::id();
+    // SAFETY: the call only compares, and takes no pointer.
+    unsafe {
+        libc::syscall(libc::SYS_kcmp, pid, pid, KCMP_FILE, one.as_raw_fd(), other.as_raw_fd()) == 0
     }
 }
 

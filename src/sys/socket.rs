@@ -10,23 +10,39 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
 
 use crate::quote::shown;
 
 /// `sun_path` has 108 bytes, and most clients need the last for a terminator.
 const LONGEST_PATH: usize = 107;
 
-/// The file of a socket that we made. Dropping it removes the file, unless that was replaced.
+/// The file of a socket that we made.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct SocketFile {
-    path: PathBuf,
+    pub path: PathBuf,
     inode: u64,
 }
 
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        if fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+impl SocketFile {
+    /// False if it has been deleted or replaced.
+    pub fn exists(&self) -> bool {
+        fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode)
+    }
+
+    /// Call it while the socket is open, or another file may have got its inode.
+    pub fn remove(&self) {
+        if self.exists() {
             let _ = fs::remove_file(&self.path);
         }
+    }
+
+    /// Lets the owner connect, and `group` if there is one.
+    pub fn open_to(&self, group: Option<&str>) -> Result<()> {
+        let id = group.map(group_id).transpose()?;
+        std::os::unix::fs::chown(&self.path, None, id).context("cannot give it to the group")?;
+        let mode = if group.is_some() { 0o660 } else { 0o600 };
+        Ok(fs::set_permissions(&self.path, Permissions::from_mode(mode))?)
     }
 }
 
@@ -50,7 +66,6 @@ pub fn check_path(path: &Path) -> Result<()> {
 pub fn listen(path: &Path, group: Option<&str>) -> Result<(OwnedFd, SocketFile)> {
     check_path(path)?;
     let listen = || {
-        let group = group.map(group_id).transpose()?;
         let address = SocketAddrUnix::new(path)?;
         if let Ok(old) = fs::symlink_metadata(path) {
             ensure!(old.file_type().is_socket(), "it exists and is not a socket");
@@ -65,10 +80,8 @@ pub fn listen(path: &Path, group: Option<&str>) -> Result<(OwnedFd, SocketFile)>
         let file =
             SocketFile { path: std::path::absolute(path)?, inode: fs::metadata(path)?.ino() };
         // Nobody can connect before `listen`, so the mode is in time.
-        std::os::unix::fs::chown(path, None, group).context("cannot give it to the group")?;
-        let mode = if group.is_some() { 0o660 } else { 0o600 };
-        fs::set_permissions(path, Permissions::from_mode(mode))?;
-        rustix::net::listen(&socket, 16)?;
+        let listening = file.open_to(group).and_then(|()| Ok(rustix::net::listen(&socket, 16)?));
+        listening.inspect_err(|_| file.remove())?;
         Ok((socket, file))
     };
     listen().with_context(|| format!("cannot listen at {}", path.display()))

@@ -123,6 +123,12 @@ impl HostDisk {
         self.detach(&mut state, unused.ok().flatten());
     }
 
+    /// The error says who is using the device.
+    pub fn check_unused(&self) -> Result<()> {
+        let unused = self.ensure_unused(&self.state.lock());
+        unused.map(drop).with_context(|| format!("'{}' is in use", self.disk.name()))
+    }
+
     /// Removes the device. The error says who is using it.
     pub fn hang_up_if_unused(&self) -> Result<Occupied> {
         self.vacate(&mut self.state.lock())

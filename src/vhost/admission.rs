@@ -89,6 +89,9 @@ impl Session {
         }
         if self.judgement.admission == Admission::Refused {
             self.judgement.paused_at = self.final_fingerprint();
+            if self.judgement.paused_at.is_some_and(Fingerprint::shows_use) {
+                self.tenancy.note_errors(self.process)?;
+            }
         }
         self.judgement.admission = Admission::Unjudged;
         self.held = None;
@@ -197,7 +200,9 @@ impl Session {
                 let for_rings = if has_all_rings { Duration::ZERO } else { LAST_RINGS };
                 if self.hold_for(refusal) >= refusal.patience().max(for_rings) {
                     self.examine_new_rings();
-                    self.judgement.came_with = Some(evidence.fingerprint);
+                    // Nothing can bring the data of a guest that may have slept.
+                    let may_be_served_yet = refusal != Refusal::MayHaveSlept;
+                    self.judgement.came_with = may_be_served_yet.then_some(evidence.fingerprint);
                     self.refuse(refusal);
                 }
             }
@@ -290,7 +295,7 @@ impl Session {
                 ring.get_or_insert(RingPlace { file, offset: region.file_offset + within });
             }
         }
-        let process = self.process;
-        Ok(ring.map(|ring| Evidence { process, files, ring, fingerprint, is_complete }))
+        let (name, process) = (self.client().who(), self.process);
+        Ok(ring.map(|ring| Evidence { name, process, files, ring, fingerprint, is_complete }))
     }
 }

@@ -229,6 +229,11 @@ impl KeptConnection {
         disk.contains('/').then(|| format!("{disk}/{FOLDER}/{REGIONS}"))
     }
 
+    /// Whether `key` is that of a connection, or of a part of one.
+    pub fn has_record(key: &str) -> bool {
+        key.split('/').nth(2) == Some(FOLDER)
+    }
+
     /// Hangs up on a connection that [`Self::read`] refused, or that could not be served.
     pub(super) fn discard(disk: &Ledger) {
         Recorder::over(disk, StateRecord::default()).forget();

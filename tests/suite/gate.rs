@@ -116,10 +116,8 @@ fn a_guest_that_has_lost_its_connection_keeps_its_data_while_its_process_lives()
 fn a_connected_guest_loses_its_data_only_by_force() {
     let mut daemon = Daemon::start(DISK);
     let mut front = guest_on(&daemon);
-    assert_commands_refused(
-        &daemon,
-        &format!("in use by a guest, in process {}", std::process::id()),
-    );
+    assert_commands_refused(&daemon, "in use by a guest");
+    assert_contains(&daemon.refuses("stop"), &format!("guest is process {}", std::process::id()));
     let source = Daemon::start(DISK);
     assert_contains(&Mirror::overwriting(&source, &daemon).fails(), "in use by a guest");
     front.assert_holds(0, &[7; 4096]);

@@ -178,6 +178,9 @@ pub fn status(status: &Status) -> String {
         .as_ref()
         .map_or("\n".into(), |why| format!(" (last: {why})\n"));
     text += &files::landlock(status);
+    if status.stop_deferred {
+        text += "STOPPING: a signal has come, so the daemon ends once its guests have gone\n";
+    }
     for disk in &status.disks {
         let mut lines = format!(
             "Client: {}\nLimits: {}\nPinned: {}\n",

@@ -36,14 +36,27 @@ fn append(mut file: &File, grant: &Grant) -> io::Result<()> {
 }
 
 /// Makes the memory file of the grants that outlast a serving process, with one on each line.
-pub fn lasting_grants(config: &Config, config_file: Option<&Path>) -> Result<File> {
+pub fn new_lasting_grants() -> Result<File> {
     let file = File::from(rustix::fs::memfd_create("vram-grants", MemfdFlags::CLOEXEC)?);
     rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
-    let config_file = config_file.map(|path| Grant::Config(path.into()));
-    for grant in config.disk.iter().flat_map(grants_for).chain(config_file) {
-        append(&file, &grant)?;
-    }
     Ok(file)
+}
+
+/// Grants the files that a start has named.
+pub fn add_lasting_grants(
+    file: &File,
+    disks: &[DiskConfig],
+    config_file: Option<&Path>,
+) -> Result<()> {
+    let known = Grants::read(file.try_clone()?)?.lasting;
+    let config_file = config_file.map(|path| Grant::Config(path.into()));
+    let grants = disks.iter().flat_map(grants_for).chain(config_file);
+    Ok(grants.filter(|grant| !known.contains(grant)).try_for_each(|grant| append(file, &grant))?)
+}
+
+/// Whether the operator has named `image` for `--save-on-exit`, by the grants in `file`.
+pub fn is_exit_image_granted(file: &File, image: &Path) -> Result<bool> {
+    Ok(Grants::read(file.try_clone()?)?.lasting.contains(&Grant::SaveOnExit(image.into())))
 }
 
 /// A `reload` that is running.
@@ -97,7 +110,7 @@ impl Grants {
     }
 
     fn config_file(&self) -> Option<PathBuf> {
-        self.lasting.iter().find_map(|grant| match grant {
+        self.lasting.iter().rev().find_map(|grant| match grant {
             Grant::Config(path) => Some(path.clone()),
             _ => None,
         })
@@ -157,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_grant_is_for_its_purpose_and_only_that_of_save_on_exit_outlasts_its_command() {
-        let file = lasting_grants(&Config::default(), None).unwrap();
+        let file = new_lasting_grants().unwrap();
         let mut grants = Grants::read(file.try_clone().unwrap()).unwrap();
         let mut begin = |request| {
             let (client, connection) = UnixStream::pair().unwrap();

@@ -21,12 +21,13 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use serde::Serialize;
 
 use self::grants::Grants;
-pub use self::grants::lasting_grants;
+pub use self::grants::{add_lasting_grants, is_exit_image_granted, new_lasting_grants};
 use super::contents::GuestNote;
 use super::contents::files::{self, NewImage};
 use super::link::Order;
 use super::{control, reload};
 use crate::config::Config;
+use crate::disk::Mark;
 use crate::sys::broker::{Call, Failure, Notice};
 use crate::sys::new_file::unnamed_file;
 use crate::sys::packet::{Packet, Packets};
@@ -122,9 +123,13 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
     let Some((call, fd)) = session.receive()? else { return Ok(()) };
     let hand_over = |file: &File| reply(session, (), Some(file));
     match call {
-        // Such a file shows nothing and can never get a name, so any folder will do.
+        // Such a file shows nothing, and the serving process cannot name it there, so any folder will do.
         Call::UnnamedFile(folder) => hand_over(&unnamed_file(&folder)?),
         Call::MakeStateFolder => reply(session, state_folder::create()?, None),
+        Call::ReadMark(socket) => reply(session, Mark::read(&socket)?, None),
+        Call::WriteMark(socket, mark) => {
+            reply(session, Mark::write(&socket, serde_json::from_value(mark)?)?, None)
+        }
         Call::OpenConfig => hand_over(&open_config(&fd.context("no client came")?.into(), grants)?),
         Call::OpenImage(path) => {
             grants.lock().check_read(&path)?;

@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use crate::config::DiskConfig;
 use crate::daemon::contents::GuestNote;
+use crate::daemon::link::Manner;
 use crate::device::Spec;
 use crate::ledger::is_default;
 use crate::mirror::Stage;
@@ -130,6 +131,12 @@ pub enum Request {
         #[serde(default)]
         discard: bool,
     },
+    /// Says what the next signal is to mean. The service's unit knows that, and the daemon does not.
+    ExpectStop {
+        manner: Manner,
+    },
+    /// Asks what parking would take, without a word to any GPU.
+    ParkingCost {},
     Restart {
         binary: Option<PathBuf>,
         #[serde(default, skip_serializing_if = "is_default")]
@@ -153,7 +160,13 @@ pub enum HandOverAction {
 impl Request {
     /// Whether it changes nothing, so that it may run at any time.
     pub fn only_looks(&self) -> bool {
-        matches!(self, Self::Status {} | Self::List {} | Self::Reload { dry_run: true, .. })
+        matches!(
+            self,
+            Self::Status {}
+                | Self::List {}
+                | Self::ParkingCost {}
+                | Self::Reload { dry_run: true, .. }
+        )
     }
 
     /// A `park` or `unpark` as version 0.1 takes it, which has no holds and parks only in RAM.
@@ -213,6 +226,18 @@ pub struct Moved {
     pub lost_in_a_crash: Vec<Spec>,
     /// After `unpark`, the other holds that keep some disk parked.
     pub holds: Vec<String>,
+}
+
+/// The result of `parking-cost`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct ParkingCost {
+    /// All that is on GPUs.
+    pub bytes: u64,
+    /// A cautious guess. `None` if the data would not fit.
+    pub seconds: Option<f64>,
+    /// The disks with data on a GPU that somebody needs.
+    pub needed: Vec<String>,
 }
 
 /// The result of `mirror` and `receive`.

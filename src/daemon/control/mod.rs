@@ -6,8 +6,8 @@ mod serving;
 
 pub use self::client::{Call, News, call};
 pub use self::messages::{
-    HandOverAction, Moved, NO_CONFIG_FILE, Reloaded, Request, Streamed, parse,
+    HandOverAction, Moved, NO_CONFIG_FILE, ParkingCost, Reloaded, Request, Streamed, parse,
 };
 pub use self::serving::{
-    OtherUsers, accept, fetch_file, finish, has_hung_up, is_owner, progress_to, tell_stage,
+    OtherUsers, fetch_file, finish, has_hung_up, is_owner, progress_to, read_request, tell_stage,
 };

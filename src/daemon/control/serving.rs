@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use super::messages::{Reply, send};
 use crate::activity::{Activity, Running};
 use crate::mirror::Stage;
 use crate::size::Size;
-use crate::sys::{packet, poll, socket, spawn};
+use crate::sys::{packet, poll, socket};
 
 const MAX_REQUEST: u64 = 64 << 10;
 const MOST_FROM_OTHERS: usize = 16;
@@ -71,7 +71,7 @@ fn state_of(client: &UnixStream) -> PollFlags {
     fds[0].revents()
 }
 
-fn read_request(client: &UnixStream) -> Result<Value> {
+pub fn read_request(client: &UnixStream) -> Result<Value> {
     client.set_read_timeout(Some(TIMEOUT))?;
     client.set_write_timeout(Some(TIMEOUT))?;
     let began = Instant::now();
@@ -110,39 +110,4 @@ impl OtherUsers {
         ensure!(self.0.count() < MOST_FROM_OTHERS, "too many commands are running: try again");
         Ok(self.0.begin())
     }
-}
-
-/// Accepts clients on a new thread, and passes each on with its request.
-pub fn accept(
-    listener: UnixListener,
-    pass_on: impl Fn(UnixStream, Value) + Clone + Send + 'static,
-) -> Result<()> {
-    listener.set_nonblocking(false)?;
-    let others = OtherUsers::default();
-    let start_reading = move |client: UnixStream| {
-        let admitted = others.admit(&client);
-        let pass_on = pass_on.clone();
-        match admitted {
-            Ok(counted) => {
-                spawn("control", move || {
-                    match read_request(&client) {
-                        Ok(request) => pass_on(client, request),
-                        Err(error) => finish(&client, Err(error)),
-                    }
-                    drop(counted);
-                })?;
-            }
-            Err(error) => finish(&client, Err(error)),
-        }
-        Ok(())
-    };
-    spawn("control", move || {
-        for client in listener.incoming() {
-            if client.and_then(&start_reading).is_err() {
-                // The process is out of descriptors or threads, which takes a moment to change.
-                std::thread::sleep(PROGRESS_EVERY);
-            }
-        }
-    })?;
-    Ok(())
 }

@@ -35,6 +35,9 @@ pub struct Status {
     pub seccomp: Seccomp,
     #[serde(default)]
     pub landlock: Option<Landlock>,
+    /// A signal has come, and the daemon ends once its guests have gone.
+    #[serde(default)]
+    pub stop_deferred: bool,
     pub disks: Vec<DiskStatus>,
     pub devices: Vec<DeviceStatus>,
 }
@@ -99,6 +102,7 @@ impl Server {
             pid: std::process::id(),
             history: self.history.clone(),
             seccomp: self.at_start.seccomp.unwrap_or_default(),
+            stop_deferred: self.stop.lock().is_deferred(),
             landlock: confinement::landlock(),
             devices,
             disks,

@@ -16,6 +16,7 @@ const GROUP_COMMANDS: [&str; 4] = ["status", "list", "park", "unpark"];
 /// The fields that it may send with them. Above all, it may not name a destination.
 const GROUP_FIELDS: [&str; 4] = ["command", "disk", "hold", "while-client-lives"];
 
+#[derive(Default)]
 pub struct Access {
     /// The socket is open to a group. Without one, whoever can open it may do anything.
     has_group: bool,
@@ -24,8 +25,8 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn new(has_group: bool) -> Self {
-        Self { has_group, children: VecDeque::new() }
+    pub fn set_has_group(&mut self, has_group: bool) {
+        self.has_group = has_group;
     }
 
     pub fn note_child(&mut self, pid: u32) {

@@ -4,21 +4,26 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::daemon::link::{CAN_TAKE, KNOWS_HOST_DISKS, SUBCOMMAND};
+use crate::daemon::link::{CAN_BE_PARENT, CAN_TAKE, KNOWS_HOST_DISKS, SUBCOMMAND};
 use crate::sys::packet::Packets;
 use crate::sys::process::{Role, bequeath, end_with_this_thread, open_without_reading};
+use crate::sys::signals;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Held open, so that it stays the same when a package replaces the file.
-pub struct Binary(File);
+pub struct Binary {
+    pub file: File,
+    /// It has said that it can take the parent's place too.
+    pub can_be_parent: bool,
+}
 
 impl Binary {
     pub fn open(path: &Path) -> Result<Self> {
@@ -27,11 +32,15 @@ impl Binary {
 
     pub fn new(file: File) -> Result<Self> {
         ensure!(file.metadata()?.is_file(), "it is not an ordinary file");
-        Ok(Self(file))
+        Ok(Self { file, can_be_parent: false })
+    }
+
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new(format!("/proc/self/fd/{}", self.0.as_raw_fd()));
+        let mut command = Command::new(self.path());
         command.arg0("vhost-user-vram").arg(SUBCOMMAND).stdin(Stdio::null());
         for systemds in ["NOTIFY_SOCKET", "LISTEN_FDS", "LISTEN_PID", "LISTEN_FDNAMES"] {
             command.env_remove(systemds);
@@ -40,12 +49,13 @@ impl Binary {
     }
 
     /// Asks the binary whether it understands state of this version, and has what it `needs`.
-    pub fn can_take(&self, version: &Value, needs: &[String], role: Role) -> Result<()> {
+    pub fn can_take(&mut self, version: &Value, needs: &[String], role: Role) -> Result<()> {
         let (mut output, input) = std::io::pipe()?;
         let mut command = self.command();
         command.args(["--can-take", &version.to_string()]).stdout(input.try_clone()?).stderr(input);
         command.args(needs.iter().map(|need| format!("--needs={need}")));
         end_with_this_thread(&mut command);
+        signals::unblock_in(&mut command);
         let mut check = command.spawn().context("it does not run")?;
         let began = Instant::now();
         while check.try_wait()?.is_none() {
@@ -68,6 +78,7 @@ impl Binary {
             role == Role::Guests || answer.lines().any(|line| line == KNOWS_HOST_DISKS),
             "it is of a release that has no host disks"
         );
+        self.can_be_parent = answer.lines().any(|line| line == CAN_BE_PARENT);
         Ok(())
     }
 
@@ -75,7 +86,8 @@ impl Binary {
     pub fn start(&self, calls: &Packets, orders: &Packets, input: Stdio) -> Result<Child> {
         let fds = [calls.0.as_raw_fd(), orders.0.as_raw_fd()];
         let mut command = self.command();
-        // Its own process group keeps the terminal's signals away from it.
+        // Its own process group keeps the terminal's signals away from it. It starts with the others
+        // blocked, and then ignores them.
         command.args(fds.map(|fd| fd.to_string())).stdin(input).process_group(0);
         bequeath(&mut command, fds);
         Ok(command.spawn()?)

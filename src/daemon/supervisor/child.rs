@@ -3,15 +3,18 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::Stdio;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rustix::event::{PollFd, PollFlags};
 use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_send_signal, waitpgid,
+    Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_send_signal, waitpgid, waitpid,
 };
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::binary::Binary;
@@ -19,12 +22,28 @@ use super::event::Event;
 use super::store::Store;
 use crate::daemon::link::Order;
 use crate::sys::packet::Packets;
-use crate::sys::spawn;
+use crate::sys::{poll, spawn};
+
+/// The records by which the next parent adopts the child.
+const FOLDER: &str = "parent/child";
+const PROCESS: &str = "parent/child/process";
+const ORDERS: &str = "parent/child/orders";
+const UNREAD_ORDERS: &str = "parent/child/unread-orders";
+const LIFELINE: &str = "parent/child/lifeline";
+
+/// It comes with a pidfd.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct ChildRecord {
+    pid: u32,
+    is_ready: bool,
+    last_words: Option<String>,
+}
 
 pub struct Child {
     pub pid: u32,
     /// A pidfd, which stays right once the process has been reaped.
-    process: Option<OwnedFd>,
+    process: OwnedFd,
     orders: Packets,
     /// The child's own end, from which what it never read can be taken back.
     unread_orders: Packets,
@@ -44,33 +63,103 @@ impl Child {
         events: &Sender<Event>,
     ) -> Result<Self> {
         let (calls, their_calls) = Packets::pair()?;
-        let (orders, their_orders) = Packets::pair()?;
+        let (orders, unread_orders) = Packets::pair()?;
+        let (lifeline, their_lifeline) = Packets::pair()?;
         // A child that has stopped reading must not stop the parent.
         rustix::io::ioctl_fionbio(&orders.0, true)?;
-        let (hand_over, started) = channel::<std::process::Child>();
-        let (store, events) = (store.clone(), events.clone());
-        // The thread comes first, so that no child is ever left without one.
-        spawn("store", move || {
-            let Ok(mut process) = started.recv() else { return };
-            store.serve(&calls, |news| drop(events.send(Event::News(news))));
-            // Only once it is reaped are its copies over, and may another take its place.
-            let _ = events.send(Event::Exited(process.wait()));
-            // As the first process of a container, we inherit the child's file broker.
-            let _ = waitpgid(Pid::from_child(&process), WaitOptions::empty());
-        })?;
-        let process = binary.start(&their_calls, &their_orders, input)?;
-        let child = Self {
-            pid: process.id(),
-            process: pidfd_open(Pid::from_child(&process), PidfdFlags::empty()).ok(),
+        rustix::io::ioctl_fionbio(&lifeline.0, true)?;
+        store.put(ORDERS, (), Some(orders.0.try_clone()?))?;
+        store.put(UNREAD_ORDERS, (), Some(unread_orders.0.try_clone()?))?;
+        store.put(LIFELINE, (), Some(lifeline.0))?;
+        let mut process = binary.start(&their_calls, &unread_orders, input)?;
+        // A child can do nothing before its first call is answered, and by then it is on record.
+        let watch = || {
+            let pidfd = pidfd_open(Pid::from_child(&process), PidfdFlags::empty())?;
+            let child = Self::new(process.id(), pidfd, orders, unread_orders);
+            child.record(store)?;
+            child.watch(calls, Some(their_lifeline.0), store, events)?;
+            anyhow::Ok(child)
+        };
+        watch().inspect_err(|_| {
+            let _ = process.kill().and_then(|()| process.wait());
+            store.delete(FOLDER);
+        })
+    }
+
+    fn new(pid: u32, process: OwnedFd, orders: Packets, unread_orders: Packets) -> Self {
+        Self {
+            pid,
+            process,
             orders,
-            unread_orders: their_orders,
+            unread_orders,
             started: Instant::now(),
             ready_at: None,
             last_words: None,
             told_to_stop: false,
-        };
-        let _ = hand_over.send(process);
-        Ok(child)
+        }
+    }
+
+    /// Carries on with the child of an earlier parent, if that had one. It may have ended.
+    pub fn adopt(store: &Arc<Store>, events: &Sender<Event>) -> Result<Option<Self>> {
+        let Some(record) = store.get::<ChildRecord>(PROCESS) else { return Ok(None) };
+        let socket = |key| store.descriptor(key).map(Packets);
+        let process = store.descriptor(PROCESS)?;
+        let mut child = Self::new(record.pid, process, socket(ORDERS)?, socket(UNREAD_ORDERS)?);
+        child.ready_at = record.is_ready.then(Instant::now);
+        child.last_words = record.last_words;
+        // It may not have been given its lifeline yet.
+        child
+            .kill_if_starting(Duration::ZERO, "the serving process lost its parent while starting");
+        let (calls, their_calls) = Packets::pair()?;
+        // This fails only for a child that has ended.
+        let _ = socket(LIFELINE)?.send(&(), Some(their_calls.0.as_fd()));
+        child.watch(calls, None, store, events)?;
+        Ok(Some(child))
+    }
+
+    /// Tells the next parent how the child stands.
+    pub fn record(&self, store: &Store) -> Result<()> {
+        let last_words = self.last_words.clone();
+        let record = ChildRecord { pid: self.pid, is_ready: self.ready_at.is_some(), last_words };
+        store.put(PROCESS, record, Some(self.process.try_clone()?))
+    }
+
+    pub fn forget(store: &Store) {
+        store.delete(FOLDER);
+    }
+
+    /// Answers its calls on a new thread, and reports its end.
+    fn watch(
+        &self,
+        calls: Packets,
+        lifeline: Option<OwnedFd>,
+        store: &Arc<Store>,
+        events: &Sender<Event>,
+    ) -> Result<()> {
+        let (store, events) = (store.clone(), events.clone());
+        let (pid, process) = (Pid::from_raw(self.pid as i32), self.process.try_clone()?);
+        spawn("store", move || {
+            store.serve(&calls, process.as_fd(), lifeline, |news| {
+                let (heard, until_heard) = channel();
+                let _ = events.send(Event::News(news, heard));
+                let _ = until_heard.recv();
+            });
+            // Only once it has ended are its copies over, and may another take its place.
+            while !has_ended(&process, None) {}
+            let status = pid.and_then(|pid| waitpid(Some(pid), WaitOptions::NOHANG).ok()?);
+            let _ =
+                events.send(Event::Exited(status.map(|(_, it)| ExitStatus::from_raw(it.as_raw()))));
+            // As the first process of a container, we inherit the child's file broker.
+            let _ = pid.map(|pid| waitpgid(pid, WaitOptions::empty()));
+        })?;
+        Ok(())
+    }
+
+    /// Whether it was serving, and ends within `patience` without having said why.
+    pub fn is_killed_within(&self, patience: Duration) -> bool {
+        self.ready_at.is_some()
+            && self.last_words.is_none()
+            && has_ended(&self.process, Some(patience))
     }
 
     /// It never waits. If the child has too many orders unread, the error is `WouldBlock`.
@@ -96,9 +185,13 @@ impl Child {
         if self.ready_at.is_some() || self.started.elapsed() < longer_than {
             return;
         }
-        self.last_words = Some(why.into());
-        if let Some(process) = &self.process {
-            let _ = pidfd_send_signal(process, Signal::KILL);
-        }
+        self.last_words.get_or_insert(why.into());
+        let _ = pidfd_send_signal(&self.process, Signal::KILL);
     }
+}
+
+fn has_ended(process: &OwnedFd, patience: Option<Duration>) -> bool {
+    let mut fds = [PollFd::new(process, PollFlags::IN)];
+    poll(&mut fds, patience);
+    !fds[0].revents().is_empty()
 }

@@ -1,138 +1,205 @@
-//! Setting the parent up: its signals, its sockets and its first records.
+//! The three ways in which a parent begins: a new daemon, a service that systemd has started again,
+//! and a process that has inherited the daemon.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rustix::process::Resource;
 use serde_json::Value;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 use super::event::Event;
+use super::holder::Holder;
+use super::settings::{CONTROL_KEY, InForce, Launch};
+use super::standby;
 use super::state::{FirstStart, Supervisor};
 use super::store::Store;
+use super::succession::{self, Inheritance, Occasion};
 use crate::config::Config;
-use crate::daemon::broker::lasting_grants;
-use crate::daemon::control;
-use crate::daemon::link::{CONFIG_KEY, FIRST_DISKS_KEY, GRANTS_KEY, LEASE_KEY, METRICS_KEY};
+use crate::daemon::link::{DEFERRED_STOP_KEY, LEASE_KEY, VERSION_KEY};
 use crate::daemon::records::DaemonRecord;
-use crate::quote::shown;
-use crate::sys::process::Role;
-use crate::sys::{process, spawn};
+use crate::sys::{process, signals, systemd};
 
-const CONTROL_KEY: &str = "control";
+/// Somebody who kills both processes wants the daemon gone, and does that within this time.
+const BOTH_KILLED: Duration = Duration::from_millis(100);
 
-/// What a daemon is started with.
-pub struct Launch {
-    pub config: Config,
-    pub record: DaemonRecord,
-    /// Sockets that came open: systemd's by their paths, and that of `--fd` with none.
-    pub inherited: Vec<(Option<PathBuf>, OwnedFd)>,
-    /// For a daemon that serves host disks: the number and the file of its lease.
-    pub lease: Option<(u32, OwnedFd)>,
-    /// Where to try for a control socket in turn, if the config names none.
-    pub default_controls: Vec<PathBuf>,
+/// `EX_TEMPFAIL` of sysexits.h. The units start the service again for any failure but 1.
+const TRY_AGAIN: i32 = 75;
+
+/// The sockets that a daemon is started with: systemd's by their paths, and that of `--fd` with none.
+pub type Sockets = Vec<(Option<PathBuf>, OwnedFd)>;
+
+/// What the command line does for the parent.
+#[derive(Clone, Copy)]
+pub struct Callbacks {
     /// Gets each disk's status, once all are served.
     pub announce: fn(Vec<Value>),
+    /// Gets the path of the control socket, once that answers.
+    pub on_control: fn(PathBuf),
 }
 
-/// Runs the daemon until it is told to stop.
-pub fn run(launch: Launch) -> Result<()> {
-    let Launch { config, record, inherited, lease, default_controls, announce } = launch;
-    let config = &config;
-    let (events, inbox) = channel();
-    let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT])?;
-    let stop = events.clone();
-    // A closed terminal is no reason to destroy a disk, and a full file system is reported.
-    process::ignore_signals(&[SIGHUP, SIGXFSZ]);
-    spawn("signals", move || signals.forever().try_for_each(|_| stop.send(Event::Stop)).is_ok())?;
-    process::raise_limit(Resource::Nofile);
-    let role = if lease.is_some() { Role::Host } else { Role::Guests };
-    if config.lock_memory {
-        process::lock_memory(role)?;
+/// A parent that has its records, and has not begun to act on them.
+pub struct Parent {
+    store: Arc<Store>,
+}
+
+impl Parent {
+    /// `held` is what systemd or an earlier parent has passed on, and is empty for a new daemon.
+    pub fn new(held: Vec<(String, OwnedFd)>) -> Result<Self> {
+        signals::block();
+        // A parent with a thread missing would hang. The next parent does better.
+        std::panic::set_hook(Box::new(|panic| {
+            log::error!("the parent process {}", panic.to_string().replace('\n', " "));
+            process::exit_now(101)
+        }));
+        process::raise_limit(Resource::Nofile);
+        process::harden()?;
+        let holder =
+            || if systemd::descriptor_store_size() > 0 { Holder::Systemd } else { Holder::Nobody };
+        let mut store = Store::new(held, holder())?;
+        if !store.is_empty() && !store.has(VERSION_KEY) {
+            // The last parent has died before its first child had made the disks.
+            store.clear();
+            store = Store::new(Vec::new(), holder())?;
+        }
+        Ok(Self { store: Arc::new(store) })
     }
-    let store = Arc::new(Store::new(inherited, config.lock_memory && role == Role::Host));
-    if let Some((number, file)) = lease {
-        store.put(LEASE_KEY, number.into(), Some(file));
+
+    /// Whether the disks of an earlier parent are waiting.
+    pub fn has_disks(&self) -> bool {
+        self.store.has(VERSION_KEY)
     }
-    let first = FirstStart { announce, disks: Vec::new(), reads_input: reads_input(config) };
-    let mut supervisor = Supervisor::new(&store, &events, first, config.control_group.is_some())?;
-    process::harden()?;
-    let outcome = store_settings(config, &record, &store)
-        .and_then(|()| open_sockets(config, &default_controls, &store, events))
-        .and_then(|()| supervisor.run(&inbox));
-    store.clear();
-    outcome
+
+    /// Runs a new daemon until it is told to stop. A daemon of host disks has the number and the file
+    /// of its `lease`.
+    pub fn start(
+        &self,
+        launch: &Launch,
+        (config, record): (Config, DaemonRecord),
+        sockets: Sockets,
+        lease: Option<(u32, OwnedFd)>,
+        callbacks: Callbacks,
+    ) -> Result<()> {
+        let store = &self.store;
+        let start = || {
+            if let Some((number, file)) = lease {
+                store.put(LEASE_KEY, number, Some(file))?;
+            }
+            store.inherit(sockets)?;
+            launch.apply(&config, &record, store)?;
+            ensure!(
+                store.has(CONTROL_KEY) || !config.disk.is_empty(),
+                "there is no [[disk]], and no control socket to add one by"
+            );
+            launch.ask_for_disks(&config, store)?;
+            self.run(launch, FirstStart::new(callbacks, reads_input(&config)), callbacks)
+        };
+        start().map_err(|error| self.fail(error))
+    }
+
+    /// Ends the daemon, unless it has disks. The next parent may do better with those.
+    fn fail(&self, error: anyhow::Error) -> anyhow::Error {
+        if self.has_disks() {
+            log::error!("{error:#}");
+            process::exit_now(TRY_AGAIN);
+        }
+        self.store.clear();
+        error
+    }
+
+    /// Carries on with the disks that systemd has kept, under the settings of this start. Settings
+    /// that are wrong must not cost the disks, so then the old ones stay.
+    pub fn start_again(
+        &self,
+        launch: &Launch,
+        sockets: Sockets,
+        callbacks: Callbacks,
+    ) -> Result<()> {
+        let store = &self.store;
+        store.delete(DEFERRED_STOP_KEY);
+        store.inherit(sockets).map_err(|error| self.fail(error))?;
+        let applied = launch.read().and_then(|(config, record)| {
+            launch.apply(&config, &record, store)?;
+            launch.ask_for_disks(&config, store)
+        });
+        if let Err(error) = applied {
+            log::error!("{error:#}. The disks are served with the old settings");
+            self.renew_memory_lock();
+        }
+        self.run(launch, FirstStart::new(callbacks, false), callbacks)
+            .map_err(|error| self.fail(error))
+    }
+
+    fn run(&self, launch: &Launch, first: FirstStart, callbacks: Callbacks) -> Result<()> {
+        let (mut supervisor, inbox) = self.supervisor(launch, Some(first))?;
+        supervisor.protect(None);
+        supervisor.adopt_child()?;
+        supervisor.run(&inbox, callbacks)
+    }
+
+    fn renew_memory_lock(&self) {
+        if let Err(error) = InForce::of(&self.store).renew_memory_lock(&self.store) {
+            log::error!("{error:#}");
+        }
+    }
+
+    fn supervisor(
+        &self,
+        launch: &Launch,
+        first: Option<FirstStart>,
+    ) -> Result<(Supervisor, Receiver<Event>)> {
+        launch.record(&self.store)?;
+        let (events, inbox) = channel();
+        Ok((Supervisor::new(&self.store, &events, launch, first)?, inbox))
+    }
+}
+
+/// Runs the daemon that this process has inherited, until it is told to stop.
+pub fn resume(inheritance: Inheritance, callbacks: Callbacks) -> Result<()> {
+    let Inheritance { occasion, mut held } = inheritance;
+    // The kernel has named the process after the descriptor that it was run from.
+    let _ = rustix::thread::set_name(c"vhost-user-vram");
+    let earlier_standby = held.extract_if(.., |(name, _)| name == succession::STANDBY).next();
+    let parent = Parent::new(held)?;
+    if !parent.has_disks() {
+        parent.store.clear();
+        return Ok(());
+    }
+    carry_on(&parent, occasion, earlier_standby.map(|(_, socket)| socket), callbacks)
+        .map_err(|error| parent.fail(error))
+}
+
+fn carry_on(
+    parent: &Parent,
+    occasion: Occasion,
+    earlier_standby: Option<OwnedFd>,
+    callbacks: Callbacks,
+) -> Result<()> {
+    let launch = Launch::of(&parent.store)?;
+    let (mut supervisor, inbox) = parent.supervisor(&launch, None)?;
+    supervisor.protect(earlier_standby);
+    supervisor.adopt_child()?;
+    match occasion {
+        Occasion::Upgrade { standby } => standby.into_iter().for_each(standby::collect),
+        Occasion::Death if supervisor.is_child_killed_within(BOTH_KILLED) => {
+            parent.store.clear();
+            return Ok(());
+        }
+        Occasion::Death => log::warn!(
+            "the parent process has died, and process {} has taken its place",
+            std::process::id()
+        ),
+    }
+    supervisor.finish_restart(&launch, occasion);
+    parent.renew_memory_lock();
+    supervisor.run(&inbox, callbacks)
 }
 
 /// Whether some disk is to be loaded from standard input.
 fn reads_input(config: &Config) -> bool {
     let names = ["/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"].map(Path::new);
     config.disk.iter().filter_map(|disk| disk.load.as_deref()).any(|path| names.contains(&path))
-}
-
-fn store_settings(config: &Config, record: &DaemonRecord, store: &Store) -> Result<()> {
-    store.put(CONFIG_KEY, serde_json::to_value(record)?, None);
-    let grants = lasting_grants(config, record.config_file.as_deref())?;
-    store.put(GRANTS_KEY, Value::Null, Some(grants.into()));
-    for (index, disk) in config.disk.iter().enumerate() {
-        // Keys are sorted as text, and the disks are made in the file's order.
-        store.put(&format!("{FIRST_DISKS_KEY}/{index:010}"), serde_json::to_value(disk)?, None);
-    }
-    Ok(())
-}
-
-fn open_sockets(
-    config: &Config,
-    default_controls: &[PathBuf],
-    store: &Store,
-    events: Sender<Event>,
-) -> Result<()> {
-    if let Some(address) = &config.metrics {
-        let listener = std::net::TcpListener::bind(address).with_context(|| {
-            format!("cannot serve metrics at '{address}' (write it like 127.0.0.1:9477)")
-        })?;
-        store.put(METRICS_KEY, Value::Null, Some(listener.into()));
-    }
-    let listener = match &config.control {
-        Some(path) => {
-            Some(store.listen(CONTROL_KEY.into(), Some(path), config.control_group.as_deref())?)
-        }
-        None => open_default_control(default_controls, store),
-    };
-    ensure!(
-        listener.is_some() || !config.disk.is_empty(),
-        "there is no [[disk]], and no control socket to add one by"
-    );
-    if let Some(listener) = listener {
-        control::accept(listener.into(), move |client, request| {
-            let _ = events.send(Event::Request(client, request));
-        })?;
-    }
-    Ok(())
-}
-
-/// Nobody asked for this socket, so failing to open it never stops a start.
-fn open_default_control(paths: &[PathBuf], store: &Store) -> Option<OwnedFd> {
-    let mut first_error = None;
-    for path in paths {
-        match store.listen(CONTROL_KEY.into(), Some(path), None) {
-            Ok(listener) => {
-                if let Some(error) = first_error {
-                    log::warn!(
-                        "{error:#}. So commands for this daemon need --control {}",
-                        shown(path)
-                    );
-                }
-                return Some(listener);
-            }
-            Err(error) => first_error = first_error.or(Some(error)),
-        }
-    }
-    if let Some(error) = first_error {
-        log::warn!("{error:#}. So this daemon has no control socket: name one with --control");
-    }
-    None
 }

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::state::{HandOver, Transfer};
 use crate::disk::fingerprint::Fingerprint;
-use crate::disk::guest::{Evidence, Guest};
+use crate::disk::guest::{Evidence, Guest, Process};
+use crate::disk::marks::Mark;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Event<'a> {
@@ -25,6 +26,10 @@ pub enum Event<'a> {
     WipeEnds,
     /// A new disk has been filled from an image.
     Loaded(Option<ImageGuest>),
+    /// A new disk has found the mark of a guest that depended on the last disk at its socket.
+    Recalled(Mark),
+    /// The rings of a guest in this process have stopped, after it was refused and saw that.
+    HadErrors(Option<Process>),
     Announced(HandOver),
     SendingBegins,
     /// The guest has left, and the other host has confirmed that it has the contents.

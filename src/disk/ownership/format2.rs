@@ -73,6 +73,8 @@ pub(super) fn migrate(value: Value) -> Result<Ownership> {
         from_format_1: old.from_format_1,
         awaited: old.awaited,
         last_guest,
+        last_name: None,
+        bereft: None,
         hand_over: old.hand_over,
         outgoing,
     })

@@ -24,7 +24,7 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
     /// A front end is connected.
-    Connected(Option<Process>),
+    Connected,
     /// A mirror is reading or writing them.
     Mirroring,
     /// A mirror has begun to send them, and the other host has not confirmed that it has all.
@@ -85,7 +85,7 @@ impl Ownership {
         };
         let is_awaited = is_kept_by_hook || (is_only_copy && self.awaits_guest());
         [
-            now.is_connected.then_some(Need::Connected(process)),
+            now.is_connected.then_some(Need::Connected),
             (now.has_sender || now.has_receiver).then_some(Need::Mirroring),
             self.is_unconfirmed().then_some(Need::Unconfirmed),
             self.is_reserved().then_some(Need::Reserved),
@@ -107,9 +107,9 @@ impl Ownership {
                 // The image keeps the data, and its note the reservation.
                 Reserved | Awaited => !now.is_saved_on_exit,
                 ReadOnlyImage | Data => false,
-                Connected(_) | Mirroring | Unconfirmed | Need::Disconnected(_) => true,
+                Connected | Mirroring | Unconfirmed | Need::Disconnected(_) => true,
             },
-            Action::RemoveByOwner => matches!(need, Connected(_) | Mirroring | Unconfirmed),
+            Action::RemoveByOwner => matches!(need, Connected | Mirroring | Unconfirmed),
             Action::Stop => match need {
                 ReadOnlyImage | Data => false,
                 // Part of a mirror's copy is never saved.
@@ -143,7 +143,7 @@ impl Need {
     /// Whether `--force` overrides it for `action`.
     pub fn yields_to_force(self, action: Action) -> bool {
         match self {
-            Self::Connected(_) => action != Action::Receive,
+            Self::Connected => action != Action::Receive,
             Self::Mirroring => !matches!(action, Action::Receive | Action::RemoveByOwner),
             Self::Unconfirmed => action != Action::RemoveByOwner,
             Self::ReadOnlyImage => action != Action::Wipe,
@@ -155,10 +155,7 @@ impl Need {
 impl fmt::Display for Need {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Connected(Some(process)) => {
-                write!(f, "is in use by a guest, in process {}: stop that VM", process.pid)
-            }
-            Self::Connected(None) => f.write_str("is in use by a guest: stop that VM"),
+            Self::Connected => f.write_str("is in use by a guest: stop that VM"),
             Self::Mirroring => f.write_str("is being copied by a mirror: let that finish"),
             Self::Unconfirmed => f.write_str(
                 "holds the data of a guest that may have migrated, and its mirror has not finished: \
@@ -195,7 +192,7 @@ impl fmt::Display for Objection {
             Action::Wipe | Action::Remove => "To destroy the data, add --force",
             Action::RemoveByOwner => "To destroy the data, run `remove --force`",
             Action::Receive => "To overwrite the data, give `receive` the flag --force",
-            Action::Stop => "To destroy the data, add --discard",
+            Action::Stop => "To destroy the data, run `stop --discard`",
             Action::Boot(_) => "To give the data up, run `hand-over --cancel`",
         };
         write!(f, "{need}. {way_to_force}")

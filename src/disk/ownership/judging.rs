@@ -46,6 +46,8 @@ impl Ownership {
             Verdict::Refused(Refusal::MirrorUnfinished(transfer.patience))
         } else if shows_use {
             Verdict::Refused(self.why_not(evidence, known, privacy))
+        } else if self.bereft.is_some_and(|guest| is_same(&guest, evidence)) {
+            Verdict::Refused(Refusal::MayHaveSlept)
         } else if let Err(objection) = self.may(Action::Boot(evidence.process), now) {
             Verdict::Refused(Refusal::Needed(objection))
         } else {

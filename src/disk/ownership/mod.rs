@@ -33,6 +33,7 @@ pub use self::state::{HandOver, Privacy, Transfer};
 pub use self::verdict::{Refusal, Verdict};
 use super::fingerprint::Fingerprint;
 use super::guest::{Evidence, Guest, Process};
+use super::marks::Mark;
 use crate::ledger::Record;
 
 /// Only guests that take turns at reading make the list grow. The oldest are forgotten first.
@@ -60,6 +61,10 @@ pub struct Ownership {
     /// A guest that last saw these contents elsewhere, and has not come yet.
     awaited: Option<Fingerprint>,
     last_guest: LastGuest,
+    /// What the log calls that guest.
+    last_name: Option<String>,
+    /// A guest whose data was lost while its VM ran, and that has had no I/O error yet.
+    bereft: Option<Guest>,
     hand_over: Option<HandOver>,
     outgoing: Outgoing,
 }
@@ -121,6 +126,23 @@ impl Ownership {
     /// Whether a guest has joined, and has not been seen to leave. It may have lost its connection.
     pub fn is_in_use(&self) -> bool {
         matches!(self.last_guest, LastGuest::Present | LastGuest::Migrating)
+    }
+
+    /// Whether a guest may come back whose process cannot be watched.
+    pub fn may_have_unknown_guest(&self) -> bool {
+        self.from_format_1.is_some() || (self.is_in_use() && self.last_process().is_none())
+    }
+
+    /// The guest that the next daemon must not take for one that boots.
+    pub fn mark(&self) -> Option<Mark> {
+        match self.guests.last().filter(|_| self.is_in_use()) {
+            Some(&Known { guest, stopped_at }) => Some(Mark { guest, stopped_at }),
+            None => self.bereft.map(|guest| Mark { guest, stopped_at: None }),
+        }
+    }
+
+    pub fn last_name(&self) -> Option<&str> {
+        self.last_name.as_deref()
     }
 
     pub fn last_process(&self) -> Option<Process> {
@@ -232,6 +254,15 @@ impl Ownership {
                     next.hand_over = guest.is_reserved.then_some(HandOver::Once);
                 }
             }
+            Event::Recalled(Mark { guest, stopped_at }) => {
+                if stopped_at.is_some() && stopped_at == self.awaited {
+                    next.guests.push(Known { guest, stopped_at });
+                    next.last_guest = LastGuest::Present;
+                } else {
+                    next.bereft = Some(guest);
+                }
+            }
+            Event::HadErrors(process) => _ = next.bereft.take_if(|guest| guest.process == process),
             Event::Announced(HandOver::Once) if self.hand_over.is_some() => {}
             Event::Announced(hand_over) => next.hand_over = Some(hand_over),
             Event::SendingBegins => next.outgoing = Outgoing::Unconfirmed,
@@ -282,6 +313,8 @@ impl Ownership {
             self.guests.remove(0);
         }
         self.last_guest = LastGuest::Present;
+        self.last_name = Some(evidence.name.clone());
+        self.bereft.take_if(|guest| is_same(guest, evidence));
         if self.outgoing == Outgoing::Delivered {
             self.outgoing = Outgoing::None;
         }
@@ -309,7 +342,8 @@ impl Ownership {
     /// The state once nothing is left of the present contents.
     fn replaced_by(&self, contents: Contents) -> Self {
         let hand_over = self.hand_over.filter(|&hand_over| hand_over == HandOver::Always);
-        Self { contents, hand_over, ..Self::default() }
+        let bereft = self.mark().map(|mark| mark.guest);
+        Self { contents, hand_over, bereft, ..Self::default() }
     }
 }
 

@@ -36,6 +36,8 @@ pub enum Refusal {
     Blank(Privacy),
     Overwritten,
     Unannounced,
+    /// It has reset the device, but its VM was running when its data was lost.
+    MayHaveSlept,
     /// It was admitted, and then started one more ring.
     UsedElsewhere,
     ImageOfAnotherMoment,
@@ -94,6 +96,11 @@ impl fmt::Display for Refusal {
                 f,
                 "{RUNNING} from another process, and --wipe-on-disconnect lets that have the data \
                  only if `hand-over` was run first. {REBOOT}"
+            ),
+            Self::MayHaveSlept => write!(
+                f,
+                "the guest's data was wiped or lost while its VM ran, and it may only have woken \
+                 from a sleep. {REBOOT}"
             ),
             Self::UsedElsewhere => write!(
                 f,

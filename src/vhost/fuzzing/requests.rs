@@ -149,6 +149,7 @@ impl Fixture {
         let tenancy = Tenancy::begin(disk, std::time::Duration::ZERO).expect("a vacant disk");
         let ring = RingPlace { file: FileIdentity::of(&file)?, offset: 0xa00 };
         tenancy.admit(&Evidence {
+            name: String::new(),
             process: None,
             files: vec![ring.file],
             ring,

@@ -6,6 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, OnceLock};
 
 use rustix::process::{Pid, Signal};
@@ -22,6 +24,26 @@ pub fn binary() -> PathBuf {
 
 pub fn signal(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// The living processes that have this `parent`, each with its name.
+pub fn children_of(parent: u32) -> Vec<(u32, String)> {
+    let child = |entry: fs::DirEntry| {
+        let status = fs::read_to_string(entry.path().join("status")).ok()?;
+        let name = status.lines().next()?.strip_prefix("Name:\t")?.into();
+        let is_meant = status.contains(&format!("PPid:\t{parent}\n")) && !status.contains("zombie");
+        Some((entry.file_name().to_str()?.parse().ok()?, name)).filter(|_| is_meant)
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"));
+    status.is_ok_and(|it| !it.contains("zombie") || !it.contains("Threads:\t1\n"))
+}
+
+fn kill(pid: u32) -> bool {
+    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).is_ok()
 }
 
 /// Sets a process's soft limit on descriptors, and returns the old one.
@@ -148,6 +170,9 @@ impl Launch {
         // A default control socket must not be found by, or taken from, any other daemon.
         command.env("XDG_RUNTIME_DIR", self.runtime.path()).env_remove("VHOST_USER_VRAM_CONTROL");
         command.env("XDG_STATE_HOME", self.runtime.path()).env_remove("STATE_DIRECTORY");
+        command.env_remove("RUNTIME_DIRECTORY").env_remove("NOTIFY_SOCKET");
+        // The daemon must not keep this machine awake.
+        command.env("DBUS_SYSTEM_BUS_ADDRESS", "unix:path=/nonexistent");
         command.env("HSA_DOUBLE_FAIL", self.folder.path().join("hsa-fails"));
         if std::env::var_os("VRAM_GPU").is_none() {
             command.env("POCL_DEVICES", "pthread pthread").env("POCL_MEMORY_LIMIT", "1");
@@ -179,7 +204,7 @@ impl Launch {
     pub fn start_with_own_stderr(self, mut command: Command) -> Daemon {
         let log = File::options().create(true).append(true).open(self.folder.path().join("log"));
         let process = command.stdout(log.unwrap()).spawn().unwrap();
-        let mut daemon = Daemon { process, launch: Some(self) };
+        let mut daemon = Daemon { parent: process.id().into(), process, launch: Some(self) };
         eventually("the daemon is ready", || {
             assert!(daemon.process.try_wait().unwrap().is_none(), "the daemon did not start");
             daemon.log().contains("Ready.\n")
@@ -213,6 +238,8 @@ impl Launch {
 
 pub struct Daemon {
     pub process: Child,
+    /// The parent, which is no longer `process` once that has been killed.
+    parent: AtomicU32,
     launch: Option<Launch>,
 }
 
@@ -329,21 +356,65 @@ impl Daemon {
         self.status()["pid"].as_u64().unwrap() as u32
     }
 
+    pub fn parent(&self) -> u32 {
+        self.parent.load(Relaxed)
+    }
+
     /// Kills the serving process, which may still be starting.
     pub fn kill_child(&self) {
-        let parent = format!("PPid:\t{}\n", self.process.id());
         eventually("there is a serving process", || {
-            fs::read_dir("/proc").unwrap().flatten().any(|entry| {
-                let status = fs::read_to_string(entry.path().join("status")).unwrap_or_default();
-                let pid = entry.file_name().to_str().and_then(|it| Pid::from_raw(it.parse().ok()?));
-                let live = status.contains(&parent)
-                    && status.contains("vram-serve")
-                    && !status.contains("zombie");
-                pid.is_some_and(|pid| {
-                    live && rustix::process::kill_process(pid, Signal::KILL).is_ok()
-                })
-            })
+            let own = children_of(self.parent()).into_iter().find(|(_, name)| name == "vram-serve");
+            let is_adopted = own.is_none() && self.parent() != self.process.id();
+            let pid = own.map(|(pid, _)| pid).or_else(|| is_adopted.then(|| self.child()));
+            pid.is_some_and(kill)
         });
+    }
+
+    /// The process that stands by for the parent, once there is exactly one.
+    pub fn standby(&self) -> u32 {
+        let mut standbys = Vec::new();
+        eventually("there is one standby", || {
+            standbys = children_of(self.parent());
+            standbys.retain(|(_, name)| name == "vram-standby");
+            standbys.len() == 1
+        });
+        standbys[0].0
+    }
+
+    /// Kills the parent, and waits until the next has been in its place for a moment.
+    pub fn kill_parent(&self) {
+        let count = || self.log().matches("has taken its place").count();
+        let before = count();
+        // A parent answers only once its standby has all that it needs.
+        self.status();
+        signal(self.parent(), Signal::KILL);
+        eventually("another process is the parent", || count() > before);
+        let log = self.log();
+        let told = log.rsplit_once(" has taken its place").unwrap().0;
+        self.parent.store(told.rsplit_once(' ').unwrap().1.parse().unwrap(), Relaxed);
+    }
+
+    /// Leaves none of the daemon's processes.
+    pub fn kill_all(&mut self) {
+        let parent = self.parent();
+        if is_alive(parent) {
+            let adopted = self.last_child_in_the_log().filter(|_| parent != self.process.id());
+            let _ =
+                rustix::process::kill_process(Pid::from_raw(parent as i32).unwrap(), Signal::STOP);
+            let children = children_of(parent).into_iter().map(|(pid, _)| pid).chain(adopted);
+            for pid in children.chain([parent]) {
+                kill(pid);
+                eventually("a killed process ends", || !is_alive(pid));
+            }
+        }
+        let _ = self.process.wait();
+    }
+
+    fn last_child_in_the_log(&self) -> Option<u32> {
+        let log = self.log();
+        let pid = log.rsplit_once("has taken over, as process ")?.1.lines().next()?.parse().ok()?;
+        let name = fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
+        (name == "vram-serve\n").then_some(pid)
     }
 
     /// Kills the serving process, and waits for the next.
@@ -385,18 +456,50 @@ impl Daemon {
         queues
     }
 
-    /// Sends SIGTERM and waits.
-    pub fn stop(&mut self) -> ExitStatus {
-        if self.process.try_wait().unwrap().is_none() {
-            signal(self.process.id(), Signal::TERM);
-        }
-        eventually("the daemon exits", || self.process.try_wait().unwrap().is_some());
+    pub fn await_exit(&mut self) -> ExitStatus {
+        eventually("the daemon exits", || !is_alive(self.parent()));
         self.process.wait().unwrap()
+    }
+
+    /// Sends SIGTERM, forces the stop if that waits for a guest, and waits.
+    pub fn stop(&mut self) -> ExitStatus {
+        let refusals = || self.log().matches("stops once its guests have gone").count();
+        let before = refusals();
+        if is_alive(self.parent()) {
+            let _ = rustix::process::kill_process(
+                Pid::from_raw(self.parent() as i32).unwrap(),
+                Signal::TERM,
+            );
+        }
+        eventually("the daemon exits, or says why not", || {
+            !is_alive(self.parent()) || refusals() > before
+        });
+        if is_alive(self.parent()) {
+            let launch = self.launch.as_ref().unwrap();
+            let usual = launch.runtime.path().join("vhost-user-vram/control.sock");
+            let socket =
+                UnixStream::connect(self.path("control.sock")).or(UnixStream::connect(usual));
+            let _ = socket
+                .and_then(|mut it| it.write_all(b"{\"command\": \"stop\", \"discard\": true}\n"));
+        }
+        self.await_exit()
+    }
+
+    /// For a daemon that has ended, however: what is needed to start a fresh one in the same folder.
+    pub fn into_launch(mut self) -> Launch {
+        self.await_exit();
+        self.launch.take().unwrap()
+    }
+
+    /// A folder in the runtime folder, which is the state folder too.
+    pub fn own_folder(&self) -> PathBuf {
+        self.launch.as_ref().unwrap().runtime.path().join("vhost-user-vram")
     }
 
     /// Stops it, and returns what is needed to start a fresh one in the same folder.
     pub fn finish(mut self) -> Launch {
-        assert!(self.stop().success());
+        // Only the first parent's status can be had.
+        assert!(self.stop().success() || self.parent() != self.process.id());
         self.launch.take().unwrap()
     }
 }
@@ -407,8 +510,7 @@ impl Drop for Daemon {
             return;
         }
         if std::thread::panicking() {
-            let _ = self.process.kill();
-            let _ = self.process.wait();
+            self.kill_all();
             eprintln!("The daemon's log:\n{}", self.log());
             return;
         }

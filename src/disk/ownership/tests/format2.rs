@@ -33,6 +33,7 @@ fn each_record_of_format_2_becomes_the_state_that_its_history_gives() {
         (json!({"contents": "used", "guests": running, "received": now, "is-received-for-good": true}), after(&[Receives(transfer), Sealed(Some(now)), Joins(&came)])),
     ];
     for (record, state) in table {
+        let state = Ownership { last_name: None, ..state };
         assert_eq!(Ownership::from_format_2(record.clone()).unwrap(), state, "{record}");
     }
 }

@@ -20,6 +20,7 @@ const fn file(inode: u64, born: u64) -> FileIdentity {
 /// A guest that has just booted. Every guest also has [`SHARED_REGION`].
 fn booted(pid: u32, memory: FileIdentity) -> Evidence {
     Evidence {
+        name: "a guest".into(),
         process: Some(Process { pid, started: Some(100) }),
         files: vec![memory, SHARED_REGION],
         ring: RingPlace { file: memory, offset: 4096 },
