@@ -122,6 +122,14 @@ impl Server {
             progress.errors.extend(complaint.map(String::from));
         }
         let force = if cause == Cause::Request { Force::No } else { Force::Yes };
+        for served in self.all().iter().filter(|_| cause == Cause::Discard) {
+            if served.backend.vhost().is_some() && served.check_unneeded().is_err() {
+                log::warn!(
+                    "{}: a guest still needs it, and its data is discarded",
+                    served.disk.name()
+                );
+            }
+        }
         // Stowing is slow, and guests run on meanwhile, so it comes before any is paused.
         for served in self.all().into_iter().filter(|_| cause == Cause::Stow) {
             if served.check_unneeded().is_err() {

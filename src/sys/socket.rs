@@ -51,6 +51,14 @@ fn stream_socket() -> rustix::io::Result<OwnedFd> {
     rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
 }
 
+/// Connects to a socket that should be stale. One that answers gets a second try, since the standby of
+/// a daemon that was killed takes a moment to end.
+fn knock(address: &SocketAddrUnix) -> rustix::io::Result<()> {
+    rustix::net::connect(stream_socket()?, address)?;
+    std::thread::sleep(std::time::Duration::from_millis(250));
+    rustix::net::connect(stream_socket()?, address)
+}
+
 /// Fails if no socket can have this path.
 pub fn check_path(path: &Path) -> Result<()> {
     let len = path.as_os_str().len();
@@ -69,8 +77,9 @@ pub fn listen(path: &Path, group: Option<&str>) -> Result<(OwnedFd, SocketFile)>
         let address = SocketAddrUnix::new(path)?;
         if let Ok(old) = fs::symlink_metadata(path) {
             ensure!(old.file_type().is_socket(), "it exists and is not a socket");
-            match rustix::net::connect(stream_socket()?, &address) {
+            match knock(&address) {
                 Err(Errno::CONNREFUSED) => fs::remove_file(path)?,
+                Err(Errno::NOENT) => {}
                 Ok(()) | Err(Errno::AGAIN) => bail!("it is in use by another process"),
                 Err(error) => bail!("cannot tell whether it is in use: {error}"),
             }

@@ -103,7 +103,9 @@ fn a_kill_or_a_full_file_system_leaves_the_old_image_and_the_disk() {
     assert_contains(&daemon.refuses("remove disk"), "the disk is kept");
     assert_eq!(fs::read(format!("/proc/{}/cwd/small/disk.raw", daemon.child())).unwrap(), b"old");
     model.check_all(&mut Front::connect(&daemon.socket()));
-    assert_eq!(daemon.stop().code(), Some(1));
+    assert_contains(&daemon.refuses("stop"), "No space left");
+    daemon.run("stop --discard");
+    assert_eq!(daemon.await_exit().code(), Some(1));
     assert_contains(&daemon.log(), "error: cannot save to");
 }
 

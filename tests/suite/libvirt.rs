@@ -238,7 +238,8 @@ fn libvirts_own_files_show_why_a_domain_has_stopped_and_that_it_is_undefined() {
     }
     libvirt.virsh("start --paused web");
     libvirt.virsh("save web web.state");
-    assert_eq!((host.disks().len(), host.images()), (0, 1));
+    // An image, and its note.
+    assert_eq!((host.disks().len(), host.images()), (0, 2));
     libvirt.virsh("restore web.state");
     libvirt.virsh("destroy web");
     assert_eq!((host.disks().len(), host.images()), (0, 0));

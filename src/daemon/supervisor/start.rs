@@ -5,7 +5,6 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rustix::process::Resource;
@@ -22,9 +21,6 @@ use crate::config::Config;
 use crate::daemon::link::{DEFERRED_STOP_KEY, LEASE_KEY, VERSION_KEY};
 use crate::daemon::records::DaemonRecord;
 use crate::sys::{process, signals, systemd};
-
-/// Somebody who kills both processes wants the daemon gone, and does that within this time.
-const BOTH_KILLED: Duration = Duration::from_millis(100);
 
 /// `EX_TEMPFAIL` of sysexits.h. The units start the service again for any failure but 1.
 const TRY_AGAIN: i32 = 75;
@@ -184,7 +180,7 @@ fn carry_on(
     supervisor.adopt_child()?;
     match occasion {
         Occasion::Upgrade { standby } => standby.into_iter().for_each(standby::collect),
-        Occasion::Death if supervisor.is_child_killed_within(BOTH_KILLED) => {
+        Occasion::Death if supervisor.were_both_killed() => {
             parent.store.clear();
             return Ok(());
         }

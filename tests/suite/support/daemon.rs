@@ -215,7 +215,14 @@ impl Launch {
     /// Expects one message and a failure that leaves no file behind. Returns the message.
     #[track_caller]
     pub fn fails(&self) -> String {
-        let files = || fs::read_dir(&self.folder).unwrap().count();
+        // For a confined daemon the folder is also its home, where drivers keep their caches.
+        let files = || {
+            fs::read_dir(&self.folder)
+                .unwrap()
+                .flatten()
+                .filter(|it| it.file_name() != ".cache")
+                .count()
+        };
         let (before, mut command) = (files(), self.command());
         // A pipe would fill up while the other is being read.
         let errors = tempfile::NamedTempFile::new().unwrap();

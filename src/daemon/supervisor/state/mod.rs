@@ -5,6 +5,7 @@ mod stopping;
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
@@ -30,9 +31,13 @@ use crate::activity::Activity;
 use crate::daemon::link::{
     HISTORY_KEY, History, Manner, News, Order, Reason, STOW_KEY, VERSION_KEY,
 };
-use crate::sys::spawn;
+use crate::sys::{now_ns, spawn};
 
 const BINARY_KEY: &str = "parent/binary";
+/// When a child was killed, until the next one serves.
+const KILLED_AT_KEY: &str = "parent/child-killed-at";
+/// Somebody who kills both processes wants the daemon gone, and does that within this time.
+const TOGETHER: Duration = Duration::from_millis(100);
 /// A child that ends sooner than this counts towards a crash loop.
 const STABLE: Duration = Duration::from_secs(2);
 /// Crashes in a row that are answered at once.
@@ -151,8 +156,11 @@ impl Supervisor {
         Ok(())
     }
 
-    pub fn is_child_killed_within(&self, patience: Duration) -> bool {
-        self.child.as_ref().is_some_and(|child| child.is_killed_within(patience))
+    /// Whether the child was killed together with the last parent, just before or after it.
+    pub fn were_both_killed(&self) -> bool {
+        let killed_at = self.store.get::<u64>(KILLED_AT_KEY);
+        killed_at.is_some_and(|at| Duration::from_nanos(now_ns() - at) < TOGETHER)
+            || self.child.as_ref().is_some_and(|child| child.is_killed_within(TOGETHER))
     }
 
     /// Runs the daemon until it is told to stop.
@@ -273,6 +281,10 @@ impl Supervisor {
 
     fn child_exited(&mut self, status: Option<ExitStatus>) -> Option<End> {
         let child = self.child.take()?;
+        let is_killed = status.and_then(|status| status.signal()) == Some(libc::SIGKILL);
+        if is_killed && child.last_words.is_none() {
+            let _ = self.store.put(KILLED_AT_KEY, now_ns(), None);
+        }
         Child::forget(&self.store);
         self.waiting.take_back_from(&child);
         if let Some(error) = self.finished.take() {
@@ -333,6 +345,7 @@ impl Supervisor {
             News::Ready(about) => {
                 child.ready_at = Some(Instant::now());
                 let _ = child.record(&self.store);
+                self.store.delete(KILLED_AT_KEY);
                 self.restart_has_a_child(about);
                 self.announce_start(true);
             }
