@@ -19,7 +19,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tempfile::TempDir;
 
-use crate::daemon::control::{self, Request};
+use crate::daemon::control::{self, Call, Request};
 use crate::daemon::status::Status;
 use crate::sys::{process, spawn};
 
@@ -39,7 +39,7 @@ struct Running {
 
 struct Process {
     child: Child,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 pub struct PrivateDaemon {
@@ -75,7 +75,7 @@ impl PrivateDaemon {
         let mut child = command.spawn().context("cannot start a daemon")?;
         let output = child.stdout.take();
         let daemon = Self { pid: child.id(), folder: folder.path().into() };
-        running.by_pid.insert(daemon.pid, Process { child, _folder: folder });
+        running.by_pid.insert(daemon.pid, Process { child, folder });
         drop(running);
 
         let output = BufReader::new(output.context("the daemon has no output")?);
@@ -118,8 +118,18 @@ impl Drop for PrivateDaemon {
 
 impl Process {
     fn stop(mut self) -> Result<()> {
-        rustix::process::kill_process(Pid::from_child(&self.child), Signal::TERM)?;
         let began = Instant::now();
+        let stop = Call {
+            path: &self.folder.path().join(CONTROL_SOCKET),
+            request: &Request::Stop { discard: true },
+            files: &[],
+            is_cancelled: &|| began.elapsed() > STOP_DEADLINE,
+        };
+        // A signal would wait for the disk's front end, which is this process. It will do for a
+        // daemon that has no control socket yet.
+        if stop.make(|_, _| ()).is_err() {
+            rustix::process::kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+        }
         while began.elapsed() < STOP_DEADLINE {
             if let Some(status) = self.child.try_wait()? {
                 ensure!(status.success(), "the daemon ended with {status}");
@@ -127,7 +137,8 @@ impl Process {
             }
             std::thread::sleep(Duration::from_millis(5));
         }
-        self.child.kill()?;
+        // That is the parent and the serving process, and so the daemon's end.
+        rustix::process::kill_process_group(Pid::from_child(&self.child), Signal::KILL)?;
         self.child.wait()?;
         bail!("the daemon did not stop within {STOP_DEADLINE:?}, and was killed")
     }

@@ -1,7 +1,7 @@
 //! Everything at once: guests check their disks against a model while the serving process is
-//! killed, stopped and restarted, data is moved, saved and wiped, disks grow, commands are
-//! cancelled, allocations fail, second VMs boot and destructive commands are tried. None of that may
-//! cost a guest a byte or a request, or show its data to another.
+//! killed, stopped and restarted, the parent is signalled, killed and replaced, data is moved, saved
+//! and wiped, disks grow, commands are cancelled, allocations fail, second VMs boot and destructive
+//! commands are tried. None of that may cost a guest a byte or a request, or show its data to another.
 //!
 //! `VRAM_CHAOS=SECONDS` or `VRAM_CHAOS=SECONDS,SEED` sets its length and seed. The seed fixes what
 //! each thread does, though not how the threads interleave.
@@ -36,7 +36,7 @@ pub struct Scene {
 
 const LARGEST: u64 = 24 * MIB;
 /// The test goes on until each of these has happened, however slow the machine is.
-const REQUIRED: [&str; 12] = [
+const REQUIRED: [&str; 14] = [
     "kill",
     "stop",
     "restart",
@@ -47,6 +47,8 @@ const REQUIRED: [&str; 12] = [
     "cancel",
     "no memory",
     "shutdown",
+    "parent: signal",
+    "parent: kill",
     "a second VM is refused",
     "a destructive command is refused",
 ];
@@ -132,7 +134,26 @@ impl Life<'_> {
         }
     }
 
+    fn trouble_the_parent(&self, rng: &mut Rng) {
+        pause(rng.u64(..300));
+        if rng.bool() {
+            self.daemon.kill_parent();
+            self.daemon.status();
+            return self.tally.count("parent: kill");
+        }
+        let count = || self.daemon.log().matches("stops once its guests have gone").count();
+        let before = count();
+        let signals = [Signal::TERM, Signal::INT, Signal::QUIT, Signal::USR1, Signal::ALARM];
+        daemon::signal(self.daemon.parent(), rng.choice(signals).unwrap());
+        eventually("the signal is answered", || count() > before);
+        self.tally.count("parent: signal");
+    }
+
     fn trouble_the_process(&self, rng: &mut Rng) {
+        // It is the same thread, since a kill of both processes at once is the daemon's end.
+        if rng.u8(..4) > 0 {
+            return self.trouble_the_parent(rng);
+        }
         pause(rng.u64(..1500));
         if self.scene.survives_kills && rng.u8(..3) > 0 {
             self.daemon.kill_child();
@@ -168,8 +189,8 @@ impl Life<'_> {
 
     fn operate(&self, rng: &mut Rng) {
         let Some(disks) = self.command(json!({"command": "list"}), false) else { return pause(20) };
-        let chosen = &disks[rng.usize(..self.scene.disks.len())];
-        // A daemon that is shutting down may have let go of that disk.
+        // A daemon that is shutting down may have let go of its disks.
+        let Some(chosen) = disks.as_array().and_then(|disks| rng.choice(disks)) else { return };
         let Some(home) = chosen["homes"].as_array().and_then(|homes| rng.choice(homes)) else {
             return;
         };
@@ -383,6 +404,9 @@ fn live(
 ) {
     let life = &Life { daemon, scene, tally, ending: AtomicBool::new(false) };
     let ended = &AtomicBool::new(false);
+    // This guest's disk has no image, so no signal ends the daemon while it is there.
+    let mut anchor = Front::connect(&daemon.path("unsaved.sock"));
+    let anchors_model = Model::filled(&mut anchor, 1);
     let _fronts: Vec<Front> = std::thread::scope(|scope| {
         let _ends = [SetOnDrop(&life.ending), SetOnDrop(ended)];
         let mut repeat = |action: fn(&Life<'_>, &mut Rng), past_the_guests: bool| {
@@ -416,7 +440,9 @@ fn live(
         let fronts = guests.into_iter().map(|guest| guest.join().unwrap()).collect();
         let pid = Pid::from_raw(daemon.child() as i32).unwrap();
         let child = pidfd_open(pid, PidfdFlags::empty());
-        daemon::signal(daemon.process.id(), Signal::TERM);
+        anchors_model.check_all(&mut anchor);
+        drop(anchor);
+        daemon::signal(daemon.parent(), Signal::TERM);
         pause(rng.u64(..100));
         if let Ok(child) = child
             && scene.survives_kills
@@ -446,6 +472,7 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
              {settings}\n"
         );
     }
+    config += "[[disk]]\nsocket-path = 'unsaved.sock'\nsize = '1M'\ndevice = 'ram'\n";
     let mut launch = Launch::bare("--config disks.toml").file("disks.toml", config);
     if scene.gpus.contains(&"hsa:0") {
         launch = launch.with_hsa(true);
@@ -469,7 +496,7 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
         let mut daemon = scene.gpus.iter().fold(launch, |launch, gpu| launch.file(gpu, "")).start();
         let time = Duration::from_millis(rng.u64(3000..30_000)).min(length / 2);
         live((&daemon, scene), &mut models, &tally, &mut rng, time);
-        daemon.process.wait().unwrap();
+        daemon.await_exit();
         for ((name, size, _), model) in scene.disks.iter().zip(&mut models) {
             let path = daemon.path(&format!("{name}.raw"));
             let image = fs::read(&path).unwrap();

@@ -5,10 +5,14 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
+
 use crate::chaos::{self, Scene};
 use crate::conformance::{self, conformance};
 use crate::support::front::{DATA, DISCARD, IOERR, range};
 use crate::support::*;
+use crate::upgrade::install;
+use crate::stowing::as_a_service;
 use crate::{cards, guard, guests, selftest, unseen};
 
 conformance! {
@@ -73,6 +77,8 @@ fn passes_selftest(device: &str, needed: &[&str]) {
 }
 
 on_gpu! {
+    cuda_outlives_its_parent: outlives_the_parents_death_its_upgrade_and_a_stop("cuda:0");
+    vulkan_outlives_its_parent: outlives_the_parents_death_its_upgrade_and_a_stop("vulkan:0");
     cuda_guest: guest("--device cuda:0");
     cuda_guest_with_the_kernel: guest("--device cuda:0 --engine kernel");
     cuda_guest_with_the_copy_engine: guest("--device cuda:0 --engine copy");
@@ -247,6 +253,37 @@ fn carried_through_a_restart() {
     during(|| daemon.run("restart"), || model.round(&mut front));
     eventually("the data is back", || daemon.held_on("ram") == 0);
     model.check_all(&mut front);
+}
+
+fn outlives_the_parents_death_its_upgrade_and_a_stop(device: &str) {
+    let launch = Launch::new(&format!("--size 256M --device {device}")).with_own_binary();
+    let daemon = as_a_service(launch).start();
+    daemon.run(&format!("add --socket-path packed.sock --size 64M --device {device} --compress"));
+    let mut guests = ["disk.sock", "packed.sock"].map(|socket| {
+        let mut front = Front::with_queues(&daemon.path(socket), 2);
+        (Model::filled(&mut front, 1), front)
+    });
+    let check = |guests: &mut [(Model, Front)]| {
+        guests.iter_mut().for_each(|(model, front)| model.check_all(front));
+    };
+    for _ in 0..2 {
+        let (model, front) = &mut guests[0];
+        during(|| daemon.kill_parent(), || model.round(front));
+        // The new parent must be holding the memory.
+        during(|| daemon.replace_child(), || model.round(front));
+        install(&daemon::binary(), &daemon.path(""));
+        during(|| daemon.run("restart"), || model.round(front));
+        let running = std::fs::read_link(format!("/proc/{}/exe", daemon.parent())).unwrap();
+        assert_eq!(running, daemon.path("installed"));
+        during(|| daemon.replace_child(), || model.round(front));
+        check(&mut guests);
+        assert_eq!((daemon.held_on(device), guests[0].1.reconnects), (256 * MIB, 0));
+    }
+    daemon::signal(daemon.parent(), Signal::TERM);
+    let daemon = daemon.into_launch().start();
+    check(&mut guests);
+    eventually("the data is back", || daemon.held_on(device) == 256 * MIB);
+    check(&mut guests);
 }
 
 fn no_node_open_while_parked(device: &str) {

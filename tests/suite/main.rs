@@ -41,6 +41,7 @@ mod stowing;
 mod support;
 mod survival;
 mod swap;
+mod systemd;
 mod thin;
 mod ublk;
 mod unseen;

@@ -197,7 +197,7 @@ fn an_interruption_leaves_nothing_behind_and_reports_no_failure() {
         let mut process = command(&launch).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines().map(Result::unwrap);
         assert!(lines.any(|line| line.starts_with("  ok      start")));
-        eventually("the next check's daemon serves", || processes(&launch) == 3);
+        eventually("the next check's daemon serves", || processes(&launch) == 4);
         daemon::signal(process.id(), signal);
         assert_eq!(process.wait().unwrap().signal(), Some(signal.as_raw()));
         assert!(lines.all(|line| !line.contains("FAILED")));

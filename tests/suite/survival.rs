@@ -182,7 +182,11 @@ fn is_blank(file: &File) -> bool {
 fn memory_is_wiped_however_it_is_released_and_no_orphan_stays() {
     let endings: [fn(&Daemon); 5] = [
         |daemon| daemon::signal(daemon.process.id(), Signal::TERM),
-        |daemon| daemon::signal(daemon.process.id(), Signal::KILL),
+        |daemon| {
+            daemon::signal(daemon.parent(), Signal::STOP);
+            daemon::signal(daemon.standby(), Signal::KILL);
+            daemon::signal(daemon.parent(), Signal::KILL);
+        },
         |daemon| {
             daemon.kill_child();
             daemon::signal(daemon.process.id(), Signal::INT);

@@ -112,26 +112,14 @@ fn after_a_kill_of_both_processes_the_image_is_called_stale_and_its_guest_is_ref
     let launch = daemon.finish();
     let saved_at = SystemTime::now() - Duration::from_secs(3 * 86_400);
     File::open(&image).unwrap().set_modified(saved_at).unwrap();
-    let mut command = launch.command();
     let mut killed = launch.start();
     front.write(0, &[2; 4096]).unwrap();
     assert_eq!(killed.disk()["started-from"]["is-stale"], false);
 
-    let child = killed.child();
-    // A stopped parent cannot start another serving process.
-    daemon::signal(killed.process.id(), Signal::STOP);
-    daemon::signal(child, Signal::KILL);
-    killed.process.kill().unwrap();
-    killed.process.wait().unwrap();
+    killed.kill_all();
     eventually("the image is let go", || !is_locked(&image, 101));
-    killed.process = command
-        .stdout(Stdio::null())
-        .stderr(File::create(killed.path("log")).unwrap())
-        .spawn()
-        .unwrap();
-    let daemon = killed;
+    let daemon = killed.into_launch().start();
     const STALE: &str = "image, saved 3 days ago. It is STALE";
-    eventually("it serves", || daemon.subcommand("list").output().unwrap().status.success());
     assert_contains(&daemon.log(), STALE);
     assert_eq!(front.read(0, 4096), Err(IOERR));
     drop(front);

@@ -126,10 +126,12 @@ fn files_that_are_named_later_work_also_in_the_next_serving_process() {
 }
 
 #[test]
-fn a_disk_is_saved_though_the_parent_has_been_killed() {
+fn a_disk_is_saved_though_the_parent_and_its_standby_have_been_killed() {
     let mut daemon = sealed(Launch::new("--size 1M --device ram --save-on-exit image")).start();
     let model = Model::filled(&mut Front::connect(&daemon.socket()), 1);
     eventually("the guest has left", || daemon.disk()["client"].is_null());
+    daemon::signal(daemon.parent(), Signal::STOP);
+    daemon::signal(daemon.standby(), Signal::KILL);
     daemon.process.kill().unwrap();
     eventually("the disk is saved", || daemon.log().contains("saved to"));
     assert!(fs::read(daemon.path("image")).unwrap() == model.bytes);

@@ -18,7 +18,7 @@ fn a_host_disk_is_made_used_and_always_cleared_away() {
     other_disks_come_and_go(host);
     a_disk_in_use_is_neither_removed_nor_wiped_nor_resized(host);
     a_full_queue_outlives_a_kill(host);
-    a_stop_in_use_says_so_and_fails_the_io(host);
+    only_a_forced_stop_ends_a_disk_in_use_and_it_fails_the_io(host);
     a_kill_during_a_recovery_is_recovered_from(host);
     no_kill_leaves_a_device_behind(host);
     host.assert_kernel_is_well();
@@ -138,12 +138,17 @@ fn a_full_queue_outlives_a_kill(host: &mut Host) {
     assert_has_noise(host);
 }
 
-fn a_stop_in_use_says_so_and_fails_the_io(host: &mut Host) {
+fn only_a_forced_stop_ends_a_disk_in_use_and_it_fails_the_io(host: &mut Host) {
     // More devices stay open than the kernel has threads for the daemon's commands.
     host.sh("for n in 3 4 5 6; do vram add --ublk --name a$n --size 1M --device ram --num-queues 1; done");
     host.sh("sleep 1000 3</dev/vram/a3 4</dev/vram/a4 5</dev/vram/a5 6</dev/vram/a6 & holder=$!");
     begin_load(host);
-    assert_contains(&host.stop(), "'exercise'. Its I/O fails from now on");
+    host.sh("kill $daemon");
+    host.until("grep -q 'stops once its guests have gone' log");
+    assert_contains(&host.refuses("vram stop"), "'sleep'");
+    host.sh("kill -0 $load && vram stop --discard && wait $daemon");
+    host.await_no_device();
+    assert_contains(&host.sh("cat log"), "'exercise'. Its I/O fails from now on");
     assert_contains(&host.sh("! wait $load && cat exercise.out"), "I/O at page");
     host.sh("kill $holder");
 }
@@ -169,13 +174,18 @@ fn no_kill_leaves_a_device_behind(host: &mut Host) {
         begin_load(host);
         host.sh(&format!("victims=\"{victims}\"; kill -STOP $victims; kill -9 $victims"));
     };
-    for victims in ["$daemon", "$daemon $(pidof vram-serve)"] {
+    kill_under_load(host, "$daemon");
+    host.until("grep -q 'has taken its place' log");
+    host.kill();
+    host.sh("touch /stop && wait $load && rm /stop && vram stop");
+    host.await_no_device();
+    for victims in ["$daemon $(pidof vram-serve)", "$daemon $(pidof vram-serve vram-standby)"] {
         kill_under_load(host, victims);
         host.await_no_device();
         host.sh("! wait $load");
     }
-    // With the third process gone too, it falls to the next daemon, or to `sweep`.
-    kill_under_load(host, "$(pidof vram-sweep) $daemon $(pidof vram-serve)");
+    // With the sweeper gone too, it falls to the next daemon, or to `sweep`.
+    kill_under_load(host, "$daemon $(pidof vram-sweep vram-serve vram-standby)");
     host.until("! pidof vram-serve");
     host.sh("[ -e /dev/vram/one ] && kill -0 $load");
     host.start(ONE_DISK);

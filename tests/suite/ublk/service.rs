@@ -52,9 +52,17 @@ fn the_service_mounts_from_fstab_outlives_an_upgrade_and_hangs_no_shutdown() {
     vm.sh("dd if=/scratch/bash iflag=direct bs=1M status=none | cmp - /bin/bash");
     assert_contains(&vm.sh("! dpkg -r vhost-user-vram"), "Stop the service");
 
-    vm.sh(&format!("systemctl kill --signal KILL {SERVICE}"));
+    for verb in ["restart", "kill --signal KILL"] {
+        let serving = vm.number("pgrep vram-serve");
+        vm.sh(&format!("systemctl {verb} {SERVICE}"));
+        vm.shell.until(&format!("[ \"$(pgrep vram-serve)\" -ne {serving} ]"));
+        vm.sh(&format!(
+            "dd if=/scratch/bash iflag=direct bs=1M status=none | cmp - /bin/bash {or_log}"
+        ));
+    }
+    vm.sh(&format!("systemctl stop {SERVICE}"));
     vm.shell.until("[ -z \"$(ls -A /sys/class/ublk-char)$(ls -A /dev/vram)\" ]");
-    vm.shell.until(&format!("systemctl is-failed {SERVICE} && ! mountpoint /scratch"));
+    vm.shell.until("! mountpoint /scratch");
     vm.shell.until("[ $(systemctl is-active vhost-user-vram-sweep) = inactive ]");
 
     // Nothing orders these uses before the service's stop.

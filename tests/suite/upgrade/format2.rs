@@ -5,6 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 
 use super::{four_disks, install, of_release, reconnects, released, start_with_users, under_io};
+use crate::stowing::{as_a_service, stop_by_signal};
 use crate::support::mirror::{Mirror, incoming, move_guest};
 use crate::support::*;
 
@@ -89,4 +90,30 @@ fn under_its_parent_a_save_that_fails_at_a_stop_is_tried_again() {
     fs::create_dir(daemon.path("images")).unwrap();
     assert!(daemon.stop().success());
     assert!(fs::read(daemon.path("images/disk")).unwrap() == model.bytes);
+}
+
+#[test]
+#[ignore = "needs the earlier releases"]
+fn under_an_earlier_parent_a_signal_waits_for_the_guest_or_stows_its_disk() {
+    for format in [1, 2] {
+        for is_a_service in [false, true] {
+            let launch = of_release(format, Launch::new("--size 1M --device sim:0"));
+            let mut daemon = if is_a_service { as_a_service(launch) } else { launch }.start();
+            upgrade(&daemon);
+            let mut front = Front::connect(&daemon.socket());
+            let model = Model::filled(&mut front, 1);
+            if is_a_service {
+                daemon = stop_by_signal(daemon).start();
+                model.check_all(&mut front);
+                daemon.kill_parent();
+                model.check_all(&mut front);
+            } else {
+                daemon::signal(daemon.parent(), Signal::TERM);
+                eventually("it says why", || daemon.log().contains("once its guests have gone"));
+                model.check_all(&mut front);
+                drop(front);
+                assert!(daemon.await_exit().success());
+            }
+        }
+    }
 }
