@@ -12,10 +12,11 @@ use crate::support::vm::{Machine, Vm, image, initrd_with};
 use crate::support::*;
 use crate::upgrade::released;
 
-/// It swaps more than its first disk holds, and checks its memory until its host says so.
+/// It checks its memory until its host says so. Our two disks are small, since encryption is slow under
+/// emulation. They come first, so they are always full, and a third takes the rest.
 const GUEST: &str = r#"
 set -e
-for disk in vda vdb; do mkswap /dev/$disk; swapon /dev/$disk; done
+for disk in vda vdb vdd; do mkswap /dev/$disk; swapon /dev/$disk; done
 exercise memory 130 0 & pid=$!
 until dd if=/dev/vdc count=1 iflag=direct 2>/dev/null | grep -q go; do sleep 1; kill -0 $pid; done
 touch /stop; wait $pid; swapoff /dev/vda /dev/vdb
@@ -30,6 +31,7 @@ const QEMU: &str = "/qemu/lib/ld-linux-x86-64.so.2 --library-path /qemu/lib /qem
     -chardev socket,id=a,path=/run/vhost-user-vram/disk0.sock,reconnect-ms=200 -device vhost-user-blk-pci,chardev=a \
     -chardev socket,id=b,path=/run/user/1000/swap.sock,reconnect-ms=200 -device vhost-user-blk-pci,chardev=b \
     -drive file=/flag,format=raw,if=none,id=c,file.locking=off -device virtio-blk-pci,drive=c \
+    -drive file=/overflow,format=raw,if=none,id=d -device virtio-blk-pci,drive=d \
     -kernel /qemu/vmlinuz -initrd /qemu/initrd -append 'console=ttyS0 quiet mode=script'";
 
 fn add_qemu_and_guest(extra: &Path) {
@@ -223,15 +225,15 @@ fn a_guests_swap_outlives_an_upgrade_restarts_stops_kills_and_a_suspend() {
     let mut host = Host(boot_host());
     host.sh("dpkg -i /released.deb && useradd -m -u 1000 player && loginctl enable-linger player");
     host.sh("as_user() { setpriv --reuid 1000 --regid 1000 --clear-groups env -i HOME=/home/player XDG_RUNTIME_DIR=/run/user/1000 PATH=/usr/bin \"$@\"; }");
-    host.sh(&format!("sed -i 's/2G/16M/; s/auto/sim:0/' {}", SYSTEMS.config));
-    let disk = "[[disk]]\\nsocket-path = \"/run/user/1000/swap.sock\"\\nsize = \"112M\"\\ndevice = \"sim:0\"\\n";
+    host.sh(&format!("sed -i 's/2G/4M/; s/auto/sim:0/' {}", SYSTEMS.config));
+    let disk = "[[disk]]\\nsocket-path = \"/run/user/1000/swap.sock\"\\nsize = \"4M\"\\ndevice = \"sim:0\"\\n";
     host.sh(&format!("as_user mkdir -p $(dirname {0}) && printf '{disk}' >{0}", USERS.config));
     host.until("as_user systemctl --user is-active default.target");
     for service in [&SYSTEMS, &USERS] {
         host.systemctl(service, "start");
     }
     // Nothing stops the guest before the host's last moment.
-    host.sh(&format!("truncate -s 1M /flag && systemd-run -u guest -p DefaultDependencies=no --slice=-.slice {QEMU}"));
+    host.sh(&format!("truncate -s 128M /flag /overflow && systemd-run -u guest -p DefaultDependencies=no --slice=-.slice {QEMU}"));
     [&SYSTEMS, &USERS].into_iter().for_each(|service| host.await_swapping(service));
 
     host.upgrade_from_the_last_release();

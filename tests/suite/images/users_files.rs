@@ -9,7 +9,6 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::XattrFlags;
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::front::IOERR;
