@@ -17,35 +17,23 @@
 // Without the command, what only the daemon uses is left for the linker to drop.
 #![cfg_attr(not(feature = "command"), allow(dead_code, unused_imports))]
 
-mod activity;
-#[cfg(feature = "command")]
-mod bench;
-mod blk;
+mod api;
 #[cfg(feature = "command")]
 mod cli;
 mod config;
-mod daemon;
 mod device;
 mod disk;
-mod hooks;
-mod ledger;
+mod export;
+mod image;
 mod library;
 mod mirror;
-#[cfg(feature = "command")]
-mod private_daemon;
-mod quote;
-#[cfg(feature = "command")]
-mod selftest;
-mod size;
+mod records;
+mod server;
+mod store;
+mod supervisor;
 mod sys;
-mod throttled_log;
+mod text;
 mod transfer;
-#[cfg(feature = "command")]
-mod ublk;
-mod vhost;
-#[cfg(feature = "command")]
-mod vm_hooks;
-mod volume;
 
 /// The `main` of the `vhost-user-vram` command. No part of the library's interface.
 #[cfg(feature = "command")]
@@ -57,6 +45,6 @@ pub use library::{Builder, Disk, Error};
 #[cfg(feature = "test-hooks")]
 #[doc(hidden)]
 pub mod fuzzing {
+    pub use crate::export::vhost::fuzzing::*;
     pub use crate::mirror::fuzzing::stream;
-    pub use crate::vhost::fuzzing::*;
 }

@@ -9,7 +9,7 @@ use clap::{Args, Parser, Subcommand};
 use super::locate::control_socket;
 use crate::config::{Config, DiskConfig};
 use crate::device::Spec;
-use crate::size::Size;
+use crate::text::size::Size;
 
 /// Gives a virtual machine a disk kept in GPU memory, over vhost-user-blk
 #[derive(Parser)]
@@ -59,9 +59,9 @@ pub enum Command {
         json: bool,
     },
     /// Measure a daemon through its socket, beside the driver's own figures
-    Bench(crate::bench::Options),
+    Bench(super::bench::Options),
     /// Prove in half a minute that a card keeps data, before you trust swap to it
-    Selftest(crate::selftest::Options),
+    Selftest(super::selftest::Options),
     #[command(flatten)]
     Operate(Operation),
     /// Print what to paste to attach a disk to a VM
@@ -69,7 +69,7 @@ pub enum Command {
     /// Delete the host disks of daemons that were killed, and fail the I/O that waits for them
     Sweep(super::sweep::Options),
     #[command(hide = true)]
-    Hook(crate::vm_hooks::Options),
+    Hook(super::vm_hooks::Options),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages to a folder

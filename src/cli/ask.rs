@@ -11,8 +11,8 @@ use super::files::is_ours_to_open;
 use super::locate::other_sockets;
 use super::progress::Progress;
 use super::signals::Caught;
-use crate::daemon::control::{self, Call, Request};
-use crate::quote::shown;
+use crate::api::{self, Call, Request};
+use crate::text::quote::shown;
 
 fn make<T: DeserializeOwned>(
     daemon: &Daemon,
@@ -39,7 +39,7 @@ pub fn ask<T: DeserializeOwned>(daemon: &Daemon, request: &Request) -> Result<T>
 pub fn check_no_other_daemon(daemon: &Daemon, disk: Option<&str>) -> Result<()> {
     let chosen = daemon.socket()?;
     let could_be_meant = |socket: &Path| {
-        let (Some(name), Ok(disks)) = (disk, control::call(socket, &Request::List {}, |_, _| ()))
+        let (Some(name), Ok(disks)) = (disk, api::call(socket, &Request::List {}, |_, _| ()))
         else {
             return true;
         };

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::output::{say, say_json};
 use super::render;
 use crate::device::{Api, Class, Info, Spec, catalog};
-use crate::size::Size;
+use crate::text::size::Size;
 use crate::transfer::Pool;
 
 #[derive(Serialize)]

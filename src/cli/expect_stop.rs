@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::args::Daemon;
 use super::ask::ask;
 use super::output::say;
-use crate::daemon::Manner;
-use crate::daemon::control::Request;
+use crate::api::Request;
+use crate::api::link::Manner;
 use crate::sys::systemd::Manager;
 
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use rustix::process::geteuid;
 
 use super::args::Daemon;
-use crate::quote::shown;
+use crate::text::quote::shown;
 
 /// Whether we should open the absolute `path` for the daemon.
 ///

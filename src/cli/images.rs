@@ -9,12 +9,12 @@ use super::args::{Daemon, Target};
 use super::ask::{ask, ask_with_file};
 use super::files::is_ours_to_open;
 use super::render;
+use crate::api::Request;
 use crate::config::DiskConfig;
-use crate::daemon::control::Request;
-use crate::daemon::{GuestNote, Replacement};
-use crate::quote::shown;
+use crate::server::{GuestNote, Replacement};
 use crate::sys::claim::is_claimed;
 use crate::sys::open_without_waiting;
+use crate::text::quote::shown;
 
 /// Many programs take `-` for standard output, so nobody means a file by it.
 pub fn check_not_standard_output(image: Option<&Path>) -> Result<()> {

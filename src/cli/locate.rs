@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use rustix::process::geteuid;
 
-use crate::quote::shown;
 use crate::sys::runtime_folder::{self, is_ours_alone};
+use crate::text::quote::shown;
 
 pub const VARIABLE: &str = "VHOST_USER_VRAM_CONTROL";
 const SERVICE: &str = "/run/vhost-user-vram/control.sock";

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 
-use crate::quote::abridged;
+use crate::text::quote::abridged;
 
 /// In characters. A line this long can only be quoting its input.
 const LONGEST_LINE: usize = 2000;

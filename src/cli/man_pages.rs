@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::Command;
 use clap_mangen::Man;
 
-use crate::quote::shown;
+use crate::text::quote::shown;
 
 const PROGRAM: &str = "vhost-user-vram";
 

@@ -2,6 +2,7 @@
 
 mod args;
 mod ask;
+mod bench;
 mod devices;
 mod expect_stop;
 mod files;
@@ -12,16 +13,19 @@ mod man_pages;
 mod migrate;
 mod operate;
 mod output;
+mod private_daemon;
 mod progress;
 mod relocate;
 mod render;
 mod restart;
+mod selftest;
 mod serve;
 mod signals;
 mod sleep;
 mod snippet;
 mod sweep;
 mod top;
+mod vm_hooks;
 
 use std::process::ExitCode;
 
@@ -30,8 +34,8 @@ use clap::{CommandFactory, Parser};
 
 use self::args::{Cli, Command};
 use self::output::{say, say_json};
-use crate::daemon::startup;
-use crate::daemon::supervisor::{Inheritance, standby};
+use crate::server::startup;
+use crate::supervisor::{Inheritance, standby};
 
 /// Parses the arguments and does what they say. Call it before any thread is started.
 pub fn run_command_line() -> ExitCode {
@@ -61,7 +65,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         None => serve::run(cli.serve),
         Some(Command::Devices { json }) => devices::run(json),
         Some(Command::Bench(options)) => {
-            let report = crate::bench::run(&options)?;
+            let report = self::bench::run(&options)?;
             if options.json {
                 say_json(&report)?
             } else {
@@ -69,12 +73,12 @@ fn run(cli: Cli) -> Result<ExitCode> {
             }
             Ok(())
         }
-        Some(Command::Selftest(options)) => crate::selftest::run(&options),
+        Some(Command::Selftest(options)) => self::selftest::run(&options),
         Some(Command::Snippet(options)) => snippet::run(&options),
         Some(Command::Standby) => standby::run(),
         Some(Command::ExpectStop(options)) => expect_stop::run(&options),
         Some(Command::Sweep(options)) => sweep::run(&options),
-        Some(Command::Hook(options)) => crate::vm_hooks::run(&options),
+        Some(Command::Hook(options)) => self::vm_hooks::run(&options),
         Some(Command::Operate(operation)) => return operate::run(operation),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

@@ -13,10 +13,10 @@ use super::ask::{ask, ask_with_file, check_no_other_daemon};
 use super::output::{say, say_json};
 use super::signals::Caught;
 use super::{images, migrate, relocate, render, restart, top};
-use crate::daemon::control::{HandOverAction, Reloaded, Request};
+use crate::api::{HandOverAction, Reloaded, Request};
 use crate::device::Spec;
 use crate::disk::Process;
-use crate::quote::{quoted, shown};
+use crate::text::quote::{quoted, shown};
 
 /// How long a daemon whose disks are wiped may take to exit.
 const EXIT: Duration = Duration::from_secs(5);

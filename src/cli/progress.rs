@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use crate::size::Size;
+use crate::text::size::Size;
 
 const BAR_WIDTH: u64 = 20;
 
@@ -65,7 +65,7 @@ fn describe(done: u64, total: u64, recent: u64, time: Duration) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::size::GIB;
+    use crate::text::size::GIB;
 
     #[test]
     fn the_rate_and_the_time_left_come_from_what_was_seen_to_move() {

@@ -18,11 +18,11 @@ use super::ask::{ask, ask_until_signal};
 use super::locate::NoDaemon;
 use super::progress::Progress;
 use super::signals::Caught;
-use crate::daemon::control::{Moved, Request};
-use crate::daemon::status::DiskStatus;
+use crate::api::{Moved, Request};
 use crate::device::Spec;
-use crate::quote::quoted;
-use crate::size::Size;
+use crate::server::status::DiskStatus;
+use crate::text::quote::quoted;
+use crate::text::size::Size;
 
 /// The statuses that a shell gives for a command that it cannot run, or cannot find.
 const CANNOT_RUN: u8 = 126;

@@ -11,10 +11,10 @@ use serde_json::Value;
 
 use super::args::Daemon;
 use super::ask::{ask, ask_with_file};
-use crate::daemon::control::{NO_CONFIG_FILE, Reloaded, Request};
-use crate::quote::shown;
+use crate::api::{NO_CONFIG_FILE, Reloaded, Request};
+use crate::export::vhost::Client;
 use crate::sys::process::open_without_reading;
-use crate::vhost::Client;
+use crate::text::quote::shown;
 
 /// Front ends that reconnect try at least every few seconds.
 const COME_BACK: Duration = Duration::from_secs(5);

@@ -8,11 +8,11 @@ use anyhow::{Context, Result, ensure};
 use super::args::Serve;
 use super::output::{say, say_json};
 use super::{images, locate, render, sleep, sweep};
-use crate::daemon::Manner;
-use crate::daemon::status::DiskStatus;
-use crate::daemon::supervisor::{self, Callbacks, Inheritance, Launch, Parent, Sockets};
+use crate::api::link::Manner;
+use crate::export::ublk::Lease;
+use crate::server::status::DiskStatus;
+use crate::supervisor::{self, Callbacks, Inheritance, Launch, Parent, Sockets};
 use crate::sys::{process, socket};
-use crate::ublk::Lease;
 
 const CALLBACKS: Callbacks = Callbacks { announce, on_control: sleep::guard };
 
@@ -86,7 +86,7 @@ pub fn run(flags: Serve) -> Result<()> {
     }
     let (config, record) = launch.read()?;
     if config.serves_host() && !is_a_check {
-        crate::ublk::leave_mount_namespace_of_container();
+        crate::export::ublk::leave_mount_namespace_of_container();
     }
     for disk in &config.disk {
         disk.warnings().iter().for_each(|warning| log::warn!("{}: {warning}", disk.name()));

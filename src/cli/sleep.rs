@@ -12,10 +12,10 @@ use zbus::blocking::{Connection, Proxy};
 use zbus::zvariant::OwnedFd;
 
 use super::locate;
-use crate::daemon::control::{self, ParkingCost, Request};
-use crate::size::Size;
+use crate::api::{self, ParkingCost, Request};
 use crate::sys::spawn;
-use crate::throttled_log::warn_throttled;
+use crate::text::size::Size;
+use crate::text::throttled_log::warn_throttled;
 
 /// The same as the sleep units take.
 const HOLD: &str = "sleep";
@@ -89,7 +89,7 @@ impl Logind {
     fn block_while_parking_is_slow(&self, control: &Path) {
         let mut locks: Option<Vec<OwnedFd>> = None;
         loop {
-            let cost = control::call(control, &Request::ParkingCost {}, |_, _| ());
+            let cost = api::call(control, &Request::ParkingCost {}, |_, _| ());
             // While no serving process answers, the locks stay as they are.
             if let Ok(Ok(cost)) = cost.map(serde_json::from_value) {
                 match self.reason_to_block(&cost) {
@@ -128,7 +128,7 @@ impl Logind {
 }
 
 fn has_hold(control: &Path) -> bool {
-    let disks = control::call(control, &Request::List {}, |_, _| ()).unwrap_or_default();
+    let disks = api::call(control, &Request::List {}, |_, _| ()).unwrap_or_default();
     let mut holds =
         disks.as_array().into_iter().flatten().filter_map(|disk| disk["holds"].as_array());
     holds.any(|holds| holds.iter().any(|hold| hold == HOLD))
@@ -140,7 +140,7 @@ fn set_parked(control: &Path, is_parked: bool) {
         true => Request::Park { disk: None, to: None, hold, while_client_lives: false },
         false => Request::Unpark { disk: None, hold },
     };
-    if let Err(error) = control::call(control, &request, |_, _| ()) {
+    if let Err(error) = api::call(control, &request, |_, _| ()) {
         let doing = if is_parked { "park before" } else { "unpark after" };
         warn_throttled!("cannot {doing} the host's sleep: {error:#}");
     }

@@ -11,11 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use super::args::Target;
 use super::ask::ask;
 use super::output::say;
-use crate::daemon::control::Request;
-use crate::daemon::status::DiskStatus;
-use crate::quote::{is_invisible, quoted, shown};
-use crate::size::{GIB, MIB, Size};
-use crate::vm_hooks::{self, Settings, Vm, Wish};
+use super::vm_hooks::{self, Settings, Vm, Wish};
+use crate::api::Request;
+use crate::server::status::DiskStatus;
+use crate::text::quote::{is_invisible, quoted, shown};
+use crate::text::size::{GIB, MIB, Size};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum FrontEnd {

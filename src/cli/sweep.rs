@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::daemon::stow;
+use crate::export::ublk::{self, Lease};
+use crate::server::stow;
 use crate::sys::process::{Role, lock_memory};
 use crate::sys::signals;
-use crate::ublk::{self, Lease};
 
 #[derive(clap::Args)]
 #[group(id = "sweep")]

@@ -4,9 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::disk::DiskConfig;
-use crate::quote::shown;
-use crate::size::{KIB, Size};
 use crate::sys::new_file::folder_of;
+use crate::text::quote::shown;
+use crate::text::size::{KIB, Size};
 
 /// Up to here, a bare number is more likely to mean megabytes or gigabytes than bytes.
 const TINY: Size = Size(128 * KIB);

@@ -10,10 +10,10 @@ use super::disk::DiskConfig;
 use super::lenient;
 use crate::device::Spec;
 use crate::disk::Poll;
-use crate::quote::quoted;
+use crate::store::Share;
 use crate::sys::cpus::CpuList;
 use crate::sys::socket;
-use crate::volume::Share;
+use crate::text::quote::quoted;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]

@@ -7,14 +7,14 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::lenient;
-use crate::blk::{MAX_QUEUES, SERIAL_LEN};
 use crate::device::{Engine, Spec};
 use crate::disk::{Limits, Poll};
-use crate::quote::quoted;
-use crate::size::{GIB, KIB, Size};
+use crate::export::blk::{MAX_QUEUES, SERIAL_LEN};
+use crate::store::{Blueprint, MIN_MEMORY_LIMIT, Share};
 use crate::sys::cpus::{self, CpuList};
 use crate::sys::socket;
-use crate::volume::{Blueprint, MIN_MEMORY_LIMIT, Share};
+use crate::text::quote::quoted;
+use crate::text::size::{GIB, KIB, Size};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 
 use super::daemon::Config;
-use crate::quote::{abridged, is_invisible, shown};
-use crate::size::{MIB, Size};
+use crate::text::quote::{abridged, is_invisible, shown};
+use crate::text::size::{MIB, Size};
 
 /// A parser's message may quote any amount of the file.
 const LONGEST_MESSAGE: usize = 800;
@@ -112,7 +112,7 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::size::GIB;
+    use crate::text::size::GIB;
 
     fn complaint(text: &str) -> String {
         parse::<Config>(text).unwrap_err().to_string()

@@ -8,11 +8,11 @@ use anyhow::{Context, Result, ensure};
 use super::daemon::Config;
 use super::disk::DiskConfig;
 use crate::device::{Spec, catalog};
-use crate::quote::{quoted, shown};
+use crate::store::check_size;
 use crate::sys::new_file::folder_of;
 use crate::sys::socket::group_id;
 use crate::sys::state_folder;
-use crate::volume::check_size;
+use crate::text::quote::{quoted, shown};
 
 fn check_folder_of(path: &Path) -> Result<()> {
     let folder = folder_of(path);

@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, de};
 
-use crate::quote::quoted;
-use crate::volume::Share;
+use crate::store::Share;
+use crate::text::quote::quoted;
 
 /// Any single value, so that a wrong one can be named in plain words.
 #[derive(Deserialize)]

@@ -30,7 +30,8 @@ pub fn select<T>(
     mut list: impl FnMut(Api) -> Result<Vec<Info>>,
     mut open: impl FnMut(&Info) -> anyhow::Result<T>,
 ) -> anyhow::Result<Selection<T>> {
-    let spare_rocr = cards.iter().any(Card::is_amd) && !crate::hooks::on("always-start-rocr");
+    let spare_rocr =
+        cards.iter().any(Card::is_amd) && !crate::sys::test_switch::on("always-start-rocr");
     let (mut last_resort, mut to_list): (Vec<Api>, Vec<Api>) = apis
         .iter()
         .filter(|api| !api.is_opencl())

@@ -7,11 +7,11 @@ use anyhow::{Context, anyhow, bail};
 
 use super::auto::{self, Selection};
 use super::contract::Device;
-use super::drm::Card;
+use super::drm::{self, Card};
 use super::error::Result;
 use super::info::Info;
 use super::spec::{Api, Spec};
-use super::{cuda, drm, file, hsa, numbering, opencl, ram, vulkan};
+use super::{cuda, file, hsa, numbering, opencl, ram, vulkan};
 
 /// The devices of one API, or the driver's error.
 fn discover(api: Api) -> Result<Vec<Info>> {

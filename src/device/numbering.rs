@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::error::{Error, ErrorKind, Result};
 use super::info::Info;
 use super::spec::Spec;
-use crate::ledger::{Ledger, Records};
+use crate::records::{Ledger, Records};
 
 /// The record that maps each name to an [`Identity`].
 const KEY: &str = "cards";

@@ -9,9 +9,9 @@ use super::error::{Error, ErrorKind, Result};
 use super::info::{Class, Info};
 use super::job::{Op, Place};
 use super::spec::Api;
-use crate::size::{MIB, Size};
 use crate::sys::mapping::Mapping;
 use crate::sys::memory;
+use crate::text::size::{MIB, Size};
 
 /// Left to the host. Past it, Linux would call the OOM killer rather than fail an allocation.
 const RESERVE: u64 = 64 * MIB;

@@ -39,7 +39,8 @@ impl Witness {
 
     /// Checks what the GPU has copied from `offset`.
     pub fn check(&self, offset: usize, answer: [u8; ANSWER_LEN]) -> Result<()> {
-        if answer == self.bytes[offset..][..ANSWER_LEN] || crate::hooks::on("no-witness") {
+        if answer == self.bytes[offset..][..ANSWER_LEN] || crate::sys::test_switch::on("no-witness")
+        {
             return Ok(());
         }
         let why = "the GPU has skipped commands or lost its memory, as after a reset";

@@ -10,8 +10,8 @@ use super::guest::Evidence;
 use super::marks::Mark;
 use super::ownership::{Action, Circumstances, Event, Objection, Ownership, Privacy, Verdict};
 use super::settings::Settings;
-use crate::ledger::Ledger;
-use crate::throttled_log::warn_throttled;
+use crate::records::Ledger;
+use crate::text::throttled_log::warn_throttled;
 
 /// Where the guest is that the contents belong to.
 #[derive(Clone, Copy, Debug, PartialEq)]

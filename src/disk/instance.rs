@@ -14,12 +14,12 @@ use super::occupancy::{Occupancy, Occupied};
 use super::sending::WriteObserver;
 use super::settings::Settings;
 use super::stats::QueueStats;
-use crate::activity::Activity;
-use crate::ledger::{Ledger, Records};
+use crate::records::{Ledger, Records};
+use crate::store::Volume;
+use crate::sys::activity::Activity;
 use crate::sys::cpus::{self, CpuList};
-use crate::throttled_log::Allowance;
+use crate::text::throttled_log::Allowance;
 use crate::transfer::{Counter, Pinning};
-use crate::volume::Volume;
 
 /// Front ends retry a lost connection at least this often.
 const RECONNECT: Duration = Duration::from_secs(3);

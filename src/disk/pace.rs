@@ -2,10 +2,10 @@
 
 use super::instance::Disk;
 use super::poll::Poll;
+use crate::store::Io;
 use crate::sys::now_ns;
-use crate::throttled_log::warn_throttled;
+use crate::text::throttled_log::warn_throttled;
 use crate::transfer::back_off;
-use crate::volume::Io;
 
 /// How long an empty queue is polled, if the last silence was short.
 const POLL_NS: u64 = 100_000;

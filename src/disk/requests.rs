@@ -10,9 +10,9 @@ use super::stats::{Operation, QueueStats};
 use super::tenancy::Tenancy;
 use super::unreported::Unreported;
 use crate::device::Op;
-use crate::throttled_log::warn_throttled;
+use crate::store::{Io, Progress, Range};
+use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data};
-use crate::volume::{Io, Progress, Range};
 
 pub const MAX_IN_FLIGHT: usize = 1024;
 /// Requests taken between two looks at the devices.

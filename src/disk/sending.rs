@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::custody::{GuestState, Presence};
 use super::instance::Disk;
 use super::ownership::Event;
-use crate::volume::Range;
+use crate::store::Range;
 
 /// Follows what the guest of a `--migratable` disk writes. The queues' threads call it.
 pub trait WriteObserver: Send + Sync {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use super::instance::Disk;
-use crate::volume::Range;
+use crate::store::Range;
 
 /// Each range comes with its request's number. They are noted whether or not the disk has an
 /// observer, since one may come while they are in flight.

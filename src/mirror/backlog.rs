@@ -7,7 +7,7 @@ use super::copy::{self, Patience};
 use super::frames::MAX_BODY;
 use super::written::{GROUP, Written};
 use crate::disk::Disk;
-use crate::volume::Range;
+use crate::store::Range;
 
 /// A frame is full once it has this much to read. The next is then made while the pipe carries it,
 /// and it stays in the processor's cache from the disk to the pipe.

@@ -7,7 +7,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::frames::field;
-use crate::volume::Range;
+use crate::store::Range;
 
 pub const RUN_LEN: usize = 16;
 pub const COUNT_LEN: usize = 4;

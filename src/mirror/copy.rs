@@ -8,9 +8,10 @@ use anyhow::{Result, ensure};
 use super::blocks::{Run, push_run};
 use crate::device::Op;
 use crate::disk::Disk;
+use crate::image::is_zero;
+use crate::store::{Io, Progress, Range};
 use crate::sys::now_ns;
 use crate::transfer::{Batch, Data, back_off};
-use crate::volume::{Io, Progress, Range, is_zero};
 
 /// The smallest stretch of zeros that is left out of a frame.
 const BLOCK: u64 = 4096;

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::quote::quoted;
+use crate::text::quote::quoted;
 
 const MAGIC: &[u8; 4] = b"VRAM";
 const VERSION: u16 = 1;

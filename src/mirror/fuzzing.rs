@@ -15,7 +15,7 @@ use super::frames::{Frame, Framer, Inbox, Kind, Parcel, write_message};
 use super::messages::{Answer, Message, Offer};
 use super::receiving::Destination;
 use crate::disk::{Disk, Force};
-use crate::volume::Range;
+use crate::store::Range;
 
 const SIZE: u64 = 64 << 10;
 const SECTOR: u64 = 512;

@@ -14,7 +14,7 @@ use super::sending::Source;
 use super::standing::{Stage, Standing, Watcher};
 use super::tracker::Tracker;
 use crate::disk::{Disk, Force, GuestState};
-use crate::ledger::{Ledger, Records};
+use crate::records::{Ledger, Records};
 
 /// A stream whose client has gone may take this long to notice.
 const MOMENT: Duration = Duration::from_secs(2);

@@ -12,7 +12,7 @@ use super::frames::Frame;
 use super::messages::{Answer, Message, Offer, REVISION};
 use super::pipe::{LONGEST_SILENCE, Pipe};
 use crate::disk::{Disk, Fingerprint, Force, Receiving, Transfer};
-use crate::size::Size;
+use crate::text::size::Size;
 
 const TICK: Duration = Duration::from_millis(20);
 

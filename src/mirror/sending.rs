@@ -14,8 +14,8 @@ use super::pipe::{LONGEST_SILENCE, Pipe};
 use super::standing::{Stage, Standing, Watcher};
 use super::tracker::Tracker;
 use crate::disk::{Disk, Fingerprint, GuestState, Sending};
-use crate::quote::abridged;
 use crate::sys::now_ns;
+use crate::text::quote::abridged;
 
 /// How often the guest is looked at. It adds to the guest's pause, and spares the queues a wake-up
 /// call for each write.

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use super::pace::Brake;
 use super::written::{LAYOUT, Written};
 use crate::disk::{Disk, WriteObserver};
-use crate::ledger::{Ledger, Records};
+use crate::records::{Ledger, Records};
+use crate::store::Range;
 use crate::sys::now_ns;
-use crate::volume::Range;
 
 /// The record that keeps the memory file. Its value is the number of the file's layout.
 const RECORD: &str = "written";

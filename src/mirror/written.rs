@@ -18,8 +18,8 @@ use std::sync::atomic::{AtomicI64, AtomicU64};
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
 
+use crate::store::Range;
 use crate::sys::mapping::Mapping;
-use crate::volume::Range;
 
 /// What one mark stands for.
 pub const BLOCK: u64 = 4096;

@@ -1,5 +1,6 @@
 //! Wrappers over Linux calls.
 
+pub mod activity;
 pub mod attributes;
 pub mod broker;
 pub mod cache;
@@ -21,6 +22,7 @@ pub mod signals;
 pub mod socket;
 pub mod state_folder;
 pub mod systemd;
+pub mod test_switch;
 
 use std::time::Duration;
 

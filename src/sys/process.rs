@@ -21,7 +21,7 @@ pub fn raise_limit(resource: Resource) -> Option<u64> {
 /// Rules out core dumps, debuggers of the same user, and gaining privileges.
 pub fn harden() -> io::Result<()> {
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
-    if !crate::hooks::on("dumpable") {
+    if !super::test_switch::on("dumpable") {
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     }
     Ok(rustix::thread::set_no_new_privs(true)?)

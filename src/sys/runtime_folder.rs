@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use rustix::process::geteuid;
 
-use crate::quote::shown;
+use crate::text::quote::shown;
 
 pub const OF_THE_SERVICE: &str = "/run/vhost-user-vram";
 

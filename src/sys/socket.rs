@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
-use crate::quote::shown;
+use crate::text::quote::shown;
 
 /// `sun_path` has 108 bytes, and most clients need the last for a terminator.
 const LONGEST_PATH: usize = 107;

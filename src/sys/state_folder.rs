@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::broker::{Call, Session};
-use crate::quote::shown;
+use crate::text::quote::shown;
 
 /// The one that systemd has made for the service, or else the user's by the XDG convention.
 pub fn path() -> Result<PathBuf> {

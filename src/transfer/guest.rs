@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::data::Segment;
 use super::region::{Region, RegionSpec};
-use crate::size::Size;
+use crate::text::size::Size;
 
 /// What KVM offered for years, and what front ends expect.
 pub const MAX_REGIONS: usize = 509;

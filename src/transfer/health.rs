@@ -18,10 +18,10 @@ pub fn ticks_to_hang(driver: &dyn Device) -> u32 {
 }
 
 pub fn tick() -> Duration {
-    if crate::hooks::on("long-timeouts") {
+    if crate::sys::test_switch::on("long-timeouts") {
         return Duration::from_secs(3);
     }
-    Duration::from_millis(if crate::hooks::on("short-timeouts") { 40 } else { 250 })
+    Duration::from_millis(if crate::sys::test_switch::on("short-timeouts") { 40 } else { 250 })
 }
 
 /// How long a device may make no progress.

@@ -16,7 +16,7 @@ use crate::device::block::PAGE;
 use crate::device::{CpuAccess, Engine, Job, Op, Place};
 use crate::sys::journal::Journal;
 use crate::sys::now_ns;
-use crate::throttled_log::warn_throttled;
+use crate::text::throttled_log::warn_throttled;
 
 const RETRY_OPEN_NS: u64 = 20_000_000;
 /// With more jobs than this running, a queue is under load.

@@ -9,10 +9,10 @@ use rustix::process::Signal;
 
 use crate::chaos::{self, Scene};
 use crate::conformance::{self, conformance};
+use crate::stowing::as_a_service;
 use crate::support::front::{DATA, DISCARD, IOERR, range};
 use crate::support::*;
 use crate::upgrade::install;
-use crate::stowing::as_a_service;
 use crate::{cards, guard, guests, selftest, unseen};
 
 conformance! {

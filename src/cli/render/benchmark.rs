@@ -3,8 +3,8 @@
 use std::fmt::Write;
 
 use super::text::{count, duration, table};
-use crate::bench::{Figure, Measure, Report, Unit};
-use crate::size::Size;
+use crate::cli::bench::{Figure, Measure, Report, Unit};
+use crate::text::size::Size;
 
 fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)

@@ -1,8 +1,8 @@
 //! Devices, and a disk's parts on them, as text.
 
 use super::text::{duration, table};
-use crate::daemon::status::{DeviceStatus, Home};
-use crate::size::Size;
+use crate::server::status::{DeviceStatus, Home};
+use crate::text::size::Size;
 use crate::transfer::WayState;
 
 pub fn home(home: &Home) -> String {

@@ -2,12 +2,12 @@
 
 use super::text::{duration, indented, table};
 use super::{device, files};
-use crate::daemon::control::Reloaded;
-use crate::daemon::status::{DiskStatus, Io, Status};
+use crate::api::Reloaded;
 use crate::disk::Limits;
-use crate::quote::{abridged, shown};
-use crate::size::Size;
-use crate::volume::Compression;
+use crate::server::status::{DiskStatus, Io, Status};
+use crate::store::Compression;
+use crate::text::quote::{abridged, shown};
+use crate::text::size::Size;
 
 pub fn limits(limits: Limits) -> String {
     let iops = (limits.iops > 0).then(|| format!("{} requests a second", limits.iops));

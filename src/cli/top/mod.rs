@@ -16,8 +16,8 @@ use ratatui::widgets::{Paragraph, Wrap};
 use self::screen::Looks;
 use super::args::Daemon;
 use super::ask::ask;
-use crate::daemon::control::Request;
-use crate::daemon::status::Status;
+use crate::api::Request;
+use crate::server::status::Status;
 
 const PERIOD: Duration = Duration::from_secs(1);
 

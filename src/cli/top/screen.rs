@@ -7,8 +7,8 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 
 use crate::cli::render;
-use crate::daemon::status::{DeviceStatus, DiskStatus, Io, Status};
-use crate::size::Size;
+use crate::server::status::{DeviceStatus, DiskStatus, Io, Status};
+use crate::text::size::Size;
 use crate::transfer::Latencies;
 
 /// Latencies are those of the requests since this many looks ago. A look comes every second.

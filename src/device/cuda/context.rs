@@ -50,7 +50,7 @@ impl Context {
         let multiprocessors =
             attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
         let generation = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-        let acts_old = crate::hooks::on("maxwell");
+        let acts_old = crate::sys::test_switch::on("maxwell");
         let has_sm_70 = generation >= 7 && !acts_old;
         let host = Mapping::anonymous(PAGE + size_of::<standby::Memory>())?;
         let mut raw = null_mut();

@@ -17,7 +17,7 @@ use rustix::net::RecvFlags;
 use rustix::rand::{GetRandomFlags, getrandom};
 use xts_mode::Xts128;
 
-use crate::ledger::{Ledger, Records};
+use crate::records::{Ledger, Records};
 use crate::sys::mapping::Mapping;
 
 const RECORD: &str = "file-key";

@@ -155,7 +155,11 @@ impl Writer<'_> {
     /// Waits until the storage has taken the writes. Linux drops a page whose write-back has
     /// failed, and later reads would find old data or zeros there without any error.
     pub fn finish(self) -> io::Result<()> {
-        if crate::hooks::on("no-write-back-check") { Ok(()) } else { flush(&self.storage.file) }
+        if crate::sys::test_switch::on("no-write-back-check") {
+            Ok(())
+        } else {
+            flush(&self.storage.file)
+        }
     }
 }
 

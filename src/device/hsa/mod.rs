@@ -12,11 +12,12 @@ use std::sync::Arc;
 use self::agents::{Gpu, agent_number, gpus};
 use self::api::hsa;
 use self::memory::{Locked, ResidentWitness, Vram};
-pub use self::resets::outlive_resets_if_started;
 use super::{
     CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane, Memory, Op, Pin,
     Place, Result, Traits,
 };
+
+pub use self::resets::outlive_resets_if_started;
 
 pub fn list() -> Result<Vec<Info>> {
     Ok(gpus()?.into_iter().map(|gpu| gpu.info).collect())

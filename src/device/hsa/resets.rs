@@ -47,7 +47,7 @@ unsafe extern "C" fn note(event: *const Event, _: *mut c_void) -> Status {
 pub fn outlive_resets_if_started() {
     static REGISTERED: Mutex<Option<Library>> = Mutex::new(None);
     let mut registered = REGISTERED.lock();
-    if registered.is_some() || crate::hooks::on("no-reset-handler") {
+    if registered.is_some() || crate::sys::test_switch::on("no-reset-handler") {
         return;
     }
     // SAFETY: this loads nothing, but only finds a library that is loaded already.

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::error::failed;
 use super::receipt::ResidentWitness;
 use crate::device::{Api, Class, Error, ErrorKind, Info, Job, Op, Result, copy_by_cpu};
-use crate::hooks;
+use crate::sys::test_switch;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -43,7 +43,7 @@ pub struct Context {
 }
 
 fn choose_access(info: &Info, device: &Device) -> Result<Access> {
-    let svm = if hooks::on("no-svm") { 0 } else { device.svm_mem_capability() };
+    let svm = if test_switch::on("no-svm") { 0 } else { device.svm_mem_capability() };
     // On a discrete card, fine-grained memory is the host's and mapping is a detour.
     let unified = info.class != Class::Discrete;
     let fine = svm & CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0;
@@ -54,8 +54,8 @@ fn choose_access(info: &Info, device: &Device) -> Result<Access> {
             let why = format!("{name} has no shared virtual memory: use opencl:{index}");
             return Err(Error::unsupported(why));
         }
-        Api::OpenClSvm if hooks::on("svm-map") => Access::Map,
-        Api::OpenClSvm if unified && !hooks::on("svm-copy") => {
+        Api::OpenClSvm if test_switch::on("svm-map") => Access::Map,
+        Api::OpenClSvm if unified && !test_switch::on("svm-copy") => {
             if fine {
                 Access::Direct
             } else {
@@ -72,7 +72,7 @@ pub fn is_nvidias(device: &Device) -> bool {
 
 /// A CPU is never reset, and under NVIDIA's driver a reset fails every later call, as in CUDA.
 fn can_fail_silently(info: &Info, device: &Device) -> bool {
-    hooks::on("always-witness") || (info.class != Class::Host && !is_nvidias(device))
+    test_switch::on("always-witness") || (info.class != Class::Host && !is_nvidias(device))
 }
 
 impl Context {

@@ -14,7 +14,7 @@ const LEN: usize = 64 << 10;
 
 /// Pins and unpins scratch memory, and stores to it between the steps as a running guest would.
 pub fn prove(context: &Arc<Context>) -> Result<()> {
-    if crate::hooks::on("no-in-place-proof") {
+    if crate::sys::test_switch::on("no-in-place-proof") {
         return Ok(());
     }
     let refusal = || Error::unsupported("the OpenCL driver keeps a copy of host memory");

@@ -16,7 +16,7 @@ use opencl3::types::CL_BLOCKING;
 use super::context::{Access, Context};
 use super::error::failed;
 use crate::device::{ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result};
-use crate::size::Size;
+use crate::text::size::Size;
 
 /// Packs allocations into as few slabs as the device allows, since a kernel reaches only the
 /// slabs that are its arguments.

@@ -13,12 +13,12 @@ mod receipt;
 
 use std::sync::{Arc, OnceLock};
 
-pub use discover::list;
-
 use self::context::{Access, Context};
 use super::{
     CpuAccess, Device, Engine, HostRange, Info, Job, Lane, Memory, Op, Pin, Place, Result, Traits,
 };
+
+pub use discover::list;
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     Ok(Box::new(OpenCl { context: Arc::new(Context::new(info)?), in_place: OnceLock::new() }))

@@ -17,18 +17,18 @@ use std::time::Instant;
 
 use self::faults::{Faults, nap};
 use self::gpu::Gpu;
-
-pub use self::saboteur::sabotage;
 use super::ram::{Ram, RamMemory};
 use super::{
     Api, Class, Codec, CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane,
     Memory, Pin, Place, Result, Spec, Traits,
 };
-use crate::size::GIB;
+use crate::text::size::GIB;
+
+pub use self::saboteur::sabotage;
 
 /// With this switch the simulated GPUs are discrete cards, which `auto` tries first.
 pub fn plays_cards() -> bool {
-    crate::hooks::on("sim-cards")
+    crate::sys::test_switch::on("sim-cards")
 }
 
 pub fn list() -> Vec<Info> {

@@ -5,7 +5,7 @@ use super::faults::Faults;
 use crate::device::{Engine, Info, Job, Lane, Mover, Place, Result, Staging};
 
 pub fn sabotage(lane: Box<dyn Lane>, info: &Info) -> Box<dyn Lane> {
-    if crate::hooks::on("sabotage") {
+    if crate::sys::test_switch::on("sabotage") {
         Box::new(Saboteur { lane, faults: Faults::of(info) })
     } else {
         lane

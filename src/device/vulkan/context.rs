@@ -3,16 +3,16 @@
 use std::ffi::c_char;
 
 use ash::vk::{
-    BufferUsageFlags as Usage, ExternalMemoryFeatureFlags as Can,
+    self, BufferUsageFlags as Usage, ExternalMemoryFeatureFlags as Can,
     ExternalMemoryHandleTypeFlags as Handle, QueueFlags as Work,
 };
-use ash::{ext, khr, vk};
+use ash::{ext, khr};
 use parking_lot::RwLock;
 
 use super::discover::{Physical, failed, physical_devices};
 use super::pipeline::Pipeline;
 use crate::device::{Error, ErrorKind, Result};
-use crate::hooks;
+use crate::sys::test_switch;
 
 const NVIDIA: u32 = 0x10de;
 const INTEL: u32 = 0x8086;
@@ -116,13 +116,13 @@ impl Context {
         }
 
         let imports_addresses =
-            physical.has(ext::external_memory_host::NAME) && !hooks::on("no-host-import");
+            physical.has(ext::external_memory_host::NAME) && !test_switch::on("no-host-import");
         let imports_dma_bufs = physical.has(ext::external_memory_dma_buf::NAME)
             && supports(&physical, usage, Handle::DMA_BUF_EXT, Can::IMPORTABLE)
-            && !hooks::on("no-host-import");
+            && !test_switch::on("no-host-import");
         let exports =
             supports(&physical, usage, Handle::OPAQUE_FD, Can::EXPORTABLE | Can::IMPORTABLE)
-                && !hooks::on("no-export");
+                && !test_switch::on("no-export");
         let uses_fds = exports || imports_dma_bufs;
         let mut extensions = Vec::new();
         for (wanted, name) in [

@@ -26,18 +26,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use discover::list;
-
 use self::buffer::Buffer;
 use self::codec::VulkanCodec;
 use self::context::Context;
 use self::lane::VulkanLane;
 use self::pin::Importer;
 use self::queue::Queue;
-use crate::device::{
+use super::{
     Codec, CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Pin, Result, Traits,
 };
-use crate::hooks;
+use crate::sys::test_switch;
+
+pub use discover::list;
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let context = Arc::new(Context::new(info.index)?);
@@ -59,7 +59,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
         lanes_opened: AtomicUsize::new(0),
     };
     // A driver that is tested without a GPU fails the proofs, which come before any use of a codec.
-    if hooks::on("build-codec-at-once") {
+    if test_switch::on("build-codec-at-once") {
         device.open_codec()?;
     }
     Ok(Box::new(device))

@@ -15,7 +15,7 @@ use super::commands::{Commands, RECEIPT, TABLE_OFFSET};
 use super::context::{Context, Family};
 use super::discover::failed;
 use crate::device::{Error, ErrorKind, Result};
-use crate::hooks;
+use crate::sys::test_switch;
 
 /// It is used for one batch after another. Dropping it waits for the last.
 pub struct Submission {
@@ -45,7 +45,7 @@ impl Submission {
             fence: fence.map_err(failed("vkCreateFence"))?,
             in_flight: false,
             shader_bytes: 0,
-            trusts_fences: hooks::on("no-receipts"),
+            trusts_fences: test_switch::on("no-receipts"),
         })
     }
 

@@ -25,16 +25,17 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::event::{Event, ImageGuest};
 use self::format1::InodeList;
-pub use self::gate::{Action, Circumstances, Need, Objection};
 use self::state::{Contents, LastGuest, Outgoing};
-pub use self::state::{HandOver, Privacy, Transfer};
-pub use self::verdict::{Refusal, Verdict};
 use super::fingerprint::Fingerprint;
 use super::guest::{Evidence, Guest, Process};
 use super::marks::Mark;
-use crate::ledger::Record;
+use crate::records::Record;
+
+pub use self::event::{Event, ImageGuest};
+pub use self::gate::{Action, Circumstances, Need, Objection};
+pub use self::state::{HandOver, Privacy, Transfer};
+pub use self::verdict::{Refusal, Verdict};
 
 /// Only guests that take turns at reading make the list grow. The oldest are forgotten first.
 const MOST_GUESTS: usize = 256;

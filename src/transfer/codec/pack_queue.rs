@@ -12,7 +12,7 @@ use crate::device::{
     Staging,
 };
 use crate::sys::now_ns;
-use crate::throttled_log::warn_throttled;
+use crate::text::throttled_log::warn_throttled;
 use crate::transfer::back_off::nap;
 use crate::transfer::data::{Data, Segment};
 use crate::transfer::device_queue::{DeviceQueue, Step};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::unpack_queue::UnpackQueue;
 use crate::device::{Codec, Engine};
 use crate::sys::now_ns;
-use crate::throttled_log::warn_throttled;
+use crate::text::throttled_log::warn_throttled;
 use crate::transfer::open_device::OpenDevice;
 
 /// How long the CPU unpacks after a device has refused an unpacker, as a full card does.

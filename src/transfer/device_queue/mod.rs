@@ -7,7 +7,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub(super) use self::staging::StagingRing;
 use super::back_off::{back_off, nap};
 use super::data::Data;
 use super::extent::Extent;
@@ -19,6 +18,8 @@ use crate::device::{CpuAccess, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, c
 use crate::sys::cache::{self, Destination, Move};
 use crate::sys::journal::JournalWriter;
 use crate::sys::now_ns;
+
+pub(super) use self::staging::StagingRing;
 
 /// Keeps the time to drain a lane far below the watchdog's.
 const MAX_BYTES: usize = 128 << 20;

@@ -7,6 +7,7 @@ mod rcu;
 use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
+
 pub use rcu::{Grace, Rcu, Reader};
 
 pub mod sync {

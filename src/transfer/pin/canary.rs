@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use super::stamp::Stamp;
-use crate::hooks;
 use crate::sys::mapping::{Mapping, open_pagemap};
 use crate::sys::sigbus::{Untrusted, tripwire};
+use crate::sys::test_switch;
 
 /// From this length on, asking the page map is much cheaper than staging.
 const WORTH_A_SYSTEM_CALL: usize = 16 << 10;
@@ -23,7 +23,7 @@ const NEVER: u64 = u64::MAX;
 /// shares its signals with a stranger's program, does not call this and goes without tripwires.
 pub fn prepare_guard() {
     open_pagemap();
-    if !hooks::on("no-tripwire")
+    if !test_switch::on("no-tripwire")
         && let Err(why) = tripwire::enable()
     {
         log::info!(
@@ -60,7 +60,7 @@ impl Canary {
         let mapping = Untrusted::new(Mapping::foreign(file, offset, len)?, &dead)?;
         mapping.populate()?;
         mapping.set_apart()?;
-        let lookout = if hooks::on("no-guard") {
+        let lookout = if test_switch::on("no-guard") {
             Lookout::Blind
         } else if tripwire::set(&mapping).is_ok() {
             Lookout::Tripwire

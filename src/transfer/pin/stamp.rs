@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::hooks;
+use crate::sys::test_switch;
 
 /// A file's change time, in nanoseconds. On tmpfs it moves with every punch, and also whenever a
 /// page is first written through a mapping.
@@ -21,7 +21,7 @@ impl Stamp {
     /// The file must be on tmpfs. `None` if the call fails.
     pub fn of(file: &File) -> Option<Self> {
         static TICK: LazyLock<u64> =
-            LazyLock::new(|| if hooks::on("coarse-stamps") { 1 << 29 } else { 1 });
+            LazyLock::new(|| if test_switch::on("coarse-stamps") { 1 << 29 } else { 1 });
         let ticks = |seconds: i64, nanos: u64| {
             (seconds as u64).wrapping_mul(1_000_000_000).wrapping_add(nanos) / *TICK
         };

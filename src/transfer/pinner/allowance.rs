@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 
-use crate::size::Size;
-use crate::throttled_log::warn_throttled;
+use crate::text::size::Size;
+use crate::text::throttled_log::warn_throttled;
 
 /// Each pin takes two mappings, and Linux allows a process 65530.
 const MAX_PINS: usize = 16384;

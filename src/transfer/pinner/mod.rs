@@ -15,13 +15,14 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-pub use self::allowance::Pinning;
 use self::holdings::{Holdings, WindowRef};
 use super::grace::Grace;
 use super::guest::GuestMemory;
 use super::open_device::OpenDevice;
 use super::pin::WINDOW;
 use super::region::Region;
+
+pub use self::allowance::Pinning;
 
 const BETWEEN_SWEEPS: Duration = Duration::from_secs(1);
 /// A window asks for a pin once this much has been staged through it.

@@ -56,7 +56,7 @@ impl HostMemory {
         assert!(expected.len() <= SCRATCH_LEN);
         // SAFETY: the memory is that long, and no job is running.
         let found = unsafe { std::slice::from_raw_parts(self.cpu, expected.len()) };
-        if found == expected || crate::hooks::on("no-proof") {
+        if found == expected || crate::sys::test_switch::on("no-proof") {
             return 0;
         }
         found.iter().zip(expected).filter(|(found, expected)| found != expected).count()

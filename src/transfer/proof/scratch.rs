@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ways::Ways;
 use crate::device::{Export, Spec};
-use crate::ledger::{Ledger, Records};
+use crate::records::{Ledger, Records};
 
 const FOLDER: &str = "scratch";
 
@@ -81,7 +81,7 @@ impl ScratchStore {
     }
 
     pub(super) fn inheritance(&self, device: &Spec) -> Option<Inheritance> {
-        if crate::hooks::on("no-scratch") {
+        if crate::sys::test_switch::on("no-scratch") {
             return None;
         }
         let state = self.state.lock();

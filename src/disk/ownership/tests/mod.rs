@@ -4,6 +4,7 @@ mod histories;
 
 use std::time::Duration;
 
+use Outcome::{Newcomer, Refused, Returning};
 use serde_json::json;
 
 use super::Privacy::{Private, Shared, WipedOnDisconnect};
@@ -50,7 +51,6 @@ enum Outcome {
     Newcomer,
     Refused,
 }
-use Outcome::{Newcomer, Refused, Returning};
 
 /// No front end is connected, no process runs and no mirror does.
 fn quiet(privacy: Privacy) -> Circumstances {

@@ -1,0 +1,388 @@
+//! Disks that wait in files for the daemon's next start, since their guests outlast the daemon.
+//!
+//! A stow is the records of those disks, whose data has been moved to the state folder. Its files
+//! there are encrypted, and get names. All else is in the runtime folder, which ends with the host's
+//! boot: a manifest, copies of the memory files, and the key. Every later release must read this.
+//!
+//! Both ways are the work of a serving process that has not heard from any guest, and may still open
+//! files. It must not log.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, DirBuilder, File};
+use std::io::{BufReader, Read, Seek, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, MemfdFlags, SeekFrom};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::broker::{add_lasting_grants, is_exit_image_granted};
+use super::records::DiskRecord;
+use super::server::DISKS;
+use crate::api::link::{Parent, VERSION_KEY};
+use crate::config::DiskConfig;
+use crate::disk::{self, Process};
+use crate::records::{Keeper, Record, Records, read_record};
+use crate::sys::{runtime_folder, state_folder};
+use crate::text::quote::shown;
+
+/// Why the last process could not write the stow.
+pub const FAILURE_KEY: &str = "stow-failure";
+/// The stow that the records came from, until it has been deleted.
+const RESTORED_KEY: &str = "restored-from";
+/// How the names of a stow's two folders begin.
+const PREFIX: &str = "stowed-";
+const MANIFEST: &str = "manifest.json";
+/// In the state folder, a link to the stow's other folder.
+const LINK: &str = "manifest";
+/// The daemon's own records that go with the disks.
+const SHARED_KEYS: [&str; 3] = ["holds", "file-key", "cards"];
+/// A disk's records that the next daemon makes anew.
+const LEFT_OUT: [&str; 4] = ["connection", "socket", "claim", "ublk"];
+/// It is kept without its lock, which is taken again.
+const EXIT_IMAGE: &str = "exit-image";
+
+/// The disks to stow. Each has the process whose end makes it needless, if there is such a one.
+#[derive(Serialize, Deserialize)]
+pub struct Plan(pub BTreeMap<String, Option<Process>>);
+
+impl Plan {
+    fn is_needed(&self, disk: &str) -> bool {
+        self.0.get(disk).is_some_and(|process| !process.is_some_and(Process::has_ended))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Manifest {
+    format: u64,
+    /// A daemon that is started with any of these is the next.
+    addresses: Vec<PathBuf>,
+    disks: Plan,
+    /// The images of `--save-on-exit`, which the operator has named to the last daemon.
+    exit_images: Vec<PathBuf>,
+    data_folder: PathBuf,
+    records: BTreeMap<String, (Value, Option<Stored>)>,
+}
+
+/// What has become of a record's descriptor.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Stored {
+    /// A file of this name in the state folder.
+    Data(String),
+    /// A memory file, whose copy has this name in the runtime folder.
+    Memory(String),
+    /// A socket in which these bytes wait.
+    Waiting(Vec<u8>),
+}
+
+/// What a stow knows a disk by: its socket, or the name of a host disk.
+pub fn address_of(socket_path: Option<&Path>, name: &str) -> PathBuf {
+    socket_path.map_or_else(|| Path::new("/dev/vram").join(name), Path::to_path_buf)
+}
+
+/// The disk that a record belongs to, and the first part of its key there.
+fn disk_and_part(key: &str) -> Option<(&str, &str)> {
+    let mut parts = key.strip_prefix(DISKS)?.strip_prefix('/')?.split('/');
+    parts.next().zip(parts.next())
+}
+
+/// A stow's folder in the runtime folder. While this lives, no other process touches the stow.
+struct Stow {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Stow {
+    fn lock(path: PathBuf) -> Option<Self> {
+        let folder = File::open(&path).ok()?;
+        folder.lock().ok()?;
+        Some(Self { path, _lock: folder })
+    }
+
+    fn all() -> impl Iterator<Item = Self> {
+        let folder = Some(runtime_folder::path()).filter(|it| runtime_folder::is_ours_alone(it));
+        folder.into_iter().flat_map(|folder| stows_in(&folder)).filter_map(Self::lock)
+    }
+
+    /// `None` if it was never finished.
+    fn manifest(&self) -> Result<Option<Manifest>> {
+        let path = self.path.join(MANIFEST);
+        let Ok(file) = File::open(&path) else { return Ok(None) };
+        serde_json::from_reader(BufReader::new(file)).with_context(|| shown(&path))
+    }
+
+    /// Without its key the data is noise, so that goes first.
+    fn delete(self) {
+        let _ = fs::remove_file(self.path.join(MANIFEST));
+        let _ = fs::remove_dir_all(&self.path);
+        delete_orphaned_data();
+    }
+}
+
+fn stows_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let stows =
+        entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()));
+    stows.map(|entry| entry.path()).collect()
+}
+
+/// Deletes the data whose key has gone, as at a reboot.
+fn delete_orphaned_data() {
+    for folder in state_folder::path().iter().flat_map(|folder| stows_in(folder)) {
+        let link = folder.join(LINK);
+        if link.is_symlink() && link.try_exists().is_ok_and(|exists| !exists) {
+            let _ = fs::remove_dir_all(folder);
+        }
+    }
+}
+
+/// Deletes what stopped daemons have kept for guests that have gone since. True if some guest's end
+/// is still to be waited for.
+pub fn delete_unneeded() -> bool {
+    disk::delete_marks_of_ended_guests();
+    delete_orphaned_data();
+    let mut is_waiting = false;
+    for stow in Stow::all() {
+        match stow.manifest() {
+            Ok(Some(Manifest { disks, .. }))
+                if disks.0.keys().any(|disk| disks.is_needed(disk)) =>
+            {
+                is_waiting |= disks.0.values().all(Option::is_some);
+            }
+            Ok(_) => stow.delete(),
+            // A later release may have written it.
+            Err(_) => {}
+        }
+    }
+    is_waiting
+}
+
+/// Writes the stow of the disks in `plan`. `addresses` are the daemon's own. After an error there is
+/// none.
+pub fn write(
+    plan: Plan,
+    records: Records,
+    addresses: Vec<PathBuf>,
+    grants: Option<&File>,
+) -> Result<()> {
+    let name = format!("{PREFIX}{:016x}", fastrand::u64(..));
+    let path = runtime_folder::create()?.join(&name);
+    let data_folder = state_folder::create()?.join(name);
+    DirBuilder::new().mode(0o700).create(&path).with_context(|| shown(&path))?;
+    let stow = Stow::lock(path).context("cannot lock the runtime folder")?;
+    let mut manifest = Manifest {
+        format: 0,
+        addresses,
+        disks: plan,
+        exit_images: Vec::new(),
+        data_folder,
+        records: BTreeMap::new(),
+    };
+    let written = manifest.fill(&stow.path, records, grants).and_then(|()| {
+        let mut file = tempfile::NamedTempFile::new_in(&stow.path)?;
+        file.write_all(&serde_json::to_vec(&manifest)?)?;
+        Ok(file.persist(stow.path.join(MANIFEST)).map(drop)?)
+    });
+    written.inspect_err(|_| stow.delete())
+}
+
+impl Manifest {
+    fn fill(&mut self, folder: &Path, mut records: Records, grants: Option<&File>) -> Result<()> {
+        self.format = records.take_value(VERSION_KEY)?.context("there are no records")?;
+        DirBuilder::new().mode(0o700).create(&self.data_folder)?;
+        std::os::unix::fs::symlink(folder, self.data_folder.join(LINK))?;
+        // Two records may have one file, and must still have one afterwards.
+        let mut by_inode = HashMap::new();
+        for (key, (value, mut fd)) in records.0 {
+            match disk_and_part(&key) {
+                None if SHARED_KEYS.contains(&key.as_str()) => {}
+                Some((disk, part))
+                    if self.disks.0.contains_key(disk) && !LEFT_OUT.contains(&part) =>
+                {
+                    fd.take_if(|_| part == EXIT_IMAGE);
+                    if part == DiskRecord::KEY {
+                        self.note_disk(&value, grants)?;
+                    }
+                }
+                _ => continue,
+            }
+            let mut stored = None;
+            if let Some(file) = fd.map(File::from) {
+                let inode = file.metadata().map(|it| (it.dev(), it.ino()))?;
+                if !by_inode.contains_key(&inode) {
+                    let name = by_inode.len().to_string();
+                    let new = self
+                        .store(&file, name, folder)
+                        .with_context(|| format!("cannot keep '{key}'"))?;
+                    by_inode.insert(inode, new);
+                }
+                stored = by_inode.get(&inode).cloned();
+            }
+            self.records.insert(key, (value, stored));
+        }
+        Ok(())
+    }
+
+    fn note_disk(&mut self, value: &Value, grants: Option<&File>) -> Result<()> {
+        let record: DiskRecord = read_record(value.clone())?;
+        self.addresses.push(address_of(record.socket_path.as_deref(), &record.settings.name));
+        // The record is the word of a process that has heard from guests. With no grants, that
+        // process could open any file anyway.
+        if let Some(image) = record.save_on_exit
+            && grants.map_or(Ok(true), |grants| is_exit_image_granted(grants, &image))?
+        {
+            self.exit_images.push(image);
+        }
+        Ok(())
+    }
+
+    fn store(&self, file: &File, name: String, folder: &Path) -> Result<Stored> {
+        let kind = file.metadata()?.file_type();
+        if kind.is_socket() {
+            let mut bytes = vec![0; 256];
+            let (len, _) =
+                rustix::net::recv(file, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
+            bytes.truncate(len);
+            return Ok(Stored::Waiting(bytes));
+        }
+        ensure!(kind.is_file(), "it is still on a GPU");
+        let own_path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        if fs::read_link(&own_path)?.as_os_str().as_encoded_bytes().starts_with(b"/memfd:") {
+            copy_data(file, &new_file(&folder.join(&name))?)?;
+            return Ok(Stored::Memory(name));
+        }
+        let path = self.data_folder.join(&name);
+        // Linux links no file that has had a name before, or that is on another file system.
+        if rustix::fs::linkat(CWD, own_path, CWD, &path, AtFlags::SYMLINK_FOLLOW).is_err() {
+            let copy = new_file(&path)?;
+            match rustix::fs::fallocate(&copy, FallocateFlags::empty(), 0, file.metadata()?.len()) {
+                Ok(()) | Err(Errno::OPNOTSUPP) => copy_data(file, &copy)?,
+                Err(error) => bail!("cannot reserve space for {}: {error}", shown(&path)),
+            }
+            copy.sync_data()?;
+        }
+        Ok(Stored::Data(name))
+    }
+
+    fn open(&self, stored: &Stored, folder: &Path) -> Result<OwnedFd> {
+        Ok(match stored {
+            Stored::Data(name) => {
+                let path = self.data_folder.join(name);
+                File::options()
+                    .read(true)
+                    .write(true)
+                    .open(&path)
+                    .with_context(|| shown(&path))?
+                    .into()
+            }
+            Stored::Memory(name) => {
+                let file =
+                    File::from(rustix::fs::memfd_create("vram-stowed", MemfdFlags::CLOEXEC)?);
+                copy_data(&File::open(folder.join(name))?, &file)?;
+                file.into()
+            }
+            Stored::Waiting(bytes) => {
+                let (mut sender, socket) = UnixStream::pair()?;
+                sender.write_all(bytes)?;
+                socket.into()
+            }
+        })
+    }
+}
+
+fn new_file(path: &Path) -> std::io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(path)
+}
+
+/// Copies all but the holes.
+fn copy_data(mut from: &File, mut to: &File) -> Result<()> {
+    to.set_len(from.metadata()?.len())?;
+    let mut offset = 0;
+    loop {
+        let start = match rustix::fs::seek(from, SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => return Ok(()),
+            start => start?,
+        };
+        offset = rustix::fs::seek(from, SeekFrom::Hole(start))?;
+        from.seek(std::io::SeekFrom::Start(start))?;
+        to.seek(std::io::SeekFrom::Start(start))?;
+        std::io::copy(&mut from.take(offset - start), &mut to)?;
+    }
+}
+
+/// Gives `parent` the records of the stow that has one of these `addresses`, and deletes that stow.
+/// Returns the names of its disks. After an error the stow is as it was.
+pub fn restore(
+    addresses: &[PathBuf],
+    parent: &Parent,
+    grants: Option<&File>,
+) -> Result<Vec<String>> {
+    delete_unneeded();
+    for stow in Stow::all() {
+        let Ok(Some(manifest)) = stow.manifest() else { continue };
+        if !manifest.addresses.iter().any(|address| addresses.contains(address)) {
+            continue;
+        }
+        let cannot = || {
+            format!(
+                "cannot take up the disks in {}: delete that folder to give them up",
+                shown(&stow.path)
+            )
+        };
+        let names = put_records(&manifest, &stow.path, parent, grants).with_context(cannot)?;
+        stow.delete();
+        parent.delete(RESTORED_KEY.into())?;
+        return Ok(names);
+    }
+    Ok(Vec::new())
+}
+
+fn put_records(
+    manifest: &Manifest,
+    folder: &Path,
+    parent: &Parent,
+    grants: Option<&File>,
+) -> Result<Vec<String>> {
+    super::startup::can_take(manifest.format, &[])?;
+    let mut names: Vec<_> = manifest.disks.0.keys().cloned().collect();
+    names.retain(|disk| manifest.disks.is_needed(disk));
+    for (key, (value, stored)) in &manifest.records {
+        if disk_and_part(key).is_none_or(|(disk, _)| names.iter().any(|name| name == disk)) {
+            let fd = stored.as_ref().map(|stored| manifest.open(stored, folder)).transpose()?;
+            parent.put(key.clone(), value.clone(), fd.as_ref().map(AsFd::as_fd))?;
+        }
+    }
+    if let Some(grants) = grants {
+        let saving_to = |image: &PathBuf| DiskConfig {
+            save_on_exit: Some(image.clone()),
+            ..DiskConfig::default()
+        };
+        add_lasting_grants(
+            grants,
+            &Vec::from_iter(manifest.exit_images.iter().map(saving_to)),
+            None,
+        )?;
+    }
+    parent.put(RESTORED_KEY.into(), serde_json::to_value(folder)?, None)?;
+    // With this record the parent keeps the disks, whatever becomes of this process.
+    parent.put(VERSION_KEY.into(), manifest.format.into(), None)?;
+    ensure!(parent.is_there(), "the parent process has gone");
+    Ok(names)
+}
+
+/// Deletes the stow that a killed process had restored. Its records are out of date once a guest is
+/// served.
+pub fn finish_restoring(records: &mut Records, parent: &Parent) -> Result<()> {
+    let Some(path) = records.take_value::<PathBuf>(RESTORED_KEY)? else { return Ok(()) };
+    // A process that has heard from guests can write any record, so this deletes nothing else.
+    Stow::all().filter(|stow| stow.path == path).for_each(Stow::delete);
+    parent.delete(RESTORED_KEY.into())
+}

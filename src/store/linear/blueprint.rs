@@ -1,0 +1,238 @@
+//! What a new disk should be like, and how that divides it among devices.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::records::Placement;
+use crate::device::{Engine, Spec, catalog};
+use crate::sys::state_folder;
+use crate::text::size::{GIB, MIB, Size};
+use crate::transfer::{OpenDevice, Pool};
+
+const DEFAULT_SIZE: u64 = 2 * GIB;
+const MAX_SIZE: Size = Size(4 << 40);
+/// Below this, what a compressed disk keeps free would be most of its memory.
+pub const MIN_MEMORY_LIMIT: Size = Size(4 * MIB);
+
+/// A device, and perhaps how much of the disk it should hold.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Share {
+    pub device: Spec,
+    pub size: Option<Size>,
+}
+
+impl FromStr for Share {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once('=') {
+            Some((device, size)) => Ok(Self { device: device.parse()?, size: Some(size.parse()?) }),
+            None => Ok(Self { device: text.parse()?, size: None }),
+        }
+    }
+}
+
+impl TryFrom<String> for Share {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Share> for String {
+    fn from(share: Share) -> String {
+        match share.size {
+            Some(Size(bytes)) => format!("{}={bytes}", share.device),
+            None => share.device.to_string(),
+        }
+    }
+}
+
+pub struct Blueprint {
+    /// Without one, the sum of the shares if all are given.
+    pub size: Option<u64>,
+    pub shares: Vec<Share>,
+    pub block_size: u64,
+    pub stripe_size: u64,
+    pub thin: bool,
+    /// The most memory that a thin or compressed disk takes on its own devices.
+    pub memory_limit: Option<u64>,
+    pub spill: Option<Spec>,
+    /// A thin or compressed disk has room for all of it set aside, so that no write can fail for lack
+    /// of it: in the spill if that is a folder, and otherwise in the daemon's state folder.
+    pub reserves_spill: bool,
+    /// For a compressed disk, how its devices move data while no guest asks them to.
+    pub compress_with: Option<Engine>,
+    /// Make the disk as if it had been parked there, and leave its GPUs alone.
+    pub parked_on: Option<Spec>,
+}
+
+/// Where new pieces go.
+pub(super) struct Home {
+    pub placement: Placement,
+    pub device: Arc<OpenDevice>,
+    /// The most that can be allocated at once there, and where the pieces are parked from.
+    pub max_allocation: u64,
+}
+
+impl Home {
+    pub fn open(placement: Placement, pool: &Pool) -> Result<Self> {
+        let device = pool.open(&placement.device)?;
+        Ok(Self { max_allocation: device.info.max_allocation, placement, device })
+    }
+}
+
+/// Fails unless a disk can have this size.
+pub fn check_size(bytes: u64, block: u64) -> Result<()> {
+    ensure!(
+        bytes > 0 && bytes.is_multiple_of(block),
+        "{bytes} bytes is not a positive number of {block}-byte blocks (sizes take units, like 4G)"
+    );
+    ensure!(bytes <= MAX_SIZE.0, "a disk holds at most {MAX_SIZE}, not {}", Size(bytes));
+    Ok(())
+}
+
+/// Splits `size` by `weights` into whole stripes. What is left of a stripe goes to the first.
+pub(super) fn divide(size: u64, weights: &[u64], stripe: u64) -> Vec<u64> {
+    let stripes = u128::from(size / stripe);
+    let total_weight: u128 = weights.iter().map(|&weight| u128::from(weight)).sum();
+    let mut parts = Vec::new();
+    let mut weight_so_far = 0;
+    let mut start = 0;
+    // Rounding each part's end, rather than its length, keeps the sum exact.
+    for &weight in weights {
+        weight_so_far += u128::from(weight);
+        let end = (stripes * weight_so_far).div_ceil(total_weight) as u64 * stripe;
+        parts.push(end - start);
+        start = end;
+    }
+    if let Some(first) = parts.first_mut() {
+        *first += size % stripe;
+    }
+    parts
+}
+
+impl Blueprint {
+    /// The size of each share. Those that give none split the rest evenly.
+    fn sizes(&self) -> Result<Vec<u64>> {
+        let given: Vec<Size> = self.shares.iter().filter_map(|share| share.size).collect();
+        let fixed = given.iter().fold(0, |sum: u64, size| sum.saturating_add(size.0));
+        let open = self.shares.len() - given.len();
+        let size = self.size.unwrap_or(if open == 0 { fixed } else { DEFAULT_SIZE });
+        for Size(bytes) in given.into_iter().chain([Size(size)]) {
+            check_size(bytes, self.block_size)?;
+        }
+        if (open == 0 && fixed != size) || (open > 0 && fixed >= size) {
+            let rest = if open == 0 { "" } else { ", which leaves nothing for the other devices" };
+            bail!("the shares add up to {} and the size is {}{rest}", Size(fixed), Size(size));
+        }
+        let mut rest = divide(size - fixed, &vec![1; open], self.stripe_size).into_iter();
+        let size_of = |share: &Share| share.size.map(|size| size.0).or_else(|| rest.next());
+        Ok(self.shares.iter().filter_map(size_of).collect())
+    }
+
+    pub fn total_size(&self) -> Result<u64> {
+        Ok(self.sizes()?.iter().sum())
+    }
+
+    /// The places that `spec` means, each with the memory of its own device.
+    fn homes(&self, spec: &Spec, pool: &Pool) -> Result<Vec<(Home, u64)>> {
+        let mut homes = Vec::new();
+        let Some(parking) = &self.parked_on else {
+            for device in pool.open_all(spec)? {
+                let total = device.info.total;
+                let max_allocation = device.info.max_allocation;
+                let placement = Placement::from(device.spec.clone());
+                homes.push((Home { placement, device, max_allocation }, total));
+            }
+            return Ok(homes);
+        };
+        for info in catalog::resolve(spec)? {
+            let own = info.spec();
+            let parked_from = Some(own.clone()).filter(Spec::is_gpu);
+            let device = pool.open(if parked_from.is_some() { parking } else { &own })?;
+            let placement = Placement { device: device.spec.clone(), parked_from };
+            let max_allocation = info.max_allocation.min(device.info.max_allocation);
+            homes.push((Home { placement, device, max_allocation }, info.total));
+        }
+        Ok(homes)
+    }
+
+    /// Opens the devices, and returns the columns' homes and lengths. The GPUs that `auto` means
+    /// split its share in proportion to their memory.
+    pub(super) fn columns(&self, pool: &Pool) -> Result<(Vec<Home>, Vec<u64>)> {
+        let mut columns = Vec::new();
+        for (share, size) in self.shares.iter().zip(self.sizes()?) {
+            let found = self.homes(&share.device, pool)?;
+            let weights: Vec<_> = found.iter().map(|(_, total)| (*total).max(1)).collect();
+            let homes = found.into_iter().map(|(home, _)| home);
+            let lengths = divide(size, &weights, self.stripe_size);
+            columns.extend(homes.zip(lengths).filter(|(_, length)| *length > 0));
+        }
+        Ok(columns.into_iter().unzip())
+    }
+
+    /// The folder in which a thin or compressed disk has its room set aside, if it has.
+    pub(super) fn reserve_folder(&self, pool: &Pool) -> Result<Option<Home>> {
+        if !self.reserves_spill {
+            return Ok(None);
+        }
+        let folder = match &self.spill {
+            Some(folder @ Spec::File(_)) => folder.clone(),
+            // Setting RAM or a second card aside would take what a thin disk is meant to leave free.
+            _ => Spec::File(state_folder::create()?),
+        };
+        Ok(self.homes(&folder, pool)?.into_iter().next().map(|(home, _)| home))
+    }
+
+    pub(super) fn spill(&self, pool: &Pool) -> Result<Option<Home>> {
+        let Some(spec) = &self.spill else { return Ok(None) };
+        Ok(self.homes(spec, pool)?.into_iter().next().map(|(home, _)| home))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sizes(size: Option<u64>, shares: &[Option<u64>]) -> Result<Vec<u64>> {
+        let shares =
+            shares.iter().map(|size| Share { device: Spec::RAM, size: size.map(Size) }).collect();
+        Blueprint {
+            size,
+            shares,
+            block_size: 512,
+            stripe_size: MIB,
+            thin: false,
+            memory_limit: None,
+            spill: None,
+            reserves_spill: false,
+            compress_with: None,
+            parked_on: None,
+        }
+        .sizes()
+    }
+
+    #[test]
+    fn devices_without_a_share_split_the_rest() {
+        assert_eq!(sizes(None, &[None, None]).unwrap(), [GIB, GIB]);
+        assert_eq!(sizes(None, &[Some(6 * GIB), Some(GIB)]).unwrap(), [6 * GIB, GIB]);
+        assert_eq!(
+            sizes(Some(9 * MIB + 512), &[None, Some(4 * MIB), None]).unwrap(),
+            [3 * MIB + 512, 4 * MIB, 2 * MIB]
+        );
+    }
+
+    #[test]
+    fn shares_that_do_not_fit_the_size_are_refused() {
+        assert!(sizes(Some(GIB), &[Some(2 * GIB)]).is_err());
+        assert!(sizes(Some(GIB), &[Some(GIB), None]).is_err());
+        assert!(sizes(Some(1000), &[None]).is_err());
+        assert!(sizes(Some(0), &[None]).is_err());
+    }
+}

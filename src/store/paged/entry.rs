@@ -1,0 +1,155 @@
+//! A page's word in the table. Every later release must read this layout.
+//!
+//! | Bits 63 and 62 | Kind | The bits below, from the lowest |
+//! |---|---|---|
+//! | 0 | No slot | Bits 61 and 60: 0 zeros, 1 repeated (32: the value), 2 patterned, 3 held (16: the index) |
+//! | 1 | Landed | 30: the address in pages |
+//! | 2 | Packed | 36: the address in grains; 12: the length; 7: the slot's class |
+//! | 3 | Raw | 30: the address in pages; 32: the checksum |
+
+use super::slot::{Class, GRAIN, Slot};
+use crate::device::block::{PAGE, Packed};
+use crate::store::linear::HeapAddress;
+
+/// A page's position on the disk, in pages. It is also the salt of its checksum.
+pub type PageNumber = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Entry {
+    Zeros,
+    /// These four bytes all over.
+    Repeated(u32),
+    /// Eight bytes all over. They do not fit in here, so the table keeps them beside the entry.
+    Patterned,
+    /// As it was written, in this spare page of the table's file.
+    Held(u16),
+    /// As it was written, and not yet seen by a packer.
+    Landed(Slot),
+    /// A block of `len` bytes. On a full disk its slot may be larger than it needs.
+    Packed {
+        slot: Slot,
+        len: u16,
+    },
+    /// As it was written, since it does not shrink.
+    Raw {
+        slot: Slot,
+        check: u32,
+    },
+}
+
+#[inline]
+fn bits(word: u64, lowest: u32, count: u32) -> u64 {
+    (word >> lowest) & ((1 << count) - 1)
+}
+
+impl Entry {
+    #[inline]
+    pub fn from_word(word: u64) -> Self {
+        let whole_page = || Slot {
+            address: HeapAddress(bits(word, 0, 30) * PAGE as u64),
+            class: Class::WHOLE_PAGE,
+        };
+        match (bits(word, 62, 2), bits(word, 60, 2)) {
+            (0, 0) => Self::Zeros,
+            (0, 1) => Self::Repeated(word as u32),
+            (0, 2) => Self::Patterned,
+            (0, _) => Self::Held(word as u16),
+            (1, _) => Self::Landed(whole_page()),
+            (2, _) => {
+                let address = HeapAddress(bits(word, 0, 36) * GRAIN as u64);
+                let slot = Slot { address, class: Class(bits(word, 48, 7) as u8) };
+                Self::Packed { slot, len: bits(word, 36, 12) as u16 }
+            }
+            _ => Self::Raw { slot: whole_page(), check: bits(word, 30, 32) as u32 },
+        }
+    }
+
+    #[inline]
+    pub fn to_word(self) -> u64 {
+        match self {
+            Self::Zeros => 0,
+            Self::Repeated(value) => 1 << 60 | u64::from(value),
+            Self::Patterned => 2 << 60,
+            Self::Held(index) => 3 << 60 | u64::from(index),
+            Self::Landed(slot) => 1 << 62 | (slot.address.0 / PAGE as u64),
+            Self::Packed { slot, len } => {
+                let grain = slot.address.0 / GRAIN as u64;
+                2 << 62 | u64::from(slot.class.0) << 48 | u64::from(len) << 36 | grain
+            }
+            Self::Raw { slot, check } => {
+                3 << 62 | u64::from(check) << 30 | (slot.address.0 / PAGE as u64)
+            }
+        }
+    }
+
+    /// For a page that is `word` all over.
+    pub fn filled(word: u64) -> Self {
+        match word {
+            0 => Self::Zeros,
+            _ if word.rotate_left(32) == word => Self::Repeated(word as u32),
+            _ => Self::Patterned,
+        }
+    }
+
+    /// For a page that has been packed, and whose bytes, if it has any, are in `slot`.
+    #[inline]
+    pub fn of(packed: Packed, slot: Slot) -> Self {
+        match packed {
+            Packed::Filled(word) => Self::filled(word),
+            Packed::Block { len } => Self::Packed { slot, len: len as u16 },
+            Packed::Raw { check } => Self::Raw { slot, check },
+        }
+    }
+
+    #[inline]
+    pub fn slot(self) -> Option<Slot> {
+        match self {
+            Self::Landed(slot) | Self::Packed { slot, .. } | Self::Raw { slot, .. } => Some(slot),
+            Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => None,
+        }
+    }
+
+    /// How many bytes of its slot it uses.
+    #[inline]
+    pub fn stored_len(self) -> usize {
+        match self {
+            Self::Packed { len, .. } => len.into(),
+            Self::Landed(_) | Self::Raw { .. } => PAGE,
+            Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => 0,
+        }
+    }
+
+    /// The same page, after its bytes were copied to `slot`.
+    pub fn moved_to(self, slot: Slot) -> Self {
+        match self {
+            Self::Landed(_) => Self::Landed(slot),
+            Self::Packed { len, .. } => Self::Packed { slot, len },
+            Self::Raw { check, .. } => Self::Raw { slot, check },
+            Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => self,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_keeps_its_stored_form_even_at_the_heaps_end() {
+        let slot = |address, class| Slot { address: HeapAddress(address), class: Class(class) };
+        let last_page = slot((1 << 42) - 4096, 64);
+        for (entry, word) in [
+            (Entry::Zeros, 0),
+            (Entry::Repeated(0xdead_beef), 0x1000_0000_dead_beef),
+            (Entry::Patterned, 0x2000_0000_0000_0000),
+            (Entry::Held(2047), 0x3000_0000_0000_07ff),
+            (Entry::Landed(last_page), 0x4000_0000_3fff_ffff),
+            (Entry::Packed { slot: slot((1 << 42) - 64, 1), len: 21 }, 0x8001_015f_ffff_ffff),
+            (Entry::Packed { slot: slot(0, 64), len: 3840 }, 0x8040_f000_0000_0000),
+            (Entry::Raw { slot: last_page, check: u32::MAX }, u64::MAX),
+            (Entry::Raw { slot: slot(4096, 64), check: 1 }, 0xc000_0000_4000_0001),
+        ] {
+            assert_eq!((entry.to_word(), Entry::from_word(word)), (word, entry));
+        }
+    }
+}

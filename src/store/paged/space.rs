@@ -1,0 +1,247 @@
+//! Free slots, and the pieces that are taken from the heap to make more.
+//!
+//! A disk that was full must fit again when it is loaded or mirrored, though its pages never pack
+//! quite the same twice. So a disk without a spill has an *overflow* in host RAM, which only such a
+//! *refill* may use. While the overflow holds anything, a guest's writes get no more room than their
+//! pages have. Otherwise each round of filling, saving and loading would need more than the last.
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use parking_lot::Mutex;
+
+use super::sizing::overflow_for;
+use super::slabs::{Slabs, slab_of};
+use super::slot::{Class, SLAB, Slot};
+use crate::store::linear::{Area, Heap, Maintenance};
+use crate::sys::now_ns;
+use crate::text::throttled_log::warn_throttled;
+
+/// Free slabs that only a compaction may take. On a full disk, pages that have shrunk could
+/// otherwise never leave their old slots, and what they have saved could never be used.
+pub const RESERVED_SLABS: usize = 2;
+/// A batch of blocks may need a new slab for each class.
+const PACKERS_SLABS: usize = 64;
+/// How long an area counts as full after it could not grow.
+const RETRY_GROWTH_NS: u64 = 100_000_000;
+/// So many slots are taken or freed under one hold of the lock, which queues wait for.
+const AT_ONCE: usize = 512;
+
+pub struct Space {
+    pub heap: Heap,
+    /// Nothing is waited for under this lock.
+    pub slabs: Mutex<Slabs>,
+    /// Held while a piece is added, so that threads which run out together add only one.
+    growing: Mutex<()>,
+    /// By area.
+    full_until: [AtomicU64; 2],
+    /// By area: its device has refused the last piece, and the log has said so.
+    was_refused: [AtomicBool; 2],
+    /// How many refills are running.
+    refills: AtomicUsize,
+}
+
+impl Space {
+    pub fn new(heap: Heap) -> Self {
+        Self {
+            heap,
+            slabs: Mutex::default(),
+            growing: Mutex::new(()),
+            full_until: Default::default(),
+            was_refused: Default::default(),
+            refills: AtomicUsize::new(0),
+        }
+    }
+
+    /// Runs `write` with the use of the overflow. No guest may be writing meanwhile.
+    pub fn refill<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.refills.fetch_add(1, Relaxed);
+        let outcome = write();
+        self.refills.fetch_sub(1, Relaxed);
+        outcome
+    }
+
+    pub fn may_spill(&self) -> bool {
+        self.heap.has_spill() || self.refills.load(Relaxed) > 0
+    }
+
+    /// The areas in which a write may take room, the preferred one first.
+    pub fn areas(&self) -> &'static [Area] {
+        if self.may_spill() { &Area::ALL } else { &[Area::Home] }
+    }
+
+    /// Whether a refill has left pieces in the overflow. They may be empty by now.
+    pub fn has_overflow_pieces(&self) -> bool {
+        !self.may_spill() && self.heap.taken(Area::Spill) > 0
+    }
+
+    /// Whether a refill has left pages in the overflow.
+    pub fn has_overflowed(&self) -> bool {
+        self.has_overflow_pieces() && self.slabs.lock().holds_blocks(Area::Spill)
+    }
+
+    fn is_full(&self, area: Area) -> bool {
+        now_ns() < self.full_until[area as usize].load(Relaxed)
+    }
+
+    pub fn can_grow(&self, area: Area) -> bool {
+        let heap = &self.heap;
+        // Without a limit, only the card's refusal shows how much the disk could have held.
+        let overflow_is_used_up = area == Area::Spill
+            && !heap.has_spill()
+            && heap.taken(area) >= overflow_for(heap.taken(Area::Home));
+        heap.untaken(area) > 0 && !self.is_full(area) && !overflow_is_used_up
+    }
+
+    /// The most free slabs that writes leave to the packers.
+    pub fn packers_slabs(&self, area: Area) -> usize {
+        PACKERS_SLABS.min(self.heap.len(area) as usize / SLAB / 8)
+    }
+
+    /// Makes the next lack of slots ask the devices again.
+    pub fn forget_refusals(&self) {
+        for until in &self.full_until {
+            until.store(0, Relaxed);
+        }
+    }
+
+    /// Sees that `area` has more than `leave` free slabs, or at least one piece more than it had.
+    #[cold]
+    fn grow(&self, area: Area, leave: usize) -> bool {
+        if !self.can_grow(area) {
+            return false;
+        }
+        let _alone = self.growing.lock();
+        if self.slabs.lock().free_slabs(area) > leave {
+            return true;
+        }
+        match self.heap.take_piece(area) {
+            Ok(Some(piece)) => {
+                self.slabs.lock().add_piece(piece);
+                self.was_refused[area as usize].store(false, Relaxed);
+                return true;
+            }
+            Ok(None) => {}
+            Err(error) => {
+                if !self.was_refused[area as usize].swap(true, Relaxed) {
+                    warn_throttled!("a compressed disk cannot grow: {error:#}");
+                }
+            }
+        }
+        self.full_until[area as usize].store(now_ns() + RETRY_GROWTH_NS, Relaxed);
+        false
+    }
+
+    /// Whether `area` has a free slab beyond the reserve, for which it grows if it must.
+    pub fn finds_room(&self, area: Area) -> bool {
+        let has_room = self.slabs.lock().free_slabs(area) > RESERVED_SLABS;
+        has_room || self.grow(area, RESERVED_SLABS)
+    }
+
+    /// Adds whole pages of `area` to `slots` until it has the most that is `wanted`, and grows the
+    /// area until it has the least. False if it has fewer. `unpacked` pages have landed before.
+    pub fn take_landing(
+        &self,
+        area: Area,
+        slots: &mut Vec<Slot>,
+        wanted: RangeInclusive<usize>,
+        unpacked: usize,
+    ) -> bool {
+        // The block of each landed page may need a slab of its own, and the card may be full by then.
+        let packers_slabs = self.packers_slabs(area);
+        let leave = |taken: usize| RESERVED_SLABS + packers_slabs.min(unpacked + taken + 1);
+        loop {
+            let mut slabs = self.slabs.lock();
+            slabs.prefetch_holes(Class::WHOLE_PAGE, area, wanted.end().saturating_sub(slots.len()));
+            while slots.len() < *wanted.end()
+                && let Some(slot) = slabs.take(Class::WHOLE_PAGE, area, leave(slots.len()))
+            {
+                slots.push(slot);
+            }
+            drop(slabs);
+            if slots.len() >= *wanted.start() {
+                return true;
+            }
+            if !self.grow(area, leave(slots.len())) {
+                return false;
+            }
+        }
+    }
+
+    /// A slot of `class` in the first of `areas` that has room, or can get it.
+    pub fn take(&self, class: Class, areas: &[Area], leave: usize) -> Option<Slot> {
+        for &area in areas {
+            loop {
+                if let Some(slot) = self.slabs.lock().take(class, area, leave) {
+                    return Some(slot);
+                }
+                if !self.grow(area, leave) {
+                    break;
+                }
+            }
+        }
+        None
+    }
+
+    /// A slot for each of `classes`, at home if there is room.
+    pub fn take_each(&self, classes: &[Class]) -> Vec<Option<Slot>> {
+        // While the overflow has pieces, no guest's write lands, so these pages are a refill's.
+        let areas = if self.has_overflow_pieces() { &Area::ALL } else { self.areas() };
+        let mut slots = Vec::with_capacity(classes.len());
+        for classes in classes.chunks(AT_ONCE) {
+            let first = slots.len();
+            let mut counts = [0; Class::COUNT];
+            for class in classes {
+                counts[usize::from(class.0)] += 1;
+            }
+            let mut slabs = self.slabs.lock();
+            for class in Class::all() {
+                slabs.prefetch_holes(class, Area::Home, counts[usize::from(class.0)]);
+            }
+            slots.extend(classes.iter().map(|&it| slabs.take(it, Area::Home, RESERVED_SLABS)));
+            drop(slabs);
+            for (slot, &class) in slots[first..].iter_mut().zip(classes) {
+                if slot.is_none() {
+                    *slot = self.take(class, areas, RESERVED_SLABS);
+                }
+            }
+        }
+        slots
+    }
+
+    /// No entry may point to these slots, and no job or reader may be using them.
+    pub fn free(&self, slots: &[Slot]) {
+        for slots in slots.chunks(AT_ONCE) {
+            let mut slabs = self.slabs.lock();
+            for &slot in slots {
+                slabs.prefetch(slab_of(slot));
+            }
+            for &slot in slots {
+                slabs.free(slot);
+            }
+        }
+    }
+
+    /// Stops giving out the slots of pieces whose device has failed.
+    #[cold]
+    pub fn notice_losses(&self) {
+        // With this lock, no piece is replaced by a good one between the look and the mark.
+        let _alone = self.growing.lock();
+        let pieces = self.slabs.lock().usable_pieces();
+        for piece in pieces.into_iter().filter(|piece| !self.heap.is_live(piece.index)) {
+            self.slabs.lock().lose_piece(piece.index);
+        }
+    }
+
+    /// Gives empty pieces back to their devices, but keeps `keep` free slabs.
+    pub fn return_empty_pieces(&self, maintenance: &Maintenance<'_>, keep: usize) {
+        let empty = self.slabs.lock().remove_empty_pieces(keep);
+        for piece in empty {
+            if let Err(error) = self.heap.return_piece(maintenance, piece) {
+                warn_throttled!("cannot free a compressed disk's memory: {error:#}");
+            }
+            self.forget_refusals();
+        }
+    }
+}
