@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::records::{Keeper, Records};
+use crate::records::{Persistence, Records};
 use crate::sys::packet::Packets;
 use crate::sys::{spawn, systemd};
 
@@ -302,7 +302,7 @@ fn exchange(
     }
 }
 
-impl Keeper for Parent {
+impl Persistence for Parent {
     fn put(&self, key: String, value: Value, fd: Option<BorrowedFd<'_>>) -> Result<()> {
         self.record(&Call::Put { key, value }, fd)
     }

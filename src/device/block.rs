@@ -11,13 +11,13 @@ use lz4_flex::block::{CompressTable, compress_into_with_table, get_maximum_outpu
 
 /// The unit of compression.
 pub const PAGE: usize = 4096;
-/// The longest block. A page that would need more saves too little to be worth unpacking.
+/// The longest block. A page that would need more saves too little to be worth decompressing.
 pub const MAX_BLOCK: usize = 3840;
 const CHECKSUM: usize = size_of::<u32>();
 
-/// What packing has made of a page.
+/// What compressing has made of a page.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Packed {
+pub enum Compressed {
     /// The page is this little-endian word all over, and needs no memory.
     Filled(u64),
     /// A block of exactly `len` bytes, the checksum included. Zeros follow it up to the next
@@ -40,11 +40,11 @@ thread_local! {
     });
 }
 
-/// Packs `page`. `block` is written only if the result is a [`Packed::Block`].
-pub fn pack(page: &[u8; PAGE], salt: u32, block: &mut [u8; PAGE]) -> Packed {
+/// Compresses `page`. `block` is written only if the result is a [`Compressed::Block`].
+pub fn compress(page: &[u8; PAGE], salt: u32, block: &mut [u8; PAGE]) -> Compressed {
     if page[8..] == page[..PAGE - 8] {
         let (words, _) = page.as_chunks();
-        return Packed::Filled(u64::from_le_bytes(words[0]));
+        return Compressed::Filled(u64::from_le_bytes(words[0]));
     }
     let check = crc32fast::hash(page) ^ salt;
     WORKSPACE.with_borrow_mut(|Workspace { table, output }| {
@@ -54,9 +54,9 @@ pub fn pack(page: &[u8; PAGE], salt: u32, block: &mut [u8; PAGE]) -> Packed {
                 block[..CHECKSUM].copy_from_slice(&check.to_le_bytes());
                 block[CHECKSUM..len].copy_from_slice(&output[..encoded]);
                 block[len..len.next_multiple_of(super::ALIGNMENT)].fill(0);
-                Packed::Block { len }
+                Compressed::Block { len }
             }
-            _ => Packed::Raw { check },
+            _ => Compressed::Raw { check },
         }
     })
 }
@@ -65,7 +65,7 @@ pub fn pack(page: &[u8; PAGE], salt: u32, block: &mut [u8; PAGE]) -> Packed {
 ///
 /// If `stored` is a whole page long it is a raw page, and `key` is the CRC-32 that it must have.
 /// Otherwise it is a block of its exact length, and `key` is the salt.
-pub fn unpack(stored: &[u8], key: u32, page: &mut [u8; PAGE]) -> bool {
+pub fn decompress(stored: &[u8], key: u32, page: &mut [u8; PAGE]) -> bool {
     if stored.len() == PAGE {
         page.copy_from_slice(stored);
         return crc32fast::hash(page) == key;
@@ -84,27 +84,31 @@ mod tests {
     }
 
     #[test]
-    fn a_block_unpacks_only_whole_and_under_its_own_salt() {
+    fn a_block_decompresses_only_whole_and_under_its_own_salt() {
         let (mut block, mut page) = ([0xff; PAGE], [0; PAGE]);
-        let Packed::Block { len } = pack(&text(), 7, &mut block) else { panic!("text shrinks") };
+        let Compressed::Block { len } = compress(&text(), 7, &mut block) else {
+            panic!("text shrinks")
+        };
         assert_eq!(block[..4], (crc32fast::hash(&text()) ^ 7).to_le_bytes());
         assert!(block[len..len.next_multiple_of(16)].iter().all(|&byte| byte == 0));
-        assert!(unpack(&block[..len], 7, &mut page) && page == text());
-        assert!(!unpack(&block[..len], 8, &mut page));
-        assert!((0..len).all(|shorter| !unpack(&block[..shorter], 7, &mut page)));
+        assert!(decompress(&block[..len], 7, &mut page) && page == text());
+        assert!(!decompress(&block[..len], 8, &mut page));
+        assert!((0..len).all(|shorter| !decompress(&block[..shorter], 7, &mut page)));
     }
 
     #[test]
     fn filled_pages_and_noise_make_no_block() {
         let (mut block, mut page) = ([0; PAGE], [0; PAGE]);
         let filled = std::array::from_fn(|index| index as u8 % 8);
-        assert_eq!(pack(&filled, 1, &mut block), Packed::Filled(0x0706_0504_0302_0100));
+        assert_eq!(compress(&filled, 1, &mut block), Compressed::Filled(0x0706_0504_0302_0100));
 
         let mut noise = [0; PAGE];
         fastrand::Rng::with_seed(1).fill(&mut noise);
-        let Packed::Raw { check } = pack(&noise, 9, &mut block) else { panic!("noise shrank") };
-        assert!(unpack(&noise, check ^ 9, &mut page) && page == noise);
+        let Compressed::Raw { check } = compress(&noise, 9, &mut block) else {
+            panic!("noise shrank")
+        };
+        assert!(decompress(&noise, check ^ 9, &mut page) && page == noise);
         noise[100] ^= 1;
-        assert!(!unpack(&noise, check ^ 9, &mut page));
+        assert!(!decompress(&noise, check ^ 9, &mut page));
     }
 }

@@ -1,21 +1,21 @@
-//! The contract of a GPU that packs and unpacks pages itself, in the format of `block.rs`.
+//! The contract of a GPU that compresses and decompresses pages itself, in the format of `block.rs`.
 //!
-//! A codec only ever reads device memory and writes host memory. As for a [`Lane`], a job is
-//! finished when the CPU, and every job submitted later on any lane, sees its effect, and a job
-//! sees the effect of every lane's job that had finished before it was submitted. Where a GPU reset
+//! A codec only ever reads device memory and writes host memory. As for a [`DeviceQueue`], a job is
+//! finished when the CPU, and every job submitted later on any device queue, sees its effect, and a job
+//! sees the effect of every device queue's job that had finished before it was submitted. Where a GPU reset
 //! can cancel a job while the driver reports success, `poll` must have other evidence, or fail with
 //! `ErrorKind::Lost`. [`Device::halt`] stops these jobs like any others.
 //!
-//! [`Lane`]: super::Lane
+//! [`DeviceQueue`]: super::Device queue
 //! [`Device::halt`]: super::Device::halt
 
-use super::block::Packed;
+use super::block::Compressed;
 use super::contract::{Engine, Staging};
 use super::error::Result;
 use super::job::Place;
 
-/// The most pages in one batch of a [`Packer`].
-pub const MAX_PACK_JOBS: usize = 4096;
+/// The most pages in one batch of a [`Compressor`].
+pub const MAX_COMPRESS_JOBS: usize = 4096;
 
 /// A device's programs for both directions, loaded. What it returns may outlive it.
 pub trait Codec: Send + Sync {
@@ -24,42 +24,42 @@ pub trait Codec: Send + Sync {
     /// must turn false again by itself when the other program has gone.
     fn has_neighbour(&self, now_ns: u64) -> bool;
 
-    fn open_packer(&self) -> Result<Box<dyn Packer>>;
+    fn open_compressor(&self) -> Result<Box<dyn Compressor>>;
 
-    fn open_unpacker(&self) -> Result<Box<dyn Unpacker>>;
+    fn open_decompressor(&self) -> Result<Box<dyn Decompressor>>;
 }
 
-/// A page in device memory that is to be packed.
+/// A page in device memory that is to be compressed.
 #[derive(Clone, Copy, Debug)]
-pub struct PackJob {
+pub struct CompressJob {
     /// A multiple of [`ALIGNMENT`](super::ALIGNMENT).
     pub page: Place,
     pub salt: u32,
 }
 
-/// One thread's means of packing, a batch at a time.
-pub trait Packer: Send {
+/// One thread's means of compressing, a batch at a time.
+pub trait Compressor: Send {
     /// Where the blocks go: that of job `i` starts at `i * PAGE`. Its length sets the largest
-    /// batch, which is at most [`MAX_PACK_JOBS`]. Every lane of the device accepts a place in it
+    /// batch, which is at most [`MAX_COMPRESS_JOBS`]. Every device queue of the device accepts a place in it
     /// as a job's `host`.
     fn output(&self) -> Staging;
 
     /// Starts a batch that is not empty. The last one must have finished.
     ///
-    /// A page may change while it is packed. Its outcome is then of no use, but the other pages'
+    /// A page may change while it is compressed. Its outcome is then of no use, but the other pages'
     /// must not suffer.
     ///
     /// # Safety
     /// Each page lies in live memory of this device, and stays alive until the batch is finished,
-    /// [`Packer::settle`] has returned or the device has halted.
-    unsafe fn start(&mut self, jobs: &[PackJob], engine: Engine) -> Result<()>;
+    /// [`Compressor::settle`] has returned or the device has halted.
+    unsafe fn start(&mut self, jobs: &[CompressJob], engine: Engine) -> Result<()>;
 
     /// Whether the batch is finished. It does not block, and may be what keeps the batch going.
     /// The caller sleeps for 50 µs or more between calls.
     fn poll(&mut self) -> Result<bool>;
 
     /// What became of job `index` of the finished batch.
-    fn outcome(&self, index: usize) -> Packed;
+    fn outcome(&self, index: usize) -> Compressed;
 
     /// After an error: blocks until no job can touch memory any more. It is not used again.
     fn settle(&mut self);
@@ -67,22 +67,22 @@ pub trait Packer: Send {
 
 /// A stored page that is to be restored into host memory.
 #[derive(Clone, Copy, Debug)]
-pub struct UnpackJob {
+pub struct DecompressJob {
     /// In device memory, at a multiple of [`ALIGNMENT`](super::ALIGNMENT). It may be read up to the
     /// next such multiple after its end.
     pub block: Place,
-    /// From 1 to `PAGE`. It and `key` mean what they do to [`unpack`](super::block::unpack).
+    /// From 1 to `PAGE`. It and `key` mean what they do to [`decompress`](super::block::decompress).
     pub len: u32,
     pub key: u32,
-    /// A whole page, in a pin or in the unpacker's staging buffer. It is aligned like `block`.
+    /// A whole page, in a pin or in the decompressor's staging buffer. It is aligned like `block`.
     pub host: Place,
 }
 
-/// One queue's means of unpacking. Jobs may run in any order and at once.
+/// One queue's means of decompressing. Jobs may run in any order and at once.
 ///
 /// A block may hold anything. Unless it decodes to exactly one page with the right checksum, it is
 /// *damaged*: its job ends in bounded time, and writes nothing.
-pub trait Unpacker: Send {
+pub trait Decompressor: Send {
     /// At least [`MIN_STAGING`](super::MIN_STAGING) bytes, and a multiple of `PAGE`.
     fn staging(&self) -> Staging;
 
@@ -90,8 +90,8 @@ pub trait Unpacker: Send {
     /// [`MAX_JOBS`](super::MAX_JOBS) are unfinished at once.
     ///
     /// # Safety
-    /// As for [`Lane::submit`](super::Lane::submit).
-    unsafe fn submit(&mut self, jobs: &[UnpackJob], engine: Engine) -> Result<usize>;
+    /// As for [`DeviceQueue::submit`](super::Device queue::submit).
+    unsafe fn submit(&mut self, jobs: &[DecompressJob], engine: Engine) -> Result<usize>;
 
     /// Appends to `intact`, for each more of the oldest jobs that is finished, whether its block
     /// was intact. It does not block, and may be what keeps the jobs going.

@@ -11,9 +11,9 @@ use super::codec::Codec;
 use super::error::{Error, Result};
 use super::job::{Job, Op, Place};
 
-/// The most jobs that a lane is given before the first has finished.
+/// The most jobs that a device queue is given before the first has finished.
 pub const MAX_JOBS: usize = 1024;
-/// The least length of a lane's staging buffer.
+/// The least length of a device queue's staging buffer.
 pub const MIN_STAGING: usize = 256 << 10;
 
 /// How a device moves data.
@@ -38,7 +38,7 @@ pub enum Mover {
     CopyEngine,
 }
 
-/// Whether the CPU copies through [`Memory::cpu`] in place of a lane. That is only for memory
+/// Whether the CPU copies through [`Memory::cpu`] in place of a device queue. That is only for memory
 /// that is the host's: a store across the bus can be dropped in a reset without a trace.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CpuAccess {
@@ -114,7 +114,7 @@ pub trait Pin: Send + Sync {
     fn place(&self) -> Place;
 }
 
-/// A lane's own host memory, which the device can always reach.
+/// A device queue's own host memory, which the device can always reach.
 #[derive(Clone, Copy)]
 pub struct Staging {
     pub cpu: usize,
@@ -125,14 +125,14 @@ pub struct Staging {
 /// One thread's command queue on a device.
 ///
 /// Jobs may run in any order and at once. A job is finished when the CPU, and every job that is
-/// submitted later on any lane, sees its effect. Where a GPU reset can cancel a job while the
-/// driver reports success, the lane must have other evidence, such as a word that the GPU wrote
-/// behind the job. Without it, [`Lane::poll`] fails with `ErrorKind::Lost`.
-pub trait Lane: Send {
+/// submitted later on any device queue, sees its effect. Where a GPU reset can cancel a job while the
+/// driver reports success, the device queue must have other evidence, such as a word that the GPU wrote
+/// behind the job. Without it, [`DeviceQueue::poll`] fails with `ErrorKind::Lost`.
+pub trait DeviceQueue: Send {
     fn staging(&self) -> Staging;
 
     /// From now on every read and write goes to `only`, whatever its length, the load and the
-    /// [`Engine`] that it is submitted with. `None` gives the choice back to the lane. Zeroing is
+    /// [`Engine`] that it is submitted with. `None` gives the choice back to the device queue. Zeroing is
     /// not affected.
     ///
     /// It is called only while no job is running, and only if [`Device::has_kernel`].
@@ -142,7 +142,7 @@ pub trait Lane: Send {
     ///
     /// # Safety
     /// Each job's ranges lie in live memory of this device, and stay alive until the job is
-    /// finished, [`Lane::settle`] has returned or [`Device::halt`] has succeeded.
+    /// finished, [`DeviceQueue::settle`] has returned or [`Device::halt`] has succeeded.
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize>;
 
     /// How many more of the oldest jobs are finished. It does not block, and may be what keeps
@@ -153,12 +153,12 @@ pub trait Lane: Send {
     fn rest(&mut self) {}
 
     /// No job is running, and the thread spins until its next request, calling this all the while.
-    /// The lane may spend some of the GPU on answering that request sooner. It must not block.
+    /// The device queue may spend some of the GPU on answering that request sooner. It must not block.
     fn keep_ready(&mut self, _engine: Engine) -> Result<()> {
         Ok(())
     }
 
-    /// After an error: blocks until no job can touch memory any more. The lane is not used again.
+    /// After an error: blocks until no job can touch memory any more. The device queue is not used again.
     fn settle(&mut self);
 }
 
@@ -169,8 +169,8 @@ pub trait Device: Send + Sync {
     /// How data moves right now under `engine`, and why.
     fn describe(&self, engine: Engine) -> String;
 
-    /// Whether its lanes have a [`Mover::Kernel`] beside the copy engine, and so obey
-    /// [`Lane::restrict`].
+    /// Whether its device queues have a [`Mover::Kernel`] beside the copy engine, and so obey
+    /// [`DeviceQueue::restrict`].
     fn has_kernel(&self) -> bool {
         false
     }
@@ -214,20 +214,20 @@ pub trait Device: Send + Sync {
         Err(Error::unsupported("this device cannot pin host memory"))
     }
 
-    /// Whether lanes stand still while another thread is inside [`Device::pin`], as they do where
+    /// Whether device queues stand still while another thread is inside [`Device::pin`], as they do where
     /// each batch takes a driver call. Pins are then made slowly until they have paid for it.
-    fn pinning_stalls_lanes(&self) -> bool {
+    fn pinning_stalls_device_queues(&self) -> bool {
         true
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>>;
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>>;
 
     /// Whether [`Device::open_codec`] is worth a try.
     fn has_codec(&self) -> bool {
         false
     }
 
-    /// Loads the programs that pack and unpack pages. It is called only for a compressed disk, and
+    /// Loads the programs that compress and decompress pages. It is called only for a compressed disk, and
     /// not again once it has succeeded. Nothing of a codec may be loaded or allocated before.
     fn open_codec(&self) -> Result<Box<dyn Codec>> {
         Err(Error::unsupported("this device cannot pack pages"))
@@ -242,7 +242,7 @@ pub trait Device: Send + Sync {
     }
 
     /// Whether this is a file system rather than a GPU. Its calls may then take much longer, its
-    /// jobs touch nothing that the lane does not hold, and [`Device::halt`] is safe at any time.
+    /// jobs touch nothing that the device queue does not hold, and [`Device::halt`] is safe at any time.
     fn is_storage(&self) -> bool {
         false
     }
@@ -253,7 +253,7 @@ pub trait Device: Send + Sync {
     /// Destroys the context, so that no job can touch memory any more. False if the API cannot.
     ///
     /// # Safety
-    /// No lane of this device is in a call, and none is used or dropped afterwards.
+    /// No device queue of this device is in a call, and none is used or dropped afterwards.
     unsafe fn halt(&self) -> bool {
         false
     }

@@ -34,7 +34,7 @@ pub enum Op {
 pub struct Job {
     pub op: Op,
     pub disk: Place,
-    /// In a pin or in the lane's staging buffer. Unused by [`Op::Zero`].
+    /// In a pin or in the device queue's staging buffer. Unused by [`Op::Zero`].
     pub host: Place,
     pub len: usize,
 }

@@ -24,10 +24,10 @@ mod vulkan;
 mod witness;
 
 pub use auto::LOST_IN_A_CRASH;
-pub use codec::{Codec, MAX_PACK_JOBS, PackJob, Packer, UnpackJob, Unpacker};
+pub use codec::{Codec, CompressJob, Compressor, DecompressJob, Decompressor, MAX_COMPRESS_JOBS};
 pub use contract::{
-    CpuAccess, Device, Engine, Export, HostRange, Lane, MAX_JOBS, MIN_STAGING, Memory, Mover, Pin,
-    Staging, Traits,
+    CpuAccess, Device, DeviceQueue, Engine, Export, HostRange, MAX_JOBS, MIN_STAGING, Memory,
+    Mover, Pin, Staging, Traits,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use file::inherit_key as inherit_file_key;

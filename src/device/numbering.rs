@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::error::{Error, ErrorKind, Result};
 use super::info::Info;
 use super::spec::Spec;
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 
 /// The record that maps each name to an [`Identity`].
 const KEY: &str = "cards";
@@ -34,7 +34,7 @@ struct Numbering {
     identities: HashMap<Spec, Identity>,
     /// Each device's index in its driver's latest listing.
     driver_indexes: HashMap<Spec, usize>,
-    ledger: Ledger,
+    record_store: RecordStore,
 }
 
 /// There is one for the process, as there is one of each driver.
@@ -65,17 +65,18 @@ impl Numbering {
         }
         // A name is on record before any data is stored under it.
         if identities != self.identities {
-            self.ledger.put(KEY, &identities, None)?;
+            self.record_store.put(KEY, &identities, None)?;
             self.identities = identities;
         }
         Ok(renumbered)
     }
 }
 
-/// Takes over the names that earlier processes have given, and records new ones in `ledger`.
-pub fn restore(records: &mut Records, ledger: &Ledger) -> anyhow::Result<()> {
+/// Takes over the names that earlier processes have given, and records new ones in `record_store`.
+pub fn restore(records: &mut Records, record_store: &RecordStore) -> anyhow::Result<()> {
     let identities = records.take_value(KEY)?.unwrap_or_default();
-    *NUMBERING.lock() = Numbering { identities, ledger: ledger.clone(), ..Numbering::default() };
+    *NUMBERING.lock() =
+        Numbering { identities, record_store: record_store.clone(), ..Numbering::default() };
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
-use super::contract::{CpuAccess, Device, Engine, Export, Lane, Memory, Traits};
+use super::contract::{CpuAccess, Device, DeviceQueue, Engine, Export, Memory, Traits};
 use super::error::{Error, ErrorKind, Result};
 use super::info::{Class, Info};
 use super::job::{Op, Place};
@@ -99,7 +99,7 @@ impl Device for Ram {
         Ok(Box::new(RamMemory { mapping: Mapping::shared(export.fd, 0, len)?, file: None }))
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>> {
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
         Err(Error::unsupported("host RAM needs no command queue"))
     }
 

@@ -10,7 +10,7 @@ use super::guest::Evidence;
 use super::marks::Mark;
 use super::ownership::{Action, Circumstances, Event, Objection, Ownership, Privacy, Verdict};
 use super::settings::Settings;
-use crate::records::Ledger;
+use crate::records::RecordStore;
 use crate::text::throttled_log::warn_throttled;
 
 /// Where the guest is that the contents belong to.
@@ -67,11 +67,11 @@ pub struct State {
     /// The disk's socket, if its guest is marked for the next daemon.
     pub marked_at: Option<PathBuf>,
     changes: u64,
-    ledger: Ledger,
+    record_store: RecordStore,
 }
 
 impl Custody {
-    pub fn new(ownership: Ownership, settings: &Settings, ledger: Ledger) -> Self {
+    pub fn new(ownership: Ownership, settings: &Settings, record_store: RecordStore) -> Self {
         Self(Mutex::new(State {
             ownership,
             privacy: settings.privacy(),
@@ -82,7 +82,7 @@ impl Custody {
             has_receiver: false,
             marked_at: None,
             changes: 0,
-            ledger,
+            record_store,
         }))
     }
 
@@ -126,7 +126,7 @@ impl State {
     pub fn apply(&mut self, event: Event<'_>) -> Result<()> {
         let next = self.ownership.after(event);
         if next != self.ownership {
-            self.ledger.keep(&next, None)?;
+            self.record_store.persist(&next, None)?;
             let has_new_mark = next.mark() != self.ownership.mark();
             self.ownership = next;
             if has_new_mark {
@@ -148,7 +148,7 @@ impl State {
     }
 
     pub fn rewrite_record(&self) -> Result<()> {
-        self.ledger.keep(&self.ownership, None)
+        self.record_store.persist(&self.ownership, None)
     }
 
     pub fn presence(&self) -> Presence {

@@ -70,7 +70,7 @@ impl Disk {
 
     /// It must be on record that the wipe has begun.
     pub(super) fn carry_out_wipe(&self, _: &Occupied) -> Result<()> {
-        self.volume.wipe()?;
+        self.store.wipe()?;
         self.custody.lock().apply(Event::WipeEnds)
     }
 

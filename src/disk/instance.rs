@@ -14,8 +14,8 @@ use super::occupancy::{Occupancy, Occupied};
 use super::sending::WriteObserver;
 use super::settings::Settings;
 use super::stats::QueueStats;
-use crate::records::{Ledger, Records};
-use crate::store::Volume;
+use crate::records::{RecordStore, Records};
+use crate::store::Store;
 use crate::sys::activity::Activity;
 use crate::sys::cpus::{self, CpuList};
 use crate::text::throttled_log::Allowance;
@@ -28,7 +28,7 @@ pub(super) const CLEAN_UP: Duration = Duration::from_secs(2);
 
 pub struct Disk {
     pub settings: Settings,
-    pub volume: Volume,
+    pub store: Store,
     pub limiter: Limiter,
     /// One for each queue on offer.
     pub queues: Box<[QueueStats]>,
@@ -52,22 +52,22 @@ impl Disk {
     pub fn new(
         settings: Settings,
         limits: Limits,
-        volume: Volume,
+        store: Store,
         records: &mut Records,
-        ledger: Ledger,
+        record_store: RecordStore,
     ) -> Result<Arc<Self>> {
         let ownership = records.take_record()?.map(|(ownership, _)| ownership).unwrap_or_default();
         let limiter = Limiter::default();
         limiter.set(limits);
         Ok(Arc::new(Self {
-            volume,
+            store,
             limiter,
             queues: (0..settings.queues).map(|_| QueueStats::default()).collect(),
             refusals: Counter::default(),
             pinning: Pinning::new(settings.pin_limit),
             replays: Arc::default(),
             occupancy: Arc::default(),
-            custody: Custody::new(ownership, &settings, ledger),
+            custody: Custody::new(ownership, &settings, record_store),
             write_observer: OnceLock::new(),
             expected_until: Mutex::new(Instant::now()),
             visits_logged: Allowance::new(),
@@ -163,7 +163,7 @@ impl Disk {
         if let Some(CpuList(list)) = &self.settings.cpus {
             return vec![list[queue % list.len()]];
         }
-        let usage = self.volume.usage();
+        let usage = self.store.usage();
         let addresses = usage.iter().filter_map(|it| it.open.as_ref()?.info.pci.as_deref());
         addresses.flat_map(cpus::near).collect()
     }

@@ -9,7 +9,7 @@ use super::custody::Presence;
 use super::guest::Process;
 use super::instance::Disk;
 use super::marks::Mark;
-use super::ownership::{Event, HandOver, ImageGuest, Need, Privacy};
+use super::ownership::{Event, ImageGuest, Need, Privacy, Reservation};
 
 /// Who may still need a disk's contents, though no guest is using them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -70,10 +70,10 @@ impl Disk {
     }
 
     /// From now on the contents are kept for the guest that they belong to.
-    pub fn announce(&self, hand_over: HandOver) -> Result<()> {
+    pub fn announce(&self, hand_over: Reservation) -> Result<()> {
         let mut custody = self.custody.lock();
         ensure!(
-            hand_over == HandOver::Always || custody.ownership().has_guests(),
+            hand_over == Reservation::Always || custody.ownership().has_guests(),
             "'{}' has no guest to hand over: announce that before the guest leaves",
             self.name()
         );

@@ -31,8 +31,8 @@ pub struct Pace {
     chosen_poll: Option<u64>,
     poll_for: u64,
     quiet_since: Option<u64>,
-    /// The queue may hold lanes, so a sleep must end in time to give them back.
-    has_lanes: bool,
+    /// The queue may hold device queues, so a sleep must end in time to give them back.
+    has_device_queues: bool,
     trimmed_at: u64,
 }
 
@@ -43,16 +43,16 @@ impl Pace {
             chosen_poll,
             poll_for: chosen_poll.unwrap_or(0),
             quiet_since: None,
-            has_lanes: true,
+            has_device_queues: true,
             trimmed_at: now_ns(),
         }
     }
 
-    /// Gives back lanes that are unused, or that another queue is waiting for.
+    /// Gives back device queues that are unused, or that another queue is waiting for.
     #[inline]
     pub fn trim_if_due(&mut self, now: u64, io: &mut Io<'_>) {
         if now.saturating_sub(self.trimmed_at) > TRIM_NS {
-            self.has_lanes = io.trim();
+            self.has_device_queues = io.trim();
             self.trimmed_at = now;
         }
     }
@@ -61,7 +61,7 @@ impl Pace {
     #[inline]
     pub fn note_progress(&mut self) {
         self.quiet_since = None;
-        self.has_lanes = true;
+        self.has_device_queues = true;
     }
 
     /// Waits a moment for requests that are in flight.
@@ -82,7 +82,7 @@ impl Pace {
         } else if now - since < self.poll_for {
             Pause::Watch(since.saturating_add(self.poll_for).min(now + TRIM_NS))
         } else {
-            Pause::Sleep(self.has_lanes.then_some(TRIM_NS))
+            Pause::Sleep(self.has_device_queues.then_some(TRIM_NS))
         }
     }
 

@@ -5,9 +5,9 @@
 
 use std::collections::VecDeque;
 
+use super::attachment::Attachment;
 use super::instance::Disk;
 use super::stats::{Operation, QueueStats};
-use super::tenancy::Tenancy;
 use super::unreported::Unreported;
 use crate::device::Op;
 use crate::store::{Io, Progress, Range};
@@ -38,7 +38,7 @@ struct InFlight<Reply> {
 
 /// `Reply` is whatever the front end needs to answer a request. It gets that back exactly once.
 pub struct Requests<'m, Reply> {
-    tenancy: &'m Tenancy,
+    attachment: &'m Attachment,
     disk: &'m Disk,
     stats: &'m QueueStats,
     pub io: Io<'m>,
@@ -54,16 +54,16 @@ pub struct Requests<'m, Reply> {
 
 impl<'m, Reply> Requests<'m, Reply> {
     /// It allocates nothing for up to `expected` requests in flight, of one range each.
-    pub fn new(tenancy: &'m Tenancy, queue: usize, io: Io<'m>, expected: usize) -> Self {
+    pub fn new(attachment: &'m Attachment, queue: usize, io: Io<'m>, expected: usize) -> Self {
         Self {
-            tenancy,
-            disk: &tenancy.disk,
-            stats: &tenancy.disk.queues[queue],
+            attachment,
+            disk: &attachment.disk,
+            stats: &attachment.disk.queues[queue],
             io,
             ranges: Vec::with_capacity(1),
             in_flight: VecDeque::with_capacity(expected),
             first: 0,
-            unreported: tenancy.disk.settings.migratable.then(Unreported::default),
+            unreported: attachment.disk.settings.migratable.then(Unreported::default),
         }
     }
 
@@ -95,7 +95,7 @@ impl<'m, Reply> Requests<'m, Reply> {
         now: u64,
     ) {
         if matches!(operation, Operation::Write | Operation::Zero) {
-            if let Err(error) = self.tenancy.allow_write() {
+            if let Err(error) = self.attachment.allow_write() {
                 warn_throttled!("{}: a write is refused: {error:#}", self.disk.name());
                 return self.refuse(reply, now);
             }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 use crate::config::DiskConfig;
-use crate::records::Ledger;
-use crate::server::{Audience, Served, Start};
+use crate::records::RecordStore;
+use crate::server::{Audience, ServedDisk, Start};
 use crate::sys::socket::{self, SocketFile};
 use crate::text::size::Size;
 use crate::transfer::Pool;
@@ -66,13 +66,13 @@ impl Builder {
         let start = || {
             self.config.validate()?;
             let (listener, file) = socket::listen(&self.socket_path, None)?;
-            let served = Served::create(
+            let served = ServedDisk::create(
                 &self.config,
                 None,
                 Start::default(),
                 Audience::Guests(listener.try_clone()?),
                 &POOL,
-                Ledger::default(),
+                RecordStore::default(),
             );
             anyhow::Ok(Disk { served: served.inspect_err(|_| file.remove())?, socket: file })
         };
@@ -82,7 +82,7 @@ impl Builder {
 
 /// A disk that is being served. Dropping it hangs up, wipes the memory and removes the socket.
 pub struct Disk {
-    pub(crate) served: Served,
+    pub(crate) served: ServedDisk,
     socket: SocketFile,
 }
 
@@ -98,12 +98,12 @@ impl Disk {
 
     /// The size in bytes.
     pub fn size(&self) -> u64 {
-        self.served.disk.volume.size()
+        self.served.disk.store.size()
     }
 
     /// The devices that hold the disk, such as `cuda:0`.
     pub fn devices(&self) -> Vec<String> {
-        self.served.disk.volume.usage().iter().map(|usage| usage.device.to_string()).collect()
+        self.served.disk.store.usage().iter().map(|usage| usage.device.to_string()).collect()
     }
 }
 

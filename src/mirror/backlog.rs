@@ -82,7 +82,7 @@ impl<'a> Backlog<'a> {
             taken.groups += 1;
             taken.bytes += group.bytes();
             for range in group.ranges(self.size) {
-                let blank = Range { len: self.disk.volume.blank_len(range), ..range };
+                let blank = Range { len: self.disk.store.blank_len(range), ..range };
                 let rest = Range { offset: range.offset + blank.len, len: range.len - blank.len };
                 push_run(&mut taken.runs, Run { range: blank, has_data: false });
                 push_run(&mut taken.runs, Run { range: rest, has_data: true });

@@ -1,6 +1,6 @@
 //! Moving runs between a disk and a frame's body, the way a queue does.
 //!
-//! Each call has an `Io` of its own. So the thread holds no lane, and holds up no grace period,
+//! Each call has an `Io` of its own. So the thread holds no device queue, and holds up no grace period,
 //! while it waits for the pipe.
 
 use anyhow::{Result, ensure};
@@ -17,7 +17,7 @@ use crate::transfer::{Batch, Data, back_off};
 const BLOCK: u64 = 4096;
 /// A batch of this many requests tells the devices to favour throughput over latency.
 const UNDER_LOAD: usize = 32;
-/// A wait that is longer than this may be for a `save` or a lane, and may never end.
+/// A wait that is longer than this may be for a `save` or a device queue, and may never end.
 const LONG_WAIT_NS: u64 = 10_000_000;
 
 /// Is asked during a long wait for the disk, and ends it by returning an error.
@@ -59,7 +59,7 @@ fn transfer(
     let mut data = Data::from(buffer);
     let mut batch = Batch::default();
     batch.renew(UNDER_LOAD);
-    let io = Io::new(&disk.volume, disk.settings.engine, None);
+    let io = Io::new(&disk.store, disk.settings.engine, None);
     let mut jobs = Jobs { io, running: 0, has_failed: false, last_progress: now_ns() };
     for (op, mut range) in steps {
         while range.len > 0 && !jobs.has_failed {
@@ -94,7 +94,7 @@ fn check(disk: &Disk, succeeded: bool) -> Result<()> {
 pub fn write(disk: &Disk, runs: &[Run], data: &mut [u8], patience: Patience<'_>) -> Result<()> {
     let step = |run: &Run| (if run.has_data { Op::Write } else { Op::Zero }, run.range);
     let steps = runs.iter().map(step);
-    let mut write_all = || disk.volume.refill(|| transfer(disk, steps.clone(), data, patience));
+    let mut write_all = || disk.store.refill(|| transfer(disk, steps.clone(), data, patience));
     if write_all()? {
         return Ok(());
     }
@@ -102,7 +102,7 @@ pub fn write(disk: &Disk, runs: &[Run], data: &mut [u8], patience: Patience<'_>)
     let discards = steps.clone().filter(|(op, _)| *op == Op::Zero);
     check(
         disk,
-        transfer(disk, discards, &mut [], patience)? && disk.volume.make_room()? && write_all()?,
+        transfer(disk, discards, &mut [], patience)? && disk.store.make_room()? && write_all()?,
     )
 }
 

@@ -14,7 +14,7 @@ use super::sending::Source;
 use super::standing::{Stage, Standing, Watcher};
 use super::tracker::Tracker;
 use crate::disk::{Disk, Force, GuestState};
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 
 /// A stream whose client has gone may take this long to notice.
 const MOMENT: Duration = Duration::from_secs(2);
@@ -32,7 +32,7 @@ struct Current {
 
 pub struct Mirroring {
     disk: Arc<Disk>,
-    ledger: Ledger,
+    record_store: RecordStore,
     tracker: OnceLock<Arc<Tracker>>,
     /// Held for the whole of a stream. It is false once the disk has been removed.
     turn: Mutex<bool>,
@@ -66,11 +66,11 @@ impl Drop for Turn<'_> {
 
 impl Mirroring {
     /// `records` are what an earlier process left. No queue may have run yet. Nothing is written.
-    pub fn new(disk: &Arc<Disk>, records: &mut Records, ledger: Ledger) -> Result<Self> {
+    pub fn new(disk: &Arc<Disk>, records: &mut Records, record_store: RecordStore) -> Result<Self> {
         Ok(Self {
             tracker: Tracker::resume(disk, records)?.map(OnceLock::from).unwrap_or_default(),
             disk: disk.clone(),
-            ledger,
+            record_store,
             turn: Mutex::new(true),
             current: Mutex::new(None),
         })
@@ -84,7 +84,7 @@ impl Mirroring {
         let claims = self.disk.claims();
         if claims.is_owed {
             let tracker = self.tracker.get().filter(|it| it.written.transfer().is_some());
-            let size = self.disk.volume.size();
+            let size = self.disk.store.size();
             let bytes_left = tracker.map_or(size, |it| it.written.marked_bytes().min(size));
             Some(Standing { stage: Stage::Unfinished, bytes_left })
         } else if claims.is_incomplete {
@@ -158,7 +158,7 @@ impl Mirroring {
         let tracker = match self.tracker.get() {
             Some(tracker) => tracker,
             None => {
-                let created = Tracker::create(disk, &self.ledger)?;
+                let created = Tracker::create(disk, &self.record_store)?;
                 self.tracker.get_or_init(|| created)
             }
         };

@@ -28,7 +28,7 @@ pub struct Destination {
 
 fn check_fit(disk: &Disk, offer: &Offer) -> Result<()> {
     let name = disk.name();
-    let size = disk.volume.size();
+    let size = disk.store.size();
     ensure!(
         offer.size == size,
         "'{name}' has {size} bytes ({}), and the source's disk {} ({}): \
@@ -49,7 +49,7 @@ fn check_fit(disk: &Disk, offer: &Offer) -> Result<()> {
 
 /// What has gone with a device, or with the last process, and gives I/O errors.
 fn lost_bytes(disk: &Disk) -> u64 {
-    disk.volume.usage().iter().map(|usage| usage.lost_bytes).sum()
+    disk.store.usage().iter().map(|usage| usage.lost_bytes).sum()
 }
 
 /// Whether that guest has arrived with its data. Rings that were never used tell no guest apart.
@@ -103,7 +103,7 @@ impl Destination {
         );
         receiving.open()?;
         // Whatever the stream leaves out, its guest must not find another's data there.
-        disk.volume.wipe()?;
+        disk.store.wipe()?;
         drop(receiving);
         let receiving = begin(offer.new)?;
         receiving.open()?;
@@ -132,7 +132,7 @@ impl Destination {
             }
             Frame::Message(Message::Seal(fingerprint)) => {
                 let name = self.disk.name();
-                ensure!(self.disk.volume.size() == self.offer.size, "'{name}' has grown meanwhile");
+                ensure!(self.disk.store.size() == self.offer.size, "'{name}' has grown meanwhile");
                 // The source lets go of its copy on our word.
                 let lost = lost_bytes(&self.disk);
                 ensure!(lost == 0, "{} of '{name}' has been lost with its device", Size(lost));

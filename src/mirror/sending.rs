@@ -69,7 +69,7 @@ impl Source<'_> {
     pub fn offer(&mut self) -> Result<Agreement> {
         let guest = self.sending.presence().guest;
         let offer = Offer {
-            size: self.disk.volume.size(),
+            size: self.disk.store.size(),
             block_size: self.disk.settings.block_size,
             earlier: self.tracker.written.transfer(),
             new: fastrand::u64(1..),
@@ -278,7 +278,7 @@ impl Stream<'_> {
     fn step(&mut self) -> Result<Step> {
         let before = self.source.sending.presence();
         ensure!(
-            self.source.disk.volume.size() == self.size,
+            self.source.disk.store.size() == self.size,
             "the disk has grown: `resize` the destination's too"
         );
         if self.send_blocks()? {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::pace::Brake;
 use super::written::{LAYOUT, Written};
 use crate::disk::{Disk, WriteObserver};
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 use crate::store::Range;
 use crate::sys::now_ns;
 
@@ -24,9 +24,9 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn create(disk: &Disk, ledger: &Ledger) -> Result<Arc<Self>> {
+    pub fn create(disk: &Disk, record_store: &RecordStore) -> Result<Arc<Self>> {
         let written = Written::create().context("cannot make the map of written blocks")?;
-        ledger.put(RECORD, &LAYOUT, Some(written.file()))?;
+        record_store.put(RECORD, &LAYOUT, Some(written.file()))?;
         Self::attach(disk, written)
     }
 
@@ -34,7 +34,7 @@ impl Tracker {
     pub fn resume(disk: &Disk, records: &mut Records) -> Result<Option<Arc<Self>>> {
         // Without the marks, the next mirror copies the whole disk.
         let Some((LAYOUT, Some(file))) = records.take(RECORD)? else { return Ok(None) };
-        let written = Written::recover(file, disk.volume.size())
+        let written = Written::recover(file, disk.store.size())
             .context("cannot read the map of written blocks")?;
         Self::attach(disk, written).map(Some)
     }

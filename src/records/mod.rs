@@ -37,7 +37,7 @@ pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// Holds records, and their descriptors, beyond the life of this process.
-pub trait Keeper: Send + Sync {
+pub trait Persistence: Send + Sync {
     /// Once this returns, the record survives a kill.
     fn put(&self, key: String, value: Value, fd: Option<BorrowedFd<'_>>) -> Result<()>;
 
@@ -47,17 +47,17 @@ pub trait Keeper: Send + Sync {
 
 /// A folder of records. Without a keeper it forgets everything.
 #[derive(Clone, Default)]
-pub struct Ledger {
-    keeper: Option<Arc<dyn Keeper>>,
+pub struct RecordStore {
+    keeper: Option<Arc<dyn Persistence>>,
     prefix: String,
 }
 
-impl Ledger {
-    pub fn new(keeper: Arc<dyn Keeper>) -> Self {
+impl RecordStore {
+    pub fn new(keeper: Arc<dyn Persistence>) -> Self {
         Self { keeper: Some(keeper), prefix: String::new() }
     }
 
-    pub fn is_kept(&self) -> bool {
+    pub fn is_persistent(&self) -> bool {
         self.keeper.is_some()
     }
 
@@ -79,7 +79,7 @@ impl Ledger {
         keeper.put(self.key(name), serde_json::to_value(value)?, fd)
     }
 
-    pub fn keep<R: Record>(&self, record: &R, fd: Option<BorrowedFd<'_>>) -> Result<()> {
+    pub fn persist<R: Record>(&self, record: &R, fd: Option<BorrowedFd<'_>>) -> Result<()> {
         self.put(R::KEY, &json!({ "format": FORMAT, "record": serde_json::to_value(record)? }), fd)
     }
 

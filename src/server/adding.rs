@@ -7,11 +7,11 @@ use anyhow::{Result, bail, ensure};
 
 use super::contents::{OpenedImage, Start};
 use super::parking::{parked, unparked};
-use super::served::{Audience, SOCKET, Served};
+use super::served::{Audience, SOCKET, ServedDisk};
 use super::server::Server;
 use crate::config::DiskConfig;
 use crate::device::Spec;
-use crate::records::Ledger;
+use crate::records::RecordStore;
 
 /// A disk that is being made. No other may take its name or its socket.
 pub struct Pending {
@@ -33,16 +33,18 @@ impl Server {
         config: &DiskConfig,
         owner: Option<String>,
         image: Option<OpenedImage>,
-    ) -> Result<Arc<Served>> {
+    ) -> Result<Arc<ServedDisk>> {
         config.validate()?;
         config.validate_for(self.host.is_some())?;
         let name = config.name();
         let parked_on = self.reserve(config)?;
         let start = Start { image, parked_on: parked_on.clone() };
-        let ledger = self.ledger_of(&name);
+        let record_store = self.record_store_of(&name);
         let added = self
-            .audience_of(config, &ledger)
-            .and_then(|audience| Served::create(config, owner, start, audience, &self.pool, ledger))
+            .audience_of(config, &record_store)
+            .and_then(|audience| {
+                ServedDisk::create(config, owner, start, audience, &self.pool, record_store)
+            })
             .and_then(|served| self.enlist(Arc::new(served), parked_on.is_some()))
             .inspect_err(|_| drop(self.delete_records_of(&name)));
         self.pending.lock().remove(&name);
@@ -73,19 +75,19 @@ impl Server {
         Ok(parked_on)
     }
 
-    fn audience_of(&self, config: &DiskConfig, ledger: &Ledger) -> Result<Audience<'_>> {
+    fn audience_of(&self, config: &DiskConfig, record_store: &RecordStore) -> Result<Audience<'_>> {
         if let Some(host) = &self.host {
             return Ok(Audience::Host(host.as_ref()));
         }
         let (path, group) = (config.socket_path.clone(), config.socket_group.clone());
-        self.parent.listen(ledger.key(SOCKET), path, group).map(Audience::Guests)
+        self.parent.listen(record_store.key(SOCKET), path, group).map(Audience::Guests)
     }
 
     /// Lets commands see the new disk.
-    fn enlist(&self, served: Arc<Served>, began_parked: bool) -> Result<Arc<Served>> {
+    fn enlist(&self, served: Arc<ServedDisk>, began_parked: bool) -> Result<Arc<ServedDisk>> {
         let name = served.disk.name();
         let pending = self.pending.lock();
-        let is_on_a_gpu = || served.disk.volume.usage().iter().any(|it| it.device.is_gpu());
+        let is_on_a_gpu = || served.disk.store.usage().iter().any(|it| it.device.is_gpu());
         if pending[name].has_met_a_suspend && !began_parked && is_on_a_gpu() {
             drop(pending);
             served.release(served.hang_up());
@@ -96,15 +98,15 @@ impl Server {
     }
 
     /// Does for a new disk the `park` or `unpark` that has come since it began on `began_on`.
-    fn follow_holds(&self, served: &Served, began_on: Option<Spec>) {
+    fn follow_holds(&self, served: &ServedDisk, began_on: Option<Spec>) {
         if self.holds().place_for_new_disks() == began_on {
             return;
         }
         let _alone = self.parking.lock();
-        let volume = &served.disk.volume;
+        let store = &served.disk.store;
         let moved = match self.holds().place_for_new_disks() {
-            Some(place) => volume.relocate(&|at, _| parked(at, &place), &|_, _| true),
-            None => volume.relocate(&unparked, &|_, _| true),
+            Some(place) => store.relocate(&|at, _| parked(at, &place), &|_, _| true),
+            None => store.relocate(&unparked, &|_, _| true),
         };
         if let Err(error) = moved {
             log::warn!("{}: cannot follow the other disks: {error:#}", served.disk.name());

@@ -32,7 +32,7 @@ impl Server {
                 log::info!(
                     "{}: added, with {}",
                     served.disk.name(),
-                    Size(served.disk.volume.size())
+                    Size(served.disk.store.size())
                 );
                 to_value(self.disk_status(&served))?
             }
@@ -74,7 +74,7 @@ impl Server {
                 let _alone = self.lock_membership()?;
                 let served = self.one(disk)?;
                 if let Some(Size(bytes)) = memory_limit {
-                    served.disk.volume.raise_memory_limit(bytes)?;
+                    served.disk.store.raise_memory_limit(bytes)?;
                 }
                 let old = served.disk.limiter.get();
                 let limits = Limits {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::broker::Broker;
 use super::holds::Holds;
 use super::records::DaemonRecord;
-use super::served::Served;
+use super::served::ServedDisk;
 use super::server::Server;
 use crate::config::Seccomp;
 use crate::sys::process::{self, Role};
@@ -89,7 +89,8 @@ impl Server {
     /// While disks are parked, their card may be given to a VM, and it returns with new nodes in
     /// `/dev`. Only a new process can open those. The parent gives that process the unread order.
     fn make_way_for_new_devices(&self) {
-        let is_kept = |served: &Served| served.backend.client().is_none_or(|client| client.kept);
+        let is_kept =
+            |served: &ServedDisk| served.backend.client().is_none_or(|client| client.kept);
         if self.holds() != Holds::default()
             && landlock::has_new_devices()
             && !self.changes.is_closed()

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::holds::Holds;
-use super::served::Served;
+use super::served::ServedDisk;
 use super::server::Server;
 use crate::api::link::DISKS_PARKED;
 use crate::device::drm;
@@ -16,12 +16,12 @@ use crate::device::drm;
 const OTHER_ANSWERS: Duration = Duration::from_secs(1);
 
 /// Why a new serving process would cost this disk something, if it would.
-fn cost_of_a_new_process(served: &Served) -> Option<&'static str> {
+fn cost_of_a_new_process(served: &ServedDisk) -> Option<&'static str> {
     let is_kept = served.backend.client().is_none_or(|client| client.kept);
     if !is_kept || !served.backend.outlives_the_process() {
         return Some("its front end would lose the connection");
     }
-    let mut devices = served.disk.volume.usage().into_iter().filter_map(|usage| usage.open);
+    let mut devices = served.disk.store.usage().into_iter().filter_map(|usage| usage.open);
     devices.any(|device| !device.traits.exports).then_some("its data would be lost")
 }
 
@@ -41,7 +41,7 @@ impl Server {
     /// Whether disks are parked, and none has anything on a GPU.
     fn needs_no_gpu(&self) -> bool {
         let is_off_gpus =
-            |served: &Served| served.disk.volume.usage().iter().all(|it| !it.device.is_gpu());
+            |served: &ServedDisk| served.disk.store.usage().iter().all(|it| !it.device.is_gpu());
         self.holds() != Holds::default() && self.all().iter().all(|served| is_off_gpus(served))
     }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 
 use super::contents;
-use super::served::Served;
+use super::served::ServedDisk;
 use super::server::Server;
 use super::stow::Plan;
 use crate::api::link::{DISKS_STOWED, News, STOW_KEY};
@@ -41,10 +41,10 @@ pub enum Cause {
 /// How far a shutdown has come.
 #[derive(Default)]
 struct Progress {
-    /// The disks that are no longer served, each with what [`Served::withdraw`] returned.
-    withdrawn: Vec<(Arc<Served>, Option<Occupied>)>,
+    /// The disks that are no longer served, each with what [`ServedDisk::withdraw`] returned.
+    withdrawn: Vec<(Arc<ServedDisk>, Option<Occupied>)>,
     /// The disks whose data has gone to the state folder, or is on its way.
-    stowed: Vec<Arc<Served>>,
+    stowed: Vec<Arc<ServedDisk>>,
     /// Those that do not keep the daemon.
     errors: Vec<String>,
 }
@@ -52,13 +52,13 @@ struct Progress {
 impl Server {
     /// Saves a disk if it has `--save-on-exit`, wipes it and forgets it. The caller has the
     /// membership lock.
-    pub fn remove(&self, served: &Served, action: Action, force: Force) -> Result<()> {
+    pub fn remove(&self, served: &ServedDisk, action: Action, force: Force) -> Result<()> {
         // A program that looks after a disk forces a guest off it, but cannot know better than a
         // mirror whether the data is still needed.
         let over_mirrors = if action == Action::RemoveByOwner { Force::No } else { force };
         let turn = served.mirroring.make_way(over_mirrors)?;
         let occupied = served.withdraw(action, force)?;
-        served.disk.volume.interrupt();
+        served.disk.store.interrupt();
         if let Err(error) = served.save_on_exit(occupied.as_ref()) {
             drop(occupied);
             served.backend.serve()?;
@@ -70,7 +70,7 @@ impl Server {
         Ok(())
     }
 
-    fn destroy(&self, served: &Served, occupied: Option<Occupied>) -> Result<()> {
+    fn destroy(&self, served: &ServedDisk, occupied: Option<Occupied>) -> Result<()> {
         let name = served.disk.name();
         let occupied = occupied.unwrap_or_else(|| served.hang_up());
         self.disks.lock().remove(name);
@@ -94,7 +94,7 @@ impl Server {
         }
         self.is_stopping.store(true, Relaxed);
         contents::cancel_loads(true);
-        let interrupt = || self.all().iter().for_each(|served| served.disk.volume.interrupt());
+        let interrupt = || self.all().iter().for_each(|served| served.disk.store.interrupt());
         let _no_restart = loop {
             if let Some(guard) = self.leaving.try_lock_for(INTERRUPT_EVERY) {
                 break guard;
@@ -164,7 +164,7 @@ impl Server {
     }
 
     /// Moves a disk's data to the state folder, where it is encrypted.
-    fn stow(&self, served: Arc<Served>, progress: &mut Progress) -> Result<()> {
+    fn stow(&self, served: Arc<ServedDisk>, progress: &mut Progress) -> Result<()> {
         let name = served.disk.name();
         let can_come_back = served.record.socket_path.is_some() || served.record.settings.ublk;
         ensure!(can_come_back, "the front end of '{name}' could not connect to the next daemon");
@@ -190,7 +190,7 @@ impl Server {
     fn finish(&self, progress: Progress, farewell: impl FnOnce()) -> ! {
         let Progress { withdrawn, stowed, mut errors } = progress;
         let is_stowed =
-            |served: &Arc<Served>| stowed.iter().any(|other| Arc::ptr_eq(other, served));
+            |served: &Arc<ServedDisk>| stowed.iter().any(|other| Arc::ptr_eq(other, served));
         // A `status` changes nothing, but its client was promised an answer too.
         self.answers.close();
         self.answers.wait_for(LAST_ANSWERS);
@@ -213,11 +213,11 @@ impl Server {
 
     /// The next process stows the records. They stand still only once this one has ended, and this
     /// one may not open files.
-    fn leave_to_be_stowed(&self, disks: &[Arc<Served>]) -> ! {
+    fn leave_to_be_stowed(&self, disks: &[Arc<ServedDisk>]) -> ! {
         let plan =
             Plan(disks.iter().map(|it| (it.disk.name().into(), it.only_dependent())).collect());
         disks.iter().for_each(|served| served.backend.hang_up());
-        let _ = self.ledger.put(STOW_KEY, &plan, None);
+        let _ = self.record_store.put(STOW_KEY, &plan, None);
         self.parent.tell(News::Leaving(DISKS_STOWED.into()));
         process::exit_now(0)
     }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::leftover_jobs::{LeftoverJobs, STILL_RUNNING};
 use crate::api::link::{NEEDS_KEY, News, Parent};
 use crate::device::{Error, ErrorKind, Spec, numbering};
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 use crate::sys::{now_ns, process};
 use crate::transfer::{Fault, OpenDevice, Pool, ScratchStore};
 
@@ -44,7 +44,7 @@ pub struct Faults {
     known: Mutex<HashMap<Spec, FaultRecord>>,
     pub leftover_jobs: LeftoverJobs,
     scratch: Arc<ScratchStore>,
-    ledger: Ledger,
+    record_store: RecordStore,
     parent: Arc<Parent>,
     /// Set once start-up is over. Before that, a new process would only meet the same fault.
     pub replaceable: AtomicBool,
@@ -53,15 +53,19 @@ pub struct Faults {
 impl Faults {
     /// Picks up after the last process. No device can be opened, and so no disk served, before
     /// this has waited for the jobs that it left, even on devices that are out of use.
-    pub fn new(records: &mut Records, ledger: &Ledger, parent: &Arc<Parent>) -> Result<Arc<Self>> {
+    pub fn new(
+        records: &mut Records,
+        record_store: &RecordStore,
+        parent: &Arc<Parent>,
+    ) -> Result<Arc<Self>> {
         let leftover_jobs = LeftoverJobs::wait(records)?;
-        numbering::restore(records, ledger)?;
+        numbering::restore(records, record_store)?;
         let known = Mutex::new(records.take_value(KEY)?.unwrap_or_default());
         Ok(Arc::new(Self {
             known,
             leftover_jobs,
-            scratch: Arc::new(ScratchStore::restore(records, ledger)?),
-            ledger: ledger.clone(),
+            scratch: Arc::new(ScratchStore::restore(records, record_store)?),
+            record_store: record_store.clone(),
             parent: parent.clone(),
             replaceable: false.into(),
         }))
@@ -100,7 +104,7 @@ impl Faults {
     pub fn forgive(&self) -> Result<()> {
         let mut known = self.known.lock();
         known.retain(|_, record| record.verdict == Verdict::Damaged);
-        self.ledger.put(KEY, &*known, None)
+        self.record_store.put(KEY, &*known, None)
     }
 
     fn handle(&self, pool: &Weak<Pool>, device: &Spec, error: &Error, fault: Fault) {
@@ -123,12 +127,12 @@ impl Faults {
         };
         known.insert(device.clone(), FaultRecord { verdict, why: error.to_string(), at: now_ns() });
         // If the parent cannot be told, the requests must still be failed, so this goes on.
-        let _ = self.ledger.put(KEY, &*known, None);
+        let _ = self.record_store.put(KEY, &*known, None);
         // A new binary must be able to open the devices in `needs`. One that has failed must not
         // stand in the way of the restart that could cure it.
         let still_good = open.iter().filter(|it| it.spec != *device && it.failure().is_none());
         let needs: Vec<_> = still_good.map(|it| it.portable_name()).collect();
-        let _ = self.ledger.put(NEEDS_KEY, &needs, None);
+        let _ = self.record_store.put(NEEDS_KEY, &needs, None);
         if verdict == Verdict::Retry {
             self.leave(format!("{device}: {error}"));
         }

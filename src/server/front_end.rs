@@ -77,9 +77,9 @@ impl dyn FrontEnd {
 }
 
 /// Hands every disk over to the next process.
-pub fn hand_over_all<'a>(front_ends: impl Iterator<Item = &'a dyn FrontEnd> + Clone) {
+pub fn detach_all<'a>(front_ends: impl Iterator<Item = &'a dyn FrontEnd> + Clone) {
     // VMs' disks stop side by side, so that no guest's pause includes another's.
-    Backend::hand_over_all(front_ends.clone().filter_map(FrontEnd::vhost));
+    Backend::detach_all(front_ends.clone().filter_map(FrontEnd::vhost));
     front_ends.for_each(FrontEnd::hand_over);
 }
 
@@ -121,12 +121,12 @@ impl FrontEnd for Backend {
     }
 
     fn resize(&self, disk: &Disk, size: u64) -> Result<()> {
-        disk.volume.resize(size)?;
+        disk.store.resize(size)?;
         self.announce_size();
         Ok(())
     }
 
     fn hand_over(&self) {
-        Backend::hand_over_all([self].into_iter());
+        Backend::detach_all([self].into_iter());
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::server::Server;
 use crate::api::HandOverAction;
-use crate::disk::{Claims, HandOver};
+use crate::disk::{Claims, Reservation};
 
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -29,10 +29,10 @@ impl Server {
         let mut was_wiped = false;
         match action {
             HandOverAction::Announce => {
-                disk.announce(HandOver::Once)?;
+                disk.announce(Reservation::Once)?;
                 log::info!("{}: its guest is about to be handed over", disk.name());
             }
-            HandOverAction::Always => disk.announce(HandOver::Always)?,
+            HandOverAction::Always => disk.announce(Reservation::Always)?,
             HandOverAction::Cancel => {
                 was_wiped = disk.give_up_claims()?;
                 served.mirroring.tidy_up();

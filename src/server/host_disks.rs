@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::front_end::FrontEnd;
 use crate::disk::Disk;
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 
 /// Makes the front ends of such a daemon. Only the command has an implementation.
 pub trait HostDisks: Send + Sync {
@@ -19,7 +19,7 @@ pub trait HostDisks: Send + Sync {
         &self,
         disk: &Arc<Disk>,
         records: &mut Records,
-        ledger: &Ledger,
+        record_store: &RecordStore,
     ) -> Result<Box<dyn FrontEnd>>;
 
     /// Deletes the devices of daemons that are gone, and those of this one that are not `in_use`.
@@ -56,9 +56,9 @@ mod through_ublk {
             &self,
             disk: &Arc<Disk>,
             records: &mut Records,
-            ledger: &Ledger,
+            record_store: &RecordStore,
         ) -> Result<Box<dyn FrontEnd>> {
-            Ok(Box::new(HostDisk::new(disk.clone(), self.clone(), records, ledger.clone())?))
+            Ok(Box::new(HostDisk::new(disk.clone(), self.clone(), records, record_store.clone())?))
         }
 
         fn delete_strays(&self, in_use: &[PathBuf]) -> Result<()> {

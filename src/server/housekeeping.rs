@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::ending::Cause;
-use super::served::{SOCKET, Served};
+use super::served::{SOCKET, ServedDisk};
 use super::server::Server;
 use super::stopping::SAVE_AGAIN;
 use crate::disk::{Action, Force};
@@ -42,7 +42,7 @@ impl Server {
                 if let Err(error) = self.mend_socket(&served) {
                     warn_throttled!("{name}: its socket's file is gone: {error:#}");
                 }
-                if let Err(error) = served.disk.volume.reclaim() {
+                if let Err(error) = served.disk.store.reclaim() {
                     warn_throttled!("{name}: cannot free discarded memory: {error:#}");
                 }
             }
@@ -50,7 +50,7 @@ impl Server {
     }
 
     /// The disk of a connected `--fd` ends with its front end, and the daemon with its only disk.
-    fn end_with_connection(&self, served: &Arc<Served>) -> Result<()> {
+    fn end_with_connection(&self, served: &Arc<ServedDisk>) -> Result<()> {
         if self.all().len() == 1 && self.pending.lock().is_empty() {
             match self.shut_down(Cause::ConnectionEnded(None), || ())? {}
         }
@@ -58,13 +58,13 @@ impl Server {
     }
 
     /// Makes a disk's socket again if its file has been deleted, as by a cleaner of old files.
-    fn mend_socket(&self, served: &Arc<Served>) -> Result<()> {
+    fn mend_socket(&self, served: &Arc<ServedDisk>) -> Result<()> {
         let path = served.record.socket_path.as_ref().filter(|path| is_missing(path));
         let Some((path, backend)) = path.zip(served.backend.vhost()) else { return Ok(()) };
         self.change_if_idle(served, || {
             let group = served.record.socket_group.clone();
             let socket =
-                self.parent.listen(served.ledger.key(SOCKET), Some(path.clone()), group)?;
+                self.parent.listen(served.record_store.key(SOCKET), Some(path.clone()), group)?;
             backend.listen_at(socket.into());
             ensure!(!is_missing(path), "systemd has made {}: restart its socket unit", shown(path));
             log::warn!("{}: {} was deleted, and is made again", served.disk.name(), shown(path));
@@ -75,7 +75,7 @@ impl Server {
     /// Leaves the change to the next round while a command is busy, or the process is leaving.
     fn change_if_idle(
         &self,
-        served: &Arc<Served>,
+        served: &Arc<ServedDisk>,
         change: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let Some(_changing) = self.changes.begin() else { return Ok(()) };

@@ -63,7 +63,7 @@ impl LeftoverJobs {
 
     /// Keeps `disk` from taking requests in this process, if the jobs may concern it.
     pub fn suspend_if_affected(&self, disk: &Disk) {
-        if let Some(usage) = disk.volume.usage().iter().find(|it| self.0.contains_key(&it.device)) {
+        if let Some(usage) = disk.store.usage().iter().find(|it| self.0.contains_key(&it.device)) {
             log::error!("{}: on {}, {STILL_RUNNING}", disk.name(), usage.device);
             disk.limiter.suspend();
         }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::served::Served;
+use super::served::ServedDisk;
 use super::server::Server;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -18,12 +18,12 @@ pub struct DiskLife {
 }
 
 impl Server {
-    pub fn disk_life(&self, served: &Served) -> DiskLife {
+    pub fn disk_life(&self, served: &ServedDisk) -> DiskLife {
         DiskLife {
             owner: served.record.owner.clone(),
             refused_guests: served.disk.refusals.get(),
             holds: self.holds().names_on(served.disk.name()),
-            parked_bytes: served.disk.volume.usage().iter().map(|usage| usage.parked_bytes).sum(),
+            parked_bytes: served.disk.store.usage().iter().map(|usage| usage.parked_bytes).sum(),
         }
     }
 }

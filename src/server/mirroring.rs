@@ -37,7 +37,7 @@ impl Server {
     ) -> Result<Streamed> {
         let served = self.one(disk)?;
         let name = served.disk.name();
-        let size = served.disk.volume.size();
+        let size = served.disk.store.size();
         let progress = api::progress_to(client);
         let most_done = Cell::new(0);
         let told = Cell::new(Stage::Connecting);

@@ -36,4 +36,4 @@ pub mod stow;
 
 pub use contents::files::Replacement;
 pub use contents::{GuestNote, Start};
-pub use served::{Audience, Served};
+pub use served::{Audience, ServedDisk};

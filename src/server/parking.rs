@@ -43,7 +43,7 @@ impl Server {
         let mut bytes = 0;
         let mut needed = Vec::new();
         for served in self.all() {
-            let usages = served.disk.volume.usage();
+            let usages = served.disk.store.usage();
             let on_gpus: u64 =
                 usages.iter().filter(|it| it.device.is_gpu()).map(|it| it.bytes).sum();
             bytes += on_gpus;

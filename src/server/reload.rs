@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 
 use super::records::{Changeable, DiskRecord, fixed_settings};
-use super::served::{SOCKET, Served};
+use super::served::{SOCKET, ServedDisk};
 use super::server::Server;
 use crate::api::link::SETTINGS_CHANGED;
 use crate::api::{self, NO_CONFIG_FILE, Reloaded};
@@ -32,22 +32,22 @@ fn wanted_size(config: &DiskConfig) -> Option<Size> {
 
 /// The keys in which `config` differs from a running disk, of those that are fixed for its life: they
 /// shape its memory or name its files, or a guest that is running counts on them.
-fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> {
+fn fixed_differences(served: &ServedDisk, config: &DiskConfig) -> Vec<&'static str> {
     let (old, new) = (&served.record, DiskRecord::from(config));
-    let volume = &served.disk.volume;
+    let store = &served.disk.store;
     let keys = [
         ("socket-path", old.socket_path != new.socket_path),
         ("device", old.origin.devices != new.origin.devices),
         ("stripe-size", old.origin.stripe_size != new.origin.stripe_size),
         ("spill", old.origin.spill != new.origin.spill),
-        ("thin", !config.compress && !volume.is_compressed() && volume.is_thin() != config.thin),
-        ("compress", volume.is_compressed() != config.compress),
+        ("thin", !config.compress && !store.is_compressed() && store.is_thin() != config.thin),
+        ("compress", store.is_compressed() != config.compress),
         ("save-on-exit", old.save_on_exit != new.save_on_exit),
         ("serial", old.settings.serial != new.settings.serial),
         ("block-size", old.settings.block_size != new.settings.block_size),
         ("read-only", old.settings.read_only != new.settings.read_only),
         ("num-queues", old.settings.queues != new.settings.queues),
-        ("engine", volume.is_compressed() && old.settings.engine != new.settings.engine),
+        ("engine", store.is_compressed() && old.settings.engine != new.settings.engine),
         ("migratable", old.settings.migratable && !new.settings.migratable),
         ("ublk", old.settings.ublk != new.settings.ublk),
         ("swap", old.settings.is_swap != new.settings.is_swap),
@@ -57,9 +57,9 @@ fn fixed_differences(served: &Served, config: &DiskConfig) -> Vec<&'static str> 
 }
 
 /// The disk's record with those keys of `config` that a new serving process can change, if any differs.
-fn retuned(served: &Served, config: &DiskConfig) -> Option<DiskRecord> {
+fn retuned(served: &ServedDisk, config: &DiskConfig) -> Option<DiskRecord> {
     let (old, new) = (&served.record, DiskRecord::from(config));
-    let is_compressed = served.disk.volume.is_compressed();
+    let is_compressed = served.disk.store.is_compressed();
     let settings = Settings {
         engine: if is_compressed { old.settings.engine } else { new.settings.engine },
         pin_limit: new.settings.pin_limit,
@@ -107,7 +107,7 @@ impl Reload<'_> {
         if new != *server.changeable.lock() {
             self.apply("take the new defaults and park-to".into(), || {
                 let mut current = server.changeable.lock();
-                server.ledger.keep(&new, None)?;
+                server.record_store.persist(&new, None)?;
                 *current = new;
                 Ok(())
             });
@@ -133,7 +133,7 @@ impl Reload<'_> {
         if let Some(record) = retuned(&served, config) {
             self.apply(format!("change how '{name}' is served"), || server.retune(&name, record));
         }
-        let size = Size(served.disk.volume.size());
+        let size = Size(served.disk.store.size());
         match wanted_size(config) {
             Some(wanted) if wanted > size => {
                 self.apply(format!("grow '{name}' from {size} to {wanted}"), || {
@@ -145,11 +145,11 @@ impl Reload<'_> {
             )),
             _ => {}
         }
-        match (served.disk.volume.memory_limit().map(Size), config.memory_limit) {
+        match (served.disk.store.memory_limit().map(Size), config.memory_limit) {
             (Some(old), Some(new)) if new > old => {
                 self.apply(
                     format!("raise the memory limit of '{name}' from {old} to {new}"),
-                    || served.disk.volume.raise_memory_limit(new.0),
+                    || served.disk.store.raise_memory_limit(new.0),
                 );
             }
             (old, new) if old != new => self.outcome.not_applied.push(format!(
@@ -258,7 +258,7 @@ impl Server {
                 "socket-group changes only when the daemon starts"
             );
             let (path, group) = (served.record.socket_path.clone(), record.socket_group.clone());
-            self.parent.listen(served.ledger.key(SOCKET), path, group)?;
+            self.parent.listen(served.record_store.key(SOCKET), path, group)?;
         }
         served.change_record(record)?;
         self.has_new_settings.store(true, Relaxed);

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::served::Served;
+use super::served::ServedDisk;
 use super::server::Server;
 use crate::api::Moved;
 use crate::device::Spec;
-use crate::store::{Placement, Report, Rule, Volume};
+use crate::store::{Placement, Report, Rule, Store};
 use crate::text::size::Size;
 use crate::transfer::OpenDevice;
 
@@ -29,17 +29,17 @@ fn means(from: &Spec, device: &OpenDevice) -> bool {
 }
 
 /// Where a disk's data is, for the log.
-fn whereabouts(served: &Served) -> String {
-    let usages = served.disk.volume.usage().into_iter().filter(|usage| usage.bytes > 0);
+fn whereabouts(served: &ServedDisk) -> String {
+    let usages = served.disk.store.usage().into_iter().filter(|usage| usage.bytes > 0);
     let parts: Vec<_> =
         usages.map(|usage| format!("{} on {}", Size(usage.bytes), usage.device)).collect();
     if parts.is_empty() { "no data".into() } else { parts.join(" and ") }
 }
 
 /// The devices of `disks` whose memory dies with this process.
-pub fn mortal_devices(disks: &[Arc<Served>]) -> Vec<Spec> {
+pub fn mortal_devices(disks: &[Arc<ServedDisk>]) -> Vec<Spec> {
     let mut devices = Vec::new();
-    for usage in disks.iter().flat_map(|served| served.disk.volume.usage()) {
+    for usage in disks.iter().flat_map(|served| served.disk.store.usage()) {
         let is_mortal = usage.open.is_some_and(|device| !device.traits.exports);
         if is_mortal && !devices.contains(&usage.device) {
             devices.push(usage.device);
@@ -59,7 +59,7 @@ impl Server {
         let disks = self.some(disk)?;
         let destination = self.pool.open(to)?;
         let to = &destination.spec;
-        let usages = || disks.iter().flat_map(|served| served.disk.volume.usage());
+        let usages = || disks.iter().flat_map(|served| served.disk.store.usage());
         let sources: Vec<_> = usages()
             .filter(|usage| usage.open.as_ref().is_some_and(|device| means(from, device)))
             .map(|usage| usage.device)
@@ -80,14 +80,14 @@ impl Server {
     /// Applies `rule` to all `disks`, if there is room for all. Progress is of the whole.
     pub fn relocate(
         &self,
-        disks: &[Arc<Served>],
+        disks: &[Arc<ServedDisk>],
         rule: Rule<'_>,
         report: Report<'_>,
     ) -> Result<Moved> {
         let open_before = self.pool.all().iter().map(|device| device.spec.clone()).collect();
         let began = Instant::now();
-        let volumes = disks.iter().map(|served| &served.disk.volume);
-        let relocation = Volume::check_relocation(volumes, rule)?;
+        let volumes = disks.iter().map(|served| &served.disk.store);
+        let relocation = Store::check_relocation(volumes, rule)?;
         let total = relocation.bytes;
         let mortal_before = mortal_devices(disks);
         let mut bytes = 0;
@@ -95,7 +95,7 @@ impl Server {
             let name = served.disk.name();
             // A thin disk may have grown since the total was taken.
             let of_all = |done, of_this: u64| report(bytes + done, total.max(bytes + of_this));
-            let moved = served.disk.volume.relocate(rule, &of_all).inspect_err(|error| {
+            let moved = served.disk.store.relocate(rule, &of_all).inspect_err(|error| {
                 log::warn!("{name}: a move has stopped, with {}: {error:#}", whereabouts(served));
             });
             let moved = moved.with_context(|| name.to_owned())?;
@@ -114,7 +114,7 @@ impl Server {
 
     /// Waits for the GPUs among `devices` that hold no data any more to be closed, and returns them.
     fn await_release(&self, mut devices: Vec<Spec>) -> Vec<Spec> {
-        let usages = self.all().into_iter().flat_map(|served| served.disk.volume.usage());
+        let usages = self.all().into_iter().flat_map(|served| served.disk.store.usage());
         let in_use: Vec<_> = usages.map(|usage| usage.device).collect();
         devices.retain(|device| device.is_gpu() && !in_use.contains(device));
         let began = Instant::now();

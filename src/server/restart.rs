@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::front_end::hand_over_all;
+use super::front_end::detach_all;
 use super::parking::{parked, unparked};
 use super::relocation::mortal_devices;
-use super::served::Served;
+use super::served::ServedDisk;
 use super::server::Server;
 use crate::api::link::{News, RESTART_ASKED};
 use crate::device::Spec;
@@ -22,15 +22,15 @@ pub(super) const UNPARK: &str = "unpark";
 /// How long a `status` that is being answered may hold the exit up.
 const LAST_ANSWERS: Duration = Duration::from_millis(200);
 
-impl Served {
+impl ServedDisk {
     /// Moves all of the data to `place`, from where the next process moves it back.
     pub(super) fn park_until_next_process(&self, place: &Spec) -> Result<()> {
         let rule = |at: &Placement, _: &OpenDevice| {
             let parked_from = Some(at.parked_from.clone().unwrap_or(at.device.clone()));
             (at.device != *place).then(|| Placement { device: place.clone(), parked_from })
         };
-        self.ledger.put(UNPARK, &(), None)?;
-        self.disk.volume.relocate(&rule, &|_, _| true).map(drop)
+        self.record_store.put(UNPARK, &(), None)?;
+        self.disk.store.relocate(&rule, &|_, _| true).map(drop)
     }
 }
 
@@ -60,23 +60,23 @@ impl Server {
 
     /// Finishes the requests in flight and exits. No command may be changing anything.
     pub fn make_way(&self, why: &str) -> ! {
-        hand_over_all(self.all().iter().map(|served| served.backend.as_ref()));
+        detach_all(self.all().iter().map(|served| served.backend.as_ref()));
         self.parent.tell(News::Leaving(why.into()));
         process::exit_now(0)
     }
 
     /// Parks the memory that cannot be exported. If that fails, it is put back.
-    fn carry_over(&self, disks: &[Arc<Served>], report: Report<'_>) -> Result<()> {
+    fn carry_over(&self, disks: &[Arc<ServedDisk>], report: Report<'_>) -> Result<()> {
         let place = self.usual_parking_place();
         let rule = |placement: &Placement, device: &OpenDevice| {
             if device.traits.exports { None } else { parked(placement, &place) }
         };
         let is_mortal =
-            |served: &&Arc<Served>| !mortal_devices(std::slice::from_ref(served)).is_empty();
+            |served: &&Arc<ServedDisk>| !mortal_devices(std::slice::from_ref(served)).is_empty();
         let carried: Vec<_> = disks.iter().filter(is_mortal).collect();
         let moved = carried.iter().try_for_each(|served| {
-            served.ledger.put(UNPARK, &(), None)?;
-            served.disk.volume.relocate(&rule, report).map(drop)
+            served.record_store.put(UNPARK, &(), None)?;
+            served.disk.store.relocate(&rule, report).map(drop)
         });
         let outcome = moved.and_then(|()| self.faults.forgive());
         if outcome.is_err() {
@@ -85,19 +85,19 @@ impl Server {
         outcome
     }
 
-    pub(super) fn bring_back(&self, served: &Served) {
+    pub(super) fn bring_back(&self, served: &ServedDisk) {
         let _alone = self.parking.lock();
         let name = served.disk.name();
         let is_held = !self.holds().names_on(name).is_empty();
         let returned =
-            if is_held { Ok(0) } else { served.disk.volume.relocate(&unparked, &|_, _| true) };
-        if let Err(error) = returned.and_then(|_| served.ledger.delete(UNPARK)) {
+            if is_held { Ok(0) } else { served.disk.store.relocate(&unparked, &|_, _| true) };
+        if let Err(error) = returned.and_then(|_| served.record_store.delete(UNPARK)) {
             log::warn!("{name}: some data stays parked until `unpark`: {error:#}");
         }
     }
 
     /// Puts back, on a thread of its own, what the last process parked for the restart.
-    pub fn unpark_after_restart(self: &Arc<Self>, served: Arc<Served>) -> Result<()> {
+    pub fn unpark_after_restart(self: &Arc<Self>, served: Arc<ServedDisk>) -> Result<()> {
         let changing = self.changes.begin();
         let server = self.clone();
         spawn("unpark", move || {

@@ -14,23 +14,23 @@ use super::host_disks::HostDisks;
 use super::records::DiskRecord;
 use crate::config::DiskConfig;
 use crate::disk::{Action, Disk, Force, Limits, Occupied, Process};
-use crate::export::vhost::{Backend, KeptConnection, LastProcess, Socket};
+use crate::export::vhost::{Backend, LastProcess, PersistedConnection, Socket};
 use crate::mirror::Mirroring;
-use crate::records::{Ledger, Record, Records};
-use crate::store::Volume;
+use crate::records::{Record, RecordStore, Records};
+use crate::store::Store;
 use crate::text::size::Size;
 use crate::transfer::Pool;
 
 /// The record under which the parent keeps the disk's listening socket.
 pub const SOCKET: &str = "socket";
 
-pub struct Served {
+pub struct ServedDisk {
     pub disk: Arc<Disk>,
     pub backend: Box<dyn FrontEnd>,
     /// The limits that are in force are the disk's, and not these.
     pub record: DiskRecord,
     next_record: Mutex<Option<DiskRecord>>,
-    pub ledger: Ledger,
+    pub record_store: RecordStore,
     pub mirroring: Mirroring,
     pub(super) exit_image: ExitImage,
 }
@@ -45,8 +45,8 @@ pub enum Audience<'a> {
 /// A disk that has been read from an earlier process's records. Nothing has been written, so that
 /// process's binary could still take it back.
 pub struct Restored {
-    served: Served,
-    connection: Option<KeptConnection>,
+    served: ServedDisk,
+    connection: Option<PersistedConnection>,
 }
 
 /// With `host` it is a block device, and otherwise a VM's disk.
@@ -55,15 +55,15 @@ fn front_end(
     host: Option<&dyn HostDisks>,
     listener: Option<UnixListener>,
     records: &mut Records,
-    ledger: &Ledger,
+    record_store: &RecordStore,
 ) -> Result<Box<dyn FrontEnd>> {
     match host {
-        Some(host) => host.front_end(disk, records, ledger),
-        None => Ok(Box::new(Backend::new(disk.clone(), listener, ledger.clone()))),
+        Some(host) => host.front_end(disk, records, record_store),
+        None => Ok(Box::new(Backend::new(disk.clone(), listener, record_store.clone()))),
     }
 }
 
-impl Served {
+impl ServedDisk {
     /// Makes a new disk, and serves it.
     pub fn create(
         config: &DiskConfig,
@@ -71,7 +71,7 @@ impl Served {
         start: Start,
         audience: Audience<'_>,
         pool: &Arc<Pool>,
-        ledger: Ledger,
+        record_store: RecordStore,
     ) -> Result<Self> {
         let mut listener = None;
         let mut stream = None;
@@ -82,24 +82,30 @@ impl Served {
                 Socket::Listening(socket) => listener = Some(socket),
                 Socket::Connected(socket) => {
                     // The back end keeps it as a connection instead.
-                    ledger.delete(SOCKET)?;
+                    record_store.delete(SOCKET)?;
                     stream = Some(socket);
                 }
             },
         }
         let record = DiskRecord { owner, ..DiskRecord::from(config) };
-        let (volume, exit_image, origin) = contents::start(config, pool, ledger.clone(), start)?;
+        let (store, exit_image, origin) =
+            contents::start(config, pool, record_store.clone(), start)?;
         let settings = record.settings.clone();
-        let disk =
-            Disk::new(settings, record.limits, volume, &mut Records::default(), ledger.clone())?;
-        let backend = front_end(&disk, host, listener, &mut Records::default(), &ledger)?;
-        let mirroring = Mirroring::new(&disk, &mut Records::default(), ledger.clone())?;
+        let disk = Disk::new(
+            settings,
+            record.limits,
+            store,
+            &mut Records::default(),
+            record_store.clone(),
+        )?;
+        let backend = front_end(&disk, host, listener, &mut Records::default(), &record_store)?;
+        let mirroring = Mirroring::new(&disk, &mut Records::default(), record_store.clone())?;
         let served = Self {
             disk,
             backend,
             record,
             next_record: Mutex::default(),
-            ledger,
+            record_store,
             mirroring,
             exit_image,
         };
@@ -120,12 +126,12 @@ impl Served {
 
     /// The socket under which a daemon marks the disk's guest for the next daemon.
     fn mark_path(&self) -> Option<&Path> {
-        self.record.socket_path.as_deref().filter(|_| self.ledger.is_kept())
+        self.record.socket_path.as_deref().filter(|_| self.record_store.is_persistent())
     }
 
     fn write_record(&self, limits: Limits) -> Result<()> {
         let record = self.next_record.lock().clone().unwrap_or_else(|| self.record.clone());
-        self.ledger.keep(&DiskRecord { limits, ..record }, None)
+        self.record_store.persist(&DiskRecord { limits, ..record }, None)
     }
 
     /// Has the next serving process serve the disk with these settings.
@@ -148,7 +154,7 @@ impl Served {
             "{} bytes is not a whole number of {block_size}-byte blocks (sizes take units, like 4G)",
             size.0
         );
-        let old = Size(self.disk.volume.size());
+        let old = Size(self.disk.store.size());
         self.backend.resize(&self.disk, size.0)?;
         if size != old {
             log::info!("{}: grown from {old} to {size}", self.disk.name());
@@ -222,8 +228,8 @@ impl Served {
         // may be another disk's.
         occupied.for_good();
         // From here on no process may serve it, or save it over a good image.
-        let _ = self.ledger.delete(DiskRecord::KEY);
-        self.disk.volume.release();
+        let _ = self.record_store.delete(DiskRecord::KEY);
+        self.disk.store.release();
         self.exit_image.release();
     }
 }
@@ -238,27 +244,28 @@ impl Restored {
         mut records: Records,
         pool: &Arc<Pool>,
         host: Option<&dyn HostDisks>,
-        ledger: Ledger,
+        record_store: RecordStore,
     ) -> Result<Self> {
         let (record, _): (DiskRecord, _) = records.take_record()?.context("it has no settings")?;
         let listener = match records.take::<()>(SOCKET)? {
             Some(((), fd)) => Some(fd.context("its socket is missing")?.into()),
             None => None,
         };
-        let volume = Volume::restore(&mut records, pool, ledger.clone())?;
+        let store = Store::restore(&mut records, pool, record_store.clone())?;
         let settings = record.settings.clone();
         let image = record.save_on_exit.clone();
-        let exit_image = ExitImage::resume(&settings.name, image, &mut records, ledger.clone())?;
-        let disk = Disk::new(settings, record.limits, volume, &mut records, ledger.clone())?;
-        let backend = front_end(&disk, host, listener, &mut records, &ledger)?;
-        let connection = KeptConnection::take(&mut records);
-        let mirroring = Mirroring::new(&disk, &mut records, ledger.clone())?;
-        let served = Served {
+        let exit_image =
+            ExitImage::resume(&settings.name, image, &mut records, record_store.clone())?;
+        let disk = Disk::new(settings, record.limits, store, &mut records, record_store.clone())?;
+        let backend = front_end(&disk, host, listener, &mut records, &record_store)?;
+        let connection = PersistedConnection::take(&mut records);
+        let mirroring = Mirroring::new(&disk, &mut records, record_store.clone())?;
+        let served = ServedDisk {
             disk,
             backend,
             record,
             next_record: Mutex::default(),
-            ledger,
+            record_store,
             mirroring,
             exit_image,
         };
@@ -282,12 +289,12 @@ impl Restored {
     }
 
     /// Carries on where the last process stopped.
-    pub fn serve(self, last: LastProcess) -> Result<Served> {
+    pub fn serve(self, last: LastProcess) -> Result<ServedDisk> {
         let Self { served, connection } = self;
         if let Some(path) = served.mark_path() {
             served.disk.mark_guests_at(path);
         }
-        let tidied = served.disk.volume.finish_takeover().and(served.exit_image.finish_takeover());
+        let tidied = served.disk.store.finish_takeover().and(served.exit_image.finish_takeover());
         if let Err(error) = tidied {
             log::warn!("{}: {error:#}", served.disk.name());
         }

@@ -13,11 +13,11 @@ use super::faults::Faults;
 use super::holds::Holds;
 use super::host_disks::HostDisks;
 use super::records::{Changeable, DaemonRecord};
-use super::served::Served;
+use super::served::ServedDisk;
 use super::stopping::StopState;
 use crate::api::OtherUsers;
 use crate::api::link::{self, History, Parent};
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 use crate::sys::activity::Activity;
 use crate::text::quote::quoted;
 use crate::transfer::Pool;
@@ -26,7 +26,7 @@ use crate::transfer::Pool;
 pub(super) const DISKS: &str = "disk";
 
 pub(super) struct Server {
-    pub disks: Mutex<BTreeMap<String, Arc<Served>>>,
+    pub disks: Mutex<BTreeMap<String, Arc<ServedDisk>>>,
     /// The disks that are being made, by name.
     pub pending: Mutex<BTreeMap<String, Pending>>,
     pub pool: Arc<Pool>,
@@ -34,7 +34,7 @@ pub(super) struct Server {
     pub host: Option<Box<dyn HostDisks>>,
     pub faults: Arc<Faults>,
     pub parent: Arc<Parent>,
-    pub ledger: Ledger,
+    pub record_store: RecordStore,
     pub history: History,
     pub at_start: DaemonRecord,
     pub changeable: Mutex<Changeable>,
@@ -64,8 +64,8 @@ impl Server {
         host: Option<Box<dyn HostDisks>>,
         records: &mut Records,
     ) -> Result<Self> {
-        let ledger = Ledger::new(parent.clone());
-        let faults = Faults::new(records, &ledger, parent)?;
+        let record_store = RecordStore::new(parent.clone());
+        let faults = Faults::new(records, &record_store, parent)?;
         let changeable = match records.take_record()? {
             Some((reloaded, _)) => reloaded,
             None => at_start.changeable_at_start(),
@@ -77,7 +77,7 @@ impl Server {
             host,
             faults,
             parent: parent.clone(),
-            ledger,
+            record_store,
             history: records.take_value(link::HISTORY_KEY)?.unwrap_or_default(),
             at_start,
             changeable: Mutex::new(changeable),
@@ -104,7 +104,7 @@ impl Server {
         let mut changed = holds.clone();
         change(&mut changed)?;
         if changed != *holds {
-            self.ledger.keep(&changed, None)?;
+            self.record_store.persist(&changed, None)?;
             if changed.is_host_asleep() {
                 self.pending.lock().values_mut().for_each(Pending::note_suspend);
             }
@@ -113,12 +113,12 @@ impl Server {
         Ok(())
     }
 
-    pub fn all(&self) -> Vec<Arc<Served>> {
+    pub fn all(&self) -> Vec<Arc<ServedDisk>> {
         self.disks.lock().values().cloned().collect()
     }
 
     /// The disk of that name, or all.
-    pub fn some(&self, name: Option<String>) -> Result<Vec<Arc<Served>>> {
+    pub fn some(&self, name: Option<String>) -> Result<Vec<Arc<ServedDisk>>> {
         let Some(name) = name else { return Ok(self.all()) };
         let disks = self.disks.lock();
         if let Some(served) = disks.get(&name) {
@@ -129,7 +129,7 @@ impl Server {
     }
 
     /// The disk of that name, or the only one.
-    pub fn one(&self, name: Option<String>) -> Result<Arc<Served>> {
+    pub fn one(&self, name: Option<String>) -> Result<Arc<ServedDisk>> {
         match &self.some(name)?[..] {
             [disk] => Ok(disk.clone()),
             [] => bail!("the daemon has no disk"),
@@ -151,19 +151,19 @@ impl Server {
         self.membership.try_lock()
     }
 
-    pub fn ledger_of(&self, disk: &str) -> Ledger {
-        self.ledger.folder(DISKS).folder(disk)
+    pub fn record_store_of(&self, disk: &str) -> RecordStore {
+        self.record_store.folder(DISKS).folder(disk)
     }
 
     pub fn delete_records_of(&self, disk: &str) -> Result<()> {
-        self.ledger.folder(DISKS).delete(disk)
+        self.record_store.folder(DISKS).delete(disk)
     }
 
     /// Writes down the devices that a new binary must be able to open.
     pub fn record_needs(&self) -> Result<()> {
-        let usages = self.all().into_iter().flat_map(|served| served.disk.volume.usage());
+        let usages = self.all().into_iter().flat_map(|served| served.disk.store.usage());
         let good = usages.filter(|usage| usage.lost_bytes == 0).filter_map(|usage| usage.open);
         let needs: BTreeSet<_> = good.map(|device| device.portable_name().to_string()).collect();
-        self.ledger.put(link::NEEDS_KEY, &needs, None)
+        self.record_store.put(link::NEEDS_KEY, &needs, None)
     }
 }

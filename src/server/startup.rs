@@ -25,8 +25,8 @@ use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::Disk;
 use crate::export::vhost::LastProcess;
-use crate::records::{FORMAT, Keeper, Records};
-use crate::store::Volume;
+use crate::records::{FORMAT, Persistence, Records};
+use crate::store::Store;
 use crate::sys::packet::Packets;
 use crate::sys::process::{self, Role};
 use crate::sys::{signals, socket, spawn};
@@ -109,7 +109,7 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
         .iter()
         .for_each(|disk| log::info!("{disk}: taken up from where the last daemon kept it"));
     let server = Arc::new(Server::new(parent, daemon, host, &mut records)?);
-    crate::device::inherit_file_key(&mut records, &server.ledger)?;
+    crate::device::inherit_file_key(&mut records, &server.record_store)?;
     match records.take_value(link::VERSION_KEY)? {
         None => server.create(&first_disks.unwrap_or_default())?,
         Some(format) => server.take_over(format, records.take_folder(DISKS), first_disks)?,
@@ -186,10 +186,10 @@ impl Server {
     }
 
     fn finish_start(&self) -> Result<()> {
-        self.ledger.delete(link::FIRST_DISKS_KEY)?;
-        self.ledger.delete(link::START_KEY)?;
+        self.record_store.delete(link::FIRST_DISKS_KEY)?;
+        self.record_store.delete(link::START_KEY)?;
         self.record_needs()?;
-        self.ledger.put(link::VERSION_KEY, &FORMAT, None)?;
+        self.record_store.put(link::VERSION_KEY, &FORMAT, None)?;
         for served in self.all() {
             self.parent.tell(News::Introducing(serde_json::to_value(self.disk_status(&served))?));
         }
@@ -233,8 +233,12 @@ impl Server {
             }
             self.listen_again(&name, &mut records)?;
             let unpark = records.take_value::<()>(UNPARK)?.is_some();
-            let restored =
-                Restored::read(records, &self.pool, self.host.as_deref(), self.ledger_of(&name));
+            let restored = Restored::read(
+                records,
+                &self.pool,
+                self.host.as_deref(),
+                self.record_store_of(&name),
+            );
             disks.push((restored.with_context(|| format!("cannot take over '{name}'"))?, unpark));
         }
         ensure!(
@@ -253,7 +257,7 @@ impl Server {
                 }
             }
             // This comes last, so that after a kill the next process does the rest.
-            self.ledger.put(link::VERSION_KEY, &FORMAT, None)?;
+            self.record_store.put(link::VERSION_KEY, &FORMAT, None)?;
         }
         let devices: Vec<_> = disks.iter().filter_map(|(disk, _)| disk.device_node()).collect();
         self.delete_stray_devices(&devices);
@@ -287,7 +291,7 @@ impl Server {
         }
         let record: DiskRecord = records.peek_record()?.context("it has no settings")?;
         if record.socket_path.is_some() {
-            let key = self.ledger_of(name).key(SOCKET);
+            let key = self.record_store_of(name).key(SOCKET);
             let socket = self.parent.listen(key, record.socket_path, record.socket_group)?;
             records.0.insert(SOCKET.into(), (serde_json::Value::Null, Some(socket)));
         }
@@ -296,7 +300,7 @@ impl Server {
 
     /// Format 1 had no holds. Without one, the next resume from a suspend would unpark the disk.
     fn hold_if_parked(&self, disk: &Disk) -> Result<()> {
-        if disk.volume.usage().iter().all(|usage| usage.parked_bytes == 0) {
+        if disk.store.usage().iter().all(|usage| usage.parked_bytes == 0) {
             return Ok(());
         }
         self.change_holds(|holds| holds.take(USER, Some(disk.name()), &Spec::RAM, None))
@@ -304,8 +308,8 @@ impl Server {
 
     /// Wipes what there is of a disk that was being made or removed. No release would serve it.
     fn clear_remnant(&self, name: &str, mut records: Records) -> Result<()> {
-        if let Ok(volume) = Volume::restore(&mut records, &self.pool, self.ledger_of(name)) {
-            volume.release();
+        if let Ok(store) = Store::restore(&mut records, &self.pool, self.record_store_of(name)) {
+            store.release();
         }
         self.delete_records_of(name)
     }

@@ -107,7 +107,7 @@ impl Server {
                     let Err(error) = self.shut_down(Cause::Stow, || ());
                     format!("{error:#}")
                 });
-                let _ = self.ledger.delete(stow::FAILURE_KEY);
+                let _ = self.record_store.delete(stow::FAILURE_KEY);
                 log::error!("cannot put the disks away for their guests: {why}");
                 self.try_to_stop(Manner::Wait, attendance)
             }
@@ -132,8 +132,8 @@ impl Server {
     fn defer_stop(&self, deferred: Option<Attendance>) {
         self.stop.lock().deferred = deferred;
         let _ = match deferred {
-            Some(attendance) => self.ledger.put(DEFERRED_STOP_KEY, &attendance, None),
-            None => self.ledger.delete(DEFERRED_STOP_KEY),
+            Some(attendance) => self.record_store.put(DEFERRED_STOP_KEY, &attendance, None),
+            None => self.record_store.delete(DEFERRED_STOP_KEY),
         };
     }
 

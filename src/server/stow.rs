@@ -28,7 +28,7 @@ use super::server::DISKS;
 use crate::api::link::{Parent, VERSION_KEY};
 use crate::config::DiskConfig;
 use crate::disk::{self, Process};
-use crate::records::{Keeper, Record, Records, read_record};
+use crate::records::{Persistence, Record, Records, read_record};
 use crate::sys::{runtime_folder, state_folder};
 use crate::text::quote::shown;
 

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::linear::{Blueprint, PlainVolume, Relocation, Report, Rule, Usage};
-use super::paged::{Compression, PackedVolume};
+use super::paged::{CompressedVolume, Compression};
 use super::range::Range;
 use crate::image::Image;
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Grace, Pool};
 
 pub(super) enum Kind {
     Plain(Box<PlainVolume>),
-    Packed(PackedVolume),
+    Compressed(CompressedVolume),
 }
 
 pub struct Volume {
@@ -29,7 +29,7 @@ impl Kind {
     fn pieces(&self) -> &PlainVolume {
         match self {
             Self::Plain(plain) => plain,
-            Self::Packed(packed) => packed.pieces(),
+            Self::Compressed(compressed) => compressed.pieces(),
         }
     }
 }
@@ -39,20 +39,30 @@ impl Volume {
         Self { grace: kind.pieces().grace.clone(), kind }
     }
 
-    pub fn create(blueprint: &Blueprint, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
+    pub fn create(
+        blueprint: &Blueprint,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Result<Self> {
         Ok(Self::new(match blueprint.compress_with {
-            Some(engine) => Kind::Packed(PackedVolume::create(blueprint, engine, pool, ledger)?),
-            None => Kind::Plain(Box::new(PlainVolume::create(blueprint, pool, ledger)?)),
+            Some(engine) => {
+                Kind::Compressed(CompressedVolume::create(blueprint, engine, pool, record_store)?)
+            }
+            None => Kind::Plain(Box::new(PlainVolume::create(blueprint, pool, record_store)?)),
         }))
     }
 
     /// Changes none of the disk's records, so the binary that wrote them can still take over
     /// instead. Once that is ruled out, call [`Self::finish_takeover`], before any queue runs.
-    pub fn restore(records: &mut Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
-        Ok(Self::new(if PackedVolume::is_in(records) {
-            Kind::Packed(PackedVolume::restore(records, pool, ledger)?)
+    pub fn restore(
+        records: &mut Records,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Result<Self> {
+        Ok(Self::new(if CompressedVolume::is_in(records) {
+            Kind::Compressed(CompressedVolume::restore(records, pool, record_store)?)
         } else {
-            Kind::Plain(Box::new(PlainVolume::restore(records, pool, ledger)?))
+            Kind::Plain(Box::new(PlainVolume::restore(records, pool, record_store)?))
         }))
     }
 
@@ -61,7 +71,7 @@ impl Volume {
         self.kind.pieces().scrub_stale_copies();
         match &self.kind {
             Kind::Plain(plain) => plain.finish_takeover(),
-            Kind::Packed(packed) => packed.finish_takeover(),
+            Kind::Compressed(compressed) => compressed.finish_takeover(),
         }
     }
 
@@ -69,7 +79,7 @@ impl Volume {
     pub fn size(&self) -> u64 {
         match &self.kind {
             Kind::Plain(plain) => plain.size(),
-            Kind::Packed(packed) => packed.size(),
+            Kind::Compressed(compressed) => compressed.size(),
         }
     }
 
@@ -79,27 +89,27 @@ impl Volume {
     }
 
     pub fn is_compressed(&self) -> bool {
-        matches!(self.kind, Kind::Packed(_))
+        matches!(self.kind, Kind::Compressed(_))
     }
 
     pub fn compression(&self) -> Option<Compression> {
         match &self.kind {
             Kind::Plain(_) => None,
-            Kind::Packed(packed) => Some(packed.compression()),
+            Kind::Compressed(compressed) => Some(compressed.compression()),
         }
     }
 
     pub fn memory_limit(&self) -> Option<u64> {
         match &self.kind {
             Kind::Plain(plain) => plain.memory_limit(),
-            Kind::Packed(packed) => packed.memory_limit(),
+            Kind::Compressed(compressed) => compressed.memory_limit(),
         }
     }
 
     pub fn raise_memory_limit(&self, limit: u64) -> Result<()> {
         match &self.kind {
             Kind::Plain(plain) => plain.raise_memory_limit(limit),
-            Kind::Packed(packed) => packed.raise_memory_limit(limit),
+            Kind::Compressed(compressed) => compressed.raise_memory_limit(limit),
         }
     }
 
@@ -107,7 +117,7 @@ impl Volume {
     pub fn can_run_out(&self) -> bool {
         match &self.kind {
             Kind::Plain(plain) => plain.can_run_out(),
-            Kind::Packed(packed) => !packed.is_fully_reserved(),
+            Kind::Compressed(compressed) => !compressed.is_fully_reserved(),
         }
     }
 
@@ -115,7 +125,7 @@ impl Volume {
     pub fn blank_len(&self, range: Range) -> u64 {
         match &self.kind {
             Kind::Plain(plain) => plain.blank_len(range),
-            Kind::Packed(packed) => packed.blank_len(range),
+            Kind::Compressed(compressed) => compressed.blank_len(range),
         }
     }
 
@@ -150,7 +160,7 @@ impl Volume {
         }
         match &self.kind {
             Kind::Plain(plain) => plain.reclaim(),
-            Kind::Packed(_) => Ok(()),
+            Kind::Compressed(_) => Ok(()),
         }
     }
 
@@ -158,7 +168,7 @@ impl Volume {
     pub fn resize(&self, size: u64) -> Result<()> {
         match &self.kind {
             Kind::Plain(plain) => plain.resize(size),
-            Kind::Packed(packed) => packed.resize(size),
+            Kind::Compressed(compressed) => compressed.resize(size),
         }
     }
 
@@ -166,7 +176,7 @@ impl Volume {
     pub fn load(&self, image: Image) -> Result<()> {
         match &self.kind {
             Kind::Plain(plain) => plain.load(image),
-            Kind::Packed(packed) => packed.load(image),
+            Kind::Compressed(compressed) => compressed.load(image),
         }
     }
 
@@ -175,7 +185,7 @@ impl Volume {
     pub fn refill<T>(&self, write: impl FnOnce() -> T) -> T {
         match &self.kind {
             Kind::Plain(_) => write(),
-            Kind::Packed(packed) => packed.refill(write),
+            Kind::Compressed(compressed) => compressed.refill(write),
         }
     }
 
@@ -183,7 +193,7 @@ impl Volume {
     pub fn make_room(&self) -> Result<bool> {
         match &self.kind {
             Kind::Plain(plain) if plain.is_thin() => plain.reclaim_now().map(|()| true),
-            Kind::Plain(_) | Kind::Packed(_) => Ok(false),
+            Kind::Plain(_) | Kind::Compressed(_) => Ok(false),
         }
     }
 
@@ -191,7 +201,7 @@ impl Volume {
     pub fn save_to(&self, file: &File, report: Report<'_>) -> Result<u64> {
         match &self.kind {
             Kind::Plain(plain) => plain.save_to(file, report),
-            Kind::Packed(packed) => packed.save_to(file, report),
+            Kind::Compressed(compressed) => compressed.save_to(file, report),
         }
     }
 
@@ -199,7 +209,7 @@ impl Volume {
     pub fn wipe(&self) -> Result<()> {
         match &self.kind {
             Kind::Plain(plain) => plain.wipe(),
-            Kind::Packed(packed) => packed.wipe(),
+            Kind::Compressed(compressed) => compressed.wipe(),
         }
     }
 
@@ -207,7 +217,7 @@ impl Volume {
     pub fn release(&self) {
         match &self.kind {
             Kind::Plain(plain) => plain.release(),
-            Kind::Packed(packed) => packed.release(),
+            Kind::Compressed(compressed) => compressed.release(),
         }
     }
 }

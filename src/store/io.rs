@@ -6,21 +6,23 @@
 
 use super::either::{Kind, Volume};
 use super::linear::PlainIo;
-use super::paged::PackedIo;
+use super::paged::CompressedIo;
 use super::range::{Progress, Range};
 use crate::device::{Engine, Op};
 use crate::transfer::{Batch, Data, Pinner};
 
 pub enum Io<'m> {
     Plain(PlainIo<'m>),
-    Packed(Box<PackedIo<'m>>),
+    Compressed(Box<CompressedIo<'m>>),
 }
 
 impl<'m> Io<'m> {
     pub fn new(volume: &'m Volume, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
         match &volume.kind {
             Kind::Plain(plain) => Self::Plain(PlainIo::new(plain, engine, pinner)),
-            Kind::Packed(packed) => Self::Packed(Box::new(packed.io(engine, pinner))),
+            Kind::Compressed(compressed) => {
+                Self::Compressed(Box::new(compressed.io(engine, pinner)))
+            }
         }
     }
 
@@ -38,7 +40,7 @@ impl<'m> Io<'m> {
     ) -> Progress {
         match self {
             Self::Plain(io) => io.start(batch, op, range, data, request, jobs),
-            Self::Packed(io) => io.start(batch, op, range, data, request, jobs),
+            Self::Compressed(io) => io.start(batch, op, range, data, request, jobs),
         }
     }
 
@@ -48,7 +50,7 @@ impl<'m> Io<'m> {
     pub fn reap(&mut self, more: bool, ended: impl FnMut(u32, bool)) -> bool {
         match self {
             Self::Plain(io) => io.reap(more, ended),
-            Self::Packed(io) => io.reap(more, ended),
+            Self::Compressed(io) => io.reap(more, ended),
         }
     }
 
@@ -56,7 +58,7 @@ impl<'m> Io<'m> {
     pub fn watch(&mut self, done: impl FnMut() -> bool) {
         match self {
             Self::Plain(io) => io.watch(done),
-            Self::Packed(io) => io.watch(done),
+            Self::Compressed(io) => io.watch(done),
         }
     }
 
@@ -64,15 +66,15 @@ impl<'m> Io<'m> {
     pub fn sleep<T>(&mut self, sleep: impl FnOnce() -> T) -> T {
         match self {
             Self::Plain(io) => io.sleep(sleep),
-            Self::Packed(io) => io.sleep(sleep),
+            Self::Compressed(io) => io.sleep(sleep),
         }
     }
 
-    /// On a plain disk, opens a lane on each device that holds it and keeps lanes from then on, so
+    /// On a plain disk, opens a device queue on each device that holds it and keeps device queues from then on, so
     /// that no request has to open one. A device that gives none now is asked again by the first.
-    pub fn keep_lanes(&mut self) {
+    pub fn keep_device_queues(&mut self) {
         if let Self::Plain(io) = self {
-            io.keep_lanes();
+            io.keep_device_queues();
         }
     }
 
@@ -80,7 +82,7 @@ impl<'m> Io<'m> {
     pub fn trim(&mut self) -> bool {
         match self {
             Self::Plain(io) => io.trim(),
-            Self::Packed(io) => io.trim(),
+            Self::Compressed(io) => io.trim(),
         }
     }
 }

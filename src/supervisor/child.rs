@@ -19,7 +19,7 @@ use serde_json::Value;
 
 use super::binary::Binary;
 use super::event::Event;
-use super::store::Store;
+use super::store::RecordTable;
 use crate::api::link::Order;
 use crate::sys::packet::Packets;
 use crate::sys::{poll, spawn};
@@ -59,7 +59,7 @@ impl Child {
     pub fn start(
         binary: &Binary,
         input: Stdio,
-        store: &Arc<Store>,
+        store: &Arc<RecordTable>,
         events: &Sender<Event>,
     ) -> Result<Self> {
         let (calls, their_calls) = Packets::pair()?;
@@ -100,7 +100,7 @@ impl Child {
     }
 
     /// Carries on with the child of an earlier parent, if that had one. It may have ended.
-    pub fn adopt(store: &Arc<Store>, events: &Sender<Event>) -> Result<Option<Self>> {
+    pub fn adopt(store: &Arc<RecordTable>, events: &Sender<Event>) -> Result<Option<Self>> {
         let Some(record) = store.get::<ChildRecord>(PROCESS) else { return Ok(None) };
         let socket = |key| store.descriptor(key).map(Packets);
         let process = store.descriptor(PROCESS)?;
@@ -118,13 +118,13 @@ impl Child {
     }
 
     /// Tells the next parent how the child stands.
-    pub fn record(&self, store: &Store) -> Result<()> {
+    pub fn record(&self, store: &RecordTable) -> Result<()> {
         let last_words = self.last_words.clone();
         let record = ChildRecord { pid: self.pid, is_ready: self.ready_at.is_some(), last_words };
         store.put(PROCESS, record, Some(self.process.try_clone()?))
     }
 
-    pub fn forget(store: &Store) {
+    pub fn forget(store: &RecordTable) {
         store.delete(FOLDER);
     }
 
@@ -133,7 +133,7 @@ impl Child {
         &self,
         calls: Packets,
         lifeline: Option<OwnedFd>,
-        store: &Arc<Store>,
+        store: &Arc<RecordTable>,
         events: &Sender<Event>,
     ) -> Result<()> {
         let (store, events) = (store.clone(), events.clone());

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::binary::Binary;
 use super::event::Event;
-use super::store::Store;
+use super::store::RecordTable;
 use crate::api;
 use crate::api::link::{LEASE_KEY, NEEDS_KEY, VERSION_KEY};
 use crate::sys::process::Role;
@@ -41,7 +41,7 @@ pub enum Step {
     Upgrading(Value),
 }
 
-fn devices_in_use(store: &Store) -> Vec<String> {
+fn devices_in_use(store: &RecordTable) -> Vec<String> {
     store.get(NEEDS_KEY).unwrap_or_default()
 }
 
@@ -51,7 +51,7 @@ impl Step {
     pub fn check(
         path: PathBuf,
         sender: Option<UnixStream>,
-        store: &Store,
+        store: &RecordTable,
         events: &Sender<Event>,
     ) -> Result<Self> {
         let version: Value = store.get(VERSION_KEY).context("the daemon is still starting")?;
@@ -74,7 +74,12 @@ impl Step {
     }
 
     /// The step after a check that `binary` has passed.
-    pub fn after_check(&self, binary: Binary, store: &Store, has_child: bool) -> Result<Self> {
+    pub fn after_check(
+        &self,
+        binary: Binary,
+        store: &RecordTable,
+        has_child: bool,
+    ) -> Result<Self> {
         let was_checked = |device: &String| matches!(self, Self::Checking { devices } if devices.contains(device));
         ensure!(
             devices_in_use(store).iter().all(was_checked),

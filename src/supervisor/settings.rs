@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::store::Store;
+use super::store::RecordTable;
 use crate::api::link::{
     CONFIG_KEY, FIRST_DISKS_KEY, GRANTS_KEY, LEASE_KEY, METRICS_KEY, Manner, START_KEY,
 };
@@ -49,17 +49,17 @@ pub struct InForce {
 }
 
 impl InForce {
-    pub fn of(store: &Store) -> Self {
+    pub fn of(store: &RecordTable) -> Self {
         store.get(IN_FORCE_KEY).unwrap_or_default()
     }
 
     /// A new program starts with no memory locked.
-    pub fn renew_memory_lock(&self, store: &Store) -> Result<()> {
+    pub fn renew_memory_lock(&self, store: &RecordTable) -> Result<()> {
         if self.lock_memory { lock_memory(store) } else { Ok(()) }
     }
 }
 
-fn lock_memory(store: &Store) -> Result<()> {
+fn lock_memory(store: &RecordTable) -> Result<()> {
     if !store.has(LEASE_KEY) {
         return process::lock_memory(Role::Guests);
     }
@@ -69,11 +69,11 @@ fn lock_memory(store: &Store) -> Result<()> {
 }
 
 impl Launch {
-    pub fn of(store: &Store) -> Result<Self> {
+    pub fn of(store: &RecordTable) -> Result<Self> {
         store.get(LAUNCH_KEY).context("the last parent has left no settings")
     }
 
-    pub fn record(&self, store: &Store) -> Result<()> {
+    pub fn record(&self, store: &RecordTable) -> Result<()> {
         let flags = Config { disk: Vec::new(), ..self.flags.clone() };
         store.put(LAUNCH_KEY, Self { flags, ..self.clone() }, None)
     }
@@ -95,7 +95,7 @@ impl Launch {
     }
 
     /// Puts the daemon's own settings into force. After an error, each key is either old or new.
-    pub fn apply(&self, config: &Config, record: &DaemonRecord, store: &Store) -> Result<()> {
+    pub fn apply(&self, config: &Config, record: &DaemonRecord, store: &RecordTable) -> Result<()> {
         // A daemon that has had its first disks removed from the file is still of their kind.
         let is_undecided = config.disk.is_empty() && !config.host_disks;
         ensure!(
@@ -109,7 +109,12 @@ impl Launch {
         store.put(CONFIG_KEY, record, None)
     }
 
-    fn apply_each(&self, config: &Config, in_force: &mut InForce, store: &Store) -> Result<()> {
+    fn apply_each(
+        &self,
+        config: &Config,
+        in_force: &mut InForce,
+        store: &RecordTable,
+    ) -> Result<()> {
         if config.lock_memory {
             lock_memory(store)?;
         }
@@ -132,7 +137,7 @@ impl Launch {
     }
 
     /// Nobody asked for this socket, so failing to open it never stops a start.
-    fn open_default_control(&self, store: &Store) -> Option<PathBuf> {
+    fn open_default_control(&self, store: &RecordTable) -> Option<PathBuf> {
         store.delete(CONTROL_KEY);
         let mut first_error = None;
         for path in &self.default_controls {
@@ -156,7 +161,7 @@ impl Launch {
     }
 
     /// Has the next child make the disks of `config`, as at any start.
-    pub fn ask_for_disks(&self, config: &Config, store: &Store) -> Result<()> {
+    pub fn ask_for_disks(&self, config: &Config, store: &RecordTable) -> Result<()> {
         if !store.has(GRANTS_KEY) {
             store.put(GRANTS_KEY, (), Some(new_lasting_grants()?.into()))?;
         }
@@ -172,7 +177,7 @@ impl Launch {
     }
 }
 
-fn listen_for_metrics(address: Option<&str>, store: &Store) -> Result<()> {
+fn listen_for_metrics(address: Option<&str>, store: &RecordTable) -> Result<()> {
     let Some(address) = address else {
         store.delete(METRICS_KEY);
         return Ok(());

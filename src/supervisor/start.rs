@@ -15,7 +15,7 @@ use super::holder::Holder;
 use super::settings::{CONTROL_KEY, InForce, Launch};
 use super::standby;
 use super::state::{FirstStart, Supervisor};
-use super::store::Store;
+use super::store::RecordTable;
 use super::succession::{self, Inheritance, Occasion};
 use crate::api::link::{DEFERRED_STOP_KEY, LEASE_KEY, VERSION_KEY};
 use crate::config::Config;
@@ -39,7 +39,7 @@ pub struct Callbacks {
 
 /// A parent that has its records, and has not begun to act on them.
 pub struct Parent {
-    store: Arc<Store>,
+    store: Arc<RecordTable>,
 }
 
 impl Parent {
@@ -55,11 +55,11 @@ impl Parent {
         process::harden()?;
         let holder =
             || if systemd::descriptor_store_size() > 0 { Holder::Systemd } else { Holder::Nobody };
-        let mut store = Store::new(held, holder())?;
+        let mut store = RecordTable::new(held, holder())?;
         if !store.is_empty() && !store.has(VERSION_KEY) {
             // The last parent has died before its first child had made the disks.
             store.clear();
-            store = Store::new(Vec::new(), holder())?;
+            store = RecordTable::new(Vec::new(), holder())?;
         }
         Ok(Self { store: Arc::new(store) })
     }

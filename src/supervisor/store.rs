@@ -18,7 +18,7 @@ use super::holder::Holder;
 use super::standby::Standby;
 use super::succession::{self, Occasion};
 use crate::api::link::{Answer, CONFIG_KEY, Call, GRANTS_KEY, LEASE_KEY, LIFELINE_KEY, News};
-use crate::export::vhost::KeptConnection;
+use crate::export::vhost::PersistedConnection;
 use crate::sys::mapping::Mapping;
 use crate::sys::packet::Packets;
 use crate::sys::{poll, socket, systemd};
@@ -32,7 +32,7 @@ fn is_own(key: &str) -> bool {
     key.split('/').next() == Some(OWN)
 }
 
-pub struct Store {
+pub struct RecordTable {
     /// The lock is never held while a child is waited for, or while memory is freed.
     records: Mutex<Backup>,
     /// The host may swap to the disks. Memory files must then stay locked between two serving
@@ -47,7 +47,7 @@ fn map_memory_file(entry: &Entry) -> Option<Mapping> {
     Mapping::read_only(fd, 0, rustix::fs::fstat(fd).ok()?.st_size as usize).ok()
 }
 
-impl Store {
+impl RecordTable {
     /// `held` is what an earlier parent has left, and is empty for a new daemon.
     pub fn new(held: Vec<(String, OwnedFd)>, holder: Holder) -> Result<Self> {
         Ok(Self { records: Mutex::new(Backup::read(held, holder)?), locked: Mutex::default() })
@@ -84,7 +84,7 @@ impl Store {
         }
         // A connection's descriptors change at every pause of its guest, and nobody waits for them.
         let has_freed = removed.iter().any(|entry| entry.descriptor.is_some());
-        if has_freed && !KeptConnection::has_record(key) {
+        if has_freed && !PersistedConnection::has_record(key) {
             records.holder().catch_up();
         }
         drop(records);
@@ -100,7 +100,8 @@ impl Store {
     pub fn release_departed_guests(&self) -> bool {
         let mut has_front_end = false;
         for (key, entry) in self.snapshot() {
-            let Some((memory, connection)) = KeptConnection::memory_of(&key).zip(entry.descriptor)
+            let Some((memory, connection)) =
+                PersistedConnection::memory_of(&key).zip(entry.descriptor)
             else {
                 continue;
             };
@@ -305,11 +306,11 @@ fn close(removed: Removed) {
 mod tests {
     use super::*;
     use crate::api::link::Parent;
-    use crate::records::Keeper;
+    use crate::records::Persistence;
 
     /// A store with each kind of record that is the parent's own, and a child's end of it.
-    fn store_and_child() -> (&'static Store, Parent) {
-        let store = &*Box::leak(Box::new(Store::new(Vec::new(), Holder::Nobody).unwrap()));
+    fn store_and_child() -> (&'static RecordTable, Parent) {
+        let store = &*Box::leak(Box::new(RecordTable::new(Vec::new(), Holder::Nobody).unwrap()));
         for key in [CONFIG_KEY, GRANTS_KEY, "parent/binary"] {
             store.put(key, true, None).unwrap();
         }

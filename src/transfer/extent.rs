@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::data::Data;
-use super::device_queue::{DeviceQueue, Step};
 use super::health::{Fault, patience};
 use super::open_device::OpenDevice;
+use super::transfer_queue::{Step, TransferQueue};
 use crate::device::{
     ALIGNMENT, CpuAccess, Engine, Error, ErrorKind, Export, Job, Memory, Op, Place, Result,
 };
@@ -52,7 +52,7 @@ impl Extent {
             }
         }
         if !device.traits.scrubbed {
-            // A queue that grows a thin disk gets here, and may itself hold the only lane. So
+            // A queue that grows a thin disk gets here, and may itself hold the only device queue. So
             // this must not wait for one.
             Self::zero_within(Duration::ZERO, device, extents.iter().map(|it| (it, it.len)))?;
         }
@@ -163,7 +163,7 @@ impl Extent {
     /// The queue is this extent's device's, and is drained while the extent lives.
     unsafe fn queue_copy<'m>(
         &self,
-        queue: &mut DeviceQueue<'m>,
+        queue: &mut TransferQueue<'m>,
         op: Op,
         mut offset: usize,
         buffer: &'m mut [u8],
@@ -198,7 +198,7 @@ impl Extent {
         Self::zero_within(patience(), &self.device, [(self, len)])
     }
 
-    /// Zeroes that many bytes at the start of each extent, waiting up to `wait` for a lane.
+    /// Zeroes that many bytes at the start of each extent, waiting up to `wait` for a device queue.
     fn zero_within<'a>(
         wait: Duration,
         device: &Arc<OpenDevice>,
@@ -232,18 +232,18 @@ impl Extent {
     }
 
     /// Runs `work`, which says whether it could queue all its jobs, and waits for those. On a
-    /// full card, it first waits up to `wait` for another queue to give its lane up.
+    /// full card, it first waits up to `wait` for another queue to give its device queue up.
     pub(super) fn with_queue<'m>(
         device: &Arc<OpenDevice>,
         wait: Duration,
-        work: impl FnOnce(&mut DeviceQueue<'m>) -> bool,
+        work: impl FnOnce(&mut TransferQueue<'m>) -> bool,
     ) -> Result<()> {
         let began = Instant::now();
         let mut queue = loop {
             if let Some(error) = device.failure() {
                 return Err(error.clone());
             }
-            match DeviceQueue::open(device) {
+            match TransferQueue::open(device) {
                 Ok(queue) => break queue,
                 Err(error) if began.elapsed() >= wait => return Err(error),
                 Err(_) => std::thread::sleep(Duration::from_millis(1)),

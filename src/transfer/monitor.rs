@@ -10,11 +10,11 @@ use super::counter::Counter;
 use super::health::{Health, State};
 use super::latency::{Histogram, Latencies};
 
-/// Signs of life from one lane, or from one call outside the lanes, and its traffic. One thread
+/// Signs of life from one device queue, or from one call outside the device queues, and its traffic. One thread
 /// writes it, so it has cache lines of its own.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct LaneMonitor {
+pub struct DeviceQueueMonitor {
     /// Counts up before and after each driver call, so it is odd during one.
     calls: AtomicU64,
     /// The thread has work that the device has not finished.
@@ -31,7 +31,7 @@ pub struct LaneMonitor {
     stalled_ticks: AtomicU32,
 }
 
-impl LaneMonitor {
+impl DeviceQueueMonitor {
     /// Makes a driver call, unless the context is being destroyed.
     ///
     /// The call is announced before the state is read, and the watchdog sets the state before it
@@ -49,7 +49,7 @@ impl LaneMonitor {
         self.calls.load(SeqCst) % 2 == 1
     }
 
-    /// Notes one tick of the watchdog, and says for how many the lane has now stalled.
+    /// Notes one tick of the watchdog, and says for how many the device queue has now stalled.
     fn tick(&self) -> u32 {
         let calls = self.calls.load(Relaxed);
         let jobs = self.jobs.get();
@@ -78,15 +78,15 @@ pub struct Traffic {
 #[derive(Default)]
 pub struct Monitors {
     /// Those that the watchdog looks at.
-    watched: Mutex<Vec<Weak<LaneMonitor>>>,
-    /// Those of lanes, which are kept so that a lane's counts outlast it.
-    counted: Mutex<Vec<Arc<LaneMonitor>>>,
+    watched: Mutex<Vec<Weak<DeviceQueueMonitor>>>,
+    /// Those of device queues, which are kept so that a device queue's counts outlast it.
+    counted: Mutex<Vec<Arc<DeviceQueueMonitor>>>,
     errors: AtomicU64,
 }
 
 impl Monitors {
     /// A monitor that is watched until it is dropped.
-    pub fn add_for_call(&self) -> Arc<LaneMonitor> {
+    pub fn add_for_call(&self) -> Arc<DeviceQueueMonitor> {
         let monitor = Arc::default();
         let mut watched = self.watched.lock();
         watched.retain(|other| other.strong_count() > 0);
@@ -95,7 +95,7 @@ impl Monitors {
     }
 
     /// A monitor that is watched, and counts towards the device's traffic.
-    pub fn add_for_lane(&self) -> Arc<LaneMonitor> {
+    pub fn add_for_device_queue(&self) -> Arc<DeviceQueueMonitor> {
         let monitor = self.add_for_call();
         self.counted.lock().push(monitor.clone());
         monitor
@@ -116,15 +116,19 @@ impl Monitors {
     }
 
     pub fn traffic(&self) -> Traffic {
-        let lanes = self.counted.lock();
-        let sum = |count: fn(&LaneMonitor) -> u64| lanes.iter().map(|lane| count(lane)).sum();
+        let device_queues = self.counted.lock();
+        let sum = |count: fn(&DeviceQueueMonitor) -> u64| {
+            device_queues.iter().map(|device_queue| count(device_queue)).sum()
+        };
         Traffic {
-            transfers: sum(|lane| lane.jobs.get()),
-            pinned_bytes: sum(|lane| lane.pinned_bytes.get()),
-            staged_bytes: sum(|lane| lane.staged_bytes.get()),
-            cpu_bytes: sum(|lane| lane.cpu_bytes.get()),
+            transfers: sum(|device_queue| device_queue.jobs.get()),
+            pinned_bytes: sum(|device_queue| device_queue.pinned_bytes.get()),
+            staged_bytes: sum(|device_queue| device_queue.staged_bytes.get()),
+            cpu_bytes: sum(|device_queue| device_queue.cpu_bytes.get()),
             errors: self.errors.load(Relaxed),
-            latencies: Latencies::of(lanes.iter().map(|lane| &lane.latencies)),
+            latencies: Latencies::of(
+                device_queues.iter().map(|device_queue| &device_queue.latencies),
+            ),
         }
     }
 }

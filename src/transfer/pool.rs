@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::health::{Fault, Health};
 use super::open_device::OpenDevice;
-use super::proof::{Purpose, ScratchStore, WayState, open_and_prove};
+use super::proof::{CopyMethodState, Purpose, ScratchStore, open_and_prove};
 use super::watchdog;
 use crate::device::{Api, CpuAccess, Error, Info, LOST_IN_A_CRASH, Spec, catalog};
 
@@ -37,7 +37,7 @@ pub struct Pool {
 /// A device may have been opened without a proof, for the sake of the data that it holds.
 fn fit_for_new_data(device: Arc<OpenDevice>) -> Result<Arc<OpenDevice>> {
     let verdicts = device.ways().verdicts();
-    if let Some(unproved) = verdicts.iter().find(|it| it.state == WayState::Unproved) {
+    if let Some(unproved) = verdicts.iter().find(|it| it.state == CopyMethodState::Unproved) {
         let why = unproved.why.as_deref().unwrap_or_default();
         bail!("{} could not be tested ({why}); `restart` tries again", device.spec);
     }
@@ -175,7 +175,7 @@ impl Pool {
             watchdog::start(&device)?;
         }
         for verdict in device.ways().verdicts() {
-            if matches!(verdict.state, WayState::Failed | WayState::Unproved) {
+            if matches!(verdict.state, CopyMethodState::Failed | CopyMethodState::Unproved) {
                 log::warn!("{}: {verdict}", device.spec);
             }
         }

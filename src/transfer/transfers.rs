@@ -3,15 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::codec::{StoredBlock, Unpackers};
+use super::codec::{Decompressors, StoredBlock};
 use super::data::Data;
-use super::device_queue::{DeviceQueue, Step};
 use super::extent::Extent;
 use super::grace::Reader;
 use super::health::State;
 use super::open_device::OpenDevice;
 use super::pinner::Pinner;
 use super::route::{Batch, Route, Router};
+use super::transfer_queue::{Step, TransferQueue};
 use crate::device::block::PAGE;
 use crate::device::{CpuAccess, Engine, Job, Op, Place};
 use crate::sys::journal::Journal;
@@ -22,12 +22,12 @@ const RETRY_OPEN_NS: u64 = 20_000_000;
 /// With more jobs than this running, a queue is under load.
 const FEW_JOBS: usize = 4;
 
-/// A queue's jobs on one device, and its claim to the lane that they take.
+/// A queue's jobs on one device, and its claim to the device queue that they take.
 struct InUse<'m> {
-    jobs: DeviceQueue<'m>,
+    jobs: TransferQueue<'m>,
     /// It was used since the last [`Transfers::trim`].
     used: bool,
-    /// Another queue needs the lane, so it takes no new jobs.
+    /// Another queue needs the device queue, so it takes no new jobs.
     yielding: bool,
     /// How many of the jobs began before the pending grace period.
     old_jobs: usize,
@@ -35,44 +35,44 @@ struct InUse<'m> {
 
 pub struct Transfers<'m> {
     devices: Vec<InUse<'m>>,
-    unpackers: Unpackers<'m>,
+    decompressors: Decompressors<'m>,
     pinner: Option<&'m Pinner>,
     /// The disk's, for writes to host memory.
     pub journal: Option<&'m Arc<Journal>>,
     engine: Engine,
     /// The epoch to report once the old jobs on every device have ended.
     pending_epoch: Option<u64>,
-    /// When a lane may next be asked for.
+    /// When a device queue may next be asked for.
     open_after: u64,
-    /// A lane is given back only once its device holds no data.
-    keeps_lanes: bool,
+    /// A device queue is given back only once its device holds no data.
+    keeps_device_queues: bool,
 }
 
 impl<'m> Transfers<'m> {
     pub fn new(engine: Engine, pinner: Option<&'m Pinner>) -> Self {
         Self {
             devices: Vec::new(),
-            unpackers: Unpackers::default(),
+            decompressors: Decompressors::default(),
             pinner,
             journal: None,
             engine,
             pending_epoch: None,
             open_after: 0,
-            keeps_lanes: false,
+            keeps_device_queues: false,
         }
     }
 
-    /// Opens a lane now, and keeps all lanes from now on, so that no request has to open or allocate
+    /// Opens a device queue now, and keeps all device queues from now on, so that no request has to open or allocate
     /// anything.
-    pub fn keep_lane(&mut self, device: &Arc<OpenDevice>) {
-        self.keeps_lanes = true;
+    pub fn keep_device_queue(&mut self, device: &Arc<OpenDevice>) {
+        self.keeps_device_queues = true;
         self.queue_on(device);
     }
 
-    /// Waits for every job, and gives the lanes back. After this the reader may leave.
+    /// Waits for every job, and gives the device queues back. After this the reader may leave.
     pub fn finish(&mut self, _: &Reader) {
         self.devices.clear();
-        self.unpackers.finish();
+        self.decompressors.finish();
     }
 
     /// Starts on the first bytes of a transfer. `extent` must be an entry that `reader` has read.
@@ -132,11 +132,11 @@ impl<'m> Transfers<'m> {
     }
 
     /// Has the device restore `block` into the next page of `data`. A damaged block fails its
-    /// request. `None` if the CPU has to unpack it, and then nothing of `data` is used up.
+    /// request. `None` if the CPU has to decompress it, and then nothing of `data` is used up.
     ///
     /// These jobs end in order among themselves, but not among those of [`Self::start`].
     #[inline]
-    pub fn unpack<'r>(
+    pub fn decompress<'r>(
         &mut self,
         batch: &mut Batch,
         (reader, extent): (&'r Reader, &'r Extent),
@@ -145,7 +145,7 @@ impl<'m> Transfers<'m> {
         request: u32,
     ) -> Option<Step> {
         let device = &extent.device;
-        let jobs = self.unpackers.queue_on(device, self.engine)?;
+        let jobs = self.decompressors.queue_on(device, self.engine)?;
         if !block.lies_in(extent) || data.len() < PAGE {
             device.count_errors(1);
             return Some(Step::Failed);
@@ -161,15 +161,15 @@ impl<'m> Transfers<'m> {
         Some(unsafe { jobs.push((extent.place, block), pinned, data, request) })
     }
 
-    /// `None` while this queue has no lane there, or is giving it up.
+    /// `None` while this queue has no device queue there, or is giving it up.
     #[inline(always)]
-    fn queue_on(&mut self, device: &Arc<OpenDevice>) -> Option<&mut DeviceQueue<'m>> {
+    fn queue_on(&mut self, device: &Arc<OpenDevice>) -> Option<&mut TransferQueue<'m>> {
         let found = self.devices.iter().position(|it| Arc::ptr_eq(&it.jobs.device, device));
         let index = found.or_else(|| self.open(device))?;
         if self.devices[index].yielding {
             if self.devices[index].jobs.in_flight() == 0 {
                 self.devices.remove(index);
-                // The queue that asked for the lane gets the first try.
+                // The queue that asked for the device queue gets the first try.
                 self.open_after = now_ns() + 2 * RETRY_OPEN_NS;
             }
             return None;
@@ -179,19 +179,19 @@ impl<'m> Transfers<'m> {
         Some(&mut in_use.jobs)
     }
 
-    /// A lane may be refused on a full card. Queues then take turns with those that exist.
+    /// A device queue may be refused on a full card. Queues then take turns with those that exist.
     #[cold]
     fn open(&mut self, device: &Arc<OpenDevice>) -> Option<usize> {
         let now = now_ns();
         if now < self.open_after {
             return None;
         }
-        match DeviceQueue::open(device) {
+        match TransferQueue::open(device) {
             Ok(mut jobs) => {
                 if device.traits.cpu == CpuAccess::Always {
                     jobs.journal = self.journal.and_then(Journal::writer);
                 }
-                if self.keeps_lanes {
+                if self.keeps_device_queues {
                     jobs.reserve();
                 }
                 self.devices.push(InUse { jobs, used: true, yielding: false, old_jobs: 0 });
@@ -219,7 +219,7 @@ impl<'m> Transfers<'m> {
                 device.jobs.flush(self.engine);
             }
         }
-        let mut progress = self.unpackers.reap(more, &mut ended);
+        let mut progress = self.decompressors.reap(more, &mut ended);
         for device in &mut self.devices {
             let count = device.jobs.reap(&mut ended);
             device.old_jobs = device.old_jobs.saturating_sub(count);
@@ -240,11 +240,12 @@ impl<'m> Transfers<'m> {
                 for device in &mut self.devices {
                     device.old_jobs = device.jobs.in_flight();
                 }
-                self.unpackers.mark_jobs_as_old();
+                self.decompressors.mark_jobs_as_old();
                 *self.pending_epoch.insert(epoch)
             }
         };
-        if self.devices.iter().all(|device| device.old_jobs == 0) && !self.unpackers.has_old_jobs()
+        if self.devices.iter().all(|device| device.old_jobs == 0)
+            && !self.decompressors.has_old_jobs()
         {
             reader.reach(epoch);
             self.pending_epoch = None;
@@ -252,7 +253,8 @@ impl<'m> Transfers<'m> {
     }
 
     fn is_busy(&self) -> bool {
-        self.devices.iter().any(|device| device.jobs.in_flight() > 0) || self.unpackers.is_busy()
+        self.devices.iter().any(|device| device.jobs.in_flight() > 0)
+            || self.decompressors.is_busy()
     }
 
     /// Runs `sleep`. If no job is running, nobody has to wait for this queue meanwhile.
@@ -269,18 +271,20 @@ impl<'m> Transfers<'m> {
         })
     }
 
-    /// Spins until `done`, with the lanes kept ready for a lone request. Nobody has to wait for this
+    /// Spins until `done`, with the device queues kept ready for a lone request. Nobody has to wait for this
     /// queue meanwhile. It returns at once if a job is running.
     pub fn watch(&mut self, reader: &mut Reader, mut done: impl FnMut() -> bool) {
         if self.is_busy() {
             return;
         }
         self.pending_epoch = None;
-        let keeps_lanes = self.keeps_lanes;
+        let keeps_device_queues = self.keeps_device_queues;
         reader.while_asleep(|| {
             while !done() {
-                // The watchdog would take a lane that is kept ready for ever for a hung one.
-                for device in self.devices.iter_mut().filter(|device| device.used || !keeps_lanes) {
+                // The watchdog would take a device queue that is kept ready for ever for a hung one.
+                for device in
+                    self.devices.iter_mut().filter(|device| device.used || !keeps_device_queues)
+                {
                     device.jobs.keep_ready(self.engine);
                 }
                 std::hint::spin_loop();
@@ -288,10 +292,11 @@ impl<'m> Transfers<'m> {
         });
     }
 
-    /// Gives back the lanes that were not used since the last call. True if any remain.
+    /// Gives back the device queues that were not used since the last call. True if any remain.
     pub fn trim(&mut self) -> bool {
-        let keeps_lanes = self.keeps_lanes;
-        let is_wanted = |it: &InUse| it.used || (keeps_lanes && it.jobs.device.holds_data());
+        let keeps_device_queues = self.keeps_device_queues;
+        let is_wanted =
+            |it: &InUse| it.used || (keeps_device_queues && it.jobs.device.holds_data());
         for idle in self.devices.extract_if(.., |it| !is_wanted(it) && it.jobs.in_flight() == 0) {
             let device = idle.jobs.device.clone();
             drop(idle);
@@ -299,9 +304,9 @@ impl<'m> Transfers<'m> {
         }
         for in_use in &mut self.devices {
             in_use.used = false;
-            in_use.yielding |= in_use.jobs.device.lanes.take_request();
+            in_use.yielding |= in_use.jobs.device.device_queues.take_request();
         }
-        let has_unpackers = self.unpackers.trim();
-        has_unpackers || !self.devices.is_empty()
+        let has_decompressors = self.decompressors.trim();
+        has_decompressors || !self.devices.is_empty()
     }
 }

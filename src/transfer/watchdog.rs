@@ -56,8 +56,8 @@ fn destroy_context(device: &OpenDevice) {
     while !device.driver.is_storage() && device.is_in_call() {
         std::thread::sleep(tick() / 8);
     }
-    // SAFETY: no call is in progress where that matters, `LaneMonitor::call` starts none in this
-    // state, and lanes are leaked from now on.
+    // SAFETY: no call is in progress where that matters, `DeviceQueueMonitor::call` starts none in this
+    // state, and device queues are leaked from now on.
     if unsafe { device.driver.halt() } {
         device.health.advance_to(State::Halted);
     }

@@ -8,12 +8,14 @@ use super::guest_ram::{GuestRam, PAGE};
 use super::options::Options;
 use super::report::{Measure, RUNS, Sample};
 use super::rows::most_queues;
-use crate::device::{Api, Device, Engine, ErrorKind, Info, Job, Lane, Op, Place, Spec, catalog};
+use crate::device::{
+    Api, Device, DeviceQueue, Engine, ErrorKind, Info, Job, Op, Place, Spec, catalog,
+};
 
 pub const ROWS: [&str; 2] = ["baseline", "link"];
 const LEN: usize = 128 << 20;
-/// What each lane copies over and over for the link limit, between places of its own.
-const LANE_SPAN: usize = 16 << 20;
+/// What each device queue copies over and over for the link limit, between places of its own.
+const DEVICE_QUEUE_SPAN: usize = 16 << 20;
 
 pub fn measure(info: &Info, options: &Options) -> Result<Vec<Measure>> {
     let mut rows = Vec::new();
@@ -83,7 +85,7 @@ fn baseline(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
 struct Flood {
     engine: Engine,
     job_len: usize,
-    /// Jobs in flight on each lane.
+    /// Jobs in flight on each device queue.
     depth: usize,
 }
 
@@ -94,31 +96,37 @@ const FLOODS: [Flood; 3] = [
     Flood { engine: Engine::Kernel, job_len: 64 << 10, depth: 32 },
 ];
 
-/// The most that the link was seen to carry: the best run of any flood, on several lanes at once,
+/// The most that the link was seen to carry: the best run of any flood, on several device queues at once,
 /// in order through a little pinned memory. Nothing if the device cannot pin.
 fn link(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
     if device.traits().pin_from.is_none() {
         return Ok(Vec::new());
     }
-    let mut ram = GuestRam::new(most_queues() * LANE_SPAN)?;
-    ram.fill(most_queues() * LANE_SPAN);
-    // Dropped in this order: lanes end before the memory that they use.
+    let mut ram = GuestRam::new(most_queues() * DEVICE_QUEUE_SPAN)?;
+    ram.fill(most_queues() * DEVICE_QUEUE_SPAN);
+    // Dropped in this order: device queues end before the memory that they use.
     let mut paths = Vec::new();
     for index in 0..most_queues() {
         // SAFETY: each range is pinned once, and `paths` is dropped before `ram`.
-        let Ok(pin) = (unsafe { device.pin(ram.host_range(index * LANE_SPAN, LANE_SPAN)) }) else {
+        let Ok(pin) =
+            (unsafe { device.pin(ram.host_range(index * DEVICE_QUEUE_SPAN, DEVICE_QUEUE_SPAN)) })
+        else {
             return Ok(Vec::new());
         };
-        paths.push((device.open_lane()?, pin, device.allocate(&[LANE_SPAN])?.remove(0)));
+        paths.push((
+            device.open_device_queue()?,
+            pin,
+            device.allocate(&[DEVICE_QUEUE_SPAN])?.remove(0),
+        ));
     }
     let mut run = |flood: Flood, op: Op, time: Duration| -> Result<Sample> {
         std::thread::scope(|scope| {
             let began = Instant::now();
             let threads: Vec<_> = (paths.iter_mut())
-                .map(|(lane, pin, memory)| {
+                .map(|(device_queue, pin, memory)| {
                     let ends = (memory.place(), pin.place());
-                    // SAFETY: both are `LANE_SPAN` long, and outlive the scope.
-                    scope.spawn(move || unsafe { flood.run(&mut **lane, op, ends, time) })
+                    // SAFETY: both are `DEVICE_QUEUE_SPAN` long, and outlive the scope.
+                    scope.spawn(move || unsafe { flood.run(&mut **device_queue, op, ends, time) })
                 })
                 .collect();
             let mut sum = Sample::default();
@@ -149,16 +157,16 @@ impl Flood {
     /// Returns the number of jobs done.
     ///
     /// # Safety
-    /// `disk` and `host` each start [`LANE_SPAN`] bytes that the lane's device can use.
+    /// `disk` and `host` each start [`DEVICE_QUEUE_SPAN`] bytes that the device queue's device can use.
     unsafe fn run(
         self,
-        lane: &mut dyn Lane,
+        device_queue: &mut dyn DeviceQueue,
         op: Op,
         (disk, host): (Place, Place),
         time: Duration,
     ) -> Result<u64> {
         let job = |number: usize| {
-            let offset = number * self.job_len % LANE_SPAN;
+            let offset = number * self.job_len % DEVICE_QUEUE_SPAN;
             Job { op, disk: disk.at(offset), host: host.at(offset), len: self.job_len }
         };
         let began = Instant::now();
@@ -174,11 +182,11 @@ impl Flood {
                 jobs.extend((started..finished + self.depth).map(job));
             }
             if !jobs.is_empty() {
-                // SAFETY: the memory lives until each job has finished or the lane has settled.
-                let taken = unsafe { lane.submit(&jobs, self.engine) };
-                started += taken.inspect_err(|_| lane.settle())?;
+                // SAFETY: the memory lives until each job has finished or the device queue has settled.
+                let taken = unsafe { device_queue.submit(&jobs, self.engine) };
+                started += taken.inspect_err(|_| device_queue.settle())?;
             }
-            finished += lane.poll().inspect_err(|_| lane.settle())?;
+            finished += device_queue.poll().inspect_err(|_| device_queue.settle())?;
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::text::{duration, table};
 use crate::server::status::{DeviceStatus, Home};
 use crate::text::size::Size;
-use crate::transfer::WayState;
+use crate::transfer::CopyMethodState;
 
 pub fn home(home: &Home) -> String {
     let lost = if home.lost_bytes > 0 {
@@ -81,7 +81,7 @@ fn remarks(device: &DeviceStatus) -> Vec<String> {
     let mut remarks = Vec::new();
     for way in &device.ways {
         let Some(why) = &way.why else { continue };
-        let state = if way.state == WayState::Failed {
+        let state = if way.state == CopyMethodState::Failed {
             "FAILED its proof".into()
         } else {
             format!("is {}", way.state)

@@ -13,7 +13,7 @@ use crate::cli::private_daemon::PrivateDaemon;
 use crate::device::{Class, Spec};
 use crate::server::status::CodecStatus;
 use crate::text::size::Size;
-use crate::transfer::{Way, WayState};
+use crate::transfer::{CopyMethod, CopyMethodState};
 
 /// Rounds of mixed requests. Each moves about 2 MiB.
 const ROUNDS: usize = 150;
@@ -33,9 +33,13 @@ pub struct Check {
 /// The checks that follow [`opens`].
 pub const CHECKS: [Check; 9] = [
     Check { name: "mixed-io", flags: &[], run: mixed_io },
-    Check { name: "kernel", flags: &["--engine=kernel"], run: |it| engine(it, Way::Kernel) },
-    Check { name: "copy-engine", flags: &["--engine=copy"], run: |it| engine(it, Way::CopyEngine) },
-    Check { name: "staged", flags: &["--pin=never"], run: |it| engine(it, Way::Staged) },
+    Check { name: "kernel", flags: &["--engine=kernel"], run: |it| engine(it, CopyMethod::Kernel) },
+    Check {
+        name: "copy-engine",
+        flags: &["--engine=copy"],
+        run: |it| engine(it, CopyMethod::CopyEngine),
+    },
+    Check { name: "staged", flags: &["--pin=never"], run: |it| engine(it, CopyMethod::Staged) },
     Check { name: "holes", flags: &[], run: holes },
     Check { name: "kill", flags: &[], run: kill },
     Check { name: "move", flags: &[], run: move_to_ram_and_back },
@@ -50,12 +54,14 @@ pub fn opens(trial: &mut Trial<'_>) -> Result<Outcome> {
     for way in trial.device_status()?.ways {
         let why = way.why.unwrap_or_default();
         match way.state {
-            WayState::Proved => proved.push(way.way.to_string()),
-            WayState::Unavailable => unused += &format!("; {} is unavailable ({why})", way.way),
-            WayState::Failed => {
+            CopyMethodState::Proved => proved.push(way.way.to_string()),
+            CopyMethodState::Unavailable => {
+                unused += &format!("; {} is unavailable ({why})", way.way)
+            }
+            CopyMethodState::Failed => {
                 bail!("the {} path failed its proof, so it is not used: {why}", way.way)
             }
-            WayState::Unproved => bail!("the proof of {} could not run: {why}", way.way),
+            CopyMethodState::Unproved => bail!("the proof of {} could not run: {why}", way.way),
         }
     }
     trial.guest.check_disk().context("a new disk is not blank")?;
@@ -68,7 +74,7 @@ pub fn opens(trial: &mut Trial<'_>) -> Result<Outcome> {
 }
 
 /// Why the daemon does not move data in this way, if it does not.
-fn why_unused(trial: &Trial<'_>, way: Way) -> Result<Option<String>> {
+fn why_unused(trial: &Trial<'_>, way: CopyMethod) -> Result<Option<String>> {
     let ways = trial.device_status()?.ways;
     Ok(match ways.into_iter().find(|it| it.way == way) {
         None => Some(format!("this device has no {way} path")),
@@ -96,7 +102,7 @@ fn mixed_io(trial: &mut Trial<'_>) -> Result<Outcome> {
 }
 
 /// The same load, on a daemon whose flags ask for `way`.
-fn engine(trial: &mut Trial<'_>, way: Way) -> Result<Outcome> {
+fn engine(trial: &mut Trial<'_>, way: CopyMethod) -> Result<Outcome> {
     match why_unused(trial, way)? {
         Some(why) => Ok(Skipped(why)),
         None => mixed_io(trial),
@@ -105,7 +111,7 @@ fn engine(trial: &mut Trial<'_>, way: Way) -> Result<Outcome> {
 
 /// A balloon takes away pages that the device has pinned, and the device must not go on using them.
 fn holes(trial: &mut Trial<'_>) -> Result<Outcome> {
-    if let Some(why) = why_unused(trial, Way::Pinned)? {
+    if let Some(why) = why_unused(trial, CopyMethod::Pinned)? {
         return Ok(Skipped(why));
     }
     trial.guest.fill_disk()?;

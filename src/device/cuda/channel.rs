@@ -56,7 +56,7 @@ pub struct Channel {
     shared: *const JobRing,
     gpu_address: sys::CUdeviceptr,
     stream: Stream,
-    /// It is not its lane's first channel.
+    /// It is not its device queue's first channel.
     extra: bool,
     lease: Option<Lease>,
     /// The pages ever posted, and ever copied. Both wrap around.

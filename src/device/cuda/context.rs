@@ -22,7 +22,7 @@ const MOVER_SM_70: &str = concat!(include_str!("mover.sm_70.ptx"), "\0");
 pub struct Context {
     pub device: sys::CUdevice,
     raw: sys::CUcontext,
-    /// Held for reading across every call that is not a lane's.
+    /// Held for reading across every call that is not a device queue's.
     destroyed: RwLock<bool>,
     pub exports: bool,
     /// The GPU can interrupt a running kernel to let another program in.
@@ -91,7 +91,7 @@ impl Context {
         }
     }
 
-    /// Makes the context current for a lane, which the contract keeps clear of `destroy`.
+    /// Makes the context current for a device queue, which the contract keeps clear of `destroy`.
     #[inline]
     pub fn bind(&self) -> Result<()> {
         self.dismiss_standby();

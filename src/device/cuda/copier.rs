@@ -84,7 +84,7 @@ impl Copier {
     /// Starts a job, and returns the mark that the next `close` will set.
     ///
     /// # Safety
-    /// As for `Lane::submit`.
+    /// As for `DeviceQueue::submit`.
     pub unsafe fn start(&mut self, job: &Job) -> Result<u32> {
         let (disk, host, stream) = (job.disk.address, job.host.address, self.stream.0);
         // SAFETY: as the caller promises.

@@ -4,8 +4,8 @@ mod channel;
 mod codec;
 mod context;
 mod copier;
+mod device_queue;
 mod driver;
-mod lane;
 mod memory;
 mod sharing;
 mod standby;
@@ -18,8 +18,8 @@ use self::context::Context;
 use self::driver::{attribute, cu};
 use super::spec::pci_address;
 use super::{
-    Api, Class, Codec, CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Op, Pin,
-    Place, Result, Traits,
+    Api, Class, Codec, CpuAccess, Device, DeviceQueue, Engine, Export, HostRange, Info, Memory, Op,
+    Pin, Place, Result, Traits,
 };
 
 pub fn list() -> Result<Vec<Info>> {
@@ -109,7 +109,7 @@ impl Device for Cuda {
     }
 
     /// Under load, a resident kernel takes jobs with no driver call.
-    fn pinning_stalls_lanes(&self) -> bool {
+    fn pinning_stalls_device_queues(&self) -> bool {
         false
     }
 
@@ -138,8 +138,8 @@ impl Device for Cuda {
         Ok(Box::new(unsafe { memory::Registered::new(&self.0, range.address, range.len) }?))
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(lane::CudaLane::new(&self.0)?))
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
+        Ok(Box::new(device_queue::CudaDeviceQueue::new(&self.0)?))
     }
 
     fn has_codec(&self) -> bool {

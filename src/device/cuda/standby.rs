@@ -59,7 +59,7 @@ struct State {
     not_before: u64,
 }
 
-/// Jobs that the standby kernel is doing for one lane.
+/// Jobs that the standby kernel is doing for one device queue.
 pub struct StandbyRun {
     state: State,
     began: u64,

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, ensure};
 
-use super::lane::FileLane;
+use super::device_queue::FileDeviceQueue;
 use super::storage::{FileMemory, Storage};
 use crate::device::{
-    Api, Class, CpuAccess, Device, Engine, Export, Info, Lane, Memory, Result, Traits,
+    Api, Class, CpuAccess, Device, DeviceQueue, Engine, Export, Info, Memory, Result, Traits,
 };
 
 /// This never fails. Files that hold data stay usable even if their folder has gone.
@@ -74,8 +74,8 @@ impl Device for Folder {
         Ok(Box::new(FileMemory(Storage::import(export, len)?)))
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(FileLane::new(&self.halted)?))
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
+        Ok(Box::new(FileDeviceQueue::new(&self.halted)?))
     }
 
     fn is_storage(&self) -> bool {

@@ -17,7 +17,7 @@ use rustix::net::RecvFlags;
 use rustix::rand::{GetRandomFlags, getrandom};
 use xts_mode::Xts128;
 
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 use crate::sys::mapping::Mapping;
 
 const RECORD: &str = "file-key";
@@ -28,18 +28,19 @@ type Key = Array<u8, U32>;
 
 struct Keyring {
     /// `None` in a program that embeds a disk, where no process comes after this one.
-    ledger: Option<Ledger>,
+    record_store: Option<RecordStore>,
     socket: Option<OwnedFd>,
     expanded: Option<&'static Xts>,
 }
 
-static KEYRING: Mutex<Keyring> = Mutex::new(Keyring { ledger: None, socket: None, expanded: None });
+static KEYRING: Mutex<Keyring> =
+    Mutex::new(Keyring { record_store: None, socket: None, expanded: None });
 
-/// Takes over the key of an earlier process, or else has a new key recorded in `ledger` once one is
+/// Takes over the key of an earlier process, or else has a new key recorded in `record_store` once one is
 /// needed. Call it before a `file:` device is opened.
-pub fn inherit_key(records: &mut Records, ledger: &Ledger) -> Result<()> {
+pub fn inherit_key(records: &mut Records, record_store: &RecordStore) -> Result<()> {
     let mut keyring = KEYRING.lock();
-    keyring.ledger = Some(ledger.clone());
+    keyring.record_store = Some(record_store.clone());
     keyring.socket = records.take(RECORD)?.and_then(|((), socket)| socket);
     Ok(())
 }
@@ -52,8 +53,8 @@ pub fn xts() -> Result<&'static Xts> {
     }
     if keyring.socket.is_none() {
         let socket = leaving_no_key(generate).context("cannot make a key for the files")?;
-        if let Some(ledger) = &keyring.ledger {
-            ledger.put(RECORD, &(), Some(socket.as_fd()))?;
+        if let Some(record_store) = &keyring.record_store {
+            record_store.put(RECORD, &(), Some(socket.as_fd()))?;
         }
         keyring.socket = Some(socket);
     }

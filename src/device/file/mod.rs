@@ -5,8 +5,8 @@
 
 mod cipher;
 mod device;
+mod device_queue;
 mod key;
-mod lane;
 mod storage;
 
 pub use device::{check_folder, info, open};

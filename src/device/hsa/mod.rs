@@ -2,7 +2,7 @@
 
 mod agents;
 mod api;
-mod lane;
+mod device_queue;
 mod memory;
 mod resets;
 
@@ -13,8 +13,8 @@ use self::agents::{Gpu, agent_number, gpus};
 use self::api::hsa;
 use self::memory::{Locked, ResidentWitness, Vram};
 use super::{
-    CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane, Memory, Op, Pin,
-    Place, Result, Traits,
+    CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind, Export, HostRange, Info, Memory, Op,
+    Pin, Place, Result, Traits,
 };
 
 pub use self::resets::outlive_resets_if_started;
@@ -83,8 +83,8 @@ impl Device for Hsa {
         Ok(Box::new(unsafe { Locked::new(&self.gpu, range.address, range.len) }?))
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(lane::HsaLane::new(&self.gpu, &self.witness)?))
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
+        Ok(Box::new(device_queue::HsaDeviceQueue::new(&self.gpu, &self.witness)?))
     }
 
     unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {

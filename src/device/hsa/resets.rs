@@ -26,7 +26,7 @@ type Handler = unsafe extern "C" fn(*const Event, *mut c_void) -> Status;
 type Register = unsafe extern "C" fn(Handler, *mut c_void) -> Status;
 
 // ROCr delivers only the first event of each kind, and none for resets before version 6.0. The
-// lanes therefore do not rely on these, and ask their witness too.
+// device queues therefore do not rely on these, and ask their witness too.
 static FAULTED: OnceLock<Agent> = OnceLock::new();
 static WAS_RESET: OnceLock<Agent> = OnceLock::new();
 

@@ -115,7 +115,7 @@ impl Context {
     /// Queues a job as one copy or fill command.
     ///
     /// # Safety
-    /// As for `Lane::submit`.
+    /// As for `DeviceQueue::submit`.
     pub unsafe fn enqueue(&self, queue: &CommandQueue, job: &Job) -> Result<Event> {
         let (slab, offset, len) =
             (job.disk.handle as *mut c_void, job.disk.address as usize, job.len);
@@ -152,7 +152,7 @@ impl Context {
     /// the prefix's length once they are finished.
     ///
     /// # Safety
-    /// As for `Lane::submit`.
+    /// As for `DeviceQueue::submit`.
     pub unsafe fn run_mapped(&self, queue: &CommandQueue, jobs: &[Job]) -> Result<usize> {
         let apart = |&i: &usize| !jobs[..i].iter().any(|earlier| earlier.overlaps(&jobs[i]));
         let jobs = &jobs[..(0..jobs.len().min(64)).take_while(apart).count()];

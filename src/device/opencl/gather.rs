@@ -1,6 +1,6 @@
 //! Moves many staged jobs with one bulk copy each way and one kernel between them.
 //!
-//! A scratch buffer on the device mirrors the lane's host buffer, offset for offset.
+//! A scratch buffer on the device mirrors the device queue's host buffer, offset for offset.
 
 use std::ptr::{null, null_mut};
 
@@ -67,7 +67,7 @@ impl Gatherer {
     /// Queues `jobs`, with their table at offset `table` of the host buffer.
     ///
     /// # Safety
-    /// As for `Lane::submit`. The jobs' host ranges ascend within the host buffer, and no other
+    /// As for `DeviceQueue::submit`. The jobs' host ranges ascend within the host buffer, and no other
     /// job's lies between them. The table's space is unused until these jobs are finished.
     pub unsafe fn enqueue(
         &mut self,

@@ -18,7 +18,7 @@ use super::error::failed;
 use crate::device::{ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result};
 use crate::text::size::Size;
 
-/// Packs allocations into as few slabs as the device allows, since a kernel reaches only the
+/// Compresses allocations into as few slabs as the device allows, since a kernel reaches only the
 /// slabs that are its arguments.
 pub fn allocate(context: &Arc<Context>, mut lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
     let mut parts: Vec<Box<dyn Memory>> = Vec::new();
@@ -70,7 +70,7 @@ impl Slab {
         let slab = Self { context: context.clone(), handle: handle as usize, len };
         slab.migrate()?;
         // Where migration does nothing, the first use is what finds the card full. Here that
-        // fails one allocation; on a lane it would fail the device.
+        // fails one allocation; on a device queue it would fail the device.
         let (disk, len) = (Place { handle: handle as u64, address: 0 }, ALIGNMENT);
         let touch = Job { op: Op::Zero, disk, host: Place::default(), len };
         // SAFETY: the range is the start of the slab, which outlives the wait.

@@ -3,11 +3,11 @@
 //! A disk [`Place`] is a slab's handle and an offset in it. A host one is a CPU address.
 
 mod context;
+mod device_queue;
 mod discover;
 mod error;
 mod gather;
 mod in_place;
-mod lane;
 mod memory;
 mod receipt;
 
@@ -15,7 +15,8 @@ use std::sync::{Arc, OnceLock};
 
 use self::context::{Access, Context};
 use super::{
-    CpuAccess, Device, Engine, HostRange, Info, Job, Lane, Memory, Op, Pin, Place, Result, Traits,
+    CpuAccess, Device, DeviceQueue, Engine, HostRange, Info, Job, Memory, Op, Pin, Place, Result,
+    Traits,
 };
 
 pub use discover::list;
@@ -71,7 +72,7 @@ impl Device for OpenCl {
     }
 
     /// Its pins are slow to make, and gain so much that holding them back costs more than a stall.
-    fn pinning_stalls_lanes(&self) -> bool {
+    fn pinning_stalls_device_queues(&self) -> bool {
         false
     }
 
@@ -92,8 +93,8 @@ impl Device for OpenCl {
         Ok(Box::new(buffer.map()?))
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(lane::OpenClLane::new(&self.context)?))
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
+        Ok(Box::new(device_queue::OpenClDeviceQueue::new(&self.context)?))
     }
 
     unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {

@@ -60,7 +60,7 @@ impl Receipt {
     }
 }
 
-/// A lane's own buffer on the device, through which answers pass. A driver may serve a plain read
+/// A device queue's own buffer on the device, through which answers pass. A driver may serve a plain read
 /// with the CPU, which would show nothing of the GPU. A copy between buffers needs the GPU.
 pub struct Relay(Buffer<u8>);
 

@@ -1,14 +1,14 @@
-//! The simulated GPU's codec: the CPU's code, on a thread of its own for each packer and unpacker.
+//! The simulated GPU's codec: the CPU's code, on a thread of its own for each compressor and decompressor.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::gpu::Gpu;
 use super::pin::SimPin;
-use crate::device::block::{self, PAGE, Packed};
+use crate::device::block::{self, Compressed, PAGE};
 use crate::device::{
-    Codec, Engine, Error, ErrorKind, Job, MIN_STAGING, Op, PackJob, Packer, Place, Result, Staging,
-    UnpackJob, Unpacker,
+    Codec, CompressJob, Compressor, DecompressJob, Decompressor, Engine, Error, ErrorKind, Job,
+    MIN_STAGING, Op, Place, Result, Staging,
 };
 use crate::sys::mapping::Mapping;
 
@@ -22,13 +22,13 @@ impl Codec for SimCodec {
         self.0.faults.has("neighbour")
     }
 
-    fn open_packer(&self) -> Result<Box<dyn Packer>> {
-        let worker = Worker::new(&self.0, "packer", PAGES_IN_A_BATCH * PAGE, pack)?;
-        Ok(Box::new(SimPacker { worker, outcomes: Vec::new() }))
+    fn open_compressor(&self) -> Result<Box<dyn Compressor>> {
+        let worker = Worker::new(&self.0, "packer", PAGES_IN_A_BATCH * PAGE, compress)?;
+        Ok(Box::new(SimCompressor { worker, outcomes: Vec::new() }))
     }
 
-    fn open_unpacker(&self) -> Result<Box<dyn Unpacker>> {
-        Ok(Box::new(Worker::new(&self.0, "unpacker", MIN_STAGING, unpack)?))
+    fn open_decompressor(&self) -> Result<Box<dyn Decompressor>> {
+        Ok(Box::new(Worker::new(&self.0, "unpacker", MIN_STAGING, decompress)?))
     }
 }
 
@@ -95,28 +95,28 @@ impl<J: Send + 'static, R: Send + 'static> Worker<J, R> {
 }
 
 /// A job, and the address for its block.
-type Packing = (PackJob, usize);
+type Compressing = (CompressJob, usize);
 
 /// # Safety
 /// The job's page and its place in the output are alive.
-unsafe fn pack(&(job, output): &Packing, sloppy: bool) -> Result<Packed> {
+unsafe fn compress(&(job, output): &Compressing, sloppy: bool) -> Result<Compressed> {
     // SAFETY: as the caller promises. The page is read once, since it may be changing.
     let (page, block) =
         unsafe { ((job.page.address as *const [u8; PAGE]).read(), &mut *(output as *mut _)) };
-    let packed = block::pack(&page, job.salt, block);
-    if let Packed::Block { len } = packed {
+    let compressed = block::compress(&page, job.salt, block);
+    if let Compressed::Block { len } = compressed {
         block[len - 1] ^= u8::from(sloppy);
     }
-    Ok(packed)
+    Ok(compressed)
 }
 
 /// # Safety
 /// The job's block, page and pin are alive.
-unsafe fn unpack(job: &UnpackJob, sloppy: bool) -> Result<bool> {
+unsafe fn decompress(job: &DecompressJob, sloppy: bool) -> Result<bool> {
     // SAFETY: as the caller promises.
     let stored = unsafe { std::slice::from_raw_parts(job.block.address as _, job.len as usize) };
     let mut page = [0; PAGE];
-    if !block::unpack(stored, job.key, &mut page) {
+    if !block::decompress(stored, job.key, &mut page) {
         return Ok(false);
     }
     page[PAGE - 1] ^= u8::from(sloppy);
@@ -133,17 +133,17 @@ unsafe fn unpack(job: &UnpackJob, sloppy: bool) -> Result<bool> {
     Ok(true)
 }
 
-struct SimPacker {
-    worker: Worker<Packing, Packed>,
-    outcomes: Vec<Packed>,
+struct SimCompressor {
+    worker: Worker<Compressing, Compressed>,
+    outcomes: Vec<Compressed>,
 }
 
-impl Packer for SimPacker {
+impl Compressor for SimCompressor {
     fn output(&self) -> Staging {
         self.worker.host()
     }
 
-    unsafe fn start(&mut self, jobs: &[PackJob], _: Engine) -> Result<()> {
+    unsafe fn start(&mut self, jobs: &[CompressJob], _: Engine) -> Result<()> {
         assert!(self.worker.pending == 0 && jobs.len() <= PAGES_IN_A_BATCH);
         self.outcomes.clear();
         let outputs = (self.output().cpu..).step_by(PAGE);
@@ -156,7 +156,7 @@ impl Packer for SimPacker {
         Ok(self.worker.pending == 0)
     }
 
-    fn outcome(&self, index: usize) -> Packed {
+    fn outcome(&self, index: usize) -> Compressed {
         self.outcomes[index]
     }
 
@@ -165,12 +165,12 @@ impl Packer for SimPacker {
     }
 }
 
-impl Unpacker for Worker<UnpackJob, bool> {
+impl Decompressor for Worker<DecompressJob, bool> {
     fn staging(&self) -> Staging {
         self.host()
     }
 
-    unsafe fn submit(&mut self, jobs: &[UnpackJob], _: Engine) -> Result<usize> {
+    unsafe fn submit(&mut self, jobs: &[DecompressJob], _: Engine) -> Result<usize> {
         let taken = if self.pending < 4 { jobs.len().min(100) } else { 0 };
         if taken > 0 {
             self.send(jobs[..taken].to_vec());

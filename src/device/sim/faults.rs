@@ -26,7 +26,7 @@ pub fn nap() {
 /// | `executes-nothing-after=N` | Likewise, once this process has run N jobs on the device |
 /// | `reset-wipes-from=N` | Importing blanks, for good, each allocation of N bytes or more |
 /// | `reset-wipes-every=N` | Importing blanks, for good, every Nth allocation |
-/// | `sloppy=PART` | The `kernel`, the `copy-engine`, `zeroing`, the `packer`, the `unpacker` or `pinned` jobs get their last bytes wrong |
+/// | `sloppy=PART` | The `kernel`, the `copy-engine`, `zeroing`, the `compressor`, the `decompressor` or `pinned` jobs get their last bytes wrong |
 /// | `crashing=PART` | One of the first five kills the context |
 /// | `stuck=PART` | One of the first five hangs |
 /// | `neighbour` | The codec sees another program on the GPU |

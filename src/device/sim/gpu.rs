@@ -1,4 +1,4 @@
-//! What the lanes and the memory of one simulated context share.
+//! What the device queues and the memory of one simulated context share.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};

@@ -5,9 +5,9 @@
 //! [`Faults`] lists the words.
 
 mod codec;
+mod device_queue;
 mod faults;
 mod gpu;
-mod lane;
 mod pin;
 mod saboteur;
 
@@ -19,8 +19,8 @@ use self::faults::{Faults, nap};
 use self::gpu::Gpu;
 use super::ram::{Ram, RamMemory};
 use super::{
-    Api, Class, Codec, CpuAccess, Device, Engine, Error, ErrorKind, Export, HostRange, Info, Lane,
-    Memory, Pin, Place, Result, Spec, Traits,
+    Api, Class, Codec, CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind, Export, HostRange,
+    Info, Memory, Pin, Place, Result, Spec, Traits,
 };
 use crate::text::size::GIB;
 
@@ -175,12 +175,12 @@ impl Device for Sim {
         Ok(Box::new(pin))
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>> {
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
         self.0.step()?;
         if self.0.faults.has("no-lane") {
             return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
         }
-        Ok(Box::new(lane::SimLane::new(&self.0)?))
+        Ok(Box::new(device_queue::SimDeviceQueue::new(&self.0)?))
     }
 
     fn has_codec(&self) -> bool {

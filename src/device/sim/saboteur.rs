@@ -2,28 +2,28 @@
 //! sends one kernel to an address that is not mapped, or `stall`, which hides all completions.
 
 use super::faults::Faults;
-use crate::device::{Engine, Info, Job, Lane, Mover, Place, Result, Staging};
+use crate::device::{DeviceQueue, Engine, Info, Job, Mover, Place, Result, Staging};
 
-pub fn sabotage(lane: Box<dyn Lane>, info: &Info) -> Box<dyn Lane> {
+pub fn sabotage(device_queue: Box<dyn DeviceQueue>, info: &Info) -> Box<dyn DeviceQueue> {
     if crate::sys::test_switch::on("sabotage") {
-        Box::new(Saboteur { lane, faults: Faults::of(info) })
+        Box::new(Saboteur { device_queue, faults: Faults::of(info) })
     } else {
-        lane
+        device_queue
     }
 }
 
 struct Saboteur {
-    lane: Box<dyn Lane>,
+    device_queue: Box<dyn DeviceQueue>,
     faults: Faults,
 }
 
-impl Lane for Saboteur {
+impl DeviceQueue for Saboteur {
     fn staging(&self) -> Staging {
-        self.lane.staging()
+        self.device_queue.staging()
     }
 
     fn restrict(&mut self, only: Option<Mover>) {
-        self.lane.restrict(only);
+        self.device_queue.restrict(only);
     }
 
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
@@ -31,26 +31,27 @@ impl Lane for Saboteur {
         if short_copy && self.faults.has("poison") && self.faults.clear() {
             // SAFETY: nothing is mapped at this address, so the GPU faults and touches nothing.
             return unsafe {
-                self.lane.submit(&[Job { disk: Place::flat(4096), ..jobs[0] }], Engine::Kernel)
+                self.device_queue
+                    .submit(&[Job { disk: Place::flat(4096), ..jobs[0] }], Engine::Kernel)
             };
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.lane.submit(jobs, engine) }
+        unsafe { self.device_queue.submit(jobs, engine) }
     }
 
     fn poll(&mut self) -> Result<usize> {
-        if self.faults.has("stall") { Ok(0) } else { self.lane.poll() }
+        if self.faults.has("stall") { Ok(0) } else { self.device_queue.poll() }
     }
 
     fn rest(&mut self) {
-        self.lane.rest();
+        self.device_queue.rest();
     }
 
     fn keep_ready(&mut self, engine: Engine) -> Result<()> {
-        self.lane.keep_ready(engine)
+        self.device_queue.keep_ready(engine)
     }
 
     fn settle(&mut self) {
-        self.lane.settle();
+        self.device_queue.settle();
     }
 }

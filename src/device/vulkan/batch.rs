@@ -33,11 +33,11 @@ pub struct Dispatch {
     pub pages: usize,
 }
 
-/// How much of a batch a lane may fill.
+/// How much of a batch a device queue may fill.
 #[derive(Clone, Copy)]
 pub enum Share {
     Whole,
-    /// For a lane that has unfinished jobs, so that it cannot crowd out one that has none.
+    /// For a device queue that has unfinished jobs, so that it cannot crowd out one that has none.
     Half,
 }
 

@@ -49,7 +49,7 @@ fn compute_family(families: &[vk::QueueFamilyProperties], vendor: u32) -> Result
     let compute = (0..).zip(families).filter(|(_, it)| it.queue_flags.contains(Work::COMPUTE));
     let best = compute.min_by_key(|(_, it)| it.queue_flags.contains(Work::GRAPHICS));
     let (index, family) = best.ok_or_else(|| Error::unsupported("it has no compute queue"))?;
-    // NVIDIA's queues take turns in slices of milliseconds, so there all lanes share one.
+    // NVIDIA's queues take turns in slices of milliseconds, so there all device queues share one.
     let queue_count = if vendor == NVIDIA { 1 } else { family.queue_count.min(MAX_COMPUTE_QUEUES) };
     Ok(Family { index, queue_count, computes: true })
 }
@@ -175,7 +175,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: every lane and buffer holds the context, so all are gone.
+        // SAFETY: every device queue and buffer holds the context, so all are gone.
         unsafe {
             if let Some(pipeline) = &self.pipeline {
                 pipeline.destroy(&self.device);

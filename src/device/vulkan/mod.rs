@@ -1,6 +1,6 @@
 //! Any GPU through Vulkan 1.1, with a compute shader where it has buffer addresses.
 //!
-//! A `lane` chooses a `queue` for its jobs. There they gather in a `batch`, which a `submission`
+//! A `device_queue` chooses a `queue` for its jobs. There they gather in a `batch`, which a `submission`
 //! hands to the GPU as `commands`, and later proves to have run. `neighbours` says when the shader
 //! should give way to another program, and `pin` imports guest memory. The `codec` of a compressed
 //! disk puts its pages in the same batches.
@@ -13,8 +13,8 @@ mod buffer;
 mod codec;
 mod commands;
 mod context;
+mod device_queue;
 mod discover;
-mod lane;
 mod neighbours;
 mod pin;
 mod pipeline;
@@ -29,11 +29,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use self::buffer::Buffer;
 use self::codec::VulkanCodec;
 use self::context::Context;
-use self::lane::VulkanLane;
+use self::device_queue::VulkanDeviceQueue;
 use self::pin::Importer;
 use self::queue::Queue;
 use super::{
-    Codec, CpuAccess, Device, Engine, Export, HostRange, Info, Lane, Memory, Pin, Result, Traits,
+    Codec, CpuAccess, Device, DeviceQueue, Engine, Export, HostRange, Info, Memory, Pin, Result,
+    Traits,
 };
 use crate::sys::test_switch;
 
@@ -56,7 +57,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
         context,
         compute_queues,
         transfer_queue,
-        lanes_opened: AtomicUsize::new(0),
+        device_queues_opened: AtomicUsize::new(0),
     };
     // A driver that is tested without a GPU fails the proofs, which come before any use of a codec.
     if test_switch::on("build-codec-at-once") {
@@ -69,11 +70,11 @@ struct Vulkan {
     context: Arc<Context>,
     /// How guest memory is pinned, or why it cannot be.
     importer: Result<Importer>,
-    /// Lanes take these in turn. There are few, so beyond that lanes share one.
+    /// Device queues take these in turn. There are few, so beyond that device queues share one.
     compute_queues: Vec<Arc<Queue>>,
-    /// The GPU's copy engine, if the driver offers it apart. All lanes share it.
+    /// The GPU's copy engine, if the driver offers it apart. All device queues share it.
     transfer_queue: Option<Arc<Queue>>,
-    lanes_opened: AtomicUsize,
+    device_queues_opened: AtomicUsize,
 }
 
 impl Device for Vulkan {
@@ -133,10 +134,10 @@ impl Device for Vulkan {
         Ok(Box::new(unsafe { importer.import(&self.context, range) }?))
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        let turn = self.lanes_opened.fetch_add(1, Relaxed) % self.compute_queues.len();
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
+        let turn = self.device_queues_opened.fetch_add(1, Relaxed) % self.compute_queues.len();
         let compute = self.compute_queues[turn].clone();
-        Ok(Box::new(VulkanLane::new(&self.context, compute, self.transfer_queue.clone())?))
+        Ok(Box::new(VulkanDeviceQueue::new(&self.context, compute, self.transfer_queue.clone())?))
     }
 
     fn has_codec(&self) -> bool {
@@ -144,7 +145,7 @@ impl Device for Vulkan {
     }
 
     fn open_codec(&self) -> Result<Box<dyn Codec>> {
-        // Lanes take the queues from the first on, so the last has the fewest copies to hold up.
+        // Device queues take the queues from the first on, so the last has the fewest copies to hold up.
         let queue = self.compute_queues[self.compute_queues.len() - 1].clone();
         Ok(Box::new(VulkanCodec::new(&self.context, queue)?))
     }

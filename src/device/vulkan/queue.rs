@@ -1,7 +1,7 @@
-//! One Vulkan queue, shared by lanes.
+//! One Vulkan queue, shared by device queues.
 //!
 //! A submission costs the GPU as much as copying a few hundred pages. So while the queue is busy,
-//! the jobs of all its lanes gather in one batch, and whichever lane finds room submits it. No lane
+//! the jobs of all its device queues gather in one batch, and whichever device queue finds room submits it. No device queue
 //! waits for a lock: one that finds it taken tries again in its next round.
 
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::sys::now_ns;
 
 /// The second batch hides the time that a submission takes to reach the GPU.
 const IN_FLIGHT: u64 = 2;
-/// What the fastest link moves, PCIe 5 with 16 lanes. No batch finishes sooner than that allows.
+/// What the fastest link moves, PCIe 5 with 16 device queues. No batch finishes sooner than that allows.
 const MOST_BYTES_PER_NS: u64 = 64;
 
 pub struct Queue {
@@ -43,10 +43,10 @@ struct Submitter {
     raw: vk::Queue,
     /// Batches use these in turn.
     submissions: Vec<Submission>,
-    /// Swapped with the gathered batch, so that lanes need not wait for the driver.
+    /// Swapped with the gathered batch, so that device queues need not wait for the driver.
     spare: Batch,
     submitted: u64,
-    /// A batch that failed held other lanes' jobs too, so all must hear of it.
+    /// A batch that failed held other device queues' jobs too, so all must hear of it.
     failure: Option<Error>,
     /// `None` unless this queue runs the shader and there is a transfer queue to give way to.
     neighbours: Option<Neighbours>,
@@ -102,7 +102,7 @@ impl Queue {
     }
 
     /// Adds a prefix of `jobs` to the next batch, and returns that batch's number and the prefix's
-    /// length. `None` if there is no room, or another lane is adding.
+    /// length. `None` if there is no room, or another device queue is adding.
     ///
     /// # Safety
     /// The jobs' ranges stay alive until that batch has finished or is settled. `mover` is the
@@ -140,12 +140,12 @@ impl Queue {
         self.idle.load(Relaxed)
     }
 
-    /// Whether another program makes this queue wait, so that lanes should use the transfer queue.
+    /// Whether another program makes this queue wait, so that device queues should use the transfer queue.
     pub fn gives_way(&self) -> bool {
         self.gives_way.load(Relaxed)
     }
 
-    /// Notes finished batches and submits the next, unless another lane is doing so.
+    /// Notes finished batches and submits the next, unless another device queue is doing so.
     pub fn advance(&self) -> Result<()> {
         match self.submitter.try_lock() {
             Some(mut submitter) => self.drive(&mut submitter),
@@ -153,7 +153,7 @@ impl Queue {
         }
     }
 
-    /// Like `advance`, for a lane that stays away because the queue gives way. It keeps up the
+    /// Like `advance`, for a device queue that stays away because the queue gives way. It keeps up the
     /// probes that tell when that may end.
     pub fn probe(&self) -> Result<()> {
         let Some(mut submitter) = self.submitter.try_lock() else { return Ok(()) };
@@ -238,7 +238,7 @@ impl Queue {
         Ok(())
     }
 
-    /// Swaps the gathered batch for an empty one. False if it has no jobs, or a lane is adding.
+    /// Swaps the gathered batch for an empty one. False if it has no jobs, or a device queue is adding.
     fn take_gathered(&self, empty: &mut Batch) -> bool {
         let Some(mut gathering) = self.gathering.try_lock() else { return false };
         if gathering.batch.is_empty() {

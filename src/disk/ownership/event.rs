@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::state::{HandOver, Transfer};
+use super::state::{Reservation, Transfer};
 use crate::disk::fingerprint::Fingerprint;
 use crate::disk::guest::{Evidence, Guest, Process};
 use crate::disk::marks::Mark;
@@ -30,7 +30,7 @@ pub enum Event<'a> {
     Recalled(Mark),
     /// The rings of a guest in this process have stopped, after it was refused and saw that.
     HadErrors(Option<Process>),
-    Announced(HandOver),
+    Announced(Reservation),
     SendingBegins,
     /// The guest has left, and the other host has confirmed that it has the contents.
     Delivered,

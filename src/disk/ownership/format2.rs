@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::format1::InodeList;
-use super::state::{Contents, HandOver, LastGuest, Outgoing, Transfer};
+use super::state::{Contents, LastGuest, Outgoing, Reservation, Transfer};
 use super::{Known, Ownership};
 use crate::disk::fingerprint::Fingerprint;
 
@@ -27,7 +27,7 @@ struct Old {
     from_format_1: Option<InodeList>,
     has_left: bool,
     was_migrating: bool,
-    hand_over: Option<HandOver>,
+    hand_over: Option<Reservation>,
     awaited: Option<Fingerprint>,
     is_from_image: bool,
     transfer: Option<Transfer>,

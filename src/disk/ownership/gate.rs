@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Ownership;
-use super::state::{Contents, HandOver, Outgoing, Privacy};
+use super::state::{Contents, Outgoing, Privacy, Reservation};
 use crate::disk::guest::Process;
 
 /// Something that destroys or replaces the contents.
@@ -77,7 +77,7 @@ impl Ownership {
         let is_delivered = self.outgoing == Outgoing::Delivered;
         let process = self.last_process();
         let is_disconnected = self.is_in_use() && !now.is_connected && now.is_running;
-        let is_kept_by_hook = self.hand_over == Some(HandOver::Always) && self.has_guests();
+        let is_kept_by_hook = self.hand_over == Some(Reservation::Always) && self.has_guests();
         let (is_only_copy, has_data) = match self.contents {
             Contents::Received { is_only_copy, .. } => (is_only_copy, is_only_copy),
             Contents::Loaded | Contents::Used(_) => (false, true),
@@ -130,7 +130,7 @@ impl Ownership {
             Need::Reserved => {
                 // A guest that was saved between two drivers comes back looking like a boot.
                 let looks_like_a_boot = self.fingerprint().is_some_and(|it| !it.shows_use());
-                self.hand_over != Some(HandOver::Always) && !looks_like_a_boot
+                self.hand_over != Some(Reservation::Always) && !looks_like_a_boot
             }
             // A process with new memory has replaced its own guest.
             Need::Disconnected(process) => !newcomer.is_some_and(|it| it.is(process)),

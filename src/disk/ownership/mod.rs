@@ -34,7 +34,7 @@ use crate::records::Record;
 
 pub use self::event::{Event, ImageGuest};
 pub use self::gate::{Action, Circumstances, Need, Objection};
-pub use self::state::{HandOver, Privacy, Transfer};
+pub use self::state::{Privacy, Reservation, Transfer};
 pub use self::verdict::{Refusal, Verdict};
 
 /// Only guests that take turns at reading make the list grow. The oldest are forgotten first.
@@ -66,7 +66,7 @@ pub struct Ownership {
     last_name: Option<String>,
     /// A guest whose data was lost while its VM ran, and that has had no I/O error yet.
     bereft: Option<Guest>,
-    hand_over: Option<HandOver>,
+    hand_over: Option<Reservation>,
     outgoing: Outgoing,
 }
 
@@ -172,7 +172,7 @@ impl Ownership {
     /// Whether the guest is expected back: it was saved, or `hand-over` was run for it.
     pub fn is_reserved(&self) -> bool {
         let has_a_guest = self.has_guests() || self.awaits_guest();
-        let is_announced = self.hand_over == Some(HandOver::Once) && has_a_guest;
+        let is_announced = self.hand_over == Some(Reservation::Once) && has_a_guest;
         (is_announced || self.was_migrating()) && self.outgoing != Outgoing::Delivered
     }
 
@@ -252,7 +252,7 @@ impl Ownership {
                 if let Some(guest) = guest {
                     next.awaited = guest.fingerprint;
                     next.came_private = guest.is_private;
-                    next.hand_over = guest.is_reserved.then_some(HandOver::Once);
+                    next.hand_over = guest.is_reserved.then_some(Reservation::Once);
                 }
             }
             Event::Recalled(Mark { guest, stopped_at }) => {
@@ -264,12 +264,12 @@ impl Ownership {
                 }
             }
             Event::HadErrors(process) => _ = next.bereft.take_if(|guest| guest.process == process),
-            Event::Announced(HandOver::Once) if self.hand_over.is_some() => {}
+            Event::Announced(Reservation::Once) if self.hand_over.is_some() => {}
             Event::Announced(hand_over) => next.hand_over = Some(hand_over),
             Event::SendingBegins => next.outgoing = Outgoing::Unconfirmed,
             Event::Delivered => {
                 next.outgoing = Outgoing::Delivered;
-                next.hand_over.take_if(|it| *it == HandOver::Once);
+                next.hand_over.take_if(|it| *it == Reservation::Once);
                 if self.last_guest != LastGuest::Nobody {
                     next.last_guest = LastGuest::Left;
                 }
@@ -290,7 +290,7 @@ impl Ownership {
                 if let Contents::Received { transfer, .. } = self.contents {
                     next.contents = Contents::Received { transfer, is_only_copy: true };
                     if is_reserved {
-                        next.hand_over.get_or_insert(HandOver::Once);
+                        next.hand_over.get_or_insert(Reservation::Once);
                     }
                 }
             }
@@ -300,7 +300,7 @@ impl Ownership {
 
     fn join(&mut self, evidence: &Evidence) {
         let is_new_process = !self.guests.iter().any(|known| is_same(&known.guest, evidence));
-        if is_new_process && self.hand_over == Some(HandOver::Once) {
+        if is_new_process && self.hand_over == Some(Reservation::Once) {
             self.hand_over = None;
         }
         let came = self.awaited.take_if(|it| it.has_same_completions(evidence.fingerprint));
@@ -324,7 +324,7 @@ impl Ownership {
     fn give_up_claims(&mut self, is_connected: bool) {
         // A hook counts on its standing announcement for as long as its VM runs.
         let is_running = self.is_in_use() || self.last_guest == LastGuest::Nobody;
-        self.hand_over.take_if(|it| *it == HandOver::Once || !is_running);
+        self.hand_over.take_if(|it| *it == Reservation::Once || !is_running);
         if self.last_guest != LastGuest::Nobody {
             self.last_guest = if is_connected { LastGuest::Present } else { LastGuest::Left };
         }
@@ -342,7 +342,7 @@ impl Ownership {
 
     /// The state once nothing is left of the present contents.
     fn replaced_by(&self, contents: Contents) -> Self {
-        let hand_over = self.hand_over.filter(|&hand_over| hand_over == HandOver::Always);
+        let hand_over = self.hand_over.filter(|&hand_over| hand_over == Reservation::Always);
         let bereft = self.mark().map(|mark| mark.guest);
         Self { contents, hand_over, bereft, ..Self::default() }
     }

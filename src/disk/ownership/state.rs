@@ -82,7 +82,7 @@ pub(super) enum Outgoing {
 /// The host's word that a guest which hangs up is not shutting down, and will be back.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum HandOver {
+pub enum Reservation {
     /// Until another process has taken the guest over.
     Once,
     /// For the disk's life. A VM manager's hook learns of a save only after the guest has gone.

@@ -47,7 +47,7 @@ pub fn config_space(disk: &Disk, offset: usize, len: usize) -> Vec<u8> {
     let max_sectors = ((MAX_REQUEST / SECTOR) as u32).to_le_bytes();
     let max_ranges = (MAX_RANGES as u32).to_le_bytes();
     let fields: [&[u8]; 16] = [
-        &(disk.volume.size() / SECTOR).to_le_bytes(),
+        &(disk.store.size() / SECTOR).to_le_bytes(),
         &SIZE_MAX.to_le_bytes(),
         &SEG_MAX.to_le_bytes(),
         &[0; 4], // geometry
@@ -62,7 +62,7 @@ pub fn config_space(disk: &Disk, offset: usize, len: usize) -> Vec<u8> {
         &(4096 / SECTOR as u32).to_le_bytes(), // discard_sector_alignment
         &max_sectors,                          // write zeroes
         &max_ranges,
-        &[disk.volume.is_thin().into()], // write_zeroes_may_unmap
+        &[disk.store.is_thin().into()], // write_zeroes_may_unmap
     ];
     fields.concat().into_iter().chain(std::iter::repeat(0)).skip(offset).take(len).collect()
 }

@@ -10,7 +10,7 @@ use vm_memory::{Bytes, VolatileSlice};
 
 use super::offer::SERIAL_LEN;
 use super::request::{Chain, Defect, Kind, Reply, parse};
-use crate::disk::{Disk, Requests, Tenancy};
+use crate::disk::{Attachment, Disk, Requests};
 use crate::store::Io;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data};
@@ -34,10 +34,10 @@ pub struct Queue<'m> {
 }
 
 impl<'m> Queue<'m> {
-    pub fn new(tenancy: &'m Tenancy, index: usize, io: Io<'m>) -> Self {
+    pub fn new(attachment: &'m Attachment, index: usize, io: Io<'m>) -> Self {
         Self {
-            disk: &tenancy.disk,
-            requests: Requests::new(tenancy, index, io, 0),
+            disk: &attachment.disk,
+            requests: Requests::new(attachment, index, io, 0),
             chain: Chain::default(),
             newest: Kind::Flush,
         }

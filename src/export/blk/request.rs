@@ -71,8 +71,7 @@ fn range(disk: &Disk, sector: u64, len: u64) -> Result<Range, Defect> {
     if !len.is_multiple_of(SECTOR) || len > MAX_REQUEST {
         return Err(Defect::Malformed("its length is not whole sectors, or is over 1 GiB"));
     }
-    let inside =
-        |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= disk.volume.size());
+    let inside = |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= disk.store.size());
     let offset = sector.checked_mul(SECTOR).filter(inside);
     Ok(Range {
         offset: offset.ok_or(Defect::Malformed("it lies beyond the end of the disk"))?,

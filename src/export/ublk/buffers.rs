@@ -38,9 +38,9 @@ impl Buffers {
         for offset in (0..len).step_by(rustix::param::page_size()) {
             all.bytes.offset(offset)?.copy_from(&[0u8]);
         }
-        let pinner = Pinner::start_for_own_memory(&disk.pinning, &disk.volume.grace)?;
+        let pinner = Pinner::start_for_own_memory(&disk.pinning, &disk.store.grace)?;
         if let Some(pinner) = &pinner {
-            for device in disk.volume.usage().into_iter().filter_map(|usage| usage.open) {
+            for device in disk.store.usage().into_iter().filter_map(|usage| usage.open) {
                 pinner.pin_ahead(&memory, &device);
             }
         }

@@ -16,8 +16,8 @@ use super::links;
 use super::queues::{Queues, Supplies};
 use super::rings::DEPTH;
 use super::worker::SECTOR;
-use crate::disk::{Disk, Tenancy};
-use crate::records::{Ledger, Record};
+use crate::disk::{Attachment, Disk};
+use crate::records::{Record, RecordStore};
 use crate::text::quote::shown;
 
 /// Each costs 16 MiB of buffers, and this many can fill a card's link.
@@ -53,11 +53,15 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn create(driver: &Arc<Driver>, tenancy: &Arc<Tenancy>, ledger: &Ledger) -> Result<Self> {
+    pub fn create(
+        driver: &Arc<Driver>,
+        attachment: &Arc<Attachment>,
+        record_store: &RecordStore,
+    ) -> Result<Self> {
         let label = driver.lease.new_label()?;
         let wanted = Info {
             // The kernel cuts this down to the number of CPUs.
-            nr_hw_queues: tenancy.disk.settings.queues.min(MOST_QUEUES),
+            nr_hw_queues: attachment.disk.settings.queues.min(MOST_QUEUES),
             queue_depth: DEPTH,
             max_io_buf_bytes: LONGEST_REQUEST,
             flags: driver.flags,
@@ -68,14 +72,14 @@ impl Device {
         let kept = Kept { id: info.dev_id, label, recovering: false };
         let start = || {
             driver.rings.check_room(info.nr_hw_queues.into())?;
-            links::create(tenancy.disk.name(), kept.id)?;
-            driver.control.describe(kept.id, parameters(&tenancy.disk))?;
-            let supplies = Supplies::new(driver, tenancy, &info)?;
+            links::create(attachment.disk.name(), kept.id)?;
+            driver.control.describe(kept.id, parameters(&attachment.disk))?;
+            let supplies = Supplies::new(driver, attachment, &info)?;
             let mut queues = Queues::prepare(supplies, open(kept.id)?, false)?;
             driver.control.start(kept.id)?;
             queues.serve();
             tune(kept.id);
-            ledger.keep(&kept, None)?;
+            record_store.persist(&kept, None)?;
             anyhow::Ok(Self::new(kept, queues, &info))
         };
         start().inspect_err(|_| drop(delete_unserved(&driver.control, kept.id)))
@@ -89,8 +93,8 @@ impl Device {
     pub fn recover(
         kept: &mut Kept,
         driver: &Arc<Driver>,
-        tenancy: &Arc<Tenancy>,
-        ledger: &Ledger,
+        attachment: &Arc<Attachment>,
+        record_store: &RecordStore,
     ) -> Result<Option<Self>> {
         let Some(info) = kept.info(driver)? else { return Ok(None) };
         if info.state == UBLK_S_DEV_DEAD {
@@ -98,14 +102,14 @@ impl Device {
             return Ok(None);
         }
         let id = kept.id;
-        let supplies = Supplies::new(driver, tenancy, &info)?;
+        let supplies = Supplies::new(driver, attachment, &info)?;
         if kept.recovering {
             supplies.fill_empty_queues(&open(id)?)?;
             drop(open(id)?);
             std::thread::sleep(SETTLE);
         }
         kept.recovering = true;
-        ledger.keep(kept, None)?;
+        record_store.persist(kept, None)?;
         if let Err(error) = once_released(|| driver.control.begin_recovery(id)) {
             // A kill within the last step of a recovery can leave Linux 6.12 believing for good that
             // the device is served. Its I/O had better fail than wait for ever.
@@ -120,11 +124,11 @@ impl Device {
         driver.control.end_recovery(id)?;
         queues.serve();
         kept.recovering = false;
-        ledger.keep(kept, None)?;
+        record_store.persist(kept, None)?;
         let device = Self::new(*kept, queues, &info);
         if device.can_grow {
             // A kill may have come between the disk's growth and the device's.
-            device.announce_size(driver, &tenancy.disk)?;
+            device.announce_size(driver, &attachment.disk)?;
         }
         Ok(Some(device))
     }
@@ -139,7 +143,7 @@ impl Device {
     }
 
     pub fn announce_size(&self, driver: &Driver, disk: &Disk) -> Result<()> {
-        let told = driver.control.set_sectors(self.kept.id, disk.volume.size() / SECTOR);
+        let told = driver.control.set_sectors(self.kept.id, disk.store.size() / SECTOR);
         told.context("the kernel does not take the new size")
     }
 
@@ -176,7 +180,7 @@ fn parameters(disk: &Disk) -> ublk_params {
         io_min_shift: PAGE_SHIFT,
         io_opt_shift: PAGE_SHIFT,
         max_sectors: LONGEST_REQUEST / SECTOR as u32,
-        dev_sectors: disk.volume.size() / SECTOR,
+        dev_sectors: disk.store.size() / SECTOR,
         ..Default::default()
     };
     let discard = ublk_param_discard {

@@ -11,8 +11,8 @@ use super::device::{Device, Kept};
 use super::driver::Driver;
 use super::links;
 use super::users::{Unused, ensure_unused};
-use crate::disk::{Disk, Force, Occupied, Tenancy};
-use crate::records::{Ledger, Record, Records};
+use crate::disk::{Attachment, Disk, Force, Occupied};
+use crate::records::{Record, RecordStore, Records};
 use crate::text::throttled_log::warn_throttled;
 
 /// A try that fails may use rings up, so they must not come thick and fast.
@@ -22,7 +22,7 @@ const RETRY: Duration = Duration::from_secs(5);
 pub struct HostDisk {
     disk: Arc<Disk>,
     driver: Arc<Driver>,
-    ledger: Ledger,
+    record_store: RecordStore,
     /// It is held through each change of the device.
     state: Mutex<State>,
     /// The kernel's device, whether or not it is being served. This lock is only held briefly.
@@ -43,10 +43,16 @@ impl HostDisk {
         disk: Arc<Disk>,
         driver: Arc<Driver>,
         records: &mut Records,
-        ledger: Ledger,
+        record_store: RecordStore,
     ) -> Result<Self> {
         let kept = records.take_record()?.map(|(kept, _)| kept);
-        Ok(Self { disk, driver, ledger, state: Mutex::new(State::Closed), kept: Mutex::new(kept) })
+        Ok(Self {
+            disk,
+            driver,
+            record_store,
+            state: Mutex::new(State::Closed),
+            kept: Mutex::new(kept),
+        })
     }
 
     pub fn link(&self) -> PathBuf {
@@ -74,20 +80,20 @@ impl HostDisk {
         if self.disk.is_wiping() {
             self.disk.finish_wipe(&self.disk.take_from_front_ends())?;
         }
-        let tenancy = Tenancy::begin_for_host(&self.disk, Duration::from_secs(2));
-        let tenancy = tenancy.context("the disk is in use")?;
-        let device = match self.recover(&tenancy)? {
+        let attachment = Attachment::begin_for_host(&self.disk, Duration::from_secs(2));
+        let attachment = attachment.context("the disk is in use")?;
+        let device = match self.recover(&attachment)? {
             Some(device) => device,
-            None => Device::create(&self.driver, &tenancy, &self.ledger)?,
+            None => Device::create(&self.driver, &attachment, &self.record_store)?,
         };
         *self.kept.lock() = Some(device.kept);
         *state = State::Serving(device);
         Ok(())
     }
 
-    fn recover(&self, tenancy: &Arc<Tenancy>) -> Result<Option<Device>> {
+    fn recover(&self, attachment: &Arc<Attachment>) -> Result<Option<Device>> {
         let Some(mut kept) = *self.kept.lock() else { return Ok(None) };
-        let recovered = Device::recover(&mut kept, &self.driver, tenancy, &self.ledger);
+        let recovered = Device::recover(&mut kept, &self.driver, attachment, &self.record_store);
         *self.kept.lock() = Some(kept);
         if let Ok(None) = recovered {
             log::warn!("{}: its device is gone, so it gets a new one", self.disk.name());
@@ -143,22 +149,22 @@ impl HostDisk {
 
     /// Where the kernel cannot change a device's size, the disk gets a new device.
     pub fn resize(&self, size: u64) -> Result<()> {
-        let volume = &self.disk.volume;
+        let store = &self.disk.store;
         let mut state = self.state.lock();
         if let State::Serving(device) = &*state
             && device.can_grow()
         {
-            volume.resize(size)?;
+            store.resize(size)?;
             return device.announce_size(&self.driver, &self.disk);
         }
-        if size <= volume.size() {
+        if size <= store.size() {
             // This does nothing, or explains that a disk cannot shrink.
-            return volume.resize(size);
+            return store.resize(size);
         }
         let occupied = self
             .vacate(&mut state)
             .context("before Linux 6.16, a host disk grows only while nothing uses it")?;
-        let grown = volume.resize(size);
+        let grown = store.resize(size);
         drop(occupied);
         grown.and(self.attach(&mut state))
     }
@@ -187,7 +193,7 @@ impl HostDisk {
         let was = std::mem::replace(state, State::Closed);
         let Some(kept) = self.kept.lock().take() else { return };
         // This fails only once the parent has gone, and then no record matters any more.
-        let _ = self.ledger.delete(Kept::KEY);
+        let _ = self.record_store.delete(Kept::KEY);
         let stopped = match was {
             State::Serving(device) if !device.is_broken() => device.stop(&self.driver),
             other => {

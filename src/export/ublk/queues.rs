@@ -16,7 +16,7 @@ use super::control::Info;
 use super::driver::Driver;
 use super::rings::DEPTH;
 use super::worker::{Replay, Signals, Worker};
-use crate::disk::{Tenancy, move_to_cpus};
+use crate::disk::{Attachment, move_to_cpus};
 use crate::sys::event::Event;
 use crate::sys::spawn;
 
@@ -24,14 +24,18 @@ use crate::sys::spawn;
 /// had before the kernel is told anything.
 pub struct Supplies {
     driver: Arc<Driver>,
-    tenancy: Arc<Tenancy>,
+    attachment: Arc<Attachment>,
     buffers: Buffers,
     signals: Signals,
     count: u16,
 }
 
 impl Supplies {
-    pub fn new(driver: &Arc<Driver>, tenancy: &Arc<Tenancy>, device: &Info) -> Result<Arc<Self>> {
+    pub fn new(
+        driver: &Arc<Driver>,
+        attachment: &Arc<Attachment>,
+        device: &Info,
+    ) -> Result<Arc<Self>> {
         ensure!(device.queue_depth == DEPTH, "its queues are {} deep", device.queue_depth);
         let signals = Signals {
             drain: AtomicBool::new(false),
@@ -40,8 +44,8 @@ impl Supplies {
         };
         Ok(Arc::new(Self {
             driver: driver.clone(),
-            tenancy: tenancy.clone(),
-            buffers: Buffers::new(&tenancy.disk, device).context("cannot make its buffers")?,
+            attachment: attachment.clone(),
+            buffers: Buffers::new(&attachment.disk, device).context("cannot make its buffers")?,
             signals,
             count: device.nr_hw_queues,
         }))
@@ -162,18 +166,18 @@ impl QueueThread {
 
     /// Returns whether no command is left in the ring.
     fn serve(&self, ring: &mut IoUring) -> Result<bool> {
-        let Supplies { driver, tenancy, buffers, signals, .. } = &*self.supplies;
-        move_to_cpus(&tenancy.disk, self.queue.into());
+        let Supplies { driver, attachment, buffers, signals, .. } = &*self.supplies;
+        move_to_cpus(&attachment.disk, self.queue.into());
         give_up_admin_rights()?;
         let descriptors = Descriptors::map(&self.device, self.queue)?;
-        let mut worker = Worker::new(tenancy, self.queue, buffers, signals, descriptors);
+        let mut worker = Worker::new(attachment, self.queue, buffers, signals, descriptors);
         if driver.locks_memory {
-            worker.keep_lanes();
+            worker.keep_device_queues();
         }
         let mut channel = Channel::open(ring, &self.device, self.queue, buffers);
         // Starting the device would wait for ever for a queue that lacks a command.
         ensure!(!channel.was_refused(), "the kernel refuses its commands");
-        let replaying = tenancy.disk.replays.begin().filter(|_| self.is_recovery);
+        let replaying = attachment.disk.replays.begin().filter(|_| self.is_recovery);
         let _ = self.report.send(Ok(()));
         worker.sleep(|| self.started.recv().is_ok());
         worker.run(&mut channel, replaying.map(Replay::begin));

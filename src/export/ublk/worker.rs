@@ -10,7 +10,7 @@ use super::abi::*;
 use super::buffers::Buffers;
 use super::channel::{Channel, Descriptor, Descriptors};
 use super::rings::DEPTH;
-use crate::disk::{BATCH, BATCH_JOBS, Disk, Operation, Pace, Pause, Requests, Tenancy};
+use crate::disk::{Attachment, BATCH, BATCH_JOBS, Disk, Operation, Pace, Pause, Requests};
 use crate::store::{Io, Range};
 use crate::sys::activity::Running;
 use crate::sys::event::Event;
@@ -49,21 +49,21 @@ pub struct Worker<'m> {
 
 impl<'m> Worker<'m> {
     pub fn new(
-        tenancy: &'m Tenancy,
+        attachment: &'m Attachment,
         queue: u16,
         buffers: &'m Buffers,
         signals: &'m Signals,
         descriptors: Descriptors,
     ) -> Self {
-        let disk = &tenancy.disk;
-        let io = Io::new(&disk.volume, disk.settings.engine, buffers.pinner.as_ref());
+        let disk = &attachment.disk;
+        let io = Io::new(&disk.store, disk.settings.engine, buffers.pinner.as_ref());
         Self {
             disk,
             queue,
             buffers,
             signals,
             descriptors,
-            requests: Requests::new(tenancy, queue.into(), io, DEPTH.into()),
+            requests: Requests::new(attachment, queue.into(), io, DEPTH.into()),
             data: Data::with_room(),
             batch: Batch::with_room(),
             pace: Pace::new(disk),
@@ -72,8 +72,8 @@ impl<'m> Worker<'m> {
     }
 
     /// Gets now what a request would otherwise have to open or allocate.
-    pub fn keep_lanes(&mut self) {
-        self.requests.io.keep_lanes();
+    pub fn keep_device_queues(&mut self) {
+        self.requests.io.keep_device_queues();
     }
 
     /// Runs `wait`, during which nobody has to wait for this queue.
@@ -195,7 +195,7 @@ impl<'m> Worker<'m> {
         }
         let offset = descriptor.start_sector.checked_mul(SECTOR)?;
         let len = u64::from(descriptor.nr_sectors) * SECTOR;
-        if offset.checked_add(len)? > self.disk.volume.size() {
+        if offset.checked_add(len)? > self.disk.store.size() {
             return None;
         }
         if operation != Operation::Zero {

@@ -85,12 +85,12 @@ impl Session {
         if self.judgement.admission.is_served()
             && let Some(fingerprint) = self.final_fingerprint()
         {
-            self.tenancy.note_stop(fingerprint, self.logging.active().is_some())?;
+            self.attachment.note_stop(fingerprint, self.logging.active().is_some())?;
         }
         if self.judgement.admission == Admission::Refused {
             self.judgement.paused_at = self.final_fingerprint();
             if self.judgement.paused_at.is_some_and(Fingerprint::shows_use) {
-                self.tenancy.note_errors(self.process)?;
+                self.attachment.note_errors(self.process)?;
             }
         }
         self.judgement.admission = Admission::Unjudged;
@@ -108,7 +108,7 @@ impl Session {
         let is_ours =
             self.judgement.admission.is_served() && vring.state.examined && vring.is_live();
         // After a kill the stop may be on record already, and the ring must stay as recorded.
-        if !is_ours || self.tenancy.is_stop_noted() {
+        if !is_ours || self.attachment.is_stop_noted() {
             return Ok(());
         }
         let Some(ring) = vring.mapped(&self.memory) else { return Ok(()) };
@@ -150,10 +150,10 @@ impl Session {
     fn follow(&mut self) -> Result<()> {
         let Some(evidence) = self.evidence(Fingerprint::default(), true)? else { return Ok(()) };
         match self.examine_new_rings() {
-            None => self.tenancy.follow(&evidence),
+            None => self.attachment.follow(&evidence),
             Some(refusal) => {
                 self.stop_all();
-                self.tenancy.disown(&evidence)?;
+                self.attachment.disown(&evidence)?;
                 self.judgement.has_joined = false;
                 self.refuse(refusal);
                 Ok(())
@@ -211,7 +211,7 @@ impl Session {
     }
 
     fn try_to_admit(&mut self, evidence: &Evidence) -> Result<Verdict> {
-        let expected = self.tenancy.judge(evidence);
+        let expected = self.attachment.judge(evidence);
         if !expected.serves() {
             return Ok(expected);
         }
@@ -223,7 +223,7 @@ impl Session {
             self.judgement.admission = Admission::Waiting;
             self.recorder.state(self.record());
         }
-        let verdict = self.tenancy.admit(evidence)?;
+        let verdict = self.attachment.admit(evidence)?;
         if !verdict.serves() {
             self.judgement.admission = before;
             return Ok(verdict);
@@ -236,7 +236,7 @@ impl Session {
             }
         }
         if !self.judgement.has_joined {
-            self.tenancy.disk.log_visit(format_args!("{} has connected", self.client().who()));
+            self.attachment.disk.log_visit(format_args!("{} has connected", self.client().who()));
         }
         let admission = if is_for_its_rings { Admission::Admitted } else { Admission::Returned };
         self.judgement = Judgement { admission, has_joined: true, ..Judgement::default() };
@@ -253,7 +253,7 @@ impl Session {
         let patience = refusal.patience();
         if !patience.is_zero() && !std::mem::replace(&mut self.hold().is_explained, true) {
             let who = self.client().who();
-            self.tenancy
+            self.attachment
                 .disk
                 .log_visit(format_args!("{who} waits up to {patience:?} for a mirror to finish"));
         }
@@ -264,7 +264,7 @@ impl Session {
         self.judgement.admission = Admission::Refused;
         self.judgement.paused_at = None;
         self.held = None;
-        let disk = &self.tenancy.disk;
+        let disk = &self.attachment.disk;
         disk.refusals.add(1);
         warn_throttled!("{}: {} is refused: {refusal}", disk.name(), self.client().who());
     }

@@ -13,11 +13,11 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::client::{Client, ClientReport};
 use super::connection::Connection;
-use super::kept::{KeptConnection, LastProcess};
+use super::kept::{LastProcess, PersistedConnection};
 use super::listener::Listener;
 use super::stop::{Parting, Stop};
-use crate::disk::{Disk, Tenancy};
-use crate::records::Ledger;
+use crate::disk::{Attachment, Disk};
+use crate::records::RecordStore;
 use crate::sys::{poll, socket};
 use crate::text::throttled_log::warn_throttled;
 
@@ -45,7 +45,7 @@ impl Socket {
 struct Door {
     disk: Arc<Disk>,
     listener: Listener,
-    ledger: Ledger,
+    record_store: RecordStore,
     client: ClientReport,
 }
 
@@ -61,17 +61,17 @@ pub struct Backend {
 type Thread = JoinHandle<Option<Connection>>;
 
 impl Backend {
-    /// Nothing is served until it is started. Connections are kept in `ledger`.
-    pub fn new(disk: Arc<Disk>, listener: Option<UnixListener>, ledger: Ledger) -> Self {
+    /// Nothing is served until it is started. Connections are kept in `record_store`.
+    pub fn new(disk: Arc<Disk>, listener: Option<UnixListener>, record_store: RecordStore) -> Self {
         let listener = Listener::new(listener);
-        let door = Door { disk, listener, ledger, client: ClientReport::default() };
+        let door = Door { disk, listener, record_store, client: ClientReport::default() };
         Self { door: Arc::new(door), running: Mutex::default(), paused: Mutex::default() }
     }
 
     /// Serves `first` or a connection that was paused, and then whoever connects.
     pub fn start(&self, first: Option<UnixStream>) -> Result<()> {
         let connection = match first {
-            Some(stream) => Some(self.door.connect(stream, self.door.first_tenancy()?)?),
+            Some(stream) => Some(self.door.connect(stream, self.door.first_attachment()?)?),
             None => self.paused.lock().take(),
         };
         self.spawn(connection)
@@ -79,14 +79,14 @@ impl Backend {
 
     /// Carries on with the front end of an earlier process, or hangs up on it if that cannot be
     /// done.
-    pub fn resume(&self, kept: KeptConnection, last: LastProcess) -> Result<()> {
+    pub fn resume(&self, kept: PersistedConnection, last: LastProcess) -> Result<()> {
         let door = &self.door;
         let resumed = kept
-            .read(&door.ledger, last)
-            .and_then(|kept| Connection::resume(kept, door.first_tenancy()?, &door.client));
+            .read(&door.record_store, last)
+            .and_then(|kept| Connection::resume(kept, door.first_attachment()?, &door.client));
         if let Err(error) = &resumed {
             log::warn!("{}: its front end has to reconnect: {error:#}", door.disk.name());
-            KeptConnection::discard(&door.ledger);
+            PersistedConnection::discard(&door.record_store);
             door.disk.expect_return();
         }
         self.spawn(resumed.ok())
@@ -150,10 +150,10 @@ impl Backend {
     }
 
     /// Finishes the requests in flight, and leaves the connections to the next process.
-    pub fn hand_over_all<'a>(backends: impl Iterator<Item = &'a Self>) {
+    pub fn detach_all<'a>(backends: impl Iterator<Item = &'a Self>) {
         let stopping: Vec<_> = backends
             .filter_map(|backend| {
-                Some((&backend.door.disk, backend.ask_to_stop(Parting::HandOver)?))
+                Some((&backend.door.disk, backend.ask_to_stop(Parting::Reservation)?))
             })
             .collect();
         for (disk, thread) in stopping {
@@ -173,13 +173,13 @@ impl Backend {
 
 impl Door {
     /// For a front end that is there before anything else can have the disk.
-    fn first_tenancy(&self) -> Result<Arc<Tenancy>> {
-        Tenancy::begin(&self.disk, Duration::ZERO).context("the disk is in use")
+    fn first_attachment(&self) -> Result<Arc<Attachment>> {
+        Attachment::begin(&self.disk, Duration::ZERO).context("the disk is in use")
     }
 
-    fn connect(&self, stream: UnixStream, tenancy: Arc<Tenancy>) -> Result<Connection> {
-        Connection::new(stream, tenancy, &self.ledger, &self.client)
-            .inspect_err(|_| KeptConnection::discard(&self.ledger))
+    fn connect(&self, stream: UnixStream, attachment: Arc<Attachment>) -> Result<Connection> {
+        Connection::new(stream, attachment, &self.record_store, &self.client)
+            .inspect_err(|_| PersistedConnection::discard(&self.record_store))
     }
 
     fn run(&self, first: Option<Connection>, stop: &Stop) -> Option<Connection> {
@@ -208,9 +208,9 @@ impl Door {
         if stop.asked().is_some() {
             return Ok(None);
         }
-        let Some(tenancy) = Tenancy::begin(&self.disk, RETRY) else { return Ok(None) };
+        let Some(attachment) = Attachment::begin(&self.disk, RETRY) else { return Ok(None) };
         match listener.accept() {
-            Ok((stream, _)) => self.connect(stream, tenancy).map(Some),
+            Ok((stream, _)) => self.connect(stream, attachment).map(Some),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error.into()),
         }

@@ -13,8 +13,8 @@ use super::listener::Listener;
 use super::session::Session;
 use super::stop::{Parting, Stop};
 use super::wire;
-use crate::disk::{Process, Tenancy};
-use crate::records::Ledger;
+use crate::disk::{Attachment, Process};
+use crate::records::RecordStore;
 use crate::sys::{poll, socket};
 use crate::text::throttled_log::warn_throttled;
 
@@ -51,25 +51,29 @@ pub struct Connection {
 impl Connection {
     pub fn new(
         stream: UnixStream,
-        tenancy: Arc<Tenancy>,
-        ledger: &Ledger,
+        attachment: Arc<Attachment>,
+        record_store: &RecordStore,
         report: &ClientReport,
     ) -> Result<Self> {
         let process = Process::with_id(socket::peer_pid(&stream));
-        let recorder = Recorder::new(ledger, &stream, process);
-        Ok(Self::of(stream, Session::new(tenancy, process, recorder)?, report))
+        let recorder = Recorder::new(record_store, &stream, process);
+        Ok(Self::of(stream, Session::new(attachment, process, recorder)?, report))
     }
 
     /// It waits a moment for the queues to finish what was pending. So if the connection's state or
     /// one of its requests crashes the process, that is normally before the next connection is
     /// resumed, which is then not blamed too.
-    pub fn resume(kept: Resumed, tenancy: Arc<Tenancy>, report: &ClientReport) -> Result<Self> {
+    pub fn resume(
+        kept: Resumed,
+        attachment: Arc<Attachment>,
+        report: &ClientReport,
+    ) -> Result<Self> {
         let stream = kept.stream.try_clone()?;
-        if crate::sys::test_switch::on(&format!("crash-resuming-{}", tenancy.disk.name())) {
+        if crate::sys::test_switch::on(&format!("crash-resuming-{}", attachment.disk.name())) {
             std::process::abort();
         }
-        let mut session = Session::resume(tenancy, kept)?;
-        session.tenancy.disk.replays.wait_for(CATCH_UP);
+        let mut session = Session::resume(attachment, kept)?;
+        session.attachment.disk.replays.wait_for(CATCH_UP);
         session.note_if_resumed();
         Ok(Self::of(stream, session, report))
     }
@@ -93,7 +97,7 @@ impl Connection {
         self.session.stop_all();
         self.session.note_if_resumed();
         let who = self.session.client().who();
-        let is_handed_over = matches!(ending, Ok(Ending::Stopped(Parting::HandOver)));
+        let is_handed_over = matches!(ending, Ok(Ending::Stopped(Parting::Reservation)));
         if is_handed_over && self.session.recorder.is_kept() {
             return None;
         }
@@ -102,7 +106,7 @@ impl Connection {
             self.session.logging.is_on = false;
         }
         if let Err(error) = self.session.note_stop() {
-            let name = self.session.tenancy.disk.name();
+            let name = self.session.attachment.disk.name();
             warn_throttled!("{name}: cannot record where {who} has stopped: {error:#}");
         }
         match ending {
@@ -113,15 +117,15 @@ impl Connection {
             Ok(Ending::Stopped(_)) => {}
             Err(error) if !socket::has_hung_up(&self.stream) => {
                 // The guest may be back, so its data stays. Any other finds it wiped all the same.
-                let name = self.session.tenancy.disk.name();
+                let name = self.session.attachment.disk.name();
                 warn_throttled!("{name}: {who} was disconnected: {error:#}");
-                self.session.tenancy.disk.expect_return();
+                self.session.attachment.disk.expect_return();
             }
             Ok(Ending::Left) | Err(_) => {
                 // The connection stays on record until this is done, so a kill cannot skip it.
                 if self.session.judgement.has_joined {
-                    self.session.tenancy.disk.log_visit(format_args!("{who} has left"));
-                    self.session.tenancy.leave();
+                    self.session.attachment.disk.log_visit(format_args!("{who} has left"));
+                    self.session.attachment.leave();
                 }
             }
         }
@@ -212,7 +216,7 @@ impl Connection {
         }
         if self.knocked.take_if(|at| at.elapsed() >= TURN_AWAY).is_some() {
             let waiting = std::iter::from_fn(|| listener?.accept().ok()).take(64).count();
-            let name = self.session.tenancy.disk.name();
+            let name = self.session.attachment.disk.name();
             warn_throttled!("{name}: it is in use, so {waiting} more front ends were turned away");
         }
         Ok(())

@@ -132,12 +132,12 @@ impl Session {
     }
 
     fn offer(&self) -> u64 {
-        let disk = &self.tenancy.disk;
+        let disk = &self.attachment.disk;
         blk::features(disk) | PROTOCOL_FEATURES | if disk.settings.migratable { LOG_ALL } else { 0 }
     }
 
     fn protocol_offer(&self) -> u64 {
-        PROTOCOL_OFFER.bits() | if self.tenancy.disk.settings.migratable { LOG_SHMFD } else { 0 }
+        PROTOCOL_OFFER.bits() | if self.attachment.disk.settings.migratable { LOG_SHMFD } else { 0 }
     }
 
     /// cloud-hypervisor sends a new log for each pass, and reads the old one once we have replied.
@@ -146,7 +146,7 @@ impl Session {
             return Ok(None);
         }
         ensure!(
-            self.tenancy.disk.settings.migratable,
+            self.attachment.disk.settings.migratable,
             "it has sent a dirty log, which only a disk with --migratable takes"
         );
         let log = DirtyLog::map(spec, file.try_clone()?)?;
@@ -158,10 +158,10 @@ impl Session {
 
     fn config(&mut self, asked: VhostUserConfig) -> Vec<u8> {
         // This is read first. If the disk grows meanwhile, the front end is only told once too often.
-        self.growth.known_size = self.tenancy.disk.volume.size();
+        self.growth.known_size = self.attachment.disk.store.size();
         // cloud-hypervisor before 2026 adds this to the offset.
         let offset = asked.offset.checked_sub(VHOST_USER_CONFIG_OFFSET).unwrap_or(asked.offset);
-        let bytes = blk::config_space(&self.tenancy.disk, offset as usize, asked.size as usize);
+        let bytes = blk::config_space(&self.attachment.disk, offset as usize, asked.size as usize);
         [asked.as_slice(), &bytes].concat()
     }
 

@@ -15,7 +15,7 @@ use super::admission::Judgement;
 use super::dirty_log::LogSpec;
 use super::vring::{EventRole, VringState};
 use crate::disk::Process;
-use crate::records::{Ledger, Record, Records};
+use crate::records::{Record, RecordStore, Records};
 use crate::sys::event::Event;
 use crate::sys::socket;
 use crate::text::throttled_log::warn_throttled;
@@ -83,24 +83,24 @@ struct EventRecord {
 /// same, and is no longer kept.
 pub struct Recorder {
     /// The disk's folder.
-    disk: Ledger,
+    disk: RecordStore,
     /// The connection's folder, while it is kept.
-    folder: Option<Ledger>,
+    folder: Option<RecordStore>,
     recorded: StateRecord,
     /// A crash now would count against this connection.
     resuming: bool,
 }
 
 impl Recorder {
-    fn over(disk: &Ledger, recorded: StateRecord) -> Self {
-        let folder = disk.is_kept().then(|| disk.folder(FOLDER));
+    fn over(disk: &RecordStore, recorded: StateRecord) -> Self {
+        let folder = disk.is_persistent().then(|| disk.folder(FOLDER));
         Self { disk: disk.clone(), folder, recorded, resuming: false }
     }
 
     /// Starts keeping a connection from which nothing has been read.
-    pub fn new(disk: &Ledger, stream: &UnixStream, process: Option<Process>) -> Self {
+    pub fn new(disk: &RecordStore, stream: &UnixStream, process: Option<Process>) -> Self {
         let mut recorder = Self::over(disk, StateRecord::default());
-        recorder.write(|folder| folder.keep(&PeerRecord { process }, Some(stream.as_fd())));
+        recorder.write(|folder| folder.persist(&PeerRecord { process }, Some(stream.as_fd())));
         recorder
     }
 
@@ -108,7 +108,7 @@ impl Recorder {
         self.folder.is_some()
     }
 
-    fn write(&mut self, write: impl FnOnce(&Ledger) -> Result<()>) {
+    fn write(&mut self, write: impl FnOnce(&RecordStore) -> Result<()>) {
         let Some(folder) = &self.folder else { return };
         if let Err(error) = write(folder) {
             warn_throttled!("a crash or a restart will hang up on a front end: {error:#}");
@@ -136,7 +136,7 @@ impl Recorder {
 
     pub fn state(&mut self, state: StateRecord) {
         if state != self.recorded {
-            self.write(|folder| folder.keep(&state, None));
+            self.write(|folder| folder.persist(&state, None));
             self.recorded = state;
         }
     }
@@ -199,7 +199,7 @@ pub enum LastProcess {
 }
 
 /// The records of a connection that an earlier process served.
-pub struct KeptConnection(Records);
+pub struct PersistedConnection(Records);
 
 /// A kept connection, read back.
 pub struct Resumed {
@@ -215,7 +215,7 @@ pub struct Resumed {
     pub recorder: Recorder,
 }
 
-impl KeptConnection {
+impl PersistedConnection {
     /// Takes the connection out of a disk's records, if it had one.
     pub fn take(disk: &mut Records) -> Option<Self> {
         let records = disk.take_folder(FOLDER);
@@ -235,13 +235,13 @@ impl KeptConnection {
     }
 
     /// Hangs up on a connection that [`Self::read`] refused, or that could not be served.
-    pub(super) fn discard(disk: &Ledger) {
+    pub(super) fn discard(disk: &RecordStore) {
         Recorder::over(disk, StateRecord::default()).forget();
     }
 
     /// Fails if the connection cannot be carried on. Otherwise it notes that this process is
     /// trying to, until [`Recorder::resumed`] says that it has.
-    pub(super) fn read(self, disk: &Ledger, last: LastProcess) -> Result<Resumed> {
+    pub(super) fn read(self, disk: &RecordStore, last: LastProcess) -> Result<Resumed> {
         let mut records = self.0;
         let (peer, fd): (PeerRecord, _) = records.take_record()?.context("it has no socket")?;
         let state: StateRecord = records.take_record()?.map(|(state, _)| state).unwrap_or_default();

@@ -24,4 +24,4 @@ mod worker;
 
 pub use self::backend::{Backend, Socket};
 pub use self::client::Client;
-pub use self::kept::{KeptConnection, LastProcess};
+pub use self::kept::{LastProcess, PersistedConnection};

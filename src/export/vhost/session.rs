@@ -17,7 +17,7 @@ use super::unshared::Unshared;
 use super::vm_name;
 use super::vring::{Vring, VringState};
 use super::worker::{Setup, Signals};
-use crate::disk::{Process, Tenancy};
+use crate::disk::{Attachment, Process};
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{GuestMemory, Pinner, back_off};
@@ -29,7 +29,7 @@ const REGION_PATIENCE_NS: u64 = 2_000_000_000;
 const SLOW_STOP: Duration = Duration::from_millis(10);
 
 pub struct Session {
-    pub tenancy: Arc<Tenancy>,
+    pub attachment: Arc<Attachment>,
     pub recorder: Recorder,
     pub protocol_features: u64,
     pub memory: GuestMemory,
@@ -51,15 +51,15 @@ pub struct Session {
 
 impl Session {
     pub fn new(
-        tenancy: Arc<Tenancy>,
+        attachment: Arc<Attachment>,
         process: Option<Process>,
         recorder: Recorder,
     ) -> Result<Self> {
-        let disk = &tenancy.disk;
+        let disk = &attachment.disk;
         Ok(Self {
             vrings: disk.queues.iter().map(|_| Vring::default()).collect(),
-            pinner: Pinner::start(&disk.pinning, &disk.volume.grace)?.map(Arc::new),
-            tenancy,
+            pinner: Pinner::start(&disk.pinning, &disk.store.grace)?.map(Arc::new),
+            attachment,
             recorder,
             protocol_features: 0,
             memory: GuestMemory::default(),
@@ -77,14 +77,14 @@ impl Session {
     }
 
     /// The session as an earlier process left it, with its threads running again.
-    pub fn resume(tenancy: Arc<Tenancy>, kept: Resumed) -> Result<Self> {
-        let mut session = Self::new(tenancy, kept.process, kept.recorder)?;
+    pub fn resume(attachment: Arc<Attachment>, kept: Resumed) -> Result<Self> {
+        let mut session = Self::new(attachment, kept.process, kept.recorder)?;
         session.protocol_features = kept.state.protocol_features;
         session.judgement = kept.state.judgement;
         // Earlier releases recorded only the admission.
         session.judgement.has_joined |= session.judgement.admission.is_served();
         if session.judgement.has_joined {
-            session.tenancy.rejoin();
+            session.attachment.rejoin();
         }
         session.logging.is_on = kept.state.is_logging;
         session.logging.log = kept.log.map(|(spec, file)| DirtyLog::map(spec, file)).transpose()?;
@@ -139,7 +139,7 @@ impl Session {
 
     /// Once the requests that were pending are done, a crash is no longer this connection's doing.
     pub fn note_if_resumed(&mut self) {
-        if self.tenancy.disk.replays.count() == 0 {
+        if self.attachment.disk.replays.count() == 0 {
             self.recorder.resumed();
         }
     }
@@ -191,7 +191,7 @@ impl Session {
         }
         self.look_for_unshared_memory();
         if self.vrings.iter().any(Vring::is_running) {
-            self.growth.announce(self.tenancy.disk.volume.size());
+            self.growth.announce(self.attachment.disk.store.size());
         }
         Ok(())
     }
@@ -203,7 +203,7 @@ impl Session {
         }
         let found = Unshared::find(&self.memory, &self.vrings);
         if let Some(unshared) = found.filter(|_| found != self.unshared) {
-            warn_throttled!("{}: {}", self.tenancy.disk.name(), unshared.explain());
+            warn_throttled!("{}: {}", self.attachment.disk.name(), unshared.explain());
         }
         self.unshared = found;
     }
@@ -211,7 +211,7 @@ impl Session {
     fn start(&mut self, index: usize) -> Result<()> {
         let vring = &mut self.vrings[index];
         let setup = Setup {
-            tenancy: self.tenancy.clone(),
+            attachment: self.attachment.clone(),
             index,
             memory: self.memory.clone(),
             pinner: self.pinner.clone(),
@@ -225,7 +225,7 @@ impl Session {
             patient_until: self.patient_until,
             signals: Arc::new(Signals::new()?),
         };
-        let replay = if self.resuming { self.tenancy.disk.replays.begin() } else { None };
+        let replay = if self.resuming { self.attachment.disk.replays.begin() } else { None };
         Ok(vring.start(setup, replay)?)
     }
 

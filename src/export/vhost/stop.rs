@@ -9,7 +9,7 @@ use crate::sys::event::Event;
 pub enum Parting {
     HangUp,
     /// The connection stays open in the parent, for the next process.
-    HandOver,
+    Reservation,
     /// The connection stays open in this process, and is served again or closed later.
     Pause,
 }

@@ -10,7 +10,9 @@ use rustix::event::{PollFd, PollFlags};
 use super::chain::{Broken, walk};
 use super::dirty_log::{DirtyLog, Marker};
 use super::ring::{Ring, RingSpec};
-use crate::disk::{BATCH, BATCH_JOBS, MAX_IN_FLIGHT, NAP_NS, Pace, Pause, Tenancy, move_to_cpus};
+use crate::disk::{
+    Attachment, BATCH, BATCH_JOBS, MAX_IN_FLIGHT, NAP_NS, Pace, Pause, move_to_cpus,
+};
 use crate::export::blk::{Defect, Queue};
 use crate::store::Io;
 use crate::sys::activity::Running;
@@ -44,7 +46,7 @@ impl Signals {
 
 /// Everything that a thread runs on. When any of it changes, the thread is replaced.
 pub struct Setup {
-    pub tenancy: Arc<Tenancy>,
+    pub attachment: Arc<Attachment>,
     pub index: usize,
     pub memory: GuestMemory,
     pub pinner: Option<Arc<Pinner>>,
@@ -68,7 +70,7 @@ impl Setup {
     /// Stops the ring until the guest resets the device, and tells the front end.
     #[cold]
     fn report_broken(&self, why: &str) {
-        let name = self.tenancy.disk.name();
+        let name = self.attachment.disk.name();
         warn_throttled!("{name}: queue {} is stopped until the guest resets it: {why}", self.index);
         self.signals.broken.store(true, Relaxed);
         if let Some(error) = &self.error {
@@ -80,7 +82,7 @@ impl Setup {
 /// Serves the ring until told to stop, and returns once every request has ended. With `replay`, it
 /// first does again what the last process may have had in flight.
 pub fn run(setup: &Setup, replay: Option<Running>) {
-    move_to_cpus(&setup.tenancy.disk, setup.index);
+    move_to_cpus(&setup.attachment.disk, setup.index);
     match Worker::new(setup) {
         Some(mut worker) => worker.run(replay),
         None => {
@@ -105,9 +107,9 @@ pub struct Worker<'m> {
 impl<'m> Worker<'m> {
     pub fn new(setup: &'m Setup) -> Option<Self> {
         let ring = Ring::new(&setup.memory, setup.ring)?;
-        let disk = &setup.tenancy.disk;
-        let io = Io::new(&disk.volume, disk.settings.engine, setup.pinner.as_deref());
-        let queue = Queue::new(&setup.tenancy, setup.index, io);
+        let disk = &setup.attachment.disk;
+        let io = Io::new(&disk.store, disk.settings.engine, setup.pinner.as_deref());
+        let queue = Queue::new(&setup.attachment, setup.index, io);
         let marker =
             setup.log.as_ref().and_then(|log| Marker::new(log, &setup.memory, setup.log_address));
         Some(Self {
@@ -157,7 +159,7 @@ impl<'m> Worker<'m> {
         let start = self.ring.position();
         let count = self.refresh().min(MAX_IN_FLIGHT);
         let mut last_progress = now_ns();
-        self.heeds_limits = self.setup.tenancy.disk.limiter.is_suspended();
+        self.heeds_limits = self.setup.attachment.disk.limiter.is_suspended();
         // A delay here is a wait for a region, which cannot come until this thread has stopped.
         while usize::from(self.ring.position().wrapping_sub(start)) < count
             && !self.broken
@@ -284,7 +286,7 @@ impl<'m> Worker<'m> {
     #[inline]
     fn take_one(&mut self, now: u64) -> bool {
         if self.heeds_limits {
-            let disk = &self.setup.tenancy.disk;
+            let disk = &self.setup.attachment.disk;
             self.delay = disk.limiter.delay(now);
             if let Some(mirror) = disk.write_observer() {
                 self.delay = self.delay.max(mirror.delay(now));

@@ -15,7 +15,7 @@ use super::note::Description;
 use super::{check_lasts, save_to};
 use crate::disk::Disk;
 use crate::image::Mark;
-use crate::records::{Ledger, Record, Records};
+use crate::records::{Record, RecordStore, Records};
 use crate::store::Report;
 use crate::sys::new_file::{folder_of, follow_links};
 use crate::text::quote::shown;
@@ -99,7 +99,7 @@ pub struct ExitImage {
     path: Option<PathBuf>,
     started_from: Option<StartedFrom>,
     held: Mutex<Held>,
-    ledger: Ledger,
+    record_store: RecordStore,
 }
 
 impl ExitImage {
@@ -108,7 +108,7 @@ impl ExitImage {
         disk: &str,
         path: Option<PathBuf>,
         records: &mut Records,
-        ledger: Ledger,
+        record_store: RecordStore,
     ) -> Result<Self> {
         let mut held = Held::default();
         let mut kept = records.take_folder(CLAIM);
@@ -120,12 +120,16 @@ impl ExitImage {
             (held.own, started_from) = (Some(record.own), record.started_from);
             held.lock = PathLock(file.map(File::from));
         }
-        Ok(Self { disk: disk.into(), path, started_from, held: Mutex::new(held), ledger })
+        Ok(Self { disk: disk.into(), path, started_from, held: Mutex::new(held), record_store })
     }
 
     /// For a new disk. Fails unless the file can be replaced, and is this disk's alone.
-    pub(super) fn take(disk: &str, path: Option<PathBuf>, ledger: Ledger) -> Result<Self> {
-        let image = Self::resume(disk, path, &mut Records::default(), ledger)?;
+    pub(super) fn take(
+        disk: &str,
+        path: Option<PathBuf>,
+        record_store: RecordStore,
+    ) -> Result<Self> {
+        let image = Self::resume(disk, path, &mut Records::default(), record_store)?;
         if let Some(path) = &image.path {
             check_lasts(path)?;
             image.hold(&mut image.held.lock(), path).with_context(|| cannot_save(path))?;
@@ -168,7 +172,7 @@ impl ExitImage {
         held.own.get_or_insert_with(|| Vec::from_iter(path.metadata().map(Version::from)));
         if held.claim.is_empty() {
             let claim = files::claim(path)?;
-            self.ledger.folder(CLAIM).put("0", &(), Some(claim.as_fd()))?;
+            self.record_store.folder(CLAIM).put("0", &(), Some(claim.as_fd()))?;
             held.claim.push(claim.into());
         }
         let locked = held.lock.renew(path);
@@ -179,7 +183,7 @@ impl ExitImage {
     fn record(&self, held: &Held) -> Result<()> {
         let own = held.own.clone().unwrap_or_default();
         let record = ExitRecord { own, started_from: self.started_from() };
-        self.ledger.keep(&record, held.lock.0.as_ref().map(File::as_fd))
+        self.record_store.persist(&record, held.lock.0.as_ref().map(File::as_fd))
     }
 
     /// Whether `path` names this file, which need not exist.

@@ -18,13 +18,13 @@ use serde_json::{Value, json, to_value};
 use self::exit_image::Occasion;
 use self::files::{Replacement, cannot_save, is_same_file};
 use self::note::no_guest;
-use super::served::Served;
+use super::served::ServedDisk;
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::{Disk, ImageGuest};
 use crate::image::{Image, Mark};
-use crate::records::Ledger;
-use crate::store::{Report, Volume};
+use crate::records::RecordStore;
+use crate::store::{Report, Store};
 use crate::sys::claim::{self, Lock};
 use crate::sys::new_file::{folder_of, follow_links};
 use crate::sys::private_tmp;
@@ -65,7 +65,7 @@ fn save_to(
     report: Report<'_>,
 ) -> Result<Option<ImageGuest>> {
     let began = disk.presence();
-    disk.volume.save_to(file, report).with_context(|| cannot_save(path))?;
+    disk.store.save_to(file, report).with_context(|| cannot_save(path))?;
     Ok(disk.guest_of_image(began))
 }
 
@@ -221,12 +221,12 @@ pub struct Start {
 pub fn start(
     config: &DiskConfig,
     pool: &Arc<Pool>,
-    ledger: Ledger,
+    record_store: RecordStore,
     start: Start,
-) -> Result<(Volume, ExitImage, Origin)> {
+) -> Result<(Store, ExitImage, Origin)> {
     let name = config.name();
-    let mut exit_image = ExitImage::take(&name, config.save_on_exit.clone(), ledger.clone())?;
-    let create = |len| Volume::create(&config.blueprint(len, start.parked_on), pool, ledger);
+    let mut exit_image = ExitImage::take(&name, config.save_on_exit.clone(), record_store.clone())?;
+    let create = |len| Store::create(&config.blueprint(len, start.parked_on), pool, record_store);
     let Some(source) = Source::find(config, start.image, &exit_image)? else {
         if config.save_on_exit.is_some() {
             log::info!("{name}: its image does not exist yet, so it starts blank");
@@ -235,29 +235,29 @@ pub fn start(
     };
     let failed = || cannot_load(source.path);
     let (image, origin) = source.examine(config).with_context(failed)?;
-    let volume = create(image.len())?;
+    let store = create(image.len())?;
     let load = || -> Result<()> {
         if !source.is_own {
-            volume.load(image)?;
+            store.load(image)?;
             log::info!("{name}: loaded from {}", shown(source.path));
             return Ok(());
         }
         // A disk that was resized since its settings were written must still start.
-        if let Some(len) = image.len().filter(|&len| len > volume.size()) {
-            volume.resize(len.next_multiple_of(config.block_size()))?;
+        if let Some(len) = image.len().filter(|&len| len > store.size()) {
+            store.resize(len.next_multiple_of(config.block_size()))?;
             log::warn!("{name}: it starts with the {} that it was saved with", Size(len));
         }
-        volume.load(image)?;
+        store.load(image)?;
         exit_image.note_loaded(&source.opened.file)
     };
-    load().inspect_err(|_| volume.release()).with_context(failed)?;
-    Ok((volume, exit_image, origin))
+    load().inspect_err(|_| store.release()).with_context(failed)?;
+    Ok((store, exit_image, origin))
 }
 
 /// With an `attached` file, it is the client that puts the image at `path` afterwards, with a note
 /// of what the result says.
 pub fn save_for_client(
-    served: &Served,
+    served: &ServedDisk,
     path: &Path,
     attached: Option<File>,
     report: Report<'_>,
@@ -265,7 +265,7 @@ pub fn save_for_client(
     let disk = &served.disk;
     disk.make_whole()?;
     let block_size = u64::from(disk.settings.block_size);
-    let mut result = json!({ "bytes": disk.volume.size(), "block-size": block_size });
+    let mut result = json!({ "bytes": disk.store.size(), "block-size": block_size });
     if let Some(file) = attached {
         if let Some(guest) = save_to(disk, &file, path, report)? {
             result["guest"] = to_value(guest)?;

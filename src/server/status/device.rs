@@ -8,7 +8,7 @@ use super::io::Percentiles;
 use crate::device::{Class, CpuAccess, Engine, Spec};
 use crate::store::Usage;
 use crate::text::size::Size;
-use crate::transfer::{OpenDevice, Pinning, Verdict, Way, WayState};
+use crate::transfer::{CopyMethod, CopyMethodState, OpenDevice, Pinning, Verdict};
 
 /// A disk's part on one device.
 #[derive(Serialize, Deserialize)]
@@ -28,9 +28,9 @@ pub struct Home {
 
 /// One way of moving data, and what became of its proof.
 #[derive(Serialize, Deserialize)]
-pub struct WayStatus {
-    pub way: Way,
-    pub state: WayState,
+pub struct CopyMethodStatus {
+    pub way: CopyMethod,
+    pub state: CopyMethodState,
     pub used: bool,
     pub why: Option<String>,
 }
@@ -65,7 +65,7 @@ pub struct DeviceStatus {
     pub driver: Option<String>,
     /// Empty where the CPU does all the copying.
     #[serde(default)]
-    pub ways: Vec<WayStatus>,
+    pub ways: Vec<CopyMethodStatus>,
     #[serde(default)]
     pub proof_ns: u64,
     /// `None` until a compressed disk has wanted it, and on a device that has none.
@@ -112,7 +112,7 @@ impl DeviceStatus {
     pub(super) fn of<'a>(device: &Arc<OpenDevice>, homes: impl Iterator<Item = &'a Home>) -> Self {
         let traffic = device.traffic();
         let free_bytes = device.recent_free_memory();
-        let way = |verdict: &Verdict| WayStatus {
+        let way = |verdict: &Verdict| CopyMethodStatus {
             way: verdict.way,
             state: verdict.state,
             used: device.ways().allows(verdict.way),
@@ -167,7 +167,8 @@ fn pin_mode(device: &OpenDevice, pinning: &Pinning) -> String {
     } else if pinning.limit == 0 {
         "staged (pinning is turned off)".into()
     } else if device.traits.pin_from.is_none() {
-        let why = device.ways().verdict(Way::Pinned).and_then(|verdict| verdict.why.as_deref());
+        let why =
+            device.ways().verdict(CopyMethod::Pinned).and_then(|verdict| verdict.why.as_deref());
         format!("staged ({})", why.unwrap_or("this device does not use guest memory in place"))
     } else if let Some(why) = pinning.refusal() {
         format!("some or all staged ({why})")

@@ -11,7 +11,7 @@ use super::confinement::{self, Landlock};
 use super::contents::StartedFrom;
 use super::front_end::BlockDevice;
 use super::life::DiskLife;
-use super::served::Served;
+use super::served::ServedDisk;
 use super::server::Server;
 use crate::api::link::History;
 use crate::config::Seccomp;
@@ -110,26 +110,26 @@ impl Server {
         }
     }
 
-    pub fn disk_status(&self, served: &Served) -> DiskStatus {
+    pub fn disk_status(&self, served: &ServedDisk) -> DiskStatus {
         let disk = &served.disk;
         let failed = self.faults.failed();
         let home = |usage: Usage| {
             let failure = failed.get(&usage.device).map(String::as_str);
             Home::of(usage, disk.settings.engine, &disk.pinning, failure)
         };
-        let homes: Vec<_> = disk.volume.usage().into_iter().map(home).collect();
+        let homes: Vec<_> = disk.store.usage().into_iter().map(home).collect();
         let queues = disk.queues.chunks(1).map(Io::of).enumerate();
         DiskStatus {
             name: disk.name().into(),
             socket_path: served.record.socket_path.clone(),
             block_device: served.backend.block_device(),
-            size: disk.volume.size(),
+            size: disk.store.size(),
             serial: disk.settings.serial.clone(),
             read_only: disk.settings.read_only,
-            thin: disk.volume.is_thin(),
-            compression: disk.volume.compression(),
-            memory_limit: disk.volume.memory_limit(),
-            can_run_out: disk.volume.can_run_out(),
+            thin: disk.store.is_thin(),
+            compression: disk.store.compression(),
+            memory_limit: disk.store.memory_limit(),
+            can_run_out: disk.store.can_run_out(),
             fell_back: served.record.origin.is_automatic()
                 && homes.iter().all(|it| it.device == Spec::RAM),
             limits: disk.limiter.get(),

@@ -12,7 +12,7 @@ use super::room::{Need, check_room};
 use super::table::PlainVolume;
 use super::targets::Targets;
 use super::tier::Tier;
-use crate::records::Ledger;
+use crate::records::RecordStore;
 use crate::text::size::{MIB, Size};
 use crate::transfer::{Extent, Pool};
 
@@ -33,7 +33,11 @@ pub fn piece_size<'a>(len: u64, homes: impl IntoIterator<Item = &'a Home>) -> u6
 }
 
 impl PlainVolume {
-    pub fn create(blueprint: &Blueprint, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
+    pub fn create(
+        blueprint: &Blueprint,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Result<Self> {
         let (homes, columns) = blueprint.columns(pool)?;
         let spill = blueprint.spill(pool)?;
         let size: u64 = columns.iter().sum();
@@ -64,7 +68,7 @@ impl PlainVolume {
             let all = homes.iter().chain(&spill);
             record.targets = all.map(|home| home.placement.clone()).collect();
         }
-        let volume = Self::empty(&record, pool, ledger);
+        let volume = Self::empty(&record, pool, record_store);
         *volume.targets.lock() = Targets::open(&record, pool);
         if !blueprint.thin {
             volume.reserve(&volume.tiers, &homes)?;
@@ -72,7 +76,7 @@ impl PlainVolume {
             volume.make_reservations(&volume.tiers, &folder.device)?;
         }
         volume.start_journal()?;
-        volume.ledger.put_volume(&record)?;
+        volume.record_store.put_volume(&record)?;
         Ok(volume)
     }
 

@@ -39,7 +39,7 @@ impl PlainVolume {
         let mut token = fastrand::u128(1..).to_le_bytes();
         extent.write(0, &mut token)?;
         let export = extent.export()?.context("the device cannot export memory")?;
-        self.ledger.put_seal(spec, &StoredSeal { token, export })?;
+        self.record_store.put_seal(spec, &StoredSeal { token, export })?;
         seals.insert(spec.clone(), true);
         Ok(())
     }
@@ -69,7 +69,7 @@ impl PlainVolume {
         };
         let unused = |device: &Spec| !self.backings().any(|(_, it)| relies_on(&it, device));
         for (device, _) in seals.extract_if(|device, _| unused(device)) {
-            self.ledger.delete_seal(&device)?;
+            self.record_store.delete_seal(&device)?;
         }
         Ok(())
     }
@@ -138,7 +138,7 @@ impl PlainVolume {
             // An earlier process got this far.
             return Ok(());
         }
-        let tail = self.tails.reserve(index, memory.len(), &self.ledger)?;
+        let tail = self.tails.reserve(index, memory.len(), &self.record_store)?;
         let mut bytes = vec![0; tail.len];
         memory.extent.read(tail.start, &mut bytes)?;
         tail.bytes(tail.start, tail.len)?.copy_from(&bytes);
@@ -171,7 +171,7 @@ impl PlainVolume {
             evidence,
             vram_losses: memory.device().vram_losses,
         };
-        let outcome = self.ledger.put_piece(index, &stored);
+        let outcome = self.record_store.put_piece(index, &stored);
         *spare = stored.export;
         outcome
     }

@@ -22,7 +22,7 @@ use super::tails::TAIL_LEN;
 use super::targets::Targets;
 use super::tier::Tier;
 use crate::device::{Engine, Spec};
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 use crate::store::range::Range;
 use crate::text::size::{MIB, Size};
 use crate::transfer::{Extent, Pool, Reader};
@@ -133,7 +133,7 @@ impl Heap {
         blueprint: &Blueprint,
         lens: HeapLens,
         pool: &Arc<Pool>,
-        ledger: Ledger,
+        record_store: RecordStore,
     ) -> Result<Self> {
         let (mut homes, shares) = blueprint.columns(pool)?;
         let first_tier = tier_record(whole_grains(lens.home), &shares, &homes)?;
@@ -152,9 +152,9 @@ impl Heap {
             targets: homes.iter().map(|home| home.placement.clone()).collect(),
             memory_limit: None,
         };
-        let heap = Self::new(PlainVolume::empty(&record, pool, ledger));
+        let heap = Self::new(PlainVolume::empty(&record, pool, record_store));
         *heap.volume.targets.lock() = Targets::open(&record, pool);
-        heap.volume.ledger.put_volume(&record)?;
+        heap.volume.record_store.put_volume(&record)?;
         let maintenance = heap.maintain()?;
         if has_unreserved_spill {
             heap.lengthen(&maintenance, Role::Spill, lens.spill)?;
@@ -168,8 +168,12 @@ impl Heap {
     }
 
     /// Like [`PlainVolume::restore`]. The store must then adopt the pieces that it had.
-    pub fn restore(records: &mut Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
-        PlainVolume::restore(records, pool, ledger).map(Self::new)
+    pub fn restore(
+        records: &mut Records,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Result<Self> {
+        PlainVolume::restore(records, pool, record_store).map(Self::new)
     }
 
     /// An earlier release may have left the areas shorter than `lens`.

@@ -45,10 +45,10 @@ impl<'m> HeapIo<'m> {
         Progress::Started
     }
 
-    /// Has the device unpack the `len` bytes at `address` into the front of `data`, and check them
+    /// Has the device decompress the `len` bytes at `address` into the front of `data`, and check them
     /// with `key`. `None` if the CPU must do that.
     #[inline]
-    pub fn unpack(
+    pub fn decompress(
         &mut self,
         batch: &mut Batch,
         address: HeapAddress,
@@ -58,7 +58,7 @@ impl<'m> HeapIo<'m> {
     ) -> Option<Step> {
         let extent = self.heap.extent(&self.reader, address)?;
         let block = StoredBlock { offset: address.offset(), len, key };
-        self.transfers.unpack(batch, (&self.reader, extent), block, data, request)
+        self.transfers.decompress(batch, (&self.reader, extent), block, data, request)
     }
 
     #[inline]

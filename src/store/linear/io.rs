@@ -170,10 +170,10 @@ impl<'m> PlainIo<'m> {
         self.transfers.sleep(&mut self.reader, sleep)
     }
 
-    pub fn keep_lanes(&mut self) {
+    pub fn keep_device_queues(&mut self) {
         let usages = self.volume.usage().into_iter().filter(|usage| usage.bytes > 0);
         for device in usages.filter_map(|usage| usage.open) {
-            self.transfers.keep_lane(&device);
+            self.transfers.keep_device_queue(&device);
         }
     }
 

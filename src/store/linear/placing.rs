@@ -14,7 +14,7 @@ use crate::transfer::{Extent, OpenDevice};
 impl PlainVolume {
     /// Whether the parent holds a descriptor for each piece on `device`.
     pub(super) fn outlives_process(&self, device: &OpenDevice) -> bool {
-        self.ledger.is_kept() && device.traits.exports
+        self.record_store.is_persistent() && device.traits.exports
     }
 
     /// An extent of zeros for piece `index`.
@@ -36,7 +36,7 @@ impl PlainVolume {
             self.seal(memory.device())?;
             return Ok(memory);
         }
-        memory.tail = self.tails.reserve(index, memory.len(), &self.ledger)?.into();
+        memory.tail = self.tails.reserve(index, memory.len(), &self.record_store)?.into();
         memory.token = memory.write_token()?.into();
         Ok(memory)
     }
@@ -50,14 +50,15 @@ impl PlainVolume {
         placement: Placement,
     ) -> Result<Backing> {
         let mut record = || {
-            let export = if self.ledger.is_kept() { memory.extent.export()? } else { None };
+            let export =
+                if self.record_store.is_persistent() { memory.extent.export()? } else { None };
             let stored = StoredPiece {
                 placement: placement.clone(),
                 export,
                 evidence: memory.evidence(),
                 vram_losses: memory.device().vram_losses,
             };
-            self.ledger.put_piece(index, &stored)?;
+            self.record_store.put_piece(index, &stored)?;
             anyhow::Ok(stored.export)
         };
         let export = record().inspect_err(|_| memory.extent.scrub())?;

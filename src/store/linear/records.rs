@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::device::{Export, Spec};
-use crate::records::{Ledger, Records, is_default};
+use crate::records::{RecordStore, Records, is_default};
 
 const VOLUME: &str = "volume";
 const TIERS: &str = "tier";
@@ -86,7 +86,7 @@ pub enum Role {
     Spill,
     /// Its pieces keep their memory for the disk's life.
     ReservedSpill,
-    /// Host RAM, for the end of an image or a mirror that has packed less tightly than before.
+    /// Host RAM, for the end of an image or a mirror that has compressed less tightly than before.
     Overflow,
 }
 
@@ -211,12 +211,12 @@ impl StoredVolume {
 }
 
 /// Writes a volume's records. Once a call has returned, its effect survives a kill.
-pub struct VolumeLedger(pub Ledger);
+pub struct VolumeRecordStore(pub RecordStore);
 
-impl VolumeLedger {
+impl VolumeRecordStore {
     /// False in a program that embeds a disk, where no process comes after this one.
-    pub fn is_kept(&self) -> bool {
-        self.0.is_kept()
+    pub fn is_persistent(&self) -> bool {
+        self.0.is_persistent()
     }
 
     pub fn put_volume(&self, record: &VolumeRecord) -> Result<()> {

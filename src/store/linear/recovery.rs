@@ -18,9 +18,9 @@ impl PlainVolume {
 
     /// Gives the disk a journal, if it has none and a later process could use one.
     pub(super) fn start_journal(&self) -> Result<()> {
-        if self.ledger.is_kept() && self.journal.get().is_none() {
+        if self.record_store.is_persistent() && self.journal.get().is_none() {
             let (journal, file) = Journal::create().context("cannot make a journal")?;
-            self.ledger.put_journal(&file)?;
+            self.record_store.put_journal(&file)?;
             self.journal.get_or_init(|| (journal, KeptDescriptor::new()));
         }
         Ok(())

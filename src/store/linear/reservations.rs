@@ -82,7 +82,11 @@ impl PlainVolume {
         let mut extent = extents.pop().context("the folder gave no file")?;
         let file = extent.export()?.context("the file cannot be kept")?;
         let record = ReservationRecord { folder: folder.spec.clone(), detail: file.detail };
-        self.ledger.0.put(&format!("{RESERVATIONS}/{index}"), &record, Some(file.fd.as_fd()))?;
+        self.record_store.0.put(
+            &format!("{RESERVATIONS}/{index}"),
+            &record,
+            Some(file.fd.as_fd()),
+        )?;
         self.add_reservation(index, record.folder, file, Some(folder.clone()));
         Ok(())
     }
@@ -100,7 +104,7 @@ impl PlainVolume {
 
     pub(super) fn delete_reservation(&self, index: usize) -> Result<()> {
         if self.reservations.lock().contains_key(&index) {
-            self.ledger.0.delete(&format!("{RESERVATIONS}/{index}"))?;
+            self.record_store.0.delete(&format!("{RESERVATIONS}/{index}"))?;
             self.reservations.lock().remove(&index);
         }
         Ok(())

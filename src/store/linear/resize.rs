@@ -42,7 +42,7 @@ impl PlainVolume {
         let _maintenance = self.maintain()?;
         check_higher_limit(self.memory_limit(), limit)?;
         let targets = self.targets.lock();
-        self.ledger
+        self.record_store
             .put_volume(&VolumeRecord { memory_limit: Some(limit), ..self.describe(&targets) })?;
         *self.memory_limit.lock() = Some(limit);
         Ok(())
@@ -94,11 +94,11 @@ impl PlainVolume {
     fn record_with(&self, targets: &Targets, tier: &Tier) -> Result<()> {
         let position = self.tiers.count();
         if position >= LISTED_TIERS {
-            return self.ledger.put_tier(position, &tier.record());
+            return self.record_store.put_tier(position, &tier.record());
         }
         let mut record = self.describe(targets);
         record.later_tiers.push(tier.record());
-        self.ledger.put_volume(&record)
+        self.record_store.put_volume(&record)
     }
 
     /// Where each column goes on: at its target, or else where its last piece is.
@@ -139,7 +139,7 @@ impl PlainVolume {
         // A later resize has replaced those that are part of the disk by now.
         strays.retain(|&index| index >= self.tiers.piece_count());
         while let Some(&index) = strays.last() {
-            self.ledger.delete_piece(index)?;
+            self.record_store.delete_piece(index)?;
             self.delete_reservation(index)?;
             self.tails.discard(index);
             strays.pop();

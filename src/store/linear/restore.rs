@@ -13,7 +13,7 @@ use super::records::{Evidence, Placement, StoredPiece, StoredSeal, StoredVolume,
 use super::table::PlainVolume;
 use super::targets::Targets;
 use crate::device::{Engine, Export, Spec};
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 use crate::text::size::Size;
 use crate::transfer::{Extent, OpenDevice, Pool};
 
@@ -172,9 +172,13 @@ impl PlainVolume {
     /// instead. Once that is ruled out, call [`Self::finish_takeover`].
     ///
     /// A piece that cannot be had gives I/O errors. Its record stays, for a later process to try.
-    pub fn restore(records: &mut Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
+    pub fn restore(
+        records: &mut Records,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Result<Self> {
         let mut stored = StoredVolume::take(records)?;
-        let volume = Self::empty(&stored.record, pool, ledger);
+        let volume = Self::empty(&stored.record, pool, record_store);
         volume.seals.lock().extend(stored.seals.keys().map(|device| (device.clone(), false)));
         if let Some(fd) = stored.tails {
             volume.tails.adopt(fd).context("cannot map the pieces' tails")?;

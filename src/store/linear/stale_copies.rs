@@ -41,7 +41,7 @@ impl PlainVolume {
         new: &mut Memory,
         to: &Placement,
     ) -> Result<()> {
-        if self.ledger.is_kept() && !new.device().traits.scrubbed {
+        if self.record_store.is_persistent() && !new.device().traits.scrubbed {
             new.extent.export()?;
         }
         let backing = self.tiers.piece(index).backing.snapshot().context("the piece has gone")?;
@@ -54,14 +54,14 @@ impl PlainVolume {
                 let record =
                     CopyRecord { placement: placement.clone(), detail: export.detail, token };
                 let key = format!("{COPIES}/{index}/{side}");
-                self.ledger.0.put(&key, &record, Some(export.fd.as_fd()))?;
+                self.record_store.0.put(&key, &record, Some(export.fd.as_fd()))?;
             }
         }
         Ok(())
     }
 
     pub(super) fn forget_copies(&self, index: usize) -> Result<()> {
-        self.ledger.0.delete(&format!("{COPIES}/{index}"))
+        self.record_store.0.delete(&format!("{COPIES}/{index}"))
     }
 
     /// Takes the copies out of an earlier process's records.

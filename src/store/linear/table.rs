@@ -13,14 +13,14 @@ use parking_lot::{Mutex, MutexGuard};
 use super::backing::Backing;
 use super::descriptors::KeptDescriptor;
 use super::gate::Frozen;
-use super::records::{Format, LISTED_TIERS, Role, VolumeLedger, VolumeRecord};
+use super::records::{Format, LISTED_TIERS, Role, VolumeRecord, VolumeRecordStore};
 use super::reservations::Reservation;
 use super::stale_copies::StaleCopy;
 use super::tails::Tails;
 use super::targets::Targets;
 use super::tier::Tier;
 use crate::device::Spec;
-use crate::records::Ledger;
+use crate::records::RecordStore;
 use crate::sys::journal::Journal;
 use crate::transfer::{Grace, Pool};
 
@@ -48,7 +48,7 @@ pub struct PlainVolume {
     /// Tells when the queues have stopped using what was taken out of the table.
     pub grace: Arc<Grace>,
     pub(super) pool: Arc<Pool>,
-    pub(super) ledger: VolumeLedger,
+    pub(super) record_store: VolumeRecordStore,
     thin: bool,
     pub(super) memory_limit: Mutex<Option<u64>>,
     in_format_1: AtomicBool,
@@ -73,7 +73,11 @@ pub struct PlainVolume {
 
 impl PlainVolume {
     /// A volume whose pieces are all empty, and which has no targets yet.
-    pub(super) fn empty(record: &VolumeRecord, pool: &Arc<Pool>, ledger: Ledger) -> Self {
+    pub(super) fn empty(
+        record: &VolumeRecord,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Self {
         let tiers = Tier::new(&record.first_tier, record.stripe_size, None);
         for later in &record.later_tiers {
             tiers.append(Tier::new(later, record.stripe_size, Some(&tiers)));
@@ -84,7 +88,7 @@ impl PlainVolume {
             journal: OnceLock::new(),
             grace: Grace::new(),
             pool: pool.clone(),
-            ledger: VolumeLedger(ledger),
+            record_store: VolumeRecordStore(record_store),
             thin: !record.targets.is_empty(),
             memory_limit: Mutex::new(record.memory_limit),
             in_format_1: AtomicBool::new(record.format == Format::One),
@@ -136,7 +140,7 @@ impl PlainVolume {
     /// Writes down the layout with these targets, and goes on in `format`. The lock on the targets
     /// keeps the disk from growing meanwhile.
     pub(super) fn record(&self, targets: &MutexGuard<'_, Targets>, format: Format) -> Result<()> {
-        self.ledger.put_volume(&VolumeRecord { format, ..self.describe(targets) })?;
+        self.record_store.put_volume(&VolumeRecord { format, ..self.describe(targets) })?;
         self.in_format_1.store(format == Format::One, SeqCst);
         Ok(())
     }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use vm_memory::VolatileSlice;
 
-use super::records::VolumeLedger;
+use super::records::VolumeRecordStore;
 use crate::sys::mapping::Mapping;
 
 /// The largest block size, so that no block is divided between a device and the host.
@@ -95,7 +95,12 @@ impl Tails {
     }
 
     /// Makes sure that a piece's tail has memory. It keeps whatever it held.
-    pub fn reserve(&self, index: usize, piece_len: usize, ledger: &VolumeLedger) -> Result<Tail> {
+    pub fn reserve(
+        &self,
+        index: usize,
+        piece_len: usize,
+        record_store: &VolumeRecordStore,
+    ) -> Result<Tail> {
         let mut current = self.file.lock();
         let file = match &*current {
             Some(file) if index * TAIL_LEN < file.mapping.len() => file.clone(),
@@ -103,7 +108,7 @@ impl Tails {
             None => {
                 let fd = rustix::fs::memfd_create("vram-tails", MemfdFlags::CLOEXEC)?;
                 let new = TailFile::lengthen(Arc::new(fd), index)?;
-                ledger.put_tails(&new.fd)?;
+                record_store.put_tails(&new.fd)?;
                 new
             }
         };

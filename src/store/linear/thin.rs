@@ -129,7 +129,7 @@ impl PlainVolume {
         {
             let _ = memory.zero();
         }
-        self.ledger.delete_piece(index)?;
+        self.record_store.delete_piece(index)?;
         self.switch(index, frozen, None);
         Ok(())
     }

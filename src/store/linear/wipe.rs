@@ -40,7 +40,7 @@ impl PlainVolume {
         let placement = old.placement.clone();
         let stored =
             StoredPiece { placement, export: None, evidence: Evidence::None, vram_losses: None };
-        self.ledger.put_piece(index, &stored)?;
+        self.record_store.put_piece(index, &stored)?;
         self.tails.discard(index);
         // A device that has failed stays in the table. That keeps it open, and so known as failed.
         if old.memory().is_none_or(|memory| memory.device().failure().is_none()) {

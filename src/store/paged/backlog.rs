@@ -1,4 +1,4 @@
-//! What queues leave for the packers: pages that have landed, and slots that are to be freed.
+//! What queues leave for the compressors: pages that have landed, and slots that are to be freed.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -15,7 +15,7 @@ use crate::transfer::Grace;
 const WORTH_A_BATCH: usize = 2048;
 /// Less is left to gather for this long.
 const GATHERING: Duration = Duration::from_millis(20);
-/// How often a packer that has nothing else to do looks whether a grace period has ended.
+/// How often a compressor that has nothing else to do looks whether a grace period has ended.
 const COOLING_POLL: Duration = Duration::from_micros(500);
 
 /// One thread's changes to the table, which it hands in from time to time.
@@ -85,8 +85,8 @@ pub struct Backlog {
     wake: Condvar,
     /// Somebody is waiting, so nothing is left to gather.
     hurried: AtomicBool,
-    /// The pages that are waiting or being packed.
-    unpacked: AtomicUsize,
+    /// The pages that are waiting or being compressed.
+    decompressed: AtomicUsize,
     /// The pages that are not zeros.
     stored: AtomicI64,
     /// Counts all that was handed in.
@@ -103,7 +103,7 @@ impl Backlog {
     /// For the keeper's own changes, which are no sign that the disk is busy.
     pub fn hand_in_upkeep(&self, changes: &mut Changes) {
         self.stored.fetch_add(std::mem::take(&mut changes.stored), Relaxed);
-        self.unpacked.fetch_add(changes.landed.len(), SeqCst);
+        self.decompressed.fetch_add(changes.landed.len(), SeqCst);
         let mut lists = self.lists.lock();
         let before = lists.work();
         lists.waiting.extend(changes.landed.drain(..));
@@ -111,7 +111,7 @@ impl Backlog {
         self.announce(&mut lists, before);
     }
 
-    /// Waking a thread costs a queue microseconds, so it is done only when the packer's plan changes.
+    /// Waking a thread costs a queue microseconds, so it is done only when the compressor's plan changes.
     fn announce(&self, lists: &mut Lists, work_before: usize) {
         if work_before == 0 && lists.work() > 0 {
             lists.since = Some(Instant::now());
@@ -121,7 +121,7 @@ impl Backlog {
         }
     }
 
-    /// Makes the packers start on whatever there is.
+    /// Makes the compressors start on whatever there is.
     pub fn hurry(&self) {
         if !self.hurried.load(Relaxed) {
             let _lists = self.lists.lock();
@@ -131,7 +131,7 @@ impl Backlog {
     }
 
     /// Waits up to `patience` for work, and takes up to `most` pages of it. It may return with none,
-    /// when only slots are to be freed. `None` once the packers are to stop.
+    /// when only slots are to be freed. `None` once the compressors are to stop.
     pub fn next_batch(&self, most: usize, patience: Duration) -> Option<Vec<PageNumber>> {
         let mut lists = self.lists.lock();
         let give_up = Instant::now() + patience;
@@ -162,7 +162,7 @@ impl Backlog {
     pub fn end_batch(&self, count: usize, again: Vec<PageNumber>, stuck: Vec<PageNumber>) {
         let mut lists = self.lists.lock();
         let before = lists.work();
-        self.unpacked.fetch_sub(count - again.len(), SeqCst);
+        self.decompressed.fetch_sub(count - again.len(), SeqCst);
         lists.waiting.extend(again);
         lists.stuck.extend(stuck);
         self.announce(&mut lists, before);
@@ -172,12 +172,12 @@ impl Backlog {
         !self.lists.lock().stuck.is_empty()
     }
 
-    /// Gives the stuck pages to the packers again. False if there are none.
+    /// Gives the stuck pages to the compressors again. False if there are none.
     pub fn retry_stuck(&self) -> bool {
         let mut lists = self.lists.lock();
         let before = lists.work();
         let stuck = std::mem::take(&mut lists.stuck);
-        self.unpacked.fetch_add(stuck.len(), SeqCst);
+        self.decompressed.fetch_add(stuck.len(), SeqCst);
         lists.waiting.extend(&stuck);
         self.announce(&mut lists, before);
         !stuck.is_empty()
@@ -208,7 +208,7 @@ impl Backlog {
     }
 
     /// Forgets the slots and the stored pages of a disk that is being wiped. The pages that wait
-    /// can stay, since a packer looks each one up.
+    /// can stay, since a compressor looks each one up.
     pub fn clear(&self) {
         self.take_all_retired();
         self.stored.store(0, Relaxed);
@@ -220,8 +220,8 @@ impl Backlog {
     }
 
     #[inline]
-    pub fn unpacked_pages(&self) -> usize {
-        self.unpacked.load(SeqCst)
+    pub fn decompressed_pages(&self) -> usize {
+        self.decompressed.load(SeqCst)
     }
 
     pub fn stored_pages(&self) -> u64 {

@@ -82,7 +82,7 @@ impl Compaction<'_> {
 
         let can_grow = if space.can_grow(Area::Home) { space.heap.untaken(Area::Home) } else { 0 };
         let at_home = slabs.lock().free_slabs(Area::Home) + can_grow as usize / SLAB;
-        let room = at_home.saturating_sub(keep + space.packers_slabs(Area::Home));
+        let room = at_home.saturating_sub(keep + space.compressors_slabs(Area::Home));
         let closed = slabs.lock().close_emptiest_pieces(Area::Spill, room, |_, used| used);
         // Only asking the card shows whether it is still full, which would make the search futile.
         if closed.is_empty() || !space.finds_room(Area::Home) {

@@ -4,11 +4,11 @@
 //! |---|---|---|
 //! | 0 | No slot | Bits 61 and 60: 0 zeros, 1 repeated (32: the value), 2 patterned, 3 held (16: the index) |
 //! | 1 | Landed | 30: the address in pages |
-//! | 2 | Packed | 36: the address in grains; 12: the length; 7: the slot's class |
+//! | 2 | Compressed | 36: the address in grains; 12: the length; 7: the slot's class |
 //! | 3 | Raw | 30: the address in pages; 32: the checksum |
 
 use super::slot::{Class, GRAIN, Slot};
-use crate::device::block::{PAGE, Packed};
+use crate::device::block::{Compressed, PAGE};
 use crate::store::linear::HeapAddress;
 
 /// A page's position on the disk, in pages. It is also the salt of its checksum.
@@ -23,10 +23,10 @@ pub enum Entry {
     Patterned,
     /// As it was written, in this spare page of the table's file.
     Held(u16),
-    /// As it was written, and not yet seen by a packer.
+    /// As it was written, and not yet seen by a compressor.
     Landed(Slot),
     /// A block of `len` bytes. On a full disk its slot may be larger than it needs.
-    Packed {
+    Compressed {
         slot: Slot,
         len: u16,
     },
@@ -58,7 +58,7 @@ impl Entry {
             (2, _) => {
                 let address = HeapAddress(bits(word, 0, 36) * GRAIN as u64);
                 let slot = Slot { address, class: Class(bits(word, 48, 7) as u8) };
-                Self::Packed { slot, len: bits(word, 36, 12) as u16 }
+                Self::Compressed { slot, len: bits(word, 36, 12) as u16 }
             }
             _ => Self::Raw { slot: whole_page(), check: bits(word, 30, 32) as u32 },
         }
@@ -72,7 +72,7 @@ impl Entry {
             Self::Patterned => 2 << 60,
             Self::Held(index) => 3 << 60 | u64::from(index),
             Self::Landed(slot) => 1 << 62 | (slot.address.0 / PAGE as u64),
-            Self::Packed { slot, len } => {
+            Self::Compressed { slot, len } => {
                 let grain = slot.address.0 / GRAIN as u64;
                 2 << 62 | u64::from(slot.class.0) << 48 | u64::from(len) << 36 | grain
             }
@@ -91,20 +91,22 @@ impl Entry {
         }
     }
 
-    /// For a page that has been packed, and whose bytes, if it has any, are in `slot`.
+    /// For a page that has been compressed, and whose bytes, if it has any, are in `slot`.
     #[inline]
-    pub fn of(packed: Packed, slot: Slot) -> Self {
-        match packed {
-            Packed::Filled(word) => Self::filled(word),
-            Packed::Block { len } => Self::Packed { slot, len: len as u16 },
-            Packed::Raw { check } => Self::Raw { slot, check },
+    pub fn of(compressed: Compressed, slot: Slot) -> Self {
+        match compressed {
+            Compressed::Filled(word) => Self::filled(word),
+            Compressed::Block { len } => Self::Compressed { slot, len: len as u16 },
+            Compressed::Raw { check } => Self::Raw { slot, check },
         }
     }
 
     #[inline]
     pub fn slot(self) -> Option<Slot> {
         match self {
-            Self::Landed(slot) | Self::Packed { slot, .. } | Self::Raw { slot, .. } => Some(slot),
+            Self::Landed(slot) | Self::Compressed { slot, .. } | Self::Raw { slot, .. } => {
+                Some(slot)
+            }
             Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => None,
         }
     }
@@ -113,7 +115,7 @@ impl Entry {
     #[inline]
     pub fn stored_len(self) -> usize {
         match self {
-            Self::Packed { len, .. } => len.into(),
+            Self::Compressed { len, .. } => len.into(),
             Self::Landed(_) | Self::Raw { .. } => PAGE,
             Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => 0,
         }
@@ -123,7 +125,7 @@ impl Entry {
     pub fn moved_to(self, slot: Slot) -> Self {
         match self {
             Self::Landed(_) => Self::Landed(slot),
-            Self::Packed { len, .. } => Self::Packed { slot, len },
+            Self::Compressed { len, .. } => Self::Compressed { slot, len },
             Self::Raw { check, .. } => Self::Raw { slot, check },
             Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => self,
         }
@@ -144,8 +146,8 @@ mod tests {
             (Entry::Patterned, 0x2000_0000_0000_0000),
             (Entry::Held(2047), 0x3000_0000_0000_07ff),
             (Entry::Landed(last_page), 0x4000_0000_3fff_ffff),
-            (Entry::Packed { slot: slot((1 << 42) - 64, 1), len: 21 }, 0x8001_015f_ffff_ffff),
-            (Entry::Packed { slot: slot(0, 64), len: 3840 }, 0x8040_f000_0000_0000),
+            (Entry::Compressed { slot: slot((1 << 42) - 64, 1), len: 21 }, 0x8001_015f_ffff_ffff),
+            (Entry::Compressed { slot: slot(0, 64), len: 3840 }, 0x8040_f000_0000_0000),
             (Entry::Raw { slot: last_page, check: u32::MAX }, u64::MAX),
             (Entry::Raw { slot: slot(4096, 64), check: 1 }, 0xc000_0000_4000_0001),
         ] {

@@ -1,4 +1,4 @@
-//! Host memory that blocks are read into, for the CPU to unpack.
+//! Host memory that blocks are read into, for the CPU to decompress.
 
 use std::io;
 

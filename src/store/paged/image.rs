@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, ensure};
 
 use super::entry::Entry;
-use super::io::PackedIo;
+use super::io::CompressedIo;
 use super::store::Store;
 use super::table::{LEAF_PAGES, pages_of};
 use crate::device::Op;
@@ -30,7 +30,7 @@ fn transfer<'m>(
     let mut requests = requests.into_iter();
     let mut range = Range::default();
     let mut data = Data::default();
-    let mut io = PackedIo::new(store, store.engine, None);
+    let mut io = CompressedIo::new(store, store.engine, None);
     let mut batch = Batch::default();
     let mut jobs = 0;
     let mut succeeded = true;
@@ -115,7 +115,7 @@ pub fn load(store: &Store, image: Image) -> Result<()> {
 }
 
 /// The runs of pages in `bytes` that are not zeros, with their offsets. A page of zeros would land,
-/// and wait for a packer, like any other.
+/// and wait for a compressor, like any other.
 fn runs_of_data(mut offset: u64, bytes: &mut [u8]) -> impl Iterator<Item = (u64, &mut [u8])> {
     let (pages, _) = bytes.as_chunks_mut::<PAGE>();
     let runs = pages.chunk_by_mut(|page, next| is_zero(page) == is_zero(next));

@@ -15,9 +15,9 @@ use crate::transfer::{Batch, Data, Pinner, Reader};
 
 /// After this many steps of one request, a queue looks at its other duties.
 const TURN: usize = 256;
-const SHARE_LANES_NS: u64 = 50_000_000;
+const SHARE_DEVICE_QUEUES_NS: u64 = 50_000_000;
 
-pub struct PackedIo<'m> {
+pub struct CompressedIo<'m> {
     store: &'m Store,
     heap: HeapIo<'m>,
     reads: Reads<'m>,
@@ -26,10 +26,10 @@ pub struct PackedIo<'m> {
     reader: Reader,
     /// The epoch to report once the reads that began before it have ended.
     pending_epoch: Option<u64>,
-    share_lanes_at: u64,
+    share_device_queues_at: u64,
 }
 
-impl<'m> PackedIo<'m> {
+impl<'m> CompressedIo<'m> {
     pub(super) fn new(store: &'m Store, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
         Self {
             store,
@@ -38,7 +38,7 @@ impl<'m> PackedIo<'m> {
             writes: Writes::new(store),
             reader: store.grace.reader(),
             pending_epoch: None,
-            share_lanes_at: 0,
+            share_device_queues_at: 0,
         }
     }
 
@@ -93,18 +93,18 @@ impl<'m> PackedIo<'m> {
         progress |= self.writes.finish(&mut ended);
         self.report_to_writers();
         if self.writes.has_waited() {
-            self.share_lanes();
+            self.share_device_queues();
         }
         progress
     }
 
-    /// On a full card, those whom a write is waiting for may need this queue's lane.
+    /// On a full card, those whom a write is waiting for may need this queue's device queue.
     #[cold]
-    fn share_lanes(&mut self) {
+    fn share_device_queues(&mut self) {
         let now = now_ns();
-        if now >= self.share_lanes_at {
+        if now >= self.share_device_queues_at {
             self.heap.trim();
-            self.share_lanes_at = now + SHARE_LANES_NS;
+            self.share_device_queues_at = now + SHARE_DEVICE_QUEUES_NS;
         }
     }
 
@@ -153,7 +153,7 @@ impl<'m> PackedIo<'m> {
     }
 }
 
-impl Drop for PackedIo<'_> {
+impl Drop for CompressedIo<'_> {
     fn drop(&mut self) {
         self.heap.finish();
         // Whoever comes next may wipe the disk, and must not see a write arrive afterwards.

@@ -12,7 +12,7 @@ use crate::device::block::PAGE;
 use crate::store::linear::Area;
 
 const ROUND: Duration = Duration::from_millis(500);
-/// Slabs for it to land in and to be packed into, so that it need not wait for a new piece.
+/// Slabs for it to land in and to be compressed into, so that it need not wait for a new piece.
 const FOR_A_LONE_WRITE: usize = 2;
 /// How often a disk that is idle looks whether another program has freed memory for it.
 const ROUNDS_BETWEEN_LOOKS: u64 = 10;

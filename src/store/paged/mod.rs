@@ -4,7 +4,7 @@
 //! is a *heap* of pieces, cut into *slabs*, and each slab into *slots* of one size.
 //!
 //! 1. A write *lands* as it is in a free slot, and its entry then points there (`writing`).
-//! 2. A *packer* later compresses it into a smaller slot, unless it was overwritten (`packer`).
+//! 2. A *compressor* later compresses it into a smaller slot, unless it was overwritten (`compressor`).
 //! 3. A slot that no entry points to is free again after a grace period (`backlog`).
 //! 4. The *keeper* empties sparse pieces and returns them (`compaction`), and takes over the
 //!    writes that find no room to land (`tight`).
@@ -15,6 +15,7 @@
 
 mod backlog;
 mod compaction;
+mod compressor;
 mod copier;
 mod entry;
 mod excess;
@@ -22,7 +23,6 @@ mod fetch_buffers;
 mod image;
 mod io;
 mod keeper;
-mod packer;
 mod reading;
 mod sizing;
 mod slabs;
@@ -35,5 +35,5 @@ mod tight;
 mod volume;
 mod writing;
 
-pub use self::io::PackedIo;
-pub use self::volume::{Compression, PackedVolume};
+pub use self::io::CompressedIo;
+pub use self::volume::{CompressedVolume, Compression};

@@ -1,7 +1,7 @@
 //! One queue's reads.
 //!
-//! Under load the GPU unpacks straight into the guest's memory. That takes tens of microseconds, so
-//! for a guest that waits for a few pages, the blocks are fetched and the CPU unpacks them.
+//! Under load the GPU decompresses straight into the guest's memory. That takes tens of microseconds, so
+//! for a guest that waits for a few pages, the blocks are fetched and the CPU decompresses them.
 
 use vm_memory::VolatileSlice;
 
@@ -20,7 +20,7 @@ use crate::transfer::{Batch, Data, Step};
 /// Up to this many pages, the CPU is done before the GPU would be.
 const FEW_PAGES: usize = 8;
 
-/// A block that the CPU is to unpack once it has arrived in `buffer`.
+/// A block that the CPU is to decompress once it has arrived in `buffer`.
 #[derive(Clone, Copy)]
 struct Fetch<'m> {
     buffer: VolatileSlice<'m>,
@@ -90,7 +90,7 @@ impl<'m> Reads<'m> {
         let page = pages.start;
         let table = &self.store.table;
         let (slot, len, key) = match table.get(page) {
-            Entry::Packed { slot, len } => (slot, len.into(), page),
+            Entry::Compressed { slot, len } => (slot, len.into(), page),
             Entry::Raw { slot, check } => (slot, PAGE, check ^ page),
             Entry::Landed(slot) => {
                 let number = self.begin(page, request);
@@ -123,7 +123,7 @@ impl<'m> Reads<'m> {
         let number = self.begin(page, request);
         let under_load = !batch.is_sparse() || self.tasks.running() + pages.len() > FEW_PAGES + 1;
         let by_gpu = if under_load {
-            heap.unpack(batch, slot.address, (len, key), data, number)
+            heap.decompress(batch, slot.address, (len, key), data, number)
         } else {
             None
         };
@@ -228,7 +228,7 @@ impl<'m> Reads<'m> {
         while let Some(number) = self.arrived.pop() {
             let read = &mut self.tasks[number];
             if let Some(fetch) = read.fetch.take() {
-                read.failed = read.failed || !unpack(fetch, read.page, &mut read.destination);
+                read.failed = read.failed || !decompress(fetch, read.page, &mut read.destination);
                 if let Some(set) = &mut self.buffers {
                     set.free.push(fetch.buffer);
                 }
@@ -255,12 +255,12 @@ impl<'m> Reads<'m> {
     }
 }
 
-fn unpack(fetch: Fetch<'_>, page: PageNumber, destination: &mut Data<'_>) -> bool {
+fn decompress(fetch: Fetch<'_>, page: PageNumber, destination: &mut Data<'_>) -> bool {
     let mut stored = [0; PAGE];
     let stored = &mut stored[..fetch.len];
     fetch.buffer.copy_to(stored);
     let mut bytes = [0; PAGE];
-    if !block::unpack(stored, fetch.key, &mut bytes) {
+    if !block::decompress(stored, fetch.key, &mut bytes) {
         let offset = u64::from(page) * PAGE as u64;
         warn_throttled!("a read fails, since the block at byte {offset} of its disk is damaged");
         return false;

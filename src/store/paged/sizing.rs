@@ -7,7 +7,7 @@ use crate::text::size::{GIB, MIB};
 
 /// The most pages of a write that succeed or fail together.
 pub const MAX_WRITE_PAGES: usize = 1024;
-/// Once this many pages wait for a packer, writes wait too. At the GPU's pace that is 5 ms' worth.
+/// Once this many pages wait for a compressor, writes wait too. At the GPU's pace that is 5 ms' worth.
 pub const MAX_WAITING_PAGES: usize = 32 << 10;
 /// An entry has room for the addresses of two areas of this size.
 const MAX_AREA: u64 = 1536 * GIB;
@@ -21,7 +21,7 @@ pub fn worst_case(size: u64) -> u64 {
 
 /// How much more than `held` bytes of memory the same pages may need when they are written again.
 pub fn overflow_for(held: u64) -> u64 {
-    // The CPU and each GPU pack a little differently. And a full disk has filled the last slab of
+    // The CPU and each GPU compress a little differently. And a full disk has filled the last slab of
     // every class, whereas those may now be almost empty, both at home and in the overflow.
     held / 8 + 2 * (Class::COUNT * SLAB) as u64
 }

@@ -1,6 +1,6 @@
 //! Free slots, and the pieces that are taken from the heap to make more.
 //!
-//! A disk that was full must fit again when it is loaded or mirrored, though its pages never pack
+//! A disk that was full must fit again when it is loaded or mirrored, though its pages never compress
 //! quite the same twice. So a disk without a spill has an *overflow* in host RAM, which only such a
 //! *refill* may use. While the overflow holds anything, a guest's writes get no more room than their
 //! pages have. Otherwise each round of filling, saving and loading would need more than the last.
@@ -22,7 +22,7 @@ use crate::text::throttled_log::warn_throttled;
 /// otherwise never leave their old slots, and what they have saved could never be used.
 pub const RESERVED_SLABS: usize = 2;
 /// A batch of blocks may need a new slab for each class.
-const PACKERS_SLABS: usize = 64;
+const COMPRESSORS_SLABS: usize = 64;
 /// How long an area counts as full after it could not grow.
 const RETRY_GROWTH_NS: u64 = 100_000_000;
 /// So many slots are taken or freed under one hold of the lock, which queues wait for.
@@ -94,9 +94,9 @@ impl Space {
         heap.untaken(area) > 0 && !self.is_full(area) && !overflow_is_used_up
     }
 
-    /// The most free slabs that writes leave to the packers.
-    pub fn packers_slabs(&self, area: Area) -> usize {
-        PACKERS_SLABS.min(self.heap.len(area) as usize / SLAB / 8)
+    /// The most free slabs that writes leave to the compressors.
+    pub fn compressors_slabs(&self, area: Area) -> usize {
+        COMPRESSORS_SLABS.min(self.heap.len(area) as usize / SLAB / 8)
     }
 
     /// Makes the next lack of slots ask the devices again.
@@ -140,17 +140,17 @@ impl Space {
     }
 
     /// Adds whole pages of `area` to `slots` until it has the most that is `wanted`, and grows the
-    /// area until it has the least. False if it has fewer. `unpacked` pages have landed before.
+    /// area until it has the least. False if it has fewer. `decompressed` pages have landed before.
     pub fn take_landing(
         &self,
         area: Area,
         slots: &mut Vec<Slot>,
         wanted: RangeInclusive<usize>,
-        unpacked: usize,
+        decompressed: usize,
     ) -> bool {
         // The block of each landed page may need a slab of its own, and the card may be full by then.
-        let packers_slabs = self.packers_slabs(area);
-        let leave = |taken: usize| RESERVED_SLABS + packers_slabs.min(unpacked + taken + 1);
+        let compressors_slabs = self.compressors_slabs(area);
+        let leave = |taken: usize| RESERVED_SLABS + compressors_slabs.min(decompressed + taken + 1);
         loop {
             let mut slabs = self.slabs.lock();
             slabs.prefetch_holes(Class::WHOLE_PAGE, area, wanted.end().saturating_sub(slots.len()));

@@ -1,4 +1,4 @@
-//! What the queues, the packers and the keeper of one disk share.
+//! What the queues, the compressors and the keeper of one disk share.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
@@ -33,7 +33,7 @@ pub struct Errands {
     pub stop: bool,
 }
 
-/// While this lives, neither a packer nor a compaction is at work.
+/// While this lives, neither a compressor nor a compaction is at work.
 pub struct Quiet<'a> {
     _guard: RwLockWriteGuard<'a, ()>,
 }
@@ -81,13 +81,13 @@ impl Store {
         })
     }
 
-    /// How many pages may wait for a packer. They take a whole page of memory each meanwhile.
+    /// How many pages may wait for a compressor. They take a whole page of memory each meanwhile.
     pub fn most_waiting_pages(&self) -> usize {
         let pages_at_home = self.space.heap.len(Area::Home) as usize / PAGE;
         (pages_at_home / 8).clamp(MAX_WRITE_PAGES, MAX_WAITING_PAGES)
     }
 
-    /// To be held during each stretch of packing or compacting.
+    /// To be held during each stretch of compressing or compacting.
     pub fn work_in_background(&self) -> RwLockReadGuard<'_, ()> {
         self.background.read()
     }

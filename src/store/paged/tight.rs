@@ -1,6 +1,6 @@
 //! Writes on a disk that is full, or nearly so.
 //!
-//! The keeper packs the pages first, so that it knows what they need, and has every free slot to
+//! The keeper compresses the pages first, so that it knows what they need, and has every free slot to
 //! choose from. A page that finds none, but fits its old slot, goes there by way of a spare page in
 //! host memory: its entry points to that while the slot is rewritten.
 
@@ -18,7 +18,7 @@ use super::space::RESERVED_SLABS;
 use super::store::{Quiet, Store, TightWrite};
 use super::table::SPARE_PAGES;
 use crate::device::Op;
-use crate::device::block::{self, PAGE, Packed};
+use crate::device::block::{self, Compressed, PAGE};
 use crate::store::linear::Area;
 use crate::text::throttled_log::warn_throttled;
 
@@ -26,10 +26,10 @@ const POLL: Duration = Duration::from_micros(100);
 /// Each attempt follows a compaction that has gained something, so few are ever needed.
 const MOST_ATTEMPTS: usize = 64;
 
-/// One page of a write, packed.
+/// One page of a write, compressed.
 struct Page {
     number: PageNumber,
-    packed: Packed,
+    compressed: Compressed,
     /// What its slot is to hold.
     stored: [u8; PAGE],
     /// Its entry when a place was last sought for it.
@@ -48,18 +48,18 @@ enum Place {
 }
 
 impl Page {
-    fn pack(number: PageNumber, bytes: &[u8; PAGE]) -> Self {
+    fn compress(number: PageNumber, bytes: &[u8; PAGE]) -> Self {
         let mut stored = *bytes;
-        let packed = block::pack(bytes, number, &mut stored);
-        Self { number, packed, stored, old: Entry::Zeros }
+        let compressed = block::compress(bytes, number, &mut stored);
+        Self { number, compressed, stored, old: Entry::Zeros }
     }
 
     /// How many bytes of a slot it needs.
     fn len(&self) -> usize {
-        match self.packed {
-            Packed::Filled(_) => 0,
-            Packed::Block { len } => len,
-            Packed::Raw { .. } => PAGE,
+        match self.compressed {
+            Compressed::Filled(_) => 0,
+            Compressed::Block { len } => len,
+            Compressed::Raw { .. } => PAGE,
         }
     }
 
@@ -76,12 +76,12 @@ pub struct Tight {
     pub excess: Excess,
 }
 
-/// Waits until no queue holds a slot, the packers are done, and no save holds `pages` back.
+/// Waits until no queue holds a slot, the compressors are done, and no save holds `pages` back.
 fn settle<'a>(store: &'a Store, pages: &Range<PageNumber>) -> Quiet<'a> {
     loop {
         // Each queue hands in what it has before it lets this return.
         store.grace.synchronize();
-        let is_settled = store.lent.load(SeqCst) == 0 && store.backlog.unpacked_pages() == 0;
+        let is_settled = store.lent.load(SeqCst) == 0 && store.backlog.decompressed_pages() == 0;
         if is_settled || store.errands.lock().stop {
             let quiet = store.quiet();
             if store.table.admits(pages) {
@@ -98,8 +98,11 @@ impl Tight {
     pub fn write(&mut self, store: &Store, write: &TightWrite) -> bool {
         let (plain, _) = write.bytes.as_chunks::<PAGE>();
         let numbers = write.first_page..write.first_page + plain.len() as u32;
-        let mut pages: Vec<_> =
-            numbers.clone().zip(plain).map(|(number, bytes)| Page::pack(number, bytes)).collect();
+        let mut pages: Vec<_> = numbers
+            .clone()
+            .zip(plain)
+            .map(|(number, bytes)| Page::compress(number, bytes))
+            .collect();
         let mut retried_stuck = false;
         for _ in 0..MOST_ATTEMPTS {
             let quiet = settle(store, &numbers);
@@ -140,7 +143,7 @@ impl Tight {
         let mut fitting = Vec::new();
         for (index, page) in pages.iter_mut().enumerate() {
             page.old = store.table.get(page.number);
-            if let Packed::Filled(word) = page.packed {
+            if let Compressed::Filled(word) = page.compressed {
                 places[index] = Some(Place::InTable(word));
                 continue;
             }
@@ -153,7 +156,7 @@ impl Tight {
             {
                 places[index] = Some(Place::New(slot));
             } else if holds(store, page, &plain[index]) {
-                // The GPU may have packed the same bytes a little better than the CPU does.
+                // The GPU may have compressed the same bytes a little better than the CPU does.
                 places[index] = Some(Place::Unchanged);
             } else {
                 free_new_slots(store, places.iter().flatten());
@@ -227,7 +230,7 @@ impl Tight {
 
     /// Points a page's entry to the slot that holds it now, or else gives the slot up.
     fn enter(&mut self, store: &Store, page: &Page, slot: Slot, changes: &mut Changes) {
-        let new = Entry::of(page.packed, slot);
+        let new = Entry::of(page.compressed, slot);
         if store.table.replace(page.number, page.old, new) {
             changes.note(page.number, page.old, new);
             self.excess.count(new);
@@ -269,7 +272,7 @@ impl Tight {
             {
                 let mut bytes = [0; PAGE];
                 spare.copy_to(&mut bytes);
-                pages.push(Page { old: Entry::Held(index), ..Page::pack(number, &bytes) });
+                pages.push(Page { old: Entry::Held(index), ..Page::compress(number, &bytes) });
             }
         }
         // Their old slots are free. A slab that is opened for the largest page fits the others too.
@@ -301,12 +304,12 @@ fn free_new_slots<'a>(store: &Store, places: impl IntoIterator<Item = &'a Place>
     }
 }
 
-/// Whether the page's old block unpacks to `bytes`.
+/// Whether the page's old block decompresses to `bytes`.
 fn holds(store: &Store, page: &Page, bytes: &[u8; PAGE]) -> bool {
-    let Entry::Packed { slot, len } = page.old else { return false };
+    let Entry::Compressed { slot, len } = page.old else { return false };
     let mut stored = [0; PAGE];
     let mut found = [0; PAGE];
     copy_blocks(store, Op::Read, [(slot, len.into(), &mut stored)]) == [true]
-        && block::unpack(&stored[..len.into()], page.number, &mut found)
+        && block::decompress(&stored[..len.into()], page.number, &mut found)
         && found == *bytes
 }

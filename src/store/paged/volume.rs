@@ -2,7 +2,7 @@
 //!
 //! | Key | Record | Descriptor |
 //! |---|---|---|
-//! | `packed` | [`PackedRecord`] | The table's file |
+//! | `compressed` | [`CompressedRecord`] | The table's file |
 //! | `heap/...` | Those of a plain volume | The pieces' memory |
 //!
 //! A release without compression finds no `volume` here, so it cannot take the heap for the disk.
@@ -18,9 +18,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::backlog::Changes;
+use super::compressor::{self, COMPRESSORS};
 use super::entry::{Entry, PageNumber};
-use super::io::PackedIo;
-use super::packer::{self, PACKERS};
+use super::io::CompressedIo;
 use super::sizing::{heap_lens, worst_case};
 use super::slabs::{Slabs, slab_of};
 use super::store::Store;
@@ -30,7 +30,7 @@ use super::{image, keeper};
 use crate::device::Engine;
 use crate::device::block::PAGE;
 use crate::image::Image;
-use crate::records::{Ledger, Record, Records};
+use crate::records::{Record, RecordStore, Records};
 use crate::store::linear::{
     Area, Blueprint, Heap, Maintenance, PlainVolume, Report, check_growth, check_higher_limit,
 };
@@ -42,17 +42,17 @@ const HEAP: &str = "heap";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct PackedRecord {
+struct CompressedRecord {
     size: u64,
     memory_limit: Option<u64>,
     engine: Engine,
 }
 
-impl Record for PackedRecord {
+impl Record for CompressedRecord {
     const KEY: &str = "packed";
 }
 
-/// How well a disk's data packs.
+/// How well a disk's data compresses.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Compression {
@@ -62,7 +62,7 @@ pub struct Compression {
     pub memory_bytes: u64,
     /// How much of `memory_bytes` is in the spill.
     pub spilled_bytes: u64,
-    /// How much of `stored_bytes` is waiting to be packed.
+    /// How much of `stored_bytes` is waiting to be compressed.
     pub waiting_bytes: u64,
     /// The host memory that says where each page is.
     pub host_bytes: u64,
@@ -70,60 +70,69 @@ pub struct Compression {
     pub ratio: Option<f64>,
 }
 
-pub struct PackedVolume {
+pub struct CompressedVolume {
     pub(super) store: Arc<Store>,
     /// It changes only under the heap's maintenance.
     memory_limit: Mutex<Option<u64>>,
-    ledger: Ledger,
+    record_store: RecordStore,
     /// Tells the threads whether to work or to end. They change the table, so they wait for it.
     go: Arc<OnceLock<bool>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
-impl PackedVolume {
+impl CompressedVolume {
     pub fn create(
         blueprint: &Blueprint,
         engine: Engine,
         pool: &Arc<Pool>,
-        ledger: Ledger,
+        record_store: RecordStore,
     ) -> Result<Self> {
         let size = blueprint.total_size()?;
         let memory_limit = blueprint.memory_limit;
         let table = Table::create(size).context("cannot make the table of pages")?;
         let lens = heap_lens(size, memory_limit);
-        let heap = Heap::create(blueprint, lens, pool, ledger.folder(HEAP))?;
-        let record = PackedRecord { size, memory_limit, engine };
-        let volume = Self::new(record, table, heap, ledger)?;
+        let heap = Heap::create(blueprint, lens, pool, record_store.folder(HEAP))?;
+        let record = CompressedRecord { size, memory_limit, engine };
+        let volume = Self::new(record, table, heap, record_store)?;
         volume.write_record(size, memory_limit)?;
         volume.go.get_or_init(|| true);
         Ok(volume)
     }
 
     pub fn is_in(records: &Records) -> bool {
-        records.0.contains_key(PackedRecord::KEY)
+        records.0.contains_key(CompressedRecord::KEY)
     }
 
     /// Changes neither a record nor the table until [`Self::finish_takeover`].
-    pub fn restore(records: &mut Records, pool: &Arc<Pool>, ledger: Ledger) -> Result<Self> {
+    pub fn restore(
+        records: &mut Records,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Result<Self> {
         let (record, file) = records.take_record()?.context("the volume's record is missing")?;
         let table = Table::adopt(file.context("the table of pages is missing")?)?;
-        let heap = Heap::restore(&mut records.take_folder(HEAP), pool, ledger.folder(HEAP))?;
-        Self::new(record, table, heap, ledger)
+        let heap = Heap::restore(&mut records.take_folder(HEAP), pool, record_store.folder(HEAP))?;
+        Self::new(record, table, heap, record_store)
     }
 
-    fn new(record: PackedRecord, table: Table, heap: Heap, ledger: Ledger) -> Result<Self> {
+    fn new(
+        record: CompressedRecord,
+        table: Table,
+        heap: Heap,
+        record_store: RecordStore,
+    ) -> Result<Self> {
         let store = Arc::new(Store::new(record.size, record.engine, table, heap)?);
         let tight = take_stock(&store).context("the table of pages is damaged")?;
         let volume = Self {
             store,
             memory_limit: Mutex::new(record.memory_limit),
-            ledger,
+            record_store,
             go: Arc::default(),
             threads: Mutex::default(),
         };
         volume.start_thread("keeper", move |store| keeper::run(store, tight))?;
-        for _ in 0..PACKERS {
-            volume.start_thread("packer", packer::run)?;
+        for _ in 0..COMPRESSORS {
+            volume.start_thread("packer", compressor::run)?;
         }
         Ok(volume)
     }
@@ -151,8 +160,8 @@ impl PackedVolume {
     }
 
     fn write_record(&self, size: u64, memory_limit: Option<u64>) -> Result<()> {
-        let record = PackedRecord { size, memory_limit, engine: self.store.engine };
-        self.ledger.keep(&record, Some(self.store.table.file().as_fd()))
+        let record = CompressedRecord { size, memory_limit, engine: self.store.engine };
+        self.record_store.persist(&record, Some(self.store.table.file().as_fd()))
     }
 
     pub fn finish_takeover(&self) -> Result<()> {
@@ -165,8 +174,8 @@ impl PackedVolume {
         self.store.space.heap.volume()
     }
 
-    pub fn io<'m>(&'m self, engine: Engine, pinner: Option<&'m Pinner>) -> PackedIo<'m> {
-        PackedIo::new(&self.store, engine, pinner)
+    pub fn io<'m>(&'m self, engine: Engine, pinner: Option<&'m Pinner>) -> CompressedIo<'m> {
+        CompressedIo::new(&self.store, engine, pinner)
     }
 
     #[inline]
@@ -192,7 +201,7 @@ impl PackedVolume {
             stored_bytes,
             memory_bytes,
             spilled_bytes,
-            waiting_bytes: (store.backlog.unpacked_pages() * PAGE) as u64,
+            waiting_bytes: (store.backlog.decompressed_pages() * PAGE) as u64,
             host_bytes: store.table.host_bytes() + store.space.slabs.lock().host_bytes(),
             ratio: (memory_bytes > 0).then(|| stored_bytes as f64 / memory_bytes as f64),
         }
@@ -280,7 +289,7 @@ impl PackedVolume {
     }
 }
 
-impl Drop for PackedVolume {
+impl Drop for CompressedVolume {
     fn drop(&mut self) {
         self.stop_threads();
     }

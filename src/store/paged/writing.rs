@@ -27,13 +27,13 @@ use crate::transfer::{Batch, Data, Step};
 pub const WRITE_JOB: u32 = 1 << 31;
 /// So many changes are gathered for each hold of a shared lock.
 const GATHERED: usize = 512;
-/// Slots are taken ahead for the same reason: one for this many pages that may wait for a packer,
+/// Slots are taken ahead for the same reason: one for this many pages that may wait for a compressor,
 /// so that the queues of a small disk do not hold much of its memory, and at least `LEAST_AHEAD`.
 const WAITING_PER_AHEAD: usize = 64;
 const LEAST_AHEAD: usize = 128;
-/// With no room to land, a write waits for the packers only if they have this many pages to do.
+/// With no room to land, a write waits for the compressors only if they have this many pages to do.
 const WORTH_WAITING_FOR: usize = 256;
-/// And only for this long, since other queues may take whatever the packers free.
+/// And only for this long, since other queues may take whatever the compressors free.
 const PATIENCE_NS: u64 = 20_000_000;
 
 #[derive(Default)]
@@ -139,15 +139,15 @@ impl<'m> Writes<'m> {
         if store.space.has_overflow_pieces() {
             return Landing::NoRoom;
         }
-        let unpacked = store.backlog.unpacked_pages();
-        if unpacked >= store.most_waiting_pages() {
+        let decompressed = store.backlog.decompressed_pages();
+        if decompressed >= store.most_waiting_pages() {
             store.backlog.hurry();
             return Landing::NotYet;
         }
         if !self.take_from(Area::Home, count) {
             store.backlog.hurry();
             let since = *self.no_room_since.get_or_insert_with(now_ns);
-            if unpacked >= WORTH_WAITING_FOR && now_ns() - since < PATIENCE_NS {
+            if decompressed >= WORTH_WAITING_FOR && now_ns() - since < PATIENCE_NS {
                 return Landing::NotYet;
             }
             if !store.space.may_spill() || !self.take_from(Area::Spill, count) {
@@ -164,9 +164,9 @@ impl<'m> Writes<'m> {
         let ahead = (self.store.most_waiting_pages() / WAITING_PER_AHEAD).max(LEAST_AHEAD);
         // The spill is slow, so no later write should land there just because this one had to.
         let wanted = if area == Area::Home { count + ahead } else { count };
-        let unpacked = self.store.backlog.unpacked_pages();
+        let decompressed = self.store.backlog.decompressed_pages();
         let enough =
-            self.store.space.take_landing(area, &mut self.in_hand, count..=wanted, unpacked);
+            self.store.space.take_landing(area, &mut self.in_hand, count..=wanted, decompressed);
         self.store.lent.fetch_add(self.in_hand.len() - before, SeqCst);
         enough
     }
@@ -298,13 +298,13 @@ impl<'m> Writes<'m> {
         Step::Done(len)
     }
 
-    /// Whether it has had to wait for the packers or the keeper since the last call.
+    /// Whether it has had to wait for the compressors or the keeper since the last call.
     #[inline]
     pub fn has_waited(&mut self) -> bool {
         std::mem::take(&mut self.lacks_slots) || self.with_keeper.is_some()
     }
 
-    /// Tells the packers what this queue has changed.
+    /// Tells the compressors what this queue has changed.
     pub fn hand_in(&mut self) {
         if !self.changes.is_empty() {
             let landed = self.changes.landed();

@@ -26,7 +26,7 @@ use super::intake;
 use super::restart::{Restart, Step};
 use super::settings::{CONTROL_KEY, InForce, Launch};
 use super::start::Callbacks;
-use super::store::Store;
+use super::store::RecordTable;
 use crate::api::link::{HISTORY_KEY, History, Manner, News, Order, Reason, STOW_KEY, VERSION_KEY};
 use crate::sys::activity::Activity;
 use crate::sys::{now_ns, spawn};
@@ -72,7 +72,7 @@ enum End {
 }
 
 pub struct Supervisor {
-    store: Arc<Store>,
+    store: Arc<RecordTable>,
     events: Sender<Event>,
     intake: Arc<Activity>,
     installed: PathBuf,
@@ -97,7 +97,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new(
-        store: &Arc<Store>,
+        store: &Arc<RecordTable>,
         events: &Sender<Event>,
         launch: &Launch,
         first_start: Option<FirstStart>,

@@ -10,7 +10,7 @@ use super::{STOPPING, Supervisor, TICK};
 use crate::api::link::Manner;
 use crate::api::{self, Request};
 use crate::supervisor::commands::answer;
-use crate::supervisor::store::Store;
+use crate::supervisor::store::RecordTable;
 use crate::sys::spawn;
 
 const STOP_KEY: &str = "parent/stop";
@@ -30,7 +30,7 @@ pub struct Stop {
 
 impl Stop {
     /// A parent that is no new `start` carries on with its predecessor's stop.
-    pub fn new(store: &Store, on_signal: Manner, is_a_start: bool) -> Self {
+    pub fn new(store: &RecordTable, on_signal: Manner, is_a_start: bool) -> Self {
         if is_a_start {
             store.delete(STOP_KEY);
         }
@@ -42,7 +42,7 @@ impl Stop {
     }
 
     /// The daemon serves on, at least for now.
-    pub fn put_off(&mut self, store: &Store) {
+    pub fn put_off(&mut self, store: &RecordTable) {
         if self.clients.is_empty() {
             self.manner = None;
             store.delete(STOP_KEY);

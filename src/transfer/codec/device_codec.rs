@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::proof::{Failure, prove};
 use super::watched::Watched;
-use crate::device::{Api, Class, Codec, Engine, ErrorKind, Mover, Unpacker};
+use crate::device::{Api, Class, Codec, Decompressor, Engine, ErrorKind, Mover};
 use crate::sys::now_ns;
 use crate::transfer::health::{Health, State};
 use crate::transfer::open_device::OpenDevice;
@@ -24,7 +24,7 @@ pub struct DeviceCodec {
     /// When a queue may next start a thread for the proof.
     next_thread: AtomicU64,
     /// Kept for the next queue, because making and freeing one stalls the device's other work.
-    pub(super) idle_unpackers: Mutex<Vec<Watched<dyn Unpacker>>>,
+    pub(super) idle_decompressors: Mutex<Vec<Watched<dyn Decompressor>>>,
 }
 
 /// Locked for the whole of a proof.
@@ -44,8 +44,8 @@ impl DeviceCodec {
 
     /// Frees what it holds of the driver, unless that is being halted.
     pub fn close(&mut self, health: &Health) {
-        for unpacker in self.idle_unpackers.get_mut().drain(..) {
-            unpacker.close(health);
+        for decompressor in self.idle_decompressors.get_mut().drain(..) {
+            decompressor.close(health);
         }
         if health.state() >= State::Halting {
             std::mem::forget(std::mem::take(self));
@@ -107,7 +107,7 @@ impl OpenDevice {
             && self.codec.next_thread.fetch_update(Relaxed, Relaxed, due).is_ok()
         {
             let device = self.clone();
-            // Without a thread the CPU goes on unpacking, and a later call tries again.
+            // Without a thread the CPU goes on decompressing, and a later call tries again.
             let _ = crate::sys::spawn("proof", move || device.prove_codec());
         }
     }

@@ -1,18 +1,18 @@
-//! Packing and unpacking pages on a GPU, for compressed disks. Nothing here is loaded or allocated
+//! Compressing and decompressing pages on a GPU, for compressed disks. Nothing here is loaded or allocated
 //! until such a disk asks for it. Whenever a GPU cannot or should not do the work, the caller is
 //! told so, and uses the CPU's code in `device::block`.
 
+mod compress_queue;
+mod decompress_queue;
+mod decompressors;
 mod device_codec;
-mod pack_queue;
 mod proof;
 mod shapes;
 #[cfg(test)]
 mod tests;
-mod unpack_queue;
-mod unpackers;
 mod watched;
 
+pub use compress_queue::CompressQueue;
+pub use decompress_queue::StoredBlock;
+pub(super) use decompressors::Decompressors;
 pub(super) use device_codec::DeviceCodec;
-pub use pack_queue::PackQueue;
-pub use unpack_queue::StoredBlock;
-pub(super) use unpackers::Unpackers;

@@ -1,18 +1,18 @@
 //! Holds a GPU's codec against the CPU's before it touches a disk's data.
 //!
-//! Packing replaces a page's only copy, so a codec that a driver has miscompiled would destroy data.
+//! Compressing replaces a page's only copy, so a codec that a driver has miscompiled would destroy data.
 
 use std::sync::Arc;
 
-use super::pack_queue::PackQueue;
+use super::compress_queue::CompressQueue;
+use super::decompress_queue::{DecompressQueue, StoredBlock};
 use super::shapes;
-use super::unpack_queue::{StoredBlock, UnpackQueue};
-use crate::device::block::{self, PAGE, Packed};
+use crate::device::block::{self, Compressed, PAGE};
 use crate::device::{Codec, Engine, Error};
 use crate::transfer::data::Data;
-use crate::transfer::device_queue::Step;
 use crate::transfer::extent::Extent;
 use crate::transfer::open_device::OpenDevice;
+use crate::transfer::transfer_queue::Step;
 
 const PAGES: usize = 4 * shapes::KINDS as usize;
 
@@ -32,8 +32,8 @@ pub fn prove(device: &Arc<OpenDevice>, codec: &dyn Codec) -> Result<(), Failure>
     let scratch = Extent::allocate(device, &[PAGES * PAGE])?.remove(0);
     let mut pages: Vec<_> = (0..PAGES as u64).map(shapes::page).collect();
     scratch.write(0, pages.as_flattened_mut())?;
-    prove_packing(&scratch, codec, &pages)?;
-    prove_unpacking(&scratch, codec, &pages)
+    prove_compressing(&scratch, codec, &pages)?;
+    prove_decompressing(&scratch, codec, &pages)
 }
 
 /// A salt that uses all its bits.
@@ -41,13 +41,17 @@ pub fn salt(index: usize) -> u32 {
     (index as u32 + 1).wrapping_mul(0x9e37_79b9)
 }
 
-fn prove_packing(scratch: &Extent, codec: &dyn Codec, pages: &[[u8; PAGE]]) -> Result<(), Failure> {
-    let mut queue = PackQueue::with_codec(&scratch.device, codec, Engine::Kernel)?;
+fn prove_compressing(
+    scratch: &Extent,
+    codec: &dyn Codec,
+    pages: &[[u8; PAGE]],
+) -> Result<(), Failure> {
+    let mut queue = CompressQueue::with_codec(&scratch.device, codec, Engine::Kernel)?;
     let jobs: Vec<_> = (0..pages.len()).map(|index| (scratch, index * PAGE, salt(index))).collect();
     for jobs in jobs.chunks(queue.capacity()) {
-        queue.pack(jobs)?;
+        queue.compress(jobs)?;
         for (index, &(_, offset, salt)) in jobs.iter().enumerate() {
-            if let Err(why) = check_packed(&queue, index, &pages[offset / PAGE], salt) {
+            if let Err(why) = check_compressed(&queue, index, &pages[offset / PAGE], salt) {
                 return Err(Failure::WrongBytes(format!("packing page {} {why}", offset / PAGE)));
             }
         }
@@ -55,24 +59,24 @@ fn prove_packing(scratch: &Extent, codec: &dyn Codec, pages: &[[u8; PAGE]]) -> R
     Ok(())
 }
 
-/// Checks job `index` of the queue's last batch. The error completes a sentence on packing the page.
-pub fn check_packed(
-    queue: &PackQueue,
+/// Checks job `index` of the queue's last batch. The error completes a sentence on compressing the page.
+pub fn check_compressed(
+    queue: &CompressQueue,
     index: usize,
     page: &[u8; PAGE],
     salt: u32,
 ) -> Result<(), String> {
     let mut scratch = [0; PAGE];
     let found = queue.outcome(index);
-    let expected = block::pack(page, salt, &mut scratch);
+    let expected = block::compress(page, salt, &mut scratch);
     let is_right = match (found, expected) {
-        (Packed::Filled(_), _) | (_, Packed::Filled(_)) => found == expected,
+        (Compressed::Filled(_), _) | (_, Compressed::Filled(_)) => found == expected,
         // Encoders differ, but none may miss this much.
-        (Packed::Raw { .. }, Packed::Block { len }) if len < PAGE / 2 => false,
-        (Packed::Raw { check }, _) => check == crc32fast::hash(page) ^ salt,
-        (Packed::Block { len }, _) => {
+        (Compressed::Raw { .. }, Compressed::Block { len }) if len < PAGE / 2 => false,
+        (Compressed::Raw { check }, _) => check == crc32fast::hash(page) ^ salt,
+        (Compressed::Block { len }, _) => {
             let (block, padding) = queue.padded_block(index).split_at(len);
-            block::unpack(block, salt, &mut scratch)
+            block::decompress(block, salt, &mut scratch)
                 && scratch == *page
                 && padding.iter().all(|&byte| byte == 0)
         }
@@ -84,17 +88,17 @@ pub fn check_packed(
     }
 }
 
-/// Packs `page` on the CPU into `slot`, or copies it there if it makes no block.
+/// Compresses `page` on the CPU into `slot`, or copies it there if it makes no block.
 pub fn store_by_cpu(page: &[u8; PAGE], index: usize, slot: &mut [u8; PAGE]) -> StoredBlock {
     let offset = index * PAGE;
-    if let Packed::Block { len } = block::pack(page, salt(index), slot) {
+    if let Compressed::Block { len } = block::compress(page, salt(index), slot) {
         return StoredBlock { offset, len, key: salt(index) };
     }
     *slot = *page;
     StoredBlock { offset, len: PAGE, key: crc32fast::hash(page) }
 }
 
-fn prove_unpacking(
+fn prove_decompressing(
     scratch: &Extent,
     codec: &dyn Codec,
     pages: &[[u8; PAGE]],
@@ -109,7 +113,7 @@ fn prove_unpacking(
         block.key ^= 1;
     }
     scratch.write(0, slots.as_flattened_mut())?;
-    for (index, found) in unpack_all(scratch, codec, &blocks)?.iter().enumerate() {
+    for (index, found) in decompress_all(scratch, codec, &blocks)?.iter().enumerate() {
         let what = match found {
             Some(_) if index < refused => "missed a wrong checksum",
             Some(page) if *page != pages[index] => "gave wrong bytes",
@@ -122,7 +126,7 @@ fn prove_unpacking(
 }
 
 /// The page of each block, or `None` if it is damaged.
-pub fn unpack_all(
+pub fn decompress_all(
     extent: &Extent,
     codec: &dyn Codec,
     blocks: &[StoredBlock],
@@ -130,7 +134,7 @@ pub fn unpack_all(
     let mut pages = vec![[0; PAGE]; blocks.len()];
     let mut verdicts = Vec::new();
     let mut data = Data::from(pages.as_flattened_mut());
-    let mut queue = UnpackQueue::open(&extent.device, codec, Engine::Kernel)?;
+    let mut queue = DecompressQueue::open(&extent.device, codec, Engine::Kernel)?;
     for &block in blocks {
         assert!(block.lies_in(extent));
         // SAFETY: the block lies in the extent, and the queue is drained while that is borrowed.

@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::pack_queue::PackQueue;
-use super::proof::{check_packed, salt, store_by_cpu, unpack_all};
+use super::compress_queue::CompressQueue;
+use super::decompress_queue::{DecompressQueue, StoredBlock};
+use super::proof::{check_compressed, decompress_all, salt, store_by_cpu};
 use super::shapes;
-use super::unpack_queue::{StoredBlock, UnpackQueue};
-use crate::device::block::{self, PAGE, Packed};
+use crate::device::block::{self, Compressed, PAGE};
 use crate::device::liblz4::Liblz4;
-use crate::device::{Codec, Engine, UnpackJob};
+use crate::device::{Codec, DecompressJob, Engine};
 use crate::transfer::{Batch, Data, Extent, Grace, OpenDevice, Pool, Step, Transfers};
 
 macro_rules! codec_tests {
     ($($(#[$attribute:meta])* $name:ident: $device:literal, $pages:literal;)*) => {$(
         mod $name {
-            codec_tests!(@each $(#[$attribute])* liblz4_reads_what_it_packs, $device, $pages);
-            codec_tests!(@each $(#[$attribute])* it_unpacks_what_the_cpu_packs, $device, $pages);
+            codec_tests!(@each $(#[$attribute])* liblz4_reads_what_it_compresses, $device, $pages);
+            codec_tests!(@each $(#[$attribute])* it_decompresses_what_the_cpu_compresses, $device, $pages);
             codec_tests!(@each $(#[$attribute])* damaged_blocks_stay_in_their_page, $device, $pages);
             codec_tests!(@each $(#[$attribute])* blocks_are_stored_on_any_device, $device, $pages);
         }
@@ -61,39 +61,43 @@ fn extent_with(device: &Arc<OpenDevice>, pages: &mut [[u8; PAGE]]) -> Extent {
     extent
 }
 
-/// Packs `pages` a batch at a time, and shows each batch with the number of its first page.
-fn pack_all(
+/// Compresses `pages` a batch at a time, and shows each batch with the number of its first page.
+fn compress_all(
     device: &Arc<OpenDevice>,
     pages: &mut [[u8; PAGE]],
-    mut each_batch: impl FnMut(&mut PackQueue, usize, &[[u8; PAGE]]),
+    mut each_batch: impl FnMut(&mut CompressQueue, usize, &[[u8; PAGE]]),
 ) {
     let extent = extent_with(device, pages);
-    let mut queue = PackQueue::with_codec(device, codec(device), Engine::Kernel).unwrap();
+    let mut queue = CompressQueue::with_codec(device, codec(device), Engine::Kernel).unwrap();
     let capacity = queue.capacity();
     for (first, batch) in (0..).step_by(capacity).zip(pages.chunks(capacity)) {
         let numbers = first..first + batch.len();
         let jobs: Vec<_> = numbers.map(|number| (&extent, number * PAGE, salt(number))).collect();
-        queue.pack(&jobs).unwrap();
+        queue.compress(&jobs).unwrap();
         each_batch(&mut queue, first, batch);
     }
 }
 
 /// liblz4 is stricter than our own decoder about how a block has to end.
-fn liblz4_reads_what_it_packs(device: &Arc<OpenDevice>, count: usize) {
+fn liblz4_reads_what_it_compresses(device: &Arc<OpenDevice>, count: usize) {
     let liblz4 = Liblz4::load().unwrap();
     let (mut our_bytes, mut their_bytes) = (0, 0);
     let (mut filled, mut raw) = (0, 0);
-    pack_all(device, &mut pages(count), |queue, first, batch| {
+    compress_all(device, &mut pages(count), |queue, first, batch| {
         for (index, page) in batch.iter().enumerate() {
-            assert_eq!(check_packed(queue, index, page, salt(first + index)), Ok(()));
+            assert_eq!(check_compressed(queue, index, page, salt(first + index)), Ok(()));
             match queue.outcome(index) {
-                Packed::Filled(_) => filled += 1,
-                Packed::Raw { .. } => raw += 1,
-                Packed::Block { len } => {
+                Compressed::Filled(_) => filled += 1,
+                Compressed::Raw { .. } => raw += 1,
+                Compressed::Block { len } => {
                     let mut buffer = [0; PAGE];
-                    let unpacked =
+                    let decompressed =
                         liblz4.decompress(&queue.padded_block(index)[4..len], &mut buffer);
-                    assert!(unpacked == Some(PAGE) && buffer == *page, "page {}", first + index);
+                    assert!(
+                        decompressed == Some(PAGE) && buffer == *page,
+                        "page {}",
+                        first + index
+                    );
                     our_bytes += len;
                     their_bytes += 4 + liblz4.compress(page, &mut buffer).unwrap_or(PAGE);
                 }
@@ -111,10 +115,10 @@ fn stored_by_cpu(pages: &[[u8; PAGE]]) -> (Vec<[u8; PAGE]>, Vec<StoredBlock>) {
     (slots, blocks)
 }
 
-fn it_unpacks_what_the_cpu_packs(device: &Arc<OpenDevice>, count: usize) {
+fn it_decompresses_what_the_cpu_compresses(device: &Arc<OpenDevice>, count: usize) {
     let pages = pages(count);
     let (mut slots, blocks) = stored_by_cpu(&pages);
-    let found = unpack_all(&extent_with(device, &mut slots), codec(device), &blocks).unwrap();
+    let found = decompress_all(&extent_with(device, &mut slots), codec(device), &blocks).unwrap();
     assert_eq!((0..count).find(|&index| found[index] != Some(pages[index])), None);
 }
 
@@ -136,7 +140,7 @@ fn damage(random: &mut Rng, slot: &mut [u8; PAGE], block: &mut StoredBlock) {
     }
 }
 
-/// It works on the unpacker itself, to see the bytes around each page and within a failed one.
+/// It works on the decompressor itself, to see the bytes around each page and within a failed one.
 fn damaged_blocks_stay_in_their_page(device: &Arc<OpenDevice>, count: usize) {
     const GUARD: [u8; PAGE] = [0x5a; PAGE];
     const AT_ONCE: usize = 31;
@@ -147,14 +151,14 @@ fn damaged_blocks_stay_in_their_page(device: &Arc<OpenDevice>, count: usize) {
         damage(&mut random, &mut slots[index], &mut blocks[index]);
     }
     let extent = extent_with(device, &mut slots);
-    let mut unpacker = codec(device).open_unpacker().unwrap();
-    let staging = unpacker.staging();
+    let mut decompressor = codec(device).open_decompressor().unwrap();
+    let staging = decompressor.staging();
     let host = staging.cpu as *mut [[u8; PAGE]; 2 * AT_ONCE + 1];
     let mut refused = 0;
     for blocks in blocks.chunks(AT_ONCE) {
         // SAFETY: the staging buffer is longer than that, and no job is running.
         unsafe { (*host).fill(GUARD) };
-        let job = |(index, block): (usize, &StoredBlock)| UnpackJob {
+        let job = |(index, block): (usize, &StoredBlock)| DecompressJob {
             block: extent.place.at(block.offset),
             len: block.len as u32,
             key: block.key,
@@ -165,10 +169,10 @@ fn damaged_blocks_stay_in_their_page(device: &Arc<OpenDevice>, count: usize) {
         while intact.len() < blocks.len() {
             if !jobs.is_empty() {
                 // SAFETY: the extent and the staging buffer outlive this loop.
-                let taken = unsafe { unpacker.submit(&jobs, Engine::Kernel) }.unwrap();
+                let taken = unsafe { decompressor.submit(&jobs, Engine::Kernel) }.unwrap();
                 jobs.drain(..taken);
             }
-            unpacker.poll(&mut intact).unwrap();
+            decompressor.poll(&mut intact).unwrap();
             std::thread::yield_now();
         }
         // SAFETY: as above.
@@ -177,7 +181,7 @@ fn damaged_blocks_stay_in_their_page(device: &Arc<OpenDevice>, count: usize) {
         for (index, block) in blocks.iter().enumerate() {
             let mut page = [0; PAGE];
             let is_intact =
-                block::unpack(&slots[block.offset / PAGE][..block.len], block.key, &mut page);
+                block::decompress(&slots[block.offset / PAGE][..block.len], block.key, &mut page);
             let expected = if is_intact { page } else { GUARD };
             assert!(intact[index] == is_intact && host[2 * index + 1] == expected, "{block:?}");
             refused += usize::from(!is_intact);
@@ -191,7 +195,7 @@ fn blocks_are_stored_on_any_device(device: &Arc<OpenDevice>, count: usize) {
     let targets = [device.clone(), open("sim:1"), open("ram")]
         .map(|device| Extent::allocate(&device, &[count * PAGE]).unwrap().remove(0));
     let mut expected = [const { Vec::new() }; 3];
-    pack_all(device, &mut pages(count), |queue, _, batch| {
+    compress_all(device, &mut pages(count), |queue, _, batch| {
         let mut stores = Vec::new();
         for index in (0..batch.len()).filter(|&index| !queue.padded_block(index).is_empty()) {
             let contents = &mut expected[index % 3];
@@ -217,7 +221,7 @@ fn a_damaged_block_passes_on_nothing_of_the_staging_buffer() {
     let extent = extent_with(&device, &mut slots);
     let mut buffer = [[0xee; PAGE]; 2];
     let mut data = Data::from(buffer.as_flattened_mut());
-    let mut queue = UnpackQueue::open(&device, codec(&device), Engine::Auto).unwrap();
+    let mut queue = DecompressQueue::open(&device, codec(&device), Engine::Auto).unwrap();
     let mut verdicts = Vec::new();
     // Each in turn is staged at the start of the buffer.
     for block in [blocks[0], StoredBlock { key: 0, ..blocks[0] }] {
@@ -231,7 +235,7 @@ fn a_damaged_block_passes_on_nothing_of_the_staging_buffer() {
 }
 
 #[test]
-fn a_grace_period_waits_for_a_page_that_is_being_unpacked() {
+fn a_grace_period_waits_for_a_page_that_is_being_decompressed() {
     let device = open("sim:0");
     codec(&device);
     let (mut slots, blocks) = stored_by_cpu(&pages(1));
@@ -241,7 +245,8 @@ fn a_grace_period_waits_for_a_page_that_is_being_unpacked() {
     let mut page = [0; PAGE];
     let mut data = Data::from(&mut page[..]);
     let mut transfers = Transfers::new(Engine::Auto, None);
-    let step = transfers.unpack(&mut Batch::default(), (&reader, &extent), blocks[0], &mut data, 7);
+    let step =
+        transfers.decompress(&mut Batch::default(), (&reader, &extent), blocks[0], &mut data, 7);
     assert!(step == Some(Step::Queued(PAGE)));
     let mut ended = Vec::new();
     std::thread::scope(|scope| {

@@ -1,40 +1,40 @@
-//! Calls to a packer or an unpacker, under the same rules as calls to a lane.
+//! Calls to a compressor or an decompressor, under the same rules as calls to a device queue.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use crate::device::{Packer, Result, Unpacker};
+use crate::device::{Compressor, Decompressor, Result};
 use crate::transfer::health::{Fault, Health, State};
-use crate::transfer::monitor::LaneMonitor;
+use crate::transfer::monitor::DeviceQueueMonitor;
 
 /// What both have to offer after an error.
 pub trait Settle {
     fn settle(&mut self);
 }
 
-impl Settle for dyn Packer {
+impl Settle for dyn Compressor {
     fn settle(&mut self) {
-        Packer::settle(self);
+        Compressor::settle(self);
     }
 }
 
-impl Settle for dyn Unpacker {
+impl Settle for dyn Decompressor {
     fn settle(&mut self) {
-        Unpacker::settle(self);
+        Decompressor::settle(self);
     }
 }
 
-/// A packer or an unpacker that the watchdog sees. Only [`Self::close`] frees it, since freeing
+/// A compressor or an decompressor that the watchdog sees. Only [`Self::close`] frees it, since freeing
 /// calls the driver.
 pub struct Watched<T: ?Sized> {
     inner: ManuallyDrop<Box<T>>,
-    pub monitor: Arc<LaneMonitor>,
+    pub monitor: Arc<DeviceQueueMonitor>,
     /// It has failed, and none of its jobs can touch memory any more.
     broken: bool,
 }
 
 impl<T: Settle + ?Sized> Watched<T> {
-    pub fn new(inner: Box<T>, monitor: Arc<LaneMonitor>) -> Self {
+    pub fn new(inner: Box<T>, monitor: Arc<DeviceQueueMonitor>) -> Self {
         Self { inner: ManuallyDrop::new(inner), monitor, broken: false }
     }
 

@@ -1,4 +1,4 @@
-//! The handle that ties a driver to its lanes, health, proofs and card.
+//! The handle that ties a driver to its device queues, health, proofs and card.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -8,13 +8,14 @@ use std::time::Duration;
 use super::room::{Room, RoomGauge};
 use crate::device::drm::{Card, KeepAwake};
 use crate::device::{
-    CpuAccess, Device, Engine, Error, ErrorKind, Info, Lane, Mover, Result, Spec, Traits, numbering,
+    CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind, Info, Mover, Result, Spec, Traits,
+    numbering,
 };
 use crate::transfer::codec::DeviceCodec;
+use crate::transfer::device_queues::{DeviceQueuePool, IdleDeviceQueue};
 use crate::transfer::health::{Fault, Health, State};
-use crate::transfer::lanes::{IdleLane, LanePool};
 use crate::transfer::monitor::{Monitors, Traffic};
-use crate::transfer::proof::{Proof, ProvedDevice, Way, Ways};
+use crate::transfer::proof::{CopyMethod, CopyMethods, Proof, ProvedDevice};
 
 pub struct OpenDevice {
     pub spec: Spec,
@@ -26,7 +27,7 @@ pub struct OpenDevice {
     /// How many resets had wiped the card's VRAM when this context began, if the driver counts them.
     /// One more ends the context, so all of its data was written under this count.
     pub vram_losses: Option<u32>,
-    pub(in crate::transfer) lanes: LanePool,
+    pub(in crate::transfer) device_queues: DeviceQueuePool,
     pub(in crate::transfer) codec: DeviceCodec,
     pub(in crate::transfer) driver: Arc<dyn Device>,
     pub(in crate::transfer) health: Health,
@@ -55,9 +56,9 @@ fn keep_awake(spec: &Spec, card: Option<&Card>) -> Option<KeepAwake> {
 
 impl OpenDevice {
     pub(in crate::transfer) fn new(info: Info, proved: ProvedDevice, health: Health) -> Self {
-        let ProvedDevice { driver, lane, proof } = proved;
+        let ProvedDevice { driver, device_queue, proof } = proved;
         let mut traits = driver.traits();
-        if !proof.ways.allows(Way::Pinned) {
+        if !proof.ways.allows(CopyMethod::Pinned) {
             traits.pin_from = None;
         }
         let card = Card::behind(&info);
@@ -67,7 +68,7 @@ impl OpenDevice {
             driver_version: driver.driver(),
             vram_losses: card.as_ref().and_then(Card::vram_losses),
             room: Arc::default(),
-            lanes: LanePool::default(),
+            device_queues: DeviceQueuePool::default(),
             codec: DeviceCodec::default(),
             driver,
             health,
@@ -79,10 +80,13 @@ impl OpenDevice {
             extent_bytes: 0.into(),
             context: Arc::default(),
         };
-        // With one lane in hand, the disk works even after others have filled the card.
-        if let Some(lane) = lane {
-            let lane = Some(device.prepare(lane));
-            device.lanes.put_back(IdleLane { lane, monitor: device.monitors.add_for_lane() });
+        // With one device queue in hand, the disk works even after others have filled the card.
+        if let Some(device_queue) = device_queue {
+            let device_queue = Some(device.prepare(device_queue));
+            device.device_queues.put_back(IdleDeviceQueue {
+                device_queue,
+                monitor: device.monitors.add_for_device_queue(),
+            });
         }
         device
     }
@@ -101,7 +105,7 @@ impl OpenDevice {
         }
     }
 
-    pub fn ways(&self) -> &Ways {
+    pub fn ways(&self) -> &CopyMethods {
         &self.proof.ways
     }
 
@@ -213,29 +217,29 @@ impl OpenDevice {
         result
     }
 
-    /// An idle lane, or else a new one. If the card has no room for one, this asks the queues
-    /// that hold lanes to take turns.
-    pub(in crate::transfer) fn take_lane(&self) -> Result<IdleLane> {
-        if let Some(idle) = self.lanes.take() {
+    /// An idle device queue, or else a new one. If the card has no room for one, this asks the queues
+    /// that hold device queues to take turns.
+    pub(in crate::transfer) fn take_device_queue(&self) -> Result<IdleDeviceQueue> {
+        if let Some(idle) = self.device_queues.take() {
             return Ok(idle);
         }
-        let lane = match self.traits.cpu {
+        let device_queue = match self.traits.cpu {
             CpuAccess::Always => None,
-            _ => Some(self.open_lane().inspect_err(|_| self.lanes.request_one())?),
+            _ => Some(self.open_device_queue().inspect_err(|_| self.device_queues.request_one())?),
         };
-        Ok(IdleLane { lane, monitor: self.monitors.add_for_lane() })
+        Ok(IdleDeviceQueue { device_queue, monitor: self.monitors.add_for_device_queue() })
     }
 
-    fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        Ok(self.prepare(self.call(|driver| driver.open_lane())?))
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
+        Ok(self.prepare(self.call(|driver| driver.open_device_queue())?))
     }
 
-    /// Fits a new lane for service.
-    fn prepare(&self, lane: Box<dyn Lane>) -> Box<dyn Lane> {
-        let lane = self.ways().confine(lane);
+    /// Fits a new device queue for service.
+    fn prepare(&self, device_queue: Box<dyn DeviceQueue>) -> Box<dyn DeviceQueue> {
+        let device_queue = self.ways().confine(device_queue);
         #[cfg(feature = "test-hooks")]
-        let lane = crate::device::sabotage(lane, &self.info);
-        lane
+        let device_queue = crate::device::sabotage(device_queue, &self.info);
+        device_queue
     }
 
     /// Drops a reference without waiting for the device to close, which can take 100 ms.
@@ -250,7 +254,7 @@ impl Drop for OpenDevice {
     fn drop(&mut self) {
         self.codec.close(&self.health);
         if self.health.state() >= State::Halting {
-            self.lanes.leak();
+            self.device_queues.leak();
         }
     }
 }

@@ -36,7 +36,7 @@ impl Pacing {
 
     /// Sleeps for as long as a pin that kept `device`'s driver for `driver_time` calls for.
     pub fn rest_after_pin(&mut self, device: &OpenDevice, driver_time: Duration) {
-        if !device.driver.pinning_stalls_lanes() {
+        if !device.driver.pinning_stalls_device_queues() {
             return;
         }
         if let Some(rest) = self.rest_for(driver_time, Instant::now()) {

@@ -8,19 +8,19 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 
 use super::exercise::{Exercise, SCRATCH_LEN, Setback};
-use super::ways::{Verdict, Way, WayState, Ways};
-use crate::device::{Device, Error, ErrorKind, Export, Lane, Memory, Result};
+use super::ways::{CopyMethod, CopyMethodState, CopyMethods, Verdict};
+use crate::device::{Device, DeviceQueue, Error, ErrorKind, Export, Memory, Result};
 use crate::transfer::health::tick;
 
 /// The ways that a device has, in the order in which they are proved.
-pub fn offered_ways(driver: &dyn Device) -> Vec<Way> {
-    let mut ways = vec![Way::CopyEngine];
+pub fn offered_ways(driver: &dyn Device) -> Vec<CopyMethod> {
+    let mut ways = vec![CopyMethod::CopyEngine];
     if driver.has_kernel() {
-        ways.push(Way::Kernel);
+        ways.push(CopyMethod::Kernel);
     }
-    ways.extend([Way::Staged, Way::Zeroing]);
+    ways.extend([CopyMethod::Staged, CopyMethod::Zeroing]);
     if driver.traits().pin_from.is_some() {
-        ways.push(Way::Pinned);
+        ways.push(CopyMethod::Pinned);
     }
     ways
 }
@@ -29,17 +29,17 @@ pub fn offered_ways(driver: &dyn Device) -> Vec<Way> {
 pub enum Ending {
     /// Every way that matters has a verdict. `scratch` is there if the device can export.
     Complete {
-        lane: Box<dyn Lane>,
+        device_queue: Box<dyn DeviceQueue>,
         scratch: Option<Export>,
     },
     /// A way failed with a driver error, so the other ways need a new context.
     ContextSpoiled,
     /// The proofs could not go on, for want of memory above all.
     Impossible {
-        lane: Option<Box<dyn Lane>>,
+        device_queue: Option<Box<dyn DeviceQueue>>,
         error: Error,
     },
-    NoLane(Error),
+    NoDeviceQueue(Error),
     /// The wait for the next verdict was given up. The thread is still in the driver.
     TooSlow(JoinHandle<()>),
 }
@@ -54,7 +54,7 @@ enum Message {
 pub fn attempt(
     driver: &Arc<dyn Device>,
     reserved: Option<Export>,
-    ways: &mut Ways,
+    ways: &mut CopyMethods,
     ticks: u32,
 ) -> std::io::Result<Ending> {
     let (sender, messages) = channel();
@@ -95,7 +95,7 @@ fn receive_within(messages: &Receiver<Message>, ticks: u32) -> Option<Message> {
 
 struct Prover {
     driver: Arc<dyn Device>,
-    ways: Ways,
+    ways: CopyMethods,
     sender: Sender<Message>,
     abandoned: Arc<AtomicBool>,
 }
@@ -104,17 +104,17 @@ impl Prover {
     fn run(mut self, reserved: Option<Export>) -> Ending {
         let driver = self.driver.clone();
         let abandoned = self.abandoned.clone();
-        let mut lane = match driver.open_lane() {
-            Ok(lane) => lane,
-            Err(error) => return Ending::NoLane(error),
+        let mut device_queue = match driver.open_device_queue() {
+            Ok(device_queue) => device_queue,
+            Err(error) => return Ending::NoDeviceQueue(error),
         };
         let (memory, scratch) = match obtain_scratch(&*driver, reserved) {
             Ok(obtained) => obtained,
-            Err(error) => return Ending::Impossible { lane: Some(lane), error },
+            Err(error) => return Ending::Impossible { device_queue: Some(device_queue), error },
         };
         // SAFETY: the memory has that length, and is dropped after the exercise.
         let mut exercise =
-            unsafe { Exercise::new(&*driver, &mut *lane, memory.place(), &abandoned) };
+            unsafe { Exercise::new(&*driver, &mut *device_queue, memory.place(), &abandoned) };
         let offered = offered_ways(&*driver);
         for &way in &offered {
             if abandoned.load(Relaxed) || self.ways.why_useless(&offered).is_some() {
@@ -126,21 +126,25 @@ impl Prover {
             match exercise.prove(way, &self.ways) {
                 Ok(()) => self.announce(Verdict::proved(way)),
                 Err(Setback::WrongBytes(why)) => {
-                    self.announce(Verdict::against(way, WayState::Failed, why));
+                    self.announce(Verdict::against(way, CopyMethodState::Failed, why));
                 }
                 Err(Setback::Declined(error)) if error.kind != ErrorKind::Lost => {
-                    self.announce(Verdict::against(way, WayState::Unavailable, error.detail()));
+                    self.announce(Verdict::against(
+                        way,
+                        CopyMethodState::Unavailable,
+                        error.detail(),
+                    ));
                 }
-                Err(Setback::Lane(error)) if error.kind == ErrorKind::OutOfMemory => {
-                    return Ending::Impossible { lane: None, error };
+                Err(Setback::DeviceQueue(error)) if error.kind == ErrorKind::OutOfMemory => {
+                    return Ending::Impossible { device_queue: None, error };
                 }
-                Err(Setback::Declined(error) | Setback::Lane(error)) => {
-                    self.announce(Verdict::against(way, WayState::Failed, error));
+                Err(Setback::Declined(error) | Setback::DeviceQueue(error)) => {
+                    self.announce(Verdict::against(way, CopyMethodState::Failed, error));
                     return Ending::ContextSpoiled;
                 }
             }
         }
-        Ending::Complete { lane, scratch }
+        Ending::Complete { device_queue, scratch }
     }
 
     fn announce(&mut self, verdict: Verdict) {

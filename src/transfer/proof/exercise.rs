@@ -5,8 +5,10 @@ use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ways::{Way, Ways};
-use crate::device::{Device, Engine, Error, HostRange, Job, Lane, MIN_STAGING, Mover, Op, Place};
+use super::ways::{CopyMethod, CopyMethods};
+use crate::device::{
+    Device, DeviceQueue, Engine, Error, HostRange, Job, MIN_STAGING, Mover, Op, Place,
+};
 use crate::sys::mapping::Mapping;
 use crate::sys::now_ns;
 use crate::transfer::back_off::back_off;
@@ -31,8 +33,8 @@ pub enum Setback {
     WrongBytes(String),
     /// The driver would not pin the memory.
     Declined(Error),
-    /// The lane has failed and settled, and must not be used again.
-    Lane(Error),
+    /// The device queue has failed and settled, and must not be used again.
+    DeviceQueue(Error),
 }
 
 type Outcome = Result<(), Setback>;
@@ -69,10 +71,10 @@ fn random_bytes(len: usize) -> Vec<u8> {
     bytes
 }
 
-/// One lane and the scratch memory, with a copy of what that memory should hold.
+/// One device queue and the scratch memory, with a copy of what that memory should hold.
 pub struct Exercise<'a> {
     driver: &'a dyn Device,
-    lane: &'a mut dyn Lane,
+    device_queue: &'a mut dyn DeviceQueue,
     scratch: Place,
     expected: Vec<u8>,
     /// Nobody waits for the result any more.
@@ -84,35 +86,35 @@ impl<'a> Exercise<'a> {
     /// `scratch` starts `SCRATCH_LEN` bytes of the driver's memory, which outlive the result.
     pub unsafe fn new(
         driver: &'a dyn Device,
-        lane: &'a mut dyn Lane,
+        device_queue: &'a mut dyn DeviceQueue,
         scratch: Place,
         abandoned: &'a AtomicBool,
     ) -> Self {
-        assert!(lane.staging().len >= SCRATCH_LEN);
-        Self { driver, lane, scratch, expected: vec![0; SCRATCH_LEN], abandoned }
+        assert!(device_queue.staging().len >= SCRATCH_LEN);
+        Self { driver, device_queue, scratch, expected: vec![0; SCRATCH_LEN], abandoned }
     }
 
     /// Proves `way`, leaning only on the ways that `so_far` allows.
-    pub fn prove(&mut self, way: Way, so_far: &Ways) -> Outcome {
+    pub fn prove(&mut self, way: CopyMethod, so_far: &CopyMethods) -> Outcome {
         let staging = self.staging();
         match way {
-            Way::CopyEngine => self.round_trip(staging, Some(Mover::CopyEngine)),
-            Way::Kernel => {
+            CopyMethod::CopyEngine => self.round_trip(staging, Some(Mover::CopyEngine)),
+            CopyMethod::Kernel => {
                 self.round_trip(staging, Some(Mover::Kernel))?;
-                if so_far.allows(Way::CopyEngine) {
+                if so_far.allows(CopyMethod::CopyEngine) {
                     // The two share the disk, so each must see what the other wrote.
                     self.check(staging, Some(Mover::CopyEngine))?;
                 }
                 Ok(())
             }
-            Way::Staged => self.round_trip(staging, so_far.only_mover()),
-            Way::Zeroing => self.prove_zeroing(so_far.only_mover()),
-            Way::Pinned => self.prove_pinning(so_far),
+            CopyMethod::Staged => self.round_trip(staging, so_far.only_mover()),
+            CopyMethod::Zeroing => self.prove_zeroing(so_far.only_mover()),
+            CopyMethod::Pinned => self.prove_pinning(so_far),
         }
     }
 
     fn staging(&self) -> HostMemory {
-        let staging = self.lane.staging();
+        let staging = self.device_queue.staging();
         HostMemory { cpu: staging.cpu as *mut u8, place: staging.place }
     }
 
@@ -128,7 +130,7 @@ impl<'a> Exercise<'a> {
 
     /// Pins a file like a guest's memory. The CPU uses a mapping of its own, as a guest does, so a
     /// driver that works on a copy of the pages is found out.
-    fn prove_pinning(&mut self, so_far: &Ways) -> Outcome {
+    fn prove_pinning(&mut self, so_far: &CopyMethods) -> Outcome {
         let declined = |error: std::io::Error| Setback::Declined(error.into());
         let file = crate::device::guest_like_file(SCRATCH_LEN).map_err(declined)?;
         let guest_view = Mapping::shared(&file, 0, SCRATCH_LEN).map_err(declined)?;
@@ -147,7 +149,9 @@ impl<'a> Exercise<'a> {
         let pin = unsafe { self.driver.pin(range) }.map_err(Setback::Declined)?;
         host.place = pin.place();
         untouched(host, "pinning")?;
-        for (way, mover) in [(Way::CopyEngine, Mover::CopyEngine), (Way::Kernel, Mover::Kernel)] {
+        for (way, mover) in
+            [(CopyMethod::CopyEngine, Mover::CopyEngine), (CopyMethod::Kernel, Mover::Kernel)]
+        {
             if so_far.allows(way) {
                 self.round_trip(host, Some(mover))?;
             }
@@ -170,22 +174,22 @@ impl<'a> Exercise<'a> {
         mover: Option<Mover>,
         ranges: &[Range<usize>],
     ) -> Outcome {
-        let mut packed = Vec::new();
+        let mut compressed = Vec::new();
         for range in ranges {
             fastrand::fill(&mut self.expected[range.clone()]);
-            packed.extend_from_slice(&self.expected[range.clone()]);
+            compressed.extend_from_slice(&self.expected[range.clone()]);
         }
-        host.store(&packed);
+        host.store(&compressed);
         self.run(Op::Write, host, mover, ranges)
     }
 
     /// Reads all of the scratch memory back, and compares it.
     fn check(&mut self, host: HostMemory, mover: Option<Mover>) -> Outcome {
-        let packed = READS.map(|range| &self.expected[range]).concat();
+        let compressed = READS.map(|range| &self.expected[range]).concat();
         // A read that does nothing must not find the right bytes already there.
         host.store(&random_bytes(SCRATCH_LEN));
         self.run(Op::Read, host, mover, &READS)?;
-        match host.wrong_bytes(&packed) {
+        match host.wrong_bytes(&compressed) {
             0 => Ok(()),
             wrong => {
                 Err(Setback::WrongBytes(format!("{wrong} of {SCRATCH_LEN} bytes came back wrong")))
@@ -208,12 +212,12 @@ impl<'a> Exercise<'a> {
             next = next.at(range.len());
         }
         if self.driver.has_kernel() {
-            self.lane.restrict(mover);
+            self.device_queue.restrict(mover);
         }
         let engine = if mover == Some(Mover::CopyEngine) { Engine::Copy } else { Engine::Auto };
         self.finish(&jobs, engine).map_err(|error| {
-            self.lane.settle();
-            Setback::Lane(error)
+            self.device_queue.settle();
+            Setback::DeviceQueue(error)
         })
     }
 
@@ -224,10 +228,10 @@ impl<'a> Exercise<'a> {
         loop {
             if submitted < jobs.len() {
                 // SAFETY: the jobs lie in the scratch memory and in host memory that the caller
-                // holds. `run` returns only once they are finished or the lane has settled.
-                submitted += unsafe { self.lane.submit(&jobs[submitted..], engine) }?;
+                // holds. `run` returns only once they are finished or the device queue has settled.
+                submitted += unsafe { self.device_queue.submit(&jobs[submitted..], engine) }?;
             }
-            finished += self.lane.poll()?;
+            finished += self.device_queue.poll()?;
             if finished == jobs.len() {
                 return Ok(());
             }

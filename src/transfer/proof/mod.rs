@@ -13,4 +13,4 @@ mod zero_by_copy;
 
 pub use prove::{Proof, ProvedDevice, Purpose, open_and_prove};
 pub use scratch::ScratchStore;
-pub use ways::{Verdict, Way, WayState, Ways};
+pub use ways::{CopyMethod, CopyMethodState, CopyMethods, Verdict};

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail};
 
 use super::attempt::{Ending, attempt, offered_ways};
 use super::scratch::{Inheritance, Reservation, ScratchStore};
-use super::ways::{Verdict, Way, WayState, Ways};
-use crate::device::{CpuAccess, Device, Info, Lane, catalog};
+use super::ways::{CopyMethod, CopyMethodState, CopyMethods, Verdict};
+use crate::device::{CpuAccess, Device, DeviceQueue, Info, catalog};
 use crate::transfer::health::{tick, ticks_to_hang};
 
 /// How long guests are kept waiting for a proof that an earlier process has already made.
@@ -27,7 +27,7 @@ pub enum Purpose {
 /// What is known of an open device's ways. It has none if the CPU does all the copying.
 #[derive(Default)]
 pub struct Proof {
-    pub ways: Ways,
+    pub ways: CopyMethods,
     pub took: Duration,
     /// An attempt that was too slow to wait for, and may still be using the context.
     late: Option<JoinHandle<()>>,
@@ -42,8 +42,8 @@ impl Proof {
 
 pub struct ProvedDevice {
     pub driver: Arc<dyn Device>,
-    /// The lane that the proofs used, if it is free again.
-    pub lane: Option<Box<dyn Lane>>,
+    /// The device queue that the proofs used, if it is free again.
+    pub device_queue: Option<Box<dyn DeviceQueue>>,
     pub proof: Proof,
 }
 
@@ -56,10 +56,10 @@ pub fn open_and_prove(
     let can_fall_back = purpose == Purpose::StoredData && earlier.is_some();
     let mut proof = Proof::default();
     // Each round that does not end the loop adds a verdict, so there are few.
-    let (driver, lane, scratch) = loop {
+    let (driver, device_queue, scratch) = loop {
         let driver: Arc<dyn Device> = catalog::open(info)?.into();
         if driver.traits().cpu == CpuAccess::Always {
-            return Ok(ProvedDevice { driver, lane: None, proof });
+            return Ok(ProvedDevice { driver, device_queue: None, proof });
         }
         let offered = offered_ways(&*driver);
         let reserved = earlier.as_ref().and_then(|earlier| earlier.scratch.try_clone().ok());
@@ -70,22 +70,22 @@ pub fn open_and_prove(
         let too_slow = format!("it did not finish in {:?}", tick() * ticks);
         // `None` asks for another round, in a new context.
         let result = match (ending, purpose) {
-            (Ending::Complete { lane, scratch }, _) => Some((Some(lane), scratch)),
+            (Ending::Complete { device_queue, scratch }, _) => Some((Some(device_queue), scratch)),
             (Ending::ContextSpoiled, _) => None,
-            (Ending::NoLane(error), _) => return Err(error.into()),
+            (Ending::NoDeviceQueue(error), _) => return Err(error.into()),
             (Ending::Impossible { error, .. }, Purpose::NewData) => {
                 return Err(error).context("it cannot be tested before use");
             }
-            (Ending::Impossible { lane, error }, Purpose::StoredData) => {
+            (Ending::Impossible { device_queue, error }, Purpose::StoredData) => {
                 do_without(&mut proof.ways, &offered, earlier.as_ref(), &error.to_string());
-                // A lane that has failed may have spoiled its context for the data too.
-                lane.map(|lane| (Some(lane), None))
+                // A device queue that has failed may have spoiled its context for the data too.
+                device_queue.map(|device_queue| (Some(device_queue), None))
             }
             (Ending::TooSlow(_), Purpose::NewData) => {
                 let Some(&way) = undecided(&proof.ways, &offered).first() else {
                     bail!("its driver hangs");
                 };
-                proof.ways.add(Verdict::against(way, WayState::Failed, too_slow));
+                proof.ways.add(Verdict::against(way, CopyMethodState::Failed, too_slow));
                 None
             }
             (Ending::TooSlow(thread), Purpose::StoredData) => {
@@ -97,8 +97,8 @@ pub fn open_and_prove(
         if let Some(why) = proof.ways.why_useless(&offered) {
             bail!("{} has no working way to move data ({why})", info.name);
         }
-        if let Some((lane, scratch)) = result {
-            break (driver, lane, scratch);
+        if let Some((device_queue, scratch)) = result {
+            break (driver, device_queue, scratch);
         }
     };
     if let Some(scratch) = scratch.or(earlier.map(|earlier| earlier.scratch)) {
@@ -108,23 +108,28 @@ pub fn open_and_prove(
             Err(error) => log::warn!("cannot reserve scratch memory on {}: {error:#}", info.spec()),
         }
     }
-    Ok(ProvedDevice { driver, lane, proof })
+    Ok(ProvedDevice { driver, device_queue, proof })
 }
 
-fn undecided(ways: &Ways, offered: &[Way]) -> Vec<Way> {
+fn undecided(ways: &CopyMethods, offered: &[CopyMethod]) -> Vec<CopyMethod> {
     offered.iter().copied().filter(|&way| ways.verdict(way).is_none()).collect()
 }
 
 /// Gives each way that still lacks a verdict the one of an earlier process, or calls it unproved.
-fn do_without(ways: &mut Ways, offered: &[Way], earlier: Option<&Inheritance>, why: &str) {
+fn do_without(
+    ways: &mut CopyMethods,
+    offered: &[CopyMethod],
+    earlier: Option<&Inheritance>,
+    why: &str,
+) {
     for way in undecided(ways, offered) {
         let verdict = match earlier.and_then(|earlier| earlier.ways.verdict(way)) {
-            Some(verdict) if verdict.state == WayState::Proved => Verdict {
+            Some(verdict) if verdict.state == CopyMethodState::Proved => Verdict {
                 why: Some(format!("by an earlier process; this one's proof was skipped: {why}")),
                 ..verdict.clone()
             },
             Some(verdict) => verdict.clone(),
-            None => Verdict::against(way, WayState::Unproved, why),
+            None => Verdict::against(way, CopyMethodState::Unproved, why),
         };
         ways.add(verdict);
     }

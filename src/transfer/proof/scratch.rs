@@ -11,9 +11,9 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::ways::Ways;
+use super::ways::CopyMethods;
 use crate::device::{Export, Spec};
-use crate::records::{Ledger, Records};
+use crate::records::{RecordStore, Records};
 
 const FOLDER: &str = "scratch";
 
@@ -26,13 +26,13 @@ fn key(device: &Spec) -> String {
 #[derive(Serialize, Deserialize)]
 struct ScratchRecord {
     detail: u64,
-    ways: Ways,
+    ways: CopyMethods,
 }
 
 /// What an earlier process left for one device.
 pub(super) struct Inheritance {
     pub scratch: Export,
-    pub ways: Ways,
+    pub ways: CopyMethods,
 }
 
 #[derive(Default)]
@@ -47,15 +47,15 @@ struct State {
 /// The default store keeps nothing beyond the process.
 #[derive(Default)]
 pub struct ScratchStore {
-    ledger: Ledger,
+    record_store: RecordStore,
     state: Mutex<State>,
 }
 
 impl ScratchStore {
     /// Takes over the records of an earlier process. One that cannot be read is only a
     /// reservation lost, so it is dropped.
-    pub fn restore(records: &mut Records, ledger: &Ledger) -> Result<Self> {
-        let ledger = ledger.folder(FOLDER);
+    pub fn restore(records: &mut Records, record_store: &RecordStore) -> Result<Self> {
+        let record_store = record_store.folder(FOLDER);
         let mut records = records.take_folder(FOLDER);
         let mut state = State::default();
         for device in records.names() {
@@ -63,10 +63,10 @@ impl ScratchStore {
                 let scratch = Export { fd, detail };
                 state.inherited.insert(device, Inheritance { scratch, ways });
             } else {
-                ledger.delete(&device)?;
+                record_store.delete(&device)?;
             }
         }
-        Ok(Self { ledger, state: Mutex::new(state) })
+        Ok(Self { record_store, state: Mutex::new(state) })
     }
 
     /// The GPU whose scratch memory the record with this key holds, if it is such a record.
@@ -77,7 +77,7 @@ impl ScratchStore {
     /// Frees the inherited memory on devices that this process has not opened.
     pub fn release_unclaimed(&self) -> Result<()> {
         let mut state = self.state.lock();
-        state.inherited.drain().try_for_each(|(device, _)| self.ledger.delete(&device))
+        state.inherited.drain().try_for_each(|(device, _)| self.record_store.delete(&device))
     }
 
     pub(super) fn inheritance(&self, device: &Spec) -> Option<Inheritance> {
@@ -95,12 +95,12 @@ impl ScratchStore {
         self: &Arc<Self>,
         device: &Spec,
         scratch: &Export,
-        ways: &Ways,
+        ways: &CopyMethods,
     ) -> Result<Reservation> {
         let device = key(device);
         let record = ScratchRecord { detail: scratch.detail, ways: ways.clone() };
         let mut state = self.state.lock();
-        self.ledger.put(&device, &record, Some(scratch.fd.as_fd()))?;
+        self.record_store.put(&device, &record, Some(scratch.fd.as_fd()))?;
         state.inherited.remove(&device);
         *state.holders.entry(device.clone()).or_default() += 1;
         Ok(Reservation { store: self.clone(), device })
@@ -119,7 +119,7 @@ impl Drop for Reservation {
         let holders = state.holders.entry(self.device.clone()).or_insert(1);
         *holders -= 1;
         if *holders == 0 {
-            let _ = self.store.ledger.delete(&self.device);
+            let _ = self.store.record_store.delete(&self.device);
         }
     }
 }

@@ -1,28 +1,28 @@
-//! A lane for a device whose fill command cannot be trusted.
+//! A device queue for a device whose fill command cannot be trusted.
 
 use std::collections::VecDeque;
 
-use crate::device::{Engine, Job, Lane, MAX_JOBS, Mover, Op, Place, Result, Staging};
+use crate::device::{DeviceQueue, Engine, Job, MAX_JOBS, Mover, Op, Place, Result, Staging};
 
 /// This much at the end of the staging buffer is kept full of zeros.
 const ZEROS: usize = 64 << 10;
 
 /// Turns each job that zeroes into writes from a run of zeros.
 pub struct ZeroByCopy {
-    inner: Box<dyn Lane>,
+    inner: Box<dyn DeviceQueue>,
     staging: Staging,
     zeros: Place,
     engine: Engine,
-    /// The parts of our jobs that the inner lane has not taken yet.
+    /// The parts of our jobs that the inner device queue has not taken yet.
     waiting: Vec<Job>,
-    /// How many parts the inner lane has taken and not finished.
+    /// How many parts the inner device queue has taken and not finished.
     running: usize,
     /// For each unfinished job, oldest first, how many of its parts are unfinished.
     parts_left: VecDeque<usize>,
 }
 
 impl ZeroByCopy {
-    pub fn new(inner: Box<dyn Lane>) -> Self {
+    pub fn new(inner: Box<dyn DeviceQueue>) -> Self {
         let whole = inner.staging();
         let staging = Staging { len: whole.len - ZEROS, ..whole };
         // SAFETY: the range is the end of the staging buffer, which no job is using.
@@ -54,7 +54,7 @@ impl ZeroByCopy {
         let parts = &self.waiting[..self.waiting.len().min(MAX_JOBS - self.running)];
         if !parts.is_empty() {
             // SAFETY: each part lies within a job that `submit`'s caller keeps alive until all
-            // its parts are finished, or within the inner lane's own staging buffer.
+            // its parts are finished, or within the inner device queue's own staging buffer.
             let taken = unsafe { self.inner.submit(parts, self.engine) }?;
             self.waiting.drain(..taken);
             self.running += taken;
@@ -63,7 +63,7 @@ impl ZeroByCopy {
     }
 }
 
-impl Lane for ZeroByCopy {
+impl DeviceQueue for ZeroByCopy {
     fn staging(&self) -> Staging {
         self.staging
     }

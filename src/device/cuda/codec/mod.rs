@@ -1,28 +1,28 @@
-//! Packing and unpacking pages with CUDA kernels, which are in this folder.
+//! Compressing and decompressing pages with CUDA kernels, which are in this folder.
 
-mod packer;
-mod unpacker;
+mod compressor;
+mod decompressor;
 
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use self::packer::CudaPacker;
-use self::unpacker::CudaUnpacker;
+use self::compressor::CudaCompressor;
+use self::decompressor::CudaDecompressor;
 use super::context::{Context, load_kernel};
 use super::driver::attribute;
-use crate::device::{Codec, Packer, Result, Unpacker};
+use crate::device::{Codec, Compressor, Decompressor, Result};
 
-const PACK: &str = concat!(include_str!("pack.ptx"), "\0");
-const UNPACK: &str = concat!(include_str!("unpack.ptx"), "\0");
+const COMPRESS: &str = concat!(include_str!("pack.ptx"), "\0");
+const DECOMPRESS: &str = concat!(include_str!("unpack.ptx"), "\0");
 /// The threads that work on one page, as in `page.cuh`.
 const THREADS: u32 = 256;
 
 /// The kernels stay loaded until the context is destroyed.
 pub struct CudaCodec {
     context: Arc<Context>,
-    pack: sys::CUfunction,
-    unpack: sys::CUfunction,
+    compress: sys::CUfunction,
+    decompress: sys::CUfunction,
     multiprocessors: u32,
 }
 
@@ -37,8 +37,8 @@ impl CudaCodec {
         let count = attribute(context.device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
         Ok(Self {
             context: context.clone(),
-            pack: load_kernel(PACK, c"pack")?,
-            unpack: load_kernel(UNPACK, c"unpack")?,
+            compress: load_kernel(COMPRESS, c"pack")?,
+            decompress: load_kernel(DECOMPRESS, c"unpack")?,
             multiprocessors: count.max(1),
         })
     }
@@ -49,11 +49,11 @@ impl Codec for CudaCodec {
         self.context.sharing.giving_way(now_ns)
     }
 
-    fn open_packer(&self) -> Result<Box<dyn Packer>> {
-        Ok(Box::new(CudaPacker::new(&self.context, self.pack, self.multiprocessors)?))
+    fn open_compressor(&self) -> Result<Box<dyn Compressor>> {
+        Ok(Box::new(CudaCompressor::new(&self.context, self.compress, self.multiprocessors)?))
     }
 
-    fn open_unpacker(&self) -> Result<Box<dyn Unpacker>> {
-        Ok(Box::new(CudaUnpacker::new(&self.context, self.unpack, self.multiprocessors)?))
+    fn open_decompressor(&self) -> Result<Box<dyn Decompressor>> {
+        Ok(Box::new(CudaDecompressor::new(&self.context, self.decompress, self.multiprocessors)?))
     }
 }

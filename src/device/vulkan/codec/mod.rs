@@ -1,23 +1,23 @@
-//! Packs and unpacks pages with compute shaders.
+//! Compresses and decompresses pages with compute shaders.
 //!
-//! A `packer` or an `unpacker` writes its pages into a table of `tasks`, and adds them to the
-//! batches of a queue that lanes use too. So they share a submission's cost with the copies, its
+//! A `compressor` or an `decompressor` writes its pages into a table of `tasks`, and adds them to the
+//! batches of a queue that device queues use too. So they share a submission's cost with the copies, its
 //! receipt proves that they ran, and their waits help to notice another program on the card.
 
-mod packer;
+mod compressor;
+mod decompressor;
 mod shaders;
 mod tasks;
-mod unpacker;
 
 use std::sync::Arc;
 
-use self::packer::VulkanPacker;
+use self::compressor::VulkanCompressor;
+use self::decompressor::VulkanDecompressor;
 use self::shaders::Shaders;
-use self::unpacker::VulkanUnpacker;
 use super::context::Context;
 use super::discover::Physical;
 use super::queue::Queue;
-use crate::device::{Codec, Error, Packer, Result, Unpacker};
+use crate::device::{Codec, Compressor, Decompressor, Error, Result};
 
 /// What `common.glsl` asks of a work-group. Vulkan promises only half of each.
 const INVOCATIONS: u32 = 256;
@@ -52,18 +52,18 @@ impl VulkanCodec {
 impl Codec for VulkanCodec {
     fn has_neighbour(&self, _now_ns: u64) -> bool {
         if self.queue.gives_way() {
-            // There may be no lane on this queue to find out when the other program has gone. The
+            // There may be no device queue on this queue to find out when the other program has gone. The
             // queue keeps an error for whoever uses it next.
             let _ = self.queue.probe();
         }
         self.queue.gives_way()
     }
 
-    fn open_packer(&self) -> Result<Box<dyn Packer>> {
-        Ok(Box::new(VulkanPacker::new(&self.shaders, &self.queue)?))
+    fn open_compressor(&self) -> Result<Box<dyn Compressor>> {
+        Ok(Box::new(VulkanCompressor::new(&self.shaders, &self.queue)?))
     }
 
-    fn open_unpacker(&self) -> Result<Box<dyn Unpacker>> {
-        Ok(Box::new(VulkanUnpacker::new(&self.shaders, &self.queue)?))
+    fn open_decompressor(&self) -> Result<Box<dyn Decompressor>> {
+        Ok(Box::new(VulkanDecompressor::new(&self.shaders, &self.queue)?))
     }
 }

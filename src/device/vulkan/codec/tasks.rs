@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::shaders::Shaders;
-use crate::device::block::{MAX_BLOCK, Packed};
+use crate::device::block::{Compressed, MAX_BLOCK};
 use crate::device::vulkan::batch::Dispatch;
 use crate::device::vulkan::buffer::{HostBuffer, Target};
 use crate::device::vulkan::pipeline::Pipeline;
@@ -109,18 +109,18 @@ impl Tasks {
         self.last_batch.is_none_or(|batch| self.queue.has_finished(batch))
     }
 
-    /// What the packer's shader has made of a page whose batch has finished.
-    pub fn packed(&self, index: usize) -> Result<Packed> {
+    /// What the compressor's shader has made of a page whose batch has finished.
+    pub fn compressed(&self, index: usize) -> Result<Compressed> {
         let Entry { verdict, value, .. } = self.read(index);
         match verdict {
-            FILLED => Ok(Packed::Filled(value)),
-            BLOCK if value <= MAX_BLOCK as u64 => Ok(Packed::Block { len: value as usize }),
-            RAW => Ok(Packed::Raw { check: value as u32 }),
+            FILLED => Ok(Compressed::Filled(value)),
+            BLOCK if value <= MAX_BLOCK as u64 => Ok(Compressed::Block { len: value as usize }),
+            RAW => Ok(Compressed::Raw { check: value as u32 }),
             _ => Err(senseless(verdict, value)),
         }
     }
 
-    /// What the unpacker's shader has found of a block whose batch has finished.
+    /// What the decompressor's shader has found of a block whose batch has finished.
     pub fn was_intact(&self, index: usize) -> Result<bool> {
         let Entry { verdict, value, .. } = self.read(index);
         match verdict {

@@ -20,11 +20,11 @@ fn each_record_of_format_2_becomes_the_state_that_its_history_gives() {
     #[rustfmt::skip]
     let table = [
         (json!({"contents": "untouched", "guests": [], "from-format-1": null}), after(&[])),
-        (json!({"contents": "wiping", "hand-over": "always"}), after(&[Announced(HandOver::Always), WipeBegins])),
+        (json!({"contents": "wiping", "hand-over": "always"}), after(&[Announced(Reservation::Always), WipeBegins])),
         (json!({"contents": "used", "guests": running}), wrote(&[])),
         (json!({"contents": "used", "guests": stopped, "was-migrating": true, "is-owed": true}), wrote(&[SendingBegins, stop(true)])),
         (json!({"contents": "used", "guests": stopped, "has-left": true, "was-migrating": true}), wrote(&[stop(true), Leaves])),
-        (json!({"contents": "used", "guests": stopped, "has-left": true, "hand-over": "once"}), wrote(&[Announced(HandOver::Once), stop(false), Leaves])),
+        (json!({"contents": "used", "guests": stopped, "has-left": true, "hand-over": "once"}), wrote(&[Announced(Reservation::Once), stop(false), Leaves])),
         (json!({"contents": "used", "guests": stopped, "has-left": true, "was-migrating": true, "is-delivered": true}), wrote(&[SendingBegins, stop(true), Leaves, Delivered])),
         (json!({"contents": "untouched", "is-from-image": true, "awaited": now}), after(&[Loaded(Some(image_of(now)))])),
         (json!({"contents": "used", "is-from-image": true, "awaited": now}), after(&[Loaded(Some(private_image))])),

@@ -61,7 +61,7 @@ impl World {
         self.entitled = Some(self.copies.len());
         self.copies.push(Moment { evidence, saw: self.contents });
         if self.random.bool() {
-            self.apply(Event::Announced(HandOver::Once));
+            self.apply(Event::Announced(Reservation::Once));
         }
         if self.random.bool() {
             self.apply(Event::Leaves);

@@ -169,7 +169,7 @@ fn a_stopped_guest_is_known_by_its_rings_and_a_refusal_gives_the_reason() {
         ("its stop is told twice", stopped(&[Stops { at: rings(&[0, 6]), is_migrating: false }]), at(&a, &[0, 6]), Refused(Rewound), Refused(Rewound)),
         ("A has another ring's count", stopped(&[]), at(&a, &[7, 0]), Refused(Rewound), Refused(Rewound)),
         ("A is now B", stopped(&[Leaves]), at(&b, &[0, 7]), Matching, Refused(Unannounced)),
-        ("as was announced", stopped(&[Announced(HandOver::Once), Leaves]), at(&b, &[0, 7]), Matching, Matching),
+        ("as was announced", stopped(&[Announced(Reservation::Once), Leaves]), at(&b, &[0, 7]), Matching, Matching),
         ("B is an earlier A", stopped(&[Leaves]), at(&b, &[0, 6]), Refused(Overwritten), Refused(Overwritten)),
         ("A's disk was wiped", stopped(&[WipeBegins, WipeEnds]), at(&b, &[0, 7]), Refused(Blank(Shared)), Refused(Blank(WipedOnDisconnect))),
         ("A's data is owed", stopped(&[SendingBegins, Leaves]), b.clone(), needed(Need::Unconfirmed), needed(Need::Unconfirmed)),

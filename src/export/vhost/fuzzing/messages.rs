@@ -23,8 +23,8 @@ use vhost::vhost_user::message::FrontendReq::{self, *};
 use super::input::Input;
 use crate::disk::Disk;
 use crate::export::vhost::backend::Backend;
-use crate::export::vhost::kept::{KeptConnection, LastProcess};
-use crate::records::{Keeper, Ledger, Records};
+use crate::export::vhost::kept::{LastProcess, PersistedConnection};
+use crate::records::{Persistence, RecordStore, Records};
 
 /// Guest memory is one file, of which each region is a part.
 const REGION: u64 = 0x8000;
@@ -219,7 +219,7 @@ impl Step {
 #[derive(Default)]
 struct Parent(Mutex<BTreeMap<String, (Value, Option<OwnedFd>)>>);
 
-impl Keeper for Parent {
+impl Persistence for Parent {
     fn put(&self, key: String, value: Value, fd: Option<BorrowedFd<'_>>) -> Result<()> {
         let fd = fd.map(|fd| fd.try_clone_to_owned()).transpose()?;
         self.0.lock().insert(key, (value, fd));
@@ -234,13 +234,13 @@ impl Keeper for Parent {
 }
 
 impl Parent {
-    fn kept_connection(&self) -> Result<KeptConnection> {
+    fn kept_connection(&self) -> Result<PersistedConnection> {
         let mut records = Records::default();
         for (key, (value, fd)) in self.0.lock().iter() {
             let fd = fd.as_ref().map(OwnedFd::try_clone).transpose()?;
             records.0.insert(key.clone(), (value.clone(), fd));
         }
-        Ok(KeptConnection::take(&mut records).expect("an open connection is on record"))
+        Ok(PersistedConnection::take(&mut records).expect("an open connection is on record"))
     }
 }
 
@@ -315,14 +315,14 @@ fn converse(disk: &Arc<Disk>, script: &Script, hand_overs: bool) -> Result<Vec<O
     memory.write_all_at(&vec![script.memory_byte; MEMORY as usize], 0)?;
     let front_end = FrontEnd { stream, memory };
     let parent = Arc::new(Parent::default());
-    let new_backend = || Backend::new(disk.clone(), None, Ledger::new(parent.clone()));
+    let new_backend = || Backend::new(disk.clone(), None, RecordStore::new(parent.clone()));
     let mut backend = new_backend();
     backend.start(Some(theirs))?;
 
     let mut replies = Vec::new();
     for step in &script.steps {
         if hand_overs && step.hand_over {
-            Backend::hand_over_all([&backend].into_iter());
+            Backend::detach_all([&backend].into_iter());
             backend = new_backend();
             backend.resume(parent.kept_connection()?, LastProcess::Killed)?;
             assert!(

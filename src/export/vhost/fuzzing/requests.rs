@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 
 use super::input::Input;
-use crate::disk::{Evidence, FileIdentity, Fingerprint, RingPlace, Tenancy};
+use crate::disk::{Attachment, Evidence, FileIdentity, Fingerprint, RingPlace};
 use crate::export::blk::Chain;
 use crate::export::vhost::chain::walk;
 use crate::export::vhost::dirty_log::{DirtyLog, LogSpec};
@@ -146,9 +146,9 @@ impl Fixture {
         let builder = crate::Disk::builder(folder.path().join("socket")).size(DISK);
         let disk = builder.device("ram=20K").device("sim:0=8K").device("ram").start()?;
         let disk = &Box::leak(Box::new(disk)).served.disk;
-        let tenancy = Tenancy::begin(disk, std::time::Duration::ZERO).expect("a vacant disk");
+        let attachment = Attachment::begin(disk, std::time::Duration::ZERO).expect("a vacant disk");
         let ring = RingPlace { file: FileIdentity::of(&file)?, offset: 0xa00 };
-        tenancy.admit(&Evidence {
+        attachment.admit(&Evidence {
             name: String::new(),
             process: None,
             files: vec![ring.file],
@@ -160,7 +160,7 @@ impl Fixture {
         log.set_len(LOG_LEN as u64)?;
         let log_spec = LogSpec { size: LOG_LEN as u64, offset: 0 };
         let setup = Setup {
-            tenancy,
+            attachment,
             index: 0,
             memory,
             pinner: None,
@@ -258,7 +258,7 @@ pub fn requests(input: &[u8]) {
     let known = fixture.model.take();
     let model = requests.as_ref().map(|_| {
         known.unwrap_or_else(|| {
-            fixture.setup.tenancy.disk.volume.wipe().expect("the wipe");
+            fixture.setup.attachment.disk.store.wipe().expect("the wipe");
             vec![0; DISK as usize]
         })
     });

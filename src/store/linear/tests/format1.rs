@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::parent::{Parent, blueprint, fill};
-use crate::records::{Keeper, Ledger};
+use crate::records::{Persistence, RecordStore};
 use crate::store::linear::records::Format;
 
 /// A thin disk that has grown to its full size while in format 1, and its contents. It has two
@@ -26,7 +26,7 @@ fn until_the_takeover_is_finished_only_format_1_is_written() {
     assert!(
         before.contains("seal/sim:0") && !before.contains("tails") && !before.contains("format")
     );
-    parent.restore(Ledger::new(parent.clone()));
+    parent.restore(RecordStore::new(parent.clone()));
     assert_eq!(parent.text(), before);
 }
 
@@ -34,23 +34,23 @@ fn until_the_takeover_is_finished_only_format_1_is_written() {
 fn pieces_get_their_tokens_and_a_kill_at_any_step_leaves_them_whole() {
     let (parent, contents) = old_volume();
     parent.expect(&[&contents]);
-    parent.restore(Ledger::new(parent.clone())).finish_takeover().unwrap();
+    parent.restore(RecordStore::new(parent.clone())).finish_takeover().unwrap();
     let after = parent.text();
     assert_eq!(after.matches("\"token\"").count(), 3, "{after}");
     assert!(!after.contains("seal/"));
-    parent.restore(Ledger::new(parent.clone())).finish_takeover().unwrap();
+    parent.restore(RecordStore::new(parent.clone())).finish_takeover().unwrap();
     assert_eq!(parent.text(), after);
 }
 
 #[test]
 fn a_conversion_that_was_cut_short_is_finished_by_the_next_process() {
     let (parent, contents) = old_volume();
-    let volume = parent.restore(Ledger::new(parent.clone()));
+    let volume = parent.restore(RecordStore::new(parent.clone()));
     volume.record(&volume.targets.lock(), Format::Two).unwrap();
     let first = volume.tiers.piece(0).backing.snapshot().unwrap();
     volume.move_tail(0, &first).unwrap();
     first.live().unwrap().write_token().unwrap();
     parent.expect(&[&contents]);
-    parent.restore(Ledger::new(parent.clone())).finish_takeover().unwrap();
+    parent.restore(RecordStore::new(parent.clone())).finish_takeover().unwrap();
     assert_eq!(parent.text().matches("\"token\"").count(), 3);
 }

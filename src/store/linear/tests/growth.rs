@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::parent::{Parent, blueprint, fill, read_all};
 use crate::device::Spec;
-use crate::records::Ledger;
+use crate::records::RecordStore;
 use crate::store::linear::{Placement, PlainVolume};
 use crate::text::size::{GIB, MIB};
 use crate::transfer::Pool;
@@ -29,7 +29,7 @@ fn a_kill_at_any_step_of_a_resize_leaves_the_old_disk_or_the_new() {
             parent.expect(&[]);
             assert!(read_all(&volume) == longer);
             contents = fill(&volume, more);
-            assert!(read_all(&parent.restore(Ledger::default())) == contents);
+            assert!(read_all(&parent.restore(RecordStore::default())) == contents);
         }
     }
 }
@@ -54,7 +54,7 @@ fn a_resize_that_fails_or_is_killed_leaves_no_memory_behind() {
     assert!(volume.resize(16 * MIB).is_err());
     assert!(parent.text().contains("piece/2"));
     parent.refuse(0..0);
-    parent.restore(Ledger::new(parent.clone())).finish_takeover().unwrap();
+    parent.restore(RecordStore::new(parent.clone())).finish_takeover().unwrap();
     assert_eq!(parent.text(), before);
 }
 
@@ -63,7 +63,7 @@ fn a_disk_that_starts_and_grows_parked_opens_no_gpu_until_it_is_unparked() {
     let pool = Arc::new(Pool::default());
     let mut blueprint = blueprint(&["sim:0=4M", "ram=2M"], false);
     blueprint.parked_on = Some(Spec::RAM);
-    let volume = PlainVolume::create(&blueprint, &pool, Ledger::default()).unwrap();
+    let volume = PlainVolume::create(&blueprint, &pool, RecordStore::default()).unwrap();
     volume.resize(18 * MIB).unwrap();
     let contents = fill(&volume, 1);
     assert_eq!(held(&volume), [("ram".into(), 18, 12)]);
@@ -92,7 +92,7 @@ fn tails_keep_their_bytes_when_their_file_grows() {
         volume.grow(index).unwrap();
         end_of(&volume, index, &mut [value; 8192], true);
     }
-    for volume in [&volume, &parent.restore(Ledger::default())] {
+    for volume in [&volume, &parent.restore(RecordStore::default())] {
         for (value, index) in (1..).zip(pieces) {
             let mut found = [0; 8192];
             end_of(volume, index, &mut found, false);

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::records::{Keeper, Ledger, Records};
+use crate::records::{Persistence, RecordStore, Records};
 use crate::store::linear::{Blueprint, PlainVolume};
 use crate::text::size::MIB;
 
@@ -64,17 +64,17 @@ pub struct Parent {
 
 impl Parent {
     pub fn create(self: &Arc<Self>, blueprint: &Blueprint) -> PlainVolume {
-        PlainVolume::create(blueprint, &Arc::default(), Ledger::new(self.clone())).unwrap()
+        PlainVolume::create(blueprint, &Arc::default(), RecordStore::new(self.clone())).unwrap()
     }
 
     /// The volume as a new process would find it now.
-    pub fn restore(&self, ledger: Ledger) -> PlainVolume {
+    pub fn restore(&self, record_store: RecordStore) -> PlainVolume {
         let mut copy = Records::default();
         for (key, (value, fd)) in &self.records.lock().0 {
             let fd = fd.as_ref().map(|fd| fd.try_clone().unwrap());
             copy.0.insert(key.clone(), (value.clone(), fd));
         }
-        PlainVolume::restore(&mut copy, &Arc::default(), ledger).unwrap()
+        PlainVolume::restore(&mut copy, &Arc::default(), record_store).unwrap()
     }
 
     /// From now on, a kill just before or just after any change must leave one of these contents.
@@ -96,7 +96,8 @@ impl Parent {
     fn check(&self) {
         let expected = self.expected.lock();
         assert!(
-            expected.is_empty() || expected.contains(&read_all(&self.restore(Ledger::default())))
+            expected.is_empty()
+                || expected.contains(&read_all(&self.restore(RecordStore::default())))
         );
     }
 
@@ -112,7 +113,7 @@ impl Parent {
     }
 }
 
-impl Keeper for Parent {
+impl Persistence for Parent {
     fn put(&self, key: String, value: Value, fd: Option<BorrowedFd<'_>>) -> Result<()> {
         let fd = fd.map(|fd| fd.try_clone_to_owned()).transpose()?;
         self.change(|records| _ = records.0.insert(key, (value, fd)))

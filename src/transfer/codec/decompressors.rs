@@ -1,39 +1,39 @@
-//! One queue's unpacking over all devices. On a plain disk it stays empty.
+//! One queue's decompressing over all devices. On a plain disk it stays empty.
 
 use std::sync::Arc;
 
-use super::unpack_queue::UnpackQueue;
+use super::decompress_queue::DecompressQueue;
 use crate::device::{Codec, Engine};
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::open_device::OpenDevice;
 
-/// How long the CPU unpacks after a device has refused an unpacker, as a full card does.
+/// How long the CPU decompresses after a device has refused an decompressor, as a full card does.
 const RETRY_OPEN_NS: u64 = 1_000_000_000;
 
 struct InUse<'m> {
-    jobs: UnpackQueue<'m>,
-    /// It was used since the last [`Unpackers::trim`].
+    jobs: DecompressQueue<'m>,
+    /// It was used since the last [`Decompressors::trim`].
     used: bool,
     /// How many of the jobs began before the pending grace period.
     old_jobs: usize,
 }
 
 #[derive(Default)]
-pub struct Unpackers<'m> {
+pub struct Decompressors<'m> {
     devices: Vec<InUse<'m>>,
-    /// When an unpacker may next be asked for.
+    /// When an decompressor may next be asked for.
     open_after: u64,
 }
 
-impl<'m> Unpackers<'m> {
-    /// `None` if the CPU has to unpack this device's blocks just now.
+impl<'m> Decompressors<'m> {
+    /// `None` if the CPU has to decompress this device's blocks just now.
     #[inline]
     pub fn queue_on(
         &mut self,
         device: &Arc<OpenDevice>,
         engine: Engine,
-    ) -> Option<&mut UnpackQueue<'m>> {
+    ) -> Option<&mut DecompressQueue<'m>> {
         let codec = device.codec_without_waiting(engine)?;
         let found = self.devices.iter().position(|it| Arc::ptr_eq(&it.jobs.device, device));
         let index = found.or_else(|| self.open(device, codec, engine))?;
@@ -53,7 +53,7 @@ impl<'m> Unpackers<'m> {
         if now < self.open_after {
             return None;
         }
-        match UnpackQueue::open(device, codec, engine) {
+        match DecompressQueue::open(device, codec, engine) {
             Ok(jobs) => {
                 self.devices.push(InUse { jobs, used: true, old_jobs: 0 });
                 Some(self.devices.len() - 1)
@@ -110,7 +110,7 @@ impl<'m> Unpackers<'m> {
         self.devices.iter().any(|device| device.old_jobs > 0)
     }
 
-    /// Gives back the unpackers that were not used since the last call. True if any remain.
+    /// Gives back the decompressors that were not used since the last call. True if any remain.
     pub fn trim(&mut self) -> bool {
         for idle in self.devices.extract_if(.., |it| !it.used && it.jobs.in_flight() == 0) {
             let device = idle.jobs.device.clone();
@@ -123,7 +123,7 @@ impl<'m> Unpackers<'m> {
         !self.devices.is_empty()
     }
 
-    /// Waits for every job, and gives the unpackers back.
+    /// Waits for every job, and gives the decompressors back.
     pub fn finish(&mut self) {
         self.devices.clear();
     }

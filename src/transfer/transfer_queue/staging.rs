@@ -1,4 +1,4 @@
-//! A lane's staging buffer, used as a ring.
+//! A device queue's staging buffer, used as a ring.
 //!
 //! A guest's pages are in no cache, so the CPU's copies are gathered and done a batch at a time.
 //! Each can then fetch the next one's source while it runs.

@@ -1,4 +1,4 @@
-//! One thread's means of having a GPU pack pages, and of storing the blocks.
+//! One thread's means of having a GPU compress pages, and of storing the blocks.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,33 +6,33 @@ use std::sync::atomic::Ordering::Relaxed;
 use vm_memory::VolatileSlice;
 
 use super::watched::Watched;
-use crate::device::block::{MAX_BLOCK, PAGE, Packed};
+use crate::device::block::{Compressed, MAX_BLOCK, PAGE};
 use crate::device::{
-    ALIGNMENT, Codec, Engine, Error, ErrorKind, Job, MAX_PACK_JOBS, Op, PackJob, Packer, Result,
-    Staging,
+    ALIGNMENT, Codec, CompressJob, Compressor, Engine, Error, ErrorKind, Job, MAX_COMPRESS_JOBS,
+    Op, Result, Staging,
 };
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::back_off::nap;
 use crate::transfer::data::{Data, Segment};
-use crate::transfer::device_queue::{DeviceQueue, Step};
 use crate::transfer::extent::Extent;
 use crate::transfer::health::{Fault, State, patience};
 use crate::transfer::open_device::OpenDevice;
+use crate::transfer::transfer_queue::{Step, TransferQueue};
 
-pub struct PackQueue {
+pub struct CompressQueue {
     /// `None` only while it is dropped.
-    packer: Option<Watched<dyn Packer>>,
+    compressor: Option<Watched<dyn Compressor>>,
     output: Staging,
     device: Arc<OpenDevice>,
     engine: Engine,
-    jobs: Vec<PackJob>,
+    jobs: Vec<CompressJob>,
     /// Of the last batch, if that has succeeded.
-    outcomes: Vec<Packed>,
+    outcomes: Vec<Compressed>,
 }
 
-impl PackQueue {
-    /// `None` if the CPU has to pack, for now or for good. The first call on a device waits for the
+impl CompressQueue {
+    /// `None` if the CPU has to compress, for now or for good. The first call on a device waits for the
     /// codec's proof. The queue holds up to 16 MiB of pinned host memory.
     pub fn open(device: &Arc<OpenDevice>, engine: Engine) -> Option<Self> {
         let opened = Self::with_codec(device, device.codec_once_proved(engine)?, engine);
@@ -47,10 +47,10 @@ impl PackQueue {
         codec: &dyn Codec,
         engine: Engine,
     ) -> Result<Self> {
-        let packer = device.call(|_| codec.open_packer())?;
+        let compressor = device.call(|_| codec.open_compressor())?;
         Ok(Self {
-            output: packer.output(),
-            packer: Some(Watched::new(packer, device.monitors.add_for_call())),
+            output: compressor.output(),
+            compressor: Some(Watched::new(compressor, device.monitors.add_for_call())),
             device: device.clone(),
             engine,
             jobs: Vec::new(),
@@ -69,49 +69,50 @@ impl PackQueue {
 
     /// The most pages in a batch.
     pub fn capacity(&self) -> usize {
-        (self.output.len / PAGE).min(MAX_PACK_JOBS)
+        (self.output.len / PAGE).min(MAX_COMPRESS_JOBS)
     }
 
-    /// Packs the page at an offset of each extent, with a salt, and waits for that. All extents are
+    /// Compresses the page at an offset of each extent, with a salt, and waits for that. All extents are
     /// this queue's device's. An error means that the device has failed.
-    pub fn pack(&mut self, pages: &[(&Extent, usize, u32)]) -> Result<()> {
+    pub fn compress(&mut self, pages: &[(&Extent, usize, u32)]) -> Result<()> {
         assert!(pages.len() <= self.capacity());
         self.outcomes.clear();
         self.jobs.clear();
         self.jobs.extend(pages.iter().map(|&(extent, offset, salt)| {
             assert!(Arc::ptr_eq(&extent.device, &self.device) && extent.admits(offset, PAGE));
-            PackJob { page: extent.place.at(offset), salt }
+            CompressJob { page: extent.place.at(offset), salt }
         }));
         if pages.is_empty() {
             return Ok(());
         }
         let health = &self.device.health;
-        let Some(packer) = self.packer.as_mut().filter(|_| health.state() == State::Good) else {
+        let Some(compressor) = self.compressor.as_mut().filter(|_| health.state() == State::Good)
+        else {
             return Err(health.last_error());
         };
         let began = now_ns();
-        packer.monitor.waiting.store(true, Relaxed);
-        // SAFETY: the extents are borrowed until the batch is finished or the packer is broken.
-        let started = packer.call(health, |it| unsafe { it.start(&self.jobs, self.engine) });
+        compressor.monitor.waiting.store(true, Relaxed);
+        // SAFETY: the extents are borrowed until the batch is finished or the compressor is broken.
+        let started = compressor.call(health, |it| unsafe { it.start(&self.jobs, self.engine) });
         let mut finished = false;
-        while !finished && !packer.is_broken() {
+        while !finished && !compressor.is_broken() {
             nap(now_ns() - began);
-            finished = packer.call(health, |it| it.poll()) == Some(true);
+            finished = compressor.call(health, |it| it.poll()) == Some(true);
         }
-        packer.monitor.waiting.store(false, Relaxed);
+        compressor.monitor.waiting.store(false, Relaxed);
         if started.is_none() || !finished {
             return Err(health.last_error());
         }
-        packer.monitor.jobs.add(pages.len() as u64);
-        self.outcomes.extend((0..pages.len()).map(|index| packer.get().outcome(index)));
+        compressor.monitor.jobs.add(pages.len() as u64);
+        self.outcomes.extend((0..pages.len()).map(|index| compressor.get().outcome(index)));
         self.check_outcomes()
     }
 
     /// Lengths come from the GPU, and bound what the CPU reads and what `store` overwrites.
     fn check_outcomes(&mut self) -> Result<()> {
-        let is_impossible = |outcome: &&Packed| match outcome {
-            Packed::Block { len } => !(1..=MAX_BLOCK).contains(len),
-            Packed::Filled(_) | Packed::Raw { .. } => false,
+        let is_impossible = |outcome: &&Compressed| match outcome {
+            Compressed::Block { len } => !(1..=MAX_BLOCK).contains(len),
+            Compressed::Filled(_) | Compressed::Raw { .. } => false,
         };
         let Some(outcome) = self.outcomes.iter().find(is_impossible) else { return Ok(()) };
         let error = Error::new(ErrorKind::Other, format!("its codec reports {outcome:?}"));
@@ -121,15 +122,15 @@ impl PackQueue {
     }
 
     /// What became of page `index` of the last batch.
-    pub fn outcome(&self, index: usize) -> Packed {
+    pub fn outcome(&self, index: usize) -> Compressed {
         self.outcomes[index]
     }
 
     /// The block of page `index` as a job stores it. It is empty if the page made none.
     pub(super) fn padded_block(&self, index: usize) -> &[u8] {
-        let Packed::Block { len } = self.outcome(index) else { return &[] };
+        let Compressed::Block { len } = self.outcome(index) else { return &[] };
         let start = (self.output.cpu + index * PAGE) as *const u8;
-        // SAFETY: the block lies in its own page of the output, which only `pack` has written to.
+        // SAFETY: the block lies in its own page of the output, which only `compress` has written to.
         unsafe { std::slice::from_raw_parts(start, len.next_multiple_of(ALIGNMENT)) }
     }
 
@@ -161,7 +162,7 @@ impl PackQueue {
     /// The queue is the extent's device's, and is drained while the extent lives.
     unsafe fn queue_store<'m>(
         &'m self,
-        queue: &mut DeviceQueue<'m>,
+        queue: &mut TransferQueue<'m>,
         (index, extent, offset): (usize, &Extent, usize),
         data: &mut Data<'m>,
     ) -> bool {
@@ -201,11 +202,11 @@ impl PackQueue {
     }
 }
 
-impl Drop for PackQueue {
+impl Drop for CompressQueue {
     fn drop(&mut self) {
-        if let Some(packer) = self.packer.take() {
-            packer.monitor.waiting.store(true, Relaxed);
-            packer.close(&self.device.health);
+        if let Some(compressor) = self.compressor.take() {
+            compressor.monitor.waiting.store(true, Relaxed);
+            compressor.close(&self.device.health);
         }
     }
 }

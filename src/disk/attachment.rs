@@ -15,7 +15,7 @@ use super::occupancy::Occupied;
 use super::ownership::{Event, Verdict};
 
 /// No other front end, and no `wipe` or `remove`, gets the disk while this lives.
-pub struct Tenancy {
+pub struct Attachment {
     pub disk: Arc<Disk>,
     occupied: Occupied,
     /// The guest that has joined.
@@ -24,7 +24,7 @@ pub struct Tenancy {
     has_written: AtomicBool,
 }
 
-impl Tenancy {
+impl Attachment {
     /// `None` if the disk is still occupied after `patience`.
     pub fn begin(disk: &Arc<Disk>, patience: Duration) -> Option<Arc<Self>> {
         Some(Arc::new(Self {
@@ -38,9 +38,9 @@ impl Tenancy {
     /// For the host's own kernel. No guest ever uses such a disk, so there is nobody to tell it
     /// from, and no write needs a record.
     pub fn begin_for_host(disk: &Arc<Disk>, patience: Duration) -> Option<Arc<Self>> {
-        let tenancy = Self::begin(disk, patience)?;
-        tenancy.has_written.store(true, Release);
-        Some(tenancy)
+        let attachment = Self::begin(disk, patience)?;
+        attachment.has_written.store(true, Release);
+        Some(attachment)
     }
 
     pub fn judge(&self, evidence: &Evidence) -> Verdict {
@@ -141,7 +141,7 @@ impl Tenancy {
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for Attachment {
     fn drop(&mut self) {
         self.disk.custody.lock().is_connected = false;
     }

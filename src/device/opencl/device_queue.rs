@@ -12,7 +12,7 @@ use super::gather::{Gatherer, table_size};
 use super::memory::{HostBuffer, UnmappedBuffer};
 use super::receipt::{Receipt, Relay};
 use crate::device::witness::ANSWER_LEN;
-use crate::device::{Engine, Job, Lane, Mover, Op, Pin, Result, Staging};
+use crate::device::{DeviceQueue, Engine, Job, Mover, Op, Pin, Result, Staging};
 
 const STAGING: usize = 1 << 20;
 /// Few, so that jobs gather into large batches while the queue is busy.
@@ -30,7 +30,7 @@ struct Batch {
     receipt: Option<Receipt>,
 }
 
-pub struct OpenClLane {
+pub struct OpenClDeviceQueue {
     queue: CommandQueue,
     gatherer: Option<Gatherer>,
     /// There if the device has a witness.
@@ -43,7 +43,7 @@ pub struct OpenClLane {
     staged: Vec<Job>,
 }
 
-impl OpenClLane {
+impl OpenClDeviceQueue {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let len = ANSWERS_AT + BATCHES * ANSWER_LEN;
         // SAFETY: no host memory is passed.
@@ -121,7 +121,7 @@ impl OpenClLane {
     }
 }
 
-impl Lane for OpenClLane {
+impl DeviceQueue for OpenClDeviceQueue {
     fn staging(&self) -> Staging {
         let place = self.host.place();
         Staging { cpu: place.address as usize, place, len: STAGING }
@@ -160,7 +160,7 @@ impl Lane for OpenClLane {
                 }
             }
             if let (Some(receipt), Some(witness)) = (&batch.receipt, &self.context.witness) {
-                // SAFETY: the batch's commands have finished, and the lane holds the host buffer.
+                // SAFETY: the batch's commands have finished, and the device queue holds the host buffer.
                 unsafe { receipt.check(witness) }?;
             }
             done += batch.jobs;
@@ -174,7 +174,7 @@ impl Lane for OpenClLane {
     }
 }
 
-impl Drop for OpenClLane {
+impl Drop for OpenClDeviceQueue {
     fn drop(&mut self) {
         if let Some(gatherer) = &mut self.gatherer {
             let _ = gatherer.wipe(&self.queue);

@@ -8,14 +8,14 @@ use super::tasks::{Task, Tasks};
 use crate::device::block::PAGE;
 use crate::device::vulkan::buffer::HostBuffer;
 use crate::device::vulkan::queue::Queue;
-use crate::device::{Engine, MAX_JOBS, Result, Staging, UnpackJob, Unpacker};
+use crate::device::{DecompressJob, Decompressor, Engine, MAX_JOBS, Result, Staging};
 
 /// Room for a deep queue, since a batch takes as long for a few pages as for hundreds.
 const STAGING: usize = 256 * PAGE;
-/// The most pages that one batch unpacks, for all queues together.
+/// The most pages that one batch decompresses, for all queues together.
 const BATCH_PAGES: usize = 2048;
 
-pub struct VulkanUnpacker {
+pub struct VulkanDecompressor {
     tasks: Tasks,
     staging: HostBuffer,
     /// The entry of the oldest unfinished job, and how many follow it round the ring with it.
@@ -31,10 +31,10 @@ struct Group {
     jobs: usize,
 }
 
-impl VulkanUnpacker {
+impl VulkanDecompressor {
     pub fn new(shaders: &Arc<Shaders>, queue: &Arc<Queue>) -> Result<Self> {
         Ok(Self {
-            tasks: Tasks::new(shaders, shaders.unpack, queue, MAX_JOBS)?,
+            tasks: Tasks::new(shaders, shaders.decompress, queue, MAX_JOBS)?,
             staging: HostBuffer::new(&shaders.context, STAGING)?,
             oldest: 0,
             unfinished: 0,
@@ -45,8 +45,8 @@ impl VulkanUnpacker {
     /// Adds to the next batch as many of `jobs` as fit in it and before the end of the ring.
     ///
     /// # Safety
-    /// As for [`Unpacker::submit`].
-    unsafe fn add(&mut self, jobs: &[UnpackJob]) -> Option<usize> {
+    /// As for [`Decompressor::submit`].
+    unsafe fn add(&mut self, jobs: &[DecompressJob]) -> Option<usize> {
         let first = (self.oldest + self.unfinished) % MAX_JOBS;
         let count = jobs.len().min(MAX_JOBS - self.unfinished).min(MAX_JOBS - first);
         for (index, job) in (first..).zip(&jobs[..count]) {
@@ -62,12 +62,12 @@ impl VulkanUnpacker {
     }
 }
 
-impl Unpacker for VulkanUnpacker {
+impl Decompressor for VulkanDecompressor {
     fn staging(&self) -> Staging {
         Staging { cpu: self.staging.cpu(), place: self.staging.start(), len: STAGING }
     }
 
-    unsafe fn submit(&mut self, jobs: &[UnpackJob], _engine: Engine) -> Result<usize> {
+    unsafe fn submit(&mut self, jobs: &[DecompressJob], _engine: Engine) -> Result<usize> {
         let mut taken = 0;
         while taken < jobs.len() {
             // SAFETY: the caller's promise is the same.
@@ -99,7 +99,7 @@ impl Unpacker for VulkanUnpacker {
     }
 }
 
-impl Drop for VulkanUnpacker {
+impl Drop for VulkanDecompressor {
     fn drop(&mut self) {
         // The staging buffer must not be freed while the GPU writes to it.
         self.settle();

@@ -7,30 +7,32 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use cudarc::driver::sys;
 
 use super::THREADS;
-use crate::device::block::{PAGE, Packed};
+use crate::device::block::{Compressed, PAGE};
 use crate::device::cuda::context::{Context, Stream, argument};
 use crate::device::cuda::memory::HostBuffer;
-use crate::device::{Engine, Error, ErrorKind, MAX_PACK_JOBS, PackJob, Packer, Result, Staging};
+use crate::device::{
+    CompressJob, Compressor, Engine, Error, ErrorKind, MAX_COMPRESS_JOBS, Result, Staging,
+};
 
 /// A launch fills the whole GPU, and the queues' kernels cannot start before it ends. With this many
 /// pages for each multiprocessor, that is a few hundred microseconds on a card of any size.
 const PAGES_PER_MULTIPROCESSOR: usize = 16;
-const OUTPUT: usize = MAX_PACK_JOBS * PAGE;
+const OUTPUT: usize = MAX_COMPRESS_JOBS * PAGE;
 
 const UNFINISHED: u32 = 0;
 const FILLED: u32 = 1;
 const BLOCK: u32 = 2;
 
-/// What follows the output in the packer's host memory.
+/// What follows the output in the compressor's host memory.
 #[repr(C)]
 struct Batch {
     /// The page's address, and its salt.
-    jobs: [[AtomicU64; 2]; MAX_PACK_JOBS],
+    jobs: [[AtomicU64; 2]; MAX_COMPRESS_JOBS],
     /// The kind, and what goes with it.
-    outcomes: [[AtomicU32; 4]; MAX_PACK_JOBS],
+    outcomes: [[AtomicU32; 4]; MAX_COMPRESS_JOBS],
 }
 
-pub struct CudaPacker {
+pub struct CudaCompressor {
     // Dropped in this order: the stream ends before its memory goes.
     stream: Stream,
     host: HostBuffer<Batch>,
@@ -42,9 +44,9 @@ pub struct CudaPacker {
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for CudaPacker {}
+unsafe impl Send for CudaCompressor {}
 
-impl CudaPacker {
+impl CudaCompressor {
     pub fn new(
         context: &Arc<Context>,
         kernel: sys::CUfunction,
@@ -64,12 +66,12 @@ impl CudaPacker {
     }
 }
 
-impl Packer for CudaPacker {
+impl Compressor for CudaCompressor {
     fn output(&self) -> Staging {
         self.host.data()
     }
 
-    unsafe fn start(&mut self, jobs: &[PackJob], _: Engine) -> Result<()> {
+    unsafe fn start(&mut self, jobs: &[CompressJob], _: Engine) -> Result<()> {
         self.count = jobs.len();
         let batch = self.host.shared();
         for (index, job) in jobs.iter().enumerate() {
@@ -85,7 +87,7 @@ impl Packer for CudaPacker {
             let first_block = self.output().place.at(first * PAGE).address;
             let arguments =
                 [argument(&first_job), argument(&first_outcome), argument(&first_block)];
-            // SAFETY: the arguments match `pack`'s, and the caller vouches for the pages.
+            // SAFETY: the arguments match `compress`'s, and the caller vouches for the pages.
             unsafe { self.stream.launch(self.kernel, pages, THREADS, arguments) }?;
         }
         Ok(())
@@ -106,13 +108,13 @@ impl Packer for CudaPacker {
         Ok(true)
     }
 
-    fn outcome(&self, index: usize) -> Packed {
+    fn outcome(&self, index: usize) -> Compressed {
         let [kind, low, high, _] =
             self.host.shared().outcomes[index].each_ref().map(|it| it.load(Relaxed));
         match kind {
-            FILLED => Packed::Filled(u64::from(high) << 32 | u64::from(low)),
-            BLOCK => Packed::Block { len: low as usize },
-            _ => Packed::Raw { check: low },
+            FILLED => Compressed::Filled(u64::from(high) << 32 | u64::from(low)),
+            BLOCK => Compressed::Block { len: low as usize },
+            _ => Compressed::Raw { check: low },
         }
     }
 
@@ -122,7 +124,7 @@ impl Packer for CudaPacker {
     }
 }
 
-impl Drop for CudaPacker {
+impl Drop for CudaCompressor {
     fn drop(&mut self) {
         let _ = self.context.bind();
     }

@@ -9,19 +9,21 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::back_off::{back_off, nap};
 use super::data::Data;
+use super::device_queues::IdleDeviceQueue;
 use super::extent::Extent;
 use super::health::{Fault, State};
-use super::lanes::IdleLane;
-use super::monitor::LaneMonitor;
+use super::monitor::DeviceQueueMonitor;
 use super::open_device::OpenDevice;
-use crate::device::{CpuAccess, Engine, Job, Lane, MAX_JOBS, Op, Place, Result, copy_by_cpu};
+use crate::device::{
+    CpuAccess, DeviceQueue, Engine, Job, MAX_JOBS, Op, Place, Result, copy_by_cpu,
+};
 use crate::sys::cache::{self, Destination, Move};
 use crate::sys::journal::JournalWriter;
 use crate::sys::now_ns;
 
 pub(super) use self::staging::StagingRing;
 
-/// Keeps the time to drain a lane far below the watchdog's.
+/// Keeps the time to drain a device queue far below the watchdog's.
 const MAX_BYTES: usize = 128 << 20;
 /// One job in this many is timed. A prime, so that it falls in step with no pattern of requests.
 const TIMED: u32 = 31;
@@ -50,34 +52,36 @@ struct Pending {
     began: Option<u64>,
 }
 
-pub struct DeviceQueue<'m> {
+pub struct TransferQueue<'m> {
     pub device: Arc<OpenDevice>,
     /// `None` on a device that the CPU copies for.
-    lane: Option<Box<dyn Lane>>,
+    device_queue: Option<Box<dyn DeviceQueue>>,
     /// With one, the CPU's writes go through it. They must then be whole sectors.
     pub journal: Option<JournalWriter>,
-    monitor: Arc<LaneMonitor>,
+    monitor: Arc<DeviceQueueMonitor>,
     staging: StagingRing<'m>,
     /// Every unfinished job, the oldest first.
     pending: VecDeque<Pending>,
     pending_bytes: usize,
-    /// The newest of those, which the lane has not taken yet.
+    /// The newest of those, which the device queue has not taken yet.
     unsubmitted: Vec<Job>,
     /// The CPU's copies during one `reap`.
     moves: Vec<Move>,
     /// Jobs to go before the next that is timed.
     untimed: u32,
-    /// The lane has failed, and none of its jobs can touch memory any more.
+    /// The device queue has failed, and none of its jobs can touch memory any more.
     broken: bool,
 }
 
-impl<'m> DeviceQueue<'m> {
+impl<'m> TransferQueue<'m> {
     pub fn open(device: &Arc<OpenDevice>) -> Result<Self> {
-        let IdleLane { lane, monitor } = device.take_lane()?;
+        let IdleDeviceQueue { device_queue, monitor } = device.take_device_queue()?;
         Ok(Self {
             device: device.clone(),
-            staging: StagingRing::new(lane.as_ref().map(|lane| lane.staging())),
-            lane,
+            staging: StagingRing::new(
+                device_queue.as_ref().map(|device_queue| device_queue.staging()),
+            ),
+            device_queue,
             journal: None,
             monitor,
             pending: VecDeque::new(),
@@ -119,7 +123,7 @@ impl<'m> DeviceQueue<'m> {
     }
 
     #[inline]
-    fn end_timing(monitor: &LaneMonitor, began: Option<u64>) {
+    fn end_timing(monitor: &DeviceQueueMonitor, began: Option<u64>) {
         if let Some(began) = began {
             monitor.latencies.add(now_ns() - began);
         }
@@ -177,7 +181,7 @@ impl<'m> DeviceQueue<'m> {
         data: &mut Data<'m>,
         request: u32,
     ) -> Option<Step> {
-        if self.lane.is_some() || op == Op::Zero || len > SHORT_COPY || !self.has_room() {
+        if self.device_queue.is_some() || op == Op::Zero || len > SHORT_COPY || !self.has_room() {
             return None;
         }
         let disk = extent.cpu? + offset;
@@ -239,16 +243,18 @@ impl<'m> DeviceQueue<'m> {
         Step::Queued(job.len)
     }
 
-    /// Calls the lane. An error fails the device, and waits for the lane's jobs to stop.
+    /// Calls the device queue. An error fails the device, and waits for the device queue's jobs to stop.
     #[inline]
-    fn call(&mut self, call: impl FnOnce(&mut dyn Lane, &[Job]) -> Result<usize>) -> usize {
-        let Some(lane) = self.lane.as_deref_mut().filter(|_| !self.broken) else { return 0 };
+    fn call(&mut self, call: impl FnOnce(&mut dyn DeviceQueue, &[Job]) -> Result<usize>) -> usize {
+        let Some(device_queue) = self.device_queue.as_deref_mut().filter(|_| !self.broken) else {
+            return 0;
+        };
         let health = &self.device.health;
-        match self.monitor.call(health, || call(lane, &self.unsubmitted)) {
+        match self.monitor.call(health, || call(device_queue, &self.unsubmitted)) {
             Some(Ok(count)) => return count,
             Some(Err(error)) => {
                 health.fail(&error, Fault::Reported);
-                self.broken = self.monitor.call(health, || lane.settle()).is_some();
+                self.broken = self.monitor.call(health, || device_queue.settle()).is_some();
             }
             None => self.broken = health.state() == State::Halted,
         }
@@ -261,7 +267,7 @@ impl<'m> DeviceQueue<'m> {
         self.unsubmitted.len() >= self.device.traits.batch
     }
 
-    /// Hands queued jobs to the lane.
+    /// Hands queued jobs to the device queue.
     #[inline]
     pub fn flush(&mut self, engine: Engine) {
         if self.unsubmitted.is_empty() {
@@ -270,7 +276,7 @@ impl<'m> DeviceQueue<'m> {
         self.staging.fill();
         self.monitor.waiting.store(true, Relaxed);
         // SAFETY: those who queued the jobs keep their memory alive, and the staging is ours.
-        let taken = self.call(|lane, jobs| unsafe { lane.submit(jobs, engine) });
+        let taken = self.call(|device_queue, jobs| unsafe { device_queue.submit(jobs, engine) });
         self.unsubmitted.drain(..taken);
     }
 
@@ -281,8 +287,8 @@ impl<'m> DeviceQueue<'m> {
         if self.pending.is_empty() {
             return 0;
         }
-        let mut count = match self.lane {
-            Some(_) => self.call(|lane, _| lane.poll()),
+        let mut count = match self.device_queue {
+            Some(_) => self.call(|device_queue, _| device_queue.poll()),
             None => self.turn_jobs_into_moves(),
         };
         if self.broken {
@@ -314,7 +320,7 @@ impl<'m> DeviceQueue<'m> {
         count
     }
 
-    /// With no lane, the jobs are those of `by_cpu_later`. Returns their number.
+    /// With no device queue, the jobs are those of `by_cpu_later`. Returns their number.
     fn turn_jobs_into_moves(&mut self) -> usize {
         let count = self.unsubmitted.len();
         if let Some(journal) = &self.journal {
@@ -329,23 +335,23 @@ impl<'m> DeviceQueue<'m> {
         count
     }
 
-    /// Tells the lane of a pause. No job may be running.
+    /// Tells the device queue of a pause. No job may be running.
     pub fn rest(&mut self) {
         self.monitor.waiting.store(true, Relaxed);
-        self.call(|lane, _| {
-            lane.rest();
+        self.call(|device_queue, _| {
+            device_queue.rest();
             Ok(0)
         });
         self.monitor.waiting.store(false, Relaxed);
     }
 
-    /// Lets the lane make ready for a request that this thread is spinning for. No job may be
+    /// Lets the device queue make ready for a request that this thread is spinning for. No job may be
     /// running. To the watchdog these calls make no progress, so they must not go on for seconds:
-    /// `Transfers::trim` takes an unused lane away long before that.
+    /// `Transfers::trim` takes an unused device queue away long before that.
     #[inline]
     pub fn keep_ready(&mut self, engine: Engine) {
         self.monitor.waiting.store(true, Relaxed);
-        self.call(|lane, _| lane.keep_ready(engine).map(|()| 0));
+        self.call(|device_queue, _| device_queue.keep_ready(engine).map(|()| 0));
         self.monitor.waiting.store(false, Relaxed);
     }
 
@@ -386,15 +392,17 @@ impl<'m> DeviceQueue<'m> {
     }
 }
 
-impl Drop for DeviceQueue<'_> {
+impl Drop for TransferQueue<'_> {
     fn drop(&mut self) {
         self.drain();
-        let lane = self.lane.take();
+        let device_queue = self.device_queue.take();
         if self.broken {
             // Freeing it would call a driver that has just failed.
-            std::mem::forget(lane);
+            std::mem::forget(device_queue);
         } else {
-            self.device.lanes.put_back(IdleLane { lane, monitor: self.monitor.clone() });
+            self.device
+                .device_queues
+                .put_back(IdleDeviceQueue { device_queue, monitor: self.monitor.clone() });
         }
     }
 }

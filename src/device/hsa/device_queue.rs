@@ -9,13 +9,13 @@ use super::api::{Signal, hsa};
 use super::memory::{Locked, ResidentWitness};
 use super::resets;
 use crate::device::witness::ANSWER_LEN;
-use crate::device::{Engine, Error, ErrorKind, Job, Lane, Op, Pin, Result, Staging};
+use crate::device::{DeviceQueue, Engine, Error, ErrorKind, Job, Op, Pin, Result, Staging};
 use crate::sys::mapping::Mapping;
 
 const STAGING: usize = 512 << 10;
 /// The staging buffer, then a page for the witness's answer.
 const HOST_LEN: usize = STAGING + 4096;
-/// For 64 lanes, this stays within the kernel driver's 4096 signal events.
+/// For 64 device queues, this stays within the kernel driver's 4096 signal events.
 const JOB_SIGNALS: usize = 48;
 
 /// A copy from the witness that is under way.
@@ -26,7 +26,7 @@ struct Question {
     covers: usize,
 }
 
-pub struct HsaLane {
+pub struct HsaDeviceQueue {
     gpu: Gpu,
     witness: Arc<ResidentWitness>,
     // Unlocked before it is unmapped.
@@ -41,12 +41,12 @@ pub struct HsaLane {
     question: Option<Question>,
 }
 
-impl HsaLane {
+impl HsaDeviceQueue {
     pub fn new(gpu: &Gpu, witness: &Arc<ResidentWitness>) -> Result<Self> {
         let host = Mapping::anonymous(HOST_LEN)?;
         // SAFETY: the lock is dropped before the mapping.
         let locked = unsafe { Locked::new(gpu, host.as_ptr(), HOST_LEN) }?;
-        let mut lane = Self {
+        let mut device_queue = Self {
             gpu: gpu.clone(),
             witness: witness.clone(),
             locked,
@@ -61,9 +61,9 @@ impl HsaLane {
             let mut signal = Signal::default();
             // SAFETY: the pointer is to a live handle.
             unsafe { hsa!(gpu.api, hsa_signal_create(0, 0, null(), &mut signal)) }?;
-            lane.signals.push(signal);
+            device_queue.signals.push(signal);
         }
-        Ok(lane)
+        Ok(device_queue)
     }
 
     fn job_signal(&self, number: usize) -> Signal {
@@ -85,7 +85,7 @@ impl HsaLane {
     }
 
     /// # Safety
-    /// As for `Lane::submit`, and the last copy that used `signal` has ended.
+    /// As for `DeviceQueue::submit`, and the last copy that used `signal` has ended.
     unsafe fn start(&self, job: &Job, signal: Signal) -> Result<()> {
         let api = self.gpu.api;
         let disk = (job.disk.address as *mut c_void, self.gpu.agent);
@@ -121,14 +121,14 @@ impl HsaLane {
             host: self.locked.place().at(STAGING),
             len: ANSWER_LEN,
         };
-        // SAFETY: the lane keeps both ends alive, and no other question is under way.
+        // SAFETY: the device queue keeps both ends alive, and no other question is under way.
         unsafe { self.start(&job, self.question_signal()) }?;
         self.question = Some(Question { offset, covers: self.signalled });
         Ok(())
     }
 }
 
-impl Lane for HsaLane {
+impl DeviceQueue for HsaDeviceQueue {
     fn staging(&self) -> Staging {
         Staging { cpu: self.host.as_ptr() as usize, place: self.locked.place(), len: STAGING }
     }
@@ -174,7 +174,7 @@ impl Lane for HsaLane {
     }
 }
 
-impl Drop for HsaLane {
+impl Drop for HsaDeviceQueue {
     fn drop(&mut self) {
         for &signal in &self.signals {
             // SAFETY: no copy uses the signal any more.

@@ -1,7 +1,7 @@
 //! The threads that turn landed pages into blocks.
 //!
-//! A GPU packs a batch into host memory, and ordinary jobs then store each block in a slot of its
-//! size. Where there is no GPU to do it, or only a few pages, the CPU packs them.
+//! A GPU compresses a batch into host memory, and ordinary jobs then store each block in a slot of its
+//! size. Where there is no GPU to do it, or only a few pages, the CPU compresses them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,16 +12,16 @@ use super::entry::{Entry, PageNumber};
 use super::slot::{Class, Slot};
 use super::store::Store;
 use crate::device::Op;
-use crate::device::block::{self, PAGE, Packed};
+use crate::device::block::{self, Compressed, PAGE};
 use crate::store::linear::Origins;
-use crate::transfer::{Extent, OpenDevice, PackQueue, Reader};
+use crate::transfer::{CompressQueue, Extent, OpenDevice, Reader};
 
 /// While one waits for the GPU, the others do their bookkeeping.
-pub const PACKERS: usize = 4;
+pub const COMPRESSORS: usize = 4;
 const GPU_BATCH: usize = 4096;
 /// Slots are freed only between batches, so one takes no more than a few milliseconds.
 const CPU_BATCH: usize = 256;
-/// The CPU packs fewer pages than this before the GPU has started.
+/// The CPU compresses fewer pages than this before the GPU has started.
 const WORTH_A_LAUNCH: usize = 32;
 /// A GPU's buffers are freed, and the GPU is let go, when it has not been used for this long.
 /// Freeing them holds up the GPU's other work, but `park` waits for the GPU to be let go.
@@ -46,7 +46,7 @@ struct Outcome {
 }
 
 struct Gpu {
-    queue: PackQueue,
+    queue: CompressQueue,
     last_used: Instant,
 }
 
@@ -60,7 +60,7 @@ pub fn run(store: &Store) {
         let working = store.work_in_background();
         let mut outcome = Outcome::default();
         if !pages.is_empty() {
-            pack_batch(store, &mut gpus, &pages, &mut outcome);
+            compress_batch(store, &mut gpus, &pages, &mut outcome);
             store.backlog.hand_in(&mut outcome.changes);
         }
         let must_wait = !outcome.again.is_empty();
@@ -75,7 +75,7 @@ pub fn run(store: &Store) {
     }
 }
 
-fn pack_batch(store: &Store, gpus: &mut Vec<Gpu>, pages: &[PageNumber], outcome: &mut Outcome) {
+fn compress_batch(store: &Store, gpus: &mut Vec<Gpu>, pages: &[PageNumber], outcome: &mut Outcome) {
     // Without this, a page could be overwritten twice and land in the same slot again, and its old
     // contents would pass for the new.
     let _no_slot_is_reused = store.grace.reader();
@@ -85,13 +85,13 @@ fn pack_batch(store: &Store, gpus: &mut Vec<Gpu>, pages: &[PageNumber], outcome:
             landed.push(Landed { page, slot });
         }
     }
-    for pages in pack_on_gpus(store, gpus, landed, outcome).chunks(CPU_BATCH) {
-        pack_on_cpu(store, pages, outcome);
+    for pages in compress_on_gpus(store, gpus, landed, outcome).chunks(CPU_BATCH) {
+        compress_on_cpu(store, pages, outcome);
     }
 }
 
 /// Returns the pages that no GPU has taken.
-fn pack_on_gpus(
+fn compress_on_gpus(
     store: &Store,
     gpus: &mut Vec<Gpu>,
     landed: Vec<Landed>,
@@ -119,7 +119,7 @@ fn pack_on_gpus(
         {
             let most = queue.capacity();
             for (pages, sources) in pages.chunks(most).zip(sources.chunks(most)) {
-                pack_on_gpu(store, (&reader, &origins), queue, (pages, sources), outcome);
+                compress_on_gpu(store, (&reader, &origins), queue, (pages, sources), outcome);
             }
         } else {
             left.extend(pages);
@@ -132,11 +132,11 @@ fn queue_on<'a>(
     store: &Store,
     gpus: &'a mut Vec<Gpu>,
     device: &Arc<OpenDevice>,
-) -> Option<&'a mut PackQueue> {
+) -> Option<&'a mut CompressQueue> {
     let gpu = match gpus.iter().position(|gpu| Arc::ptr_eq(gpu.queue.device(), device)) {
         Some(position) => &mut gpus[position],
         None => {
-            let queue = PackQueue::open(device, store.engine)?;
+            let queue = CompressQueue::open(device, store.engine)?;
             gpus.push_mut(Gpu { queue, last_used: Instant::now() })
         }
     };
@@ -144,20 +144,20 @@ fn queue_on<'a>(
     gpu.queue.is_usable().then_some(&mut gpu.queue)
 }
 
-fn pack_on_gpu(
+fn compress_on_gpu(
     store: &Store,
     (reader, origins): (&Reader, &Origins),
-    queue: &mut PackQueue,
+    queue: &mut CompressQueue,
     (pages, sources): (&[Landed], &[(&Extent, usize, u32)]),
     outcome: &mut Outcome,
 ) {
     let heap = &store.space.heap;
-    if queue.pack(sources).is_err() || heap.vouch_for(origins, store.engine).is_err() {
+    if queue.compress(sources).is_err() || heap.vouch_for(origins, store.engine).is_err() {
         outcome.again.extend(pages.iter().map(|it| it.page));
         return;
     }
-    let packed: Vec<_> = (0..pages.len()).map(|index| queue.outcome(index)).collect();
-    enter(store, pages, &packed, outcome, |blocks| {
+    let compressed: Vec<_> = (0..pages.len()).map(|index| queue.outcome(index)).collect();
+    enter(store, pages, &compressed, outcome, |blocks| {
         let mut writes = Vec::with_capacity(blocks.len());
         let mut stored = Vec::with_capacity(blocks.len());
         for &(index, slot) in blocks {
@@ -173,17 +173,17 @@ fn pack_on_gpu(
     });
 }
 
-fn pack_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
+fn compress_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
     let heap = &store.space.heap;
     let origins = heap.origins(pages.iter().map(|it| it.slot.address));
     let mut buffers = vec![[0; PAGE]; pages.len()];
     let reads = pages.iter().zip(&mut buffers).map(|(it, buffer)| (it.slot, PAGE, buffer));
     let arrived = copy_blocks(store, Op::Read, reads);
     let mut readable = Vec::new();
-    let mut packed = Vec::new();
+    let mut compressed = Vec::new();
     let mut blocks = vec![[0; PAGE]; pages.len()];
     for ((it, buffer), _) in pages.iter().zip(&buffers).zip(arrived).filter(|(_, good)| *good) {
-        packed.push(block::pack(buffer, it.page, &mut blocks[readable.len()]));
+        compressed.push(block::compress(buffer, it.page, &mut blocks[readable.len()]));
         readable.push(*it);
     }
     if heap.vouch_for(&origins, store.engine).is_err() {
@@ -191,7 +191,7 @@ fn pack_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
         outcome.again.extend(readable.iter().map(|it| it.page));
         return;
     }
-    enter(store, &readable, &packed, outcome, |places| {
+    enter(store, &readable, &compressed, outcome, |places| {
         let mut places = places.iter().peekable();
         let writes = blocks.iter_mut().enumerate().filter_map(|(index, block)| {
             let &(_, slot) = places.next_if(|(wanted, _)| *wanted == index)?;
@@ -206,20 +206,22 @@ fn pack_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
 fn enter(
     store: &Store,
     pages: &[Landed],
-    packed: &[Packed],
+    compressed: &[Compressed],
     outcome: &mut Outcome,
     store_blocks: impl FnOnce(&[(usize, Slot)]) -> Vec<bool>,
 ) {
     let table = &store.table;
     let mut indexes = Vec::with_capacity(pages.len());
     let mut classes = Vec::with_capacity(pages.len());
-    for (index, (it, &packed)) in table.looking_ahead(pages, |it| it.page).zip(packed).enumerate() {
+    for (index, (it, &compressed)) in
+        table.looking_ahead(pages, |it| it.page).zip(compressed).enumerate()
+    {
         let old = Entry::Landed(it.slot);
-        let new = Entry::of(packed, it.slot);
-        let replaced = match packed {
-            Packed::Filled(word) => table.replace_with_filled(it.page, old, word),
-            Packed::Raw { .. } => table.replace(it.page, old, new),
-            Packed::Block { len } => {
+        let new = Entry::of(compressed, it.slot);
+        let replaced = match compressed {
+            Compressed::Filled(word) => table.replace_with_filled(it.page, old, word),
+            Compressed::Raw { .. } => table.replace(it.page, old, new),
+            Compressed::Block { len } => {
                 indexes.push(index);
                 classes.push(Class::holding(len));
                 false
@@ -245,7 +247,7 @@ fn enter(
     for (&(index, slot), is_stored) in blocks.zip(stored) {
         let page = pages[index].page;
         let old = Entry::Landed(pages[index].slot);
-        let new = Entry::of(packed[index], slot);
+        let new = Entry::of(compressed[index], slot);
         if is_stored && table.replace(page, old, new) {
             outcome.changes.note(page, old, new);
         } else {

@@ -8,12 +8,12 @@ use super::context::Context;
 use super::copier::Copier;
 use super::memory::Registered;
 use super::standby::StandbyRun;
-use crate::device::{Engine, Job, Lane, MAX_JOBS, Mover, Op, Pin, Result, Staging};
+use crate::device::{DeviceQueue, Engine, Job, MAX_JOBS, Mover, Op, Pin, Result, Staging};
 use crate::sys::mapping::Mapping;
 use crate::sys::now_ns;
 
 const STAGING: usize = 512 << 10;
-/// One block cannot fill the link, so a busy lane spreads over several kernels.
+/// One block cannot fill the link, so a busy device queue spreads over several kernels.
 const CHANNELS: usize = 4;
 /// The backlog, in pages, beyond which the next channel helps.
 const SPREAD: u32 = 64;
@@ -27,7 +27,7 @@ const STREAK: u32 = 8;
 /// From this many jobs on, one launch is cheaper than a copy command for each.
 const WORTH_A_LAUNCH: usize = 4;
 /// A dead context shows only to a driver call, so one is made after this many empty polls, if the
-/// lane has taken no job for this long.
+/// device queue has taken no job for this long.
 const POLLS_PER_CHECK: u32 = 32;
 const SUSPICIOUS_NS: u64 = 2_000_000;
 
@@ -39,7 +39,7 @@ enum Completion {
     Standby,
 }
 
-pub struct CudaLane {
+pub struct CudaDeviceQueue {
     // Dropped in this order: the streams end before their memory goes.
     channels: Vec<Channel>,
     copiers: Vec<Copier>,
@@ -51,14 +51,14 @@ pub struct CudaLane {
     standby_run: Option<StandbyRun>,
     /// The last batch was part of a trickle, and no standby has been prepared since.
     trickling: bool,
-    /// The one mover that reads and writes must use, if the choice is not the lane's.
+    /// The one mover that reads and writes must use, if the choice is not the device queue's.
     only: Option<Mover>,
     /// How much of the next job, which is too long for a ring, has been posted already.
     partly_posted: usize,
     policy: KernelPolicy,
     /// When the last batch came.
     last_active: u64,
-    /// When the lane last took a job.
+    /// When the device queue last took a job.
     last_progress: u64,
     /// How many batches in a row came close together.
     streak: u32,
@@ -67,9 +67,9 @@ pub struct CudaLane {
 }
 
 // SAFETY: the driver's handles may be used from any thread, and the rings move with their memory.
-unsafe impl Send for CudaLane {}
+unsafe impl Send for CudaDeviceQueue {}
 
-impl CudaLane {
+impl CudaDeviceQueue {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let _entered = context.enter()?;
         let host = Mapping::anonymous(STAGING + CHANNELS * size_of::<JobRing>())?;
@@ -156,7 +156,7 @@ impl CudaLane {
     /// Starts `job` on the copy engine. False if there is no room.
     ///
     /// # Safety
-    /// As for `Lane::submit`.
+    /// As for `DeviceQueue::submit`.
     unsafe fn copy(&mut self, job: &Job) -> Result<bool> {
         let index = self.next_copier;
         let copier = &mut self.copiers[index];
@@ -199,7 +199,7 @@ impl CudaLane {
     }
 }
 
-impl Lane for CudaLane {
+impl DeviceQueue for CudaDeviceQueue {
     fn staging(&self) -> Staging {
         Staging { cpu: self.host.as_ptr() as usize, place: self.pin.place(), len: STAGING }
     }
@@ -323,7 +323,7 @@ impl Lane for CudaLane {
     }
 }
 
-impl Drop for CudaLane {
+impl Drop for CudaDeviceQueue {
     fn drop(&mut self) {
         let _ = self.context.bind();
     }

@@ -7,19 +7,19 @@ use super::faults::nap;
 use super::gpu::Gpu;
 use super::pin::SimPin;
 use crate::device::{
-    Engine, Job, Lane, MIN_STAGING, Mover, Op, Place, Result, Staging, copy_by_cpu,
+    DeviceQueue, Engine, Job, MIN_STAGING, Mover, Op, Place, Result, Staging, copy_by_cpu,
 };
 use crate::sys::mapping::Mapping;
 
 /// As small as is allowed, so that tests often meet its end.
 const STAGING: usize = MIN_STAGING;
-/// Left to itself, the lane gives shorter jobs to the kernel.
+/// Left to itself, the device queue gives shorter jobs to the kernel.
 const LONG_RUN: usize = 32 << 10;
 
 /// Jobs, each with the part of the GPU that does it, as the fault words call it.
 type Batch = Vec<(Job, &'static str)>;
 
-pub struct SimLane {
+pub struct SimDeviceQueue {
     gpu: Arc<Gpu>,
     host: Mapping,
     batches: Sender<Batch>,
@@ -28,7 +28,7 @@ pub struct SimLane {
     only: Option<Mover>,
 }
 
-impl SimLane {
+impl SimDeviceQueue {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let (batches, inbox) = channel();
         let (outbox, outcomes) = channel();
@@ -78,7 +78,7 @@ fn run(gpu: &Gpu, mut batch: Batch) -> Result<usize> {
     Ok(count)
 }
 
-impl Lane for SimLane {
+impl DeviceQueue for SimDeviceQueue {
     fn staging(&self) -> Staging {
         let cpu = self.host.as_ptr() as usize;
         Staging { cpu, place: Place::flat(cpu as u64), len: STAGING }

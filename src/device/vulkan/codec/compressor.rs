@@ -5,31 +5,31 @@ use std::sync::Arc;
 
 use super::shaders::Shaders;
 use super::tasks::{Task, Tasks};
-use crate::device::block::{PAGE, Packed};
+use crate::device::block::{Compressed, PAGE};
 use crate::device::vulkan::buffer::HostBuffer;
 use crate::device::vulkan::queue::Queue;
-use crate::device::{Engine, MAX_PACK_JOBS, PackJob, Packer, Result, Staging};
+use crate::device::{CompressJob, Compressor, Engine, MAX_COMPRESS_JOBS, Result, Staging};
 
-/// The most pages that one batch packs. The guest's requests in it wait for them all, and so do
+/// The most pages that one batch compresses. The guest's requests in it wait for them all, and so do
 /// those in the next.
 const SLICE: usize = 512;
-const OUTPUT: usize = MAX_PACK_JOBS * PAGE;
+const OUTPUT: usize = MAX_COMPRESS_JOBS * PAGE;
 
-pub struct VulkanPacker {
+pub struct VulkanCompressor {
     tasks: Tasks,
     output: HostBuffer,
     /// The jobs that are in none of the queue's batches yet. The range ends with the last job.
     waiting: Range<usize>,
-    outcomes: Vec<Packed>,
+    outcomes: Vec<Compressed>,
 }
 
-impl VulkanPacker {
+impl VulkanCompressor {
     pub fn new(shaders: &Arc<Shaders>, queue: &Arc<Queue>) -> Result<Self> {
         Ok(Self {
-            tasks: Tasks::new(shaders, shaders.pack, queue, MAX_PACK_JOBS)?,
+            tasks: Tasks::new(shaders, shaders.compress, queue, MAX_COMPRESS_JOBS)?,
             output: HostBuffer::new(&shaders.context, OUTPUT)?,
             waiting: 0..0,
-            outcomes: Vec::with_capacity(MAX_PACK_JOBS),
+            outcomes: Vec::with_capacity(MAX_COMPRESS_JOBS),
         })
     }
 
@@ -45,12 +45,12 @@ impl VulkanPacker {
     }
 }
 
-impl Packer for VulkanPacker {
+impl Compressor for VulkanCompressor {
     fn output(&self) -> Staging {
         Staging { cpu: self.output.cpu(), place: self.output.start(), len: OUTPUT }
     }
 
-    unsafe fn start(&mut self, jobs: &[PackJob], _engine: Engine) -> Result<()> {
+    unsafe fn start(&mut self, jobs: &[CompressJob], _engine: Engine) -> Result<()> {
         for (index, job) in jobs.iter().enumerate() {
             let to = self.output.start().at(index * PAGE);
             let task = Task { from: job.page, to, len: PAGE as u32, key: job.salt };
@@ -68,12 +68,12 @@ impl Packer for VulkanPacker {
             return Ok(false);
         }
         for index in self.outcomes.len()..self.waiting.end {
-            self.outcomes.push(self.tasks.packed(index)?);
+            self.outcomes.push(self.tasks.compressed(index)?);
         }
         Ok(true)
     }
 
-    fn outcome(&self, index: usize) -> Packed {
+    fn outcome(&self, index: usize) -> Compressed {
         self.outcomes[index]
     }
 
@@ -82,7 +82,7 @@ impl Packer for VulkanPacker {
     }
 }
 
-impl Drop for VulkanPacker {
+impl Drop for VulkanCompressor {
     fn drop(&mut self) {
         // The output must not be freed while the GPU writes to it.
         self.settle();

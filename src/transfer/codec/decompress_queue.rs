@@ -1,4 +1,4 @@
-//! One queue's unpacking on one device, from when a job is queued until its page is in place.
+//! One queue's decompressing on one device, from when a job is queued until its page is in place.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,16 +6,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::watched::Watched;
 use crate::device::block::PAGE;
-use crate::device::{ALIGNMENT, Codec, Engine, MAX_JOBS, Op, Place, Result, UnpackJob, Unpacker};
+use crate::device::{
+    ALIGNMENT, Codec, DecompressJob, Decompressor, Engine, MAX_JOBS, Op, Place, Result,
+};
 use crate::sys::cache::{self, Destination, Move};
 use crate::sys::now_ns;
 use crate::transfer::back_off::back_off;
 use crate::transfer::data::Data;
-use crate::transfer::device_queue::{StagingRing, Step};
 use crate::transfer::extent::Extent;
 use crate::transfer::open_device::OpenDevice;
+use crate::transfer::transfer_queue::{StagingRing, Step};
 
-/// Where a page is stored in an extent. `len` and `key` are those of `block::unpack`.
+/// Where a page is stored in an extent. `len` and `key` are those of `block::decompress`.
 #[derive(Clone, Copy, Debug)]
 pub struct StoredBlock {
     /// A multiple of 16.
@@ -40,35 +42,35 @@ struct Pending {
     receivers: Option<u32>,
 }
 
-pub struct UnpackQueue<'m> {
+pub struct DecompressQueue<'m> {
     pub device: Arc<OpenDevice>,
     /// `None` only while it is dropped.
-    unpacker: Option<Watched<dyn Unpacker>>,
+    decompressor: Option<Watched<dyn Decompressor>>,
     engine: Engine,
     staging: StagingRing<'m>,
     /// Every unfinished job, the oldest first.
     pending: VecDeque<Pending>,
-    /// The newest of those, which the unpacker has not taken yet.
-    unsubmitted: Vec<UnpackJob>,
+    /// The newest of those, which the decompressor has not taken yet.
+    unsubmitted: Vec<DecompressJob>,
     /// The verdicts on the jobs that have ended, and the CPU's copies, during one `reap`.
     intact: Vec<bool>,
     moves: Vec<Move>,
 }
 
-impl<'m> UnpackQueue<'m> {
+impl<'m> DecompressQueue<'m> {
     pub fn open(device: &Arc<OpenDevice>, codec: &dyn Codec, engine: Engine) -> Result<Self> {
-        let idle = device.codec.idle_unpackers.lock().pop();
-        let unpacker = match idle {
-            Some(unpacker) => unpacker,
+        let idle = device.codec.idle_decompressors.lock().pop();
+        let decompressor = match idle {
+            Some(decompressor) => decompressor,
             None => {
-                let unpacker = device.call(|_| codec.open_unpacker())?;
-                Watched::new(unpacker, device.monitors.add_for_lane())
+                let decompressor = device.call(|_| codec.open_decompressor())?;
+                Watched::new(decompressor, device.monitors.add_for_device_queue())
             }
         };
         Ok(Self {
             device: device.clone(),
-            staging: StagingRing::new(Some(unpacker.get().staging())),
-            unpacker: Some(unpacker),
+            staging: StagingRing::new(Some(decompressor.get().staging())),
+            decompressor: Some(decompressor),
             engine,
             pending: VecDeque::new(),
             unsubmitted: Vec::new(),
@@ -100,7 +102,7 @@ impl<'m> UnpackQueue<'m> {
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        let Some(Watched { monitor, .. }) = &self.unpacker else { return Step::Failed };
+        let Some(Watched { monitor, .. }) = &self.decompressor else { return Step::Failed };
         if !self.has_room() {
             return Step::Busy;
         }
@@ -117,7 +119,12 @@ impl<'m> UnpackQueue<'m> {
             part.place
         };
         let StoredBlock { offset, len, key } = block;
-        self.unsubmitted.push(UnpackJob { block: extent.at(offset), len: len as u32, key, host });
+        self.unsubmitted.push(DecompressJob {
+            block: extent.at(offset),
+            len: len as u32,
+            key,
+            host,
+        });
         self.pending.push_back(Pending { request, receivers });
         Step::Queued(PAGE)
     }
@@ -126,16 +133,17 @@ impl<'m> UnpackQueue<'m> {
     #[inline]
     pub fn flush(&mut self, more: bool) {
         let least = if more { self.device.traits.batch.max(1) } else { 1 };
-        let Some(unpacker) = self.unpacker.as_mut().filter(|_| self.unsubmitted.len() >= least)
+        let Some(decompressor) =
+            self.decompressor.as_mut().filter(|_| self.unsubmitted.len() >= least)
         else {
             return;
         };
-        unpacker.monitor.waiting.store(true, Relaxed);
+        decompressor.monitor.waiting.store(true, Relaxed);
         // SAFETY: those who queued the jobs keep their memory alive, and the staging is ours.
-        let submit = |it: &mut (dyn Unpacker + 'static)| unsafe {
+        let submit = |it: &mut (dyn Decompressor + 'static)| unsafe {
             it.submit(&self.unsubmitted, self.engine)
         };
-        let taken = unpacker.call(&self.device.health, submit);
+        let taken = decompressor.call(&self.device.health, submit);
         self.unsubmitted.drain(..taken.unwrap_or(0));
     }
 
@@ -143,12 +151,13 @@ impl<'m> UnpackQueue<'m> {
     /// their number. Their pages are in place once this returns.
     #[inline]
     pub fn reap(&mut self, mut ended: impl FnMut(u32, bool)) -> usize {
-        let Some(unpacker) = self.unpacker.as_mut().filter(|_| !self.pending.is_empty()) else {
+        let Some(decompressor) = self.decompressor.as_mut().filter(|_| !self.pending.is_empty())
+        else {
             return 0;
         };
         self.intact.clear();
-        let polled = unpacker.call(&self.device.health, |it| it.poll(&mut self.intact));
-        let broken = unpacker.is_broken();
+        let polled = decompressor.call(&self.device.health, |it| it.poll(&mut self.intact));
+        let broken = decompressor.is_broken();
         if broken {
             self.unsubmitted.clear();
             self.intact.clear();
@@ -172,9 +181,9 @@ impl<'m> UnpackQueue<'m> {
         // and no new job has taken.
         unsafe { cache::copy_all(&self.moves, Destination::Cold) };
         self.moves.clear();
-        unpacker.monitor.jobs.add(count as u64);
+        decompressor.monitor.jobs.add(count as u64);
         if self.pending.is_empty() {
-            unpacker.monitor.waiting.store(false, Relaxed);
+            decompressor.monitor.waiting.store(false, Relaxed);
             self.staging.reset();
         }
         count
@@ -193,11 +202,11 @@ impl<'m> UnpackQueue<'m> {
     }
 }
 
-impl Drop for UnpackQueue<'_> {
+impl Drop for DecompressQueue<'_> {
     fn drop(&mut self) {
         self.drain(|_, _| ());
-        if let Some(unpacker) = self.unpacker.take().filter(|it| !it.is_broken()) {
-            self.device.codec.idle_unpackers.lock().push(unpacker);
+        if let Some(decompressor) = self.decompressor.take().filter(|it| !it.is_broken()) {
+            self.device.codec.idle_decompressors.lock().push(decompressor);
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::device::cuda::context::{Context, Stream, argument};
 use crate::device::cuda::driver::cu;
 use crate::device::cuda::memory::{self, HostBuffer};
 use crate::device::cuda::sharing::StartWatch;
-use crate::device::{Engine, Memory, Result, Staging, UnpackJob, Unpacker};
+use crate::device::{DecompressJob, Decompressor, Engine, Memory, Result, Staging};
 use crate::sys::now_ns;
 
 const RING: u32 = 256;
@@ -34,7 +34,7 @@ struct Ring {
     closed: AtomicU64,
 }
 
-pub struct CudaUnpacker {
+pub struct CudaDecompressor {
     // Dropped in this order: the stream ends before its memory goes.
     stream: Stream,
     relay: Box<dyn Memory>,
@@ -55,9 +55,9 @@ pub struct CudaUnpacker {
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for CudaUnpacker {}
+unsafe impl Send for CudaDecompressor {}
 
-impl CudaUnpacker {
+impl CudaDecompressor {
     pub fn new(
         context: &Arc<Context>,
         kernel: sys::CUfunction,
@@ -89,7 +89,7 @@ impl CudaUnpacker {
     }
 
     #[inline]
-    fn post(&mut self, job: &UnpackJob) {
+    fn post(&mut self, job: &DecompressJob) {
         let lap = u64::from((self.posted / RING + 1) as u16);
         let slot = &self.host.shared().jobs[(self.posted % RING) as usize];
         // Addresses are multiples of 16, so the shift leaves 16 bits free.
@@ -141,7 +141,7 @@ impl CudaUnpacker {
             argument(&LIFE_NS),
             argument(&each_warp_fences),
         ];
-        // SAFETY: the arguments match `unpack`'s, and whoever posted the jobs vouches for them.
+        // SAFETY: the arguments match `decompress`'s, and whoever posted the jobs vouches for them.
         unsafe { self.stream.launch(self.kernel, self.blocks, THREADS, arguments) }?;
         self.first_untaken = None;
         self.last_sign_of_life = now_ns();
@@ -152,12 +152,12 @@ impl CudaUnpacker {
     }
 }
 
-impl Unpacker for CudaUnpacker {
+impl Decompressor for CudaDecompressor {
     fn staging(&self) -> Staging {
         self.host.data()
     }
 
-    unsafe fn submit(&mut self, jobs: &[UnpackJob], engine: Engine) -> Result<usize> {
+    unsafe fn submit(&mut self, jobs: &[DecompressJob], engine: Engine) -> Result<usize> {
         self.gives_way = engine == Engine::Auto;
         let room = RING - self.posted.wrapping_sub(self.finished);
         let taken = jobs.len().min(room as usize);
@@ -196,7 +196,7 @@ impl Unpacker for CudaUnpacker {
     }
 }
 
-impl Drop for CudaUnpacker {
+impl Drop for CudaDecompressor {
     fn drop(&mut self) {
         let _ = self.context.bind();
     }

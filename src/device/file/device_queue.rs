@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::storage::{Storage, failed};
-use crate::device::{Engine, Error, ErrorKind, Job, Lane, Op, Place, Result, Staging};
+use crate::device::{DeviceQueue, Engine, Error, ErrorKind, Job, Op, Place, Result, Staging};
 use crate::sys::mapping::Mapping;
 
-/// This also bounds the page cache that a lane uses, since each batch drops its pages.
+/// This also bounds the page cache that a device queue uses, since each batch drops its pages.
 const STAGING: usize = 2 << 20;
 /// One batch runs while the next waits. Further jobs gather, to share one wait for the storage.
 const BATCHES: usize = 2;
@@ -18,14 +18,14 @@ const BATCHES: usize = 2;
 /// Jobs, each with a hold on its file.
 type Batch = Vec<(Arc<Storage>, Job)>;
 
-pub struct FileLane {
+pub struct FileDeviceQueue {
     staging: Staging,
     batches: Sender<Batch>,
     outcomes: Receiver<Result<usize>>,
     pending: usize,
 }
 
-impl FileLane {
+impl FileDeviceQueue {
     pub fn new(halted: &Arc<AtomicBool>) -> Result<Self> {
         let buffer = Mapping::anonymous(STAGING)?;
         let cpu = buffer.as_ptr() as usize;
@@ -33,7 +33,7 @@ impl FileLane {
         let (outbox, outcomes) = channel();
         let halted = halted.clone();
         crate::sys::spawn("file-io", move || {
-            // The thread owns the buffer, which so outlasts both the lane and any job that is stuck.
+            // The thread owns the buffer, which so outlasts both the device queue and any job that is stuck.
             let _buffer = buffer;
             let mut scratch = Vec::new();
             for batch in inbox {
@@ -96,7 +96,7 @@ fn write_all<'a>(
     writer.finish()
 }
 
-impl Lane for FileLane {
+impl DeviceQueue for FileDeviceQueue {
     fn staging(&self) -> Staging {
         self.staging
     }

@@ -7,14 +7,14 @@ use super::batch::Share;
 use super::buffer::HostBuffer;
 use super::context::Context;
 use super::queue::Queue;
-use crate::device::{Engine, Job, Lane, MAX_JOBS, Mover, Op, Result, Staging};
+use crate::device::{DeviceQueue, Engine, Job, MAX_JOBS, Mover, Op, Result, Staging};
 
 const STAGING: usize = 512 << 10;
 /// Up to this many jobs, the transfer queue is as quick as the shader on a free GPU. Unlike the
 /// shader, it stays so beside another program.
 const FEW_JOBS: usize = 2;
 
-pub struct VulkanLane {
+pub struct VulkanDeviceQueue {
     compute: Arc<Queue>,
     transfer: Option<Arc<Queue>>,
     has_shader: bool,
@@ -35,7 +35,7 @@ struct Group {
     jobs: usize,
 }
 
-impl VulkanLane {
+impl VulkanDeviceQueue {
     pub fn new(
         context: &Arc<Context>,
         compute: Arc<Queue>,
@@ -79,8 +79,8 @@ impl VulkanLane {
         }
     }
 
-    /// Keeps going the queues that have jobs of this lane. A queue that fails thus concerns only
-    /// the lanes that use it.
+    /// Keeps going the queues that have jobs of this device queue. A queue that fails thus concerns only
+    /// the device queues that use it.
     fn advance(&self) -> Result<()> {
         if self.shader_groups > 0 {
             self.compute.advance()?;
@@ -92,7 +92,7 @@ impl VulkanLane {
     }
 }
 
-impl Lane for VulkanLane {
+impl DeviceQueue for VulkanDeviceQueue {
     fn staging(&self) -> Staging {
         Staging { cpu: self.staging.cpu(), place: self.staging.start(), len: STAGING }
     }
@@ -143,7 +143,7 @@ impl Lane for VulkanLane {
     }
 }
 
-impl Drop for VulkanLane {
+impl Drop for VulkanDeviceQueue {
     fn drop(&mut self) {
         self.settle();
     }
