@@ -34,6 +34,7 @@ mod supervisor;
 mod sys;
 mod text;
 mod transfer;
+mod upgrade;
 
 /// The `main` of the `vhost-user-vram` command. No part of the library's interface.
 #[cfg(feature = "command")]

@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::messages::{Reply, Request, send};
+use super::replies::{Reply, send};
+use super::requests::Request;
 use crate::mirror::Stage;
 use crate::sys::{packet, poll};
 use crate::text::quote::shown;
@@ -20,8 +22,8 @@ const TRIES: usize = 10;
 const LOOK_FOR_CANCEL: Duration = Duration::from_millis(100);
 
 /// Sends a request and returns its result.
-pub fn call(path: &Path, request: &Request, progress: impl FnMut(u64, u64)) -> Result<Value> {
-    Call { path, request, files: &[], is_cancelled: &|| false }.make(progress)
+pub fn call<T: DeserializeOwned>(path: &Path, request: &Request) -> Result<T> {
+    Call { path, request, files: &[], is_cancelled: &|| false }.make(|_, _| ())
 }
 
 /// What a daemon says before its answer.
@@ -40,7 +42,7 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
-    pub fn make(&self, mut progress: impl FnMut(u64, u64)) -> Result<Value> {
+    pub fn make<T: DeserializeOwned>(&self, mut progress: impl FnMut(u64, u64)) -> Result<T> {
         let tries = if self.request.may_repeat() { TRIES } else { 1 };
         let mut on_news = |news| {
             if let News::Progress { done, total } = news {
@@ -59,7 +61,10 @@ impl Call<'_> {
     }
 
     /// `None` if the connection was closed before the answer.
-    pub fn try_once(&self, on_news: &mut impl FnMut(News)) -> Result<Option<Value>> {
+    pub fn try_once<T: DeserializeOwned>(
+        &self,
+        on_news: &mut impl FnMut(News),
+    ) -> Result<Option<T>> {
         let stream = UnixStream::connect(self.path).with_context(|| {
             format!("cannot reach the daemon's control socket at {}", shown(self.path))
         })?;
@@ -79,7 +84,9 @@ impl Call<'_> {
             if reader.read_line(&mut line).is_err() || !line.ends_with('\n') {
                 return Ok(None);
             }
-            match serde_json::from_str(&line).context("the reply is not understood")? {
+            match serde_json::from_str::<Reply<Value>>(&line)
+                .context("the reply is not understood")?
+            {
                 Reply::Progress { done, total } => on_news(News::Progress { done, total }),
                 Reply::Stage(stage) => on_news(News::Stage(stage)),
                 Reply::SendFile {} => {
@@ -90,8 +97,8 @@ impl Call<'_> {
                     // If the serving process has just died, the next read says so.
                     let _ = packet::send_descriptor(&stream, file);
                 }
-                Reply::Ok(result) => return Ok(Some(result)),
-                Reply::Error(message) => bail!(message),
+                Reply::Ok(result) => return Ok(Some(serde_json::from_value(result)?)),
+                Reply::Error(failure) => bail!(failure),
             }
         }
     }

@@ -13,6 +13,7 @@ use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::replies::Restarted;
 use crate::records::{Persistence, Records};
 use crate::sys::packet::Packets;
 use crate::sys::{spawn, systemd};
@@ -141,8 +142,8 @@ pub enum News {
     /// The status of a disk that it has made. Only the first child of a start says this, and its parent is
     /// of the same release.
     Introducing(Value),
-    /// It serves, and these are its `version` and `pid`.
-    Ready(Value),
+    /// It serves.
+    Ready(Restarted),
     /// It is about to exit for this reason.
     Leaving(String),
     /// It cannot retire, and serves on.

@@ -11,11 +11,14 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use serde_json::Value;
 
-use super::messages::{Reply, send};
+use super::errors::ErrorCode;
+use super::replies::{self, Response, send};
 use crate::mirror::Stage;
 use crate::sys::activity::{Activity, Running};
 use crate::sys::{packet, poll, socket};
 use crate::text::size::Size;
+
+type Reply = replies::Reply<Response>;
 
 const MAX_REQUEST: u64 = 64 << 10;
 const MOST_FROM_OTHERS: usize = 16;
@@ -31,10 +34,10 @@ pub fn fetch_file(client: &UnixStream) -> Result<File> {
 }
 
 /// Sends the last line to a client.
-pub fn finish(client: &UnixStream, outcome: Result<Value>) {
+pub fn finish(client: &UnixStream, outcome: Result<Response>) {
     let reply = match outcome {
         Ok(result) => Reply::Ok(result),
-        Err(error) => Reply::Error(format!("{error:#}")),
+        Err(error) => Reply::Error((&error).into()),
     };
     let _ = send(client, &reply);
     let _ = client.shutdown(std::net::Shutdown::Both);
@@ -72,6 +75,10 @@ fn state_of(client: &UnixStream) -> PollFlags {
 }
 
 pub fn read_request(client: &UnixStream) -> Result<Value> {
+    read_json_line(client).map_err(|error| ErrorCode::BadRequest.error(format!("{error:#}")))
+}
+
+fn read_json_line(client: &UnixStream) -> Result<Value> {
     client.set_read_timeout(Some(TIMEOUT))?;
     client.set_write_timeout(Some(TIMEOUT))?;
     let began = Instant::now();
@@ -107,7 +114,10 @@ impl OtherUsers {
         if is_owner(client) {
             return Ok(None);
         }
-        ensure!(self.0.count() < MOST_FROM_OTHERS, "too many commands are running: try again");
+        ensure!(
+            self.0.count() < MOST_FROM_OTHERS,
+            ErrorCode::Unavailable.error("too many commands are running: try again")
+        );
         Ok(self.0.begin())
     }
 }

@@ -290,9 +290,6 @@ pub enum Operation {
         /// Use this binary instead
         #[arg(long, value_name = "FILE")]
         binary: Option<PathBuf>,
-        /// Refuse if a front end would be hung up on, as in the first upgrade from version 0.1
-        #[arg(long)]
-        only_unseen: bool,
         #[command(flatten)]
         daemon: Daemon,
     },

@@ -11,6 +11,7 @@ use super::files::is_ours_to_open;
 use super::locate::other_sockets;
 use super::progress::Progress;
 use super::signals::Caught;
+use crate::api::status::DiskStatus;
 use crate::api::{self, Call, Request};
 use crate::text::quote::shown;
 
@@ -22,12 +23,7 @@ fn make<T: DeserializeOwned>(
     progress: &mut Progress,
 ) -> Result<T> {
     let call = Call { path: daemon.socket()?, request, files: file.as_slice(), is_cancelled };
-    Ok(serde_json::from_value(call.make(|done, total| progress.show(done, total))?)?)
-}
-
-/// Whether a daemon of version 0.1 has refused a request for having this `field`.
-fn is_unknown(field: &str, error: &anyhow::Error) -> bool {
-    error.to_string().contains(&format!("unknown field `{field}`"))
+    call.make(|done, total| progress.show(done, total))
 }
 
 pub fn ask<T: DeserializeOwned>(daemon: &Daemon, request: &Request) -> Result<T> {
@@ -39,11 +35,12 @@ pub fn ask<T: DeserializeOwned>(daemon: &Daemon, request: &Request) -> Result<T>
 pub fn check_no_other_daemon(daemon: &Daemon, disk: Option<&str>) -> Result<()> {
     let chosen = daemon.socket()?;
     let could_be_meant = |socket: &Path| {
-        let (Some(name), Ok(disks)) = (disk, api::call(socket, &Request::List {}, |_, _| ()))
+        let (Some(name), Ok(disks)) =
+            (disk, api::call::<Vec<DiskStatus>>(socket, &Request::List {}))
         else {
             return true;
         };
-        disks.as_array().is_none_or(|disks| disks.iter().any(|it| it["name"] == name))
+        disks.iter().any(|it| it.name == name)
     };
     let others = other_sockets(daemon.control.as_deref(), chosen);
     let others: Vec<_> =
@@ -65,13 +62,7 @@ pub fn ask_until_signal<T: DeserializeOwned>(
     progress: &mut Progress,
 ) -> Result<T> {
     let is_cancelled = || signals.take().is_some();
-    match (make(daemon, request, None, &is_cancelled, progress), request.without_hold()) {
-        // The package's suspend hook names its hold, also to a daemon that awaits its upgrade.
-        (Err(error), Some(plain)) if is_unknown("hold", &error) => {
-            make(daemon, &plain, None, &is_cancelled, progress)
-        }
-        (outcome, _) => outcome,
-    }
+    make(daemon, request, None, &is_cancelled, progress)
 }
 
 /// For a request that names the file at `path`, which we `open` if the daemon may be unable to.
@@ -85,10 +76,9 @@ pub fn ask_with_file<T: DeserializeOwned, F: AsFd>(
 ) -> Result<(T, Option<F>)> {
     if is_ours_to_open(daemon, path)? {
         let file = open()?;
-        match make(daemon, &request(true), Some(file.as_fd()), &|| false, &mut Progress::new()) {
-            Err(error) if is_unknown("attached", &error) => {}
-            outcome => return Ok((outcome?, Some(file))),
-        }
+        let result =
+            make(daemon, &request(true), Some(file.as_fd()), &|| false, &mut Progress::new())?;
+        return Ok((result, Some(file)));
     }
     Ok((ask(daemon, &request(false))?, None))
 }

@@ -3,13 +3,12 @@
 use std::path::{Path, absolute};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use super::args::{Daemon, Target};
 use super::ask::{ask, ask_with_file};
 use super::files::is_ours_to_open;
 use super::render;
-use crate::api::Request;
+use crate::api::{Request, Saved};
 use crate::config::DiskConfig;
 use crate::server::{GuestNote, Replacement};
 use crate::sys::claim::is_claimed;
@@ -51,14 +50,13 @@ pub fn save(target: &Target, file: &Path) -> Result<String> {
     let request =
         |attached| Request::Save { disk: target.disk.clone(), file: path.into(), attached };
     // Only the daemon can tell whether it is this disk that has the file for --save-on-exit.
-    let (mut saved, attached): (Value, _) = if is_claimed(path) {
+    let (saved, attached): (Saved, _) = if is_claimed(path) {
         (ask(&target.daemon, &request(false))?, None)
     } else {
         ask_with_file(&target.daemon, path, || Replacement::begin(path), request)?
     };
     if let Some(replacement) = attached {
-        let guest = serde_json::from_value(saved["guest"].take())?;
-        replacement.commit(guest, saved["block-size"].as_u64())?;
+        replacement.commit(saved.guest, saved.block_size)?;
     }
     Ok(format!("Saved {}.", shown(file)))
 }

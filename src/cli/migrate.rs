@@ -18,9 +18,9 @@ use super::ask::{ask, check_no_other_daemon};
 use super::output::say;
 use super::progress::Progress;
 use super::signals::Caught;
+use crate::api::status::DiskStatus;
 use crate::api::{Call, News, Request, Streamed};
 use crate::mirror::Stage;
-use crate::server::status::DiskStatus;
 use crate::text::quote::quoted;
 
 /// The status by which `receive` tells `mirror`, through the transport, to start it again. It is

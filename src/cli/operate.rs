@@ -13,7 +13,7 @@ use super::ask::{ask, ask_with_file, check_no_other_daemon};
 use super::output::{say, say_json};
 use super::signals::Caught;
 use super::{images, migrate, relocate, render, restart, top};
-use crate::api::{HandOverAction, Reloaded, Request};
+use crate::api::{Done, HandOverAction, HandedOver, Reloaded, Request, Resized, Stopped};
 use crate::device::Spec;
 use crate::disk::Process;
 use crate::text::quote::{quoted, shown};
@@ -44,7 +44,7 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
         Operation::Remove { name, force, target } => {
             let name = name.or(target.disk).context("say which disk to remove, with --disk")?;
             check_no_other_daemon(&target.daemon, Some(&name))?;
-            ask::<Value>(
+            ask::<Done>(
                 &target.daemon,
                 &Request::Remove { disk: name.clone(), force, owner: None },
             )?;
@@ -73,7 +73,7 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
         Operation::HandOver { cancel, target } => hand_over(target, cancel)?.into(),
         Operation::Wipe { force, target: Target { daemon, disk } } => {
             check_no_other_daemon(&daemon, disk.as_deref())?;
-            ask::<Value>(&daemon, &Request::Wipe { disk, force })?;
+            ask::<Done>(&daemon, &Request::Wipe { disk, force })?;
             "Wiped.".into()
         }
         Operation::Limit { max_iops, max_bandwidth, memory_limit, target } => {
@@ -86,14 +86,13 @@ pub fn run(operation: Operation) -> Result<ExitCode> {
             }
         }
         Operation::Resize { size, target: Target { daemon, disk } } => {
-            let grown: Value = ask(&daemon, &Request::Resize { disk, size })?;
-            let name = grown["disk"].as_str().unwrap_or_default();
+            let Resized { disk: name, .. } = ask(&daemon, &Request::Resize { disk, size })?;
             format!("'{name}' has {size}. What the guest keeps on it has to be grown there.")
         }
         Operation::Reload { config, dry_run, daemon } => return reload(&daemon, config, dry_run),
         Operation::Stop { discard, daemon } => stop(&daemon, discard)?.into(),
-        Operation::Restart { binary, only_unseen, daemon } => {
-            restart::run(&daemon, binary.map(absolute).transpose()?, only_unseen)?
+        Operation::Restart { binary, daemon } => {
+            restart::run(&daemon, binary.map(absolute).transpose()?)?
         }
     };
     say(text);
@@ -119,10 +118,10 @@ fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<&'static s
     if cancel {
         check_no_other_daemon(&daemon, disk.as_deref())?;
     }
-    let outcome: Value = ask(&daemon, &Request::HandOver { disk, action })?;
+    let outcome: HandedOver = ask(&daemon, &Request::HandOver { disk, action })?;
     Ok(if !cancel {
         "The disk is kept for its guest, until that is back."
-    } else if outcome["was-wiped"] == true {
+    } else if outcome.was_wiped {
         "Wiped, since the disk has --wipe-on-disconnect and its guest has left."
     } else {
         "No hand-over or mirror is pending now. The disk's contents are unchanged."
@@ -132,8 +131,8 @@ fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<&'static s
 /// Returns once the daemon has gone, so that the next can have its sockets.
 fn stop(daemon: &Daemon, discard: bool) -> Result<&'static str> {
     check_no_other_daemon(daemon, None)?;
-    let stopped: Value = ask(daemon, &Request::Stop { discard })?;
-    let process = stopped["pid"].as_u64().and_then(|pid| Process::with_id(pid as u32));
+    let stopped: Stopped = ask(daemon, &Request::Stop { discard })?;
+    let process = Process::with_id(stopped.pid);
     let began = Instant::now();
     // In another process namespace, the id is not the daemon's.
     while process.is_some_and(|it| it.started.is_some() && !it.has_ended())

@@ -19,8 +19,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tempfile::TempDir;
 
+use crate::api::status::Status;
 use crate::api::{self, Call, Request};
-use crate::server::status::Status;
 use crate::sys::{process, spawn};
 
 const DISK_SOCKET: &str = "disk.sock";
@@ -95,7 +95,7 @@ impl PrivateDaemon {
     }
 
     pub fn ask(&self, request: &Request) -> Result<Value> {
-        api::call(&self.folder.join(CONTROL_SOCKET), request, |_, _| ())
+        api::call(&self.folder.join(CONTROL_SOCKET), request)
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -127,7 +127,7 @@ impl Process {
         };
         // A signal would wait for the disk's front end, which is this process. It will do for a
         // daemon that has no control socket yet.
-        if stop.make(|_, _| ()).is_err() {
+        if stop.make::<Value>(|_, _| ()).is_err() {
             rustix::process::kill_process(Pid::from_child(&self.child), Signal::TERM)?;
         }
         while began.elapsed() < STOP_DEADLINE {

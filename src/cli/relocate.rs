@@ -18,9 +18,9 @@ use super::ask::{ask, ask_until_signal};
 use super::locate::NoDaemon;
 use super::progress::Progress;
 use super::signals::Caught;
+use crate::api::status::DiskStatus;
 use crate::api::{Moved, Request};
 use crate::device::Spec;
-use crate::server::status::DiskStatus;
 use crate::text::quote::quoted;
 use crate::text::size::Size;
 

@@ -2,16 +2,15 @@
 //!
 //! That is done here rather than in the daemon, so that it works under a parent of any release.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::args::Daemon;
 use super::ask::{ask, ask_with_file};
-use crate::api::{NO_CONFIG_FILE, Reloaded, Request};
+use crate::api::{ErrorCode, Failure, Reloaded, Request, Restarted};
 use crate::export::vhost::Client;
 use crate::sys::process::open_without_reading;
 use crate::text::quote::shown;
@@ -65,49 +64,42 @@ fn warn_if_the_config_differs(daemon: &Daemon) {
             "the config file differs from what is running, and a restart does not change disks: \
              `vhost-user-vram reload` does"
         ),
-        Err(error) if error.to_string() == NO_CONFIG_FILE => {}
+        Err(error) if ErrorCode::of(&error) == ErrorCode::NoConfigFile => {}
         Err(error) => log::warn!("the config file would not load: {error:#}"),
     }
 }
 
-pub fn run(daemon: &Daemon, binary: Option<PathBuf>, only_unseen: bool) -> Result<String> {
-    let before = match front_ends(daemon) {
-        Ok(before) => before,
-        Err(error) if only_unseen => return Err(error.context("cannot tell who is connected")),
-        // In a crash loop no process can say, and a restart may be the cure.
-        Err(_) => Vec::new(),
-    };
-    let unkept: Vec<_> = before.iter().filter(|it| !it.client.kept).collect();
-    if only_unseen && !unkept.is_empty() {
-        bail!(
-            "the serving process that is running would have to hang up on {}, and a front end that \
-             does not reconnect then loses its disk. So it serves on. Restart without \
-             --only-unseen once those guests have stopped, or if you know that they reconnect",
-            names(unkept)
-        );
-    }
+pub fn run(daemon: &Daemon, binary: Option<PathBuf>) -> Result<String> {
+    // In a crash loop no process can say, and a restart may be the cure.
+    let before = front_ends(daemon).unwrap_or_default();
     let request = |attached| Request::Restart { binary: binary.clone(), attached };
-    let new: Value = match &binary {
+    let new: Restarted = match &binary {
         Some(path) => {
             let open = || {
                 open_without_reading(path).with_context(|| format!("cannot open {}", shown(path)))
             };
-            ask_with_file(daemon, path, open, request)?.0
+            match ask_with_file(daemon, path, open, request) {
+                // Only an earlier release sends no code, and a parent of version 0.1 takes no file.
+                Err(error)
+                    if error.downcast_ref().is_some_and(|it: &Failure| it.code.is_none()) =>
+                {
+                    ask(daemon, &request(false))?
+                }
+                outcome => outcome?.0,
+            }
         }
         None => ask(daemon, &request(false))?,
     };
-    let moved = new["control"]
-        .as_str()
-        .filter(|path| daemon.socket().is_ok_and(|old| !old.exists() && old != Path::new(path)));
-    let moved = moved.map(|path| Daemon::at(path.into()));
+    let moved =
+        new.control.filter(|path| daemon.socket().is_ok_and(|old| !old.exists() && old != path));
+    let moved = moved.map(|path| Daemon::at(path));
     let daemon = moved.as_ref().unwrap_or(daemon);
-    match new["not-applied"].as_str() {
+    match new.not_applied {
         Some(why) => log::warn!("the config file is not applied: {why}"),
         None => warn_if_the_config_differs(daemon),
     }
-    let version = new["version"].as_str().unwrap_or("?");
-    let mut text = format!("Version {version} serves, as process {}.", new["pid"]);
-    if new["parent-pid"].is_null() {
+    let mut text = format!("Version {} serves, as process {}.", new.version, new.pid);
+    if new.parent_pid.is_none() {
         text += " Its parent stays at an earlier version until the daemon's next start.";
     }
     let missing = missing(daemon, before);

@@ -9,8 +9,8 @@ use super::args::Serve;
 use super::output::{say, say_json};
 use super::{images, locate, render, sleep, sweep};
 use crate::api::link::Manner;
+use crate::api::status::DiskStatus;
 use crate::export::ublk::Lease;
-use crate::server::status::DiskStatus;
 use crate::supervisor::{self, Callbacks, Inheritance, Launch, Parent, Sockets};
 use crate::sys::{process, socket};
 

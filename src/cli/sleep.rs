@@ -12,6 +12,7 @@ use zbus::blocking::{Connection, Proxy};
 use zbus::zvariant::OwnedFd;
 
 use super::locate;
+use crate::api::status::DiskStatus;
 use crate::api::{self, ParkingCost, Request};
 use crate::sys::spawn;
 use crate::text::size::Size;
@@ -89,9 +90,9 @@ impl Logind {
     fn block_while_parking_is_slow(&self, control: &Path) {
         let mut locks: Option<Vec<OwnedFd>> = None;
         loop {
-            let cost = api::call(control, &Request::ParkingCost {}, |_, _| ());
+            let cost = api::call(control, &Request::ParkingCost {});
             // While no serving process answers, the locks stay as they are.
-            if let Ok(Ok(cost)) = cost.map(serde_json::from_value) {
+            if let Ok(cost) = cost {
                 match self.reason_to_block(&cost) {
                     Some(why) if locks.is_none() => locks = Some(self.block(&why)),
                     None if locks.take().is_some() => log::info!("the host may sleep again"),
@@ -128,10 +129,8 @@ impl Logind {
 }
 
 fn has_hold(control: &Path) -> bool {
-    let disks = api::call(control, &Request::List {}, |_, _| ()).unwrap_or_default();
-    let mut holds =
-        disks.as_array().into_iter().flatten().filter_map(|disk| disk["holds"].as_array());
-    holds.any(|holds| holds.iter().any(|hold| hold == HOLD))
+    let disks: Vec<DiskStatus> = api::call(control, &Request::List {}).unwrap_or_default();
+    disks.iter().flat_map(|disk| &disk.life.holds).any(|hold| hold == HOLD)
 }
 
 fn set_parked(control: &Path, is_parked: bool) {
@@ -140,7 +139,7 @@ fn set_parked(control: &Path, is_parked: bool) {
         true => Request::Park { disk: None, to: None, hold, while_client_lives: false },
         false => Request::Unpark { disk: None, hold },
     };
-    if let Err(error) = api::call(control, &request, |_, _| ()) {
+    if let Err(error) = api::call::<api::Moved>(control, &request) {
         let doing = if is_parked { "park before" } else { "unpark after" };
         warn_throttled!("cannot {doing} the host's sleep: {error:#}");
     }

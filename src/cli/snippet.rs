@@ -13,7 +13,7 @@ use super::ask::ask;
 use super::output::say;
 use super::vm_hooks::{self, Settings, Vm, Wish};
 use crate::api::Request;
-use crate::server::status::DiskStatus;
+use crate::api::status::DiskStatus;
 use crate::text::quote::{is_invisible, quoted, shown};
 use crate::text::size::{GIB, MIB, Size};
 

@@ -147,10 +147,6 @@ impl State {
         }
     }
 
-    pub fn rewrite_record(&self) -> Result<()> {
-        self.record_store.persist(&self.ownership, None)
-    }
-
     pub fn presence(&self) -> Presence {
         let fingerprint = self.ownership.fingerprint();
         let guest = if self.is_running() {

@@ -1,11 +1,16 @@
 //! Destroying a disk's contents: asking the gate, and wiping.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 
 use super::custody::State;
 use super::instance::{CLEAN_UP, Disk};
 use super::occupancy::Occupied;
 use super::ownership::{Action, Event, Need, Objection};
+
+/// The error of an action that would destroy data which somebody needs.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DataNeeded(pub String);
 
 /// Whether the operator has said to go ahead, whoever needs the data.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +28,8 @@ impl From<bool> for Force {
 impl Disk {
     /// For a front end that has not started a guest, and so is unknown to the gate.
     pub(super) fn refusal_for_front_end(&self, action: Action) -> anyhow::Error {
-        anyhow!("'{}' {}", self.name(), Objection { action, need: Need::Connected })
+        DataNeeded(format!("'{}' {}", self.name(), Objection { action, need: Need::Connected }))
+            .into()
     }
 
     /// Fails if `action` would destroy data that somebody needs.
@@ -43,9 +49,12 @@ impl Disk {
         };
         match (objection, custody.ownership().last_name()) {
             (None, _) => Ok(()),
-            (Some(objection), None) => bail!("'{}' {objection}", self.name()),
+            (Some(objection), None) => bail!(DataNeeded(format!("'{}' {objection}", self.name()))),
             (Some(objection), Some(guest)) => {
-                bail!("'{}' {objection}. Its last guest is {guest}", self.name())
+                bail!(DataNeeded(format!(
+                    "'{}' {objection}. Its last guest is {guest}",
+                    self.name()
+                )))
             }
         }
     }

@@ -86,11 +86,6 @@ impl Disk {
         }
     }
 
-    /// Writes the disk's records again, in this release's format.
-    pub fn rewrite_records(&self) -> Result<()> {
-        self.custody.lock().rewrite_record()
-    }
-
     /// False if the disk has an observer already. It may be set while the queues run: a write that
     /// it is not told of has ended before this returns.
     pub fn observe_writes(&self, observer: Arc<dyn WriteObserver>) -> bool {

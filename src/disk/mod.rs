@@ -13,7 +13,7 @@ mod keeping;
 mod limiter;
 mod marks;
 mod occupancy;
-mod ownership;
+pub mod ownership;
 mod pace;
 mod poll;
 mod receiving;
@@ -25,7 +25,7 @@ mod unreported;
 
 pub use self::attachment::Attachment;
 pub use self::custody::GuestState;
-pub use self::destroying::Force;
+pub use self::destroying::{DataNeeded, Force};
 pub use self::fingerprint::{Fingerprint, RingDigest};
 pub use self::guest::{Evidence, FileIdentity, Process, RingPlace};
 pub use self::instance::Disk;

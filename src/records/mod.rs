@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -14,21 +14,11 @@ use serde_json::{Value, json};
 /// The format of the records that this release writes.
 pub const FORMAT: u64 = 3;
 
-/// A record that is stored with the number of its format, and migrated as it is read.
+/// A record that is stored with the number of its format.
 ///
 /// Each says its own format because a kill can interrupt a migration, and leave some of each.
 pub trait Record: Serialize + DeserializeOwned {
     const KEY: &str;
-
-    /// Converts what format 1 kept under the same key.
-    fn from_format_1(_: Value) -> Result<Self> {
-        bail!("format 1 has no such record")
-    }
-
-    /// Converts what format 2 kept. Most records have only gained fields that have defaults.
-    fn from_format_2(value: Value) -> Result<Self> {
-        Ok(serde_json::from_value(value)?)
-    }
 }
 
 /// For leaving a field out of a record or a message, so that an older release can still read it.
@@ -80,7 +70,7 @@ impl RecordStore {
     }
 
     pub fn persist<R: Record>(&self, record: &R, fd: Option<BorrowedFd<'_>>) -> Result<()> {
-        self.put(R::KEY, &json!({ "format": FORMAT, "record": serde_json::to_value(record)? }), fd)
+        self.put(R::KEY, &with_format(serde_json::to_value(record)?), fd)
     }
 
     pub fn delete(&self, name: &str) -> Result<()> {
@@ -129,15 +119,16 @@ impl Records {
     }
 }
 
-/// Reads a record of any format.
+/// A [`Record`] as it is stored.
+pub fn with_format(record: Value) -> Value {
+    json!({ "format": FORMAT, "record": record })
+}
+
+/// The reverse of [`with_format`]. `upgrade` has converted the records of earlier formats by now.
 pub fn read_record<R: Record>(mut value: Value) -> Result<R> {
-    let record = match value["format"].as_u64() {
-        None => R::from_format_1(value),
-        Some(2) => R::from_format_2(value["record"].take()),
-        Some(FORMAT) => serde_json::from_value(value["record"].take()).map_err(Into::into),
-        Some(format) => Err(anyhow::anyhow!("it has the unknown format {format}")),
-    };
-    record.with_context(|| format!("cannot read the record '{}'", R::KEY))
+    let failed = || format!("cannot read the record '{}'", R::KEY);
+    ensure!(value["format"] == FORMAT, "{}: its format is {}", failed(), value["format"]);
+    serde_json::from_value(value["record"].take()).with_context(failed)
 }
 
 /// The range of the keys that start with `folder/`.

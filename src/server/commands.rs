@@ -3,24 +3,23 @@
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json, to_value};
 
 use super::contents::{self, OpenedImage};
 use super::holds::USER;
 use super::server::Server;
-use crate::api::{self, Request};
+use crate::api::{self, Done, Request, Resized, Response};
 use crate::disk::{Action, Limits, Process};
 use crate::sys::socket;
 use crate::text::size::Size;
 
 impl Server {
-    pub fn execute(&self, request: Request, client: &UnixStream) -> Result<Value> {
+    pub fn execute(&self, request: Request, client: &UnixStream) -> Result<Response> {
         self.check_not_on_own_disk(&request)?;
         let report = &api::progress_to(client);
         let fetch = |attached: bool| attached.then(|| api::fetch_file(client)).transpose();
         Ok(match request {
-            Request::Status {} => to_value(self.status())?,
-            Request::List {} => to_value(self.status().disks)?,
+            Request::Status {} => Response::Status(self.status()),
+            Request::List {} => Response::Disks(self.status().disks),
             Request::Add { mut disk, owner, attached, note } => {
                 ensure!(
                     disk.socket_path.is_some() || disk.ublk,
@@ -34,41 +33,54 @@ impl Server {
                     served.disk.name(),
                     Size(served.disk.store.size())
                 );
-                to_value(self.disk_status(&served))?
+                Response::Disk(Box::new(self.disk_status(&served)))
             }
             Request::Remove { disk, force, owner } => {
                 self.remove_by_name(disk, force, owner)?;
-                json!({})
+                Response::Done(Done {})
             }
             Request::Move { disk, from, to } => {
-                to_value(self.move_between(disk, &from, &to, report)?)?
+                Response::Moved(self.move_between(disk, &from, &to, report)?)
             }
             Request::Park { disk, to, hold, while_client_lives } => {
                 let process =
                     Process::with_id(socket::peer_pid(client)).filter(|_| while_client_lives);
-                to_value(self.park(hold.as_deref().unwrap_or(USER), disk, to, process, report)?)?
+                Response::Moved(self.park(
+                    hold.as_deref().unwrap_or(USER),
+                    disk,
+                    to,
+                    process,
+                    report,
+                )?)
             }
             Request::Unpark { disk, hold } => {
-                to_value(self.unpark(hold.as_deref().unwrap_or(USER), disk, report)?)?
+                Response::Moved(self.unpark(hold.as_deref().unwrap_or(USER), disk, report)?)
             }
             Request::Save { disk, file, attached } => {
                 let served = self.one(disk)?;
-                contents::save_for_client(&served, &file, fetch(attached)?, report)?
+                Response::Saved(contents::save_for_client(
+                    &served,
+                    &file,
+                    fetch(attached)?,
+                    report,
+                )?)
             }
-            Request::Mirror { disk, run } => to_value(self.mirror(disk, run, client)?)?,
+            Request::Mirror { disk, run } => Response::Streamed(self.mirror(disk, run, client)?),
             Request::CancelMirror { disk } => {
                 self.one(disk)?.mirroring.cancel()?;
-                json!({})
+                Response::Done(Done {})
             }
             Request::Receive { disk, wait, force } => {
-                to_value(self.receive(disk, wait, force.into(), client)?)?
+                Response::Streamed(self.receive(disk, wait, force.into(), client)?)
             }
-            Request::HandOver { disk, action } => to_value(self.hand_over(disk, action)?)?,
+            Request::HandOver { disk, action } => {
+                Response::HandedOver(self.hand_over(disk, action)?)
+            }
             Request::Wipe { disk, force } => {
                 let served = self.one(disk)?;
                 served.wipe(force.into())?;
                 log::info!("{}: wiped", served.disk.name());
-                json!({})
+                Response::Done(Done {})
             }
             Request::Limit { disk, max_iops, max_bandwidth, memory_limit } => {
                 let _alone = self.lock_membership()?;
@@ -82,21 +94,21 @@ impl Server {
                     bandwidth: max_bandwidth.map_or(old.bandwidth, |it| it.0),
                 };
                 served.set_limits(limits)?;
-                to_value(limits)?
+                Response::Limits(limits)
             }
             Request::Resize { disk, size } => {
                 let served = self.one(disk)?;
                 served.resize(size)?;
-                json!({ "disk": served.disk.name(), "bytes": size })
+                Response::Resized(Resized { disk: served.disk.name().into(), bytes: size })
             }
             Request::Reload { config, attached, dry_run } => {
-                to_value(self.reload(config, attached, client, dry_run)?)?
+                Response::Reloaded(self.reload(config, attached, client, dry_run)?)
             }
             Request::ExpectStop { manner } => {
                 self.stop.lock().expected = Some(manner);
-                json!({})
+                Response::Done(Done {})
             }
-            Request::ParkingCost {} => to_value(self.parking_cost())?,
+            Request::ParkingCost {} => Response::ParkingCost(self.parking_cost()),
             Request::Stop { .. } => anyhow::bail!("a stop is not carried out among other commands"),
             Request::Restart { .. } => anyhow::bail!("only the parent process can restart"),
         })

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{Action, Disk, Force, Occupied};
+use crate::disk::{Action, DataNeeded, Disk, Force, Occupied};
 use crate::export::vhost::{Backend, Client};
 
 /// Where the host finds a disk that is served to it.
@@ -102,11 +102,11 @@ impl FrontEnd for Backend {
 
     fn check_unused(&self, disk: &Disk) -> Result<()> {
         let Some(client) = self.client() else { return Ok(()) };
-        bail!(
+        bail!(DataNeeded(format!(
             "'{}' is in use by {}: stop that VM. To destroy the data, run `stop --discard`",
             disk.name(),
             client.who()
-        )
+        )))
     }
 
     fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<Occupied> {

@@ -1,27 +1,17 @@
 //! Sparing a disk's contents for a guest that will be back in another process.
 
 use anyhow::Result;
-use serde::Serialize;
 
 use super::server::Server;
-use crate::api::HandOverAction;
-use crate::disk::{Claims, Reservation};
-
-#[derive(Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub(super) struct Outcome {
-    /// Those that stand afterwards.
-    #[serde(flatten)]
-    claims: Claims,
-    was_wiped: bool,
-}
+use crate::api::{HandOverAction, HandedOver};
+use crate::disk::Reservation;
 
 impl Server {
     pub(super) fn hand_over(
         &self,
         disk: Option<String>,
         action: HandOverAction,
-    ) -> Result<Outcome> {
+    ) -> Result<HandedOver> {
         // A disk that is being removed must get no new records, since its name may be given out again.
         let _alone = self.lock_membership()?;
         let served = self.one(disk)?;
@@ -40,6 +30,6 @@ impl Server {
             }
             HandOverAction::Show => {}
         }
-        Ok(Outcome { claims: disk.claims(), was_wiped })
+        Ok(HandedOver { claims: disk.claims(), was_wiped })
     }
 }

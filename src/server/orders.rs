@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::ending::Cause;
 use super::server::Server;
 use crate::api::link::{News, Order};
-use crate::api::{self, Request};
+use crate::api::{self, ErrorCode, Request, Response, Stopped};
 use crate::sys::activity::Running;
 use crate::sys::packet::{Packets, TOO_MANY_FILES};
 use crate::sys::{poll, spawn};
@@ -85,10 +85,14 @@ impl Server {
                     }
                 }
                 (Ok(Order::Command(_)), Some(client)) => {
-                    api::finish(&client, Err(anyhow!(TOO_MANY_FILES)));
+                    api::finish(&client, Err(ErrorCode::Unavailable.error(TOO_MANY_FILES)));
                 }
                 (Err(error), Some(client)) => {
-                    api::finish(&client, Err(anyhow!("the request is not understood: {error}")));
+                    api::finish(
+                        &client,
+                        Err(ErrorCode::BadRequest
+                            .error(format!("the request is not understood: {error}"))),
+                    );
                 }
             }
             // A client that was turned away has left room for it.
@@ -97,7 +101,7 @@ impl Server {
     }
 
     fn stop_for(&self, client: &UnixStream, discard: bool) {
-        let daemon = json!({ "pid": std::os::unix::process::parent_id() });
+        let daemon = Response::Stopped(Stopped { pid: std::os::unix::process::parent_id() });
         let farewell = || api::finish(client, Ok(daemon));
         let cause = if discard { Cause::Discard } else { Cause::Request };
         let Err(error) = self.shut_down(cause, farewell);
@@ -122,7 +126,9 @@ impl Server {
         let changing = if request.only_looks() {
             None
         } else {
-            Some(changing.context("the serving process is leaving: try again")?)
+            Some(changing.ok_or_else(|| {
+                ErrorCode::Unavailable.error("the serving process is leaving: try again")
+            })?)
         };
         let work = move || {
             let outcome = server.execute(request, &client);

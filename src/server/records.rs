@@ -6,16 +6,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::config::{Config, Defaults, DiskConfig, PinMode, Seccomp, is_marked_as_swap};
-use crate::device::{Engine, Spec};
+use crate::config::{Config, Defaults, DiskConfig, PinMode, Seccomp};
+use crate::device::Spec;
 use crate::disk::{Limits, Settings};
 use crate::records::Record;
 use crate::store::Share;
-use crate::sys::cpus::CpuList;
 
 /// What the parent was started with. It may be of any release, so unknown fields are ignored.
 #[derive(Default, Serialize, Deserialize)]
@@ -126,7 +124,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    fn new(shares: &[Share], stripe_size: u64, spill: Option<Spec>) -> Self {
+    pub fn new(shares: &[Share], stripe_size: u64, spill: Option<Spec>) -> Self {
         let mut devices: Vec<_> = shares.iter().map(|share| share.device.clone()).collect();
         if devices.is_empty() {
             devices.push(Spec::Auto);
@@ -169,87 +167,6 @@ impl From<&DiskConfig> for DiskRecord {
     }
 }
 
-/// Format 1 stored the flags as they were given.
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-struct Format1 {
-    socket_path: Option<PathBuf>,
-    socket_group: Option<String>,
-    name: Option<String>,
-    device: Vec<Share>,
-    stripe_size: u64,
-    spill: Option<Spec>,
-    num_queues: u16,
-    block_size: u32,
-    serial: Option<String>,
-    read_only: bool,
-    engine: Engine,
-    pin: String,
-    pin_limit: u64,
-    save_on_exit: Option<PathBuf>,
-    wipe_on_disconnect: bool,
-    max_iops: u64,
-    max_bandwidth: u64,
-    cpus: Option<CpuList>,
-}
-
-impl Format1 {
-    /// The rules of that release for the default name and serial, which a guest has seen.
-    fn name_and_serial(&self) -> (String, String) {
-        let unfit = |c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c);
-        let stem = self.socket_path.as_ref().and_then(|path| path.file_stem());
-        let from_socket = stem.map(|stem| stem.to_string_lossy().replace(unfit, "_"));
-        let name = self.name.clone().or(from_socket).unwrap_or("disk".into());
-        let serial = self.serial.clone().unwrap_or(format!("vram-{name:.15}"));
-        (name, serial)
-    }
-}
-
 impl Record for DiskRecord {
     const KEY: &str = "config";
-
-    fn from_format_1(value: Value) -> Result<Self> {
-        let old: Format1 = serde_json::from_value(value)?;
-        let (name, serial) = old.name_and_serial();
-        let settings = Settings {
-            name,
-            serial,
-            block_size: old.block_size,
-            read_only: old.read_only,
-            queues: old.num_queues,
-            engine: old.engine,
-            pin_limit: if old.pin == "never" { 0 } else { old.pin_limit },
-            cpus: old.cpus,
-            poll: None,
-            wipe_on_disconnect: old.wipe_on_disconnect,
-            migratable: false,
-            ublk: false,
-            is_swap: false,
-            is_saved_on_exit: false,
-        };
-        let record = Self {
-            settings,
-            limits: Limits { iops: old.max_iops, bandwidth: old.max_bandwidth },
-            socket_path: old.socket_path,
-            socket_group: old.socket_group,
-            save_on_exit: old.save_on_exit,
-            owner: None,
-            origin: Origin::new(&old.device, old.stripe_size, old.spill),
-        };
-        Ok(record.with_settings_of_format_3())
-    }
-
-    fn from_format_2(value: Value) -> Result<Self> {
-        Ok(serde_json::from_value::<Self>(value)?.with_settings_of_format_3())
-    }
-}
-
-impl DiskRecord {
-    fn with_settings_of_format_3(mut self) -> Self {
-        let settings = &mut self.settings;
-        settings.is_saved_on_exit = self.save_on_exit.is_some();
-        settings.is_swap =
-            is_marked_as_swap(&settings.name, &settings.serial, settings.is_saved_on_exit);
-        self
-    }
 }

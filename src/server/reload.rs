@@ -13,7 +13,7 @@ use super::records::{Changeable, DiskRecord, fixed_settings};
 use super::served::{SOCKET, ServedDisk};
 use super::server::Server;
 use crate::api::link::SETTINGS_CHANGED;
-use crate::api::{self, NO_CONFIG_FILE, Reloaded};
+use crate::api::{self, ErrorCode, Reloaded};
 use crate::config::{Config, DiskConfig};
 use crate::disk::{Action, Force, Settings};
 use crate::sys::broker::{Call, Session};
@@ -211,7 +211,10 @@ impl Server {
         client: &UnixStream,
         dry_run: bool,
     ) -> Result<Reloaded> {
-        let path = path.or(self.at_start.config_file.clone()).context(NO_CONFIG_FILE)?;
+        let path = path.or(self.at_start.config_file.clone()).ok_or_else(|| {
+            ErrorCode::NoConfigFile
+                .error("the daemon knows of no config file: name one with --config")
+        })?;
         let file = open_config(&path, attached, client)?;
         let config = Config::read_from(file, &path)?;
         config.validate_changeable().with_context(|| shown(&path))?;

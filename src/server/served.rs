@@ -17,9 +17,9 @@ use crate::disk::{Action, Disk, Force, Limits, Occupied, Process};
 use crate::export::vhost::{Backend, LastProcess, PersistedConnection, Socket};
 use crate::mirror::Mirroring;
 use crate::records::{Record, RecordStore, Records};
-use crate::store::Store;
 use crate::text::size::Size;
 use crate::transfer::Pool;
+use crate::upgrade;
 
 /// The record under which the parent keeps the disk's listening socket.
 pub const SOCKET: &str = "socket";
@@ -251,7 +251,7 @@ impl Restored {
             Some(((), fd)) => Some(fd.context("its socket is missing")?.into()),
             None => None,
         };
-        let store = Store::restore(&mut records, pool, record_store.clone())?;
+        let store = upgrade::store::restore(&mut records, pool, record_store.clone())?;
         let settings = record.settings.clone();
         let image = record.save_on_exit.clone();
         let exit_image =
@@ -281,20 +281,14 @@ impl Restored {
         self.served.backend.block_device()?.node
     }
 
-    /// Writes the records of an earlier format again in today's.
-    pub fn commit_migration(&self) -> Result<()> {
-        let served = &self.served;
-        served.write_record(served.record.limits)?;
-        served.disk.rewrite_records()
-    }
-
     /// Carries on where the last process stopped.
     pub fn serve(self, last: LastProcess) -> Result<ServedDisk> {
         let Self { served, connection } = self;
         if let Some(path) = served.mark_path() {
             served.disk.mark_guests_at(path);
         }
-        let tidied = served.disk.store.finish_takeover().and(served.exit_image.finish_takeover());
+        let tidied = upgrade::store::finish_takeover(&served.disk.store)
+            .and(served.exit_image.finish_takeover());
         if let Err(error) = tidied {
             log::warn!("{}: {error:#}", served.disk.name());
         }

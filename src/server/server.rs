@@ -15,8 +15,8 @@ use super::host_disks::HostDisks;
 use super::records::{Changeable, DaemonRecord};
 use super::served::ServedDisk;
 use super::stopping::StopState;
-use crate::api::OtherUsers;
 use crate::api::link::{self, History, Parent};
+use crate::api::{ErrorCode, OtherUsers};
 use crate::records::{RecordStore, Records};
 use crate::sys::activity::Activity;
 use crate::text::quote::quoted;
@@ -125,14 +125,16 @@ impl Server {
             return Ok(vec![served.clone()]);
         }
         let names: Vec<_> = disks.keys().map(String::as_str).collect();
-        bail!("there is no disk {} (there are: {})", quoted(&name), names.join(", "))
+        let message =
+            format!("there is no disk {} (there are: {})", quoted(&name), names.join(", "));
+        Err(ErrorCode::NoSuchDisk.error(message))
     }
 
     /// The disk of that name, or the only one.
     pub fn one(&self, name: Option<String>) -> Result<Arc<ServedDisk>> {
         match &self.some(name)?[..] {
             [disk] => Ok(disk.clone()),
-            [] => bail!("the daemon has no disk"),
+            [] => Err(ErrorCode::NoSuchDisk.error("the daemon has no disk")),
             _ => bail!("the daemon has several disks: name one with --disk"),
         }
     }
@@ -142,7 +144,10 @@ impl Server {
         let alone = self.membership.lock();
         // Each command in a long queue for this lock would otherwise hold a shutdown up. A restart
         // waits for them all instead, so that no client notices it.
-        ensure!(!self.is_stopping.load(Relaxed), "the daemon is stopping");
+        ensure!(
+            !self.is_stopping.load(Relaxed),
+            ErrorCode::Unavailable.error("the daemon is stopping")
+        );
         Ok(alone)
     }
 

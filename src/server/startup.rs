@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 
 use super::broker::Broker;
 use super::confinement::confine;
@@ -20,17 +19,18 @@ use super::served::{Restored, SOCKET};
 use super::server::{DISKS, Server};
 use super::stow::{self, Plan};
 use super::{host_disks, metrics};
+use crate::api::Restarted;
 use crate::api::link::{self, News, Parent, Reason};
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::Disk;
 use crate::export::vhost::LastProcess;
 use crate::records::{FORMAT, Persistence, Records};
-use crate::store::Store;
 use crate::sys::packet::Packets;
 use crate::sys::process::{self, Role};
 use crate::sys::{signals, socket, spawn};
 use crate::transfer::Pool;
+use crate::upgrade::{self, Migration};
 
 /// Whether this binary reads records of `format` and can open the devices in `needs`. After a driver
 /// upgrade, only the process that is running may be able to.
@@ -95,6 +95,7 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
             records = parent.records()?;
         }
     }
+    let migration = Migration::convert(&mut records)?;
     stow::finish_restoring(&mut records, parent)?;
     let host = host_disks::open(&mut records, daemon.lock_memory)?;
     let role = if host.is_some() { Role::Host } else { Role::Guests };
@@ -112,7 +113,9 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
     crate::device::inherit_file_key(&mut records, &server.record_store)?;
     match records.take_value(link::VERSION_KEY)? {
         None => server.create(&first_disks.unwrap_or_default())?,
-        Some(format) => server.take_over(format, records.take_folder(DISKS), first_disks)?,
+        Some(format) => {
+            server.take_over(format, records.take_folder(DISKS), &migration, first_disks)?
+        }
     }
     if let Some(((), Some(listener))) = records.take(link::METRICS_KEY)? {
         let server = server.clone();
@@ -167,7 +170,11 @@ impl Server {
     /// From this moment the parent answers a crash with this binary, and no longer with the last.
     fn report_ready(&self) {
         self.faults.replaceable.store(true, Relaxed);
-        let about = json!({ "version": env!("CARGO_PKG_VERSION"), "pid": std::process::id() });
+        let about = Restarted {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            ..Restarted::default()
+        };
         self.parent.tell(News::Ready(about));
     }
 
@@ -221,6 +228,7 @@ impl Server {
         self: &Arc<Self>,
         format: u64,
         mut all: Records,
+        migration: &Migration,
         first_disks: Option<Vec<DiskConfig>>,
     ) -> Result<()> {
         can_take(format, &[])?;
@@ -251,7 +259,7 @@ impl Server {
         if migrating {
             self.report_ready();
             for (restored, unpark) in &disks {
-                restored.commit_migration()?;
+                migration.commit(restored.disk().name(), &self.record_store)?;
                 if format == 1 && !unpark {
                     self.hold_if_parked(restored.disk())?;
                 }
@@ -308,7 +316,9 @@ impl Server {
 
     /// Wipes what there is of a disk that was being made or removed. No release would serve it.
     fn clear_remnant(&self, name: &str, mut records: Records) -> Result<()> {
-        if let Ok(store) = Store::restore(&mut records, &self.pool, self.record_store_of(name)) {
+        if let Ok(store) =
+            upgrade::store::restore(&mut records, &self.pool, self.record_store_of(name))
+        {
             store.release();
         }
         self.delete_records_of(name)

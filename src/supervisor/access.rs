@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
-use crate::api::is_owner;
+use crate::api::{ErrorCode, is_owner};
 use crate::sys::{process, socket};
 
 /// How many children that have ended are still recognised as the sender of a request.
@@ -39,11 +39,13 @@ impl Access {
         // leave its confinement.
         if self.is_a_child(socket::peer_pid(client)) {
             log::error!("the serving process has sent a command to its parent, which is refused");
-            bail!("the serving process may not send commands");
+            bail!(ErrorCode::NotAllowed.error("the serving process may not send commands"));
         }
         ensure!(
             !self.has_group || is_owner(client) || is_for_the_group(request),
-            "the control group may only look, and park and unpark without --to: use sudo"
+            ErrorCode::NotAllowed.error(
+                "the control group may only look, and park and unpark without --to: use sudo"
+            )
         );
         Ok(())
     }

@@ -9,8 +9,8 @@ use anyhow::{Error, anyhow};
 use serde_json::Value;
 
 use super::child::Child;
-use crate::api;
 use crate::api::link::Order;
+use crate::api::{self, ErrorCode, Response};
 
 /// How long a command waits while there is no serving process at all.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -20,7 +20,7 @@ pub fn refuse(client: &UnixStream, error: Error) {
     answer(client, Err(error));
 }
 
-pub fn answer(client: &UnixStream, outcome: anyhow::Result<Value>) {
+pub fn answer(client: &UnixStream, outcome: anyhow::Result<Response>) {
     // Only a client that has left progress unread can be short of room.
     let _ = client.set_write_timeout(Some(Duration::from_millis(10)));
     api::finish(client, outcome);
@@ -79,13 +79,13 @@ impl Waiting {
 
     pub fn refuse_overdue(&mut self, why: &str) {
         while let Some(command) = self.0.pop_front_if(|it| it.arrived.elapsed() >= PATIENCE) {
-            refuse(&command.client, anyhow!("{why}"));
+            refuse(&command.client, ErrorCode::Unavailable.error(why));
         }
     }
 
     pub fn refuse_all(&mut self, why: &str) {
         for command in self.0.drain(..) {
-            refuse(&command.client, anyhow!("{why}"));
+            refuse(&command.client, ErrorCode::Unavailable.error(why));
         }
     }
 }

@@ -11,8 +11,8 @@ use serde_json::Value;
 use super::binary::Binary;
 use super::event::Event;
 use super::store::RecordTable;
-use crate::api;
 use crate::api::link::{LEASE_KEY, NEEDS_KEY, VERSION_KEY};
+use crate::api::{self, Restarted};
 use crate::sys::process::Role;
 use crate::sys::spawn;
 
@@ -27,7 +27,7 @@ pub struct Reconfigured {
     /// The children's settings before the change.
     pub old_record: Value,
     /// What the client is to be told besides the new child's version and id.
-    pub outcome: Value,
+    pub outcome: Restarted,
 }
 
 pub enum Step {
@@ -38,7 +38,7 @@ pub enum Step {
     /// The old child has gone, and the next one runs this binary.
     Trying(Binary),
     /// That child serves, and has said this. The parent follows once no command is on its way.
-    Upgrading(Value),
+    Upgrading(Restarted),
 }
 
 fn devices_in_use(store: &RecordTable) -> Vec<String> {

@@ -207,11 +207,12 @@ fn a_daemon_outlives_its_inherited_connection_until_its_disk_has_followed_the_gu
 }
 
 #[test]
-fn restart_can_be_told_to_go_ahead_only_if_nobody_would_see_it() {
+fn status_says_whether_a_front_end_would_see_a_restart() {
     let daemon = Daemon::start("--size 8M --device ram");
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
-    assert!(!daemon.run("restart --only-unseen").contains("has not come back"));
+    assert_contains(&daemon.run("list --json"), r#""kept": true"#);
+    assert!(!daemon.run("restart").contains("has not come back"));
     drop(front);
     // A parent that is out of descriptors cannot keep the next connection.
     eventually("the first is let go", || !holds_guest_memory(&daemon));
@@ -219,7 +220,7 @@ fn restart_can_be_told_to_go_ahead_only_if_nobody_would_see_it() {
     let mut front = Front::connect(&daemon.socket());
     model.check_all(&mut front);
     daemon::limit_descriptors(daemon.process.id(), usual);
-    assert_contains(&daemon.refuses("restart --only-unseen"), "would have to hang up on process");
+    assert_eq!(daemon.disk()["client"]["kept"], false);
     assert_contains(&daemon.run("restart"), "has not come back");
     model.check_all(&mut front);
 }

@@ -11,9 +11,9 @@ use clap::ValueEnum;
 
 use super::options::Options;
 use super::report::Sample;
+use crate::api::status::Status;
 use crate::cli::private_daemon::PrivateDaemon;
 use crate::config::PinMode;
-use crate::server::status::Status;
 use crate::sys::process::cpu_time_ns;
 
 /// How a row's daemon differs from the one that the flags describe.

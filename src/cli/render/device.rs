@@ -1,7 +1,7 @@
 //! Devices, and a disk's parts on them, as text.
 
 use super::text::{duration, table};
-use crate::server::status::{DeviceStatus, Home};
+use crate::api::status::{DeviceStatus, Home};
 use crate::text::size::Size;
 use crate::transfer::CopyMethodState;
 

@@ -3,8 +3,8 @@
 use super::text::{duration, indented, table};
 use super::{device, files};
 use crate::api::Reloaded;
+use crate::api::status::{DiskStatus, Io, Status};
 use crate::disk::Limits;
-use crate::server::status::{DiskStatus, Io, Status};
 use crate::store::Compression;
 use crate::text::quote::{abridged, shown};
 use crate::text::size::Size;

@@ -1,7 +1,7 @@
 //! What the daemon does with files, as text.
 
+use crate::api::status::{DiskStatus, Status};
 use crate::server::confinement::Landlock;
-use crate::server::status::{DiskStatus, Status};
 
 /// A line about the saved image that a disk has started from, if it has.
 pub fn started_from(disk: &DiskStatus) -> String {

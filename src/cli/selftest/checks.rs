@@ -9,9 +9,9 @@ use super::guest::{IoError, QUEUES};
 use super::report::Outcome::{self, Passed, Skipped};
 use super::trial::{DISK_SIZE, Trial};
 use crate::api::Request;
+use crate::api::status::CodecStatus;
 use crate::cli::private_daemon::PrivateDaemon;
 use crate::device::{Class, Spec};
-use crate::server::status::CodecStatus;
 use crate::text::size::Size;
 use crate::transfer::{CopyMethod, CopyMethodState};
 

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::guest::{Guest, SIZE_UNIT};
 use super::report::Outcome;
+use crate::api::status::{DeviceStatus, Home};
 use crate::cli::private_daemon::PrivateDaemon;
 use crate::device::Info;
-use crate::server::status::{DeviceStatus, Home};
 
 /// Small enough for a card that is nearly full, and large enough to be several allocations.
 pub const DISK_SIZE: usize = 4 * SIZE_UNIT;

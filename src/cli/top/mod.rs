@@ -17,7 +17,7 @@ use self::screen::Looks;
 use super::args::Daemon;
 use super::ask::ask;
 use crate::api::Request;
-use crate::server::status::Status;
+use crate::api::status::Status;
 
 const PERIOD: Duration = Duration::from_secs(1);
 

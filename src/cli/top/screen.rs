@@ -6,8 +6,8 @@ use std::time::Instant;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 
+use crate::api::status::{DeviceStatus, DiskStatus, Io, Status};
 use crate::cli::render;
-use crate::server::status::{DeviceStatus, DiskStatus, Io, Status};
 use crate::text::size::Size;
 use crate::transfer::Latencies;
 

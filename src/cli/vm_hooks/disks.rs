@@ -1,24 +1,24 @@
 //! Has the daemon add and remove a VM's disks, and keep those that a saved or migrating VM needs.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 
 use super::saved::{self, Beginning, Ending, Save};
 use super::settings::Settings;
 use super::vm::Vm;
-use crate::api::{self, HandOverAction, Request};
+use crate::api::status::{DiskStatus, Status};
+use crate::api::{self, Done, HandOverAction, HandedOver, Request, Saved};
 use crate::config::DiskConfig;
 use crate::disk::Claims;
-use crate::server::status::{DiskStatus, Status};
 
 const TRIES: usize = 3;
 
-fn ask(settings: &Settings, request: &Request) -> Result<Value> {
-    api::call(&settings.control, request, |_, _| ())
+fn ask<T: DeserializeOwned>(settings: &Settings, request: &Request) -> Result<T> {
+    api::call(&settings.control, request)
 }
 
 pub fn status(settings: &Settings) -> Result<Status> {
-    Ok(serde_json::from_value(ask(settings, &Request::Status {})?)?)
+    ask(settings, &Request::Status {})
 }
 
 /// Runs `work`, and runs it again if it failed while the serving process was being replaced.
@@ -35,17 +35,13 @@ fn despite_crashes(settings: &Settings, work: impl Fn() -> Result<()>) -> Result
 
 fn hand_over(settings: &Settings, disk: &str, action: HandOverAction) -> Result<Claims> {
     let request = Request::HandOver { disk: Some(disk.into()), action };
-    Ok(serde_json::from_value(ask(settings, &request)?)?)
+    Ok(ask::<HandedOver>(settings, &request)?.claims)
 }
 
 /// `None` for a disk that ends with its VM's process, whatever becomes of the VM.
 fn claims_on(disk: &DiskStatus, settings: &Settings) -> Result<Option<Claims>> {
-    match hand_over(settings, &disk.name, HandOverAction::Show) {
-        Ok(claims) => Ok(claims.is_spared.then_some(claims)),
-        // A daemon that awaits its upgrade does not know the command, and has no such disk.
-        Err(error) if error.to_string().contains("unknown variant") => Ok(None),
-        Err(error) => Err(error),
-    }
+    let claims = hand_over(settings, &disk.name, HandOverAction::Show)?;
+    Ok(claims.is_spared.then_some(claims))
 }
 
 fn owner_of(disk: &DiskStatus) -> &str {
@@ -61,7 +57,8 @@ fn removable_for(vm: &Vm, settings: &Settings) -> Result<Vec<DiskStatus>> {
 /// The daemon refuses for a disk that is in use, whoever is using it, or that a mirror still needs.
 fn remove(disk: &DiskStatus, settings: &Settings) -> Result<()> {
     let owner = Some(owner_of(disk).into());
-    ask(settings, &Request::Remove { disk: disk.name.clone(), force: false, owner }).map(drop)
+    ask(settings, &Request::Remove { disk: disk.name.clone(), force: false, owner })
+        .map(|Done {}| ())
 }
 
 /// The VM gets all of `disks`, or no new one. They are blank, unless it may be a saved or migrating
@@ -90,7 +87,10 @@ pub fn add(vm: &Vm, disks: &[DiskConfig], beginning: Beginning, settings: &Setti
 fn add_one(vm: &Vm, disk: DiskConfig, settings: &Settings) -> Result<()> {
     let (name, is_migratable) = (disk.name(), disk.migratable);
     let owner = Some(vm.owner.clone());
-    ask(settings, &Request::Add { disk: Box::new(disk), owner, attached: false, note: None })?;
+    ask::<DiskStatus>(
+        settings,
+        &Request::Add { disk: Box::new(disk), owner, attached: false, note: None },
+    )?;
     if is_migratable {
         // No hook runs before a VM is saved, so the announcement has to stand from the start.
         hand_over(settings, &name, HandOverAction::Always)?;
@@ -175,7 +175,8 @@ fn release_one(vm: &Vm, disk: &DiskStatus, ending: Ending, settings: &Settings) 
 /// Returns whether some guest could carry on with the image.
 fn save_image(vm: &Vm, disk: &str, save: Save, settings: &Settings) -> Result<bool> {
     let file = saved::image_of(vm, disk, save, settings);
-    let saved = ask(settings, &Request::Save { disk: Some(disk.into()), file, attached: false })
-        .with_context(|| format!("'{disk}' stays in the daemon for the saved VM"))?;
-    Ok(!saved["guest"]["fingerprint"].is_null())
+    let saved: Saved =
+        ask(settings, &Request::Save { disk: Some(disk.into()), file, attached: false })
+            .with_context(|| format!("'{disk}' stays in the daemon for the saved VM"))?;
+    Ok(saved.guest.is_some_and(|guest| guest.fingerprint.is_some()))
 }

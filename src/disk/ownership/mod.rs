@@ -350,12 +350,14 @@ impl Ownership {
 
 impl Record for Ownership {
     const KEY: &str = "guests";
+}
 
-    fn from_format_1(value: Value) -> Result<Self> {
+impl Ownership {
+    pub fn from_format_1(value: Value) -> Result<Self> {
         format1::migrate(value)
     }
 
-    fn from_format_2(value: Value) -> Result<Self> {
+    pub fn from_format_2(value: Value) -> Result<Self> {
         format2::migrate(value)
     }
 }

@@ -11,7 +11,7 @@ use super::device::{Device, Kept};
 use super::driver::Driver;
 use super::links;
 use super::users::{Unused, ensure_unused};
-use crate::disk::{Attachment, Disk, Force, Occupied};
+use crate::disk::{Attachment, DataNeeded, Disk, Force, Occupied};
 use crate::records::{Record, RecordStore, Records};
 use crate::text::throttled_log::warn_throttled;
 
@@ -132,7 +132,7 @@ impl HostDisk {
     /// The error says who is using the device.
     pub fn check_unused(&self) -> Result<()> {
         let unused = self.ensure_unused(&self.state.lock());
-        unused.map(drop).with_context(|| format!("'{}' is in use", self.disk.name()))
+        unused.map(drop).with_context(|| DataNeeded(format!("'{}' is in use", self.disk.name())))
     }
 
     /// Removes the device. The error says who is using it.

@@ -13,12 +13,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json, to_value};
 
 use self::exit_image::Occasion;
 use self::files::{Replacement, cannot_save, is_same_file};
 use self::note::no_guest;
 use super::served::ServedDisk;
+use crate::api::Saved;
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::{Disk, ImageGuest};
@@ -261,26 +261,21 @@ pub fn save_for_client(
     path: &Path,
     attached: Option<File>,
     report: Report<'_>,
-) -> Result<Value> {
+) -> Result<Saved> {
     let disk = &served.disk;
     disk.make_whole()?;
-    let block_size = u64::from(disk.settings.block_size);
-    let mut result = json!({ "bytes": disk.store.size(), "block-size": block_size });
+    let (bytes, block_size) = (disk.store.size(), Some(disk.settings.block_size.into()));
+    let mut guest = None;
     if let Some(file) = attached {
-        if let Some(guest) = save_to(disk, &file, path, report)? {
-            result["guest"] = to_value(guest)?;
-        }
+        guest = save_to(disk, &file, path, report)?;
     } else if served.exit_image.is_at(path) {
         served.exit_image.replace(disk, Occasion::Command, report)?;
     } else {
         check_lasts(path)?;
         let replacement = Replacement::begin(path)?;
-        let guest = save_to(disk, replacement.file(), path, report)?;
-        replacement.commit(guest, Some(block_size))?;
-        if let Some(guest) = guest {
-            result["guest"] = to_value(guest)?;
-        }
+        guest = save_to(disk, replacement.file(), path, report)?;
+        replacement.commit(guest, block_size)?;
     }
     log::info!("{}: saved to {}", disk.name(), shown(path));
-    Ok(result)
+    Ok(Saved { bytes, block_size, guest })
 }

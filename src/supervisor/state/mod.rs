@@ -27,6 +27,7 @@ use super::restart::{Restart, Step};
 use super::settings::{CONTROL_KEY, InForce, Launch};
 use super::start::Callbacks;
 use super::store::RecordTable;
+use crate::api::ErrorCode;
 use crate::api::link::{HISTORY_KEY, History, Manner, News, Order, Reason, STOW_KEY, VERSION_KEY};
 use crate::sys::activity::Activity;
 use crate::sys::{now_ns, spawn};
@@ -176,7 +177,7 @@ impl Supervisor {
             }
         };
         self.waiting.refuse_all(STOPPING);
-        self.fail_restart(anyhow!(STOPPING));
+        self.fail_restart(ErrorCode::Unavailable.error(STOPPING));
         let End::Finished(error) = end else { return Ok(()) };
         self.store.clear();
         self.stop.answer_clients();
@@ -386,7 +387,7 @@ impl Supervisor {
         let Some(client) = self.hear_if_about_stopping(client, &request) else { return };
         // A daemon that waits for its guests will take the command in a moment.
         if self.stop.manner().is_some_and(|manner| manner != Manner::Wait) {
-            refuse(&client, anyhow!(STOPPING));
+            refuse(&client, ErrorCode::Unavailable.error(STOPPING));
         } else if request["command"] == "restart" {
             self.begin_restart(client, request);
         } else {

@@ -5,11 +5,11 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{BINARY_KEY, REDELIVER, STOPPING, Supervisor};
 use crate::api::link::CONFIG_KEY;
-use crate::api::{self, Request};
+use crate::api::{self, Request, Response, Restarted};
 use crate::supervisor::binary::Binary;
 use crate::supervisor::commands::{answer, refuse};
 use crate::supervisor::restart::{Reconfigured, Restart, Step};
@@ -19,11 +19,9 @@ use crate::supervisor::succession::Occasion;
 /// During the parent's `exec`: what the new child has said, with the client's connection.
 const RESTART_KEY: &str = "parent/restart";
 
-fn merged(mut about: Value, outcome: &Value) -> Value {
-    for (key, value) in outcome.as_object().into_iter().flatten() {
-        about[key] = value.clone();
-    }
-    about
+/// The answer to a `restart`: the child's fields of `about`, and the parent's of `outcome`.
+fn merged(about: Restarted, outcome: Restarted) -> Response {
+    Response::Restarted(Restarted { version: about.version, pid: about.pid, ..outcome })
 }
 
 impl Supervisor {
@@ -89,7 +87,7 @@ impl Supervisor {
     }
 
     /// A new child serves, and has said `about`.
-    pub(super) fn restart_has_a_child(&mut self, about: Value) {
+    pub(super) fn restart_has_a_child(&mut self, about: Restarted) {
         let is_trying = |restart: &mut Restart| matches!(restart.step, Step::Trying(_));
         let Some(Restart { client, step: Step::Trying(binary), reconfigured }) =
             self.restart.take_if(is_trying)
@@ -101,13 +99,13 @@ impl Supervisor {
             let _ = self.store.put(BINARY_KEY, (), Some(file.into()));
         }
         match reconfigured {
-            Some(Reconfigured { outcome, .. }) => answer(&client, Ok(merged(about, &outcome))),
+            Some(Reconfigured { outcome, .. }) => answer(&client, Ok(merged(about, outcome))),
             None if self.binary.can_be_parent => {
                 self.intake.close();
                 self.restart =
                     Some(Restart { client, step: Step::Upgrading(about), reconfigured: None });
             }
-            None => answer(&client, Ok(about)),
+            None => answer(&client, Ok(Response::Restarted(about))),
         }
     }
 
@@ -139,7 +137,7 @@ impl Supervisor {
     /// Answers the `restart` that has made this process the parent, if one has.
     pub fn finish_restart(&mut self, launch: &Launch, occasion: Occasion) {
         let kept =
-            self.store.get::<Value>(RESTART_KEY).zip(self.store.descriptor(RESTART_KEY).ok());
+            self.store.get::<Restarted>(RESTART_KEY).zip(self.store.descriptor(RESTART_KEY).ok());
         self.store.delete(RESTART_KEY);
         let Some((about, client)) = kept.map(|(about, fd)| (about, UnixStream::from(fd))) else {
             return;
@@ -154,7 +152,12 @@ impl Supervisor {
         let complaint =
             self.reconfigure(launch, &old_record).err().map(|error| format!("{error:#}"));
         let control = InForce::of(&self.store).control;
-        let outcome = json!({ "parent-pid": std::process::id(), "control": control, "not-applied": complaint });
+        let outcome = Restarted {
+            parent_pid: Some(std::process::id()),
+            control,
+            not_applied: complaint,
+            ..about.clone()
+        };
         let has_changed = self.store.get::<Value>(CONFIG_KEY).as_ref() != Some(&old_record);
         match self.binary.file.try_clone().map_err(Into::into).and_then(Binary::new) {
             Ok(binary) if has_changed => {
@@ -162,7 +165,7 @@ impl Supervisor {
                 let reconfigured = Some(Reconfigured { old_record, outcome });
                 self.restart = Some(Restart { client, step, reconfigured });
             }
-            _ => answer(&client, Ok(merged(about, &outcome))),
+            _ => answer(&client, Ok(merged(about, outcome))),
         }
     }
 

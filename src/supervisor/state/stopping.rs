@@ -4,11 +4,11 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{STOPPING, Supervisor, TICK};
 use crate::api::link::Manner;
-use crate::api::{self, Request};
+use crate::api::{self, Done, Request, Response, Stopped};
 use crate::supervisor::commands::answer;
 use crate::supervisor::store::RecordTable;
 use crate::sys::spawn;
@@ -59,7 +59,7 @@ impl Stop {
 
     pub fn answer_clients(&self) {
         for client in &self.clients {
-            answer(client, Ok(json!({ "pid": std::process::id() })));
+            answer(client, Ok(Response::Stopped(Stopped { pid: std::process::id() })));
         }
     }
 }
@@ -108,7 +108,7 @@ impl Supervisor {
         match api::parse(request.clone()) {
             Ok(Request::ExpectStop { manner }) => {
                 self.stop.on_signal = manner;
-                answer(&client, Ok(json!({})));
+                answer(&client, Ok(Response::Done(Done {})));
             }
             Ok(Request::Stop { discard: true }) => {
                 self.stop.clients.push(client);

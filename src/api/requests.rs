@@ -1,20 +1,16 @@
-//! The requests and their results.
-//!
-//! An older daemon refuses fields that it does not know, so newer ones are left out unless used.
+//! The requests of the control protocol.
 
-use std::io::Write;
 use std::num::NonZeroU64;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::errors::ErrorCode;
 use super::link::Manner;
 use crate::config::DiskConfig;
 use crate::device::Spec;
-use crate::mirror::Stage;
 use crate::records::is_default;
 use crate::server::contents::GuestNote;
 use crate::text::size::Size;
@@ -34,12 +30,10 @@ pub enum Request {
     Add {
         disk: Box<DiskConfig>,
         /// The program that will look after the disk.
-        #[serde(default, skip_serializing_if = "is_default")]
         owner: Option<String>,
-        #[serde(default, skip_serializing_if = "is_default")]
+        #[serde(default)]
         attached: bool,
         /// What lies beside the attached image.
-        #[serde(default, skip_serializing_if = "Option::is_none")]
         note: Option<GuestNote>,
     },
     Remove {
@@ -47,7 +41,6 @@ pub enum Request {
         #[serde(default)]
         force: bool,
         /// Remove the disk only if it was added with this owner. Otherwise do nothing.
-        #[serde(default, skip_serializing_if = "is_default")]
         owner: Option<String>,
     },
     Move {
@@ -57,23 +50,20 @@ pub enum Request {
     },
     Park {
         disk: Option<String>,
-        #[serde(default, skip_serializing_if = "is_default")]
         to: Option<Spec>,
-        #[serde(default, skip_serializing_if = "is_default")]
         hold: Option<String>,
         /// The hold also ends when the client's process does.
-        #[serde(default, skip_serializing_if = "is_default")]
+        #[serde(default)]
         while_client_lives: bool,
     },
     Unpark {
         disk: Option<String>,
-        #[serde(default, skip_serializing_if = "is_default")]
         hold: Option<String>,
     },
     Save {
         disk: Option<String>,
         file: PathBuf,
-        #[serde(default, skip_serializing_if = "is_default")]
+        #[serde(default)]
         attached: bool,
     },
     HandOver {
@@ -83,14 +73,13 @@ pub enum Request {
     },
     Wipe {
         disk: Option<String>,
-        #[serde(default, skip_serializing_if = "is_default")]
+        #[serde(default)]
         force: bool,
     },
     Limit {
         disk: Option<String>,
         max_iops: Option<u64>,
         max_bandwidth: Option<Size>,
-        #[serde(default, skip_serializing_if = "is_default")]
         memory_limit: Option<Size>,
     },
     Resize {
@@ -111,7 +100,6 @@ pub enum Request {
         disk: Option<String>,
         /// A random number, which the client repeats when it sends the request again. A mirror that
         /// has finished without an answer is known by it.
-        #[serde(default)]
         run: Option<NonZeroU64>,
     },
     /// Ends a stopped mirror's claim on the disk, if the guest is still running here.
@@ -122,9 +110,8 @@ pub enum Request {
     Receive {
         disk: Option<String>,
         /// The seconds for which a guest that arrives before its data is held.
-        #[serde(default, skip_serializing_if = "is_default")]
         wait: Option<u32>,
-        #[serde(default, skip_serializing_if = "is_default")]
+        #[serde(default)]
         force: bool,
     },
     Stop {
@@ -139,6 +126,7 @@ pub enum Request {
     ParkingCost {},
     Restart {
         binary: Option<PathBuf>,
+        /// A parent of version 0.1 refuses a request that has this field.
         #[serde(default, skip_serializing_if = "is_default")]
         attached: bool,
     },
@@ -169,20 +157,6 @@ impl Request {
         )
     }
 
-    /// A `park` or `unpark` as version 0.1 takes it, which has no holds and parks only in RAM.
-    pub fn without_hold(&self) -> Option<Self> {
-        match self {
-            Self::Park { disk, to: None, .. } => Some(Self::Park {
-                disk: disk.clone(),
-                to: None,
-                hold: None,
-                while_client_lives: false,
-            }),
-            Self::Unpark { disk, .. } => Some(Self::Unpark { disk: disk.clone(), hold: None }),
-            _ => None,
-        }
-    }
-
     /// Whether sending it again finishes what a killed process began, and does nothing more.
     pub fn may_repeat(&self) -> bool {
         self.only_looks()
@@ -199,71 +173,8 @@ impl Request {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Reply {
-    Progress {
-        done: u64,
-        total: u64,
-    },
-    /// A mirror has reached this stage.
-    Stage(Stage),
-    /// The client is to send one byte, with the descriptor of its next attached file.
-    SendFile {},
-    Ok(Value),
-    Error(String),
-}
-
-/// The result of `move`, `park` and `unpark`.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
-pub struct Moved {
-    pub bytes: u64,
-    pub seconds: f64,
-    /// The GPUs that the daemon no longer has open.
-    pub released: Vec<Spec>,
-    /// Devices that the data has moved to, and whose memory dies with the serving process.
-    pub lost_in_a_crash: Vec<Spec>,
-    /// After `unpark`, the other holds that keep some disk parked.
-    pub holds: Vec<String>,
-}
-
-/// The result of `parking-cost`.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub struct ParkingCost {
-    /// All that is on GPUs.
-    pub bytes: u64,
-    /// A cautious guess. `None` if the data would not fit.
-    pub seconds: Option<f64>,
-    /// The disks with data on a GPU that somebody needs.
-    pub needed: Vec<String>,
-}
-
-/// The result of `mirror` and `receive`.
-#[derive(Serialize, Deserialize)]
-pub struct Streamed {
-    /// False if the serving process is leaving. A new stream carries on with the next.
-    pub finished: bool,
-}
-
-pub const NO_CONFIG_FILE: &str = "the daemon knows of no config file: name one with --config";
-
-/// The result of `reload`, as sentences.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
-pub struct Reloaded {
-    pub applied: Vec<String>,
-    /// Differences that a running daemon cannot take on, or that would destroy data.
-    pub not_applied: Vec<String>,
-    /// Changes that were tried in vain.
-    pub failed: Vec<String>,
-}
-
 pub fn parse(request: Value) -> Result<Request> {
-    serde_json::from_value(request).context("the request is not understood")
-}
-
-pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> Result<()> {
-    Ok(stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
+    serde_json::from_value(request).map_err(|error| {
+        ErrorCode::BadRequest.error(format!("the request is not understood: {error}"))
+    })
 }

@@ -1,0 +1,3 @@
+//! What `status` reports.
+
+pub use crate::server::status::*;
