@@ -62,7 +62,7 @@ fn read_modules(folder: &Path, module: &[String], modules: &mut BTreeMap<Name, M
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let stem = path.file_stem().unwrap().to_str().unwrap();
         let name = match stem {
-            "tests" | "loom_model" | "main" => continue,
+            "tests" | "loom_model" | "fuzzing" | "main" => continue,
             "mod" | "lib" => module.into(),
             _ => [module, &[stem.into()]].concat(),
         };
