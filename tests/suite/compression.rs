@@ -189,8 +189,7 @@ fn an_idle_disk_comes_home_once_another_program_has_left_the_card() {
     let model = Model::filled(&mut front, 1);
     await_packers(&daemon);
     // The rounds that the writes have caused are over after this.
-    pause(2000);
-    assert_eq!(daemon.held_on("sim:0"), 0);
+    assert_stays("nothing is on the card", 2000, || daemon.held_on("sim:0") == 0);
     daemon.fault("sim:0", "");
     eventually("the spill is empty", || daemon.held_on("ram") == 0);
     model.check_all(&mut front);

@@ -124,8 +124,9 @@ fn a_hung_copy_fails_and_never_lands_late() {
         daemon.fault("sim:0", fault);
         assert_eq!(front.read(0, STRIPE), Err(IOERR), "{fault}");
         daemon.fault("sim:0", "");
-        pause(200);
-        assert!(front.memory.read(DATA, STRIPE) == [0xee; STRIPE as usize], "{fault}");
+        assert_stays(&format!("no copy lands after {fault}"), 200, || {
+            front.memory.read(DATA, STRIPE) == [0xee; STRIPE as usize]
+        });
         assert_eq!(daemon.status()["restarts"], restarts, "{fault}");
         assert_only_the_first_fails(&daemon, &mut front, &mut model);
     }

@@ -31,8 +31,9 @@ fn quiet_between(stop: impl Fn(&Front), resume: impl Fn(&Front)) {
     post_reads(&mut front, 128);
     front.rings[0].kick();
     let before = front.memory.read(0, DATA + MIB);
-    pause(200);
-    assert!(front.memory.read(0, DATA + MIB) == before && !fired(&front.rings[0].call));
+    assert_stays("the ring is quiet", 200, || {
+        front.memory.read(0, DATA + MIB) == before && !fired(&front.rings[0].call)
+    });
     resume(&front);
     (0..256).for_each(|_| assert_eq!(front.wait(0).1, 4097));
     assert_eq!(front.stop_ring(0), 257);
@@ -129,7 +130,7 @@ fn a_request_kicked_before_its_ring_is_enabled_needs_no_second_kick() {
     let mut front = Front::unconfigured(&daemon.socket(), Profile::default());
     front.negotiate().and(front.start_ring(0, 0)).unwrap();
     front.submit(0, &front.chain(IN, 0, &[writable(DATA, 512)]));
-    pause(200);
+    assert_stays("the request waits", 200, || front.rings[0].used_index(&front.memory) == 0);
     fired(&front.rings[0].kick);
     front.enable(0, true).unwrap();
     assert_eq!((front.wait(0).1, front.status()), (513, Ok(())));

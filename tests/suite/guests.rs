@@ -106,7 +106,7 @@ fn pause_memory_hot_plug_and_a_refused_migration_leave_io_whole() {
     let mut vm = Vm::on(&daemon.socket());
     vm.shell.begin("disk /dev/vda");
     for _ in 0..5 {
-        pause(200);
+        crate::unseen::await_reads(&daemon);
         vm.qmp("stop", json!({}));
         pause(50);
         vm.qmp("cont", json!({}));

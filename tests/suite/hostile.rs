@@ -188,7 +188,7 @@ fn a_blocked_interrupt_descriptor_hangs_nothing() {
     let (daemon, model) = victim();
     let mut front = Front::connect(&daemon.socket());
     front.read(0, 512).unwrap();
-    pause(50);
+    daemon.await_idle_queues();
     fired(&front.rings[0].call);
     rustix::io::write(&front.rings[0].call, &(u64::MAX - 1).to_ne_bytes()).unwrap();
     rustix::io::ioctl_fionbio(&front.rings[0].call, false).unwrap();

@@ -129,10 +129,9 @@ fn a_signal_does_not_cancel_the_save_of_a_daemon_that_is_already_leaving() {
     let mut daemon = launch.start_with(command);
     let mut front = Front::over(ours, profile, Memory::new(profile.memory)).started();
     let model = Model::filled(&mut front, 1);
-    // The save begins within half a second, and then takes two.
+    daemon.hang_a_copy("sim:0", || drop(front));
+    // The save has begun, and takes two more seconds.
     daemon.fault("sim:0", "slow");
-    drop(front);
-    pause(800);
     assert!(daemon.stop().success());
     assert!(fs::read(daemon.path("disk.raw")).unwrap() == model.bytes);
 }

@@ -85,8 +85,7 @@ fn a_ring_that_was_stopped_stays_quiet_under_the_next_process() {
     front.enable(0, false).unwrap();
     front.submit(0, &front.chain(IN, 0, &[writable(DATA, 512)]));
     daemon.run("restart");
-    pause(200);
-    assert_eq!(front.rings[0].used_index(&front.memory), 1);
+    assert_stays("the request waits", 200, || front.rings[0].used_index(&front.memory) == 1);
     front.enable(0, true).unwrap();
     assert_eq!((front.wait(0).1, front.reconnects), (513, 0));
 }
@@ -97,10 +96,8 @@ fn a_kill_inside_a_message_hangs_up_and_the_guest_is_no_stranger() {
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
     // Stopping the ring waits for this request, so the message stays in hand.
-    daemon.fault("sim:0", "hang");
     front.memory.fill(HEADER, 128, 0);
-    front.submit(0, &front.chain(IN, 0, &[writable(DATA, 512)]));
-    front.await_kick_taken(0);
+    daemon.hang_a_copy("sim:0", || front.submit(0, &front.chain(IN, 0, &[writable(DATA, 512)])));
     front.begin_to_stop_ring(0);
     let child = daemon.child();
     daemon::signal(child, Signal::STOP);
@@ -198,7 +195,7 @@ fn a_daemon_outlives_its_inherited_connection_until_its_disk_has_followed_the_gu
         let guest = front.snapshot();
         drop(front);
         // Without a claim on the disk, the daemon would have ended by now.
-        pause(1200);
+        assert_stays("the daemon runs", 1200, || daemon::is_alive(daemon.parent()));
         daemon.replace_child();
         Mirror::between(&daemon, &destination).succeeds();
         await_exit(&mut daemon);

@@ -76,8 +76,9 @@ impl Scene {
     fn begin_held_read(&mut self) {
         let chain = self.front.chain(IN, 0, &[writable(DATA, 4096)]);
         self.front.submit(0, &chain);
-        pause(300);
-        assert_eq!(self.front.rings[0].reap(&self.front.memory), None);
+        assert_stays("the read waits", 300, || {
+            self.front.rings[0].reap(&self.front.memory).is_none()
+        });
     }
 
     fn end_held_read(&mut self) {
@@ -203,7 +204,10 @@ fn a_guest_that_outran_its_data_is_held_until_mirror_runs_again_and_sends_the_re
     let mut mirror = scene.mirror_over(Link::default()).in_step();
     // The destination is sealed for this pause, and never hears that the guest has run on.
     scene.front.stop_rings();
-    pause(100);
+    eventually("the destination has it all", || {
+        let mut replies = scene.destination.send(r#"{"command": "hand-over", "action": "show"}"#);
+        replies.next().unwrap()["ok"]["awaits-guest"] == true
+    });
     mirror.link.is_stalled.store(true, SeqCst);
     scene.front.start_rings().unwrap();
     scene.write(0, 64 * KIB);

@@ -20,10 +20,12 @@ fn a_stop_behind_hundreds_of_commands_saves_and_exits_and_each_is_answered() {
     let child = daemon.child();
     daemon::signal(child, Signal::STOP);
     let clients: Vec<_> = (0..600).map(|_| daemon.send(STATUS)).collect();
-    // The parent answers this itself, and by then it has had the others.
-    daemon.send(r#"{"command": "restart", "binary": "nowhere"}"#).next().unwrap();
+    daemon.await_parent();
     daemon::signal(daemon.process.id(), Signal::TERM);
-    pause(200);
+    eventually("the parent has taken the signal", || {
+        let status = fs::read_to_string(format!("/proc/{}/status", daemon.parent())).unwrap();
+        status.contains("ShdPnd:\t0000000000000000")
+    });
     daemon::signal(child, Signal::CONT);
     eventually("the daemon exits", || daemon.process.try_wait().unwrap().is_some());
     assert!(daemon.stop().success() && fs::read(daemon.path("image")).unwrap() == model.bytes);
@@ -36,7 +38,7 @@ fn a_command_waits_for_the_next_process() {
     let child = daemon.child();
     daemon::signal(child, Signal::STOP);
     let mut unread = daemon.send(r#"{"command": "limit", "max-iops": 7}"#);
-    pause(100);
+    daemon.await_parent();
     daemon::signal(child, Signal::KILL);
     assert_eq!(unread.next().unwrap()["ok"]["iops"], 7);
     let restarts = || (0..5).for_each(|_| drop(daemon.run("restart")));
@@ -65,7 +67,7 @@ fn a_binary_that_is_no_file_is_refused() {
 fn a_process_with_no_free_descriptor_says_so_and_the_next_restart_works() {
     let daemon = Daemon::start("--size 8M --device ram");
     let child = daemon.child();
-    pause(100);
+    daemon::await_no_command(child);
     let is_free = |fd: &u64| fs::read_link(format!("/proc/{child}/fd/{fd}")).is_err();
     let highest = (0..200).rfind(|fd| !is_free(fd)).unwrap();
     // Below the first gap, every number is taken. Without any room, not even the spare helps.

@@ -118,8 +118,8 @@ fn a_front_end_is_told_of_growth_until_it_has_read_the_size_even_across_a_restar
     }
     assert_eq!(front.capacity(), 16 * MIB);
     let sent = rustix::io::ioctl_fionread(&channel);
-    pause(2200);
-    assert_eq!((rustix::io::ioctl_fionread(&channel), front.reconnects), (sent, 0));
+    assert_stays("no more is sent", 2200, || rustix::io::ioctl_fionread(&channel) == sent);
+    assert_eq!(front.reconnects, 0);
 }
 
 #[test]

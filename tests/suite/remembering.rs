@@ -189,10 +189,8 @@ fn a_guest_that_is_rewound_while_it_has_no_connection_is_refused_too() {
         put(&mut front, 2, 2);
         if by_a_kill {
             // The message that stops a ring has to wait for a request, so the kill is in it.
-            daemon.fault("sim:0", "hang");
             let chain = front.chain(OUT, 0, &[readable(DATA, 4096)]);
-            front.submit(2, &chain);
-            front.await_kick_taken(2);
+            daemon.hang_a_copy("sim:0", || front.submit(2, &chain));
             front.begin_to_stop_ring(2);
             daemon.kill_child();
             daemon.fault("sim:0", "");
@@ -424,9 +422,7 @@ fn a_kill_inside_the_stop_of_a_loadvm_with_a_write_in_flight_gets_the_rewound_gu
     let mut front = guest_on(&daemon);
     let earlier = saved(&front);
     front.start_rings().unwrap();
-    daemon.fault("sim:0", "hang");
-    front.submit(2, &front.chain(OUT, 0, &[readable(DATA, 4096)]));
-    front.await_kick_taken(2);
+    daemon.hang_a_copy("sim:0", || front.submit(2, &front.chain(OUT, 0, &[readable(DATA, 4096)])));
     front.begin_to_stop_ring(2);
     daemon.kill_child();
     daemon.fault("sim:0", "");

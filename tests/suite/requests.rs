@@ -78,7 +78,7 @@ fn interrupts_come_only_when_asked_for() {
         let mut front = Front::with(&daemon.socket(), Profile { features, ..Profile::default() });
         let chain = front.chain(FLUSH, 0, &[]);
         front.run(0, &chain).unwrap();
-        pause(100);
+        daemon.await_idle_queues();
         fired(&front.rings[0].call);
         front.rings[0].want_interrupt(&front.memory, 3);
         front.memory.store(front.rings[0].available, 1);
@@ -86,7 +86,7 @@ fn interrupts_come_only_when_asked_for() {
             front.submit(0, &chain);
             eventually("it completes", || front.rings[0].reap(&front.memory).is_some());
         }
-        pause(100);
+        daemon.await_idle_queues();
         assert!(!fired(&front.rings[0].call));
         front.memory.store(front.rings[0].available, 0);
         front.submit(0, &chain);
@@ -107,10 +107,10 @@ fn the_indexes_wrap() {
 
 #[test]
 fn a_kick_descriptor_can_be_replaced_on_a_running_ring() {
-    let (_daemon, mut front) = start("");
+    let (daemon, mut front) = start("");
     front.write(0, &[1; 512]).unwrap();
     front.rings[0].kick = event();
     front.set_event(SET_VRING_KICK, 0, &front.rings[0].kick).unwrap();
-    pause(100);
+    daemon.await_idle_queues();
     assert_eq!(front.request(OUT, 0, &[readable(DATA, 512)]), Ok(1));
 }

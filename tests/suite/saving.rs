@@ -144,9 +144,9 @@ fn a_page_is_marked_after_the_device_has_written_it_whatever_happens_meanwhile()
         ["nothing", "kill", "restart", "new log", "kill"].into_iter().enumerate()
     {
         let number = number as u64 + 1;
-        daemon.fault("sim:0", "hang");
-        submit(&mut front, IN, number, &[writable(DATA + number * 64 * PAGE, 64 * PAGE)]);
-        front.await_kick_taken(0);
+        daemon.hang_a_copy("sim:0", || {
+            submit(&mut front, IN, number, &[writable(DATA + number * 64 * PAGE, 64 * PAGE)])
+        });
         // A pass of the migration takes any mark that was made too early.
         migration.copy_marked(&front);
         if meanwhile == "kill" {

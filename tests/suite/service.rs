@@ -148,7 +148,7 @@ fn a_limit_holds_requests_back_until_it_is_lifted() {
     // This one is paid for in 17 minutes.
     front.read(0, MIB).unwrap();
     front.submit(0, &front.chain(IN, 0, &[writable(DATA, 512)]));
-    pause(300);
+    assert_stays("the request waits", 300, || front.rings[0].used_index(&front.memory) == 1);
     assert_eq!(front.stop_ring(0), 1);
     front.start_rings().unwrap();
     assert_contains(&daemon.run("limit --max-bandwidth 0"), "none");
@@ -180,14 +180,27 @@ fn mapping_flags(daemon: &Daemon, name: &str) -> Vec<String> {
 }
 
 #[test]
+fn lock_memory_is_refused_under_a_memlock_limit() {
+    let launch = Launch::new("--size 8M --device ram --lock-memory").confined();
+    let mut command = launch.command();
+    let limit = libc::rlimit { rlim_cur: 1 << 16, rlim_max: 1 << 16 };
+    let lower = move || {
+        // SAFETY: the pointer is to a live value.
+        let status = unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) };
+        if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+    };
+    // SAFETY: the closure only makes a system call.
+    let output = unsafe { std::os::unix::process::CommandExt::pre_exec(&mut command, lower) }
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_contains(&String::from_utf8_lossy(&output.stderr), "needs an unlimited memlock limit");
+}
+
+#[test]
+#[ignore = "needs root, to lock memory without a limit"]
 fn lock_memory_locks_ours_and_not_the_guests() {
-    let launch = Launch::new("--size 8M --device ram --lock-memory");
-    if !rustix::process::geteuid().is_root()
-        && rustix::process::getrlimit(rustix::process::Resource::Memlock).maximum.is_some()
-    {
-        return assert_contains(&launch.fails(), "needs an unlimited memlock limit");
-    }
-    let daemon = launch.start();
+    let daemon = Daemon::start("--size 8M --device ram --lock-memory");
     let mut front = Front::connect(&daemon.socket());
     Model::filled(&mut front, 1);
     let locked = |name| {
@@ -307,7 +320,7 @@ fn a_queue_that_always_polls_needs_no_kick_and_still_stops() {
     let daemon = Daemon::start("--size 8M --device sim:0 --poll always");
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
-    pause(600);
+    assert_stays("the queue polls", 600, || daemon.queue_threads()[0].contains("R (running)"));
     let chain = front.chain(IN, 0, &[writable(DATA, 512)]);
     front.rings[0].post(&front.memory, &chain);
     assert_eq!(front.wait(0).1, 513);

@@ -42,6 +42,14 @@ pub fn is_alive(pid: u32) -> bool {
     status.is_ok_and(|it| !it.contains("zombie") || !it.contains("Threads:\t1\n"))
 }
 
+/// A command's thread and descriptors last a moment longer than its answer.
+pub fn await_no_command(serving_process: u32) {
+    eventually("no command runs", || {
+        let mut threads = fs::read_dir(format!("/proc/{serving_process}/task")).unwrap().flatten();
+        threads.all(|it| fs::read(it.path().join("comm")).is_ok_and(|name| name != b"command\n"))
+    });
+}
+
 fn kill(pid: u32) -> bool {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).is_ok()
 }
@@ -272,6 +280,29 @@ impl Daemon {
         fs::rename(self.path("next-fault"), self.path(device)).unwrap();
     }
 
+    /// Has `device` hang, and returns once a copy that `submit` causes is waiting there.
+    pub fn hang_a_copy<T>(&self, device: &str, submit: impl FnOnce() -> T) -> T {
+        let sign = self.path(&format!("{device}.waiting"));
+        let _ = fs::remove_file(&sign);
+        self.fault(device, "hang");
+        let outcome = submit();
+        eventually("a copy waits", || sign.exists());
+        outcome
+    }
+
+    /// Returns once the queues' threads have done all that they are going to, interrupts included.
+    pub fn await_idle_queues(&self) {
+        eventually("the queues sleep", || {
+            self.queue_threads().iter().all(|status| status.contains("S (sleeping)"))
+        });
+    }
+
+    /// Returns once the parent has taken the commands that were sent before.
+    pub fn await_parent(&self) {
+        // The parent answers this itself.
+        self.send(r#"{"command": "restart", "binary": "nowhere"}"#).next().unwrap();
+    }
+
     /// A subcommand, aimed at this daemon.
     pub fn subcommand(&self, words: &str) -> Command {
         let mut command = Command::new(binary());
@@ -447,8 +478,7 @@ impl Daemon {
     /// The serving process's descriptors, threads and mappings of guest memory.
     pub fn resources(&self) -> [usize; 3] {
         let child = self.child();
-        // The status request's own thread and descriptor may still be there.
-        super::pause(50);
+        await_no_command(child);
         let count = |folder| fs::read_dir(format!("/proc/{child}/{folder}")).unwrap().count();
         let maps = fs::read_to_string(format!("/proc/{child}/maps")).unwrap();
         [count("fd"), count("task"), maps.matches("memfd:guest").count()]

@@ -409,19 +409,6 @@ impl Front {
         head
     }
 
-    /// Waits until the queue's thread is awake, and gives it a moment to start what was submitted.
-    /// Nothing shows that a request has begun on a device that hangs.
-    pub fn await_kick_taken(&self, queue: usize) {
-        // A thread that has found the request by itself leaves the kick until it next sleeps.
-        let began = Instant::now();
-        super::eventually("the kick is taken", || {
-            let mut fds = [PollFd::new(&self.rings[queue].kick, PollFlags::IN)];
-            rustix::event::poll(&mut fds, Some(&Duration::ZERO.try_into().unwrap())) == Ok(0)
-                || began.elapsed() > Duration::from_secs(3)
-        });
-        super::pause(200);
-    }
-
     /// Sleeps until the next completion's interrupt. If the daemon hangs up, it reconnects.
     pub fn wait(&mut self, queue: usize) -> (u16, u32) {
         let began = Instant::now();

@@ -40,6 +40,20 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// For showing that something does not happen, which only time can. A slow machine makes the check
+/// weaker, and never makes it fail.
+#[track_caller]
+pub fn assert_stays(what: &str, milliseconds: u64, mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    loop {
+        assert!(condition(), "it did not stay true that {what}");
+        if began.elapsed() > Duration::from_millis(milliseconds) {
+            return;
+        }
+        pause(10);
+    }
+}
+
 /// Repeats `background` on this thread, at least once, while `foreground` runs on another.
 pub fn during<T: Send>(foreground: impl FnOnce() -> T + Send, mut background: impl FnMut()) -> T {
     std::thread::scope(|scope| {
