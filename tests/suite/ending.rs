@@ -23,7 +23,7 @@ fn with_a_lost_folder() -> Daemon {
 #[test]
 fn a_stop_whose_save_fails_serves_on_and_no_guest_notices() {
     let mut daemon = with_a_lost_folder();
-    daemon.run("add --socket-path other.sock --size 1M --device ram");
+    daemon.run("add --socket-path other.sock --size 1M --device ram --save-on-exit other.raw");
     let mut other = Front::connect(&daemon.path("other.sock"));
     let others_model = Model::filled(&mut other, 2);
     let mut front = Front::connect(&daemon.socket());

@@ -89,6 +89,9 @@ const USERS: Service = Service {
     state_folder: "/home/player/.local/state/vhost-user-vram",
 };
 
+const STOWED: &str = "kept for its guest";
+const CONNECTED: &str = "has connected";
+
 struct Host(Vm);
 
 impl Host {
@@ -118,11 +121,13 @@ impl Host {
         ));
     }
 
-    /// How often any service has logged these words.
-    fn count(&mut self, words: &str) -> u64 {
-        self.0.number(&format!(
-            "journalctl --sync; journalctl -q -t vhost-user-vram | grep -c '{words}' || true"
-        ))
+    /// How often any service has logged each of these phrases.
+    fn counts<const N: usize>(&mut self, phrases: [&str; N]) -> [usize; N] {
+        let patterns = phrases.map(|phrase| format!("-e '{phrase}'")).join(" ");
+        let found = self.0.sh(&format!(
+            "journalctl --sync; journalctl -q -t vhost-user-vram | grep -o {patterns} || true"
+        ));
+        phrases.map(|phrase| found.matches(phrase).count())
     }
 
     fn kept_files(&mut self, service: &Service) -> u64 {
@@ -132,15 +137,13 @@ impl Host {
     /// Does something that must neither copy data nor hang up on the guest.
     #[track_caller]
     fn only_pauses(&mut self, service: &Service, action: impl FnOnce(&mut Self)) {
-        let signs = ["kept for its guest", "has connected"];
-        let before = signs.map(|words| self.count(words));
-        let starts = self.count("has taken over");
+        let [stows, connections, starts] = self.counts([STOWED, CONNECTED, "has taken over"]);
         action(self);
         self.until(&format!(
             "[ $(journalctl -q -t vhost-user-vram | grep -c 'has taken over') -gt {starts} ]"
         ));
         self.await_swapping(service);
-        assert_eq!(signs.map(|words| self.count(words)), before);
+        assert_eq!(self.counts([STOWED, CONNECTED]), [stows, connections]);
     }
 
     fn upgrade_from_the_last_release(&mut self) {
@@ -150,10 +153,10 @@ impl Host {
             self.await_swapping(service);
             assert_contains(&self.sh(&format!("{} restart", service.command)), "Its parent stays");
             // The old parent has put nothing in the descriptor store.
-            let stows = self.count("kept for its guest");
+            let [stows] = self.counts([STOWED]);
             self.systemctl(service, "restart");
             self.await_swapping(service);
-            assert_eq!(self.count("kept for its guest"), stows + 1);
+            assert_eq!(self.counts([STOWED]), [stows + 1]);
         }
     }
 
@@ -233,7 +236,7 @@ fn a_guests_swap_outlives_an_upgrade_restarts_stops_kills_and_a_suspend() {
         host.systemctl(service, "start");
     }
     // Nothing stops the guest before the host's last moment.
-    host.sh(&format!("truncate -s 128M /flag /overflow && systemd-run -u guest -p DefaultDependencies=no --slice=-.slice {QEMU}"));
+    host.sh(&format!("truncate -s 128M /flag /overflow && systemd-run -u guest -p DefaultDependencies=no --slice=-.slice --nice=19 {QEMU}"));
     [&SYSTEMS, &USERS].into_iter().for_each(|service| host.await_swapping(service));
 
     host.upgrade_from_the_last_release();
@@ -253,7 +256,7 @@ fn a_guests_swap_outlives_an_upgrade_restarts_stops_kills_and_a_suspend() {
 
     host.sh("printf '[Service]\\nStandardError=kmsg\\nSyslogLevel=crit' | install -D /dev/stdin /run/systemd/system/vhost-user-vram.service.d/test.conf");
     host.sh("systemctl daemon-reload && systemctl start vhost-user-vram");
-    host.sh(&format!(": >/flag; truncate -s 1M /flag && systemd-run -u guest -p DefaultDependencies=no --slice=-.slice {QEMU}"));
+    host.sh(&format!(": >/flag; truncate -s 1M /flag && systemd-run -u guest -p DefaultDependencies=no --slice=-.slice --nice=19 {QEMU}"));
     host.until("vhost-user-vram status | grep -q 'Client: .*web'");
     host.0.shell.send("systemctl poweroff");
     let began = Instant::now();
@@ -264,7 +267,7 @@ fn a_guests_swap_outlives_an_upgrade_restarts_stops_kills_and_a_suspend() {
     let console = host.0.console();
     assert_contains(&console, "its data is discarded");
     assert!(
-        !console.contains("kept for its guest") && !console.to_lowercase().contains("timed out"),
+        !console.contains(STOWED) && !console.to_lowercase().contains("timed out"),
         "{console}"
     );
 }
