@@ -213,7 +213,7 @@ fn status_says_whether_a_front_end_would_see_a_restart() {
     drop(front);
     // A parent that is out of descriptors cannot keep the next connection.
     eventually("the first is let go", || !holds_guest_memory(&daemon));
-    let usual = daemon::limit_descriptors(daemon.process.id(), Some(0));
+    let usual = daemon::limit_descriptors(daemon.process.id(), Some(3));
     let mut front = Front::connect(&daemon.socket());
     model.check_all(&mut front);
     daemon::limit_descriptors(daemon.process.id(), usual);

@@ -97,6 +97,7 @@ fn recovery_and_shutdown_never_wait_for_a_log_that_nobody_reads() {
         daemon.replace_child();
     }
     model.check_all(&mut front);
+    daemon.see_off(front);
     assert!(daemon.stop().success());
 }
 

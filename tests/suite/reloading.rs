@@ -45,7 +45,7 @@ fn reload_adds_limits_and_grows_and_lists_what_it_leaves() {
         "Done: set the limits of 'disk'",
         "Done: grow 'disk' from 8 MiB to 12 MiB",
         "Done: add 'new'",
-        "Not applied: lock-memory: it changes only when the daemon starts",
+        "Not applied: lock-memory: it changes at the next `restart`",
         "Not applied: size of 'shrunk': shrinking it from 8 MiB to 4 MiB would destroy data",
         "Not applied: device, serial of 'shrunk'",
         "Not applied: 'dropped' is not in the file",

@@ -52,6 +52,8 @@ fn a_swap_disk_that_is_saved_on_exit_serves_its_guest_and_no_other() {
             fs::remove_file(launch.folder.path().join("image.guest")).unwrap();
         }
         let daemon = launch.start();
+        // The guest's process still runs, so the disk would wait for it.
+        daemon.run("hand-over --cancel");
         Stranger::boot(&daemon.socket()).front.assert_holds(0, &[0; 4096]);
     }
 }

@@ -56,7 +56,7 @@ fn the_process_stays_while_any_disk_is_on_a_gpu() {
 fn the_process_stays_for_a_front_end_that_would_lose_its_connection() {
     let daemon = daemon_with_a_node_open("");
     // A parent that is out of descriptors cannot keep the connection.
-    let usual = daemon::limit_descriptors(daemon.process.id(), Some(0));
+    let usual = daemon::limit_descriptors(daemon.process.id(), Some(3));
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
     daemon::limit_descriptors(daemon.process.id(), usual);
