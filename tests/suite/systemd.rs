@@ -254,7 +254,7 @@ fn a_guests_swap_outlives_an_upgrade_restarts_stops_kills_and_a_suspend() {
     host.sh("systemctl stop guest");
     host.until(&format!("[ -z \"$(ls -A {})\" ]", SYSTEMS.state_folder));
 
-    host.sh("printf '[Service]\\nStandardError=kmsg\\nSyslogLevel=crit' | install -D /dev/stdin /run/systemd/system/vhost-user-vram.service.d/test.conf");
+    host.sh("printf '[Service]\\nStandardError=append:/dev/console' | install -D /dev/stdin /run/systemd/system/vhost-user-vram.service.d/test.conf");
     host.sh("systemctl daemon-reload && systemctl start vhost-user-vram");
     host.sh(&format!(": >/flag; truncate -s 1M /flag && systemd-run -u guest -p DefaultDependencies=no --slice=-.slice --nice=19 {QEMU}"));
     host.until("vhost-user-vram status | grep -q 'Client: .*web'");
