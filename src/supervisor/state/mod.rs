@@ -342,6 +342,13 @@ impl Supervisor {
                 }
             }
             News::Ready(about) => {
+                // The binary goes on record first. A parent that adopts a ready process lets it
+                // convert the records, which the old binary may then be unable to read.
+                if let Some(Restart { step: Step::Trying(binary), .. }) = &self.restart
+                    && let Ok(file) = binary.file.try_clone()
+                {
+                    let _ = self.store.put(BINARY_KEY, (), Some(file.into()));
+                }
                 child.ready_at = Some(Instant::now());
                 let _ = child.record(&self.store);
                 self.store.delete(KILLED_AT_KEY);

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
-use super::{BINARY_KEY, REDELIVER, STOPPING, Supervisor};
+use super::{REDELIVER, STOPPING, Supervisor};
 use crate::api::link::CONFIG_KEY;
 use crate::api::{self, Request, Response, Restarted};
 use crate::supervisor::binary::Binary;
@@ -95,9 +95,6 @@ impl Supervisor {
             return;
         };
         self.binary = binary;
-        if let Ok(file) = self.binary.file.try_clone() {
-            let _ = self.store.put(BINARY_KEY, (), Some(file.into()));
-        }
         match reconfigured {
             Some(Reconfigured { outcome, .. }) => answer(&client, Ok(merged(about, outcome))),
             None if self.binary.can_be_parent => {
