@@ -52,7 +52,7 @@ impl Standby {
     /// Starts one that holds `held`, in the place of the standby behind `earlier`.
     pub fn start(
         held: &[(String, BorrowedFd<'_>)],
-        earlier: Option<OwnedFd>,
+        earlier: Option<&Packets>,
         events: &Sender<Event>,
     ) -> Result<Self> {
         let (socket, theirs) = Packets::pair()?;
@@ -73,7 +73,7 @@ impl Standby {
             standby.send(&Message::Store(name.clone()), Some(*fd));
         }
         let arguments = std::env::args_os().collect();
-        standby.send(&Message::Ready(arguments), earlier.as_ref().map(AsFd::as_fd));
+        standby.send(&Message::Ready(arguments), earlier.map(|it| it.0.as_fd()));
         Ok(standby)
     }
 

@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::backup::{Backup, Entry, Removed};
 use super::event::Event;
 use super::holder::Holder;
-use super::standby::Standby;
+use super::standby::{Message, Standby};
 use super::succession::{self, Occasion};
 use crate::api::link::{Answer, CONFIG_KEY, Call, GRANTS_KEY, LEASE_KEY, LIFELINE_KEY, News};
 use crate::export::vhost::PersistedConnection;
@@ -167,8 +167,13 @@ impl RecordTable {
     pub fn start_standby(&self, earlier: Option<OwnedFd>, events: &Sender<Event>) -> Result<()> {
         let mut records = self.records.lock();
         *records.holder() = Holder::Nobody;
-        let standby = Standby::start(&records.held(), earlier, events)?;
-        *records.holder() = Holder::Standby(standby);
+        let earlier = earlier.map(Packets);
+        let standby = Standby::start(&records.held(), earlier.as_ref(), events);
+        // If the new standby fails, the earlier one must not take a closed socket for our death.
+        if let Some(earlier) = earlier {
+            let _ = earlier.send(&Message::Dismiss, None);
+        }
+        *records.holder() = Holder::Standby(standby?);
         Ok(())
     }
 
