@@ -1,26 +1,33 @@
-//! A copy of the store outside the parent, from which the next parent carries on.
+//! The parent's records, with the backup from which the next parent carries on.
 //!
 //! A [`Holder`] has a copy of each descriptor, under a number. One more descriptor is a memory file
 //! with the *log*: a line for each change of the records. A descriptor reaches the holder before
 //! the line that names it, and leaves after the line that drops it. So a kill at any instant leaves
 //! a whole state. Every later release must read this format.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
+use std::convert::Infallible;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
 use anyhow::Result;
-use rustix::fs::{MemfdFlags, OFlags};
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::holder::Holder;
+use super::binary::{self, Cause};
+use super::holder::{Holder, Message, STANDBY};
+use super::intake::Event;
 use crate::records::keys_under;
+use crate::sys::mapping::Mapping;
 use crate::sys::process::is_same_open_file;
-use crate::sys::socket::SocketFile;
+use crate::sys::socket::{Packets, SocketFile};
+use crate::sys::{memory_file, systemd};
 
 /// systemd passes all names in one variable, of at most 128 KiB, so they are short.
 const DESCRIPTOR_PREFIX: &str = "fd";
@@ -28,13 +35,20 @@ const LOG_PREFIX: &str = "log";
 /// The log is written anew once it has grown by its first length and this much.
 const LOG_SLACK: usize = 1 << 20;
 
-/// Whether a holder's descriptor of this name is ours.
-pub fn is_ours(name: &str) -> bool {
+/// Whether a descriptor that systemd passes under this name is part of a backup.
+pub fn is_held_descriptor(name: &str) -> bool {
     number_in(name, DESCRIPTOR_PREFIX).or(number_in(name, LOG_PREFIX)).is_some()
 }
 
 fn number_in(name: &str, prefix: &str) -> Option<u64> {
     name.strip_prefix(prefix)?.parse().ok()
+}
+
+/// A file's device and inode.
+type FileId = (u64, u64);
+
+fn file_id(fd: &OwnedFd) -> FileId {
+    rustix::fs::fstat(fd).map_or((0, 0), |file| (file.st_dev, file.st_ino))
 }
 
 /// A descriptor that the holder has a copy of.
@@ -47,89 +61,69 @@ impl Descriptor {
     fn name(&self) -> String {
         format!("{DESCRIPTOR_PREFIX}{}", self.number)
     }
+
+    /// `None` if it is no memory file.
+    fn map(&self) -> Option<Arc<Mapping>> {
+        rustix::fs::fcntl_get_seals(&self.fd).ok()?;
+        let len = rustix::fs::fstat(&self.fd).ok()?.st_size as usize;
+        Mapping::read_only(&self.fd, 0, len).ok().map(Arc::new)
+    }
 }
 
+/// One record. Dropping it may free much memory, so that is done with no lock held.
 #[derive(Clone)]
 pub struct Entry {
     pub value: Value,
     pub descriptor: Option<Arc<Descriptor>>,
     /// For a socket that the parent has made.
     pub file: Option<SocketFile>,
+    /// See [`Backup::map_memory_files`].
+    mapping: Option<Arc<Mapping>>,
 }
 
+/// A line of the log. `Delete` covers the key and every key under it.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum Change {
-    Put {
-        key: String,
-        value: Value,
-        descriptor: Option<u64>,
-        file: Option<SocketFile>,
-    },
-    /// The key, and every key under it.
-    Delete {
-        key: String,
-    },
+    Put { key: String, value: Value, descriptor: Option<u64>, file: Option<SocketFile> },
+    Delete { key: String },
 }
 
 impl Change {
     fn put(key: &str, entry: &Entry) -> Self {
-        let descriptor = entry.descriptor.as_ref().map(|it| it.number);
-        Self::Put {
-            key: key.into(),
-            value: entry.value.clone(),
-            descriptor,
-            file: entry.file.clone(),
-        }
+        let Entry { value, descriptor, file, .. } = entry.clone();
+        Self::Put { key: key.into(), value, descriptor: descriptor.map(|it| it.number), file }
     }
 
-    fn line(&self) -> Vec<u8> {
+    fn line(&self) -> String {
         // Only a path that is not UTF-8 could fail, and such a path never comes in a message.
-        let mut line = serde_json::to_vec(self).unwrap_or_default();
-        line.push(b'\n');
-        line
+        serde_json::to_string(self).unwrap_or_default() + "\n"
     }
-}
-
-/// A file's device and inode.
-type Identity = (u64, u64);
-
-fn identity(fd: impl AsFd) -> Identity {
-    rustix::fs::fstat(fd).map_or((0, 0), |file| (file.st_dev, file.st_ino))
 }
 
 struct Log {
-    number: u64,
+    name: String,
     file: File,
     len: usize,
     first_len: usize,
 }
 
-impl Log {
-    fn name(&self) -> String {
-        format!("{LOG_PREFIX}{}", self.number)
-    }
-}
-
-/// The records that have left the store. Their descriptors close when this is dropped.
-pub type Removed = Vec<Entry>;
-
 pub struct Backup {
     entries: BTreeMap<String, Entry>,
-    /// Each with the number of entries that have it. systemd takes one copy of an open file at most,
-    /// so entries share a descriptor where they can.
-    descriptors: HashMap<Identity, Vec<(Arc<Descriptor>, usize)>>,
+    /// By file and number, each with how many entries use it. systemd takes only one copy of an
+    /// open file, so entries share a descriptor where they can.
+    descriptors: BTreeMap<(FileId, u64), (Arc<Descriptor>, usize)>,
     log: Option<Log>,
     next_number: u64,
-    holder: Holder,
+    maps_memory_files: bool,
+    pub holder: Holder,
 }
 
 impl Backup {
     /// Reads what an earlier parent has left in `held`, which is empty for a new daemon.
     pub fn read(held: Vec<(String, OwnedFd)>, holder: Holder) -> Result<Self> {
-        let mut names: HashSet<_> = held.iter().map(|(name, _)| name.clone()).collect();
-        let mut logs = BTreeMap::new();
-        let mut by_number = BTreeMap::new();
+        let mut unused: HashSet<_> = held.iter().map(|(name, _)| name.clone()).collect();
+        let (mut logs, mut by_number) = (BTreeMap::new(), BTreeMap::new());
         for (name, fd) in held {
             if let Some(number) = number_in(&name, LOG_PREFIX) {
                 logs.insert(number, File::from(fd));
@@ -142,18 +136,19 @@ impl Backup {
             Some((_, log)) => replay(log, &by_number)?,
             None => BTreeMap::new(),
         };
-        let mut descriptors = HashMap::<_, Vec<_>>::new();
-        for descriptor in by_number.into_values() {
+        let mut descriptors = BTreeMap::new();
+        for (number, descriptor) in by_number {
             let users = Arc::strong_count(&descriptor) - 1;
             if users > 0 {
-                names.remove(&descriptor.name());
-                descriptors.entry(identity(&descriptor.fd)).or_default().push((descriptor, users));
+                unused.remove(&descriptor.name());
+                descriptors.insert((file_id(&descriptor.fd), number), (descriptor, users));
             }
         }
-        let mut backup = Self { entries, descriptors, log: None, next_number, holder };
+        let mut backup =
+            Self { entries, descriptors, log: None, next_number, maps_memory_files: false, holder };
         // The old log may end in half a line.
         backup.write_new_log()?;
-        names.iter().for_each(|name| backup.holder.remove(name));
+        unused.into_iter().for_each(|name| backup.holder.send(Message::Remove(name), None));
         Ok(backup)
     }
 
@@ -161,51 +156,87 @@ impl Backup {
         &self.entries
     }
 
-    pub fn holder(&mut self) -> &mut Holder {
-        &mut self.holder
+    /// All that the holder has, by name. The log comes last.
+    fn held(&self) -> Vec<(String, BorrowedFd<'_>)> {
+        let log = self.log.iter().map(|log| (log.name.clone(), log.file.as_fd()));
+        self.descriptors.values().map(|(it, _)| (it.name(), it.fd.as_fd())).chain(log).collect()
     }
 
-    /// All that the holder has, by name.
-    pub fn held(&self) -> Vec<(String, BorrowedFd<'_>)> {
-        let descriptors = self.descriptors.values().flatten();
-        let log = self.log.iter().map(|log| (log.name(), log.file.as_fd()));
-        descriptors.map(|(it, _)| (it.name(), it.fd.as_fd())).chain(log).collect()
+    /// Maps every memory file from now on, so that locking this process's memory locks them too.
+    /// The host may swap to the disks. If the files were unlocked between two serving processes, a
+    /// part of a disk could be swapped to that very disk.
+    pub fn map_memory_files(&mut self) {
+        self.maps_memory_files = true;
+        for entry in self.entries.values_mut() {
+            entry.mapping = entry.descriptor.as_ref().and_then(|it| it.map());
+        }
     }
 
+    /// Returns the entry that it replaces, if any.
     pub fn put(
         &mut self,
         key: &str,
         value: Value,
         fd: Option<OwnedFd>,
         file: Option<SocketFile>,
-    ) -> Removed {
-        let entry = Entry { value, descriptor: fd.map(|fd| self.share(fd)), file };
+    ) -> Vec<Entry> {
+        let descriptor = fd.map(|fd| self.share(fd));
+        let mapping =
+            descriptor.as_ref().filter(|_| self.maps_memory_files).and_then(|it| it.map());
+        let entry = Entry { value, descriptor, file, mapping };
         let change = Change::put(key, &entry);
-        let old = self.entries.insert(key.into(), entry);
-        self.append(&change);
-        self.release(Vec::from_iter(old))
+        let old = Vec::from_iter(self.entries.insert(key.into(), entry));
+        self.commit(&change, &old);
+        old
     }
 
-    /// Deletes `key` and everything under it.
-    pub fn delete(&mut self, key: &str) -> Removed {
+    /// Takes out `key` and everything under it.
+    pub fn delete(&mut self, key: &str) -> Vec<Entry> {
         let old = remove_under(&mut self.entries, key);
         if !old.is_empty() {
-            self.append(&Change::Delete { key: key.into() });
+            self.commit(&Change::Delete { key: key.into() }, &old);
         }
-        self.release(old)
+        old
     }
 
     /// Ends the backup. From then on, the parent's death is the daemon's end.
     pub fn abandon(&mut self) {
-        // The log comes first, since the rest is of no use without it.
-        let names: Vec<_> = self.held().into_iter().rev().map(|(name, _)| name).collect();
-        std::mem::replace(&mut self.holder, Holder::Nobody).dismiss(&names);
+        // The log goes first, since the rest is of no use without it.
+        let names = self.held().into_iter().rev().map(|(name, _)| name).collect();
+        std::mem::replace(&mut self.holder, Holder::Nobody).dismiss(names);
     }
 
-    pub fn clear(&mut self) -> Removed {
+    pub fn clear(&mut self) -> Vec<Entry> {
         self.abandon();
         self.descriptors.clear();
         std::mem::take(&mut self.entries).into_values().collect()
+    }
+
+    /// Whether systemd has every descriptor. It drops those for which it has no room.
+    pub fn is_all_in_systemd(&self) -> bool {
+        // One place must be spare, since a new log is stored before the old log is removed.
+        matches!(self.holder, Holder::Systemd)
+            && self.held().len() < systemd::descriptor_store_size()
+    }
+
+    /// Starts a standby, in the place of one that has exited or is behind the socket `earlier`.
+    pub fn start_standby(&mut self, earlier: Option<Packets>, events: Sender<Event>) -> Result<()> {
+        self.holder = Holder::Nobody;
+        let standby = Holder::start_standby(&self.held(), earlier.as_ref(), events);
+        // If the new standby fails, the earlier one must not take a closed socket for our death.
+        let _ = earlier.map(|earlier| earlier.send(&Message::Dismiss, None));
+        self.holder = standby?;
+        Ok(())
+    }
+
+    /// Runs `binary` in this process, as the next parent.
+    pub fn exec(&self, binary: &Path) -> Result<Infallible> {
+        let mut held = self.held();
+        if let Holder::Standby { socket, .. } = &self.holder {
+            held.push((STANDBY.into(), socket.0.as_fd()));
+        }
+        let cause = Cause::Upgrade { standby: self.holder.standby_pid() };
+        binary::exec(binary, &Vec::from_iter(std::env::args_os()), &held, cause)
     }
 
     fn take_number(&mut self) -> u64 {
@@ -213,71 +244,70 @@ impl Backup {
         self.next_number - 1
     }
 
+    /// Finds a descriptor of the same open file as `fd`, or else gives `fd` to the holder.
     fn share(&mut self, fd: OwnedFd) -> Arc<Descriptor> {
-        let number = self.take_number();
-        let alike = self.descriptors.entry(identity(&fd)).or_default();
-        let same = alike.iter_mut().find(|(it, _)| is_same_open_file(it.fd.as_fd(), fd.as_fd()));
-        if let Some((descriptor, users)) = same {
-            *users += 1;
-            return descriptor.clone();
+        let id = file_id(&fd);
+        for (_, (descriptor, users)) in self.descriptors.range_mut((id, 0)..=(id, u64::MAX)) {
+            if is_same_open_file(descriptor.fd.as_fd(), fd.as_fd()) {
+                *users += 1;
+                return descriptor.clone();
+            }
         }
-        let descriptor = Arc::new(Descriptor { number, fd });
-        self.holder.store(&descriptor.name(), descriptor.fd.as_fd());
-        alike.push((descriptor.clone(), 1));
+        let descriptor = Arc::new(Descriptor { number: self.take_number(), fd });
+        self.holder.send(Message::Store(descriptor.name()), Some(descriptor.fd.as_fd()));
+        self.descriptors.insert((id, descriptor.number), (descriptor.clone(), 1));
         descriptor
     }
 
-    fn release(&mut self, removed: Removed) -> Removed {
-        for descriptor in removed.iter().filter_map(|entry| entry.descriptor.as_ref()) {
-            let identity = identity(&descriptor.fd);
-            let Some(alike) = self.descriptors.get_mut(&identity) else { continue };
-            alike.retain_mut(|(it, users)| {
-                *users -= usize::from(Arc::ptr_eq(it, descriptor));
-                if *users == 0 {
-                    self.holder.remove(&it.name());
-                }
-                *users > 0
-            });
-            if alike.is_empty() {
-                self.descriptors.remove(&identity);
-            }
-        }
-        removed
-    }
-
-    /// The change is in `entries` already.
-    fn append(&mut self, change: &Change) {
-        let line = change.line();
-        let Some(log) = &mut self.log else { return };
-        log.len += line.len();
-        let appended = log.file.write_all(&line);
-        if appended.is_ok() && log.len < 2 * log.first_len + LOG_SLACK {
-            return;
-        }
-        if let (Err(error), Err(_)) = (self.write_new_log(), appended) {
+    /// Logs a change that is in `entries` already, and then has the holder close the descriptors
+    /// that only the `removed` entries used.
+    fn commit(&mut self, change: &Change, removed: &[Entry]) {
+        if let Err(error) = self.append(&change.line()) {
             log::error!("the disks will not outlive the parent process: {error:#}");
             self.abandon();
             self.log = None;
         }
+        for descriptor in removed.iter().filter_map(|entry| entry.descriptor.as_ref()) {
+            let key = (file_id(&descriptor.fd), descriptor.number);
+            let Some((_, users)) = self.descriptors.get_mut(&key) else { continue };
+            *users -= 1;
+            if *users == 0 {
+                self.descriptors.remove(&key);
+                self.holder.send(Message::Remove(descriptor.name()), None);
+            }
+        }
+    }
+
+    fn append(&mut self, line: &str) -> Result<()> {
+        let Some(log) = &mut self.log else { return Ok(()) };
+        log.len += line.len();
+        if log.file.write_all(line.as_bytes()).is_err() {
+            return self.write_new_log();
+        }
+        if log.len >= 2 * log.first_len + LOG_SLACK {
+            // If this fails, the long log is still whole.
+            let _ = self.write_new_log();
+        }
+        Ok(())
     }
 
     fn write_new_log(&mut self) -> Result<()> {
-        let lines: Vec<_> =
-            self.entries.iter().flat_map(|(key, entry)| Change::put(key, entry).line()).collect();
-        let mut file = File::from(rustix::fs::memfd_create("vram-records", MemfdFlags::CLOEXEC)?);
+        let text: String =
+            self.entries.iter().map(|(key, it)| Change::put(key, it).line()).collect();
+        let mut file = memory_file::create("vram-records", 0)?;
         rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
-        file.write_all(&lines)?;
-        let log =
-            Log { number: self.take_number(), file, len: lines.len(), first_len: lines.len() };
-        self.holder.store(&log.name(), log.file.as_fd());
+        file.write_all(text.as_bytes())?;
+        let name = format!("{LOG_PREFIX}{}", self.take_number());
+        self.holder.send(Message::Store(name.clone()), Some(file.as_fd()));
+        let log = Log { name, file, len: text.len(), first_len: text.len() };
         if let Some(old) = self.log.replace(log) {
-            self.holder.remove(&old.name());
+            self.holder.send(Message::Remove(old.name), None);
         }
         Ok(())
     }
 }
 
-fn remove_under(entries: &mut BTreeMap<String, Entry>, key: &str) -> Removed {
+fn remove_under(entries: &mut BTreeMap<String, Entry>, key: &str) -> Vec<Entry> {
     let own = entries.remove(key);
     own.into_iter().chain(entries.extract_if(keys_under(key), |_, _| true).map(|it| it.1)).collect()
 }
@@ -295,7 +325,7 @@ fn replay(
         match change {
             Change::Put { key, value, descriptor, file } => {
                 let descriptor = descriptor.and_then(|number| descriptors.get(&number).cloned());
-                entries.insert(key, Entry { value, descriptor, file });
+                entries.insert(key, Entry { value, descriptor, file, mapping: None });
             }
             Change::Delete { key } => drop(remove_under(&mut entries, &key)),
         }
@@ -307,19 +337,10 @@ fn replay(
 mod tests {
     use super::*;
 
-    fn copy_of(backup: &Backup) -> Backup {
-        let copies =
-            backup.held().into_iter().map(|(name, fd)| (name, fd.try_clone_to_owned().unwrap()));
-        Backup::read(copies.collect(), Holder::Nobody).unwrap()
-    }
-
-    fn contents(backup: &Backup) -> Vec<(String, Value, Option<Identity>)> {
-        let file_of = |entry: &Entry| entry.descriptor.as_ref().map(|it| identity(&it.fd));
-        backup
-            .entries
-            .iter()
-            .map(|(key, it)| (key.clone(), it.value.clone(), file_of(it)))
-            .collect()
+    fn contents(backup: &Backup) -> Vec<(String, Value, Option<FileId>)> {
+        let file_of = |entry: &Entry| entry.descriptor.as_ref().map(|it| file_id(&it.fd));
+        let entries = backup.entries.iter();
+        entries.map(|(key, it)| (key.clone(), it.value.clone(), file_of(it))).collect()
     }
 
     #[test]
@@ -340,13 +361,13 @@ mod tests {
             longest_log = longest_log.max(backup.log.as_ref().unwrap().len);
             if round % 300 == 299 {
                 backup.log.as_mut().unwrap().file.write_all(b"{\"delete\": {\"key\": \"a").unwrap();
-                let next = copy_of(&backup);
+                let held = backup.held().into_iter();
+                let copies = held.map(|(name, fd)| (name, fd.try_clone_to_owned().unwrap()));
+                let next = Backup::read(copies.collect(), Holder::Nobody).unwrap();
                 assert_eq!(contents(&next), contents(&backup));
                 backup = next;
             }
-            let mut in_use: Vec<_> = contents(&backup).into_iter().filter_map(|it| it.2).collect();
-            in_use.sort();
-            in_use.dedup();
+            let in_use: HashSet<_> = contents(&backup).into_iter().filter_map(|it| it.2).collect();
             assert_eq!(backup.held().len(), in_use.len() + 1);
         }
         assert!((LOG_SLACK..2 * LOG_SLACK).contains(&(longest_log + 20_000)));

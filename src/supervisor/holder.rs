@@ -1,74 +1,177 @@
-//! Who holds the parent's descriptors for the next parent.
+//! The *holder* keeps a copy of each of the parent's descriptors, for the next parent.
+//!
+//! It is systemd's descriptor store, or else the *standby*: a process of ours that does the same
+//! job, and that becomes the parent if the parent dies.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
+use anyhow::Result;
 use rustix::event::{PollFd, PollFlags};
-use sd_notify::NotifyState;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_send_signal};
+use sd_notify::NotifyState::{Custom, FdName, FdStore, FdStoreRemove};
+use serde::{Deserialize, Serialize};
 
-use super::standby::{Message, Standby};
-use crate::sys::poll;
+use super::binary::{self, Cause};
+use super::intake::Event;
+use crate::sys::signals::EndRequests;
+use crate::sys::socket::Packets;
+use crate::sys::{is_ready, poll, process, spawn, systemd};
 use crate::text::throttled_log::warn_throttled;
 
-/// How long a holder may take to catch up.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// In an upgrade, the name under which the next parent inherits the socket to the standby.
+pub const STANDBY: &str = "standby";
+/// A standby that is slower than this to take a message or to exit is replaced.
+const STANDBY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a holder may take to catch up with its messages.
+const BARRIER_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// From the parent to a holder. The standby of an earlier release must understand `Dismiss`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Message {
+    Store(String),
+    Remove(String),
+    /// Its descriptor is closed at once, which shows that all earlier messages are done.
+    Barrier,
+    /// The standby has everything, and is to take over with these arguments. The socket of the
+    /// standby that it replaces comes with it, so that exactly one of the two ever takes over.
+    Ready(Vec<OsString>),
+    Dismiss,
+}
 
 pub enum Holder {
     /// Its descriptor store lasts through a restart of the service, and through a kill.
     Systemd,
-    Standby(Standby),
+    Standby {
+        pid: u32,
+        pidfd: OwnedFd,
+        socket: Packets,
+    },
     Nobody,
 }
 
-fn tell_systemd(what: &[NotifyState<'_>], fd: Option<BorrowedFd<'_>>) {
-    if let Err(error) = sd_notify::notify_with_fds(false, what, fd.as_slice()) {
-        warn_throttled!("cannot reach systemd's descriptor store: {error}");
-    }
-}
-
 impl Holder {
-    pub fn store(&self, name: &str, fd: BorrowedFd<'_>) {
-        match self {
-            // systemd would otherwise drop a socket whose other end has hung up.
-            Self::Systemd => tell_systemd(
-                &[NotifyState::FdStore, NotifyState::FdName(name), NotifyState::Custom("FDPOLL=0")],
-                Some(fd),
-            ),
-            Self::Standby(standby) => standby.send(&Message::Store(name.into()), Some(fd)),
-            Self::Nobody => {}
-        }
+    pub fn at_start() -> Self {
+        if systemd::descriptor_store_size() > 0 { Self::Systemd } else { Self::Nobody }
     }
 
-    pub fn remove(&self, name: &str) {
+    /// Starts a standby that holds `held`, in the place of the standby behind `earlier`.
+    pub fn start_standby(
+        held: &[(String, BorrowedFd<'_>)],
+        earlier: Option<&Packets>,
+        events: Sender<Event>,
+    ) -> Result<Self> {
+        let (socket, theirs) = Packets::pair()?;
+        set_socket_timeout(&socket.0, Timeout::Send, Some(STANDBY_TIMEOUT))?;
+        let mut command = Command::new("/proc/self/exe");
+        // In its own process group, it outlives a kill of the shell's job.
+        command.arg0("vram-standby").arg("standby").stdin(theirs.0).process_group(0);
+        let mut child = command.spawn()?;
+        drop(command);
+        let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+        let standby = Self::Standby { pid: child.id(), pidfd, socket };
+        spawn("standby", move || {
+            let _ = child.wait();
+            let _ = events.send(Event::StandbyExited(child.id()));
+        })?;
+        for (name, fd) in held {
+            standby.send(Message::Store(name.clone()), Some(*fd));
+        }
+        standby.send(Message::Ready(std::env::args_os().collect()), earlier.map(|it| it.0.as_fd()));
+        Ok(standby)
+    }
+
+    pub fn standby_pid(&self) -> Option<u32> {
+        if let Self::Standby { pid, .. } = self { Some(*pid) } else { None }
+    }
+
+    pub fn send(&self, message: Message, fd: Option<BorrowedFd<'_>>) {
         match self {
             Self::Systemd => {
-                tell_systemd(&[NotifyState::FdStoreRemove, NotifyState::FdName(name)], None);
+                let states: &[_] = match &message {
+                    // systemd would otherwise drop a socket whose other end has hung up.
+                    Message::Store(name) => &[FdStore, FdName(name), Custom("FDPOLL=0")],
+                    Message::Remove(name) => &[FdStoreRemove, FdName(name)],
+                    Message::Barrier => &[Custom("BARRIER=1")],
+                    Message::Ready(_) | Message::Dismiss => return,
+                };
+                if let Err(error) = sd_notify::notify_with_fds(false, states, fd.as_slice()) {
+                    warn_throttled!("cannot reach systemd's descriptor store: {error}");
+                }
             }
-            Self::Standby(standby) => standby.send(&Message::Remove(name.into()), None),
+            Self::Standby { pidfd, socket, .. } => {
+                // A standby that has missed a message must not take over.
+                if socket.send(&message, fd).is_err() {
+                    let _ = pidfd_send_signal(pidfd, Signal::KILL);
+                }
+            }
             Self::Nobody => {}
         }
     }
 
     /// Waits until the holder has closed what was removed, which may be memory or a lock.
     pub fn catch_up(&self) {
-        let Ok((closed, to_close)) = std::io::pipe() else { return };
-        match self {
-            Self::Systemd => {
-                tell_systemd(&[NotifyState::Custom("BARRIER=1")], Some(to_close.as_fd()))
-            }
-            Self::Standby(standby) => standby.send(&Message::Barrier, Some(to_close.as_fd())),
-            Self::Nobody => {}
-        }
-        drop(to_close);
-        poll(&mut [PollFd::new(&closed, PollFlags::HUP)], Some(PATIENCE));
+        let Ok((reader, writer)) = std::io::pipe() else { return };
+        self.send(Message::Barrier, Some(writer.as_fd()));
+        drop(writer);
+        is_ready(reader, PollFlags::HUP, Some(BARRIER_TIMEOUT));
     }
 
-    /// Has it close all that it holds, which has these `names`.
-    pub fn dismiss(self, names: &[String]) {
-        if let Self::Standby(standby) = self {
-            return standby.dismiss();
+    /// Returns once the holder has closed all that it holds, which has these `names`.
+    pub fn dismiss(self, names: Vec<String>) {
+        if let Self::Standby { pidfd, .. } = &self {
+            let _ = pidfd_send_signal(pidfd, Signal::KILL);
+            is_ready(pidfd, PollFlags::IN, Some(STANDBY_TIMEOUT));
+        } else {
+            names.into_iter().for_each(|name| self.send(Message::Remove(name), None));
+            self.catch_up();
         }
-        names.iter().for_each(|name| self.remove(name));
-        self.catch_up();
     }
+}
+
+/// Reaps the standby that this process had before an `exec`, once that standby has exited.
+pub fn reap_standby(pid: u32) {
+    let Some(pid) = Pid::from_raw(pid as i32) else { return };
+    let _ = spawn("standby", move || rustix::process::waitpid(Some(pid), WaitOptions::empty()));
+}
+
+/// Runs the standby, whose socket is its standard input. Signals are blocked, as in the parent.
+pub fn run_standby() -> Result<()> {
+    let _ = rustix::thread::set_name(c"vram-standby");
+    process::harden()?;
+    let socket = Packets(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let signals = EndRequests::new()?;
+    let mut held = BTreeMap::new();
+    let mut arguments = None;
+    loop {
+        let mut fds = [PollFd::new(&socket.0, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
+        poll(&mut fds, None);
+        if fds[0].revents().is_empty() {
+            // The parent lives, so it has had that signal too, or it was not meant for the daemon.
+            signals.take();
+            continue;
+        }
+        match socket.receive()? {
+            Some((Message::Store(name), fd)) => held.extend(fd.map(|fd| (name, fd))),
+            Some((Message::Remove(name), _)) => drop(held.remove(&name)),
+            Some((Message::Barrier, _)) => {}
+            Some((Message::Ready(parents_arguments), earlier)) => {
+                arguments = Some(parents_arguments);
+                let _ = earlier.map(|earlier| Packets(earlier).send(&Message::Dismiss, None));
+            }
+            Some((Message::Dismiss, _)) => return Ok(()),
+            None => break,
+        }
+    }
+    let Some(arguments) = arguments else { return Ok(()) };
+    let held: Vec<_> = held.iter().map(|(name, fd)| (name.clone(), fd.as_fd())).collect();
+    binary::exec(Path::new("/proc/self/exe"), &arguments, &held, Cause::Death).map(drop)
 }

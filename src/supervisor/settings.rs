@@ -1,12 +1,13 @@
-//! The daemon's own settings: where they come from, and putting them into force.
+//! The daemon's own settings: where they come from, and how they are applied.
 
 use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::store::RecordTable;
+use super::record_table::RecordTable;
 use crate::api::link::{
     CONFIG_KEY, FIRST_DISKS_KEY, GRANTS_KEY, LEASE_KEY, METRICS_KEY, Manner, START_KEY,
 };
@@ -19,7 +20,7 @@ use crate::text::quote::shown;
 
 pub const CONTROL_KEY: &str = "control";
 const LAUNCH_KEY: &str = "parent/launch";
-const IN_FORCE_KEY: &str = "parent/settings";
+const APPLIED_KEY: &str = "parent/settings";
 
 /// How the daemon was started. Every later release must read it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,16 +31,16 @@ pub struct Launch {
     pub config_file: Option<PathBuf>,
     /// Where to try for a control socket in turn, if the settings name none.
     pub default_controls: Vec<PathBuf>,
-    /// The path of the binary, where a package puts the next.
+    /// The path of the binary, where a package puts the next release.
     pub installed: PathBuf,
     /// What a signal means where the daemon runs.
     pub on_signal: Manner,
 }
 
-/// What the parent has put into force.
+/// The settings that the parent has applied.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub struct InForce {
+pub struct Applied {
     /// The socket's path, even if the settings name none.
     pub control: Option<PathBuf>,
     is_default_control: bool,
@@ -48,142 +49,145 @@ pub struct InForce {
     lock_memory: bool,
 }
 
-impl InForce {
-    pub fn of(store: &RecordTable) -> Self {
-        store.get(IN_FORCE_KEY).unwrap_or_default()
-    }
-
-    /// A new program starts with no memory locked.
-    pub fn renew_memory_lock(&self, store: &RecordTable) -> Result<()> {
-        if self.lock_memory { lock_memory(store) } else { Ok(()) }
+impl Applied {
+    pub fn from_records(records: &RecordTable) -> Self {
+        records.get(APPLIED_KEY).unwrap_or_default()
     }
 }
 
-fn lock_memory(store: &RecordTable) -> Result<()> {
-    if !store.has(LEASE_KEY) {
-        return process::lock_memory(Role::Guests);
+/// Call it after an `exec` or a new start, which begin with no memory locked.
+pub fn renew_memory_lock(records: &RecordTable) {
+    if Applied::from_records(records).lock_memory {
+        let _ = lock_memory(records).inspect_err(|error| log::error!("{error:#}"));
     }
-    process::lock_memory(Role::Host)?;
-    store.map_memory_files();
+}
+
+fn lock_memory(records: &RecordTable) -> Result<()> {
+    process::lock_memory(records.role())?;
+    if records.role() == Role::Host {
+        records.lock().map_memory_files();
+    }
     Ok(())
 }
 
 impl Launch {
-    pub fn of(store: &RecordTable) -> Result<Self> {
-        store.get(LAUNCH_KEY).context("the last parent has left no settings")
+    pub fn from_records(records: &RecordTable) -> Result<Self> {
+        records.get(LAUNCH_KEY).context("the last parent has left no settings")
     }
 
-    pub fn record(&self, store: &RecordTable) -> Result<()> {
+    pub fn persist(&self, records: &RecordTable) -> Result<()> {
         let flags = Config { disk: Vec::new(), ..self.flags.clone() };
-        store.put(LAUNCH_KEY, Self { flags, ..self.clone() }, None)
+        records.put(LAUNCH_KEY, Self { flags, ..self.clone() }, None)
     }
 
     /// Reads and checks the settings: those of the file, with the flags on top.
     pub fn read(&self) -> Result<(Config, DaemonRecord)> {
-        let park_to_flag = self.flags.park_to.clone();
-        let (config, record) = match &self.config_file {
-            Some(path) => {
-                let in_file = Config::read(path)?;
-                let config = in_file.clone().overridden_by(self.flags.clone());
-                let record = DaemonRecord::new(&config, Some((path, &in_file)), park_to_flag);
-                (config, record)
-            }
-            None => (self.flags.clone(), DaemonRecord::new(&self.flags, None, park_to_flag)),
+        let flags = self.flags.clone();
+        let in_file = self.config_file.as_deref().map(Config::read).transpose()?;
+        let config = match in_file.clone() {
+            Some(in_file) => in_file.overridden_by(flags),
+            None => flags,
         };
+        let file = self.config_file.as_deref().zip(in_file.as_ref());
+        let record = DaemonRecord::new(&config, file, self.flags.park_to.clone());
         config.validate()?;
         Ok((config, record))
     }
 
-    /// Puts the daemon's own settings into force. After an error, each key is either old or new.
-    pub fn apply(&self, config: &Config, record: &DaemonRecord, store: &RecordTable) -> Result<()> {
+    /// Applies the daemon's own settings. After an error, each key is either old or new.
+    pub fn apply(&self, config: &Config, new: &DaemonRecord, records: &RecordTable) -> Result<()> {
         // A daemon that has had its first disks removed from the file is still of their kind.
         let is_undecided = config.disk.is_empty() && !config.host_disks;
         ensure!(
-            is_undecided || config.serves_host() == store.has(LEASE_KEY),
+            is_undecided || config.serves_host() == records.has(LEASE_KEY),
             "a daemon serves either VMs or the host, and cannot change that: start another"
         );
-        let mut in_force = InForce::of(store);
-        let applied = self.apply_each(config, &mut in_force, store);
-        store.put(IN_FORCE_KEY, &in_force, None)?;
-        applied?;
-        store.put(CONFIG_KEY, record, None)
+        let mut applied = Applied::from_records(records);
+        let outcome = self.apply_each(config, &mut applied, records);
+        records.put(APPLIED_KEY, &applied, None)?;
+        outcome?;
+        records.put(CONFIG_KEY, new, None)
+    }
+
+    /// Reads the config file again, and applies the keys that only the parent can apply. The other
+    /// keys are for `reload`, and stay as they are in the record `old`.
+    pub fn reconfigure(&self, old: &Value, records: &RecordTable) -> Result<()> {
+        let Some(path) = &self.config_file else { return Ok(()) };
+        // Reading a pipe again could take for ever.
+        ensure!(path.is_file(), "{} is not an ordinary file", path.display());
+        let (config, mut new) = self.read()?;
+        new.changeable = serde_json::from_value(old["changeable"].clone())?;
+        self.apply(&config, &new, records).with_context(|| path.display().to_string())
     }
 
     fn apply_each(
         &self,
         config: &Config,
-        in_force: &mut InForce,
-        store: &RecordTable,
+        applied: &mut Applied,
+        records: &RecordTable,
     ) -> Result<()> {
         if config.lock_memory {
-            lock_memory(store)?;
+            lock_memory(records)?;
         }
-        in_force.lock_memory = config.lock_memory;
-        if config.metrics != in_force.metrics {
-            listen_for_metrics(config.metrics.as_deref(), store)?;
-            in_force.metrics = config.metrics.clone();
+        applied.lock_memory = config.lock_memory;
+        if config.metrics != applied.metrics {
+            listen_for_metrics(config.metrics.as_deref(), records)?;
+            applied.metrics = config.metrics.clone();
         }
         match &config.control {
             Some(path) => {
-                store.listen(CONTROL_KEY, Some(path), config.control_group.as_deref())?;
-                in_force.control = Some(path.clone());
+                records.listen(CONTROL_KEY, Some(path), config.control_group.as_deref())?;
+                applied.control = Some(path.clone());
             }
-            None if in_force.is_default_control => {}
-            None => in_force.control = self.open_default_control(store),
+            None if applied.is_default_control => {}
+            None => applied.control = self.open_default_control(records),
         }
-        in_force.is_default_control = config.control.is_none();
-        in_force.has_control_group = config.control_group.is_some();
+        applied.is_default_control = config.control.is_none();
+        applied.has_control_group = config.control_group.is_some();
         Ok(())
     }
 
     /// Nobody asked for this socket, so failing to open it never stops a start.
-    fn open_default_control(&self, store: &RecordTable) -> Option<PathBuf> {
-        store.delete(CONTROL_KEY);
-        let mut first_error = None;
-        for path in &self.default_controls {
-            match store.listen(CONTROL_KEY, Some(path), None) {
-                Ok(_) => {
-                    if let Some(error) = first_error {
-                        log::warn!(
-                            "{error:#}. So commands for this daemon need --control {}",
-                            shown(path)
-                        );
-                    }
-                    return Some(path.clone());
-                }
-                Err(error) => first_error = first_error.or(Some(error)),
-            }
+    fn open_default_control(&self, records: &RecordTable) -> Option<PathBuf> {
+        records.delete(CONTROL_KEY);
+        let mut errors = Vec::new();
+        let found = self.default_controls.iter().find(|path| {
+            records.listen(CONTROL_KEY, Some(path), None).map_err(|it| errors.push(it)).is_ok()
+        });
+        if let Some(error) = errors.first() {
+            let advice = match found {
+                Some(path) => format!("commands for this daemon need --control {}", shown(path)),
+                None => "this daemon has no control socket: name one with --control".into(),
+            };
+            log::warn!("{error:#}. So {advice}");
         }
-        if let Some(error) = first_error {
-            log::warn!("{error:#}. So this daemon has no control socket: name one with --control");
-        }
-        None
+        found.cloned()
     }
 
-    /// Has the next child make the disks of `config`, as at any start.
-    pub fn ask_for_disks(&self, config: &Config, store: &RecordTable) -> Result<()> {
-        if !store.has(GRANTS_KEY) {
-            store.put(GRANTS_KEY, (), Some(new_lasting_grants()?.into()))?;
+    /// Has the next serving process make the disks of `config`, as at any start.
+    pub fn ask_for_disks(&self, config: &Config, records: &RecordTable) -> Result<()> {
+        if !records.has(GRANTS_KEY) {
+            records.put(GRANTS_KEY, (), Some(new_lasting_grants()?.into()))?;
         }
-        let grants = File::from(store.descriptor(GRANTS_KEY)?);
+        let grants = File::from(records.descriptor(GRANTS_KEY)?);
         add_lasting_grants(&grants, &config.disk, self.config_file.as_deref())?;
-        store.delete(Changeable::KEY);
-        store.delete(FIRST_DISKS_KEY);
+        records.delete(Changeable::KEY);
+        records.delete(FIRST_DISKS_KEY);
         for (index, disk) in config.disk.iter().enumerate() {
             // Keys are sorted as text, and the disks are made in the file's order.
-            store.put(&format!("{FIRST_DISKS_KEY}/{index:010}"), disk, None)?;
+            records.put(&format!("{FIRST_DISKS_KEY}/{index:010}"), disk, None)?;
         }
-        store.put(START_KEY, &config.control, None)
+        records.put(START_KEY, &config.control, None)
     }
 }
 
-fn listen_for_metrics(address: Option<&str>, store: &RecordTable) -> Result<()> {
+fn listen_for_metrics(address: Option<&str>, records: &RecordTable) -> Result<()> {
     let Some(address) = address else {
-        store.delete(METRICS_KEY);
+        records.delete(METRICS_KEY);
         return Ok(());
     };
     let listener = std::net::TcpListener::bind(address).with_context(|| {
         format!("cannot serve metrics at '{address}' (write it like 127.0.0.1:9477)")
     })?;
-    store.put(METRICS_KEY, (), Some(listener.into()))
+    records.put(METRICS_KEY, (), Some(listener.into()))
 }

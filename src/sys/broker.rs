@@ -1,8 +1,9 @@
 //! Asking the file broker, for a process that has given up file access.
 //!
-//! `daemon/broker` is the other end. In any other process there is no broker, and each function
+//! `server/broker` is the other end. In any other process there is no broker, and each function
 //! that would ask it does the work itself.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
@@ -11,7 +12,7 @@ use std::sync::OnceLock;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use super::packet::Packets;
+use super::socket::Packets;
 
 static BROKER: OnceLock<Packets> = OnceLock::new();
 
@@ -103,11 +104,7 @@ impl Session {
         Ok(self.exchange(message, None)?.0)
     }
 
-    pub fn ask_for_file(
-        &self,
-        call: &Call,
-        fd: Option<BorrowedFd<'_>>,
-    ) -> io::Result<std::fs::File> {
+    pub fn ask_for_file(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> io::Result<File> {
         let ((), file) = self.exchange(call, fd)?;
         Ok(file.ok_or_else(gone)?.into())
     }

@@ -7,7 +7,7 @@ use std::arch::x86_64::{
 };
 
 pub const LINE: usize = 64;
-/// So few copies are being waited for, and their data is better left in the cache.
+/// Somebody is waiting for so small a batch of copies, so its data is better left in the cache.
 const FEW: usize = 4;
 
 /// Asks for the cache line at `address`, which need not be valid.

@@ -9,16 +9,16 @@
 //! the program is all that matters, and only the compiler needs fences.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, compiler_fence};
 
 use parking_lot::Mutex;
-use rustix::fs::MemfdFlags;
 use vm_memory::VolatileSlice;
 
 use super::mapping::Mapping;
+use super::memory_file;
 
 /// The most that is written in one step.
 pub const BLOCK: usize = 4096;
@@ -49,81 +49,78 @@ pub struct Unfinished {
 
 pub struct Journal {
     mapping: Mapping,
-    /// The writers' places that are not in use. The last is given out next.
+    /// The writers' slots that are not in use. The last is given out next.
     free: Mutex<Vec<usize>>,
 }
 
 impl Journal {
     /// Returns the file too, which must be kept for the next process.
     pub fn create() -> io::Result<(Arc<Self>, OwnedFd)> {
-        let file = rustix::fs::memfd_create("vram-journal", MemfdFlags::CLOEXEC)?;
-        rustix::fs::ftruncate(&file, FILE_LEN as u64)?;
-        Ok((Self::map(&file)?, file))
+        let (file, mapping) = memory_file::create_mapped("vram-journal", FILE_LEN)?;
+        Ok((Self::new(mapping), file.into()))
     }
 
-    fn map(file: impl AsFd) -> io::Result<Arc<Self>> {
-        let free = Mutex::new((0..WRITERS).rev().collect());
-        Ok(Arc::new(Self { mapping: Mapping::shared(file, 0, FILE_LEN)?, free }))
+    fn new(mapping: Mapping) -> Arc<Self> {
+        Arc::new(Self { mapping, free: Mutex::new((0..WRITERS).rev().collect()) })
     }
 
-    /// Takes over the file of a process that has ended, once `finish` has done what that left
-    /// unfinished. If this is killed too, the next process gets the same writes again.
+    /// Takes over the file of a process that has ended, once `finish` has repeated its unfinished
+    /// writes. If this process is killed too, the next gets the same writes again.
     pub fn recover(file: OwnedFd, mut finish: impl FnMut(Unfinished)) -> io::Result<Arc<Self>> {
-        let journal = Self::map(&file)?;
-        for place in 0..WRITERS {
-            let note = journal.note(place);
+        let journal = Self::new(Mapping::shared(&file, 0, FILE_LEN)?);
+        for slot in 0..WRITERS {
+            let note = journal.note(slot);
             let len = note.len.load(Relaxed);
             if len == 0 {
                 continue;
             }
             let mut bytes = vec![0; (len % ZEROS) as usize];
             if len & ZEROS == 0 {
-                journal.block(place).copy_to(&mut bytes);
+                journal.block(slot).copy_to(&mut bytes);
             }
             finish(Unfinished { position: note.position.load(Relaxed), bytes });
             compiler_fence(SeqCst);
             note.len.store(0, Relaxed);
         }
         // The blocks hold a guest's data, which must not outlast a wipe.
-        let punch = rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE;
-        rustix::fs::fallocate(&file, punch, 0, FILE_LEN as u64)?;
+        memory_file::punch_hole(&file, 0, FILE_LEN as u64)?;
         Ok(journal)
     }
 
     /// `None` if there are too many. A disk's queues need at most two each.
     pub fn writer(self: &Arc<Self>) -> Option<JournalWriter> {
-        let place = self.free.lock().pop()?;
+        let slot = self.free.lock().pop()?;
         // The file has holes, and the first write must not be the one that has to fill them.
-        self.note(place).len.store(0, Relaxed);
-        self.block(place).copy_from(&[0u8; BLOCK]);
-        Some(JournalWriter { place, journal: self.clone() })
+        self.note(slot).len.store(0, Relaxed);
+        self.block(slot).copy_from(&[0u8; BLOCK]);
+        Some(JournalWriter { slot, journal: self.clone() })
     }
 
     #[inline]
-    fn note(&self, place: usize) -> &Note {
+    fn note(&self, slot: usize) -> &Note {
         // SAFETY: the address is aligned and in the mapping, and is only ever used as this note.
-        unsafe { &*self.mapping.as_ptr().add(place % WRITERS * LINE).cast() }
+        unsafe { &*self.mapping.as_ptr().add(slot % WRITERS * LINE).cast() }
     }
 
     #[inline]
-    fn block(&self, place: usize) -> VolatileSlice<'_> {
-        let offset = WRITERS * LINE + place % WRITERS * BLOCK;
+    fn block(&self, slot: usize) -> VolatileSlice<'_> {
+        let offset = WRITERS * LINE + slot % WRITERS * BLOCK;
         // SAFETY: the range lies in the mapping, and no reference to it exists.
         unsafe { VolatileSlice::new(self.mapping.as_ptr().add(offset), BLOCK) }
     }
 }
 
-/// One thread's place in a journal.
+/// One thread's slot in a journal.
 pub struct JournalWriter {
     journal: Arc<Journal>,
-    place: usize,
+    slot: usize,
 }
 
 impl JournalWriter {
     /// Where to gather the bytes of the next [`Self::write`].
     #[inline]
     pub fn block(&self) -> VolatileSlice<'_> {
-        self.journal.block(self.place)
+        self.journal.block(self.slot)
     }
 
     /// Runs `copy`, which must put the block's first `len` bytes at what `position` stands for.
@@ -141,7 +138,7 @@ impl JournalWriter {
 
     #[inline]
     fn noted(&self, position: u64, len: usize, kind: u64, work: impl FnOnce()) {
-        let note = self.journal.note(self.place);
+        let note = self.journal.note(self.slot);
         note.position.store(position, Relaxed);
         compiler_fence(SeqCst);
         note.len.store(kind + len as u64, Relaxed);
@@ -157,7 +154,7 @@ impl JournalWriter {
 impl Drop for JournalWriter {
     fn drop(&mut self) {
         self.block().copy_from(&[0u8; BLOCK]);
-        self.journal.free.lock().push(self.place);
+        self.journal.free.lock().push(self.slot);
     }
 }
 

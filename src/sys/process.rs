@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::mm::MlockAllFlags;
-use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit, Signal, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet;
 
 /// Lifts a soft limit to the hard one, and returns that (`None` for no limit).
@@ -36,16 +36,20 @@ pub enum Role {
 
 /// Keeps every page that this process touches from being swapped.
 ///
-/// The host may swap to a daemon that serves it. So all of that one's memory is brought in as soon as
-/// it is mapped, and when the kernel needs memory on its behalf, it starts no I/O to get it.
+/// The host may swap to a daemon that serves it. So all of such a daemon's memory is brought in as
+/// soon as it is mapped, and when the kernel needs memory on its behalf, it starts no I/O for it.
 pub fn lock_memory(role: Role) -> Result<()> {
-    let when = match role {
-        Role::Guests => MlockAllFlags::ONFAULT,
-        Role::Host => {
-            become_io_flusher()?;
-            MlockAllFlags::empty()
-        }
-    };
+    let mut flags = MlockAllFlags::CURRENT | MlockAllFlags::FUTURE;
+    if role == Role::Host {
+        // Threads that start later inherit it.
+        rustix::process::configure_io_flusher_behavior(true).context(
+            "--lock-memory for host disks needs CAP_SYS_RESOURCE, to set PR_SET_IO_FLUSHER: use \
+             sudo, or the service vhost-user-vram-host",
+        )?;
+        ensure!(rustix::process::is_io_flusher()?, "the kernel has ignored PR_SET_IO_FLUSHER");
+    } else {
+        flags |= MlockAllFlags::ONFAULT;
+    }
     // Drivers reserve vast address ranges, which count against any finite limit.
     let privileged = rustix::thread::capabilities(None)
         .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
@@ -53,18 +57,7 @@ pub fn lock_memory(role: Role) -> Result<()> {
         raise_limit(Resource::Memlock).is_none() || privileged,
         "--lock-memory needs an unlimited memlock limit (ulimit -l, or LimitMEMLOCK=infinity)"
     );
-    rustix::mm::mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | when)
-        .context("cannot lock memory")
-}
-
-/// Threads that start later inherit it.
-fn become_io_flusher() -> Result<()> {
-    rustix::process::configure_io_flusher_behavior(true).context(
-        "--lock-memory for host disks needs CAP_SYS_RESOURCE, to set PR_SET_IO_FLUSHER: use sudo, \
-         or the service vhost-user-vram-host",
-    )?;
-    ensure!(rustix::process::is_io_flusher()?, "the kernel has ignored PR_SET_IO_FLUSHER");
-    Ok(())
+    rustix::mm::mlockall(flags).context("cannot lock memory")
 }
 
 /// Whether two descriptors are copies of one. False if the kernel cannot tell.
@@ -92,7 +85,7 @@ pub fn inherit(fd: RawFd) -> io::Result<OwnedFd> {
 }
 
 /// Lets `command` inherit `fds`, which must stay open until it has been spawned.
-pub fn bequeath(command: &mut Command, fds: [RawFd; 2]) {
+pub fn pass_descriptors(command: &mut Command, fds: [RawFd; 2]) {
     let keep_open = move || {
         for fd in fds {
             // SAFETY: the caller keeps the descriptor open.
@@ -108,11 +101,11 @@ pub fn bequeath(command: &mut Command, fds: [RawFd; 2]) {
 ///
 /// # Safety
 /// The process has only one thread.
-pub unsafe fn fork() -> io::Result<Option<rustix::process::Pid>> {
+pub unsafe fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: with no other thread, no lock can be held while the process is copied.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
-        pid => Ok(rustix::process::Pid::from_raw(pid)),
+        pid => Ok(Pid::from_raw(pid)),
     }
 }
 
@@ -124,9 +117,7 @@ pub fn exit_now(code: i32) -> ! {
 
 /// Has `command` sent SIGTERM when the calling thread ends, however that happens.
 pub fn end_with_this_thread(command: &mut Command) {
-    let arrange = || {
-        Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?)
-    };
+    let arrange = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
     // SAFETY: the closure only calls prctl, which is safe between fork and exec.
     unsafe { command.pre_exec(arrange) };
 }
@@ -154,8 +145,7 @@ pub fn start_time(pid: u32) -> io::Result<u64> {
     if fields.first() == Some(&"Z") && fields.get(17) == Some(&"1") {
         return Err(io::ErrorKind::NotFound.into());
     }
-    let field = fields.get(19).map(|it| it.parse());
-    field.and_then(Result::ok).ok_or_else(|| io::ErrorKind::InvalidData.into())
+    fields.get(19).and_then(|it| it.parse().ok()).ok_or(io::ErrorKind::InvalidData.into())
 }
 
 /// The [`start_time`] that a process would have if it started now.
@@ -166,7 +156,7 @@ pub fn ticks_since_boot() -> u64 {
 }
 
 pub fn exists(pid: u32) -> bool {
-    let pid = rustix::process::Pid::from_raw(pid as i32);
+    let pid = Pid::from_raw(pid as i32);
     pid.is_some_and(|pid| rustix::process::test_kill_process(pid) != Err(rustix::io::Errno::SRCH))
 }
 
@@ -177,11 +167,4 @@ pub fn open_without_reading(path: &std::path::Path) -> io::Result<std::fs::File>
     std::fs::File::options().read(true).custom_flags(libc::O_PATH).open(path)
 }
 
-pub fn is_ignored(signal: libc::c_int) -> bool {
-    // SAFETY: all zeros is a valid sigaction, and with no new action the call only reads.
-    unsafe {
-        let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
-            && current.sa_sigaction == libc::SIG_IGN
-    }
-}
+pub use super::signals::is_ignored; // SHIM

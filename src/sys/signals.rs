@@ -19,9 +19,9 @@ const FAULTS: [c_int; 7] = [
     libc::SIGABRT,
 ];
 /// A closed terminal is no wish to stop, and a failed write is reported where it happens.
-const ACCIDENTS: [c_int; 4] = [libc::SIGHUP, libc::SIGPIPE, libc::SIGXFSZ, libc::SIGTTOU];
+const INCIDENTAL: [c_int; 4] = [libc::SIGHUP, libc::SIGPIPE, libc::SIGXFSZ, libc::SIGTTOU];
 
-/// The signals that would end a process, and that somebody has meant to.
+/// The signals that would end a process, and that somebody sends for that purpose.
 fn requests_to_end() -> impl Iterator<Item = c_int> {
     use libc::*;
     [SIGTERM, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGPROF, SIGIO, SIGPWR]
@@ -50,12 +50,12 @@ fn set_mask(mask: &libc::sigset_t) {
 /// Holds back every signal that would end the process, from this thread and those that it starts.
 /// They stay pending through an `exec`.
 pub fn block() {
-    set_mask(&set_of(requests_to_end().chain(FAULTS).chain(ACCIDENTS)));
+    set_mask(&set_of(requests_to_end().chain(FAULTS).chain(INCIDENTAL)));
 }
 
-/// For a process whose end another decides. It also takes the place of [`block`].
+/// Ignores those signals, for a process whose parent decides when it ends. It undoes [`block`].
 pub fn ignore() {
-    for signal in requests_to_end().chain(ACCIDENTS) {
+    for signal in requests_to_end().chain(INCIDENTAL) {
         // SAFETY: ignoring a signal runs no code of ours.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
@@ -96,5 +96,14 @@ impl EndRequests {
 impl AsFd for EndRequests {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeros is a valid sigaction, and with no new action the call only reads.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
     }
 }

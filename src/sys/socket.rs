@@ -1,15 +1,21 @@
-//! Listening Unix sockets and their files.
+//! Unix sockets: listening at a path, asking about a peer, and passing messages and descriptors.
 
-use std::ffi::CString;
 use std::fs::{self, Permissions};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::event::PollFlags;
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::text::quote::shown;
@@ -51,11 +57,11 @@ fn stream_socket() -> rustix::io::Result<OwnedFd> {
     rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
 }
 
-/// Connects to a socket that should be stale. One that answers gets a second try, since the standby of
-/// a daemon that was killed takes a moment to end.
-fn knock(address: &SocketAddrUnix) -> rustix::io::Result<()> {
+/// Connects to a socket that should be stale. If it answers it gets a second try, since the standby
+/// of a daemon that was killed takes a moment to end.
+fn probe(address: &SocketAddrUnix) -> rustix::io::Result<()> {
     rustix::net::connect(stream_socket()?, address)?;
-    std::thread::sleep(std::time::Duration::from_millis(250));
+    std::thread::sleep(Duration::from_millis(250));
     rustix::net::connect(stream_socket()?, address)
 }
 
@@ -77,7 +83,7 @@ pub fn listen(path: &Path, group: Option<&str>) -> Result<(OwnedFd, SocketFile)>
         let address = SocketAddrUnix::new(path)?;
         if let Ok(old) = fs::symlink_metadata(path) {
             ensure!(old.file_type().is_socket(), "it exists and is not a socket");
-            match knock(&address) {
+            match probe(&address) {
                 Err(Errno::CONNREFUSED) => fs::remove_file(path)?,
                 Err(Errno::NOENT) => {}
                 Ok(()) | Err(Errno::AGAIN) => bail!("it is in use by another process"),
@@ -97,19 +103,8 @@ pub fn listen(path: &Path, group: Option<&str>) -> Result<(OwnedFd, SocketFile)>
 }
 
 pub fn group_id(name: &str) -> Result<u32> {
-    let text = CString::new(name)?;
-    let mut buffer = vec![0; 1 << 16];
-    let mut found = std::ptr::null_mut();
-    // SAFETY: all zeros is a valid group, and each pointer is to a live value of the size given.
-    let group = unsafe {
-        let mut group: libc::group = std::mem::zeroed();
-        libc::getgrnam_r(text.as_ptr(), &mut group, buffer.as_mut_ptr(), buffer.len(), &mut found);
-        group
-    };
-    if found.is_null() {
-        return name.parse().ok().with_context(|| format!("there is no group '{name}'"));
-    }
-    Ok(group.gr_gid)
+    let id = uzers::get_group_by_name(name).map(|group| group.gid());
+    id.or_else(|| name.parse().ok()).with_context(|| format!("there is no group '{name}'"))
 }
 
 /// Whether a Unix stream socket is listening, as opposed to connected. Other files are refused.
@@ -140,7 +135,6 @@ pub fn peer_uid(socket: impl AsFd) -> u32 {
 }
 
 fn peer(socket: impl AsFd) -> libc::ucred {
-    use std::os::fd::AsRawFd;
     // Should the call fail, the peer is nobody rather than root.
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     let mut len = size_of_val(&peer) as libc::socklen_t;
@@ -154,7 +148,105 @@ fn peer(socket: impl AsFd) -> libc::ucred {
 
 /// Whether the other end has closed a connected socket.
 pub fn has_hung_up(socket: impl AsFd) -> bool {
-    let mut fds = [PollFd::new(&socket, PollFlags::RDHUP)];
-    super::poll(&mut fds, Some(std::time::Duration::ZERO));
-    !fds[0].revents().is_empty()
+    super::is_ready(socket, PollFlags::RDHUP, Some(Duration::ZERO))
+}
+
+const MAX_MESSAGE: usize = 128 << 10;
+
+pub const TOO_MANY_FILES: &str = "too many open files: raise the limit (ulimit -Hn)";
+
+pub struct Packet<T> {
+    pub message: serde_json::Result<T>,
+    pub fd: Option<OwnedFd>,
+    /// A descriptor came with it, and this process had no room for another.
+    pub lost_fd: bool,
+}
+
+/// One end of a pair of packet sockets. Each message is JSON, with at most one descriptor.
+pub struct Packets(pub OwnedFd);
+
+impl Packets {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+        let (ours, theirs) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+        Ok((Self(ours), Self(theirs)))
+    }
+
+    pub fn send(&self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        send_bytes(&self.0, &serde_json::to_vec(message)?, fd)
+    }
+
+    /// The next message, or `None` once the other end has gone. An error spoils one message only.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
+        let Some(packet) = self.receive_packet() else { return Ok(None) };
+        if packet.lost_fd {
+            return Err(io::Error::other(TOO_MANY_FILES));
+        }
+        Ok(Some((packet.message?, packet.fd)))
+    }
+
+    /// Whatever can be had of the next message. `None` once the other end has gone or, on a socket
+    /// that does not block, if there is no message.
+    pub fn receive_packet<T: DeserializeOwned>(&self) -> Option<Packet<T>> {
+        self.receive_with(RecvFlags::empty())
+    }
+
+    /// A copy of the message that is waiting, if there is one.
+    pub fn peek<T: DeserializeOwned>(&self) -> Option<Packet<T>> {
+        self.receive_with(RecvFlags::PEEK | RecvFlags::DONTWAIT)
+    }
+
+    fn receive_with<T: DeserializeOwned>(&self, flags: RecvFlags) -> Option<Packet<T>> {
+        let mut bytes = vec![0; MAX_MESSAGE];
+        let (received, fd) = receive_bytes(&self.0, &mut bytes, flags).ok()?;
+        (received.bytes > 0).then(|| Packet {
+            message: serde_json::from_slice(&bytes[..received.bytes]),
+            fd,
+            lost_fd: received.flags.contains(ReturnFlags::CTRUNC),
+        })
+    }
+}
+
+fn send_bytes(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if fd.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    }
+    let data = [IoSlice::new(bytes)];
+    retry_on_intr(|| rustix::net::sendmsg(&socket, &data, &mut control, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+fn receive_bytes(
+    socket: impl AsFd,
+    bytes: &mut [u8],
+    flags: RecvFlags,
+) -> io::Result<(RecvMsg, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = loop {
+        let data = &mut [IoSliceMut::new(bytes)];
+        match rustix::net::recvmsg(&socket, data, &mut control, flags | RecvFlags::CMSG_CLOEXEC) {
+            // To take a passing error for the other end's death would destroy the disks.
+            Err(Errno::INTR | Errno::NOMEM | Errno::NOBUFS) => std::thread::yield_now(),
+            outcome => break outcome?,
+        }
+    };
+    let fd = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    Ok((received, fd))
+}
+
+/// Sends a descriptor over a stream, with the one byte that it needs to travel on.
+pub fn send_descriptor(stream: impl AsFd, fd: BorrowedFd<'_>) -> io::Result<()> {
+    send_bytes(stream, b"\n", Some(fd))
+}
+
+pub fn receive_descriptor(stream: impl AsFd) -> io::Result<OwnedFd> {
+    let (received, fd) = receive_bytes(stream, &mut [0], RecvFlags::empty())?;
+    let is_lost = received.flags.contains(ReturnFlags::CTRUNC);
+    fd.ok_or_else(|| io::Error::other(if is_lost { TOO_MANY_FILES } else { "no descriptor came" }))
 }

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
 use super::signals;
 
 /// Whether systemd has started process `pid` as a service. A shell may have inherited the variable
@@ -11,8 +13,8 @@ pub fn has_started(pid: u32) -> bool {
     std::env::var("SYSTEMD_EXEC_PID") == Ok(pid.to_string())
 }
 
-/// How many descriptors systemd will hold for this service's next start. From version 254 it sets the
-/// variable itself, and for earlier ones our units do.
+/// How many descriptors systemd will hold for this service's next start. From version 254 it sets
+/// the variable itself, and for earlier versions our units do.
 pub fn descriptor_store_size() -> usize {
     let size = std::env::var("FDSTORE").ok().filter(|_| has_started(std::process::id()));
     size.and_then(|text| text.parse().ok()).unwrap_or(0)
@@ -27,7 +29,7 @@ pub enum Manager {
 impl Manager {
     /// What `systemctl` prints, which is nothing if it cannot be asked.
     fn ask(self, words: &[&str]) -> String {
-        if !Path::new("/run/systemd/system").exists() {
+        if !sd_notify::booted().unwrap_or(false) {
             return String::new();
         }
         let mut command = Command::new("systemctl");
@@ -48,4 +50,17 @@ impl Manager {
         // Each line has a job's number, unit, type and state.
         jobs.lines().any(|job| job.split_whitespace().nth(2) == Some("restart"))
     }
+}
+
+/// Whether `folder` is in the `/tmp` or `/var/tmp` of `PrivateTmp=yes`, which a stop deletes.
+pub fn is_private_tmp(folder: &Path) -> bool {
+    let Ok(status) = statx(CWD, folder, AtFlags::empty(), StatxFlags::MNT_ID) else { return false };
+    let id = status.stx_mnt_id.to_string();
+    let mounts = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    String::from_utf8_lossy(&mounts).lines().any(|line| {
+        // The first field is the mount's id, and the fourth the folder that is mounted there.
+        let mut fields = line.split(' ');
+        fields.next() == Some(&id)
+            && fields.nth(2).is_some_and(|it| it.contains("/systemd-private-"))
+    })
 }

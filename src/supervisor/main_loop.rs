@@ -1,0 +1,659 @@
+//! The parent's main loop: it starts serving processes, and carries out restarts and stops.
+//!
+//! The loop only reacts to events, and never waits for a serving process, a client or the log. An
+//! order stays with the parent until a serving process has read it, so none is lost when that
+//! process is slow or dies.
+
+use std::collections::VecDeque;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use sd_notify::NotifyState;
+use serde_json::Value;
+
+use super::binary::{Binary, Cause};
+use super::holder::Holder;
+use super::intake::{self, Access, Command, Event, answer};
+use super::record_table::RecordTable;
+use super::serving_process::{PROCESS_FOLDER, ServingProcess};
+use super::settings::{Applied, CONTROL_KEY, Launch};
+use crate::api::link::{
+    CONFIG_KEY, HISTORY_KEY, History, Manner, NEEDS_KEY, News, Order, Reason, STOW_KEY, VERSION_KEY,
+};
+use crate::api::{self, Done, ErrorCode, Request, Response, Restarted, Stopped};
+use crate::sys::socket::Packets;
+use crate::sys::sync::Activity;
+use crate::sys::{now_ns, spawn};
+
+const BINARY_KEY: &str = "parent/binary";
+/// When a serving process was killed. The record stands until the next process serves.
+const KILLED_AT_KEY: &str = "parent/child-killed-at";
+/// During the parent's `exec`: the reply so far to the `restart`, with its client's connection.
+const RESTART_KEY: &str = "parent/restart";
+const STOP_KEY: &str = "parent/stop";
+
+/// Somebody who kills both processes wants the daemon gone, and does that within this time.
+const KILLED_TOGETHER: Duration = Duration::from_millis(100);
+/// A serving process that ends sooner than this counts towards a crash loop.
+const STABLE: Duration = Duration::from_secs(2);
+/// After this many crashes in a row, each further start is delayed.
+const CRASH_LOOP: u32 = 3;
+/// For a process that takes disks over. One that may be loading or copying data has no timeout.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a command waits while there is no serving process at all.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
+/// The longest that the loop sleeps.
+const TICK: Duration = Duration::from_secs(5);
+/// How soon orders that could not be delivered are tried again.
+const RETRY: Duration = Duration::from_millis(20);
+/// The least time between two starts of a standby, should each fail at once.
+const STANDBY_INTERVAL: Duration = Duration::from_millis(200);
+/// In a stop, systemd is asked again and again for this much more time, so that it kills no save.
+const MORE_TIME: Duration = Duration::from_secs(60);
+const STOPPING: &str = "the daemon is stopping";
+
+/// What the command line does for the parent.
+#[derive(Clone, Copy)]
+pub struct Callbacks {
+    /// Gets each disk's status, once all are served.
+    pub announce: fn(Vec<Value>),
+    /// Gets the path of the control socket, once that socket answers.
+    pub on_control: fn(PathBuf),
+}
+
+/// What is needed from a start of the daemon until its disks are first served.
+#[derive(Default)]
+pub struct FirstStart {
+    pub reads_stdin: bool,
+    /// The statuses of the disks that have been made.
+    pub disks: Vec<Value>,
+}
+
+/// A `restart` replaces the serving process first, since the parent can fall back from one that
+/// fails. The parent then runs the same binary, and reads its own settings again. If they have
+/// changed, it replaces the serving process a second time, beginning at `Asking`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Step {
+    /// The new binary is being asked whether it can take over.
+    Checking,
+    /// The old serving process is to be told to exit, unless it is busy or still starting.
+    Asking,
+    AwaitingExit,
+    /// The old serving process has gone, and the next runs the new binary.
+    Trying,
+    /// The new process serves. The parent follows once no command is on its way.
+    Upgrading,
+}
+
+struct Restart {
+    client: UnixStream,
+    step: Step,
+    /// The new binary, once it has passed the check.
+    binary: Binary,
+    reply: Restarted,
+    /// Only in the second round: the serving process's settings, to fall back to.
+    old_config: Option<Value>,
+}
+
+pub struct Supervisor {
+    records: Arc<RecordTable>,
+    launch: Launch,
+    callbacks: Callbacks,
+    events: Sender<Event>,
+    inbox: Receiver<Event>,
+    intake: Arc<Activity>,
+    access: Access,
+    /// The commands that no serving process has been given yet, the oldest first.
+    waiting: VecDeque<Command>,
+    /// The binary that last served. It is run after a crash, whatever is installed by then.
+    binary: Binary,
+    first_start: Option<FirstStart>,
+    process: Option<ServingProcess>,
+    /// When to start a serving process, while there is none.
+    next_start: Instant,
+    /// When to start a standby, while it is missing.
+    next_standby: Option<Instant>,
+    history: History,
+    /// Serving processes in a row that have ended before they were stable.
+    crashes: u32,
+    restart: Option<Restart>,
+    /// Set while the serving process is to stop. That process knows which guests need their disks.
+    stop: Option<Manner>,
+    /// The clients of `stop --discard`.
+    stop_clients: Vec<UnixStream>,
+    /// When systemd was last asked for time, once it may be waiting for the daemon's end.
+    asked_for_time: Option<Instant>,
+    /// Set once the disks are given up. The daemon ends with it, after the serving process.
+    outcome: Option<Result<()>>,
+}
+
+impl Supervisor {
+    /// Starts a standby, in the place of `earlier_standby`, and adopts the serving process that an
+    /// earlier parent has left. There is no `first_start` after an `exec`.
+    pub fn new(
+        records: &Arc<RecordTable>,
+        launch: &Launch,
+        callbacks: Callbacks,
+        first_start: Option<FirstStart>,
+        earlier_standby: Option<Packets>,
+    ) -> Result<Self> {
+        launch.persist(records)?;
+        if first_start.is_some() {
+            let path = &launch.installed;
+            let binary = Binary::open(path).with_context(|| path.display().to_string())?;
+            persist_binary(&binary, records)?;
+            records.delete(STOP_KEY);
+        }
+        let (events, inbox) = channel();
+        let mut this = Self {
+            records: records.clone(),
+            launch: launch.clone(),
+            callbacks,
+            events,
+            inbox,
+            intake: Arc::default(),
+            access: Access::default(),
+            waiting: VecDeque::new(),
+            binary: Binary::new(records.descriptor(BINARY_KEY)?.into())?,
+            first_start,
+            process: None,
+            next_start: Instant::now(),
+            next_standby: None,
+            history: records.get(HISTORY_KEY).unwrap_or_default(),
+            crashes: 0,
+            restart: None,
+            stop: records.get(STOP_KEY),
+            stop_clients: Vec::new(),
+            asked_for_time: None,
+            outcome: None,
+        };
+        this.start_standby(earlier_standby);
+        this.process = ServingProcess::adopt(records, &this.events)?;
+        if let Some(process) = &mut this.process {
+            log::debug!("serving process {} is adopted", process.state.pid);
+            this.access.add_serving_process(process.state.pid);
+            if this.first_start.is_some() {
+                // systemd kills all of a service's processes, but a unit can be written not to.
+                process.state.is_ready = false;
+                process.kill_if_starting("the service was killed (SIGKILL)");
+            }
+        }
+        Ok(this)
+    }
+
+    /// Whether the serving process was killed with the last parent, just before or after it.
+    pub fn were_both_killed(&self) -> bool {
+        let killed_at = self.records.get::<u64>(KILLED_AT_KEY);
+        killed_at.is_some_and(|at| Duration::from_nanos(now_ns() - at) < KILLED_TOGETHER)
+            || self.process.as_ref().is_some_and(|it| it.is_killed_within(KILLED_TOGETHER))
+    }
+
+    /// Runs the daemon until it is told to stop.
+    pub fn run(mut self) -> Result<()> {
+        let settings = Applied::from_records(&self.records);
+        self.access.has_group = settings.has_control_group;
+        intake::watch_signals(self.intake.clone(), self.events.clone())?;
+        if let Some(path) = settings.control {
+            let socket = self.records.descriptor(CONTROL_KEY)?;
+            intake::watch_commands(socket, self.intake.clone(), self.events.clone())?;
+            (self.callbacks.on_control)(path);
+        }
+        loop {
+            match self.process {
+                None if self.outcome.is_some() || self.stop == Some(Manner::Detach) => break,
+                None if Instant::now() >= self.next_start => {
+                    if let Err(error) = self.start_process() {
+                        self.plan_next_process(format!("it cannot be started: {error:#}"), None);
+                    }
+                }
+                _ => self.handle_next_event(),
+            }
+        }
+        self.refuse_waiting(Duration::ZERO, STOPPING);
+        self.fail_restart(ErrorCode::Unavailable.error(STOPPING));
+        // With no outcome, the disks wait in systemd's descriptor store.
+        let Some(outcome) = self.outcome else { return Ok(()) };
+        self.records.clear();
+        for client in &self.stop_clients {
+            answer(client, Ok(Response::Stopped(Stopped { pid: std::process::id() })));
+        }
+        outcome
+    }
+
+    fn handle_next_event(&mut self) {
+        // If so, all that the intake has taken in is in the inbox by now.
+        let is_intake_idle = self.intake.is_closed() && self.intake.count() == 0;
+        let timeout = self.do_what_is_due();
+        match self.inbox.recv_timeout(if is_intake_idle { Duration::ZERO } else { timeout }) {
+            Ok(Event::Signal { is_host_shutting_down }) => self.on_signal(is_host_shutting_down),
+            Ok(Event::Command(command)) => self.on_command(command),
+            Ok(Event::Checked(binary)) => self.on_checked(binary),
+            Ok(Event::News(news, _handled)) => self.on_news(news),
+            Ok(Event::Exited(status)) => self.on_exit(status),
+            Ok(Event::StandbyExited(pid)) => self.on_standby_exit(pid),
+            Err(_) if is_intake_idle => self.upgrade_parent(),
+            Err(_) => {}
+        }
+    }
+
+    /// Delivers orders and enforces timeouts. Returns how soon that must be done again.
+    fn do_what_is_due(&mut self) -> Duration {
+        if self.next_standby.is_some_and(|at| Instant::now() >= at) && self.outcome.is_none() {
+            self.start_standby(None);
+        }
+        if self.asked_for_time.is_some_and(|at| at.elapsed() >= TICK) {
+            self.asked_for_time = Some(Instant::now());
+            notify_systemd(NotifyState::ExtendTimeoutUsec(MORE_TIME.as_micros() as u32));
+        }
+        let is_busy = self.next_standby.is_some() || self.intake.is_closed();
+        let longest = if is_busy { RETRY } else { TICK };
+        let Some(process) = &mut self.process else {
+            let why = self.history.last_restart.as_deref().unwrap_or_default();
+            let why = format!("no serving process is running, and the memory is kept: {why}");
+            self.refuse_waiting(COMMAND_TIMEOUT, &why);
+            self.records.release_departed_guests();
+            let until_start = self.next_start.saturating_duration_since(Instant::now());
+            return until_start.min(Duration::from_secs(1)).min(longest);
+        };
+        let may_be_loading = self.first_start.is_some() || self.records.has(STOW_KEY);
+        if !may_be_loading && process.since.elapsed() >= START_TIMEOUT {
+            process.kill_if_starting("the serving process hung while starting");
+        }
+        if let Some(manner) = self.stop {
+            process.has_stop_order =
+                process.has_stop_order || process.order(&Order::Stop(manner), None).is_ok();
+            return if process.has_stop_order { longest } else { RETRY };
+        }
+        if !process.state.is_ready {
+            return longest;
+        }
+        if let Some(restart) = at_step(&mut self.restart, Step::Asking) {
+            if process.order(&Order::Retire, Some(&restart.client)).is_err() {
+                return RETRY;
+            }
+            restart.step = Step::AwaitingExit;
+        }
+        let is_leaving = at_step(&mut self.restart, Step::AwaitingExit).is_some();
+        process.deliver(&mut self.waiting, is_leaving);
+        if self.waiting.is_empty() { longest } else { RETRY }
+    }
+
+    fn start_standby(&mut self, earlier: Option<Packets>) {
+        self.next_standby = None;
+        let mut backup = self.records.lock();
+        // When a container's first process dies, the kernel kills all the others.
+        if matches!(backup.holder, Holder::Systemd) || std::process::id() == 1 {
+            return;
+        }
+        if let Err(error) = backup.start_standby(earlier, self.events.clone()) {
+            log::error!("cannot start the process that stands by for the parent: {error:#}");
+            self.next_standby = Some(Instant::now() + TICK);
+        }
+    }
+
+    fn on_standby_exit(&mut self, pid: u32) {
+        if self.records.lock().holder.standby_pid() == Some(pid) {
+            log::warn!(
+                "the process that stands by for the parent has ended, so another is started"
+            );
+            self.next_standby = Some(Instant::now() + STANDBY_INTERVAL);
+        }
+    }
+
+    fn start_process(&mut self) -> Result<()> {
+        self.records.put(HISTORY_KEY, &self.history, None)?;
+        let binary = at_step(&mut self.restart, Step::Trying).map_or(&self.binary, |it| &it.binary);
+        let reads_stdin = self.first_start.as_ref().is_some_and(|first| first.reads_stdin);
+        let stdin = if reads_stdin { Stdio::inherit() } else { Stdio::null() };
+        let process = ServingProcess::start(binary, stdin, &self.records, &self.events)?;
+        log::debug!("serving process {} has started", process.state.pid);
+        self.access.add_serving_process(process.state.pid);
+        self.process = Some(process);
+        Ok(())
+    }
+
+    fn on_news(&mut self, news: News) {
+        let Some(process) = &mut self.process else { return };
+        match news {
+            News::Introducing(disk) => {
+                if let Some(first) = &mut self.first_start {
+                    first.disks.push(disk);
+                }
+            }
+            News::Ready(about) => {
+                // The binary goes on record first. A parent that adopts a ready process lets it
+                // convert the records, which the old binary may then be unable to read.
+                if let Some(restart) = at_step(&mut self.restart, Step::Trying) {
+                    self.binary = restart.binary.clone();
+                    let _ = persist_binary(&self.binary, &self.records);
+                }
+                process.state.is_ready = true;
+                process.since = Instant::now();
+                process.persist(&self.records);
+                self.records.delete(KILLED_AT_KEY);
+                self.continue_restart(about);
+                self.announce_start(true);
+            }
+            News::Leaving(why) => {
+                process.state.exit_reason = Some(why);
+                process.persist(&self.records);
+            }
+            News::Staying(why) => {
+                if let Some(Restart { step: Step::Asking | Step::AwaitingExit, .. }) = self.restart
+                {
+                    self.fail_restart(anyhow!(why));
+                }
+            }
+            News::NotStopped => {
+                process.has_stop_order = false;
+                self.put_off_stop();
+            }
+            News::Finished(error) => {
+                self.records.lock().abandon();
+                self.outcome = Some(error.map_or(Ok(()), |error| Err(anyhow!(error))));
+            }
+        }
+    }
+
+    /// Tells systemd that the start is over, and the user too if a process `is_serving`.
+    fn announce_start(&mut self, is_serving: bool) {
+        let Some(FirstStart { disks, .. }) = self.first_start.take() else { return };
+        let announce = self.callbacks.announce;
+        // Standard output may be a pipe that nobody reads.
+        let _ = spawn("announce", move || {
+            let _ = sd_notify::notify(false, &[NotifyState::Ready]);
+            if is_serving {
+                announce(disks);
+            }
+        });
+    }
+
+    fn on_exit(&mut self, status: Option<ExitStatus>) {
+        let Some(process) = self.process.take() else { return };
+        let is_killed = status.and_then(|status| status.signal()) == Some(libc::SIGKILL);
+        if is_killed && process.state.exit_reason.is_none() {
+            let _ = self.records.put(KILLED_AT_KEY, now_ns(), None);
+        }
+        self.records.delete(PROCESS_FOLDER);
+        let mut later = std::mem::replace(&mut self.waiting, process.unread_commands());
+        self.waiting.append(&mut later);
+        if self.outcome.is_none() {
+            let how = status.map(|status| format!(" ({status})")).unwrap_or_default();
+            let why =
+                process.state.exit_reason.unwrap_or(format!("the serving process ended{how}"));
+            self.plan_next_process(why, process.state.is_ready.then(|| process.since.elapsed()));
+        }
+    }
+
+    /// Decides when the next serving process starts, or that the daemon ends. `served_for` is
+    /// `None` if the last process never became ready.
+    fn plan_next_process(&mut self, why: String, served_for: Option<Duration>) {
+        if !self.records.has(VERSION_KEY) {
+            self.outcome = Some(Err(anyhow!(why)));
+            return;
+        }
+        self.history.restarts += 1;
+        self.history.last_restart = Some(why.clone());
+        let _ = self.records.put(HISTORY_KEY, &self.history, None);
+        self.next_start = Instant::now();
+        match &mut self.restart {
+            Some(Restart { step: step @ (Step::Asking | Step::AwaitingExit), .. }) => {
+                *step = Step::Trying;
+                return;
+            }
+            Some(Restart { step: Step::Trying, old_config: None, .. }) => self.fail_restart(
+                anyhow!("the new binary did not start, so the old one serves again: {why}"),
+            ),
+            Some(Restart { step: Step::Trying, .. }) => self.fail_restart(anyhow!(
+                "the new settings did not work, so the old ones stay: {why}"
+            )),
+            _ => {}
+        }
+        if self.stop == Some(Manner::Detach) {
+            return;
+        }
+        if self.history.last_reason() == Some(Reason::Requested) {
+            return log::info!("{why}; starting a new serving process");
+        }
+        self.crashes = if served_for > Some(STABLE) { 1 } else { self.crashes + 1 };
+        let crashes = self.crashes;
+        if crashes <= CRASH_LOOP {
+            return log::warn!("{why}; starting a new serving process on the same memory");
+        }
+        if let Some(manner) = self.stop {
+            // With no serving process to ask, any connected front end counts as needing its disk.
+            if manner == Manner::Discard || !self.records.release_departed_guests() {
+                let error =
+                    anyhow!("{why}; the disks' memory is freed without being saved or wiped");
+                self.outcome = Some(Err(error));
+                return;
+            }
+            log::error!(
+                "the daemon does not stop, since a guest is connected: `stop --discard` forces it"
+            );
+            self.put_off_stop();
+        }
+        // The cure for a crash loop is a command, which may have to come from the same script.
+        self.announce_start(false);
+        // A process that got as far as serving is worth trying again soon.
+        let longest = Duration::from_millis(if served_for.is_some() { 400 } else { 10_000 });
+        let delay = Duration::from_millis(50 << (crashes - CRASH_LOOP).min(10)).min(longest);
+        log::error!(
+            "{why}; that is {crashes} in a row. The memory is kept, and the next try is in {delay:?}"
+        );
+        self.next_start += delay;
+    }
+
+    /// The parent itself carries out the commands that must work with no serving process.
+    fn on_command(&mut self, command: Command) {
+        if let Err(error) = self.access.check(&command) {
+            return answer(&command.client, Err(error));
+        }
+        let is_for_parent = command.is_one_of(&["expect-stop", "stop", "restart"]);
+        match is_for_parent.then(|| api::parse(command.request.clone())) {
+            Some(Ok(Request::ExpectStop { manner })) => {
+                self.launch.on_signal = manner;
+                answer(&command.client, Ok(Response::Done(Done {})));
+            }
+            Some(Ok(Request::Stop { discard: true })) => {
+                self.stop_clients.push(command.client);
+                self.begin_stop(Manner::Discard);
+            }
+            // A daemon that only waits for its guests will take the command in a moment.
+            _ if self.stop.is_some_and(|manner| manner != Manner::Wait) => {
+                answer(&command.client, Err(ErrorCode::Unavailable.error(STOPPING)));
+            }
+            Some(Ok(Request::Restart { binary, attached })) => {
+                if let Err(error) = self.begin_restart(&command.client, binary, attached) {
+                    answer(&command.client, Err(error));
+                }
+            }
+            Some(Err(error)) if command.is_one_of(&["restart"]) => {
+                answer(&command.client, Err(error))
+            }
+            _ => self.waiting.push_back(command),
+        }
+    }
+
+    /// Refuses the commands that have waited for at least `age`.
+    fn refuse_waiting(&mut self, age: Duration, why: &str) {
+        while let Some(command) = self.waiting.pop_front_if(|it| it.arrived.elapsed() >= age) {
+            answer(&command.client, Err(ErrorCode::Unavailable.error(why)));
+        }
+    }
+
+    fn on_signal(&mut self, is_host_shutting_down: bool) {
+        if self.stop.is_none() {
+            let usual = self.launch.on_signal;
+            self.begin_stop(if is_host_shutting_down { Manner::Discard } else { usual });
+        } else if let Some(process) = &mut self.process {
+            process.kill_if_starting("stopped while starting");
+        }
+    }
+
+    fn begin_stop(&mut self, mut manner: Manner) {
+        if manner == Manner::Detach && !self.records.lock().is_all_in_systemd() {
+            manner = Manner::Stow;
+        }
+        log::debug!("the daemon is to stop: {manner:?}");
+        let _ = self.records.put(STOP_KEY, manner, None);
+        self.stop = Some(manner);
+        self.asked_for_time.get_or_insert_with(Instant::now);
+        self.crashes = 0;
+        self.next_start = Instant::now();
+        if let Some(process) = &mut self.process {
+            process.has_stop_order = false;
+        }
+        if manner != Manner::Wait {
+            self.refuse_waiting(Duration::ZERO, STOPPING);
+            notify_systemd(NotifyState::Stopping);
+        }
+    }
+
+    /// The daemon serves on, unless `stop --discard` has come meanwhile.
+    fn put_off_stop(&mut self) {
+        if self.stop_clients.is_empty() {
+            self.stop = None;
+            self.records.delete(STOP_KEY);
+        }
+    }
+
+    /// Checks the binary at `path`, or the file that the client has `attached`. The check runs on a
+    /// thread, so that the loop can still answer a crash.
+    fn begin_restart(
+        &mut self,
+        client: &UnixStream,
+        path: Option<PathBuf>,
+        attached: bool,
+    ) -> Result<()> {
+        ensure!(self.first_start.is_none(), "the daemon is still starting");
+        ensure!(self.restart.is_none(), "a restart is in progress");
+        let version = self.records.get(VERSION_KEY).context("the daemon is still starting")?;
+        let path = path.unwrap_or(self.launch.installed.clone());
+        let (sender, client) = (client.try_clone()?, client.try_clone()?);
+        let (records, events) = (self.records.clone(), self.events.clone());
+        let check = move || {
+            let in_use = || records.get::<Vec<String>>(NEEDS_KEY).unwrap_or_default();
+            let devices = in_use();
+            let refused = format!("{} is refused, and the old one still serves", path.display());
+            let binary = match attached {
+                true => api::fetch_file(&sender).and_then(Binary::new),
+                false => Binary::open(&path),
+            };
+            let binary = binary.and_then(|it| it.check(&version, &devices, records.role()));
+            let binary = binary.context(refused)?;
+            ensure!(
+                in_use().iter().all(|device| devices.contains(device)),
+                "another device came into use meanwhile, so the old process still serves: try again"
+            );
+            Ok(binary)
+        };
+        spawn("check", move || drop(events.send(Event::Checked(check()))))?;
+        let (step, binary, reply) = (Step::Checking, self.binary.clone(), Restarted::default());
+        self.restart = Some(Restart { client, step, binary, reply, old_config: None });
+        Ok(())
+    }
+
+    fn on_checked(&mut self, binary: Result<Binary>) {
+        let Some(restart) = &mut self.restart else { return };
+        match binary {
+            Err(error) => self.fail_restart(error),
+            Ok(_) if self.stop.is_some() => self.fail_restart(anyhow!(STOPPING)),
+            Ok(binary) => {
+                restart.binary = binary;
+                restart.step = if self.process.is_some() { Step::Asking } else { Step::Trying };
+                // A new binary is the cure for a crash loop, and need not wait out the delay.
+                self.next_start = Instant::now();
+            }
+        }
+    }
+
+    /// A new serving process is ready, and has said `about`.
+    fn continue_restart(&mut self, about: Restarted) {
+        let Some(restart) = at_step(&mut self.restart, Step::Trying) else { return };
+        (restart.reply.version, restart.reply.pid) = (about.version, about.pid);
+        if restart.binary.can_be_parent && restart.old_config.is_none() {
+            restart.step = Step::Upgrading;
+            self.intake.close();
+        } else if let Some(Restart { client, reply, .. }) = self.restart.take() {
+            answer(&client, Ok(Response::Restarted(reply)));
+        }
+    }
+
+    /// Runs the new binary in this process. Call it when no event is on its way from the intake.
+    fn upgrade_parent(&mut self) {
+        if self.stop.is_some() || self.outcome.is_some() {
+            return self.fail_restart(anyhow!(STOPPING));
+        }
+        let is_serving = self.process.as_ref().is_some_and(|process| process.state.is_ready);
+        if !is_serving && self.crashes > CRASH_LOOP {
+            return self.fail_restart(anyhow!("the new serving process keeps crashing"));
+        }
+        // The next parent would kill a process that is starting, and know nothing of the commands.
+        if !is_serving || !self.waiting.is_empty() {
+            return std::thread::sleep(RETRY / 10);
+        }
+        let Some(restart) = at_step(&mut self.restart, Step::Upgrading) else { return };
+        let exec = || {
+            let client = restart.client.try_clone()?;
+            self.records.put(RESTART_KEY, &restart.reply, Some(client.into()))?;
+            self.records.lock().exec(&self.binary.path())
+        };
+        let Err(error) = exec();
+        self.records.delete(RESTART_KEY);
+        self.fail_restart(error.context("the new binary serves, but cannot replace the parent"));
+    }
+
+    /// Carries on with the `restart` that has made this process the parent, if there is one.
+    pub fn finish_restart(&mut self, cause: Cause) {
+        let (reply, client) = (self.records.get(RESTART_KEY), self.records.descriptor(RESTART_KEY));
+        self.records.delete(RESTART_KEY);
+        let (Some(reply), Ok(client)) = (reply, client.map(UnixStream::from)) else { return };
+        if cause == Cause::Death {
+            let error = anyhow!("the new binary serves, but the parent has died in its upgrade");
+            return answer(&client, Err(error));
+        }
+        let old_config: Value = self.records.get(CONFIG_KEY).unwrap_or_default();
+        let reconfigured = self.launch.reconfigure(&old_config, &self.records);
+        let reply = Restarted {
+            parent_pid: Some(std::process::id()),
+            control: Applied::from_records(&self.records).control,
+            not_applied: reconfigured.err().map(|error| format!("{error:#}")),
+            ..reply
+        };
+        if self.records.get(CONFIG_KEY).as_ref() == Some(&old_config) {
+            return answer(&client, Ok(Response::Restarted(reply)));
+        }
+        let (binary, old_config) = (self.binary.clone(), Some(old_config));
+        self.restart = Some(Restart { client, step: Step::Asking, binary, reply, old_config });
+    }
+
+    fn fail_restart(&mut self, error: Error) {
+        let Some(restart) = self.restart.take() else { return };
+        log::debug!("a restart has failed while {:?}: {error:#}", restart.step);
+        if let Some(old_config) = restart.old_config {
+            let _ = self.records.put(CONFIG_KEY, old_config, None);
+        }
+        self.intake.reopen();
+        answer(&restart.client, Err(error));
+    }
+}
+
+fn at_step(restart: &mut Option<Restart>, step: Step) -> Option<&mut Restart> {
+    restart.as_mut().filter(|restart| restart.step == step)
+}
+
+fn persist_binary(binary: &Binary, records: &RecordTable) -> Result<()> {
+    records.put(BINARY_KEY, (), Some(binary.file.try_clone()?.into()))
+}
+
+/// On a thread, since systemd's socket may be full.
+fn notify_systemd(state: NotifyState<'static>) {
+    let _ = spawn("notify", move || sd_notify::notify(false, &[state]));
+}

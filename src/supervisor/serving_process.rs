@@ -1,0 +1,193 @@
+//! One serving process, as its parent sees it.
+//!
+//! Three sockets join the two. The serving process makes *calls*, most of them about records. The
+//! parent sends *orders*. Each later parent sends a new socket for calls over the *lifeline*.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use rustix::event::PollFlags;
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_send_signal, waitpgid, waitpid,
+};
+use serde::{Deserialize, Serialize};
+
+use super::binary::Binary;
+use super::intake::{Command, Event, answer};
+use super::record_table::RecordTable;
+use crate::api::link::Order;
+use crate::sys::socket::Packets;
+use crate::sys::{is_ready, spawn};
+
+/// The folder of the records by which the next parent adopts the process.
+pub const PROCESS_FOLDER: &str = "parent/child";
+const STATE_KEY: &str = "parent/child/process";
+const ORDERS_KEY: &str = "parent/child/orders";
+const UNREAD_ORDERS_KEY: &str = "parent/child/unread-orders";
+const LIFELINE_KEY: &str = "parent/child/lifeline";
+
+/// What is on record of the process, together with its pidfd.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct State {
+    pub pid: u32,
+    pub is_ready: bool,
+    /// Why it is ending, if that is known.
+    #[serde(rename = "last-words")]
+    pub exit_reason: Option<String>,
+}
+
+pub struct ServingProcess {
+    pub state: State,
+    /// When it became ready, or until then, when it was started.
+    pub since: Instant,
+    pub has_stop_order: bool,
+    pidfd: OwnedFd,
+    orders: Packets,
+    /// The process's own end, from which the orders that it never read can be taken back.
+    unread_orders: Packets,
+}
+
+impl ServingProcess {
+    /// Its news and its exit arrive as `events`.
+    pub fn start(
+        binary: &Binary,
+        stdin: Stdio,
+        records: &Arc<RecordTable>,
+        events: &Sender<Event>,
+    ) -> Result<Self> {
+        let (calls, their_calls) = Packets::pair()?;
+        let (orders, their_orders) = Packets::pair()?;
+        let (lifeline, their_lifeline) = Packets::pair()?;
+        // A process that has stopped reading must not stop the parent.
+        rustix::io::ioctl_fionbio(&orders.0, true)?;
+        rustix::io::ioctl_fionbio(&lifeline.0, true)?;
+        records.put(ORDERS_KEY, (), Some(orders.0))?;
+        records.put(UNREAD_ORDERS_KEY, (), Some(their_orders.0.try_clone()?))?;
+        records.put(LIFELINE_KEY, (), Some(lifeline.0))?;
+        let mut child = binary.start(&their_calls, &their_orders, stdin)?;
+        // It can do nothing before its first call is answered, and by then it is on record.
+        let watch = || {
+            let state = State { pid: child.id(), is_ready: false, exit_reason: None };
+            let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+            records.put(STATE_KEY, &state, Some(pidfd))?;
+            Self::watch(state, calls, Some(their_lifeline.0), records.clone(), events.clone())
+        };
+        watch().inspect_err(|_| {
+            let _ = child.kill().and_then(|()| child.wait());
+            records.delete(PROCESS_FOLDER);
+        })
+    }
+
+    /// Carries on with the serving process of an earlier parent, if it had one. It may have ended.
+    pub fn adopt(records: &Arc<RecordTable>, events: &Sender<Event>) -> Result<Option<Self>> {
+        let Some(state) = records.get(STATE_KEY) else { return Ok(None) };
+        let (calls, their_calls) = Packets::pair()?;
+        let mut process = Self::watch(state, calls, None, records.clone(), events.clone())?;
+        // It may not have been given its lifeline yet.
+        process.kill_if_starting("the serving process lost its parent while starting");
+        // This fails only for a process that has ended.
+        let _ = Packets(records.descriptor(LIFELINE_KEY)?).send(&(), Some(their_calls.0.as_fd()));
+        Ok(Some(process))
+    }
+
+    /// Starts a thread that answers the calls of the process on record, and reports its exit.
+    fn watch(
+        state: State,
+        calls: Packets,
+        lifeline: Option<OwnedFd>,
+        records: Arc<RecordTable>,
+        events: Sender<Event>,
+    ) -> Result<Self> {
+        let (pid, pidfd) = (Pid::from_raw(state.pid as i32), records.descriptor(STATE_KEY)?);
+        let process = Self {
+            state,
+            since: Instant::now(),
+            has_stop_order: false,
+            pidfd: pidfd.try_clone()?,
+            orders: Packets(records.descriptor(ORDERS_KEY)?),
+            unread_orders: Packets(records.descriptor(UNREAD_ORDERS_KEY)?),
+        };
+        spawn("store", move || {
+            records.serve(&calls, pidfd.as_fd(), lifeline, |news| {
+                let (handled, until_handled) = channel();
+                let _ = events.send(Event::News(news, handled));
+                let _ = until_handled.recv();
+            });
+            // Only once it has exited are its copies over, and may another process take its place.
+            while !is_ready(&pidfd, PollFlags::IN, None) {}
+            let status = pid.and_then(|pid| waitpid(Some(pid), WaitOptions::NOHANG).ok()?);
+            let status = status.map(|(_, status)| ExitStatus::from_raw(status.as_raw()));
+            let _ = events.send(Event::Exited(status));
+            // As the first process of a container, the parent must reap the file broker too.
+            let _ = pid.map(|pid| waitpgid(pid, WaitOptions::empty()));
+        })?;
+        Ok(process)
+    }
+
+    /// Records a change of `state` for the next parent.
+    pub fn persist(&self, records: &RecordTable) {
+        let _ =
+            self.pidfd.try_clone().map(|pidfd| records.put(STATE_KEY, &self.state, Some(pidfd)));
+    }
+
+    /// Whether it was serving, and exits within `timeout` without having said why.
+    pub fn is_killed_within(&self, timeout: Duration) -> bool {
+        self.state.is_ready
+            && self.state.exit_reason.is_none()
+            && is_ready(&self.pidfd, PollFlags::IN, Some(timeout))
+    }
+
+    pub fn kill_if_starting(&mut self, why: &str) {
+        if !self.state.is_ready {
+            self.state.exit_reason.get_or_insert(why.into());
+            let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+        }
+    }
+
+    /// It never waits. If the process has too many orders unread, the error is `WouldBlock`.
+    pub fn order(&self, order: &Order, client: Option<&UnixStream>) -> io::Result<()> {
+        self.orders.send(order, client.map(AsFd::as_fd))
+    }
+
+    /// Passes on as many commands as the process has room for. If it `is_leaving`, it gets only
+    /// those that change nothing, and the others wait for the next process.
+    pub fn deliver(&self, commands: &mut VecDeque<Command>, is_leaving: bool) {
+        let mut is_full = false;
+        commands.retain(|command| {
+            if is_full || (is_leaving && !command.is_one_of(&["status", "list"])) {
+                return true;
+            }
+            match self.order(&Order::Command(command.request.clone()), Some(&command.client)) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => is_full = true,
+                Err(error) => {
+                    answer(&command.client, Err(anyhow!("cannot pass the command on: {error}")));
+                }
+            }
+            is_full
+        });
+    }
+
+    /// The commands that a process which has exited never read, and so never began.
+    pub fn unread_commands(&self) -> VecDeque<Command> {
+        let mut commands = VecDeque::new();
+        if rustix::io::ioctl_fionbio(&self.unread_orders.0, true).is_err() {
+            return commands;
+        }
+        while let Some(packet) = self.unread_orders.receive_packet() {
+            if let (Ok(Order::Command(request)), Some(fd)) = (packet.message, packet.fd) {
+                commands.push_back(Command { client: fd.into(), request, arrived: Instant::now() });
+            }
+        }
+        commands
+    }
+}
