@@ -53,13 +53,18 @@ pub enum Event {
 
 /// A request from the control socket. It stays JSON, since a newer serving process may know more
 /// commands than its parent.
+#[derive(Clone)]
 pub struct Command {
-    pub client: UnixStream,
+    pub client: Arc<UnixStream>,
     pub request: Value,
     pub arrived: Instant,
 }
 
 impl Command {
+    pub fn new(client: UnixStream, request: Value) -> Self {
+        Self { client: Arc::new(client), request, arrived: Instant::now() }
+    }
+
     pub fn is_one_of(&self, names: &[&str]) -> bool {
         names.iter().any(|name| self.request["command"] == *name)
     }
@@ -115,10 +120,7 @@ pub fn watch_commands(socket: OwnedFd, intake: Arc<Activity>, events: Sender<Eve
         let events = events.clone();
         spawn("control", move || {
             match api::read_request(&client) {
-                Ok(request) => {
-                    let command = Command { client, request, arrived: Instant::now() };
-                    let _ = events.send(Event::Command(command));
-                }
+                Ok(request) => drop(events.send(Event::Command(Command::new(client, request)))),
                 Err(error) => api::finish(&client, Err(error)),
             }
             drop((admitted, running));

@@ -19,7 +19,7 @@ use serde_json::Value;
 
 use super::binary::{Binary, Cause};
 use super::holder::Holder;
-use super::intake::{self, Access, Command, Event, answer};
+use super::intake::{Access, Command, Event, answer, watch_commands, watch_signals};
 use super::record_table::RecordTable;
 use super::serving_process::{PROCESS_FOLDER, ServingProcess};
 use super::settings::{Applied, CONTROL_KEY, Launch};
@@ -92,7 +92,7 @@ enum Step {
 }
 
 struct Restart {
-    client: UnixStream,
+    client: Arc<UnixStream>,
     step: Step,
     /// The new binary, once it has passed the check.
     binary: Binary,
@@ -126,7 +126,7 @@ pub struct Supervisor {
     /// Set while the serving process is to stop. That process knows which guests need their disks.
     stop: Option<Manner>,
     /// The clients of `stop --discard`.
-    stop_clients: Vec<UnixStream>,
+    stop_clients: Vec<Arc<UnixStream>>,
     /// When systemd was last asked for time, once it may be waiting for the daemon's end.
     asked_for_time: Option<Instant>,
     /// Set once the disks are given up. The daemon ends with it, after the serving process.
@@ -198,10 +198,10 @@ impl Supervisor {
     pub fn run(mut self) -> Result<()> {
         let settings = Applied::from_records(&self.records);
         self.access.has_group = settings.has_control_group;
-        intake::watch_signals(self.intake.clone(), self.events.clone())?;
+        watch_signals(self.intake.clone(), self.events.clone())?;
         if let Some(path) = settings.control {
             let socket = self.records.descriptor(CONTROL_KEY)?;
-            intake::watch_commands(socket, self.intake.clone(), self.events.clone())?;
+            watch_commands(socket, self.intake.clone(), self.events.clone())?;
             (self.callbacks.on_control)(path);
         }
         loop {
@@ -227,12 +227,14 @@ impl Supervisor {
     }
 
     fn handle_next_event(&mut self) {
-        // If so, all that the intake has taken in is in the inbox by now.
+        // Once the intake is idle, all that it has taken in is in the inbox.
         let is_intake_idle = self.intake.is_closed() && self.intake.count() == 0;
         let timeout = self.do_what_is_due();
         match self.inbox.recv_timeout(if is_intake_idle { Duration::ZERO } else { timeout }) {
             Ok(Event::Signal { is_host_shutting_down }) => self.on_signal(is_host_shutting_down),
-            Ok(Event::Command(command)) => self.on_command(command),
+            Ok(Event::Command(command)) => {
+                self.on_command(&command).unwrap_or_else(|it| answer(&command.client, Err(it)));
+            }
             Ok(Event::Checked(binary)) => self.on_checked(binary),
             Ok(Event::News(news, _handled)) => self.on_news(news),
             Ok(Event::Exited(status)) => self.on_exit(status),
@@ -251,8 +253,8 @@ impl Supervisor {
             self.asked_for_time = Some(Instant::now());
             notify_systemd(NotifyState::ExtendTimeoutUsec(MORE_TIME.as_micros() as u32));
         }
-        let is_busy = self.next_standby.is_some() || self.intake.is_closed();
-        let longest = if is_busy { RETRY } else { TICK };
+        let longest =
+            if self.next_standby.is_some() || self.intake.is_closed() { RETRY } else { TICK };
         let Some(process) = &mut self.process else {
             let why = self.history.last_restart.as_deref().unwrap_or_default();
             let why = format!("no serving process is running, and the memory is kept: {why}");
@@ -345,8 +347,7 @@ impl Supervisor {
                 process.persist(&self.records);
             }
             News::Staying(why) => {
-                if let Some(Restart { step: Step::Asking | Step::AwaitingExit, .. }) = self.restart
-                {
+                if at_step(&mut self.restart, Step::AwaitingExit).is_some() {
                     self.fail_restart(anyhow!(why));
                 }
             }
@@ -381,12 +382,10 @@ impl Supervisor {
             let _ = self.records.put(KILLED_AT_KEY, now_ns(), None);
         }
         self.records.delete(PROCESS_FOLDER);
-        let mut later = std::mem::replace(&mut self.waiting, process.unread_commands());
-        self.waiting.append(&mut later);
+        self.waiting = process.unread_commands().chain(self.waiting.drain(..)).collect();
+        let how = status.map(|status| format!(" ({status})")).unwrap_or_default();
+        let why = process.state.exit_reason.unwrap_or(format!("the serving process ended{how}"));
         if self.outcome.is_none() {
-            let how = status.map(|status| format!(" ({status})")).unwrap_or_default();
-            let why =
-                process.state.exit_reason.unwrap_or(format!("the serving process ended{how}"));
             self.plan_next_process(why, process.state.is_ready.then(|| process.since.elapsed()));
         }
     }
@@ -407,12 +406,13 @@ impl Supervisor {
                 *step = Step::Trying;
                 return;
             }
-            Some(Restart { step: Step::Trying, old_config: None, .. }) => self.fail_restart(
-                anyhow!("the new binary did not start, so the old one serves again: {why}"),
-            ),
-            Some(Restart { step: Step::Trying, .. }) => self.fail_restart(anyhow!(
-                "the new settings did not work, so the old ones stay: {why}"
-            )),
+            Some(Restart { step: Step::Trying, old_config, .. }) => {
+                let what = match old_config {
+                    None => "the new binary did not start, so the old one serves again",
+                    Some(_) => "the new settings did not work, so the old ones stay",
+                };
+                self.fail_restart(anyhow!("{what}: {why}"));
+            }
             _ => {}
         }
         if self.stop == Some(Manner::Detach) {
@@ -444,17 +444,14 @@ impl Supervisor {
         // A process that got as far as serving is worth trying again soon.
         let longest = Duration::from_millis(if served_for.is_some() { 400 } else { 10_000 });
         let delay = Duration::from_millis(50 << (crashes - CRASH_LOOP).min(10)).min(longest);
-        log::error!(
-            "{why}; that is {crashes} in a row. The memory is kept, and the next try is in {delay:?}"
-        );
+        let plan = format!("The memory is kept, and the next try is in {delay:?}");
+        log::error!("{why}; that is {crashes} in a row. {plan}");
         self.next_start += delay;
     }
 
     /// The parent itself carries out the commands that must work with no serving process.
-    fn on_command(&mut self, command: Command) {
-        if let Err(error) = self.access.check(&command) {
-            return answer(&command.client, Err(error));
-        }
+    fn on_command(&mut self, command: &Command) -> Result<()> {
+        self.access.check(command)?;
         let is_for_parent = command.is_one_of(&["expect-stop", "stop", "restart"]);
         match is_for_parent.then(|| api::parse(command.request.clone())) {
             Some(Ok(Request::ExpectStop { manner })) => {
@@ -462,23 +459,20 @@ impl Supervisor {
                 answer(&command.client, Ok(Response::Done(Done {})));
             }
             Some(Ok(Request::Stop { discard: true })) => {
-                self.stop_clients.push(command.client);
+                self.stop_clients.push(command.client.clone());
                 self.begin_stop(Manner::Discard);
             }
             // A daemon that only waits for its guests will take the command in a moment.
             _ if self.stop.is_some_and(|manner| manner != Manner::Wait) => {
-                answer(&command.client, Err(ErrorCode::Unavailable.error(STOPPING)));
+                return Err(ErrorCode::Unavailable.error(STOPPING));
             }
             Some(Ok(Request::Restart { binary, attached })) => {
-                if let Err(error) = self.begin_restart(&command.client, binary, attached) {
-                    answer(&command.client, Err(error));
-                }
+                self.begin_restart(command, binary, attached)?;
             }
-            Some(Err(error)) if command.is_one_of(&["restart"]) => {
-                answer(&command.client, Err(error))
-            }
-            _ => self.waiting.push_back(command),
+            Some(Err(error)) if command.is_one_of(&["restart"]) => return Err(error),
+            _ => self.waiting.push_back(command.clone()),
         }
+        Ok(())
     }
 
     /// Refuses the commands that have waited for at least `age`.
@@ -526,17 +520,12 @@ impl Supervisor {
 
     /// Checks the binary at `path`, or the file that the client has `attached`. The check runs on a
     /// thread, so that the loop can still answer a crash.
-    fn begin_restart(
-        &mut self,
-        client: &UnixStream,
-        path: Option<PathBuf>,
-        attached: bool,
-    ) -> Result<()> {
+    fn begin_restart(&mut self, by: &Command, path: Option<PathBuf>, attached: bool) -> Result<()> {
         ensure!(self.first_start.is_none(), "the daemon is still starting");
         ensure!(self.restart.is_none(), "a restart is in progress");
         let version = self.records.get(VERSION_KEY).context("the daemon is still starting")?;
         let path = path.unwrap_or(self.launch.installed.clone());
-        let (sender, client) = (client.try_clone()?, client.try_clone()?);
+        let (sender, client) = (by.client.clone(), by.client.clone());
         let (records, events) = (self.records.clone(), self.events.clone());
         let check = move || {
             let in_use = || records.get::<Vec<String>>(NEEDS_KEY).unwrap_or_default();
@@ -630,7 +619,7 @@ impl Supervisor {
         if self.records.get(CONFIG_KEY).as_ref() == Some(&old_config) {
             return answer(&client, Ok(Response::Restarted(reply)));
         }
-        let (binary, old_config) = (self.binary.clone(), Some(old_config));
+        let (client, binary, old_config) = (client.into(), self.binary.clone(), Some(old_config));
         self.restart = Some(Restart { client, step: Step::Asking, binary, reply, old_config });
     }
 

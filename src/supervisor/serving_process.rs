@@ -178,16 +178,10 @@ impl ServingProcess {
     }
 
     /// The commands that a process which has exited never read, and so never began.
-    pub fn unread_commands(&self) -> VecDeque<Command> {
-        let mut commands = VecDeque::new();
-        if rustix::io::ioctl_fionbio(&self.unread_orders.0, true).is_err() {
-            return commands;
-        }
-        while let Some(packet) = self.unread_orders.receive_packet() {
-            if let (Ok(Order::Command(request)), Some(fd)) = (packet.message, packet.fd) {
-                commands.push_back(Command { client: fd.into(), request, arrived: Instant::now() });
-            }
-        }
-        commands
+    pub fn unread_commands(&self) -> impl Iterator<Item = Command> {
+        std::iter::from_fn(|| self.unread_orders.try_receive()).filter_map(|packet| {
+            let Ok(Order::Command(request)) = packet.message else { return None };
+            Some(Command::new(packet.fd?.into(), request))
+        })
     }
 }

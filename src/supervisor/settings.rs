@@ -82,11 +82,10 @@ impl Launch {
 
     /// Reads and checks the settings: those of the file, with the flags on top.
     pub fn read(&self) -> Result<(Config, DaemonRecord)> {
-        let flags = self.flags.clone();
         let in_file = self.config_file.as_deref().map(Config::read).transpose()?;
         let config = match in_file.clone() {
-            Some(in_file) => in_file.overridden_by(flags),
-            None => flags,
+            Some(in_file) => in_file.overridden_by(self.flags.clone()),
+            None => self.flags.clone(),
         };
         let file = self.config_file.as_deref().zip(in_file.as_ref());
         let record = DaemonRecord::new(&config, file, self.flags.park_to.clone());
@@ -131,7 +130,14 @@ impl Launch {
         }
         applied.lock_memory = config.lock_memory;
         if config.metrics != applied.metrics {
-            listen_for_metrics(config.metrics.as_deref(), records)?;
+            if let Some(address) = &config.metrics {
+                let listener = std::net::TcpListener::bind(address).with_context(|| {
+                    format!("cannot serve metrics at '{address}' (write it like 127.0.0.1:9477)")
+                })?;
+                records.put(METRICS_KEY, (), Some(listener.into()))?;
+            } else {
+                records.delete(METRICS_KEY);
+            }
             applied.metrics = config.metrics.clone();
         }
         match &config.control {
@@ -179,15 +185,4 @@ impl Launch {
         }
         records.put(START_KEY, &config.control, None)
     }
-}
-
-fn listen_for_metrics(address: Option<&str>, records: &RecordTable) -> Result<()> {
-    let Some(address) = address else {
-        records.delete(METRICS_KEY);
-        return Ok(());
-    };
-    let listener = std::net::TcpListener::bind(address).with_context(|| {
-        format!("cannot serve metrics at '{address}' (write it like 127.0.0.1:9477)")
-    })?;
-    records.put(METRICS_KEY, (), Some(listener.into()))
 }

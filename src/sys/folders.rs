@@ -60,7 +60,7 @@ pub fn create_runtime() -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The state folder that systemd has made for the service, or else the user's by the XDG convention.
+/// The state folder: systemd's for the service, or else the user's by the XDG convention.
 pub fn state() -> Result<PathBuf> {
     let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
     if let Some(folders) = absolute("STATE_DIRECTORY") {

@@ -3,7 +3,7 @@
 //! A kill stops a thread at any instruction, so a plain copy can leave a sector part old and part
 //! new. Instead each block is first gathered in a memory file that outlives the process, with a
 //! note that says where it belongs, and only then copied there. The next process repeats any copy
-//! whose note is still there. The extra copy stays within the processor's first cache.
+//! whose note is still there. The extra copy stays within the processor's L1 cache.
 //!
 //! All stores that a thread has executed take effect before it counts as dead. So their order in
 //! the program is all that matters, and only the compiler needs fences.

@@ -15,7 +15,7 @@ use vm_memory::VolatileSlice;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// The bit of an entry in the page map that says that the page is mapped.
+/// The bit of an entry in `/proc/self/pagemap` that says that the page is mapped.
 const PRESENT: u64 = 1 << 63;
 
 /// Opens the page map. An unprivileged process must do so before it stops being dumpable.

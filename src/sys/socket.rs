@@ -185,10 +185,14 @@ impl Packets {
         Ok(Some((packet.message?, packet.fd)))
     }
 
-    /// Whatever can be had of the next message. `None` once the other end has gone or, on a socket
-    /// that does not block, if there is no message.
+    /// Whatever can be had of the next message. `None` once the other end has gone.
     pub fn receive_packet<T: DeserializeOwned>(&self) -> Option<Packet<T>> {
         self.receive_with(RecvFlags::empty())
+    }
+
+    /// The message that is waiting, if there is one.
+    pub fn try_receive<T: DeserializeOwned>(&self) -> Option<Packet<T>> {
+        self.receive_with(RecvFlags::DONTWAIT)
     }
 
     /// A copy of the message that is waiting, if there is one.
