@@ -1,16 +1,8 @@
 //! Which devices `auto` takes, and what it says of those that it passes over.
 
 use super::drm::Card;
-use super::error::{Error, ErrorKind, Result};
-use super::info::{Class, Info};
-use super::ram;
-use super::spec::Api;
-
-/// Merely listing these starts ROCr, itself or under AMD's OpenCL. Either may end the process when
-/// any AMD GPU is reset, even one that the process does not use.
-fn may_start_rocr(api: Api) -> bool {
-    api == Api::Hsa || api.is_opencl()
-}
+use super::{Api, Class, Error, ErrorKind, Info, Result, ram};
+use crate::sys::test_switch;
 
 /// Why `auto` passes over a device whose memory cannot outlive the serving process.
 pub const LOST_IN_A_CRASH: &str = "its memory would be lost in a crash of the serving process";
@@ -23,19 +15,19 @@ pub struct Selection<T> {
 }
 
 /// Takes each card through the first of `apis` that shows it and lets `open` open it. `cards` are
-/// the GPUs that the host has. OpenCL is never taken, since it cannot export memory.
+/// the host's GPUs. OpenCL is never taken, since its memory ends with the process.
 pub fn select<T>(
     apis: &[Api],
     cards: &[Card],
     mut list: impl FnMut(Api) -> Result<Vec<Info>>,
     mut open: impl FnMut(&Info) -> anyhow::Result<T>,
 ) -> anyhow::Result<Selection<T>> {
-    let spare_rocr =
-        cards.iter().any(Card::is_amd) && !crate::sys::test_switch::on("always-start-rocr");
-    let (mut last_resort, mut to_list): (Vec<Api>, Vec<Api>) = apis
-        .iter()
-        .filter(|api| !api.is_opencl())
-        .partition(|&&api| spare_rocr && may_start_rocr(api));
+    // Merely listing HSA's devices starts ROCr, which may end the process when any AMD GPU is
+    // reset, even one that the process does not use. So beside such a GPU it is the last resort.
+    let avoids_rocr = cards.iter().any(Card::is_amd) && !test_switch::on("always-start-rocr");
+    let apis = apis.iter().filter(|api| !api.is_opencl());
+    let (mut last_resort, mut to_list): (Vec<Api>, Vec<Api>) =
+        apis.partition(|&&api| avoids_rocr && api == Api::Hsa);
     let mut passed_over = Vec::new();
     let mut shown = Vec::new();
     let mut candidates = Vec::new();
@@ -43,8 +35,7 @@ pub fn select<T>(
     let chosen = loop {
         for api in to_list.drain(..) {
             let listed = list(api);
-            // CUDA is the first choice for its cards, so its absence is worth a word wherever
-            // there is a sign that it was meant to work.
+            // CUDA is the first choice for its cards, so say why it is missing if it was expected.
             if api == Api::Cuda
                 && let Err(error) = &listed
                 && (is_installed(error) || cards.iter().any(Card::expects_cuda))
@@ -72,7 +63,7 @@ pub fn select<T>(
             }
         }
     };
-    // Whoever gets no discrete card learns of those that OpenCL would give.
+    // A user who gets no discrete card is told of the cards that OpenCL would give.
     if chosen.iter().all(|info| info.class != Class::Discrete) {
         let is_taken =
             |info: &Info| info.pci.is_some() && chosen.iter().any(|it| it.pci == info.pci);
@@ -106,9 +97,9 @@ pub fn why_cuda_is_missing(error: &Error) -> String {
     format!("CUDA is passed over: {}; to use it, {advice}", error.detail())
 }
 
-fn why_card_is_missing(card: &Card, spared_rocr: bool) -> String {
+fn why_card_is_missing(card: &Card, avoided_rocr: bool) -> String {
     let address = &card.address;
-    if spared_rocr {
+    if avoided_rocr {
         format!(
             "auto passes over the GPU at {address}, which neither CUDA nor Vulkan shows; to try \
              the other APIs, name it with --device {address}"
@@ -148,16 +139,11 @@ mod tests {
 
     /// What `auto` takes and says, if the devices in `broken` do not open.
     fn selected(devices: &[Listed], broken: &[&str]) -> Selection<String> {
-        let list = |wanted: Api| {
-            let info = |&(api, index, pci, class): &Listed| Info {
-                api,
-                index,
-                pci: pci.map(String::from),
-                class,
-                ..ram::info()
-            };
-            Ok(devices.iter().map(info).filter(|info| info.api == wanted).collect())
+        let info = |&(api, index, pci, class): &Listed| {
+            let pci = pci.map(String::from);
+            Info { api, index, pci, class, ..ram::info() }
         };
+        let list = |api| Ok(devices.iter().map(info).filter(|info| info.api == api).collect());
         let open = |info: &Info| {
             let spec = info.spec().to_string();
             anyhow::ensure!(!broken.contains(&spec.as_str()), "it is broken");

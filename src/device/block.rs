@@ -3,7 +3,7 @@
 //! A block is a checksum of four bytes, little-endian, followed by a standard LZ4 block. The
 //! checksum is the page's CRC-32 XORed with a *salt*, the page's number on the disk, so that an
 //! intact block of another page does not pass for this one. Every GPU codec writes and reads the
-//! same format, and is proved against the code here.
+//! same format, and is tested against the code here.
 
 use std::cell::RefCell;
 
@@ -18,7 +18,7 @@ const CHECKSUM: usize = size_of::<u32>();
 /// What compressing has made of a page.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Compressed {
-    /// The page is this little-endian word all over, and needs no memory.
+    /// The page repeats this little-endian word, and needs no memory.
     Filled(u64),
     /// A block of exactly `len` bytes, the checksum included. Zeros follow it up to the next
     /// multiple of [`ALIGNMENT`](super::ALIGNMENT), so a job can store it as it is.
@@ -27,17 +27,10 @@ pub enum Compressed {
     Raw { check: u32 },
 }
 
-/// What the encoder works in. It insists on room for its worst case, which is more than a page.
-struct Workspace {
-    table: CompressTable,
-    output: Vec<u8>,
-}
-
 thread_local! {
-    static WORKSPACE: RefCell<Workspace> = RefCell::new(Workspace {
-        table: CompressTable::small(),
-        output: vec![0; get_maximum_output_size(PAGE)],
-    });
+    /// The encoder's table and output. It insists on room for its worst case, which exceeds a page.
+    static WORKSPACE: RefCell<(CompressTable, Vec<u8>)> =
+        RefCell::new((CompressTable::small(), vec![0; get_maximum_output_size(PAGE)]));
 }
 
 /// Compresses `page`. `block` is written only if the result is a [`Compressed::Block`].
@@ -47,7 +40,7 @@ pub fn compress(page: &[u8; PAGE], salt: u32, block: &mut [u8; PAGE]) -> Compres
         return Compressed::Filled(u64::from_le_bytes(words[0]));
     }
     let check = crc32fast::hash(page) ^ salt;
-    WORKSPACE.with_borrow_mut(|Workspace { table, output }| {
+    WORKSPACE.with_borrow_mut(|(table, output)| {
         match compress_into_with_table(page, output, table) {
             Ok(encoded) if CHECKSUM + encoded <= MAX_BLOCK => {
                 let len = CHECKSUM + encoded;
@@ -61,7 +54,7 @@ pub fn compress(page: &[u8; PAGE], salt: u32, block: &mut [u8; PAGE]) -> Compres
     })
 }
 
-/// Restores a page, and says whether it is intact. If not, `page` holds anything.
+/// Restores a page, and says whether it is intact. If not, `page` may hold anything.
 ///
 /// If `stored` is a whole page long it is a raw page, and `key` is the CRC-32 that it must have.
 /// Otherwise it is a block of its exact length, and `key` is the salt.

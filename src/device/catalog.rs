@@ -6,12 +6,8 @@ use std::time::Instant;
 use anyhow::{Context, anyhow, bail};
 
 use super::auto::{self, Selection};
-use super::contract::Device;
 use super::drm::{self, Card};
-use super::error::Result;
-use super::info::Info;
-use super::spec::{Api, Spec};
-use super::{cuda, file, hsa, numbering, opencl, ram, vulkan};
+use super::{Api, Device, Info, Result, Spec, cuda, file, hsa, numbering, opencl, ram, vulkan};
 
 /// The devices of one API, or the driver's error.
 fn discover(api: Api) -> Result<Vec<Info>> {
@@ -22,7 +18,7 @@ fn discover(api: Api) -> Result<Vec<Info>> {
         Api::OpenCl | Api::OpenClSvm | Api::OpenClMap => {
             let found = opencl::list(api);
             // AMD's OpenCL has started ROCr by now, whichever card is wanted.
-            hsa::outlive_resets_if_started();
+            hsa::handle_resets_if_started();
             found
         }
         Api::Ram => return Ok(vec![ram::info()]),
@@ -31,6 +27,7 @@ fn discover(api: Api) -> Result<Vec<Info>> {
         Api::Sim => return Ok(super::sim::list()),
     };
     crate::sys::sigbus::reclaim();
+    log::debug!("{} lists {found:?}", api.name());
     numbering::renumber(found?)
 }
 
@@ -50,7 +47,7 @@ pub fn list(api: Api) -> anyhow::Result<Vec<Info>> {
     bail!("{} is not available: {why}; to use it, install {advice}", api.name())
 }
 
-/// Opens a device without proving it. Disks get theirs from `transfer::Pool`.
+/// Opens a device without testing it. Disks get theirs from `transfer::Pool`.
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let info = &numbering::as_the_driver_lists(info);
     let device = match info.api {
@@ -95,20 +92,13 @@ pub fn select<T>(open: impl FnMut(&Info) -> anyhow::Result<T>) -> anyhow::Result
 fn find_card(address: &str) -> Option<Info> {
     let card = Card::all().into_iter().find(|card| card.address == address);
     let expects_cuda = card.is_some_and(|card| card.expects_cuda());
-    for api in gpu_apis() {
-        let listed = discover(api);
-        if api == Api::Cuda
-            && expects_cuda
-            && let Err(error) = &listed
-        {
-            log::warn!("{}", auto::why_cuda_is_missing(error));
+    gpu_apis().into_iter().find_map(|api| match discover(api) {
+        Err(error) if api == Api::Cuda && expects_cuda => {
+            log::warn!("{}", auto::why_cuda_is_missing(&error));
+            None
         }
-        let found = listed.unwrap_or_default().into_iter().find(|info| info.is_at(address));
-        if found.is_some() {
-            return found;
-        }
-    }
-    None
+        listed => listed.ok()?.into_iter().find(|info| info.is_at(address)),
+    })
 }
 
 /// The devices that `spec` means, if all of them open. Only `auto` gives several.

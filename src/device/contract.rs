@@ -1,19 +1,21 @@
-//! The contract that every kind of memory fulfils.
+//! The traits that every kind of device implements, with the ordering and lifetimes they promise.
 //!
-//! A device only allocates, pins and copies. Bounds, staging, batching, proofs, the stale-pin guard
-//! and time-outs exist once, in `transfer`.
+//! A device only allocates, pins, copies and perhaps compresses. Bounds checks, staging, batching,
+//! self-tests, the stale-pin guard and timeouts exist once for all devices, in `transfer`.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
-use super::codec::Codec;
+use super::block::Compressed;
 use super::error::{Error, Result};
 use super::job::{Job, Op, Place};
 
-/// The most jobs that a device queue is given before the first has finished.
+/// The most unfinished jobs that a device queue or a decompressor is given.
 pub const MAX_JOBS: usize = 1024;
-/// The least length of a device queue's staging buffer.
+/// The most pages in one batch of a [`Compressor`].
+pub const MAX_COMPRESS_JOBS: usize = 4096;
+/// The least length of a staging buffer.
 pub const MIN_STAGING: usize = 256 << 10;
 
 /// How a device moves data.
@@ -29,51 +31,121 @@ pub enum Engine {
     Copy,
 }
 
-/// The two parts of a GPU that can copy. Each is proved alone when a device opens.
+/// The two parts of a GPU that can copy. Each is tested alone when a device opens.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mover {
+pub enum CopyUnit {
     /// Our own code on the GPU's cores: a CUDA or OpenCL kernel, or a compute shader.
     Kernel,
     /// The driver's copy commands.
     CopyEngine,
 }
 
-/// Whether the CPU copies through [`Memory::cpu`] in place of a device queue. That is only for memory
-/// that is the host's: a store across the bus can be dropped in a reset without a trace.
-#[derive(Clone, Copy, PartialEq)]
+/// Whether the CPU copies through [`Memory::cpu`] in place of a device queue. That is only for host
+/// memory: a GPU reset can drop a CPU's write across the bus without a trace.
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum CpuAccess {
+    #[default]
     Never,
     Always,
 }
 
-/// How an open device wants to be used.
-#[derive(Clone, Copy)]
-pub struct Traits {
+/// What an open device can do, and how it wants to be used.
+#[derive(Clone, Copy, Default)]
+pub struct Capabilities {
     pub cpu: CpuAccess,
-    /// The shortest run that is faster from pinned guest memory than staged, if it can pin.
+    /// The shortest copy that is faster from pinned guest memory than staged, if it can pin.
     pub pin_from: Option<usize>,
     /// The most pins that leave the driver room for the disk's own allocations.
     pub max_pins: usize,
+    /// Whether device queues keep going while another thread is in [`Device::pin`]. They stall
+    /// where each batch takes a driver call, and pins are then made slowly until they pay off.
+    pub pins_without_stalling: bool,
     /// How many jobs to gather for one submission while more requests are waiting.
     pub batch: usize,
-    /// Whether allocations can outlive the process.
+    /// Whether allocations can outlive the process, through [`Memory::export`].
     pub exports: bool,
-    /// Whether memory is blank when allocated, and blanked by the system once freed.
+    /// Whether memory is zeroed when allocated, and zeroed by the system once freed.
     pub scrubbed: bool,
     /// Whether memory that is allocated in one call is faster to use than the same in many.
     pub bulk: bool,
+    /// Whether the API promises that allocations stay in the card's own memory. If it does not,
+    /// the layer above asks the kernel's driver how much is there.
+    pub never_evicts: bool,
+    /// Whether device queues have a [`CopyUnit::Kernel`], and so obey [`DeviceQueue::restrict`].
+    pub has_kernel: bool,
+    /// Whether [`Device::open_codec`] is worth a try.
+    pub has_codec: bool,
+    /// Whether this is a file system rather than a GPU. Its calls may then take much longer, its
+    /// jobs touch only what the device queue owns, and [`Device::halt`] is safe at any time.
+    pub is_storage: bool,
 }
 
-/// An allocation as another process can take it. Holding the descriptor keeps the memory.
-pub struct Export {
-    pub fd: OwnedFd,
-    /// Whatever else the API needs to import it.
-    pub detail: u64,
-}
+/// An open device. What it returns may outlive it, and keeps the driver's context alive.
+pub trait Device: Send + Sync {
+    fn capabilities(&self) -> Capabilities;
 
-impl Export {
-    pub fn try_clone(&self) -> Result<Self> {
-        Ok(Self { fd: self.fd.try_clone()?, detail: self.detail })
+    /// How data moves right now under `engine`, and why.
+    fn describe(&self, engine: Engine) -> String;
+
+    /// The driver's name and version, for bug reports.
+    fn driver(&self) -> Option<String> {
+        None
+    }
+
+    /// What it costs to keep this device open while nothing moves, and what to do about it, as a
+    /// sentence for start-up. `None` if the cost is not worth a user's attention.
+    fn idle_cost(&self) -> Option<String> {
+        None
+    }
+
+    /// The memory that is left after all programs' use. `None` if the API does not tell: the
+    /// card's size, or a figure that leaves other programs out, is not an answer.
+    fn free_memory(&self) -> Option<u64>;
+
+    /// How much of our allocated memory is in the card's own memory now, if the API tells.
+    fn resident_memory(&self) -> Option<u64> {
+        None
+    }
+
+    /// One allocation for each length, or none. Unless [`Capabilities::scrubbed`], they hold
+    /// anything.
+    fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>>;
+
+    fn import(&self, _exported: ExportedMemory, _len: usize) -> Result<Box<dyn Memory>> {
+        Err(Error::unsupported("this device cannot import memory"))
+    }
+
+    /// # Safety
+    /// The range is page-aligned, pinned nowhere else, and stays mapped while the pin lives.
+    unsafe fn pin(&self, _range: HostRange<'_>) -> Result<Box<dyn Pin>> {
+        Err(Error::unsupported("this device cannot pin host memory"))
+    }
+
+    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>>;
+
+    /// Loads the programs that compress and decompress pages. It is called only for a compressed
+    /// disk, and not again once it has succeeded. Nothing of a codec may be allocated before.
+    fn open_codec(&self) -> Result<Box<dyn Codec>> {
+        Err(Error::unsupported("this device cannot compress pages"))
+    }
+
+    /// The API's plain blocking copy to or from unpinned memory: the benchmark's baseline.
+    ///
+    /// # Safety
+    /// `disk` starts a live range of this device as long as `host`.
+    unsafe fn copy_blocking(&self, _op: Op, _disk: Place, _host: &mut [u8]) -> Result<()> {
+        Err(Error::unsupported("this API has no plain copy"))
+    }
+
+    /// Called four times a second, even while other calls hang. It must not block.
+    fn tick(&self) {}
+
+    /// Destroys the context, so that no job can touch memory any more. False if the API cannot.
+    ///
+    /// # Safety
+    /// No device queue of this device is in a call, and none is used or dropped afterwards.
+    unsafe fn halt(&self) -> bool {
+        false
     }
 }
 
@@ -81,12 +153,12 @@ impl Export {
 pub trait Memory: Send + Sync {
     fn place(&self) -> Place;
 
-    /// The memory in our address space, where [`Traits::cpu`] allows it.
+    /// The memory in our address space, where [`Capabilities::cpu`] allows it.
     fn cpu(&self) -> Option<usize> {
         None
     }
 
-    /// Does now what would slow the first copy down.
+    /// Does in advance whatever would slow the first copy down.
     fn warm(&self) {}
 
     /// Whether this is a file that an earlier release made without encryption.
@@ -94,9 +166,22 @@ pub trait Memory: Send + Sync {
         false
     }
 
-    /// Called at most once, and only if [`Traits::exports`].
-    fn export(&mut self) -> Result<Export> {
+    /// Called at most once, and only if [`Capabilities::exports`].
+    fn export(&mut self) -> Result<ExportedMemory> {
         Err(Error::unsupported("this memory cannot be exported"))
+    }
+}
+
+/// An allocation as another process can take it. Holding the descriptor keeps the memory.
+pub struct ExportedMemory {
+    pub fd: OwnedFd,
+    /// Whatever else the API needs to import it.
+    pub detail: u64,
+}
+
+impl ExportedMemory {
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self { fd: self.fd.try_clone()?, detail: self.detail })
     }
 }
 
@@ -114,7 +199,7 @@ pub trait Pin: Send + Sync {
     fn place(&self) -> Place;
 }
 
-/// A device queue's own host memory, which the device can always reach.
+/// A queue's own host buffer, which the device can always reach, and the CPU at address `cpu`.
 #[derive(Clone, Copy)]
 pub struct Staging {
     pub cpu: usize,
@@ -124,19 +209,17 @@ pub struct Staging {
 
 /// One thread's command queue on a device.
 ///
-/// Jobs may run in any order and at once. A job is finished when the CPU, and every job that is
-/// submitted later on any device queue, sees its effect. Where a GPU reset can cancel a job while the
-/// driver reports success, the device queue must have other evidence, such as a word that the GPU wrote
-/// behind the job. Without it, [`DeviceQueue::poll`] fails with `ErrorKind::Lost`.
+/// Jobs may run in any order and at once. A job is *finished* when its effect is visible to the
+/// CPU, and to every job that is submitted later on any device queue. Where a GPU reset can cancel
+/// a job while the driver reports success, a job is finished only after a completion check, such as
+/// a word that the GPU writes behind the job. If the check fails, `poll` returns `ErrorKind::Lost`.
 pub trait DeviceQueue: Send {
     fn staging(&self) -> Staging;
 
-    /// From now on every read and write goes to `only`, whatever its length, the load and the
-    /// [`Engine`] that it is submitted with. `None` gives the choice back to the device queue. Zeroing is
-    /// not affected.
-    ///
-    /// It is called only while no job is running, and only if [`Device::has_kernel`].
-    fn restrict(&mut self, _only: Option<Mover>) {}
+    /// Sends all later reads and writes to `only`, whatever their length, the load and the
+    /// [`Engine`]. `None` gives the choice back to the device queue. Zeroing is not affected.
+    /// It is called only while no job is running, and only if [`Capabilities::has_kernel`].
+    fn restrict(&mut self, _only: Option<CopyUnit>) {}
 
     /// Starts a prefix of `jobs`, perhaps an empty one, and returns its length.
     ///
@@ -145,116 +228,104 @@ pub trait DeviceQueue: Send {
     /// finished, [`DeviceQueue::settle`] has returned or [`Device::halt`] has succeeded.
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize>;
 
-    /// How many more of the oldest jobs are finished. It does not block, and may be what keeps
-    /// the jobs going.
+    /// How many of the oldest jobs have finished since the last call. It does not block, and jobs
+    /// may need these calls to make progress.
     fn poll(&mut self) -> Result<usize>;
 
-    /// No job is running, and the thread is about to sleep.
+    /// Says that no job is running, and that the thread is about to sleep.
     fn rest(&mut self) {}
 
-    /// No job is running, and the thread spins until its next request, calling this all the while.
-    /// The device queue may spend some of the GPU on answering that request sooner. It must not block.
+    /// Called repeatedly while no job is running and the thread spins for its next request. The
+    /// device queue may spend GPU time on answering that request sooner. It must not block.
     fn keep_ready(&mut self, _engine: Engine) -> Result<()> {
         Ok(())
     }
 
-    /// After an error: blocks until no job can touch memory any more. The device queue is not used again.
+    /// After an error: blocks until no job can touch memory any more. The queue is not used again.
     fn settle(&mut self);
 }
 
-/// An open device. What it returns may outlive it, and keeps its context alive.
-pub trait Device: Send + Sync {
-    fn traits(&self) -> Traits;
+/// A GPU's loaded programs that compress and decompress pages, in the format of `block.rs`.
+///
+/// A codec only reads device memory and writes host memory. Its jobs finish, and are checked, as a
+/// [`DeviceQueue`]'s are. Each sees the effect of every job that had finished before it was
+/// submitted, and [`Device::halt`] stops them too. What a codec returns may outlive it.
+pub trait Codec: Send + Sync {
+    /// Whether another program is using the GPU, as far as the device can tell. The CPU then does
+    /// the work under [`Engine::Auto`]. It is asked for every read, so it must be cheap, and it
+    /// must turn false again by itself when the other program has gone.
+    fn has_neighbour(&self, now_ns: u64) -> bool;
 
-    /// How data moves right now under `engine`, and why.
-    fn describe(&self, engine: Engine) -> String;
+    fn open_compressor(&self) -> Result<Box<dyn Compressor>>;
 
-    /// Whether its device queues have a [`Mover::Kernel`] beside the copy engine, and so obey
-    /// [`DeviceQueue::restrict`].
-    fn has_kernel(&self) -> bool {
-        false
-    }
+    fn open_decompressor(&self) -> Result<Box<dyn Decompressor>>;
+}
 
-    /// The driver's name and version, for bug reports.
-    fn driver(&self) -> Option<String> {
-        None
-    }
+/// A page in device memory that is to be compressed.
+#[derive(Clone, Copy, Debug)]
+pub struct CompressJob {
+    /// A multiple of [`ALIGNMENT`](super::ALIGNMENT).
+    pub page: Place,
+    pub salt: u32,
+}
 
-    /// What it costs to keep this device open while nothing moves, and what to do about it, as a
-    /// sentence for start-up. `None` if the cost is not worth a user's attention.
-    fn idle_cost(&self) -> Option<String> {
-        None
-    }
+/// Compresses pages for one thread, a batch at a time.
+pub trait Compressor: Send {
+    /// Where the blocks go: job `i`'s starts at `i * PAGE`. The length sets the largest batch, at
+    /// most [`MAX_COMPRESS_JOBS`]. Any queue of the device takes a place in it as a job's `host`.
+    fn output(&self) -> Staging;
 
-    /// The memory that is left after all programs' use. `None` if the API does not tell: the
-    /// card's size, or a figure that leaves other programs out, is not an answer.
-    fn free_memory(&self) -> Option<u64>;
-
-    /// Whether the API promises that allocations stay in the card's own memory. If it does not,
-    /// the layer above asks the kernel's driver how much is there.
-    fn never_evicts(&self) -> bool {
-        false
-    }
-
-    /// How much of what it has allocated is in the card's own memory now, if the API tells.
-    fn resident_memory(&self) -> Option<u64> {
-        None
-    }
-
-    /// One allocation for each length, or none. Unless [`Traits::scrubbed`], they hold anything.
-    fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>>;
-
-    fn import(&self, _export: Export, _len: usize) -> Result<Box<dyn Memory>> {
-        Err(Error::unsupported("this device cannot import memory"))
-    }
-
-    /// # Safety
-    /// The range is page-aligned, pinned nowhere else, and stays mapped while the pin lives.
-    unsafe fn pin(&self, _range: HostRange<'_>) -> Result<Box<dyn Pin>> {
-        Err(Error::unsupported("this device cannot pin host memory"))
-    }
-
-    /// Whether device queues stand still while another thread is inside [`Device::pin`], as they do where
-    /// each batch takes a driver call. Pins are then made slowly until they have paid for it.
-    fn pinning_stalls_device_queues(&self) -> bool {
-        true
-    }
-
-    fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>>;
-
-    /// Whether [`Device::open_codec`] is worth a try.
-    fn has_codec(&self) -> bool {
-        false
-    }
-
-    /// Loads the programs that compress and decompress pages. It is called only for a compressed disk, and
-    /// not again once it has succeeded. Nothing of a codec may be loaded or allocated before.
-    fn open_codec(&self) -> Result<Box<dyn Codec>> {
-        Err(Error::unsupported("this device cannot pack pages"))
-    }
-
-    /// The API's plain blocking copy to or from unpinned memory: the benchmark's baseline.
+    /// Starts a batch that is not empty. The last one must have finished.
+    ///
+    /// A page may change while it is compressed. Its outcome is then of no use, but the other
+    /// pages' must not suffer.
     ///
     /// # Safety
-    /// `disk` starts a live range of this device as long as `host`.
-    unsafe fn copy_plainly(&self, _op: Op, _disk: Place, _host: &mut [u8]) -> Result<()> {
-        Err(Error::unsupported("this API has no plain copy"))
-    }
+    /// Each page lies in live memory of this device, and stays alive until the batch is finished,
+    /// [`Compressor::settle`] has returned or the device has halted.
+    unsafe fn start(&mut self, jobs: &[CompressJob], engine: Engine) -> Result<()>;
 
-    /// Whether this is a file system rather than a GPU. Its calls may then take much longer, its
-    /// jobs touch nothing that the device queue does not hold, and [`Device::halt`] is safe at any time.
-    fn is_storage(&self) -> bool {
-        false
-    }
+    /// Whether the batch is finished. It does not block, and the batch may need these calls to
+    /// make progress. The caller sleeps for 50 µs or more between calls.
+    fn poll(&mut self) -> Result<bool>;
 
-    /// Called four times a second, even while other calls hang. It must not block.
-    fn tick(&self) {}
+    /// What became of job `index` of the finished batch.
+    fn outcome(&self, index: usize) -> Compressed;
 
-    /// Destroys the context, so that no job can touch memory any more. False if the API cannot.
+    /// After an error: blocks until no job can touch memory any more. It is not used again.
+    fn settle(&mut self);
+}
+
+/// A stored page that is to be restored into host memory.
+#[derive(Clone, Copy, Debug)]
+pub struct DecompressJob {
+    /// In device memory, at a multiple of `ALIGNMENT`. The GPU may read on to the next multiple.
+    pub block: Place,
+    /// From 1 to `PAGE`. See [`decompress`](super::block::decompress) for this and `key`.
+    pub len: u32,
+    pub key: u32,
+    /// A whole page, in a pin or in the decompressor's staging buffer. It is aligned like `block`.
+    pub host: Place,
+}
+
+/// Decompresses pages for one queue. Jobs may run in any order and at once.
+///
+/// A block may hold anything. Unless it decodes to exactly one page with the right checksum, it is
+/// *damaged*: its job ends in bounded time, and writes nothing.
+pub trait Decompressor: Send {
+    /// At least [`MIN_STAGING`] bytes, and a multiple of `PAGE`.
+    fn staging(&self) -> Staging;
+
+    /// Starts a prefix of `jobs`, perhaps an empty one, and returns its length. No more than
+    /// [`MAX_JOBS`] are unfinished at once.
     ///
     /// # Safety
-    /// No device queue of this device is in a call, and none is used or dropped afterwards.
-    unsafe fn halt(&self) -> bool {
-        false
-    }
+    /// As for [`DeviceQueue::submit`].
+    unsafe fn submit(&mut self, jobs: &[DecompressJob], engine: Engine) -> Result<usize>;
+
+    /// Like [`DeviceQueue::poll`], but appends for each finished job whether its block was intact.
+    fn poll(&mut self, intact: &mut Vec<bool>) -> Result<()>;
+
+    /// After an error: blocks until no job can touch memory any more. It is not used again.
+    fn settle(&mut self);
 }

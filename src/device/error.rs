@@ -1,21 +1,25 @@
 //! Driver errors, reduced to the few kinds that call for different handling.
 
-use std::fmt;
-
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum ErrorKind {
+    #[error("out of memory")]
     OutOfMemory,
     /// The context is dead. A new process may find the device and its memory in order.
+    #[error("device lost")]
     Lost,
     /// The memory's contents are damaged.
+    #[error("uncorrectable ECC error")]
     Ecc,
+    #[error("unsupported")]
     Unsupported,
+    #[error("device error")]
     Other,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{kind} ({detail})")]
 pub struct Error {
     pub kind: ErrorKind,
     /// The call that failed and the driver's own name for the error.
@@ -31,25 +35,18 @@ impl Error {
         Self::new(ErrorKind::Unsupported, detail)
     }
 
+    pub fn lost(detail: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Lost, detail)
+    }
+
+    pub fn other(detail: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Other, detail)
+    }
+
     pub fn detail(&self) -> &str {
         &self.detail
     }
 }
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.kind {
-            ErrorKind::OutOfMemory => "out of memory",
-            ErrorKind::Lost => "device lost",
-            ErrorKind::Ecc => "uncorrectable ECC error",
-            ErrorKind::Unsupported => "unsupported",
-            ErrorKind::Other => "device error",
-        };
-        write!(f, "{kind} ({})", self.detail)
-    }
-}
-
-impl std::error::Error for Error {}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {

@@ -1,4 +1,4 @@
-//! The unit of work that a device is given.
+//! The unit of work that a device is given: a *job* is one copy, or one range to zero.
 
 /// Every job's addresses and length are multiples of this. `transfer` stages what is not.
 pub const ALIGNMENT: usize = 16;
@@ -46,7 +46,7 @@ impl Job {
         if self.op == Op::Read { (self.disk, self.host) } else { (self.host, self.disk) }
     }
 
-    /// Whether both touch some byte of the disk.
+    /// Whether both jobs touch the same byte of the disk.
     pub fn overlaps(&self, other: &Job) -> bool {
         let starts_before_end = |a: &Job, b: &Job| a.disk.address < b.disk.at(b.len).address;
         self.disk.handle == other.disk.handle

@@ -1,40 +1,50 @@
-//! Every kind of memory, behind the one contract in `contract.rs`. Each API has a folder.
+//! Every kind of memory that can hold a disk, behind the one contract in `contract.rs`.
+//!
+//! `cuda/`, `vulkan/`, `hsa/` and `opencl/` each implement the contract for one GPU API. `ram.rs`
+//! and `file/` implement it for host memory and for files, and `sim/` for tests. `catalog.rs` finds
+//! and opens devices, and `drm/` asks Linux's GPU drivers about a card, whichever API drives it.
+//!
+//! To add a kind of device:
+//! 1. Make a folder here, with `list` and `open` functions and a type that implements [`Device`].
+//!    `hsa/` is the smallest example of a GPU.
+//! 2. Name it in [`Api`], in `spec.rs`. Call the two functions from `catalog.rs`.
+//! 3. Add it to `tests/suite/conformance.rs`, which holds every device to the contract.
 
 mod auto;
 pub mod block;
 pub mod catalog;
-mod codec;
+mod completion_check;
 mod contract;
 mod cuda;
 pub mod drm;
 mod error;
 mod file;
 mod hsa;
-mod info;
 mod job;
 #[cfg(any(test, feature = "command"))]
 pub mod liblz4;
 pub mod numbering;
 mod opencl;
 mod ram;
+mod shims; // SHIM
 #[cfg(feature = "test-hooks")]
 mod sim;
 mod spec;
 mod vulkan;
-mod witness;
+mod worker;
 
 pub use auto::LOST_IN_A_CRASH;
-pub use codec::{Codec, CompressJob, Compressor, DecompressJob, Decompressor, MAX_COMPRESS_JOBS};
 pub use contract::{
-    CpuAccess, Device, DeviceQueue, Engine, Export, HostRange, MAX_JOBS, MIN_STAGING, Memory,
-    Mover, Pin, Staging, Traits,
+    Capabilities, Codec, CompressJob, Compressor, CopyUnit, CpuAccess, DecompressJob, Decompressor,
+    Device, DeviceQueue, Engine, ExportedMemory, HostRange, MAX_COMPRESS_JOBS, MAX_JOBS,
+    MIN_STAGING, Memory, Pin, Staging,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use file::inherit_key as inherit_file_key;
-use info::text_before_nul;
-pub use info::{Class, Info};
 pub use job::{ALIGNMENT, Job, Op, Place};
 pub use ram::{copy_by_cpu, guest_like_file};
 #[cfg(feature = "test-hooks")]
 pub use sim::sabotage;
-pub use spec::{Api, Spec};
+pub use spec::{Api, Class, Info, Spec};
+
+pub use contract::{Capabilities as Traits, CopyUnit as Mover, ExportedMemory as Export}; // SHIM

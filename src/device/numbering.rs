@@ -12,9 +12,7 @@ use std::sync::LazyLock;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::error::{Error, ErrorKind, Result};
-use super::info::Info;
-use super::spec::Spec;
+use super::{Error, Info, Result, Spec};
 use crate::records::{RecordStore, Records};
 
 /// The record that maps each name to an [`Identity`].
@@ -82,9 +80,8 @@ pub fn restore(records: &mut Records, record_store: &RecordStore) -> anyhow::Res
 
 /// Gives the devices that one API has `listed` the indexes by which this daemon knows them.
 pub(super) fn renumber(listed: Vec<Info>) -> Result<Vec<Info>> {
-    NUMBERING.lock().renumber(listed).map_err(|error| {
-        Error::new(ErrorKind::Other, format!("cannot record its devices: {error:#}"))
-    })
+    let renumbered = NUMBERING.lock().renumber(listed);
+    renumbered.map_err(|error| Error::other(format!("cannot record its devices: {error:#}")))
 }
 
 /// The device with the index that its driver has for it in this process.
@@ -112,7 +109,8 @@ mod tests {
     use super::*;
     use crate::device::{Api, ram};
 
-    /// The indexes of devices that a driver lists at these addresses. An empty one is none.
+    /// The indexes of devices that a driver lists at these addresses. An empty address stands for
+    /// none.
     fn indexes(numbering: &mut Numbering, addresses: &[&str]) -> Vec<usize> {
         let info = |(index, address): (usize, &&str)| Info {
             api: Api::Vulkan,

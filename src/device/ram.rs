@@ -2,19 +2,18 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, memfd_create};
 
-use super::contract::{CpuAccess, Device, DeviceQueue, Engine, Export, Memory, Traits};
-use super::error::{Error, ErrorKind, Result};
-use super::info::{Class, Info};
-use super::job::{Op, Place};
-use super::spec::Api;
+use super::{
+    Api, Capabilities, Class, CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind,
+    ExportedMemory, Info, Memory, Op, Place, Result,
+};
 use crate::sys::mapping::Mapping;
 use crate::sys::memory;
 use crate::text::size::{MIB, Size};
 
 /// Left to the host. Past it, Linux would call the OOM killer rather than fail an allocation.
-const RESERVE: u64 = 64 * MIB;
+const HEADROOM: u64 = 64 * MIB;
 
 pub fn info() -> Info {
     let total = memory::total().unwrap_or(0);
@@ -38,10 +37,7 @@ pub struct RamMemory {
 
 impl RamMemory {
     pub fn new(len: usize) -> Result<Self> {
-        let file = rustix::fs::memfd_create("vram-disk", MemfdFlags::CLOEXEC)?;
-        rustix::io::retry_on_intr(|| {
-            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)
-        })?;
+        let file = preallocated_file("vram-disk", MemfdFlags::CLOEXEC, len)?;
         Ok(Self { mapping: Mapping::shared(&file, 0, len)?, file: Some(file) })
     }
 }
@@ -59,23 +55,16 @@ impl Memory for RamMemory {
         let _ = self.mapping.populate();
     }
 
-    fn export(&mut self) -> Result<Export> {
+    fn export(&mut self) -> Result<ExportedMemory> {
         let fd = self.file.take().ok_or_else(|| Error::unsupported("exported twice"))?;
-        Ok(Export { fd, detail: 0 })
+        Ok(ExportedMemory { fd, detail: 0 })
     }
 }
 
 impl Device for Ram {
-    fn traits(&self) -> Traits {
-        Traits {
-            cpu: CpuAccess::Always,
-            pin_from: None,
-            max_pins: 0,
-            batch: 1,
-            exports: true,
-            scrubbed: true,
-            bulk: false,
-        }
+    fn capabilities(&self) -> Capabilities {
+        let cpu = CpuAccess::Always;
+        Capabilities { cpu, batch: 1, exports: true, scrubbed: true, ..Default::default() }
     }
 
     fn describe(&self, _: Engine) -> String {
@@ -83,7 +72,7 @@ impl Device for Ram {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        memory::available().map(|bytes| bytes.saturating_sub(RESERVE))
+        memory::available().map(|bytes| bytes.saturating_sub(HEADROOM))
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
@@ -95,28 +84,31 @@ impl Device for Ram {
         lens.iter().map(|&len| Ok(Box::new(RamMemory::new(len)?) as _)).collect()
     }
 
-    fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(RamMemory { mapping: Mapping::shared(export.fd, 0, len)?, file: None }))
+    fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(RamMemory { mapping: Mapping::shared(exported.fd, 0, len)?, file: None }))
     }
 
     fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
         Err(Error::unsupported("host RAM needs no command queue"))
     }
 
-    unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
+    unsafe fn copy_blocking(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
         // SAFETY: the caller vouches for the range, and a place here is a CPU address.
         unsafe { copy_by_cpu(op, disk.address as *mut u8, host.as_mut_ptr(), host.len()) };
         Ok(())
     }
 }
 
+fn preallocated_file(name: &str, flags: MemfdFlags, len: usize) -> std::io::Result<OwnedFd> {
+    let file = memfd_create(name, flags)?;
+    rustix::io::retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
+    Ok(file)
+}
+
 /// A file like the one in which QEMU keeps a guest's memory, for trying pins out.
 pub fn guest_like_file(len: usize) -> std::io::Result<OwnedFd> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = rustix::fs::memfd_create("vram-proof", flags)?;
-    rustix::io::retry_on_intr(|| {
-        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)
-    })?;
+    let file = preallocated_file("vram-proof", flags, len)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
     Ok(file)
 }

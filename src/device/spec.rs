@@ -1,4 +1,4 @@
-//! How users name devices.
+//! How users name devices ([`Spec`]), and what is known of one before it is opened ([`Info`]).
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ pub enum Api {
 }
 
 impl Api {
-    /// Those that reach GPUs, fastest first.
+    /// The APIs that reach GPUs, fastest first.
     pub const GPU: [Api; 6] =
         [Api::Cuda, Api::Vulkan, Api::Hsa, Api::OpenCl, Api::OpenClSvm, Api::OpenClMap];
 
@@ -42,13 +42,6 @@ impl Api {
             #[cfg(feature = "test-hooks")]
             Api::Sim => "sim",
         }
-    }
-
-    fn named(name: &str) -> Option<Api> {
-        let apis = Api::GPU.into_iter();
-        #[cfg(feature = "test-hooks")]
-        let apis = apis.chain([Api::Sim]);
-        apis.into_iter().find(|api| api.name() == name)
     }
 }
 
@@ -84,7 +77,7 @@ pub fn pci_address(domain: u32, bus: u32, device: u32, function: u32) -> String 
 }
 
 /// Reads `01:00.0`, `0000:01:00.0`, or nvidia-smi's `00000000:01:00.0`.
-pub fn parse_pci(text: &str) -> Option<String> {
+fn parse_pci(text: &str) -> Option<String> {
     let (slot, function) = text.split_once('.')?;
     let hex = |field: &str| u32::from_str_radix(field, 16).ok();
     match slot.split(':').map(hex).collect::<Option<Vec<_>>>()?[..] {
@@ -104,7 +97,10 @@ impl FromStr for Spec {
         }
         let lower = text.trim().to_ascii_lowercase();
         let (prefix, rest) = lower.split_once(':').unwrap_or((&lower, "0"));
-        let spec = match (lower.as_str(), Api::named(prefix)) {
+        let apis = Api::GPU.into_iter();
+        #[cfg(feature = "test-hooks")]
+        let apis = apis.chain([Api::Sim]);
+        let spec = match (lower.as_str(), apis.into_iter().find(|api| api.name() == prefix)) {
             ("auto", _) => Some(Spec::Auto),
             ("ram", _) => Some(Spec::RAM),
             (_, Some(api)) => match rest.parse() {
@@ -148,6 +144,63 @@ impl From<Spec> for String {
     fn from(spec: Spec) -> String {
         spec.to_string()
     }
+}
+
+/// What a device's memory really is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Class {
+    Discrete,
+    /// A GPU whose memory is host RAM.
+    Integrated,
+    /// No GPU at all.
+    Host,
+}
+
+/// What is known of a device without opening it.
+#[derive(Clone, Debug)]
+pub struct Info {
+    pub api: Api,
+    /// In a daemon it stays with the card, whatever the driver's order: see `numbering`.
+    pub index: usize,
+    /// For files, their folder.
+    pub name: String,
+    pub pci: Option<String>,
+    pub class: Class,
+    pub total: u64,
+    pub max_allocation: u64,
+}
+
+impl Info {
+    /// Its name, with a warning if its memory is not what the name suggests.
+    pub fn describe(&self) -> String {
+        if self.api == Api::File {
+            return "unnamed files".into();
+        }
+        let note = match self.class {
+            Class::Integrated => ", an integrated GPU whose memory is host RAM",
+            Class::Host if self.api != Api::Ram => ", no GPU: its memory is host RAM",
+            _ => "",
+        };
+        format!("{}{note}", self.name)
+    }
+
+    pub fn is_at(&self, pci_address: &str) -> bool {
+        self.pci.as_deref() == Some(pci_address)
+    }
+
+    /// The name by which users and the records know this device, such as `cuda:0`.
+    pub fn spec(&self) -> Spec {
+        match self.api {
+            Api::File => Spec::File(self.name.clone().into()),
+            api => Spec::Index(api, self.index),
+        }
+    }
+}
+
+/// A name as C drivers return it.
+pub fn text_before_nul(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
 }
 
 #[cfg(test)]

@@ -2,10 +2,9 @@
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUevent_flags::CU_EVENT_DISABLE_TIMING, CUresult};
 
-use super::context::Stream;
-use super::driver::{check, cu};
+use super::driver::{Stream, check, cu};
 use crate::device::{Job, Op, Result};
 
 const EVENTS: u32 = 16;
@@ -36,37 +35,30 @@ fn as_two_rows(job: &Job) -> sys::CUDA_MEMCPY2D {
     }
 }
 
-/// Its owner makes the context current before each call.
+/// Events, used in turn, mark its progress. Its owner makes the context current before each call.
 pub struct Copier {
-    stream: Stream,
+    pub stream: Stream,
     events: Vec<sys::CUevent>,
     recorded: u32,
     reached: u32,
-    /// Jobs since the last event.
+    /// Whether jobs have been started since the last event.
     open: bool,
 }
 
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Copier {}
+
 impl Copier {
     pub fn new() -> Result<Self> {
-        let mut copier = Self {
-            stream: Stream::new()?,
-            events: Vec::new(),
-            recorded: 0,
-            reached: 0,
-            open: false,
-        };
+        let (stream, events) = (Stream::new()?, Vec::new());
+        let mut copier = Self { stream, events, recorded: 0, reached: 0, open: false };
         for _ in 0..EVENTS {
-            let (mut event, flags) =
-                (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+            let mut event = null_mut();
             // SAFETY: the pointer is to a live handle.
-            unsafe { cu!(cuEventCreate(&mut event, flags)) }?;
+            unsafe { cu!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING as u32)) }?;
             copier.events.push(event);
         }
         Ok(copier)
-    }
-
-    pub fn stream(&self) -> &Stream {
-        &self.stream
     }
 
     pub fn backlog(&self) -> u32 {

@@ -3,17 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::channel::{Channel, JobRing, KernelPolicy, Linger, MAX_JOB};
-use super::context::Context;
+use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB};
+use super::context::{Context, JobRing};
 use super::copier::Copier;
-use super::memory::Registered;
-use super::standby::StandbyRun;
-use crate::device::{DeviceQueue, Engine, Job, MAX_JOBS, Mover, Op, Pin, Result, Staging};
-use crate::sys::mapping::Mapping;
+use super::memory::HostBuffer;
+use super::prelaunch::{Prelaunch, Run};
+use crate::device::{CopyUnit, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, Staging};
 use crate::sys::now_ns;
 
 const STAGING: usize = 512 << 10;
-/// One block cannot fill the link, so a busy device queue spreads over several kernels.
+/// One thread block cannot fill the link, so a busy device queue spreads over several kernels.
 const CHANNELS: usize = 4;
 /// The backlog, in pages, beyond which the next channel helps.
 const SPREAD: u32 = 64;
@@ -36,23 +35,28 @@ const SUSPICIOUS_NS: u64 = 2_000_000;
 enum Completion {
     Channel(u8, u32),
     Copier(u8, u32),
-    Standby,
+    Prelaunched,
 }
 
 pub struct CudaDeviceQueue {
     // Dropped in this order: the streams end before their memory goes.
     channels: Vec<Channel>,
     copiers: Vec<Copier>,
-    pin: Registered,
     /// The staging buffer, then each channel's ring.
-    host: Mapping,
+    host: HostBuffer<[JobRing; CHANNELS]>,
     context: Arc<Context>,
+    prelaunch: Option<Arc<Prelaunch>>,
     marks: VecDeque<Completion>,
-    standby_run: Option<StandbyRun>,
-    /// The last batch was part of a trickle, and no standby has been prepared since.
+    state: State,
+}
+
+#[derive(Default)]
+struct State {
+    prelaunched: Option<Run>,
+    /// The last batch was part of a trickle, and no kernel has been launched ahead of time since.
     trickling: bool,
-    /// The one mover that reads and writes must use, if the choice is not the device queue's.
-    only: Option<Mover>,
+    /// See [`DeviceQueue::restrict`].
+    only: Option<CopyUnit>,
     /// How much of the next job, which is too long for a ring, has been posted already.
     partly_posted: usize,
     policy: KernelPolicy,
@@ -66,50 +70,35 @@ pub struct CudaDeviceQueue {
     empty_polls: u32,
 }
 
-// SAFETY: the driver's handles may be used from any thread, and the rings move with their memory.
-unsafe impl Send for CudaDeviceQueue {}
-
 impl CudaDeviceQueue {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, prelaunch: Option<Arc<Prelaunch>>) -> Result<Self> {
         let _entered = context.enter()?;
-        let host = Mapping::anonymous(STAGING + CHANNELS * size_of::<JobRing>())?;
-        // SAFETY: the pin is dropped before the mapping.
-        let pin = unsafe { Registered::new(context, host.as_ptr(), host.len()) }?;
-        let channel = |index: usize| {
-            let offset = STAGING + index * size_of::<JobRing>();
-            let shared = host.as_ptr().wrapping_add(offset).cast();
-            // SAFETY: each channel gets its own part of the fresh mapping, which outlives it.
-            unsafe { Channel::new(shared, pin.place().at(offset).address, index > 0) }
+        // SAFETY: a ring is all atomics, and the staging buffer is whole pages.
+        let host = unsafe { HostBuffer::<[JobRing; CHANNELS]>::new(context, STAGING) }?;
+        let channel = |(index, ring): (usize, &JobRing)| {
+            // SAFETY: each channel gets its own ring in the fresh buffer, which outlives it.
+            unsafe { Channel::new(ring, host.gpu_address(ring), index > 0) }
         };
         Ok(Self {
-            channels: (0..CHANNELS).map(channel).collect::<Result<_>>()?,
+            channels: host.shared().iter().enumerate().map(channel).collect::<Result<_>>()?,
             copiers: (0..COPIERS).map(|_| Copier::new()).collect::<Result<_>>()?,
-            pin,
             host,
             context: context.clone(),
+            prelaunch,
             marks: VecDeque::with_capacity(MAX_JOBS),
-            standby_run: None,
-            trickling: false,
-            only: None,
-            partly_posted: 0,
-            policy: KernelPolicy::default(),
-            last_active: 0,
-            last_progress: 0,
-            streak: 0,
-            next_copier: 0,
-            empty_polls: 0,
+            state: State::default(),
         })
     }
 
     /// Whether a batch of `jobs` should go to a kernel.
     fn wants_kernel(&mut self, jobs: usize, engine: Engine, now: u64) -> bool {
-        let close = !self.marks.is_empty() || now - self.last_active < CLOSE_NS;
-        self.streak = if close { self.streak.saturating_add(1) } else { 0 };
-        self.last_active = now;
+        let close = !self.marks.is_empty() || now - self.state.last_active < CLOSE_NS;
+        self.state.streak = if close { self.state.streak.saturating_add(1) } else { 0 };
+        self.state.last_active = now;
         let gives_way = engine == Engine::Auto;
-        let under_load = !gives_way || self.streak >= STREAK;
+        let under_load = !gives_way || self.state.streak >= STREAK;
         let linger = if under_load { Linger::Briefly } else { Linger::No };
-        self.policy = KernelPolicy { linger, gives_way };
+        self.state.policy = KernelPolicy { linger, gives_way };
         match engine {
             _ if self.context.mover.is_err() => false,
             Engine::Copy => false,
@@ -123,30 +112,31 @@ impl CudaDeviceQueue {
     fn suits_a_kernel(&self, job: &Job) -> bool {
         // The copy engine alone leaves gaps on the link, which kernels fill.
         let fills_a_gap = || {
-            self.policy.linger != Linger::No
-                && self.copiers[self.next_copier].backlog() > 0
+            self.state.policy.linger != Linger::No
+                && self.copiers[self.state.next_copier].backlog() > 0
                 && job.len <= MAX_JOB
         };
-        job.op != Op::Zero && (job.len < LONG_RUN || self.only.is_some() || fills_a_gap())
+        job.op != Op::Zero && (job.len < LONG_RUN || self.state.only.is_some() || fills_a_gap())
     }
 
     /// Posts `job` to a channel. False if there is no room for all of it yet.
     #[inline]
     fn post(&mut self, job: &Job, now: u64) -> bool {
-        // The parts of a job that is too long for a ring all take one channel, so they end in order.
+        // The parts of a job that is too long for a ring all take one channel, so they end in
+        // order.
         let index = if job.len > MAX_JOB { 0 } else { self.choose_channel(now) };
         let channel = &mut self.channels[index];
         loop {
-            let done = self.partly_posted;
+            let done = self.state.partly_posted;
             let len = (job.len - done).min(MAX_JOB);
             let part = Job { op: job.op, disk: job.disk.at(done), host: job.host.at(done), len };
             if !channel.has_room(&part) {
                 return false;
             }
             let mark = channel.post(&part);
-            self.partly_posted += len;
-            if self.partly_posted == job.len {
-                self.partly_posted = 0;
+            self.state.partly_posted += len;
+            if self.state.partly_posted == job.len {
+                self.state.partly_posted = 0;
                 self.marks.push_back(Completion::Channel(index as u8, mark));
                 return true;
             }
@@ -158,7 +148,7 @@ impl CudaDeviceQueue {
     /// # Safety
     /// As for `DeviceQueue::submit`.
     unsafe fn copy(&mut self, job: &Job) -> Result<bool> {
-        let index = self.next_copier;
+        let index = self.state.next_copier;
         let copier = &mut self.copiers[index];
         if !copier.has_room() {
             return Ok(false);
@@ -168,7 +158,7 @@ impl CudaDeviceQueue {
         self.marks.push_back(Completion::Copier(index as u8, unsafe { copier.start(job) }?));
         if job.len >= LONG_RUN {
             copier.close()?;
-            self.next_copier = (index + 1) % COPIERS;
+            self.state.next_copier = (index + 1) % COPIERS;
         }
         Ok(true)
     }
@@ -195,34 +185,34 @@ impl CudaDeviceQueue {
 
     fn drive_channels(&mut self) -> Result<()> {
         let mut busy = self.channels.iter_mut().filter(|channel| channel.backlog() > 0);
-        busy.try_for_each(|channel| channel.drive(&self.context, self.policy))
+        busy.try_for_each(|channel| channel.drive(&self.context, self.state.policy))
     }
 }
 
 impl DeviceQueue for CudaDeviceQueue {
     fn staging(&self) -> Staging {
-        Staging { cpu: self.host.as_ptr() as usize, place: self.pin.place(), len: STAGING }
+        self.host.data()
     }
 
-    fn restrict(&mut self, only: Option<Mover>) {
-        self.only = only;
+    fn restrict(&mut self, only: Option<CopyUnit>) {
+        self.state.only = only;
     }
 
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
         let now = now_ns();
-        let engine = match self.only {
-            Some(Mover::Kernel) => Engine::Kernel,
-            Some(Mover::CopyEngine) => Engine::Copy,
+        let engine = match self.state.only {
+            Some(CopyUnit::Kernel) => Engine::Kernel,
+            Some(CopyUnit::CopyEngine) => Engine::Copy,
             None => engine,
         };
         let kernel = self.wants_kernel(jobs.len(), engine, now);
-        self.trickling = engine != Engine::Copy && self.streak < STREAK;
-        let standby =
-            self.context.standby.as_ref().filter(|_| self.trickling && self.marks.is_empty());
-        if let Some(run) = standby.and_then(|standby| standby.start(jobs, now)) {
-            self.standby_run = Some(run);
-            self.last_progress = now;
-            self.marks.extend(jobs.iter().map(|_| Completion::Standby));
+        self.state.trickling = engine != Engine::Copy && self.state.streak < STREAK;
+        let prelaunch =
+            self.prelaunch.as_ref().filter(|_| self.state.trickling && self.marks.is_empty());
+        if let Some(run) = prelaunch.and_then(|prelaunch| prelaunch.start(jobs, now)) {
+            self.state.prelaunched = Some(run);
+            self.state.last_progress = now;
+            self.marks.extend(jobs.iter().map(|_| Completion::Prelaunched));
             return Ok(jobs.len());
         }
         let before = self.marks.len();
@@ -237,22 +227,18 @@ impl DeviceQueue for CudaDeviceQueue {
                 break;
             }
         }
-        self.copiers[self.next_copier].close()?;
+        self.copiers[self.state.next_copier].close()?;
         self.drive_channels()?;
         if self.marks.len() > before {
-            self.last_progress = now;
+            self.state.last_progress = now;
         }
         Ok(self.marks.len() - before)
     }
 
     fn poll(&mut self) -> Result<usize> {
-        self.context.dismiss_standby();
-        if let Some(run) = &mut self.standby_run
-            && run.poll(&self.context)?
-            && let Some(standby) = &self.context.standby
-            && let Some(finished) = self.standby_run.take()
-        {
-            standby.end(finished);
+        self.context.open_gate();
+        if let (Some(_), Some(prelaunch)) = (&self.state.prelaunched, &self.prelaunch) {
+            prelaunch.poll(&mut self.state.prelaunched)?;
         }
         self.drive_channels()?;
         for copier in self.copiers.iter_mut().filter(|copier| copier.backlog() > 0) {
@@ -262,25 +248,25 @@ impl DeviceQueue for CudaDeviceQueue {
         let reached = |mark: &&Completion| match **mark {
             Completion::Channel(index, mark) => self.channels[usize::from(index)].has_reached(mark),
             Completion::Copier(index, mark) => self.copiers[usize::from(index)].has_reached(mark),
-            Completion::Standby => self.standby_run.is_none(),
+            Completion::Prelaunched => self.state.prelaunched.is_none(),
         };
         let finished = self.marks.iter().take_while(reached).count();
         self.marks.drain(..finished);
-        self.empty_polls = if finished == 0 { (self.empty_polls + 1) % POLLS_PER_CHECK } else { 0 };
-        if self.empty_polls == POLLS_PER_CHECK - 1 && now_ns() - self.last_progress > SUSPICIOUS_NS
-        {
+        let State { empty_polls, last_progress, .. } = &mut self.state;
+        *empty_polls = if finished == 0 { (*empty_polls + 1) % POLLS_PER_CHECK } else { 0 };
+        if *empty_polls == POLLS_PER_CHECK - 1 && now_ns() - *last_progress > SUSPICIOUS_NS {
             self.context.bind()?;
-            self.channels.iter().try_for_each(|channel| channel.stream().check())?;
+            self.channels.iter().try_for_each(|channel| channel.stream.is_idle().map(drop))?;
         }
         Ok(finished)
     }
 
     fn rest(&mut self) {
-        if std::mem::take(&mut self.trickling)
+        if std::mem::take(&mut self.state.trickling)
             && !self.context.sharing.giving_way(now_ns())
-            && let Some(standby) = &self.context.standby
+            && let Some(prelaunch) = &self.prelaunch
         {
-            standby.prepare(&self.context);
+            prelaunch.prepare();
         }
     }
 
@@ -290,12 +276,12 @@ impl DeviceQueue for CudaDeviceQueue {
         let gives_way = engine == Engine::Auto;
         let channel = &mut self.channels[0];
         // This also tells the context of a kernel that has met a neighbour.
-        let needs_launch = channel.has_left(context);
-        // A GPU that cannot preempt would never tell us of one.
+        let needs_launch = channel.has_exited(context);
+        // A GPU that cannot preempt would never tell us of a neighbour.
         if context.mover.is_err()
             || !context.preempts
             || engine == Engine::Copy
-            || self.only == Some(Mover::CopyEngine)
+            || self.state.only == Some(CopyUnit::CopyEngine)
             || (gives_way && context.sharing.giving_way(now))
         {
             return Ok(());
@@ -308,18 +294,18 @@ impl DeviceQueue for CudaDeviceQueue {
             channel.launch(context, KernelPolicy { linger: Linger::ForLife, gives_way })?;
         }
         // The next request counts as part of a load, and so goes to this kernel.
-        self.streak = STREAK;
-        self.last_active = now;
+        self.state.streak = STREAK;
+        self.state.last_active = now;
         Ok(())
     }
 
     fn settle(&mut self) {
         let _ = self.context.bind();
-        if let Some(run) = &self.standby_run {
-            run.settle();
+        if let Some(run) = &self.state.prelaunched {
+            run.channel.stream.settle();
         }
-        self.channels.iter().for_each(|channel| channel.stream().settle());
-        self.copiers.iter().for_each(|copier| copier.stream().settle());
+        self.channels.iter().for_each(|channel| channel.stream.settle());
+        self.copiers.iter().for_each(|copier| copier.stream.settle());
     }
 }
 

@@ -1,13 +1,13 @@
-//! Loading the driver, calling it, and its errors.
+//! Loads and calls the driver, and wraps its errors, kernels and streams.
 
 use std::ffi::{CStr, c_void};
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use crate::device::{Error, ErrorKind, Result};
 
-/// The youngest calls that we make. cudarc panics on a missing one, so they are probed first.
+/// The newest calls that we make. cudarc panics on a missing one, so they are probed first.
 const NEWEST_SYMBOLS: [&str; 3] =
     ["cuMemCreate", "cuMemExportToShareableHandle", "cuMemImportFromShareableHandle"];
 
@@ -40,21 +40,16 @@ fn kind_of(code: u32) -> ErrorKind {
     let among = |codes: &[CUresult]| codes.iter().any(|&known| known as u32 == code);
     // The codes from an illegal address to a failed launch leave the context unusable.
     let sticky = CUDA_ERROR_HARDWARE_STACK_ERROR as u32..=CUDA_ERROR_LAUNCH_FAILED as u32;
+    let is_lost = sticky.contains(&code)
+        || among(&[CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_LAUNCH_TIMEOUT, CUDA_ERROR_UNKNOWN])
+        || among(&[CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_ERROR_DEVICE_UNAVAILABLE]);
     if among(&[CUDA_ERROR_OUT_OF_MEMORY]) {
         ErrorKind::OutOfMemory
     } else if among(&[CUDA_ERROR_ECC_UNCORRECTABLE]) {
         ErrorKind::Ecc
     } else if among(&[CUDA_ERROR_NOT_SUPPORTED, CUDA_ERROR_NO_BINARY_FOR_GPU]) {
         ErrorKind::Unsupported
-    } else if sticky.contains(&code)
-        || among(&[
-            CUDA_ERROR_ILLEGAL_ADDRESS,
-            CUDA_ERROR_LAUNCH_TIMEOUT,
-            CUDA_ERROR_CONTEXT_IS_DESTROYED,
-            CUDA_ERROR_DEVICE_UNAVAILABLE,
-            CUDA_ERROR_UNKNOWN,
-        ])
-    {
+    } else if is_lost {
         ErrorKind::Lost
     } else {
         ErrorKind::Other
@@ -74,8 +69,7 @@ pub fn load() -> Result<()> {
             return Err(Error::unsupported("libcuda.so.1 was not found"));
         }
         if let Some(name) = NEWEST_SYMBOLS.iter().find(|name| !has_symbol(name)) {
-            let detail = format!("the driver is too old: it lacks {name}");
-            return Err(Error::new(ErrorKind::Other, detail));
+            return Err(Error::other(format!("the driver is too old: it lacks {name}")));
         }
         cu!(cuInit(0))
     }
@@ -94,6 +88,103 @@ pub fn attribute(device: sys::CUdevice, attribute: Attribute) -> u32 {
     // SAFETY: the pointer is to a live integer.
     unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
     value as u32
+}
+
+/// A kernel, which stays loaded until its context is destroyed.
+#[derive(Clone, Copy)]
+pub struct Kernel(sys::CUfunction);
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Kernel {}
+// SAFETY: as above.
+unsafe impl Sync for Kernel {}
+
+/// Compiles `ptx`, which ends in NUL, into the current context.
+pub fn load_kernel(ptx: &str, name: &CStr) -> Result<Kernel> {
+    assert!(ptx.ends_with('\0'));
+    let (mut module, mut function) = (null_mut(), null_mut());
+    // SAFETY: both strings end in NUL, and the pointers are to live handles.
+    unsafe {
+        cu!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
+        cu!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
+    }
+    Ok(Kernel(function))
+}
+
+/// Pins host memory in the current context, and returns the GPU's address for it.
+///
+/// # Safety
+/// The range stays mapped until it is unregistered or the context is destroyed.
+pub unsafe fn register(host: *mut u8, len: usize) -> Result<sys::CUdeviceptr> {
+    let mut address = 0;
+    // SAFETY: as the caller promises.
+    unsafe {
+        cu!(cuMemHostRegister_v2(host.cast(), len, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+        cu!(cuMemHostGetDevicePointer_v2(&mut address, host.cast(), 0)).inspect_err(|_| {
+            sys::cuMemHostUnregister(host.cast());
+        })?;
+    }
+    Ok(address)
+}
+
+/// A stream of the current context. Its owner makes that context current before dropping it.
+pub struct Stream(pub sys::CUstream);
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Stream {}
+
+impl Stream {
+    pub fn new() -> Result<Self> {
+        let (mut raw, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the pointer is to a live handle.
+        unsafe { cu!(cuStreamCreate(&mut raw, flags)) }?;
+        Ok(Self(raw))
+    }
+
+    /// Queues `kernel`, in `blocks` of `threads`.
+    ///
+    /// # Safety
+    /// Each of `arguments` is an [`argument`] that matches the kernel's, and the memory that they
+    /// lead to stays alive while the kernel uses it.
+    pub unsafe fn launch<const N: usize>(
+        &self,
+        Kernel(kernel): Kernel,
+        blocks: u32,
+        threads: u32,
+        mut arguments: [*mut c_void; N],
+    ) -> Result<()> {
+        let (list, extra) = (arguments.as_mut_ptr(), null_mut());
+        // SAFETY: as the caller promises.
+        unsafe { cu!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, self.0, list, extra)) }
+    }
+
+    /// Whether all its work is finished, or the error that has stopped it.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        match unsafe { sys::cuStreamQuery(self.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuStreamQuery", result).map(|()| true),
+        }
+    }
+
+    /// Returns when the stream's work has finished or the context has died, which also ends it.
+    pub fn settle(&self) {
+        // SAFETY: the stream is alive.
+        unsafe { sys::cuStreamSynchronize(self.0) };
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.settle();
+        // SAFETY: the stream is alive, and not used again.
+        unsafe { sys::cuStreamDestroy_v2(self.0) };
+    }
+}
+
+/// The driver takes a pointer to each of a kernel's arguments, and only reads through it.
+pub fn argument<T>(value: &T) -> *mut c_void {
+    std::ptr::from_ref(value).cast_mut().cast()
 }
 
 #[cfg(test)]

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::channel::PAGE;
-use super::context::{Context, register};
-use super::driver::cu;
-use crate::device::{Export, Memory, Pin, Place, Result, Staging};
+use super::context::Context;
+use super::driver::{cu, register};
+use crate::device::{ExportedMemory, Memory, Pin, Place, Result, Staging};
 use crate::sys::mapping::Mapping;
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
@@ -54,10 +54,14 @@ pub fn allocate(context: &Arc<Context>, len: usize) -> Result<Box<dyn Memory>> {
     map(context, handle, len)
 }
 
-pub fn import(context: &Arc<Context>, export: &Export, len: usize) -> Result<Box<dyn Memory>> {
+pub fn import(
+    context: &Arc<Context>,
+    exported: &ExportedMemory,
+    len: usize,
+) -> Result<Box<dyn Memory>> {
     let _entered = context.enter()?;
     let (len, mut handle) = (rounded(context, len)?, 0);
-    let fd = export.fd.as_raw_fd() as usize as *mut c_void;
+    let fd = exported.fd.as_raw_fd() as usize as *mut c_void;
     // SAFETY: the driver takes the descriptor's number in place of a pointer, and borrows it.
     unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, fd, DESCRIPTOR)) }?;
     map(context, handle, len)
@@ -91,13 +95,13 @@ impl Memory for Vram {
         Place::flat(self.address)
     }
 
-    fn export(&mut self) -> Result<Export> {
+    fn export(&mut self) -> Result<ExportedMemory> {
         let _entered = self.context.enter()?;
         let (mut fd, handle) = (-1, self.handle.unwrap_or(0));
         // SAFETY: on success the driver stores a new descriptor, which is ours.
         unsafe {
             cu!(cuMemExportToShareableHandle((&raw mut fd).cast(), handle, DESCRIPTOR, 0))?;
-            Ok(Export { fd: OwnedFd::from_raw_fd(fd), detail: 0 })
+            Ok(ExportedMemory { fd: OwnedFd::from_raw_fd(fd), detail: 0 })
         }
     }
 }
@@ -150,7 +154,7 @@ impl Drop for Registered {
 }
 
 /// Host memory of our own that the GPU can reach: a buffer for data, and then a `T` that both sides
-/// use to talk about it.
+/// use for the jobs and their results.
 pub struct HostBuffer<T> {
     // Dropped in this order.
     pin: Registered,

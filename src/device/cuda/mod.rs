@@ -1,4 +1,8 @@
 //! NVIDIA GPUs through the CUDA driver API.
+//!
+//! A `device_queue` posts short jobs to a `channel`, from which a resident kernel takes them, and
+//! gives long ones to the copy engine through a `copier`. `prelaunch` serves the first request
+//! after a pause, and `sharing` says when kernels should give way to another program.
 
 mod channel;
 mod codec;
@@ -7,19 +11,22 @@ mod copier;
 mod device_queue;
 mod driver;
 mod memory;
+mod prelaunch;
 mod sharing;
-mod standby;
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
 use self::context::Context;
+use self::device_queue::CudaDeviceQueue;
 use self::driver::{attribute, cu};
-use super::spec::pci_address;
+use self::memory::Registered;
+use self::prelaunch::Prelaunch;
+use super::spec::{pci_address, text_before_nul};
 use super::{
-    Api, Class, Codec, CpuAccess, Device, DeviceQueue, Engine, Export, HostRange, Info, Memory, Op,
-    Pin, Place, Result, Traits,
+    Api, Capabilities, Class, Codec, Device, DeviceQueue, Engine, ExportedMemory, HostRange, Info,
+    Memory, Op, Pin, Place, Result,
 };
 
 pub fn list() -> Result<Vec<Info>> {
@@ -39,16 +46,16 @@ fn info(index: usize) -> Result<Info> {
         cu!(cuDeviceTotalMem_v2(&mut total, device))?;
     }
     let pci = pci_address(
-        attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID),
-        attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID),
-        attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID),
+        attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID),
+        attribute(device, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID),
+        attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID),
         0,
     );
-    let integrated = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;
+    let integrated = attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;
     Ok(Info {
         api: Api::Cuda,
         index,
-        name: super::text_before_nul(&name),
+        name: text_before_nul(&name),
         pci: Some(pci),
         class: if integrated { Class::Integrated } else { Class::Discrete },
         total: total as u64,
@@ -57,38 +64,41 @@ fn info(index: usize) -> Result<Info> {
 }
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
-    Ok(Box::new(Cuda(Arc::new(Context::new(info.index)?))))
+    let context = Arc::new(Context::new(info.index)?);
+    Ok(Box::new(Cuda { prelaunch: Prelaunch::new(&context)?.map(Arc::new), context }))
 }
 
-struct Cuda(Arc<Context>);
+struct Cuda {
+    context: Arc<Context>,
+    prelaunch: Option<Arc<Prelaunch>>,
+}
 
 impl Device for Cuda {
-    fn traits(&self) -> Traits {
-        Traits {
-            cpu: CpuAccess::Never,
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             pin_from: Some(0),
             max_pins: usize::MAX,
+            // Under load, a resident kernel takes jobs with no driver call.
+            pins_without_stalling: true,
             batch: 1,
-            exports: self.0.exports,
-            scrubbed: false,
-            bulk: false,
+            exports: self.context.exports,
+            never_evicts: true,
+            has_kernel: self.context.mover.is_ok(),
+            has_codec: self.context.mover.is_ok(),
+            ..Default::default()
         }
     }
 
     fn describe(&self, engine: Engine) -> String {
-        match (&self.0.mover, engine) {
+        match (&self.context.mover, engine) {
             (_, Engine::Copy) => "copy engine (--engine copy)".into(),
             (Err(why), _) => format!("copy engine (the kernel did not load: {why})"),
             (_, Engine::Kernel) => "resident kernel (--engine kernel)".into(),
-            _ if self.0.sharing.giving_way(crate::sys::now_ns()) => {
+            _ if self.context.sharing.giving_way(crate::sys::now_ns()) => {
                 "copy engine (giving way to another program on the GPU)".into()
             }
             _ => "resident kernel under load, else single launches (no other GPU work seen)".into(),
         }
-    }
-
-    fn has_kernel(&self) -> bool {
-        self.0.mover.is_ok()
     }
 
     fn driver(&self) -> Option<String> {
@@ -108,17 +118,8 @@ impl Device for Cuda {
         Some(cost.into())
     }
 
-    /// Under load, a resident kernel takes jobs with no driver call.
-    fn pinning_stalls_device_queues(&self) -> bool {
-        false
-    }
-
-    fn never_evicts(&self) -> bool {
-        true
-    }
-
     fn free_memory(&self) -> Option<u64> {
-        let _entered = self.0.enter().ok()?;
+        let _entered = self.context.enter().ok()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: both pointers are to live integers.
         unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }.ok()?;
@@ -126,32 +127,28 @@ impl Device for Cuda {
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
-        lens.iter().map(|&len| memory::allocate(&self.0, len)).collect()
+        lens.iter().map(|&len| memory::allocate(&self.context, len)).collect()
     }
 
-    fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
-        memory::import(&self.0, &export, len)
+    fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {
+        memory::import(&self.context, &exported, len)
     }
 
     unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { memory::Registered::new(&self.0, range.address, range.len) }?))
+        Ok(Box::new(unsafe { Registered::new(&self.context, range.address, range.len) }?))
     }
 
     fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
-        Ok(Box::new(device_queue::CudaDeviceQueue::new(&self.0)?))
-    }
-
-    fn has_codec(&self) -> bool {
-        self.has_kernel()
+        Ok(Box::new(CudaDeviceQueue::new(&self.context, self.prelaunch.clone())?))
     }
 
     fn open_codec(&self) -> Result<Box<dyn Codec>> {
-        Ok(Box::new(codec::CudaCodec::load(&self.0)?))
+        Ok(Box::new(codec::CudaCodec::load(&self.context)?))
     }
 
-    unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
-        self.0.bind()?;
+    unsafe fn copy_blocking(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
+        self.context.bind()?;
         // SAFETY: the caller vouches for `disk`, and both calls are done with `host` on return.
         unsafe {
             if op == Op::Read {
@@ -164,12 +161,12 @@ impl Device for Cuda {
     }
 
     fn tick(&self) {
-        if let Some(standby) = &self.0.standby {
-            standby.tick();
+        if let Some(prelaunch) = &self.prelaunch {
+            prelaunch.tick();
         }
     }
 
     unsafe fn halt(&self) -> bool {
-        self.0.destroy()
+        self.context.destroy()
     }
 }

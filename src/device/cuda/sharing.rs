@@ -1,4 +1,5 @@
-//! Who may keep a kernel on the GPU: not too many of our queues, and none beside a neighbour.
+//! Decides who may keep a kernel resident on the GPU: not too many of our queues, and none beside a
+//! *neighbour*, which is another program on the same GPU.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,15 +10,16 @@ pub const LIFE_NS: u64 = 20_000_000;
 const MAX_RESIDENT: usize = 16;
 /// Two preemptions this close together mean a neighbour; one may be a passing query.
 const STRIKE_NS: u64 = 30_000_000;
-const SHORTEST_HOLD_NS: u64 = 50_000_000;
-const LONGEST_HOLD_NS: u64 = 800_000_000;
+const SHORTEST_BACKOFF_NS: u64 = 50_000_000;
+const LONGEST_BACKOFF_NS: u64 = 800_000_000;
 
+#[derive(Default)]
 pub struct Sharing {
     /// When each right to a resident kernel runs out. They lapse rather than being returned,
-    /// since a queue may be asleep when its kernel leaves.
+    /// since a queue may be asleep when its kernel exits.
     leases: Box<[AtomicU64]>,
     last_preemption: AtomicU64,
-    hold: AtomicU64,
+    backoff: AtomicU64,
     give_way_until: AtomicU64,
 }
 
@@ -32,12 +34,7 @@ impl Sharing {
     pub fn new(multiprocessors: usize) -> Self {
         // Half the card stays free for queues without a lease, whose kernels come and go.
         let leases = (multiprocessors / 2).clamp(1, MAX_RESIDENT);
-        Self {
-            leases: (0..leases).map(|_| AtomicU64::new(0)).collect(),
-            last_preemption: AtomicU64::new(0),
-            hold: AtomicU64::new(0),
-            give_way_until: AtomicU64::new(0),
-        }
+        Self { leases: (0..leases).map(|_| AtomicU64::new(0)).collect(), ..Self::default() }
     }
 
     /// Renews `old` or takes a lapsed lease. A queue's `extra` kernels get only half of them.
@@ -61,9 +58,9 @@ impl Sharing {
         now < self.give_way_until.load(Relaxed)
     }
 
-    /// Notes that a kernel lost the GPU to another process, or waited for it.
-    /// While that keeps happening, kernels stay away for longer and longer. The next one is also the
-    /// probe for whether it has ended.
+    /// Notes that a kernel lost the GPU to another process, or waited for it. While that keeps
+    /// happening, kernels stay away for longer and longer. The next kernel is the probe for its
+    /// end.
     pub fn preempted(&self, now: u64) {
         let since = now.saturating_sub(self.last_preemption.load(Relaxed));
         // All our kernels lose the GPU at once, which is one event.
@@ -71,15 +68,15 @@ impl Sharing {
             return;
         }
         self.last_preemption.store(now, Relaxed);
-        let hold = if now.saturating_sub(self.give_way_until.load(Relaxed)) < STRIKE_NS {
-            (self.hold.load(Relaxed) * 2).clamp(SHORTEST_HOLD_NS, LONGEST_HOLD_NS)
+        let backoff = if now.saturating_sub(self.give_way_until.load(Relaxed)) < STRIKE_NS {
+            (self.backoff.load(Relaxed) * 2).clamp(SHORTEST_BACKOFF_NS, LONGEST_BACKOFF_NS)
         } else if since < STRIKE_NS {
-            SHORTEST_HOLD_NS
+            SHORTEST_BACKOFF_NS
         } else {
             return;
         };
-        self.hold.store(hold, Relaxed);
-        self.give_way_until.store(now + hold, Relaxed);
+        self.backoff.store(backoff, Relaxed);
+        self.give_way_until.store(now + backoff, Relaxed);
     }
 }
 
@@ -110,8 +107,8 @@ impl StartWatch {
         self.launched.is_some()
     }
 
-    /// Takes in whether the kernel had made progress at a look that came after `now`, so that a
-    /// delay of this thread is never blamed on the GPU. True if there must be a neighbour.
+    /// Notes whether the kernel has made progress. The caller reads `now` before it looks, so that
+    /// a delay of this thread is never blamed on the GPU. True if there must be a neighbour.
     pub fn look(&mut self, now: u64, made_progress: bool) -> bool {
         let Some(launched) = self.launched else { return false };
         if made_progress {
@@ -161,11 +158,11 @@ mod tests {
         sharing.preempted(1000 * MS);
         assert!(!sharing.giving_way(1001 * MS));
         let mut now = 1004 * MS;
-        for hold in [50, 100, 200, 400, 800, 800] {
+        for backoff in [50, 100, 200, 400, 800, 800] {
             sharing.preempted(now);
-            assert!(sharing.giving_way(now + (hold - 1) * MS));
-            assert!(!sharing.giving_way(now + hold * MS));
-            now += (hold + 4) * MS;
+            assert!(sharing.giving_way(now + (backoff - 1) * MS));
+            assert!(!sharing.giving_way(now + backoff * MS));
+            now += (backoff + 4) * MS;
         }
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! Jobs that have reached the hardware outlive their process under amdgpu and i915. One that ran
 //! after its request had been done again, or failed, would overwrite newer data on the disk or in
-//! the guest. Linux keeps each job's fence with the buffers that it uses, and those of a disk are
-//! dma-bufs there.
+//! the guest. Linux keeps each job's fence with the buffers that it uses, and under those drivers
+//! a disk's buffers are dma-bufs.
 //!
 //! xe files its fences as bookkeeping, which polling ignores. But xe cancels a process's queues as
 //! the process ends, and since Linux 6.15 it also waits for their jobs then (`xe_vm_close`).
@@ -13,15 +13,12 @@ use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags};
 
-/// This asks `/proc` rather than the file, which may be on storage that hangs.
-fn is_dma_buf(fd: BorrowedFd<'_>) -> bool {
-    let target = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()));
-    target.is_ok_and(|target| target.to_string_lossy().starts_with("/dmabuf:"))
-}
-
 /// Waits until no job uses `memory`, if it is a dma-buf. False if `deadline` comes first.
 pub fn wait_for_leftover_jobs(memory: BorrowedFd<'_>, deadline: Instant) -> bool {
-    !is_dma_buf(memory) || wait_until_writable(memory, deadline)
+    // This asks `/proc` rather than the file, which may be on storage that hangs.
+    let target = std::fs::read_link(format!("/proc/self/fd/{}", memory.as_raw_fd()));
+    let is_dma_buf = target.is_ok_and(|target| target.to_string_lossy().starts_with("/dmabuf:"));
+    !is_dma_buf || wait_until_writable(memory, deadline)
 }
 
 /// A dma-buf polls as writable once all its fences are signalled.

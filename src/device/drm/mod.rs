@@ -1,13 +1,194 @@
 //! What Linux's own GPU drivers tell of a card, and need from us, whichever API drives it.
 
-mod awake;
-mod card;
 mod fdinfo;
 mod leftovers;
-mod nodes;
-mod queries;
+mod render_node;
 
-pub use awake::KeepAwake;
-pub use card::Card;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::time::Duration;
+
+use rustix::thread::CapabilitySet;
+
+use super::{Class, Info};
+
 pub use leftovers::wait_for_leftover_jobs;
-pub use nodes::has_gpu_node_open;
+
+const PCI_DEVICES: &str = "sys/bus/pci/devices";
+const NVIDIA: &str = "0x10de";
+/// The PCI class of display controllers, which GPUs without outputs have too.
+const DISPLAY_CLASS: &str = "0x03";
+const RESAMPLES: usize = 4;
+
+/// Tests show a made-up host in the folder that `VRAM_TEST_HOST` names.
+fn host_path(path: &str) -> PathBuf {
+    let made_up = std::env::var_os("VRAM_TEST_HOST").filter(|_| cfg!(feature = "test-hooks"));
+    Path::new(&made_up.unwrap_or("/".into())).join(path)
+}
+
+/// A GPU as sysfs shows it.
+#[derive(Clone)]
+pub struct Card {
+    pub address: String,
+    /// The kernel driver that is bound to it, such as `amdgpu`.
+    driver: Option<String>,
+    folder: PathBuf,
+}
+
+impl Card {
+    fn at(address: &str) -> Option<Self> {
+        let folder = host_path(PCI_DEVICES).join(address);
+        let link = fs::read_link(folder.join("driver")).ok();
+        let driver = link.and_then(|link| Some(link.file_name()?.to_str()?.to_owned()));
+        folder.exists().then(|| Self { address: address.into(), driver, folder })
+    }
+
+    /// The card behind a device that has memory of its own.
+    pub fn behind(info: &Info) -> Option<Self> {
+        Self::at(info.pci.as_ref().filter(|_| info.class == Class::Discrete)?)
+    }
+
+    /// The GPUs that some API should be able to show. Those that are passed through to a guest
+    /// are left out, and so are the display chips of servers and virtual machines.
+    pub fn all() -> Vec<Self> {
+        let entries = fs::read_dir(host_path(PCI_DEVICES)).into_iter().flatten().flatten();
+        let mut cards = Vec::from_iter(entries.filter_map(|it| Self::at(it.file_name().to_str()?)));
+        let drives_gpus =
+            |name: Option<&str>| matches!(name, Some("amdgpu" | "i915" | "xe" | "nouveau"));
+        cards.retain(|card| drives_gpus(card.driver.as_deref()) || card.expects_cuda());
+        cards.sort_by(|a, b| a.address.cmp(&b.address));
+        cards
+    }
+
+    fn attribute(&self, name: &str) -> Option<String> {
+        Some(fs::read_to_string(self.folder.join(name)).ok()?.trim().to_owned())
+    }
+
+    pub fn is_amd(&self) -> bool {
+        self.driver.as_deref() == Some("amdgpu")
+    }
+
+    /// Whether it is an NVIDIA GPU with NVIDIA's driver or, as early in a boot, with none yet.
+    pub fn expects_cuda(&self) -> bool {
+        matches!(self.driver.as_deref(), Some("nvidia") | None)
+            && self.attribute("vendor").as_deref() == Some(NVIDIA)
+            && self.attribute("class").is_some_and(|class| class.starts_with(DISPLAY_CLASS))
+    }
+
+    /// Whether Linux powers it down after a few idle seconds, and first moves all that it holds
+    /// to host RAM.
+    pub fn evicts_when_idle(&self) -> bool {
+        matches!(self.driver.as_deref(), Some("amdgpu" | "nouveau"))
+            && self.attribute("power/control").as_deref() != Some("on")
+    }
+
+    /// Whether Linux has been powering it down between uses, as on a laptop.
+    pub fn sleeps_when_idle(&self) -> bool {
+        self.attribute("power/control").as_deref() == Some("auto")
+            && self.attribute("power/runtime_suspended_time").is_some_and(|time| time != "0")
+    }
+
+    /// The command that ends [`Self::sleeps_when_idle`] until the next boot.
+    pub fn command_to_stay_awake(&self) -> String {
+        format!("echo on | sudo tee /{PCI_DEVICES}/{}/power/control", self.address)
+    }
+
+    /// How many resets have cost its VRAM the contents. `None` unless the driver counts them.
+    pub fn vram_losses(&self) -> Option<u32> {
+        if !self.is_amd() {
+            return None;
+        }
+        render_node::amdgpu_vram_losses(&self.open_render_node().ok()?).ok()
+    }
+
+    fn open_render_node(&self) -> io::Result<File> {
+        let path = self.render_node().ok_or_else(|| io::Error::other("it has no render node"))?;
+        File::open(&path).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
+    }
+
+    fn render_node(&self) -> Option<PathBuf> {
+        let nodes = fs::read_dir(self.folder.join("drm")).ok()?.flatten();
+        let mut names = nodes.filter_map(|node| node.file_name().into_string().ok());
+        Some(host_path("dev/dri").join(names.find(|name| name.starts_with("renderD"))?))
+    }
+
+    /// How much of this process's memory is in the card's VRAM right now, if the driver tells.
+    ///
+    /// amdgpu leaves out the allocations that a submission has locked at that instant. So a figure
+    /// below `expected` is checked a few times before it is believed.
+    pub fn resident_bytes(&self, expected: u64) -> Option<u64> {
+        let mut most = self.sample_resident_bytes()?;
+        for _ in 0..RESAMPLES {
+            if most < expected {
+                most = most.max(self.sample_resident_bytes()?);
+            }
+        }
+        Some(most)
+    }
+
+    fn sample_resident_bytes(&self) -> Option<u64> {
+        let files = fs::read_dir(host_path("proc/self/fdinfo")).ok()?.flatten();
+        let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
+        fdinfo::resident_vram(texts, &self.address)
+    }
+
+    /// The card's free memory, corrected where an API's own figure is known to be wrong.
+    pub fn honest_free_memory(&self, from_api: Option<u64>) -> Option<u64> {
+        match self.driver.as_deref() {
+            // ROCr counts only what compute programs use, and OpenCL nothing. sysfs counts all.
+            Some("amdgpu") => self.free_in_sysfs().into_iter().chain(from_api).min(),
+            // i915 calls all memory free unless the process may watch other processes.
+            Some("i915") if !may_watch_others() => None,
+            // So does an older xe, and only its own answer shows whether this is one.
+            Some("xe") => {
+                let free = render_node::xe_free_vram(&self.open_render_node().ok()?)?;
+                Some(from_api.map_or(free, |from_api| from_api.min(free)))
+            }
+            _ => from_api,
+        }
+    }
+
+    fn free_in_sysfs(&self) -> Option<u64> {
+        let number = |name| self.attribute(name)?.parse::<u64>().ok();
+        Some(number("mem_info_vram_total")?.saturating_sub(number("mem_info_vram_used")?))
+    }
+}
+
+fn may_watch_others() -> bool {
+    let enough = CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN;
+    rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.intersects(enough))
+}
+
+/// Whether this process has one of NVIDIA's device nodes open, or a render node, or ROCr's node.
+///
+/// A driver's library keeps some nodes open from its first call to the end of the process. While it
+/// does, Linux cannot hand the card to another driver, or unload the card's own.
+pub fn has_gpu_node_open() -> bool {
+    let prefixes = ["dev/nvidia", "dev/dri/", "dev/kfd"];
+    let prefixes = prefixes.map(|prefix| host_path(prefix).to_string_lossy().into_owned());
+    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let mut files = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+    files.any(|file| prefixes.iter().any(|prefix| file.to_string_lossy().starts_with(prefix)))
+}
+
+/// Keeps Linux from powering an idle card down, and moving the disk to host RAM, until dropped.
+pub struct KeepAwake {
+    _stop_on_drop: Sender<()>,
+}
+
+impl KeepAwake {
+    /// The drivers suspend a card 5 s after its last ioctl, even if a node is open. The ioctls get
+    /// a thread of their own, because they block while the card resets.
+    pub fn start(card: &Card) -> io::Result<Self> {
+        let node = card.open_render_node()?;
+        let (sender, stopped) = channel();
+        crate::sys::spawn("keep-awake", move || {
+            while stopped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+                render_node::ping(&node);
+            }
+        })?;
+        Ok(Self { _stop_on_drop: sender })
+    }
+}

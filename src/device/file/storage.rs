@@ -6,21 +6,26 @@ use std::num::NonZeroU64;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::slice;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
-use rustix::fs::{Advice, FallocateFlags, IFlags, SeekFrom};
+use parking_lot::Mutex;
+use rustix::fs::{Advice, FallocateFlags, IFlags, SeekFrom, fadvise};
 use rustix::io::{Errno, retry_on_intr};
 
 use super::cipher::Cipher;
-use crate::device::{Error, ErrorKind, Export, Memory, Place, Result};
+use crate::device::{Error, ExportedMemory, Job, Memory, Op, Place, Result};
 use crate::sys::new_file::unnamed_file;
+use crate::sys::test_switch;
 
 /// How much is encrypted for each write.
 const CHUNK: usize = 128 << 10;
 
+/// A job, with a reference that keeps its file open.
+pub type FileJob = (Arc<Storage>, Job);
+
 /// Names what was being done in an error.
-pub fn failed(doing: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
+fn failed(doing: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
     move |error| {
         let error = Error::from(error);
         Error::new(error.kind, format!("{doing}: {}", error.detail()))
@@ -40,8 +45,8 @@ pub struct Storage {
 }
 
 impl Storage {
-    /// A file of zeros whose space is reserved.
-    pub fn create(folder: &Path, len: usize) -> Result<Arc<Self>> {
+    /// A file of zeros whose space is preallocated.
+    pub fn create(folder: &Path, len: usize) -> Result<Box<dyn Memory>> {
         let file = unnamed_file(folder)
             .map_err(failed(format_args!("cannot make a file in {}", folder.display())))?;
         // Btrfs would need new blocks for each overwrite. With the flag it keeps no checksums, like
@@ -49,38 +54,38 @@ impl Storage {
         if let Ok(flags) = rustix::fs::ioctl_getflags(&file) {
             let _ = rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW);
         }
-        let reserve = || rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64);
-        let reserved = match retry_on_intr(reserve) {
+        let preallocate = || rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64);
+        let outcome = match retry_on_intr(preallocate) {
             Err(Errno::OPNOTSUPP) => write_zeros(&file, 0, len).and_then(|()| flush(&file)),
             result => result.map_err(io::Error::from),
         };
-        reserved.map_err(failed(format_args!("cannot reserve space in {}", folder.display())))?;
+        outcome.map_err(failed(format_args!("cannot reserve space in {}", folder.display())))?;
         Self::new(file, Some(Cipher::for_new_file()?), len)
     }
 
-    /// The export's detail is the file's nonce, or 0 if the file is not encrypted.
-    pub fn import(export: Export, len: usize) -> Result<Arc<Self>> {
-        let cipher = NonZeroU64::new(export.detail).map(Cipher::with_nonce).transpose()?;
-        Self::new(export.fd.into(), cipher, len)
+    /// The detail is the file's nonce, or 0 if the file is not encrypted.
+    pub fn import(exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {
+        let cipher = NonZeroU64::new(exported.detail).map(Cipher::with_nonce).transpose()?;
+        Self::new(exported.fd.into(), cipher, len)
     }
 
-    fn new(file: File, cipher: Option<Cipher>, len: usize) -> Result<Arc<Self>> {
+    fn new(file: File, cipher: Option<Cipher>, len: usize) -> Result<Box<dyn Memory>> {
         if file.metadata()?.len() < len as u64 {
-            return Err(Error::new(ErrorKind::Other, "the file has been cut short"));
+            return Err(Error::other("the file has been cut short"));
         }
         // Reading ahead would fill the page cache with what nobody has asked for.
-        let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
+        let _ = fadvise(&file, 0, None, Advice::Random);
         let zeroing_frees_blocks =
             rustix::fs::fstatfs(&file).is_ok_and(|it| it.f_type == libc::XFS_SUPER_MAGIC);
         let storage = Self { file, cipher, zeroing_frees_blocks, writer: Mutex::new(()) };
         storage.drop_cache();
-        Ok(Arc::new(storage))
+        Ok(Box::new(Arc::new(storage)))
     }
 
     /// The storage that `place` lies in.
     ///
     /// # Safety
-    /// `place` is in a live [`FileMemory`].
+    /// `place` is in live memory of this device.
     pub unsafe fn at(place: Place) -> Arc<Self> {
         let pointer = place.handle as *const Self;
         // SAFETY: the handle came from `Arc::as_ptr`, and that `Arc` is alive.
@@ -90,41 +95,29 @@ impl Storage {
         }
     }
 
-    /// Starts reading a range without waiting, so that the reads of a batch overlap.
-    pub fn prefetch(&self, offset: u64, len: usize) {
-        let _ =
-            rustix::fs::fadvise(&self.file, offset, NonZeroU64::new(len as u64), Advice::WillNeed);
-    }
-
-    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(buffer, offset)?;
-        if let Some(cipher) = &self.cipher {
-            cipher.decrypt(offset, buffer);
+    /// Does writes and zeroing, and waits until the storage has taken them. Linux drops a page
+    /// whose write-back has failed, and later reads would find old data or zeros without any error.
+    fn write_jobs(&self, jobs: &[FileJob], scratch: &mut Vec<u8>) -> io::Result<()> {
+        let mut writes = jobs.iter().filter(|(_, it)| it.op != Op::Read && it.len > 0).peekable();
+        if writes.peek().is_none() {
+            return Ok(());
         }
-        Ok(())
+        let _alone = self.writer.lock();
+        for (_, job) in writes {
+            if job.op == Op::Zero {
+                self.zero(job.disk.address, job.len)?;
+            } else {
+                // SAFETY: the job's part of the staging buffer is its own until it is finished.
+                let bytes = unsafe { slice::from_raw_parts(job.host.address as _, job.len) };
+                self.write(job.disk.address, bytes, scratch)?;
+            }
+        }
+        if test_switch::on("no-write-back-check") { Ok(()) } else { flush(&self.file) }
     }
 
-    pub fn begin_writing(&self) -> Writer<'_> {
-        Writer { storage: self, _alone: self.writer.lock() }
-    }
-
-    /// Gives the file's clean pages back to the host.
-    pub fn drop_cache(&self) {
-        let _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
-    }
-}
-
-/// Writes that count only once [`Writer::finish`] has succeeded.
-#[must_use]
-pub struct Writer<'a> {
-    storage: &'a Storage,
-    _alone: MutexGuard<'a, ()>,
-}
-
-impl Writer<'_> {
     /// The bytes are encrypted in `scratch`.
-    pub fn write(&self, offset: u64, bytes: &[u8], scratch: &mut Vec<u8>) -> io::Result<()> {
-        let Storage { file, cipher, .. } = self.storage;
+    fn write(&self, offset: u64, bytes: &[u8], scratch: &mut Vec<u8>) -> io::Result<()> {
+        let Storage { file, cipher, .. } = self;
         let Some(cipher) = cipher else { return file.write_all_at(bytes, offset) };
         for (offset, chunk) in (offset..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
             scratch.clear();
@@ -135,9 +128,9 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Unlike a hole, this keeps the space reserved.
-    pub fn zero(&self, offset: u64, len: usize) -> io::Result<()> {
-        let Storage { file, cipher, zeroing_frees_blocks, .. } = self.storage;
+    /// Unlike a hole, this keeps the space preallocated.
+    fn zero(&self, offset: u64, len: usize) -> io::Result<()> {
+        let Storage { file, cipher, zeroing_frees_blocks, .. } = self;
         if cipher.is_none() {
             // Marking the range as zeros would leave its readable data on the storage.
             return write_zeros(file, offset, len);
@@ -152,15 +145,34 @@ impl Writer<'_> {
         }
     }
 
-    /// Waits until the storage has taken the writes. Linux drops a page whose write-back has
-    /// failed, and later reads would find old data or zeros there without any error.
-    pub fn finish(self) -> io::Result<()> {
-        if crate::sys::test_switch::on("no-write-back-check") {
-            Ok(())
-        } else {
-            flush(&self.storage.file)
-        }
+    /// Gives the file's clean pages back to the host.
+    fn drop_cache(&self) {
+        let _ = fadvise(&self.file, 0, None, Advice::DontNeed);
     }
+}
+
+/// Does a batch of jobs, file by file, and returns their number.
+pub fn run(mut batch: Vec<FileJob>, scratch: &mut Vec<u8>) -> Result<usize> {
+    // Start all reads without waiting, so that they overlap.
+    for (storage, job) in batch.iter().filter(|(_, job)| job.op == Op::Read) {
+        let len = NonZeroU64::new(job.len as u64);
+        let _ = fadvise(&storage.file, job.disk.address, len, Advice::WillNeed);
+    }
+    batch.sort_by_key(|(_, job)| job.disk.handle);
+    for jobs in batch.chunk_by(|(_, a), (_, b)| a.disk.handle == b.disk.handle) {
+        let storage = &jobs[0].0;
+        storage.write_jobs(jobs, scratch).map_err(failed("a write failed"))?;
+        for (_, job) in jobs.iter().filter(|(_, job)| job.op == Op::Read) {
+            // SAFETY: the job's part of the staging buffer is its own until it is finished.
+            let bytes = unsafe { slice::from_raw_parts_mut(job.host.address as _, job.len) };
+            storage.file.read_exact_at(bytes, job.disk.address).map_err(failed("a read failed"))?;
+            if let Some(cipher) = &storage.cipher {
+                cipher.decrypt(job.disk.address, bytes);
+            }
+        }
+        storage.drop_cache();
+    }
+    Ok(batch.len())
 }
 
 /// Zeroes the parts of a range that have ever been written.
@@ -186,7 +198,7 @@ fn write_zeros(file: &File, offset: u64, len: usize) -> io::Result<()> {
     Ok(())
 }
 
-/// The file does not outlive the host, so this spares the journal commit and the cache flush that
+/// The file does not outlive the host, so this avoids the journal commit and the cache flush that
 /// `fdatasync` would add.
 fn flush(file: &File) -> io::Result<()> {
     let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE
@@ -202,20 +214,18 @@ fn flush(file: &File) -> io::Result<()> {
     }
 }
 
-pub struct FileMemory(pub Arc<Storage>);
-
-impl Memory for FileMemory {
+impl Memory for Arc<Storage> {
     fn place(&self) -> Place {
-        Place { handle: Arc::as_ptr(&self.0) as u64, address: 0 }
+        Place { handle: Arc::as_ptr(self) as u64, address: 0 }
     }
 
     fn is_unencrypted_file(&self) -> bool {
-        self.0.cipher.is_none()
+        self.cipher.is_none()
     }
 
-    fn export(&mut self) -> Result<Export> {
-        let detail = self.0.cipher.as_ref().map_or(0, |cipher| cipher.nonce.get());
-        Ok(Export { fd: self.0.file.try_clone()?.into(), detail })
+    fn export(&mut self) -> Result<ExportedMemory> {
+        let detail = self.cipher.as_ref().map_or(0, |cipher| cipher.nonce.get());
+        Ok(ExportedMemory { fd: self.file.try_clone()?.into(), detail })
     }
 }
 

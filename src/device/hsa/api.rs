@@ -54,7 +54,7 @@ constants! {
     HSA_AMD_MEMORY_POOL_INFO_ALLOC_MAX_SIZE = 16,
 }
 
-// Younger than ROCr 5.2, whose headers the test checks against. An older library refuses them.
+// Newer than ROCr 5.2, whose headers the test checks against. An older library refuses them.
 pub const HSA_AMD_AGENT_INFO_MEMORY_AVAIL: u32 = 0xA015;
 pub const HSA_AMD_AGENT_INFO_MEMORY_PROPERTIES: u32 = 0xA114;
 /// ROCr calls it `AGENT_IS_APU = 1`, which is the bit's index and not its mask.
@@ -143,6 +143,25 @@ impl Api {
         Ok(api)
     }
 
+    /// The value of one of an agent's attributes. Those that we ask for have at most 64 bytes.
+    pub fn agent_attribute(&self, agent: Agent, name: u32) -> Option<[u64; 8]> {
+        let mut value = [0; 8];
+        // SAFETY: the buffer holds any attribute that we ask for.
+        let status = unsafe { (self.hsa_agent_get_info)(agent, name, value.as_mut_ptr().cast()) };
+        (status == HSA_STATUS_SUCCESS).then_some(value)
+    }
+
+    pub fn agent_number(&self, agent: Agent, name: u32) -> Option<u64> {
+        Some(self.agent_attribute(agent, name)?[0])
+    }
+
+    pub fn pool_number(&self, pool: Pool, name: u32) -> Option<u64> {
+        let (get_info, mut value) = (self.hsa_amd_memory_pool_get_info, 0);
+        // SAFETY: no attribute of a pool that we ask for is longer than the integer.
+        let status = unsafe { get_info(pool, name, (&raw mut value).cast()) };
+        (status == HSA_STATUS_SUCCESS).then_some(value)
+    }
+
     pub fn check(&self, call: &str, status: Status) -> Result<()> {
         let kind = match status {
             HSA_STATUS_SUCCESS => return Ok(()),
@@ -165,7 +184,7 @@ impl Api {
 
 #[cfg(test)]
 mod tests {
-    use std::fmt::Write;
+    use itertools::Itertools;
 
     use super::*;
 
@@ -180,10 +199,9 @@ mod tests {
             "()" | "c_void" => "void",
             "c_char" => "char",
             "c_int" => "int",
-            "u32" => "uint32_t",
+            "u32" | "Status" => "uint32_t",
             "i64" => "int64_t",
             "usize" => "size_t",
-            "Status" => "uint32_t",
             "Agent" => "hsa_agent_t",
             "Pool" => "hsa_amd_memory_pool_t",
             "Signal" => "hsa_signal_t",
@@ -202,11 +220,8 @@ mod tests {
         std::fs::write(&file, format!("{head}{checks}")).unwrap();
         let mut compiler = std::process::Command::new("cc");
         let output = compiler.args(["-fsyntax-only", "-Werror"]).arg(file.path()).output().unwrap();
-        if output.status.success() {
-            Ok(())
-        } else {
-            Err(String::from_utf8_lossy(&output.stderr).into())
-        }
+        let errors = String::from_utf8_lossy(&output.stderr);
+        if output.status.success() { Ok(()) } else { Err(errors.into()) }
     }
 
     #[test]
@@ -214,25 +229,15 @@ mod tests {
     fn our_declarations_match_the_real_headers() {
         let mut checks = String::new();
         for (name, value) in CONSTANTS {
-            writeln!(checks, "_Static_assert({name} == {value}, \"{name}\");").unwrap();
+            checks += &format!("_Static_assert({name} == {value}, \"{name}\");\n");
         }
-        for (name, size) in [
-            ("Agent", size_of::<Agent>()),
-            ("Pool", size_of::<Pool>()),
-            ("Signal", size_of::<Signal>()),
-        ] {
-            writeln!(checks, "_Static_assert(sizeof({}) == {size}, \"{name}\");", c_type(name))
-                .unwrap();
+        let sizes = [size_of::<Agent>(), size_of::<Pool>(), size_of::<Signal>()];
+        for (name, size) in ["Agent", "Pool", "Signal"].map(c_type).iter().zip(sizes) {
+            checks += &format!("_Static_assert(sizeof({name}) == {size}, \"{name}\");\n");
         }
         for (name, result, arguments) in FUNCTIONS {
-            let arguments: Vec<_> = arguments.iter().map(|rust| c_type(rust)).collect();
-            writeln!(
-                checks,
-                "{} (*our_{name})({}) = {name};",
-                c_type(result),
-                arguments.join(", ")
-            )
-            .unwrap();
+            let arguments = arguments.iter().map(|rust| c_type(rust)).join(", ");
+            checks += &format!("{} (*our_{name})({arguments}) = {name};\n", c_type(result));
         }
         compiles(&checks).unwrap();
         compiles("uint32_t (*wrong)(int) = hsa_amd_memory_unlock;").unwrap_err();

@@ -6,72 +6,55 @@ use std::sync::Arc;
 
 use super::agents::Gpu;
 use super::api::{Signal, hsa};
-use super::memory::{Locked, ResidentWitness};
-use super::resets;
-use crate::device::witness::ANSWER_LEN;
-use crate::device::{DeviceQueue, Engine, Error, ErrorKind, Job, Op, Pin, Result, Staging};
+use super::memory::{Locked, Vram};
+use crate::device::completion_check::{CompletionCheck, SAMPLE_LEN};
+use crate::device::{DeviceQueue, Engine, Error, Job, Memory, Op, Pin, Result, Staging};
 use crate::sys::mapping::Mapping;
 
 const STAGING: usize = 512 << 10;
-/// The staging buffer, then a page for the witness's answer.
-const HOST_LEN: usize = STAGING + 4096;
 /// For 64 device queues, this stays within the kernel driver's 4096 signal events.
 const JOB_SIGNALS: usize = 48;
 
-/// A copy from the witness that is under way.
-#[derive(Clone, Copy)]
-struct Question {
-    offset: usize,
-    /// The jobs before this number had ended when it was asked.
-    covers: usize,
-}
-
 pub struct HsaDeviceQueue {
     gpu: Gpu,
-    witness: Arc<ResidentWitness>,
+    check: Arc<CompletionCheck<Vram>>,
     // Unlocked before it is unmapped.
     locked: Locked,
+    /// The staging buffer, then a page for the completion check's sample.
     host: Mapping,
-    /// A ring of signals for the jobs, then one for the question.
+    /// A ring of signals for the jobs, then one for the completion check.
     signals: Vec<Signal>,
-    // Counts of jobs. Each is submitted, then signalled, then vouched for by the witness.
+    jobs: Progress,
+}
+
+/// Counts of jobs. Each is submitted, then signalled, then checked.
+#[derive(Default)]
+struct Progress {
     submitted: usize,
     signalled: usize,
-    vouched: usize,
-    question: Option<Question>,
+    checked: usize,
+    /// The running check's offset in the pattern, and the value of `signalled` when it began.
+    running_check: Option<(usize, usize)>,
 }
 
 impl HsaDeviceQueue {
-    pub fn new(gpu: &Gpu, witness: &Arc<ResidentWitness>) -> Result<Self> {
-        let host = Mapping::anonymous(HOST_LEN)?;
+    pub fn new(gpu: Gpu, check: &Arc<CompletionCheck<Vram>>) -> Result<Self> {
+        let host = Mapping::anonymous(STAGING + 4096)?;
         // SAFETY: the lock is dropped before the mapping.
-        let locked = unsafe { Locked::new(gpu, host.as_ptr(), HOST_LEN) }?;
-        let mut device_queue = Self {
-            gpu: gpu.clone(),
-            witness: witness.clone(),
-            locked,
-            host,
-            signals: Vec::new(),
-            submitted: 0,
-            signalled: 0,
-            vouched: 0,
-            question: None,
-        };
+        let locked = unsafe { Locked::new(&gpu, host.as_ptr(), host.len()) }?;
+        let (check, jobs) = (check.clone(), Progress::default());
+        let mut queue = Self { gpu, check, locked, host, signals: Vec::new(), jobs };
         for _ in 0..=JOB_SIGNALS {
             let mut signal = Signal::default();
             // SAFETY: the pointer is to a live handle.
             unsafe { hsa!(gpu.api, hsa_signal_create(0, 0, null(), &mut signal)) }?;
-            device_queue.signals.push(signal);
+            queue.signals.push(signal);
         }
-        Ok(device_queue)
+        Ok(queue)
     }
 
     fn job_signal(&self, number: usize) -> Signal {
         self.signals[number % JOB_SIGNALS]
-    }
-
-    fn question_signal(&self) -> Signal {
-        self.signals[JOB_SIGNALS]
     }
 
     /// A signal is positive while its copy runs, zero once it is done, and negative if it failed.
@@ -80,7 +63,7 @@ impl HsaDeviceQueue {
         match unsafe { (self.gpu.api.hsa_signal_load_scacquire)(signal) } {
             0 => Ok(true),
             1.. => Ok(false),
-            value => Err(Error::new(ErrorKind::Other, format!("a copy's signal is {value}"))),
+            value => Err(Error::other(format!("a copy's signal is {value}"))),
         }
     }
 
@@ -90,9 +73,8 @@ impl HsaDeviceQueue {
         let api = self.gpu.api;
         let disk = (job.disk.address as *mut c_void, self.gpu.agent);
         let host = (job.host.address as *mut c_void, self.gpu.cpu);
-        let ((to, to_agent), (from, from_agent)) =
-            if job.op == Op::Read { (host, disk) } else { (disk, host) };
-        let len = job.len;
+        let (to, from) = if job.op == Op::Read { (host, disk) } else { (disk, host) };
+        let ((to, receiver), (from, sender), len) = (to, from, job.len);
         // SAFETY: as the caller promises.
         unsafe {
             if job.op == Op::Zero {
@@ -100,30 +82,19 @@ impl HsaDeviceQueue {
                 return hsa!(api, hsa_amd_memory_fill(to, 0, len / 4));
             }
             (api.hsa_signal_store_screlease)(signal, 1);
-            hsa!(
-                api,
-                hsa_amd_memory_async_copy(to, to_agent, from, from_agent, len, 0, null(), signal)
-            )
+            hsa!(api, hsa_amd_memory_async_copy(to, receiver, from, sender, len, 0, null(), signal))
         }
     }
 
-    fn answer(&self) -> *mut [u8; ANSWER_LEN] {
-        self.host.as_ptr().wrapping_add(STAGING).cast()
-    }
-
-    /// Asks the witness about the jobs that have been signalled. Copies run in any order, so the
-    /// question cannot be queued along with them.
-    fn ask(&mut self) -> Result<()> {
-        let offset = self.witness.expected.next_question();
-        let job = Job {
-            op: Op::Read,
-            disk: self.witness.place().at(offset),
-            host: self.locked.place().at(STAGING),
-            len: ANSWER_LEN,
-        };
-        // SAFETY: the device queue keeps both ends alive, and no other question is under way.
-        unsafe { self.start(&job, self.question_signal()) }?;
-        self.question = Some(Question { offset, covers: self.signalled });
+    /// Starts a completion check of the jobs that have been signalled. Copies run in any order, so
+    /// the check cannot be queued along with them.
+    fn start_check(&mut self) -> Result<()> {
+        let offset = self.check.next_offset();
+        let (disk, host) = (self.check.memory.place().at(offset), self.locked.place().at(STAGING));
+        let job = Job { op: Op::Read, disk, host, len: SAMPLE_LEN };
+        // SAFETY: the device queue keeps both ends alive, and no other check is running.
+        unsafe { self.start(&job, self.signals[JOB_SIGNALS]) }?;
+        self.jobs.running_check = Some((offset, self.jobs.signalled));
         Ok(())
     }
 }
@@ -134,39 +105,42 @@ impl DeviceQueue for HsaDeviceQueue {
     }
 
     unsafe fn submit(&mut self, jobs: &[Job], _: Engine) -> Result<usize> {
-        let room = JOB_SIGNALS - (self.submitted - self.signalled);
+        let room = JOB_SIGNALS - (self.jobs.submitted - self.jobs.signalled);
         for job in jobs.iter().take(room) {
             // SAFETY: the caller vouches for the job, and the signal's last job has ended.
-            unsafe { self.start(job, self.job_signal(self.submitted)) }?;
-            self.submitted += 1;
+            unsafe { self.start(job, self.job_signal(self.jobs.submitted)) }?;
+            self.jobs.submitted += 1;
         }
         Ok(jobs.len().min(room))
     }
 
     fn poll(&mut self) -> Result<usize> {
-        resets::check(self.gpu.agent)?;
-        while self.signalled < self.submitted && self.has_ended(self.job_signal(self.signalled))? {
-            self.signalled += 1;
-        }
-        let before = self.vouched;
-        if let Some(question) = self.question
-            && self.has_ended(self.question_signal())?
+        self.gpu.check_events()?;
+        while self.jobs.signalled < self.jobs.submitted
+            && self.has_ended(self.job_signal(self.jobs.signalled))?
         {
-            self.question = None;
-            // SAFETY: the answer lies in our mapping, and the copy to it has ended.
-            let answer = unsafe { self.answer().read_volatile() };
-            self.witness.expected.check(question.offset, answer)?;
-            self.vouched = question.covers;
+            self.jobs.signalled += 1;
         }
-        if self.question.is_none() && self.vouched < self.signalled {
-            self.ask()?;
+        let before = self.jobs.checked;
+        if let Some((offset, covered)) = self.jobs.running_check
+            && self.has_ended(self.signals[JOB_SIGNALS])?
+        {
+            self.jobs.running_check = None;
+            let sample = self.host.as_ptr().wrapping_add(STAGING).cast::<[u8; SAMPLE_LEN]>();
+            // SAFETY: the sample lies in our mapping, and the copy to it has ended.
+            self.check.verify(offset, unsafe { sample.read_volatile() })?;
+            self.jobs.checked = covered;
         }
-        Ok(self.vouched - before)
+        if self.jobs.running_check.is_none() && self.jobs.checked < self.jobs.signalled {
+            self.start_check()?;
+        }
+        Ok(self.jobs.checked - before)
     }
 
     fn settle(&mut self) {
-        let jobs = (self.signalled..self.submitted).map(|number| self.job_signal(number));
-        for signal in jobs.chain(self.question.map(|_| self.question_signal())) {
+        let Progress { signalled, submitted, running_check, .. } = self.jobs;
+        let jobs = (signalled..submitted).map(|number| self.job_signal(number));
+        for signal in jobs.chain(running_check.map(|_| self.signals[JOB_SIGNALS])) {
             while matches!(self.has_ended(signal), Ok(false)) {
                 std::thread::sleep(std::time::Duration::from_millis(1));
             }

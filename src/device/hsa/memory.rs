@@ -6,8 +6,7 @@ use std::ptr::{null, null_mut};
 
 use super::agents::Gpu;
 use super::api::{Api, hsa};
-use crate::device::witness::{self, Witness};
-use crate::device::{Error, ErrorKind, Export, Memory, Pin, Place, Result};
+use crate::device::{Error, ExportedMemory, Memory, Pin, Place, Result};
 
 pub struct Vram {
     api: &'static Api,
@@ -29,28 +28,17 @@ impl Vram {
         }
     }
 
-    pub fn import(gpu: &Gpu, export: &Export, len: usize) -> Result<Self> {
-        let (api, fd, offset) = (gpu.api, export.fd.as_raw_fd(), export.detail as usize);
+    pub fn import(gpu: &Gpu, exported: &ExportedMemory, len: usize) -> Result<Self> {
+        let (api, fd, offset) = (gpu.api, exported.fd.as_raw_fd(), exported.detail as usize);
         let (mut agent, mut size, mut base) = (gpu.agent, 0, null_mut());
+        let map = api.hsa_amd_interop_map_buffer;
         // SAFETY: the pointers are to live values or, for the metadata, null as allowed.
-        unsafe {
-            hsa!(
-                api,
-                hsa_amd_interop_map_buffer(
-                    1,
-                    &mut agent,
-                    fd,
-                    0,
-                    &mut size,
-                    &mut base,
-                    null_mut(),
-                    null_mut()
-                )
-            )
-        }?;
+        let status =
+            unsafe { map(1, &mut agent, fd, 0, &mut size, &mut base, null_mut(), null_mut()) };
+        api.check("hsa_amd_interop_map_buffer", status)?;
         let vram = Self { api, base: base as usize, imported_at: Some(offset), len };
         if offset + len > size {
-            return Err(Error::new(ErrorKind::Other, "the imported buffer is too short"));
+            return Err(Error::other("the imported buffer is too short"));
         }
         Ok(vram)
     }
@@ -61,7 +49,7 @@ impl Memory for Vram {
         Place::flat(self.base as u64).at(self.imported_at.unwrap_or(0))
     }
 
-    fn export(&mut self) -> Result<Export> {
+    fn export(&mut self) -> Result<ExportedMemory> {
         let export = self.api.hsa_amd_portable_export_dmabuf;
         let export = export.ok_or_else(|| Error::unsupported("this ROCr cannot export memory"))?;
         let (mut fd, mut offset) = (-1, 0);
@@ -69,7 +57,7 @@ impl Memory for Vram {
         unsafe {
             let status = export(self.base as *const c_void, self.len, &mut fd, &mut offset);
             self.api.check("hsa_amd_portable_export_dmabuf", status)?;
-            Ok(Export { fd: OwnedFd::from_raw_fd(fd), detail: offset })
+            Ok(ExportedMemory { fd: OwnedFd::from_raw_fd(fd), detail: offset })
         }
     }
 }
@@ -85,32 +73,6 @@ impl Drop for Vram {
     }
 }
 
-/// A device's witness, in its memory.
-pub struct ResidentWitness {
-    pub expected: Witness,
-    vram: Vram,
-}
-
-impl ResidentWitness {
-    pub fn new(gpu: &Gpu) -> Result<Self> {
-        let expected = Witness::new();
-        let vram = Vram::new(gpu, witness::LEN)?;
-        let from = expected.bytes().as_ptr().cast();
-        // SAFETY: both ranges have that length, and the call blocks.
-        unsafe { hsa!(gpu.api, hsa_memory_copy(vram.base as *mut c_void, from, witness::LEN)) }?;
-        Ok(Self { expected, vram })
-    }
-
-    pub fn place(&self) -> Place {
-        self.vram.place()
-    }
-
-    /// Exporting takes the kernel driver as well as the library, so only trying it tells.
-    pub fn can_be_exported(&mut self) -> bool {
-        self.vram.export().is_ok()
-    }
-}
-
 pub struct Locked {
     api: &'static Api,
     host: usize,
@@ -122,12 +84,10 @@ impl Locked {
     /// # Safety
     /// The range stays mapped while the result lives.
     pub unsafe fn new(gpu: &Gpu, host: *mut u8, len: usize) -> Result<Self> {
-        let (mut agent, mut address) = (gpu.agent, null_mut());
+        let (api, mut agent, mut address) = (gpu.api, gpu.agent, null_mut());
         // SAFETY: as the caller promises.
-        unsafe {
-            hsa!(gpu.api, hsa_amd_memory_lock(host.cast(), len, &mut agent, 1, &mut address))
-        }?;
-        Ok(Self { api: gpu.api, host: host as usize, agent_address: address as u64 })
+        unsafe { hsa!(api, hsa_amd_memory_lock(host.cast(), len, &mut agent, 1, &mut address)) }?;
+        Ok(Self { api, host: host as usize, agent_address: address as u64 })
     }
 }
 

@@ -6,18 +6,20 @@ use std::sync::atomic::AtomicU64;
 
 use cl3::command_queue as cl;
 use opencl3::command_queue::CommandQueue;
+use opencl3::context::Context as RawContext;
 use opencl3::device::{CL_DEVICE_SVM_COARSE_GRAIN_BUFFER, CL_DEVICE_SVM_FINE_GRAIN_BUFFER, Device};
 use opencl3::event::Event;
-use opencl3::memory::{CL_MAP_READ, CL_MAP_WRITE_INVALIDATE_REGION};
+use opencl3::memory::{Buffer, CL_MAP_READ, CL_MAP_WRITE_INVALIDATE_REGION, CL_MEM_READ_WRITE};
 use opencl3::program::Program;
-use opencl3::types::CL_NON_BLOCKING;
+use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING};
 use parking_lot::Mutex;
 
-use super::error::failed;
-use super::receipt::ResidentWitness;
-use crate::device::{Api, Class, Error, ErrorKind, Info, Job, Op, Result, copy_by_cpu};
+use super::driver::{devices, failed};
+use crate::device::completion_check::CompletionCheck;
+use crate::device::{Api, Class, Error, Info, Job, Op, Result, copy_by_cpu};
 use crate::sys::test_switch;
 
+/// How data reaches the device's memory: by commands, by mapping it, or by plain CPU copies.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Copy,
@@ -31,8 +33,8 @@ pub struct Context {
     /// The gather/scatter kernel's program, or why there is none.
     pub program: std::result::Result<Program, String>,
     /// `None` where the driver is known to report every reset.
-    pub witness: Option<ResidentWitness>,
-    pub raw: opencl3::context::Context,
+    pub check: Option<CompletionCheck<Buffer<u8>>>,
+    pub raw: RawContext,
     pub device: Device,
     pub info: Info,
     pub svm: bool,
@@ -45,8 +47,8 @@ pub struct Context {
 fn choose_access(info: &Info, device: &Device) -> Result<Access> {
     let svm = if test_switch::on("no-svm") { 0 } else { device.svm_mem_capability() };
     // On a discrete card, fine-grained memory is the host's and mapping is a detour.
-    let unified = info.class != Class::Discrete;
-    let fine = svm & CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0;
+    let avoids_copies = info.class != Class::Discrete && !test_switch::on("svm-copy");
+    let is_fine_grained = svm & CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0;
     Ok(match info.api {
         Api::OpenClMap => Access::Map,
         Api::OpenClSvm if svm & CL_DEVICE_SVM_COARSE_GRAIN_BUFFER == 0 => {
@@ -55,13 +57,8 @@ fn choose_access(info: &Info, device: &Device) -> Result<Access> {
             return Err(Error::unsupported(why));
         }
         Api::OpenClSvm if test_switch::on("svm-map") => Access::Map,
-        Api::OpenClSvm if unified && !test_switch::on("svm-copy") => {
-            if fine {
-                Access::Direct
-            } else {
-                Access::Map
-            }
-        }
+        Api::OpenClSvm if avoids_copies && is_fine_grained => Access::Direct,
+        Api::OpenClSvm if avoids_copies => Access::Map,
         _ => Access::Copy,
     })
 }
@@ -70,18 +67,12 @@ pub fn is_nvidias(device: &Device) -> bool {
     device.extensions().is_ok_and(|list| list.contains("cl_nv_device_attribute_query"))
 }
 
-/// A CPU is never reset, and under NVIDIA's driver a reset fails every later call, as in CUDA.
-fn can_fail_silently(info: &Info, device: &Device) -> bool {
-    test_switch::on("always-witness") || (info.class != Class::Host && !is_nvidias(device))
-}
-
 impl Context {
     pub fn new(info: &Info) -> Result<Self> {
-        let device = super::discover::devices()?.into_iter().nth(info.index);
-        let device = device.ok_or_else(|| Error::new(ErrorKind::Lost, "the device has gone"))?;
+        let device = devices()?.into_iter().nth(info.index);
+        let device = device.ok_or_else(|| Error::lost("the device has gone"))?;
         let access = choose_access(info, &device)?;
-        let raw = opencl3::context::Context::from_device(&device);
-        let raw = raw.map_err(failed("clCreateContext"))?;
+        let raw = RawContext::from_device(&device).map_err(failed("clCreateContext"))?;
         let program = if access != Access::Copy {
             Err("no kernel is needed".into())
         } else if info.class == Class::Host && crate::sys::seccomp::active() {
@@ -92,20 +83,15 @@ impl Context {
                 .map_err(|log| format!("the kernel did not build: {log}"))
         };
         let queue = new_queue(&raw)?;
-        let needs_witness = access != Access::Direct && can_fail_silently(info, &device);
-        let witness = needs_witness.then(|| ResidentWitness::new(&raw, &queue)).transpose()?;
-        Ok(Self {
-            queue,
-            program,
-            witness,
-            raw,
-            device,
-            info: info.clone(),
-            svm: info.api == Api::OpenClSvm,
-            access,
-            allocated: AtomicU64::new(0),
-            mapping: Mutex::new(()),
-        })
+        // OpenCL has no notion of a reset, and Rusticl reports a command as complete when amdgpu
+        // has skipped it. But a CPU is never reset, and NVIDIA's driver fails every later call.
+        let can_fail_silently = info.class != Class::Host && !is_nvidias(&device);
+        let needs_check =
+            access != Access::Direct && (can_fail_silently || test_switch::on("always-witness"));
+        let check = needs_check.then(|| CompletionCheck::new(|bytes| upload(&raw, &queue, bytes)));
+        let (check, info, svm) = (check.transpose()?, info.clone(), info.api == Api::OpenClSvm);
+        let (allocated, mapping) = Default::default();
+        Ok(Self { queue, program, check, raw, device, info, svm, access, allocated, mapping })
     }
 
     pub fn platform_name(&self) -> Option<String> {
@@ -117,30 +103,22 @@ impl Context {
     /// # Safety
     /// As for `DeviceQueue::submit`.
     pub unsafe fn enqueue(&self, queue: &CommandQueue, job: &Job) -> Result<Event> {
-        let (slab, offset, len) =
-            (job.disk.handle as *mut c_void, job.disk.address as usize, job.len);
-        let (disk, host) = (slab.wrapping_byte_add(offset), job.host.address as *mut c_void);
-        let (queue, no, zero) = (queue.get(), CL_NON_BLOCKING, [0u32].as_ptr().cast());
+        let (slab, at, len) = (job.disk.handle as *mut c_void, job.disk.address as usize, job.len);
+        let (disk, host) = (slab.wrapping_byte_add(at), job.host.address as *mut c_void);
+        let (raw, zero) = (queue.get(), [0u32].as_ptr().cast());
         // SAFETY: as the caller promises. A fill copies its pattern before it returns.
         let event = unsafe {
             match (self.svm, job.op) {
-                (false, Op::Read) => {
-                    cl::enqueue_read_buffer(queue, slab, no, offset, len, host, 0, null())
-                        .map_err(failed("clEnqueueReadBuffer"))
-                }
-                (false, Op::Write) => {
-                    cl::enqueue_write_buffer(queue, slab, no, offset, len, host, 0, null())
-                        .map_err(failed("clEnqueueWriteBuffer"))
-                }
                 (false, Op::Zero) => {
-                    cl::enqueue_fill_buffer(queue, slab, zero, 4, offset, len, 0, null())
+                    cl::enqueue_fill_buffer(raw, slab, zero, 4, at, len, 0, null())
                         .map_err(failed("clEnqueueFillBuffer"))
                 }
-                (true, Op::Zero) => cl::enqueue_svm_mem_fill(queue, disk, zero, 4, len, 0, null())
+                (false, _) => return copy_buffer(queue, job),
+                (true, Op::Zero) => cl::enqueue_svm_mem_fill(raw, disk, zero, 4, len, 0, null())
                     .map_err(failed("clEnqueueSVMMemFill")),
                 (true, op) => {
                     let (to, from) = if op == Op::Read { (host, disk) } else { (disk, host) };
-                    cl::enqueue_svm_mem_cpy(queue, no, to, from, len, 0, null())
+                    cl::enqueue_svm_mem_cpy(raw, CL_NON_BLOCKING, to, from, len, 0, null())
                         .map_err(failed("clEnqueueSVMMemcpy"))
                 }
             }
@@ -157,28 +135,19 @@ impl Context {
         let apart = |&i: &usize| !jobs[..i].iter().any(|earlier| earlier.overlaps(&jobs[i]));
         let jobs = &jobs[..(0..jobs.len().min(64)).take_while(apart).count()];
         let _alone = self.mapping.lock();
-        let (mut events, mut pointers) = (Vec::new(), Vec::new());
-        for job in jobs {
-            // SAFETY: as the caller promises.
-            let (event, pointer) = unsafe { self.map(queue, job) }?;
-            events.push(event);
-            pointers.push(pointer);
-        }
+        // SAFETY: as the caller promises.
+        let mapped = jobs.iter().map(|job| unsafe { self.map(queue, job) });
+        let (mut events, pointers): (Vec<_>, Vec<_>) = mapped.collect::<Result<_>>()?;
         finish(queue, &mut events)?;
         for (job, pointer) in jobs.iter().zip(pointers).filter(|(job, _)| job.op != Op::Zero) {
+            let (queue, slab) = (queue.get(), job.disk.handle as *mut c_void);
             // SAFETY: the range is mapped at `pointer`, and the caller vouches for the host's.
             let event = unsafe {
                 copy_by_cpu(job.op, pointer.cast(), job.host.address as *mut u8, job.len);
                 if self.svm {
-                    cl::enqueue_svm_unmap(queue.get(), pointer, 0, null())
+                    cl::enqueue_svm_unmap(queue, pointer, 0, null())
                 } else {
-                    cl::enqueue_unmap_mem_object(
-                        queue.get(),
-                        job.disk.handle as _,
-                        pointer,
-                        0,
-                        null(),
-                    )
+                    cl::enqueue_unmap_mem_object(queue, slab, pointer, 0, null())
                 }
             };
             events.push(Event::new(event.map_err(failed("unmapping"))?));
@@ -189,35 +158,58 @@ impl Context {
 
     /// Queues the mapping of a job's range or, if it only zeroes, the job itself.
     unsafe fn map(&self, queue: &CommandQueue, job: &Job) -> Result<(Event, *mut c_void)> {
-        let (slab, offset, len) =
-            (job.disk.handle as *mut c_void, job.disk.address as usize, job.len);
+        if job.op == Op::Zero {
+            // SAFETY: the caller vouches for the range.
+            return Ok((unsafe { self.enqueue(queue, job) }?, null_mut()));
+        }
+        let (slab, at, len) = (job.disk.handle as *mut c_void, job.disk.address as usize, job.len);
         let flags = if job.op == Op::Read { CL_MAP_READ } else { CL_MAP_WRITE_INVALIDATE_REGION };
-        let (mut pointer, no) = (slab.wrapping_byte_add(offset), CL_NON_BLOCKING);
+        let (queue, mut mapped, wait) = (queue.get(), slab.wrapping_byte_add(at), CL_NON_BLOCKING);
         // SAFETY: the caller vouches for the range.
         let event = unsafe {
-            if job.op == Op::Zero {
-                return Ok((self.enqueue(queue, job)?, null_mut()));
-            } else if self.svm {
-                cl::enqueue_svm_map(queue.get(), no, flags, pointer, len, 0, null())
+            if self.svm {
+                cl::enqueue_svm_map(queue, wait, flags, mapped, len, 0, null())
             } else {
-                cl::enqueue_map_buffer(
-                    queue.get(),
-                    slab,
-                    no,
-                    flags,
-                    offset,
-                    len,
-                    &mut pointer,
-                    0,
-                    null(),
-                )
+                cl::enqueue_map_buffer(queue, slab, wait, flags, at, len, &mut mapped, 0, null())
             }
         };
-        Ok((Event::new(event.map_err(failed("mapping"))?), pointer))
+        Ok((Event::new(event.map_err(failed("mapping"))?), mapped))
     }
 }
 
-pub fn new_queue(context: &opencl3::context::Context) -> Result<CommandQueue> {
+/// Queues a read or a write of the buffer that `job.disk` names.
+///
+/// # Safety
+/// As for `DeviceQueue::submit`.
+pub unsafe fn copy_buffer(queue: &CommandQueue, job: &Job) -> Result<Event> {
+    let (buffer, at, len) = (job.disk.handle as *mut c_void, job.disk.address as usize, job.len);
+    let (queue, host) = (queue.get(), job.host.address as *mut c_void);
+    // SAFETY: as the caller promises.
+    let event = unsafe {
+        if job.op == Op::Read {
+            cl::enqueue_read_buffer(queue, buffer, CL_NON_BLOCKING, at, len, host, 0, null())
+                .map_err(failed("clEnqueueReadBuffer"))
+        } else {
+            cl::enqueue_write_buffer(queue, buffer, CL_NON_BLOCKING, at, len, host, 0, null())
+                .map_err(failed("clEnqueueWriteBuffer"))
+        }
+    };
+    event.map(Event::new)
+}
+
+/// A buffer on the device that holds `bytes`.
+pub fn upload(context: &RawContext, queue: &CommandQueue, bytes: &[u8]) -> Result<Buffer<u8>> {
+    // SAFETY: no host pointer is passed, and the write is done with `bytes` when it returns.
+    unsafe {
+        let buffer = Buffer::create(context, CL_MEM_READ_WRITE, bytes.len(), null_mut());
+        let mut buffer = buffer.map_err(failed("clCreateBuffer"))?;
+        let written = queue.enqueue_write_buffer(&mut buffer, CL_BLOCKING, 0, bytes, &[]);
+        written.and_then(|event| event.wait()).map_err(failed("clEnqueueWriteBuffer"))?;
+        Ok(buffer)
+    }
+}
+
+pub fn new_queue(context: &RawContext) -> Result<CommandQueue> {
     // SAFETY: the context is alive and holds this device. The 1.2 call works on every version.
     let queue = unsafe { CommandQueue::create(context, context.default_device(), 0) };
     queue.map_err(failed("clCreateCommandQueue"))

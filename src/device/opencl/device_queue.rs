@@ -1,59 +1,61 @@
-//! One queue's in-order OpenCL command queue.
+//! One queue's in-order OpenCL command queue, and the completion check that ends each batch.
 
 use std::collections::VecDeque;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use opencl3::command_queue::CommandQueue;
 use opencl3::event::Event;
+use opencl3::memory::Buffer;
+use opencl3::types::CL_NON_BLOCKING;
 
-use super::context::{Access, Context, finished, new_queue};
-use super::error::failed;
+use super::context::{Access, Context, finished, new_queue, upload};
+use super::driver::failed;
 use super::gather::{Gatherer, table_size};
-use super::memory::{HostBuffer, UnmappedBuffer};
-use super::receipt::{Receipt, Relay};
-use crate::device::witness::ANSWER_LEN;
-use crate::device::{DeviceQueue, Engine, Job, Mover, Op, Pin, Result, Staging};
+use super::memory::HostBuffer;
+use crate::device::completion_check::SAMPLE_LEN;
+use crate::device::{CopyUnit, DeviceQueue, Engine, Job, Op, Pin, Result, Staging};
 
 const STAGING: usize = 1 << 20;
 /// Few, so that jobs gather into large batches while the queue is busy.
 const BATCHES: usize = 3;
 /// The kernel's three commands beat a command for each job from this many on.
 const WORTH_A_KERNEL: usize = 4;
+/// The host buffer holds the staging buffer, a table for each batch, and then a sample for each.
+const SAMPLES_AT: usize = STAGING + BATCHES * table_size(STAGING);
 
-/// The host buffer holds the staging buffer, a table for each batch, and then their answers from
-/// the witness.
-const ANSWERS_AT: usize = STAGING + BATCHES * table_size(STAGING);
-
+#[derive(Default)]
 struct Batch {
     commands: Vec<Event>,
     jobs: usize,
-    receipt: Option<Receipt>,
+    /// The completion check's offset in the pattern, and the host address where its sample arrives.
+    sample: Option<(usize, usize)>,
 }
 
 pub struct OpenClDeviceQueue {
     queue: CommandQueue,
     gatherer: Option<Gatherer>,
-    /// There if the device has a witness.
-    relay: Option<Relay>,
+    /// A buffer on the device through which samples pass. A driver may serve a plain read with the
+    /// CPU, which would show nothing of the GPU. A copy between buffers needs the GPU.
+    relay: Option<Buffer<u8>>,
     host: HostBuffer,
     context: Arc<Context>,
     batches: VecDeque<Batch>,
-    only: Option<Mover>,
+    only: Option<CopyUnit>,
     submitted: usize,
     staged: Vec<Job>,
 }
 
 impl OpenClDeviceQueue {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let len = ANSWERS_AT + BATCHES * ANSWER_LEN;
+        let len = SAMPLES_AT + BATCHES * SAMPLE_LEN;
         // SAFETY: no host memory is passed.
-        let host = unsafe { UnmappedBuffer::new(context, None, len) }?.map()?;
-        let address = host.place().address as usize;
+        let host = unsafe { HostBuffer::new(context, null_mut(), len, || ()) }?;
         // SAFETY: the gatherer is dropped before `host`.
-        let gatherer = |program| unsafe { Gatherer::new(context, program, address, len) };
-        let relay = |_| Relay::new(&context.raw, &context.queue);
+        let gatherer = |program| unsafe { Gatherer::new(context, program, &host) };
+        let relay = |_| upload(&context.raw, &context.queue, &[0; SAMPLE_LEN]);
         Ok(Self {
-            relay: context.witness.as_ref().map(relay).transpose()?,
+            relay: context.check.as_ref().map(relay).transpose()?,
             only: None,
             queue: new_queue(&context.raw)?,
             gatherer: context.program.as_ref().ok().map(gatherer).transpose()?,
@@ -66,17 +68,12 @@ impl OpenClDeviceQueue {
     }
 
     /// Queues a prefix of `jobs`: one whose staged jobs follow each other without a wrap.
-    unsafe fn enqueue(
-        &mut self,
-        jobs: &[Job],
-        engine: Engine,
-        events: &mut Vec<Event>,
-    ) -> Result<usize> {
+    unsafe fn enqueue(&mut self, jobs: &[Job], engine: Engine, batch: &mut Batch) -> Result<()> {
         let start = self.host.place().address;
         let is_staged =
             |job: &Job| job.op != Op::Zero && job.host.address.wrapping_sub(start) < STAGING as u64;
         self.staged.clear();
-        let mut taken = 0;
+        let events = &mut batch.commands;
         for job in jobs {
             if !is_staged(job) {
                 // SAFETY: the caller vouches for the job.
@@ -86,12 +83,12 @@ impl OpenClDeviceQueue {
             } else {
                 break;
             }
-            taken += 1;
+            batch.jobs += 1;
         }
         // The kernel cannot reach pinned memory. If copy commands do not work, neither do pins, and
-        // their proof turns them off.
+        // the test of pins turns them off.
         let use_kernel = match self.only {
-            Some(only) => only == Mover::Kernel,
+            Some(only) => only == CopyUnit::Kernel,
             None => engine != Engine::Copy && self.staged.len() >= WORTH_A_KERNEL,
         };
         match &mut self.gatherer {
@@ -107,27 +104,36 @@ impl OpenClDeviceQueue {
                 }
             }
         }
-        Ok(taken)
+        Ok(())
     }
 
-    /// Ends the batch that is being queued with a question to the witness, if there is one.
-    fn ask_witness(&mut self, commands: &mut Vec<Event>) -> Result<Option<Receipt>> {
-        let (Some(relay), Some(witness)) = (&mut self.relay, &self.context.witness) else {
-            return Ok(None);
+    /// Queues a completion check behind the batch, if the device needs one.
+    fn enqueue_check(&mut self, batch: &mut Batch) -> Result<()> {
+        let (Some(relay), Some(check)) = (&mut self.relay, &self.context.check) else {
+            return Ok(());
         };
-        let answer = self.host.place().at(ANSWERS_AT + self.submitted % BATCHES * ANSWER_LEN);
-        // SAFETY: the last batch that used this place for its answer has finished.
-        unsafe { relay.ask(&self.queue, witness, answer.address as usize, commands) }.map(Some)
+        let offset = check.next_offset();
+        let address = self.host.address + SAMPLES_AT + self.submitted % BATCHES * SAMPLE_LEN;
+        // SAFETY: the ranges lie in their buffers, and the last batch at `address` has finished.
+        unsafe {
+            let copy =
+                self.queue.enqueue_copy_buffer(&check.memory, relay, offset, 0, SAMPLE_LEN, &[]);
+            batch.commands.push(copy.map_err(failed("clEnqueueCopyBuffer"))?);
+            let sample = std::slice::from_raw_parts_mut(address as *mut u8, SAMPLE_LEN);
+            let read = self.queue.enqueue_read_buffer(relay, CL_NON_BLOCKING, 0, sample, &[]);
+            batch.commands.push(read.map_err(failed("clEnqueueReadBuffer"))?);
+        }
+        batch.sample = Some((offset, address));
+        Ok(())
     }
 }
 
 impl DeviceQueue for OpenClDeviceQueue {
     fn staging(&self) -> Staging {
-        let place = self.host.place();
-        Staging { cpu: place.address as usize, place, len: STAGING }
+        Staging { cpu: self.host.address, place: self.host.place(), len: STAGING }
     }
 
-    fn restrict(&mut self, only: Option<Mover>) {
+    fn restrict(&mut self, only: Option<CopyUnit>) {
         self.only = only;
     }
 
@@ -135,17 +141,18 @@ impl DeviceQueue for OpenClDeviceQueue {
         if self.batches.len() == BATCHES {
             return Ok(0);
         }
-        let mut commands = Vec::new();
+        let mut batch = Batch::default();
         // SAFETY: the caller's promise is the same.
-        let taken = unsafe {
+        unsafe {
             match self.context.access {
-                Access::Map => self.context.run_mapped(&self.queue, jobs),
-                _ => self.enqueue(jobs, engine, &mut commands),
+                Access::Map => batch.jobs = self.context.run_mapped(&self.queue, jobs)?,
+                _ => self.enqueue(jobs, engine, &mut batch)?,
             }
-        }?;
-        let receipt = self.ask_witness(&mut commands)?;
+        }
+        self.enqueue_check(&mut batch)?;
         self.queue.flush().map_err(failed("clFlush"))?;
-        self.batches.push_back(Batch { commands, jobs: taken, receipt });
+        let taken = batch.jobs;
+        self.batches.push_back(batch);
         self.submitted += 1;
         Ok(taken)
     }
@@ -159,9 +166,10 @@ impl DeviceQueue for OpenClDeviceQueue {
                     return Ok(done);
                 }
             }
-            if let (Some(receipt), Some(witness)) = (&batch.receipt, &self.context.witness) {
-                // SAFETY: the batch's commands have finished, and the device queue holds the host buffer.
-                unsafe { receipt.check(witness) }?;
+            if let (Some((offset, address)), Some(check)) = (batch.sample, &self.context.check) {
+                // SAFETY: the batch's commands have finished, and the host buffer is alive.
+                let sample = unsafe { (address as *const [u8; SAMPLE_LEN]).read_volatile() };
+                check.verify(offset, sample)?;
             }
             done += batch.jobs;
             self.batches.pop_front();

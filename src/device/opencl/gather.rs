@@ -4,21 +4,20 @@
 
 use std::ptr::{null, null_mut};
 
-use cl3::command_queue as cl;
 use opencl3::command_queue::CommandQueue;
 use opencl3::event::Event;
 use opencl3::kernel::Kernel;
 use opencl3::memory::{Buffer, CL_MEM_READ_WRITE, ClMem};
 use opencl3::program::Program;
-use opencl3::types::CL_NON_BLOCKING;
 
-use super::context::Context;
-use super::error::failed;
-use crate::device::{Job, MAX_JOBS, Op, Result};
+use super::context::{Context, copy_buffer};
+use super::driver::failed;
+use super::memory::HostBuffer;
+use crate::device::{Job, MAX_JOBS, Op, Place, Result};
 
 /// The kernel's slab arguments. A batch that touches more takes further launches.
 const SLABS: usize = 16;
-/// One work-group's share.
+/// The most that one work-group copies: a *run*.
 const RUN: usize = 16 << 10;
 
 /// The bytes of table that one batch from `staging` bytes can need.
@@ -39,13 +38,9 @@ pub struct Gatherer {
 
 impl Gatherer {
     /// # Safety
-    /// The range at `host` outlives the result.
-    pub unsafe fn new(
-        context: &Context,
-        program: &Program,
-        host: usize,
-        len: usize,
-    ) -> Result<Self> {
+    /// `host` outlives the result.
+    pub unsafe fn new(context: &Context, program: &Program, host: &HostBuffer) -> Result<Self> {
+        let (host, len) = (host.address, host.len);
         let kernel = Kernel::create(program, "gather").map_err(failed("clCreateKernel"))?;
         let most = kernel.get_work_group_size(context.device.id()).unwrap_or(1);
         // SAFETY: no host pointer is passed.
@@ -67,8 +62,8 @@ impl Gatherer {
     /// Queues `jobs`, with their table at offset `table` of the host buffer.
     ///
     /// # Safety
-    /// As for `DeviceQueue::submit`. The jobs' host ranges ascend within the host buffer, and no other
-    /// job's lies between them. The table's space is unused until these jobs are finished.
+    /// As for `DeviceQueue::submit`. The jobs' host ranges ascend within the host buffer, and no
+    /// other job's lies between them. The table's space is unused until these jobs are finished.
     pub unsafe fn enqueue(
         &mut self,
         queue: &CommandQueue,
@@ -80,14 +75,17 @@ impl Gatherer {
         let start = first.host.address as usize - self.host;
         let len = (last.host.address - first.host.address) as usize + last.len;
         let launches = self.plan(jobs);
+        let scratch = Place { handle: self.scratch.get() as u64, address: 0 };
+        let host = Place::flat(self.host as u64);
+        let mirror = |op, at, len| Job { op, disk: scratch.at(at), host: host.at(at), len };
         // SAFETY: all ranges are in the host buffer, and the caller reserves them for this batch.
         unsafe {
             for (index, (_, entry)) in self.runs.iter().enumerate() {
                 ((self.host + table) as *mut [u32; 4]).add(index).write(*entry);
             }
-            events.push(self.mirror(queue, Op::Write, table, self.runs.len() * 16)?);
+            events.push(copy_buffer(queue, &mirror(Op::Write, table, self.runs.len() * 16))?);
             if jobs.iter().any(|job| job.op == Op::Write) {
-                events.push(self.mirror(queue, Op::Write, start, len)?);
+                events.push(copy_buffer(queue, &mirror(Op::Write, start, len))?);
             }
             let mut next = table / 16;
             for (slabs, runs) in launches {
@@ -95,7 +93,7 @@ impl Gatherer {
                 next += runs;
             }
             if jobs.iter().any(|job| job.op == Op::Read) {
-                events.push(self.mirror(queue, Op::Read, start, len)?);
+                events.push(copy_buffer(queue, &mirror(Op::Read, start, len))?);
             }
         }
         Ok(())
@@ -126,19 +124,6 @@ impl Gatherer {
             runs.iter_mut().for_each(|(_, entry)| entry[0] |= (index % SLABS) as u32);
         }
         launches
-    }
-
-    unsafe fn mirror(&self, queue: &CommandQueue, op: Op, at: usize, len: usize) -> Result<Event> {
-        let (queue, scratch, host) = (queue.get(), self.scratch.get(), (self.host + at) as *mut _);
-        // SAFETY: the caller vouches for the range.
-        let event = unsafe {
-            if op == Op::Read {
-                cl::enqueue_read_buffer(queue, scratch, CL_NON_BLOCKING, at, len, host, 0, null())
-            } else {
-                cl::enqueue_write_buffer(queue, scratch, CL_NON_BLOCKING, at, len, host, 0, null())
-            }
-        };
-        event.map(Event::new).map_err(failed("copying the scratch buffer"))
     }
 
     unsafe fn launch(

@@ -14,18 +14,20 @@ use opencl3::memory::{
 use opencl3::types::CL_BLOCKING;
 
 use super::context::{Access, Context};
-use super::error::failed;
-use crate::device::{ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result};
+use super::driver::failed;
+use crate::device::{
+    ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result, guest_like_file,
+};
+use crate::sys::mapping::Mapping;
 use crate::text::size::Size;
 
-/// Compresses allocations into as few slabs as the device allows, since a kernel reaches only the
+/// Puts allocations into as few slabs as the device allows, since a kernel reaches only the
 /// slabs that are its arguments.
 pub fn allocate(context: &Arc<Context>, mut lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
     let mut parts: Vec<Box<dyn Memory>> = Vec::new();
     while !lens.is_empty() {
         let (mut count, mut total) = (1, lens[0]);
-        while lens.get(count).is_some_and(|len| (total + len) as u64 <= context.info.max_allocation)
-        {
+        while count < lens.len() && (total + lens[count]) as u64 <= context.info.max_allocation {
             total += lens[count];
             count += 1;
         }
@@ -74,9 +76,8 @@ impl Slab {
         let (disk, len) = (Place { handle: handle as u64, address: 0 }, ALIGNMENT);
         let touch = Job { op: Op::Zero, disk, host: Place::default(), len };
         // SAFETY: the range is the start of the slab, which outlives the wait.
-        unsafe { context.enqueue(&context.queue, &touch) }?
-            .wait()
-            .map_err(failed("the first fill"))?;
+        let fill = unsafe { context.enqueue(&context.queue, &touch) }?;
+        fill.wait().map_err(failed("the first fill"))?;
         Ok(slab)
     }
 
@@ -134,44 +135,35 @@ impl Memory for Part {
 pub struct HostBuffer {
     buffer: Buffer<u8>,
     context: Arc<Context>,
-    address: usize,
+    pub address: usize,
+    pub len: usize,
 }
 
-/// The first of the two steps that make a [`HostBuffer`].
-pub struct UnmappedBuffer {
-    buffer: Buffer<u8>,
-    context: Arc<Context>,
-    host: Option<*mut u8>,
-    len: usize,
-}
-
-impl UnmappedBuffer {
-    /// Wraps `host`, or has the driver allocate.
+impl HostBuffer {
+    /// Wraps `host` or, if that is null, has the driver allocate. `before_mapping` runs between
+    /// the two calls of the driver, for [`check_pins_in_place`].
     ///
     /// # Safety
-    /// `host` stays mapped for `len` bytes while the result lives, and the buffer made from it.
-    pub unsafe fn new(context: &Arc<Context>, host: Option<*mut u8>, len: usize) -> Result<Self> {
-        let flags = if host.is_some() { CL_MEM_USE_HOST_PTR } else { CL_MEM_ALLOC_HOST_PTR };
+    /// `host` is null, or stays mapped for `len` bytes while the result lives.
+    pub unsafe fn new(
+        context: &Arc<Context>,
+        host: *mut u8,
+        len: usize,
+        before_mapping: impl FnOnce(),
+    ) -> Result<Self> {
+        let flags = if host.is_null() { CL_MEM_ALLOC_HOST_PTR } else { CL_MEM_USE_HOST_PTR };
         // SAFETY: as the caller promises.
-        let buffer =
-            unsafe { Buffer::create(&context.raw, flags, len, host.unwrap_or_default().cast()) };
+        let buffer = unsafe { Buffer::create(&context.raw, flags, len, host.cast()) };
         let buffer = buffer.map_err(failed("clCreateBuffer"))?;
-        Ok(Self { buffer, context: context.clone(), host, len })
-    }
-
-    pub fn map(self) -> Result<HostBuffer> {
-        let Self { buffer, context, host, len } = self;
+        before_mapping();
         // Mapping for reading would oblige a driver that has a copy to write it over the host's
-        // memory. This flag frees it of that, but some do so anyway: see `in_place`.
-        let flags = CL_MAP_WRITE_INVALIDATE_REGION;
-        let mut address = null_mut();
+        // memory. This flag frees it of that, but some do so anyway: see `check_pins_in_place`.
+        let (queue, flags, mut at) = (&context.queue, CL_MAP_WRITE_INVALIDATE_REGION, null_mut());
         // SAFETY: the range is the whole buffer.
-        let mapped = unsafe {
-            context.queue.enqueue_map_buffer(&buffer, CL_BLOCKING, flags, 0, len, &mut address, &[])
-        };
-        mapped.map_err(failed("clEnqueueMapBuffer"))?;
-        let mapped = HostBuffer { buffer, context, address: address as usize };
-        if host.is_some_and(|host| host as usize != mapped.address) {
+        unsafe { queue.enqueue_map_buffer(&buffer, CL_BLOCKING, flags, 0, len, &mut at, &[]) }
+            .map_err(failed("clEnqueueMapBuffer"))?;
+        let mapped = Self { buffer, context: context.clone(), address: at as usize, len };
+        if !host.is_null() && host != at.cast() {
             return Err(Error::unsupported("the driver does not use host memory in place"));
         }
         Ok(mapped)
@@ -186,10 +178,40 @@ impl Pin for HostBuffer {
 
 impl Drop for HostBuffer {
     fn drop(&mut self) {
-        let queue = &self.context.queue;
+        let (queue, address) = (&self.context.queue, self.address as *mut c_void);
         // SAFETY: this is the buffer's mapping, and no job uses it any more.
-        let _ =
-            unsafe { queue.enqueue_unmap_mem_object(self.buffer.get(), self.address as _, &[]) };
+        let _ = unsafe { queue.enqueue_unmap_mem_object(self.buffer.get(), address, &[]) };
         let _ = queue.finish();
     }
+}
+
+/// Pins and unpins scratch memory, and writes to it between the steps as a running guest would.
+///
+/// OpenCL lets a driver keep a copy of a buffer's host memory, and write that back whenever the
+/// buffer is mapped. On a guest's pages, that would undo what the guest has written meanwhile.
+pub fn check_pins_in_place(context: &Arc<Context>) -> Result<()> {
+    const LEN: usize = 64 << 10;
+    if crate::sys::test_switch::on("no-in-place-proof") {
+        return Ok(());
+    }
+    let refusal = || Error::unsupported("the OpenCL driver keeps a copy of host memory");
+    // Rusticl decides for each buffer, so no trial speaks for the next. It also moves data to and
+    // from the host with the CPU, so a pin would gain nothing.
+    if context.platform_name().is_some_and(|name| name.contains("rusticl")) {
+        return Err(refusal());
+    }
+    let memory = Mapping::shared(guest_like_file(LEN)?, 0, LEN)?;
+    let store = |byte: u8| memory.bytes().copy_from(&[byte; LEN]);
+    let still_holds = |byte: u8| {
+        let mut found = vec![0u8; LEN];
+        memory.bytes().copy_to(&mut found);
+        if found == [byte; LEN] { Ok(()) } else { Err(refusal()) }
+    };
+    store(1);
+    // SAFETY: the mapping is dropped after the buffer.
+    let buffer = unsafe { HostBuffer::new(context, memory.as_ptr(), LEN, || store(2)) }?;
+    still_holds(2)?;
+    store(3);
+    drop(buffer);
+    still_holds(3)
 }

@@ -1,25 +1,24 @@
-//! Any GPU through OpenCL: buffers or shared virtual memory, reached by copies or by mapping.
+//! Any GPU through OpenCL: buffers or shared virtual memory (SVM), reached by copies or by mapping.
 //!
-//! A disk [`Place`] is a slab's handle and an offset in it. A host one is a CPU address.
+//! A *slab* is one buffer or SVM allocation, which several of a disk's allocations share. A
+//! [`Place`] on the device is a slab's handle and an offset in it. On the host it is a CPU address.
 
 mod context;
 mod device_queue;
-mod discover;
-mod error;
+mod driver;
 mod gather;
-mod in_place;
 mod memory;
-mod receipt;
 
 use std::sync::{Arc, OnceLock};
 
 use self::context::{Access, Context};
+use self::memory::HostBuffer;
 use super::{
-    CpuAccess, Device, DeviceQueue, Engine, HostRange, Info, Job, Memory, Op, Pin, Place, Result,
-    Traits,
+    Capabilities, CpuAccess, Device, DeviceQueue, Engine, HostRange, Info, Job, Memory, Op, Pin,
+    Place, Result,
 };
 
-pub use discover::list;
+pub use driver::list;
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     Ok(Box::new(OpenCl { context: Arc::new(Context::new(info)?), in_place: OnceLock::new() }))
@@ -27,22 +26,24 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
 
 struct OpenCl {
     context: Arc<Context>,
-    /// Whether pinning leaves the memory alone, which is found out before the first pin.
+    /// Whether the driver pins host memory in place, which is tested before the first pin.
     in_place: OnceLock<Result<()>>,
 }
 
 impl Device for OpenCl {
-    fn traits(&self) -> Traits {
+    fn capabilities(&self) -> Capabilities {
         let access = self.context.access;
-        Traits {
+        Capabilities {
             cpu: if access == Access::Direct { CpuAccess::Always } else { CpuAccess::Never },
             // A copy command costs as much as staging this much.
             pin_from: (access == Access::Copy).then_some(32 << 10),
             max_pins: 2048,
+            // Pins are slow to make, but gain so much that delaying them costs more than a stall.
+            pins_without_stalling: true,
             batch: 128,
-            exports: false,
-            scrubbed: false,
             bulk: true,
+            has_kernel: self.context.program.is_ok(),
+            ..Default::default()
         }
     }
 
@@ -56,10 +57,6 @@ impl Device for OpenCl {
         }
     }
 
-    fn has_kernel(&self) -> bool {
-        self.context.program.is_ok()
-    }
-
     fn driver(&self) -> Option<String> {
         let version = self.context.device.driver_version().ok()?;
         Some(format!("{} {version}", self.context.platform_name()?))
@@ -69,11 +66,6 @@ impl Device for OpenCl {
         let cost = "NVIDIA's OpenCL holds the card at its top clock and takes up to about 530 MiB \
                     of VRAM, even while the disk is idle. Vulkan does neither";
         context::is_nvidias(&self.context.device).then(|| cost.into())
-    }
-
-    /// Its pins are slow to make, and gain so much that holding them back costs more than a stall.
-    fn pinning_stalls_device_queues(&self) -> bool {
-        false
     }
 
     /// OpenCL does not tell what other programs use.
@@ -86,21 +78,19 @@ impl Device for OpenCl {
     }
 
     unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
-        self.in_place.get_or_init(|| in_place::prove(&self.context)).clone()?;
+        self.in_place.get_or_init(|| memory::check_pins_in_place(&self.context)).clone()?;
         // SAFETY: the caller's promise is the same.
-        let buffer =
-            unsafe { memory::UnmappedBuffer::new(&self.context, Some(range.address), range.len) }?;
-        Ok(Box::new(buffer.map()?))
+        Ok(Box::new(unsafe { HostBuffer::new(&self.context, range.address, range.len, || ()) }?))
     }
 
     fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
         Ok(Box::new(device_queue::OpenClDeviceQueue::new(&self.context)?))
     }
 
-    unsafe fn copy_plainly(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
+    unsafe fn copy_blocking(&self, op: Op, disk: Place, host: &mut [u8]) -> Result<()> {
         let job = Job { op, disk, host: Place::flat(host.as_mut_ptr() as u64), len: host.len() };
         // SAFETY: the caller vouches for `disk`, and the wait ends the use of `host`.
         let event = unsafe { self.context.enqueue(&self.context.queue, &job) }?;
-        event.wait().map_err(error::failed("clWaitForEvents"))
+        event.wait().map_err(driver::failed("clWaitForEvents"))
     }
 }

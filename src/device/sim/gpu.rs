@@ -1,12 +1,90 @@
-//! What the device queues and the memory of one simulated context share.
+//! One simulated GPU's state, and the faults that a test asks of it.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::RwLock;
 
-use super::faults::{Faults, nap};
-use crate::device::{Error, ErrorKind, Result};
+use crate::device::{Error, ErrorKind, Result, Spec};
+
+/// Waits a moment before the faults are read again.
+pub fn nap() {
+    std::thread::sleep(std::time::Duration::from_millis(5));
+}
+
+/// The file in which a test lists a device's faults.
+///
+/// | Word | Effect |
+/// |---|---|
+/// | `error`, `lost`, `ecc` | Jobs fail with that error |
+/// | `lost-once` | Likewise, and the word removes itself |
+/// | `hang` | Jobs wait, and run late if the fault is lifted |
+/// | `hang-once` | One batch waits for good, and the word removes itself |
+/// | `full-once` | One batch runs out of memory, which kills the context |
+/// | `hang-for-good` | Destroying the context hangs too |
+/// | `stuck-call` | Submitting never returns |
+/// | `stuck-close` | Closing the device waits |
+/// | `slow` | Each batch takes 5 ms |
+/// | `absent` | The device does not open |
+/// | `amnesia` | Imported memory is blank |
+/// | `executes-nothing` | Jobs are reported as finished, and do nothing |
+/// | `executes-nothing-after=N` | Likewise, once this process has run N jobs on the device |
+/// | `reset-wipes-from=N` | Importing blanks, for good, each allocation of N bytes or more |
+/// | `reset-wipes-every=N` | Importing blanks, for good, every Nth allocation |
+/// | `sloppy=PART` | The `kernel`, the `copy-engine`, `zeroing`, the `packer`, the `unpacker` or `pinned` jobs get their last bytes wrong |
+/// | `crashing=PART` | One of the first five kills the context |
+/// | `stuck=PART` | One of the first five hangs |
+/// | `neighbour` | The codec sees another program on the GPU |
+/// | `refaults` | A pin follows the page tables, and faults punched pages back in |
+/// | `leftover-jobs` | Jobs of an earlier process have not finished |
+/// | `evicted` | None of its memory is resident |
+/// | `no-pin`, `no-lane`, `no-export`, `no-codec`, `no-packer`, `no-unpacker` | Those are refused |
+/// | `capacity=N` | It has N bytes |
+/// | `fail-step=N` | The Nth allocation of any kind fails |
+#[derive(Default)]
+pub struct Faults(Option<PathBuf>);
+
+impl Faults {
+    pub fn of(device: &Spec) -> Self {
+        let folder = std::env::var_os("VRAM_TEST_FAULTS").map(PathBuf::from);
+        Self(folder.map(|folder| folder.join(device.to_string())))
+    }
+
+    /// Takes one word out of the file, and leaves the others.
+    pub fn remove(&self, word: &str) {
+        if let Some(path) = &self.0 {
+            let _ = std::fs::write(path, self.read().replace(word, ""));
+        }
+    }
+
+    /// Whether this call was the one to clear them.
+    pub fn clear(&self) -> bool {
+        self.0.as_ref().is_some_and(|path| std::fs::remove_file(path).is_ok())
+    }
+
+    pub fn read(&self) -> String {
+        self.0.as_ref().and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default()
+    }
+
+    pub fn has(&self, word: &str) -> bool {
+        self.read().split_whitespace().any(|found| found == word)
+    }
+
+    /// Blocks for as long as the fault is listed.
+    pub fn wait_while(&self, word: &str) {
+        while self.has(word) {
+            nap();
+        }
+    }
+
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.read().split_whitespace().find_map(|word| word.strip_prefix(key)?.parse().ok())
+    }
+}
+
+pub fn full() -> Error {
+    Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL")
+}
 
 #[derive(Default)]
 pub struct Gpu {
@@ -17,6 +95,7 @@ pub struct Gpu {
     pub allocated: AtomicU64,
     imports: AtomicU64,
     jobs: AtomicU64,
+    /// As after a fault in a CUDA kernel, all later work in this context fails.
     crashed: AtomicBool,
 }
 
@@ -25,21 +104,9 @@ impl Gpu {
         Self { faults, ..Self::default() }
     }
 
-    /// As after a fault in a CUDA kernel, all later work in this context fails.
-    pub fn crash(&self) {
-        self.crashed.store(true, Relaxed);
-    }
-
-    pub fn check_context(&self) -> Result<()> {
-        if self.crashed.load(Relaxed) {
-            return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_CRASHED"));
-        }
-        Ok(())
-    }
-
-    /// Hangs, fails or dawdles before a batch, as the faults ask. `uses` says whether the batch needs
-    /// a part of the GPU. It returns the fault words as they were last read.
-    pub fn suffer_faults(&self, uses: impl Fn(&str) -> bool) -> Result<String> {
+    /// Hangs, fails or pauses before a batch, as the faults ask. `uses` says whether the batch
+    /// needs a part of the GPU. It returns the fault words as they were last read.
+    pub fn inject_faults(&self, uses: impl Fn(&str) -> bool) -> Result<String> {
         let hangs =
             |word: &str| word.starts_with("hang") || word.strip_prefix("stuck=").is_some_and(&uses);
         let mut faults = self.faults.read();
@@ -58,21 +125,22 @@ impl Gpu {
                 self.faults.remove(word);
             }
             match word {
-                "error" => return Err(Error::new(ErrorKind::Other, "SIM_ERROR_COPY")),
-                "lost" | "lost-once" => return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_LOST")),
+                "error" => return Err(Error::other("SIM_ERROR_COPY")),
+                "lost" | "lost-once" => return Err(Error::lost("SIM_ERROR_LOST")),
                 "ecc" => return Err(Error::new(ErrorKind::Ecc, "SIM_ERROR_ECC")),
                 "full-once" => {
                     self.faults.remove(word);
-                    self.crash();
-                    return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
+                    self.crashed.store(true, Relaxed);
+                    return Err(full());
                 }
                 "slow" => nap(),
-                _ if word.strip_prefix("crashing=").is_some_and(&uses) => self.crash(),
+                _ if word.strip_prefix("crashing=").is_some_and(&uses) => {
+                    self.crashed.store(true, Relaxed)
+                }
                 _ => {}
             }
         }
-        self.check_context()?;
-        Ok(faults)
+        if self.crashed.load(Relaxed) { Err(Error::lost("SIM_ERROR_CRASHED")) } else { Ok(faults) }
     }
 
     /// Counts an allocation of any kind, and fails the one that `fail-step` names.

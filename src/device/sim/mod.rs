@@ -4,31 +4,26 @@
 //! `sim:N` reads its fault from the file `sim:N` in the folder that `VRAM_TEST_FAULTS` names.
 //! [`Faults`] lists the words.
 
-mod codec;
-mod device_queue;
-mod faults;
 mod gpu;
 mod pin;
-mod saboteur;
+mod queues;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use self::faults::{Faults, nap};
-use self::gpu::Gpu;
+use self::gpu::{Faults, Gpu, full, nap};
 use super::ram::{Ram, RamMemory};
 use super::{
-    Api, Class, Codec, CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind, Export, HostRange,
-    Info, Memory, Pin, Place, Result, Spec, Traits,
+    Api, Capabilities, Class, Codec, CopyUnit, Device, DeviceQueue, Engine, Error, ExportedMemory,
+    HostRange, Info, Job, Memory, Op, Pin, Place, Result, Spec, Staging,
 };
+use crate::sys::test_switch;
 use crate::text::size::GIB;
-
-pub use self::saboteur::sabotage;
 
 /// With this switch the simulated GPUs are discrete cards, which `auto` tries first.
 pub fn plays_cards() -> bool {
-    crate::sys::test_switch::on("sim-cards")
+    test_switch::on("sim-cards")
 }
 
 pub fn list() -> Vec<Info> {
@@ -45,9 +40,9 @@ pub fn list() -> Vec<Info> {
 }
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
-    let faults = Faults::of(info);
+    let faults = Faults::of(&info.spec());
     if faults.has("absent") {
-        return Err(Error::new(ErrorKind::Lost, "SIM_ERROR_ABSENT"));
+        return Err(Error::lost("SIM_ERROR_ABSENT"));
     }
     let gpu = Gpu::new(faults);
     gpu.step()?;
@@ -55,7 +50,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
 }
 
 pub fn wait_for_leftover_jobs(device: &Spec, deadline: Instant) -> bool {
-    while Faults::named(device).has("leftover-jobs") {
+    while Faults::of(device).has("leftover-jobs") {
         if Instant::now() >= deadline {
             return false;
         }
@@ -68,9 +63,7 @@ struct Sim(Arc<Gpu>);
 
 impl Drop for Sim {
     fn drop(&mut self) {
-        while self.0.faults.has("stuck-close") {
-            nap();
-        }
+        self.0.faults.wait_while("stuck-close");
     }
 }
 
@@ -85,7 +78,7 @@ impl Memory for SimMemory {
         self.inner.place()
     }
 
-    fn export(&mut self) -> Result<Export> {
+    fn export(&mut self) -> Result<ExportedMemory> {
         self.gpu.step()?;
         self.inner.export()
     }
@@ -105,24 +98,20 @@ impl Sim {
 }
 
 impl Device for Sim {
-    fn traits(&self) -> Traits {
-        Traits {
-            cpu: CpuAccess::Never,
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             pin_from: Some(0),
             max_pins: 256,
             batch: 48,
             exports: !self.0.faults.has("no-export"),
-            scrubbed: false,
-            bulk: false,
+            has_kernel: true,
+            has_codec: !self.0.faults.has("no-codec"),
+            ..Default::default()
         }
     }
 
     fn describe(&self, _: Engine) -> String {
         "a simulated copy engine".into()
-    }
-
-    fn has_kernel(&self) -> bool {
-        true
     }
 
     fn driver(&self) -> Option<String> {
@@ -143,19 +132,20 @@ impl Device for Sim {
         let one = |&len: &usize| {
             self.0.step()?;
             if self.free_memory() < Some(len as u64) {
-                return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
+                return Err(full());
             }
             let memory = RamMemory::new(len)?;
-            // SAFETY: the memory was just made. Like real VRAM, it starts with someone's leavings.
+            // SAFETY: the memory was just made. Like real VRAM, it starts with stale data.
             unsafe { (memory.place().address as *mut u8).write_bytes(0xa5, len) };
             Ok(self.counted(Box::new(memory), len))
         };
         lens.iter().map(one).collect()
     }
 
-    fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
+    fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {
         let blank = self.0.faults.has("amnesia");
-        let memory = if blank { Box::new(RamMemory::new(len)?) } else { Ram.import(export, len)? };
+        let memory =
+            if blank { Box::new(RamMemory::new(len)?) } else { Ram.import(exported, len)? };
         if self.0.was_wiped_by_a_reset(len) {
             // SAFETY: the memory was just mapped, with this length.
             unsafe { (memory.place().address as *mut u8).write_bytes(0, len) };
@@ -178,24 +168,70 @@ impl Device for Sim {
     fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
         self.0.step()?;
         if self.0.faults.has("no-lane") {
-            return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL"));
+            return Err(full());
         }
-        Ok(Box::new(device_queue::SimDeviceQueue::new(&self.0)?))
-    }
-
-    fn has_codec(&self) -> bool {
-        !self.0.faults.has("no-codec")
+        Ok(Box::new(queues::SimDeviceQueue::new(&self.0)?))
     }
 
     fn open_codec(&self) -> Result<Box<dyn Codec>> {
-        Ok(Box::new(codec::SimCodec(self.0.clone())))
+        Ok(Box::new(self.0.clone()))
     }
 
     unsafe fn halt(&self) -> bool {
-        while self.0.faults.has("hang-for-good") {
-            nap();
-        }
+        self.0.faults.wait_while("hang-for-good");
         *self.0.halted.write() = true;
         true
+    }
+}
+
+/// Adds faults to a real device. With the `sabotage` switch, its fault file may hold `poison`,
+/// which sends one kernel to an address that is not mapped, or `stall`, which hides completions.
+pub fn sabotage(queue: Box<dyn DeviceQueue>, info: &Info) -> Box<dyn DeviceQueue> {
+    if test_switch::on("sabotage") {
+        Box::new(Saboteur { queue, faults: Faults::of(&info.spec()) })
+    } else {
+        queue
+    }
+}
+
+struct Saboteur {
+    queue: Box<dyn DeviceQueue>,
+    faults: Faults,
+}
+
+impl DeviceQueue for Saboteur {
+    fn staging(&self) -> Staging {
+        self.queue.staging()
+    }
+
+    fn restrict(&mut self, only: Option<CopyUnit>) {
+        self.queue.restrict(only);
+    }
+
+    unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
+        let short_copy = jobs[0].len <= 4096 && jobs[0].op != Op::Zero;
+        if short_copy && self.faults.has("poison") && self.faults.clear() {
+            let poisoned = Job { disk: Place::flat(4096), ..jobs[0] };
+            // SAFETY: nothing is mapped at this address, so the GPU faults and touches nothing.
+            return unsafe { self.queue.submit(&[poisoned], Engine::Kernel) };
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.queue.submit(jobs, engine) }
+    }
+
+    fn poll(&mut self) -> Result<usize> {
+        if self.faults.has("stall") { Ok(0) } else { self.queue.poll() }
+    }
+
+    fn rest(&mut self) {
+        self.queue.rest();
+    }
+
+    fn keep_ready(&mut self, engine: Engine) -> Result<()> {
+        self.queue.keep_ready(engine)
+    }
+
+    fn settle(&mut self) {
+        self.queue.settle();
     }
 }

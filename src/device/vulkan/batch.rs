@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use super::buffer::Target;
-use super::pipeline::Pipeline;
-use crate::device::block::PAGE;
-use crate::device::{ALIGNMENT, Job, Mover, Op, Place};
+use ash::vk::Pipeline;
 
-/// One work-group's share of a job.
+use super::buffer::Target;
+use crate::device::block::PAGE;
+use crate::device::{ALIGNMENT, CopyUnit, Job, Op, Place};
+
+/// A *run* is the part of a job that one work-group of the copying shader moves.
 const RUN: usize = 16 << 10;
 /// A very long job gets longer runs instead of more, so that every job fits in an empty batch.
 const MAX_RUNS_PER_JOB: usize = 256;
@@ -25,7 +26,7 @@ pub struct Run {
     units: u64,
 }
 
-/// Pages for a shader other than the mover, one work-group each.
+/// Pages for one of the codec's shaders, one work-group each.
 pub struct Dispatch {
     pub pipeline: Pipeline,
     /// The device addresses of the pages' entries in their owner's table.
@@ -33,31 +34,22 @@ pub struct Dispatch {
     pub pages: usize,
 }
 
-/// How much of a batch a device queue may fill.
+/// How much of a batch a device queue may fill. The value divides the batch's limits.
 #[derive(Clone, Copy)]
 pub enum Share {
-    Whole,
+    Whole = 1,
     /// For a device queue that has unfinished jobs, so that it cannot crowd out one that has none.
-    Half,
-}
-
-impl Share {
-    fn of(self, limit: usize) -> usize {
-        match self {
-            Self::Whole => limit,
-            Self::Half => limit / 2,
-        }
-    }
+    Half = 2,
 }
 
 pub struct Batch {
-    /// For the mover.
-    runs: Vec<Run>,
-    dispatches: Vec<Dispatch>,
-    /// What the runs and the dispatches come to.
-    shader_bytes: usize,
+    /// For the copying shader. There are at most [`MAX_RUNS`].
+    pub runs: Vec<Run>,
+    pub dispatches: Vec<Dispatch>,
+    /// The bytes in the runs and the dispatches.
+    pub shader_bytes: usize,
     /// Jobs that get a command each.
-    commands: Vec<Job>,
+    pub commands: Vec<Job>,
 }
 
 impl Batch {
@@ -68,23 +60,6 @@ impl Batch {
             shader_bytes: 0,
             commands: Vec::with_capacity(MAX_COMMANDS),
         }
-    }
-
-    /// At most [`MAX_RUNS`].
-    pub fn runs(&self) -> &[Run] {
-        &self.runs
-    }
-
-    pub fn dispatches(&self) -> &[Dispatch] {
-        &self.dispatches
-    }
-
-    pub fn shader_bytes(&self) -> usize {
-        self.shader_bytes
-    }
-
-    pub fn commands(&self) -> &[Job] {
-        &self.commands
     }
 
     pub fn is_empty(&self) -> bool {
@@ -102,11 +77,11 @@ impl Batch {
     ///
     /// # Safety
     /// The job's ranges are in live buffers.
-    pub unsafe fn add(&mut self, job: &Job, mover: Mover, share: Share) -> bool {
-        match mover {
+    pub unsafe fn add(&mut self, job: &Job, unit: CopyUnit, share: Share) -> bool {
+        match unit {
             // SAFETY: the caller's promise is the same.
-            Mover::Kernel => unsafe { self.add_runs(job, share) },
-            Mover::CopyEngine => self.add_command(job, share),
+            CopyUnit::Kernel => unsafe { self.add_runs(job, share) },
+            CopyUnit::CopyEngine => self.add_command(job, share),
         }
     }
 
@@ -114,8 +89,7 @@ impl Batch {
     /// pages for that pipeline, from all its users together.
     pub fn add_dispatch(&mut self, wanted: &Dispatch, limit: usize) -> usize {
         let is_alike = |other: &Dispatch| other.pipeline == wanted.pipeline;
-        let taken: usize =
-            self.dispatches.iter().filter(|it| is_alike(it)).map(|it| it.pages).sum();
+        let taken = self.dispatches.iter().filter(|it| is_alike(it)).map(|it| it.pages).sum();
         let pages = wanted.pages.min(limit.saturating_sub(taken));
         if pages == 0 || self.dispatches.len() == MAX_DISPATCHES {
             return 0;
@@ -123,7 +97,8 @@ impl Batch {
         let start = wanted.entries.start;
         let entry_len = (wanted.entries.end - start) / wanted.pages as u64;
         let end = start + pages as u64 * entry_len;
-        // A queue adds a few pages at a time, and each dispatch costs the CPU and the GPU something.
+        // A queue adds a few pages at a time, and each dispatch costs the CPU and the GPU
+        // something.
         match self.dispatches.iter_mut().find(|it| is_alike(it) && it.entries.end == start) {
             Some(earlier) => {
                 earlier.entries.end = end;
@@ -144,11 +119,8 @@ impl Batch {
 
     fn add_command(&mut self, job: &Job, share: Share) -> bool {
         // A move reads what a guest may be writing, and Vulkan forbids two commands to race.
-        let races = |other: &Job| {
-            let both_read = other.op == Op::Read && job.op == Op::Read;
-            !both_read && other.overlaps(job)
-        };
-        if self.commands.len() >= share.of(MAX_COMMANDS) || self.commands.iter().any(races) {
+        let races = |it: &Job| (it.op != Op::Read || job.op != Op::Read) && it.overlaps(job);
+        if self.commands.len() >= MAX_COMMANDS / share as usize || self.commands.iter().any(races) {
             return false;
         }
         self.commands.push(*job);
@@ -157,7 +129,7 @@ impl Batch {
 
     unsafe fn add_runs(&mut self, job: &Job, share: Share) -> bool {
         let run_len = job.len.div_ceil(MAX_RUNS_PER_JOB).next_multiple_of(RUN).max(RUN);
-        if self.runs.len() + MAX_RUNS_PER_JOB > share.of(MAX_RUNS) {
+        if self.runs.len() + MAX_RUNS_PER_JOB > MAX_RUNS / share as usize {
             return false;
         }
         // SAFETY: the caller vouches for both ends.
@@ -190,8 +162,7 @@ mod tests {
         let added =
             [of(0, 3), of(100, 2), of(3, 9), of(102, 1)].map(|it| batch.add_dispatch(&it, 10));
         assert_eq!(added, [3, 2, 5, 0]);
-        let joined: Vec<_> =
-            batch.dispatches().iter().map(|it| (it.entries.clone(), it.pages)).collect();
+        let joined = Vec::from_iter(batch.dispatches.into_iter().map(|it| (it.entries, it.pages)));
         assert_eq!(joined, [(0..320, 8), (4000..4080, 2)]);
     }
 
@@ -203,16 +174,16 @@ mod tests {
             let job = Job { op: Op::Read, disk: start, host: start.at(1 << 30), len };
             let mut batch = Batch::new();
             // SAFETY: the target outlives the batch.
-            assert!(unsafe { batch.add(&job, Mover::Kernel, Share::Half) });
+            assert!(unsafe { batch.add(&job, CopyUnit::Kernel, Share::Half) });
             let mut next = target.address;
-            for run in batch.runs() {
+            for run in &batch.runs {
                 assert_eq!((run.from, run.to), (next, next + (1 << 30)));
                 next += run.units * 16;
             }
             assert_eq!(next, target.address + len as u64);
             // SAFETY: as above.
-            while unsafe { batch.add(&job, Mover::Kernel, Share::Whole) } {}
-            assert!(batch.runs().len() <= MAX_RUNS);
+            while unsafe { batch.add(&job, CopyUnit::Kernel, Share::Whole) } {}
+            assert!(batch.runs.len() <= MAX_RUNS);
         }
     }
 }

@@ -3,11 +3,12 @@
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
+use ash::vk::ExtendsMemoryAllocateInfo as Extension;
 use ash::vk::{self, ExternalMemoryHandleTypeFlags as Handle, MemoryPropertyFlags as Flags};
 
 use super::context::Context;
 use super::discover::failed;
-use crate::device::{Error, ErrorKind, Export, Memory, Pin, Place, Result};
+use crate::device::{Error, ErrorKind, ExportedMemory, Memory, Pin, Place, Result, Staging};
 
 const MAPPABLE: Flags =
     Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
@@ -50,7 +51,7 @@ impl Buffer {
         let mut external =
             vk::ExternalMemoryBufferCreateInfo::default().handle_types(handle.unwrap_or_default());
         let mut info = vk::BufferCreateInfo::default().size(len as u64).usage(context.usage);
-        // Sharing spares the two kinds of queue from handing each buffer back and forth.
+        // With sharing, the two kinds of queue need not hand each buffer back and forth.
         let families;
         if let Some(transfer) = context.transfer {
             families = [context.compute.index, transfer.index];
@@ -81,11 +82,7 @@ impl Buffer {
         found.map(|(index, _)| index).ok_or_else(|| Error::unsupported("no memory type fits"))
     }
 
-    fn bind(
-        &mut self,
-        memory_type: u32,
-        extra: Option<&mut dyn vk::ExtendsMemoryAllocateInfo>,
-    ) -> Result<()> {
+    fn bind(&mut self, memory_type: u32, extra: Option<&mut dyn Extension>) -> Result<()> {
         let (device, addresses) = (&self.context.device, self.context.physical.buffer_addresses);
         let mut flags =
             vk::MemoryAllocateFlagsInfo::default().flags(vk::MemoryAllocateFlags::DEVICE_ADDRESS);
@@ -103,9 +100,8 @@ impl Buffer {
             self.memory =
                 device.allocate_memory(&info, None).map_err(failed("vkAllocateMemory"))?;
             self.memory_type = memory_type;
-            device
-                .bind_buffer_memory(self.target.buffer, self.memory, 0)
-                .map_err(failed("vkBindBufferMemory"))?;
+            let bound = device.bind_buffer_memory(self.target.buffer, self.memory, 0);
+            bound.map_err(failed("vkBindBufferMemory"))?;
             if addresses {
                 let info = vk::BufferDeviceAddressInfo::default().buffer(self.target.buffer);
                 self.target.address = device.get_buffer_device_address(&info);
@@ -131,7 +127,7 @@ impl Buffer {
         let buffer = Self::unbound(context, len, Some(handle))?;
         if buffer.needs.size > len as u64 {
             let what = format!("the driver wants {} bytes to import {len}", buffer.needs.size);
-            return Err(Error::new(ErrorKind::Other, what));
+            return Err(Error::other(what));
         }
         Ok(buffer)
     }
@@ -153,11 +149,15 @@ impl Buffer {
         Ok(buffer)
     }
 
-    pub fn from_export(context: &Arc<Context>, export: Export, len: usize) -> Result<Self> {
+    pub fn from_export(
+        context: &Arc<Context>,
+        exported: ExportedMemory,
+        len: usize,
+    ) -> Result<Self> {
         let mut buffer = Self::unbound(context, len, Some(Handle::OPAQUE_FD))?;
-        let exported_type = 1u32.unbounded_shl(export.detail as u32);
+        let exported_type = 1u32.unbounded_shl(exported.detail as u32);
         let memory_type = buffer.memory_type(exported_type, Flags::empty())?;
-        buffer.bind_imported(memory_type, export.fd, Handle::OPAQUE_FD)?;
+        buffer.bind_imported(memory_type, exported.fd, Handle::OPAQUE_FD)?;
         Ok(buffer)
     }
 
@@ -185,7 +185,7 @@ impl Buffer {
         let alignment = context.physical.host_alignment;
         if !(host as u64 | len as u64).is_multiple_of(alignment) {
             let what = format!("the driver imports only multiples of {alignment} bytes");
-            return Err(Error::new(ErrorKind::Other, what));
+            return Err(Error::other(what));
         }
         let mut buffer = Self::for_import(context, len, Handle::HOST_ALLOCATION_EXT)?;
         let mut types = vk::MemoryHostPointerPropertiesEXT::default();
@@ -202,7 +202,7 @@ impl Buffer {
         Ok(buffer)
     }
 
-    pub fn start(&self) -> Place {
+    fn start(&self) -> Place {
         Place { handle: &raw const *self.target as u64, address: 0 }
     }
 }
@@ -218,16 +218,15 @@ impl Memory for Buffer {
         self.start()
     }
 
-    fn export(&mut self) -> Result<Export> {
+    fn export(&mut self) -> Result<ExportedMemory> {
         let api = self.context.fd_api.as_ref().filter(|_| self.context.exports);
         let api = api.ok_or_else(|| Error::unsupported("the driver cannot export memory"))?;
         let info =
             vk::MemoryGetFdInfoKHR::default().memory(self.memory).handle_type(Handle::OPAQUE_FD);
         // SAFETY: the memory was allocated for export, and the new descriptor is ours.
-        let fd = unsafe {
-            OwnedFd::from_raw_fd(api.get_memory_fd(&info).map_err(failed("vkGetMemoryFdKHR"))?)
-        };
-        Ok(Export { fd, detail: self.memory_type.into() })
+        let fd = unsafe { api.get_memory_fd(&info).map(|fd| OwnedFd::from_raw_fd(fd)) };
+        let fd = fd.map_err(failed("vkGetMemoryFdKHR"))?;
+        Ok(ExportedMemory { fd, detail: self.memory_type.into() })
     }
 }
 
@@ -243,8 +242,9 @@ impl Drop for Buffer {
 
 /// Host memory that the driver allocates, and that both the CPU and the GPU can reach.
 pub struct HostBuffer {
-    buffer: Buffer,
-    cpu: usize,
+    pub staging: Staging,
+    pub target: Target,
+    _buffer: Buffer,
 }
 
 impl HostBuffer {
@@ -255,18 +255,8 @@ impl HostBuffer {
         let plain = vk::MemoryMapFlags::empty();
         // SAFETY: the memory is host-visible and not mapped yet. Freeing it unmaps it.
         let cpu = unsafe { context.device.map_memory(buffer.memory, 0, vk::WHOLE_SIZE, plain) };
-        Ok(Self { buffer, cpu: cpu.map_err(failed("vkMapMemory"))? as usize })
-    }
-
-    pub fn cpu(&self) -> usize {
-        self.cpu
-    }
-
-    pub fn start(&self) -> Place {
-        self.buffer.start()
-    }
-
-    pub fn target(&self) -> Target {
-        *self.buffer.target
+        let cpu = cpu.map_err(failed("vkMapMemory"))? as usize;
+        let staging = Staging { cpu, place: buffer.start(), len };
+        Ok(Self { staging, target: *buffer.target, _buffer: buffer })
     }
 }

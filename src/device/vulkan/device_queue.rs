@@ -1,4 +1,4 @@
-//! One thread's staging buffer, its choice of a queue for each job, and its jobs' places there.
+//! One thread's staging buffer, its choice of a Vulkan queue for each job, and its jobs' batches.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use super::batch::Share;
 use super::buffer::HostBuffer;
 use super::context::Context;
 use super::queue::Queue;
-use crate::device::{DeviceQueue, Engine, Job, MAX_JOBS, Mover, Op, Result, Staging};
+use crate::device::{CopyUnit, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, Staging};
 
 const STAGING: usize = 512 << 10;
 /// Up to this many jobs, the transfer queue is as quick as the shader on a free GPU. Unlike the
@@ -18,8 +18,8 @@ pub struct VulkanDeviceQueue {
     compute: Arc<Queue>,
     transfer: Option<Arc<Queue>>,
     has_shader: bool,
-    restriction: Option<Mover>,
-    staging: HostBuffer,
+    restriction: Option<CopyUnit>,
+    host: HostBuffer,
     /// The unfinished jobs, oldest first.
     groups: VecDeque<Group>,
     /// How many of the groups are the shader's.
@@ -30,7 +30,7 @@ pub struct VulkanDeviceQueue {
 
 /// Consecutive jobs that are in the same batch.
 struct Group {
-    mover: Mover,
+    unit: CopyUnit,
     batch: u64,
     jobs: usize,
 }
@@ -44,49 +44,48 @@ impl VulkanDeviceQueue {
         Ok(Self {
             compute,
             transfer,
-            has_shader: context.pipeline.is_some(),
+            has_shader: context.mover.is_some(),
             restriction: None,
-            staging: HostBuffer::new(context, STAGING)?,
+            host: HostBuffer::new(context, STAGING)?,
             groups: VecDeque::with_capacity(MAX_JOBS),
             shader_groups: 0,
             diverted: false,
         })
     }
 
-    fn queue(&self, mover: Mover) -> &Queue {
-        match (mover, &self.transfer) {
-            (Mover::CopyEngine, Some(transfer)) => transfer,
+    fn queue(&self, unit: CopyUnit) -> &Queue {
+        match (unit, &self.transfer) {
+            (CopyUnit::CopyEngine, Some(transfer)) => transfer,
             _ => &self.compute,
         }
     }
 
     /// Decides what moves the reads and writes among the next `jobs`. On a free GPU the shader is
-    /// the faster at every length, since a transfer queue pauses between its copies.
-    fn choose_mover(&mut self, jobs: usize, engine: Engine) -> Mover {
+    /// faster at every length, since a transfer queue pauses between its copies.
+    fn choose_unit(&mut self, jobs: usize, engine: Engine) -> CopyUnit {
         self.diverted = false;
         match (self.restriction, engine) {
-            _ if !self.has_shader => Mover::CopyEngine,
+            _ if !self.has_shader => CopyUnit::CopyEngine,
             (Some(only), _) => only,
-            (None, Engine::Copy) => Mover::CopyEngine,
-            (None, Engine::Kernel) => Mover::Kernel,
+            (None, Engine::Copy) => CopyUnit::CopyEngine,
+            (None, Engine::Kernel) => CopyUnit::Kernel,
             (None, Engine::Auto) => {
                 self.diverted = self.compute.gives_way();
                 let lone = jobs <= FEW_JOBS
                     && self.groups.is_empty()
                     && self.transfer.as_ref().is_some_and(|queue| queue.is_idle());
-                if lone || self.diverted { Mover::CopyEngine } else { Mover::Kernel }
+                if lone || self.diverted { CopyUnit::CopyEngine } else { CopyUnit::Kernel }
             }
         }
     }
 
-    /// Keeps going the queues that have jobs of this device queue. A queue that fails thus concerns only
-    /// the device queues that use it.
+    /// Advances only the Vulkan queues that have our jobs, so that a failure hits only its users.
     fn advance(&self) -> Result<()> {
         if self.shader_groups > 0 {
             self.compute.advance()?;
         }
         if self.groups.len() > self.shader_groups {
-            self.queue(Mover::CopyEngine).advance()?;
+            self.queue(CopyUnit::CopyEngine).advance()?;
         }
         Ok(())
     }
@@ -94,26 +93,26 @@ impl VulkanDeviceQueue {
 
 impl DeviceQueue for VulkanDeviceQueue {
     fn staging(&self) -> Staging {
-        Staging { cpu: self.staging.cpu(), place: self.staging.start(), len: STAGING }
+        self.host.staging
     }
 
-    fn restrict(&mut self, only: Option<Mover>) {
+    fn restrict(&mut self, only: Option<CopyUnit>) {
         self.restriction = only;
     }
 
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
-        let chosen = self.choose_mover(jobs.len(), engine);
-        let mover_of = |job: &Job| if job.op == Op::Zero { Mover::CopyEngine } else { chosen };
+        let chosen = self.choose_unit(jobs.len(), engine);
+        let unit_of = |job: &Job| if job.op == Op::Zero { CopyUnit::CopyEngine } else { chosen };
         let share = if self.groups.is_empty() { Share::Whole } else { Share::Half };
         let mut taken = 0;
         while let Some(first) = jobs.get(taken) {
-            let mover = mover_of(first);
-            let alike = jobs[taken..].iter().take_while(|job| mover_of(job) == mover);
-            // SAFETY: the caller vouches for the jobs, and `queue` knows where each mover runs.
-            let added = unsafe { self.queue(mover).add(alike, mover, share) };
+            let unit = unit_of(first);
+            let alike = jobs[taken..].iter().take_while(|job| unit_of(job) == unit);
+            // SAFETY: the caller vouches for the jobs, and `queue` knows where each unit runs.
+            let added = unsafe { self.queue(unit).add(alike, unit, share) };
             let Some((batch, count)) = added else { break };
-            self.groups.push_back(Group { mover, batch, jobs: count });
-            self.shader_groups += usize::from(mover == Mover::Kernel);
+            self.groups.push_back(Group { unit, batch, jobs: count });
+            self.shader_groups += usize::from(unit == CopyUnit::Kernel);
             taken += count;
         }
         self.advance()?;
@@ -127,10 +126,10 @@ impl DeviceQueue for VulkanDeviceQueue {
         }
         let mut finished = 0;
         while let Some(oldest) = self.groups.front()
-            && self.queue(oldest.mover).has_finished(oldest.batch)
+            && self.queue(oldest.unit).has_finished(oldest.batch)
         {
             finished += oldest.jobs;
-            self.shader_groups -= usize::from(oldest.mover == Mover::Kernel);
+            self.shader_groups -= usize::from(oldest.unit == CopyUnit::Kernel);
             self.groups.pop_front();
         }
         Ok(finished)
@@ -138,7 +137,7 @@ impl DeviceQueue for VulkanDeviceQueue {
 
     fn settle(&mut self) {
         for group in &self.groups {
-            self.queue(group.mover).settle(group.batch);
+            self.queue(group.unit).settle(group.batch);
         }
     }
 }

@@ -25,8 +25,8 @@ pub fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {
     }
 }
 
-/// The instance lives as long as the process, since drivers do not take well to being unloaded.
-pub fn instance() -> Result<&'static ash::Instance> {
+/// The instance lives as long as the process, since drivers may crash when they are unloaded.
+fn instance() -> Result<&'static ash::Instance> {
     static INSTANCE: OnceLock<Result<(ash::Entry, ash::Instance)>> = OnceLock::new();
     let create = || {
         // SAFETY: loading the system's loader is the point.
@@ -52,6 +52,7 @@ pub struct Physical {
     pub driver: Option<String>,
     pub limits: vk::PhysicalDeviceLimits,
     pub memory: vk::PhysicalDeviceMemoryProperties,
+    pub families: Vec<vk::QueueFamilyProperties>,
     /// The largest device-local heap, where the disk goes.
     heap: u32,
     pub buffer_addresses: bool,
@@ -77,7 +78,7 @@ pub fn physical_devices() -> Result<Vec<Physical>> {
     // SAFETY: each device belongs to the instance.
     let version = |raw| unsafe { instance.get_physical_device_properties(raw) }.api_version;
     let usable = all.filter(|&raw| version(raw) >= vk::API_VERSION_1_1).enumerate();
-    usable.map(|(index, raw)| Physical::new(instance, index, raw, version(raw))).collect()
+    usable.map(|(at, raw)| Physical::new(at, raw, version(raw) >= vk::API_VERSION_1_2)).collect()
 }
 
 pub fn list() -> Result<Vec<Info>> {
@@ -85,12 +86,8 @@ pub fn list() -> Result<Vec<Info>> {
 }
 
 impl Physical {
-    fn new(
-        instance: &'static ash::Instance,
-        index: usize,
-        raw: vk::PhysicalDevice,
-        version: u32,
-    ) -> Result<Self> {
+    fn new(index: usize, raw: vk::PhysicalDevice, has_1_2: bool) -> Result<Self> {
+        let instance = instance()?;
         // SAFETY: the device belongs to the instance.
         let extensions = unsafe { instance.enumerate_device_extension_properties(raw) };
         let extensions = extensions.map_err(failed("vkEnumerateDeviceExtensionProperties"))?;
@@ -101,7 +98,7 @@ impl Physical {
         let mut addresses = vk::PhysicalDeviceBufferDeviceAddressFeatures::default();
         let mut driver = vk::PhysicalDeviceDriverProperties::default();
         let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut sizes);
-        if version >= vk::API_VERSION_1_2 {
+        if has_1_2 {
             query = query.push_next(&mut driver);
         }
         if has_pci {
@@ -113,7 +110,7 @@ impl Physical {
         // SAFETY: the chains hold only structures that this device knows.
         let memory = unsafe {
             instance.get_physical_device_properties2(raw, &mut query);
-            if version >= vk::API_VERSION_1_2 {
+            if has_1_2 {
                 let mut features = vk::PhysicalDeviceFeatures2::default().push_next(&mut addresses);
                 instance.get_physical_device_features2(raw, &mut features);
             }
@@ -124,13 +121,12 @@ impl Physical {
         let heaps = (0..).zip(memory.memory_heaps_as_slice());
         let heap = heaps.max_by_key(|(_, heap)| (local(heap), heap.size)).map_or(0, |(at, _)| at);
         let total = memory.memory_heaps[heap as usize].size;
+        let address = pci_address(pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function);
         let info = Info {
             api: Api::Vulkan,
             index,
             name: text(properties.device_name_as_c_str().ok()),
-            pci: has_pci.then(|| {
-                pci_address(pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function)
-            }),
+            pci: has_pci.then_some(address),
             class: match properties.device_type {
                 vk::PhysicalDeviceType::DISCRETE_GPU => Class::Discrete,
                 vk::PhysicalDeviceType::INTEGRATED_GPU => Class::Integrated,
@@ -144,12 +140,14 @@ impl Physical {
             raw,
             info,
             vendor: properties.vendor_id,
-            driver: (version >= vk::API_VERSION_1_2).then(|| {
+            driver: has_1_2.then(|| {
                 let name = text(driver.driver_name_as_c_str().ok());
                 format!("{name} {}", text(driver.driver_info_as_c_str().ok()))
             }),
             limits: properties.limits,
             memory,
+            // SAFETY: the device belongs to the instance.
+            families: unsafe { instance.get_physical_device_queue_family_properties(raw) },
             heap,
             buffer_addresses: addresses.buffer_device_address == vk::TRUE,
             host_alignment: host.min_imported_host_pointer_alignment,

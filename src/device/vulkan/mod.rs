@@ -1,9 +1,9 @@
 //! Any GPU through Vulkan 1.1, with a compute shader where it has buffer addresses.
 //!
-//! A `device_queue` chooses a `queue` for its jobs. There they gather in a `batch`, which a `submission`
-//! hands to the GPU as `commands`, and later proves to have run. `neighbours` says when the shader
-//! should give way to another program, and `pin` imports guest memory. The `codec` of a compressed
-//! disk puts its pages in the same batches.
+//! A `device_queue` chooses a Vulkan `queue` for its jobs. There they gather in a `batch`, which a
+//! `submission` hands to the GPU and later checks. `neighbours` says when the shader should give
+//! way to another program, and `pin` imports guest memory. The `codec` of a compressed disk puts
+//! its pages in the same batches.
 //!
 //! The CPU never writes to VRAM, even where it is host-visible. A card that is being reset drops
 //! such stores silently, and nothing would prove that they had arrived.
@@ -11,20 +11,16 @@
 mod batch;
 mod buffer;
 mod codec;
-mod commands;
 mod context;
 mod device_queue;
 mod discover;
 mod neighbours;
 mod pin;
-mod pipeline;
 mod queue;
 mod submission;
-mod udmabuf;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use self::buffer::Buffer;
 use self::codec::VulkanCodec;
@@ -33,8 +29,8 @@ use self::device_queue::VulkanDeviceQueue;
 use self::pin::Importer;
 use self::queue::Queue;
 use super::{
-    Codec, CpuAccess, Device, DeviceQueue, Engine, Export, HostRange, Info, Memory, Pin, Result,
-    Traits,
+    Capabilities, Codec, Device, DeviceQueue, Engine, ExportedMemory, HostRange, Info, Memory, Pin,
+    Result,
 };
 use crate::sys::test_switch;
 
@@ -42,24 +38,18 @@ pub use discover::list;
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let context = Arc::new(Context::new(info.index)?);
-    let mut compute_queues = Vec::new();
-    for index in 0..context.compute.queue_count {
-        // SAFETY: the device has this queue, and it is taken once.
-        compute_queues.push(Arc::new(unsafe { Queue::new(&context, context.compute, index) }?));
-    }
-    let transfer_queue = match context.transfer {
-        // SAFETY: as above.
-        Some(family) => Some(Arc::new(unsafe { Queue::new(&context, family, 0) }?)),
-        None => None,
-    };
+    // SAFETY: the device has each of these queues, and each is taken once.
+    let queue = |family, index| unsafe { Queue::new(&context, family, index) }.map(Arc::new);
+    let compute_queues = (0..context.compute.queue_count).map(|at| queue(context.compute, at));
     let device = Vulkan {
+        compute_queues: compute_queues.collect::<Result<_>>()?,
+        transfer_queue: context.transfer.map(|family| queue(family, 0)).transpose()?,
         importer: Importer::choose(&context),
         context,
-        compute_queues,
-        transfer_queue,
         device_queues_opened: AtomicUsize::new(0),
     };
-    // A driver that is tested without a GPU fails the proofs, which come before any use of a codec.
+    // Without its GPU a driver fails the copy tests, which come before any use of a codec. This
+    // switch lets a test compile the codec's shaders all the same.
     if test_switch::on("build-codec-at-once") {
         device.open_codec()?;
     }
@@ -70,32 +60,34 @@ struct Vulkan {
     context: Arc<Context>,
     /// How guest memory is pinned, or why it cannot be.
     importer: Result<Importer>,
-    /// Device queues take these in turn. There are few, so beyond that device queues share one.
+    /// Device queues take these in turn. There are few, so several may share one.
     compute_queues: Vec<Arc<Queue>>,
-    /// The GPU's copy engine, if the driver offers it apart. All device queues share it.
+    /// The GPU's copy engine, if the driver offers it as a queue. All device queues share it.
     transfer_queue: Option<Arc<Queue>>,
     device_queues_opened: AtomicUsize,
 }
 
 impl Device for Vulkan {
-    fn traits(&self) -> Traits {
-        Traits {
-            cpu: CpuAccess::Never,
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             // Without an importer `pin` is still asked once, so that its error reaches the user.
             pin_from: Some(0),
             max_pins: Importer::max_pins(self.importer.as_ref().ok(), &self.context),
             batch: 128,
             exports: self.context.exports,
-            scrubbed: false,
-            bulk: false,
+            has_kernel: self.context.mover.is_some(),
+            has_codec: VulkanCodec::can_run_on(&self.context.physical),
+            ..Default::default()
         }
     }
 
     fn describe(&self, engine: Engine) -> String {
         let gives_way = self.compute_queues.iter().any(|queue| queue.gives_way());
-        let mover = match engine {
+        let method = match engine {
             Engine::Copy => "copy commands (--engine copy)",
-            _ if !self.has_kernel() => "copy commands (the driver has no buffer addresses)",
+            _ if self.context.mover.is_none() => {
+                "copy commands (the driver has no buffer addresses)"
+            }
             Engine::Auto if gives_way => "copy commands (another program is using the GPU)",
             Engine::Auto if self.transfer_queue.is_some() => {
                 "a compute shader for each batch, copy commands for lone requests"
@@ -103,13 +95,9 @@ impl Device for Vulkan {
             _ => "a compute shader for each batch",
         };
         match self.importer {
-            Ok(Importer::DmaBuf(_)) => format!("{mover}; pins through udmabuf"),
-            _ => mover.into(),
+            Ok(Importer::DmaBuf(_)) => format!("{method}; pins through udmabuf"),
+            _ => method.into(),
         }
-    }
-
-    fn has_kernel(&self) -> bool {
-        self.context.pipeline.is_some()
     }
 
     fn driver(&self) -> Option<String> {
@@ -124,8 +112,8 @@ impl Device for Vulkan {
         lens.iter().map(|&len| Ok(Box::new(Buffer::on_device(&self.context, len)?) as _)).collect()
     }
 
-    fn import(&self, export: Export, len: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Buffer::from_export(&self.context, export, len)?))
+    fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Buffer::from_export(&self.context, exported, len)?))
     }
 
     unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {
@@ -140,12 +128,8 @@ impl Device for Vulkan {
         Ok(Box::new(VulkanDeviceQueue::new(&self.context, compute, self.transfer_queue.clone())?))
     }
 
-    fn has_codec(&self) -> bool {
-        VulkanCodec::can_run_on(&self.context.physical)
-    }
-
     fn open_codec(&self) -> Result<Box<dyn Codec>> {
-        // Device queues take the queues from the first on, so the last has the fewest copies to hold up.
+        // These are given out from the first on, so the last has the fewest copies to hold up.
         let queue = self.compute_queues[self.compute_queues.len() - 1].clone();
         Ok(Box::new(VulkanCodec::new(&self.context, queue)?))
     }

@@ -1,4 +1,4 @@
-//! Tells from the shader's waits whether another program is using the GPU.
+//! Tells from the shader's waits whether a *neighbour*, another program, is using the GPU.
 //!
 //! Vulkan shows no other process. But a GPU that is shared by time slices makes each batch wait a
 //! millisecond or more for its turn, and takes that turn from the other program. The copy engine

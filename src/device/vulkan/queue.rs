@@ -1,8 +1,8 @@
 //! One Vulkan queue, shared by device queues.
 //!
 //! A submission costs the GPU as much as copying a few hundred pages. So while the queue is busy,
-//! the jobs of all its device queues gather in one batch, and whichever device queue finds room submits it. No device queue
-//! waits for a lock: one that finds it taken tries again in its next round.
+//! the jobs of all its device queues gather in one batch, and whichever of them finds room submits
+//! it. None waits for a lock: one that finds it taken tries again in its next round.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,12 +15,12 @@ use super::batch::{Batch, Dispatch, Share};
 use super::context::{Context, Family};
 use super::neighbours::{Neighbours, Timing};
 use super::submission::Submission;
-use crate::device::{Error, Job, Mover, Result};
+use crate::device::{CopyUnit, Error, Job, Result};
 use crate::sys::now_ns;
 
 /// The second batch hides the time that a submission takes to reach the GPU.
 const IN_FLIGHT: u64 = 2;
-/// What the fastest link moves, PCIe 5 with 16 device queues. No batch finishes sooner than that allows.
+/// What the fastest link moves, PCIe 5 with 16 lanes. No batch finishes sooner than that allows.
 const MOST_BYTES_PER_NS: u64 = 64;
 
 pub struct Queue {
@@ -44,7 +44,7 @@ struct Submitter {
     /// Batches use these in turn.
     submissions: Vec<Submission>,
     /// Swapped with the gathered batch, so that device queues need not wait for the driver.
-    spare: Batch,
+    empty: Batch,
     submitted: u64,
     /// A batch that failed held other device queues' jobs too, so all must hear of it.
     failure: Option<Error>,
@@ -60,14 +60,14 @@ impl Submitter {
         &mut self.submissions[(batch % IN_FLIGHT) as usize]
     }
 
-    /// Whether to submit a batch, given that `finished` have. While the GPU is sure to be busy with
-    /// the one before it, the batch had better go on gathering.
+    /// Whether to submit a batch, if `finished` batches have finished. While the GPU is sure to be
+    /// busy with the batch before it, the next one should go on gathering.
     fn wants_batch(&mut self, finished: u64) -> bool {
         match self.submitted - finished {
             0 => true,
             IN_FLIGHT => false,
             _ => {
-                let busy_ns = self.submission(finished).shader_bytes() as u64 / MOST_BYTES_PER_NS;
+                let busy_ns = self.submission(finished).shader_bytes as u64 / MOST_BYTES_PER_NS;
                 now_ns() >= self.oldest_since + busy_ns
             }
         }
@@ -84,7 +84,7 @@ impl Queue {
             // SAFETY: as the caller promises.
             raw: unsafe { context.device.get_device_queue(family.index, index) },
             submissions: submissions.collect::<Result<_>>()?,
-            spare: Batch::new(),
+            empty: Batch::new(),
             submitted: 0,
             failure: None,
             neighbours: can_give_way.then_some(Neighbours::NONE),
@@ -105,18 +105,17 @@ impl Queue {
     /// length. `None` if there is no room, or another device queue is adding.
     ///
     /// # Safety
-    /// The jobs' ranges stay alive until that batch has finished or is settled. `mover` is the
+    /// The jobs' ranges stay alive until that batch has finished or is settled. `unit` is the
     /// shader only if there is one, and this queue's family can compute.
     pub unsafe fn add<'a>(
         &self,
         jobs: impl Iterator<Item = &'a Job>,
-        mover: Mover,
+        unit: CopyUnit,
         share: Share,
     ) -> Option<(u64, usize)> {
         let mut gathering = self.gathering.try_lock()?;
         // SAFETY: as the caller promises.
-        let added =
-            jobs.take_while(|job| unsafe { gathering.batch.add(job, mover, share) }).count();
+        let added = jobs.take_while(|job| unsafe { gathering.batch.add(job, unit, share) }).count();
         (added > 0).then_some((gathering.number, added))
     }
 
@@ -140,21 +139,18 @@ impl Queue {
         self.idle.load(Relaxed)
     }
 
-    /// Whether another program makes this queue wait, so that device queues should use the transfer queue.
+    /// Whether another program makes this queue wait, so that jobs should go to the transfer queue.
     pub fn gives_way(&self) -> bool {
         self.gives_way.load(Relaxed)
     }
 
     /// Notes finished batches and submits the next, unless another device queue is doing so.
     pub fn advance(&self) -> Result<()> {
-        match self.submitter.try_lock() {
-            Some(mut submitter) => self.drive(&mut submitter),
-            None => Ok(()),
-        }
+        self.submitter.try_lock().map_or(Ok(()), |mut submitter| self.drive(&mut submitter))
     }
 
-    /// Like `advance`, for a device queue that stays away because the queue gives way. It keeps up the
-    /// probes that tell when that may end.
+    /// Like `advance`, for a device queue that stays away because the queue gives way. It keeps up
+    /// the probes that tell when that may end.
     pub fn probe(&self) -> Result<()> {
         let Some(mut submitter) = self.submitter.try_lock() else { return Ok(()) };
         let due = submitter.neighbours.as_ref().is_some_and(|it| it.probe_is_due(now_ns()));
@@ -171,9 +167,7 @@ impl Queue {
     pub fn settle(&self, last: u64) {
         let mut submitter = self.submitter.lock();
         while !self.has_finished(last) {
-            for submission in &submitter.submissions {
-                submission.wait();
-            }
+            submitter.submissions.iter().for_each(Submission::wait);
             // Nothing is in flight now, and `drive` fails only before it has submitted anything.
             if self.drive(&mut submitter).is_err() {
                 return;
@@ -185,11 +179,11 @@ impl Queue {
         if let Some(failure) = &submitter.failure {
             return Err(failure.clone());
         }
-        let outcome = self.retire(submitter).and_then(|()| self.submit_next(submitter));
+        let outcome = self.note_finished(submitter).and_then(|()| self.submit_next(submitter));
         outcome.inspect_err(|error| submitter.failure = Some(error.clone()))
     }
 
-    fn retire(&self, submitter: &mut Submitter) -> Result<()> {
+    fn note_finished(&self, submitter: &mut Submitter) -> Result<()> {
         for number in self.finished.load(Relaxed)..submitter.submitted {
             // Read first, so that a thread that is held up after asking never blames the GPU.
             let asked = now_ns();
@@ -200,7 +194,7 @@ impl Queue {
             self.finished.store(number + 1, Release);
             self.idle.store(number + 1 == submitter.submitted, Relaxed);
             let now = now_ns();
-            let bytes = submitter.submission(number).shader_bytes();
+            let bytes = submitter.submission(number).shader_bytes;
             if let Some(neighbours) = &mut submitter.neighbours {
                 let timing = Timing {
                     bytes,
@@ -222,14 +216,14 @@ impl Queue {
             return Ok(());
         }
         let Some(_turn) = self.context.driver_turn.try_read() else { return Ok(()) };
-        if !self.take_gathered(&mut submitter.spare) {
+        if !self.take_gathered(&mut submitter.empty) {
             return Ok(());
         }
         let submission = &mut submitter.submissions[(number % IN_FLIGHT) as usize];
         // SAFETY: its last batch has finished, the queue is locked, and those who added the jobs
         // vouch for them.
-        unsafe { submission.start(submitter.raw, &submitter.spare) }?;
-        submitter.spare.clear();
+        unsafe { submission.start(submitter.raw, &submitter.empty) }?;
+        submitter.empty.clear();
         submitter.submitted += 1;
         if number == finished {
             submitter.oldest_since = now_ns();
@@ -238,7 +232,8 @@ impl Queue {
         Ok(())
     }
 
-    /// Swaps the gathered batch for an empty one. False if it has no jobs, or a device queue is adding.
+    /// Swaps the gathered batch for an empty one. False if it has no jobs, or a device queue is
+    /// adding.
     fn take_gathered(&self, empty: &mut Batch) -> bool {
         let Some(mut gathering) = self.gathering.try_lock() else { return false };
         if gathering.batch.is_empty() {

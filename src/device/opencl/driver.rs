@@ -1,12 +1,28 @@
-//! Finding OpenCL devices.
+//! OpenCL's errors, and its list of devices.
 
 use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device};
-use opencl3::error_codes::DLOPEN_RUNTIME_LOAD_FAILED;
+use opencl3::error_codes::{self as codes, ClError};
 use parking_lot::Mutex;
 
-use super::error::failed;
 use crate::device::spec::pci_address;
-use crate::device::{Api, Class, Error, Info, Result};
+use crate::device::{Api, Class, Error, ErrorKind, Info, Result};
+
+/// Names a failed call and the driver's error.
+pub fn failed<E: Into<ClError>>(call: &'static str) -> impl Fn(E) -> Error {
+    move |error| {
+        let code = error.into().0;
+        let kind = match code {
+            codes::CL_MEM_OBJECT_ALLOCATION_FAILURE
+            | codes::CL_OUT_OF_RESOURCES
+            | codes::CL_OUT_OF_HOST_MEMORY => ErrorKind::OutOfMemory,
+            // OpenCL has no code for a dead device. These are what drivers give instead.
+            codes::CL_DEVICE_NOT_AVAILABLE | codes::CL_INVALID_COMMAND_QUEUE => ErrorKind::Lost,
+            codes::DLOPEN_FUNCTION_NOT_AVAILABLE => ErrorKind::Unsupported,
+            _ => ErrorKind::Other,
+        };
+        Error::new(kind, format!("{call}: {} ({code})", codes::error_text(code)))
+    }
+}
 
 /// The devices of all platforms.
 pub fn devices() -> Result<Vec<Device>> {
@@ -14,7 +30,7 @@ pub fn devices() -> Result<Vec<Device>> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _alone = ONE_AT_A_TIME.lock();
     let platforms = opencl3::platform::get_platforms().map_err(|error| match error.0 {
-        DLOPEN_RUNTIME_LOAD_FAILED => Error::unsupported("libOpenCL.so.1 was not found"),
+        codes::DLOPEN_RUNTIME_LOAD_FAILED => Error::unsupported("libOpenCL.so.1 was not found"),
         _ => failed("clGetPlatformIDs")(error),
     })?;
     let ids = platforms.iter().flat_map(|platform| platform.get_devices(CL_DEVICE_TYPE_ALL));
@@ -45,15 +61,8 @@ pub fn list(api: Api) -> Result<Vec<Info>> {
             (true, false) => Class::Discrete,
         };
         let (total, max_allocation) = (device.global_mem_size()?, device.max_mem_alloc_size()?);
-        Ok(Info {
-            api,
-            index,
-            name: device.name()?,
-            pci: pci(device),
-            class,
-            total,
-            max_allocation,
-        })
+        let (name, pci) = (device.name()?, pci(device));
+        Ok(Info { api, index, name, pci, class, total, max_allocation })
     };
     let infos: opencl3::Result<_> = devices()?.iter().enumerate().map(describe).collect();
     infos.map_err(failed("clGetDeviceInfo"))

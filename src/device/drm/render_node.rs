@@ -1,11 +1,23 @@
-//! What amdgpu and xe tell only through a card's render node.
+//! The ioctls on a card's render node, for what the drivers tell in no other way.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use rustix::io::{Errno, retry_on_intr};
+
 /// The number of a driver's first own request, from `drm.h`.
 const DRM_COMMAND_BASE: u32 = 0x40;
+
+/// `struct drm_version`: three numbers, then a length and a pointer for each of three strings.
+/// With lengths of zero, the driver writes no string.
+#[derive(Default)]
+#[repr(C)]
+struct DrmVersion {
+    numbers: [libc::c_int; 3],
+    strings: [[usize; 2]; 3],
+}
+const DRM_IOCTL_VERSION: libc::Ioctl = libc::_IOWR::<DrmVersion>(b'd' as u32, 0);
 
 /// `struct drm_amdgpu_info` and its constants, from `amdgpu_drm.h`.
 #[derive(Default)]
@@ -56,17 +68,20 @@ struct XeRegion {
 
 /// # Safety
 /// `argument` is the structure that `request` takes, and its pointers are valid for the driver.
-unsafe fn ask<T>(node: &File, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
-    loop {
+unsafe fn ask<T>(node: &File, request: libc::Ioctl, argument: &mut T) -> Result<(), Errno> {
+    retry_on_intr(|| {
         // SAFETY: as the caller promises.
-        if unsafe { libc::ioctl(node.as_raw_fd(), request, std::ptr::from_mut(argument)) } == 0 {
-            return Ok(());
+        match unsafe { libc::ioctl(node.as_raw_fd(), request, std::ptr::from_mut(argument)) } {
+            0 => Ok(()),
+            _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
         }
-        let error = io::Error::last_os_error();
-        if error.kind() != io::ErrorKind::Interrupted {
-            return Err(error);
-        }
-    }
+    })
+}
+
+/// Makes an ioctl that every driver knows, which counts as a use of the card.
+pub fn ping(node: &File) {
+    // SAFETY: the structure is the one that this request takes.
+    let _ = unsafe { ask(node, DRM_IOCTL_VERSION, &mut DrmVersion::default()) };
 }
 
 /// How many resets have cost the card's VRAM its contents, by amdgpu's own judgement.
