@@ -9,23 +9,13 @@ use std::cell::RefCell;
 
 use lz4_flex::block::{CompressTable, compress_into_with_table, get_maximum_output_size};
 
+pub use super::Compressed; // SHIM: make this a plain `use`.
+
 /// The unit of compression.
 pub const PAGE: usize = 4096;
 /// The longest block. A page that would need more saves too little to be worth decompressing.
 pub const MAX_BLOCK: usize = 3840;
 const CHECKSUM: usize = size_of::<u32>();
-
-/// What compressing has made of a page.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Compressed {
-    /// The page repeats this little-endian word, and needs no memory.
-    Filled(u64),
-    /// A block of exactly `len` bytes, the checksum included. Zeros follow it up to the next
-    /// multiple of [`ALIGNMENT`](super::ALIGNMENT), so a job can store it as it is.
-    Block { len: usize },
-    /// The page is to be kept as it is. `check` is its CRC-32 XORed with the salt.
-    Raw { check: u32 },
-}
 
 thread_local! {
     /// The encoder's table and output. It insists on room for its worst case, which exceeds a page.

@@ -4,7 +4,8 @@
 //! been wiped. So a device keeps a random pattern in its memory, and behind each batch the GPU
 //! copies a *sample* of it to the host. The batch counts as finished only if the sample is right.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{ALIGNMENT, Error, Result};
 use crate::sys::test_switch;

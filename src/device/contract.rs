@@ -7,9 +7,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
-use super::block::Compressed;
 use super::error::{Error, Result};
-use super::job::{Job, Op, Place};
 
 /// The most unfinished jobs that a device queue or a decompressor is given.
 pub const MAX_JOBS: usize = 1024;
@@ -17,6 +15,62 @@ pub const MAX_JOBS: usize = 1024;
 pub const MAX_COMPRESS_JOBS: usize = 4096;
 /// The least length of a staging buffer.
 pub const MIN_STAGING: usize = 256 << 10;
+
+/// Every job's addresses and length are multiples of this. `transfer` stages what is not.
+pub const ALIGNMENT: usize = 16;
+
+/// A position in memory, in a device's own terms. Adding to `address` moves within the memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Place {
+    pub handle: u64,
+    pub address: u64,
+}
+
+impl Place {
+    /// For APIs with one flat address space.
+    pub fn flat(address: u64) -> Self {
+        Self { handle: 0, address }
+    }
+
+    #[inline]
+    pub fn at(self, offset: usize) -> Self {
+        Self { handle: self.handle, address: self.address + offset as u64 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Op {
+    /// From the device to the host.
+    Read,
+    Write,
+    Zero,
+}
+
+/// The unit of work that a device is given: one copy, or one range to zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    pub op: Op,
+    pub disk: Place,
+    /// In a pin or in the device queue's staging buffer. Unused by [`Op::Zero`].
+    pub host: Place,
+    pub len: usize,
+}
+
+impl Job {
+    /// Where the bytes come from, and where they go.
+    #[inline]
+    pub fn ends(&self) -> (Place, Place) {
+        if self.op == Op::Read { (self.disk, self.host) } else { (self.host, self.disk) }
+    }
+
+    /// Whether both jobs touch the same byte of the disk.
+    pub fn overlaps(&self, other: &Job) -> bool {
+        let starts_before_end = |a: &Job, b: &Job| a.disk.address < b.disk.at(b.len).address;
+        self.disk.handle == other.disk.handle
+            && starts_before_end(self, other)
+            && starts_before_end(other, self)
+    }
+}
 
 /// How a device moves data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -264,9 +318,21 @@ pub trait Codec: Send + Sync {
 /// A page in device memory that is to be compressed.
 #[derive(Clone, Copy, Debug)]
 pub struct CompressJob {
-    /// A multiple of [`ALIGNMENT`](super::ALIGNMENT).
+    /// A multiple of [`ALIGNMENT`].
     pub page: Place,
     pub salt: u32,
+}
+
+/// What compressing has made of a page.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Compressed {
+    /// The page repeats this little-endian word, and needs no memory.
+    Filled(u64),
+    /// A block of exactly `len` bytes, the checksum included. Zeros follow it up to the next
+    /// multiple of [`ALIGNMENT`], so a job can store it as it is.
+    Block { len: usize },
+    /// The page is to be kept as it is. `check` is its CRC-32 XORed with the salt.
+    Raw { check: u32 },
 }
 
 /// Compresses pages for one thread, a batch at a time.

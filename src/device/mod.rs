@@ -10,7 +10,6 @@
 //! 2. Name it in [`Api`], in `spec.rs`. Call the two functions from `catalog.rs`.
 //! 3. Add it to `tests/suite/conformance.rs`, which holds every device to the contract.
 
-mod auto;
 pub mod block;
 pub mod catalog;
 mod completion_check;
@@ -20,7 +19,6 @@ pub mod drm;
 mod error;
 mod file;
 mod hsa;
-mod job;
 #[cfg(any(test, feature = "command"))]
 pub mod liblz4;
 pub mod numbering;
@@ -33,15 +31,10 @@ mod spec;
 mod vulkan;
 mod worker;
 
-pub use auto::LOST_IN_A_CRASH;
-pub use contract::{
-    Capabilities, Codec, CompressJob, Compressor, CopyUnit, CpuAccess, DecompressJob, Decompressor,
-    Device, DeviceQueue, Engine, ExportedMemory, HostRange, MAX_COMPRESS_JOBS, MAX_JOBS,
-    MIN_STAGING, Memory, Pin, Staging,
-};
+pub use catalog::LOST_IN_A_CRASH;
+pub use contract::*;
 pub use error::{Error, ErrorKind, Result};
 pub use file::inherit_key as inherit_file_key;
-pub use job::{ALIGNMENT, Job, Op, Place};
 pub use ram::{copy_by_cpu, guest_like_file};
 #[cfg(feature = "test-hooks")]
 pub use sim::sabotage;

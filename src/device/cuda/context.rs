@@ -4,7 +4,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*};
+use cudarc::driver::sys;
+use cudarc::driver::sys::CUdevice_attribute::*;
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::driver::{Kernel, attribute, cu, device, load_kernel, register};
@@ -15,6 +16,7 @@ use crate::sys::mapping::Mapping;
 const MOVER: &str = concat!(include_str!("mover.ptx"), "\0");
 /// The same kernel for Volta and later, where it needs one fence less.
 const MOVER_SM_70: &str = concat!(include_str!("mover.sm_70.ptx"), "\0");
+
 pub const RING: u32 = 512;
 pub const GATE_CLOSED: u32 = 0;
 pub const GATE_OPEN: u32 = 1;
@@ -34,7 +36,7 @@ pub struct JobRing {
 pub struct Control {
     /// The number of threads that want every kernel to exit.
     pub pause_count: AtomicU32,
-    /// The ring and the gate of the kernel that `prelaunch.rs` launches ahead of time.
+    /// The ring and the gate of the kernel that `Prelaunch` launches ahead of time.
     pub prelaunch_ring: JobRing,
     pub gate: AtomicU32,
 }
@@ -47,8 +49,8 @@ pub struct Context {
     pub exports: bool,
     /// The GPU can interrupt a running kernel to let another program in.
     pub preempts: bool,
-    /// One warp's fence covers the stores of other warps that it has waited for.
-    pub has_cumulative_fences: bool,
+    /// A kernel argument: 0 if one warp's fence covers the stores of warps that it has waited for.
+    pub each_warp_fences: u32,
     /// The kernel that copies, or why it did not load.
     pub mover: Result<Kernel>,
     pub sharing: Sharing,
@@ -82,7 +84,7 @@ impl Context {
             exports: has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
                 && has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
             preempts: has(CU_DEVICE_ATTRIBUTE_COMPUTE_PREEMPTION_SUPPORTED) && !acts_old,
-            has_cumulative_fences: has_sm_70,
+            each_warp_fences: u32::from(!has_sm_70),
             mover: load_kernel(if has_sm_70 { MOVER_SM_70 } else { MOVER }, c"mover"),
             sharing: Sharing::new(multiprocessors as usize),
             host,

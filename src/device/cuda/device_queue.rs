@@ -1,13 +1,16 @@
 //! One queue's work on a CUDA device: which jobs go to a kernel, and which to the copy engine.
 
 use std::collections::VecDeque;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB};
+use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+use cudarc::driver::sys::{self, CUresult};
+
+use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB, Prelaunch, Run};
 use super::context::{Context, JobRing};
-use super::copier::Copier;
+use super::driver::{Stream, check, cu};
 use super::memory::HostBuffer;
-use super::prelaunch::{Prelaunch, Run};
 use crate::device::{CopyUnit, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, Staging};
 use crate::sys::now_ns;
 
@@ -150,7 +153,7 @@ impl CudaDeviceQueue {
     unsafe fn copy(&mut self, job: &Job) -> Result<bool> {
         let index = self.state.next_copier;
         let copier = &mut self.copiers[index];
-        if !copier.has_room() {
+        if copier.backlog() >= EVENTS {
             return Ok(false);
         }
         self.context.bind()?;
@@ -312,5 +315,122 @@ impl DeviceQueue for CudaDeviceQueue {
 impl Drop for CudaDeviceQueue {
     fn drop(&mut self) {
         let _ = self.context.bind();
+    }
+}
+
+const EVENTS: u32 = 16;
+/// The driver runs a plain copy to the GPU of up to this length on the compute engine, where it
+/// waits 2 ms for a neighbour's time slice. A 2D copy always gets the copy engine.
+const INLINED: usize = 64 << 10;
+
+fn as_two_rows(job: &Job) -> sys::CUDA_MEMCPY2D {
+    let unified = sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED;
+    let row = job.len / 2;
+    sys::CUDA_MEMCPY2D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcMemoryType: unified,
+        srcHost: std::ptr::null(),
+        srcDevice: job.host.address,
+        srcArray: null_mut(),
+        srcPitch: row,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstMemoryType: unified,
+        dstHost: null_mut(),
+        dstDevice: job.disk.address,
+        dstArray: null_mut(),
+        dstPitch: row,
+        WidthInBytes: row,
+        Height: 2,
+    }
+}
+
+/// A stream of commands for the copy engine, and the events that mark its progress in turn. Its
+/// owner makes the context current before each call.
+struct Copier {
+    stream: Stream,
+    events: Vec<sys::CUevent>,
+    recorded: u32,
+    reached: u32,
+    /// Whether jobs have been started since the last event.
+    open: bool,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Copier {}
+
+impl Copier {
+    fn new() -> Result<Self> {
+        let (stream, events) = (Stream::new()?, Vec::new());
+        let mut copier = Self { stream, events, recorded: 0, reached: 0, open: false };
+        for _ in 0..EVENTS {
+            let mut event = null_mut();
+            // SAFETY: the pointer is to a live handle.
+            unsafe { cu!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING as u32)) }?;
+            copier.events.push(event);
+        }
+        Ok(copier)
+    }
+
+    fn backlog(&self) -> u32 {
+        self.recorded.wrapping_sub(self.reached)
+    }
+
+    fn has_reached(&self, mark: u32) -> bool {
+        self.reached.wrapping_sub(mark) as i32 >= 0
+    }
+
+    /// Starts a job, and returns the mark that the next `close` will set.
+    ///
+    /// # Safety
+    /// As for `DeviceQueue::submit`.
+    unsafe fn start(&mut self, job: &Job) -> Result<u32> {
+        let (disk, host, stream) = (job.disk.address, job.host.address, self.stream.0);
+        // SAFETY: as the caller promises.
+        unsafe {
+            match job.op {
+                Op::Read => cu!(cuMemcpyDtoDAsync_v2(host, disk, job.len, stream)),
+                Op::Write if job.len <= INLINED => {
+                    cu!(cuMemcpy2DAsync_v2(&as_two_rows(job), stream))
+                }
+                Op::Write => cu!(cuMemcpyDtoDAsync_v2(disk, host, job.len, stream)),
+                Op::Zero => cu!(cuMemsetD32Async(disk, 0, job.len / 4, stream)),
+            }
+        }?;
+        self.open = true;
+        Ok(self.recorded.wrapping_add(1))
+    }
+
+    /// Sets a mark behind the jobs started so far.
+    fn close(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.open) {
+            let event = self.events[(self.recorded % EVENTS) as usize];
+            // SAFETY: the event and the stream are alive.
+            unsafe { cu!(cuEventRecord(event, self.stream.0)) }?;
+            self.recorded = self.recorded.wrapping_add(1);
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<()> {
+        while self.backlog() > 0 {
+            // SAFETY: the event is alive.
+            match unsafe { sys::cuEventQuery(self.events[(self.reached % EVENTS) as usize]) } {
+                CUresult::CUDA_ERROR_NOT_READY => break,
+                result => check("cuEventQuery", result)?,
+            }
+            self.reached = self.reached.wrapping_add(1);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        for &event in &self.events {
+            // SAFETY: the event is alive, and not used again.
+            unsafe { sys::cuEventDestroy_v2(event) };
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Loads and calls the driver, and wraps its errors, kernels and streams.
 
+use std::any::Any;
 use std::ffi::{CStr, c_void};
 use std::ptr::{null, null_mut};
 
@@ -144,16 +145,17 @@ impl Stream {
     /// Queues `kernel`, in `blocks` of `threads`.
     ///
     /// # Safety
-    /// Each of `arguments` is an [`argument`] that matches the kernel's, and the memory that they
-    /// lead to stays alive while the kernel uses it.
+    /// The arguments have the kernel's types, and the memory that they lead to outlives its run.
     pub unsafe fn launch<const N: usize>(
         &self,
         Kernel(kernel): Kernel,
         blocks: u32,
         threads: u32,
-        mut arguments: [*mut c_void; N],
+        arguments: [&dyn Any; N],
     ) -> Result<()> {
-        let (list, extra) = (arguments.as_mut_ptr(), null_mut());
+        // The driver takes a pointer to each argument, and only reads through it.
+        let mut pointers = arguments.map(|it| std::ptr::from_ref(it).cast::<c_void>().cast_mut());
+        let (list, extra) = (pointers.as_mut_ptr(), null_mut());
         // SAFETY: as the caller promises.
         unsafe { cu!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, self.0, list, extra)) }
     }
@@ -180,11 +182,6 @@ impl Drop for Stream {
         // SAFETY: the stream is alive, and not used again.
         unsafe { sys::cuStreamDestroy_v2(self.0) };
     }
-}
-
-/// The driver takes a pointer to each of a kernel's arguments, and only reads through it.
-pub fn argument<T>(value: &T) -> *mut c_void {
-    std::ptr::from_ref(value).cast_mut().cast()
 }
 
 #[cfg(test)]

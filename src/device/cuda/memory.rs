@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::channel::PAGE;
 use super::context::Context;
 use super::driver::{cu, register};
+use crate::device::block::PAGE;
 use crate::device::{ExportedMemory, Memory, Pin, Place, Result, Staging};
 use crate::sys::mapping::Mapping;
 

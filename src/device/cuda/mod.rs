@@ -1,28 +1,27 @@
 //! NVIDIA GPUs through the CUDA driver API.
 //!
 //! A `device_queue` posts short jobs to a `channel`, from which a resident kernel takes them, and
-//! gives long ones to the copy engine through a `copier`. `prelaunch` serves the first request
-//! after a pause, and `sharing` says when kernels should give way to another program.
+//! gives long ones to the copy engine. `sharing` says when kernels should give way to another
+//! program.
 
 mod channel;
 mod codec;
 mod context;
-mod copier;
 mod device_queue;
 mod driver;
 mod memory;
-mod prelaunch;
 mod sharing;
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*};
+use cudarc::driver::sys;
+use cudarc::driver::sys::CUdevice_attribute::*;
 
+use self::channel::Prelaunch;
 use self::context::Context;
 use self::device_queue::CudaDeviceQueue;
 use self::driver::{attribute, cu};
 use self::memory::Registered;
-use self::prelaunch::Prelaunch;
 use super::spec::{pci_address, text_before_nul};
 use super::{
     Api, Capabilities, Class, Codec, Device, DeviceQueue, Engine, ExportedMemory, HostRange, Info,

@@ -87,7 +87,7 @@ impl Sharing {
 #[derive(Default)]
 pub struct StartWatch {
     /// When the kernel that has not yet shown any progress was launched.
-    launched: Option<u64>,
+    pub launched: Option<u64>,
     /// It rises with each slow start, and falls more slowly with each quick one.
     suspicion: u8,
 }
@@ -97,15 +97,6 @@ impl StartWatch {
     const SLOW_NS: u64 = 800_000;
     /// Three slow starts in a row. One or two may be our own doing, such as an unpinning.
     const CERTAIN: u8 = 6;
-
-    pub fn launched(&mut self, now: u64) {
-        self.launched = Some(now);
-    }
-
-    #[inline]
-    pub fn is_waiting(&self) -> bool {
-        self.launched.is_some()
-    }
 
     /// Notes whether the kernel has made progress. The caller reads `now` before it looks, so that
     /// a delay of this thread is never blamed on the GPU. True if there must be a neighbour.
@@ -143,7 +134,7 @@ mod tests {
     fn only_a_run_of_slow_starts_means_a_neighbour() {
         let mut watch = StartWatch::default();
         let mut start = |slow: bool| {
-            watch.launched(MS);
+            watch.launched = Some(MS);
             // A late look at a kernel that has got going says nothing of when it did.
             watch.look(5 * MS, !slow)
         };

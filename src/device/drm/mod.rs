@@ -1,9 +1,9 @@
 //! What Linux's own GPU drivers tell of a card, and need from us, whichever API drives it.
 
-mod fdinfo;
 mod leftovers;
 mod render_node;
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -131,7 +131,7 @@ impl Card {
     fn sample_resident_bytes(&self) -> Option<u64> {
         let files = fs::read_dir(host_path("proc/self/fdinfo")).ok()?.flatten();
         let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
-        fdinfo::resident_vram(texts, &self.address)
+        resident_vram(texts, &self.address)
     }
 
     /// The card's free memory, corrected where an API's own figure is known to be wrong.
@@ -190,5 +190,72 @@ impl KeepAwake {
             }
         })?;
         Ok(Self { _stop_on_drop: sender })
+    }
+}
+
+/// What resident VRAM is called by amdgpu, amdgpu before Linux 6.13, i915 and xe.
+const VRAM_KEYS: [&str; 4] =
+    ["drm-resident-vram", "drm-memory-vram", "drm-resident-local0", "drm-resident-vram0"];
+
+fn fdinfo_value<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim()))
+}
+
+fn parse_bytes(value: &str) -> Option<u64> {
+    let (number, unit) = value.split_once(' ').unwrap_or((value, ""));
+    let scale = match unit {
+        "" => 1,
+        "KiB" => 1 << 10,
+        "MiB" => 1 << 20,
+        _ => return None,
+    };
+    number.parse::<u64>().ok()?.checked_mul(scale)
+}
+
+/// The VRAM that the descriptors with these `fdinfo` texts hold on the card at `address`. `None`
+/// if none of them says. Linux's `drm-usage-stats.rst` has the format.
+fn resident_vram(texts: impl Iterator<Item = String>, address: &str) -> Option<u64> {
+    // Duplicates of a descriptor show the same client, which must count once.
+    let mut clients = HashMap::new();
+    for text in texts.filter(|text| fdinfo_value(text, "drm-pdev") == Some(address)) {
+        if let Some(client) = fdinfo_value(&text, "drm-client-id")
+            && let Some(vram) =
+                VRAM_KEYS.iter().find_map(|key| parse_bytes(fdinfo_value(&text, key)?))
+        {
+            clients.insert(client.to_owned(), vram);
+        }
+    }
+    clients.into_values().reduce(u64::saturating_add)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resident(clients: &[(&str, u32, &str)]) -> Option<u64> {
+        let text = |(card, id, lines): &(&str, u32, &str)| {
+            format!("pos:\t0\ndrm-client-id:\t{id}\ndrm-pdev:\t{card}\n{lines}\n")
+        };
+        resident_vram(clients.iter().map(text), "ours")
+    }
+
+    #[test]
+    fn each_drivers_spelling_is_read() {
+        for (lines, bytes) in [
+            ("drm-memory-vram:\t2048 KiB\ndrm-memory-gtt: \t9 KiB", 2 << 20),
+            ("drm-total-vram:\t9 MiB\ndrm-resident-vram:\t3 MiB\ndrm-memory-vram:\t9 KiB", 3 << 20),
+            ("drm-resident-system0:\t9 MiB\ndrm-resident-local0:\t4 KiB", 4 << 10),
+            ("drm-resident-vram0:\t0", 0),
+        ] {
+            assert_eq!(resident(&[("ours", 1, lines)]), Some(bytes), "{lines}");
+        }
+    }
+
+    #[test]
+    fn clients_of_the_card_count_once_each_and_silence_is_not_zero() {
+        let one = "drm-memory-vram:\t1 KiB";
+        let clients = [("ours", 1, one), ("ours", 1, one), ("ours", 2, one), ("other", 3, one)];
+        assert_eq!(resident(&clients), Some(2048));
+        assert_eq!(resident(&[("ours", 1, "drm-engine-gfx:\t5 ns"), ("other", 3, one)]), None);
     }
 }

@@ -1,13 +1,12 @@
 //! One allocation's file, and the system calls on it.
 
 use std::fs::File;
-use std::io;
 use std::num::NonZeroU64;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::slice;
 use std::sync::Arc;
+use std::{io, slice};
 
 use parking_lot::Mutex;
 use rustix::fs::{Advice, FallocateFlags, IFlags, SeekFrom, fadvise};

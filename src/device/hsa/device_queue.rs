@@ -4,9 +4,8 @@ use std::ffi::c_void;
 use std::ptr::null;
 use std::sync::Arc;
 
-use super::agents::Gpu;
 use super::api::{Signal, hsa};
-use super::memory::{Locked, Vram};
+use super::gpu::{Gpu, Locked, Vram};
 use crate::device::completion_check::{CompletionCheck, SAMPLE_LEN};
 use crate::device::{DeviceQueue, Engine, Error, Job, Memory, Op, Pin, Result, Staging};
 use crate::sys::mapping::Mapping;

@@ -1,24 +1,22 @@
 //! AMD GPUs through ROCr, the HSA runtime.
 
-mod agents;
 mod api;
 mod device_queue;
-mod memory;
+mod gpu;
 
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use self::agents::{Gpu, gpus};
 use self::api::hsa;
 use self::device_queue::HsaDeviceQueue;
-use self::memory::{Locked, Vram};
+use self::gpu::{Gpu, Locked, Vram, gpus};
 use super::completion_check::CompletionCheck;
 use super::{
     Capabilities, Device, DeviceQueue, Engine, Error, ExportedMemory, HostRange, Info, Memory, Op,
     Pin, Place, Result,
 };
 
-pub use self::agents::handle_resets_if_started;
+pub use self::gpu::handle_resets_if_started;
 
 pub fn list() -> Result<Vec<Info>> {
     Ok(gpus()?.into_iter().map(|(_, info)| info).collect())

@@ -9,8 +9,7 @@ use opencl3::event::Event;
 use opencl3::memory::Buffer;
 use opencl3::types::CL_NON_BLOCKING;
 
-use super::context::{Access, Context, finished, new_queue, upload};
-use super::driver::failed;
+use super::context::{Access, Context, failed, finished, new_queue, upload};
 use super::gather::{Gatherer, table_size};
 use super::memory::HostBuffer;
 use crate::device::completion_check::SAMPLE_LEN;

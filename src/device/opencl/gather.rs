@@ -10,8 +10,7 @@ use opencl3::kernel::Kernel;
 use opencl3::memory::{Buffer, CL_MEM_READ_WRITE, ClMem};
 use opencl3::program::Program;
 
-use super::context::{Context, copy_buffer};
-use super::driver::failed;
+use super::context::{Context, copy_buffer, failed};
 use super::memory::HostBuffer;
 use crate::device::{Job, MAX_JOBS, Op, Place, Result};
 

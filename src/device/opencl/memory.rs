@@ -13,8 +13,7 @@ use opencl3::memory::{
 };
 use opencl3::types::CL_BLOCKING;
 
-use super::context::{Access, Context};
-use super::driver::failed;
+use super::context::{Access, Context, failed};
 use crate::device::{
     ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result, guest_like_file,
 };

@@ -5,7 +5,6 @@
 
 mod context;
 mod device_queue;
-mod driver;
 mod gather;
 mod memory;
 
@@ -18,7 +17,7 @@ use super::{
     Place, Result,
 };
 
-pub use driver::list;
+pub use self::context::list;
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     Ok(Box::new(OpenCl { context: Arc::new(Context::new(info)?), in_place: OnceLock::new() }))
@@ -91,6 +90,6 @@ impl Device for OpenCl {
         let job = Job { op, disk, host: Place::flat(host.as_mut_ptr() as u64), len: host.len() };
         // SAFETY: the caller vouches for `disk`, and the wait ends the use of `host`.
         let event = unsafe { self.context.enqueue(&self.context.queue, &job) }?;
-        event.wait().map_err(driver::failed("clWaitForEvents"))
+        event.wait().map_err(context::failed("clWaitForEvents"))
     }
 }

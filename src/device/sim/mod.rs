@@ -5,7 +5,6 @@
 //! [`Faults`] lists the words.
 
 mod gpu;
-mod pin;
 mod queues;
 
 use std::sync::Arc;
@@ -158,7 +157,7 @@ impl Device for Sim {
             return Err(Error::unsupported("SIM_ERROR_NO_PIN"));
         }
         // SAFETY: the caller's promise is the same.
-        let mut pin = unsafe { pin::SimPin::new(range.address, range.len) }?;
+        let mut pin = unsafe { gpu::SimPin::new(range.address, range.len) }?;
         if self.0.faults.has("refaults") {
             pin.keep_faulting_in()?;
         }

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::gpu::{Gpu, full};
-use super::pin::SimPin;
+use super::gpu::{Gpu, SimPin, full};
 use crate::device::block::{self, Compressed, PAGE};
 use crate::device::worker::Worker;
 use crate::device::{

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ash::vk::Pipeline;
 
-use super::buffer::Target;
+use super::memory::Target;
 use crate::device::block::PAGE;
 use crate::device::{ALIGNMENT, CopyUnit, Job, Op, Place};
 

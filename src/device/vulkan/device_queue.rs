@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::batch::Share;
-use super::buffer::HostBuffer;
 use super::context::Context;
+use super::memory::HostBuffer;
 use super::queue::Queue;
 use crate::device::{CopyUnit, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, Staging};
 

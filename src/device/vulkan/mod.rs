@@ -1,32 +1,28 @@
 //! Any GPU through Vulkan 1.1, with a compute shader where it has buffer addresses.
 //!
 //! A `device_queue` chooses a Vulkan `queue` for its jobs. There they gather in a `batch`, which a
-//! `submission` hands to the GPU and later checks. `neighbours` says when the shader should give
-//! way to another program, and `pin` imports guest memory. The `codec` of a compressed disk puts
-//! its pages in the same batches.
+//! `submission` hands to the GPU and later checks. The `codec` of a compressed disk puts its pages
+//! in the same batches.
 //!
 //! The CPU never writes to VRAM, even where it is host-visible. A card that is being reset drops
 //! such stores silently, and nothing would prove that they had arrived.
 
 mod batch;
-mod buffer;
 mod codec;
 mod context;
 mod device_queue;
-mod discover;
-mod neighbours;
-mod pin;
+mod memory;
 mod queue;
 mod submission;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use self::buffer::Buffer;
 use self::codec::VulkanCodec;
 use self::context::Context;
 use self::device_queue::VulkanDeviceQueue;
-use self::pin::Importer;
+use self::memory::{Buffer, Importer};
 use self::queue::Queue;
 use super::{
     Capabilities, Codec, Device, DeviceQueue, Engine, ExportedMemory, HostRange, Info, Memory, Pin,
@@ -34,7 +30,7 @@ use super::{
 };
 use crate::sys::test_switch;
 
-pub use discover::list;
+pub use context::list;
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let context = Arc::new(Context::new(info.index)?);

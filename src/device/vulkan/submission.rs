@@ -15,9 +15,8 @@ use ash::vk::{
 };
 
 use super::batch::{Batch, Dispatch, MAX_RUNS, Run};
-use super::buffer::{HostBuffer, Target};
-use super::context::{COMPUTE, Context, Family};
-use super::discover::failed;
+use super::context::{COMPUTE, Context, Family, failed};
+use super::memory::{HostBuffer, Target};
 use crate::device::{Error, Job, Op, Result};
 use crate::sys::test_switch;
 

@@ -1,14 +1,16 @@
 //! Compresses and decompresses pages with the kernels in this folder. `pack.cu` defines the layout
 //! of a compressor's [`Batch`], and `unpack.cu` that of a decompressor's [`Ring`].
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use cudarc::driver::sys::{self, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT};
+use cudarc::driver::sys;
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 
 use super::context::Context;
-use super::driver::{Kernel, Stream, argument, attribute, cu, load_kernel};
+use super::driver::{Kernel, Stream, attribute, cu, load_kernel};
 use super::memory::{self, HostBuffer};
 use super::sharing::StartWatch;
 use crate::device::block::{Compressed, PAGE};
@@ -115,7 +117,7 @@ impl Compressor for CudaCompressor {
             let input = self.host.gpu_address(&batch.jobs[first]);
             let outcomes = self.host.gpu_address(&batch.outcomes[first]);
             let output = self.output().place.at(first * PAGE).address;
-            let arguments = [argument(&input), argument(&outcomes), argument(&output)];
+            let arguments: [&dyn Any; _] = [&input, &outcomes, &output];
             // SAFETY: the arguments match the kernel's, and the caller vouches for the pages.
             unsafe { self.stream.launch(self.codec.compress, pages, THREADS, arguments) }?;
         }
@@ -243,16 +245,9 @@ impl CudaDecompressor {
         self.state.launches = self.state.launches.wrapping_add(1);
         let ring = self.host.gpu_address(self.host.shared());
         let relay = self.relay.place().address;
-        let each_warp_fences = u32::from(!self.codec.context.has_cumulative_fences);
-        let arguments = [
-            argument(&ring),
-            argument(&relay),
-            argument(&first),
-            argument(&self.state.launches),
-            argument(&LINGER_NS),
-            argument(&LIFE_NS),
-            argument(&each_warp_fences),
-        ];
+        let (launches, fences) = (self.state.launches, self.codec.context.each_warp_fences);
+        let arguments: [&dyn Any; _] =
+            [&ring, &relay, &first, &launches, &LINGER_NS, &LIFE_NS, &fences];
         // One thread block relays jobs. Four queues together take each multiprocessor once.
         let blocks = (self.codec.multiprocessors / 4).clamp(9, 33);
         // SAFETY: the arguments match the kernel's, and whoever posted the jobs vouches for them.
@@ -260,7 +255,7 @@ impl CudaDecompressor {
         self.state.first_untaken = None;
         self.state.last_sign_of_life = now_ns();
         if self.state.gives_way {
-            self.state.start.launched(self.state.last_sign_of_life);
+            self.state.start.launched = Some(self.state.last_sign_of_life);
         }
         Ok(())
     }

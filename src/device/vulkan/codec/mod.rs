@@ -11,9 +11,8 @@ use std::sync::Arc;
 use ash::vk::Pipeline;
 
 use super::batch::Dispatch;
-use super::buffer::{HostBuffer, Target};
-use super::context::Context;
-use super::discover::Physical;
+use super::context::{Context, Physical};
+use super::memory::{HostBuffer, Target};
 use super::queue::Queue;
 use crate::device::block::{Compressed, MAX_BLOCK, PAGE};
 use crate::device::{
