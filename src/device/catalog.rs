@@ -1,5 +1,4 @@
-//! The one place that names every kind of device: finding and opening them, and choosing for
-//! `auto`.
+//! The one place that names every kind of device: finding, choosing and opening them.
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;

@@ -161,8 +161,7 @@ pub trait Device: Send + Sync {
         None
     }
 
-    /// One allocation for each length, or none. Unless [`Capabilities::scrubbed`], they hold
-    /// anything.
+    /// One allocation for each length, or none. Only [`Capabilities::scrubbed`] memory is zeroed.
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>>;
 
     fn import(&self, _exported: ExportedMemory, _len: usize) -> Result<Box<dyn Memory>> {
@@ -343,8 +342,7 @@ pub trait Compressor: Send {
 
     /// Starts a batch that is not empty. The last one must have finished.
     ///
-    /// A page may change while it is compressed. Its outcome is then of no use, but the other
-    /// pages' must not suffer.
+    /// A page may change while it is compressed. That may spoil its own outcome, but no other.
     ///
     /// # Safety
     /// Each page lies in live memory of this device, and stays alive until the batch is finished,

@@ -109,8 +109,7 @@ mod tests {
     use super::*;
     use crate::device::{Api, ram};
 
-    /// The indexes of devices that a driver lists at these addresses. An empty address stands for
-    /// none.
+    /// The indexes of devices that a driver lists at these addresses. `""` is no address.
     fn indexes(numbering: &mut Numbering, addresses: &[&str]) -> Vec<usize> {
         let info = |(index, address): (usize, &&str)| Info {
             api: Api::Vulkan,

@@ -41,6 +41,7 @@ pub struct Control {
     pub gate: AtomicU32,
 }
 
+/// Destroyed when the last user drops it, or earlier by `halt`.
 pub struct Context {
     pub device: sys::CUdevice,
     raw: sys::CUcontext,
@@ -98,8 +99,7 @@ impl Context {
 
     #[inline]
     pub fn control(&self) -> &Control {
-        // SAFETY: the mapping is aligned, has this size and lives as long as `self`. The type holds
-        // only atomic integers.
+        // SAFETY: the mapping fits the type, which is all atomics, and lives as long as `self`.
         unsafe { &*self.host.as_ptr().cast() }
     }
 

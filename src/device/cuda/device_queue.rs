@@ -21,7 +21,7 @@ const CHANNELS: usize = 4;
 const SPREAD: u32 = 64;
 /// Two streams hide the gap between one copy and the next.
 const COPIERS: usize = 2;
-/// From this length on, the copy engine is about as fast as a kernel, and spares the GPU's cores.
+/// From this length on, the copy engine is about as fast as a kernel, and leaves the cores free.
 const LONG_RUN: usize = 256 << 10;
 /// Batches this close together, this many times, are load rather than a trickle.
 const CLOSE_NS: u64 = 250_000;
@@ -125,8 +125,7 @@ impl CudaDeviceQueue {
     /// Posts `job` to a channel. False if there is no room for all of it yet.
     #[inline]
     fn post(&mut self, job: &Job, now: u64) -> bool {
-        // The parts of a job that is too long for a ring all take one channel, so they end in
-        // order.
+        // A job that is too long for a ring is split. Its parts take one channel, to end in order.
         let index = if job.len > MAX_JOB { 0 } else { self.choose_channel(now) };
         let channel = &mut self.channels[index];
         loop {

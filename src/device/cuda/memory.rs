@@ -34,7 +34,7 @@ fn rounded(context: &Context, len: usize) -> Result<usize> {
     Ok(len.next_multiple_of(granule.max(1)))
 }
 
-/// Memory that cannot be exported. The driver fits many small ones into one of its large pages.
+/// Memory that cannot be exported. The driver fits many small allocations into a large page.
 pub fn allocate_private(context: &Arc<Context>, len: usize) -> Result<Box<dyn Memory>> {
     let _entered = context.enter()?;
     let mut address = 0;
@@ -122,6 +122,7 @@ impl Drop for Vram {
     }
 }
 
+/// Host memory that is registered, which is CUDA's word for pinned.
 pub struct Registered {
     context: Arc<Context>,
     host: usize,

@@ -1,8 +1,7 @@
 //! NVIDIA GPUs through the CUDA driver API.
 //!
 //! A `device_queue` posts short jobs to a `channel`, from which a resident kernel takes them, and
-//! gives long ones to the copy engine. `sharing` says when kernels should give way to another
-//! program.
+//! gives long ones to the copy engine. `sharing` says when to give way to another program.
 
 mod channel;
 mod codec;
@@ -44,18 +43,15 @@ fn info(index: usize) -> Result<Info> {
         cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         cu!(cuDeviceTotalMem_v2(&mut total, device))?;
     }
-    let pci = pci_address(
-        attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID),
-        attribute(device, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID),
-        attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID),
-        0,
-    );
+    let domain = attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID);
+    let bus = attribute(device, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID);
+    let slot = attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID);
     let integrated = attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;
     Ok(Info {
         api: Api::Cuda,
         index,
         name: text_before_nul(&name),
-        pci: Some(pci),
+        pci: Some(pci_address(domain, bus, slot, 0)),
         class: if integrated { Class::Integrated } else { Class::Discrete },
         total: total as u64,
         max_allocation: total as u64,
@@ -64,7 +60,9 @@ fn info(index: usize) -> Result<Info> {
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let context = Arc::new(Context::new(info.index)?);
-    Ok(Box::new(Cuda { prelaunch: Prelaunch::new(&context)?.map(Arc::new), context }))
+    let prelaunch = Prelaunch::new(&context)?.map(Arc::new);
+    log::debug!("cuda:{}: can launch ahead of time: {}", info.index, prelaunch.is_some());
+    Ok(Box::new(Cuda { context, prelaunch }))
 }
 
 struct Cuda {

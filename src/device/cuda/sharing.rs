@@ -59,8 +59,7 @@ impl Sharing {
     }
 
     /// Notes that a kernel lost the GPU to another process, or waited for it. While that keeps
-    /// happening, kernels stay away for longer and longer. The next kernel is the probe for its
-    /// end.
+    /// happening, kernels stay away for longer and longer. The next kernel probes for its end.
     pub fn preempted(&self, now: u64) {
         let since = now.saturating_sub(self.last_preemption.load(Relaxed));
         // All our kernels lose the GPU at once, which is one event.

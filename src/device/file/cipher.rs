@@ -5,8 +5,7 @@
 //! data looks different everywhere.
 //!
 //! XTS encrypts each 16-byte block of a sector independently of the others. So a part of a sector
-//! is read or written without touching the rest, and a write that a kill cuts short damages
-//! nothing.
+//! is read or written without touching the rest, and a write cut short by a kill damages nothing.
 //!
 //! A stored block of zeros stands for zeros, which is what a file holds where it was never written
 //! or has been zeroed. Data encrypts to such a block with a chance of one in 2^128.
@@ -177,8 +176,7 @@ fn expand(socket: &OwnedFd) -> Result<&'static Xts> {
     }
     let (data_key, tweak_key) = key.split::<U16>();
     let xts = page.as_ptr().cast::<Xts>();
-    // SAFETY: the mapping is large enough, starts on a page, is never unmapped and has no other
-    // use.
+    // SAFETY: the mapping is large enough, page-aligned, never unmapped and has no other use.
     unsafe {
         xts.write(Xts::new(Aes128::new(&data_key), Aes128::new(&tweak_key)));
         Ok(&*xts)

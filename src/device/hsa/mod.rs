@@ -33,6 +33,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     })?;
     // Exporting needs the kernel driver as well as the library, so only trying it tells.
     let exports = check.memory.export().is_ok();
+    log::debug!("hsa:{}: can export memory: {exports}", info.index);
     Ok(Box::new(Hsa { gpu, check: Arc::new(check), exports }))
 }
 

@@ -85,7 +85,7 @@ pub fn list(api: Api) -> Result<Vec<Info>> {
 }
 
 /// How data reaches the device's memory: by commands, by mapping it, or by plain CPU copies.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
     Copy,
     Map,
@@ -155,6 +155,7 @@ impl Context {
             access != Access::Direct && (can_fail_silently || test_switch::on("always-witness"));
         let check = needs_check.then(|| CompletionCheck::new(|bytes| upload(&raw, &queue, bytes)));
         let (check, info, svm) = (check.transpose()?, info.clone(), info.api == Api::OpenClSvm);
+        log::debug!("{}: access by {access:?}, completion checks: {needs_check}", info.spec());
         let (allocated, mapping) = Default::default();
         Ok(Self { queue, program, check, raw, device, info, svm, access, allocated, mapping })
     }

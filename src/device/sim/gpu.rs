@@ -110,8 +110,12 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    pub fn new(faults: Faults) -> Self {
-        Self { faults, ..Self::default() }
+    pub fn open(device: &Spec) -> Result<Self> {
+        let gpu = Self { faults: Faults::of(device), ..Self::default() };
+        if gpu.faults.has("absent") {
+            return Err(Error::lost("SIM_ERROR_ABSENT"));
+        }
+        gpu.step().map(|()| gpu)
     }
 
     /// Hangs, fails or pauses before a batch, as the faults ask. `uses` says whether the batch
@@ -153,7 +157,7 @@ impl Gpu {
         if self.crashed.load(Relaxed) { Err(Error::lost("SIM_ERROR_CRASHED")) } else { Ok(faults) }
     }
 
-    /// Counts an allocation of any kind, and fails the one that `fail-step` names.
+    /// Counts an allocation of any kind, and fails it if `fail-step` has its number.
     pub fn step(&self) -> Result<()> {
         if self.faults.number("fail-step=") == Some(self.steps.fetch_add(1, Relaxed)) {
             return Err(Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_INJECTED"));
@@ -161,7 +165,7 @@ impl Gpu {
         Ok(())
     }
 
-    /// A Radeon's reset wipes the allocations that are in VRAM, and spares those in host memory.
+    /// A Radeon's reset wipes the allocations that are in VRAM, but not those in host memory.
     pub fn was_wiped_by_a_reset(&self, len: usize) -> bool {
         let number = self.imports.fetch_add(1, Relaxed) + 1;
         self.faults.number("reset-wipes-from=").is_some_and(|least| len as u64 >= least)

@@ -1,5 +1,4 @@
-//! A simulated GPU for tests: asynchronous, out of order, with pins that really go stale, and
-//! with faults on demand.
+//! A simulated GPU for tests: asynchronous, out of order, with pins that go stale, and faults.
 //!
 //! `sim:N` reads its fault from the file `sim:N` in the folder that `VRAM_TEST_FAULTS` names.
 //! [`Faults`] lists the words.
@@ -39,13 +38,7 @@ pub fn list() -> Vec<Info> {
 }
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
-    let faults = Faults::of(&info.spec());
-    if faults.has("absent") {
-        return Err(Error::lost("SIM_ERROR_ABSENT"));
-    }
-    let gpu = Gpu::new(faults);
-    gpu.step()?;
-    Ok(Box::new(Sim(Arc::new(gpu))))
+    Ok(Box::new(Sim(Arc::new(Gpu::open(&info.spec())?))))
 }
 
 pub fn wait_for_leftover_jobs(device: &Spec, deadline: Instant) -> bool {

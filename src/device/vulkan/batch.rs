@@ -6,7 +6,7 @@ use ash::vk::Pipeline;
 
 use super::memory::Target;
 use crate::device::block::PAGE;
-use crate::device::{ALIGNMENT, CopyUnit, Job, Op, Place};
+use crate::device::{ALIGNMENT, Job, Op};
 
 /// A *run* is the part of a job that one work-group of the copying shader moves.
 const RUN: usize = 16 << 10;
@@ -22,7 +22,7 @@ const MAX_DISPATCHES: usize = 128;
 pub struct Run {
     from: u64,
     to: u64,
-    /// Of 16 bytes.
+    /// The length, in units of 16 bytes.
     units: u64,
 }
 
@@ -73,18 +73,6 @@ impl Batch {
         self.commands.clear();
     }
 
-    /// False if the job has to wait for the next batch. The shader cannot do [`Op::Zero`].
-    ///
-    /// # Safety
-    /// The job's ranges are in live buffers.
-    pub unsafe fn add(&mut self, job: &Job, unit: CopyUnit, share: Share) -> bool {
-        match unit {
-            // SAFETY: the caller's promise is the same.
-            CopyUnit::Kernel => unsafe { self.add_runs(job, share) },
-            CopyUnit::CopyEngine => self.add_command(job, share),
-        }
-    }
-
     /// Adds the first pages of `wanted`, and returns how many. The batch takes no more than `limit`
     /// pages for that pipeline, from all its users together.
     pub fn add_dispatch(&mut self, wanted: &Dispatch, limit: usize) -> usize {
@@ -97,8 +85,7 @@ impl Batch {
         let start = wanted.entries.start;
         let entry_len = (wanted.entries.end - start) / wanted.pages as u64;
         let end = start + pages as u64 * entry_len;
-        // A queue adds a few pages at a time, and each dispatch costs the CPU and the GPU
-        // something.
+        // A queue adds a few pages at a time, and each dispatch costs CPU and GPU time.
         match self.dispatches.iter_mut().find(|it| is_alike(it) && it.entries.end == start) {
             Some(earlier) => {
                 earlier.entries.end = end;
@@ -117,7 +104,8 @@ impl Batch {
         }
     }
 
-    fn add_command(&mut self, job: &Job, share: Share) -> bool {
+    /// False if the job has to wait for the next batch.
+    pub fn add_command(&mut self, job: &Job, share: Share) -> bool {
         // A move reads what a guest may be writing, and Vulkan forbids two commands to race.
         let races = |it: &Job| (it.op != Op::Read || job.op != Op::Read) && it.overlaps(job);
         if self.commands.len() >= MAX_COMMANDS / share as usize || self.commands.iter().any(races) {
@@ -127,20 +115,21 @@ impl Batch {
         true
     }
 
-    unsafe fn add_runs(&mut self, job: &Job, share: Share) -> bool {
+    /// Like `add_command`, for the copying shader, which cannot do [`Op::Zero`].
+    ///
+    /// # Safety
+    /// The job's ranges are in live buffers.
+    pub unsafe fn add_runs(&mut self, job: &Job, share: Share) -> bool {
         let run_len = job.len.div_ceil(MAX_RUNS_PER_JOB).next_multiple_of(RUN).max(RUN);
         if self.runs.len() + MAX_RUNS_PER_JOB > MAX_RUNS / share as usize {
             return false;
         }
-        // SAFETY: the caller vouches for both ends.
-        let address = |place: Place| unsafe { Target::address_of(place) };
         let (from, to) = job.ends();
+        // SAFETY: the caller vouches for both ends.
+        let (from, to) = unsafe { (Target::address_of(from), Target::address_of(to)) };
         for offset in (0..job.len).step_by(run_len) {
-            self.runs.push(Run {
-                from: address(from.at(offset)),
-                to: address(to.at(offset)),
-                units: ((job.len - offset).min(run_len) / ALIGNMENT) as u64,
-            });
+            let units = ((job.len - offset).min(run_len) / ALIGNMENT) as u64;
+            self.runs.push(Run { from: from + offset as u64, to: to + offset as u64, units });
         }
         self.shader_bytes += job.len;
         true
@@ -150,6 +139,7 @@ impl Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::device::Place;
 
     #[test]
     fn dispatches_join_where_their_entries_meet_and_share_one_limit() {
@@ -174,7 +164,7 @@ mod tests {
             let job = Job { op: Op::Read, disk: start, host: start.at(1 << 30), len };
             let mut batch = Batch::new();
             // SAFETY: the target outlives the batch.
-            assert!(unsafe { batch.add(&job, CopyUnit::Kernel, Share::Half) });
+            assert!(unsafe { batch.add_runs(&job, Share::Half) });
             let mut next = target.address;
             for run in &batch.runs {
                 assert_eq!((run.from, run.to), (next, next + (1 << 30)));
@@ -182,7 +172,7 @@ mod tests {
             }
             assert_eq!(next, target.address + len as u64);
             // SAFETY: as above.
-            while unsafe { batch.add(&job, CopyUnit::Kernel, Share::Whole) } {}
+            while unsafe { batch.add_runs(&job, Share::Whole) } {}
             assert!(batch.runs.len() <= MAX_RUNS);
         }
     }

@@ -76,7 +76,7 @@ fn text(from_driver: Option<&CStr>) -> String {
 }
 
 /// The devices that have Vulkan 1.1.
-pub fn physical_devices() -> Result<Vec<Physical>> {
+fn physical_devices() -> Result<Vec<Physical>> {
     let instance = instance()?;
     // SAFETY: the instance is alive.
     let all = unsafe { instance.enumerate_physical_devices() };
@@ -161,7 +161,7 @@ impl Physical {
         })
     }
 
-    pub fn has(&self, extension: &CStr) -> bool {
+    fn has(&self, extension: &CStr) -> bool {
         has(&self.extensions, extension)
     }
 
@@ -209,8 +209,7 @@ pub struct Context {
     pub imports_dma_bufs: bool,
     /// NVIDIA's driver takes no submission while it imports host memory. A queue's thread that
     /// tried would sleep in the driver, with finished requests in hand, and wake late. So an
-    /// import holds this for writing there, and a batch is submitted only if it can be read at
-    /// once.
+    /// import holds this for writing there, and a submission is put off while it is held.
     pub driver_turn: RwLock<()>,
 }
 

@@ -109,7 +109,12 @@ impl DeviceQueue for VulkanDeviceQueue {
             let unit = unit_of(first);
             let alike = jobs[taken..].iter().take_while(|job| unit_of(job) == unit);
             // SAFETY: the caller vouches for the jobs, and `queue` knows where each unit runs.
-            let added = unsafe { self.queue(unit).add(alike, unit, share) };
+            let added = unsafe {
+                self.queue(unit).add(|batch| match unit {
+                    CopyUnit::Kernel => alike.take_while(|job| batch.add_runs(job, share)).count(),
+                    _ => alike.take_while(|job| batch.add_command(job, share)).count(),
+                })
+            };
             let Some((batch, count)) = added else { break };
             self.groups.push_back(Group { unit, batch, jobs: count });
             self.shader_groups += usize::from(unit == CopyUnit::Kernel);

@@ -118,15 +118,14 @@ impl Buffer {
     }
 
     /// Binds the memory behind `fd`, which is of the kind `handle`.
-    fn bind_imported(&mut self, memory_type: u32, fd: OwnedFd, handle: Handle) -> Result<()> {
-        let mut import =
-            vk::ImportMemoryFdInfoKHR::default().handle_type(handle).fd(fd.as_raw_fd());
-        let bound = self.bind(memory_type, Some(&mut import));
+    fn bind_imported(mut self, memory_type: u32, fd: OwnedFd, handle: Handle) -> Result<Self> {
+        let import = vk::ImportMemoryFdInfoKHR::default().handle_type(handle);
+        let bound = self.bind(memory_type, Some(&mut import.fd(fd.as_raw_fd())));
         if self.memory != vk::DeviceMemory::null() {
             // An import that succeeds takes the descriptor, even if binding then fails.
             let _ = fd.into_raw_fd();
         }
-        bound
+        bound.map(|()| self)
     }
 
     /// A buffer that is to lie exactly over `len` bytes of imported host memory.
@@ -142,9 +141,7 @@ impl Buffer {
     pub fn on_device(context: &Arc<Context>, len: usize) -> Result<Self> {
         // Past its budget a driver may quietly hand out host RAM: RADV lets the kernel put every
         // allocation in either place.
-        if let Some(free) = context.physical.free_memory()
-            && free < len as u64
-        {
+        if let Some(free) = context.physical.free_memory().filter(|&free| free < len as u64) {
             let what = format!("{len} bytes are wanted, and the card has {free} left");
             return Err(Error::new(ErrorKind::OutOfMemory, what));
         }
@@ -156,21 +153,16 @@ impl Buffer {
         Ok(buffer)
     }
 
-    pub fn from_export(
-        context: &Arc<Context>,
-        exported: ExportedMemory,
-        len: usize,
-    ) -> Result<Self> {
-        let mut buffer = Self::unbound(context, len, Some(Handle::OPAQUE_FD))?;
+    pub fn import(context: &Arc<Context>, exported: ExportedMemory, len: usize) -> Result<Self> {
+        let buffer = Self::unbound(context, len, Some(Handle::OPAQUE_FD))?;
         let exported_type = 1u32.unbounded_shl(exported.detail as u32);
         let memory_type = buffer.memory_type(exported_type, Flags::empty())?;
-        buffer.bind_imported(memory_type, exported.fd, Handle::OPAQUE_FD)?;
-        Ok(buffer)
+        buffer.bind_imported(memory_type, exported.fd, Handle::OPAQUE_FD)
     }
 
     /// Host memory of `len` bytes, as a dma-buf.
-    pub fn from_dma_buf(context: &Arc<Context>, fd: OwnedFd, len: usize) -> Result<Self> {
-        let mut buffer = Self::for_import(context, len, Handle::DMA_BUF_EXT)?;
+    fn from_dma_buf(context: &Arc<Context>, fd: OwnedFd, len: usize) -> Result<Self> {
+        let buffer = Self::for_import(context, len, Handle::DMA_BUF_EXT)?;
         let api = context.fd_api.as_ref().filter(|_| context.imports_dma_bufs);
         let api = api.ok_or_else(|| Error::unsupported("the driver cannot import dma-bufs"))?;
         let mut types = vk::MemoryFdPropertiesKHR::default();
@@ -179,50 +171,43 @@ impl Buffer {
             .map_err(failed("vkGetMemoryFdPropertiesKHR"))?;
         // The guest's CPU uses these pages through its caches, and nobody flushes them.
         let memory_type = buffer.memory_type(types.memory_type_bits, MAPPABLE)?;
-        buffer.bind_imported(memory_type, fd, Handle::DMA_BUF_EXT)?;
-        Ok(buffer)
+        buffer.bind_imported(memory_type, fd, Handle::DMA_BUF_EXT)
     }
 
     /// # Safety
     /// The range stays mapped while the result lives.
-    pub unsafe fn over_host(context: &Arc<Context>, host: *mut u8, len: usize) -> Result<Self> {
-        let Some(api) = &context.host_import else {
-            return Err(Error::unsupported("it lacks VK_EXT_external_memory_host"));
-        };
+    unsafe fn over_host(context: &Arc<Context>, host: *mut u8, len: usize) -> Result<Self> {
+        let api = context.host_import.as_ref();
+        let api = api.ok_or_else(|| Error::unsupported("it lacks VK_EXT_external_memory_host"))?;
         let alignment = context.physical.host_alignment;
         if !(host as u64 | len as u64).is_multiple_of(alignment) {
             let what = format!("the driver imports only multiples of {alignment} bytes");
             return Err(Error::other(what));
         }
-        let mut buffer = Self::for_import(context, len, Handle::HOST_ALLOCATION_EXT)?;
+        let (handle, host) = (Handle::HOST_ALLOCATION_EXT, host.cast());
+        let mut buffer = Self::for_import(context, len, handle)?;
         let mut types = vk::MemoryHostPointerPropertiesEXT::default();
         let query = api.fp().get_memory_host_pointer_properties_ext;
         // SAFETY: the extension is enabled, and the caller vouches for the range.
-        let result =
-            unsafe { query(api.device(), Handle::HOST_ALLOCATION_EXT, host.cast(), &mut types) };
+        let result = unsafe { query(api.device(), handle, host, &mut types) };
         result.result().map_err(failed("vkGetMemoryHostPointerPropertiesEXT"))?;
-        let mut import = vk::ImportMemoryHostPointerInfoEXT::default()
-            .handle_type(Handle::HOST_ALLOCATION_EXT)
-            .host_pointer(host.cast());
+        let import = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(handle);
         let memory_type = buffer.memory_type(types.memory_type_bits, MAPPABLE)?;
-        context.while_importing(|| buffer.bind(memory_type, Some(&mut import)))?;
+        context
+            .while_importing(|| buffer.bind(memory_type, Some(&mut import.host_pointer(host))))?;
         Ok(buffer)
-    }
-
-    fn start(&self) -> Place {
-        Place { handle: &raw const *self.target as u64, address: 0 }
     }
 }
 
 impl Pin for Buffer {
     fn place(&self) -> Place {
-        self.start()
+        Memory::place(self)
     }
 }
 
 impl Memory for Buffer {
     fn place(&self) -> Place {
-        self.start()
+        Place { handle: &raw const *self.target as u64, address: 0 }
     }
 
     fn export(&mut self) -> Result<ExportedMemory> {
@@ -263,7 +248,7 @@ impl HostBuffer {
         // SAFETY: the memory is host-visible and not mapped yet. Freeing it unmaps it.
         let cpu = unsafe { context.device.map_memory(buffer.memory, 0, vk::WHOLE_SIZE, plain) };
         let cpu = cpu.map_err(failed("vkMapMemory"))? as usize;
-        let staging = Staging { cpu, place: buffer.start(), len };
+        let staging = Staging { cpu, place: Memory::place(&buffer), len };
         Ok(Self { staging, target: *buffer.target, _buffer: buffer })
     }
 }
@@ -294,7 +279,9 @@ impl Importer {
         {
             return Ok(Self::DmaBuf(udmabuf));
         }
-        match import_shared_page(context) {
+        let trial = import_shared_page(context);
+        log::debug!("importing a page of shared memory by its address: {trial:?}");
+        match trial {
             Ok(()) => Ok(Self::HostPointer),
             // The shortage may pass, and `import` reports it for as long as it lasts.
             Err(error) if error.kind == ErrorKind::OutOfMemory => Ok(Self::HostPointer),

@@ -1,8 +1,7 @@
 //! Any GPU through Vulkan 1.1, with a compute shader where it has buffer addresses.
 //!
 //! A `device_queue` chooses a Vulkan `queue` for its jobs. There they gather in a `batch`, which a
-//! `submission` hands to the GPU and later checks. The `codec` of a compressed disk puts its pages
-//! in the same batches.
+//! `submission` hands to the GPU and later checks. The `codec` uses the same batches.
 //!
 //! The CPU never writes to VRAM, even where it is host-visible. A card that is being reset drops
 //! such stores silently, and nothing would prove that they had arrived.
@@ -79,11 +78,10 @@ impl Device for Vulkan {
 
     fn describe(&self, engine: Engine) -> String {
         let gives_way = self.compute_queues.iter().any(|queue| queue.gives_way());
+        let has_shader = self.context.mover.is_some();
         let method = match engine {
             Engine::Copy => "copy commands (--engine copy)",
-            _ if self.context.mover.is_none() => {
-                "copy commands (the driver has no buffer addresses)"
-            }
+            _ if !has_shader => "copy commands (the driver has no buffer addresses)",
             Engine::Auto if gives_way => "copy commands (another program is using the GPU)",
             Engine::Auto if self.transfer_queue.is_some() => {
                 "a compute shader for each batch, copy commands for lone requests"
@@ -109,7 +107,7 @@ impl Device for Vulkan {
     }
 
     fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Buffer::from_export(&self.context, exported, len)?))
+        Ok(Box::new(Buffer::import(&self.context, exported, len)?))
     }
 
     unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {

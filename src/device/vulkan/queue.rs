@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use ash::vk;
 use parking_lot::Mutex;
 
-use super::batch::{Batch, Dispatch, Share};
+use super::batch::Batch;
 use super::context::{Context, Family};
 use super::submission::Submission;
-use crate::device::{CopyUnit, Error, Job, Result};
+use crate::device::{Error, Result};
 use crate::sys::now_ns;
 
 /// The second batch hides the time that a submission takes to reach the GPU.
@@ -42,8 +42,9 @@ struct Submitter {
     raw: vk::Queue,
     /// Batches use these in turn.
     submissions: Vec<Submission>,
-    /// Swapped with the gathered batch, so that device queues need not wait for the driver.
-    empty: Batch,
+    /// Empty between submissions. It is swapped with the gathered batch, so that device queues can
+    /// go on adding while the driver is called.
+    batch: Batch,
     submitted: u64,
     /// A batch that failed held other device queues' jobs too, so all must hear of it.
     failure: Option<Error>,
@@ -83,7 +84,7 @@ impl Queue {
             // SAFETY: as the caller promises.
             raw: unsafe { context.device.get_device_queue(family.index, index) },
             submissions: submissions.collect::<Result<_>>()?,
-            empty: Batch::new(),
+            batch: Batch::new(),
             submitted: 0,
             failure: None,
             neighbours: can_give_way.then_some(Neighbours::NONE),
@@ -100,32 +101,15 @@ impl Queue {
         })
     }
 
-    /// Adds a prefix of `jobs` to the next batch, and returns that batch's number and the prefix's
-    /// length. `None` if there is no room, or another device queue is adding.
+    /// Lets `add` put work into the next batch and count it. Returns that batch's number and the
+    /// count, or `None` if nothing was added or another thread is adding.
     ///
     /// # Safety
-    /// The jobs' ranges stay alive until that batch has finished or is settled. `unit` is the
+    /// All that the work uses stays alive until that batch has finished or is settled. It uses a
     /// shader only if there is one, and this queue's family can compute.
-    pub unsafe fn add<'a>(
-        &self,
-        jobs: impl Iterator<Item = &'a Job>,
-        unit: CopyUnit,
-        share: Share,
-    ) -> Option<(u64, usize)> {
+    pub unsafe fn add(&self, add: impl FnOnce(&mut Batch) -> usize) -> Option<(u64, usize)> {
         let mut gathering = self.gathering.try_lock()?;
-        // SAFETY: as the caller promises.
-        let added = jobs.take_while(|job| unsafe { gathering.batch.add(job, unit, share) }).count();
-        (added > 0).then_some((gathering.number, added))
-    }
-
-    /// Like `add`, for the pages of a dispatch. See [`Batch::add_dispatch`] for the `limit`.
-    ///
-    /// # Safety
-    /// This queue's family can compute. The pipeline, the entries and all that they point to stay
-    /// alive until that batch has finished or is settled.
-    pub unsafe fn add_dispatch(&self, wanted: &Dispatch, limit: usize) -> Option<(u64, usize)> {
-        let mut gathering = self.gathering.try_lock()?;
-        let added = gathering.batch.add_dispatch(wanted, limit);
+        let added = add(&mut gathering.batch);
         (added > 0).then_some((gathering.number, added))
     }
 
@@ -215,32 +199,24 @@ impl Queue {
             return Ok(());
         }
         let Some(_turn) = self.context.driver_turn.try_read() else { return Ok(()) };
-        if !self.take_gathered(&mut submitter.empty) {
-            return Ok(());
+        match self.gathering.try_lock() {
+            Some(mut gathering) if !gathering.batch.is_empty() => {
+                std::mem::swap(&mut gathering.batch, &mut submitter.batch);
+                gathering.number += 1;
+            }
+            _ => return Ok(()),
         }
         let submission = &mut submitter.submissions[(number % IN_FLIGHT) as usize];
-        // SAFETY: its last batch has finished, the queue is locked, and those who added the jobs
-        // vouch for them.
-        unsafe { submission.start(submitter.raw, &submitter.empty) }?;
-        submitter.empty.clear();
+        // SAFETY: its last batch has finished, the queue is locked, and the jobs' owners vouch for
+        // them.
+        unsafe { submission.start(submitter.raw, &submitter.batch) }?;
+        submitter.batch.clear();
         submitter.submitted += 1;
         if number == finished {
             submitter.oldest_since = now_ns();
             self.idle.store(false, Relaxed);
         }
         Ok(())
-    }
-
-    /// Swaps the gathered batch for an empty one. False if it has no jobs, or a device queue is
-    /// adding.
-    fn take_gathered(&self, empty: &mut Batch) -> bool {
-        let Some(mut gathering) = self.gathering.try_lock() else { return false };
-        if gathering.batch.is_empty() {
-            return false;
-        }
-        std::mem::swap(&mut gathering.batch, empty);
-        gathering.number += 1;
-        true
     }
 }
 

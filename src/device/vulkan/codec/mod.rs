@@ -23,8 +23,7 @@ use crate::device::{
 /// What `common.glsl` asks of a work-group. Vulkan promises only half of each.
 const INVOCATIONS: u32 = 256;
 const SHARED_MEMORY: u32 = 32 << 10;
-/// The most pages that one batch compresses. A guest's requests in it wait for them all, and so do
-/// those in the next batch.
+/// The most pages that one batch compresses. Requests in it, and in the next, wait for them all.
 const COMPRESS_LIMIT: usize = 512;
 /// The most pages that one batch decompresses, for all queues together.
 const DECOMPRESS_LIMIT: usize = 2048;
@@ -143,17 +142,16 @@ impl Tasks {
         }
     }
 
-    /// Adds the first of `indexes` to the queue's next batch, as [`Queue::add_dispatch`] does.
+    /// Adds the first of `indexes` to the queue's next batch, and returns what [`Queue::add`] does.
     ///
     /// # Safety
-    /// The entries are set, and what they name stays alive until that batch has finished or
-    /// [`Tasks::settle`] has returned.
+    /// The entries are set, and what they name lives until that batch finishes or is settled.
     unsafe fn dispatch(&mut self, indexes: Range<usize>, limit: usize) -> Option<(u64, usize)> {
         let address = |index| self.table.target.address + (index * size_of::<Entry>()) as u64;
         let entries = address(indexes.start)..address(indexes.end);
         let wanted = Dispatch { pipeline: self.pipeline, entries, pages: indexes.len() };
         // SAFETY: the table and the context outlive the batch. The caller vouches for the rest.
-        let (batch, pages) = unsafe { self.queue.add_dispatch(&wanted, limit) }?;
+        let (batch, pages) = unsafe { self.queue.add(|it| it.add_dispatch(&wanted, limit)) }?;
         self.last_batch = Some(batch);
         Some((batch, pages))
     }
