@@ -4,48 +4,9 @@ use std::sync::Arc;
 
 use vm_memory::VolatileSlice;
 
-use super::region::Region;
+use super::guest::Segment;
 
 const SECTOR: usize = 512;
-
-/// Contiguous host memory: a guest's, or our own if it has no region.
-#[derive(Clone, Copy)]
-pub struct Segment<'m> {
-    pub bytes: VolatileSlice<'m>,
-    pub(super) region: Option<&'m Arc<Region>>,
-}
-
-impl<'m> Segment<'m> {
-    #[inline]
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.bytes.ptr_guard_mut().as_ptr()
-    }
-
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.bytes.len()
-    }
-
-    /// Gets the cache lines moving that will decide whether a transfer here can use a pin. Each
-    /// may take a walk of the page tables, so call this for many segments in one short loop, where
-    /// the walks overlap.
-    #[inline]
-    pub fn prefetch_pin(&self) {
-        if let Some(region) = self.region {
-            region.windows.prefetch(self.as_ptr() as usize - region.mapping.as_ptr() as usize);
-        }
-    }
-
-    /// The part from `start` to `end`, cut down to what there is.
-    #[inline]
-    fn part(&self, start: usize, end: usize) -> Self {
-        let end = end.min(self.len());
-        let start = start.min(end);
-        // SAFETY: the range lies within the segment.
-        let bytes = unsafe { VolatileSlice::new(self.as_ptr().add(start), end - start) };
-        Self { bytes, region: self.region }
-    }
-}
 
 /// Segments that are used up from the front.
 #[derive(Default)]
@@ -65,7 +26,7 @@ impl<'m> From<&'m mut [u8]> for Data<'m> {
 }
 
 impl<'m> Data<'m> {
-    /// It allocates nothing for its first segment.
+    /// An empty stream that will allocate nothing for its first segment.
     pub fn with_room() -> Self {
         Self { segments: Vec::with_capacity(1), ..Self::default() }
     }
@@ -85,21 +46,21 @@ impl<'m> Data<'m> {
     /// Appends a segment, joining it to the last if they touch, since long runs copy faster.
     #[inline]
     pub fn push(&mut self, segment: Segment<'m>) {
-        // A request's first buffer is fetched by the ring, together with those of other requests.
-        if self.len >= SECTOR && segment.len() >= SECTOR {
+        let len = segment.len();
+        // A request's first buffer is prefetched by the ring, with those of other requests.
+        if self.len >= SECTOR && len >= SECTOR {
             segment.prefetch_pin();
         }
-        self.len += segment.len();
+        self.len += len;
         match self.segments[self.first..].last_mut() {
             Some(last)
                 if last.as_ptr().wrapping_add(last.len()) == segment.as_ptr()
                     && last.region.zip(segment.region).is_some_and(|(a, b)| Arc::ptr_eq(a, b)) =>
             {
                 // SAFETY: both parts lie in one region's mapping, side by side.
-                last.bytes =
-                    unsafe { VolatileSlice::new(last.as_ptr(), last.len() + segment.len()) };
+                last.bytes = unsafe { VolatileSlice::new(last.as_ptr(), last.len() + len) };
             }
-            _ if segment.len() > 0 => self.segments.push(segment),
+            _ if len > 0 => self.segments.push(segment),
             _ => {}
         }
     }

@@ -1,44 +1,43 @@
-//! Moving bytes between guest memory and devices: what every kind of device needs, done once.
+//! Moves bytes between guest memory and devices: what every kind of device needs, done once.
+//!
+//! A *job* is one copy between device memory and host memory. It reaches guest memory directly
+//! where that is pinned. Otherwise it is *staged*: it goes through a buffer that the device can
+//! always reach. To follow a request, start at `transfers.rs` and go on to `queue.rs`. To see how a
+//! device opens, start at `pool.rs`.
 
-mod back_off;
+mod allocation;
 mod codec;
-mod counter;
 mod data;
-mod device_queues;
-mod extent;
 mod grace;
 mod guest;
 mod health;
-mod latency;
-mod monitor;
 mod open_device;
 mod pin;
 mod pinner;
 mod pool;
 mod proof;
-mod region;
-mod route;
-mod transfer_queue;
+mod queue;
+mod shims; // SHIM
+mod staging;
+mod stats;
+mod timing;
 mod transfers;
-mod watchdog;
 
-pub use back_off::back_off;
+pub use allocation::Allocation;
+pub use allocation::Allocation as Extent; // SHIM
 pub use codec::{CompressQueue, StoredBlock};
-pub use counter::Counter;
-pub use data::{Data, Segment};
-pub use extent::Extent;
+pub use data::Data;
 #[cfg(test)]
 pub use grace::loom_model;
 pub use grace::{Grace, Rcu, Reader};
-pub use guest::{GuestMemory, MAX_REGIONS};
+pub use guest::{GuestMemory, MAX_REGIONS, RegionSpec, Segment};
 pub use health::Fault;
-pub use latency::{Histogram, Latencies};
 pub use open_device::OpenDevice;
 pub use pin::prepare_guard;
 pub use pinner::{Pinner, Pinning};
 pub use pool::Pool;
 pub use proof::{CopyMethod, CopyMethodState, ScratchStore, Verdict};
-pub use region::RegionSpec;
-pub use route::Batch;
-pub use transfer_queue::Step;
-pub use transfers::Transfers;
+pub use queue::Step;
+pub use stats::{Counter, Histogram, Latencies};
+pub use timing::back_off;
+pub use transfers::{Batch, Transfers};

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::health::{Fault, Health};
-use super::open_device::OpenDevice;
-use super::proof::{CopyMethodState, Purpose, ScratchStore, open_and_prove};
-use super::watchdog;
+use super::open_device::{OpenDevice, watchdog};
+use super::proof::{CopyMethodState, Purpose, ScratchStore, Verdict, open_and_prove};
 use crate::device::{Api, CpuAccess, Error, Info, LOST_IN_A_CRASH, Spec, catalog};
 
 type FaultHandler = Arc<dyn Fn(&Spec, &Error, Fault) + Send + Sync>;
@@ -20,6 +20,7 @@ struct Entry {
     context: Weak<()>,
 }
 
+#[derive(Default)]
 pub struct Pool {
     entries: Mutex<HashMap<Spec, Entry>>,
     /// Held while a driver starts, which takes too long to hold `entries` for.
@@ -31,25 +32,8 @@ pub struct Pool {
     /// Devices on their second try.
     retried: Vec<Spec>,
     scratch: Arc<ScratchStore>,
-    on_fault: FaultHandler,
-}
-
-/// A device may have been opened without a proof, for the sake of the data that it holds.
-fn fit_for_new_data(device: Arc<OpenDevice>) -> Result<Arc<OpenDevice>> {
-    let verdicts = device.ways().verdicts();
-    if let Some(unproved) = verdicts.iter().find(|it| it.state == CopyMethodState::Unproved) {
-        let why = unproved.why.as_deref().unwrap_or_default();
-        bail!("{} could not be tested ({why}); `restart` tries again", device.spec);
-    }
-    Ok(device)
-}
-
-impl Default for Pool {
-    fn default() -> Self {
-        Self::new(HashMap::new(), Arc::default(), |device, error, _| {
-            log::error!("{device} has failed: {error}");
-        })
-    }
+    /// Without a handler, faults are only logged.
+    on_fault: Option<FaultHandler>,
 }
 
 impl Pool {
@@ -58,19 +42,11 @@ impl Pool {
         scratch: Arc<ScratchStore>,
         on_fault: impl Fn(&Spec, &Error, Fault) + Send + Sync + 'static,
     ) -> Self {
-        Self {
-            entries: Mutex::default(),
-            opening: Mutex::default(),
-            opening_folder: Mutex::default(),
-            banned,
-            retried: Vec::new(),
-            scratch,
-            on_fault: Arc::new(on_fault),
-        }
+        Self { banned, scratch, on_fault: Some(Arc::new(on_fault)), ..Self::default() }
     }
 
     /// Names the devices that an earlier process has lost, and that get another try. Their codecs
-    /// stay unused: had one caused the fault, it would do so again, and the device be given up.
+    /// stay unused: a codec that caused the fault would do so again, and cost us the device.
     pub fn retrying(self, retried: Vec<Spec>) -> Self {
         Self { retried, ..self }
     }
@@ -79,7 +55,7 @@ impl Pool {
         self.entries.lock().get(spec)?.device.upgrade()
     }
 
-    /// Unlike `find`, it does not keep the device open, and holds until its context is gone.
+    /// Unlike `find`, it does not keep the device open, and is true until the context is gone.
     pub fn is_open(&self, spec: &Spec) -> bool {
         self.entries.lock().get(spec).is_some_and(|entry| entry.context.strong_count() > 0)
     }
@@ -89,10 +65,9 @@ impl Pool {
     }
 
     pub fn all(&self) -> Vec<Arc<OpenDevice>> {
-        let mut devices: Vec<_> =
-            self.entries.lock().values().filter_map(|entry| entry.device.upgrade()).collect();
-        devices.sort_by_key(|device| device.spec.to_string());
-        devices
+        let entries = self.entries.lock();
+        let devices = entries.values().filter_map(|entry| entry.device.upgrade());
+        devices.sorted_by_key(|device| device.spec.to_string()).collect()
     }
 
     /// Opens the devices that `spec` means, for a new disk. Only `auto` gives several. It passes
@@ -107,16 +82,14 @@ impl Pool {
             ensure!(device.traits.exports, "{LOST_IN_A_CRASH}; accept that with --device {spec}");
             Ok(device)
         })?;
-        for sentence in &selection.passed_over {
-            log::warn!("{sentence}");
-        }
+        selection.passed_over.iter().for_each(|sentence| log::warn!("{sentence}"));
         Ok(selection.devices)
     }
 
     /// Opens the one device that `spec` means, to put data there. For `auto`, it is the first.
     pub fn open(&self, spec: &Spec) -> Result<Arc<OpenDevice>> {
         match self.find_usable(spec)? {
-            Some(device) => fit_for_new_data(device),
+            Some(device) => require_proofs(device),
             None => self.open_all(spec)?.into_iter().next().context("there is no device"),
         }
     }
@@ -131,7 +104,7 @@ impl Pool {
 
     /// Opens a device that has been listed, for a new disk.
     pub fn open_found(&self, info: Info) -> Result<Arc<OpenDevice>> {
-        fit_for_new_data(self.open_for(Purpose::NewData, info)?)
+        require_proofs(self.open_for(Purpose::NewData, info)?)
     }
 
     /// The device if it is open, or an error if it has failed.
@@ -154,31 +127,47 @@ impl Pool {
             return Ok(device);
         }
         let device = self.start(purpose, info).with_context(|| format!("cannot open {spec}"))?;
-        let entry =
-            Entry { device: Arc::downgrade(&device), context: Arc::downgrade(&device.context) };
-        self.entries.lock().insert(spec, entry);
+        let context = Arc::downgrade(&device.context);
+        self.entries.lock().insert(spec, Entry { device: Arc::downgrade(&device), context });
         Ok(device)
     }
 
     fn start(&self, purpose: Purpose, info: Info) -> Result<Arc<OpenDevice>> {
         let proved = open_and_prove(&info, purpose, &self.scratch)?;
-        let spec = info.spec();
-        let on_fault = self.on_fault.clone();
-        let health = Health::new(move |error, fault| on_fault(&spec, error, fault));
+        let (spec, on_fault) = (info.spec(), self.on_fault.clone());
+        log::debug!("opened {spec}, whose proofs took {:?}", proved.proof.took);
+        let health = Health::new(Box::new(move |error, fault| match &on_fault {
+            Some(on_fault) => on_fault(&spec, error, fault),
+            None => log::error!("{spec} has failed: {error}"),
+        }));
         let device = Arc::new(OpenDevice::new(info, proved, health));
         if self.retried.contains(&device.spec) && device.driver.has_codec() {
-            device
-                .codec
-                .rule_out("the device was lost under an earlier process; `restart` tries again");
+            let why = "the device was lost under an earlier process; `restart` tries again";
+            let _ = device.codec.verdict.set(Err(why.into()));
         }
         if device.traits.cpu != CpuAccess::Always {
-            watchdog::start(&device)?;
+            let watched = Arc::downgrade(&device);
+            crate::sys::spawn("watchdog", move || watchdog(&watched))?;
         }
-        for verdict in device.ways().verdicts() {
-            if matches!(verdict.state, CopyMethodState::Failed | CopyMethodState::Unproved) {
-                log::warn!("{}: {verdict}", device.spec);
-            }
+        for Verdict { way: method, state, why } in &device.proof.methods.verdicts {
+            let what = match state {
+                CopyMethodState::Failed => "failed its proof and is not used",
+                CopyMethodState::Unproved => "is unproved",
+                CopyMethodState::Proved | CopyMethodState::Unavailable => continue,
+            };
+            let why = why.as_deref().unwrap_or_default();
+            log::warn!("{}: the copy method '{method}' {what} ({why})", device.spec);
         }
         Ok(device)
     }
+}
+
+/// A device that was opened without its proofs, for the sake of its data, gets no new data.
+fn require_proofs(device: Arc<OpenDevice>) -> Result<Arc<OpenDevice>> {
+    let verdicts = &device.proof.methods.verdicts;
+    if let Some(unproved) = verdicts.iter().find(|it| it.state == CopyMethodState::Unproved) {
+        let why = unproved.why.as_deref().unwrap_or_default();
+        bail!("{} could not be tested ({why}); `restart` tries again", device.spec);
+    }
+    Ok(device)
 }

@@ -14,11 +14,11 @@ mod sync {
 
     pub use parking_lot::Mutex;
 
-    /// Returns once `done` does, which other threads bring about.
+    /// Polls until other threads have made `done` true.
     pub fn wait_until(done: impl Fn() -> bool) {
         let began = crate::sys::now_ns();
         while !done() {
-            crate::transfer::back_off::back_off(crate::sys::now_ns() - began);
+            crate::transfer::timing::back_off(crate::sys::now_ns() - began);
         }
     }
 }

@@ -81,7 +81,7 @@ impl Grace {
 /// One queue thread's right to read the tables.
 pub struct Reader {
     grace: Arc<Grace>,
-    /// A copy of the grace's, which saves the hot path a pointer.
+    /// A copy of the grace's identity, which saves the hot path a pointer.
     identity: u64,
     reached: Arc<Epoch>,
 }
@@ -174,7 +174,7 @@ impl<T> Rcu<T> {
         self.current.load(Relaxed) as usize
     }
 
-    /// The entry, for threads that are no readers.
+    /// The entry, for threads that are not readers.
     pub fn snapshot(&self) -> Option<Arc<T>> {
         self.owner.lock().clone()
     }

@@ -1,172 +1,303 @@
-//! One run of the proofs on one context. It has a thread of its own, so that whoever waits for it
-//! can give up on a driver that never returns.
+//! One run of the proofs on one context: what is written, and how it is read back. The run has a
+//! thread of its own, so that whoever waits for it can give up on a driver that never returns.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use super::exercise::{Exercise, SCRATCH_LEN, Setback};
-use super::ways::{CopyMethod, CopyMethodState, CopyMethods, Verdict};
-use crate::device::{Device, DeviceQueue, Error, ErrorKind, Export, Memory, Result};
-use crate::transfer::health::tick;
+use super::methods::CopyMethodState::{Failed, Proved, Unavailable};
+use super::methods::{CopyMethod, CopyMethods, Verdict};
+use crate::device::{
+    Device, DeviceQueue, Engine, Error, ErrorKind, Export, HostRange, Job, MIN_STAGING, Memory,
+    Mover, Op, Place,
+};
+use crate::sys::mapping::Mapping;
+use crate::sys::now_ns;
+use crate::transfer::timing::{back_off, tick};
 
-/// The ways that a device has, in the order in which they are proved.
-pub fn offered_ways(driver: &dyn Device) -> Vec<CopyMethod> {
-    let mut ways = vec![CopyMethod::CopyEngine];
-    if driver.has_kernel() {
-        ways.push(CopyMethod::Kernel);
-    }
-    ways.extend([CopyMethod::Staged, CopyMethod::Zeroing]);
-    if driver.traits().pin_from.is_some() {
-        ways.push(CopyMethod::Pinned);
-    }
-    ways
-}
+const SCRATCH_LEN: usize = MIN_STAGING;
+/// These two cover the scratch memory, with the longest jobs that are ever staged.
+const LONG_WRITES: [Range<usize>; 2] = [SCRATCH_LEN / 2..SCRATCH_LEN, 0..SCRATCH_LEN / 2];
+/// These go on top, with gaps in which a job that writes too much would show.
+const SHORT_WRITES: [Range<usize>; 5] =
+    [65_536..66_048, 4112..4128, 204_800..208_896, 102_448..122_944, 8192..12_288];
+/// These cover it again, but are cut elsewhere and come in another order. So a mistake in
+/// addressing that both directions make does not cancel out.
+const READS: [Range<usize>; 6] =
+    [4624..69_632, 16..528, 200_704..SCRATCH_LEN, 0..16, 69_632..200_704, 528..4624];
+const ZEROED: [Range<usize>; 2] = [512..1024, 20_480..163_840];
 
-/// How an attempt ended.
-pub enum Ending {
-    /// Every way that matters has a verdict. `scratch` is there if the device can export.
-    Complete {
-        device_queue: Box<dyn DeviceQueue>,
-        scratch: Option<Export>,
-    },
-    /// A way failed with a driver error, so the other ways need a new context.
+pub enum Outcome {
+    /// Every copy method that matters has a verdict. `scratch` is there if the device can export.
+    Complete { queue: Box<dyn DeviceQueue>, scratch: Option<Export> },
+    /// A method failed with a driver error, so the other methods need a new context.
     ContextSpoiled,
-    /// The proofs could not go on, for want of memory above all.
-    Impossible {
-        device_queue: Option<Box<dyn DeviceQueue>>,
-        error: Error,
-    },
-    NoDeviceQueue(Error),
-    /// The wait for the next verdict was given up. The thread is still in the driver.
+    /// The proofs could not go on, usually for lack of memory.
+    Impossible { queue: Option<Box<dyn DeviceQueue>>, error: Error },
+    /// The wait for the next verdict timed out. The thread is still in the driver.
     TooSlow(JoinHandle<()>),
 }
 
 enum Message {
     Verdict(Verdict),
-    Ended(Ending),
+    Ended(Result<Outcome, Error>),
 }
 
-/// Proves the ways on which `ways` has no verdict yet, and adds theirs. It waits `ticks` for each.
-/// `reserved` is the scratch memory of an earlier process.
+/// Proves the undecided `methods` and adds their verdicts, waiting `ticks` for each. `inherited`
+/// is the scratch memory of an earlier process. It fails if the device gives no queue.
 pub fn attempt(
     driver: &Arc<dyn Device>,
-    reserved: Option<Export>,
-    ways: &mut CopyMethods,
+    inherited: Option<Export>,
+    methods: &mut CopyMethods,
     ticks: u32,
-) -> std::io::Result<Ending> {
-    let (sender, messages) = channel();
+) -> anyhow::Result<Outcome> {
+    let (sender, messages) = mpsc::channel();
     let abandoned = Arc::new(AtomicBool::new(false));
-    let prover = Prover {
-        driver: driver.clone(),
-        ways: ways.clone(),
-        sender: sender.clone(),
-        abandoned: abandoned.clone(),
-    };
-    let thread = crate::sys::spawn("proof", move || {
-        let ending = prover.run(reserved);
-        let _ = sender.send(Message::Ended(ending));
+    let thread = crate::sys::spawn("proof", {
+        let (driver, methods, abandoned) = (driver.clone(), methods.clone(), abandoned.clone());
+        move || {
+            let outcome = prove_each(&*driver, inherited, methods, &sender, &abandoned);
+            // A spoiled context must be gone by the time that the caller opens the next.
+            drop(driver);
+            let _ = sender.send(Message::Ended(outcome));
+        }
     })?;
-    loop {
-        match receive_within(&messages, ticks) {
-            Some(Message::Verdict(verdict)) => ways.add(verdict),
-            Some(Message::Ended(ending)) => return Ok(ending),
-            None => {
-                abandoned.store(true, Relaxed);
-                return Ok(Ending::TooSlow(thread));
+    // Waiting a tick at a time makes a pause of the whole process count as one tick.
+    while let Some(message) = (0..ticks).find_map(|_| messages.recv_timeout(tick()).ok()) {
+        match message {
+            Message::Verdict(verdict) => methods.verdicts.push(verdict),
+            Message::Ended(outcome) => return Ok(outcome?),
+        }
+    }
+    abandoned.store(true, Relaxed);
+    Ok(Outcome::TooSlow(thread))
+}
+
+fn prove_each(
+    driver: &dyn Device,
+    inherited: Option<Export>,
+    mut methods: CopyMethods,
+    sender: &mpsc::Sender<Message>,
+    abandoned: &AtomicBool,
+) -> Result<Outcome, Error> {
+    let mut queue = driver.open_device_queue()?;
+    let (memory, scratch) = match obtain_scratch(driver, inherited) {
+        Ok(obtained) => obtained,
+        Err(error) => return Ok(Outcome::Impossible { queue: Some(queue), error }),
+    };
+    assert!(queue.staging().len >= SCRATCH_LEN);
+    let expected = vec![0; SCRATCH_LEN];
+    let mut prover = Prover { driver, queue: &mut *queue, memory: &*memory, expected, abandoned };
+    for method in methods.undecided(driver) {
+        if abandoned.load(Relaxed) || methods.why_useless(driver).is_some() {
+            break;
+        }
+        let verdict = match prover.prove(method, &methods) {
+            Ok(()) => Verdict { way: method, state: Proved, why: None },
+            Err(Failure::WrongBytes(why)) => Verdict::new(method, Failed, why),
+            Err(Failure::Declined(error)) if error.kind != ErrorKind::Lost => {
+                Verdict::new(method, Unavailable, error.detail())
             }
-        }
-    }
-}
-
-/// It waits a tick at a time, so that a pause of the whole process counts as one.
-fn receive_within(messages: &Receiver<Message>, ticks: u32) -> Option<Message> {
-    for _ in 0..ticks {
-        match messages.recv_timeout(tick()) {
-            Ok(message) => return Some(message),
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => break,
-        }
-    }
-    None
-}
-
-struct Prover {
-    driver: Arc<dyn Device>,
-    ways: CopyMethods,
-    sender: Sender<Message>,
-    abandoned: Arc<AtomicBool>,
-}
-
-impl Prover {
-    fn run(mut self, reserved: Option<Export>) -> Ending {
-        let driver = self.driver.clone();
-        let abandoned = self.abandoned.clone();
-        let mut device_queue = match driver.open_device_queue() {
-            Ok(device_queue) => device_queue,
-            Err(error) => return Ending::NoDeviceQueue(error),
+            Err(Failure::Queue(error)) if error.kind == ErrorKind::OutOfMemory => {
+                return Ok(Outcome::Impossible { queue: None, error });
+            }
+            Err(Failure::Declined(error) | Failure::Queue(error)) => {
+                let _ = sender.send(Message::Verdict(Verdict::new(method, Failed, error)));
+                return Ok(Outcome::ContextSpoiled);
+            }
         };
-        let (memory, scratch) = match obtain_scratch(&*driver, reserved) {
-            Ok(obtained) => obtained,
-            Err(error) => return Ending::Impossible { device_queue: Some(device_queue), error },
-        };
-        // SAFETY: the memory has that length, and is dropped after the exercise.
-        let mut exercise =
-            unsafe { Exercise::new(&*driver, &mut *device_queue, memory.place(), &abandoned) };
-        let offered = offered_ways(&*driver);
-        for &way in &offered {
-            if abandoned.load(Relaxed) || self.ways.why_useless(&offered).is_some() {
-                break;
-            }
-            if self.ways.verdict(way).is_some() {
-                continue;
-            }
-            match exercise.prove(way, &self.ways) {
-                Ok(()) => self.announce(Verdict::proved(way)),
-                Err(Setback::WrongBytes(why)) => {
-                    self.announce(Verdict::against(way, CopyMethodState::Failed, why));
-                }
-                Err(Setback::Declined(error)) if error.kind != ErrorKind::Lost => {
-                    self.announce(Verdict::against(
-                        way,
-                        CopyMethodState::Unavailable,
-                        error.detail(),
-                    ));
-                }
-                Err(Setback::DeviceQueue(error)) if error.kind == ErrorKind::OutOfMemory => {
-                    return Ending::Impossible { device_queue: None, error };
-                }
-                Err(Setback::Declined(error) | Setback::DeviceQueue(error)) => {
-                    self.announce(Verdict::against(way, CopyMethodState::Failed, error));
-                    return Ending::ContextSpoiled;
-                }
-            }
-        }
-        Ending::Complete { device_queue, scratch }
+        methods.verdicts.push(verdict.clone());
+        let _ = sender.send(Message::Verdict(verdict));
     }
-
-    fn announce(&mut self, verdict: Verdict) {
-        self.ways.add(verdict.clone());
-        let _ = self.sender.send(Message::Verdict(verdict));
-    }
+    Ok(Outcome::Complete { queue, scratch })
 }
 
-/// The scratch memory that was reserved or, failing that, new memory. The export is what reserves
-/// it for the next process.
+/// The inherited scratch memory or else new memory, and the export that keeps it for the next
+/// process.
 fn obtain_scratch(
     driver: &dyn Device,
-    reserved: Option<Export>,
-) -> Result<(Box<dyn Memory>, Option<Export>)> {
-    if let Some(export) = reserved
+    inherited: Option<Export>,
+) -> Result<(Box<dyn Memory>, Option<Export>), Error> {
+    if let Some(export) = inherited
         && let Ok(memory) = driver.import(export.try_clone()?, SCRATCH_LEN)
     {
         return Ok((memory, Some(export)));
     }
-    let Some(mut memory) = driver.allocate(&[SCRATCH_LEN])?.pop() else {
-        return Err(Error::new(ErrorKind::Other, "the device returned no memory"));
-    };
+    let none = || Error::new(ErrorKind::Other, "the device returned no memory");
+    let mut memory = driver.allocate(&[SCRATCH_LEN])?.pop().ok_or_else(none)?;
     let export = if driver.traits().exports { Some(memory.export()?) } else { None };
     Ok((memory, export))
+}
+
+/// Why a copy method was not proved.
+enum Failure {
+    WrongBytes(String),
+    /// The driver would not pin the memory.
+    Declined(Error),
+    /// The device queue has failed and settled, and must not be used again.
+    Queue(Error),
+}
+
+/// How a pattern travels: by which mover, and through which `SCRATCH_LEN` bytes of host memory.
+#[derive(Clone, Copy)]
+struct Path {
+    mover: Option<Mover>,
+    cpu: *mut u8,
+    place: Place,
+}
+
+impl Path {
+    fn store(&self, bytes: &[u8]) {
+        assert!(bytes.len() <= SCRATCH_LEN);
+        // SAFETY: the memory is that long, and no job is running.
+        unsafe { self.cpu.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// Compares all of the host memory. `describe` is given the number of wrong bytes.
+    fn compare(&self, expected: &[u8], describe: impl Fn(usize) -> String) -> Result<(), Failure> {
+        // SAFETY: the memory is that long, and no job is running.
+        let found = unsafe { std::slice::from_raw_parts(self.cpu, SCRATCH_LEN) };
+        if found == expected || crate::sys::test_switch::on("no-proof") {
+            return Ok(());
+        }
+        let wrong = found.iter().zip(expected).filter(|(a, b)| a != b).count();
+        Err(Failure::WrongBytes(describe(wrong)))
+    }
+}
+
+fn random_pattern() -> Vec<u8> {
+    let mut bytes = vec![0; SCRATCH_LEN];
+    fastrand::fill(&mut bytes);
+    bytes
+}
+
+struct Prover<'a> {
+    driver: &'a dyn Device,
+    queue: &'a mut dyn DeviceQueue,
+    /// The scratch memory, which is `SCRATCH_LEN` long, and what it should hold.
+    memory: &'a dyn Memory,
+    expected: Vec<u8>,
+    /// Nobody waits for the result any more.
+    abandoned: &'a AtomicBool,
+}
+
+impl Prover<'_> {
+    /// Proves `method`, relying only on the methods that `so_far` allows.
+    fn prove(&mut self, method: CopyMethod, so_far: &CopyMethods) -> Result<(), Failure> {
+        let staging = self.queue.staging();
+        let staged = |mover| Path { mover, cpu: staging.cpu as *mut u8, place: staging.place };
+        match method {
+            CopyMethod::CopyEngine => self.round_trip(staged(Some(Mover::CopyEngine))),
+            CopyMethod::Kernel => {
+                self.round_trip(staged(Some(Mover::Kernel)))?;
+                if so_far.allows(CopyMethod::CopyEngine) {
+                    // The two share the disk, so each must see what the other wrote.
+                    self.check(staged(Some(Mover::CopyEngine)))?;
+                }
+                Ok(())
+            }
+            CopyMethod::Staged => self.round_trip(staged(so_far.only_mover())),
+            CopyMethod::Zeroing => {
+                let path = staged(so_far.only_mover());
+                self.write(path, &LONG_WRITES)?;
+                self.run(Op::Zero, path, &ZEROED)?;
+                ZEROED.into_iter().for_each(|range| self.expected[range].fill(0));
+                self.check(path)
+            }
+            CopyMethod::Pinned => self.prove_pinning(so_far),
+        }
+    }
+
+    /// Pins a file like a guest's memory. The CPU uses a mapping of its own, as a guest does, so a
+    /// driver that works on a copy of the pages is found out.
+    fn prove_pinning(&mut self, so_far: &CopyMethods) -> Result<(), Failure> {
+        let declined = |error: std::io::Error| Failure::Declined(error.into());
+        let file = crate::device::guest_like_file(SCRATCH_LEN).map_err(declined)?;
+        let guest_view = Mapping::shared(&file, 0, SCRATCH_LEN).map_err(declined)?;
+        let pinned_view = Mapping::shared(&file, 0, SCRATCH_LEN).map_err(declined)?;
+        let guest = Path { mover: None, cpu: guest_view.as_ptr(), place: Place::default() };
+        let guest_data = random_pattern();
+
+        guest.store(&guest_data);
+        let file = Some((file.as_fd(), 0));
+        let range = HostRange { address: pinned_view.as_ptr(), len: SCRATCH_LEN, file };
+        // SAFETY: the mapping is new, and is dropped after the pin.
+        let pin = unsafe { self.driver.pin(range) }.map_err(Failure::Declined)?;
+        guest.compare(&guest_data, |wrong| format!("pinning changed {wrong} bytes of memory"))?;
+        if so_far.allows(CopyMethod::CopyEngine) {
+            self.round_trip(Path { mover: Some(Mover::CopyEngine), place: pin.place(), ..guest })?;
+        }
+        if so_far.allows(CopyMethod::Kernel) {
+            self.round_trip(Path { mover: Some(Mover::Kernel), place: pin.place(), ..guest })?;
+        }
+        guest.store(&guest_data);
+        drop(pin);
+        guest.compare(&guest_data, |wrong| format!("unpinning changed {wrong} bytes of memory"))
+    }
+
+    fn round_trip(&mut self, path: Path) -> Result<(), Failure> {
+        self.write(path, &LONG_WRITES)?;
+        self.write(path, &SHORT_WRITES)?;
+        self.check(path)
+    }
+
+    /// Writes new random bytes to `ranges`.
+    fn write(&mut self, path: Path, ranges: &[Range<usize>]) -> Result<(), Failure> {
+        let mut bytes = Vec::new();
+        for range in ranges {
+            fastrand::fill(&mut self.expected[range.clone()]);
+            bytes.extend_from_slice(&self.expected[range.clone()]);
+        }
+        path.store(&bytes);
+        self.run(Op::Write, path, ranges)
+    }
+
+    /// Reads all of the scratch memory back, and compares it.
+    fn check(&mut self, path: Path) -> Result<(), Failure> {
+        // A read that does nothing must not find the right bytes already there.
+        path.store(&random_pattern());
+        self.run(Op::Read, path, &READS)?;
+        let expected = READS.map(|range| &self.expected[range]).concat();
+        path.compare(&expected, |wrong| format!("{wrong} of {SCRATCH_LEN} bytes came back wrong"))
+    }
+
+    /// Runs a job for each range, with their bytes side by side in host memory, and waits for all.
+    fn run(&mut self, op: Op, path: Path, ranges: &[Range<usize>]) -> Result<(), Failure> {
+        let mut jobs = Vec::new();
+        let (scratch, mut host) = (self.memory.place(), path.place);
+        for range in ranges {
+            jobs.push(Job { op, disk: scratch.at(range.start), host, len: range.len() });
+            host = host.at(range.len());
+        }
+        if self.driver.has_kernel() {
+            self.queue.restrict(path.mover);
+        }
+        let engine =
+            if path.mover == Some(Mover::CopyEngine) { Engine::Copy } else { Engine::Auto };
+        self.finish(&jobs, engine).inspect_err(|_| self.queue.settle()).map_err(Failure::Queue)
+    }
+
+    fn finish(&mut self, jobs: &[Job], engine: Engine) -> Result<(), Error> {
+        let began = now_ns();
+        let (mut submitted, mut finished) = (0, 0);
+        loop {
+            if submitted < jobs.len() {
+                // SAFETY: the jobs lie in the scratch memory and in host memory that the caller
+                // holds. `run` returns only once they are finished or the queue has settled.
+                submitted += unsafe { self.queue.submit(&jobs[submitted..], engine) }?;
+            }
+            finished += self.queue.poll()?;
+            if finished == jobs.len() {
+                return Ok(());
+            } else if self.abandoned.load(Relaxed) {
+                // This may go on for the life of the process, so it must cost next to nothing.
+                std::thread::sleep(tick());
+            } else {
+                back_off(now_ns() - began);
+            }
+        }
+    }
 }

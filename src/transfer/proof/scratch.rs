@@ -1,7 +1,7 @@
-//! Keeps each device's scratch memory, and its last verdicts, for the next serving process.
+//! Persists each device's scratch memory and verdicts for the next serving process.
 //!
 //! That process may find the card filled by a game. It can then still run its proofs, or go by
-//! the verdicts if they are too slow.
+//! the verdicts if the proofs are too slow.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
@@ -11,13 +11,13 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::ways::CopyMethods;
+use super::methods::CopyMethods;
 use crate::device::{Export, Spec};
 use crate::records::{RecordStore, Records};
 
 const FOLDER: &str = "scratch";
 
-/// A slash, as in the name of a `file:` device, would make a folder of records.
+/// Escapes slashes, as in the name of a `file:` device, which would make a folder of records.
 fn key(device: &Spec) -> String {
     device.to_string().replace('%', "%25").replace('/', "%2F")
 }
@@ -26,47 +26,46 @@ fn key(device: &Spec) -> String {
 #[derive(Serialize, Deserialize)]
 struct ScratchRecord {
     detail: u64,
-    ways: CopyMethods,
+    #[serde(rename = "ways")]
+    methods: CopyMethods,
 }
 
 /// What an earlier process left for one device.
-pub(super) struct Inheritance {
+pub(super) struct Inherited {
     pub scratch: Export,
-    pub ways: CopyMethods,
+    pub methods: CopyMethods,
 }
 
 #[derive(Default)]
 struct State {
-    /// Left by an earlier process, for devices that this one has not opened.
-    inherited: HashMap<String, Inheritance>,
+    /// Only for devices that this process has not opened.
+    inherited: HashMap<String, Inherited>,
     /// How many open devices rely on each record. It can be two for a moment, because a device
     /// closes in the background and may be opened again meanwhile.
-    holders: HashMap<String, usize>,
+    claims: HashMap<String, usize>,
 }
 
-/// The default store keeps nothing beyond the process.
+/// The default one keeps nothing beyond the process.
 #[derive(Default)]
 pub struct ScratchStore {
-    record_store: RecordStore,
+    records: RecordStore,
     state: Mutex<State>,
 }
 
 impl ScratchStore {
-    /// Takes over the records of an earlier process. One that cannot be read is only a
-    /// reservation lost, so it is dropped.
-    pub fn restore(records: &mut Records, record_store: &RecordStore) -> Result<Self> {
-        let record_store = record_store.folder(FOLDER);
-        let mut records = records.take_folder(FOLDER);
+    /// Takes over the records of an earlier process. One that cannot be read holds only scratch
+    /// memory, so it is deleted.
+    pub fn restore(earlier: &mut Records, records: &RecordStore) -> Result<Self> {
+        let (mut earlier, records) = (earlier.take_folder(FOLDER), records.folder(FOLDER));
         let mut state = State::default();
-        for device in records.names() {
-            if let Ok(Some((ScratchRecord { detail, ways }, Some(fd)))) = records.take(&device) {
-                let scratch = Export { fd, detail };
-                state.inherited.insert(device, Inheritance { scratch, ways });
+        for key in earlier.names() {
+            if let Ok(Some((ScratchRecord { detail, methods }, Some(fd)))) = earlier.take(&key) {
+                state.inherited.insert(key, Inherited { scratch: Export { fd, detail }, methods });
             } else {
-                record_store.delete(&device)?;
+                records.delete(&key)?;
             }
         }
-        Ok(Self { record_store, state: Mutex::new(state) })
+        Ok(Self { records, state: Mutex::new(state) })
     }
 
     /// The GPU whose scratch memory the record with this key holds, if it is such a record.
@@ -76,50 +75,48 @@ impl ScratchStore {
 
     /// Frees the inherited memory on devices that this process has not opened.
     pub fn release_unclaimed(&self) -> Result<()> {
-        let mut state = self.state.lock();
-        state.inherited.drain().try_for_each(|(device, _)| self.record_store.delete(&device))
+        self.state.lock().inherited.drain().try_for_each(|(key, _)| self.records.delete(&key))
     }
 
-    pub(super) fn inheritance(&self, device: &Spec) -> Option<Inheritance> {
+    pub(super) fn inherited(&self, device: &Spec) -> Option<Inherited> {
         if crate::sys::test_switch::on("no-scratch") {
             return None;
         }
         let state = self.state.lock();
-        let inherited = state.inherited.get(&key(device))?;
-        let scratch = inherited.scratch.try_clone().ok()?;
-        Some(Inheritance { scratch, ways: inherited.ways.clone() })
+        let Inherited { scratch, methods } = state.inherited.get(&key(device))?;
+        Some(Inherited { scratch: scratch.try_clone().ok()?, methods: methods.clone() })
     }
 
-    /// Keeps `scratch` and `ways` on record until the result is dropped.
-    pub(super) fn reserve(
+    /// Keeps `scratch` and `methods` on record until the claim is dropped.
+    pub(super) fn persist(
         self: &Arc<Self>,
         device: &Spec,
         scratch: &Export,
-        ways: &CopyMethods,
-    ) -> Result<Reservation> {
-        let device = key(device);
-        let record = ScratchRecord { detail: scratch.detail, ways: ways.clone() };
+        methods: &CopyMethods,
+    ) -> Result<Claim> {
+        let key = key(device);
+        let record = ScratchRecord { detail: scratch.detail, methods: methods.clone() };
         let mut state = self.state.lock();
-        self.record_store.put(&device, &record, Some(scratch.fd.as_fd()))?;
-        state.inherited.remove(&device);
-        *state.holders.entry(device.clone()).or_default() += 1;
-        Ok(Reservation { store: self.clone(), device })
+        self.records.put(&key, &record, Some(scratch.fd.as_fd()))?;
+        state.inherited.remove(&key);
+        *state.claims.entry(key.clone()).or_default() += 1;
+        Ok(Claim { store: self.clone(), key })
     }
 }
 
 /// An open device's claim on its record. A device that is closed must leave nothing on the card.
-pub struct Reservation {
+pub struct Claim {
     store: Arc<ScratchStore>,
-    device: String,
+    key: String,
 }
 
-impl Drop for Reservation {
+impl Drop for Claim {
     fn drop(&mut self) {
         let mut state = self.store.state.lock();
-        let holders = state.holders.entry(self.device.clone()).or_insert(1);
-        *holders -= 1;
-        if *holders == 0 {
-            let _ = self.store.record_store.delete(&self.device);
+        let claims = state.claims.entry(self.key.clone()).or_insert(1);
+        *claims -= 1;
+        if *claims == 0 {
+            let _ = self.store.records.delete(&self.key);
         }
     }
 }

@@ -1,13 +1,14 @@
 //! A device queue's staging buffer, used as a ring.
 //!
 //! A guest's pages are in no cache, so the CPU's copies are gathered and done a batch at a time.
-//! Each can then fetch the next one's source while it runs.
+//! Each copy can then prefetch the next one's source while it runs.
 
 use std::collections::VecDeque;
 
+use super::data::Data;
+use super::guest::Segment;
 use crate::device::{ALIGNMENT, Op, Place, Staging};
 use crate::sys::cache::{self, Destination, Move};
-use crate::transfer::data::{Data, Segment};
 
 /// Short enough that the CPU's copy overlaps the device's.
 const MAX_PART: usize = 128 << 10;
@@ -36,17 +37,12 @@ pub struct StagingRing<'m> {
 impl<'m> StagingRing<'m> {
     /// With no buffer, nothing may be taken.
     pub fn new(buffer: Option<Staging>) -> Self {
-        Self {
-            buffer: buffer.unwrap_or(Staging { cpu: 0, place: Place::default(), len: 0 }),
-            taken: 0,
-            given_back: 0,
-            unfilled: Vec::new(),
-            receivers: VecDeque::new(),
-        }
+        let buffer = buffer.unwrap_or(Staging { cpu: 0, place: Place::default(), len: 0 });
+        Self { buffer, taken: 0, given_back: 0, unfilled: Vec::new(), receivers: VecDeque::new() }
     }
 
     /// Makes room for this many jobs of one segment each.
-    pub fn reserve(&mut self, jobs: usize) {
+    pub fn preallocate(&mut self, jobs: usize) {
         self.unfilled.reserve(jobs);
         self.receivers.reserve(jobs);
     }

@@ -1,6 +1,23 @@
-//! Latencies in buckets that one thread fills and any reads.
+//! Counts and latencies that one thread records on a request's path, and any thread reads.
 
-use super::counter::Counter;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// A count that one thread adds to and any reads, so it needs no locked instruction.
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
 
 /// Each doubling of the latency has this many buckets, so a percentile is at most 12.5% high.
 const STEPS: u64 = 8;

@@ -1,23 +1,20 @@
-//! One queue's decompressing on one device, from when a job is queued until its page is in place.
+//! One thread's decompressing on one device, from when a job is queued until its page is in place.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::watched::Watched;
 use crate::device::block::PAGE;
 use crate::device::{
     ALIGNMENT, Codec, DecompressJob, Decompressor, Engine, MAX_JOBS, Op, Place, Result,
 };
 use crate::sys::cache::{self, Destination, Move};
 use crate::sys::now_ns;
-use crate::transfer::back_off::back_off;
-use crate::transfer::data::Data;
-use crate::transfer::extent::Extent;
-use crate::transfer::open_device::OpenDevice;
-use crate::transfer::transfer_queue::{StagingRing, Step};
+use crate::transfer::health::Watched;
+use crate::transfer::staging::StagingRing;
+use crate::transfer::{Allocation, Data, OpenDevice, Step, back_off};
 
-/// Where a page is stored in an extent. `len` and `key` are those of `block::decompress`.
+/// Where a page is stored in an allocation. `len` and `key` are those of `block::decompress`.
 #[derive(Clone, Copy, Debug)]
 pub struct StoredBlock {
     /// A multiple of 16.
@@ -28,11 +25,11 @@ pub struct StoredBlock {
 }
 
 impl StoredBlock {
-    /// Whether all that a device may read for it is part of `extent`.
+    /// Whether all that a device may read for it is part of `allocation`.
     #[inline]
-    pub(in crate::transfer) fn lies_in(&self, extent: &Extent) -> bool {
+    pub(in crate::transfer) fn lies_in(&self, allocation: &Allocation) -> bool {
         (1..=PAGE).contains(&self.len)
-            && extent.admits(self.offset, self.len.next_multiple_of(ALIGNMENT))
+            && allocation.admits(self.offset, self.len.next_multiple_of(ALIGNMENT))
     }
 }
 
@@ -44,33 +41,32 @@ struct Pending {
 
 pub struct DecompressQueue<'m> {
     pub device: Arc<OpenDevice>,
-    /// `None` only while it is dropped.
-    decompressor: Option<Watched<dyn Decompressor>>,
+    decompressor: Watched<dyn Decompressor>,
     engine: Engine,
     staging: StagingRing<'m>,
     /// Every unfinished job, the oldest first.
     pending: VecDeque<Pending>,
-    /// The newest of those, which the decompressor has not taken yet.
+    /// The newest pending jobs, which the decompressor has not taken yet.
     unsubmitted: Vec<DecompressJob>,
-    /// The verdicts on the jobs that have ended, and the CPU's copies, during one `reap`.
+    /// During one `reap`: whether each ended job's block was intact, and the CPU's copies.
     intact: Vec<bool>,
     moves: Vec<Move>,
 }
 
 impl<'m> DecompressQueue<'m> {
     pub fn open(device: &Arc<OpenDevice>, codec: &dyn Codec, engine: Engine) -> Result<Self> {
-        let idle = device.codec.idle_decompressors.lock().pop();
+        let idle = device.idle_decompressors.lock().pop();
         let decompressor = match idle {
             Some(decompressor) => decompressor,
             None => {
-                let decompressor = device.call(|_| codec.open_decompressor())?;
-                Watched::new(decompressor, device.monitors.add_for_device_queue())
+                let inner = device.call(|_| codec.open_decompressor())?;
+                Watched::new(Some(inner), device.health.add_monitor(true), |it| it.settle())
             }
         };
         Ok(Self {
             device: device.clone(),
-            staging: StagingRing::new(Some(decompressor.get().staging())),
-            decompressor: Some(decompressor),
+            staging: StagingRing::new(decompressor.inner.as_ref().map(|it| it.staging())),
+            decompressor,
             engine,
             pending: VecDeque::new(),
             unsubmitted: Vec::new(),
@@ -84,81 +80,62 @@ impl<'m> DecompressQueue<'m> {
         self.pending.len()
     }
 
-    #[inline]
-    fn has_room(&self) -> bool {
-        self.pending.len() < MAX_JOBS && self.staging.has_room()
-    }
-
-    /// Queues a job that restores `block`, of the extent at `extent`, into the next page of `data`.
-    /// That goes through the staging buffer, unless the device reaches it at `pinned`.
+    /// Queues a job that decompresses `block` into the next page of `data`. The page is staged,
+    /// unless the device reaches it at `pinned`.
     ///
     /// # Safety
-    /// The block lies in the extent. That and the pin stay alive until `reap` has reported the job.
+    /// The block lies in the allocation, which like the pin lives until `reap` reports the job.
     #[inline]
     pub unsafe fn push(
         &mut self,
-        (extent, block): (Place, StoredBlock),
+        allocation: &Allocation,
+        block: StoredBlock,
         pinned: Option<Place>,
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        let Some(Watched { monitor, .. }) = &self.decompressor else { return Step::Failed };
-        if !self.has_room() {
+        if self.pending.len() >= MAX_JOBS || !self.staging.has_room() {
             return Step::Busy;
         }
-        let mut receivers = None;
-        let host = if let Some(host) = pinned {
+        let (host, receivers) = if let Some(host) = pinned {
             data.consume(PAGE, |_, _| ());
-            monitor.pinned_bytes.add(PAGE as u64);
-            host
+            self.decompressor.monitor.pinned_bytes.add(PAGE as u64);
+            (host, None)
         } else {
             // The ring holds only whole pages, so it never cuts one short.
             let Some(part) = self.staging.take(Op::Read, PAGE, data) else { return Step::Busy };
-            monitor.staged_bytes.add(PAGE as u64);
-            receivers = Some(part.receivers);
-            part.place
+            self.decompressor.monitor.staged_bytes.add(PAGE as u64);
+            (part.place, Some(part.receivers))
         };
-        let StoredBlock { offset, len, key } = block;
-        self.unsubmitted.push(DecompressJob {
-            block: extent.at(offset),
-            len: len as u32,
-            key,
-            host,
-        });
+        let (block, len, key) = (allocation.place.at(block.offset), block.len as u32, block.key);
+        self.unsubmitted.push(DecompressJob { block, len, key, host });
         self.pending.push_back(Pending { request, receivers });
         Step::Queued(PAGE)
     }
 
-    /// Hands queued jobs to the device. While `more` are coming, a small batch may wait for them.
+    /// Submits the queued jobs. While `more` are coming, a small batch may wait for them.
     #[inline]
     pub fn flush(&mut self, more: bool) {
-        let least = if more { self.device.traits.batch.max(1) } else { 1 };
-        let Some(decompressor) =
-            self.decompressor.as_mut().filter(|_| self.unsubmitted.len() >= least)
-        else {
+        let Self { device, decompressor, engine, unsubmitted: jobs, .. } = self;
+        if jobs.is_empty() || (more && jobs.len() < device.traits.batch) {
             return;
-        };
+        }
         decompressor.monitor.waiting.store(true, Relaxed);
         // SAFETY: those who queued the jobs keep their memory alive, and the staging is ours.
-        let submit = |it: &mut (dyn Decompressor + 'static)| unsafe {
-            it.submit(&self.unsubmitted, self.engine)
-        };
-        let taken = decompressor.call(&self.device.health, submit);
-        self.unsubmitted.drain(..taken.unwrap_or(0));
+        let taken = decompressor.call(&device.health, |it| unsafe { it.submit(jobs, *engine) });
+        jobs.drain(..taken.unwrap_or(0));
     }
 
     /// Reports each job that has ended, with its request and whether it succeeded, and returns
     /// their number. Their pages are in place once this returns.
     #[inline]
     pub fn reap(&mut self, mut ended: impl FnMut(u32, bool)) -> usize {
-        let Some(decompressor) = self.decompressor.as_mut().filter(|_| !self.pending.is_empty())
-        else {
+        if self.pending.is_empty() {
             return 0;
-        };
+        }
         self.intact.clear();
-        let polled = decompressor.call(&self.device.health, |it| it.poll(&mut self.intact));
-        let broken = decompressor.is_broken();
-        if broken {
+        let polled = self.decompressor.call(&self.device.health, |it| it.poll(&mut self.intact));
+        if self.decompressor.broken {
             self.unsubmitted.clear();
             self.intact.clear();
             self.intact.resize(self.pending.len(), false);
@@ -181,9 +158,9 @@ impl<'m> DecompressQueue<'m> {
         // and no new job has taken.
         unsafe { cache::copy_all(&self.moves, Destination::Cold) };
         self.moves.clear();
-        decompressor.monitor.jobs.add(count as u64);
+        self.decompressor.monitor.jobs.add(count as u64);
         if self.pending.is_empty() {
-            decompressor.monitor.waiting.store(false, Relaxed);
+            self.decompressor.monitor.waiting.store(false, Relaxed);
             self.staging.reset();
         }
         count
@@ -205,8 +182,6 @@ impl<'m> DecompressQueue<'m> {
 impl Drop for DecompressQueue<'_> {
     fn drop(&mut self) {
         self.drain(|_, _| ());
-        if let Some(decompressor) = self.decompressor.take().filter(|it| !it.is_broken()) {
-            self.device.codec.idle_decompressors.lock().push(decompressor);
-        }
+        self.device.idle_decompressors.lock().extend(self.decompressor.take());
     }
 }
