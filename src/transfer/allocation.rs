@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::data::Data;
 use super::health::Fault;
-use super::open_device::OpenDevice;
-use super::queue::{Step, TransferQueue, Wait, advance};
+use super::queue::{Step, TransferQueue, advance};
 use super::timing::timeout;
+use super::{Data, OpenDevice};
 use crate::device::{
     ALIGNMENT, CpuAccess, Engine, Error, ErrorKind, Export, Job, Memory, Op, Place, Result,
 };
@@ -106,7 +105,7 @@ impl Allocation {
         if buffer.is_empty() {
             return Ok(());
         }
-        let mut queue = TransferQueue::blocking(&self.device, Wait::Eagerly, timeout())?;
+        let mut queue = TransferQueue::blocking(&self.device, Engine::Copy, timeout())?;
         // SAFETY: the queue is dropped while `self` is borrowed.
         unsafe { self.queue_copy(&mut queue, op, offset, &mut buffer.into()) }?;
         queue.drain()
@@ -121,7 +120,8 @@ impl Allocation {
     ) -> Result<Vec<[u8; N]>> {
         let mut found = vec![[0; N]; places.len()];
         if !places.is_empty() {
-            let mut queue = TransferQueue::blocking(device, Wait::Asleep(engine), timeout())?;
+            let mut queue = TransferQueue::blocking(device, engine, timeout())?;
+            queue.sleeps = true;
             for (&(allocation, offset), bytes) in places.iter().zip(&mut found) {
                 let mut data = Data::from(bytes.as_mut_slice());
                 // SAFETY: the queue is dropped while the allocation is borrowed.
@@ -183,7 +183,7 @@ impl Allocation {
             }
             if data.len() > 0 {
                 // The device works on this part while the CPU prepares the next.
-                queue.flush(queue.wait.engine());
+                queue.flush(false);
             }
         }
         Ok(())
@@ -192,7 +192,7 @@ impl Allocation {
 
 /// Zeroes the given number of bytes at the start of each allocation of `device`.
 fn zero(device: &Arc<OpenDevice>, timeout: Duration, all: &[(&Allocation, usize)]) -> Result<()> {
-    let mut queue = TransferQueue::blocking(device, Wait::Eagerly, timeout)?;
+    let mut queue = TransferQueue::blocking(device, Engine::Copy, timeout)?;
     for &(allocation, len) in all.iter().filter(|(_, len)| *len > 0) {
         assert!(Arc::ptr_eq(&allocation.device, device) && allocation.admits(0, len));
         if !queue.has_room() {

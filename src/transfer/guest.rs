@@ -225,6 +225,7 @@ impl Region {
         let start = (window * WINDOW).max(first_page);
         let end = ((window + 1) * WINDOW).min(self.mapping.len());
         if self.page_size == WINDOW {
+            // The window is one huge page.
             return Ok(start..end);
         } else if !self.is_tmpfs {
             // A file's pages may be under writeback, and the guard cannot watch a device's.

@@ -113,9 +113,11 @@ impl Health {
         self.monitors.lock().iter().any(|monitor| monitor.calls.load(SeqCst) % 2 == 1)
     }
 
-    /// Notes one tick of the watchdog on every monitor, and returns the longest stall, in ticks.
+    /// Notes a tick of the watchdog on each monitor in use. Returns the longest stall, in ticks.
     pub fn tick(&self) -> u32 {
-        self.monitors.lock().iter().map(|monitor| monitor.tick()).max().unwrap_or(0)
+        let monitors = self.monitors.lock();
+        let in_use = monitors.iter().filter(|it| Arc::strong_count(it) > 1);
+        in_use.map(|monitor| monitor.tick()).max().unwrap_or(0)
     }
 
     pub fn traffic(&self) -> Traffic {

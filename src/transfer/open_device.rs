@@ -57,18 +57,13 @@ pub struct OpenDevice {
 pub struct CodecState {
     /// The codec once it is proved, or why it is never used.
     pub verdict: OnceLock<Result<Box<dyn Codec>, String>>,
-    /// Locked for the whole of a proof.
-    pub attempts: Mutex<CodecAttempts>,
+    /// A codec that has not passed stays here, since a device loads it only once. This is locked
+    /// for the whole of a proof.
+    pub loaded: Mutex<Option<Box<dyn Codec>>>,
+    /// When to try again after a proof that could not run. Until then it is 0.
+    pub not_before: AtomicU64,
     /// When a queue may next start a thread for the proof.
     pub next_thread: AtomicU64,
-}
-
-#[derive(Default)]
-pub struct CodecAttempts {
-    /// A codec that has not passed stays here, since a device loads it only once.
-    pub loaded: Option<Box<dyn Codec>>,
-    /// When to try again after a proof that could not run. Until then it is 0.
-    pub not_before: u64,
 }
 
 impl OpenDevice {
@@ -309,8 +304,9 @@ fn halt(device: &Arc<OpenDevice>) {
 }
 
 fn destroy_context(device: &OpenDevice) {
+    let is_proving = || device.proof.late.as_ref().is_some_and(|thread| !thread.is_finished());
     // A call to storage may never return, and must not cost the other disks their process.
-    while !device.driver.is_storage() && (device.health.is_in_call() || device.proof.is_running()) {
+    while !device.driver.is_storage() && (device.health.is_in_call() || is_proving()) {
         std::thread::sleep(tick() / 8);
     }
     // SAFETY: no call is in progress where that matters, `Monitor::call` starts none in this

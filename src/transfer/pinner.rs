@@ -108,6 +108,7 @@ enum Message {
 #[derive(Default)]
 struct Shared {
     closing: AtomicBool,
+    keeps_idle_pins: AtomicBool,
     /// The number of windows in the inbox.
     asking: AtomicUsize,
     /// Something was staged for lack of a pin since the thread last looked.
@@ -124,26 +125,13 @@ pub struct Pinner {
 impl Pinner {
     /// `None` if nothing may be pinned.
     pub fn start(pinning: &Arc<Pinning>, grace: &Arc<Grace>) -> io::Result<Option<Self>> {
-        Self::spawn(pinning.clone(), grace.clone(), false)
-    }
-
-    /// For buffers of our own, which no balloon wants back. Their pins stay however idle they are.
-    pub fn start_for_own_memory(
-        pinning: &Arc<Pinning>,
-        grace: &Arc<Grace>,
-    ) -> io::Result<Option<Self>> {
-        Self::spawn(pinning.clone(), grace.clone(), true)
-    }
-
-    fn spawn(pinning: Arc<Pinning>, grace: Arc<Grace>, keep: bool) -> io::Result<Option<Self>> {
         if pinning.limit == 0 {
             return Ok(None);
         }
         *pinning.refusal.lock() = None;
         let pins = Pins {
-            pinning,
-            grace,
-            keeps_idle_pins: keep,
+            pinning: pinning.clone(),
+            grace: grace.clone(),
             pins: Vec::new(),
             refusals: Vec::new(),
             pacing: Pacing::new(),
@@ -155,6 +143,11 @@ impl Pinner {
         let for_thread = shared.clone();
         let thread = crate::sys::spawn("pinner", move || pins.run(&inbox, &for_thread))?;
         Ok(Some(Self { messages, shared, thread: Some(thread) }))
+    }
+
+    /// For buffers of our own, which no balloon wants back: pins stay however idle they are.
+    pub fn keep_idle_pins(&self) {
+        self.shared.keeps_idle_pins.store(true, Relaxed);
     }
 
     /// Has all of `memory` pinned for `device`, without waiting for a load to ask for it.
@@ -219,7 +212,7 @@ impl Drop for Pinner {
 struct Pinned {
     pin: Arc<GuestPin>,
     window: WindowRef,
-    /// It is released when this reaches 0. Each use winds it up again.
+    /// It is released when this reaches 0. Each use resets it.
     sweeps_left: u32,
 }
 
@@ -228,7 +221,6 @@ struct Pinned {
 struct Pins {
     pinning: Arc<Pinning>,
     grace: Arc<Grace>,
-    keeps_idle_pins: bool,
     pins: Vec<Pinned>,
     refusals: Vec<Refusals>,
     pacing: Pacing,
@@ -258,7 +250,7 @@ impl Pins {
                 Err(_) => {}
             }
             if swept.elapsed() >= BETWEEN_SWEEPS {
-                self.sweep();
+                self.sweep(shared.keeps_idle_pins.load(Relaxed));
                 swept = Instant::now();
             }
         }
@@ -304,7 +296,7 @@ impl Pins {
             Ok((pin, driver_time)) => {
                 Refusals::of(&mut self.refusals, device).pause = Duration::ZERO;
                 let pin = Arc::new(pin);
-                self.grace.reclaim([window.get().publish(device, Some(pin.clone()))]);
+                self.grace.reclaim([window.get().set(device, Some(pin.clone()))]);
                 self.pinning.pinned.fetch_add(pin.range.len() as u64, Relaxed);
                 PINS_IN_PROCESS.fetch_add(1, Relaxed);
                 self.pins.push(Pinned { pin, window: window.clone(), sweeps_left: IDLE_SWEEPS });
@@ -324,10 +316,10 @@ impl Pins {
     }
 
     /// Releases the pins that are punched, idle or useless, and lets waiting windows ask again.
-    fn sweep(&mut self) {
+    fn sweep(&mut self, keeps_idle_pins: bool) {
         for Pinned { pin, window, sweeps_left } in &mut self.pins {
             window.region.windows.set_reads_canaries(false);
-            let is_wanted = pin.used.swap(false, Relaxed) || self.keeps_idle_pins;
+            let is_wanted = pin.used.swap(false, Relaxed) || keeps_idle_pins;
             *sweeps_left = if is_wanted { IDLE_SWEEPS } else { *sweeps_left - 1 };
             let punched = !pin.canary.is_whole(window.region.stamp());
             if punched && pin.was_refilled() {
@@ -359,7 +351,7 @@ impl Pins {
 
     fn unpin(&mut self, unwanted: impl Fn(&Pinned) -> bool) {
         let gone: Vec<_> = self.pins.extract_if(.., |it| unwanted(it)).collect();
-        self.grace.reclaim(gone.iter().map(|it| it.window.get().publish(&it.pin.device, None)));
+        self.grace.reclaim(gone.iter().map(|it| it.window.get().set(&it.pin.device, None)));
         for it in gone {
             let len = it.pin.range.len();
             it.pin.device.clone().under_watchdog(|| drop(it));

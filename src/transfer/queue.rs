@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::data::Data;
 use super::health::{Monitor, Watched};
-use super::open_device::OpenDevice;
 use super::staging::{Part, StagingRing};
 use super::timing::{back_off, nap};
+use super::{Data, OpenDevice};
 use crate::device::{DeviceQueue, Engine, Job, MAX_JOBS, Op, Place, Result, copy_by_cpu};
 use crate::sys::cache::{self, Destination, Move};
 use crate::sys::journal::{BLOCK, JournalWriter};
@@ -34,21 +33,6 @@ pub enum Step {
     Failed,
 }
 
-/// How a thread submits jobs that it blocks on, and waits for them.
-#[derive(Clone, Copy)]
-pub enum Wait {
-    /// On the copy engine, spinning at first.
-    Eagerly,
-    /// For many short jobs that no guest is waiting for.
-    Asleep(Engine),
-}
-
-impl Wait {
-    pub fn engine(self) -> Engine {
-        if let Self::Asleep(engine) = self { engine } else { Engine::Copy }
-    }
-}
-
 /// What is to be done when a job ends.
 struct Pending {
     request: u32,
@@ -63,7 +47,9 @@ struct Pending {
 pub struct TransferQueue<'m> {
     pub device: Arc<OpenDevice>,
     pub driver: Watched<dyn DeviceQueue>,
-    pub wait: Wait,
+    engine: Engine,
+    /// Blocking sleeps and never spins, which suits many short jobs that no guest is waiting for.
+    pub sleeps: bool,
     /// If there is one, the CPU's writes go through it a block at a time, so that a kill leaves
     /// every sector whole. The writes must then be whole sectors.
     pub journal: Option<JournalWriter>,
@@ -80,13 +66,14 @@ pub struct TransferQueue<'m> {
 }
 
 impl<'m> TransferQueue<'m> {
-    pub fn open(device: &Arc<OpenDevice>, wait: Wait) -> Result<Self> {
+    pub fn open(device: &Arc<OpenDevice>, engine: Engine) -> Result<Self> {
         let driver = device.take_queue()?;
         Ok(Self {
             device: device.clone(),
             staging: StagingRing::new(driver.inner.as_ref().map(|it| it.staging())),
             driver,
-            wait,
+            engine,
+            sleeps: false,
             journal: None,
             pending: VecDeque::new(),
             pending_bytes: 0,
@@ -98,11 +85,11 @@ impl<'m> TransferQueue<'m> {
 
     /// Opens a queue for blocking work. On a full card, it waits up to `timeout` for another thread
     /// to give up its device queue.
-    pub fn blocking(device: &Arc<OpenDevice>, wait: Wait, timeout: Duration) -> Result<Self> {
+    pub fn blocking(device: &Arc<OpenDevice>, engine: Engine, timeout: Duration) -> Result<Self> {
         let began = Instant::now();
         loop {
             device.health.check()?;
-            match Self::open(device, wait) {
+            match Self::open(device, engine) {
                 Err(_) if began.elapsed() < timeout => std::thread::sleep(Duration::from_millis(1)),
                 result => return result,
             }
@@ -215,24 +202,18 @@ impl<'m> TransferQueue<'m> {
         Step::Queued(job.len)
     }
 
-    /// Whether enough is queued to be worth a submission.
+    /// Submits the queued jobs. While `more` are coming, a small batch may wait for them.
     #[inline]
-    pub fn has_batch(&self) -> bool {
-        self.unsubmitted.len() >= self.device.traits.batch
-    }
-
-    /// Submits the queued jobs to the device queue.
-    #[inline]
-    pub fn flush(&mut self, engine: Engine) {
-        if self.unsubmitted.is_empty() {
+    pub fn flush(&mut self, more: bool) {
+        let Self { device, driver, engine, unsubmitted: jobs, .. } = self;
+        if jobs.is_empty() || (more && jobs.len() < device.traits.batch) {
             return;
         }
         self.staging.fill();
-        self.driver.monitor.waiting.store(true, Relaxed);
-        let health = &self.device.health;
+        driver.monitor.waiting.store(true, Relaxed);
         // SAFETY: those who queued the jobs keep their memory alive, and the staging is ours.
-        let taken = self.driver.call(health, |it| unsafe { it.submit(&self.unsubmitted, engine) });
-        self.unsubmitted.drain(..taken.unwrap_or(0));
+        let taken = driver.call(&device.health, |it| unsafe { it.submit(jobs, *engine) });
+        jobs.drain(..taken.unwrap_or(0));
     }
 
     /// Reports each job that has ended, with its request and whether it succeeded, and returns
@@ -301,13 +282,11 @@ impl<'m> TransferQueue<'m> {
     /// Blocks until some jobs have ended. One must be queued. If they have failed, none is left.
     pub fn await_jobs(&mut self) -> Result<()> {
         let began = now_ns();
+        let pause = if self.sleeps { nap } else { back_off };
         let mut ended = 0;
         while ended == 0 {
-            self.flush(self.wait.engine());
-            match self.wait {
-                Wait::Eagerly => back_off(now_ns() - began),
-                Wait::Asleep(_) => nap(now_ns() - began),
-            }
+            self.flush(false);
+            pause(now_ns() - began);
             ended = self.reap(|_, _| ());
         }
         if self.driver.broken { Err(self.device.health.last_error()) } else { Ok(()) }

@@ -41,7 +41,20 @@ impl Extent {
     }
 }
 
+impl super::Pinner {
+    pub fn start_for_own_memory(
+        pinning: &Arc<super::Pinning>,
+        grace: &Arc<super::Grace>,
+    ) -> std::io::Result<Option<Self>> {
+        Ok(Self::start(pinning, grace)?.inspect(Self::keep_idle_pins))
+    }
+}
+
 impl CompressQueue {
+    pub fn outcome(&self, index: usize) -> crate::device::block::Compressed {
+        self.outcomes[index]
+    }
+
     pub fn device(&self) -> &Arc<OpenDevice> {
         &self.device
     }

@@ -93,8 +93,8 @@ mod tests {
         let halves = [Histogram::default(), Histogram::default()];
         assert_eq!(Latencies::of(halves.iter()).percentile(0.5), 0);
         (1..=1000).for_each(|us| halves[us as usize % 2].add(us * 1000));
-        for (fraction, exact) in [(0.001, 1000), (0.5, 500_000), (0.99, 990_000), (1.0, 1_000_000)]
-        {
+        let cases = [(0.001, 1000), (0.5, 500_000), (0.99, 990_000), (1.0, 1_000_000)];
+        for (fraction, exact) in cases {
             let found = Latencies::of(halves.iter()).percentile(fraction);
             assert!(found > exact && found <= exact + exact / 8, "{found} for {exact}");
         }

@@ -9,7 +9,7 @@ use super::codec::{self, DecompressQueue, StoredBlock};
 use super::guest::{FileId, Region};
 use super::health::State;
 use super::pin::{Stamp, WINDOW};
-use super::queue::{Step, TransferQueue, Wait};
+use super::queue::{Step, TransferQueue};
 use super::{Allocation, Data, OpenDevice, Pinner, Reader};
 use crate::device::block::PAGE;
 use crate::device::{ALIGNMENT, Codec, CpuAccess, Engine, Job, Op, Place};
@@ -189,16 +189,12 @@ impl<'m> Transfers<'m> {
         let index = found.or_else(|| self.open_decompressor(device, codec))?;
         let InUse { queue, used, .. } = &mut self.decompressors[index];
         *used = true;
-        if !block.lies_in(allocation) || data.len() < PAGE {
-            device.health.errors.fetch_add(1, Relaxed);
-            return Some(Step::Failed);
-        }
         let route = |pinner| route(pinner, reader, device, queue.in_flight(), batch, data, PAGE);
         let pinned = match self.pinner.map(route) {
             Some(Route::Pinned(host, PAGE)) => Some(host),
             _ => None,
         };
-        // SAFETY: the block was checked. The allocation and the pin live as for a job of `start`.
+        // SAFETY: the allocation and the pin live as for a job of `start`.
         Some(unsafe { queue.push(allocation, block, pinned, data, request) })
     }
 
@@ -224,7 +220,7 @@ impl<'m> Transfers<'m> {
     #[cold]
     fn open_queue(&mut self, device: &Arc<OpenDevice>) -> Option<usize> {
         let now = Some(now_ns()).filter(|&now| now >= self.next_queue_ns)?;
-        let opened = TransferQueue::open(device, Wait::Eagerly).inspect_err(|error| {
+        let opened = TransferQueue::open(device, self.engine).inspect_err(|error| {
             warn_throttled!("cannot open a command queue on {}: {error}", device.spec);
             self.next_queue_ns = now + RETRY_QUEUE_NS;
         });
@@ -261,9 +257,7 @@ impl<'m> Transfers<'m> {
         mut ended: impl FnMut(u32, bool),
     ) -> bool {
         for InUse { queue, .. } in &mut self.queues {
-            if !more || queue.has_batch() {
-                queue.flush(self.engine);
-            }
+            queue.flush(more);
         }
         let mut progress = !self.decompressors.is_empty() && self.reap_pages(more, &mut ended);
         for InUse { queue, old_jobs, .. } in &mut self.queues {

@@ -41,7 +41,7 @@ fn only_a_compressed_disk_loads_the_codec_and_its_proof_counts_no_error() {
 #[test]
 fn a_codec_that_fails_its_proof_is_named_in_the_log_and_in_status() {
     for (fault, why) in
-        [("sloppy=packer", ": packing page"), ("sloppy=unpacker", ": unpacking page")]
+        [("sloppy=packer", ": compressing page"), ("sloppy=unpacker", ": decompressing page")]
     {
         let (daemon, mut front, data) = packed_disk("", fault);
         front.assert_holds(0, &data);
@@ -53,7 +53,7 @@ fn a_codec_that_fails_its_proof_is_named_in_the_log_and_in_status() {
 #[test]
 fn a_codec_that_had_no_room_for_its_proof_is_proved_later() {
     let (daemon, mut front, data) = packed_disk("", "no-packer");
-    assert_contains(&daemon.log(), "the CPU packs until the GPU has room");
+    assert_contains(&daemon.log(), "the CPU compresses until the GPU has room");
     assert!(codec(&daemon).is_null());
     daemon.fault("sim:0", "");
     eventually("the codec is proved", || {

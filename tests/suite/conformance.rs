@@ -145,7 +145,7 @@ fn the_vulkan_shaders_pack_and_unpack_a_disk() {
     crate::compression::await_packers(&daemon);
     model.rounds(&mut front, 5);
     model.check_all(&mut front);
-    assert_contains(&daemon.log(), "vulkan:0 packs and unpacks pages itself");
+    assert_contains(&daemon.log(), "vulkan:0 compresses and decompresses pages itself");
 }
 
 #[test]

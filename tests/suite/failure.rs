@@ -88,7 +88,7 @@ fn a_device_that_stays_lost_fails_its_proof_and_keeps_its_data() {
     model.may_fail = Some(on_first_device);
     model.rounds(&mut front, 15);
     assert!(model.failures > 0 && model.failures < model.requests);
-    assert_contains(&daemon.log(), "has no working way to move data");
+    assert_contains(&daemon.log(), "has no working copy method");
     daemon.fault("sim:0", "");
     daemon.run("restart");
     assert!(front.read(0, 512).is_ok());

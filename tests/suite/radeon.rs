@@ -225,7 +225,7 @@ fn packed_on_double(flags: &str) -> (Daemon, Front, Model) {
     let model = Model::filled(&mut front, 1);
     eventually("the codec is proved", || {
         model.check_all(&mut front);
-        daemon.log().contains("vulkan:0 packs and unpacks pages itself")
+        daemon.log().contains("vulkan:0 compresses and decompresses pages itself")
     });
     await_packers(&daemon);
     (daemon, front, model)

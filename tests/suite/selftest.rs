@@ -132,7 +132,7 @@ fn a_device_that_executes_nothing_fails() {
     let findings = Findings::of(selftest("--device sim:0").file("sim:0", "executes-nothing"));
     assert_eq!(findings.named("failed"), ["start"]);
     assert_eq!(findings.named("passed"), [""; 0]);
-    assert_contains(&findings.says("start"), "no working way");
+    assert_contains(&findings.says("start"), "no working copy method");
 }
 
 #[test]

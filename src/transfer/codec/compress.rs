@@ -13,7 +13,7 @@ use crate::device::{
 };
 use crate::sys::now_ns;
 use crate::transfer::health::{Fault, State, Watched};
-use crate::transfer::queue::{TransferQueue, Wait};
+use crate::transfer::queue::TransferQueue;
 use crate::transfer::timing::{nap, timeout};
 use crate::transfer::{Allocation, Data, OpenDevice};
 
@@ -22,9 +22,8 @@ pub struct CompressQueue {
     output: Staging,
     pub device: Arc<OpenDevice>,
     engine: Engine,
-    jobs: Vec<CompressJob>,
-    /// The outcomes of the last batch, if it succeeded.
-    outcomes: Vec<Compressed>,
+    /// What became of each page of the last batch, if the batch succeeded.
+    pub outcomes: Vec<Compressed>,
 }
 
 impl CompressQueue {
@@ -33,7 +32,7 @@ impl CompressQueue {
         let (output, monitor) = (inner.output(), device.health.add_monitor(false));
         let compressor = Watched::new(Some(inner), monitor, |it| it.settle());
         let device = device.clone();
-        Ok(Self { compressor, output, device, engine, jobs: Vec::new(), outcomes: Vec::new() })
+        Ok(Self { compressor, output, device, engine, outcomes: Vec::new() })
     }
 
     /// False while another program is using the GPU, and once the device has failed.
@@ -50,10 +49,9 @@ impl CompressQueue {
     /// device, an offset and a salt. An error means that the device has failed.
     pub fn compress(&mut self, pages: &[(&Allocation, usize, u32)]) -> Result<()> {
         assert!(pages.len() <= self.capacity());
-        let Self { compressor, device, jobs, outcomes, .. } = self;
+        let Self { compressor, device, outcomes, .. } = self;
         outcomes.clear();
-        jobs.clear();
-        jobs.extend(pages.iter().map(|&(allocation, offset, salt)| {
+        let jobs = Vec::from_iter(pages.iter().map(|&(allocation, offset, salt)| {
             assert!(Arc::ptr_eq(&allocation.device, device) && allocation.admits(offset, PAGE));
             CompressJob { page: allocation.place.at(offset), salt }
         }));
@@ -66,7 +64,7 @@ impl CompressQueue {
         let began = now_ns();
         compressor.monitor.waiting.store(true, Relaxed);
         // SAFETY: the pages are borrowed until the batch is finished or the compressor is broken.
-        let started = compressor.call(health, |it| unsafe { it.start(jobs, self.engine) });
+        let started = compressor.call(health, |it| unsafe { it.start(&jobs, self.engine) });
         let mut finished = false;
         while !finished && !compressor.broken {
             nap(now_ns() - began);
@@ -89,14 +87,9 @@ impl CompressQueue {
         Err(error)
     }
 
-    /// What became of page `index` of the last batch.
-    pub fn outcome(&self, index: usize) -> Compressed {
-        self.outcomes[index]
-    }
-
     /// The block of page `index` as a job stores it. It is empty if the page made no block.
     pub(super) fn padded_block(&self, index: usize) -> &[u8] {
-        let Compressed::Block { len } = self.outcome(index) else { return &[] };
+        let Compressed::Block { len } = self.outcomes[index] else { return &[] };
         let start = (self.output.cpu + index * PAGE) as *const u8;
         // SAFETY: the block lies in its own page of the output, which only `compress` writes to.
         unsafe { std::slice::from_raw_parts(start, len.next_multiple_of(ALIGNMENT)) }
@@ -106,7 +99,8 @@ impl CompressQueue {
     /// allocation on any device and an offset, and is padded with zeros to a multiple of 16 bytes.
     pub fn store(&mut self, blocks: &[(usize, &Allocation, usize)]) -> Result<()> {
         for device in blocks.iter().map(|it| &it.1.device).unique_by(|it| Arc::as_ptr(it)) {
-            let mut queue = TransferQueue::blocking(device, Wait::Asleep(self.engine), timeout())?;
+            let mut queue = TransferQueue::blocking(device, self.engine, timeout())?;
+            queue.sleeps = true;
             let mut data = Data::default();
             let here = blocks.iter().filter(|it| Arc::ptr_eq(&it.1.device, device));
             for &(index, to, offset) in here {

@@ -24,15 +24,6 @@ pub struct StoredBlock {
     pub key: u32,
 }
 
-impl StoredBlock {
-    /// Whether all that a device may read for it is part of `allocation`.
-    #[inline]
-    pub(in crate::transfer) fn lies_in(&self, allocation: &Allocation) -> bool {
-        (1..=PAGE).contains(&self.len)
-            && allocation.admits(self.offset, self.len.next_multiple_of(ALIGNMENT))
-    }
-}
-
 struct Pending {
     request: u32,
     /// For a staged job, how many segments receive its page.
@@ -84,7 +75,7 @@ impl<'m> DecompressQueue<'m> {
     /// unless the device reaches it at `pinned`.
     ///
     /// # Safety
-    /// The block lies in the allocation, which like the pin lives until `reap` reports the job.
+    /// The allocation and the pin stay alive until `reap` has reported the job.
     #[inline]
     pub unsafe fn push(
         &mut self,
@@ -94,7 +85,13 @@ impl<'m> DecompressQueue<'m> {
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        if self.pending.len() >= MAX_JOBS || !self.staging.has_room() {
+        let StoredBlock { offset, len, key } = block;
+        // The device may read up to the next multiple of the alignment.
+        let fits = || allocation.admits(offset, len.next_multiple_of(ALIGNMENT));
+        if !(1..=PAGE).contains(&len) || !fits() || data.len() < PAGE {
+            self.device.health.errors.fetch_add(1, Relaxed);
+            return Step::Failed;
+        } else if self.pending.len() >= MAX_JOBS || !self.staging.has_room() {
             return Step::Busy;
         }
         let (host, receivers) = if let Some(host) = pinned {
@@ -107,8 +104,8 @@ impl<'m> DecompressQueue<'m> {
             self.decompressor.monitor.staged_bytes.add(PAGE as u64);
             (part.place, Some(part.receivers))
         };
-        let (block, len, key) = (allocation.place.at(block.offset), block.len as u32, block.key);
-        self.unsubmitted.push(DecompressJob { block, len, key, host });
+        let block = allocation.place.at(offset);
+        self.unsubmitted.push(DecompressJob { block, len: len as u32, key, host });
         self.pending.push_back(Pending { request, receivers });
         Step::Queued(PAGE)
     }

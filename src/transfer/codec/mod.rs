@@ -15,7 +15,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 
-use super::open_device::CodecAttempts;
 use super::{Allocation, Data, OpenDevice, Step};
 use crate::device::block::{self, Compressed, PAGE};
 use crate::device::{Codec, Engine, Error, ErrorKind, Mover};
@@ -26,6 +25,7 @@ pub use self::compress::CompressQueue;
 pub use self::decompress::{DecompressQueue, StoredBlock};
 
 type Page = [u8; PAGE];
+type Loaded = Box<dyn Codec>;
 
 /// How long after a proof that could not run, as on a full card, the next is tried.
 const RETRY_NS: u64 = 2_000_000_000;
@@ -71,7 +71,7 @@ fn may_have_codec(device: &OpenDevice, engine: Engine) -> bool {
 fn prove_in_background(device: &Arc<OpenDevice>) {
     let now = now_ns();
     let due = |next: u64| (now >= next).then_some(now + RETRY_NS);
-    let is_running = device.codec.attempts.is_locked();
+    let is_running = device.codec.loaded.is_locked();
     if !is_running && device.codec.next_thread.fetch_update(Relaxed, Relaxed, due).is_ok() {
         let device = device.clone();
         // Without a thread the CPU goes on decompressing, and a later call tries again.
@@ -81,37 +81,37 @@ fn prove_in_background(device: &Arc<OpenDevice>) {
 
 /// Gives the device's codec its verdict, unless the card has no room for the proof.
 fn prove(device: &Arc<OpenDevice>) {
-    let mut attempts = device.codec.attempts.lock();
-    if device.codec.verdict.get().is_some() || now_ns() < attempts.not_before {
+    let mut loaded = device.codec.loaded.lock();
+    let not_before = device.codec.not_before.load(Relaxed);
+    if device.codec.verdict.get().is_some() || now_ns() < not_before {
         return;
     }
     let spec = &device.spec;
-    let verdict = load_and_prove(device, &mut attempts);
+    let verdict = load_and_prove(device, &mut loaded);
     let is_full = |error: &Error| error.kind == ErrorKind::OutOfMemory;
     match &verdict {
         Ok(_) => log::info!("{spec} compresses and decompresses pages itself"),
         Err(why) if why.downcast_ref().is_some_and(is_full) => {
-            if attempts.not_before == 0 {
+            if not_before == 0 {
                 log::warn!("{spec}: the CPU compresses until the GPU has room to do so: {why}");
             }
-            attempts.not_before = now_ns() + RETRY_NS;
-            return;
+            return device.codec.not_before.store(now_ns() + RETRY_NS, Relaxed);
         }
         Err(why) => log::warn!("{spec}: the CPU compresses, as the GPU's codec is not used: {why}"),
     }
     let _ = device.codec.verdict.set(verdict.map_err(|why| why.to_string()));
 }
 
-fn load_and_prove(device: &Arc<OpenDevice>, state: &mut CodecAttempts) -> Result<Box<dyn Codec>> {
-    let codec = match &mut state.loaded {
+fn load_and_prove(device: &Arc<OpenDevice>, loaded: &mut Option<Loaded>) -> Result<Loaded> {
+    let codec = match loaded {
         Some(codec) => codec,
-        none => none.insert(device.call(|driver| driver.open_codec())?),
+        None => loaded.insert(device.call(|driver| driver.open_codec())?),
     };
     let mut pages: Vec<_> = (0..4 * KINDS as u64).map(sample_page).collect();
     let scratch = filled_with(device, &mut pages)?;
     prove_compressing(&scratch, &**codec, &pages, |_, _| ())?;
     prove_decompressing(&scratch, &**codec, &pages)?;
-    state.loaded.take().context("the codec is not loaded")
+    loaded.take().context("the codec is not loaded")
 }
 
 fn filled_with(device: &Arc<OpenDevice>, pages: &mut [Page]) -> Result<Allocation> {
@@ -137,9 +137,8 @@ fn prove_compressing(
     for (jobs, pages) in jobs.chunks(queue.capacity()).zip(pages.chunks(queue.capacity())) {
         queue.compress(jobs)?;
         for (index, (&(_, offset, salt), page)) in jobs.iter().zip(pages).enumerate() {
-            let mut buffer = [0; PAGE];
-            let (found, expected) =
-                (queue.outcome(index), block::compress(page, salt, &mut buffer));
+            let (found, mut buffer) = (queue.outcomes[index], [0; PAGE]);
+            let expected = block::compress(page, salt, &mut buffer);
             let is_right = match (found, expected) {
                 (Compressed::Filled(_), _) | (_, Compressed::Filled(_)) => found == expected,
                 // Encoders differ, but none may miss this much.
@@ -201,8 +200,7 @@ fn decompress_all(
     let mut data = Data::from(pages.as_flattened_mut());
     let mut queue = DecompressQueue::open(&allocation.device, codec, Engine::Kernel)?;
     for &block in blocks {
-        assert!(block.lies_in(allocation));
-        // SAFETY: the block lies in the allocation, and the queue is drained during its borrow.
+        // SAFETY: the queue is drained while the allocation is borrowed.
         while unsafe { queue.push(allocation, block, None, &mut data, 0) } == Step::Busy {
             queue.drain(|_, intact| verdicts.push(intact));
         }
@@ -210,6 +208,7 @@ fn decompress_all(
     queue.drain(|_, intact| verdicts.push(intact));
     drop(queue);
     allocation.device.health.check()?;
+    assert_eq!(verdicts.len(), blocks.len(), "a block lies outside the allocation");
     Ok(pages.into_iter().zip(verdicts).map(|(page, intact)| intact.then_some(page)).collect())
 }
 

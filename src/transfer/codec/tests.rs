@@ -55,7 +55,7 @@ fn liblz4_reads_what_it_compresses(device: &Arc<OpenDevice>, count: usize) {
     let (mut our_bytes, mut their_bytes, mut filled, mut raw) = (0, 0, 0, 0);
     compress(device, count, |queue, batch| {
         for (index, page) in batch.iter().enumerate() {
-            match queue.outcome(index) {
+            match queue.outcomes[index] {
                 Compressed::Filled(_) => filled += 1,
                 Compressed::Raw { .. } => raw += 1,
                 Compressed::Block { len } => {

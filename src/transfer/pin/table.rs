@@ -97,11 +97,7 @@ impl Window {
     }
 
     /// Replaces the pin for `device`. Only the pinner calls this, so no two calls overlap.
-    pub fn publish(
-        &self,
-        device: &Arc<OpenDevice>,
-        pin: Option<Arc<GuestPin>>,
-    ) -> Retired<WindowPins> {
+    pub fn set(&self, device: &Arc<OpenDevice>, pin: Option<Arc<GuestPin>>) -> Retired<WindowPins> {
         let old = self.pins.snapshot();
         let kept = old.iter().flat_map(|old| old.iter());
         let mut pins = kept.filter(|it| !Arc::ptr_eq(&it.device, device)).cloned().chain(pin);

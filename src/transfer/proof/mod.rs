@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use self::attempt::{Outcome, attempt};
-use self::scratch::{Claim, Inherited};
+use self::scratch::{Claim, Scratch};
 use super::timing::{tick, ticks_to_hang};
 use crate::device::{CpuAccess, Device, DeviceQueue, Info, catalog};
 
@@ -40,17 +40,13 @@ pub struct Proof {
     pub methods: CopyMethods,
     pub took: Duration,
     /// An attempt that was too slow to wait for, and may still be using the context.
-    late: Option<JoinHandle<()>>,
+    pub(super) late: Option<JoinHandle<()>>,
     _scratch: Option<Claim>,
 }
 
 impl Proof {
-    pub fn is_running(&self) -> bool {
-        self.late.as_ref().is_some_and(|thread| !thread.is_finished())
-    }
-
     /// Gives each undecided method the verdict of an earlier process, or calls it unproved.
-    fn skip(&mut self, driver: &dyn Device, earlier: Option<&Inherited>, why: &str) {
+    fn skip(&mut self, driver: &dyn Device, earlier: Option<&Scratch>, why: &str) {
         for method in self.methods.undecided(driver) {
             let inherited = earlier.and_then(|earlier| earlier.methods.verdict(method)).cloned();
             let unproved = || Verdict::new(method, CopyMethodState::Unproved, why);
@@ -82,7 +78,7 @@ pub fn open_and_prove(info: &Info, purpose: Purpose, store: &Arc<ScratchStore>) 
         if driver.traits().cpu == CpuAccess::Always {
             return Ok(Proved { driver, queue: None, proof });
         }
-        let scratch = earlier.as_ref().and_then(|earlier| earlier.scratch.try_clone().ok());
+        let scratch = earlier.as_ref().and_then(|earlier| earlier.export.try_clone().ok());
         let ticks = if can_fall_back { TICKS_TO_FALL_BACK } else { ticks_to_hang(&*driver) };
         let began = Instant::now();
         let outcome = attempt(&driver, scratch, &mut proof.methods, ticks)?;
@@ -120,8 +116,8 @@ pub fn open_and_prove(info: &Info, purpose: Purpose, store: &Arc<ScratchStore>) 
             None => log::debug!("{}: the proofs go on in a new context", info.spec()),
         }
     };
-    if let Some(scratch) = scratch.or(earlier.map(|earlier| earlier.scratch)) {
-        match store.persist(&info.spec(), &scratch, &proof.methods) {
+    if let Some(export) = scratch.or(earlier.map(|earlier| earlier.export)) {
+        match store.persist(&info.spec(), Scratch { export, methods: proof.methods.clone() }) {
             Ok(claim) => proof._scratch = Some(claim),
             Err(error) if !holds_data => return Err(error),
             Err(error) => log::warn!("cannot reserve scratch memory on {}: {error:#}", info.spec()),

@@ -30,16 +30,16 @@ struct ScratchRecord {
     methods: CopyMethods,
 }
 
-/// What an earlier process left for one device.
-pub(super) struct Inherited {
-    pub scratch: Export,
+/// What one process leaves to the next, for one device.
+pub(super) struct Scratch {
+    pub export: Export,
     pub methods: CopyMethods,
 }
 
 #[derive(Default)]
 struct State {
     /// Only for devices that this process has not opened.
-    inherited: HashMap<String, Inherited>,
+    inherited: HashMap<String, Scratch>,
     /// How many open devices rely on each record. It can be two for a moment, because a device
     /// closes in the background and may be opened again meanwhile.
     claims: HashMap<String, usize>,
@@ -60,7 +60,7 @@ impl ScratchStore {
         let mut state = State::default();
         for key in earlier.names() {
             if let Ok(Some((ScratchRecord { detail, methods }, Some(fd)))) = earlier.take(&key) {
-                state.inherited.insert(key, Inherited { scratch: Export { fd, detail }, methods });
+                state.inherited.insert(key, Scratch { export: Export { fd, detail }, methods });
             } else {
                 records.delete(&key)?;
             }
@@ -78,26 +78,21 @@ impl ScratchStore {
         self.state.lock().inherited.drain().try_for_each(|(key, _)| self.records.delete(&key))
     }
 
-    pub(super) fn inherited(&self, device: &Spec) -> Option<Inherited> {
+    pub(super) fn inherited(&self, device: &Spec) -> Option<Scratch> {
         if crate::sys::test_switch::on("no-scratch") {
             return None;
         }
         let state = self.state.lock();
-        let Inherited { scratch, methods } = state.inherited.get(&key(device))?;
-        Some(Inherited { scratch: scratch.try_clone().ok()?, methods: methods.clone() })
+        let Scratch { export, methods } = state.inherited.get(&key(device))?;
+        Some(Scratch { export: export.try_clone().ok()?, methods: methods.clone() })
     }
 
-    /// Keeps `scratch` and `methods` on record until the claim is dropped.
-    pub(super) fn persist(
-        self: &Arc<Self>,
-        device: &Spec,
-        scratch: &Export,
-        methods: &CopyMethods,
-    ) -> Result<Claim> {
+    /// Keeps `scratch` on record until the claim is dropped.
+    pub(super) fn persist(self: &Arc<Self>, device: &Spec, scratch: Scratch) -> Result<Claim> {
         let key = key(device);
-        let record = ScratchRecord { detail: scratch.detail, methods: methods.clone() };
+        let record = ScratchRecord { detail: scratch.export.detail, methods: scratch.methods };
         let mut state = self.state.lock();
-        self.records.put(&key, &record, Some(scratch.fd.as_fd()))?;
+        self.records.put(&key, &record, Some(scratch.export.fd.as_fd()))?;
         state.inherited.remove(&key);
         *state.claims.entry(key.clone()).or_default() += 1;
         Ok(Claim { store: self.clone(), key })

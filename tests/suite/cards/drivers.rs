@@ -37,7 +37,7 @@ fn opencl_commands_that_a_reset_skips_give_errors() {
 #[ignore = "needs PoCL"]
 fn an_opencl_device_that_executes_nothing_is_refused() {
     let message = opencl("opencl:0", "").file("opencl-skips", "").fails();
-    assert_contains(&message, "has no working way to move data");
+    assert_contains(&message, "has no working copy method");
 }
 
 /// Whether a guest that counts in its own memory sees a store undone, while I/O beside the counter

@@ -106,7 +106,7 @@ fn a_way_that_kills_the_context_or_hangs_costs_only_itself() {
 fn a_device_with_no_working_way_is_refused_by_name() {
     for fault in ["executes-nothing", "sloppy=kernel sloppy=copy-engine", "error", "hang"] {
         let message = with_fault(fault).hooks("short-timeouts").fails();
-        assert_contains(&message, "sim:0: simulated GPU has no working way to move data");
+        assert_contains(&message, "sim:0: simulated GPU has no working copy method");
     }
 }
 
