@@ -8,16 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use super::fingerprint::Fingerprint;
-use super::guest::{Evidence, Guest, Process};
-use super::instance::Disk;
-use super::occupancy::Occupied;
+use super::guest::{Fingerprint, Guest, ObservedGuest, Process};
+use super::instance::{Disk, ExclusiveAccess};
 use super::ownership::{Event, Verdict};
 
 /// No other front end, and no `wipe` or `remove`, gets the disk while this lives.
 pub struct Attachment {
     pub disk: Arc<Disk>,
-    occupied: Occupied,
+    access: ExclusiveAccess,
     /// The guest that has joined.
     guest: Mutex<Option<Guest>>,
     /// It is on record that this guest has changed the contents.
@@ -25,46 +23,40 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// `None` if the disk is still occupied after `patience`.
-    pub fn begin(disk: &Arc<Disk>, patience: Duration) -> Option<Arc<Self>> {
-        Some(Arc::new(Self {
-            occupied: disk.occupancy.take(patience)?,
-            disk: disk.clone(),
-            guest: Mutex::new(None),
-            has_written: AtomicBool::new(false),
-        }))
+    /// `None` if the disk still has another user after `timeout`.
+    pub fn begin(disk: &Arc<Disk>, timeout: Duration) -> Option<Arc<Self>> {
+        let access = disk.try_access(timeout)?;
+        let has_written = AtomicBool::new(false);
+        Some(Arc::new(Self { disk: disk.clone(), access, guest: Mutex::new(None), has_written }))
     }
 
-    /// For the host's own kernel. No guest ever uses such a disk, so there is nobody to tell it
-    /// from, and no write needs a record.
-    pub fn begin_for_host(disk: &Arc<Disk>, patience: Duration) -> Option<Arc<Self>> {
-        let attachment = Self::begin(disk, patience)?;
-        attachment.has_written.store(true, Release);
-        Some(attachment)
+    /// For the host's own kernel. No guest ever uses such a disk, so no write needs a record.
+    pub fn begin_for_host(disk: &Arc<Disk>, timeout: Duration) -> Option<Arc<Self>> {
+        Self::begin(disk, timeout).inspect(|it| it.has_written.store(true, Release))
     }
 
-    pub fn judge(&self, evidence: &Evidence) -> Verdict {
-        self.disk.custody.lock().judge(evidence)
+    pub fn judge(&self, seen: &ObservedGuest) -> Verdict {
+        let ownership = self.disk.ownership.lock();
+        ownership.judge(seen, ownership.now)
     }
 
     /// Judges a guest, and lets it in if the verdict serves it. A newcomer comes in after a wipe if
     /// it must not see what is there. No queue may be running.
-    pub fn admit(&self, evidence: &Evidence) -> Result<Verdict> {
+    pub fn admit(&self, seen: &ObservedGuest) -> Result<Verdict> {
         let mut guest = self.guest.lock();
         loop {
-            // A mirror could otherwise begin to change the contents between verdict and entry.
-            let mut custody = self.disk.custody.lock();
-            let verdict = custody.judge(evidence);
-            if verdict == Verdict::Newcomer && custody.ownership().needs_wipe(custody.privacy) {
-                custody.apply(Event::WipeBegins)?;
-                drop(custody);
-                self.disk.carry_out_wipe(&self.occupied)?;
+            // The lock keeps a mirror from changing the contents between verdict and entry.
+            let mut ownership = self.disk.ownership.lock();
+            let verdict = ownership.judge(seen, ownership.now);
+            log::debug!("{}: the verdict on {} is {verdict:?}", self.disk.name(), seen.name);
+            if verdict == Verdict::Newcomer && ownership.needs_wipe(ownership.now.privacy) {
+                self.disk.erase(ownership, &self.access)?;
                 continue;
             }
             if verdict.serves() {
-                custody.apply(Event::Joins(evidence))?;
-                custody.is_connected = true;
-                *guest = Some(evidence.guest());
+                ownership.apply(Event::Joins(seen))?;
+                ownership.now.is_connected = true;
+                *guest = Some(seen.guest());
                 self.has_written.store(false, Release);
             }
             return Ok(verdict);
@@ -73,15 +65,15 @@ impl Attachment {
 
     /// The guest that joined last has kept its connection through a change of the serving process.
     pub fn rejoin(&self) {
-        self.disk.custody.lock().is_connected = true;
+        self.disk.ownership.lock().now.is_connected = true;
     }
 
-    /// Records the place that the rings of a guest that is being served have now.
-    pub fn follow(&self, evidence: &Evidence) -> Result<()> {
+    /// Records where the rings of a guest that is being served lie, if it has moved them.
+    pub fn follow(&self, seen: &ObservedGuest) -> Result<()> {
         let mut guest = self.guest.lock();
-        if *guest != Some(evidence.guest()) {
-            self.disk.custody.lock().apply(Event::Joins(evidence))?;
-            *guest = Some(evidence.guest());
+        if *guest != Some(seen.guest()) {
+            self.disk.ownership.lock().apply(Event::Joins(seen))?;
+            *guest = Some(seen.guest());
             self.has_written.store(false, Release);
         }
         Ok(())
@@ -89,31 +81,31 @@ impl Attachment {
 
     /// The rings of the guest that was being served have all stopped. It must be admitted anew.
     pub fn note_stop(&self, at: Fingerprint, is_migrating: bool) -> Result<()> {
-        self.disk.custody.lock().apply(Event::Stops { at, is_migrating })
+        self.disk.ownership.lock().apply(Event::Stops { at, is_migrating })
     }
 
     /// The rings of a guest that was refused have stopped, and it has had errors on them.
     pub fn note_errors(&self, process: Option<Process>) -> Result<()> {
-        self.disk.custody.lock().apply(Event::HadErrors(process))
+        self.disk.ownership.lock().apply(Event::HadErrors(process))
     }
 
     /// Whether it is on record where the rings of the guest that was being served have stopped.
     pub fn is_stop_noted(&self) -> bool {
-        self.disk.custody.lock().ownership().fingerprint().is_some()
+        self.disk.ownership.lock().fingerprint().is_some()
     }
 
     /// Takes back the admission of a guest that has turned out to have run elsewhere.
-    pub fn disown(&self, evidence: &Evidence) -> Result<()> {
+    pub fn disown(&self, seen: &ObservedGuest) -> Result<()> {
         let mut guest = self.guest.lock();
         *guest = None;
         self.has_written.store(false, Release);
-        let mut custody = self.disk.custody.lock();
-        custody.is_connected = false;
-        custody.apply(Event::Disproved(evidence))
+        let mut ownership = self.disk.ownership.lock();
+        ownership.now.is_connected = false;
+        ownership.apply(Event::Disproved(seen))
     }
 
     /// Must succeed before a request changes the contents. The first call puts it on record that
-    /// they are no longer what any other guest saw, and later ones only read a flag.
+    /// they differ from what any other guest saw, and later calls only read a flag.
     #[inline]
     pub fn allow_write(&self) -> Result<()> {
         if self.has_written.load(Acquire) { Ok(()) } else { self.record_first_write() }
@@ -123,19 +115,18 @@ impl Attachment {
     fn record_first_write(&self) -> Result<()> {
         let guest = self.guest.lock();
         let writer = guest.context("no guest has been admitted")?;
-        self.disk.custody.lock().apply(Event::Writes(writer))?;
+        self.disk.ownership.lock().apply(Event::Writes(writer))?;
         self.has_written.store(true, Release);
         Ok(())
     }
 
     /// The front end of a guest that was served has hung up. No queue may be running.
     pub fn leave(&self) {
-        let left = {
-            let mut custody = self.disk.custody.lock();
-            custody.is_connected = false;
-            custody.apply(Event::Leaves)
-        };
-        if let Err(error) = left.and_then(|()| self.disk.wipe_abandoned(&self.occupied)) {
+        let mut ownership = self.disk.ownership.lock();
+        ownership.now.is_connected = false;
+        let left = ownership.apply(Event::Leaves);
+        drop(ownership);
+        if let Err(error) = left.and_then(|()| self.disk.wipe_if_abandoned(&self.access)) {
             log::error!("{}: cannot wipe: {error:#}", self.disk.name());
         }
     }
@@ -143,6 +134,6 @@ impl Attachment {
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        self.disk.custody.lock().is_connected = false;
+        self.disk.ownership.lock().now.is_connected = false;
     }
 }

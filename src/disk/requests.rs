@@ -4,18 +4,19 @@
 //! them: the limits, the transfers and the counts.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
+use super::accounting::{Operation, QueueStats};
 use super::attachment::Attachment;
 use super::instance::Disk;
-use super::stats::{Operation, QueueStats};
-use super::unreported::Unreported;
 use crate::device::Op;
 use crate::store::{Io, Progress, Range};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data};
 
 pub const MAX_IN_FLIGHT: usize = 1024;
-/// Requests taken between two looks at the devices.
+/// Requests taken between two polls of the devices.
 pub const BATCH: usize = 32;
 /// Fewer are taken once they make this many jobs, so that no device idles while more are parsed.
 pub const BATCH_JOBS: u32 = 64;
@@ -48,8 +49,9 @@ pub struct Requests<'m, Reply> {
     in_flight: VecDeque<InFlight<Reply>>,
     /// The number of the oldest request.
     first: u32,
-    /// Only a disk that can be mirrored has this.
-    unreported: Option<Unreported>,
+    /// With `--migratable`, the ranges being written, by their requests' numbers. They are noted
+    /// even if the disk has no write observer, since one may come while they are in flight.
+    unreported: Option<VecDeque<(u32, Range)>>,
 }
 
 impl<'m, Reply> Requests<'m, Reply> {
@@ -63,7 +65,7 @@ impl<'m, Reply> Requests<'m, Reply> {
             ranges: Vec::with_capacity(1),
             in_flight: VecDeque::with_capacity(expected),
             first: 0,
-            unreported: attachment.disk.settings.migratable.then(Unreported::default),
+            unreported: attachment.disk.settings.migratable.then(VecDeque::new),
         }
     }
 
@@ -100,7 +102,10 @@ impl<'m, Reply> Requests<'m, Reply> {
                 return self.refuse(reply, now);
             }
             if let Some(unreported) = &mut self.unreported {
-                unreported.note(self.first.wrapping_add(self.in_flight.len() as u32), &self.ranges);
+                let number = self.first.wrapping_add(self.in_flight.len() as u32);
+                for &range in &self.ranges {
+                    unreported.push_back((number, range));
+                }
             }
         }
         let bytes = self.ranges.iter().map(|range| range.len).sum();
@@ -164,7 +169,7 @@ impl<'m, Reply> Requests<'m, Reply> {
         })
     }
 
-    /// Counts the oldest requests that have ended, and has each one answered. True if there were any.
+    /// Counts and answers the oldest requests that have ended. True if there were any.
     #[inline]
     pub fn complete(&mut self, mut answer: impl FnMut(Reply, Outcome)) -> bool {
         let before = self.first;
@@ -172,10 +177,9 @@ impl<'m, Reply> Requests<'m, Reply> {
         let mut clock = None;
         // The newest request may have no job running, and yet have ranges that have not started.
         let unfinished = usize::from(!self.ranges.is_empty());
-        while self.in_flight.len() > unfinished {
-            let Some(request) = self.in_flight.pop_front_if(|request| request.jobs == 0) else {
-                break;
-            };
+        while self.in_flight.len() > unfinished
+            && let Some(request) = self.in_flight.pop_front_if(|request| request.jobs == 0)
+        {
             self.first = self.first.wrapping_add(1);
             let now = *clock.get_or_insert_with(crate::sys::now_ns);
             let outcome = request.outcome;
@@ -183,9 +187,25 @@ impl<'m, Reply> Requests<'m, Reply> {
             self.stats.count(done, now - request.began);
             answer(request.reply, outcome);
         }
-        if let Some(unreported) = &mut self.unreported {
-            unreported.report(self.disk, self.first);
-        }
+        self.report_writes();
         self.first != before
+    }
+
+    /// Tells the disk's write observer of the writes that have ended.
+    #[inline]
+    fn report_writes(&mut self) {
+        let Some(unreported) = &mut self.unreported else { return };
+        let first = self.first;
+        let has_ended = |write: &mut (u32, Range)| write.0.wrapping_sub(first).cast_signed() < 0;
+        if unreported.front_mut().is_some_and(has_ended) {
+            // Either we see an observer that has just come, or its first copy sees our data.
+            fence(SeqCst);
+            let observer = self.disk.write_observer();
+            while let Some((_, range)) = unreported.pop_front_if(has_ended) {
+                if let Some(observer) = observer {
+                    observer.written(range);
+                }
+            }
+        }
     }
 }

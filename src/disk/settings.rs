@@ -1,9 +1,11 @@
 //! How a disk is served.
 
+use std::str::FromStr;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use super::ownership::Privacy;
-use super::poll::Poll;
+use super::ownership::{Circumstances, Privacy};
 use crate::device::Engine;
 use crate::sys::cpus::CpuList;
 
@@ -39,13 +41,91 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(super) fn privacy(&self) -> Privacy {
-        if self.wipe_on_disconnect {
+    /// The circumstances of a disk that has no front end and no mirror.
+    pub(super) fn circumstances(&self) -> Circumstances {
+        let privacy = if self.wipe_on_disconnect {
             Privacy::WipedOnDisconnect
         } else if self.is_swap && !self.read_only && !self.ublk {
             Privacy::Private
         } else {
             Privacy::Shared
+        };
+        let (is_read_only, is_saved_on_exit) = (self.read_only, self.is_saved_on_exit);
+        Circumstances { privacy, is_read_only, is_saved_on_exit, ..Circumstances::default() }
+    }
+}
+
+/// How long a queue polls an empty ring before it sleeps: `always`, or a time such as `500us`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Poll {
+    For(Duration),
+    Always,
+}
+
+impl FromStr for Poll {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let wrong = || {
+            format!("'{text:.40}' is not a time: write it like 500us, 2ms or 1s, or write always")
+        };
+        let lower = text.trim().to_lowercase();
+        match lower.as_str() {
+            "always" => return Ok(Poll::Always),
+            "0" => return Ok(Poll::For(Duration::ZERO)),
+            _ => {}
+        }
+        let unit_at = lower.find(char::is_alphabetic).ok_or_else(wrong)?;
+        let (number, unit) = lower.split_at(unit_at);
+        let microseconds_each = match unit {
+            // The micro sign and the Greek letter look the same, and keyboards make either.
+            "us" | "\u{b5}s" | "\u{3bc}s" => 1.0,
+            "ms" => 1e3,
+            "s" => 1e6,
+            _ => return Err(wrong()),
+        };
+        let number = number.trim().parse::<f64>().ok().filter(|&it| it >= 0.0).ok_or_else(wrong)?;
+        Ok(Poll::For(Duration::from_micros((number * microseconds_each).round() as u64)))
+    }
+}
+
+impl TryFrom<String> for Poll {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Poll> for String {
+    fn from(poll: Poll) -> String {
+        match poll {
+            Poll::For(time) => format!("{}us", time.as_micros()),
+            Poll::Always => "always".into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_needs_its_unit_and_reads_back_the_same() {
+        for (typed, canonical) in [
+            ("Always", "always"),
+            ("0", "0us"),
+            ("1.5 ms", "1500us"),
+            ("50µs", "50us"),
+            ("2s", "2000000us"),
+        ] {
+            let poll: Poll = typed.parse().unwrap();
+            assert_eq!(String::from(poll), canonical);
+            assert_eq!(canonical.parse(), Ok(poll));
+        }
+        for typed in ["", "100", "-1ms", "ms", "1m", "1e3us", "never"] {
+            assert!(typed.parse::<Poll>().is_err(), "{typed}");
         }
     }
 }

@@ -9,13 +9,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::blocks::{self, Run};
 use super::copy;
-use super::frames::{Frame, Framer, Inbox, Kind, Parcel, write_message};
-use super::messages::{Answer, Message, Offer};
+use super::protocol::{Answer, Decoder, Encoder, Frame, Kind, Message, Offer};
+use super::protocol::{Run, append_table, data_len};
 use super::receiving::Destination;
 use crate::disk::{Disk, Force};
-use crate::store::Range;
 
 const SIZE: u64 = 64 << 10;
 const SECTOR: u64 = 512;
@@ -34,60 +32,37 @@ impl Recipe<'_> {
         self.0.split_off_first().copied().unwrap_or(0)
     }
 
-    fn bytes(&mut self) -> Vec<u8> {
-        (0..self.byte()).map(|_| self.byte()).collect()
-    }
-
     /// Blocks that are mostly within the disk, and then perhaps with a byte of the table changed.
-    fn blocks(&mut self, body: &mut [u8]) -> usize {
-        let mut runs = Vec::new();
-        let mut end = 0;
+    fn blocks(&mut self) -> Vec<u8> {
+        let (mut runs, mut end) = (Vec::new(), 0);
         for _ in 0..self.byte() % 5 {
             let offset = end + u64::from(self.byte() % 24) * SECTOR;
             let len = u64::from(self.byte() % 24 + 1) * SECTOR;
-            runs.push(Run { range: Range { offset, len }, has_data: self.byte() >= 64 });
+            runs.push(Run::new(offset, len, self.byte() >= 64));
             end = offset + len;
         }
-        let data_len = blocks::data_len(&runs);
+        let (mut body, data_len) = (vec![0; SIZE as usize], data_len(&runs));
         fastrand::Rng::with_seed(self.byte().into()).fill(&mut body[..data_len]);
-        let len = blocks::append_table(body, &runs);
+        let len = append_table(&mut body, &runs);
         if self.byte() >= 224 {
             body[data_len + usize::from(self.byte()) % (len - data_len)] = self.byte();
         }
-        len
+        body[..len].to_vec()
     }
 
-    /// Returns the kind of a frame, and the length of its body.
-    fn frame(&mut self, body: &mut [u8]) -> anyhow::Result<(Kind, usize)> {
+    fn frame(&mut self, encoder: &mut Encoder) -> Vec<u8> {
         let message = match self.byte() % 32 {
             choice @ (0 | 1) => {
-                let bytes = self.bytes();
-                body[..bytes.len()].copy_from_slice(&bytes);
-                return Ok((if choice == 0 { Kind::Message } else { Kind::Blocks }, bytes.len()));
+                let bytes = Vec::from_iter((0..self.byte()).map(|_| self.byte()));
+                return encoder.frame([Kind::Message, Kind::Blocks][usize::from(choice)], &bytes);
             }
             2 => json!("end"),
             3 => json!("ping"),
             4 | 5 => json!("unseal"),
             6..10 => json!({ "seal": { "rings": self.byte(), "digest": self.byte() } }),
-            _ => return Ok((Kind::Blocks, self.blocks(body))),
+            _ => return encoder.frame(Kind::Blocks, &self.blocks()),
         };
-        Ok((Kind::Message, write_message(&message, body)?))
-    }
-
-    fn stream(mut self) -> anyhow::Result<Vec<u8>> {
-        let mut framer = Framer::default();
-        let mut parcel = Parcel::new();
-        let mut body = vec![0; SIZE as usize];
-        let mut stream = Vec::new();
-        while !self.0.is_empty() {
-            let (kind, len) = self.frame(&mut body)?;
-            framer.pack(&mut parcel, kind, |room| {
-                room[..len].copy_from_slice(&body[..len]);
-                Ok(len)
-            })?;
-            stream.extend(parcel.bytes());
-        }
-        Ok(stream)
+        encoder.frame(Kind::Message, message.to_string().as_bytes())
     }
 }
 
@@ -107,41 +82,30 @@ fn apply_to_model(body: &[u8], model: &mut [u8]) {
 }
 
 fn contents(disk: &Disk) -> Vec<u8> {
-    let whole = Run { range: Range { offset: 0, len: SIZE }, has_data: true };
+    let whole = Run::new(0, SIZE, true);
     let mut body = vec![0; 2 * SIZE as usize];
     let runs = copy::read(disk, &[whole], &mut body, &|| Ok(())).expect("a readable disk");
-    let len = blocks::append_table(&mut body, &runs);
+    let len = append_table(&mut body, &runs);
     let mut contents = vec![0; SIZE as usize];
     apply_to_model(&body[..len], &mut contents);
     contents
 }
 
 /// Returns how many frames were accepted.
-fn receive(disk: &Arc<Disk>, mut stream: &[u8]) -> usize {
-    let offer = Offer {
-        size: SIZE,
-        block_size: SECTOR as u32,
-        earlier: None,
-        new: 1,
-        is_vacant: false,
-        stopped_at: None,
-        revision: 0,
-        is_private: false,
-        is_reserved: false,
-    };
+fn receive(disk: &Disk, mut stream: &[u8]) -> usize {
+    let offer = Offer { size: SIZE, block_size: SECTOR as u32, new: 1, ..Offer::default() };
     let (mut destination, answer) =
-        Destination::accept(disk, &offer, Duration::ZERO, Force::Yes).expect("a vacant disk");
+        Destination::accept(disk, offer, Duration::ZERO, Force::Yes).expect("a vacant disk");
     assert_eq!(answer, Answer::Blank);
     let mut model = vec![0; SIZE as usize];
-    let mut is_sealed = false;
-    let mut accepted = 0;
-    let mut inbox = Inbox::new();
-    while let Ok(Some(frame)) = inbox.read_from(&mut stream) {
+    let (mut is_committed, mut accepted) = (false, 0);
+    let mut decoder = Decoder::new();
+    while let Ok(Some(frame)) = decoder.read(&mut stream) {
         let body = if let Frame::Blocks(body) = &frame { Some(body.to_vec()) } else { None };
-        let sealed_after = match &frame {
-            Frame::Message(Message::Seal(_)) => true,
-            Frame::Message(Message::Unseal) | Frame::Blocks(_) => false,
-            Frame::Message(_) => is_sealed,
+        let committed_after = match &frame {
+            Frame::Message(Message::Commit(_)) => true,
+            Frame::Message(Message::Reopen) | Frame::Blocks(_) => false,
+            Frame::Message(_) => is_committed,
         };
         if !matches!(destination.apply(frame, &|| Ok(())), Ok(true)) {
             break;
@@ -149,11 +113,11 @@ fn receive(disk: &Arc<Disk>, mut stream: &[u8]) -> usize {
         if let Some(body) = body {
             apply_to_model(&body, &mut model);
         }
-        is_sealed = sealed_after;
+        is_committed = committed_after;
         accepted += 1;
     }
     assert!(contents(disk) == model, "the disk is not what the accepted frames made it");
-    assert_eq!(disk.claims().is_incomplete, !is_sealed);
+    assert_eq!(disk.ownership_status().is_incomplete, !is_committed);
     accepted
 }
 
@@ -163,7 +127,11 @@ pub fn stream(input: &[u8]) -> usize {
         LazyLock::new(|| Mutex::new(new_disk().expect("a disk in RAM")));
     let disk = DISK.lock();
     receive(&disk, input);
-    receive(&disk, &Recipe(input).stream().expect("frames that fit"))
+    let (mut recipe, mut encoder, mut stream) = (Recipe(input), Encoder::default(), Vec::new());
+    while !recipe.0.is_empty() {
+        stream.extend(recipe.frame(&mut encoder));
+    }
+    receive(&disk, &stream)
 }
 
 #[cfg(test)]

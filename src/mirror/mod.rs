@@ -1,32 +1,45 @@
 //! Keeping a copy of a disk in another daemon, so that its guest can migrate there.
 //!
-//! The source notes which blocks the guest writes (`written`), and sends them over a pipe that its
+//! The source notes which blocks the guest writes (`tracker`), and sends them over a pipe that its
 //! client has made (`sending`). Whenever the guest's rings stand still it sends the rest, and then
-//! a *seal* with their fingerprint. The destination (`receiving`) serves a guest only while its
-//! last word was a seal, and only the guest with that fingerprint.
+//! a commit with their fingerprint. The destination (`receiving`) serves a guest only if no block
+//! has come since a commit, and only the guest with that fingerprint.
 //!
-//! A stream lasts only as long as both serving processes do, so nothing ever has to find its place
-//! in one again. What outlives a kill or a broken pipe is the *transfer*: a random number that both
-//! disks keep, and at the source the blocks that the destination has not confirmed. The next stream
-//! starts with those, and a frame that was cut short is simply among them.
+//! A *stream* lasts only as long as both serving processes do, and is never resumed. What outlives
+//! a kill or a broken pipe is the *mirror*: a random id that both disks keep, and at the source the
+//! blocks that the destination has not confirmed. The next stream starts with those blocks, and a
+//! frame that was cut short is simply among them.
 
-mod backlog;
-mod blocks;
 mod copy;
-mod frames;
 #[cfg(feature = "test-hooks")]
 pub mod fuzzing;
-mod messages;
 mod mirroring;
-mod pace;
 mod pipe;
+mod protocol;
 mod receiving;
 mod sending;
-mod standing;
+mod status;
+mod throttle;
 mod tracker;
-mod writer;
-mod written;
 
-pub use self::mirroring::{Mirroring, refuse};
+pub use self::mirroring::Mirroring;
 pub use self::pipe::Pipe;
-pub use self::standing::{Stage, Standing};
+pub use self::status::MirrorStatus as Standing; // SHIM
+pub use self::status::{MirrorStatus, Stage};
+
+// SHIM: from here on.
+pub fn refuse(pipe: Pipe, error: &anyhow::Error) {
+    pipe.refuse(error)
+}
+
+impl Mirroring {
+    pub fn standing(&self) -> Option<MirrorStatus> {
+        self.status()
+    }
+    pub fn make_way(&self, force: crate::disk::Force) -> anyhow::Result<mirroring::StreamLock<'_>> {
+        self.lock_out_streams(force)
+    }
+    pub fn tidy_up(&self) {
+        self.stop_unneeded_tracking()
+    }
+}

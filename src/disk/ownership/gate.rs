@@ -1,9 +1,26 @@
-//! The one place that decides whether a disk's contents may be destroyed or replaced.
+//! The gate: the one place that decides when a disk may be wiped, removed or overwritten.
+//!
+//! While a [`Need`] holds, each [`Action`] is allowed always (blank), only by `force`, by force or
+//! if the disk is `saved` by `--save-on-exit`, or `never`. `forbids` has the exceptions (*).
+//!
+//! | Need            | Wipe   | Remove  | RemoveByOwner | Receive | Stop    | Boot    |
+//! |-----------------|--------|---------|---------------|---------|---------|---------|
+//! | `Connected`     | force  | force   | force         | never   | saved   |         |
+//! | `Mirroring`     | force  | force   | never         | never   | saved*  |         |
+//! | `Unconfirmed`   | force  | force   | never         | force   | saved   | never*  |
+//! | `Reserved`      | force  | saved   |               | force   | saved   | never*  |
+//! | `Disconnected`  | force  | force   |               | force   | saved   | never*  |
+//! | `Awaited`       | force  | saved   |               | force   | saved   |         |
+//! | `ReadOnlyImage` | never  |         |               | force   |         |         |
+//! | `Data`          |        |         |               | force   |         |         |
+//!
+//! Without a command, a disk is wiped in three cases only: before a newcomer that may `Boot`
+//! ([`Ownership::needs_wipe`]), when the guest of `--wipe-on-disconnect` has left
+//! ([`Ownership::is_abandoned`]), and to finish a wipe that was interrupted.
 
 use std::fmt;
 
-use super::Ownership;
-use super::state::{Contents, Outgoing, Privacy, Reservation};
+use super::state::{Contents, LastGuest, Ownership, Reservation};
 use crate::disk::guest::Process;
 
 /// Something that destroys or replaces the contents.
@@ -16,33 +33,65 @@ pub enum Action {
     Receive,
     /// The daemon's end.
     Stop,
-    /// A guest that has no claim on the contents starts to use the disk, from this process.
+    /// A guest in this process, which the contents do not belong to, starts to use the disk.
     Boot(Option<Process>),
 }
 
-/// A reason to keep the contents. The gravest comes first.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// A reason to keep the contents, the gravest first. Its text follows the disk's name.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Need {
-    /// A front end is connected.
+    #[error("is in use by a guest: stop that VM")]
     Connected,
-    /// A mirror is reading or writing them.
+    #[error("is being copied by a mirror: let that finish")]
     Mirroring,
-    /// A mirror has begun to send them, and the other host has not confirmed that it has all.
+    #[error(
+        "holds the data of a guest that may have migrated, and its mirror has not finished: \
+         run `mirror` again"
+    )]
     Unconfirmed,
-    /// Their guest has been saved or handed over.
+    #[error("is kept for a guest that was saved or handed over: restore that guest")]
     Reserved,
-    /// Their guest's VM is still running, and has only lost its connection.
+    #[error(
+        "is in use by a guest that has lost its connection, in process {}: let it reconnect, or \
+         stop that VM", .0.pid
+    )]
     Disconnected(Process),
-    /// A hook keeps them for its VM, or a mirror has brought them for a guest that has yet to come.
+    /// A hook keeps the contents for its VM, or a mirror has brought their only copy.
+    #[error("is kept for a guest that has yet to come: let that guest run")]
     Awaited,
-    /// The disk is read-only, and its next save would replace its image.
+    #[error("is read-only, and --save-on-exit would replace its image with the new contents")]
     ReadOnlyImage,
-    /// The disk holds data that nobody has a claim on, and that is nowhere else.
+    /// The data is nowhere else, but no guest is waiting for it.
+    #[error("holds other data: `save` what you need of it")]
     Data,
 }
 
-/// What the gate and the verdicts depend on besides the disk's history.
-#[derive(Clone, Copy, Debug)]
+/// Whether the operator has said to go ahead, whoever needs the data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Force {
+    No,
+    Yes,
+}
+
+impl From<bool> for Force {
+    fn from(is_forced: bool) -> Self {
+        if is_forced { Self::Yes } else { Self::No }
+    }
+}
+
+/// Whether the next guest may read what the last guest left.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Privacy {
+    #[default]
+    Shared,
+    /// The disk is wiped before another guest boots on it, as a swap disk is.
+    Private,
+    /// The disk is also wiped as soon as its guest has left.
+    WipedOnDisconnect,
+}
+
+/// What decisions depend on besides the disk's history. It is not on record.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Circumstances {
     /// As the disk's settings give it.
     pub privacy: Privacy,
@@ -50,151 +99,133 @@ pub struct Circumstances {
     pub is_saved_on_exit: bool,
     /// The last guest's front end is connected.
     pub is_connected: bool,
-    /// The last guest's process has not ended.
-    pub is_running: bool,
     pub has_sender: bool,
     pub has_receiver: bool,
 }
 
-/// Why an action is refused. It is shown after the disk's name.
+/// Why an action is refused. Its text follows the disk's name.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Objection {
     pub action: Action,
     pub need: Need,
 }
 
+/// The error of an action that would destroy data which somebody needs.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DataNeeded(pub String);
+
 impl Ownership {
     /// Whether `action` loses nothing that anybody needs.
-    pub fn may(&self, action: Action, now: Circumstances) -> Result<(), Objection> {
-        match self.needs(now).find(|&need| self.forbids(need, action, now)) {
-            Some(need) => Err(Objection { action, need }),
-            None => Ok(()),
-        }
+    pub fn may(&self, action: Action, force: Force, now: Circumstances) -> Result<(), Objection> {
+        let mut needs = self.needs(now).filter(|&need| self.forbids(need, action, now));
+        let need = needs.find(|need| force == Force::No || !need.yields_to_force(action));
+        need.map_or(Ok(()), |need| Err(Objection { action, need }))
     }
 
-    /// Every reason that there is to keep the contents.
+    /// Whether the disk must be wiped before a newcomer sees it.
+    pub fn needs_wipe(&self, privacy: Privacy) -> bool {
+        !self.is_whole() || self.has_private_data(privacy)
+    }
+
+    /// Whether the disk must be wiped because its guest has left.
+    pub fn is_abandoned(&self, privacy: Privacy) -> bool {
+        privacy == Privacy::WipedOnDisconnect
+            && self.last_guest == LastGuest::Left
+            && self.reservation.is_none()
+            && !self.is_unconfirmed()
+    }
+
+    /// The privacy of the contents, on a disk whose settings give it `privacy`.
+    pub fn privacy_on(&self, privacy: Privacy) -> Privacy {
+        if privacy == Privacy::Shared && self.came_private { Privacy::Private } else { privacy }
+    }
+
+    /// Whether the contents hold a guest's data that no other guest may see.
+    pub fn has_private_data(&self, privacy: Privacy) -> bool {
+        self.came_private || (privacy != Privacy::Shared && self.has_guest_data())
+    }
+
+    fn has_guest_data(&self) -> bool {
+        matches!(self.contents, Contents::Used(_) | Contents::Received { .. })
+    }
+
+    /// A guest that has lost its connection may come back for as long as its process lives.
+    pub fn is_running(&self, now: Circumstances) -> bool {
+        let has_ended = || self.last_process().is_some_and(Process::has_ended);
+        self.is_in_use() && (now.is_connected || !has_ended())
+    }
+
+    /// Every reason to keep the contents.
     pub fn needs(&self, now: Circumstances) -> impl Iterator<Item = Need> {
-        let is_delivered = self.outgoing == Outgoing::Delivered;
-        let process = self.last_process();
-        let is_disconnected = self.is_in_use() && !now.is_connected && now.is_running;
-        let is_kept_by_hook = self.hand_over == Some(Reservation::Always) && self.has_guests();
-        let (is_only_copy, has_data) = match self.contents {
-            Contents::Received { is_only_copy, .. } => (is_only_copy, is_only_copy),
-            Contents::Loaded | Contents::Used(_) => (false, true),
-            Contents::Blank | Contents::Wiping | Contents::Arriving(_) => (false, false),
-        };
+        let is_disconnected = !now.is_connected && self.is_running(now);
+        let is_kept_by_hook = self.reservation == Some(Reservation::Always) && self.has_guests();
+        let is_only_copy = matches!(self.contents, Contents::Received { is_only_copy: true, .. });
         let is_awaited = is_kept_by_hook || (is_only_copy && self.awaits_guest());
-        [
+        let has_data =
+            is_only_copy || matches!(self.contents, Contents::Loaded | Contents::Used(_));
+        let needs = [
             now.is_connected.then_some(Need::Connected),
             (now.has_sender || now.has_receiver).then_some(Need::Mirroring),
             self.is_unconfirmed().then_some(Need::Unconfirmed),
             self.is_reserved().then_some(Need::Reserved),
-            process.filter(|_| is_disconnected).map(Need::Disconnected),
-            (is_awaited && !is_delivered).then_some(Need::Awaited),
+            self.last_process().filter(|_| is_disconnected).map(Need::Disconnected),
+            (is_awaited && !self.is_delivered()).then_some(Need::Awaited),
             (now.is_read_only && now.is_saved_on_exit).then_some(Need::ReadOnlyImage),
-            (has_data && !is_delivered).then_some(Need::Data),
-        ]
-        .into_iter()
-        .flatten()
+            (has_data && !self.is_delivered()).then_some(Need::Data),
+        ];
+        needs.into_iter().flatten()
     }
 
     fn forbids(&self, need: Need, action: Action, now: Circumstances) -> bool {
-        use Need::{Awaited, Connected, Data, Mirroring, ReadOnlyImage, Reserved, Unconfirmed};
-        match action {
-            Action::Receive => true,
-            Action::Wipe => need != Data,
-            Action::Remove => match need {
-                // The image keeps the data, and its note the reservation.
-                Reserved | Awaited => !now.is_saved_on_exit,
-                ReadOnlyImage | Data => false,
-                Connected | Mirroring | Unconfirmed | Need::Disconnected(_) => true,
-            },
-            Action::RemoveByOwner => matches!(need, Connected | Mirroring | Unconfirmed),
-            Action::Stop => match need {
-                ReadOnlyImage | Data => false,
-                // Part of a mirror's copy is never saved.
-                Mirroring => !now.is_saved_on_exit || now.has_receiver,
-                _ => !now.is_saved_on_exit,
-            },
-            Action::Boot(newcomer) => self.forbids_boot(need, newcomer),
-        }
-    }
-
-    fn forbids_boot(&self, need: Need, newcomer: Option<Process>) -> bool {
-        match need {
+        use {Action::*, Need::*};
+        match (action, need) {
+            (Receive, _) => true,
+            (Wipe, _) => need != Data,
+            (Remove | Stop, ReadOnlyImage | Data) => false,
+            // The image keeps the data, and its note keeps the reservation.
+            (Remove, Reserved | Awaited) => !now.is_saved_on_exit,
+            (Remove, _) => true,
+            (RemoveByOwner, _) => matches!(need, Connected | Mirroring | Unconfirmed),
+            // Part of a mirror's copy is never saved.
+            (Stop, Mirroring) if now.has_receiver => true,
+            (Stop, _) => !now.is_saved_on_exit,
             // A mirror may begin before the disk's first guest has booted.
-            Need::Unconfirmed => {
-                self.has_guests()
-                    || matches!(self.contents, Contents::Used(_) | Contents::Received { .. })
-            }
-            Need::Reserved => {
+            (Boot(_), Unconfirmed) => self.has_guests() || self.has_guest_data(),
+            (Boot(_), Reserved) => {
                 // A guest that was saved between two drivers comes back looking like a boot.
                 let looks_like_a_boot = self.fingerprint().is_some_and(|it| !it.shows_use());
-                self.hand_over != Some(Reservation::Always) && !looks_like_a_boot
+                self.reservation != Some(Reservation::Always) && !looks_like_a_boot
             }
             // A process with new memory has replaced its own guest.
-            Need::Disconnected(process) => !newcomer.is_some_and(|it| it.is(process)),
-            _ => false,
+            (Boot(newcomer), Disconnected(process)) => !newcomer.is_some_and(|it| it.is(process)),
+            (Boot(_), _) => false,
         }
     }
 }
 
 impl Need {
-    /// Whether `--force` overrides it for `action`.
-    pub fn yields_to_force(self, action: Action) -> bool {
-        match self {
-            Self::Connected => action != Action::Receive,
-            Self::Mirroring => !matches!(action, Action::Receive | Action::RemoveByOwner),
-            Self::Unconfirmed => action != Action::RemoveByOwner,
-            Self::ReadOnlyImage => action != Action::Wipe,
-            _ => true,
-        }
-    }
-}
-
-impl fmt::Display for Need {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Connected => f.write_str("is in use by a guest: stop that VM"),
-            Self::Mirroring => f.write_str("is being copied by a mirror: let that finish"),
-            Self::Unconfirmed => f.write_str(
-                "holds the data of a guest that may have migrated, and its mirror has not finished: \
-                 run `mirror` again",
-            ),
-            Self::Reserved => f.write_str(
-                "is kept for a guest that was saved or handed over: restore that guest",
-            ),
-            Self::Disconnected(process) => write!(
-                f,
-                "is in use by a guest that has lost its connection, in process {}: let it \
-                 reconnect, or stop that VM",
-                process.pid
-            ),
-            Self::Awaited => {
-                f.write_str("is kept for a guest that has yet to come: let that guest run")
-            }
-            Self::ReadOnlyImage => f.write_str(
-                "is read-only, and --save-on-exit would replace its image with the new contents",
-            ),
-            Self::Data => f.write_str("holds other data: `save` what you need of it"),
+    fn yields_to_force(self, action: Action) -> bool {
+        match action {
+            Action::Wipe => self != Self::ReadOnlyImage,
+            Action::RemoveByOwner => !matches!(self, Self::Mirroring | Self::Unconfirmed),
+            Action::Receive => !matches!(self, Self::Connected | Self::Mirroring),
+            Action::Remove | Action::Stop | Action::Boot(_) => true,
         }
     }
 }
 
 impl fmt::Display for Objection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { action, need } = *self;
-        let way_to_force = match action {
-            Action::Wipe if !need.yields_to_force(action) => "To be rid of the disk, use `remove`",
-            Action::Receive if !need.yields_to_force(action) => {
-                "To destroy the data, run `wipe --force` first"
-            }
-            Action::Wipe | Action::Remove => "To destroy the data, add --force",
-            Action::RemoveByOwner => "To destroy the data, run `remove --force`",
-            Action::Receive => "To overwrite the data, give `receive` the flag --force",
-            Action::Stop => "To destroy the data, run `stop --discard`",
-            Action::Boot(_) => "To give the data up, run `hand-over --cancel`",
+        let advice = match (self.action, self.need.yields_to_force(self.action)) {
+            (Action::Wipe, false) => "To be rid of the disk, use `remove`",
+            (Action::Wipe | Action::Remove, _) => "To destroy the data, add --force",
+            (Action::RemoveByOwner, _) => "To destroy the data, run `remove --force`",
+            (Action::Receive, false) => "To destroy the data, run `wipe --force` first",
+            (Action::Receive, true) => "To overwrite the data, give `receive` the flag --force",
+            (Action::Stop, _) => "To destroy the data, run `stop --discard`",
+            (Action::Boot(_), _) => "To give the data up, run `hand-over --cancel`",
         };
-        write!(f, "{need}. {way_to_force}")
+        write!(f, "{}. {advice}", self.need)
     }
 }

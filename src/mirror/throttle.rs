@@ -14,29 +14,28 @@ const BACKLOG_NS: u64 = 20_000_000;
 /// However slow the link, a guest gets one request through this often.
 const LONGEST_WAIT_NS: u64 = 250_000_000;
 /// The backlog that is allowed on any link, since it takes full frames to keep one busy.
-const LEAST_BACKLOG: u64 = 512 << 10;
+const MIN_BACKLOG: u64 = 512 << 10;
 /// The time of a frame with less data says little about the link's speed.
-const TELLING_FRAME: u64 = 64 << 10;
+const MIN_MEASURED_FRAME: u64 = 64 << 10;
 /// Measurements count for half each time that this much has been measured since.
-const MEMORY_NS: u64 = 200_000_000;
+const HALF_LIFE_NS: u64 = 200_000_000;
 
 /// What the sender has seen of its link.
 #[derive(Default)]
-pub struct Link {
+pub struct LinkSpeed {
     bytes: u64,
     nanoseconds: u64,
     shortest_round_trip: Option<u64>,
     last_answer: u64,
 }
 
-impl Link {
+impl LinkSpeed {
     /// A frame with this much `data`, which was begun at `began`, has been answered.
     pub fn note_answer(&mut self, data: u64, began: u64, now: u64) {
-        let round_trip = now - began;
-        self.shortest_round_trip =
-            Some(self.shortest_round_trip.unwrap_or(u64::MAX).min(round_trip));
-        if data >= TELLING_FRAME {
-            if self.nanoseconds > 2 * MEMORY_NS {
+        let shortest = self.shortest_round_trip.get_or_insert(u64::MAX);
+        *shortest = (now - began).min(*shortest);
+        if data >= MIN_MEASURED_FRAME {
+            if self.nanoseconds > 2 * HALF_LIFE_NS {
                 self.bytes /= 2;
                 self.nanoseconds /= 2;
             }
@@ -58,16 +57,16 @@ impl Link {
     }
 
     pub fn allowed_backlog(&self) -> u64 {
-        self.carries_in(BACKLOG_NS + self.shortest_round_trip.unwrap_or(0)).max(LEAST_BACKLOG)
+        self.carries_in(BACKLOG_NS + self.shortest_round_trip.unwrap_or(0)).max(MIN_BACKLOG)
     }
 }
 
-/// The sender sets it, and the queues heed it.
+/// The sender sets the throttle, and the queues obey it.
 #[derive(Default)]
-pub struct Brake {
-    /// It lets go by itself at this time, whatever has become of the sender.
+pub struct Throttle {
+    /// It releases itself at this time, whatever has become of the sender.
     until: AtomicU64,
-    /// How much may be marked before it takes hold.
+    /// How much may be marked before it engages.
     allowed: AtomicU64,
     bytes_per_second: AtomicU64,
     /// When the guest will have waited for all that it has written.
@@ -76,15 +75,14 @@ pub struct Brake {
     next_exception: AtomicU64,
 }
 
-impl Brake {
-    /// `on_the_way` bytes are sent and not confirmed, and the link has been `silent_for` that long.
-    pub fn adjust(&self, link: &Link, on_the_way: u64, silent_for: u64, now: u64) {
+impl Throttle {
+    /// `in_flight` bytes are sent and not confirmed, and the link has been `silent_for` that long.
+    pub fn adjust(&self, link: &LinkSpeed, in_flight: u64, silent_for: u64, now: u64) {
         let speed = link.carries_in(SECOND_NS);
         // Before the link has been measured there is nothing to go by.
         let until = if speed == 0 { 0 } else { now + STALL_NS.saturating_sub(silent_for) };
         self.bytes_per_second.store(speed / 2, Relaxed);
-        let allowed = (link.allowed_backlog() + 1).saturating_sub(on_the_way);
-        self.allowed.store(allowed, Relaxed);
+        self.allowed.store((link.allowed_backlog() + 1).saturating_sub(in_flight), Relaxed);
         self.until.store(until, Relaxed);
     }
 
@@ -93,14 +91,14 @@ impl Brake {
     }
 
     #[inline]
-    fn holds(&self, marked: u64, now: u64) -> bool {
+    fn is_engaged(&self, marked: u64, now: u64) -> bool {
         now < self.until.load(Relaxed) && marked >= self.allowed.load(Relaxed)
     }
 
     /// A write has added `bytes` to what is `marked`.
     #[inline]
     pub fn charge(&self, bytes: u64, marked: u64, now: u64) {
-        if !self.holds(marked, now) {
+        if !self.is_engaged(marked, now) {
             // The backlog is gone, and with it the reason for any debt.
             if self.paid_at.load(Relaxed) != 0 {
                 self.paid_at.store(0, Relaxed);
@@ -117,7 +115,7 @@ impl Brake {
     /// Nanoseconds until the next request may start.
     #[inline]
     pub fn delay(&self, marked: u64, now: u64) -> u64 {
-        if !self.holds(marked, now) {
+        if !self.is_engaged(marked, now) {
             return 0;
         }
         let debt = self.paid_at.load(Relaxed).saturating_sub(now);
@@ -137,66 +135,61 @@ mod tests {
     const MIB: u64 = 1 << 20;
 
     /// A link that carries `speed` bytes a second, as measured at `now`.
-    fn measured(speed: u64, now: u64) -> Link {
-        let mut link = Link::default();
+    fn measured(speed: u64, now: u64) -> LinkSpeed {
+        let mut link = LinkSpeed::default();
         link.note_answer(0, now - SECOND_NS, now - SECOND_NS);
         link.note_answer(speed, now - SECOND_NS, now);
         link
     }
 
-    struct Outcome {
-        backlog: u64,
-        written: u64,
-        longest_wait: u64,
-    }
-
-    /// Ten seconds in which a guest would write `request` bytes every 100 µs.
-    fn simulate(speed: u64, request: u64, mut backlog: u64) -> Outcome {
+    /// Ten seconds in which a guest would write `request` bytes every 100 µs. Returns the backlog
+    /// at the end, the bytes written, and the longest wait.
+    fn simulate(speed: u64, request: u64, mut backlog: u64) -> (u64, u64, u64) {
         let start = 10 * SECOND_NS;
         let link = measured(speed, start);
-        let brake = Brake::default();
-        let mut outcome = Outcome { backlog, written: 0, longest_wait: 0 };
-        let mut last_request = start;
+        let throttle = Throttle::default();
+        let (mut written, mut longest_wait, mut last_request) = (0, 0, start);
         for now in (start..start + 10 * SECOND_NS).step_by(100_000) {
             backlog = backlog.saturating_sub(speed / 10_000);
-            brake.adjust(&link, 0, 0, now);
-            if brake.delay(backlog, now) == 0 {
+            throttle.adjust(&link, 0, 0, now);
+            if throttle.delay(backlog, now) == 0 {
                 backlog += request;
-                brake.charge(request, backlog, now);
-                outcome.written += request;
-                outcome.longest_wait = outcome.longest_wait.max(now - last_request);
+                throttle.charge(request, backlog, now);
+                written += request;
+                longest_wait = longest_wait.max(now - last_request);
                 last_request = now;
             }
         }
-        Outcome { backlog, ..outcome }
+        (backlog, written, longest_wait)
     }
 
     #[test]
     fn a_fast_guest_converges_and_then_gets_the_whole_link() {
-        let outcome = simulate(100 * MIB, MIB, 250 * MIB);
-        assert!(outcome.backlog <= 4 * MIB, "{} bytes are left", outcome.backlog);
+        let (backlog, written, _) = simulate(100 * MIB, MIB, 250 * MIB);
+        assert!(backlog <= 4 * MIB, "{backlog} bytes are left");
         // Half of the link for five seconds, and all of it for five more.
-        assert!((740 * MIB..760 * MIB).contains(&outcome.written), "{}", outcome.written);
+        assert!((740 * MIB..760 * MIB).contains(&written), "{written}");
     }
 
     #[test]
     fn a_guest_that_is_slower_than_the_link_never_waits() {
-        assert_eq!(simulate(100 * MIB, 4096, 0).longest_wait, 100_000);
+        let (.., longest_wait) = simulate(100 * MIB, 4096, 0);
+        assert_eq!(longest_wait, 100_000);
     }
 
     #[test]
     fn no_link_is_slow_enough_to_halt_a_guest() {
-        let outcome = simulate(TELLING_FRAME, MIB, 1 << 30);
-        assert_eq!(outcome.longest_wait, LONGEST_WAIT_NS);
+        let (.., longest_wait) = simulate(MIN_MEASURED_FRAME, MIB, 1 << 30);
+        assert_eq!(longest_wait, LONGEST_WAIT_NS);
     }
 
     #[test]
-    fn the_brake_lets_go_after_a_second_without_an_answer_or_a_sender() {
+    fn the_throttle_releases_after_a_second_without_an_answer_or_a_sender() {
         let now = 10 * SECOND_NS;
-        let brake = Brake::default();
-        brake.adjust(&measured(MIB, now), 0, 900 * MILLISECOND, now);
-        brake.charge(100 * MIB, 100 * MIB, now);
-        assert!(brake.delay(100 * MIB, now + 99 * MILLISECOND) > 0);
-        assert_eq!(brake.delay(100 * MIB, now + 100 * MILLISECOND), 0);
+        let throttle = Throttle::default();
+        throttle.adjust(&measured(MIB, now), 0, 900 * MILLISECOND, now);
+        throttle.charge(100 * MIB, 100 * MIB, now);
+        assert!(throttle.delay(100 * MIB, now + 99 * MILLISECOND) > 0);
+        assert_eq!(throttle.delay(100 * MIB, now + 100 * MILLISECOND), 0);
     }
 }

@@ -1,15 +1,16 @@
-//! What a queue's thread does when a round has brought nothing: spin, poll or sleep.
+//! Where a queue's thread runs, and what it does when it finds no work: spin, poll or sleep.
 
 use super::instance::Disk;
-use super::poll::Poll;
+use super::settings::Poll;
 use crate::store::Io;
+use crate::sys::cpus::{self, CpuList};
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::back_off;
 
-/// How long an empty queue is polled, if the last silence was short.
+/// How long an empty queue is polled, if it was last idle for less than `SHORT_IDLE_NS`.
 const POLL_NS: u64 = 100_000;
-const SHORT_SILENCE_NS: u64 = 400_000;
+const SHORT_IDLE_NS: u64 = 400_000;
 const TRIM_NS: u64 = 250_000_000;
 /// The longest sleep that nothing can cut short but a stop.
 pub const NAP_NS: u64 = 10_000_000;
@@ -22,11 +23,11 @@ pub enum Pause {
     Nap(u64),
     /// Spin until a request comes, or the clock passes this time.
     Watch(u64),
-    /// Sleep until a request comes, or for at most so many nanoseconds. Then call [`Pace::woke`].
+    /// Sleep until a request comes, or for at most so many nanoseconds. Then call `woke`.
     Sleep(Option<u64>),
 }
 
-pub struct Pace {
+pub struct IdlePolicy {
     /// The time of `--poll`.
     chosen_poll: Option<u64>,
     poll_for: u64,
@@ -36,9 +37,12 @@ pub struct Pace {
     trimmed_at: u64,
 }
 
-impl Pace {
+impl IdlePolicy {
     pub fn new(disk: &Disk) -> Self {
-        let chosen_poll = disk.settings.poll.map(Poll::nanoseconds);
+        let chosen_poll = disk.settings.poll.map(|poll| match poll {
+            Poll::For(time) => u64::try_from(time.as_nanos()).unwrap_or(u64::MAX),
+            Poll::Always => u64::MAX,
+        });
         Self {
             chosen_poll,
             poll_for: chosen_poll.unwrap_or(0),
@@ -86,18 +90,24 @@ impl Pace {
         }
     }
 
-    /// A silence that was short makes the thread poll through the next one.
+    /// After a short idle time, the thread polls through the next.
     pub fn woke(&mut self) {
-        let was_short = self.quiet_since.is_some_and(|since| now_ns() - since < SHORT_SILENCE_NS);
+        let was_short = self.quiet_since.is_some_and(|since| now_ns() - since < SHORT_IDLE_NS);
         self.poll_for = self.chosen_poll.unwrap_or(if was_short { POLL_NS } else { 0 });
     }
 }
 
-/// Moves the calling thread to the CPUs on which a disk's `queue` should run.
+/// Moves the thread of a disk's `queue` to its own CPU, or else near the disk's GPUs.
 pub fn move_to_cpus(disk: &Disk, queue: usize) {
-    let cpus = disk.cpus_for(queue);
+    let cpus = if let Some(CpuList(list)) = &disk.settings.cpus {
+        vec![list[queue % list.len()]]
+    } else {
+        let usage = disk.store.usage();
+        let addresses = usage.iter().filter_map(|it| it.open.as_ref()?.info.pci.as_deref());
+        addresses.flat_map(cpus::near).collect()
+    };
     if !cpus.is_empty()
-        && let Err(error) = crate::sys::cpus::confine_thread(&cpus)
+        && let Err(error) = cpus::confine_thread(&cpus)
     {
         warn_throttled!("cannot pin queue {queue} to its CPU: {error}");
     }

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
     /// The other end has not answered yet.
     Connecting,
-    /// The disk is being gone through for the first time.
+    /// The first pass over the disk is under way.
+    #[default]
     Copying,
     /// More is left than could be sent in a guest's pause.
     CatchingUp,
@@ -29,20 +30,20 @@ pub enum Stage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Standing {
+pub struct MirrorStatus {
     pub stage: Stage,
     /// At the source, the bytes that the destination has not confirmed.
     pub bytes_left: u64,
 }
 
-impl From<Stage> for Standing {
+impl From<Stage> for MirrorStatus {
     fn from(stage: Stage) -> Self {
         Self { stage, bytes_left: 0 }
     }
 }
 
-/// Is told every few milliseconds how a stream stands, and ends it by returning an error.
-pub type Watcher<'a> = &'a dyn Fn(Standing) -> Result<()>;
+/// Is told a stream's status every few milliseconds, and ends the stream by returning an error.
+pub type Watcher<'a> = &'a dyn Fn(MirrorStatus) -> Result<()>;
 
 impl std::fmt::Display for Stage {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

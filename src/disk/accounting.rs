@@ -1,16 +1,64 @@
-//! Limits on requests and bytes a second, shared by a disk's queues.
+//! Counting each queue's requests, and limiting the requests and bytes a second of all queues.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
+use crate::transfer::{Counter, Histogram};
+
 /// Unused allowance is kept this long, which makes up for threads that oversleep.
 const BURST_NS: u64 = 20_000_000;
 /// How long the queues of a suspended disk sleep at a time.
 const SUSPENDED_NS: u64 = 100_000_000;
 
-/// A second's worth of each. 0 is no limit.
+/// What a request does, whatever front end it came through.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operation {
+    Read,
+    Write,
+    /// Discard and write-zeroes, which are the same here.
+    Zero,
+    /// It leaves the contents alone, as a flush does.
+    Other,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub requests: Counter,
+    pub bytes: Counter,
+}
+
+/// What one queue has done. Only its own thread writes, so counting takes no locked instruction.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct QueueStats {
+    pub reads: Tally,
+    pub writes: Tally,
+    pub discards: Tally,
+    pub others: Tally,
+    pub errors: Counter,
+    pub latencies: Histogram,
+}
+
+impl QueueStats {
+    /// Counts a request that was `done`, or else failed.
+    #[inline]
+    pub fn count(&self, done: Option<(Operation, u64)>, latency_ns: u64) {
+        self.latencies.add(latency_ns);
+        let Some((operation, bytes)) = done else { return self.errors.add(1) };
+        let tally = match operation {
+            Operation::Read => &self.reads,
+            Operation::Write => &self.writes,
+            Operation::Zero => &self.discards,
+            Operation::Other => &self.others,
+        };
+        tally.requests.add(1);
+        tally.bytes.add(bytes);
+    }
+}
+
+/// Requests and bytes a second. 0 is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub iops: u64,
@@ -91,23 +139,6 @@ impl Limiter {
 mod tests {
     use super::*;
 
-    /// Requests of `bytes` admitted in ten simulated seconds, by a thread that oversleeps.
-    fn admitted(limits: Limits, bytes: u64) -> u64 {
-        let limiter = Limiter::default();
-        limiter.set(limits);
-        let (mut now, mut count) = (1_000_000_000, 0);
-        while now < 11_000_000_000 {
-            match limiter.delay(now) {
-                0 => {
-                    limiter.charge(bytes, now);
-                    count += 1;
-                }
-                delay => now += delay + 3_000_000,
-            }
-        }
-        count
-    }
-
     #[test]
     fn the_tighter_limit_holds_within_one_percent() {
         for (iops, bandwidth, bytes, expected) in [
@@ -116,7 +147,17 @@ mod tests {
             (0, 100 << 20, 1 << 20, 1000),
             (50_000, 4 << 20, 4096, 10_240),
         ] {
-            let count = admitted(Limits { iops, bandwidth }, bytes);
+            let limiter = Limiter::default();
+            limiter.set(Limits { iops, bandwidth });
+            // Ten simulated seconds, for a thread that oversleeps.
+            let (mut now, mut count) = (1_000_000_000, 0_u64);
+            while now < 11_000_000_000 {
+                while limiter.delay(now) == 0 {
+                    limiter.charge(bytes, now);
+                    count += 1;
+                }
+                now += limiter.delay(now) + 3_000_000;
+            }
             assert!(count.abs_diff(expected) * 100 <= expected, "{count} for {expected}");
         }
     }
