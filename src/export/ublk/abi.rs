@@ -10,12 +10,18 @@ const GROUP: u8 = b'u';
 
 pub const UBLK_U_CMD_GET_DEV_INFO: u32 = read::<ublksrv_ctrl_cmd>(GROUP, 0x02);
 pub const UBLK_U_CMD_ADD_DEV: u32 = read_write::<ublksrv_ctrl_cmd>(GROUP, 0x04);
+/// Makes the block device. Every queue must have all of its commands waiting.
 pub const UBLK_U_CMD_START_DEV: u32 = read_write::<ublksrv_ctrl_cmd>(GROUP, 0x06);
+/// Waits for the requests in flight, fails all others, removes the block device and aborts the
+/// queues' commands.
 pub const UBLK_U_CMD_STOP_DEV: u32 = read_write::<ublksrv_ctrl_cmd>(GROUP, 0x07);
 pub const UBLK_U_CMD_SET_PARAMS: u32 = read_write::<ublksrv_ctrl_cmd>(GROUP, 0x08);
+/// Frees the queues for new threads. It fails with `EBUSY` until the kernel has done with the old.
 pub const UBLK_U_CMD_START_USER_RECOVERY: u32 = read_write::<ublksrv_ctrl_cmd>(GROUP, 0x10);
+/// Lets requests flow again. Every queue must have all of its commands waiting.
 pub const UBLK_U_CMD_END_USER_RECOVERY: u32 = read_write::<ublksrv_ctrl_cmd>(GROUP, 0x11);
 pub const UBLK_U_CMD_GET_FEATURES: u32 = read::<ublksrv_ctrl_cmd>(GROUP, 0x13);
+/// Deletes a device that is stopped. Its number is free once its last user has closed it.
 pub const UBLK_U_CMD_DEL_DEV_ASYNC: u32 = read::<ublksrv_ctrl_cmd>(GROUP, 0x14);
 pub const UBLK_U_CMD_UPDATE_SIZE: u32 = read_write::<ublksrv_ctrl_cmd>(GROUP, 0x15);
 pub const UBLK_U_IO_FETCH_REQ: u32 = read_write::<ublksrv_io_cmd>(GROUP, 0x20);
@@ -125,10 +131,8 @@ pub struct ublk_params {
     pub pad: u32,
 }
 
-const _: () = {
-    assert!(size_of::<ublksrv_ctrl_cmd>() == 32);
-    assert!(size_of::<ublksrv_ctrl_dev_info>() == 64);
-    assert!(size_of::<ublksrv_io_desc>() == 24);
-    assert!(size_of::<ublksrv_io_cmd>() == 16);
-    assert!(size_of::<ublk_params>() == 64);
-};
+const _: () = assert!(size_of::<ublksrv_ctrl_cmd>() == 32);
+const _: () = assert!(size_of::<ublksrv_ctrl_dev_info>() == 64);
+const _: () = assert!(size_of::<ublksrv_io_desc>() == 24);
+const _: () = assert!(size_of::<ublksrv_io_cmd>() == 16);
+const _: () = assert!(size_of::<ublk_params>() == 64);

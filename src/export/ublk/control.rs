@@ -1,79 +1,140 @@
-//! The driver's control commands.
+//! A process's access to the ublk driver, which all of its disks share.
+//!
+//! seccomp does not see an io_uring's operations. So every ring is made, and restricted to passing
+//! commands to a driver, before the filter is installed. The filter then lets no other be made.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::Result;
-use io_uring::squeue::Entry128;
-use io_uring::{IoUring, opcode, types};
+use anyhow::{Context, Result, anyhow, ensure};
+use io_uring::register::Restriction;
+use io_uring::squeue::{Entry128, EntryMarker};
+use io_uring::{Builder, IoUring, opcode, types};
 use parking_lot::Mutex;
 
 use super::abi::*;
-use super::rings;
+use super::lease::{Label, Lease};
+use super::nodes;
+use crate::text::quote::shown;
+use crate::text::throttled_log::warn_throttled;
 
 pub type Info = ublksrv_ctrl_dev_info;
 
+/// The tags of a queue.
+pub const DEPTH: u16 = 128;
 /// Stands for no device, or for whichever is free.
-const ANY: u32 = u32::MAX;
+pub const ANY: u32 = u32::MAX;
+/// The queues of all of a daemon's disks.
+const QUEUE_RINGS: usize = 64;
+/// A recovery that was cut short uses rings up. With these every disk can mend one.
+const RECOVERY_RINGS: usize = QUEUE_RINGS;
+const RECOVERY: u64 = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE;
+/// Earlier ones cannot delete a device that is open without waiting, and no feature bit says so.
+const OLDEST_KERNEL: (u32, u32) = (6, 12);
 
+pub struct Driver {
+    pub(super) control: Control,
+    /// The rings that no queue is using. No command is waiting in them.
+    pub(super) spare_rings: Mutex<Vec<IoUring>>,
+    /// What every new device asks for.
+    pub(super) flags: u64,
+    /// The host may swap to the disks, so a request must need no memory.
+    pub(super) locks_memory: bool,
+}
+
+impl Driver {
+    /// It must come before the seccomp filter.
+    pub fn open(lease: Lease, locks_memory: bool) -> Result<Self> {
+        let control = Control::new(lease)?;
+        let features = control.exchange(UBLK_U_CMD_GET_FEATURES, ANY, 0u64).unwrap_or(0);
+        ensure!(
+            features & RECOVERY == RECOVERY && kernel().is_none_or(|it| it >= OLDEST_KERNEL),
+            "this kernel's ublk driver is too old for host disks: install Linux 6.12 or later"
+        );
+        let rings =
+            (0..QUEUE_RINGS + RECOVERY_RINGS).map(|_| queue_ring()).collect::<Result<_>>()?;
+        let flags = RECOVERY | features & UBLK_F_UPDATE_SIZE;
+        Ok(Self { control, spare_rings: Mutex::new(rings), flags, locks_memory })
+    }
+
+    /// Deletes the devices of daemons that are gone, and those of this one that are not `in_use`.
+    pub fn delete_strays(&self, in_use: &[PathBuf]) -> Result<()> {
+        self.control.delete_strays(in_use)
+    }
+
+    /// Whether a new disk may have this many queues.
+    pub(super) fn check_room(&self, count: usize) -> Result<()> {
+        let spare = self.spare_rings.lock().len().saturating_sub(RECOVERY_RINGS);
+        ensure!(
+            count <= spare,
+            "{count} queues are needed, and only {spare} of the daemon's {QUEUE_RINGS} are left: \
+             give a smaller --num-queues, or start another daemon"
+        );
+        Ok(())
+    }
+
+    pub(super) fn take_rings(&self, count: u16) -> Result<Vec<IoUring>> {
+        let mut rings = self.spare_rings.lock();
+        let rest = rings.len().checked_sub(count.into());
+        let rest = rest.context("failed tries have used up this process's rings: run `restart`")?;
+        Ok(rings.split_off(rest))
+    }
+}
+
+fn kernel() -> Option<(u32, u32)> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
+
+/// Sends the driver's control commands.
 pub struct Control {
-    file: File,
+    pub lease: Lease,
     ring: Mutex<IoUring<Entry128>>,
 }
 
-fn for_device(id: u32) -> ublksrv_ctrl_cmd {
-    ublksrv_ctrl_cmd { dev_id: id, queue_id: u16::MAX, ..Default::default() }
-}
-
 impl Control {
-    pub fn new(file: &File) -> Result<Self> {
-        Ok(Self { file: file.try_clone()?, ring: Mutex::new(rings::for_control()?) })
+    fn new(lease: Lease) -> Result<Self> {
+        Ok(Self { lease, ring: Mutex::new(restricted_ring(&mut IoUring::builder(), 4)?) })
     }
 
     /// # Safety
     /// Memory that `header` points to suits the command.
     unsafe fn send(&self, code: u32, header: ublksrv_ctrl_cmd) -> io::Result<()> {
+        let header = ublksrv_ctrl_cmd { queue_id: u16::MAX, ..header };
         let ring = &mut *self.ring.lock();
         let mut bytes = [0; 80];
         // SAFETY: the header is shorter than the bytes, and has no padding.
         unsafe { bytes.as_mut_ptr().cast::<ublksrv_ctrl_cmd>().write_unaligned(header) };
-        let command = opcode::UringCmd80::new(types::Fd(self.file.as_raw_fd()), code).cmd(bytes);
+        let fd = types::Fd(self.lease.file.as_raw_fd());
+        let command = opcode::UringCmd80::new(fd, code).cmd(bytes);
         // SAFETY: the command is waited for, whatever happens meanwhile.
         unsafe { ring.submission().push(&command.build()) }.map_err(io::Error::other)?;
         loop {
             // It fails only for the moment, as for a signal, and is then tried again.
             let _ = ring.submit_and_wait(1);
-            if let Some(end) = ring.completion().next() {
-                return match end.result() {
-                    0.. => Ok(()),
-                    error => Err(io::Error::from_raw_os_error(-error)),
-                };
+            match ring.completion().next().map(|end| end.result()) {
+                Some(0..) => return Ok(()),
+                Some(error) => return Err(io::Error::from_raw_os_error(-error)),
+                None => {}
             }
         }
     }
 
-    fn tell(&self, code: u32, id: u32, value: u64) -> io::Result<()> {
+    /// Sends a command that takes at most a number.
+    pub fn tell(&self, code: u32, dev_id: u32, value: u64) -> io::Result<()> {
         // SAFETY: the header points to no memory.
-        unsafe { self.send(code, ublksrv_ctrl_cmd { data: [value], ..for_device(id) }) }
+        unsafe { self.send(code, ublksrv_ctrl_cmd { dev_id, data: [value], ..Default::default() }) }
     }
 
     /// Sends a command that reads or fills one of the driver's structures.
-    fn exchange<T: Copy>(&self, code: u32, id: u32, mut structure: T) -> io::Result<T> {
-        let addr = &raw mut structure as u64;
-        let header = ublksrv_ctrl_cmd { addr, len: size_of::<T>() as u16, ..for_device(id) };
+    pub fn exchange<T: Copy>(&self, code: u32, dev_id: u32, mut structure: T) -> io::Result<T> {
+        let (addr, len) = (&raw mut structure as u64, size_of::<T>() as u16);
         // SAFETY: the driver keeps within `len`, and its structures are plain integers.
-        unsafe { self.send(code, header) }?;
+        unsafe { self.send(code, ublksrv_ctrl_cmd { dev_id, addr, len, ..Default::default() }) }?;
         Ok(structure)
-    }
-
-    pub fn features(&self) -> io::Result<u64> {
-        self.exchange(UBLK_U_CMD_GET_FEATURES, ANY, 0)
-    }
-
-    /// Makes a device that has no block device yet, and returns what the driver made of `wanted`.
-    pub fn add(&self, wanted: Info) -> io::Result<Info> {
-        self.exchange(UBLK_U_CMD_ADD_DEV, ANY, Info { dev_id: ANY, ..wanted })
     }
 
     /// `None` if there is no such device.
@@ -84,38 +145,82 @@ impl Control {
         }
     }
 
-    pub fn describe(&self, id: u32, parameters: ublk_params) -> io::Result<()> {
-        let len = size_of::<ublk_params>() as u32;
-        self.exchange(UBLK_U_CMD_SET_PARAMS, id, ublk_params { len, ..parameters }).map(drop)
-    }
-
-    /// Makes the block device. Every queue must have all of its commands waiting.
-    pub fn start(&self, id: u32) -> io::Result<()> {
-        self.tell(UBLK_U_CMD_START_DEV, id, std::process::id().into())
-    }
-
-    /// Frees the queues for new threads. It fails with `EBUSY` until the kernel has done with the old.
-    pub fn begin_recovery(&self, id: u32) -> io::Result<()> {
-        self.tell(UBLK_U_CMD_START_USER_RECOVERY, id, 0)
-    }
-
-    /// Lets requests flow again. Every queue must have all of its commands waiting.
-    pub fn end_recovery(&self, id: u32) -> io::Result<()> {
-        self.tell(UBLK_U_CMD_END_USER_RECOVERY, id, std::process::id().into())
-    }
-
-    pub fn set_sectors(&self, id: u32, sectors: u64) -> io::Result<()> {
-        self.tell(UBLK_U_CMD_UPDATE_SIZE, id, sectors)
-    }
-
-    /// Waits for the requests in flight, fails all others, removes the block device and aborts the
-    /// queues' commands.
-    pub fn stop(&self, id: u32) -> io::Result<()> {
-        self.tell(UBLK_U_CMD_STOP_DEV, id, 0)
-    }
-
-    /// Deletes a device that is stopped. Its number is free once its last user has closed it.
+    /// Deletes a device that has no queue running, and fails the I/O that waits for it.
     pub fn delete(&self, id: u32) -> io::Result<()> {
-        self.tell(UBLK_U_CMD_DEL_DEV_ASYNC, id, 0)
+        nodes::remove_links(id);
+        let stopped = self.tell(UBLK_U_CMD_STOP_DEV, id, 0);
+        match stopped.and_then(|()| self.tell(UBLK_U_CMD_DEL_DEV_ASYNC, id, 0)) {
+            // Another process has found it too.
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+            outcome => outcome,
+        }
     }
+
+    fn delete_strays(&self, in_use: &[PathBuf]) -> Result<()> {
+        for id in nodes::all_devices() {
+            let node = nodes::block_node(id);
+            // Another user's device may not even let itself be looked at.
+            let Ok(Some(info)) = self.info(id) else { continue };
+            if !in_use.contains(&node) && self.lease.may_delete(Label(info.ublksrv_flags))? {
+                let node = shown(&node);
+                log::warn!("{node} was left by a process that was killed, and is deleted");
+                self.delete(id).with_context(|| format!("cannot delete {node}"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Deletes the devices of daemons that are gone.
+pub fn sweep() -> Result<()> {
+    if nodes::all_devices().is_empty() {
+        return Ok(());
+    }
+    Control::new(Lease::take()?)?.delete_strays(&[])
+}
+
+/// Sweeps until this process is ended. The kernel sends no event when a device's server dies.
+pub fn keep_sweeping() -> Result<()> {
+    let control = Control::new(Lease::take()?)?;
+    loop {
+        control.delete_strays(&[]).unwrap_or_else(|error| warn_throttled!("{error:#}"));
+        std::thread::sleep(Duration::from_secs(2));
+    }
+}
+
+fn queue_ring() -> Result<IoUring> {
+    // A new request then sets a flag in the ring, and does not interrupt a thread that is busy.
+    restricted_ring(IoUring::builder().setup_coop_taskrun().setup_taskrun_flag(), DEPTH.into())
+}
+
+fn restricted_ring<S: EntryMarker>(builder: &mut Builder<S>, entries: u32) -> Result<IoUring<S>> {
+    let mut make = || {
+        let ring = builder.dontfork().setup_r_disabled().build(entries)?;
+        let only_commands = &mut [Restriction::sqe_op(opcode::UringCmd16::CODE)];
+        ring.submitter().register_restrictions(only_commands)?;
+        ring.submitter().register_enable_rings()?;
+        io::Result::Ok(ring)
+    };
+    make().map_err(|error| {
+        anyhow!(
+            "host disks need io_uring, which is refused here ({error}): set the sysctl \
+             kernel.io_uring_disabled to 0 or 1, and in a container allow its system calls"
+        )
+    })
+}
+
+#[test]
+fn a_ring_refuses_every_operation_but_a_command() {
+    let mut ring = queue_ring().unwrap();
+    let mut result_of = |entry| {
+        // SAFETY: none of the entries points to memory.
+        unsafe { ring.submission().push(&entry) }.unwrap();
+        ring.submit_and_wait(1).unwrap();
+        -ring.completion().next().unwrap().result()
+    };
+    let socket = opcode::Socket::new(libc::AF_INET, libc::SOCK_STREAM, 0);
+    assert_eq!(result_of(socket.build()), libc::EACCES);
+    assert_eq!(result_of(opcode::Nop::new().build()), libc::EACCES);
+    let command = opcode::UringCmd16::new(types::Fd(-1), 0);
+    assert_eq!(result_of(command.build()), libc::EBADF);
 }

@@ -1,22 +1,55 @@
-//! A disk's block device through the disk's life.
+//! A disk's block device through its life: making it, taking it over from a process that has ended,
+//! and deleting it.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
-use super::device::{Device, Kept};
-use super::driver::Driver;
-use super::links;
-use super::users::{Unused, ensure_unused};
+use super::abi::*;
+use super::control::{ANY, DEPTH, Driver, Info};
+use super::lease::Label;
+use super::nodes;
+use super::threads::{Threads, fill_empty_queues};
+use super::worker::Setup;
 use crate::disk::{Attachment, DataNeeded, Disk, Force, Occupied};
+use crate::export::blk::SECTOR;
 use crate::records::{Record, RecordStore, Records};
+use crate::text::quote::shown;
 use crate::text::throttled_log::warn_throttled;
 
-/// A try that fails may use rings up, so they must not come thick and fast.
+/// Each costs 16 MiB of buffers, and this many can fill a card's link.
+const MAX_QUEUES: u16 = 4;
+/// The most bytes in a request. The kernel splits longer ones.
+const MAX_REQUEST: u32 = 128 << 10;
+/// The most bytes in a discard, which holds up the requests behind it.
+const MAX_DISCARD: u64 = 64 << 20;
+/// The longest that the kernel takes to notice a dead queue is its default timeout of 30 s.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(40);
+/// Time for the kernel's work on a closed ring, which could abort the next ring's commands.
+const SETTLE: Duration = Duration::from_millis(200);
+/// The time between tries to serve a device. It is long, since a failed try may use rings up.
 const RETRY: Duration = Duration::from_secs(5);
+
+/// What the next process needs to know of a device. It is written once the device serves, and
+/// deleted first, so a device of ours without it is a stray.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct DeviceRecord {
+    id: u32,
+    /// It tells the device from a later one with the same number.
+    label: Label,
+    /// A recovery has begun, and not ended.
+    recovering: bool,
+}
+
+impl Record for DeviceRecord {
+    const KEY: &str = "ublk";
+}
 
 /// Serves a disk to the host.
 pub struct HostDisk {
@@ -26,15 +59,15 @@ pub struct HostDisk {
     /// It is held through each change of the device.
     state: Mutex<State>,
     /// The kernel's device, whether or not it is being served. This lock is only held briefly.
-    kept: Mutex<Option<Kept>>,
+    device: Mutex<Option<DeviceRecord>>,
 }
 
 enum State {
-    /// Not started yet, hung up on or handed over.
+    /// Not started yet, hung up on or detached.
     Closed,
     /// The device should be served, and the try at this time has failed.
     Wanted(Instant),
-    Serving(Device),
+    Serving(Threads),
 }
 
 impl HostDisk {
@@ -45,23 +78,17 @@ impl HostDisk {
         records: &mut Records,
         record_store: RecordStore,
     ) -> Result<Self> {
-        let kept = records.take_record()?.map(|(kept, _)| kept);
-        Ok(Self {
-            disk,
-            driver,
-            record_store,
-            state: Mutex::new(State::Closed),
-            kept: Mutex::new(kept),
-        })
+        let device = Mutex::new(records.take_record()?.map(|(device, _)| device));
+        Ok(Self { disk, driver, record_store, state: Mutex::new(State::Closed), device })
     }
 
     pub fn link(&self) -> PathBuf {
-        links::link_of(self.disk.name())
+        Path::new(nodes::LINKS).join(self.disk.name())
     }
 
     /// `None` while there is no device.
     pub fn node(&self) -> Option<PathBuf> {
-        self.kept.lock().map(|kept| links::block_node(kept.id))
+        self.device.lock().map(|device| nodes::block_node(device.id))
     }
 
     /// Whether it should be served, and could not be.
@@ -82,24 +109,102 @@ impl HostDisk {
         }
         let attachment = Attachment::begin_for_host(&self.disk, Duration::from_secs(2));
         let attachment = attachment.context("the disk is in use")?;
-        let device = match self.recover(&attachment)? {
-            Some(device) => device,
-            None => Device::create(&self.driver, &attachment, &self.record_store)?,
-        };
-        *self.kept.lock() = Some(device.kept);
-        *state = State::Serving(device);
+        let device = *self.device.lock();
+        if let Some(device) = device {
+            let recovered = self.recover(device, &attachment);
+            if let Some(threads) = recovered.context("cannot take its device over")? {
+                *state = State::Serving(threads);
+                return Ok(());
+            }
+            log::warn!("{}: its device is gone, so it gets a new one", self.disk.name());
+            *self.device.lock() = None;
+        }
+        *state = State::Serving(self.create(&attachment)?);
         Ok(())
     }
 
-    fn recover(&self, attachment: &Arc<Attachment>) -> Result<Option<Device>> {
-        let Some(mut kept) = *self.kept.lock() else { return Ok(None) };
-        let recovered = Device::recover(&mut kept, &self.driver, attachment, &self.record_store);
-        *self.kept.lock() = Some(kept);
-        if let Ok(None) = recovered {
-            log::warn!("{}: its device is gone, so it gets a new one", self.disk.name());
-            *self.kept.lock() = None;
+    fn create(&self, attachment: &Arc<Attachment>) -> Result<Threads> {
+        let control = &self.driver.control;
+        let label = control.lease.new_label()?;
+        let wanted = Info {
+            dev_id: ANY,
+            // The kernel cuts this down to the number of CPUs.
+            nr_hw_queues: self.disk.settings.queues.min(MAX_QUEUES),
+            queue_depth: DEPTH,
+            max_io_buf_bytes: MAX_REQUEST,
+            flags: self.driver.flags,
+            ublksrv_flags: label.0,
+            ..Info::default()
+        };
+        let added = control.exchange(UBLK_U_CMD_ADD_DEV, ANY, wanted);
+        let info @ Info { dev_id: id, .. } = added.context("the kernel makes no ublk device")?;
+        let start = || {
+            self.driver.check_room(info.nr_hw_queues.into())?;
+            nodes::create_link(self.disk.name(), id)?;
+            control.exchange(UBLK_U_CMD_SET_PARAMS, id, parameters(&self.disk))?;
+            let setup = Setup::new(self.driver.clone(), attachment.clone(), info)?;
+            let threads = Threads::start(setup, open(id)?, false)?;
+            tune(id);
+            let device = DeviceRecord { id, label, recovering: false };
+            self.record_store.persist(&device, None)?;
+            *self.device.lock() = Some(device);
+            anyhow::Ok(threads)
+        };
+        start().inspect_err(|_| drop(control.delete(id)))
+    }
+
+    /// Gives new threads to a device whose own have ended. `None` if the device is gone.
+    fn recover(
+        &self,
+        device: DeviceRecord,
+        attachment: &Arc<Attachment>,
+    ) -> Result<Option<Threads>> {
+        let (control, id) = (&self.driver.control, device.id);
+        let mark_recovering = |recovering| {
+            let marked = *self.device.lock().insert(DeviceRecord { recovering, ..device });
+            self.record_store.persist(&marked, None)
+        };
+        let Some(info) = self.info(device)? else { return Ok(None) };
+        log::debug!("{}: recovering ublk device {id}, in state {}", self.disk.name(), info.state);
+        if info.state == UBLK_S_DEV_DEAD {
+            control.delete(id)?;
+            return Ok(None);
         }
-        recovered.context("cannot take its device over")
+        let setup = Setup::new(self.driver.clone(), attachment.clone(), info)?;
+        if device.recovering {
+            fill_empty_queues(&setup, &open(id)?)?;
+            drop(open(id)?);
+            std::thread::sleep(SETTLE);
+        }
+        mark_recovering(true)?;
+        if let Err(error) = once_released(|| control.tell(UBLK_U_CMD_START_USER_RECOVERY, id, 0)) {
+            // A kill within the last step of a recovery can leave Linux 6.12 believing for good that
+            // the device is served. Its I/O had better fail than wait for ever.
+            let seems_served = self.info(device)?.is_some_and(|info| info.state == UBLK_S_DEV_LIVE);
+            if !seems_served || File::open(nodes::character_node(id)).is_err() {
+                return Err(error);
+            }
+            control.delete(id)?;
+            return Ok(None);
+        }
+        let threads = Threads::start(setup, open(id)?, true)?;
+        mark_recovering(false)?;
+        if info.flags & UBLK_F_UPDATE_SIZE != 0 {
+            // A kill may have come between the disk's growth and the device's.
+            self.announce_size(id)?;
+        }
+        Ok(Some(threads))
+    }
+
+    /// `None` if the device is gone.
+    fn info(&self, device: DeviceRecord) -> Result<Option<Info>> {
+        Ok(self.driver.control.info(device.id)?.filter(|it| it.ublksrv_flags == device.label.0))
+    }
+
+    fn announce_size(&self, id: u32) -> Result<()> {
+        let told =
+            self.driver.control.tell(UBLK_U_CMD_UPDATE_SIZE, id, self.disk.store.size() / SECTOR);
+        told.context("the kernel does not take the new size")
     }
 
     /// Mends a device that has lost its queues. Call it regularly.
@@ -108,7 +213,7 @@ impl HostDisk {
         let needs_mending = match &*state {
             State::Closed => false,
             State::Wanted(tried) => tried.elapsed() > RETRY,
-            State::Serving(device) => device.is_broken(),
+            State::Serving(threads) => threads.are_broken(),
         };
         if needs_mending && let Err(error) = self.attach(&mut state) {
             warn_throttled!("{}: it is not served, for now: {error:#}", self.disk.name());
@@ -116,23 +221,27 @@ impl HostDisk {
     }
 
     /// Finishes the requests that have begun, and leaves the device to the next process.
-    pub fn hand_over(&self) {
+    pub fn detach(&self) {
         *self.state.lock() = State::Closed;
     }
+
+    pub fn hand_over(&self) {
+        self.detach()
+    } // SHIM
 
     /// Removes the device, even if it is in use.
     pub fn hang_up(&self) {
         let mut state = self.state.lock();
-        let unused = self.ensure_unused(&state).inspect_err(|user| {
+        let claim = self.claim(&state).inspect_err(|user| {
             log::warn!("{}: {user:#}. Its I/O fails from now on", self.disk.name());
         });
-        self.detach(&mut state, unused.ok().flatten());
+        self.delete_device(&mut state, claim.ok().flatten());
     }
 
     /// The error says who is using the device.
     pub fn check_unused(&self) -> Result<()> {
-        let unused = self.ensure_unused(&self.state.lock());
-        unused.map(drop).with_context(|| DataNeeded(format!("'{}' is in use", self.disk.name())))
+        let claim = self.claim(&self.state.lock());
+        claim.map(drop).with_context(|| DataNeeded(format!("'{}' is in use", self.disk.name())))
     }
 
     /// Removes the device. The error says who is using it.
@@ -147,23 +256,22 @@ impl HostDisk {
         wiped.and(self.attach(&mut state))
     }
 
-    /// Where the kernel cannot change a device's size, the disk gets a new device.
+    /// Before Linux 6.16 the kernel cannot change a device's size, so the disk gets a new device.
     pub fn resize(&self, size: u64) -> Result<()> {
         let store = &self.disk.store;
         let mut state = self.state.lock();
-        if let State::Serving(device) = &*state
-            && device.can_grow()
+        if let State::Serving(threads) = &*state
+            && threads.setup.info.flags & UBLK_F_UPDATE_SIZE != 0
         {
             store.resize(size)?;
-            return device.announce_size(&self.driver, &self.disk);
+            return self.announce_size(threads.setup.info.dev_id);
         }
         if size <= store.size() {
             // This does nothing, or explains that a disk cannot shrink.
             return store.resize(size);
         }
-        let occupied = self
-            .vacate(&mut state)
-            .context("before Linux 6.16, a host disk grows only while nothing uses it")?;
+        let why = "before Linux 6.16, a host disk grows only while nothing uses it";
+        let occupied = self.vacate(&mut state).context(why)?;
         let grown = store.resize(size);
         drop(occupied);
         grown.and(self.attach(&mut state))
@@ -172,39 +280,105 @@ impl HostDisk {
     fn vacate(&self, state: &mut State) -> Result<Occupied> {
         let name = self.disk.name();
         ensure!(!matches!(state, State::Closed), "'{name}' is being removed");
-        let unused = self.ensure_unused(state).with_context(|| format!("'{name}' is in use"))?;
-        self.detach(state, unused);
+        let claim = self.claim(state).with_context(|| format!("'{name}' is in use"))?;
+        self.delete_device(state, claim);
         Ok(self.disk.take_from_front_ends())
     }
 
-    /// `None` if there is no device.
-    fn ensure_unused(&self, state: &State) -> Result<Option<Unused>> {
-        match state {
-            State::Serving(device) if !device.is_broken() => {
-                ensure_unused(device.kept.id).map(Some)
-            }
-            _ if self.kept.lock().is_none() => Ok(None),
-            // Opening a device that nobody serves could wait for ever.
-            _ => bail!("its device is not being served, and may have users"),
-        }
+    /// Fails if the device is in use. `None` if there is no device.
+    fn claim(&self, state: &State) -> Result<Option<File>> {
+        let Some(device) = *self.device.lock() else { return Ok(None) };
+        // Opening a device that nobody serves could wait for ever.
+        let is_served = matches!(state, State::Serving(threads) if !threads.are_broken());
+        ensure!(is_served, "its device is not being served, and may have users");
+        nodes::claim(device.id).map(Some)
     }
 
-    fn detach(&self, state: &mut State, unused: Option<Unused>) {
+    fn delete_device(&self, state: &mut State, claim: Option<File>) {
         let was = std::mem::replace(state, State::Closed);
-        let Some(kept) = self.kept.lock().take() else { return };
+        let Some(device) = self.device.lock().take() else { return };
         // This fails only once the parent has gone, and then no record matters any more.
-        let _ = self.record_store.delete(Kept::KEY);
+        let _ = self.record_store.delete(DeviceRecord::KEY);
         let stopped = match was {
-            State::Serving(device) if !device.is_broken() => device.stop(&self.driver),
+            State::Serving(threads) if !threads.are_broken() => threads.stop_device(),
             other => {
                 drop(other);
                 Ok(())
             }
         };
         // The kernel frees a device only once it is closed.
-        drop(unused);
-        if let Err(error) = stopped.and(kept.delete(&self.driver)) {
+        drop(claim);
+        let deleted = match self.info(device) {
+            Ok(Some(_)) => self.driver.control.delete(device.id).map_err(Into::into),
+            gone_or_failed => gone_or_failed.map(drop),
+        };
+        if let Err(error) = stopped.and(deleted) {
             log::error!("{}: cannot delete its device: {error:#}", self.disk.name());
         }
     }
+}
+
+/// It has no write cache, since a write is in the GPU's memory before it completes, and it does not
+/// claim to rotate.
+fn parameters(disk: &Disk) -> ublk_params {
+    const PAGE_SHIFT: u8 = 12;
+    let basic = ublk_param_basic {
+        attrs: if disk.settings.read_only { UBLK_ATTR_READ_ONLY } else { 0 },
+        logical_bs_shift: disk.settings.block_size.ilog2() as u8,
+        physical_bs_shift: PAGE_SHIFT,
+        io_min_shift: PAGE_SHIFT,
+        io_opt_shift: PAGE_SHIFT,
+        max_sectors: MAX_REQUEST / SECTOR as u32,
+        dev_sectors: disk.store.size() / SECTOR,
+        ..Default::default()
+    };
+    let discard = ublk_param_discard {
+        discard_granularity: 1 << PAGE_SHIFT,
+        max_discard_sectors: (MAX_DISCARD / SECTOR) as u32,
+        max_write_zeroes_sectors: (MAX_DISCARD / SECTOR) as u32,
+        max_discard_segments: 1,
+        ..Default::default()
+    };
+    let discards = if disk.settings.read_only { 0 } else { UBLK_PARAM_TYPE_DISCARD };
+    let len = size_of::<ublk_params>() as u32;
+    ublk_params { len, types: UBLK_PARAM_TYPE_BASIC | discards, basic, discard, pad: 0 }
+}
+
+/// Settings that only sysfs takes. The device works without them.
+fn tune(id: u32) {
+    let settings = [
+        // A device with one queue would get a scheduler, which only costs time here.
+        ("scheduler", "none"),
+        // If a queue is full when its process dies, Linux 6.12 notices only once a request has
+        // timed out. While the process lives, a timeout does nothing.
+        ("io_timeout", "1000"),
+    ];
+    for (name, value) in settings {
+        let path = format!("/sys/block/ublkb{id}/queue/{name}");
+        if let Err(error) = std::fs::write(&path, value) {
+            log::warn!("cannot set {path} to {value}: {error}");
+        }
+    }
+}
+
+/// Opens the node through which a device is served. Only one process at a time can have it open.
+fn open(id: u32) -> Result<File> {
+    let node = nodes::character_node(id);
+    let name = shown(&node);
+    ensure!(node.exists(), "{name} has not appeared: in a container, mount the host's /dev");
+    once_released(|| File::options().read(true).write(true).open(&node))
+        .with_context(|| format!("cannot open {name}"))
+}
+
+/// Repeats `attempt` while the kernel is still clearing up after the device's last queues.
+fn once_released<T>(mut attempt: impl FnMut() -> std::io::Result<T>) -> Result<T> {
+    let began = Instant::now();
+    while began.elapsed() < RELEASE_TIMEOUT {
+        match attempt() {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
+            outcome => return Ok(outcome?),
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    bail!("the kernel has not let go of the last process's queues within {RELEASE_TIMEOUT:?}")
 }

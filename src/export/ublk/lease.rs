@@ -1,20 +1,22 @@
-//! How a device shows whose it is, and whether that daemon still lives.
+//! Guards against a device whose daemon has died, since the kernel holds its I/O for ever.
 //!
-//! The kernel keeps a device whose server has died, and holds its I/O for ever. To find such
-//! *orphans*, each daemon locks one byte of the driver's control file, and writes that byte's offset
-//! into its devices. The lock lasts until both of the daemon's processes have gone.
+//! To make such devices findable, each daemon takes a *lease*: it locks one byte of the driver's
+//! control file until both of its processes have gone, and labels its devices with that offset.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
+use std::ptr::null;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
 const CONTROL: &str = "/dev/ublk-control";
 const NUMBERS: u32 = 1 << 24;
+/// The inode of the host's own PID namespace: `PROC_PID_INIT_INO` in Linux.
+const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 /// What the kernel keeps for us with a device. From the top it has 24 bits for the control file,
 /// 24 for the daemon's lease, and 16 that tell the daemon's devices apart.
@@ -78,17 +80,15 @@ impl Lease {
 }
 
 fn open_control() -> Result<File> {
-    let has_rights =
-        rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN);
+    let rights = rustix::thread::capabilities(None)?.effective;
     let opened = File::options().read(true).write(true).open(CONTROL);
-    if opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-        bail!(
-            "host disks need Linux's ublk driver, and there is no {CONTROL}: run `sudo modprobe \
-             ublk_drv`. If that finds no module, install a kernel that has it, such as Debian's 6.12"
-        );
-    }
     ensure!(
-        has_rights,
+        !opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound),
+        "host disks need Linux's ublk driver, and there is no {CONTROL}: run `sudo modprobe \
+         ublk_drv`. If that finds no module, install a kernel that has it, such as Debian's 6.12"
+    );
+    ensure!(
+        rights.contains(CapabilitySet::SYS_ADMIN),
         "host disks need root, with CAP_SYS_ADMIN: use sudo, or the service vhost-user-vram-host"
     );
     opened.with_context(|| format!("cannot open {CONTROL}, which host disks need"))
@@ -108,4 +108,33 @@ fn lock(file: &File, command: libc::c_int, offset: u32) -> io::Result<libc::floc
         return Err(io::Error::last_os_error());
     }
     Ok(range)
+}
+
+/// In a container, gives the daemon its own copy of the mounts as they are now. It must come before
+/// any thread or process is started, since those would stay behind.
+///
+/// When a container's first process ends, the kernel kills all the others at once. The last to leave
+/// the mount namespace unmounts its file systems, which hangs on a disk whose daemon is dead. With
+/// the daemon elsewhere, the first process is the last to leave, and unmounts before the kill. If yet
+/// another process has that mount, only the `sweep` that the package runs on the host ends the wait.
+pub fn leave_mount_namespace_of_container() {
+    // On the host nothing kills the daemon's processes together, and it should see later mounts.
+    if !std::fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() != HOST_PID_NAMESPACE) {
+        return;
+    }
+    // Under shared propagation, a later mount of one of our disks would appear in our copy too.
+    let private = libc::MS_REC | libc::MS_PRIVATE;
+    // SAFETY: `unshare` takes no memory, and with this flag it leaves the descriptors alone. A change
+    // of propagation reads only the target, which is a C string.
+    let is_done = unsafe {
+        libc::unshare(libc::CLONE_NEWNS) == 0
+            && libc::mount(null(), c"/".as_ptr(), null(), private, null()) == 0
+    };
+    if !is_done {
+        let error = io::Error::last_os_error();
+        log::warn!(
+            "cannot leave the container's mount namespace ({error}): unmount the disks before the \
+             container ends, or it hangs"
+        );
+    }
 }

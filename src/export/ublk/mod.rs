@@ -1,28 +1,21 @@
-//! The front end for the host itself: a block device, through Linux's ublk driver.
+//! Serves a disk to the host itself, as a block device of Linux's ublk driver.
 //!
-//! The driver is spoken to with io_uring commands. A control command makes, recovers or deletes a
-//! device. Each queue has one command waiting for each of its *tags*: the kernel ends that command
-//! when it has a request under the tag, and the answer to the request waits for the next.
+//! The driver takes io_uring commands. A `control` command makes, recovers or deletes a device. Each
+//! queue has 128 *tags*, each with a buffer and a command waiting in its `command_ring`. The kernel
+//! ends that command when it has a request for the tag, which the `worker` answers with the next.
 //!
 //! A device outlives its serving process. The kernel holds its requests meanwhile, and issues again
-//! those that were in flight.
+//! those that were in flight. `host_disk` has that life cycle.
 
 mod abi;
-mod buffers;
-mod channel;
-mod container;
+mod command_ring;
 mod control;
-mod device;
-mod driver;
 mod host_disk;
 mod lease;
-mod links;
-mod queues;
-mod rings;
-mod users;
+mod nodes;
+mod threads;
 mod worker;
 
-pub use self::container::leave_mount_namespace_of_container;
-pub use self::driver::{Driver, keep_sweeping, sweep};
+pub use self::control::{Driver, keep_sweeping, sweep};
 pub use self::host_disk::HostDisk;
-pub use self::lease::Lease;
+pub use self::lease::{Lease, leave_mount_namespace_of_container};

@@ -1,27 +1,36 @@
 //! One queue's thread: take the kernel's requests, start them, reap them, answer them.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags};
+use rustix::thread::CapabilitySet;
 
 use super::abi::*;
-use super::buffers::Buffers;
-use super::channel::{Channel, Descriptor, Descriptors};
-use super::rings::DEPTH;
-use crate::disk::{Attachment, BATCH, BATCH_JOBS, Disk, Operation, Pace, Pause, Requests};
+use super::command_ring::{Buffers, CommandRing, Descriptors};
+use super::control::{DEPTH, Driver, Info};
+use crate::disk::{self, Attachment, BATCH, BATCH_JOBS, Disk, Operation, Pace, Pause, Requests};
+use crate::export::blk::SECTOR;
 use crate::store::{Io, Range};
 use crate::sys::activity::Running;
 use crate::sys::event::Event;
 use crate::sys::{now_ns, poll};
 use crate::transfer::{Batch, Data};
 
-pub const SECTOR: u64 = 512;
+/// How long the kernel is given to issue requests again, once a recovery has ended.
+const REISSUE_NS: u64 = 100_000_000;
 
-/// What a device's threads are told. None of it is ever taken back.
-pub struct Signals {
-    /// The device is being stopped. The kernel waits for the requests that it has handed over, so no
+/// Everything that a device's workers run on. What may fail for lack of memory is in here, so it is
+/// allocated before the kernel is told anything.
+pub struct Setup {
+    pub driver: Arc<Driver>,
+    attachment: Arc<Attachment>,
+    pub info: Info,
+    pub buffers: Buffers,
+    /// The device is being stopped. The kernel waits for the requests that it has issued, so no
     /// limit holds them back. Then it aborts every tag.
     pub drain: AtomicBool,
     /// Finish what has been started, and leave the rest to the next process.
@@ -30,83 +39,98 @@ pub struct Signals {
     pub wake: Event,
 }
 
-/// All of a queue that is ready before the kernel hears of it.
+impl Setup {
+    pub fn new(driver: Arc<Driver>, attachment: Arc<Attachment>, info: Info) -> Result<Self> {
+        ensure!(info.queue_depth == DEPTH, "its queues are {} deep", info.queue_depth);
+        let (drain, leave, wake) = (false.into(), false.into(), Event::new()?);
+        let buffers = Buffers::new(&attachment.disk, &info).context("cannot make its buffers")?;
+        Ok(Self { driver, attachment, info, buffers, drain, leave, wake })
+    }
+}
+
+/// Holds a `save` back while a queue may be doing again what a killed process left half done.
+///
+/// The kernel does not mark such requests. But they come at once, and there is at most one a tag.
+struct Replay {
+    _running: Running,
+    answered: u16,
+}
+
 pub struct Worker<'m> {
+    setup: &'m Setup,
     disk: &'m Disk,
-    queue: u16,
-    buffers: &'m Buffers,
-    signals: &'m Signals,
+    pub commands: CommandRing<'m>,
     descriptors: Descriptors,
     /// A request is answered by its tag.
-    requests: Requests<'m, u16>,
+    pub requests: Requests<'m, u16>,
     /// What is left of the newest request's buffer.
     data: Data<'m>,
     batch: Batch,
     pace: Pace,
     /// How long the next request has to wait for a limit.
     delay: u64,
+    replay: Option<Replay>,
 }
 
 impl<'m> Worker<'m> {
-    pub fn new(
-        attachment: &'m Attachment,
-        queue: u16,
-        buffers: &'m Buffers,
-        signals: &'m Signals,
-        descriptors: Descriptors,
-    ) -> Self {
-        let disk = &attachment.disk;
-        let io = Io::new(&disk.store, disk.settings.engine, buffers.pinner.as_ref());
-        Self {
-            disk,
-            queue,
-            buffers,
-            signals,
-            descriptors,
-            requests: Requests::new(attachment, queue.into(), io, DEPTH.into()),
-            data: Data::with_room(),
-            batch: Batch::with_room(),
-            pace: Pace::new(disk),
-            delay: 0,
+    /// Makes the calling thread ready to serve a queue, and only then tells the kernel of it.
+    pub fn new(setup: &'m Setup, mut commands: CommandRing<'m>, is_recovery: bool) -> Result<Self> {
+        let (disk, queue) = (&setup.attachment.disk, commands.queue.into());
+        disk::move_to_cpus(disk, queue);
+        give_up_admin_rights()?;
+        let descriptors = Descriptors::map(commands.device, commands.queue)?;
+        let io = Io::new(&disk.store, disk.settings.engine, setup.buffers.pinner.as_ref());
+        let mut requests = Requests::new(&setup.attachment, queue, io, DEPTH.into());
+        let (data, batch, pace) = (Data::with_room(), Batch::with_room(), Pace::new(disk));
+        if setup.driver.locks_memory {
+            // A request would otherwise have to open or allocate these.
+            requests.io.keep_device_queues();
         }
-    }
-
-    /// Gets now what a request would otherwise have to open or allocate.
-    pub fn keep_device_queues(&mut self) {
-        self.requests.io.keep_device_queues();
-    }
-
-    /// Runs `wait`, during which nobody has to wait for this queue.
-    pub fn sleep<T>(&mut self, wait: impl FnOnce() -> T) -> T {
-        self.requests.io.sleep(wait)
+        commands.fetch_all();
+        // Starting the device would wait for ever for a queue that lacks a command.
+        ensure!(!commands.was_refused(), "the kernel refuses its commands");
+        let running = disk.replays.begin().filter(|_| is_recovery);
+        let replay = running.map(|_running| Replay { _running, answered: 0 });
+        Ok(Self {
+            setup,
+            disk,
+            commands,
+            descriptors,
+            requests,
+            data,
+            batch,
+            pace,
+            delay: 0,
+            replay,
+        })
     }
 
     /// Serves until it is told to leave or the kernel aborts the queue, and returns once every
     /// request that it has started is answered.
-    pub fn run(&mut self, channel: &mut Channel<'_>, mut replay: Option<Replay>) {
+    pub fn run(&mut self) {
+        let replay_deadline = now_ns() + REISSUE_NS;
         loop {
-            let now = now_ns();
+            let (now, aborted) = (now_ns(), self.commands.aborted);
             // While the device is stopped, the aborts come one by one, and the ring is of use to
             // another queue once they all have.
-            let is_aborted = channel.aborted == DEPTH
-                || (channel.aborted > 0 && !self.signals.drain.load(Relaxed));
-            let leaving = is_aborted || self.signals.leave.load(Relaxed);
+            let is_aborted = aborted == DEPTH || (aborted > 0 && !self.setup.drain.load(Relaxed));
+            let leaving = is_aborted || self.setup.leave.load(Relaxed);
             self.pace.trim_if_due(now, &mut self.requests.io);
-            if self.step(channel, now, !leaving, &mut replay) {
+            if self.step(now, !leaving) {
                 self.pace.note_progress();
             } else if !self.requests.is_idle() {
                 self.pace.wait_for_devices(now);
             } else if leaving {
                 return;
             } else {
-                replay.take_if(|replay| replay.has_had_time(now));
-                self.pause(channel, now, replay.is_some());
+                self.replay.take_if(|_| now >= replay_deadline);
+                self.pause(now);
             }
         }
     }
 
-    fn pause(&mut self, channel: &mut Channel<'_>, now: u64, is_replaying: bool) {
-        let Signals { leave, wake, .. } = self.signals;
+    fn pause(&mut self, now: u64) {
+        let Setup { leave, wake, .. } = self.setup;
         let io = &mut self.requests.io;
         match self.pace.pause(now, self.delay) {
             Pause::Over => {}
@@ -114,12 +138,12 @@ impl<'m> Worker<'m> {
                 poll(&mut [PollFd::new(wake, PollFlags::IN)], Some(Duration::from_nanos(time)));
             }),
             Pause::Watch(deadline) => io.watch(|| {
-                let has_news = channel.needs_flush() || channel.pending() > 0;
+                let has_news = self.commands.needs_flush() || self.commands.pending() > 0;
                 has_news || leave.load(Relaxed) || now_ns() >= deadline
             }),
             Pause::Sleep(timeout) => {
-                let timeout = if is_replaying { Some(REISSUE_NS) } else { timeout };
-                io.sleep(|| channel.wait(wake, timeout.map(Duration::from_nanos)));
+                let timeout = if self.replay.is_some() { Some(REISSUE_NS) } else { timeout };
+                io.sleep(|| self.commands.wait(wake, timeout.map(Duration::from_nanos)));
                 self.pace.woke();
             }
         }
@@ -127,32 +151,30 @@ impl<'m> Worker<'m> {
 
     /// One round. True if anything happened.
     #[inline]
-    fn step(
-        &mut self,
-        channel: &mut Channel<'_>,
-        now: u64,
-        admit: bool,
-        replay: &mut Option<Replay>,
-    ) -> bool {
+    fn step(&mut self, now: u64, may_take: bool) -> bool {
         let mut progress = self.requests.resume(&mut self.batch, &mut self.data);
-        // What the last process had in flight was admitted then.
-        let is_new = replay.is_none() || self.disk.limiter.is_suspended();
-        let heeds_limits = is_new && !self.signals.drain.load(Relaxed);
-        let admitted = admit && self.admit(channel, now, heeds_limits);
-        progress |= admitted | self.requests.reap(admitted && channel.pending() > 0);
+        // What the last process had in flight has passed the limits already.
+        let is_new = self.replay.is_none() || self.disk.limiter.is_suspended();
+        let heeds_limits = is_new && !self.setup.drain.load(Relaxed);
+        let took = may_take && self.take_batch(now, heeds_limits);
+        progress |= took | self.requests.reap(took && self.commands.pending() > 0);
         progress |= self.requests.complete(|tag, outcome| {
-            channel.answer(tag, if outcome.succeeded { outcome.bytes as i32 } else { -libc::EIO });
-            replay.take_if(Replay::count_one);
+            let result = if outcome.succeeded { outcome.bytes as i32 } else { -libc::EIO };
+            self.commands.answer(tag, result);
+            self.replay.take_if(|replay| {
+                replay.answered += 1;
+                replay.answered >= DEPTH
+            });
         });
-        channel.flush();
+        self.commands.flush();
         progress
     }
 
-    /// Takes a batch from the kernel. True if there was any news.
+    /// True if it took any request, or found that a tag was aborted.
     #[inline]
-    fn admit(&mut self, channel: &mut Channel<'_>, now: u64, heeds_limits: bool) -> bool {
+    fn take_batch(&mut self, now: u64, heeds_limits: bool) -> bool {
         self.delay = 0;
-        let pending = channel.pending();
+        let pending = self.commands.pending();
         if pending == 0 || !self.requests.has_room() {
             return false;
         }
@@ -165,11 +187,9 @@ impl<'m> Worker<'m> {
             if self.delay > 0 || jobs >= BATCH_JOBS || !self.requests.has_room() {
                 return taken > 0;
             }
-            let Some(tag) = channel.next() else { break };
+            let Some(tag) = self.commands.next() else { break };
             match self.check(tag, self.descriptors.get(tag)) {
-                Some(operation) => {
-                    self.requests.start(&mut self.batch, tag, operation, &mut self.data, now);
-                }
+                Some(op) => self.requests.start(&mut self.batch, tag, op, &mut self.data, now),
                 None => self.requests.refuse(tag, now),
             }
             jobs += self.requests.newest_jobs();
@@ -179,7 +199,7 @@ impl<'m> Worker<'m> {
 
     /// Lists what a request touches, and points `data` at its buffer. `None` if it may not run.
     #[inline]
-    fn check(&mut self, tag: u16, descriptor: Descriptor) -> Option<Operation> {
+    fn check(&mut self, tag: u16, descriptor: ublksrv_io_desc) -> Option<Operation> {
         self.data.clear();
         // The other bits are hints, such as that the request is for swap.
         let operation = match descriptor.op_flags & 0xff {
@@ -199,37 +219,18 @@ impl<'m> Worker<'m> {
             return None;
         }
         if operation != Operation::Zero {
-            self.data.push(self.buffers.of(self.queue, tag, len as usize)?);
+            self.data.push(self.setup.buffers.of(self.commands.queue, tag, len as usize)?);
         }
         self.requests.ranges.push(Range { offset, len });
         Some(operation)
     }
 }
 
-/// How long the kernel is given to issue requests again, once a recovery has ended.
-const REISSUE_NS: u64 = 100_000_000;
-
-/// Holds a `save` back while a queue may be doing again what a killed process left half done.
-///
-/// The kernel does not mark such requests. But they come at once, and there is at most one a tag.
-pub struct Replay {
-    _running: Running,
-    answered: u16,
-    until: u64,
-}
-
-impl Replay {
-    pub fn begin(running: Running) -> Self {
-        Self { _running: running, answered: 0, until: now_ns() + REISSUE_NS }
-    }
-
-    /// True once every tag can have had its turn.
-    fn count_one(&mut self) -> bool {
-        self.answered += 1;
-        self.answered >= DEPTH
-    }
-
-    fn has_had_time(&self, now: u64) -> bool {
-        now >= self.until
-    }
+/// The kernel looks for partitions only if the queues' threads are privileged. It would read the
+/// table in a way that a kill at that moment leaves stuck for good, and it has no business parsing
+/// what a container or a VM has written.
+fn give_up_admin_rights() -> Result<()> {
+    let mut sets = rustix::thread::capabilities(None)?;
+    sets.effective.remove(CapabilitySet::SYS_ADMIN);
+    Ok(rustix::thread::set_capabilities(None, sets)?)
 }

@@ -3,22 +3,22 @@
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 
-use super::client::{Client, ClientReport};
-use super::connection::Connection;
-use super::kept::{LastProcess, PersistedConnection};
-use super::listener::Listener;
-use super::stop::{Parting, Stop};
+use super::client::Client;
+use super::connection::{Connection, Endpoint, Mailbox, Stop};
+use super::persist::{LastProcess, PersistedConnection, Recorder};
+use super::session::Session;
 use crate::disk::{Attachment, Disk};
 use crate::records::RecordStore;
-use crate::sys::{poll, socket};
+use crate::sys::event::Event;
+use crate::sys::{poll, socket, spawn};
 use crate::text::throttled_log::warn_throttled;
 
 /// How long the thread waits before it tries something again, or looks whether to stop.
@@ -32,27 +32,18 @@ pub enum Socket {
 
 impl Socket {
     pub fn new(fd: OwnedFd) -> Result<Self> {
-        if socket::is_listening(&fd)? {
-            rustix::io::ioctl_fionbio(&fd, true)?;
-            Ok(Self::Listening(fd.into()))
-        } else {
-            Ok(Self::Connected(fd.into()))
+        if !socket::is_listening(&fd)? {
+            return Ok(Self::Connected(fd.into()));
         }
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        Ok(Self::Listening(fd.into()))
     }
-}
-
-/// What the back end shares with its thread.
-struct Door {
-    disk: Arc<Disk>,
-    listener: Listener,
-    record_store: RecordStore,
-    client: ClientReport,
 }
 
 /// Serves a disk over vhost-user.
 pub struct Backend {
-    door: Arc<Door>,
-    running: Mutex<Option<(Arc<Stop>, Thread)>>,
+    endpoint: Arc<Endpoint>,
+    running: Mutex<Option<(Arc<Mailbox>, Thread)>>,
     /// The connection that [`Self::pause`] has left open.
     paused: Mutex<Option<Connection>>,
 }
@@ -61,69 +52,67 @@ pub struct Backend {
 type Thread = JoinHandle<Option<Connection>>;
 
 impl Backend {
-    /// Nothing is served until it is started. Connections are kept in `record_store`.
+    /// Nothing is served until it is started. Connections are persisted in `record_store`.
     pub fn new(disk: Arc<Disk>, listener: Option<UnixListener>, record_store: RecordStore) -> Self {
-        let listener = Listener::new(listener);
-        let door = Door { disk, listener, record_store, client: ClientReport::default() };
-        Self { door: Arc::new(door), running: Mutex::default(), paused: Mutex::default() }
+        let listener = Mutex::new(listener.map(Arc::new));
+        let endpoint =
+            Arc::new(Endpoint { disk, record_store, listener, client: Mutex::default() });
+        Self { endpoint, running: Mutex::default(), paused: Mutex::default() }
     }
 
     /// Serves `first` or a connection that was paused, and then whoever connects.
     pub fn start(&self, first: Option<UnixStream>) -> Result<()> {
         let connection = match first {
-            Some(stream) => Some(self.door.connect(stream, self.door.first_attachment()?)?),
+            Some(stream) => Some(connect(&self.endpoint, stream, self.endpoint.attach_at_once()?)?),
             None => self.paused.lock().take(),
         };
         self.spawn(connection)
     }
 
-    /// Carries on with the front end of an earlier process, or hangs up on it if that cannot be
-    /// done.
-    pub fn resume(&self, kept: PersistedConnection, last: LastProcess) -> Result<()> {
-        let door = &self.door;
-        let resumed = kept
-            .read(&door.record_store, last)
-            .and_then(|kept| Connection::resume(kept, door.first_attachment()?, &door.client));
+    /// Carries on with the front end of an earlier process, or hangs up if that cannot be done.
+    pub fn resume(&self, persisted: PersistedConnection, last: LastProcess) -> Result<()> {
+        let Endpoint { disk, record_store, .. } = &*self.endpoint;
+        let resumed = Connection::resume(&self.endpoint, persisted.0, last);
         if let Err(error) = &resumed {
-            log::warn!("{}: its front end has to reconnect: {error:#}", door.disk.name());
-            PersistedConnection::discard(&door.record_store);
-            door.disk.expect_return();
+            log::warn!("{}: its front end has to reconnect: {error:#}", disk.name());
+            PersistedConnection::discard(record_store);
+            disk.expect_return();
         }
         self.spawn(resumed.ok())
     }
 
     fn spawn(&self, first: Option<Connection>) -> Result<()> {
-        let stop = Arc::new(Stop::new()?);
-        let (door, their_stop) = (self.door.clone(), stop.clone());
-        let thread = crate::sys::spawn("vhost-user", move || door.run(first, &their_stop))?;
-        *self.running.lock() = Some((stop, thread));
+        let mailbox = Arc::new(Mailbox { stop: OnceLock::new(), wake: Event::new()? });
+        let (endpoint, theirs) = (self.endpoint.clone(), mailbox.clone());
+        let thread = spawn("vhost-user", move || run(&endpoint, first, &theirs))?;
+        *self.running.lock() = Some((mailbox, thread));
         Ok(())
     }
 
     pub fn client(&self) -> Option<Client> {
-        self.door.client.lock().clone()
+        self.endpoint.client.lock().clone()
     }
 
-    /// Tells the front end at once that the disk has grown.
-    pub fn announce_size(&self) {
-        self.wake();
+    /// Makes the thread notice at once that the disk has grown, or has another socket.
+    pub fn wake(&self) {
+        if let Some((mailbox, _)) = &*self.running.lock() {
+            mailbox.wake.signal();
+        }
     }
+
+    pub fn announce_size(&self) {
+        self.wake()
+    } // SHIM
 
     /// Waits for front ends at `socket` from now on. One that is connected stays.
     pub fn listen_at(&self, socket: UnixListener) {
-        self.door.listener.replace(socket);
+        *self.endpoint.listener.lock() = Some(Arc::new(socket));
         self.wake();
-    }
-
-    fn wake(&self) {
-        if let Some((stop, _)) = &*self.running.lock() {
-            stop.event.signal();
-        }
     }
 
     /// Whether a front end can reach the next process, by connecting or by being connected.
     pub fn outlives_the_process(&self) -> bool {
-        self.door.listener.get().is_some() || self.client().is_some_and(|client| client.kept)
+        self.endpoint.listener.lock().is_some() || self.client().is_some_and(|client| client.kept)
     }
 
     /// Whether the only front end of a connected socket has left.
@@ -133,9 +122,7 @@ impl Backend {
 
     /// Finishes the requests in flight, closes the connection and accepts no other.
     pub fn hang_up(&self) {
-        if let Some(thread) = self.ask_to_stop(Parting::HangUp) {
-            let _ = thread.join();
-        }
+        self.ask_to_stop(Stop::HangUp).map(Thread::join);
         if let Some(connection) = self.paused.lock().take() {
             connection.close();
         }
@@ -144,19 +131,15 @@ impl Backend {
     /// Finishes the requests in flight, and takes no more until [`Self::start`]. The front end
     /// notices only the delay.
     pub fn pause(&self) {
-        if let Some(thread) = self.ask_to_stop(Parting::Pause) {
+        if let Some(thread) = self.ask_to_stop(Stop::Pause) {
             *self.paused.lock() = thread.join().ok().flatten();
         }
     }
 
     /// Finishes the requests in flight, and leaves the connections to the next process.
     pub fn detach_all<'a>(backends: impl Iterator<Item = &'a Self>) {
-        let stopping: Vec<_> = backends
-            .filter_map(|backend| {
-                Some((&backend.door.disk, backend.ask_to_stop(Parting::Reservation)?))
-            })
-            .collect();
-        for (disk, thread) in stopping {
+        let ask = |it: &'a Self| Some((&it.endpoint.disk, it.ask_to_stop(Stop::Detach)?));
+        for (disk, thread) in backends.filter_map(ask).collect::<Vec<_>>() {
             // Other disks' guests are waiting by now, and the next process can finish a wipe.
             while !thread.is_finished() && !disk.is_wiping() {
                 std::thread::sleep(Duration::from_micros(200));
@@ -164,55 +147,53 @@ impl Backend {
         }
     }
 
-    fn ask_to_stop(&self, parting: Parting) -> Option<Thread> {
-        let (stop, thread) = self.running.lock().take()?;
-        stop.ask(parting);
+    fn ask_to_stop(&self, stop: Stop) -> Option<Thread> {
+        let (mailbox, thread) = self.running.lock().take()?;
+        let _ = mailbox.stop.set(stop);
+        mailbox.wake.signal();
         Some(thread)
     }
 }
 
-impl Door {
-    /// For a front end that is there before anything else can have the disk.
-    fn first_attachment(&self) -> Result<Arc<Attachment>> {
-        Attachment::begin(&self.disk, Duration::ZERO).context("the disk is in use")
-    }
+fn connect(
+    endpoint: &Arc<Endpoint>,
+    stream: UnixStream,
+    to: Arc<Attachment>,
+) -> Result<Connection> {
+    let session = Session::new(to, Recorder::new(&endpoint.record_store, &stream))
+        .inspect_err(|_| PersistedConnection::discard(&endpoint.record_store))?;
+    Ok(Connection::new(endpoint, stream, session))
+}
 
-    fn connect(&self, stream: UnixStream, attachment: Arc<Attachment>) -> Result<Connection> {
-        Connection::new(stream, attachment, &self.record_store, &self.client)
-            .inspect_err(|_| PersistedConnection::discard(&self.record_store))
-    }
-
-    fn run(&self, first: Option<Connection>, stop: &Stop) -> Option<Connection> {
-        let mut paused = first.and_then(|connection| connection.serve(stop, &self.listener));
-        while stop.asked().is_none() {
-            let listener = self.listener.get()?;
-            match self.accept(&listener, stop) {
-                Ok(Some(connection)) => paused = connection.serve(stop, &self.listener),
-                Ok(None) => {}
-                Err(error) => {
-                    warn_throttled!("{}: cannot accept a connection: {error:#}", self.disk.name());
-                    std::thread::sleep(RETRY);
-                }
+fn run(endpoint: &Arc<Endpoint>, first: Option<Connection>, mail: &Mailbox) -> Option<Connection> {
+    let mut paused = first.and_then(|connection| connection.serve(mail));
+    while mail.stop.get().is_none() {
+        let listener = endpoint.listener.lock().clone()?;
+        let mut fds =
+            [PollFd::new(&listener, PollFlags::IN), PollFd::new(&mail.wake, PollFlags::IN)];
+        poll(&mut fds, None);
+        mail.wake.clear();
+        if mail.stop.get().is_some() {
+            break;
+        }
+        match accept(endpoint, &listener) {
+            Ok(Some(connection)) => paused = connection.serve(mail),
+            Ok(None) => {}
+            Err(error) => {
+                warn_throttled!("{}: cannot accept a connection: {error:#}", endpoint.disk.name());
+                std::thread::sleep(RETRY);
             }
         }
-        paused
     }
+    paused
+}
 
-    /// Waits for a front end. It stays in the socket's backlog until the disk is free for it, since
-    /// there it outlives this process too.
-    fn accept(&self, listener: &UnixListener, stop: &Stop) -> Result<Option<Connection>> {
-        let mut fds =
-            [PollFd::new(listener, PollFlags::IN), PollFd::new(&stop.event, PollFlags::IN)];
-        poll(&mut fds, None);
-        stop.event.clear();
-        if stop.asked().is_some() {
-            return Ok(None);
-        }
-        let Some(attachment) = Attachment::begin(&self.disk, RETRY) else { return Ok(None) };
-        match listener.accept() {
-            Ok((stream, _)) => self.connect(stream, attachment).map(Some),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+/// A front end stays in the socket's backlog until the disk is free for it, since there it outlives
+/// this process too.
+fn accept(endpoint: &Arc<Endpoint>, listener: &UnixListener) -> Result<Option<Connection>> {
+    let Some(attachment) = Attachment::begin(&endpoint.disk, RETRY) else { return Ok(None) };
+    match listener.accept() {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        accepted => connect(endpoint, accepted?.0, attachment).map(Some),
     }
 }

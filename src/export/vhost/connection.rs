@@ -1,20 +1,21 @@
 //! One front end's connection: reading its messages until it leaves or we do.
 
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 
-use super::client::ClientReport;
-use super::kept::{Recorder, Resumed};
-use super::listener::Listener;
+use super::client::Client;
+use super::message::Message;
+use super::persist::{IN_MESSAGE, LastProcess, Recorder};
 use super::session::Session;
-use super::stop::{Parting, Stop};
-use super::wire;
-use crate::disk::{Attachment, Process};
-use crate::records::RecordStore;
+use super::vring::Vring;
+use crate::disk::{Attachment, Disk};
+use crate::records::{RecordStore, Records};
+use crate::sys::event::Event;
 use crate::sys::{poll, socket};
 use crate::text::throttled_log::warn_throttled;
 
@@ -24,200 +25,216 @@ const SETTLE: Duration = Duration::from_millis(100);
 const RECONSIDER: Duration = Duration::from_millis(2);
 /// For the rest of a message that has begun, or for room for its reply.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How often the status is brought up to date, and blocked threads are freed.
+/// How often the status is brought up to date, and blocked workers are freed.
 const REFRESH: Duration = Duration::from_secs(1);
 /// A second front end waits this long, in case the first is just leaving.
 const TURN_AWAY: Duration = Duration::from_secs(2);
 /// The longest that one connection's waiting requests hold up the resuming of the next.
 const CATCH_UP: Duration = Duration::from_millis(200);
 
-enum Ending {
-    /// The front end has hung up.
-    Left,
-    Stopped(Parting),
+/// What a back end shares with its thread and its connections.
+pub struct Endpoint {
+    pub disk: Arc<Disk>,
+    pub record_store: RecordStore,
+    /// It can be replaced while the thread waits at it. A socket that came connected has none.
+    pub listener: Mutex<Option<Arc<UnixListener>>>,
+    pub client: Mutex<Option<Client>>,
+}
+
+impl Endpoint {
+    /// For a front end that is there before anything else can have the disk.
+    pub fn attach_at_once(&self) -> Result<Arc<Attachment>> {
+        Attachment::begin(&self.disk, Duration::ZERO).context("the disk is in use")
+    }
+}
+
+/// What becomes of the connection when its thread is told to end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stop {
+    HangUp,
+    /// It stays open in the parent, for the next process.
+    Detach,
+    /// It stays open in this process, and is served again or closed later.
+    Pause,
+}
+
+pub struct Mailbox {
+    pub stop: OnceLock<Stop>,
+    /// It wakes the thread, which then looks whether to stop and what else has changed.
+    pub wake: Event,
 }
 
 pub struct Connection {
     stream: UnixStream,
     session: Session,
-    report: ClientReport,
+    endpoint: Arc<Endpoint>,
     last_message: Instant,
     /// Since when part of a message has been waiting.
     incomplete_since: Option<Instant>,
     /// Since when another front end has been waiting.
-    knocked: Option<Instant>,
+    backlog_since: Option<Instant>,
 }
 
 impl Connection {
-    pub fn new(
-        stream: UnixStream,
-        attachment: Arc<Attachment>,
-        record_store: &RecordStore,
-        report: &ClientReport,
-    ) -> Result<Self> {
-        let process = Process::with_id(socket::peer_pid(&stream));
-        let recorder = Recorder::new(record_store, &stream, process);
-        Ok(Self::of(stream, Session::new(attachment, process, recorder)?, report))
+    pub fn new(endpoint: &Arc<Endpoint>, stream: UnixStream, session: Session) -> Self {
+        *endpoint.client.lock() = Some(session.client());
+        let (endpoint, last_message) = (endpoint.clone(), Instant::now());
+        Self {
+            stream,
+            session,
+            endpoint,
+            last_message,
+            incomplete_since: None,
+            backlog_since: None,
+        }
     }
 
     /// It waits a moment for the queues to finish what was pending. So if the connection's state or
     /// one of its requests crashes the process, that is normally before the next connection is
     /// resumed, which is then not blamed too.
     pub fn resume(
-        kept: Resumed,
-        attachment: Arc<Attachment>,
-        report: &ClientReport,
+        endpoint: &Arc<Endpoint>,
+        mut records: Records,
+        last: LastProcess,
     ) -> Result<Self> {
-        let stream = kept.stream.try_clone()?;
-        if crate::sys::test_switch::on(&format!("crash-resuming-{}", attachment.disk.name())) {
+        let (mut recorder, stream) = Recorder::resume(&endpoint.record_store, &mut records)?;
+        // All that is left to do for a front end that has gone is to notice that.
+        let is_connected = !socket::has_hung_up(&stream);
+        if is_connected {
+            recorder.begin_resuming(&mut records, last)?;
+        }
+        let attachment = endpoint.attach_at_once()?;
+        if crate::sys::test_switch::on(&format!("crash-resuming-{}", endpoint.disk.name())) {
             std::process::abort();
         }
-        let mut session = Session::resume(attachment, kept)?;
-        session.attachment.disk.replays.wait_for(CATCH_UP);
-        session.note_if_resumed();
-        Ok(Self::of(stream, session, report))
-    }
-
-    fn of(stream: UnixStream, session: Session, report: &ClientReport) -> Self {
-        *report.lock() = Some(session.client());
-        Self {
-            stream,
-            session,
-            report: report.clone(),
-            last_message: Instant::now(),
-            incomplete_since: None,
-            knocked: None,
+        let mut session = Session::new(attachment, recorder)?;
+        session.restore_state(&mut records)?;
+        if is_connected {
+            session.restore_vrings(&mut records)?;
         }
+        if is_connected && records.0.contains_key(IN_MESSAGE) {
+            // The guest will reconnect, and may be rewound or migrated before it does.
+            session.note_stop()?;
+            bail!("the last process ended inside a message");
+        }
+        // The last process may have ended between the removal of a region and its return.
+        session.await_region();
+        session.judge(false)?;
+        session.start_workers(true)?;
+        endpoint.disk.replays.wait_for(CATCH_UP);
+        session.note_if_resumed();
+        Ok(Self::new(endpoint, stream, session))
     }
 
-    /// Serves the front end to the end. Others that knock at `listener` meanwhile are turned away.
-    /// Returns the connection if it was only paused.
-    pub fn serve(mut self, stop: &Stop, listener: &Listener) -> Option<Self> {
-        let ending = self.converse(stop, listener);
-        self.session.stop_all();
-        self.session.note_if_resumed();
-        let who = self.session.client().who();
-        let is_handed_over = matches!(ending, Ok(Ending::Stopped(Parting::Reservation)));
-        if is_handed_over && self.session.recorder.is_kept() {
+    /// Serves the front end to the end. Returns the connection if it was only paused.
+    pub fn serve(mut self, mailbox: &Mailbox) -> Option<Self> {
+        let ending = self.converse(mailbox);
+        let session = &mut self.session;
+        session.stop_all();
+        session.note_if_resumed();
+        let (disk, who) = (&self.endpoint.disk, session.client().who());
+        log::debug!("{}: stopped serving {who}: {ending:?}", disk.name());
+        if matches!(ending, Ok(Some(Stop::Detach))) && session.recorder.is_persisted() {
             return None;
         }
         if socket::has_hung_up(&self.stream) {
             // A front end that has died in the middle of a migration has saved no guest.
-            self.session.logging.is_on = false;
+            session.state.is_logging = false;
         }
-        if let Err(error) = self.session.note_stop() {
-            let name = self.session.attachment.disk.name();
-            warn_throttled!("{name}: cannot record where {who} has stopped: {error:#}");
+        if let Err(error) = session.note_stop() {
+            warn_throttled!("{}: cannot record where {who} has stopped: {error:#}", disk.name());
         }
         match ending {
-            Ok(Ending::Stopped(Parting::Pause)) => {
-                self.session.recorder.state(self.session.record());
+            Ok(Some(Stop::Pause)) => {
+                session.persist_state();
                 return Some(self);
             }
-            Ok(Ending::Stopped(_)) => {}
+            Ok(Some(Stop::HangUp | Stop::Detach)) => {}
             Err(error) if !socket::has_hung_up(&self.stream) => {
                 // The guest may be back, so its data stays. Any other finds it wiped all the same.
-                let name = self.session.attachment.disk.name();
-                warn_throttled!("{name}: {who} was disconnected: {error:#}");
-                self.session.attachment.disk.expect_return();
+                warn_throttled!("{}: {who} was disconnected: {error:#}", disk.name());
+                disk.expect_return();
             }
-            Ok(Ending::Left) | Err(_) => {
-                // The connection stays on record until this is done, so a kill cannot skip it.
-                if self.session.judgement.has_joined {
-                    self.session.attachment.disk.log_visit(format_args!("{who} has left"));
-                    self.session.attachment.leave();
-                }
+            // The connection stays on record until this is done, so a kill cannot skip it.
+            Ok(None) | Err(_) if session.state.has_joined => {
+                disk.log_visit(format_args!("{who} has left"));
+                session.attachment.leave();
             }
+            Ok(None) | Err(_) => {}
         }
         self.close();
         None
     }
 
-    /// No queue may be running.
+    /// No worker may be running.
     pub fn close(mut self) {
         // In this order, or the next process could take our hang-up for the front end's.
         self.session.recorder.forget();
         let _ = self.stream.shutdown(std::net::Shutdown::Both);
     }
 
-    fn converse(&mut self, stop: &Stop, listener: &Listener) -> Result<Ending> {
+    /// Returns `None` if the front end has hung up.
+    fn converse(&mut self, mailbox: &Mailbox) -> Result<Option<Stop>> {
         let mut unblocked = Instant::now();
         loop {
-            if let Some(parting) = stop.asked() {
-                return Ok(Ending::Stopped(parting));
-            }
-            if socket::has_hung_up(&self.stream) {
-                return Ok(Ending::Left);
+            let stop = mailbox.stop.get().copied();
+            if stop.is_some() || socket::has_hung_up(&self.stream) {
+                return Ok(stop);
             }
             let has_input = rustix::io::ioctl_fionread(&self.stream)? > 0;
-            let settled = !has_input && self.last_message.elapsed() >= SETTLE;
-            self.session.reconcile(settled)?;
+            self.session.judge(!has_input && self.last_message.elapsed() >= SETTLE)?;
+            self.session.start_workers(false)?;
             self.session.note_if_resumed();
-            *self.report.lock() = Some(self.session.client());
+            *self.endpoint.client.lock() = Some(self.session.client());
             if unblocked.elapsed() >= REFRESH {
-                self.session.unblock();
+                // A move may be waiting for a worker that the front end has blocked.
+                self.session.vrings.iter().for_each(Vring::unblock);
                 unblocked = Instant::now();
             }
-            if has_input {
-                self.take_message()?;
-            } else {
-                let timeout = if self.session.held.is_some() { RECONSIDER } else { REFRESH };
-                self.wait(stop, listener.get().as_deref(), timeout)?;
-            }
+            if has_input { self.take_message()? } else { self.wait(&mailbox.wake)? }
         }
     }
 
     /// Handles the next message, or waits a moment if only part of it has come.
     fn take_message(&mut self) -> Result<()> {
-        if !wire::has_message(&self.stream)? {
+        if !Message::is_ready(&self.stream)? {
             let waited = self.incomplete_since.get_or_insert_with(Instant::now).elapsed();
             ensure!(waited < MESSAGE_TIMEOUT, "it sent half a message, or does not read replies");
             std::thread::sleep(Duration::from_millis(1));
             return Ok(());
         }
         self.incomplete_since = None;
-        self.session.recorder.begin_message();
-        let frame = wire::receive(&self.stream)?;
-        let code = frame.code;
-        let handled = self.session.handle(frame);
-        if let Some(reply) = handled.reply {
-            wire::reply(&self.stream, code, &reply)?;
-        }
-        handled.outcome?;
-        self.session.recorder.end_message(self.session.record());
+        self.session.recorder.put(IN_MESSAGE, &(), None);
+        self.session.handle(Message::receive(&self.stream)?, &self.stream)?;
+        self.session.persist_state();
+        self.session.recorder.delete(IN_MESSAGE);
         self.last_message = Instant::now();
         Ok(())
     }
 
-    /// Sleeps until something happens, or something is due.
-    fn wait(
-        &mut self,
-        stop: &Stop,
-        listener: Option<&UnixListener>,
-        timeout: Duration,
-    ) -> Result<()> {
+    /// Sleeps until something happens or is due, and turns other front ends away.
+    fn wait(&mut self, wake: &Event) -> Result<()> {
+        let listener = self.endpoint.listener.lock().clone();
         let mut fds =
-            vec![PollFd::new(&self.stream, PollFlags::IN), PollFd::new(&stop.event, PollFlags::IN)];
-        if let (Some(listener), None) = (listener, self.knocked) {
+            vec![PollFd::new(&self.stream, PollFlags::IN), PollFd::new(wake, PollFlags::IN)];
+        if let (Some(listener), None) = (&listener, self.backlog_since) {
             fds.push(PollFd::new(listener, PollFlags::IN));
         }
-        poll(&mut fds, Some(timeout));
-        if !fds[1].revents().is_empty() {
-            stop.event.clear();
+        poll(&mut fds, Some(if self.session.waiting.is_some() { RECONSIDER } else { REFRESH }));
+        let is_ready = |index: usize| fds.get(index).is_some_and(|fd| !fd.revents().is_empty());
+        if is_ready(1) {
+            wake.clear();
         }
-        if !fds[0].revents().is_empty() {
+        if is_ready(0) {
             // Out-of-band data is readable without being input, and would keep this thread awake.
             let has_input = rustix::io::ioctl_fionread(&self.stream)? > 0;
             ensure!(has_input || socket::has_hung_up(&self.stream), "it sent something unreadable");
-            return Ok(());
-        }
-        if fds.get(2).is_some_and(|fd| !fd.revents().is_empty()) {
-            self.knocked = Some(Instant::now());
-        }
-        if self.knocked.take_if(|at| at.elapsed() >= TURN_AWAY).is_some() {
-            let waiting = std::iter::from_fn(|| listener?.accept().ok()).take(64).count();
-            let name = self.session.attachment.disk.name();
-            warn_throttled!("{name}: it is in use, so {waiting} more front ends were turned away");
+        } else if is_ready(2) {
+            self.backlog_since = Some(Instant::now());
+        } else if self.backlog_since.take_if(|since| since.elapsed() >= TURN_AWAY).is_some() {
+            let count = std::iter::from_fn(|| listener.as_ref()?.accept().ok()).take(64).count();
+            let name = self.session.name();
+            warn_throttled!("{name}: it is in use, so {count} more front ends were turned away");
         }
         Ok(())
     }
@@ -225,6 +242,6 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        *self.report.lock() = None;
+        *self.endpoint.client.lock() = None;
     }
 }

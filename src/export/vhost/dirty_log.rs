@@ -1,4 +1,4 @@
-//! The dirty log: a bitmap in which we tell the front end which pages of guest memory we have written.
+//! The dirty log: a bitmap that tells the front end which pages of guest memory we have written.
 //!
 //! The front end copies memory while the guest runs, and copies again what is marked. So a page is
 //! marked only after its write has ended, whether the CPU or a GPU did that. A request's pages are
@@ -12,8 +12,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use vm_memory::{VolatileMemory, VolatileSlice};
 
-use super::chain::walk_noting;
-use super::ring::Ring;
+use super::virtqueue::{Virtqueue, walk};
 use crate::export::blk::{Chain, MAX_REQUEST};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{GuestMemory, RegionSpec};
@@ -34,28 +33,11 @@ pub struct DirtyLog(GuestMemory);
 
 impl DirtyLog {
     pub fn map(spec: LogSpec, file: File) -> Result<Self> {
-        let region = RegionSpec {
-            guest_address: 0,
-            size: spec.size,
-            user_address: 0,
-            file_offset: spec.offset,
-        };
+        let (size, file_offset) = (spec.size, spec.offset);
+        let region = RegionSpec { guest_address: 0, size, user_address: 0, file_offset };
         let mut memory = GuestMemory::default();
         memory.add(region, file).context("cannot use its dirty log")?;
         Ok(Self(memory))
-    }
-}
-
-/// A connection's logging. The front end sends the log and turns it on in separate messages.
-#[derive(Default)]
-pub struct Logging {
-    pub is_on: bool,
-    pub log: Option<DirtyLog>,
-}
-
-impl Logging {
-    pub fn active(&self) -> Option<&DirtyLog> {
-        self.log.as_ref().filter(|_| self.is_on)
     }
 }
 
@@ -65,15 +47,15 @@ enum Written {
     Data,
     Status,
     UsedRing,
-    KickWish,
+    KickSuppression,
 }
 
 /// With one of these test switches, the kind in the same place above is not marked.
 const SWITCHES: [&str; 4] =
     ["unlogged-data", "unlogged-status", "unlogged-used-ring", "unlogged-kick-wish"];
 
-/// Marks what one ring's thread writes.
-pub struct Marker<'m> {
+/// Marks what one queue's worker writes.
+pub struct LogWriter<'m> {
     memory: &'m GuestMemory,
     bitmap: VolatileSlice<'m>,
     /// Where the used ring is in the log's terms, if the front end wants it logged.
@@ -83,20 +65,16 @@ pub struct Marker<'m> {
     buffers: Vec<(u64, usize)>,
 }
 
-impl<'m> Marker<'m> {
-    pub fn new(
-        log: &'m DirtyLog,
-        memory: &'m GuestMemory,
-        used_address: Option<u64>,
-    ) -> Option<Box<Self>> {
-        Some(Box::new(Self {
+impl<'m> LogWriter<'m> {
+    pub fn new(log: &'m DirtyLog, memory: &'m GuestMemory, used: Option<u64>) -> Option<Self> {
+        Some(Self {
             memory,
             bitmap: log.0.segment(0, usize::MAX)?.bytes,
-            used_address,
+            used_address: used,
             is_skipped: SWITCHES.map(crate::sys::test_switch::on),
             chain: Chain::default(),
             buffers: Vec::new(),
-        }))
+        })
     }
 
     /// Marks the buffers of a request that has ended, even if it has failed part of the way.
@@ -104,10 +82,10 @@ impl<'m> Marker<'m> {
     /// Its chain is walked again, so that requests need remember nothing for a log that is nearly
     /// always off. A guest that changes a chain before it has it back corrupts only itself.
     #[cold]
-    pub fn request(&mut self, ring: &Ring<'m>, head: u16) {
+    pub fn mark_request(&mut self, virtqueue: &Virtqueue<'m>, head: u16) {
         self.buffers.clear();
         let note = |address, len| self.buffers.push((address, len));
-        let Ok(walked) = walk_noting(self.memory, ring.table, head, &mut self.chain, note) else {
+        let Ok(walked) = walk(self.memory, virtqueue.table, head, &mut self.chain, note) else {
             return;
         };
         let mut left = self.chain.writable.len().min(MAX_REQUEST as usize);
@@ -120,14 +98,13 @@ impl<'m> Marker<'m> {
     }
 
     #[cold]
-    pub fn used_ring(&self, ring: &Ring<'_>) {
-        self.mark_in_used_ring(Written::UsedRing, ring.completions_at());
+    pub fn mark_used_ring(&self, virtqueue: &Virtqueue<'_>) {
+        self.mark_in_used_ring(Written::UsedRing, virtqueue.completions_at());
     }
 
-    /// Marks the word that tells the guest when to kick.
     #[cold]
-    pub fn kick_wish(&self, ring: &Ring<'_>) {
-        self.mark_in_used_ring(Written::KickWish, ring.kick_wish_at());
+    pub fn mark_kick_suppression(&self, virtqueue: &Virtqueue<'_>) {
+        self.mark_in_used_ring(Written::KickSuppression, virtqueue.kick_suppression_at());
     }
 
     fn mark_in_used_ring(&self, kind: Written, part: std::ops::Range<usize>) {
@@ -146,18 +123,15 @@ impl<'m> Marker<'m> {
             let lowest = first.saturating_sub(byte * 8);
             let highest = (last - byte * 8).min(7);
             let bits = (0xff << lowest) & (0xff >> (7 - highest));
+            let Ok(cell) = self.bitmap.get_atomic_ref::<AtomicU8>(byte as usize) else {
+                return warn_throttled!(
+                    "the front end's dirty log of {} bytes does not reach the address \
+                     {address:#x}, so a migration would miss what was written there",
+                    self.bitmap.len()
+                );
+            };
             // The front end clears bits meanwhile, and must see the data once it sees the bit.
-            match self.bitmap.get_atomic_ref::<AtomicU8>(byte as usize) {
-                Ok(cell) => _ = cell.fetch_or(bits, Release),
-                Err(_) => {
-                    warn_throttled!(
-                        "the front end's dirty log of {} bytes does not reach the address \
-                         {address:#x}, so a migration would miss what was written there",
-                        self.bitmap.len()
-                    );
-                    return;
-                }
-            }
+            cell.fetch_or(bits, Release);
         }
     }
 }

@@ -1,216 +1,239 @@
-//! What each message does. An error ends the connection, and nothing else.
+//! What each vhost-user message does. An error ends the connection, and nothing else.
 
-use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
-use vhost::vhost_user::message::{
-    VHOST_USER_CONFIG_OFFSET, VhostUserConfig, VhostUserLog, VhostUserProtocolFeatures,
-    VhostUserVirtioFeatures, VhostUserVringAddrFlags, VhostUserVringState,
-};
+use vhost::vhost_user::message::FrontendReq::*;
+use vhost::vhost_user::message::{VhostUserProtocolFeatures as Protocol, *};
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vm_memory::ByteValued;
 
 use super::dirty_log::{DirtyLog, LogSpec};
-use super::message::Message;
+use super::message::{self, IS_REPLY, Message, NEEDS_REPLY, VERSION};
+use super::persist::{CHANNEL, LOG, REGIONS};
 use super::session::Session;
 use super::vring::{EventRole, Vring};
-use super::wire::Frame;
 use crate::export::blk;
+use crate::sys::event::Event;
+use crate::sys::socket;
 use crate::transfer::MAX_REGIONS;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-const PROTOCOL_OFFER: VhostUserProtocolFeatures = VhostUserProtocolFeatures::MQ
-    .union(VhostUserProtocolFeatures::REPLY_ACK)
-    .union(VhostUserProtocolFeatures::BACKEND_REQ)
-    .union(VhostUserProtocolFeatures::CONFIG)
-    .union(VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS);
 /// Only a `--migratable` disk offers these two. With any other, QEMU refuses to save or migrate its
 /// guest, rather than leave the disk behind. It still sets the first to measure a dirty rate.
 const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
-const LOG_SHMFD: u64 = VhostUserProtocolFeatures::LOG_SHMFD.bits();
-
-/// A message's outcome, and what to send back. A refusal may be acknowledged too.
-pub struct Handled {
-    pub reply: Option<Vec<u8>>,
-    pub outcome: Result<()>,
-}
-
-fn number(value: u64) -> Vec<u8> {
-    value.to_ne_bytes().into()
-}
+const LOG_SHMFD: u64 = Protocol::LOG_SHMFD.bits();
+/// In a message that sets a vring's eventfd: the vring's index, and the sign that there is no fd.
+const VRING_INDEX_MASK: u64 = 0xff;
+const VRING_NO_FD: u64 = 0x100;
 
 impl Session {
-    pub fn handle(&mut self, frame: Frame) -> Handled {
-        self.has_news = true;
-        let result = Message::parse(frame.code, &frame.body, frame.fds)
-            .and_then(|message| self.apply(message))
-            .and_then(|reply| self.note_if_stopped().map(|()| reply));
-        let acks = self.protocol_features & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0;
-        let ack = |status| (acks && frame.wants_ack).then(|| number(status));
-        match result {
-            Ok(reply) => Handled { reply: reply.or_else(|| ack(0)), outcome: Ok(()) },
-            Err(error) => Handled { reply: ack(1), outcome: Err(error) },
-        }
-    }
-
-    /// This comes before the reply, after which the front end may rewind the guest or leave.
-    fn note_if_stopped(&mut self) -> Result<()> {
-        if self.vrings.iter().any(Vring::is_live) { Ok(()) } else { self.note_stop() }
-    }
-
-    /// Returns the reply of a message that has one.
-    fn apply(&mut self, message: Message) -> Result<Option<Vec<u8>>> {
-        match message {
-            Message::GetFeatures => return Ok(Some(number(self.offer()))),
-            Message::GetProtocolFeatures => return Ok(Some(number(self.protocol_offer()))),
-            Message::GetQueueCount => return Ok(Some(number(self.vrings.len() as u64))),
-            Message::GetMaxRegions => return Ok(Some(number(MAX_REGIONS as u64))),
-            Message::GetConfig(asked) => return Ok(Some(self.config(asked))),
-            Message::GetRingBase { index } => return self.stop_ring(index).map(Some),
-            Message::SetLog(spec, file) => return self.set_log(spec, file),
-            Message::Ignored => {}
-            Message::Reset => self.reset()?,
-            Message::SetFeatures(features) => self.set_features(features)?,
-            Message::SetProtocolFeatures(features) => self.protocol_features = features,
-            Message::SetChannel(channel) => {
-                self.recorder.channel(&channel);
-                self.growth.channel = Some(channel);
+    /// Applies a message and answers it. A front end may ask for the outcome of one that has no
+    /// reply of its own, and is then told of a refusal too.
+    pub fn handle(&mut self, message: Message, stream: &UnixStream) -> Result<()> {
+        self.has_changed = true;
+        let Message { code, flags, .. } = message;
+        let outcome = self.apply(message).and_then(|reply| {
+            // This comes before the reply, after which the front end may rewind the guest or leave.
+            if !self.vrings.iter().any(Vring::is_live) {
+                self.note_stop()?;
             }
-            Message::SetMemoryTable(table) => {
+            Ok(reply)
+        });
+        let may_ack = self.state.protocol_features & Protocol::REPLY_ACK.bits() != 0;
+        let reply = |body: &[u8]| message::send(stream, code, VERSION | IS_REPLY, body);
+        if let Ok(Some(body)) = &outcome {
+            reply(body)?;
+        } else if may_ack && flags & NEEDS_REPLY != 0 {
+            reply(&u64::from(outcome.is_err()).to_ne_bytes())?;
+        }
+        outcome.map(drop)
+    }
+
+    /// Returns the reply of a message that has one. A message is checked before it changes anything.
+    fn apply(&mut self, mut message: Message) -> Result<Option<Vec<u8>>> {
+        let request = message.request()?;
+        let mut answer =
+            |number: u64| message.no_body().map(|()| Some(number.to_ne_bytes().into()));
+        match request {
+            GET_FEATURES => return answer(self.features()),
+            GET_PROTOCOL_FEATURES => return answer(self.protocol_features()),
+            GET_QUEUE_NUM => return answer(self.vrings.len() as u64),
+            GET_MAX_MEM_SLOTS => return answer(MAX_REGIONS as u64),
+            GET_CONFIG => return Ok(Some(self.config(message.config()?))),
+            GET_VRING_BASE => return self.stop_vring(message).map(Some),
+            // QEMU sends this to measure a guest's dirty rate, even if the log was never offered.
+            SET_LOG_BASE if message.fds.is_empty() => {}
+            SET_LOG_BASE => return self.set_log(message),
+            SET_OWNER => message.no_body()?,
+            // A guest may ask for a write cache, and still gets none.
+            SET_CONFIG => _ = message.config()?,
+            SET_FEATURES => self.set_features(message.body::<VhostUserU64>()?.value)?,
+            SET_PROTOCOL_FEATURES => {
+                self.state.protocol_features = message.body::<VhostUserU64>()?.value;
+            }
+            RESET_OWNER | RESET_DEVICE => {
+                message.no_body()?;
+                self.stop_all();
+                for index in 0..self.vrings.len() {
+                    self.leave_nonce(index)?;
+                    self.vrings[index].mark_stopped(&self.memory);
+                    self.vrings[index].state.enabled = false;
+                }
+            }
+            SET_BACKEND_REQ_FD => {
+                let channel = message.only_fd()?;
+                let listens = socket::is_listening(&channel).map_err(|it| message.malformed(it))?;
+                message.check(!listens, "its socket is not connected")?;
+                message.no_body()?;
+                self.recorder.put(CHANNEL, &(), Some(channel.as_fd()));
+                self.backend_channel = Some(channel.into());
+            }
+            SET_MEM_TABLE => {
+                let table = message.memory_table()?;
                 self.stop_all();
                 self.memory.replace(table.into_iter())?;
-                self.recorder.remove_all_regions();
-                for (spec, file) in self.memory.regions() {
-                    self.recorder.add_region(spec, file);
-                }
+                self.recorder.delete(REGIONS);
+                self.memory.regions().for_each(|(spec, file)| self.recorder.add_region(spec, file));
                 self.unpin_removed_regions();
             }
-            Message::AddRegion(spec, file) => {
+            ADD_MEM_REG => {
+                let (spec, file) = (message.region()?, message.only_fd()?.into());
                 self.stop_all();
                 self.recorder.add_region(spec, &file);
                 self.memory.add(spec, file)?;
             }
-            Message::RemoveRegion(spec) => {
+            REM_MEM_REG => {
+                let spec = message.region()?;
                 self.stop_all();
                 self.memory.remove(spec.guest_address, spec.size)?;
                 self.recorder.remove_region(spec);
                 self.unpin_removed_regions();
                 self.await_region();
             }
-            Message::SetRingSize { index, size } => {
-                let valid = u16::try_from(size).ok().filter(|size| size.is_power_of_two());
-                self.stopped(index)?.state.spec.size = valid.with_context(|| {
-                    format!("a ring of {size} is not a power of two up to 32768")
-                })?;
+            SET_VRING_NUM => {
+                let VhostUserVringState { index, num } = message.body()?;
+                let size = u16::try_from(num).ok().filter(|size| size.is_power_of_two());
+                let bad_size = || format!("a ring of {num} is not a power of two up to 32768");
+                self.idle_vring(index)?.state.layout.size = size.with_context(bad_size)?;
             }
-            Message::SetRingAddresses(addresses) => {
-                let state = &mut self.stopped(addresses.index)?.state;
-                state.spec.descriptors = addresses.descriptor;
-                state.spec.available = addresses.available;
-                state.spec.used = addresses.used;
+            SET_VRING_ADDR => {
+                let addresses: VhostUserVringAddr = message.body()?;
+                let state = &mut self.idle_vring(addresses.index)?.state;
+                state.layout.descriptors = addresses.descriptor;
+                state.layout.available = addresses.available;
+                state.layout.used = addresses.used;
                 let is_logged = addresses.flags & VhostUserVringAddrFlags::VHOST_VRING_F_LOG.bits();
                 state.log_address = (is_logged != 0).then_some(addresses.log);
             }
-            Message::SetRingBase { index, base } => self.stopped(index)?.state.base = base,
-            Message::SetRingEvent { index, role, event } => {
-                self.stopped(index)?;
-                self.recorder.event(index as usize, role, event.as_ref());
-                let vring = &mut self.vrings[index as usize];
-                vring.set_event(role, event);
-                vring.state.started |= matches!(role, EventRole::Kick);
+            SET_VRING_BASE => {
+                let VhostUserVringState { index, num } = message.body()?;
+                self.idle_vring(index)?.state.base = num as u16;
             }
-            // cloud-hypervisor pauses with this alone, so disabling drains the ring too.
-            Message::EnableRing { index, enable } => {
-                self.stopped(index)?;
-                if !enable {
+            SET_VRING_KICK => self.set_event(EventRole::Kick, message)?,
+            SET_VRING_CALL => self.set_event(EventRole::Call, message)?,
+            SET_VRING_ERR => self.set_event(EventRole::Error, message)?,
+            // cloud-hypervisor pauses with this alone, so disabling drains the queue too.
+            SET_VRING_ENABLE => {
+                let VhostUserVringState { index, num } = message.body()?;
+                message.check(num <= 1, "it is neither on nor off")?;
+                self.idle_vring(index)?;
+                if num == 0 {
                     self.leave_nonce(index as usize)?;
                 }
-                self.vrings[index as usize].state.enabled = enable;
+                self.vrings[index as usize].state.enabled = num == 1;
             }
+            _ => return Err(message.malformed("it needs a feature that was not offered")),
         }
         Ok(None)
     }
 
-    fn offer(&self) -> u64 {
+    fn features(&self) -> u64 {
         let disk = &self.attachment.disk;
         blk::features(disk) | PROTOCOL_FEATURES | if disk.settings.migratable { LOG_ALL } else { 0 }
     }
 
-    fn protocol_offer(&self) -> u64 {
-        PROTOCOL_OFFER.bits() | if self.attachment.disk.settings.migratable { LOG_SHMFD } else { 0 }
+    fn protocol_features(&self) -> u64 {
+        let basic = Protocol::MQ | Protocol::REPLY_ACK | Protocol::CONFIGURE_MEM_SLOTS;
+        let log = if self.attachment.disk.settings.migratable { LOG_SHMFD } else { 0 };
+        (basic | Protocol::CONFIG | Protocol::BACKEND_REQ).bits() | log
+    }
+
+    fn set_features(&mut self, features: u64) -> Result<()> {
+        let unknown = features & !(self.features() | LOG_ALL);
+        ensure!(unknown == 0, "the features {unknown:#x} were not offered");
+        log::debug!("{}: the front end sets the features {features:#x}", self.name());
+        self.stop_all();
+        let was_logging = std::mem::replace(&mut self.state.is_logging, features & LOG_ALL != 0);
+        if was_logging && !self.state.is_logging && self.log.take().is_some() {
+            self.recorder.delete(LOG);
+        }
+        for vring in &mut self.vrings {
+            vring.state.layout.event_index = features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
+            // Without protocol features there is no message that enables a vring.
+            vring.state.enabled |= features & PROTOCOL_FEATURES == 0;
+        }
+        Ok(())
     }
 
     /// cloud-hypervisor sends a new log for each pass, and reads the old one once we have replied.
-    fn set_log(&mut self, spec: LogSpec, file: File) -> Result<Option<Vec<u8>>> {
-        if self.protocol_features & LOG_SHMFD == 0 {
+    fn set_log(&mut self, mut message: Message) -> Result<Option<Vec<u8>>> {
+        let (body, fd): (VhostUserLog, _) = (message.body()?, message.only_fd()?);
+        if self.state.protocol_features & LOG_SHMFD == 0 {
             return Ok(None);
         }
-        ensure!(
-            self.attachment.disk.settings.migratable,
-            "it has sent a dirty log, which only a disk with --migratable takes"
-        );
-        let log = DirtyLog::map(spec, file.try_clone()?)?;
+        let migratable = self.attachment.disk.settings.migratable;
+        ensure!(migratable, "it has sent a dirty log, which only a disk with --migratable takes");
+        let spec = LogSpec { size: body.mmap_size, offset: body.mmap_offset };
+        let log = DirtyLog::map(spec, fd.try_clone()?.into())?;
         self.stop_all();
-        self.recorder.log(Some((spec, &file)));
-        self.logging.log = Some(log);
-        Ok(Some(VhostUserLog::new(spec.size, spec.offset).as_slice().into()))
+        self.recorder.put(LOG, &spec, Some(fd.as_fd()));
+        self.log = Some(log);
+        Ok(Some(body.as_slice().into()))
     }
 
     fn config(&mut self, asked: VhostUserConfig) -> Vec<u8> {
-        // This is read first. If the disk grows meanwhile, the front end is only told once too often.
-        self.growth.known_size = self.attachment.disk.store.size();
+        // The size is noted first: if the disk grows meanwhile, the front end is told once too often.
+        self.state.known_size = self.attachment.disk.store.size();
         // cloud-hypervisor before 2026 adds this to the offset.
         let offset = asked.offset.checked_sub(VHOST_USER_CONFIG_OFFSET).unwrap_or(asked.offset);
         let bytes = blk::config_space(&self.attachment.disk, offset as usize, asked.size as usize);
         [asked.as_slice(), &bytes].concat()
     }
 
-    fn reset(&mut self) -> Result<()> {
-        self.stop_all();
-        for index in 0..self.vrings.len() {
-            self.leave_nonce(index)?;
-            self.vrings[index].leave(&self.memory);
-            self.vrings[index].state.enabled = false;
-        }
+    fn set_event(&mut self, role: EventRole, mut message: Message) -> Result<()> {
+        let word = message.body::<VhostUserU64>()?.value;
+        let fd = (word & VRING_NO_FD == 0).then(|| message.only_fd()).transpose()?;
+        let event = fd.map(Event::adopt).transpose().map_err(|error| message.malformed(error))?;
+        let index = (word & VRING_INDEX_MASK) as usize;
+        self.idle_vring(index as u32)?;
+        self.recorder.event(index, role, event.as_ref());
+        self.vrings[index].set_event(role, event);
+        self.vrings[index].state.started |= matches!(role, EventRole::Kick);
         Ok(())
     }
 
-    fn set_features(&mut self, features: u64) -> Result<()> {
-        let unknown = features & !(self.offer() | LOG_ALL);
-        ensure!(unknown == 0, "the features {unknown:#x} were not offered");
-        self.stop_all();
-        let was_on = std::mem::replace(&mut self.logging.is_on, features & LOG_ALL != 0);
-        if was_on && !self.logging.is_on && self.logging.log.take().is_some() {
-            self.recorder.log(None);
-        }
-        for vring in &mut self.vrings {
-            vring.state.spec.event_index = features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
-            // Without protocol features there is no message that enables a ring.
-            vring.state.enabled |= features & PROTOCOL_FEATURES == 0;
-        }
-        Ok(())
-    }
-
-    /// Returns the reply that says where the ring has stopped.
-    fn stop_ring(&mut self, index: u32) -> Result<Vec<u8>> {
-        self.stopped(index)?;
+    /// Returns the reply that says where the vring has stopped.
+    fn stop_vring(&mut self, mut message: Message) -> Result<Vec<u8>> {
+        let VhostUserVringState { index, .. } = message.body()?;
+        self.idle_vring(index)?;
         self.leave_nonce(index as usize)?;
         self.recorder.event(index as usize, EventRole::Kick, None);
         let vring = &mut self.vrings[index as usize];
-        if let Some(ring) = vring.mapped(&self.memory) {
-            vring.state.base = ring.position();
+        if let Some(virtqueue) = vring.mapped(&self.memory) {
+            vring.state.base = virtqueue.used_index();
         }
-        vring.leave(&self.memory);
-        vring.kick = None;
+        vring.mark_stopped(&self.memory);
+        vring.events.kick = None;
         Ok(VhostUserVringState::new(index, vring.state.base.into()).as_slice().into())
     }
 
-    /// A ring whose thread has stopped, so that it may be changed.
-    fn stopped(&mut self, index: u32) -> Result<&mut Vring> {
-        let index = index as usize;
-        let count = self.vrings.len();
+    /// Stops a vring's worker, so that the vring may be changed.
+    fn idle_vring(&mut self, index: u32) -> Result<&mut Vring> {
+        let (index, count) = (index as usize, self.vrings.len());
         ensure!(index < count, "there is no queue {index}: --num-queues is {count}");
-        self.stop(index..index + 1);
+        self.stop_workers(index..index + 1);
         Ok(&mut self.vrings[index])
     }
 

@@ -1,155 +1,119 @@
-//! The vhost-user messages that a block device gets, parsed and checked.
+//! Messages on the socket: a header, a body and file descriptors.
+//!
+//! Nothing here blocks, and a message is taken off the socket only once all of it has arrived. So a
+//! process can be replaced between any two messages.
 
+use std::fmt::Display;
 use std::fs::File;
+use std::io::IoSliceMut;
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use vhost::vhost_user::message::{
-    FrontendReq, VhostUserConfig, VhostUserEmpty, VhostUserLog, VhostUserMemory,
-    VhostUserMemoryRegion, VhostUserMsgValidator, VhostUserSingleMemoryRegion, VhostUserU64,
-    VhostUserVringAddr, VhostUserVringState,
-};
+use anyhow::{Error, Result, anyhow, ensure};
+use rustix::event::{PollFd, PollFlags};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
+use vhost::vhost_user::message::*;
 
-use super::dirty_log::LogSpec;
-use super::vring::EventRole;
-use crate::sys::event::Event;
-use crate::sys::socket;
 use crate::transfer::RegionSpec;
 
-/// In a message that sets a ring's event: the ring's index, and the sign that there is no event.
-const INDEX_BITS: u64 = 0xff;
-const NO_EVENT: u64 = 0x100;
+const HEADER_LEN: usize = 12;
+// The bits of a header's flags.
+pub const VERSION: u32 = 1;
+pub const IS_REPLY: u32 = 1 << 2;
+pub const NEEDS_REPLY: u32 = 1 << 3;
 
-pub enum Message {
-    /// It asks for nothing that this device has to do.
-    Ignored,
-    Reset,
-    GetFeatures,
-    SetFeatures(u64),
-    GetProtocolFeatures,
-    SetProtocolFeatures(u64),
-    GetQueueCount,
-    GetConfig(VhostUserConfig),
-    /// The socket on which we may send messages of our own.
-    SetChannel(UnixStream),
-    GetMaxRegions,
-    SetMemoryTable(Vec<(RegionSpec, File)>),
-    AddRegion(RegionSpec, File),
-    RemoveRegion(RegionSpec),
-    SetLog(LogSpec, File),
-    SetRingSize {
-        index: u32,
-        size: u32,
-    },
-    SetRingAddresses(VhostUserVringAddr),
-    SetRingBase {
-        index: u32,
-        base: u16,
-    },
-    /// This also stops the ring.
-    GetRingBase {
-        index: u32,
-    },
-    SetRingEvent {
-        index: u32,
-        role: EventRole,
-        event: Option<Event>,
-    },
-    EnableRing {
-        index: u32,
-        enable: bool,
-    },
+/// A message from the front end. Descriptors that nobody takes are closed with it.
+pub struct Message {
+    pub code: u32,
+    pub flags: u32,
+    /// What is still unread.
+    body: Vec<u8>,
+    pub fds: Vec<OwnedFd>,
 }
 
 impl Message {
-    /// Descriptors that the message has no use for are closed.
-    pub fn parse(code: u32, body: &[u8], fds: Vec<OwnedFd>) -> Result<Self> {
-        let request = FrontendReq::try_from(code)
-            .map_err(|_| anyhow!("it sent the unknown message {code}"))?;
-        Self::parse_body(request, body, fds).with_context(|| format!("it sent a bad {request:?}"))
+    /// Whether a whole message is waiting, and there is room for its reply.
+    pub fn is_ready(stream: &UnixStream) -> Result<bool> {
+        let mut header = [0; HEADER_LEN];
+        let peeked = rustix::net::recv(stream, &mut header, RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        if !peeked.is_ok_and(|(len, _)| len == HEADER_LEN) {
+            return Ok(false);
+        }
+        let [_, _, len] = parse_header(header)?;
+        let mut fds = [PollFd::new(stream, PollFlags::OUT)];
+        crate::sys::poll(&mut fds, Some(Duration::ZERO));
+        let is_whole = rustix::io::ioctl_fionread(stream)? >= HEADER_LEN as u64 + u64::from(len);
+        Ok(is_whole && fds[0].revents().contains(PollFlags::OUT))
     }
 
-    fn parse_body(request: FrontendReq, body: &[u8], fds: Vec<OwnedFd>) -> Result<Self> {
-        let bare = |message: Self| whole::<VhostUserEmpty>(body).map(|_| message);
-        let number = || whole::<VhostUserU64>(body).map(|number| number.value);
-        let state = || whole::<VhostUserVringState>(body);
-        let one_region = || whole::<VhostUserSingleMemoryRegion>(body).map(|it| region_spec(&it));
-        Ok(match request {
-            FrontendReq::SET_OWNER => bare(Self::Ignored)?,
-            FrontendReq::RESET_OWNER | FrontendReq::RESET_DEVICE => bare(Self::Reset)?,
-            FrontendReq::GET_FEATURES => bare(Self::GetFeatures)?,
-            FrontendReq::SET_FEATURES => Self::SetFeatures(number()?),
-            FrontendReq::GET_PROTOCOL_FEATURES => bare(Self::GetProtocolFeatures)?,
-            FrontendReq::SET_PROTOCOL_FEATURES => Self::SetProtocolFeatures(number()?),
-            FrontendReq::GET_QUEUE_NUM => bare(Self::GetQueueCount)?,
-            FrontendReq::GET_CONFIG => Self::GetConfig(config(body)?),
-            // A guest may ask for a write cache, and still gets none.
-            FrontendReq::SET_CONFIG => config(body).map(|_| Self::Ignored)?,
-            // QEMU sends this to measure a guest's dirty rate, even if the log was never offered.
-            FrontendReq::SET_LOG_BASE if fds.is_empty() => Self::Ignored,
-            FrontendReq::SET_LOG_BASE => {
-                let log = whole::<VhostUserLog>(body)?;
-                let spec = LogSpec { size: log.mmap_size, offset: log.mmap_offset };
-                Self::SetLog(spec, only(fds)?.into())
-            }
-            FrontendReq::SET_BACKEND_REQ_FD => {
-                let channel = only(fds)?;
-                ensure!(!socket::is_listening(&channel)?, "its socket is not connected");
-                bare(Self::SetChannel(channel.into()))?
-            }
-            FrontendReq::GET_MAX_MEM_SLOTS => bare(Self::GetMaxRegions)?,
-            FrontendReq::SET_MEM_TABLE => Self::SetMemoryTable(memory_table(body, fds)?),
-            FrontendReq::ADD_MEM_REG => Self::AddRegion(one_region()?, only(fds)?.into()),
-            FrontendReq::REM_MEM_REG => Self::RemoveRegion(one_region()?),
-            FrontendReq::SET_VRING_NUM => {
-                let state = state()?;
-                Self::SetRingSize { index: state.index, size: state.num }
-            }
-            FrontendReq::SET_VRING_ADDR => Self::SetRingAddresses(whole(body)?),
-            FrontendReq::SET_VRING_BASE => {
-                let state = state()?;
-                Self::SetRingBase { index: state.index, base: state.num as u16 }
-            }
-            FrontendReq::GET_VRING_BASE => Self::GetRingBase { index: state()?.index },
-            FrontendReq::SET_VRING_KICK => ring_event(EventRole::Kick, number()?, fds)?,
-            FrontendReq::SET_VRING_CALL => ring_event(EventRole::Call, number()?, fds)?,
-            FrontendReq::SET_VRING_ERR => ring_event(EventRole::Error, number()?, fds)?,
-            FrontendReq::SET_VRING_ENABLE => {
-                let state = state()?;
-                ensure!(state.num <= 1, "it is neither on nor off");
-                Self::EnableRing { index: state.index, enable: state.num == 1 }
-            }
-            _ => bail!("it needs a feature that was not offered"),
-        })
+    /// Takes the message that [`Self::is_ready`] has found.
+    pub fn receive(stream: &UnixStream) -> Result<Self> {
+        let (mut header, mut fds) = ([0; HEADER_LEN], Vec::new());
+        receive_exact(stream, &mut header, &mut fds)?;
+        let [code, flags, len] = parse_header(header)?;
+        let mut body = vec![0; len as usize];
+        receive_exact(stream, &mut body, &mut fds)?;
+        Ok(Self { code, flags, body, fds })
     }
-}
 
-/// Reads a structure off the front of `bytes`, and returns it with the rest.
-fn leading<T: VhostUserMsgValidator>(bytes: &[u8]) -> Result<(T, &[u8])> {
-    let (first, rest) = bytes.split_at_checked(size_of::<T>()).context("it is too short")?;
-    let mut value = T::zeroed();
-    value.as_mut_slice().copy_from_slice(first);
-    ensure!(value.is_valid(), "a field is out of range");
-    Ok((value, rest))
-}
+    pub fn request(&self) -> Result<FrontendReq> {
+        self.code.try_into().map_err(|_| anyhow!("it sent the unknown message {}", self.code))
+    }
 
-fn whole<T: VhostUserMsgValidator>(bytes: &[u8]) -> Result<T> {
-    let (value, rest) = leading(bytes)?;
-    ensure!(rest.is_empty(), "it is too long");
-    Ok(value)
-}
+    pub fn malformed(&self, why: impl Display) -> Error {
+        self.request().map_or_else(|unknown| unknown, |it| anyhow!("it sent a bad {it:?}: {why}"))
+    }
 
-fn only(fds: Vec<OwnedFd>) -> Result<OwnedFd> {
-    let count = fds.len();
-    let [fd] = fds.try_into().map_err(|_| anyhow!("it has {count} descriptors, and needs one"))?;
-    Ok(fd)
-}
+    pub fn check(&self, holds: bool, why: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.malformed(why)) }
+    }
 
-fn config(body: &[u8]) -> Result<VhostUserConfig> {
-    let (config, payload) = leading::<VhostUserConfig>(body)?;
-    ensure!(payload.len() == config.size as usize, "its payload has the wrong length");
-    Ok(config)
+    /// Reads a structure off the front of the body.
+    fn next<T: VhostUserMsgValidator>(&mut self) -> Result<T> {
+        self.check(self.body.len() >= size_of::<T>(), "it is too short")?;
+        let mut value = T::zeroed();
+        value.as_mut_slice().copy_from_slice(self.body.drain(..size_of::<T>()).as_slice());
+        self.check(value.is_valid(), "a field is out of range").map(|()| value)
+    }
+
+    /// Reads a structure that is all of the body.
+    pub fn body<T: VhostUserMsgValidator>(&mut self) -> Result<T> {
+        let value = self.next()?;
+        self.check(self.body.is_empty(), "it is too long").map(|()| value)
+    }
+
+    pub fn no_body(&mut self) -> Result<()> {
+        self.body::<VhostUserEmpty>().map(drop)
+    }
+
+    pub fn only_fd(&mut self) -> Result<OwnedFd> {
+        match self.fds.len() {
+            1 => Ok(self.fds.remove(0)),
+            count => Err(self.malformed(format!("it has {count} descriptors, and needs one"))),
+        }
+    }
+
+    pub fn config(&mut self) -> Result<VhostUserConfig> {
+        let config: VhostUserConfig = self.next()?;
+        self.check(self.body.len() == config.size as usize, "its payload has the wrong length")?;
+        Ok(config)
+    }
+
+    pub fn region(&mut self) -> Result<RegionSpec> {
+        self.body::<VhostUserSingleMemoryRegion>().map(|region| region_spec(&region))
+    }
+
+    pub fn memory_table(&mut self) -> Result<Vec<(RegionSpec, File)>> {
+        let count = self.next::<VhostUserMemory>()?.num_regions as usize;
+        self.check(self.fds.len() == count, "it needs a descriptor for each region")?;
+        let mut regions = Vec::new();
+        for fd in std::mem::take(&mut self.fds) {
+            regions.push((region_spec(&self.next()?), fd.into()));
+        }
+        self.no_body().map(|()| regions)
+    }
 }
 
 fn region_spec(region: &VhostUserMemoryRegion) -> RegionSpec {
@@ -161,20 +125,44 @@ fn region_spec(region: &VhostUserMemoryRegion) -> RegionSpec {
     }
 }
 
-fn memory_table(body: &[u8], fds: Vec<OwnedFd>) -> Result<Vec<(RegionSpec, File)>> {
-    let (table, mut rest) = leading::<VhostUserMemory>(body)?;
-    ensure!(fds.len() == table.num_regions as usize, "it needs a descriptor for each region");
-    let mut regions = Vec::new();
-    for fd in fds {
-        let (region, after) = leading::<VhostUserMemoryRegion>(rest)?;
-        regions.push((region_spec(&region), fd.into()));
-        rest = after;
-    }
-    ensure!(rest.is_empty(), "it is too long");
-    Ok(regions)
+/// Returns the code, the flags and the length of the body.
+fn parse_header(bytes: [u8; HEADER_LEN]) -> Result<[u32; 3]> {
+    let [code, flags, len] = [0, 1, 2].map(|at| u32::from_ne_bytes(bytes.as_chunks().0[at]));
+    ensure!(len as usize <= MAX_MSG_SIZE, "it sent a message of {len} bytes");
+    ensure!(flags & !NEEDS_REPLY == VERSION, "it sent a message with the flags {flags:#x}");
+    Ok([code, flags, len])
 }
 
-fn ring_event(role: EventRole, word: u64, fds: Vec<OwnedFd>) -> Result<Message> {
-    let event = if word & NO_EVENT == 0 { Some(Event::adopt(only(fds)?)?) } else { None };
-    Ok(Message::SetRingEvent { index: (word & INDEX_BITS) as u32, role, event })
+fn receive_exact(stream: &UnixStream, mut buffer: &mut [u8], fds: &mut Vec<OwnedFd>) -> Result<()> {
+    const SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_ATTACHED_FD_ENTRIES));
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    while !buffer.is_empty() {
+        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let data = &mut [IoSliceMut::new(buffer)];
+        let received = rustix::net::recvmsg(stream, data, &mut control, flags)?;
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(arrived) = message {
+                fds.extend(arrived);
+            }
+        }
+        ensure!(
+            !received.flags.contains(ReturnFlags::CTRUNC) && fds.len() <= MAX_ATTACHED_FD_ENTRIES,
+            "it sent too many descriptors, or this process has too many open files"
+        );
+        ensure!(received.bytes > 0, "it sent half a message");
+        buffer = &mut buffer[received.bytes..];
+    }
+    Ok(())
+}
+
+pub fn encode(code: u32, flags: u32, body: &[u8]) -> Vec<u8> {
+    [[code, flags, body.len() as u32].map(u32::to_ne_bytes).as_flattened(), body].concat()
+}
+
+pub fn send(stream: &UnixStream, code: u32, flags: u32, body: &[u8]) -> Result<()> {
+    let bytes = encode(code, flags, body);
+    let sent = rustix::net::send(stream, &bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+    ensure!(sent == bytes.len(), "it does not read replies");
+    Ok(())
 }

@@ -1,27 +1,28 @@
-//! The vhost-user back end: the socket's protocol, the rings, and a thread for each.
+//! The vhost-user back end, which serves a disk to a VMM: the *front end* of the socket.
+//!
+//! A request touches only its queue's thread. `worker` takes it from a `virtqueue`, which is the
+//! rings in guest memory, has `blk` check and run it, and puts it in the used ring.
+//!
+//! One more thread runs the protocol. `backend` accepts a front end, `connection` reads each
+//! `message`, and `handler` applies it to the `session`. That has a `vring` for each queue: what
+//! the front end has said of the virtqueue, and its worker. `admission` decides whether the guest
+//! is served, and `persist` records the connection for the next serving process.
 
 mod admission;
 mod backend;
-mod chain;
 mod client;
 mod connection;
 mod dirty_log;
 #[cfg(feature = "test-hooks")]
 pub mod fuzzing;
-mod growth;
 mod handler;
-mod kept;
-mod listener;
 mod message;
-mod ring;
+mod persist;
 mod session;
-mod stop;
-mod unshared;
-mod vm_name;
+mod virtqueue;
 mod vring;
-mod wire;
 mod worker;
 
 pub use self::backend::{Backend, Socket};
 pub use self::client::Client;
-pub use self::kept::{LastProcess, PersistedConnection};
+pub use self::persist::{LastProcess, PersistedConnection};

@@ -1,162 +1,158 @@
-//! One connection's state, and which queue threads it calls for.
+//! One connection's state, and the workers that it calls for.
 //!
-//! Nothing changes under a running thread. A message first stops the threads that it affects,
-//! which finish their requests, and `reconcile` then starts those that should run.
+//! Nothing changes under a running worker. A message first stops the workers that it affects, which
+//! finish their requests, and [`Session::start_workers`] then starts those that should run.
 
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use vhost::vhost_user::message::BackendReq;
 
-use super::admission::{Admission, Held, Judgement};
-use super::client::Client;
-use super::dirty_log::{DirtyLog, Logging, Marker};
-use super::growth::Growth;
-use super::kept::{Recorder, Resumed, StateRecord};
-use super::unshared::Unshared;
-use super::vm_name;
+use super::client::{Client, MEMORY_MISSING, SHARE_MEMORY, find_unshared_memory, vm_name};
+use super::dirty_log::{DirtyLog, LogWriter};
+use super::message::{VERSION, send};
+use super::persist::*;
 use super::vring::{Vring, VringState};
 use super::worker::{Setup, Signals};
-use crate::disk::{Attachment, Process};
+use crate::disk::Attachment;
+use crate::records::Records;
+use crate::sys::event::Event;
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
-use crate::transfer::{GuestMemory, Pinner, back_off};
+use crate::transfer::{GuestMemory, Pinner, RegionSpec, back_off};
 
 /// To change a region, QEMU removes it and adds it again. A request that points outside guest
 /// memory waits this long for that.
-const REGION_PATIENCE_NS: u64 = 2_000_000_000;
-/// A thread that takes longer than this to stop may be blocked by the front end.
+const REGION_TIMEOUT_NS: u64 = 2_000_000_000;
+/// A worker that takes longer than this to stop may be blocked by the front end.
 const SLOW_STOP: Duration = Duration::from_millis(10);
+/// QEMU ignores a change of size while its guest is paused, so the news is repeated.
+const REPEAT_SIZE: Duration = Duration::from_millis(900);
 
 pub struct Session {
     pub attachment: Arc<Attachment>,
     pub recorder: Recorder,
-    pub protocol_features: u64,
+    pub state: SessionState,
     pub memory: GuestMemory,
     pub vrings: Vec<Vring>,
-    pub growth: Growth,
+    pub log: Option<DirtyLog>,
+    /// The socket on which we may send messages of our own.
+    pub backend_channel: Option<UnixStream>,
     pub pinner: Option<Arc<Pinner>>,
     /// The rings or the memory may have changed since the guest was last judged.
-    pub has_news: bool,
-    pub logging: Logging,
-    pub process: Option<Process>,
-    pub judgement: Judgement,
-    pub held: Option<Held>,
+    pub has_changed: bool,
+    /// Since when the guest's requests have waited for a verdict, and whether the log has said so.
+    pub waiting: Option<(Instant, bool)>,
     vm: Option<String>,
-    patient_until: u64,
-    /// The threads that start now take over from a process that may have been killed.
-    resuming: bool,
-    unshared: Option<Unshared>,
+    region_deadline: u64,
+    /// The size that the front end was last told of, and when.
+    announced: Option<(u64, Instant)>,
+    unshared_memory: Option<&'static str>,
 }
 
 impl Session {
-    pub fn new(
-        attachment: Arc<Attachment>,
-        process: Option<Process>,
-        recorder: Recorder,
-    ) -> Result<Self> {
+    pub fn new(attachment: Arc<Attachment>, recorder: Recorder) -> Result<Self> {
         let disk = &attachment.disk;
+        let command_line = recorder.process.map(|it| format!("/proc/{}/cmdline", it.pid));
         Ok(Self {
             vrings: disk.queues.iter().map(|_| Vring::default()).collect(),
             pinner: Pinner::start(&disk.pinning, &disk.store.grace)?.map(Arc::new),
             attachment,
             recorder,
-            protocol_features: 0,
+            state: SessionState::default(),
             memory: GuestMemory::default(),
-            growth: Growth::default(),
-            vm: process.and_then(|process| vm_name::of_process(process.pid)),
-            has_news: true,
-            process,
-            logging: Logging::default(),
-            judgement: Judgement::default(),
-            held: None,
-            patient_until: 0,
-            resuming: false,
-            unshared: None,
+            log: None,
+            backend_channel: None,
+            has_changed: true,
+            waiting: None,
+            vm: command_line.and_then(|path| vm_name(&std::fs::read(path).ok()?)),
+            region_deadline: 0,
+            announced: None,
+            unshared_memory: None,
         })
     }
 
-    /// The session as an earlier process left it, with its threads running again.
-    pub fn resume(attachment: Arc<Attachment>, kept: Resumed) -> Result<Self> {
-        let mut session = Self::new(attachment, kept.process, kept.recorder)?;
-        session.protocol_features = kept.state.protocol_features;
-        session.judgement = kept.state.judgement;
+    /// Takes over what an earlier process had negotiated and decided.
+    pub fn restore_state(&mut self, records: &mut Records) -> Result<()> {
+        self.state = self.recorder.recorded.session;
         // Earlier releases recorded only the admission.
-        session.judgement.has_joined |= session.judgement.admission.is_served();
-        if session.judgement.has_joined {
-            session.attachment.rejoin();
+        self.state.has_joined |= self.state.admission.is_served();
+        if self.state.has_joined {
+            self.attachment.rejoin();
         }
-        session.logging.is_on = kept.state.is_logging;
-        session.logging.log = kept.log.map(|(spec, file)| DirtyLog::map(spec, file)).transpose()?;
-        session.growth.channel = kept.channel;
-        session.growth.known_size = kept.state.known_size;
-        for (spec, file) in kept.regions {
-            session.memory.add(spec, file)?;
+        self.backend_channel = records.take(CHANNEL)?.and_then(|((), fd)| fd).map(UnixStream::from);
+        if let Some((spec, Some(fd))) = records.take(LOG)? {
+            self.log = Some(DirtyLog::map(spec, fd.into())?);
         }
-        for (index, state) in kept.state.rings {
-            session.vrings.get_mut(index).context("it has too many rings")?.state = state;
-        }
-        for (index, role, event) in kept.events {
-            let vring = session.vrings.get_mut(index).context("it has too many rings")?;
-            vring.set_event(role, Some(event));
-        }
-        session.mark_rings();
-        if kept.is_in_message {
-            // The guest will reconnect, and may be rewound or migrated before it does.
-            session.note_stop()?;
-            bail!("the last process ended inside a message");
-        }
-        // The last process may have ended between the removal of a region and its return.
-        session.await_region();
-        session.resuming = true;
-        session.reconcile(false)?;
-        session.resuming = false;
-        Ok(session)
+        Ok(())
     }
 
-    /// A kill may have come between a write to a ring and its mark in the dirty log.
-    fn mark_rings(&self) {
-        let Some(log) = self.logging.active() else { return };
+    /// Takes over the guest's memory and vrings from an earlier process.
+    pub fn restore_vrings(&mut self, records: &mut Records) -> Result<()> {
+        for (record, fd) in with_descriptors(records.take_folder(REGIONS))? {
+            let RegionRecord { guest_address, size, user_address, file_offset } = record;
+            let spec = RegionSpec { guest_address, size, user_address, file_offset };
+            self.memory.add(spec, fd.into())?;
+        }
+        for &(index, state) in &self.recorder.recorded.rings {
+            self.vrings.get_mut(index).context("it has too many rings")?.state = state;
+        }
+        for (EventRecord { ring, role }, fd) in with_descriptors(records.take_folder(EVENTS))? {
+            let vring = self.vrings.get_mut(ring).context("it has too many rings")?;
+            vring.set_event(role, Some(Event::adopt(fd)?));
+        }
+        // A kill may have come between a write to a used ring and its mark in the dirty log.
         for vring in &self.vrings {
-            let marker = Marker::new(log, &self.memory, vring.state.log_address);
-            if let Some((marker, ring)) = marker.zip(vring.mapped(&self.memory)) {
-                marker.used_ring(&ring);
-                marker.kick_wish(&ring);
+            if let Some((log, virtqueue)) = self.log_writer(vring).zip(vring.mapped(&self.memory)) {
+                log.mark_used_ring(&virtqueue);
+                log.mark_kick_suppression(&virtqueue);
             }
         }
+        Ok(())
     }
 
-    pub fn record(&self) -> StateRecord {
-        let states = self.vrings.iter().map(|vring| vring.state).enumerate();
-        StateRecord {
-            protocol_features: self.protocol_features,
-            judgement: self.judgement,
-            is_logging: self.logging.is_on,
-            known_size: self.growth.known_size,
-            rings: states.filter(|(_, state)| *state != VringState::default()).collect(),
-        }
-    }
-
-    /// Once the requests that were pending are done, a crash is no longer this connection's doing.
+    /// Once the requests that were pending are done, a crash is not this connection's doing.
     pub fn note_if_resumed(&mut self) {
         if self.attachment.disk.replays.count() == 0 {
-            self.recorder.resumed();
+            self.recorder.end_resuming();
         }
+    }
+
+    pub fn name(&self) -> &str {
+        self.attachment.disk.name()
+    }
+
+    pub fn persist_state(&mut self) {
+        let states = self.vrings.iter().map(|vring| vring.state).enumerate();
+        let rings = states.filter(|(_, state)| *state != VringState::default()).collect();
+        self.recorder.state(StateRecord { session: self.state, rings });
+    }
+
+    /// The front end sends the log and turns it on in separate messages.
+    pub fn active_log(&self) -> Option<&DirtyLog> {
+        self.log.as_ref().filter(|_| self.state.is_logging)
+    }
+
+    pub fn log_writer(&self, vring: &Vring) -> Option<LogWriter<'_>> {
+        LogWriter::new(self.active_log()?, &self.memory, vring.state.log_address)
     }
 
     pub fn await_region(&mut self) {
-        self.patient_until = now_ns() + REGION_PATIENCE_NS;
+        self.region_deadline = now_ns() + REGION_TIMEOUT_NS;
     }
 
-    /// Stops the threads of these rings. On return their requests have ended.
-    pub fn stop(&mut self, rings: std::ops::Range<usize>) {
-        self.vrings[rings.clone()].iter().for_each(Vring::ask_to_stop);
+    /// On return the requests of these vrings have ended.
+    pub fn stop_workers(&mut self, indexes: std::ops::Range<usize>) {
+        self.vrings[indexes.clone()].iter().for_each(Vring::ask_to_stop);
         let began = Instant::now();
-        for index in rings {
+        for index in indexes {
             while !self.vrings[index].reap() {
                 back_off(began.elapsed().as_nanos() as u64);
                 if began.elapsed() > SLOW_STOP {
-                    // This thread may be waiting for a move, and that for any other thread.
+                    // The worker may be waiting for a move, and the move for any other worker.
                     self.vrings.iter().for_each(Vring::unblock);
                 }
             }
@@ -164,83 +160,74 @@ impl Session {
     }
 
     pub fn stop_all(&mut self) {
-        self.stop(0..self.vrings.len());
+        self.stop_workers(0..self.vrings.len());
     }
 
-    /// Frees threads that the front end has blocked, since a move may be waiting for them.
-    pub fn unblock(&self) {
-        self.vrings.iter().for_each(Vring::unblock);
-    }
-
-    /// Starts the threads that should run. `settled` says that the front end has gone quiet.
-    pub fn reconcile(&mut self, settled: bool) -> Result<()> {
-        ensure!(!self.memory.truncated(), "it has truncated its memory file");
-        // A mirror may change the verdict on a guest that is not being served.
-        if std::mem::take(&mut self.has_news) || !self.judgement.admission.is_served() {
-            self.judge(settled)?;
-            // This goes on record before any ring is served. Otherwise the next process would take
-            // our own completions for signs that the guest has run on another disk.
-            self.recorder.state(self.record());
-        }
-        let admission = self.judgement.admission;
-        let may_serve = admission.is_served() || admission == Admission::Refused;
+    /// With `is_resuming`, the workers take over from a process that may have been killed.
+    pub fn start_workers(&mut self, is_resuming: bool) -> Result<()> {
+        let refused = self.state.admission == Admission::Refused;
+        let is_judged = refused || self.state.admission.is_served();
         for index in 0..self.vrings.len() {
-            if self.vrings[index].wants_thread(&self.memory, may_serve) {
-                self.start(index)?;
+            if !self.vrings[index].wants_worker(&self.memory, is_judged) {
+                continue;
             }
+            let Vring { state, events, .. } = &self.vrings[index];
+            let setup = Setup {
+                attachment: self.attachment.clone(),
+                index,
+                memory: self.memory.clone(),
+                pinner: self.pinner.clone(),
+                layout: state.layout,
+                log: self.active_log().cloned(),
+                log_address: state.log_address,
+                events: events.clone(),
+                refused,
+                region_deadline: self.region_deadline,
+                signals: Signals::default(),
+                wake: Event::new()?,
+            };
+            let replay = if is_resuming { self.attachment.disk.replays.begin() } else { None };
+            self.vrings[index].start_worker(setup, replay)?;
         }
         self.look_for_unshared_memory();
-        if self.vrings.iter().any(Vring::is_running) {
-            self.growth.announce(self.attachment.disk.store.size());
-        }
+        self.announce_size();
         Ok(())
     }
 
     fn look_for_unshared_memory(&mut self) {
-        // The thread that met missing memory may be replaced, but the memory is still missing.
-        if self.unshared == Some(Unshared::Missing) {
-            return;
+        // The worker that met missing memory may be replaced, but the memory is still missing.
+        if self.unshared_memory != Some(MEMORY_MISSING) {
+            let found = find_unshared_memory(&self.memory, &self.vrings);
+            if let Some(problem) = found.filter(|_| found != self.unshared_memory) {
+                warn_throttled!("{}: {problem}: {SHARE_MEMORY}", self.name());
+            }
+            self.unshared_memory = found;
         }
-        let found = Unshared::find(&self.memory, &self.vrings);
-        if let Some(unshared) = found.filter(|_| found != self.unshared) {
-            warn_throttled!("{}: {}", self.attachment.disk.name(), unshared.explain());
-        }
-        self.unshared = found;
     }
 
-    fn start(&mut self, index: usize) -> Result<()> {
-        let vring = &mut self.vrings[index];
-        let setup = Setup {
-            attachment: self.attachment.clone(),
-            index,
-            memory: self.memory.clone(),
-            pinner: self.pinner.clone(),
-            ring: vring.state.spec,
-            log: self.logging.active().cloned(),
-            log_address: vring.state.log_address,
-            kick: vring.kick.clone(),
-            call: vring.call.clone(),
-            error: vring.error.clone(),
-            refused: self.judgement.admission == Admission::Refused,
-            patient_until: self.patient_until,
-            signals: Arc::new(Signals::new()?),
-        };
-        let replay = if self.resuming { self.attachment.disk.replays.begin() } else { None };
-        Ok(vring.start(setup, replay)?)
+    /// Tells the front end that the disk has grown, until it has read the configuration again.
+    fn announce_size(&mut self) {
+        let size = self.attachment.disk.store.size();
+        if let Some(channel) = &self.backend_channel
+            && size != self.state.known_size
+            && self.vrings.iter().any(Vring::is_running)
+            && self.announced.is_none_or(|(told, at)| told != size || at.elapsed() >= REPEAT_SIZE)
+        {
+            // A front end that does not read its end misses nothing but repetitions.
+            let _ = send(channel, BackendReq::CONFIG_CHANGE_MSG.into(), VERSION, &[]);
+            self.announced = Some((size, Instant::now()));
+        }
     }
 
     pub fn client(&self) -> Client {
-        let rings = |test: fn(&Vring) -> bool| {
-            (0..self.vrings.len()).filter(|&index| test(&self.vrings[index])).collect()
-        };
         Client {
-            pid: self.process.map_or(0, |process| process.pid),
+            pid: self.recorder.process.map_or(0, |process| process.pid),
             vm: self.vm.clone(),
-            queues: rings(Vring::is_running),
-            broken_queues: rings(Vring::is_broken),
-            orphaned: self.judgement.admission == Admission::Refused,
-            kept: self.recorder.is_kept(),
-            problem: self.unshared.map(Unshared::explain),
+            queues: self.vrings.iter().positions(Vring::is_running).collect(),
+            broken_queues: self.vrings.iter().positions(Vring::is_broken).collect(),
+            orphaned: self.state.admission == Admission::Refused,
+            kept: self.recorder.is_persisted(),
+            problem: self.unshared_memory.map(|problem| format!("{problem}: {SHARE_MEMORY}")),
         }
     }
 }

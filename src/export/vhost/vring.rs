@@ -1,4 +1,5 @@
-//! One ring as a connection sees it: what the front end has said of it, and its thread.
+//! A vring: what the front end has said of one queue in its `SET_VRING_*` messages, and the queue's
+//! worker. It lasts as long as the connection. A [`Virtqueue`] is the memory that it points to.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,15 +8,16 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::ring::{Ring, RingSpec};
-use super::worker::{self, Setup, Signals};
+use super::virtqueue::{Layout, Virtqueue};
+use super::worker::{self, Events, Setup, Signals};
 use crate::disk::RingDigest;
 use crate::sys::activity::Running;
 use crate::sys::event::Event;
+use crate::sys::spawn;
 use crate::transfer::GuestMemory;
 
 /// A ring may be outside guest memory for this long, while its region is replaced.
-const REGION_PATIENCE: Duration = Duration::from_secs(3);
+const REGION_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -28,12 +30,13 @@ pub enum EventRole {
     Error,
 }
 
-/// All that the next process needs to know of a ring, apart from its events. How far the ring has
-/// come is in the ring itself.
+/// All that the next process needs to know of a vring, apart from its eventfds. How far the queue
+/// has come is in the used ring.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct VringState {
-    pub spec: RingSpec,
-    /// What the front end gave as the ring's position. See [`Ring::new`] for why it is not used.
+    #[serde(rename = "spec")]
+    pub layout: Layout,
+    /// The index that the front end gave. See [`Virtqueue::new`] for why it is not used.
     pub base: u16,
     /// Between `SET_VRING_KICK` and `GET_VRING_BASE`.
     pub started: bool,
@@ -53,26 +56,24 @@ pub struct VringState {
 #[derive(Default)]
 pub struct Vring {
     pub state: VringState,
-    pub kick: Option<Arc<Event>>,
-    pub call: Option<Arc<Event>>,
-    pub error: Option<Arc<Event>>,
+    pub events: Events,
     unmappable_since: Option<Instant>,
-    thread: Option<(JoinHandle<()>, Arc<Signals>)>,
+    worker: Option<(JoinHandle<()>, Arc<Setup>)>,
 }
 
 impl Vring {
     pub fn set_event(&mut self, role: EventRole, event: Option<Event>) {
         let place = match role {
-            EventRole::Kick => &mut self.kick,
-            EventRole::Call => &mut self.call,
-            EventRole::Error => &mut self.error,
+            EventRole::Kick => &mut self.events.kick,
+            EventRole::Call => &mut self.events.call,
+            EventRole::Error => &mut self.events.error,
         };
         *place = event.map(Arc::new);
     }
 
-    /// The ring in guest memory, if it is started and all there.
-    pub fn mapped<'m>(&self, memory: &'m GuestMemory) -> Option<Ring<'m>> {
-        if self.state.started { Ring::new(memory, self.state.spec) } else { None }
+    /// The virtqueue, if it is started and all in guest memory.
+    pub fn mapped<'m>(&self, memory: &'m GuestMemory) -> Option<Virtqueue<'m>> {
+        if self.state.started { Virtqueue::new(memory, self.state.layout) } else { None }
     }
 
     /// Whether the front end wants its requests served.
@@ -80,17 +81,17 @@ impl Vring {
         self.state.started && self.state.enabled
     }
 
-    /// As it is in guest memory if it is started, and otherwise as it was left.
+    /// Of the used ring as it is if the vring is started, and otherwise as it was left.
     pub fn digest(&self, memory: &GuestMemory) -> Option<RingDigest> {
         if !self.state.started {
             return self.state.left_as;
         }
-        let address = memory.guest_address_of(self.state.spec.used)?;
+        let address = memory.guest_address_of(self.state.layout.used)?;
         Some(RingDigest::new(address, &self.mapped(memory)?.completions()))
     }
 
-    /// Its thread must have stopped. From here on its memory is no longer ours to read.
-    pub fn leave(&mut self, memory: &GuestMemory) {
+    /// The worker must have ended. From here on the rings are not ours to read.
+    pub fn mark_stopped(&mut self, memory: &GuestMemory) {
         self.state.left_as = self.digest(memory);
         // A ring that was served and cannot be read stays examined, which says that it is lost.
         self.state.examined &= self.state.left_as.is_none();
@@ -98,53 +99,48 @@ impl Vring {
         self.state.broken = false;
     }
 
-    /// Whether a thread should be started. `may_serve` says that the guest has been judged.
-    ///
-    /// A ring that stays outside guest memory gets a thread too, only to report that. Signalling
-    /// an event can block, so the connection's own thread never does it.
-    pub fn wants_thread(&mut self, memory: &GuestMemory, may_serve: bool) -> bool {
-        let waiting = self.state.started && !self.state.broken && self.thread.is_none();
+    /// A ring that stays outside guest memory gets a worker too, only to report that. Signalling an
+    /// eventfd can block, so the connection's own thread never does it.
+    pub fn wants_worker(&mut self, memory: &GuestMemory, is_judged: bool) -> bool {
+        let waiting = self.state.started && !self.state.broken && self.worker.is_none();
         if waiting && self.mapped(memory).is_none() {
             let since = self.unmappable_since.get_or_insert_with(Instant::now);
-            return since.elapsed() >= REGION_PATIENCE;
+            return since.elapsed() >= REGION_TIMEOUT;
         }
         self.unmappable_since = None;
-        waiting && may_serve && self.state.enabled && self.state.examined
+        waiting && is_judged && self.state.enabled && self.state.examined
     }
 
-    pub fn start(&mut self, setup: Setup, replay: Option<Running>) -> std::io::Result<()> {
-        let signals = setup.signals.clone();
-        let name = format!("queue-{}", setup.index);
-        self.thread =
-            Some((crate::sys::spawn(&name, move || worker::run(&setup, replay))?, signals));
+    pub fn start_worker(&mut self, setup: Setup, replay: Option<Running>) -> std::io::Result<()> {
+        let (name, setup) = (format!("queue-{}", setup.index), Arc::new(setup));
+        let theirs = setup.clone();
+        self.worker = Some((spawn(&name, move || worker::run(&theirs, replay))?, setup));
         Ok(())
     }
 
     pub fn signals(&self) -> Option<&Signals> {
-        self.thread.as_ref().map(|(_, signals)| &**signals)
+        self.worker.as_ref().map(|(_, setup)| &setup.signals)
     }
 
     pub fn ask_to_stop(&self) {
-        if let Some(signals) = self.signals() {
-            signals.stop.store(true, Relaxed);
-            signals.wake.signal();
+        if let Some((_, setup)) = &self.worker {
+            setup.signals.stop.store(true, Relaxed);
+            setup.wake.signal();
         }
     }
 
-    /// Collects the thread if it has ended. False while it still runs.
+    /// Collects the worker if it has ended. False while it still runs.
     pub fn reap(&mut self) -> bool {
-        if let Some((thread, signals)) = self.thread.take_if(|(thread, _)| thread.is_finished()) {
+        if let Some((thread, setup)) = self.worker.take_if(|(thread, _)| thread.is_finished()) {
             let _ = thread.join();
-            self.state.broken |= signals.broken.load(Relaxed);
+            self.state.broken |= setup.signals.broken.load(Relaxed);
         }
-        self.thread.is_none()
+        self.worker.is_none()
     }
 
-    /// Frees the thread if the front end has blocked it, by filling an event and making it blocking.
+    /// Frees the worker if the front end has blocked it, with an eventfd that is full and blocking.
     pub fn unblock(&self) {
-        for event in [&self.call, &self.error].into_iter().flatten() {
-            event.unblock();
-        }
+        self.events.call.iter().chain(&self.events.error).for_each(|event| event.unblock());
     }
 
     pub fn is_broken(&self) -> bool {
@@ -152,6 +148,6 @@ impl Vring {
     }
 
     pub fn is_running(&self) -> bool {
-        self.thread.is_some() && !self.is_broken()
+        self.worker.is_some() && !self.is_broken()
     }
 }

@@ -1,25 +1,21 @@
-//! Holds our ring and chain walker against `virtio-queue`'s.
+//! Compares our virtqueue and chain walker with `virtio-queue`'s.
 //!
 //! One random driver works on two copies of guest memory, and each implementation serves one copy.
 //! They must see the same requests, ask for the same interrupts and leave the same bytes.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Acquire;
 
 use fastrand::Rng;
-use virtio_bindings::virtio_ring::{
-    VRING_AVAIL_F_NO_INTERRUPT, VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE,
-};
-use virtio_queue::desc::split::Descriptor;
+use itertools::assert_equal;
+use virtio_bindings::virtio_ring::*;
 use virtio_queue::{Queue, QueueT};
-use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
+use super::{Buffer, MemoryFile, link};
 use crate::export::blk::Chain;
-use crate::export::vhost::chain::walk;
-use crate::export::vhost::ring::{Ring, RingSpec};
-use crate::transfer::{GuestMemory, RegionSpec};
+use crate::export::vhost::virtqueue::{Layout, Virtqueue, walk};
+use crate::transfer::GuestMemory;
 
 const DESCRIPTORS: u64 = 0x1000;
 const AVAILABLE: u64 = 0x2000;
@@ -29,42 +25,30 @@ const TABLES: u64 = 0x4000;
 const TABLE_ENTRIES: u16 = 8;
 const DATA: u64 = 0xc000;
 const MEMORY: u64 = 0x10000;
-const MAX_BUFFER: u32 = 64;
-
-#[derive(Clone, Copy)]
-struct Buffer {
-    address: u64,
-    len: u32,
-    flags: u32,
-}
+const MAX_BUFFER: u64 = 64;
 
 /// A driver that does to both copies of memory whatever it does.
 struct Driver<'a> {
-    ours: &'a File,
+    ours: MemoryFile,
     theirs: &'a GuestMemoryMmap,
     rng: Rng,
     size: u16,
     next_available: u16,
     free_slots: Vec<u16>,
     /// The slots of each chain that has not been completed, oldest first.
-    outstanding: VecDeque<Vec<u16>>,
+    open: VecDeque<Vec<u16>>,
 }
 
 impl Driver<'_> {
     fn write(&self, address: u64, bytes: &[u8]) {
-        self.ours.write_all_at(bytes, address).unwrap();
+        self.ours.write(address, bytes);
         self.theirs.write_slice(bytes, GuestAddress(address)).unwrap();
     }
 
-    /// Writes `buffers` as a chain through `slots` of the table at `table`.
-    fn link(&self, table: u64, slots: &[u16], buffers: &[Buffer]) {
-        for (index, buffer) in buffers.iter().enumerate() {
-            let next = slots.get(index + 1).copied();
-            let flags = buffer.flags | if next.is_some() { VRING_DESC_F_NEXT } else { 0 };
-            let entry =
-                Descriptor::new(buffer.address, buffer.len, flags as u16, next.unwrap_or(0));
-            self.write(table + 16 * u64::from(slots[index]), entry.as_slice());
-        }
+    fn read_theirs(&self, address: GuestAddress, len: u64) -> Vec<u8> {
+        let mut bytes = vec![0; len as usize];
+        self.theirs.read_slice(&mut bytes, address).unwrap();
+        bytes
     }
 
     /// Readable buffers and then writable ones. Only the last, with the status, is never empty.
@@ -72,8 +56,8 @@ impl Driver<'_> {
         let count = self.rng.u16(1..=TABLE_ENTRIES);
         let readable = self.rng.u16(..count);
         let buffer = |index| Buffer {
-            address: self.rng.u64(DATA..MEMORY - u64::from(MAX_BUFFER)),
-            len: self.rng.u32(u32::from(index == count - 1)..MAX_BUFFER),
+            address: self.rng.u64(DATA..MEMORY - MAX_BUFFER),
+            len: self.rng.u64(u64::from(index == count - 1)..MAX_BUFFER),
             flags: if index < readable { 0 } else { VRING_DESC_F_WRITE },
         };
         (0..count).map(buffer).collect()
@@ -95,16 +79,16 @@ impl Driver<'_> {
             // A table is entered at its first entry, and the others may come in any order.
             let mut entries: Vec<_> = (0..indirect.len() as u16).collect();
             self.rng.shuffle(&mut entries[1..]);
-            self.link(table, &entries, &indirect);
-            let len = 16 * indirect.len() as u32;
+            link(table, &entries, &indirect, |address, bytes| self.write(address, bytes));
+            let len = 16 * indirect.len() as u64;
             buffers.push(Buffer { address: table, len, flags: VRING_DESC_F_INDIRECT });
         }
-        self.link(DESCRIPTORS, &slots, &buffers);
+        link(DESCRIPTORS, &slots, &buffers, |address, bytes| self.write(address, bytes));
         let entry = AVAILABLE + 4 + 2 * u64::from(self.next_available % self.size);
         self.write(entry, &slots[0].to_le_bytes());
         self.next_available = self.next_available.wrapping_add(1);
         self.write(AVAILABLE + 2, &self.next_available.to_le_bytes());
-        self.outstanding.push_back(slots);
+        self.open.push_back(slots);
     }
 
     /// Sets both ways of asking for interrupts. Returns whether the flag suppresses them.
@@ -119,10 +103,8 @@ impl Driver<'_> {
 
     #[track_caller]
     fn assert_same(&self, start: u64, end: u64) {
-        let mut ours = vec![0; (end - start) as usize];
-        let mut theirs = ours.clone();
-        self.ours.read_exact_at(&mut ours, start).unwrap();
-        self.theirs.read_slice(&mut theirs, GuestAddress(start)).unwrap();
+        let ours = self.ours.read(start, end - start);
+        let theirs = self.read_theirs(GuestAddress(start), end - start);
         let differing = (start..end).zip(ours.iter().zip(&theirs)).find(|(_, (a, b))| a != b);
         assert_eq!(differing, None);
     }
@@ -130,27 +112,20 @@ impl Driver<'_> {
 
 /// Has both read the next request and overwrite its writable buffers. Returns its head.
 fn serve_next(
-    ring: &mut Ring<'_>,
+    ours: &mut Virtqueue,
     memory: &GuestMemory,
-    queue: &mut Queue,
+    theirs: &mut Queue,
     driver: &mut Driver,
 ) -> u16 {
-    let their_chain = queue.pop_descriptor_chain(driver.theirs).unwrap();
-    let head = ring.head(0);
+    let their_chain = theirs.pop_descriptor_chain(driver.theirs).unwrap();
+    let (head, mut chain) = (ours.head(0), Chain::default());
     assert_eq!(head, their_chain.head_index());
-    ring.advance();
-    let mut chain = Chain::default();
-    let Ok(walked) = walk(memory, ring.table, head, &mut chain) else { panic!("a valid chain") };
+    ours.advance();
+    let walked = walk(memory, ours.table, head, &mut chain, |_, _| ()).ok().unwrap();
     assert!(walked.defect.is_none());
-
-    let mut their_bytes = Vec::new();
-    for buffer in their_chain.clone().readable() {
-        let mut bytes = vec![0; buffer.len() as usize];
-        driver.theirs.read_slice(&mut bytes, buffer.addr()).unwrap();
-        their_bytes.extend(bytes);
-    }
-    let our_bytes: Vec<_> = std::iter::from_fn(|| chain.readable.read::<1>()).flatten().collect();
-    assert_eq!(our_bytes, their_bytes);
+    let readable = their_chain.clone().readable();
+    let their_bytes = readable.flat_map(|it| driver.read_theirs(it.addr(), it.len().into()));
+    assert_equal(std::iter::from_fn(|| chain.readable.read::<1>()).flatten(), their_bytes);
 
     let mut answer = Vec::new();
     for buffer in their_chain.writable() {
@@ -172,30 +147,20 @@ fn compare(seed: u64) {
     // Half of the runs take the indexes past 65535.
     let start = if rng.bool() { rng.u16(..) } else { u16::MAX - rng.u16(..40) };
 
-    let file =
-        File::from(rustix::fs::memfd_create("guest", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+    let file = MemoryFile::new(&[0; MEMORY as usize]);
     let theirs = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY as usize)]).unwrap();
     let data: Vec<_> = (DATA..MEMORY).map(|_| rng.u8(..)).collect();
-    let mut driver = Driver {
-        ours: &file,
-        theirs: &theirs,
-        rng,
-        size,
-        next_available: start,
-        free_slots: (0..size).collect(),
-        outstanding: VecDeque::new(),
-    };
+    let (free_slots, open) = ((0..size).collect(), VecDeque::new());
+    let mut driver =
+        Driver { ours: file, theirs: &theirs, rng, size, next_available: start, free_slots, open };
     driver.write(DATA, &data);
     driver.write(AVAILABLE + 2, &start.to_le_bytes());
     driver.write(USED + 2, &start.to_le_bytes());
 
-    let mut memory = GuestMemory::default();
-    let region = RegionSpec { guest_address: 0, size: MEMORY, user_address: 0, file_offset: 0 };
-    memory.add(region, file.try_clone().unwrap()).unwrap();
-    let spec =
-        RingSpec { size, descriptors: DESCRIPTORS, available: AVAILABLE, used: USED, event_index };
-    let mut ring = Ring::new(&memory, spec).unwrap();
-
+    let memory = driver.ours.map(&[(0, MEMORY)]);
+    let layout =
+        Layout { size, descriptors: DESCRIPTORS, available: AVAILABLE, used: USED, event_index };
+    let mut ours = Virtqueue::new(&memory, layout).unwrap();
     let mut queue = Queue::new(size).unwrap();
     queue.try_set_desc_table_address(GuestAddress(DESCRIPTORS)).unwrap();
     queue.try_set_avail_ring_address(GuestAddress(AVAILABLE)).unwrap();
@@ -208,44 +173,39 @@ fn compare(seed: u64) {
     let mut in_flight = VecDeque::new();
     for _ in 0..300 {
         match driver.rng.u8(..16) {
-            0..5 => {
-                for _ in 0..driver.rng.u16(1..=size.min(8)) {
-                    driver.post();
-                }
-            }
+            0..5 => (0..driver.rng.u16(1..=size.min(8))).for_each(|_| driver.post()),
             5..9 => {
                 let their_index = queue.avail_idx(&theirs, Acquire).unwrap().0;
                 let pending = usize::from(their_index.wrapping_sub(queue.next_avail()));
-                assert_eq!(ring.refresh(), Ok(pending));
+                assert_eq!(ours.refresh(), Ok(pending));
                 for _ in 0..driver.rng.usize(..=pending) {
-                    in_flight.push_back(serve_next(&mut ring, &memory, &mut queue, &mut driver));
+                    in_flight.push_back(serve_next(&mut ours, &memory, &mut queue, &mut driver));
                 }
             }
             9..13 if !in_flight.is_empty() => {
                 let suppressed = driver.choose_interrupts(queue.next_used());
                 for head in in_flight.drain(..driver.rng.usize(1..=in_flight.len())) {
                     let written = driver.rng.u32(..);
-                    ring.add_used(head, written);
+                    ours.add_used(head, written);
                     queue.add_used(&theirs, head, written).unwrap();
-                    driver.free_slots.extend(driver.outstanding.pop_front().unwrap());
+                    driver.free_slots.extend(driver.open.pop_front().unwrap());
                 }
                 // `virtio-queue` ignores the flag, which counts where there is no event index.
-                let wanted =
-                    queue.needs_notification(&theirs).unwrap() && (event_index || !suppressed);
-                assert_eq!(ring.publish(), wanted);
-                assert_eq!(ring.position(), queue.next_used());
+                let is_needed = queue.needs_notification(&theirs).unwrap();
+                assert_eq!(ours.publish(), is_needed && (event_index || !suppressed));
+                assert_eq!(ours.used_index(), queue.next_used());
             }
             9..14 => {
-                ring.want_kicks(true);
+                ours.want_kicks(true);
                 queue.enable_notification(&theirs).unwrap();
             }
             14 => {
-                ring.want_kicks(false);
+                ours.want_kicks(false);
                 queue.disable_notification(&theirs).unwrap();
             }
             _ => {
                 // A new process knows only the ring, and takes the unfinished requests again.
-                ring = Ring::new(&memory, spec).unwrap();
+                ours = Virtqueue::new(&memory, layout).unwrap();
                 queue.set_next_avail(queue.next_used());
                 in_flight.clear();
             }
