@@ -1,8 +1,7 @@
 //! The virtio-blk device (virtio 1.2, section 5.2): what it offers, and how it serves requests.
 //!
-//! [`Queue::start`] checks a descriptor chain and starts its request, and [`Queue::complete`] writes
-//! its status. Requests complete in the order taken, which makes the used index the exact place to
-//! resume after a crash.
+//! [`Queue::start`] checks a descriptor chain and starts its request. [`Queue::complete`] writes
+//! statuses in the same order, which makes the used index the exact place to resume after a crash.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,7 +10,8 @@ use virtio_bindings::virtio_config::{VIRTIO_F_ANY_LAYOUT, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use vm_memory::{Bytes, VolatileSlice};
 
-use crate::disk::{Attachment, Disk, Operation, Requests};
+use crate::disk::Operation::{self, Other, Read, Write, Zero};
+use crate::disk::{Attachment, Disk, Requests};
 use crate::store::{Io, Range};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data};
@@ -135,15 +135,15 @@ impl<'m> Queue<'m> {
             Ok(parsed) => parsed,
             Err(defect) => return self.refuse(reply, defect, now),
         };
-        self.newest_is_read = operation == Operation::Read;
+        self.newest_is_read = operation == Read;
         let Chain { readable, writable } = &mut self.chain;
         let data = if self.newest_is_read { writable } else { readable };
         let reply = Reply { data_len: data_len as u32, ..reply };
         self.requests.start(batch, reply, operation, data, now);
     }
 
-    /// Reads the header once, checks all of the request (section 5.2.6), and lists the ranges that it
-    /// touches. Returns its operation, and how many bytes of data the guest gets back.
+    /// Reads the header once, checks all of the request (section 5.2.6), and lists the ranges that
+    /// it touches. Returns its operation, and how many bytes of data the guest gets back.
     #[inline]
     fn parse(&mut self) -> Result<(Operation, usize), Defect> {
         let Self { disk, chain, requests, .. } = self;
@@ -151,33 +151,31 @@ impl<'m> Queue<'m> {
         let (code, sector) = halves(header);
         let (code, readable, writable) = (code as u32, chain.readable.len(), chain.writable.len());
         let (operation, len, stray) = match code {
-            VIRTIO_BLK_T_IN => (Operation::Read, writable, readable),
-            VIRTIO_BLK_T_OUT => (Operation::Write, readable, writable),
-            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => {
-                (Operation::Zero, readable, writable)
-            }
-            VIRTIO_BLK_T_FLUSH => return Ok((Operation::Other, 0)),
-            VIRTIO_BLK_T_GET_ID => return Ok((Operation::Other, self.write_serial())),
+            VIRTIO_BLK_T_IN => (Read, writable, readable),
+            VIRTIO_BLK_T_OUT => (Write, readable, writable),
+            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => (Zero, readable, writable),
+            VIRTIO_BLK_T_FLUSH => return Ok((Other, 0)),
+            VIRTIO_BLK_T_GET_ID => return Ok((Other, self.write_serial())),
             _ => return Err(Defect::Unsupported),
         };
         if stray > 0 {
             return Err(Defect::Malformed("its data goes the wrong way"));
         }
-        if operation != Operation::Read && disk.settings.read_only {
+        if operation != Read && disk.settings.read_only {
             return Err(Defect::Malformed("the disk is read-only"));
         }
-        if operation != Operation::Zero {
+        if operation != Zero {
             requests.ranges.push(range(disk, sector, len as u64)?);
             return Ok((operation, writable));
         }
         if len == 0 || !len.is_multiple_of(16) || len / 16 > MAX_RANGES {
             return Err(Defect::Malformed("it does not have 1 to 32 whole ranges"));
         }
-        let known_flags =
+        let known =
             if code == VIRTIO_BLK_T_DISCARD { 0 } else { VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP };
         while let Some((sector, rest)) = chain.readable.read().map(halves) {
             let (sectors, flags) = (rest as u32, (rest >> 32) as u32);
-            if flags & !known_flags != 0 {
+            if flags & !known != 0 {
                 return Err(Defect::Unsupported);
             }
             requests.ranges.push(range(disk, sector, u64::from(sectors) * SECTOR)?);

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::param::page_size;
 
 use super::abi::*;
-use super::control::{DEPTH, Info};
+use super::driver::{DEPTH, Info};
 use crate::disk::Disk;
 use crate::sys::event::Event;
 use crate::sys::mapping::Mapping;
@@ -64,8 +64,7 @@ pub struct Descriptors(Mapping);
 
 impl Descriptors {
     pub fn map(device: &File, queue: u16) -> std::io::Result<Self> {
-        let len =
-            |depth: usize| (depth * size_of::<ublksrv_io_desc>()).next_multiple_of(page_size());
+        let len = |tags: usize| (tags * size_of::<ublksrv_io_desc>()).next_multiple_of(page_size());
         let offset = usize::from(queue) * len(UBLK_MAX_QUEUE_DEPTH);
         Mapping::read_only(device, offset as u64, len(DEPTH.into())).map(Self)
     }
@@ -112,8 +111,8 @@ impl<'a> CommandRing<'a> {
         let _ = unsafe { self.ring.submission().push(&entry.build().user_data(tag.into())) };
     }
 
-    /// Whether the kernel has left a command in the ring, or has ended one with an error. A request is
-    /// no refusal: newer kernels deliver those once the queue is ready, before a recovery has ended.
+    /// Whether the kernel has left a command in the ring, or has ended one with an error. A request
+    /// is no refusal: newer kernels deliver requests before a recovery has ended.
     pub fn was_refused(&mut self) -> bool {
         let has_unsent = !self.ring.submission().is_empty();
         has_unsent || has_error_completion(self.ring)
@@ -164,10 +163,8 @@ impl<'a> CommandRing<'a> {
         if !self.needs_flush() {
             // SAFETY: the ring keeps its descriptor open for as long as it is borrowed.
             let ring = unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) };
-            poll(
-                &mut [PollFd::new(&ring, PollFlags::IN), PollFd::new(wake, PollFlags::IN)],
-                timeout,
-            );
+            let ring = PollFd::from_borrowed_fd(ring, PollFlags::IN);
+            poll(&mut [ring, PollFd::new(wake, PollFlags::IN)], timeout);
         }
     }
 }

@@ -11,11 +11,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::abi::*;
-use super::control::{ANY, DEPTH, Driver, Info};
-use super::lease::Label;
+use super::driver::{ANY, DEPTH, Driver, Info};
 use super::nodes;
-use super::threads::{Threads, fill_empty_queues};
-use super::worker::Setup;
+use super::worker::{Setup, Threads, fill_empty_queues};
 use crate::disk::{Attachment, DataNeeded, Disk, Force, Occupied};
 use crate::export::blk::SECTOR;
 use crate::records::{Record, RecordStore, Records};
@@ -42,7 +40,7 @@ const RETRY: Duration = Duration::from_secs(5);
 struct DeviceRecord {
     id: u32,
     /// It tells the device from a later one with the same number.
-    label: Label,
+    label: u64,
     /// A recovery has begun, and not ended.
     recovering: bool,
 }
@@ -111,7 +109,7 @@ impl HostDisk {
         let attachment = attachment.context("the disk is in use")?;
         let device = *self.device.lock();
         if let Some(device) = device {
-            let recovered = self.recover(device, &attachment);
+            let recovered = self.recover(device, attachment.clone());
             if let Some(threads) = recovered.context("cannot take its device over")? {
                 *state = State::Serving(threads);
                 return Ok(());
@@ -124,8 +122,8 @@ impl HostDisk {
     }
 
     fn create(&self, attachment: &Arc<Attachment>) -> Result<Threads> {
-        let control = &self.driver.control;
-        let label = control.lease.new_label()?;
+        let driver = &self.driver;
+        let label = driver.lease.new_label()?;
         let wanted = Info {
             dev_id: ANY,
             // The kernel cuts this down to the number of CPUs.
@@ -133,15 +131,15 @@ impl HostDisk {
             queue_depth: DEPTH,
             max_io_buf_bytes: MAX_REQUEST,
             flags: self.driver.flags,
-            ublksrv_flags: label.0,
+            ublksrv_flags: label,
             ..Info::default()
         };
-        let added = control.exchange(UBLK_U_CMD_ADD_DEV, ANY, wanted);
+        let added = driver.exchange(UBLK_U_CMD_ADD_DEV, ANY, wanted);
         let info @ Info { dev_id: id, .. } = added.context("the kernel makes no ublk device")?;
         let start = || {
             self.driver.check_room(info.nr_hw_queues.into())?;
             nodes::create_link(self.disk.name(), id)?;
-            control.exchange(UBLK_U_CMD_SET_PARAMS, id, parameters(&self.disk))?;
+            driver.exchange(UBLK_U_CMD_SET_PARAMS, id, parameters(&self.disk))?;
             let setup = Setup::new(self.driver.clone(), attachment.clone(), info)?;
             let threads = Threads::start(setup, open(id)?, false)?;
             tune(id);
@@ -150,16 +148,16 @@ impl HostDisk {
             *self.device.lock() = Some(device);
             anyhow::Ok(threads)
         };
-        start().inspect_err(|_| drop(control.delete(id)))
+        start().inspect_err(|_| drop(driver.delete(id)))
     }
 
     /// Gives new threads to a device whose own have ended. `None` if the device is gone.
     fn recover(
         &self,
         device: DeviceRecord,
-        attachment: &Arc<Attachment>,
+        attachment: Arc<Attachment>,
     ) -> Result<Option<Threads>> {
-        let (control, id) = (&self.driver.control, device.id);
+        let (driver, id) = (&self.driver, device.id);
         let mark_recovering = |recovering| {
             let marked = *self.device.lock().insert(DeviceRecord { recovering, ..device });
             self.record_store.persist(&marked, None)
@@ -167,24 +165,24 @@ impl HostDisk {
         let Some(info) = self.info(device)? else { return Ok(None) };
         log::debug!("{}: recovering ublk device {id}, in state {}", self.disk.name(), info.state);
         if info.state == UBLK_S_DEV_DEAD {
-            control.delete(id)?;
+            driver.delete(id)?;
             return Ok(None);
         }
-        let setup = Setup::new(self.driver.clone(), attachment.clone(), info)?;
+        let setup = Setup::new(driver.clone(), attachment, info)?;
         if device.recovering {
             fill_empty_queues(&setup, &open(id)?)?;
             drop(open(id)?);
             std::thread::sleep(SETTLE);
         }
         mark_recovering(true)?;
-        if let Err(error) = once_released(|| control.tell(UBLK_U_CMD_START_USER_RECOVERY, id, 0)) {
-            // A kill within the last step of a recovery can leave Linux 6.12 believing for good that
-            // the device is served. Its I/O had better fail than wait for ever.
+        if let Err(error) = once_released(|| driver.tell(UBLK_U_CMD_START_USER_RECOVERY, id, 0)) {
+            // A kill within the last step of a recovery can leave Linux 6.12 believing for good
+            // that the device is served. Its I/O had better fail than wait for ever.
             let seems_served = self.info(device)?.is_some_and(|info| info.state == UBLK_S_DEV_LIVE);
             if !seems_served || File::open(nodes::character_node(id)).is_err() {
                 return Err(error);
             }
-            control.delete(id)?;
+            driver.delete(id)?;
             return Ok(None);
         }
         let threads = Threads::start(setup, open(id)?, true)?;
@@ -198,12 +196,11 @@ impl HostDisk {
 
     /// `None` if the device is gone.
     fn info(&self, device: DeviceRecord) -> Result<Option<Info>> {
-        Ok(self.driver.control.info(device.id)?.filter(|it| it.ublksrv_flags == device.label.0))
+        Ok(self.driver.info(device.id)?.filter(|it| it.ublksrv_flags == device.label))
     }
 
     fn announce_size(&self, id: u32) -> Result<()> {
-        let told =
-            self.driver.control.tell(UBLK_U_CMD_UPDATE_SIZE, id, self.disk.store.size() / SECTOR);
+        let told = self.driver.tell(UBLK_U_CMD_UPDATE_SIZE, id, self.disk.store.size() / SECTOR);
         told.context("the kernel does not take the new size")
     }
 
@@ -309,7 +306,7 @@ impl HostDisk {
         // The kernel frees a device only once it is closed.
         drop(claim);
         let deleted = match self.info(device) {
-            Ok(Some(_)) => self.driver.control.delete(device.id).map_err(Into::into),
+            Ok(Some(_)) => self.driver.delete(device.id).map_err(Into::into),
             gone_or_failed => gone_or_failed.map(drop),
         };
         if let Err(error) = stopped.and(deleted) {

@@ -11,17 +11,11 @@ use std::ptr::null;
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
-use serde::{Deserialize, Serialize};
 
 const CONTROL: &str = "/dev/ublk-control";
 const NUMBERS: u32 = 1 << 24;
 /// The inode of the host's own PID namespace: `PROC_PID_INIT_INO` in Linux.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
-
-/// What the kernel keeps for us with a device. From the top it has 24 bits for the control file,
-/// 24 for the daemon's lease, and 16 that tell the daemon's devices apart.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Label(pub u64);
 
 pub struct Lease {
     /// The control file, which holds the lock.
@@ -63,18 +57,20 @@ impl Lease {
         Ok(u64::from(crc32fast::hash(identity.as_flattened()) >> 8) | 1 << 23)
     }
 
-    pub fn new_label(&self) -> io::Result<Label> {
+    /// What the kernel keeps for us with a device. From the top it has 24 bits for the control
+    /// file, 24 for the daemon's lease, and 16 that tell the daemon's devices apart.
+    pub fn new_label(&self) -> io::Result<u64> {
         let owner = self.control_file()? << 24 | u64::from(self.number);
-        Ok(Label(owner << 16 | u64::from(fastrand::u16(..))))
+        Ok(owner << 16 | u64::from(fastrand::u16(..)))
     }
 
     /// Whether a device with this label is this daemon's, or that of a daemon that is gone.
-    pub fn may_delete(&self, label: Label) -> io::Result<bool> {
-        if label.0 >> 40 != self.control_file()? {
+    pub fn may_delete(&self, label: u64) -> io::Result<bool> {
+        if label >> 40 != self.control_file()? {
             return Ok(false);
         }
         // The question is whether a lock would be refused, so our own does not count.
-        let found = lock(&self.file, libc::F_OFD_GETLK, (label.0 >> 16) as u32 % NUMBERS)?;
+        let found = lock(&self.file, libc::F_OFD_GETLK, (label >> 16) as u32 % NUMBERS)?;
         Ok(found.l_type == libc::F_UNLCK as i16)
     }
 }
@@ -113,10 +109,10 @@ fn lock(file: &File, command: libc::c_int, offset: u32) -> io::Result<libc::floc
 /// In a container, gives the daemon its own copy of the mounts as they are now. It must come before
 /// any thread or process is started, since those would stay behind.
 ///
-/// When a container's first process ends, the kernel kills all the others at once. The last to leave
+/// When a container's first process ends, the kernel kills all the others at once. The last one in
 /// the mount namespace unmounts its file systems, which hangs on a disk whose daemon is dead. With
-/// the daemon elsewhere, the first process is the last to leave, and unmounts before the kill. If yet
-/// another process has that mount, only the `sweep` that the package runs on the host ends the wait.
+/// the daemon elsewhere, the first process is the last, and unmounts before the kill. If another
+/// process has that mount too, only the `sweep` that the package runs on the host ends the wait.
 pub fn leave_mount_namespace_of_container() {
     // On the host nothing kills the daemon's processes together, and it should see later mounts.
     if !std::fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() != HOST_PID_NAMESPACE) {
@@ -124,8 +120,8 @@ pub fn leave_mount_namespace_of_container() {
     }
     // Under shared propagation, a later mount of one of our disks would appear in our copy too.
     let private = libc::MS_REC | libc::MS_PRIVATE;
-    // SAFETY: `unshare` takes no memory, and with this flag it leaves the descriptors alone. A change
-    // of propagation reads only the target, which is a C string.
+    // SAFETY: `unshare` takes no memory, and with this flag it leaves the descriptors alone. A
+    // change of propagation reads only the target, which is a C string.
     let is_done = unsafe {
         libc::unshare(libc::CLONE_NEWNS) == 0
             && libc::mount(null(), c"/".as_ptr(), null(), private, null()) == 0

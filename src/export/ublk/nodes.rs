@@ -89,10 +89,9 @@ fn try_to_claim(id: u32) -> Result<File> {
     // Neither a program that only opens the device, as QEMU does, nor a loop device makes a claim.
     let partitions = entries(format!("/sys/block/ublkb{id}")).filter_map(device_number);
     let numbers: Vec<_> = partitions.chain([claim.metadata()?.rdev()]).collect();
-    let has_it_open =
-        |pid| entries(format!("/proc/{pid}/fd")).any(|fd| is_one_of(fd.path(), &numbers));
+    let uses = |pid| entries(format!("/proc/{pid}/fd")).any(|fd| is_one_of(fd.path(), &numbers));
     let mut pids = entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    if let Some(pid) = pids.find(|&pid: &u32| pid != std::process::id() && has_it_open(pid)) {
+    if let Some(pid) = pids.find(|&pid: &u32| pid != std::process::id() && uses(pid)) {
         let program = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
         bail!("{node} is open in process {pid}, {}", quoted(program.trim()));
     }
@@ -102,7 +101,7 @@ fn try_to_claim(id: u32) -> Result<File> {
             bail!("{node} is behind the loop device {}", device.file_name().display());
         }
     }
-    // Only the last to close a device writes its cache out, and a writer may just have left that to us.
+    // Only the last to close a device writes its cache out, and a writer may have left that to us.
     claim.sync_all().with_context(|| format!("cannot write out the cache of {node}"))?;
     Ok(claim)
 }

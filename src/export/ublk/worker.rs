@@ -1,8 +1,10 @@
-//! One queue's thread: take the kernel's requests, start them, reap them, answer them.
+//! A device's threads, one a queue. Each takes the kernel's requests, starts them and answers them.
 
-use std::sync::Arc;
+use std::fs::File;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::thread::{Builder, JoinHandle, scope};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,13 +13,14 @@ use rustix::thread::CapabilitySet;
 
 use super::abi::*;
 use super::command_ring::{Buffers, CommandRing, Descriptors};
-use super::control::{DEPTH, Driver, Info};
+use super::driver::{DEPTH, Driver, Info};
+use super::nodes;
 use crate::disk::{self, Attachment, BATCH, BATCH_JOBS, Disk, Operation, Pace, Pause, Requests};
 use crate::export::blk::SECTOR;
 use crate::store::{Io, Range};
 use crate::sys::activity::Running;
 use crate::sys::event::Event;
-use crate::sys::{now_ns, poll};
+use crate::sys::{now_ns, poll, spawn, test_switch};
 use crate::transfer::{Batch, Data};
 
 /// How long the kernel is given to issue requests again, once a recovery has ended.
@@ -26,17 +29,17 @@ const REISSUE_NS: u64 = 100_000_000;
 /// Everything that a device's workers run on. What may fail for lack of memory is in here, so it is
 /// allocated before the kernel is told anything.
 pub struct Setup {
-    pub driver: Arc<Driver>,
+    driver: Arc<Driver>,
     attachment: Arc<Attachment>,
     pub info: Info,
-    pub buffers: Buffers,
+    buffers: Buffers,
     /// The device is being stopped. The kernel waits for the requests that it has issued, so no
     /// limit holds them back. Then it aborts every tag.
-    pub drain: AtomicBool,
+    drain: AtomicBool,
     /// Finish what has been started, and leave the rest to the next process.
-    pub leave: AtomicBool,
+    leave: AtomicBool,
     /// It is signalled after `leave` has been set.
-    pub wake: Event,
+    wake: Event,
 }
 
 impl Setup {
@@ -48,6 +51,93 @@ impl Setup {
     }
 }
 
+/// Dropping it makes the threads leave, after which the kernel holds the device's requests.
+pub struct Threads {
+    pub setup: Arc<Setup>,
+    handles: Vec<JoinHandle<()>>,
+    /// Until these are dropped, the threads wait for the device to start.
+    gates: Vec<mpsc::Sender<()>>,
+}
+
+impl Threads {
+    /// Gives each queue a thread, and then has the kernel start the device, or end its recovery.
+    pub fn start(setup: Setup, device: File, is_recovery: bool) -> Result<Self> {
+        let rings = setup.driver.take_rings(setup.info.nr_hw_queues)?;
+        let (setup, device) = (Arc::new(setup), Arc::new(device));
+        let mut threads = Self { setup: setup.clone(), handles: Vec::new(), gates: Vec::new() };
+        for (queue, ring) in (0..).zip(rings) {
+            let (setup, device) = (setup.clone(), device.clone());
+            let (report, outcome) = mpsc::channel();
+            let (gate, opened) = mpsc::channel();
+            threads.gates.push(gate);
+            threads.handles.push(spawn(&format!("queue-{queue}"), move || {
+                let mut ring = ring;
+                let commands = CommandRing::new(&mut ring, &device, queue, &setup.buffers);
+                let mut worker = match Worker::new(&setup, commands, is_recovery) {
+                    Ok(worker) => worker,
+                    Err(error) => return drop(report.send(Err(error))),
+                };
+                let _ = report.send(Ok(()));
+                let _ = worker.requests.io.sleep(|| opened.recv());
+                worker.run();
+                let is_ring_empty = worker.commands.aborted == DEPTH;
+                drop(worker);
+                // Any other ring is closed, which tells the kernel that its queue has no thread.
+                if is_ring_empty {
+                    setup.driver.spare_rings.lock().push(ring);
+                }
+            })?);
+            outcome.recv()?.with_context(|| format!("cannot start queue {queue}"))?;
+            if is_recovery && test_switch::on("pause-between-queues") {
+                std::thread::sleep(std::time::Duration::from_secs(1));
+            }
+        }
+        let code = if is_recovery { UBLK_U_CMD_END_USER_RECOVERY } else { UBLK_U_CMD_START_DEV };
+        setup.driver.tell(code, setup.info.dev_id, std::process::id().into())?;
+        threads.gates.clear();
+        Ok(threads)
+    }
+
+    /// Whether a thread has ended, which it does unasked only if the kernel has aborted its queue.
+    pub fn are_broken(&self) -> bool {
+        self.handles.iter().any(JoinHandle::is_finished)
+    }
+
+    /// Finishes the requests in flight, fails all later ones and removes the block device.
+    pub fn stop_device(mut self) -> Result<()> {
+        let id = self.setup.info.dev_id;
+        nodes::remove_links(id);
+        self.setup.drain.store(true, Relaxed);
+        self.setup.driver.tell(UBLK_U_CMD_STOP_DEV, id, 0)?;
+        self.handles.drain(..).for_each(|thread| drop(thread.join()));
+        Ok(())
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.setup.leave.store(true, Relaxed);
+        self.setup.wake.signal();
+        self.gates.clear();
+        self.handles.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+/// Gives each queue that has no thread one that ends at once.
+///
+/// A recovery that was cut short may have left some queues with a thread and some without. Linux
+/// 6.12 then refuses another recovery, or even crashes in it. Queues that have had their thread
+/// refuse these commands.
+pub fn fill_empty_queues(setup: &Setup, device: &File) -> Result<()> {
+    let mut rings = setup.driver.take_rings(setup.info.nr_hw_queues)?;
+    let fill = || {
+        for (queue, ring) in (0..).zip(&mut rings) {
+            CommandRing::new(ring, device, queue, &setup.buffers).fetch_all();
+        }
+    };
+    Ok(scope(|scope| Builder::new().spawn_scoped(scope, fill).map(|it| drop(it.join())))?)
+}
+
 /// Holds a `save` back while a queue may be doing again what a killed process left half done.
 ///
 /// The kernel does not mark such requests. But they come at once, and there is at most one a tag.
@@ -56,13 +146,13 @@ struct Replay {
     answered: u16,
 }
 
-pub struct Worker<'m> {
+struct Worker<'m> {
     setup: &'m Setup,
     disk: &'m Disk,
-    pub commands: CommandRing<'m>,
-    descriptors: Descriptors,
+    commands: CommandRing<'m>,
+    table: Descriptors,
     /// A request is answered by its tag.
-    pub requests: Requests<'m, u16>,
+    requests: Requests<'m, u16>,
     /// What is left of the newest request's buffer.
     data: Data<'m>,
     batch: Batch,
@@ -74,11 +164,11 @@ pub struct Worker<'m> {
 
 impl<'m> Worker<'m> {
     /// Makes the calling thread ready to serve a queue, and only then tells the kernel of it.
-    pub fn new(setup: &'m Setup, mut commands: CommandRing<'m>, is_recovery: bool) -> Result<Self> {
+    fn new(setup: &'m Setup, mut commands: CommandRing<'m>, is_recovery: bool) -> Result<Self> {
         let (disk, queue) = (&setup.attachment.disk, commands.queue.into());
         disk::move_to_cpus(disk, queue);
         give_up_admin_rights()?;
-        let descriptors = Descriptors::map(commands.device, commands.queue)?;
+        let table = Descriptors::map(commands.device, commands.queue)?;
         let io = Io::new(&disk.store, disk.settings.engine, setup.buffers.pinner.as_ref());
         let mut requests = Requests::new(&setup.attachment, queue, io, DEPTH.into());
         let (data, batch, pace) = (Data::with_room(), Batch::with_room(), Pace::new(disk));
@@ -91,23 +181,12 @@ impl<'m> Worker<'m> {
         ensure!(!commands.was_refused(), "the kernel refuses its commands");
         let running = disk.replays.begin().filter(|_| is_recovery);
         let replay = running.map(|_running| Replay { _running, answered: 0 });
-        Ok(Self {
-            setup,
-            disk,
-            commands,
-            descriptors,
-            requests,
-            data,
-            batch,
-            pace,
-            delay: 0,
-            replay,
-        })
+        Ok(Self { setup, disk, commands, table, requests, data, batch, pace, delay: 0, replay })
     }
 
     /// Serves until it is told to leave or the kernel aborts the queue, and returns once every
     /// request that it has started is answered.
-    pub fn run(&mut self) {
+    fn run(&mut self) {
         let replay_deadline = now_ns() + REISSUE_NS;
         loop {
             let (now, aborted) = (now_ns(), self.commands.aborted);
@@ -188,7 +267,7 @@ impl<'m> Worker<'m> {
                 return taken > 0;
             }
             let Some(tag) = self.commands.next() else { break };
-            match self.check(tag, self.descriptors.get(tag)) {
+            match self.check(tag, self.table.get(tag)) {
                 Some(op) => self.requests.start(&mut self.batch, tag, op, &mut self.data, now),
                 None => self.requests.refuse(tag, now),
             }

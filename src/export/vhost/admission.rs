@@ -195,7 +195,7 @@ impl Session {
         Ok(verdict)
     }
 
-    /// Lets the guest's requests wait in case the refusal passes. Returns how long they have waited.
+    /// Lets the guest's requests wait in case the refusal passes. Returns how long they have.
     fn wait_out(&mut self, refusal: Refusal) -> Duration {
         let (who, timeout) = (self.client().who(), refusal.patience());
         let (since, is_logged) = self.waiting.get_or_insert((Instant::now(), false));
@@ -229,7 +229,7 @@ impl Session {
     /// `None` while no ring is started and in guest memory.
     fn evidence(&self, fingerprint: Fingerprint, is_complete: bool) -> Result<Option<Evidence>> {
         let first_ring = self.vrings.iter().find(|vring| vring.mapped(&self.memory).is_some());
-        let Some(address) = first_ring.map(|vring| vring.state.layout.used) else {
+        let Some(address) = first_ring.map(|it| it.state.layout.used) else {
             return Ok(None);
         };
         let (mut files, mut ring) = (Vec::new(), None);

@@ -1,28 +1,42 @@
-//! A disk's socket, and the thread that serves one front end after another on it.
+//! A disk's socket, and the thread that serves one front end after another on it: accepting or
+//! resuming a connection, and reading its messages until the front end leaves or we do.
 
 use std::io::ErrorKind;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 
 use super::client::Client;
-use super::connection::{Connection, Endpoint, Mailbox, Stop};
-use super::persist::{LastProcess, PersistedConnection, Recorder};
+use super::message::Message;
+use super::persist::{IN_MESSAGE, LastProcess, PersistedConnection, Recorder};
 use super::session::Session;
+use super::vring::Vring;
 use crate::disk::{Attachment, Disk};
-use crate::records::RecordStore;
+use crate::records::{RecordStore, Records};
 use crate::sys::event::Event;
 use crate::sys::{poll, socket, spawn};
 use crate::text::throttled_log::warn_throttled;
 
 /// How long the thread waits before it tries something again, or looks whether to stop.
 const RETRY: Duration = Duration::from_millis(100);
+/// A newcomer is served once its front end has been quiet this long, and so has shown all rings.
+const SETTLE: Duration = Duration::from_millis(100);
+/// How often a guest whose requests are waiting is judged again. It adds to a migration's pause.
+const RECONSIDER: Duration = Duration::from_millis(2);
+/// For the rest of a message that has begun, or for room for its reply.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often the status is brought up to date, and blocked workers are freed.
+const REFRESH: Duration = Duration::from_secs(1);
+/// A second front end waits this long, in case the first is just leaving.
+const TURN_AWAY: Duration = Duration::from_secs(2);
+/// The longest that one connection's waiting requests hold up the resuming of the next.
+const CATCH_UP: Duration = Duration::from_millis(200);
 
 pub enum Socket {
     Listening(UnixListener),
@@ -55,9 +69,8 @@ impl Backend {
     /// Nothing is served until it is started. Connections are persisted in `record_store`.
     pub fn new(disk: Arc<Disk>, listener: Option<UnixListener>, record_store: RecordStore) -> Self {
         let listener = Mutex::new(listener.map(Arc::new));
-        let endpoint =
-            Arc::new(Endpoint { disk, record_store, listener, client: Mutex::default() });
-        Self { endpoint, running: Mutex::default(), paused: Mutex::default() }
+        let endpoint = Endpoint { disk, record_store, listener, client: Mutex::default() };
+        Self { endpoint: Arc::new(endpoint), running: Mutex::default(), paused: Mutex::default() }
     }
 
     /// Serves `first` or a connection that was paused, and then whoever connects.
@@ -155,23 +168,17 @@ impl Backend {
     }
 }
 
-fn connect(
-    endpoint: &Arc<Endpoint>,
-    stream: UnixStream,
-    to: Arc<Attachment>,
-) -> Result<Connection> {
-    let session = Session::new(to, Recorder::new(&endpoint.record_store, &stream))
-        .inspect_err(|_| PersistedConnection::discard(&endpoint.record_store))?;
-    Ok(Connection::new(endpoint, stream, session))
+fn connect(at: &Arc<Endpoint>, stream: UnixStream, disk: Arc<Attachment>) -> Result<Connection> {
+    let session = Session::new(disk, Recorder::new(&at.record_store, &stream))
+        .inspect_err(|_| PersistedConnection::discard(&at.record_store))?;
+    Ok(Connection::new(at, stream, session))
 }
 
 fn run(endpoint: &Arc<Endpoint>, first: Option<Connection>, mail: &Mailbox) -> Option<Connection> {
     let mut paused = first.and_then(|connection| connection.serve(mail));
     while mail.stop.get().is_none() {
         let listener = endpoint.listener.lock().clone()?;
-        let mut fds =
-            [PollFd::new(&listener, PollFlags::IN), PollFd::new(&mail.wake, PollFlags::IN)];
-        poll(&mut fds, None);
+        poll(&mut [readable(&listener), readable(&mail.wake)], None);
         mail.wake.clear();
         if mail.stop.get().is_some() {
             break;
@@ -195,5 +202,209 @@ fn accept(endpoint: &Arc<Endpoint>, listener: &UnixListener) -> Result<Option<Co
     match listener.accept() {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         accepted => connect(endpoint, accepted?.0, attachment).map(Some),
+    }
+}
+
+/// What a back end shares with its thread and its connections.
+struct Endpoint {
+    disk: Arc<Disk>,
+    record_store: RecordStore,
+    /// It can be replaced while the thread waits at it. A socket that came connected has none.
+    listener: Mutex<Option<Arc<UnixListener>>>,
+    client: Mutex<Option<Client>>,
+}
+
+impl Endpoint {
+    /// For a front end that is there before anything else can have the disk.
+    fn attach_at_once(&self) -> Result<Arc<Attachment>> {
+        Attachment::begin(&self.disk, Duration::ZERO).context("the disk is in use")
+    }
+}
+
+/// What becomes of the connection when its thread is told to end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stop {
+    HangUp,
+    /// It stays open in the parent, for the next process.
+    Detach,
+    /// It stays open in this process, and is served again or closed later.
+    Pause,
+}
+
+struct Mailbox {
+    stop: OnceLock<Stop>,
+    /// It wakes the thread, which then looks whether to stop and what else has changed.
+    wake: Event,
+}
+
+fn readable(fd: &impl AsFd) -> PollFd<'_> {
+    PollFd::new(fd, PollFlags::IN)
+}
+
+struct Connection {
+    stream: UnixStream,
+    session: Session,
+    endpoint: Arc<Endpoint>,
+    last_message: Instant,
+    /// Since when part of a message has been waiting.
+    partial_since: Option<Instant>,
+    /// Since when another front end has been waiting.
+    backlog_since: Option<Instant>,
+}
+
+impl Connection {
+    fn new(endpoint: &Arc<Endpoint>, stream: UnixStream, session: Session) -> Self {
+        *endpoint.client.lock() = Some(session.client());
+        let (endpoint, last_message) = (endpoint.clone(), Instant::now());
+        Self { stream, session, endpoint, last_message, partial_since: None, backlog_since: None }
+    }
+
+    /// It waits a moment for the queues to finish what was pending. So if the connection's state or
+    /// one of its requests crashes the process, that is normally before the next connection is
+    /// resumed, which is then not blamed too.
+    fn resume(at: &Arc<Endpoint>, mut records: Records, last: LastProcess) -> Result<Self> {
+        let (mut recorder, stream) = Recorder::resume(&at.record_store, &mut records)?;
+        // All that is left to do for a front end that has gone is to notice that.
+        let is_connected = !socket::has_hung_up(&stream);
+        if is_connected {
+            recorder.begin_resuming(&mut records, last)?;
+        }
+        let attachment = at.attach_at_once()?;
+        if crate::sys::test_switch::on(&format!("crash-resuming-{}", at.disk.name())) {
+            std::process::abort();
+        }
+        let mut session = Session::new(attachment, recorder)?;
+        session.restore_state(&mut records)?;
+        if is_connected {
+            session.restore_vrings(&mut records)?;
+        }
+        if is_connected && records.0.contains_key(IN_MESSAGE) {
+            // The guest will reconnect, and may be rewound or migrated before it does.
+            session.note_stop()?;
+            bail!("the last process ended inside a message");
+        }
+        // The last process may have ended between the removal of a region and its return.
+        session.await_region();
+        session.judge(false)?;
+        session.start_workers(true)?;
+        at.disk.replays.wait_for(CATCH_UP);
+        session.note_if_resumed();
+        Ok(Self::new(at, stream, session))
+    }
+
+    /// Serves the front end to the end. Returns the connection if it was only paused.
+    fn serve(mut self, mailbox: &Mailbox) -> Option<Self> {
+        let ending = self.converse(mailbox);
+        let session = &mut self.session;
+        session.stop_all();
+        session.note_if_resumed();
+        let (disk, who) = (&self.endpoint.disk, session.client().who());
+        log::debug!("{}: stopped serving {who}: {ending:?}", disk.name());
+        if matches!(ending, Ok(Some(Stop::Detach))) && session.recorder.is_persisted() {
+            return None;
+        }
+        if socket::has_hung_up(&self.stream) {
+            // A front end that has died in the middle of a migration has saved no guest.
+            session.state.is_logging = false;
+        }
+        if let Err(error) = session.note_stop() {
+            warn_throttled!("{}: cannot record where {who} has stopped: {error:#}", disk.name());
+        }
+        match ending {
+            Ok(Some(Stop::Pause)) => {
+                session.persist_state();
+                return Some(self);
+            }
+            Ok(Some(Stop::HangUp | Stop::Detach)) => {}
+            Err(error) if !socket::has_hung_up(&self.stream) => {
+                // The guest may be back, so its data stays. Any other finds it wiped all the same.
+                warn_throttled!("{}: {who} was disconnected: {error:#}", disk.name());
+                disk.expect_return();
+            }
+            // The connection stays on record until this is done, so a kill cannot skip it.
+            Ok(None) | Err(_) if session.state.has_joined => {
+                disk.log_visit(format_args!("{who} has left"));
+                session.attachment.leave();
+            }
+            Ok(None) | Err(_) => {}
+        }
+        self.close();
+        None
+    }
+
+    /// No worker may be running.
+    fn close(mut self) {
+        // In this order, or the next process could take our hang-up for the front end's.
+        self.session.recorder.forget();
+        let _ = self.stream.shutdown(std::net::Shutdown::Both);
+    }
+
+    /// Returns `None` if the front end has hung up.
+    fn converse(&mut self, mailbox: &Mailbox) -> Result<Option<Stop>> {
+        let mut unblocked = Instant::now();
+        loop {
+            let stop = mailbox.stop.get().copied();
+            if stop.is_some() || socket::has_hung_up(&self.stream) {
+                return Ok(stop);
+            }
+            let has_input = rustix::io::ioctl_fionread(&self.stream)? > 0;
+            self.session.judge(!has_input && self.last_message.elapsed() >= SETTLE)?;
+            self.session.start_workers(false)?;
+            self.session.note_if_resumed();
+            *self.endpoint.client.lock() = Some(self.session.client());
+            if unblocked.elapsed() >= REFRESH {
+                // A move may be waiting for a worker that the front end has blocked.
+                self.session.vrings.iter().for_each(Vring::unblock);
+                unblocked = Instant::now();
+            }
+            if has_input { self.take_message()? } else { self.wait(&mailbox.wake)? }
+        }
+    }
+
+    /// Handles the next message, or waits a moment if only part of it has come.
+    fn take_message(&mut self) -> Result<()> {
+        if !Message::is_ready(&self.stream)? {
+            let waited = self.partial_since.get_or_insert_with(Instant::now).elapsed();
+            ensure!(waited < MESSAGE_TIMEOUT, "it sent half a message, or does not read replies");
+            std::thread::sleep(Duration::from_millis(1));
+            return Ok(());
+        }
+        self.partial_since = None;
+        self.session.recorder.put(IN_MESSAGE, &(), None);
+        self.session.handle(Message::receive(&self.stream)?, &self.stream)?;
+        self.session.persist_state();
+        self.session.recorder.delete(IN_MESSAGE);
+        self.last_message = Instant::now();
+        Ok(())
+    }
+
+    /// Sleeps until something happens or is due, and turns other front ends away.
+    fn wait(&mut self, wake: &Event) -> Result<()> {
+        let listener = self.endpoint.listener.lock().clone();
+        let mut fds = vec![readable(&self.stream), readable(wake)];
+        fds.extend(listener.iter().filter(|_| self.backlog_since.is_none()).map(readable));
+        poll(&mut fds, Some(if self.session.waiting.is_some() { RECONSIDER } else { REFRESH }));
+        let is_ready = |index: usize| fds.get(index).is_some_and(|fd| !fd.revents().is_empty());
+        if is_ready(1) {
+            wake.clear();
+        }
+        if is_ready(0) {
+            // Out-of-band data is readable without being input, and would keep this thread awake.
+            let has_input = rustix::io::ioctl_fionread(&self.stream)? > 0;
+            ensure!(has_input || socket::has_hung_up(&self.stream), "it sent something unreadable");
+        } else if is_ready(2) {
+            self.backlog_since = Some(Instant::now());
+        } else if self.backlog_since.take_if(|since| since.elapsed() >= TURN_AWAY).is_some() {
+            let count = std::iter::from_fn(|| listener.as_ref()?.accept().ok()).take(64).count();
+            let name = self.session.name();
+            warn_throttled!("{name}: it is in use, so {count} more front ends were turned away");
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        *self.endpoint.client.lock() = None;
     }
 }

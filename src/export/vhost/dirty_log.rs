@@ -19,6 +19,8 @@ use crate::transfer::{GuestMemory, RegionSpec};
 
 /// The protocol has a bit for this many bytes, whatever the size of the host's pages.
 const PAGE: u64 = 4096;
+/// What we write to guest memory. The test switch `unlogged-KIND` leaves one kind unmarked.
+const KINDS: [&str; 4] = ["data", "status", "used-ring", "kick-wish"];
 
 /// Where the bitmap lies in its file.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -41,40 +43,23 @@ impl DirtyLog {
     }
 }
 
-/// The kinds of thing that we write to guest memory.
-#[derive(Clone, Copy)]
-enum Written {
-    Data,
-    Status,
-    UsedRing,
-    KickSuppression,
-}
-
-/// With one of these test switches, the kind in the same place above is not marked.
-const SWITCHES: [&str; 4] =
-    ["unlogged-data", "unlogged-status", "unlogged-used-ring", "unlogged-kick-wish"];
-
 /// Marks what one queue's worker writes.
 pub struct LogWriter<'m> {
     memory: &'m GuestMemory,
     bitmap: VolatileSlice<'m>,
     /// Where the used ring is in the log's terms, if the front end wants it logged.
-    used_address: Option<u64>,
-    is_skipped: [bool; SWITCHES.len()],
+    used: Option<u64>,
+    unlogged: Vec<&'static str>,
     chain: Chain<'m>,
     buffers: Vec<(u64, usize)>,
 }
 
 impl<'m> LogWriter<'m> {
     pub fn new(log: &'m DirtyLog, memory: &'m GuestMemory, used: Option<u64>) -> Option<Self> {
-        Some(Self {
-            memory,
-            bitmap: log.0.segment(0, usize::MAX)?.bytes,
-            used_address: used,
-            is_skipped: SWITCHES.map(crate::sys::test_switch::on),
-            chain: Chain::default(),
-            buffers: Vec::new(),
-        })
+        let bitmap = log.0.segment(0, usize::MAX)?.bytes;
+        let is_unlogged = |kind: &&str| crate::sys::test_switch::on(&format!("unlogged-{kind}"));
+        let unlogged = KINDS.into_iter().filter(is_unlogged).collect();
+        Some(Self { memory, bitmap, used, unlogged, chain: Chain::default(), buffers: Vec::new() })
     }
 
     /// Marks the buffers of a request that has ended, even if it has failed part of the way.
@@ -91,30 +76,30 @@ impl<'m> LogWriter<'m> {
         let mut left = self.chain.writable.len().min(MAX_REQUEST as usize);
         for &(address, len) in &self.buffers {
             let len = len.min(left);
-            self.mark(Written::Data, address, len);
+            self.mark("data", address, len);
             left -= len;
         }
-        self.mark(Written::Status, walked.status_address, 1);
+        self.mark("status", walked.status_address, 1);
     }
 
     #[cold]
     pub fn mark_used_ring(&self, virtqueue: &Virtqueue<'_>) {
-        self.mark_in_used_ring(Written::UsedRing, virtqueue.completions_at());
+        self.mark_in_used_ring("used-ring", virtqueue.completions_at());
     }
 
     #[cold]
     pub fn mark_kick_suppression(&self, virtqueue: &Virtqueue<'_>) {
-        self.mark_in_used_ring(Written::KickSuppression, virtqueue.kick_suppression_at());
+        self.mark_in_used_ring("kick-wish", virtqueue.kick_suppression_at());
     }
 
-    fn mark_in_used_ring(&self, kind: Written, part: std::ops::Range<usize>) {
-        if let Some(used) = self.used_address {
+    fn mark_in_used_ring(&self, kind: &str, part: std::ops::Range<usize>) {
+        if let Some(used) = self.used {
             self.mark(kind, used.saturating_add(part.start as u64), part.len());
         }
     }
 
-    fn mark(&self, kind: Written, address: u64, len: usize) {
-        if len == 0 || self.is_skipped[kind as usize] {
+    fn mark(&self, kind: &str, address: u64, len: usize) {
+        if len == 0 || self.unlogged.contains(&kind) {
             return;
         }
         let first = address / PAGE;

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use vhost::vhost_user::message::FrontendReq::*;
@@ -13,7 +14,8 @@ use super::dirty_log::{DirtyLog, LogSpec};
 use super::message::{self, IS_REPLY, Message, NEEDS_REPLY, VERSION};
 use super::persist::{CHANNEL, LOG, REGIONS};
 use super::session::Session;
-use super::vring::{EventRole, Vring};
+use super::vring::Vring;
+use super::worker::EventRole;
 use crate::export::blk;
 use crate::sys::event::Event;
 use crate::sys::socket;
@@ -51,11 +53,10 @@ impl Session {
         outcome.map(drop)
     }
 
-    /// Returns the reply of a message that has one. A message is checked before it changes anything.
+    /// Returns the reply of a message that has one. A message is checked before it has any effect.
     fn apply(&mut self, mut message: Message) -> Result<Option<Vec<u8>>> {
         let request = message.request()?;
-        let mut answer =
-            |number: u64| message.no_body().map(|()| Some(number.to_ne_bytes().into()));
+        let mut answer = |word: u64| message.no_body().map(|()| Some(word.to_ne_bytes().into()));
         match request {
             GET_FEATURES => return answer(self.features()),
             GET_PROTOCOL_FEATURES => return answer(self.protocol_features()),
@@ -96,7 +97,7 @@ impl Session {
                 self.memory.replace(table.into_iter())?;
                 self.recorder.delete(REGIONS);
                 self.memory.regions().for_each(|(spec, file)| self.recorder.add_region(spec, file));
-                self.unpin_removed_regions();
+                self.pinner.iter().for_each(|pinner| pinner.sweep_now());
             }
             ADD_MEM_REG => {
                 let (spec, file) = (message.region()?, message.only_fd()?.into());
@@ -109,7 +110,7 @@ impl Session {
                 self.stop_all();
                 self.memory.remove(spec.guest_address, spec.size)?;
                 self.recorder.remove_region(spec);
-                self.unpin_removed_regions();
+                self.pinner.iter().for_each(|pinner| pinner.sweep_now());
                 self.await_region();
             }
             SET_VRING_NUM => {
@@ -194,7 +195,7 @@ impl Session {
     }
 
     fn config(&mut self, asked: VhostUserConfig) -> Vec<u8> {
-        // The size is noted first: if the disk grows meanwhile, the front end is told once too often.
+        // This comes first: if the disk grows meanwhile, the front end is only told once too often.
         self.state.known_size = self.attachment.disk.store.size();
         // cloud-hypervisor before 2026 adds this to the offset.
         let offset = asked.offset.checked_sub(VHOST_USER_CONFIG_OFFSET).unwrap_or(asked.offset);
@@ -209,7 +210,7 @@ impl Session {
         let index = (word & VRING_INDEX_MASK) as usize;
         self.idle_vring(index as u32)?;
         self.recorder.event(index, role, event.as_ref());
-        self.vrings[index].set_event(role, event);
+        self.vrings[index].events[role as usize] = event.map(Arc::new);
         self.vrings[index].state.started |= matches!(role, EventRole::Kick);
         Ok(())
     }
@@ -225,7 +226,7 @@ impl Session {
             vring.state.base = virtqueue.used_index();
         }
         vring.mark_stopped(&self.memory);
-        vring.events.kick = None;
+        vring.events[EventRole::Kick as usize] = None;
         Ok(VhostUserVringState::new(index, vring.state.base.into()).as_slice().into())
     }
 
@@ -235,11 +236,5 @@ impl Session {
         ensure!(index < count, "there is no queue {index}: --num-queues is {count}");
         self.stop_workers(index..index + 1);
         Ok(&mut self.vrings[index])
-    }
-
-    fn unpin_removed_regions(&self) {
-        if let Some(pinner) = &self.pinner {
-            pinner.sweep_now();
-        }
     }
 }

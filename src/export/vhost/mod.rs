@@ -3,15 +3,14 @@
 //! A request touches only its queue's thread. `worker` takes it from a `virtqueue`, which is the
 //! rings in guest memory, has `blk` check and run it, and puts it in the used ring.
 //!
-//! One more thread runs the protocol. `backend` accepts a front end, `connection` reads each
-//! `message`, and `handler` applies it to the `session`. That has a `vring` for each queue: what
-//! the front end has said of the virtqueue, and its worker. `admission` decides whether the guest
-//! is served, and `persist` records the connection for the next serving process.
+//! One more thread runs the protocol. `backend` accepts a front end and reads each `message`, and
+//! `handler` applies it to the `session`. The session has a `vring` for each queue: what the front
+//! end has said of the virtqueue, and its worker. `admission` decides whether the guest is served,
+//! and `persist` records the connection for the next serving process.
 
 mod admission;
 mod backend;
 mod client;
-mod connection;
 mod dirty_log;
 #[cfg(feature = "test-hooks")]
 pub mod fuzzing;

@@ -12,7 +12,8 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::vring::{EventRole, VringState};
+use super::vring::VringState;
+use super::worker::EventRole;
 use crate::disk::{Fingerprint, Process};
 use crate::records::{Record, RecordStore, Records};
 use crate::sys::event::Event;

@@ -102,7 +102,7 @@ impl Session {
         }
         for (EventRecord { ring, role }, fd) in with_descriptors(records.take_folder(EVENTS))? {
             let vring = self.vrings.get_mut(ring).context("it has too many rings")?;
-            vring.set_event(role, Some(Event::adopt(fd)?));
+            vring.events[role as usize] = Some(Arc::new(Event::adopt(fd)?));
         }
         // A kill may have come between a write to a used ring and its mark in the dirty log.
         for vring in &self.vrings {

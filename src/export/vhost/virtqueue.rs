@@ -134,8 +134,8 @@ impl<'m> Virtqueue<'m> {
 
     /// Whether the guest is certain to have read the completion that the next used entry held.
     ///
-    /// It has, unless every descriptor is the head of a completion that it has yet to read. Then it
-    /// can have no other request open, all heads differ, and each request is one indirect descriptor.
+    /// It has, unless every descriptor is the head of a completion that it has yet to read. Then
+    /// no other request is open, all heads differ, and each request is one indirect descriptor.
     pub fn is_next_used_free(&self) -> bool {
         let mut is_seen = vec![false; self.size.into()];
         let mut is_new = |head| is_seen.get_mut(head).is_some_and(|it| !replace(it, true));
@@ -303,30 +303,27 @@ pub fn walk<'m>(
     chain: &mut Chain<'m>,
     mut note_writable: impl FnMut(u64, usize),
 ) -> Result<Walked<'m>, Broken> {
+    use Broken::{Because, Unmapped};
     chain.readable.clear();
     chain.writable.clear();
-    let mut index = head;
-    let mut indirect = false;
+    let (mut index, mut indirect) = (head, false);
     // More steps in one table than it has entries can only be a loop.
     let mut steps = 0;
-    let mut count = 0;
-    let mut defect = None;
+    let (mut count, mut writing, mut defect) = (0, false, None);
     // The address of the last byte so far, which at the end is the status.
     let mut last = None;
-    let mut writing = false;
     loop {
-        let descriptor =
-            table.get(index).ok_or(Broken::Because("a descriptor index is out of range"))?;
+        let descriptor = table.get(index).ok_or(Because("a descriptor index is out of range"))?;
         steps += 1;
         if steps > (table.0.len() / DESCRIPTOR).min(1 << 16) {
-            return Err(Broken::Because("a descriptor chain loops"));
+            return Err(Because("a descriptor chain loops"));
         }
         let (address, len) = (descriptor.addr().0, descriptor.len() as usize);
         if descriptor.refers_to_indirect_table() {
             if indirect || descriptor.has_next() || !len.is_multiple_of(DESCRIPTOR) {
-                return Err(Broken::Because("an indirect descriptor is malformed"));
+                return Err(Because("an indirect descriptor is malformed"));
             }
-            table = Table(memory.whole(address, len).ok_or(Broken::Unmapped)?.bytes);
+            table = Table(memory.whole(address, len).ok_or(Unmapped)?.bytes);
             (index, indirect, steps) = (0, true, 0);
             continue;
         }
@@ -362,10 +359,10 @@ pub fn walk<'m>(
         index = descriptor.next();
     }
     if !writing {
-        return Err(Broken::Because("a request has no status byte"));
+        return Err(Because("a request has no status byte"));
     }
-    let status_address = last.ok_or(Broken::Unmapped)?;
-    let status = memory.whole(status_address, 1).ok_or(Broken::Unmapped)?;
+    let status_address = last.ok_or(Unmapped)?;
+    let status = memory.whole(status_address, 1).ok_or(Unmapped)?;
     chain.writable.drop_last_byte();
     Ok(Walked { status: status.bytes, status_address, defect })
 }

@@ -12,23 +12,11 @@ use super::virtqueue::{Layout, Virtqueue};
 use super::worker::{self, Events, Setup, Signals};
 use crate::disk::RingDigest;
 use crate::sys::activity::Running;
-use crate::sys::event::Event;
 use crate::sys::spawn;
 use crate::transfer::GuestMemory;
 
 /// A ring may be outside guest memory for this long, while its region is replaced.
 const REGION_TIMEOUT: Duration = Duration::from_secs(3);
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum EventRole {
-    /// The guest has made requests available.
-    Kick,
-    /// We have completed requests.
-    Call,
-    /// We have given the ring up.
-    Error,
-}
 
 /// All that the next process needs to know of a vring, apart from its eventfds. How far the queue
 /// has come is in the used ring.
@@ -62,15 +50,6 @@ pub struct Vring {
 }
 
 impl Vring {
-    pub fn set_event(&mut self, role: EventRole, event: Option<Event>) {
-        let place = match role {
-            EventRole::Kick => &mut self.events.kick,
-            EventRole::Call => &mut self.events.call,
-            EventRole::Error => &mut self.events.error,
-        };
-        *place = event.map(Arc::new);
-    }
-
     /// The virtqueue, if it is started and all in guest memory.
     pub fn mapped<'m>(&self, memory: &'m GuestMemory) -> Option<Virtqueue<'m>> {
         if self.state.started { Virtqueue::new(memory, self.state.layout) } else { None }
@@ -140,7 +119,8 @@ impl Vring {
 
     /// Frees the worker if the front end has blocked it, with an eventfd that is full and blocking.
     pub fn unblock(&self) {
-        self.events.call.iter().chain(&self.events.error).for_each(|event| event.unblock());
+        let [_kick, call, error] = &self.events;
+        call.iter().chain(error).for_each(|event| event.unblock());
     }
 
     pub fn is_broken(&self) -> bool {

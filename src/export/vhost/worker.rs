@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
+use serde::{Deserialize, Serialize};
 
 use super::dirty_log::{DirtyLog, LogWriter};
 use super::virtqueue::{Broken, Layout, Virtqueue, Walked, walk};
@@ -30,13 +31,19 @@ pub struct Signals {
     pub was_kicked: AtomicBool,
 }
 
-/// A vring's eventfds. Without `kick`, the available ring is polled.
-#[derive(Clone, Default)]
-pub struct Events {
-    pub kick: Option<Arc<Event>>,
-    pub call: Option<Arc<Event>>,
-    pub error: Option<Arc<Event>>,
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EventRole {
+    /// The guest has made requests available.
+    Kick,
+    /// We have completed requests.
+    Call,
+    /// We have given the queue up.
+    Error,
 }
+
+/// A vring's eventfds, by [`EventRole`]. Without one for kicks, the available ring is polled.
+pub type Events = [Option<Arc<Event>>; 3];
 
 /// Everything that a worker runs on. When any of it changes, the worker is replaced.
 pub struct Setup {
@@ -65,8 +72,12 @@ impl Setup {
         let name = self.attachment.disk.name();
         warn_throttled!("{name}: queue {} is stopped until the guest resets it: {why}", self.index);
         self.signals.broken.store(true, Relaxed);
-        if let Some(error) = &self.events.error {
-            error.signal();
+        self.signal(EventRole::Error);
+    }
+
+    fn signal(&self, role: EventRole) {
+        if let Some(event) = &self.events[role as usize] {
+            event.signal();
         }
     }
 }
@@ -88,7 +99,7 @@ pub struct Worker<'m> {
     pub queue: Queue<'m>,
     log: Option<Box<LogWriter<'m>>>,
     broken: bool,
-    heeds_limits: bool,
+    is_limited: bool,
     pace: Pace,
     /// How long the next request has to wait, for a limit or a region.
     delay: u64,
@@ -96,35 +107,26 @@ pub struct Worker<'m> {
 
 impl<'m> Worker<'m> {
     pub fn new(setup: &'m Setup) -> Option<Self> {
-        let virtqueue = Virtqueue::new(&setup.memory, setup.layout)?;
-        let disk = &setup.attachment.disk;
+        let (disk, memory) = (&setup.attachment.disk, &setup.memory);
+        let virtqueue = Virtqueue::new(memory, setup.layout)?;
         let io = Io::new(&disk.store, disk.settings.engine, setup.pinner.as_deref());
         let queue = Queue::new(&setup.attachment, setup.index, io);
-        let log = setup.log.as_ref();
-        let log = log.and_then(|log| LogWriter::new(log, &setup.memory, setup.log_address));
+        let log = setup.log.as_ref().and_then(|log| LogWriter::new(log, memory, setup.log_address));
         let (log, pace) = (log.map(Box::new), Pace::new(disk));
-        Some(Self {
-            setup,
-            virtqueue,
-            queue,
-            log,
-            broken: false,
-            heeds_limits: true,
-            pace,
-            delay: 0,
-        })
+        Some(Self { setup, virtqueue, queue, log, broken: false, is_limited: true, pace, delay: 0 })
     }
 
     fn run(&mut self, replay: Option<Running>) {
         // An earlier process may have died between a completion and its interrupt.
-        self.interrupt();
+        self.setup.signal(EventRole::Call);
         self.want_kicks(false);
         if let Some(_until_done) = replay {
             self.replay();
         }
+        let stop = &self.setup.signals.stop;
         loop {
             let now = now_ns();
-            let stopping = self.broken || self.setup.signals.stop.load(Relaxed);
+            let stopping = self.broken || stop.load(Relaxed);
             self.pace.trim_if_due(now, &mut self.queue.requests.io);
             if self.step(now, !stopping) {
                 self.pace.note_progress();
@@ -136,7 +138,10 @@ impl<'m> Worker<'m> {
                 match self.pace.pause(now, self.delay) {
                     Pause::Over => {}
                     Pause::Nap(time) => self.sleep(None, Some(time)),
-                    Pause::Watch(deadline) => self.watch_ring(deadline),
+                    // It spins, and the devices stay ready for a lone request meanwhile.
+                    Pause::Watch(deadline) => self.queue.requests.io.watch(|| {
+                        self.virtqueue.has_changed() || stop.load(Relaxed) || now_ns() >= deadline
+                    }),
                     Pause::Sleep(timeout) => self.wait_for_kick(timeout),
                 }
             }
@@ -150,12 +155,10 @@ impl<'m> Worker<'m> {
         let start = self.virtqueue.used_index();
         let count = self.refresh().min(MAX_IN_FLIGHT);
         let mut last_progress = now_ns();
-        self.heeds_limits = self.setup.attachment.disk.limiter.is_suspended();
+        self.is_limited = self.setup.attachment.disk.limiter.is_suspended();
+        let done = |virtqueue: &Virtqueue| usize::from(virtqueue.used_index().wrapping_sub(start));
         // A delay here is a wait for a region, which cannot come until this thread has stopped.
-        while usize::from(self.virtqueue.used_index().wrapping_sub(start)) < count
-            && !self.broken
-            && self.delay == 0
-        {
+        while done(&self.virtqueue) < count && !self.broken && self.delay == 0 {
             let now = now_ns();
             self.pace.trim_if_due(now, &mut self.queue.requests.io);
             if self.step(now, true) {
@@ -164,20 +167,13 @@ impl<'m> Worker<'m> {
                 back_off(now - last_progress);
             }
         }
-        self.heeds_limits = true;
-    }
-
-    /// Spins until the ring shows a request, the thread is told to stop, or the clock passes
-    /// `deadline`. The devices stay ready for a lone request meanwhile.
-    fn watch_ring(&mut self, deadline: u64) {
-        let is_over = || self.setup.signals.stop.load(Relaxed) || now_ns() >= deadline;
-        self.queue.requests.io.watch(|| self.virtqueue.has_changed() || is_over());
+        self.is_limited = true;
     }
 
     fn wait_for_kick(&mut self, timeout: Option<u64>) {
         self.want_kicks(true);
         if self.refresh() == 0 && !self.broken {
-            let kick = self.setup.events.kick.as_deref();
+            let kick = self.setup.events[EventRole::Kick as usize].as_deref();
             self.sleep(kick, if kick.is_none() { Some(1_000_000) } else { timeout });
         }
         self.want_kicks(false);
@@ -227,7 +223,7 @@ impl<'m> Worker<'m> {
                 log.mark_used_ring(&self.virtqueue);
             }
             if wants_interrupt {
-                self.interrupt();
+                self.setup.signal(EventRole::Call);
             }
         }
         has_completed
@@ -274,7 +270,7 @@ impl<'m> Worker<'m> {
 
     #[inline]
     fn take_one(&mut self, now: u64) -> bool {
-        if self.heeds_limits {
+        if self.is_limited {
             let disk = &self.setup.attachment.disk;
             self.delay = disk.limiter.delay(now);
             if let Some(mirror) = disk.write_observer() {
@@ -305,12 +301,6 @@ impl<'m> Worker<'m> {
             Err(Broken::Unmapped) => self.give_up("a chain lies outside guest memory"),
         }
         false
-    }
-
-    fn interrupt(&self) {
-        if let Some(call) = &self.setup.events.call {
-            call.signal();
-        }
     }
 
     #[cold]

@@ -30,16 +30,18 @@ const MAX_BUFFER: u64 = 64;
 /// A driver that does to both copies of memory whatever it does.
 struct Driver<'a> {
     ours: MemoryFile,
+    mapped: &'a GuestMemory,
     theirs: &'a GuestMemoryMmap,
     rng: Rng,
     size: u16,
-    next_available: u16,
+    /// The available index.
+    offered: u16,
     free_slots: Vec<u16>,
     /// The slots of each chain that has not been completed, oldest first.
     open: VecDeque<Vec<u16>>,
 }
 
-impl Driver<'_> {
+impl<'a> Driver<'a> {
     fn write(&self, address: u64, bytes: &[u8]) {
         self.ours.write(address, bytes);
         self.theirs.write_slice(bytes, GuestAddress(address)).unwrap();
@@ -84,10 +86,10 @@ impl Driver<'_> {
             buffers.push(Buffer { address: table, len, flags: VRING_DESC_F_INDIRECT });
         }
         link(DESCRIPTORS, &slots, &buffers, |address, bytes| self.write(address, bytes));
-        let entry = AVAILABLE + 4 + 2 * u64::from(self.next_available % self.size);
+        let entry = AVAILABLE + 4 + 2 * u64::from(self.offered % self.size);
         self.write(entry, &slots[0].to_le_bytes());
-        self.next_available = self.next_available.wrapping_add(1);
-        self.write(AVAILABLE + 2, &self.next_available.to_le_bytes());
+        self.offered = self.offered.wrapping_add(1);
+        self.write(AVAILABLE + 2, &self.offered.to_le_bytes());
         self.open.push_back(slots);
     }
 
@@ -101,43 +103,38 @@ impl Driver<'_> {
         suppressed
     }
 
+    /// Has both read the next request and overwrite its writable buffers. Returns its head.
+    fn serve_next(&mut self, ours: &mut Virtqueue<'a>, queue: &mut Queue) -> u16 {
+        let their_chain = queue.pop_descriptor_chain(self.theirs).unwrap();
+        let (head, mut chain) = (ours.head(0), Chain::default());
+        assert_eq!(head, their_chain.head_index());
+        ours.advance();
+        let walked = walk(self.mapped, ours.table, head, &mut chain, |_, _| ()).ok().unwrap();
+        assert!(walked.defect.is_none());
+        let readable = their_chain.clone().readable();
+        let their_bytes = readable.flat_map(|it| self.read_theirs(it.addr(), it.len().into()));
+        assert_equal(std::iter::from_fn(|| chain.readable.read::<1>()).flatten(), their_bytes);
+
+        let mut answer = Vec::new();
+        for buffer in their_chain.writable() {
+            let bytes: Vec<_> = (0..buffer.len()).map(|_| self.rng.u8(..)).collect();
+            self.theirs.write_slice(&bytes, buffer.addr()).unwrap();
+            answer.extend(bytes);
+        }
+        let status = answer.split_off(answer.len() - 1);
+        assert_eq!(chain.writable.len(), answer.len());
+        chain.writable.write(&answer);
+        walked.status.copy_from(&status);
+        head
+    }
+
     #[track_caller]
     fn assert_same(&self, start: u64, end: u64) {
         let ours = self.ours.read(start, end - start);
         let theirs = self.read_theirs(GuestAddress(start), end - start);
-        let differing = (start..end).zip(ours.iter().zip(&theirs)).find(|(_, (a, b))| a != b);
+        let differing = (start..end).zip(ours.iter().zip(theirs)).find(|(_, (a, b))| a != b);
         assert_eq!(differing, None);
     }
-}
-
-/// Has both read the next request and overwrite its writable buffers. Returns its head.
-fn serve_next(
-    ours: &mut Virtqueue,
-    memory: &GuestMemory,
-    theirs: &mut Queue,
-    driver: &mut Driver,
-) -> u16 {
-    let their_chain = theirs.pop_descriptor_chain(driver.theirs).unwrap();
-    let (head, mut chain) = (ours.head(0), Chain::default());
-    assert_eq!(head, their_chain.head_index());
-    ours.advance();
-    let walked = walk(memory, ours.table, head, &mut chain, |_, _| ()).ok().unwrap();
-    assert!(walked.defect.is_none());
-    let readable = their_chain.clone().readable();
-    let their_bytes = readable.flat_map(|it| driver.read_theirs(it.addr(), it.len().into()));
-    assert_equal(std::iter::from_fn(|| chain.readable.read::<1>()).flatten(), their_bytes);
-
-    let mut answer = Vec::new();
-    for buffer in their_chain.writable() {
-        let bytes: Vec<_> = (0..buffer.len()).map(|_| driver.rng.u8(..)).collect();
-        driver.theirs.write_slice(&bytes, buffer.addr()).unwrap();
-        answer.extend(bytes);
-    }
-    let status = answer.split_off(answer.len() - 1);
-    assert_eq!(chain.writable.len(), answer.len());
-    chain.writable.write(&answer);
-    walked.status.copy_from(&status);
-    head
 }
 
 fn compare(seed: u64) {
@@ -148,19 +145,18 @@ fn compare(seed: u64) {
     let start = if rng.bool() { rng.u16(..) } else { u16::MAX - rng.u16(..40) };
 
     let file = MemoryFile::new(&[0; MEMORY as usize]);
-    let theirs = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY as usize)]).unwrap();
+    let theirs = &GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY as usize)]).unwrap();
     let data: Vec<_> = (DATA..MEMORY).map(|_| rng.u8(..)).collect();
-    let (free_slots, open) = ((0..size).collect(), VecDeque::new());
+    let (mapped, free_slots, open) = (&file.map(&[(0, MEMORY)]), (0..size).collect(), [].into());
     let mut driver =
-        Driver { ours: file, theirs: &theirs, rng, size, next_available: start, free_slots, open };
+        Driver { ours: file, mapped, theirs, rng, size, offered: start, free_slots, open };
     driver.write(DATA, &data);
     driver.write(AVAILABLE + 2, &start.to_le_bytes());
     driver.write(USED + 2, &start.to_le_bytes());
 
-    let memory = driver.ours.map(&[(0, MEMORY)]);
     let layout =
         Layout { size, descriptors: DESCRIPTORS, available: AVAILABLE, used: USED, event_index };
-    let mut ours = Virtqueue::new(&memory, layout).unwrap();
+    let mut ours = Virtqueue::new(mapped, layout).unwrap();
     let mut queue = Queue::new(size).unwrap();
     queue.try_set_desc_table_address(GuestAddress(DESCRIPTORS)).unwrap();
     queue.try_set_avail_ring_address(GuestAddress(AVAILABLE)).unwrap();
@@ -175,11 +171,11 @@ fn compare(seed: u64) {
         match driver.rng.u8(..16) {
             0..5 => (0..driver.rng.u16(1..=size.min(8))).for_each(|_| driver.post()),
             5..9 => {
-                let their_index = queue.avail_idx(&theirs, Acquire).unwrap().0;
+                let their_index = queue.avail_idx(theirs, Acquire).unwrap().0;
                 let pending = usize::from(their_index.wrapping_sub(queue.next_avail()));
                 assert_eq!(ours.refresh(), Ok(pending));
                 for _ in 0..driver.rng.usize(..=pending) {
-                    in_flight.push_back(serve_next(&mut ours, &memory, &mut queue, &mut driver));
+                    in_flight.push_back(driver.serve_next(&mut ours, &mut queue));
                 }
             }
             9..13 if !in_flight.is_empty() => {
@@ -187,25 +183,25 @@ fn compare(seed: u64) {
                 for head in in_flight.drain(..driver.rng.usize(1..=in_flight.len())) {
                     let written = driver.rng.u32(..);
                     ours.add_used(head, written);
-                    queue.add_used(&theirs, head, written).unwrap();
+                    queue.add_used(theirs, head, written).unwrap();
                     driver.free_slots.extend(driver.open.pop_front().unwrap());
                 }
                 // `virtio-queue` ignores the flag, which counts where there is no event index.
-                let is_needed = queue.needs_notification(&theirs).unwrap();
+                let is_needed = queue.needs_notification(theirs).unwrap();
                 assert_eq!(ours.publish(), is_needed && (event_index || !suppressed));
                 assert_eq!(ours.used_index(), queue.next_used());
             }
             9..14 => {
                 ours.want_kicks(true);
-                queue.enable_notification(&theirs).unwrap();
+                queue.enable_notification(theirs).unwrap();
             }
             14 => {
                 ours.want_kicks(false);
-                queue.disable_notification(&theirs).unwrap();
+                queue.disable_notification(theirs).unwrap();
             }
             _ => {
                 // A new process knows only the ring, and takes the unfinished requests again.
-                ours = Virtqueue::new(&memory, layout).unwrap();
+                ours = Virtqueue::new(mapped, layout).unwrap();
                 queue.set_next_avail(queue.next_used());
                 in_flight.clear();
             }

@@ -145,12 +145,9 @@ impl Script {
             SET_PROTOCOL_FEATURES, SET_VRING_ENABLE, GET_CONFIG, SET_CONFIG, GET_MAX_MEM_SLOTS,
             ADD_MEM_REG, REM_MEM_REG,
         ];
-        let mut script = Self {
-            memory_byte: input.below(2) as u8,
-            junk: (0..input.below(16)).map(|_| input.below(256) as u8).collect(),
-            steps: Vec::new(),
-            is_corrupt: false,
-        };
+        let memory_byte = input.below(2) as u8;
+        let junk = (0..input.below(16)).map(|_| input.below(256) as u8).collect();
+        let mut script = Self { memory_byte, junk, steps: Vec::new(), is_corrupt: false };
         if !input.once_in(8) {
             script.add(input, &[SET_PROTOCOL_FEATURES, SET_FEATURES, SET_MEM_TABLE], 0);
         }
@@ -222,10 +219,8 @@ impl Parent {
     fn connection(&self) -> PersistedConnection {
         let mut copy = Records::default();
         for (key, (value, fd)) in &self.0.lock().0 {
-            copy.0.insert(
-                key.clone(),
-                (value.clone(), fd.as_ref().map(|it| it.try_clone().unwrap())),
-            );
+            let fd = fd.as_ref().map(|fd| fd.try_clone().unwrap());
+            copy.0.insert(key.clone(), (value.clone(), fd));
         }
         PersistedConnection::take(&mut copy).expect("an open connection is on record")
     }

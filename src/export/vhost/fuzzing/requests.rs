@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use itertools::concat;
 use parking_lot::Mutex;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN as READ, VIRTIO_BLK_T_OUT as WRITE, *};
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_WRITE};
@@ -174,10 +175,8 @@ pub fn chain(input: &[u8]) {
         assert!(walked.is_ok_and(|walked| walked.defect.is_none()));
         let readable = std::iter::from_fn(|| chain.readable.read::<1>()).flatten();
         assert_eq!(readable.collect::<Vec<u8>>(), request.readable);
-        assert_eq!(
-            chain.writable.len(),
-            if request.kind == READ { request.range.len() } else { 0 }
-        );
+        let data_len = if request.kind == READ { request.range.len() } else { 0 };
+        assert_eq!(chain.writable.len(), data_len);
     }
 }
 
@@ -209,8 +208,7 @@ pub fn requests(input: &[u8]) {
     }
     assert_eq!(memory.read(USED + 2, 2), (requests.len() as u16).to_le_bytes());
     for (number, Request { head, kind, range, readable, writable }) in (0..).zip(requests) {
-        let mut got: Vec<_> =
-            writable.iter().flat_map(|it| memory.read(it.address, it.len)).collect();
+        let mut got = concat(writable.iter().map(|it| memory.read(it.address, it.len)));
         let used = [head.into(), got.len() as u32].map(u32::to_le_bytes).concat();
         assert_eq!((memory.read(USED + 4 + 8 * number, 8), got.pop()), (used, Some(0)));
         match kind {

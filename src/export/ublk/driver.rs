@@ -12,10 +12,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use io_uring::register::Restriction;
 use io_uring::squeue::{Entry128, EntryMarker};
 use io_uring::{Builder, IoUring, opcode, types};
+use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::abi::*;
-use super::lease::{Label, Lease};
+use super::lease::Lease;
 use super::nodes;
 use crate::text::quote::shown;
 use crate::text::throttled_log::warn_throttled;
@@ -35,37 +36,39 @@ const RECOVERY: u64 = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE;
 const OLDEST_KERNEL: (u32, u32) = (6, 12);
 
 pub struct Driver {
-    pub(super) control: Control,
+    pub lease: Lease,
+    /// For control commands.
+    ring: Mutex<IoUring<Entry128>>,
     /// The rings that no queue is using. No command is waiting in them.
-    pub(super) spare_rings: Mutex<Vec<IoUring>>,
+    pub spare_rings: Mutex<Vec<IoUring>>,
     /// What every new device asks for.
-    pub(super) flags: u64,
+    pub flags: u64,
     /// The host may swap to the disks, so a request must need no memory.
-    pub(super) locks_memory: bool,
+    pub locks_memory: bool,
 }
 
 impl Driver {
+    /// Enough to delete devices, but not to serve one.
+    fn without_queues(lease: Lease) -> Result<Self> {
+        let ring = Mutex::new(restricted_ring(&mut IoUring::builder(), 4)?);
+        Ok(Self { lease, ring, spare_rings: Mutex::default(), flags: 0, locks_memory: false })
+    }
+
     /// It must come before the seccomp filter.
     pub fn open(lease: Lease, locks_memory: bool) -> Result<Self> {
-        let control = Control::new(lease)?;
-        let features = control.exchange(UBLK_U_CMD_GET_FEATURES, ANY, 0u64).unwrap_or(0);
+        let driver = Self::without_queues(lease)?;
+        let features = driver.exchange(UBLK_U_CMD_GET_FEATURES, ANY, 0u64).unwrap_or(0);
         ensure!(
             features & RECOVERY == RECOVERY && kernel().is_none_or(|it| it >= OLDEST_KERNEL),
             "this kernel's ublk driver is too old for host disks: install Linux 6.12 or later"
         );
-        let rings =
-            (0..QUEUE_RINGS + RECOVERY_RINGS).map(|_| queue_ring()).collect::<Result<_>>()?;
+        let rings = (0..QUEUE_RINGS + RECOVERY_RINGS).map(|_| queue_ring());
         let flags = RECOVERY | features & UBLK_F_UPDATE_SIZE;
-        Ok(Self { control, spare_rings: Mutex::new(rings), flags, locks_memory })
-    }
-
-    /// Deletes the devices of daemons that are gone, and those of this one that are not `in_use`.
-    pub fn delete_strays(&self, in_use: &[PathBuf]) -> Result<()> {
-        self.control.delete_strays(in_use)
+        Ok(Self { spare_rings: Mutex::new(rings.try_collect()?), flags, locks_memory, ..driver })
     }
 
     /// Whether a new disk may have this many queues.
-    pub(super) fn check_room(&self, count: usize) -> Result<()> {
+    pub fn check_room(&self, count: usize) -> Result<()> {
         let spare = self.spare_rings.lock().len().saturating_sub(RECOVERY_RINGS);
         ensure!(
             count <= spare,
@@ -75,29 +78,11 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) fn take_rings(&self, count: u16) -> Result<Vec<IoUring>> {
+    pub fn take_rings(&self, count: u16) -> Result<Vec<IoUring>> {
         let mut rings = self.spare_rings.lock();
         let rest = rings.len().checked_sub(count.into());
         let rest = rest.context("failed tries have used up this process's rings: run `restart`")?;
         Ok(rings.split_off(rest))
-    }
-}
-
-fn kernel() -> Option<(u32, u32)> {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
-}
-
-/// Sends the driver's control commands.
-pub struct Control {
-    pub lease: Lease,
-    ring: Mutex<IoUring<Entry128>>,
-}
-
-impl Control {
-    fn new(lease: Lease) -> Result<Self> {
-        Ok(Self { lease, ring: Mutex::new(restricted_ring(&mut IoUring::builder(), 4)?) })
     }
 
     /// # Safety
@@ -156,12 +141,13 @@ impl Control {
         }
     }
 
-    fn delete_strays(&self, in_use: &[PathBuf]) -> Result<()> {
+    /// Deletes the devices of daemons that are gone, and those of this one that are not `in_use`.
+    pub fn delete_strays(&self, in_use: &[PathBuf]) -> Result<()> {
         for id in nodes::all_devices() {
             let node = nodes::block_node(id);
             // Another user's device may not even let itself be looked at.
             let Ok(Some(info)) = self.info(id) else { continue };
-            if !in_use.contains(&node) && self.lease.may_delete(Label(info.ublksrv_flags))? {
+            if !in_use.contains(&node) && self.lease.may_delete(info.ublksrv_flags)? {
                 let node = shown(&node);
                 log::warn!("{node} was left by a process that was killed, and is deleted");
                 self.delete(id).with_context(|| format!("cannot delete {node}"))?;
@@ -176,16 +162,22 @@ pub fn sweep() -> Result<()> {
     if nodes::all_devices().is_empty() {
         return Ok(());
     }
-    Control::new(Lease::take()?)?.delete_strays(&[])
+    Driver::without_queues(Lease::take()?)?.delete_strays(&[])
 }
 
 /// Sweeps until this process is ended. The kernel sends no event when a device's server dies.
 pub fn keep_sweeping() -> Result<()> {
-    let control = Control::new(Lease::take()?)?;
+    let driver = Driver::without_queues(Lease::take()?)?;
     loop {
-        control.delete_strays(&[]).unwrap_or_else(|error| warn_throttled!("{error:#}"));
+        driver.delete_strays(&[]).unwrap_or_else(|error| warn_throttled!("{error:#}"));
         std::thread::sleep(Duration::from_secs(2));
     }
+}
+
+fn kernel() -> Option<(u32, u32)> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 fn queue_ring() -> Result<IoUring> {
