@@ -15,7 +15,7 @@
 //! and confinement belong to the `vhost-user-vram` command. Messages go to the `log` crate.
 
 // Without the command, what only the daemon uses is left for the linker to drop.
-#![cfg_attr(not(feature = "command"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "command"), allow(unused, irrefutable_let_patterns))]
 
 mod api;
 #[cfg(feature = "command")]

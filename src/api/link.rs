@@ -1,19 +1,19 @@
 //! The messages between the two processes.
 //!
-//! An upgrade replaces the child first, and the parents of formats 1 and 2 never. So every later
-//! child must speak this to an old parent. That is why the parent only keeps records and passes commands on, without reading either.
+//! An upgrade replaces the child (the serving process) first, and never replaces a parent of
+//! version 0.1 or 0.2. So every later child must speak this protocol to an old parent. For that
+//! reason the parent stores records and passes commands on without interpreting either.
 
-use std::io::ErrorKind;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 
-use anyhow::{Context, Result, anyhow};
-use parking_lot::{Condvar, Mutex};
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::replies::Restarted;
 use crate::records::{Persistence, Records};
 use crate::sys::packet::Packets;
 use crate::sys::{spawn, systemd};
@@ -32,20 +32,22 @@ pub const LEASE_KEY: &str = "lease";
 pub const VERSION_KEY: &str = "version";
 /// Words that the parent passes to `--can-take` after the version: the devices in use.
 pub const NEEDS_KEY: &str = "needs";
-/// The daemon's own settings. A parent of format 1 lists the first disks in it too.
+/// The daemon's own settings. A parent of version 0.1 lists the first disks in it too.
 pub const CONFIG_KEY: &str = "config";
 /// The disks that the first child is to make, a record each, since a message's size is limited.
 pub const FIRST_DISKS_KEY: &str = "first-disks";
 /// The file broker's lasting grants. A child is sent this record only the first time that it asks.
 pub const GRANTS_KEY: &str = "grants";
-/// It stands from a start until a child has made the first disks, and has the `control` setting.
+/// The `control` setting. It exists from a start until a child has made the first disks.
 pub const START_KEY: &str = "start";
-/// The socket on which each later parent sends a new socket for calls. It comes with the grants.
+/// The socket on which each later parent sends a new socket for calls. It is sent with the grants.
 pub const LIFELINE_KEY: &str = "lifeline";
 /// A signal has come, and the daemon is to end once no guest needs it.
 pub const DEFERRED_STOP_KEY: &str = "deferred-stop";
 /// All data is in files, and the next child is to stow the records too.
 pub const STOW_KEY: &str = "stow";
+/// The folder of records that has a folder for each disk.
+pub const DISKS_KEY: &str = "disk";
 pub const METRICS_KEY: &str = "metrics";
 /// The parent's count of children that have ended, and why the last one did.
 pub const HISTORY_KEY: &str = "history";
@@ -54,17 +56,17 @@ pub const HISTORY_KEY: &str = "history";
 #[serde(rename_all = "kebab-case")]
 pub struct History {
     pub restarts: u64,
+    /// Why the last child ended, in words.
     pub last_restart: Option<String>,
+    /// Parents of versions 0.1 and 0.2 record only the words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
 }
 
-/// What a child says as it makes way for a `restart`.
+// What a child says when it leaves on purpose. Old parents know these words, so they cannot change.
 pub const RESTART_ASKED: &str = "a restart was asked for";
-/// What a child says as it makes way after a `park`.
 pub const DISKS_PARKED: &str = "the disks are parked, so the GPU's driver is unloaded";
-
-/// What a child says as it makes way after a `reload`.
 pub const SETTINGS_CHANGED: &str = "the settings of a disk have changed";
-/// What a child says as it leaves the records to be stowed.
 pub const DISKS_STOWED: &str = "the disks are being put away for their guests";
 
 /// What a stop does with a disk that a guest needs, and that has no `--save-on-exit`.
@@ -92,7 +94,8 @@ impl Manner {
 }
 
 /// Why a serving process ended.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Reason {
     /// An upgrade, or another `restart`.
     Requested,
@@ -102,16 +105,17 @@ pub enum Reason {
     Failed,
 }
 
-impl History {
-    /// This reads the text, since that is all that a parent of format 1 keeps. A parent that kills
-    /// a child itself gives its own reason, which is a failure.
-    pub fn last_reason(&self) -> Option<Reason> {
-        Some(match self.last_restart.as_deref()? {
-            RESTART_ASKED | DISKS_PARKED | DISKS_STOWED | SETTINGS_CHANGED => Reason::Requested,
-            why if why.contains("(SIGKILL)") => Reason::Killed,
-            _ => Reason::Failed,
-        })
-    }
+/// The result of `restart`. A serving process gives the first two fields, and its parent the others.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct Restarted {
+    pub version: String,
+    pub pid: u32,
+    /// `None` if the parent is too old to be replaced.
+    pub parent_pid: Option<u32>,
+    pub control: Option<PathBuf>,
+    /// Why the parent has kept its old settings.
+    pub not_applied: Option<String>,
 }
 
 /// From the child. Each is answered before the next is sent.
@@ -139,14 +143,13 @@ pub enum Call {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum News {
-    /// The status of a disk that it has made. Only the first child of a start says this, and its parent is
-    /// of the same release.
+    /// The status of a new disk. Only a start's first child sends it, to a parent of its release.
     Introducing(Value),
     /// It serves.
     Ready(Restarted),
     /// It is about to exit for this reason.
     Leaving(String),
-    /// It cannot retire, and serves on.
+    /// It cannot detach, and serves on.
     Staying(String),
     /// It cannot shut down without losing data, and serves on.
     NotStopped,
@@ -167,97 +170,84 @@ pub enum Answer {
 #[serde(rename_all = "kebab-case")]
 pub enum Order {
     Command(Value),
-    Retire,
-    /// A parent of format 1 or 2 has had a signal. It takes no command from then on.
+    /// Exit, and leave the disks and connections to the next child.
+    #[serde(rename = "retire")]
+    Detach,
+    /// A parent of version 0.1 or 0.2 has had a signal. It takes no command from then on.
     Shutdown,
     Stop(Manner),
 }
 
-/// What has come over the lifeline.
-#[derive(Default)]
-struct Successor {
-    /// The socket for calls to the newest parent.
-    calls: Option<Packets>,
-    /// Somebody holds the lifeline's other end, so another parent may come.
-    may_come: bool,
-}
+#[allow(non_upper_case_globals)] // SHIM
+impl Order {
+    pub const Retire: Self = Self::Detach;
+} // SHIM
 
-/// The child's end.
-pub struct Parent {
+/// The child's end of the link.
+pub struct Parent(Mutex<Sockets>);
+
+struct Sockets {
     /// `None` once the parent has gone for good.
-    calls: Mutex<Option<Packets>>,
-    successor: Arc<(Mutex<Successor>, Condvar)>,
+    calls: Option<Packets>,
+    /// The sockets of later parents, as they come over the lifeline.
+    successors: Option<Receiver<Packets>>,
 }
 
-/// The parent has gone, and may or may not have carried the call out.
+/// The parent may or may not have carried the call out.
+#[derive(Debug, thiserror::Error)]
+#[error("the parent process has gone")]
 struct Gone;
 
 impl Parent {
     pub fn new(socket: Packets) -> Self {
-        Self { calls: Mutex::new(Some(socket)), successor: Arc::default() }
+        Self(Mutex::new(Sockets { calls: Some(socket), successors: None }))
     }
 
-    /// From now on a call whose parent dies waits for the next parent, and is made again.
+    /// After this, a call whose parent dies waits for the next parent, and is made again. The wait
+    /// ends once nobody holds the other end of `lifeline`.
     pub fn hold_lifeline(&self, lifeline: Packets) -> Result<()> {
-        let successor = self.successor.clone();
-        successor.0.lock().may_come = true;
+        let (sender, successors) = mpsc::channel();
+        self.0.lock().successors = Some(successors);
         spawn("lifeline", move || {
-            let (state, changed) = &*successor;
             while let Some(packet) = lifeline.receive_packet::<()>() {
                 if packet.lost_fd {
                     // No call could ever reach the new parent, which starts another process.
                     crate::sys::process::exit_now(1);
                 }
-                state.lock().calls = packet.fd.map(Packets);
-                changed.notify_all();
+                let _ = packet.fd.map(|fd| sender.send(Packets(fd)));
             }
-            state.lock().may_come = false;
-            changed.notify_all();
         })?;
         Ok(())
     }
 
     /// False once a call has found the parent gone for good.
     pub fn is_there(&self) -> bool {
-        self.calls.lock().is_some()
+        self.0.lock().calls.is_some()
     }
 
-    fn await_successor(&self) -> Option<Packets> {
-        let (state, changed) = &*self.successor;
-        let mut state = state.lock();
-        changed.wait_while(&mut state, |it| it.calls.is_none() && it.may_come);
-        state.calls.take()
-    }
-
-    fn call(
-        &self,
-        call: &Call,
-        fd: Option<BorrowedFd<'_>>,
-        records: &mut Records,
-    ) -> Result<Result<Option<OwnedFd>>, Gone> {
-        let mut calls = self.calls.lock();
+    /// Returns the records and the descriptor that came with the answer.
+    fn call(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result<(Records, Option<OwnedFd>)> {
+        let Sockets { calls, successors } = &mut *self.0.lock();
         loop {
-            match exchange(calls.as_ref().ok_or(Gone)?, call, fd, records) {
-                Ok(outcome) => return Ok(outcome),
-                Err(Gone) => *calls = self.await_successor(),
+            match exchange(calls.as_ref().ok_or(Gone)?, call, fd) {
+                Err(error) if error.is::<Gone>() => {}
+                outcome => return outcome,
             }
+            *calls =
+                successors.as_ref().and_then(|it| it.try_iter().last().or_else(|| it.recv().ok()));
         }
-    }
-
-    /// For a call that is of no use without its answer.
-    fn ask(&self, call: &Call, records: &mut Records) -> Result<Option<OwnedFd>> {
-        self.call(call, None, records).ok().context("the parent process has gone")?
     }
 
     /// With no parent no process comes after this one, so there is nothing to record.
     fn record(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result<()> {
-        self.call(call, fd, &mut Records::default()).unwrap_or(Ok(None)).map(drop)
+        match self.call(call, fd) {
+            Err(error) if !error.is::<Gone>() => Err(error),
+            _ => Ok(()),
+        }
     }
 
     pub fn records(&self) -> Result<Records> {
-        let mut records = Records::default();
-        self.ask(&Call::Records, &mut records)?;
-        Ok(records)
+        Ok(self.call(&Call::Records, None)?.0)
     }
 
     pub fn listen(
@@ -266,8 +256,7 @@ impl Parent {
         path: Option<PathBuf>,
         group: Option<String>,
     ) -> Result<OwnedFd> {
-        self.ask(&Call::Listen { key, path, group }, &mut Records::default())?
-            .context("no socket came")
+        self.call(&Call::Listen { key, path, group }, None)?.1.context("no socket came")
     }
 
     pub fn tell(&self, news: News) {
@@ -279,26 +268,17 @@ fn exchange(
     socket: &Packets,
     call: &Call,
     fd: Option<BorrowedFd<'_>>,
-    records: &mut Records,
-) -> Result<Result<Option<OwnedFd>>, Gone> {
+) -> Result<(Records, Option<OwnedFd>)> {
     match socket.send(call, fd) {
-        Ok(()) => {}
-        Err(error)
-            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
-        {
-            return Err(Gone);
-        }
-        Err(error) => return Ok(Err(error.into())),
+        Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => bail!(Gone),
+        sent => sent?,
     }
+    let mut records = Records::default();
     loop {
-        match socket.receive() {
-            Ok(Some((Answer::Record { key, value }, fd))) => {
-                drop(records.0.insert(key, (value, fd)))
-            }
-            Ok(Some((Answer::Done, fd))) => return Ok(Ok(fd)),
-            Ok(Some((Answer::Failed(why), _))) => return Ok(Err(anyhow!(why))),
-            Ok(None) => return Err(Gone),
-            Err(error) => return Ok(Err(error.into())),
+        match socket.receive()?.ok_or(Gone)? {
+            (Answer::Record { key, value }, fd) => drop(records.0.insert(key, (value, fd))),
+            (Answer::Done, fd) => return Ok((records, fd)),
+            (Answer::Failed(why), _) => bail!(why),
         }
     }
 }

@@ -1,20 +1,16 @@
-//! The control protocol: one line of JSON in; lines of progress and then one result out.
+//! What the daemon's processes and its clients say to each other.
+//!
+//! A control client sends one line of JSON, and gets lines of progress and then one result.
 
-mod client;
-mod errors;
+mod connection;
 pub mod link;
-mod replies;
-mod requests;
-mod serving;
+mod messages;
+mod note;
+mod settings;
 pub mod status;
 
-pub use self::client::{Call, News, call};
-pub use self::errors::{ErrorCode, Failure};
-pub use self::replies::{
-    Done, HandedOver, Moved, ParkingCost, Reloaded, Resized, Response, Restarted, Saved, Stopped,
-    Streamed,
-};
-pub use self::requests::{HandOverAction, Request, parse};
-pub use self::serving::{
-    OtherUsers, fetch_file, finish, has_hung_up, is_owner, progress_to, read_request, tell_stage,
-};
+pub use self::connection::*;
+pub use self::link::Restarted;
+pub use self::messages::*;
+pub use self::note::{Description, GuestNote};
+pub use self::settings::{Changeable, DaemonRecord, DiskSpec, Layout, fixed_settings};

@@ -1,5 +1,6 @@
-//! The settings of one disk.
+//! The settings of one disk, as the user has typed them, and the rules that they must follow.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -8,12 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use super::lenient;
 use crate::device::{Engine, Spec};
-use crate::disk::{Limits, Poll};
+use crate::disk::Poll;
 use crate::export::blk::{MAX_QUEUES, SERIAL_LEN};
 use crate::store::{Blueprint, MIN_MEMORY_LIMIT, Share};
 use crate::sys::cpus::{self, CpuList};
+use crate::sys::new_file::folder_of;
 use crate::sys::socket;
-use crate::text::quote::quoted;
+use crate::text::quote::{quoted, shown};
 use crate::text::size::{GIB, KIB, Size};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -155,8 +157,10 @@ impl Default for DiskConfig {
 
 /// The guest's swap rule (`examples/guest-swap`) takes each disk whose serial starts with this.
 pub const SWAP_SERIAL: &str = "vram-swap";
-/// As long as the longest path of a socket, from which a name may be taken.
+/// A name may be taken from a socket's path, which can be this long.
 const LONGEST_NAME: usize = 107;
+/// Up to this size, a bare number is more likely to mean megabytes or gigabytes than bytes.
+const TINY: Size = Size(128 * KIB);
 
 pub fn fit_for_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.".contains(c)
@@ -180,23 +184,25 @@ pub fn is_marked_as_swap(name: &str, serial: &str, has_image: bool) -> bool {
     name == "swap" || (serial.starts_with(SWAP_SERIAL) && !(is_another_word && has_image))
 }
 
+/// Whether `path` lies directly in a folder like /tmp.
+fn is_in_public_folder(path: &Path) -> bool {
+    let sticky_and_open = libc::S_ISVTX | libc::S_IWOTH;
+    folder_of(path).metadata().is_ok_and(|it| it.mode() & sticky_and_open == sticky_and_open)
+}
+
 impl DiskConfig {
     pub fn name(&self) -> String {
-        if let Some(name) = &self.name {
-            return name.clone();
-        }
-        match self.socket_path.as_deref().and_then(Path::file_stem) {
-            Some(stem) => stem.to_string_lossy().replace(|c| !fit_for_name(c), "_"),
-            None => "disk".into(),
+        match (&self.name, self.socket_path.as_deref().and_then(Path::file_stem)) {
+            (Some(name), _) => name.clone(),
+            (None, Some(stem)) => stem.to_string_lossy().replace(|c| !fit_for_name(c), "_"),
+            (None, None) => "disk".into(),
         }
     }
 
     pub fn serial(&self) -> String {
-        if let Some(serial) = &self.serial {
-            return serial.clone();
-        }
         let by_name = serial_for(&self.name());
-        if self.swap && !by_name.starts_with(SWAP_SERIAL) { SWAP_SERIAL.into() } else { by_name }
+        let needs_swap_serial = self.swap && !by_name.starts_with(SWAP_SERIAL);
+        self.serial.clone().unwrap_or(if needs_swap_serial { SWAP_SERIAL.into() } else { by_name })
     }
 
     pub fn is_swap(&self) -> bool {
@@ -204,9 +210,9 @@ impl DiskConfig {
         self.swap || is_marked_as_swap(&self.name(), &self.serial(), has_image)
     }
 
-    /// Whether it sets room aside in the state folder, since it names no other.
-    pub(super) fn needs_state_folder(&self) -> bool {
-        self.is_swap() && (self.thin || self.compress) && !matches!(self.spill, Some(Spec::File(_)))
+    /// All devices that the settings name, the spill among them.
+    pub fn devices(&self) -> impl Iterator<Item = &Spec> {
+        self.device.iter().map(|share| &share.device).chain(&self.spill)
     }
 
     pub fn block_size(&self) -> u64 {
@@ -217,7 +223,7 @@ impl DiskConfig {
         !self.device.is_empty() && self.device.iter().all(|share| share.size.is_some())
     }
 
-    /// The volume that these settings ask for, when it starts from an image of `image_len` bytes.
+    /// The store that these settings ask for, when it starts from an image of `image_len` bytes.
     pub fn blueprint(&self, image_len: Option<u64>, parked_on: Option<Spec>) -> Blueprint {
         let mut shares = self.device.clone();
         if shares.is_empty() {
@@ -243,16 +249,10 @@ impl DiskConfig {
         }
     }
 
-    pub fn limits(&self) -> Limits {
-        Limits { iops: self.max_iops, bandwidth: self.max_bandwidth.0 }
-    }
-
     /// Makes relative paths relative to `folder`.
     pub fn anchor(&mut self, folder: &Path) {
-        for path in
-            [&mut self.socket_path, &mut self.load, &mut self.save_on_exit].into_iter().flatten()
-        {
-            *path = folder.join(&path);
+        for path in [&mut self.socket_path, &mut self.load, &mut self.save_on_exit] {
+            *path = path.take().map(|path| folder.join(path));
         }
         for spec in self.device.iter_mut().map(|share| &mut share.device).chain(&mut self.spill) {
             spec.anchor(folder);
@@ -261,18 +261,16 @@ impl DiskConfig {
 
     pub fn validate(&self) -> Result<()> {
         let name = self.name();
-        if let Some(unfit) = name.chars().find(|&c| !fit_for_name(c)) {
+        let (len, unfit) = (name.len(), name.chars().find(|&c| !fit_for_name(c)));
+        let name = quoted(&name);
+        if let Some(c) = unfit.map(|c| quoted(&c.to_string())) {
             bail!(
-                "the name {} has {} in it: use only a to z, A to Z, digits, '-', '_' and '.'",
-                quoted(&name),
-                quoted(&unfit.to_string())
+                "the name {name} has {c} in it: use only a to z, A to Z, digits, '-', '_' and '.'"
             );
         }
         ensure!(
-            (1..=LONGEST_NAME).contains(&name.len()),
-            "the name {} must have 1 to {LONGEST_NAME} characters, not {}",
-            quoted(&name),
-            name.len()
+            (1..=LONGEST_NAME).contains(&len),
+            "the name {name} must have 1 to {LONGEST_NAME} characters, not {len}"
         );
         let serial = self.serial();
         ensure!(
@@ -280,29 +278,22 @@ impl DiskConfig {
             "the serial {} must be at most {SERIAL_LEN} printable ASCII characters",
             quoted(&serial)
         );
-        let stripe = self.stripe_size.0;
         ensure!(matches!(self.block_size(), 512 | 4096), "the block size must be 512 or 4096");
+        let (queues, stripe) = (self.num_queues, self.stripe_size);
+        ensure!(matches!(queues, 1..=MAX_QUEUES), "the number of queues must be 1 to {MAX_QUEUES}");
         ensure!(
-            (1..=MAX_QUEUES).contains(&self.num_queues),
-            "the number of queues must be 1 to {MAX_QUEUES}"
-        );
-        ensure!(
-            stripe.is_power_of_two() && (4 * KIB..=GIB).contains(&stripe),
-            "the stripe size must be a power of two from 4K to 1G, not {}",
-            self.stripe_size
+            stripe.0.is_power_of_two() && (4 * KIB..=GIB).contains(&stripe.0),
+            "the stripe size must be a power of two from 4K to 1G, not {stripe}"
         );
         ensure!(self.device.len() <= 64, "a disk has at most 64 devices");
         ensure!(
             !self.compress || self.block_size() == 4096,
             "a compressed disk has blocks of 4096 bytes: leave --block-size out"
         );
-        let takes_memory_as_needed = self.thin || self.compress;
-        ensure!(
-            takes_memory_as_needed || self.spill.is_none(),
-            "--spill needs --thin or --compress"
-        );
+        let grows = self.thin || self.compress;
+        ensure!(grows || self.spill.is_none(), "--spill needs --thin or --compress");
         if let Some(limit) = self.memory_limit {
-            ensure!(takes_memory_as_needed, "--memory-limit needs --thin or --compress");
+            ensure!(grows, "--memory-limit needs --thin or --compress");
             ensure!(
                 limit >= MIN_MEMORY_LIMIT,
                 "the memory limit must be at least {MIN_MEMORY_LIMIT}, not {limit} (sizes take \
@@ -321,5 +312,88 @@ impl DiskConfig {
             ensure!(cpus::allowed(cpu), "CPU {cpu} is not available to this process");
         }
         Ok(())
+    }
+
+    /// Checks that the disk is of the kind that a daemon serves.
+    pub fn validate_for(&self, daemon_serves_host: bool) -> Result<()> {
+        ensure!(
+            self.ublk || !daemon_serves_host,
+            "a daemon of host disks (see --host-disks) has rights that no guest may come near: give \
+             --ublk, or add a VM's disk to another daemon, such as the service vhost-user-vram"
+        );
+        ensure!(
+            !self.ublk || daemon_serves_host,
+            "a daemon of VMs' disks is kept from root and io_uring, which a host disk needs: give \
+             --ublk disks a daemon of their own, such as the service vhost-user-vram-host, and name \
+             it with --control"
+        );
+        let only_for_guests = [
+            ("--socket-path", self.socket_path.is_some()),
+            ("--socket-group", self.socket_group.is_some()),
+            ("--wipe-on-disconnect", self.wipe_on_disconnect),
+            ("--migratable", self.migratable),
+        ];
+        if let Some((flag, _)) = only_for_guests.iter().find(|(_, is_set)| *is_set && self.ublk) {
+            bail!("{flag} is for a VM's disk: leave it out with --ublk");
+        }
+        let name = self.name();
+        ensure!(
+            !self.ublk || !matches!(name.as_str(), "." | ".."),
+            "the name '{name}' cannot be that of a link in /dev: choose another"
+        );
+        Ok(())
+    }
+
+    /// Warns of settings that are allowed but seldom meant, and says what to write instead.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let sizes = self.size.into_iter().chain(self.device.iter().filter_map(|share| share.size));
+        for size @ Size(bytes) in sizes.filter(|&size| size <= TINY) {
+            warnings.push(format!(
+                "a size of {bytes} is only {size}, since a number with no unit is in bytes: did \
+                 you mean {bytes}M?"
+            ));
+        }
+        let serial = self.serial();
+        let is_accidental = self.serial.is_none() && !self.swap && self.name() != "swap";
+        if is_accidental && self.is_swap() && !self.ublk {
+            warnings.push(format!(
+                "its name gives it the serial '{serial}', so it is a swap disk, and each VM that \
+                 boots finds it blank: add --swap to confirm that, or choose another --serial"
+            ));
+        }
+        if let Some(path) = self.socket_path.as_deref().filter(|path| is_in_public_folder(path)) {
+            warnings.push(format!(
+                "any user can make {} while this daemon is not running, and a VM would give that \
+                 user its memory: put the socket in a private folder, such as $XDG_RUNTIME_DIR",
+                shown(path)
+            ));
+        }
+        warnings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_trap_gets_one_warning_and_sound_settings_get_none() {
+        for (settings, expected) in [
+            ("size = 4096", Some("did you mean 4096M?")),
+            ("device = 'ram=8192'", Some("is only 8 KiB")),
+            ("name = 'swapfiles'", Some("finds it blank")),
+            ("name = 'swapfiles'\nsave-on-exit = 'image'", None),
+            ("name = 'swap2'\nswap = true", None),
+            ("socket-path = 'swap.sock'", None),
+            ("socket-path = '/tmp/vram.sock'", Some("a private folder")),
+            ("serial = 'vram-swap1'\nthin = true", None),
+            ("name = 'swap'\nserial = 'vram-swap'\nsize = '1M'", None),
+            ("disk = 'swap'\nserial = 'data'\nthin = true", None),
+        ] {
+            let warnings = toml::from_str::<DiskConfig>(settings).unwrap().warnings();
+            assert_eq!(warnings.len(), usize::from(expected.is_some()), "{settings}");
+            assert!(warnings.concat().contains(expected.unwrap_or_default()), "{warnings:?}");
+        }
     }
 }

@@ -4,50 +4,41 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 
-use super::daemon::Config;
-use crate::text::quote::{abridged, is_invisible, shown};
+use crate::text::quote::{abridged, is_invisible};
 use crate::text::size::{MIB, Size};
 
 /// A parser's message may quote any amount of the file.
 const LONGEST_MESSAGE: usize = 800;
-/// It holds thousands of disks. Parsing can take 80 times a file's size in memory, and for `reload`
+/// Enough for thousands of disks. Parsing can take 80 times a file's size in memory, and for `reload`
 /// it is the serving process that parses.
 const LARGEST_FILE: Size = Size(MIB);
 const LONGEST_LINE: usize = 100;
 
-impl Config {
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::read_from(File::open(path).with_context(|| shown(path))?, path)
-    }
-
-    /// Reads a file that was opened at `path`. Relative paths in it are relative to its folder.
-    pub fn read_from(file: File, path: &Path) -> Result<Self> {
-        let read = || {
-            let mut config: Self = read_toml(file)?;
-            let path = std::path::absolute(path)?;
-            let folder = path.parent().unwrap_or(&path);
-            config.anchor(folder);
-            for (number, disk) in (1..).zip(&mut config.disk) {
-                ensure!(
-                    disk.socket_path.is_some() || disk.ublk,
-                    "[[disk]] number {number} has no socket-path, nor ublk = true"
-                );
-                disk.anchor(folder);
-                if let Some(defaults) = &config.defaults {
-                    defaults.apply(disk);
-                }
-            }
-            Ok(config)
-        };
-        read().with_context(|| shown(path))
-    }
+/// Reads the TOML file at `path`. An error names the line and the cause, but not the path.
+pub fn read_toml<T: DeserializeOwned>(path: impl TomlSource) -> Result<T> {
+    // SHIM: path: &Path
+    parse_file(path.open()?) // SHIM: File::open(path)?
 }
 
-/// The text is UTF-8, or what its byte-order mark says. An error is one line that names the cause.
-pub fn read_toml<T: DeserializeOwned>(file: impl Read) -> Result<T> {
+pub trait TomlSource {
+    fn open(self) -> std::io::Result<File>;
+} // SHIM
+impl TomlSource for &Path {
+    fn open(self) -> std::io::Result<File> {
+        File::open(self)
+    }
+} // SHIM
+impl TomlSource for File {
+    fn open(self) -> std::io::Result<File> {
+        Ok(self)
+    }
+} // SHIM
+
+/// The text is UTF-8, or what its byte-order mark says.
+pub(super) fn parse_file<T: DeserializeOwned>(file: impl Read) -> Result<T> {
     let mut bytes = Vec::new();
     file.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes)?;
     ensure!(
@@ -102,16 +93,15 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
         } else {
             plain_cause(line, rest).unwrap_or(message)
         };
-        anyhow!(
-            "line {number} (`{}`): {cause}",
-            abridged(line.trim_matches([' ', '\t']), LONGEST_LINE)
-        )
+        let line = abridged(line.trim_matches([' ', '\t']), LONGEST_LINE);
+        anyhow!("line {number} (`{line}`): {cause}")
     })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Config;
     use crate::text::size::GIB;
 
     fn complaint(text: &str) -> String {
@@ -124,7 +114,7 @@ mod tests {
             "\u{feff}[[disk]]\r\nsize = '1.5 GB'\r\ndevice = 'cuda:0=1G'\r\nblock-size = 4096\r\n";
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &utf16] {
-            let disk = &read_toml::<Config>(bytes).unwrap().disk[0];
+            let disk = &parse_file::<Config>(bytes).unwrap().disk[0];
             assert_eq!((disk.size, disk.block_size()), (Some(Size(GIB * 3 / 2)), 4096));
             assert_eq!(disk.device, ["cuda:0=1G".parse().unwrap()]);
             assert_eq!((disk.num_queues, disk.pin_limit), (64, Size(8 * GIB)));
@@ -133,7 +123,7 @@ mod tests {
 
     #[test]
     fn another_encoding_is_named_as_the_cause() {
-        let complaint = |bytes: &[u8]| read_toml::<Config>(bytes).unwrap_err().to_string();
+        let complaint = |bytes: &[u8]| parse_file::<Config>(bytes).unwrap_err().to_string();
         assert!(complaint(b"[[disk]]\n# \xe9t\xe9\n").starts_with("line 2 is not UTF-8"));
         for text in ["[[disk]]\n", "# Disks\n", "control = 'a'\n"] {
             let unmarked: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -143,17 +133,13 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named_with_its_line() {
-        assert!(
-            complaint("[[disk]]\n\nszie = '1G'")
-                .starts_with("line 3 (`szie = '1G'`): unknown field `szie`")
-        );
-        assert!(
-            complaint("[[disk]]\nsize = '1Q'")
-                .starts_with("line 2 (`size = '1Q'`): '1Q' is not a size")
-        );
-        assert!(complaint("[[disk]]\ndevice = ['ram', 'gpu']").contains("'gpu' is not a device"));
-        assert!(complaint("[[disk]]\ncontrol-group = 'kvm'").contains("belongs at the top"));
-        assert!(complaint("[[disk]]\nsize = 4G").starts_with("line 2"));
+        for (text, start) in [
+            ("[[disk]]\n\nszie = '1G'", "line 3 (`szie = '1G'`): unknown field `szie`"),
+            ("[[disk]]\nsize = '1Q'", "line 2 (`size = '1Q'`): '1Q' is not a size"),
+            ("[[disk]]\nsize = 4G", "line 2"),
+        ] {
+            assert!(complaint(text).starts_with(start), "{text:?}: {}", complaint(text));
+        }
     }
 
     #[test]
@@ -168,6 +154,8 @@ mod tests {
     #[test]
     fn a_common_slip_gets_its_cause_in_plain_words() {
         for (text, cause) in [
+            ("[[disk]]\ndevice = ['ram', 'gpu']", "'gpu' is not a device"),
+            ("[[disk]]\ncontrol-group = 'kvm'", "belongs at the top"),
             ("[disk]\nsize = '1G'", "[[disk]], in double brackets"),
             ("[disk.swap]\nsize = '1G'", "[[disk]], in double brackets"),
             ("[[disk]]\nsize\u{a0}= '1G'", "no-break space"),

@@ -1,6 +1,5 @@
 //! Values as people write them in a config file: a number or a switch may be in quotes.
 
-use std::fmt::Display;
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, de};
@@ -18,26 +17,23 @@ enum Scalar {
     Text(String),
 }
 
-fn parsed<'de, D: Deserializer<'de>, T: FromStr>(
-    deserializer: D,
-    expected: impl Display,
-) -> Result<T, D::Error> {
-    let text = match Scalar::deserialize(deserializer)? {
+fn parsed<T: FromStr, E: de::Error>(value: Scalar, expected: &str) -> Result<T, E> {
+    let text = match value {
         Scalar::Switch(on) => on.to_string(),
         Scalar::Whole(number) => number.to_string(),
         Scalar::Other(number) => number.to_string(),
         Scalar::Text(text) => text,
     };
-    let wrong = |_| de::Error::custom(format!("{} is not {expected}", quoted(&text)));
+    let wrong = |_| E::custom(format!("{} is not {expected}", quoted(&text)));
     text.trim().to_ascii_lowercase().parse().map_err(wrong)
 }
 
 pub fn number<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<T, D::Error> {
-    parsed(deserializer, "a whole number that fits this setting, like 16")
+    parsed(Scalar::deserialize(deserializer)?, "a whole number that fits this setting, like 16")
 }
 
 pub fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-    parsed(deserializer, "true or false")
+    parsed(Scalar::deserialize(deserializer)?, "true or false")
 }
 
 pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Share>, D::Error> {

@@ -1,13 +1,261 @@
-//! Settings. One definition serves the flags, the config file and the control protocol.
+//! Settings as users type them. One definition serves flags, the config file and control requests.
 
-mod advice;
-mod daemon;
 mod disk;
 mod file;
-mod host;
 pub mod lenient;
 
-pub use self::daemon::{Config, Defaults, Seccomp};
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::device::{Spec, catalog};
+use crate::disk::Poll;
+use crate::store::{Share, check_size};
+use crate::sys::cpus::CpuList;
+use crate::sys::new_file::folder_of;
+use crate::sys::{socket, state_folder};
+use crate::text::quote::{quoted, shown};
+
 pub use self::disk::{DiskConfig, PinMode, fit_for_name, is_marked_as_swap};
-#[cfg(feature = "command")]
 pub use self::file::read_toml;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Seccomp {
+    /// Refuse system calls that serving does not need
+    #[default]
+    On,
+    /// Allow them, and have the kernel log each
+    Log,
+    Off,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+#[command(next_help_heading = "Daemon")]
+pub struct Config {
+    /// Where to open the control socket [default: $VHOST_USER_VRAM_CONTROL, or in the user's
+    /// runtime folder]
+    #[arg(long, value_name = "PATH")]
+    pub control: Option<PathBuf>,
+    /// Let this group look, park and unpark, and nothing else
+    #[arg(long, value_name = "GROUP")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_group: Option<String>,
+    /// Where `park` puts the data, such as file:/var/tmp [default: ram]
+    #[arg(long, value_name = "SPEC")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub park_to: Option<Spec>,
+    /// Serve Prometheus metrics at this address, such as 127.0.0.1:9477
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics: Option<String>,
+    /// The serving process's system call filter [default: on]
+    #[arg(long, value_name = "MODE")]
+    pub seccomp: Option<Seccomp>,
+    /// Keep the daemon's own memory from being swapped; guests' memory is not locked
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch")]
+    pub lock_memory: bool,
+    /// Serve disks to this host, and none to VMs; a first disk with --ublk implies it
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub host_disks: bool,
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defaults: Option<Defaults>,
+    #[arg(skip)]
+    pub disk: Vec<DiskConfig>,
+}
+
+/// What a disk gets if it does not say otherwise, whether it is in the file or is added later.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Defaults {
+    pub socket_group: Option<String>,
+    #[serde(deserialize_with = "lenient::one_or_many")]
+    pub device: Vec<Share>,
+    pub cpus: Option<CpuList>,
+    pub poll: Option<Poll>,
+}
+
+impl Defaults {
+    /// For a daemon that states none: the socket group that all of its first disks have.
+    pub fn implied_by<'a>(groups: impl IntoIterator<Item = &'a Option<String>>) -> Self {
+        let common = groups.into_iter().all_equal_value().ok();
+        Self { socket_group: common.cloned().flatten(), ..Self::default() }
+    }
+
+    pub fn apply(&self, disk: &mut DiskConfig) {
+        if !disk.ublk {
+            disk.socket_group = disk.socket_group.take().or(self.socket_group.clone());
+        }
+        disk.cpus = disk.cpus.take().or(self.cpus.clone());
+        disk.poll = disk.poll.or(self.poll);
+        if disk.device.is_empty() {
+            disk.device = self.device.clone();
+        }
+    }
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::read_from(File::open(path).with_context(|| shown(path))?, path)
+    }
+
+    /// Reads a file that was opened at `path`. Relative paths in it are relative to its folder.
+    pub fn read_from(file: File, path: &Path) -> Result<Self> {
+        let mut config: Self = file::parse_file(file).with_context(|| shown(path))?;
+        let absolute = std::path::absolute(path).with_context(|| shown(path))?;
+        let folder = absolute.parent().unwrap_or(&absolute);
+        config.anchor(folder);
+        for (number, disk) in (1..).zip(&mut config.disk) {
+            if disk.socket_path.is_none() && !disk.ublk {
+                bail!(
+                    "{}: [[disk]] number {number} has no socket-path, nor ublk = true",
+                    shown(path)
+                );
+            }
+            disk.anchor(folder);
+            config.defaults.iter().for_each(|defaults| defaults.apply(disk));
+        }
+        Ok(config)
+    }
+
+    /// Lets the daemon-wide `flags` override the file.
+    pub fn overridden_by(self, flags: Config) -> Self {
+        Self {
+            control: flags.control.or(self.control),
+            control_group: flags.control_group.or(self.control_group),
+            park_to: flags.park_to.or(self.park_to),
+            defaults: self.defaults,
+            metrics: flags.metrics.or(self.metrics),
+            seccomp: flags.seccomp.or(self.seccomp),
+            lock_memory: flags.lock_memory || self.lock_memory,
+            host_disks: flags.host_disks || self.host_disks,
+            disk: self.disk,
+        }
+    }
+
+    pub fn serves_host(&self) -> bool {
+        self.host_disks || self.disk.first().is_some_and(|disk| disk.ublk)
+    }
+
+    /// Makes the daemon's own relative paths relative to `folder`.
+    pub fn anchor(&mut self, folder: &Path) {
+        self.control = self.control.take().map(|control| folder.join(control));
+        let shares = self.defaults.iter_mut().flat_map(|defaults| &mut defaults.device);
+        for device in shares.map(|share| &mut share.device).chain(&mut self.park_to) {
+            device.anchor(folder);
+        }
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        ensure!(
+            self.control_group.is_none() || self.control.is_some(),
+            "--control-group needs --control, since the default socket is in a private folder"
+        );
+        self.control.as_deref().map(socket::check_path).transpose()?;
+        self.validate_changeable()
+    }
+
+    /// Checks what a running daemon can take from a file.
+    pub fn validate_changeable(&self) -> Result<()> {
+        if let Some(device) = self.park_to.as_ref().filter(|device| device.is_gpu()) {
+            bail!("--park-to must be ram or file:DIR, not {device}");
+        }
+        // The disk that has each. One file under two paths is only found when it is opened.
+        let (mut names, mut sockets, mut images) = (HashSet::new(), HashMap::new(), HashMap::new());
+        let mut check = |disk: &DiskConfig, name: &str| {
+            disk.validate()?;
+            disk.validate_for(self.serves_host())?;
+            let is_new = names.insert(name.to_owned());
+            ensure!(is_new, "there is a disk named '{name}' already: give this one another name");
+            let (socket, image) = (disk.socket_path.clone(), disk.save_on_exit.clone());
+            if let Some(other) = socket.and_then(|path| sockets.insert(path, name.to_owned())) {
+                bail!("'{other}' has that socket already");
+            }
+            if let Some(other) = image.and_then(|path| images.insert(path, name.to_owned())) {
+                bail!("'{other}' is saved to that file already");
+            }
+            Ok(())
+        };
+        if let [only] = &self.disk[..] {
+            return check(only, &only.name());
+        }
+        self.disk.iter().try_for_each(|it| check(it, &it.name()).with_context(|| label(it)))
+    }
+
+    /// Fails at the first folder, image, group or device that this host lacks. Nothing is made,
+    /// opened for use or allocated.
+    pub fn check_host(&self) -> Result<()> {
+        self.control.iter().try_for_each(|path| check_folder_of(path))?;
+        let mut found = Found::default();
+        found.check(&self.control_group, []).context("control-group")?;
+        found.check(&None, &self.park_to).context("park-to")?;
+        if let Some(defaults) = &self.defaults {
+            let devices = defaults.device.iter().map(|share| &share.device);
+            found.check(&defaults.socket_group, devices).context("[defaults]")?;
+        }
+        self.disk.iter().try_for_each(|disk| found.check_disk(disk).with_context(|| label(disk)))
+    }
+}
+
+fn label(disk: &DiskConfig) -> String {
+    format!("disk {}", quoted(&disk.name()))
+}
+
+fn check_folder_of(path: &Path) -> Result<()> {
+    let folder = folder_of(path);
+    let missing = || format!("the folder {} is needed for {}", shown(folder), shown(path));
+    ensure!(folder.metadata().with_context(missing)?.is_dir(), "{}: it is no folder", missing());
+    Ok(())
+}
+
+/// The devices and groups that exist. Looking for a device starts its driver, which is slow.
+#[derive(Default)]
+struct Found<'a> {
+    devices: HashSet<&'a Spec>,
+    groups: HashSet<&'a String>,
+}
+
+impl<'a> Found<'a> {
+    fn check_disk(&mut self, disk: &'a DiskConfig) -> Result<()> {
+        if let Some(size) = disk.size {
+            check_size(size.0, disk.block_size())?;
+        }
+        for path in disk.socket_path.iter().chain(&disk.save_on_exit) {
+            check_folder_of(path)?;
+        }
+        // A disk's own image need not exist yet.
+        if let Some(path) = disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
+            path.metadata().with_context(|| format!("cannot load {}", shown(path)))?;
+        }
+        // Swap that grows preallocates room in the state folder, unless it names another folder.
+        let grows = disk.thin || disk.compress;
+        if disk.is_swap() && grows && !matches!(disk.spill, Some(Spec::File(_))) {
+            state_folder::path()?;
+        }
+        self.check(&disk.socket_group, disk.devices())
+    }
+
+    fn check(
+        &mut self,
+        group: &'a Option<String>,
+        devices: impl IntoIterator<Item = &'a Spec>,
+    ) -> Result<()> {
+        if let Some(group) = group.as_ref().filter(|group| self.groups.insert(group)) {
+            socket::group_id(group)?;
+        }
+        for spec in devices {
+            // `auto` always finds something, if only RAM.
+            if *spec != Spec::Auto && self.devices.insert(spec) {
+                catalog::resolve(spec)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -4,24 +4,18 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
+use crate::api::DiskSpec;
 use crate::config::DiskConfig;
 use crate::records::RecordStore;
-use crate::server::{Audience, ServedDisk, Start};
+use crate::server::{ServedDisk, Shared, Start};
 use crate::sys::socket::{self, SocketFile};
 use crate::text::size::Size;
 use crate::transfer::Pool;
 
 /// Why a disk could not be started. Its message says what failed and what to do.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Error(String);
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Error {}
 
 /// The settings of a [`Disk`]. Each has the meaning and default of the flag of the same name.
 #[derive(Clone, Debug)]
@@ -51,7 +45,7 @@ impl Builder {
         self
     }
 
-    /// Reserves the memory and starts serving, on threads of the disk's own.
+    /// Allocates the memory and starts serving, on threads of the disk's own.
     ///
     /// The first front end to connect makes the library install a handler for `SIGBUS`, which
     /// covers guest memory and passes any other fault on.
@@ -64,16 +58,11 @@ impl Builder {
             self.devices.iter().map(|it| it.parse()).collect::<Result<_, _>>().map_err(Error)?;
         self.config.socket_path = Some(self.socket_path.clone());
         let start = || {
-            self.config.validate()?;
+            let spec = DiskSpec::check(&self.config)?;
             let (listener, file) = socket::listen(&self.socket_path, None)?;
-            let served = ServedDisk::create(
-                &self.config,
-                None,
-                Start::default(),
-                Audience::Guests(listener.try_clone()?),
-                &POOL,
-                RecordStore::default(),
-            );
+            let start = Start { socket: Some(listener.try_clone()?), ..Start::default() };
+            let shared = Shared { pool: &POOL, driver: None, record_store: RecordStore::default() };
+            let served = ServedDisk::create(&self.config, spec, start, shared);
             anyhow::Ok(Disk { served: served.inspect_err(|_| file.remove())?, socket: file })
         };
         start().map_err(|error| Error(format!("{error:#}")))
@@ -89,11 +78,8 @@ pub struct Disk {
 impl Disk {
     /// Begins describing a disk that will listen at `socket_path`.
     pub fn builder(socket_path: impl Into<PathBuf>) -> Builder {
-        Builder {
-            socket_path: socket_path.into(),
-            devices: Vec::new(),
-            config: DiskConfig::default(),
-        }
+        let socket_path = socket_path.into();
+        Builder { socket_path, devices: Vec::new(), config: DiskConfig::default() }
     }
 
     /// The size in bytes.
@@ -119,6 +105,6 @@ impl fmt::Debug for Disk {
 impl Drop for Disk {
     fn drop(&mut self) {
         self.socket.remove();
-        self.served.release(self.served.hang_up());
+        self.served.release(None);
     }
 }

@@ -7,6 +7,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -16,7 +17,7 @@ pub const FORMAT: u64 = 3;
 
 /// A record that is stored with the number of its format.
 ///
-/// Each says its own format because a kill can interrupt a migration, and leave some of each.
+/// Each record states its format, because a kill during a migration leaves a mix of formats.
 pub trait Record: Serialize + DeserializeOwned {
     const KEY: &str;
 }
@@ -35,20 +36,20 @@ pub trait Persistence: Send + Sync {
     fn delete(&self, key: String) -> Result<()>;
 }
 
-/// A folder of records. Without a keeper it forgets everything.
+/// Writes the records of one folder. The default one, for a disk with no parent, stores nothing.
 #[derive(Clone, Default)]
 pub struct RecordStore {
-    keeper: Option<Arc<dyn Persistence>>,
+    persistence: Option<Arc<dyn Persistence>>,
     prefix: String,
 }
 
 impl RecordStore {
-    pub fn new(keeper: Arc<dyn Persistence>) -> Self {
-        Self { keeper: Some(keeper), prefix: String::new() }
+    pub fn new(persistence: Arc<dyn Persistence>) -> Self {
+        Self { persistence: Some(persistence), prefix: String::new() }
     }
 
     pub fn is_persistent(&self) -> bool {
-        self.keeper.is_some()
+        self.persistence.is_some()
     }
 
     pub fn key(&self, name: &str) -> String {
@@ -56,7 +57,7 @@ impl RecordStore {
     }
 
     pub fn folder(&self, name: &str) -> Self {
-        Self { keeper: self.keeper.clone(), prefix: self.key(name) + "/" }
+        Self { persistence: self.persistence.clone(), prefix: self.key(name) + "/" }
     }
 
     pub fn put(
@@ -65,8 +66,8 @@ impl RecordStore {
         value: &impl Serialize,
         fd: Option<BorrowedFd<'_>>,
     ) -> Result<()> {
-        let Some(keeper) = &self.keeper else { return Ok(()) };
-        keeper.put(self.key(name), serde_json::to_value(value)?, fd)
+        let Some(persistence) = &self.persistence else { return Ok(()) };
+        persistence.put(self.key(name), serde_json::to_value(value)?, fd)
     }
 
     pub fn persist<R: Record>(&self, record: &R, fd: Option<BorrowedFd<'_>>) -> Result<()> {
@@ -74,12 +75,12 @@ impl RecordStore {
     }
 
     pub fn delete(&self, name: &str) -> Result<()> {
-        let Some(keeper) = &self.keeper else { return Ok(()) };
-        keeper.delete(self.key(name))
+        let Some(persistence) = &self.persistence else { return Ok(()) };
+        persistence.delete(self.key(name))
     }
 }
 
-/// The records that an earlier process left.
+/// The records that an earlier process left, by key. Each may have a descriptor.
 #[derive(Default)]
 pub struct Records(pub BTreeMap<String, (Value, Option<OwnedFd>)>);
 
@@ -97,13 +98,14 @@ impl Records {
         Ok(self.take(name)?.map(|(value, _)| value))
     }
 
+    /// The descriptor of a record that has no value.
+    pub fn take_fd(&mut self, name: &str) -> Result<Option<OwnedFd>> {
+        Ok(self.take(name)?.and_then(|((), fd)| fd))
+    }
+
     pub fn take_record<R: Record>(&mut self) -> Result<Option<(R, Option<OwnedFd>)>> {
         let Some((value, fd)) = self.0.remove(R::KEY) else { return Ok(None) };
         Ok(Some((read_record(value)?, fd)))
-    }
-
-    pub fn peek_record<R: Record>(&self) -> Result<Option<R>> {
-        self.0.get(R::KEY).map(|(value, _)| read_record(value.clone())).transpose()
     }
 
     pub fn take_folder(&mut self, name: &str) -> Records {
@@ -114,8 +116,8 @@ impl Records {
 
     /// The records and folders at the top level.
     pub fn names(&self) -> Vec<String> {
-        let tops = self.0.keys().filter_map(|key| key.split('/').next().map(String::from));
-        tops.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+        let tops = self.0.keys().filter_map(|key| key.split('/').next());
+        tops.sorted().dedup().map(String::from).collect()
     }
 }
 
@@ -124,7 +126,7 @@ pub fn with_format(record: Value) -> Value {
     json!({ "format": FORMAT, "record": record })
 }
 
-/// The reverse of [`with_format`]. `upgrade` has converted the records of earlier formats by now.
+/// The reverse of [`with_format`]. `upgrade` has already converted earlier formats.
 pub fn read_record<R: Record>(mut value: Value) -> Result<R> {
     let failed = || format!("cannot read the record '{}'", R::KEY);
     ensure!(value["format"] == FORMAT, "{}: its format is {}", failed(), value["format"]);

@@ -1,126 +1,260 @@
 //! What the control commands do.
 
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::num::NonZeroU64;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{major, minor};
 
-use super::contents::{self, OpenedImage};
-use super::holds::USER;
-use super::server::Server;
-use crate::api::{self, Done, Request, Resized, Response};
-use crate::disk::{Action, Limits, Process};
+use super::loading::OpenedImage;
+use super::park_requests::USER;
+use super::served::ServedDisk;
+use super::state::Server;
+use super::{broker, membership, parking, reload, saving, status};
+use crate::api::{
+    self, Done, ErrorCode, HandOverAction, HandedOver, Request, Resized, Response, Streamed,
+};
+use crate::config::Config;
+use crate::device::Spec;
+use crate::disk::{Action, Force, Limits, Process, Reservation};
+use crate::mirror::{self, Pipe, Stage, Standing};
 use crate::sys::socket;
+use crate::text::quote::shown;
 use crate::text::size::Size;
 
-impl Server {
-    pub fn execute(&self, request: Request, client: &UnixStream) -> Result<Response> {
-        self.check_not_on_own_disk(&request)?;
-        let report = &api::progress_to(client);
-        let fetch = |attached: bool| attached.then(|| api::fetch_file(client)).transpose();
-        Ok(match request {
-            Request::Status {} => Response::Status(self.status()),
-            Request::List {} => Response::Disks(self.status().disks),
-            Request::Add { mut disk, owner, attached, note } => {
-                ensure!(
-                    disk.socket_path.is_some() || disk.ublk,
-                    "the disk needs a socket-path, or ublk"
-                );
-                self.changeable.lock().defaults.apply(&mut disk);
-                let image = fetch(attached)?.map(|file| OpenedImage { file, note });
-                let served = self.add(&disk, owner, image)?;
-                log::info!(
-                    "{}: added, with {}",
-                    served.disk.name(),
-                    Size(served.disk.store.size())
-                );
-                Response::Disk(Box::new(self.disk_status(&served)))
-            }
-            Request::Remove { disk, force, owner } => {
-                self.remove_by_name(disk, force, owner)?;
-                Response::Done(Done {})
-            }
-            Request::Move { disk, from, to } => {
-                Response::Moved(self.move_between(disk, &from, &to, report)?)
-            }
-            Request::Park { disk, to, hold, while_client_lives } => {
-                let process =
-                    Process::with_id(socket::peer_pid(client)).filter(|_| while_client_lives);
-                Response::Moved(self.park(
-                    hold.as_deref().unwrap_or(USER),
-                    disk,
-                    to,
-                    process,
-                    report,
-                )?)
-            }
-            Request::Unpark { disk, hold } => {
-                Response::Moved(self.unpark(hold.as_deref().unwrap_or(USER), disk, report)?)
-            }
-            Request::Save { disk, file, attached } => {
-                let served = self.one(disk)?;
-                Response::Saved(contents::save_for_client(
-                    &served,
-                    &file,
-                    fetch(attached)?,
-                    report,
-                )?)
-            }
-            Request::Mirror { disk, run } => Response::Streamed(self.mirror(disk, run, client)?),
-            Request::CancelMirror { disk } => {
-                self.one(disk)?.mirroring.cancel()?;
-                Response::Done(Done {})
-            }
-            Request::Receive { disk, wait, force } => {
-                Response::Streamed(self.receive(disk, wait, force.into(), client)?)
-            }
-            Request::HandOver { disk, action } => {
-                Response::HandedOver(self.hand_over(disk, action)?)
-            }
-            Request::Wipe { disk, force } => {
-                let served = self.one(disk)?;
-                served.wipe(force.into())?;
-                log::info!("{}: wiped", served.disk.name());
-                Response::Done(Done {})
-            }
-            Request::Limit { disk, max_iops, max_bandwidth, memory_limit } => {
-                let _alone = self.lock_membership()?;
-                let served = self.one(disk)?;
-                if let Some(Size(bytes)) = memory_limit {
-                    served.disk.store.raise_memory_limit(bytes)?;
-                }
-                let old = served.disk.limiter.get();
-                let limits = Limits {
-                    iops: max_iops.unwrap_or(old.iops),
-                    bandwidth: max_bandwidth.map_or(old.bandwidth, |it| it.0),
-                };
-                served.set_limits(limits)?;
-                Response::Limits(limits)
-            }
-            Request::Resize { disk, size } => {
-                let served = self.one(disk)?;
-                served.resize(size)?;
-                Response::Resized(Resized { disk: served.disk.name().into(), bytes: size })
-            }
-            Request::Reload { config, attached, dry_run } => {
-                Response::Reloaded(self.reload(config, attached, client, dry_run)?)
-            }
-            Request::ExpectStop { manner } => {
-                self.stop.lock().expected = Some(manner);
-                Response::Done(Done {})
-            }
-            Request::ParkingCost {} => Response::ParkingCost(self.parking_cost()),
-            Request::Stop { .. } => anyhow::bail!("a stop is not carried out among other commands"),
-            Request::Restart { .. } => anyhow::bail!("only the parent process can restart"),
-        })
-    }
+/// How long a guest that arrives before its data waits, unless `receive` says otherwise. It is time
+/// enough to run `mirror` again, and where Linux begins to report tasks as hung.
+const USUAL_WAIT_SECONDS: u32 = 120;
 
-    fn remove_by_name(&self, name: String, force: bool, owner: Option<String>) -> Result<()> {
-        let _alone = self.lock_membership()?;
-        let actual_owner = self.disks.lock().get(&name).and_then(|it| it.record.owner.clone());
-        if owner.is_some() && owner != actual_owner {
-            return Ok(());
+const DONE: Response = Response::Done(Done {});
+
+pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result<Response> {
+    check_not_on_own_disk(server, &request)?;
+    let report = &api::progress_to(client);
+    let fetch = |attached: bool| attached.then(|| api::fetch_file(client)).transpose();
+    let one = |disk: Option<String>| server.one(disk.as_deref());
+    match request {
+        Request::Status {} => Ok(Response::Status(status::of_daemon(server))),
+        Request::List {} => Ok(Response::Disks(status::of_daemon(server).disks)),
+        Request::Add { mut disk, owner, attached, note } => {
+            if disk.socket_path.is_none() && !disk.ublk {
+                bail!(ErrorCode::Invalid.error("the disk needs a socket-path, or ublk"));
+            }
+            server.changeable.lock().defaults.apply(&mut disk);
+            let image = fetch(attached)?.map(|file| OpenedImage { file, note });
+            let served = membership::add(server, &disk, owner, image)?;
+            log::info!("{}: added, with {}", served.name(), Size(served.disk.store.size()));
+            Ok(Response::Disk(Box::new(status::of_disk(server, &served))))
         }
-        let action = if owner.is_some() { Action::RemoveByOwner } else { Action::Remove };
-        self.remove(&*self.one(Some(name))?, action, force.into())
+        Request::Remove { disk, force, owner } => {
+            let _membership = server.lock_membership()?;
+            let served = one(Some(disk));
+            if owner.is_some() && !served.as_ref().is_ok_and(|it| it.spec.owner == owner) {
+                return Ok(DONE);
+            }
+            let action = if owner.is_some() { Action::RemoveByOwner } else { Action::Remove };
+            membership::remove(server, &*served?, action, force.into()).map(|()| DONE)
+        }
+        Request::Move { disk, from, to } => {
+            let disks = server.some(disk.as_deref())?;
+            parking::move_between(server, &disks, &from, &to, report).map(Response::Moved)
+        }
+        Request::Park { disk, to, hold, while_client_lives } => {
+            let process = Process::with_id(socket::peer_pid(client)).filter(|_| while_client_lives);
+            let name = hold.as_deref().unwrap_or(USER);
+            parking::park(server, name, disk.as_deref(), to, process, report).map(Response::Moved)
+        }
+        Request::Unpark { disk, hold } => {
+            let name = hold.as_deref().unwrap_or(USER);
+            parking::unpark(server, name, disk.as_deref(), report).map(Response::Moved)
+        }
+        Request::ParkingCost {} => Ok(Response::ParkingCost(parking::cost(server))),
+        Request::Save { disk, file, attached } => {
+            let ServedDisk { disk, exit_image, .. } = &*one(disk)?;
+            saving::save(disk, exit_image, &file, fetch(attached)?, report).map(Response::Saved)
+        }
+        Request::Mirror { disk, run } => send_mirror(server, &*one(disk)?, run, client),
+        Request::CancelMirror { disk } => one(disk)?.mirroring.cancel().map(|()| DONE),
+        Request::Receive { disk, wait, force } => {
+            let wait = Duration::from_secs(wait.unwrap_or(USUAL_WAIT_SECONDS).into());
+            receive_mirror(server, &*one(disk)?, wait, force.into(), client)
+        }
+        Request::HandOver { disk, action } => {
+            // A disk that is being removed must get no new records, since its name may be reused.
+            let _membership = server.lock_membership()?;
+            change_reservation(&*one(disk)?, action).map(Response::HandedOver)
+        }
+        Request::Wipe { disk, force } => {
+            let served = one(disk)?;
+            served.wipe(force.into())?;
+            log::info!("{}: wiped", served.name());
+            Ok(DONE)
+        }
+        Request::Limit { disk, max_iops, max_bandwidth, memory_limit } => {
+            let _membership = server.lock_membership()?;
+            let served = one(disk)?;
+            if let Some(Size(bytes)) = memory_limit {
+                served.disk.store.raise_memory_limit(bytes)?;
+            }
+            let old = served.disk.limiter.get();
+            let bandwidth = max_bandwidth.map_or(old.bandwidth, |it| it.0);
+            let limits = Limits { iops: max_iops.unwrap_or(old.iops), bandwidth };
+            served.set_limits(limits).map(|()| Response::Limits(limits))
+        }
+        Request::Resize { disk, size } => {
+            let served = one(disk)?;
+            served.resize(size)?;
+            Ok(Response::Resized(Resized { disk: served.name().into(), bytes: size }))
+        }
+        Request::Reload { config, attached, dry_run } => {
+            let Some(path) = config.or(server.at_start.config_file.clone()) else {
+                let why = "the daemon knows of no config file: name one with --config";
+                bail!(ErrorCode::NoConfigFile.error(why));
+            };
+            let config = Config::read_from(broker::open_config(&path, attached, client)?, &path)?;
+            config.validate_changeable().with_context(|| shown(&path))?;
+            Ok(Response::Reloaded(reload::reload(server, &config, dry_run)))
+        }
+        Request::ExpectStop { manner } => {
+            server.stop.lock().expected = Some(manner);
+            Ok(DONE)
+        }
+        Request::Stop { .. } => bail!("a stop is not carried out among other commands"),
+        Request::Restart { .. } => bail!("only the parent process can restart"),
     }
+}
+
+/// Reserves a disk's contents for a guest that will be back in another process, or ends that.
+fn change_reservation(served: &ServedDisk, action: HandOverAction) -> Result<HandedOver> {
+    let disk = &served.disk;
+    let mut was_wiped = false;
+    match action {
+        HandOverAction::Announce => {
+            disk.announce(Reservation::Once)?;
+            log::info!("{}: its guest is about to be handed over", disk.name());
+        }
+        HandOverAction::Always => disk.announce(Reservation::Always)?,
+        HandOverAction::Cancel => {
+            was_wiped = disk.give_up_claims()?;
+            served.mirroring.tidy_up();
+            log::info!("{}: its contents are no longer kept for an absent guest", disk.name());
+        }
+        HandOverAction::Show => {}
+    }
+    Ok(HandedOver { claims: disk.claims(), was_wiped })
+}
+
+fn fetch_pipe(client: &UnixStream) -> Result<Pipe> {
+    Pipe::new(api::fetch_file(client)?, api::fetch_file(client)?)
+}
+
+/// A stream can last for hours, so it must end for whatever would otherwise wait for it.
+fn check_stream_may_go_on(server: &Server, client: &UnixStream) -> Result<()> {
+    ensure!(!server.changes.is_closed(), "the serving process is leaving");
+    ensure!(!api::has_hung_up(client), "its command has been stopped");
+    Ok(())
+}
+
+fn send_mirror(
+    server: &Server,
+    served: &ServedDisk,
+    run: Option<NonZeroU64>,
+    client: &UnixStream,
+) -> Result<Response> {
+    let (name, size) = (served.name(), served.disk.store.size());
+    let progress = api::progress_to(client);
+    let (most_done, told) = (Cell::new(0), Cell::new(Stage::Connecting));
+    let watcher = |Standing { stage, bytes_left }| {
+        if stage == Stage::Copying {
+            // What the guest writes meanwhile does not turn the first copy's progress back.
+            most_done.set(most_done.get().max(size.saturating_sub(bytes_left)));
+            progress(most_done.get(), size);
+        }
+        if stage != told.get() && api::tell_stage(client, stage) {
+            if told.get() == Stage::Connecting {
+                log::info!("{name}: is being mirrored");
+            }
+            told.set(stage);
+        }
+        check_stream_may_go_on(server, client)
+    };
+    let outcome = served.mirroring.send(fetch_pipe(client)?, run, &watcher);
+    let finished = outcome.is_ok();
+    if finished || !server.changes.is_closed() {
+        outcome.inspect_err(|error| log::warn!("{name}: its mirror has ended early: {error:#}"))?;
+        log::info!("{name}: its mirror is whole and confirmed");
+    }
+    Ok(Response::Streamed(Streamed { finished }))
+}
+
+fn receive_mirror(
+    server: &Server,
+    served: &ServedDisk,
+    wait: Duration,
+    force: Force,
+    client: &UnixStream,
+) -> Result<Response> {
+    let mut pipe = fetch_pipe(client)?;
+    let watcher = |_| check_stream_may_go_on(server, client);
+    let outcome = served.mirroring.receive(&mut pipe, wait, force, &watcher);
+    let finished = outcome.is_ok();
+    if finished || !server.changes.is_closed() {
+        outcome.inspect_err(|error| {
+            log::warn!("{}: cannot receive a mirror: {error:#}", served.name());
+            mirror::refuse(pipe, error);
+        })?;
+        log::info!("{}: has been received whole", served.name());
+    }
+    Ok(Response::Streamed(Streamed { finished }))
+}
+
+/// Fails if `request` would write to a file system that lies on a host disk of this daemon.
+///
+/// A save or a move would wait for a write that only the daemon itself can complete, and whatever
+/// was stored there would end with the daemon.
+fn check_not_on_own_disk(server: &Server, request: &Request) -> Result<()> {
+    let folder =
+        |device: &Spec| if let Spec::File(path) = device { Some(path.clone()) } else { None };
+    let written: Vec<PathBuf> = match request {
+        Request::Save { file, .. } => vec![file.clone()],
+        Request::Move { to, .. } | Request::Park { to: Some(to), .. } => Vec::from_iter(folder(to)),
+        Request::Park { .. } => Vec::from_iter(folder(&server.usual_parking_place())),
+        Request::Add { disk, .. } => {
+            disk.devices().filter_map(folder).chain(disk.save_on_exit.clone()).collect()
+        }
+        _ => return Ok(()),
+    };
+    for served in server.all() {
+        let Some(node) = served.export.block_device().and_then(|it| it.node) else { continue };
+        if let Some(path) = written.iter().find(|path| is_on(path, &node)) {
+            let (path, name) = (shown(path), served.name());
+            bail!(ErrorCode::Invalid.error(format!(
+                "{path} is on '{name}', a disk of this daemon, which would wait for itself: choose \
+                 a folder on other storage"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// `path` need not exist yet.
+fn is_on(path: &Path, node: &Path) -> bool {
+    let file = path.ancestors().find_map(|path| path.metadata().ok());
+    file.zip(node.file_name()).is_some_and(|(file, disk)| {
+        let device = format!("/sys/dev/block/{}:{}", major(file.dev()), minor(file.dev()));
+        is_built_on(Path::new(&device), disk)
+    })
+}
+
+/// Whether the block device at this path in sysfs is `disk`, a partition of it, or a mapped or RAID
+/// device over those.
+fn is_built_on(device: &Path, disk: &OsStr) -> bool {
+    let Ok(device) = device.canonicalize() else { return false };
+    let mut lower = device.join("slaves").read_dir().into_iter().flatten().flatten();
+    device.iter().any(|name| name == disk) || lower.any(|lower| is_built_on(&lower.path(), disk))
 }

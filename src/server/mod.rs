@@ -1,39 +1,36 @@
-//! The two processes of the daemon.
+//! The serving process: the supervisor's child, which loads the GPU drivers and serves the disks.
 //!
-//! The one that the user starts (`supervisor`) loads no GPU driver and holds everything that must
-//! survive. Its child, the serving process (all the rest), does the work. They talk by `link`.
+//! `startup` makes the disks or takes them over, and `orders` is the main loop, which runs
+//! `commands`. All share the `Server` in `state`, which has a `ServedDisk` for each disk. The
+//! process ends in `detach`, which leaves the disks to the next process, or in `stopping`.
 
-mod adding;
 pub mod broker;
 mod commands;
-pub mod confinement;
-pub mod contents;
-mod device_nodes;
-mod ending;
+mod detach;
 mod faults;
-mod front_end;
-mod hand_over;
-mod holds;
-mod host_disks;
-mod housekeeping;
-mod leftover_jobs;
-pub mod life;
+mod loading;
+mod membership;
 mod metrics;
-mod mirroring;
 mod orders;
-mod own_storage;
+mod park_requests;
 mod parking;
-pub mod records;
 mod reload;
-mod relocation;
-mod restart;
+mod saving;
 mod served;
-mod server;
+#[cfg(feature = "command")]
 pub mod startup;
-pub mod status;
+mod state;
+mod status;
 mod stopping;
 pub mod stow;
 
-pub use contents::files::Replacement;
-pub use contents::{GuestNote, Start};
-pub use served::{Audience, ServedDisk};
+pub use self::saving::Replacement;
+pub use self::served::{ServedDisk, Shared, Start};
+
+pub use crate::api::GuestNote; // SHIM
+pub mod confinement {
+    pub use crate::api::status::Landlock;
+} // SHIM
+pub mod records {
+    pub use crate::api::{Changeable, DaemonRecord};
+} // SHIM

@@ -1,26 +1,35 @@
-//! The serving process's main loop, which takes its parent's orders.
+//! The serving process's two loops: one takes the parent's orders, and one does housekeeping.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
 use serde_json::Value;
 
-use super::ending::Cause;
-use super::server::Server;
-use crate::api::link::{News, Order};
-use crate::api::{self, ErrorCode, Request, Response, Stopped};
+use super::served::ServedDisk;
+use super::state::{Attendance, Server};
+use super::stopping::{self, Cause};
+use super::{commands, detach, membership, parking};
+use crate::api::link::{Manner, News, Order, RESTART_ASKED};
+use crate::api::status::Landlock;
+use crate::api::{self, ErrorCode, OtherUsers, Request, Response, Stopped};
+use crate::disk::{Action, Force};
 use crate::sys::activity::Running;
 use crate::sys::packet::{Packets, TOO_MANY_FILES};
-use crate::sys::{poll, spawn};
+use crate::sys::{self, poll, spawn};
+use crate::text::quote::shown;
 use crate::text::throttled_log::warn_throttled;
+use crate::upgrade;
 
-/// How often a process that is leaving of its own accord looks whether it stays after all.
+/// How often a process that is leaving of its own accord checks whether it stays after all.
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
+const HOUSEKEEPING_EVERY: Duration = Duration::from_millis(500);
 
 /// A descriptor that is held in reserve, and closed to make room for a client's. So a process that
 /// has run out of them can still tell the client that it has.
@@ -28,134 +37,214 @@ fn spare_descriptor() -> Option<File> {
     File::open("/dev/null").ok()
 }
 
-impl Server {
-    /// Every order is carried out or answered with an error.
-    pub fn obey(self: &Arc<Self>, orders: &Packets) -> ! {
-        let mut spare = spare_descriptor();
-        let mut retiring: Option<JoinHandle<()>> = None;
-        loop {
-            poll(&mut [PollFd::new(&orders.0, PollFlags::IN)], None);
-            // A parent that has asked for the restart holds changes back. Any other sends them on,
-            // and they wait unread for the next process.
-            let may_read_when_closed = retiring.as_ref().is_some_and(|it| !it.is_finished());
-            if self.changes.is_closed() && !may_read_when_closed {
-                std::thread::sleep(LOOK_AGAIN);
-                continue;
-            }
-            self.prepare_for_next_order();
-            // This is taken before the order is read, so that a later restart waits for it.
-            let changing = self.changes.begin();
-            if changing.is_none() && !may_read_when_closed {
-                continue;
-            }
-            let Some(answering) = self.answers.begin() else {
-                // The process is about to exit, and the parent gives unread orders to the next.
-                drop(changing);
-                std::thread::park();
-                continue;
-            };
-            drop(spare);
-            let Some(packet) = orders.receive_packet() else {
-                drop((changing, answering));
-                self.outlast_the_parent()
-            };
-            spare = spare_descriptor();
-            let has_room = spare.is_some() && !packet.lost_fd;
-            match (packet.message, packet.fd.map(UnixStream::from)) {
-                (Ok(Order::Shutdown), _) => {
-                    // A shutdown waits for the orders that are being answered.
-                    drop((changing, answering));
-                    self.obey_old_parents_stop();
-                }
-                (Ok(Order::Stop(manner)), _) => {
-                    drop((changing, answering));
-                    self.obey_stop(manner);
-                }
-                (Ok(Order::Retire), Some(client)) if has_room => {
-                    retiring = self.start_retiring(client)
-                }
-                (Ok(Order::Retire), _) => self.parent.tell(News::Staying(TOO_MANY_FILES.into())),
-                (_, None) => warn_throttled!("a command cannot be answered: {TOO_MANY_FILES}"),
-                (Ok(Order::Command(request)), Some(client)) if has_room => {
-                    let client = Arc::new(client);
-                    if let Err(error) =
-                        self.start_command(request, client.clone(), changing, answering)
-                    {
-                        api::finish(&client, Err(error));
-                    }
-                }
-                (Ok(Order::Command(_)), Some(client)) => {
-                    api::finish(&client, Err(ErrorCode::Unavailable.error(TOO_MANY_FILES)));
-                }
-                (Err(error), Some(client)) => {
-                    api::finish(
-                        &client,
-                        Err(ErrorCode::BadRequest
-                            .error(format!("the request is not understood: {error}"))),
-                    );
-                }
-            }
-            // A client that was turned away has left room for it.
-            spare = spare.or_else(spare_descriptor);
+/// The main loop. Every order is carried out or answered with an error.
+pub fn obey(server: &Arc<Server>, orders: &Packets) -> ! {
+    let other_users = OtherUsers::default();
+    let mut spare = spare_descriptor();
+    let mut detaching: Option<JoinHandle<()>> = None;
+    loop {
+        poll(&mut [PollFd::new(&orders.0, PollFlags::IN)], None);
+        // A parent that has asked for the restart holds back commands that change something. Any
+        // other parent sends them on, and they wait unread for the next process.
+        let may_read_when_closed = detaching.as_ref().is_some_and(|it| !it.is_finished());
+        if server.changes.is_closed() && !may_read_when_closed {
+            thread::sleep(LOOK_AGAIN);
+            continue;
         }
-    }
-
-    fn stop_for(&self, client: &UnixStream, discard: bool) {
-        let daemon = Response::Stopped(Stopped { pid: std::os::unix::process::parent_id() });
-        let farewell = || api::finish(client, Ok(daemon));
-        let cause = if discard { Cause::Discard } else { Cause::Request };
-        let Err(error) = self.shut_down(cause, farewell);
-        api::finish(client, Err(error));
-    }
-
-    fn start_command(
-        self: &Arc<Self>,
-        request: Value,
-        client: Arc<UnixStream>,
-        changing: Option<Running>,
-        answering: Running,
-    ) -> Result<()> {
-        let request: Request = api::parse(request)?;
-        let counted = self.other_users.admit(&client)?;
-        let server = self.clone();
-        if let Request::Stop { discard } = request {
-            spawn("stop", move || server.stop_for(&client, discard))
-                .context("cannot start a thread for the command")?;
-            return Ok(());
+        if server.landlock == Landlock::On {
+            // Get access to the files that the order may need, while it is still unread.
+            detach::for_new_device_nodes(server);
+            sys::broker::show_next_order();
         }
-        let changing = if request.only_looks() {
-            None
-        } else {
-            Some(changing.ok_or_else(|| {
-                ErrorCode::Unavailable.error("the serving process is leaving: try again")
-            })?)
+        // This is taken before the order is read, so that a later restart waits for it.
+        let changing = server.changes.begin();
+        if changing.is_none() && !may_read_when_closed {
+            continue;
+        }
+        let Some(answering) = server.answers.begin() else {
+            // The process is about to exit, and the parent gives unread orders to the next.
+            drop(changing);
+            thread::park();
+            continue;
         };
+        // A shutdown waits for these, so they are dropped before one begins.
+        let running = (changing, answering);
+        drop(spare);
+        let Some(packet) = orders.receive_packet() else {
+            drop(running);
+            outlast_the_parent(server)
+        };
+        spare = spare_descriptor();
+        let has_room = spare.is_some() && !packet.lost_fd;
+        match (packet.message, packet.fd.map(UnixStream::from)) {
+            (Ok(Order::Shutdown), _) => {
+                drop(running);
+                let manner = upgrade::manner_of_stop(server.stop.lock().expected);
+                let why = stopping::for_signal(server, manner, Attendance::Unattended);
+                log::warn!(
+                    "{why}. Its parent is of an earlier version, and takes no more commands"
+                );
+            }
+            (Ok(Order::Stop(manner)), _) => {
+                drop(running);
+                let attendance = if manner == Manner::Wait {
+                    Attendance::Attended
+                } else {
+                    Attendance::Unattended
+                };
+                let why = stopping::for_signal(server, manner, attendance);
+                // The parent hears first, so that it heeds a signal that follows the log's message.
+                server.parent.tell(News::NotStopped);
+                log::warn!("{why}");
+            }
+            (Ok(Order::Detach), Some(client)) if has_room => {
+                detaching = start_detach(server, client)
+            }
+            (Ok(Order::Detach), _) => server.parent.tell(News::Staying(TOO_MANY_FILES.into())),
+            (_, None) => warn_throttled!("a command cannot be answered: {TOO_MANY_FILES}"),
+            (Ok(Order::Command(request)), Some(client)) if has_room => {
+                let (client, (changing, answering)) = (Arc::new(client), running);
+                let command = Command { client: client.clone(), changing, answering };
+                if let Err(error) = command.start(server.clone(), request, &other_users) {
+                    api::finish(&client, Err(error));
+                }
+            }
+            (Ok(Order::Command(_)), Some(client)) => {
+                api::finish(&client, Err(ErrorCode::Unavailable.error(TOO_MANY_FILES)));
+            }
+            (Err(error), Some(client)) => api::finish(&client, Err(api::not_understood(error))),
+        }
+        // A client that was turned away has left room for it.
+        spare = spare.or_else(spare_descriptor);
+    }
+}
+
+/// Serves on for as long as a guest needs this process, which no command can reach any more.
+fn outlast_the_parent(server: &Server) -> ! {
+    let why = stopping::for_signal(server, Manner::Wait, Attendance::Unattended);
+    log::warn!("the parent process has gone, and no command reaches the daemon: {why}");
+    loop {
+        thread::park();
+    }
+}
+
+/// The parent answers `client`. This process only sends it progress.
+fn start_detach(server: &Arc<Server>, client: UnixStream) -> Option<JoinHandle<()>> {
+    let shared = server.clone();
+    let thread = spawn("restart", move || {
+        let Err(error) = detach::detach(&shared, RESTART_ASKED, &api::progress_to(&client));
+        shared.parent.tell(News::Staying(format!("{error:#}")));
+    });
+    let stay = |why: &_| server.parent.tell(News::Staying(format!("cannot start a thread: {why}")));
+    thread.inspect_err(stay).ok()
+}
+
+/// A client's command, and its counts in [`Server::changes`] and [`Server::answers`].
+struct Command {
+    client: Arc<UnixStream>,
+    changing: Option<Running>,
+    answering: Running,
+}
+
+impl Command {
+    /// Runs and answers the command on a thread of its own.
+    fn start(self, server: Arc<Server>, request: Value, other_users: &OtherUsers) -> Result<()> {
+        let Self { client, mut changing, answering } = self;
+        let request = api::parse(request)?;
+        let admitted = other_users.admit(&client)?;
+        let unavailable = |why: &str| ErrorCode::Unavailable.error(why);
+        let no_thread = |why| unavailable(&format!("cannot start a thread for the command: {why}"));
+        if let Request::Stop { discard } = request {
+            let cause = if discard { Cause::Discard } else { Cause::Request };
+            let stop = move || {
+                let stopped =
+                    Response::Stopped(Stopped { pid: std::os::unix::process::parent_id() });
+                let answer = || api::finish(&client, Ok(stopped));
+                let Err(error) = stopping::shut_down(&server, cause, answer);
+                api::finish(&client, Err(error));
+            };
+            return spawn("stop", stop).map(drop).map_err(no_thread);
+        }
+        if request.only_looks() {
+            changing = None;
+        } else if changing.is_none() {
+            return Err(unavailable("the serving process is leaving: try again"));
+        }
         let work = move || {
-            let outcome = server.execute(request, &client);
+            let outcome = commands::execute(&server, request, &client);
             if let Some(until_recorded) = changing {
-                // One that failed halfway may have moved data too.
+                // A command that failed halfway may have moved data too.
                 let _ = server.record_needs();
                 drop(until_recorded);
-                server.answer_and_close_device_nodes(|| api::finish(&client, outcome));
+                detach::answer_and_close_device_nodes(&server, || api::finish(&client, outcome));
             } else {
                 api::finish(&client, outcome);
             }
-            drop((answering, counted));
-            server.make_way_for_new_settings();
+            drop((answering, admitted));
+            detach::for_new_settings(&server);
         };
-        spawn("command", work).context("cannot start a thread for the command")?;
-        Ok(())
+        spawn("command", work).map(drop).map_err(no_thread)
     }
+}
 
-    /// The parent answers `client`. We only send it progress.
-    fn start_retiring(self: &Arc<Self>, client: UnixStream) -> Option<JoinHandle<()>> {
-        let server = self.clone();
-        let work = move || {
-            let Err(error) = server.retire(&api::progress_to(&client));
-            server.parent.tell(News::Staying(format!("{error:#}")));
-        };
-        let stay =
-            |error: &_| self.parent.tell(News::Staying(format!("cannot start a thread: {error}")));
-        spawn("restart", work).inspect_err(stay).ok()
+pub fn keep_house(server: &Arc<Server>) {
+    detach::for_new_settings(server);
+    let mut next_ending = Instant::now();
+    loop {
+        thread::sleep(HOUSEKEEPING_EVERY);
+        parking::end_abandoned_request(server);
+        stopping::stop_if_due(server);
+        for served in server.all() {
+            let name = served.name();
+            if served.export.vhost().is_some_and(|backend| backend.has_ended())
+                && !served.disk.is_needed()
+                && Instant::now() >= next_ending
+                && let Err(error) = end_with_connection(server, &served)
+            {
+                log::error!("{name}: its front end has left: {error:#}");
+                next_ending = Instant::now() + stopping::SAVE_AGAIN;
+            }
+            served.export.tend();
+            if let Err(error) = mend_socket(server, &served) {
+                warn_throttled!("{name}: its socket's file is gone: {error:#}");
+            }
+            if let Err(error) = served.disk.store.reclaim() {
+                warn_throttled!("{name}: cannot free discarded memory: {error:#}");
+            }
+        }
     }
+}
+
+/// The disk of a connected `--fd` ends with its front end, and the daemon with its only disk.
+fn end_with_connection(server: &Server, served: &Arc<ServedDisk>) -> Result<()> {
+    if server.all().len() == 1 && server.pending.lock().is_empty() {
+        match stopping::shut_down(server, Cause::ConnectionEnded(None), || ())? {}
+    }
+    if_idle(server, served, || membership::remove(server, served, Action::Remove, Force::Yes))
+}
+
+/// Makes a disk's socket again if its file has been deleted, as by a cleaner of old files.
+fn mend_socket(server: &Server, served: &Arc<ServedDisk>) -> Result<()> {
+    let is_missing =
+        |path: &Path| path.symlink_metadata().is_err_and(|it| it.kind() == ErrorKind::NotFound);
+    let path = served.spec.socket_path.as_ref().filter(|path| is_missing(path));
+    let Some((path, backend)) = path.zip(served.export.vhost()) else { return Ok(()) };
+    if_idle(server, served, || {
+        backend.listen_at(server.listen(&served.spec)?.into());
+        ensure!(!is_missing(path), "systemd has made {}: restart its socket unit", shown(path));
+        log::warn!("{}: {} was deleted, and is made again", served.name(), shown(path));
+        Ok(())
+    })
+}
+
+/// Leaves `change` to the next round while a command is busy, or the process is leaving.
+fn if_idle(
+    server: &Server,
+    served: &Arc<ServedDisk>,
+    change: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let Some(_changing) = server.changes.begin() else { return Ok(()) };
+    let Some(_membership) = server.locks.membership.try_lock() else { return Ok(()) };
+    let is_listed = server.all().iter().any(|other| Arc::ptr_eq(other, served));
+    if is_listed { change() } else { Ok(()) }
 }

@@ -8,37 +8,35 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 
 use super::broker::Broker;
-use super::confinement::confine;
-use super::ending::Cause;
-use super::holds::USER;
-use super::records::{DaemonRecord, DiskRecord};
-use super::restart::UNPARK;
-use super::served::{Restored, SOCKET};
-use super::server::{DISKS, Server};
-use super::stow::{self, Plan};
-use super::{host_disks, metrics};
-use crate::api::Restarted;
+use super::faults::Faults;
+use super::park_requests::USER;
+use super::served::{SOCKET, ServedDisk};
+use super::state::{Server, StopState};
+use super::stopping::{self, Cause};
+use super::{detach, membership, metrics, orders, parking, reload, status, stow};
 use crate::api::link::{self, News, Parent, Reason};
-use crate::config::DiskConfig;
+use crate::api::status::Landlock;
+use crate::api::{DaemonRecord, DiskSpec, Restarted};
+use crate::config::{DiskConfig, Seccomp};
 use crate::device::Spec;
-use crate::disk::Disk;
+use crate::export::ublk::{Driver, Lease};
 use crate::export::vhost::LastProcess;
-use crate::records::{FORMAT, Persistence, Records};
+use crate::records::{FORMAT, RecordStore, Records};
 use crate::sys::packet::Packets;
 use crate::sys::process::{self, Role};
-use crate::sys::{signals, socket, spawn};
-use crate::transfer::Pool;
+use crate::sys::{landlock, seccomp, signals, spawn, test_switch};
+use crate::transfer::{Pool, prepare_guard};
 use crate::upgrade::{self, Migration};
 
-/// Whether this binary reads records of `format` and can open the devices in `needs`. After a driver
-/// upgrade, only the process that is running may be able to.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Whether this binary reads records of `format` and can open the devices in `needs`. After a
+/// driver upgrade, only the process that is running may be able to.
 pub fn can_take(format: u64, needs: &[Spec]) -> Result<String> {
-    ensure!(
-        (1..=FORMAT).contains(&format),
-        "this binary takes state of versions 1 to {FORMAT} only"
-    );
+    upgrade::check_format(format)?;
     for device in needs {
         Pool::default().open_stored(device)?;
     }
@@ -62,7 +60,7 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
     let (broker, calls) = unsafe { Broker::fork(calls, &orders) }?;
     let parent = Arc::new(Parent::new(calls));
     match start(&parent, broker) {
-        Ok(server) => server.obey(&orders),
+        Ok(server) => orders::obey(&server, &orders),
         Err(error) => {
             parent.tell(News::Leaving(format!("{error:#}")));
             process::exit_now(1)
@@ -72,61 +70,88 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
 
 fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
     let mut records = parent.records()?;
-    let daemon: DaemonRecord =
-        records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
-    let grants = records.take(link::GRANTS_KEY)?.and_then(|((), file)| file).map(File::from);
-    let lifeline = records.take(link::LIFELINE_KEY)?.and_then(|((), socket)| socket);
+    let config = records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
+    let daemon = upgrade::daemon_record(config).context("cannot read the daemon's settings")?;
+    let grants = records.take_fd(link::GRANTS_KEY)?.map(File::from);
+    let lifeline = records.take_fd(link::LIFELINE_KEY)?;
     if let Some(plan) = records.take_value(link::STOW_KEY)? {
-        stow_and_exit(plan, records, &daemon, parent, grants.as_ref());
+        stow::write_and_exit(plan, records, daemon.config_file, parent, grants.as_ref());
     }
     let first_disks = first_disks(&mut records)?;
-    let mut restored = Vec::new();
+    let mut unstowed = Vec::new();
     if let Some(control) = records.take_value::<Option<PathBuf>>(link::START_KEY)?
         && !records.0.contains_key(link::VERSION_KEY)
     {
-        let sockets = first_disks
-            .iter()
-            .flatten()
-            .map(|it| stow::address_of(it.socket_path.as_deref(), &it.name()));
+        let disks = first_disks.iter().flatten();
+        let sockets = disks.map(|disk| stow::address_of(disk.socket_path.clone(), &disk.name()));
         let addresses: Vec<_> = sockets.chain(control).chain(daemon.config_file.clone()).collect();
-        restored = stow::restore(&addresses, parent, grants.as_ref())?;
-        if !restored.is_empty() {
+        unstowed = stow::restore(&addresses, parent, grants.as_ref())?;
+        if !unstowed.is_empty() {
             drop(records);
             records = parent.records()?;
         }
     }
     let migration = Migration::convert(&mut records)?;
     stow::finish_restoring(&mut records, parent)?;
-    let host = host_disks::open(&mut records, daemon.lock_memory)?;
-    let role = if host.is_some() { Role::Host } else { Role::Guests };
+    // The seccomp filter would not let the ublk driver be opened.
+    let mut driver = None;
+    if let Some((number, file)) = records.take(link::LEASE_KEY)? {
+        let lease = Lease { number, file: file.context("the lease has no file")?.into() };
+        driver = Some(Arc::new(Driver::open(lease, daemon.lock_memory)?));
+    }
+    let role = if driver.is_some() { Role::Host } else { Role::Guests };
     // SAFETY: nothing so far has logged, or started another thread.
-    unsafe { confine(&daemon, role, broker, grants.map(Into::into)) }?;
+    let landlock = unsafe { confine(&daemon, role, broker, grants) }?;
     // A parent that has died by now is followed by one that starts another process.
     ensure!(parent.is_there(), "the parent process has gone");
     if let Some(lifeline) = lifeline {
         parent.hold_lifeline(Packets(lifeline))?;
     }
-    restored
-        .iter()
-        .for_each(|disk| log::info!("{disk}: taken up from where the last daemon kept it"));
-    let server = Arc::new(Server::new(parent, daemon, host, &mut records)?);
+    for disk in unstowed {
+        log::info!("{disk}: taken up from where the last daemon kept it");
+    }
+    let faults = Faults::restore(&mut records, parent)?;
+    let reloaded = records.take_record()?.map(|(changeable, _)| changeable);
+    let stop = StopState {
+        deferred: records.take_value(link::DEFERRED_STOP_KEY)?,
+        stow_failure: records.take_value(stow::FAILURE_KEY)?,
+        ..StopState::default()
+    };
+    let server = Arc::new(Server {
+        disks: Default::default(),
+        pending: Default::default(),
+        pool: faults.pool(),
+        driver,
+        faults,
+        parent: parent.clone(),
+        record_store: RecordStore::new(parent.clone()),
+        history: records.take_value(link::HISTORY_KEY)?.unwrap_or_default(),
+        landlock,
+        changeable: reloaded.unwrap_or(daemon.changeable.clone()).into(),
+        at_start: daemon,
+        park_requests: records.take_record()?.map(|(it, _)| Mutex::new(it)).unwrap_or_default(),
+        locks: Default::default(),
+        changes: Default::default(),
+        answers: Default::default(),
+        has_new_settings: false.into(),
+        stop: stop.into(),
+    });
     crate::device::inherit_file_key(&mut records, &server.record_store)?;
+    let disks = records.take_folder(link::DISKS_KEY);
     match records.take_value(link::VERSION_KEY)? {
-        None => server.create(&first_disks.unwrap_or_default())?,
-        Some(format) => {
-            server.take_over(format, records.take_folder(DISKS), &migration, first_disks)?
-        }
+        None => create_disks(&server, &first_disks.unwrap_or_default())?,
+        Some(format) => take_over(&server, format, disks, &migration, first_disks)?,
     }
-    if let Some(((), Some(listener))) = records.take(link::METRICS_KEY)? {
+    if let Some(listener) = records.take_fd(link::METRICS_KEY)? {
         let server = server.clone();
-        spawn("metrics", move || metrics::serve(&listener.into(), &|| server.status()))?;
+        spawn("metrics", move || metrics::serve(&listener.into(), &|| status::of_daemon(&server)))?;
     }
-    server.restart_after_leftover_jobs()?;
-    let keeper = server.clone();
-    spawn("housekeeping", move || {
-        keeper.make_way_for_new_settings();
-        keeper.keep_house();
-    })?;
+    if server.faults.has_leftover_jobs() {
+        let server = server.clone();
+        spawn("leftover-jobs", move || detach::after_leftover_jobs(&server))?;
+    }
+    let shared = server.clone();
+    spawn("housekeeping", move || orders::keep_house(&shared))?;
     Ok(server)
 }
 
@@ -139,208 +164,175 @@ fn first_disks(records: &mut Records) -> Result<Option<Vec<DiskConfig>>> {
     Ok((records.0.contains_key(link::START_KEY) || !disks.is_empty()).then_some(disks))
 }
 
-/// Ends the daemon, or leaves it to a process that serves on if the stow cannot be written.
-fn stow_and_exit(
-    plan: Plan,
-    mut records: Records,
+/// Gives up what serving does not need, before the process hears from any guest. `grants` is the
+/// broker's file of lasting grants, if the parent has one.
+///
+/// # Safety
+/// The process has only one thread. So nothing has been logged yet.
+unsafe fn confine(
     daemon: &DaemonRecord,
-    parent: &Parent,
-    grants: Option<&File>,
-) -> ! {
-    let names: Vec<_> = plan.0.keys().cloned().collect();
-    let control = records.0.remove("control").and_then(|(_, socket)| socket::bound_path(socket?));
-    let addresses = control.into_iter().chain(daemon.config_file.clone()).collect();
-    match stow::write(plan, records, addresses, grants) {
-        Ok(()) => {
-            names.iter().for_each(|disk| {
-                log::info!("{disk}: kept for its guest until the daemon's next start")
-            });
-            parent.tell(News::Finished(None));
-        }
-        Err(error) => {
-            let _ = parent.put(stow::FAILURE_KEY.into(), format!("{error:#}").into(), None);
-            let _ = parent.delete(link::STOW_KEY.into());
-            parent.tell(News::Leaving(link::RESTART_ASKED.into()));
-        }
+    role: Role,
+    broker: Broker,
+    grants: Option<File>,
+) -> Result<Landlock> {
+    let mode = daemon.seccomp.unwrap_or_default();
+    let state = if role == Role::Host {
+        Landlock::HostDisks
+    } else if mode != Seccomp::On {
+        Landlock::NoSeccomp
+    } else if grants.is_none() {
+        Landlock::OldParent
+    } else {
+        // SAFETY: the caller's promise is the one that this needs.
+        let is_on = unsafe { landlock::confine() }.context("cannot give up file access")?;
+        if is_on { Landlock::On } else { Landlock::NotInKernel }
+    };
+    match grants {
+        Some(grants) if state == Landlock::On => broker.employ(grants)?,
+        _ => broker.dismiss(),
     }
-    process::exit_now(0)
+    // This may log, which starts a thread, so it comes after Landlock.
+    prepare_guard();
+    if daemon.lock_memory {
+        process::lock_memory(role)?;
+    }
+    process::harden()?;
+    log::debug!("confining the process: seccomp {mode:?}, Landlock {state:?}");
+    if mode != Seccomp::Off {
+        seccomp::install(role, state == Landlock::On, mode == Seccomp::Log)
+            .context("cannot install the seccomp filter (see --seccomp)")?;
+    }
+    Ok(state)
 }
 
-impl Server {
-    /// From this moment the parent answers a crash with this binary, and no longer with the last.
-    fn report_ready(&self) {
-        self.faults.replaceable.store(true, Relaxed);
-        let about = Restarted {
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
-            ..Restarted::default()
-        };
-        self.parent.tell(News::Ready(about));
-    }
-
-    /// Makes all of the first disks, or none.
-    fn create(&self, configs: &[DiskConfig]) -> Result<()> {
-        self.delete_stray_devices(&[]);
-        if let Err(error) = self.add_all(configs) {
-            for served in self.all() {
-                served.release(served.hang_up());
-            }
-            return Err(error);
-        }
-        self.finish_start()?;
-        self.report_ready();
-        Ok(())
-    }
-
-    fn finish_start(&self) -> Result<()> {
-        self.record_store.delete(link::FIRST_DISKS_KEY)?;
-        self.record_store.delete(link::START_KEY)?;
-        self.record_needs()?;
-        self.record_store.put(link::VERSION_KEY, &FORMAT, None)?;
-        for served in self.all() {
-            self.parent.tell(News::Introducing(serde_json::to_value(self.disk_status(&served))?));
-        }
-        Ok(())
-    }
-
-    /// Such a device would hold its I/O for ever, and its link may have a name that is needed.
-    fn delete_stray_devices(&self, in_use: &[PathBuf]) {
-        if let Some(host) = &self.host
-            && let Err(error) = host.delete_strays(in_use)
-        {
-            log::warn!("{error:#}");
+/// Makes all of the first disks, or none.
+fn create_disks(server: &Server, configs: &[DiskConfig]) -> Result<()> {
+    delete_stray_devices(server, &[]);
+    for config in configs {
+        if let Err(error) = membership::add(server, config, None, None) {
+            server.all().iter().for_each(|served| served.release(None));
+            let which = format!("disk '{}'", config.name());
+            return Err(if configs.len() == 1 { error } else { error.context(which) });
         }
     }
+    finish_start(server)?;
+    report_ready(server);
+    Ok(())
+}
 
-    fn add_all(&self, configs: &[DiskConfig]) -> Result<()> {
-        for config in configs {
-            match self.add(config, None, None) {
-                Ok(_) => {}
-                Err(error) if configs.len() == 1 => return Err(error),
-                Err(error) => return Err(error.context(format!("disk '{}'", config.name()))),
+/// `first_disks` are there if the daemon has been started anew on disks that were kept for it.
+fn take_over(
+    server: &Arc<Server>,
+    format: u64,
+    mut all: Records,
+    migration: &Migration,
+    first_disks: Option<Vec<DiskConfig>>,
+) -> Result<()> {
+    upgrade::check_format(format)?;
+    log::debug!("taking over the disks {:?}, from records of format {format}", all.names());
+    let mut disks = Vec::new();
+    for name in all.names() {
+        let mut records = all.take_folder(&name);
+        let restored = restore_disk(server, &name, &mut records);
+        if let Some(served) = restored.with_context(|| format!("cannot take over '{name}'"))? {
+            disks.push((Arc::new(served), records));
+        }
+    }
+    ensure!(!test_switch::on("fail-before-ready"), "a test has asked for this failure");
+    // Until the parent hears that we are ready, it falls back to the last binary. Serving writes
+    // records, so if that binary could not read them, the parent must hear it first.
+    let is_migrating = format < FORMAT;
+    if is_migrating {
+        report_ready(server);
+        for (served, records) in &disks {
+            migration.commit(served.name(), &server.record_store)?;
+            let goes_back = records.0.contains_key(parking::UNPARK);
+            if !goes_back && upgrade::lacks_park_request(format, &served.disk.store) {
+                let disk = Some(served.name());
+                server.change_park_requests(|it| it.add(USER, disk, &Spec::RAM, None))?;
             }
         }
-        Ok(())
+        // This comes last, so that after a kill the next process does the rest.
+        server.record_store.put(link::VERSION_KEY, &FORMAT, None)?;
     }
-
-    /// `first_disks` are there if the daemon has been started anew on disks that were kept for it.
-    fn take_over(
-        self: &Arc<Self>,
-        format: u64,
-        mut all: Records,
-        migration: &Migration,
-        first_disks: Option<Vec<DiskConfig>>,
-    ) -> Result<()> {
-        can_take(format, &[])?;
-        let mut disks = Vec::new();
-        for name in all.names() {
-            let mut records = all.take_folder(&name);
-            if Restored::is_remnant(&records) {
-                self.clear_remnant(&name, records)?;
-                continue;
-            }
-            self.listen_again(&name, &mut records)?;
-            let unpark = records.take_value::<()>(UNPARK)?.is_some();
-            let restored = Restored::read(
-                records,
-                &self.pool,
-                self.host.as_deref(),
-                self.record_store_of(&name),
-            );
-            disks.push((restored.with_context(|| format!("cannot take over '{name}'"))?, unpark));
+    let nodes: Vec<_> = disks.iter().filter_map(|(it, _)| it.export.block_device()?.node).collect();
+    delete_stray_devices(server, &nodes);
+    let was_killed = upgrade::last_reason(&server.history) == Some(Reason::Killed);
+    let last = if was_killed { LastProcess::Killed } else { LastProcess::Ended };
+    // Some disk has lost the only front end that it could have.
+    let mut is_connection_lost = false;
+    for (served, records) in disks {
+        let goes_back = records.0.contains_key(parking::UNPARK);
+        server.faults.suspend_if_jobs_are_left(&served.disk);
+        served.resume(records, last)?;
+        is_connection_lost |= !served.export.outlives_the_process() && !served.disk.is_needed();
+        server.disks.lock().insert(served.name().into(), served.clone());
+        if goes_back {
+            let bring_back = move |server: &Server| parking::bring_back(server, &served);
+            parking::unpark_in_background(server, server.changes.begin(), bring_back)?;
         }
-        ensure!(
-            !crate::sys::test_switch::on("fail-before-ready"),
-            "a test has asked for this failure"
-        );
-        // Until the parent hears that we are ready, it falls back to the last binary. Serving writes
-        // records, so if that binary could not read them, the parent must hear it first.
-        let migrating = format < FORMAT;
-        if migrating {
-            self.report_ready();
-            for (restored, unpark) in &disks {
-                migration.commit(restored.disk().name(), &self.record_store)?;
-                if format == 1 && !unpark {
-                    self.hold_if_parked(restored.disk())?;
-                }
-            }
-            // This comes last, so that after a kill the next process does the rest.
-            self.record_store.put(link::VERSION_KEY, &FORMAT, None)?;
-        }
-        let devices: Vec<_> = disks.iter().filter_map(|(disk, _)| disk.device_node()).collect();
-        self.delete_stray_devices(&devices);
-        let connection_lost = self.serve_all(disks)?;
-        if let Some(configs) = first_disks {
-            self.apply_at_start(&configs);
-            self.finish_start()?;
-        }
-        self.faults.release_unused_scratch()?;
-        self.record_needs()?;
-        if !migrating {
-            self.report_ready();
-        }
-        log::info!(
-            "version {} has taken over, as process {}",
-            env!("CARGO_PKG_VERSION"),
-            std::process::id()
-        );
-        if connection_lost && self.all().len() == 1 {
-            let cause = Cause::ConnectionEnded(Some("the connection of --fd was lost in a crash"));
-            let Err(error) = self.shut_down(cause, || ());
-            log::error!("{error:#}");
-        }
-        Ok(())
     }
-
-    /// A disk that was stowed has no socket.
-    fn listen_again(&self, name: &str, records: &mut Records) -> Result<()> {
-        if records.0.contains_key(SOCKET) {
-            return Ok(());
-        }
-        let record: DiskRecord = records.peek_record()?.context("it has no settings")?;
-        if record.socket_path.is_some() {
-            let key = self.record_store_of(name).key(SOCKET);
-            let socket = self.parent.listen(key, record.socket_path, record.socket_group)?;
-            records.0.insert(SOCKET.into(), (serde_json::Value::Null, Some(socket)));
-        }
-        Ok(())
+    if let Some(configs) = first_disks {
+        reload::apply_at_start(server, &configs);
+        finish_start(server)?;
     }
-
-    /// Format 1 had no holds. Without one, the next resume from a suspend would unpark the disk.
-    fn hold_if_parked(&self, disk: &Disk) -> Result<()> {
-        if disk.store.usage().iter().all(|usage| usage.parked_bytes == 0) {
-            return Ok(());
-        }
-        self.change_holds(|holds| holds.take(USER, Some(disk.name()), &Spec::RAM, None))
+    // Every disk has been taken over, so scratch memory that is unclaimed is on an unused device.
+    server.faults.scratch.release_unclaimed()?;
+    server.record_needs()?;
+    if !is_migrating {
+        report_ready(server);
     }
+    log::info!("version {VERSION} has taken over, as process {}", std::process::id());
+    if is_connection_lost && server.all().len() == 1 {
+        let cause = Cause::ConnectionEnded(Some("the connection of --fd was lost in a crash"));
+        let Err(error) = stopping::shut_down(server, cause, || ());
+        log::error!("{error:#}");
+    }
+    Ok(())
+}
 
-    /// Wipes what there is of a disk that was being made or removed. No release would serve it.
-    fn clear_remnant(&self, name: &str, mut records: Records) -> Result<()> {
-        if let Ok(store) =
-            upgrade::store::restore(&mut records, &self.pool, self.record_store_of(name))
-        {
+/// `None` for a disk that was being made or removed. No release would serve it, so it is wiped.
+fn restore_disk(server: &Server, name: &str, records: &mut Records) -> Result<Option<ServedDisk>> {
+    let shared = server.shared_with(name);
+    let Some((spec, _)) = records.take_record::<DiskSpec>()? else {
+        log::debug!("{name}: was being made or removed, so its remains are wiped");
+        if let Ok(store) = upgrade::store::restore(records, shared.pool, shared.record_store) {
             store.release();
         }
-        self.delete_records_of(name)
-    }
+        return server.delete_records_of(name).map(|()| None);
+    };
+    let socket = match records.take(SOCKET)? {
+        Some(((), socket)) => Some(socket.context("its socket is missing")?),
+        // A disk that was stowed has no socket.
+        None if spec.socket_path.is_some() => Some(server.listen(&spec)?),
+        None => None,
+    };
+    ServedDisk::restore(spec, socket.map(Into::into), records, shared).map(Some)
+}
 
-    /// Each disk comes with whether its parked pieces should go back. Returns whether some disk has
-    /// lost the only front end that it could have.
-    fn serve_all(self: &Arc<Self>, disks: Vec<(Restored, bool)>) -> Result<bool> {
-        let last = match self.history.last_reason() {
-            Some(Reason::Killed) => LastProcess::Killed,
-            _ => LastProcess::Ended,
-        };
-        let mut connection_lost = false;
-        for (restored, unpark) in disks {
-            self.faults.leftover_jobs.suspend_if_affected(restored.disk());
-            let served = Arc::new(restored.serve(last)?);
-            connection_lost |= !served.backend.outlives_the_process() && !served.disk.is_needed();
-            self.disks.lock().insert(served.disk.name().into(), served.clone());
-            if unpark {
-                self.unpark_after_restart(served)?;
-            }
-        }
-        Ok(connection_lost)
+fn finish_start(server: &Server) -> Result<()> {
+    server.record_store.delete(link::FIRST_DISKS_KEY)?;
+    server.record_store.delete(link::START_KEY)?;
+    server.record_needs()?;
+    server.record_store.put(link::VERSION_KEY, &FORMAT, None)?;
+    for served in server.all() {
+        let status = serde_json::to_value(status::of_disk(server, &served))?;
+        server.parent.tell(News::Introducing(status));
+    }
+    Ok(())
+}
+
+/// From this moment the parent answers a crash with this binary, and not with the last.
+fn report_ready(server: &Server) {
+    server.faults.replaceable.store(true, Relaxed);
+    let (version, pid) = (VERSION.into(), std::process::id());
+    server.parent.tell(News::Ready(Restarted { version, pid, ..Restarted::default() }));
+}
+
+/// Deletes the block devices of dead daemons, and those of this one that are not `in_use`. Such a
+/// device would hold its I/O for ever, and its link may have a name that is needed.
+fn delete_stray_devices(server: &Server, in_use: &[PathBuf]) {
+    if let Some(Err(error)) = server.driver.as_ref().map(|driver| driver.delete_strays(in_use)) {
+        log::warn!("{error:#}");
     }
 }

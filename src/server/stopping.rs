@@ -1,167 +1,264 @@
-//! What the serving process does about a signal: it ends, puts the data away, or waits for its guests.
+//! The end of the daemon, by `stop` or a signal. It is undone if it would lose data that is needed.
 
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 
-use super::ending::Cause;
-use super::server::Server;
-use super::stow;
-use crate::api::link::{DEFERRED_STOP_KEY, Manner, News};
-use crate::records::Records;
+use super::detach::detach;
+use super::served::ServedDisk;
+use super::state::{Attendance, Server};
+use super::{loading, membership, parking, stow};
+use crate::api::link::{DEFERRED_STOP_KEY, DISKS_STOWED, Manner, News, RESTART_ASKED, STOW_KEY};
+use crate::device::Spec;
+use crate::disk::{Action, Force, Occupied};
+use crate::store::Rule;
+use crate::sys::{process, runtime_folder, state_folder};
 
 /// How soon a save that has failed is tried again, where no operator can ask for that.
 pub const SAVE_AGAIN: Duration = Duration::from_secs(10);
-/// A front end that has exited just before the signal is noticed within this time.
-const JUST_LEFT: Duration = Duration::from_millis(200);
+/// How often a shutdown cancels the moves and saves that are still running.
+const INTERRUPT_EVERY: Duration = Duration::from_millis(50);
+/// How long clients that are slow to take their answers may hold a shutdown up.
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
+/// A front end that has just exited is noticed within this time.
+const EXIT_NOTICED: Duration = Duration::from_millis(200);
+/// Cleaning up after that front end may take this long.
+const EXIT_CLEANED_UP: Duration = Duration::from_secs(2);
 
-/// Whether the operator can still reach the daemon, once it has been told to stop.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Attendance {
-    Attended,
-    /// systemd is waiting, or the parent is too old to take another command, or has gone.
-    Unattended,
+/// Why the daemon is to end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    /// `stop`, or a signal. It is refused if it would lose data.
+    Request,
+    /// What would be lost goes to files that the next start finds: see [`stow`].
+    Stow,
+    /// It ends whoever needs the data, and even if a save fails.
+    Discard,
+    /// The only disk has lost the only front end that it could have, perhaps through this fault.
+    ConnectionEnded(Option<&'static str>),
 }
 
-pub struct StopState {
-    /// What the service's unit has announced, under a parent that does not take that itself.
-    pub expected: Option<Manner>,
-    /// Set while the daemon waits for its guests to go.
-    deferred: Option<Attendance>,
-    next_try: Instant,
-    /// Why the last process could not stow the records.
-    stow_failure: Option<String>,
+/// Ends the daemon for a signal, or returns why it serves on.
+pub fn for_signal(server: &Server, manner: Manner, attendance: Attendance) -> String {
+    match manner {
+        Manner::Wait => {
+            if let Err(need) = await_unneeded(server, EXIT_NOTICED) {
+                defer(server, Some(attendance));
+                return format!(
+                    "the daemon serves on, and stops once its guests have gone: {need:#}"
+                );
+            }
+            shut_down_or_defer(server, Cause::Request, attendance)
+        }
+        Manner::Detach => {
+            let Err(error) = detach(server, RESTART_ASKED, &|_, _| true);
+            log::warn!("{error:#}");
+            for_signal(server, Manner::Stow, attendance)
+        }
+        Manner::Stow => {
+            let failure = server.stop.lock().stow_failure.take();
+            let why = failure.unwrap_or_else(|| {
+                let _ = await_unneeded(server, EXIT_NOTICED);
+                let Err(error) = shut_down(server, Cause::Stow, || ());
+                format!("{error:#}")
+            });
+            let _ = server.record_store.delete(stow::FAILURE_KEY);
+            log::error!("cannot put the disks away for their guests: {why}");
+            for_signal(server, Manner::Wait, attendance)
+        }
+        Manner::Discard => shut_down_or_defer(server, Cause::Discard, attendance),
+    }
 }
 
-impl StopState {
-    pub fn read(records: &mut Records) -> Result<Self> {
-        Ok(Self {
-            expected: None,
-            deferred: records.take_value(DEFERRED_STOP_KEY)?,
-            next_try: Instant::now(),
-            stow_failure: records.take_value(stow::FAILURE_KEY)?,
-        })
+/// Ends the daemon, or returns why it serves on.
+fn shut_down_or_defer(server: &Server, cause: Cause, attendance: Attendance) -> String {
+    let Err(error) = shut_down(server, cause, || ());
+    if attendance == Attendance::Attended {
+        // Each try pauses the guests and may fill a file system, so the operator decides on the next.
+        defer(server, None);
+        return format!("{error:#}");
     }
+    defer(server, Some(attendance));
+    server.stop.lock().next_try = Some(Instant::now() + SAVE_AGAIN);
+    format!("{error:#}. It tries again by itself")
+}
 
-    pub fn is_deferred(&self) -> bool {
-        self.deferred.is_some()
+fn defer(server: &Server, deferred: Option<Attendance>) {
+    server.stop.lock().deferred = deferred;
+    let _ = match deferred {
+        Some(attendance) => server.record_store.put(DEFERRED_STOP_KEY, &attendance, None),
+        None => server.record_store.delete(DEFERRED_STOP_KEY),
+    };
+}
+
+/// Ends a daemon whose stop was deferred, if its guests have gone.
+pub fn stop_if_due(server: &Server) {
+    let stop = server.stop.lock();
+    let due = stop.deferred.filter(|_| stop.next_try.is_none_or(|at| Instant::now() >= at));
+    drop(stop);
+    if let Some(attendance) = due.filter(|_| await_unneeded(server, Duration::ZERO).is_ok()) {
+        log::info!("no guest needs the daemon any more, so it stops");
+        let why = shut_down_or_defer(server, Cause::Request, attendance);
+        log::warn!("{why}");
     }
 }
 
-impl Server {
-    /// Obeys a parent that has had a signal. Returns only if the daemon serves on.
-    pub fn obey_stop(&self, manner: Manner) {
-        let attendance =
-            if manner == Manner::Wait { Attendance::Attended } else { Attendance::Unattended };
-        let message = self.try_to_stop(manner, attendance);
-        // The parent hears first, so that it heeds a signal that follows this message.
-        self.parent.tell(News::NotStopped);
-        log::warn!("{message}");
-    }
-
-    /// The same, for a parent of format 1 or 2, which takes no command from now on.
-    pub fn obey_old_parents_stop(&self) {
-        let usual = Manner::of_a_signal_to(std::os::unix::process::parent_id());
-        let manner = match self.stop.lock().expected.unwrap_or(usual) {
-            // That parent has nothing in systemd's descriptor store.
-            Manner::Detach => Manner::Stow,
-            manner => manner,
-        };
-        let message = self.try_to_stop(manner, Attendance::Unattended);
-        log::warn!("{message}. Its parent is of an earlier version, and takes no more commands");
-    }
-
-    /// Serves on for as long as a guest needs this process, which nothing can reach any more.
-    pub fn outlast_the_parent(&self) -> ! {
-        let message = self.try_to_stop(Manner::Wait, Attendance::Unattended);
-        log::warn!("the parent process has gone, and no command reaches the daemon: {message}");
-        loop {
-            std::thread::park();
+/// Fails if a stop would still lose data after `timeout`.
+fn await_unneeded(server: &Server, timeout: Duration) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        match server.all().iter().try_for_each(|served| served.check_unneeded()) {
+            Err(_) if began.elapsed() < timeout => std::thread::sleep(Duration::from_millis(5)),
+            outcome => return outcome,
         }
     }
+}
 
-    /// Returns why the daemon serves on.
-    fn try_to_stop(&self, manner: Manner, attendance: Attendance) -> String {
-        match manner {
-            Manner::Wait => {
-                if let Err(need) = self.await_unneeded(JUST_LEFT) {
-                    self.defer_stop(Some(attendance));
-                    return format!(
-                        "the daemon serves on, and stops once its guests have gone: {need:#}"
-                    );
+/// Saves and wipes every disk, calls `before_exit`, and ends the daemon. If that would lose data,
+/// it returns why, and every disk is served as before.
+pub fn shut_down(server: &Server, cause: Cause, before_exit: impl FnOnce()) -> Result<Infallible> {
+    // A second caller would cancel the first one's save.
+    static FIRST: Mutex<()> = Mutex::new(());
+    let _first = FIRST.lock();
+    if cause == Cause::Request {
+        // A stop that is going to be refused should cancel no move and no mirror.
+        await_unneeded(server, EXIT_CLEANED_UP)?;
+    }
+    log::debug!("shutting down, with the cause {cause:?}");
+    server.stop.lock().is_stopping = true;
+    loading::cancel_loads(true);
+    let interrupt = || server.all().iter().for_each(|served| served.disk.store.interrupt());
+    let _leaving = loop {
+        match server.locks.leaving.try_lock_for(INTERRUPT_EVERY) {
+            Some(guard) => break guard,
+            None => interrupt(),
+        }
+    };
+    server.changes.close();
+    while !server.changes.wait_for(INTERRUPT_EVERY) {
+        interrupt();
+    }
+    let mut shutdown = Shutdown::default();
+    match shutdown.secure_data(server, cause) {
+        Ok(()) => shutdown.finish(server, before_exit),
+        Err(error) => {
+            shutdown.undo(server);
+            Err(error)
+        }
+    }
+}
+
+/// The disks whose data has gone to the state folder, or is on its way, by name.
+type Stowed = BTreeMap<String, Arc<ServedDisk>>;
+
+/// How far a shutdown has come.
+#[derive(Default)]
+struct Shutdown {
+    /// The disks that are not served any more, each with what [`ServedDisk::withdraw`] returned.
+    withdrawn: Vec<(Arc<ServedDisk>, Option<Occupied>)>,
+    stowed: Stowed,
+    /// Errors that are reported, but do not prevent the exit.
+    errors: Vec<String>,
+}
+
+impl Shutdown {
+    /// Makes sure that no data is lost unless `cause` allows that.
+    fn secure_data(&mut self, server: &Server, cause: Cause) -> Result<()> {
+        if let Cause::ConnectionEnded(complaint) = cause {
+            ensure!(server.all().len() == 1, "a disk has been added");
+            self.errors.extend(complaint.map(String::from));
+        }
+        for served in server.all() {
+            let is_needed = || served.check_unneeded().is_err();
+            if cause == Cause::Discard && served.export.vhost().is_some() && is_needed() {
+                log::warn!("{}: a guest still needs it, and its data is discarded", served.name());
+            } else if cause == Cause::Stow && is_needed() {
+                // Stowing is slow, and guests run on meanwhile, so it comes before any is paused.
+                stow_data(server, &served, &mut self.stowed)?;
+            }
+        }
+        let force = if cause == Cause::Request { Force::No } else { Force::Yes };
+        for served in server.all() {
+            // A disk that can neither refuse the stop nor be saved is served to the last.
+            let has_a_say = force == Force::No || served.exit_image.is_some();
+            if has_a_say && !self.stowed.contains_key(served.name()) {
+                self.withdrawn.push((served.clone(), served.withdraw(Action::Stop, force)?));
+            }
+        }
+        for (served, occupied) in &self.withdrawn {
+            let Err(error) = served.save_on_exit(occupied.as_ref()) else { continue };
+            match cause {
+                Cause::Discard => self.errors.push(format!("{error:#}")),
+                Cause::Stow => {
+                    log::error!("{error:#}");
+                    stow_data(server, served, &mut self.stowed)?;
                 }
-                let Err(error) = self.shut_down(Cause::Request, || ());
-                self.note_failed_stop(attendance, &error)
-            }
-            Manner::Detach => {
-                let Err(error) = self.retire(&|_, _| true);
-                log::warn!("{error:#}");
-                self.try_to_stop(Manner::Stow, attendance)
-            }
-            Manner::Stow => {
-                let failure = self.stop.lock().stow_failure.take();
-                let why = failure.unwrap_or_else(|| {
-                    let _ = self.await_unneeded(JUST_LEFT);
-                    let Err(error) = self.shut_down(Cause::Stow, || ());
-                    format!("{error:#}")
-                });
-                let _ = self.record_store.delete(stow::FAILURE_KEY);
-                log::error!("cannot put the disks away for their guests: {why}");
-                self.try_to_stop(Manner::Wait, attendance)
-            }
-            Manner::Discard => {
-                let Err(error) = self.shut_down(Cause::Discard, || ());
-                self.note_failed_stop(attendance, &error)
+                Cause::Request | Cause::ConnectionEnded(_) => bail!(
+                    "{error:#}. The daemon serves on, since '{}' is the only copy: mend that and \
+                     stop it again, or `save` the disk elsewhere and run `stop --discard`",
+                    served.name()
+                ),
             }
         }
+        Ok(())
     }
 
-    fn note_failed_stop(&self, attendance: Attendance, error: &anyhow::Error) -> String {
-        if attendance == Attendance::Attended {
-            // Each try pauses the guests, and may fill a file system.
-            self.defer_stop(None);
-            return format!("{error:#}");
+    fn undo(self, server: &Server) {
+        for (served, occupied) in self.withdrawn {
+            drop(occupied);
+            if let Err(error) = served.export.serve() {
+                log::error!("{}: {error:#}", served.name());
+            }
         }
-        self.defer_stop(Some(attendance));
-        self.stop.lock().next_try = Instant::now() + SAVE_AGAIN;
-        format!("{error:#}. It tries again by itself")
+        self.stowed.values().for_each(|served| parking::bring_back(server, served));
+        loading::cancel_loads(false);
+        server.stop.lock().is_stopping = false;
+        server.changes.reopen();
     }
 
-    fn defer_stop(&self, deferred: Option<Attendance>) {
-        self.stop.lock().deferred = deferred;
-        let _ = match deferred {
-            Some(attendance) => self.record_store.put(DEFERRED_STOP_KEY, &attendance, None),
-            None => self.record_store.delete(DEFERRED_STOP_KEY),
+    fn finish(self, server: &Server, before_exit: impl FnOnce()) -> ! {
+        let Self { withdrawn, stowed, mut errors } = self;
+        // A `status` changes nothing, but its client was promised an answer too.
+        server.answers.close();
+        server.answers.wait_for(LAST_ANSWERS);
+        let destroy = |served: &ServedDisk, occupied| {
+            if !stowed.contains_key(served.name()) {
+                let _ = membership::destroy(server, served, occupied);
+            }
         };
-    }
-
-    /// Ends a daemon that was told to stop, if its guests have gone by now.
-    pub fn stop_if_due(&self) {
-        let due = {
-            let stop = self.stop.lock();
-            stop.deferred.filter(|_| Instant::now() >= stop.next_try)
-        };
-        if let Some(attendance) = due
-            && self.await_unneeded(Duration::ZERO).is_ok()
-        {
-            log::info!("no guest needs the daemon any more, so it stops");
-            let Err(error) = self.shut_down(Cause::Request, || ());
-            log::warn!("{}", self.note_failed_stop(attendance, &error));
+        withdrawn.into_iter().for_each(|(served, occupied)| destroy(&served, occupied));
+        server.all().iter().for_each(|served| destroy(served, None));
+        if stowed.is_empty() {
+            // The parent reports only the last error, since a message has no room for hundreds.
+            let last = errors.pop();
+            errors.iter().for_each(|error| log::error!("{error}"));
+            server.parent.tell(News::Finished(last));
+            before_exit();
+        } else {
+            // The next process stows the records, since they change until this process has ended,
+            // and this process may not open files.
+            let plan: stow::Plan =
+                stowed.iter().map(|(name, it)| (name.clone(), it.only_dependent())).collect();
+            stowed.values().for_each(|served| served.export.hang_up());
+            let _ = server.record_store.put(STOW_KEY, &plan, None);
+            server.parent.tell(News::Leaving(DISKS_STOWED.into()));
         }
+        process::exit_now(0)
     }
+}
 
-    /// Fails if a stop would lose data, even after waiting for `patience`.
-    pub fn await_unneeded(&self, patience: Duration) -> Result<()> {
-        let began = Instant::now();
-        loop {
-            match self.all().iter().try_for_each(|served| served.check_unneeded()) {
-                Err(_) if began.elapsed() < patience => {
-                    std::thread::sleep(Duration::from_millis(5))
-                }
-                outcome => return outcome,
-            }
-        }
-    }
+/// Moves a disk's data to the state folder, where it is encrypted.
+fn stow_data(server: &Server, served: &Arc<ServedDisk>, stowed: &mut Stowed) -> Result<()> {
+    let name = served.name();
+    let can_come_back = served.spec.socket_path.is_some() || served.spec.settings.ublk;
+    ensure!(can_come_back, "the front end of '{name}' could not connect to the next daemon");
+    runtime_folder::check_is_in_memory()?;
+    let place = server.pool.open(&Spec::File(state_folder::create()?))?;
+    stowed.insert(name.into(), served.clone());
+    let rule: Rule = &|at, _| parking::parked_from_anywhere(at, &place.spec);
+    parking::park_for_next_process(served, rule, &|_, _| true).with_context(|| format!("'{name}'"))
 }

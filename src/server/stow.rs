@@ -1,11 +1,12 @@
-//! Disks that wait in files for the daemon's next start, since their guests outlast the daemon.
+//! Stowing: disks wait in files for the daemon's next start, since their guests outlast the daemon.
 //!
-//! A stow is the records of those disks, whose data has been moved to the state folder. Its files
-//! there are encrypted, and get names. All else is in the runtime folder, which ends with the host's
-//! boot: a manifest, copies of the memory files, and the key. Every later release must read this.
+//! A *stow* is the records of those disks, whose data has been moved to the state folder. The data
+//! files there are encrypted, and stowing gives them names. All else is in the runtime folder, which
+//! a reboot empties: a manifest, copies of the memory files, and the key. Every later release must
+//! be able to read a stow.
 //!
-//! Both ways are the work of a serving process that has not heard from any guest, and may still open
-//! files. It must not log.
+//! A stow is written and restored by a serving process that has not heard from any guest, and may
+//! still open files. It must not log before it has confined itself.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, DirBuilder, File};
@@ -16,21 +17,20 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{AtFlags, CWD, FallocateFlags, MemfdFlags, SeekFrom};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, MemfdFlags, SeekFrom, memfd_create};
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
+use rustix::net::{RecvFlags, recv};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::broker::{add_lasting_grants, is_exit_image_granted};
-use super::records::DiskRecord;
-use super::server::DISKS;
-use crate::api::link::{Parent, VERSION_KEY};
-use crate::config::DiskConfig;
+use super::broker::{Grant, Grants};
+use crate::api::DiskSpec;
+use crate::api::link::{self, News, Parent, VERSION_KEY};
 use crate::disk::{self, Process};
 use crate::records::{Persistence, Record, Records, read_record};
-use crate::sys::{runtime_folder, state_folder};
+use crate::sys::{process, runtime_folder, socket, state_folder};
 use crate::text::quote::shown;
+use crate::upgrade;
 
 /// Why the last process could not write the stow.
 pub const FAILURE_KEY: &str = "stow-failure";
@@ -45,24 +45,23 @@ const LINK: &str = "manifest";
 const SHARED_KEYS: [&str; 3] = ["holds", "file-key", "cards"];
 /// A disk's records that the next daemon makes anew.
 const LEFT_OUT: [&str; 4] = ["connection", "socket", "claim", "ublk"];
-/// It is kept without its lock, which is taken again.
+/// This record is stowed without its locked file, which is opened again.
 const EXIT_IMAGE: &str = "exit-image";
 
-/// The disks to stow. Each has the process whose end makes it needless, if there is such a one.
-#[derive(Serialize, Deserialize)]
-pub struct Plan(pub BTreeMap<String, Option<Process>>);
+/// The disks to stow, each with the process after whose end nobody needs it, if there is one.
+pub type Plan = BTreeMap<String, Option<Process>>;
 
-impl Plan {
-    fn is_needed(&self, disk: &str) -> bool {
-        self.0.get(disk).is_some_and(|process| !process.is_some_and(Process::has_ended))
-    }
+/// The disks in `plan` that somebody may still need.
+fn needed(plan: &Plan) -> Vec<String> {
+    let needed = plan.iter().filter(|(_, process)| !process.is_some_and(Process::has_ended));
+    needed.map(|(name, _)| name.clone()).collect()
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct Manifest {
     format: u64,
-    /// A daemon that is started with any of these is the next.
+    /// Sockets and the config file. A daemon that is started with any of these restores the stow.
     addresses: Vec<PathBuf>,
     disks: Plan,
     /// The images of `--save-on-exit`, which the operator has named to the last daemon.
@@ -84,13 +83,13 @@ enum Stored {
 }
 
 /// What a stow knows a disk by: its socket, or the name of a host disk.
-pub fn address_of(socket_path: Option<&Path>, name: &str) -> PathBuf {
-    socket_path.map_or_else(|| Path::new("/dev/vram").join(name), Path::to_path_buf)
+pub fn address_of(socket_path: Option<PathBuf>, name: &str) -> PathBuf {
+    socket_path.unwrap_or_else(|| Path::new("/dev/vram").join(name))
 }
 
 /// The disk that a record belongs to, and the first part of its key there.
 fn disk_and_part(key: &str) -> Option<(&str, &str)> {
-    let mut parts = key.strip_prefix(DISKS)?.strip_prefix('/')?.split('/');
+    let mut parts = key.strip_prefix(link::DISKS_KEY)?.strip_prefix('/')?.split('/');
     parts.next().zip(parts.next())
 }
 
@@ -119,7 +118,7 @@ impl Stow {
         serde_json::from_reader(BufReader::new(file)).with_context(|| shown(&path))
     }
 
-    /// Without its key the data is noise, so that goes first.
+    /// The manifest goes first, since without the key in it the data is noise.
     fn delete(self) {
         let _ = fs::remove_file(self.path.join(MANIFEST));
         let _ = fs::remove_dir_all(&self.path);
@@ -129,8 +128,7 @@ impl Stow {
 
 fn stows_in(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let stows =
-        entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()));
+    let stows = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX));
     stows.map(|entry| entry.path()).collect()
 }
 
@@ -152,10 +150,8 @@ pub fn delete_unneeded() -> bool {
     let mut is_waiting = false;
     for stow in Stow::all() {
         match stow.manifest() {
-            Ok(Some(Manifest { disks, .. }))
-                if disks.0.keys().any(|disk| disks.is_needed(disk)) =>
-            {
-                is_waiting |= disks.0.values().all(Option::is_some);
+            Ok(Some(Manifest { disks, .. })) if !needed(&disks).is_empty() => {
+                is_waiting |= disks.values().all(Option::is_some);
             }
             Ok(_) => stow.delete(),
             // A later release may have written it.
@@ -165,10 +161,32 @@ pub fn delete_unneeded() -> bool {
     is_waiting
 }
 
-/// Writes the stow of the disks in `plan`. `addresses` are the daemon's own. After an error there is
-/// none.
-pub fn write(
+/// Writes the stow and ends the daemon. If that fails there is no stow, and the next serving
+/// process serves on.
+pub fn write_and_exit(
     plan: Plan,
+    mut records: Records,
+    config_file: Option<PathBuf>,
+    parent: &Parent,
+    grants: Option<&File>,
+) -> ! {
+    let control = records.0.remove("control").and_then(|(_, socket)| socket::bound_path(socket?));
+    let addresses = control.into_iter().chain(config_file).collect();
+    if let Err(error) = write(plan.clone(), records, addresses, grants) {
+        let _ = parent.put(FAILURE_KEY.into(), format!("{error:#}").into(), None);
+        let _ = parent.delete(link::STOW_KEY.into());
+        parent.tell(News::Leaving(link::RESTART_ASKED.into()));
+    } else {
+        for disk in plan.keys() {
+            log::info!("{disk}: kept for its guest until the daemon's next start");
+        }
+        parent.tell(News::Finished(None));
+    }
+    process::exit_now(0)
+}
+
+fn write(
+    disks: Plan,
     records: Records,
     addresses: Vec<PathBuf>,
     grants: Option<&File>,
@@ -178,14 +196,7 @@ pub fn write(
     let data_folder = state_folder::create()?.join(name);
     DirBuilder::new().mode(0o700).create(&path).with_context(|| shown(&path))?;
     let stow = Stow::lock(path).context("cannot lock the runtime folder")?;
-    let mut manifest = Manifest {
-        format: 0,
-        addresses,
-        disks: plan,
-        exit_images: Vec::new(),
-        data_folder,
-        records: BTreeMap::new(),
-    };
+    let mut manifest = Manifest { addresses, disks, data_folder, ..Manifest::default() };
     let written = manifest.fill(&stow.path, records, grants).and_then(|()| {
         let mut file = tempfile::NamedTempFile::new_in(&stow.path)?;
         file.write_all(&serde_json::to_vec(&manifest)?)?;
@@ -202,27 +213,23 @@ impl Manifest {
         // Two records may have one file, and must still have one afterwards.
         let mut by_inode = HashMap::new();
         for (key, (value, mut fd)) in records.0 {
-            match disk_and_part(&key) {
-                None if SHARED_KEYS.contains(&key.as_str()) => {}
-                Some((disk, part))
-                    if self.disks.0.contains_key(disk) && !LEFT_OUT.contains(&part) =>
-                {
-                    fd.take_if(|_| part == EXIT_IMAGE);
-                    if part == DiskRecord::KEY {
-                        self.note_disk(&value, grants)?;
-                    }
+            if let Some((disk, part)) = disk_and_part(&key) {
+                if !self.disks.contains_key(disk) || LEFT_OUT.contains(&part) {
+                    continue;
                 }
-                _ => continue,
+                fd.take_if(|_| part == EXIT_IMAGE);
+                if part == DiskSpec::KEY {
+                    self.note_disk(read_record(value.clone())?, grants)?;
+                }
+            } else if !SHARED_KEYS.contains(&key.as_str()) {
+                continue;
             }
             let mut stored = None;
             if let Some(file) = fd.map(File::from) {
                 let inode = file.metadata().map(|it| (it.dev(), it.ino()))?;
                 if !by_inode.contains_key(&inode) {
-                    let name = by_inode.len().to_string();
-                    let new = self
-                        .store(&file, name, folder)
-                        .with_context(|| format!("cannot keep '{key}'"))?;
-                    by_inode.insert(inode, new);
+                    let new = self.store(&file, by_inode.len().to_string(), folder);
+                    by_inode.insert(inode, new.with_context(|| format!("cannot keep '{key}'"))?);
                 }
                 stored = by_inode.get(&inode).cloned();
             }
@@ -231,14 +238,13 @@ impl Manifest {
         Ok(())
     }
 
-    fn note_disk(&mut self, value: &Value, grants: Option<&File>) -> Result<()> {
-        let record: DiskRecord = read_record(value.clone())?;
-        self.addresses.push(address_of(record.socket_path.as_deref(), &record.settings.name));
-        // The record is the word of a process that has heard from guests. With no grants, that
-        // process could open any file anyway.
-        if let Some(image) = record.save_on_exit
-            && grants.map_or(Ok(true), |grants| is_exit_image_granted(grants, &image))?
-        {
+    fn note_disk(&mut self, spec: DiskSpec, grants: Option<&File>) -> Result<()> {
+        self.addresses.push(address_of(spec.socket_path, &spec.settings.name));
+        let Some(image) = spec.save_on_exit else { return Ok(()) };
+        // A process that has heard from guests wrote the record, so the record is not trusted. With
+        // no grants, that process could open any file anyway.
+        let grants = grants.map(Grants::read).transpose()?;
+        if grants.is_none_or(|grants| grants.is_lasting(&Grant::SaveOnExit(image.clone()))) {
             self.exit_images.push(image);
         }
         Ok(())
@@ -248,8 +254,7 @@ impl Manifest {
         let kind = file.metadata()?.file_type();
         if kind.is_socket() {
             let mut bytes = vec![0; 256];
-            let (len, _) =
-                rustix::net::recv(file, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
+            let (len, _) = recv(file, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
             bytes.truncate(len);
             return Ok(Stored::Waiting(bytes));
         }
@@ -273,28 +278,22 @@ impl Manifest {
     }
 
     fn open(&self, stored: &Stored, folder: &Path) -> Result<OwnedFd> {
-        Ok(match stored {
+        match stored {
             Stored::Data(name) => {
                 let path = self.data_folder.join(name);
-                File::options()
-                    .read(true)
-                    .write(true)
-                    .open(&path)
-                    .with_context(|| shown(&path))?
-                    .into()
+                let file = File::options().read(true).write(true).open(&path);
+                Ok(file.with_context(|| shown(&path))?.into())
             }
             Stored::Memory(name) => {
-                let file =
-                    File::from(rustix::fs::memfd_create("vram-stowed", MemfdFlags::CLOEXEC)?);
-                copy_data(&File::open(folder.join(name))?, &file)?;
-                file.into()
+                let file = File::from(memfd_create("vram-stowed", MemfdFlags::CLOEXEC)?);
+                copy_data(&File::open(folder.join(name))?, &file).map(|()| file.into())
             }
             Stored::Waiting(bytes) => {
                 let (mut sender, socket) = UnixStream::pair()?;
                 sender.write_all(bytes)?;
-                socket.into()
+                Ok(socket.into())
             }
-        })
+        }
     }
 }
 
@@ -327,20 +326,16 @@ pub fn restore(
 ) -> Result<Vec<String>> {
     delete_unneeded();
     for stow in Stow::all() {
-        let Ok(Some(manifest)) = stow.manifest() else { continue };
-        if !manifest.addresses.iter().any(|address| addresses.contains(address)) {
-            continue;
+        if let Ok(Some(manifest)) = stow.manifest()
+            && manifest.addresses.iter().any(|address| addresses.contains(address))
+        {
+            let names = put_records(&manifest, &stow.path, parent, grants).with_context(|| {
+                let folder = shown(&stow.path);
+                format!("cannot take up the disks in {folder}: delete that folder to give them up")
+            })?;
+            stow.delete();
+            return parent.delete(RESTORED_KEY.into()).map(|()| names);
         }
-        let cannot = || {
-            format!(
-                "cannot take up the disks in {}: delete that folder to give them up",
-                shown(&stow.path)
-            )
-        };
-        let names = put_records(&manifest, &stow.path, parent, grants).with_context(cannot)?;
-        stow.delete();
-        parent.delete(RESTORED_KEY.into())?;
-        return Ok(names);
     }
     Ok(Vec::new())
 }
@@ -351,25 +346,18 @@ fn put_records(
     parent: &Parent,
     grants: Option<&File>,
 ) -> Result<Vec<String>> {
-    super::startup::can_take(manifest.format, &[])?;
-    let mut names: Vec<_> = manifest.disks.0.keys().cloned().collect();
-    names.retain(|disk| manifest.disks.is_needed(disk));
+    upgrade::check_format(manifest.format)?;
+    let names = needed(&manifest.disks);
     for (key, (value, stored)) in &manifest.records {
         if disk_and_part(key).is_none_or(|(disk, _)| names.iter().any(|name| name == disk)) {
             let fd = stored.as_ref().map(|stored| manifest.open(stored, folder)).transpose()?;
             parent.put(key.clone(), value.clone(), fd.as_ref().map(AsFd::as_fd))?;
         }
     }
-    if let Some(grants) = grants {
-        let saving_to = |image: &PathBuf| DiskConfig {
-            save_on_exit: Some(image.clone()),
-            ..DiskConfig::default()
-        };
-        add_lasting_grants(
-            grants,
-            &Vec::from_iter(manifest.exit_images.iter().map(saving_to)),
-            None,
-        )?;
+    if let Some(mut grants) = grants.map(Grants::read).transpose()? {
+        for image in &manifest.exit_images {
+            grants.make_lasting(Grant::SaveOnExit(image.clone()))?;
+        }
     }
     parent.put(RESTORED_KEY.into(), serde_json::to_value(folder)?, None)?;
     // With this record the parent keeps the disks, whatever becomes of this process.

@@ -9,15 +9,67 @@ mod settings;
 pub mod store;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, from_value};
 
+use crate::api::DaemonRecord;
+use crate::api::link::{self, History, Manner, Reason};
+use crate::config::Defaults;
 use crate::records::{FORMAT, RecordStore, Records, with_format};
+use crate::store::Store;
+
+/// Fails unless this release reads records of `format`.
+pub fn check_format(format: u64) -> Result<()> {
+    let is_known = (1..=FORMAT).contains(&format);
+    ensure!(is_known, "this binary takes state of versions 1 to {FORMAT} only");
+    Ok(())
+}
+
+/// Reads the daemon's settings. A parent of version 0.1 lists its first disks, and no defaults.
+pub fn daemon_record(value: Value) -> Result<DaemonRecord> {
+    let mut record: DaemonRecord = from_value(value.clone())?;
+    if let (None, Some(disks)) = (value.get("changeable"), value["disk"].as_array()) {
+        let group = |disk: &Value| disk["socket-group"].as_str().map(String::from);
+        record.changeable.defaults = Defaults::implied_by(&Vec::from_iter(disks.iter().map(group)));
+    }
+    Ok(record)
+}
+
+/// Why the last serving process ended. An old parent records only words, so these are read. A
+/// parent that kills a child itself gives its own reason, which counts as a failure.
+pub fn last_reason(history: &History) -> Option<Reason> {
+    history.reason.or(Some(match history.last_restart.as_deref()? {
+        link::RESTART_ASKED | link::SETTINGS_CHANGED => Reason::Requested,
+        link::DISKS_PARKED | link::DISKS_STOWED => Reason::Requested,
+        why if why.contains("(SIGKILL)") => Reason::Killed,
+        _ => Reason::Failed,
+    }))
+}
+
+impl History {
+    pub fn last_reason(&self) -> Option<Reason> {
+        last_reason(self)
+    }
+} // SHIM
+
+/// How to stop for an old parent, whose order names no manner. `expected` is from `expect-stop`.
+pub fn manner_of_stop(expected: Option<Manner>) -> Manner {
+    match expected.unwrap_or(Manner::of_a_signal_to(std::os::unix::process::parent_id())) {
+        // An old parent has nothing in systemd's descriptor store.
+        Manner::Detach => Manner::Stow,
+        manner => manner,
+    }
+}
+
+/// Format 1 had no park requests. Without one, the next resume from suspend would unpark the disk.
+pub fn lacks_park_request(format: u64, store: &Store) -> bool {
+    format == 1 && store.usage().iter().any(|usage| usage.parked_bytes > 0)
+}
 
 /// The converted records that have yet to be written back, by their keys.
 pub struct Migration(Vec<(String, Value)>);
 
 impl Migration {
-    /// Converts all of a daemon's `records` to today's format.
+    /// Converts all of a daemon's `records` to this release's format.
     pub fn convert(records: &mut Records) -> Result<Self> {
         let mut changed = Vec::new();
         for (key, (value, _)) in &mut records.0 {
@@ -50,5 +102,43 @@ impl Migration {
     pub fn commit(&self, name: &str, record_store: &RecordStore) -> Result<()> {
         let mut its_own = self.0.iter().filter(|(key, _)| key.split('/').nth(1) == Some(name));
         its_own.try_for_each(|(key, value)| record_store.put(key, value, None))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::DiskSpec;
+    use crate::records::read_record;
+
+    fn convert(key: &str, value: Value) -> Result<(Value, Migration)> {
+        let mut records = Records([(key.into(), (value, None))].into());
+        let migration = Migration::convert(&mut records)?;
+        Ok((records.take_value(key)?.unwrap(), migration))
+    }
+
+    #[test]
+    fn settings_of_format_1_keep_the_serial_that_the_guest_has_seen() {
+        let old = json!({
+            "socket-path": "/run/swap of the first vm.sock", "device": [], "stripe-size": 4096,
+            "num-queues": 4, "block-size": 512, "read-only": false, "engine": "auto", "pin": "never",
+            "pin-limit": 1, "wipe-on-disconnect": false, "max-iops": 7, "max-bandwidth": 0,
+        });
+        let (value, migration) = convert("disk/a/config", old).unwrap();
+        assert_eq!(migration.0, [("disk/a/config".into(), value.clone())]);
+        let DiskSpec { settings, limits, .. } = read_record(value.clone()).unwrap();
+        assert_eq!((&*settings.serial, settings.is_swap), ("vram-swap_of_the_fir", true));
+        assert_eq!((settings.pin_limit, limits.iops), (0, 7));
+        assert!(convert("disk/a/config", value).unwrap().1.0.is_empty());
+    }
+
+    #[test]
+    fn other_records_are_only_relabelled_and_a_later_format_is_refused() {
+        let (value, migration) = convert("holds", json!({"format": 2, "record": 5})).unwrap();
+        assert_eq!((value, migration.0.len()), (with_format(json!(5)), 0));
+        assert_eq!(convert("needs", json!(["ram"])).unwrap().0, json!(["ram"]));
+        assert!(convert("holds", json!({"format": FORMAT + 1, "record": 5})).is_err());
     }
 }

@@ -6,10 +6,10 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::api::{DiskSpec, Layout};
 use crate::config::is_marked_as_swap;
 use crate::device::{Engine, Spec};
 use crate::disk::{Limits, Settings};
-use crate::server::records::{DiskRecord, Origin};
 use crate::store::Share;
 use crate::sys::cpus::CpuList;
 
@@ -37,21 +37,14 @@ struct Format1 {
     cpus: Option<CpuList>,
 }
 
-impl Format1 {
-    /// The rules of that release for the default name and serial, which a guest has seen.
-    fn name_and_serial(&self) -> (String, String) {
-        let unfit = |c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c);
-        let stem = self.socket_path.as_ref().and_then(|path| path.file_stem());
-        let from_socket = stem.map(|stem| stem.to_string_lossy().replace(unfit, "_"));
-        let name = self.name.clone().or(from_socket).unwrap_or("disk".into());
-        let serial = self.serial.clone().unwrap_or(format!("vram-{name:.15}"));
-        (name, serial)
-    }
-}
-
-fn from_format_1(value: Value) -> Result<DiskRecord> {
+fn from_format_1(value: Value) -> Result<DiskSpec> {
     let old: Format1 = serde_json::from_value(value)?;
-    let (name, serial) = old.name_and_serial();
+    // The default name and serial follow that release's rules, since a guest has seen them.
+    let unfit = |c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c);
+    let stem = old.socket_path.as_ref().and_then(|path| path.file_stem());
+    let from_socket = stem.map(|stem| stem.to_string_lossy().replace(unfit, "_"));
+    let name = old.name.or(from_socket).unwrap_or("disk".into());
+    let serial = old.serial.unwrap_or(format!("vram-{name:.15}"));
     let settings = Settings {
         name,
         serial,
@@ -68,14 +61,14 @@ fn from_format_1(value: Value) -> Result<DiskRecord> {
         is_swap: false,
         is_saved_on_exit: false,
     };
-    Ok(DiskRecord {
+    Ok(DiskSpec {
         settings,
         limits: Limits { iops: old.max_iops, bandwidth: old.max_bandwidth },
         socket_path: old.socket_path,
         socket_group: old.socket_group,
         save_on_exit: old.save_on_exit,
         owner: None,
-        origin: Origin::new(&old.device, old.stripe_size, old.spill),
+        layout: Layout::new(&old.device, old.stripe_size, old.spill),
     })
 }
 

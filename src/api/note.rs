@@ -4,11 +4,13 @@
 //! and in any order, and no running guest is served by other bytes than it left.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::ErrorKind::{InvalidFilename, NotFound};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use rustix::fs::SeekFrom;
 use serde::{Deserialize, Serialize};
 
@@ -23,13 +25,8 @@ use crate::text::quote::shown;
 const BLOCK: usize = 4096;
 const CHUNK: usize = 1 << 20;
 const LONGEST_NOTE: u64 = 16 << 10;
-/// A note gains one with each save in a row that is killed at the same step.
+/// A note gains a description with each save in a row that is killed at the same step.
 const MOST_EARLIER: usize = 8;
-
-/// For data that no running guest can carry on with.
-pub fn no_guest(is_private: bool) -> ImageGuest {
-    ImageGuest { is_private, ..ImageGuest::default() }
-}
 
 /// What is known of one image. Later releases read it, so neither its fields nor its checksum may
 /// change.
@@ -47,7 +44,7 @@ pub struct Description {
 impl Description {
     pub fn of(image: &File, guest: Option<ImageGuest>, block_size: Option<u64>) -> Result<Self> {
         Ok(Self {
-            guest: guest.unwrap_or(no_guest(false)),
+            guest: guest.unwrap_or_default(),
             image_bytes: image.metadata()?.len(),
             image_checksum: checksum(image, || false)?,
             block_size,
@@ -65,13 +62,11 @@ pub struct GuestNote {
     earlier: Vec<Description>,
 }
 
-impl From<Description> for GuestNote {
-    fn from(newest: Description) -> Self {
+impl GuestNote {
+    pub fn of(newest: Description) -> Self {
         Self { newest, earlier: Vec::new() }
     }
-}
 
-impl GuestNote {
     pub fn path_beside(image: &Path) -> PathBuf {
         image.with_added_extension("guest")
     }
@@ -93,34 +88,25 @@ impl GuestNote {
             io::Result::Ok(serde_json::from_str(&text)?)
         };
         match read() {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidFilename) =>
-            {
-                Ok(None)
-            }
-            note => note.map(Some).with_context(|| {
-                format!(
-                    "its note {} cannot be read (restore it, or delete it to load the image for a \
-                     guest that boots)",
-                    shown(&path)
-                )
-            }),
+            Ok(note) => Ok(Some(note)),
+            Err(error) if matches!(error.kind(), NotFound | InvalidFilename) => Ok(None),
+            Err(error) => Err(error).context(format!(
+                "its note {} cannot be read (restore it, or delete it to load the image for a \
+                 guest that boots)",
+                shown(&path)
+            )),
         }
     }
 
-    /// The note that holds both before and after the image at `path` is replaced by `newest`.
+    /// The note that is true both before and after the image at `path` is replaced by `newest`.
     pub fn during_replacement(path: &Path, newest: Description) -> Self {
-        let Ok(old_image) = path.metadata() else { return newest.into() };
+        let Ok(old_image) = path.metadata() else { return Self::of(newest) };
         let earlier = match Self::beside(path) {
-            Ok(Some(old)) => {
-                let mut all: Vec<_> = old.descriptions().collect();
-                // The oldest is the last that was known to be in place.
-                all.drain(..all.len().saturating_sub(MOST_EARLIER));
-                all
-            }
+            // The oldest are kept, since the oldest is the last that was known to be in place.
+            Ok(Some(old)) => old.descriptions().tail(MOST_EARLIER).collect(),
             // The length keeps the old image from being taken for a part of the new one.
             unknown => vec![Description {
-                guest: no_guest(unknown.is_err()),
+                guest: ImageGuest { is_private: unknown.is_err(), ..ImageGuest::default() },
                 image_bytes: old_image.len(),
                 image_checksum: 0,
                 block_size: None,
@@ -152,21 +138,17 @@ impl GuestNote {
     }
 
     /// `None` unless `image` has exactly the bytes that the note was written for.
-    pub fn describe(
-        &self,
-        image: &File,
-        is_cancelled: fn() -> bool,
-    ) -> Result<Option<Description>> {
+    pub fn describe(&self, image: &File, cancelled: fn() -> bool) -> Result<Option<Description>> {
         let metadata = image.metadata()?;
         let as_long = || self.descriptions().filter(|it| it.image_bytes == metadata.len());
         if !metadata.is_file() || as_long().next().is_none() {
             return Ok(None);
         }
-        let sum = checksum(image, is_cancelled)?;
+        let sum = checksum(image, cancelled)?;
         Ok(as_long().find(|it| it.image_checksum == sum))
     }
 
-    /// Puts the note beside `path`, for whoever may use `image`.
+    /// Puts the note beside `path`, with the same access rights as `image`.
     pub fn write(&self, path: &Path, image: &File) -> Result<()> {
         let path = Self::path_beside(path);
         let write = || {
@@ -180,7 +162,7 @@ impl GuestNote {
     }
 }
 
-/// Of the blocks that are not all zeros, each with its offset. So holes are not read, and a copy
+/// Sums the blocks that are not all zeros, each with its offset. So holes are not read, and a copy
 /// that has filled them in has the same sum.
 fn checksum(image: &File, is_cancelled: fn() -> bool) -> Result<u32> {
     let len = image.metadata()?.len();

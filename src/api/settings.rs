@@ -1,11 +1,12 @@
-//! The daemon's and each disk's settings, as they are stored between serving processes.
+//! The daemon's and each disk's settings, checked and with their defaults filled in.
 //!
-//! They are apart from [`crate::config`], so that flags can change without touching what a running
-//! daemon has stored.
+//! These are stored between serving processes. They are separate from [`crate::config`], so that
+//! flags can change without touching what a running daemon has stored.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -22,76 +23,55 @@ pub struct DaemonRecord {
     pub seccomp: Option<Seccomp>,
     pub lock_memory: bool,
     pub config_file: Option<PathBuf>,
-    /// What that file said then of the settings that only a start can change.
-    pub fixed_in_file: Option<FixedSettings>,
+    /// The [`fixed_settings`] of that file, when the parent read it.
+    pub fixed_in_file: Option<BTreeMap<String, Value>>,
     /// A flag overrides the file, also when the file is read again.
     pub park_to_flag: Option<Spec>,
-    pub changeable: Option<Changeable>,
+    pub changeable: Changeable,
     /// A `restart` replaces the parent too, which then reads its own settings again.
     pub is_parent_replaced: bool,
-    /// A parent of format 1 has its first disks here, and only the first two fields.
-    #[serde(skip_serializing)]
-    disk: Vec<FirstDisk>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-struct FirstDisk {
-    socket_group: Option<String>,
-}
-
-/// By their keys in the config file.
-pub type FixedSettings = BTreeMap<String, Value>;
-
-pub fn fixed_settings(config: &Config) -> FixedSettings {
-    let settings = [
-        ("control", json!(config.control)),
-        ("control-group", json!(config.control_group)),
-        ("metrics", json!(config.metrics)),
-        ("seccomp", json!(config.seccomp.unwrap_or_default())),
-        ("host-disks", json!(config.host_disks)),
-        ("lock-memory", json!(config.lock_memory)),
-    ];
-    settings.into_iter().map(|(key, value)| (key.into(), value)).collect()
 }
 
 impl DaemonRecord {
     /// `config` is what is in force: the `file`, if there is one, with the flags on top.
-    pub fn new(
-        config: &Config,
-        file: Option<(&Path, &Config)>,
-        park_to_flag: Option<Spec>,
-    ) -> Self {
+    pub fn new(config: &Config, file: Option<(&Path, &Config)>, park_flag: Option<Spec>) -> Self {
         Self {
             seccomp: config.seccomp,
             lock_memory: config.lock_memory,
             config_file: file.map(|(path, _)| path.into()),
             fixed_in_file: file.map(|(_, file)| fixed_settings(file)),
-            park_to_flag,
-            changeable: Some(Changeable::from(config)),
+            park_to_flag: park_flag,
+            changeable: Changeable::of(config),
             is_parent_replaced: true,
-            disk: Vec::new(),
         }
-    }
-
-    pub fn changeable_at_start(&self) -> Changeable {
-        let groups = self.disk.iter().map(|disk| &disk.socket_group);
-        let implied = || Changeable { defaults: Defaults::implied_by(groups), park_to: None };
-        self.changeable.clone().unwrap_or_else(implied)
     }
 }
 
+/// The daemon's settings that `reload` cannot change, by their keys in the config file.
+pub fn fixed_settings(config: &Config) -> BTreeMap<String, Value> {
+    BTreeMap::from([
+        ("control".into(), json!(config.control)),
+        ("control-group".into(), json!(config.control_group)),
+        ("metrics".into(), json!(config.metrics)),
+        ("seccomp".into(), json!(config.seccomp.unwrap_or_default())),
+        ("host-disks".into(), json!(config.host_disks)),
+        ("lock-memory".into(), json!(config.lock_memory)),
+    ])
+}
+
 /// The daemon's settings that `reload` can change.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Changeable {
     pub defaults: Defaults,
     pub park_to: Option<Spec>,
 }
 
-impl From<&Config> for Changeable {
-    fn from(config: &Config) -> Self {
-        Self { defaults: config.defaults_for_new_disks(), park_to: config.park_to.clone() }
+impl Changeable {
+    pub fn of(config: &Config) -> Self {
+        let implied = || Defaults::implied_by(config.disk.iter().map(|disk| &disk.socket_group));
+        let defaults = config.defaults.clone().unwrap_or_else(implied);
+        Self { defaults, park_to: config.park_to.clone() }
     }
 }
 
@@ -99,10 +79,11 @@ impl Record for Changeable {
     const KEY: &str = "reloaded";
 }
 
-/// It is written last and deleted first, so a disk without it was being made or removed.
+/// One disk's settings. This record is written last and deleted first, so a disk that lacks it was
+/// being made or removed.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct DiskRecord {
+pub struct DiskSpec {
     pub settings: Settings,
     pub limits: Limits,
     /// `None` for the socket of `--fd`.
@@ -111,19 +92,24 @@ pub struct DiskRecord {
     pub save_on_exit: Option<PathBuf>,
     /// The program that added the disk. It can ask to remove only what it owns.
     pub owner: Option<String>,
-    pub origin: Origin,
+    #[serde(rename = "origin")]
+    pub layout: Layout,
 }
 
-/// What the user asked for when the disk was made. The volume's own records say what is.
+impl Record for DiskSpec {
+    const KEY: &str = "config";
+}
+
+/// Where the user asked for the disk to be. The store's own records say where it is.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Origin {
+pub struct Layout {
     pub devices: Vec<Spec>,
     pub stripe_size: u64,
     pub spill: Option<Spec>,
 }
 
-impl Origin {
+impl Layout {
     pub fn new(shares: &[Share], stripe_size: u64, spill: Option<Spec>) -> Self {
         let mut devices: Vec<_> = shares.iter().map(|share| share.device.clone()).collect();
         if devices.is_empty() {
@@ -131,14 +117,12 @@ impl Origin {
         }
         Self { devices, stripe_size, spill }
     }
-
-    pub fn is_automatic(&self) -> bool {
-        self.devices.iter().all(|device| *device == Spec::Auto)
-    }
 }
 
-impl From<&DiskConfig> for DiskRecord {
-    fn from(config: &DiskConfig) -> Self {
+impl DiskSpec {
+    /// Fails if `config` breaks a rule.
+    pub fn check(config: &DiskConfig) -> Result<Self> {
+        config.validate()?;
         let settings = Settings {
             name: config.name(),
             serial: config.serial(),
@@ -155,18 +139,14 @@ impl From<&DiskConfig> for DiskRecord {
             is_swap: config.is_swap(),
             is_saved_on_exit: config.save_on_exit.is_some(),
         };
-        Self {
+        Ok(Self {
             settings,
-            limits: config.limits(),
+            limits: Limits { iops: config.max_iops, bandwidth: config.max_bandwidth.0 },
             socket_path: config.socket_path.clone(),
             socket_group: config.socket_group.clone(),
             save_on_exit: config.save_on_exit.clone(),
             owner: None,
-            origin: Origin::new(&config.device, config.stripe_size.0, config.spill.clone()),
-        }
+            layout: Layout::new(&config.device, config.stripe_size.0, config.spill.clone()),
+        })
     }
-}
-
-impl Record for DiskRecord {
-    const KEY: &str = "config";
 }

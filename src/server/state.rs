@@ -1,0 +1,179 @@
+//! The serving process's disks, and the state that its threads share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+
+use super::faults::Faults;
+use super::park_requests::ParkRequests;
+use super::served::{SOCKET, ServedDisk, Shared};
+use crate::api::link::{self, DISKS_KEY, History, Manner, Parent};
+use crate::api::status::Landlock;
+use crate::api::{Changeable, DaemonRecord, DiskSpec, ErrorCode};
+use crate::device::Spec;
+use crate::export::Driver;
+use crate::records::RecordStore;
+use crate::store::Usage;
+use crate::sys::activity::Activity;
+use crate::text::quote::quoted;
+use crate::transfer::Pool;
+
+pub struct Server {
+    pub disks: Mutex<BTreeMap<String, Arc<ServedDisk>>>,
+    /// The disks that are being made, by name.
+    pub pending: Mutex<BTreeMap<String, Pending>>,
+    pub pool: Arc<Pool>,
+    /// Only a daemon of host disks has the ublk driver.
+    pub driver: Option<Arc<Driver>>,
+    pub faults: Arc<Faults>,
+    pub parent: Arc<Parent>,
+    pub record_store: RecordStore,
+    pub history: History,
+    pub landlock: Landlock,
+    pub at_start: DaemonRecord,
+    pub changeable: Mutex<Changeable>,
+    pub park_requests: Mutex<ParkRequests>,
+    pub locks: Locks,
+    /// Counts the commands that change something. It is closed while the process is leaving.
+    pub changes: Arc<Activity>,
+    /// Counts all commands, from the reading of their order to their answer.
+    pub answers: Arc<Activity>,
+    /// A disk's record has settings that only the next process will use.
+    pub has_new_settings: AtomicBool,
+    pub stop: Mutex<StopState>,
+}
+
+/// The locks that are held through long operations, in the order in which they are taken.
+#[derive(Default)]
+pub struct Locks {
+    /// Held by whichever of a restart and a shutdown came first.
+    pub leaving: Mutex<()>,
+    /// Held through a whole `park` or `unpark`, so that the last to begin decides where data is.
+    pub parking: Mutex<()>,
+    /// While it is held, no other thread adds or removes a disk.
+    pub membership: Mutex<()>,
+}
+
+/// A disk that is being made. No other may take its name or its socket.
+pub struct Pending {
+    pub socket_path: Option<PathBuf>,
+    /// The host was suspended meanwhile, and no `park` could reach this disk.
+    pub has_met_a_suspend: bool,
+}
+
+#[derive(Default)]
+pub struct StopState {
+    /// Set while a shutdown is under way.
+    pub is_stopping: bool,
+    /// What `expect-stop` has announced, under an old parent that passes that command on.
+    pub expected: Option<Manner>,
+    /// Set while the daemon waits for its guests to go.
+    pub deferred: Option<Attendance>,
+    pub next_try: Option<Instant>,
+    /// Why the last process could not stow the records.
+    pub stow_failure: Option<String>,
+}
+
+/// Whether the operator can still reach the daemon, once it has been told to stop.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Attendance {
+    Attended,
+    /// systemd is waiting, or the parent is too old to take another command, or has gone.
+    Unattended,
+}
+
+impl Server {
+    pub fn all(&self) -> Vec<Arc<ServedDisk>> {
+        self.disks.lock().values().cloned().collect()
+    }
+
+    /// The disk of that name, or all.
+    pub fn some(&self, name: Option<&str>) -> Result<Vec<Arc<ServedDisk>>> {
+        let Some(name) = name else { return Ok(self.all()) };
+        let disks = self.disks.lock();
+        disks.get(name).map(|served| vec![served.clone()]).ok_or_else(|| {
+            let (name, names) = (quoted(name), disks.keys().join(", "));
+            ErrorCode::NoSuchDisk.error(format!("there is no disk {name} (there are: {names})"))
+        })
+    }
+
+    /// The disk of that name, or the only one.
+    pub fn one(&self, name: Option<&str>) -> Result<Arc<ServedDisk>> {
+        match &self.some(name)?[..] {
+            [disk] => Ok(disk.clone()),
+            [] => Err(ErrorCode::NoSuchDisk.error("the daemon has no disk")),
+            _ => {
+                Err(ErrorCode::Invalid.error("the daemon has several disks: name one with --disk"))
+            }
+        }
+    }
+
+    /// What each disk has on each device.
+    pub fn usage(&self) -> impl Iterator<Item = Usage> {
+        self.all().into_iter().flat_map(|served| served.disk.store.usage())
+    }
+
+    /// Fails during a shutdown, which each command in a long queue for this lock would otherwise
+    /// hold up. A restart waits for them all instead, so that no client notices it.
+    pub fn lock_membership(&self) -> Result<MutexGuard<'_, ()>> {
+        let guard = self.locks.membership.lock();
+        let is_stopping = self.stop.lock().is_stopping;
+        ensure!(!is_stopping, ErrorCode::Unavailable.error("the daemon is stopping"));
+        Ok(guard)
+    }
+
+    pub fn park_requests(&self) -> ParkRequests {
+        self.park_requests.lock().clone()
+    }
+
+    /// The change counts only once it is on record.
+    pub fn change_park_requests(&self, change: impl FnOnce(&mut ParkRequests)) -> Result<()> {
+        let mut requests = self.park_requests.lock();
+        let mut changed = requests.clone();
+        change(&mut changed);
+        if changed != *requests {
+            self.record_store.persist(&changed, None)?;
+            if changed.is_host_asleep() {
+                self.pending.lock().values_mut().for_each(|it| it.has_met_a_suspend = true);
+            }
+            *requests = changed;
+        }
+        Ok(())
+    }
+
+    /// Where data is parked unless a command says otherwise.
+    pub fn usual_parking_place(&self) -> Spec {
+        self.changeable.lock().park_to.clone().unwrap_or(Spec::RAM)
+    }
+
+    pub fn shared_with(&self, disk: &str) -> Shared<'_> {
+        let record_store = self.record_store.folder(DISKS_KEY).folder(disk);
+        Shared { pool: &self.pool, driver: self.driver.clone(), record_store }
+    }
+
+    pub fn delete_records_of(&self, disk: &str) -> Result<()> {
+        self.record_store.folder(DISKS_KEY).delete(disk)
+    }
+
+    /// Has the parent make a disk's socket, and keep it.
+    pub fn listen(&self, spec: &DiskSpec) -> Result<OwnedFd> {
+        let key = self.shared_with(&spec.settings.name).record_store.key(SOCKET);
+        self.parent.listen(key, spec.socket_path.clone(), spec.socket_group.clone())
+    }
+
+    /// Records the devices that a new binary must be able to open.
+    pub fn record_needs(&self) -> Result<()> {
+        let good = self.usage().filter(|it| it.lost_bytes == 0).filter_map(|it| it.open);
+        let needs: BTreeSet<_> = good.map(|device| device.portable_name().to_string()).collect();
+        self.record_store.put(link::NEEDS_KEY, &needs, None)
+    }
+}
