@@ -105,7 +105,7 @@ pub enum Reason {
     Failed,
 }
 
-/// The result of `restart`. A serving process gives the first two fields, and its parent the others.
+/// The result of `restart`. The child fills in the first two fields, and the parent the others.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct Restarted {
@@ -233,8 +233,8 @@ impl Parent {
                 Err(error) if error.is::<Gone>() => {}
                 outcome => return outcome,
             }
-            *calls =
-                successors.as_ref().and_then(|it| it.try_iter().last().or_else(|| it.recv().ok()));
+            let newest = |it: &Receiver<_>| it.try_iter().last().or_else(|| it.recv().ok());
+            *calls = successors.as_ref().and_then(newest);
         }
     }
 

@@ -17,8 +17,8 @@ use crate::mirror::Stage;
 use crate::records::is_default;
 use crate::text::size::Size;
 
-/// Where `disk` is left out, it means the only disk or, for moves, all. Where `attached` is set, the
-/// client has opened the file that the request names, and sends it when asked.
+/// Where `disk` is left out, it means the only disk or, for moves, all. Where `attached` is set,
+/// the client has opened the file that the request names, and sends it when asked.
 #[derive(Serialize, Deserialize)]
 #[serde(
     tag = "command",
@@ -176,6 +176,10 @@ pub fn parse(request: Value) -> Result<Request> {
 
 pub fn not_understood(cause: impl std::fmt::Display) -> anyhow::Error {
     ErrorCode::BadRequest.error(format!("the request is not understood: {cause}"))
+}
+
+pub fn invalid(why: impl std::fmt::Display) -> anyhow::Error {
+    ErrorCode::Invalid.error(why)
 }
 
 /// One line of the daemon's answer.

@@ -13,4 +13,4 @@ pub use self::connection::*;
 pub use self::link::Restarted;
 pub use self::messages::*;
 pub use self::note::{Description, GuestNote};
-pub use self::settings::{Changeable, DaemonRecord, DiskSpec, Layout, fixed_settings};
+pub use self::settings::{Changeable, DaemonRecord, DiskSpec, fixed_settings};

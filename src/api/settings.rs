@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -14,7 +13,6 @@ use crate::config::{Config, Defaults, DiskConfig, PinMode, Seccomp};
 use crate::device::Spec;
 use crate::disk::{Limits, Settings};
 use crate::records::Record;
-use crate::store::Share;
 
 /// What the parent was started with. It may be of any release, so unknown fields are ignored.
 #[derive(Default, Serialize, Deserialize)]
@@ -109,20 +107,9 @@ pub struct Layout {
     pub spill: Option<Spec>,
 }
 
-impl Layout {
-    pub fn new(shares: &[Share], stripe_size: u64, spill: Option<Spec>) -> Self {
-        let mut devices: Vec<_> = shares.iter().map(|share| share.device.clone()).collect();
-        if devices.is_empty() {
-            devices.push(Spec::Auto);
-        }
-        Self { devices, stripe_size, spill }
-    }
-}
-
 impl DiskSpec {
-    /// Fails if `config` breaks a rule.
-    pub fn check(config: &DiskConfig) -> Result<Self> {
-        config.validate()?;
+    /// `config` has passed [`DiskConfig::validate`].
+    pub fn of(config: &DiskConfig) -> Self {
         let settings = Settings {
             name: config.name(),
             serial: config.serial(),
@@ -139,14 +126,16 @@ impl DiskSpec {
             is_swap: config.is_swap(),
             is_saved_on_exit: config.save_on_exit.is_some(),
         };
-        Ok(Self {
+        let devices = config.shares().into_iter().map(|share| share.device).collect();
+        let spill = config.spill.clone();
+        Self {
             settings,
             limits: Limits { iops: config.max_iops, bandwidth: config.max_bandwidth.0 },
             socket_path: config.socket_path.clone(),
             socket_group: config.socket_group.clone(),
             save_on_exit: config.save_on_exit.clone(),
             owner: None,
-            layout: Layout::new(&config.device, config.stripe_size.0, config.spill.clone()),
-        })
+            layout: Layout { devices, stripe_size: config.stripe_size.0, spill },
+        }
     }
 }

@@ -166,7 +166,7 @@ pub fn fit_for_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.".contains(c)
 }
 
-/// A name that is too long ends in a checksum, so that names which begin alike get distinct serials.
+/// A long name's serial ends in a checksum, so that names which begin alike get distinct serials.
 fn serial_for(name: &str) -> String {
     let whole = format!("vram-{name}");
     if whole.len() <= SERIAL_LEN {
@@ -210,6 +210,12 @@ impl DiskConfig {
         self.swap || is_marked_as_swap(&self.name(), &self.serial(), has_image)
     }
 
+    /// The devices to stripe over, with the default filled in.
+    pub fn shares(&self) -> Vec<Share> {
+        let auto = Share { device: Spec::Auto, size: None };
+        if self.device.is_empty() { vec![auto] } else { self.device.clone() }
+    }
+
     /// All devices that the settings name, the spill among them.
     pub fn devices(&self) -> impl Iterator<Item = &Spec> {
         self.device.iter().map(|share| &share.device).chain(&self.spill)
@@ -220,15 +226,11 @@ impl DiskConfig {
     }
 
     pub fn is_sized_by_shares(&self) -> bool {
-        !self.device.is_empty() && self.device.iter().all(|share| share.size.is_some())
+        self.shares().iter().all(|share| share.size.is_some())
     }
 
     /// The store that these settings ask for, when it starts from an image of `image_len` bytes.
     pub fn blueprint(&self, image_len: Option<u64>, parked_on: Option<Spec>) -> Blueprint {
-        let mut shares = self.device.clone();
-        if shares.is_empty() {
-            shares.push(Share { device: Spec::Auto, size: None });
-        }
         let size = match self.size {
             Some(Size(bytes)) => Some(bytes),
             None if self.is_sized_by_shares() => None,
@@ -236,7 +238,7 @@ impl DiskConfig {
         };
         Blueprint {
             size,
-            shares,
+            shares: self.shares(),
             block_size: self.block_size(),
             stripe_size: self.stripe_size.0,
             thin: self.thin,
@@ -305,9 +307,7 @@ impl DiskConfig {
             "--wipe-on-disconnect would blank a disk that --read-only or --save-on-exit is meant to keep"
         );
         ensure!(!(self.swap && self.read_only), "a guest cannot swap to a --read-only disk");
-        if let Some(path) = &self.socket_path {
-            socket::check_path(path)?;
-        }
+        self.socket_path.as_deref().map(socket::check_path).transpose()?;
         for &cpu in self.cpus.iter().flat_map(|list| &list.0) {
             ensure!(cpus::allowed(cpu), "CPU {cpu} is not available to this process");
         }

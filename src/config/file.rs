@@ -12,8 +12,8 @@ use crate::text::size::{MIB, Size};
 
 /// A parser's message may quote any amount of the file.
 const LONGEST_MESSAGE: usize = 800;
-/// Enough for thousands of disks. Parsing can take 80 times a file's size in memory, and for `reload`
-/// it is the serving process that parses.
+/// Enough for thousands of disks. Parsing can take 80 times a file's size in memory, and for
+/// `reload` it is the serving process that parses.
 const LARGEST_FILE: Size = Size(MIB);
 const LONGEST_LINE: usize = 100;
 

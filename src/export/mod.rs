@@ -42,7 +42,7 @@ pub enum Export {
 }
 
 impl Export {
-    /// With the ublk `driver` it is a block device, and otherwise a VM's disk. Nothing is served yet.
+    /// With the ublk `driver` it is a block device, and otherwise a VM's disk. It starts idle.
     pub fn new(
         disk: Arc<Disk>,
         driver: Option<Arc<Driver>>,
@@ -52,9 +52,8 @@ impl Export {
     ) -> Result<Self> {
         #[cfg(feature = "command")]
         if let Some(driver) = driver {
-            return Ok(Self::Ublk(
-                ublk::HostDisk::new(disk, driver, records, record_store)?.into(),
-            ));
+            let device = ublk::HostDisk::new(disk, driver, records, record_store)?;
+            return Ok(Self::Ublk(Box::new(device)));
         }
         Ok(Self::Vhost(Backend::new(disk, listener, record_store)))
     }

@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
-use crate::api::DiskSpec;
 use crate::config::DiskConfig;
 use crate::records::RecordStore;
 use crate::server::{ServedDisk, Shared, Start};
@@ -58,11 +57,11 @@ impl Builder {
             self.devices.iter().map(|it| it.parse()).collect::<Result<_, _>>().map_err(Error)?;
         self.config.socket_path = Some(self.socket_path.clone());
         let start = || {
-            let spec = DiskSpec::check(&self.config)?;
+            self.config.validate()?;
             let (listener, file) = socket::listen(&self.socket_path, None)?;
             let start = Start { socket: Some(listener.try_clone()?), ..Start::default() };
             let shared = Shared { pool: &POOL, driver: None, record_store: RecordStore::default() };
-            let served = ServedDisk::create(&self.config, spec, start, shared);
+            let served = ServedDisk::create(&self.config, start, shared);
             anyhow::Ok(Disk { served: served.inspect_err(|_| file.remove())?, socket: file })
         };
         start().map_err(|error| Error(format!("{error:#}")))

@@ -172,7 +172,8 @@ fn open_and_grant_config(client: &UnixStream, grants: &Mutex<Grants>) -> Result<
     let Reload { path, attached, dry_run } = reload.context("no `reload` is running")?;
     let mut file = open_config(&path, attached, client)?;
     // The serving process reads the file too, and reports what is wrong with it.
-    if let (Ok(config), false) = (Config::read_from(file.try_clone()?, &path), dry_run)
+    if !dry_run
+        && let Ok(config) = Config::read_from(file.try_clone()?, &path)
         && let Some(command) = grants.lock().command_of(client)
     {
         command.grants = config.disk.iter().flat_map(grants_for).collect();

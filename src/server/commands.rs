@@ -13,11 +13,12 @@ use rustix::fs::{major, minor};
 
 use super::loading::OpenedImage;
 use super::park_requests::USER;
-use super::served::ServedDisk;
+use super::served::{ServedDisk, Start};
 use super::state::Server;
 use super::{broker, membership, parking, reload, saving, status};
 use crate::api::{
     self, Done, ErrorCode, HandOverAction, HandedOver, Request, Resized, Response, Streamed,
+    invalid,
 };
 use crate::config::Config;
 use crate::device::Spec;
@@ -42,12 +43,12 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
         Request::Status {} => Ok(Response::Status(status::of_daemon(server))),
         Request::List {} => Ok(Response::Disks(status::of_daemon(server).disks)),
         Request::Add { mut disk, owner, attached, note } => {
-            if disk.socket_path.is_none() && !disk.ublk {
-                bail!(ErrorCode::Invalid.error("the disk needs a socket-path, or ublk"));
-            }
+            let is_exported = disk.socket_path.is_some() || disk.ublk;
+            ensure!(is_exported, invalid("the disk needs a socket-path, or ublk"));
             server.changeable.lock().defaults.apply(&mut disk);
             let image = fetch(attached)?.map(|file| OpenedImage { file, note });
-            let served = membership::add(server, &disk, owner, image)?;
+            let served =
+                membership::add(server, &disk, Start { owner, image, ..Start::default() })?;
             log::info!("{}: added, with {}", served.name(), Size(served.disk.store.size()));
             Ok(Response::Disk(Box::new(status::of_disk(server, &served))))
         }
@@ -78,11 +79,11 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
             let ServedDisk { disk, exit_image, .. } = &*one(disk)?;
             saving::save(disk, exit_image, &file, fetch(attached)?, report).map(Response::Saved)
         }
-        Request::Mirror { disk, run } => send_mirror(server, &*one(disk)?, run, client),
+        Request::Mirror { disk, run } => Stream { server, client }.send(&*one(disk)?, run),
         Request::CancelMirror { disk } => one(disk)?.mirroring.cancel().map(|()| DONE),
         Request::Receive { disk, wait, force } => {
             let wait = Duration::from_secs(wait.unwrap_or(USUAL_WAIT_SECONDS).into());
-            receive_mirror(server, &*one(disk)?, wait, force.into(), client)
+            Stream { server, client }.receive(&*one(disk)?, wait, force.into())
         }
         Request::HandOver { disk, action } => {
             // A disk that is being removed must get no new records, since its name may be reused.
@@ -149,68 +150,63 @@ fn change_reservation(served: &ServedDisk, action: HandOverAction) -> Result<Han
     Ok(HandedOver { claims: disk.claims(), was_wiped })
 }
 
-fn fetch_pipe(client: &UnixStream) -> Result<Pipe> {
-    Pipe::new(api::fetch_file(client)?, api::fetch_file(client)?)
+/// One end of a live migration's stream.
+struct Stream<'a> {
+    server: &'a Server,
+    client: &'a UnixStream,
 }
 
-/// A stream can last for hours, so it must end for whatever would otherwise wait for it.
-fn check_stream_may_go_on(server: &Server, client: &UnixStream) -> Result<()> {
-    ensure!(!server.changes.is_closed(), "the serving process is leaving");
-    ensure!(!api::has_hung_up(client), "its command has been stopped");
-    Ok(())
-}
+impl Stream<'_> {
+    fn fetch_pipe(&self) -> Result<Pipe> {
+        Pipe::new(api::fetch_file(self.client)?, api::fetch_file(self.client)?)
+    }
 
-fn send_mirror(
-    server: &Server,
-    served: &ServedDisk,
-    run: Option<NonZeroU64>,
-    client: &UnixStream,
-) -> Result<Response> {
-    let (name, size) = (served.name(), served.disk.store.size());
-    let progress = api::progress_to(client);
-    let (most_done, told) = (Cell::new(0), Cell::new(Stage::Connecting));
-    let watcher = |Standing { stage, bytes_left }| {
-        if stage == Stage::Copying {
-            // What the guest writes meanwhile does not turn the first copy's progress back.
-            most_done.set(most_done.get().max(size.saturating_sub(bytes_left)));
-            progress(most_done.get(), size);
+    /// A stream can last for hours, so it must end for whatever would otherwise wait for it.
+    fn check_may_go_on(&self) -> Result<()> {
+        ensure!(!self.server.changes.is_closed(), "the serving process is leaving");
+        ensure!(!api::has_hung_up(self.client), "its command has been stopped");
+        Ok(())
+    }
+
+    /// A stream that ends because this process is leaving has not failed: the next one carries on.
+    fn reply(&self, outcome: Result<()>) -> Result<Response> {
+        match outcome {
+            Err(error) if !self.server.changes.is_closed() => Err(error),
+            outcome => Ok(Response::Streamed(Streamed { finished: outcome.is_ok() })),
         }
-        if stage != told.get() && api::tell_stage(client, stage) {
-            if told.get() == Stage::Connecting {
+    }
+
+    fn send(&self, served: &ServedDisk, run: Option<NonZeroU64>) -> Result<Response> {
+        let (name, size) = (served.name(), served.disk.store.size());
+        let progress = api::progress_to(self.client);
+        let (most_done, told) = (Cell::new(0), Cell::new(Stage::Connecting));
+        let watcher = |Standing { stage, bytes_left }| {
+            if stage == Stage::Copying {
+                // What the guest writes meanwhile does not turn the first copy's progress back.
+                most_done.set(most_done.get().max(size.saturating_sub(bytes_left)));
+                progress(most_done.get(), size);
+            }
+            let is_news = stage != told.get() && api::tell_stage(self.client, stage);
+            if is_news && told.replace(stage) == Stage::Connecting {
                 log::info!("{name}: is being mirrored");
             }
-            told.set(stage);
-        }
-        check_stream_may_go_on(server, client)
-    };
-    let outcome = served.mirroring.send(fetch_pipe(client)?, run, &watcher);
-    let finished = outcome.is_ok();
-    if finished || !server.changes.is_closed() {
-        outcome.inspect_err(|error| log::warn!("{name}: its mirror has ended early: {error:#}"))?;
-        log::info!("{name}: its mirror is whole and confirmed");
+            self.check_may_go_on()
+        };
+        let sent = served.mirroring.send(self.fetch_pipe()?, run, &watcher);
+        self.reply(sent.inspect(|()| log::info!("{name}: its mirror is whole and confirmed")))
+            .inspect_err(|error| log::warn!("{name}: its mirror has ended early: {error:#}"))
     }
-    Ok(Response::Streamed(Streamed { finished }))
-}
 
-fn receive_mirror(
-    server: &Server,
-    served: &ServedDisk,
-    wait: Duration,
-    force: Force,
-    client: &UnixStream,
-) -> Result<Response> {
-    let mut pipe = fetch_pipe(client)?;
-    let watcher = |_| check_stream_may_go_on(server, client);
-    let outcome = served.mirroring.receive(&mut pipe, wait, force, &watcher);
-    let finished = outcome.is_ok();
-    if finished || !server.changes.is_closed() {
-        outcome.inspect_err(|error| {
-            log::warn!("{}: cannot receive a mirror: {error:#}", served.name());
+    fn receive(&self, served: &ServedDisk, wait: Duration, force: Force) -> Result<Response> {
+        let (name, mut pipe) = (served.name(), self.fetch_pipe()?);
+        let received =
+            served.mirroring.receive(&mut pipe, wait, force, &|_| self.check_may_go_on());
+        let received = received.inspect(|()| log::info!("{name}: has been received whole"));
+        self.reply(received).inspect_err(|error| {
+            log::warn!("{name}: cannot receive a mirror: {error:#}");
             mirror::refuse(pipe, error);
-        })?;
-        log::info!("{}: has been received whole", served.name());
+        })
     }
-    Ok(Response::Streamed(Streamed { finished }))
 }
 
 /// Fails if `request` would write to a file system that lies on a host disk of this daemon.
@@ -233,7 +229,7 @@ fn check_not_on_own_disk(server: &Server, request: &Request) -> Result<()> {
         let Some(node) = served.export.block_device().and_then(|it| it.node) else { continue };
         if let Some(path) = written.iter().find(|path| is_on(path, &node)) {
             let (path, name) = (shown(path), served.name());
-            bail!(ErrorCode::Invalid.error(format!(
+            bail!(invalid(format!(
                 "{path} is on '{name}', a disk of this daemon, which would wait for itself: choose \
                  a folder on other storage"
             )));

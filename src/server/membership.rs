@@ -4,32 +4,24 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
-use super::loading::OpenedImage;
 use super::parking;
 use super::served::{ServedDisk, Start};
 use super::state::{Pending, Server};
-use crate::api::{DiskSpec, ErrorCode};
+use crate::api::{DiskSpec, invalid};
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::{Action, Force, Occupied};
 
 /// Makes a disk and serves it. An image may be slow to load, so only the disk's name is locked
-/// meanwhile. `image` is the file of `--load`, if a client has opened it.
-pub fn add(
-    server: &Server,
-    config: &DiskConfig,
-    owner: Option<String>,
-    image: Option<OpenedImage>,
-) -> Result<Arc<ServedDisk>> {
-    let invalid = |error| ErrorCode::Invalid.error(error);
-    let spec = DiskSpec { owner, ..DiskSpec::check(config).map_err(invalid)? };
-    config.validate_for(server.driver.is_some()).map_err(invalid)?;
+/// meanwhile. This fills in the socket and the parking place of `start`.
+pub fn add(server: &Server, config: &DiskConfig, start: Start) -> Result<Arc<ServedDisk>> {
+    config.validate().and(config.validate_for(server.driver.is_some())).map_err(invalid)?;
     let name = config.name();
     let parked_on = claim_name(server, &name, config)?;
     let create = || {
-        let socket = server.driver.is_none().then(|| server.listen(&spec)).transpose()?;
-        let start = Start { socket, image, parked_on: parked_on.clone() };
-        let served = ServedDisk::create(config, spec, start, server.shared_with(&name))?;
+        let socket = (!config.ublk).then(|| server.listen(&DiskSpec::of(config))).transpose()?;
+        let start = Start { socket, parked_on: parked_on.clone(), ..start };
+        let served = ServedDisk::create(config, start, server.shared_with(&name))?;
         publish(server, Arc::new(served), parked_on.is_some())
     };
     let added = create().inspect_err(|_| drop(server.delete_records_of(&name)));
@@ -48,9 +40,9 @@ fn claim_name(server: &Server, name: &str, config: &DiskConfig) -> Result<Option
     for (other, its_socket) in served.chain(being_made) {
         if other == name {
             let why = format!("there is a disk named '{name}' already: give this one another name");
-            bail!(ErrorCode::Invalid.error(why));
+            bail!(invalid(why));
         } else if socket_path.is_some() && *its_socket == socket_path {
-            bail!(ErrorCode::Invalid.error(format!("'{other}' has that socket already")));
+            bail!(invalid(format!("'{other}' has that socket already")));
         }
     }
     pending.insert(name.into(), Pending { socket_path, has_met_a_suspend: false });

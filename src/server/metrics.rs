@@ -8,9 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{
-    DescriptorEncoder, EncodeMetric, MetricEncoder, NoLabelSet, text,
-};
+use prometheus_client::encoding::{self, EncodeMetric, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -82,7 +80,7 @@ fn render(status: &Status) -> String {
     status.devices.iter().for_each(|it| add_device(all.with("device", &it.device), it));
     let (mut registry, mut body) = (Registry::with_prefix("vram"), String::new());
     registry.register_collector(Box::new(page));
-    text::encode(&mut body, &registry).expect("writing to a string cannot fail");
+    encoding::text::encode(&mut body, &registry).expect("writing to a string cannot fail");
     body
 }
 
@@ -135,10 +133,10 @@ fn add_device(mut it: Samples, device: &DeviceStatus) {
     it.gauge("device_free_bytes", "Memory that no program uses, where known.", device.free_bytes);
     it.gauge("device_resident_bytes", "Our memory in VRAM, where known.", device.resident_bytes);
     for method in &device.ways {
-        let help = "1 if this copy method is used.";
-        it.with("way", method.way).with("state", method.state).flag(
+        let mut it = it.with("way", method.way);
+        it.with("state", method.state).flag(
             "device_way_used",
-            help,
+            "1 if the method is used.",
             method.used,
         );
     }
@@ -161,10 +159,9 @@ type Sample = (Labels, Box<dyn Metric>);
 struct Page(BTreeMap<(Text, Text), Vec<Sample>>);
 
 impl Collector for Page {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+    fn encode(&self, mut out: encoding::DescriptorEncoder) -> fmt::Result {
         for ((name, help), samples) in &self.0 {
-            let mut family =
-                encoder.encode_descriptor(name, help, None, samples[0].1.metric_type())?;
+            let mut family = out.encode_descriptor(name, help, None, samples[0].1.metric_type())?;
             samples.iter().try_for_each(|(labels, it)| it.encode(family.encode_family(labels)?))?;
         }
         Ok(())
@@ -179,10 +176,8 @@ struct Samples<'a> {
 
 impl Samples<'_> {
     fn with(&mut self, label: Text, value: impl ToString) -> Samples<'_> {
-        Samples {
-            page: self.page,
-            labels: [&self.labels[..], &[(label, value.to_string())]].concat(),
-        }
+        let labels = [&self.labels[..], &[(label, value.to_string())]].concat();
+        Samples { page: self.page, labels }
     }
 
     fn add(&mut self, name: Text, help: Text, sample: impl Metric) {

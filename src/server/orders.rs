@@ -1,8 +1,9 @@
 //! The serving process's two loops: one takes the parent's orders, and one does housekeeping.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::ErrorKind::NotFound;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::parent_id;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -13,7 +14,8 @@ use rustix::event::{PollFd, PollFlags};
 use serde_json::Value;
 
 use super::served::ServedDisk;
-use super::state::{Attendance, Server};
+use super::state::Attendance::{Attended, Unattended};
+use super::state::Server;
 use super::stopping::{self, Cause};
 use super::{commands, detach, membership, parking};
 use crate::api::link::{Manner, News, Order, RESTART_ASKED};
@@ -80,18 +82,14 @@ pub fn obey(server: &Arc<Server>, orders: &Packets) -> ! {
             (Ok(Order::Shutdown), _) => {
                 drop(running);
                 let manner = upgrade::manner_of_stop(server.stop.lock().expected);
-                let why = stopping::for_signal(server, manner, Attendance::Unattended);
+                let why = stopping::for_signal(server, manner, Unattended);
                 log::warn!(
                     "{why}. Its parent is of an earlier version, and takes no more commands"
                 );
             }
             (Ok(Order::Stop(manner)), _) => {
                 drop(running);
-                let attendance = if manner == Manner::Wait {
-                    Attendance::Attended
-                } else {
-                    Attendance::Unattended
-                };
+                let attendance = if manner == Manner::Wait { Attended } else { Unattended };
                 let why = stopping::for_signal(server, manner, attendance);
                 // The parent hears first, so that it heeds a signal that follows the log's message.
                 server.parent.tell(News::NotStopped);
@@ -121,7 +119,7 @@ pub fn obey(server: &Arc<Server>, orders: &Packets) -> ! {
 
 /// Serves on for as long as a guest needs this process, which no command can reach any more.
 fn outlast_the_parent(server: &Server) -> ! {
-    let why = stopping::for_signal(server, Manner::Wait, Attendance::Unattended);
+    let why = stopping::for_signal(server, Manner::Wait, Unattended);
     log::warn!("the parent process has gone, and no command reaches the daemon: {why}");
     loop {
         thread::park();
@@ -157,8 +155,7 @@ impl Command {
         if let Request::Stop { discard } = request {
             let cause = if discard { Cause::Discard } else { Cause::Request };
             let stop = move || {
-                let stopped =
-                    Response::Stopped(Stopped { pid: std::os::unix::process::parent_id() });
+                let stopped = Response::Stopped(Stopped { pid: parent_id() });
                 let answer = || api::finish(&client, Ok(stopped));
                 let Err(error) = stopping::shut_down(&server, cause, answer);
                 api::finish(&client, Err(error));
@@ -216,7 +213,7 @@ pub fn keep_house(server: &Arc<Server>) {
 }
 
 /// The disk of a connected `--fd` ends with its front end, and the daemon with its only disk.
-fn end_with_connection(server: &Server, served: &Arc<ServedDisk>) -> Result<()> {
+fn end_with_connection(server: &Server, served: &ServedDisk) -> Result<()> {
     if server.all().len() == 1 && server.pending.lock().is_empty() {
         match stopping::shut_down(server, Cause::ConnectionEnded(None), || ())? {}
     }
@@ -224,9 +221,8 @@ fn end_with_connection(server: &Server, served: &Arc<ServedDisk>) -> Result<()> 
 }
 
 /// Makes a disk's socket again if its file has been deleted, as by a cleaner of old files.
-fn mend_socket(server: &Server, served: &Arc<ServedDisk>) -> Result<()> {
-    let is_missing =
-        |path: &Path| path.symlink_metadata().is_err_and(|it| it.kind() == ErrorKind::NotFound);
+fn mend_socket(server: &Server, served: &ServedDisk) -> Result<()> {
+    let is_missing = |path: &Path| path.symlink_metadata().is_err_and(|it| it.kind() == NotFound);
     let path = served.spec.socket_path.as_ref().filter(|path| is_missing(path));
     let Some((path, backend)) = path.zip(served.export.vhost()) else { return Ok(()) };
     if_idle(server, served, || {
@@ -238,13 +234,9 @@ fn mend_socket(server: &Server, served: &Arc<ServedDisk>) -> Result<()> {
 }
 
 /// Leaves `change` to the next round while a command is busy, or the process is leaving.
-fn if_idle(
-    server: &Server,
-    served: &Arc<ServedDisk>,
-    change: impl Fn() -> Result<()>,
-) -> Result<()> {
+fn if_idle(server: &Server, served: &ServedDisk, change: impl Fn() -> Result<()>) -> Result<()> {
     let Some(_changing) = server.changes.begin() else { return Ok(()) };
     let Some(_membership) = server.locks.membership.try_lock() else { return Ok(()) };
-    let is_listed = server.all().iter().any(|other| Arc::ptr_eq(other, served));
+    let is_listed = server.all().iter().any(|other| std::ptr::eq(&**other, served));
     if is_listed { change() } else { Ok(()) }
 }

@@ -60,10 +60,9 @@ impl ParkRequests {
             "a hold's name is up to {LONGEST_NAME} letters, digits, '-', '_' and '.', not {}",
             quoted(name)
         );
+        let needs_no_room = self.0.contains_key(name) || [USER, SLEEP].contains(&name);
         ensure!(
-            self.0.len() < MOST_REQUESTS
-                || self.0.contains_key(name)
-                || [USER, SLEEP].contains(&name),
+            needs_no_room || self.0.len() < MOST_REQUESTS,
             "there are {MOST_REQUESTS} holds already: `status` lists them, and `unpark --hold` ends one"
         );
         Ok(())

@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::served::ServedDisk;
 use super::state::Server;
-use crate::api::{ErrorCode, Moved, ParkingCost};
+use crate::api::{Moved, ParkingCost, invalid};
 use crate::device::Spec;
 use crate::disk::Process;
 use crate::store::{Placement, Report, Rule, Store};
@@ -24,6 +24,8 @@ const RATE_TO_RAM: f64 = 1.5e9;
 const RATE_TO_FILES: f64 = 1.5e8;
 /// Queues and pins let go of a device without data well within this time.
 const RELEASE: Duration = Duration::from_secs(5);
+
+type Disks = [Arc<ServedDisk>];
 
 /// Where a piece that is `at` a GPU goes when it is parked on `place`.
 pub fn parked(at: &Placement, place: &Spec) -> Option<Placement> {
@@ -74,7 +76,7 @@ pub fn park(
     let place = to.unwrap_or_else(|| server.usual_parking_place());
     if place.is_gpu() {
         let why = format!("data is parked on ram or file:DIR. For {place}, use `move`");
-        bail!(ErrorCode::Invalid.error(why));
+        bail!(invalid(why));
     }
     let opened = server.pool.open(&place)?;
     let place = &opened.spec;
@@ -82,7 +84,7 @@ pub fn park(
     // A disk that is being added is either among these, or sees the request.
     let membership = server.lock_membership()?;
     let (disks, before) = (server.some(disk)?, server.park_requests());
-    before.check_name(name).map_err(|error| ErrorCode::Invalid.error(error))?;
+    before.check_name(name).map_err(invalid)?;
     server.change_park_requests(|requests| requests.add(name, disk, place, process))?;
     drop(membership);
     let rule = |at: &Placement, _: &OpenDevice| match parked(at, place) {
@@ -172,10 +174,10 @@ pub fn unpark_in_background(
 
 pub fn move_between(
     server: &Server,
-    disks: &[Arc<ServedDisk>],
+    disks: &Disks,
     from: &Spec,
     to: &Spec,
-    report: Report<'_>,
+    report: Report,
 ) -> Result<Moved> {
     let destination = server.pool.open(to)?;
     let to = &destination.spec;
@@ -190,7 +192,6 @@ pub fn move_between(
     let sources = usage().filter(|it| it.open.as_deref().is_some_and(is_source));
     let sources: Vec<_> = sources.map(|it| it.device).collect();
     let devices = usage().map(|it| it.device).join(", ");
-    let invalid = |why: String| ErrorCode::Invalid.error(why);
     ensure!(!sources.is_empty(), invalid(format!("no data is on {from}; it is on {devices}")));
     ensure!(sources.iter().any(|it| it != to), invalid(format!("the data is on {to} already")));
     let rule = |at: &Placement, device: &OpenDevice| {
@@ -204,12 +205,7 @@ pub fn move_between(
 }
 
 /// Applies `rule` to all `disks`, if there is room for all. Progress is of the whole.
-fn relocate(
-    server: &Server,
-    disks: &[Arc<ServedDisk>],
-    rule: Rule,
-    report: Report,
-) -> Result<Moved> {
+fn relocate(server: &Server, disks: &Disks, rule: Rule, report: Report) -> Result<Moved> {
     let open_before = server.pool.all().iter().map(|device| device.spec.clone()).collect();
     let began = Instant::now();
     let relocation = Store::check_relocation(disks.iter().map(|it| &it.disk.store), rule)?;

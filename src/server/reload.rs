@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::membership;
-use super::served::ServedDisk;
+use super::served::{ServedDisk, Start};
 use super::state::Server;
 use crate::api::{Changeable, DiskSpec, Reloaded, fixed_settings};
 use crate::config::{Config, DiskConfig};
@@ -36,18 +36,15 @@ pub fn apply_at_start(server: &Server, configs: &[DiskConfig]) {
     let mut reload = Reload { server, dry_run: false, outcome: Reloaded::default() };
     for config in configs {
         if let Ok(served) = server.one(Some(&config.name()))
-            && let Ok(new) = DiskSpec::check(config)
-            && !fixed_differences(&served, config, &new).is_empty()
+            && !fixed_differences(&served, config).is_empty()
             && served.disk.may(Action::Remove, Force::No).is_ok()
             && served.export.check_unused(&served.disk).is_ok()
         {
-            reload.apply(
-                format!("remove '{}', whose settings have changed", served.name()),
-                || {
-                    let _membership = server.lock_membership()?;
-                    membership::remove(server, &served, Action::Remove, Force::No)
-                },
-            );
+            let what = format!("remove '{}', whose settings have changed", served.name());
+            reload.apply(what, || {
+                let _membership = server.lock_membership()?;
+                membership::remove(server, &served, Action::Remove, Force::No)
+            });
         }
         reload.disk(config);
     }
@@ -112,13 +109,10 @@ impl Reload<'_> {
         let Ok(served) = server.one(Some(&name)) else {
             return self.apply(format!("add '{name}'"), || {
                 config.warnings().iter().for_each(|warning| log::warn!("{name}: {warning}"));
-                membership::add(server, config, None, None).map(drop)
+                membership::add(server, config, Start::default()).map(drop)
             });
         };
-        let new = match DiskSpec::check(config) {
-            Ok(new) => new,
-            Err(error) => return self.outcome.failed.push(format!("'{name}': {error:#}")),
-        };
+        let new = DiskSpec::of(config);
         if new.limits != served.disk.limiter.get() {
             self.apply(format!("set the limits of '{name}'"), || {
                 let _membership = server.lock_membership()?;
@@ -148,7 +142,7 @@ impl Reload<'_> {
                 "memory-limit of '{name}': a running disk's limit can only be raised"
             )),
         }
-        let keys = fixed_differences(&served, config, &new);
+        let keys = fixed_differences(&served, config);
         if !keys.is_empty() {
             self.skip(format!(
                 "{keys} of '{name}': a disk keeps that for its life. To make it anew, without its \
@@ -166,9 +160,9 @@ fn wanted_size(config: &DiskConfig) -> Option<Size> {
 }
 
 /// Lists the keys that differ from a running disk and are fixed for its life: they shape its memory
-/// or name its files, or a running guest counts on them. `new` is made from `config`.
-fn fixed_differences(served: &ServedDisk, config: &DiskConfig, new: &DiskSpec) -> String {
-    let (old, store) = (&served.spec, &served.disk.store);
+/// or name its files, or a running guest counts on them.
+fn fixed_differences(served: &ServedDisk, config: &DiskConfig) -> String {
+    let (old, new, store) = (&served.spec, DiskSpec::of(config), &served.disk.store);
     let keys = [
         ("socket-path", old.socket_path != new.socket_path),
         ("device", old.layout.devices != new.layout.devices),

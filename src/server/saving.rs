@@ -101,8 +101,10 @@ pub fn mark_in_use(path: &Path, is_in_use: bool) -> io::Result<()> {
         return broker.ask(&Call::MarkInUse { image: path.into(), is_in_use });
     }
     let image = open_without_waiting(path)?;
-    let change = if is_in_use { Mark::set } else { Mark::clear };
-    change(Mark::InUse, &image);
+    match is_in_use {
+        true => Mark::InUse.set(&image),
+        false => Mark::InUse.clear(&image),
+    }
     // The mark must outlast a power cut, and so must its removal.
     image.sync_all()
 }
@@ -280,7 +282,7 @@ enum Occasion {
 /// outlast the serving process.
 pub struct ExitImage {
     disk: String,
-    pub path: PathBuf,
+    path: PathBuf,
     pub started_from: Option<StartedFrom>,
     held: Mutex<Held>,
     record_store: RecordStore,
@@ -329,8 +331,8 @@ impl ExitImage {
 
     /// The new disk has been filled from `file`, which is this image.
     pub fn note_loaded(&mut self, file: &File) -> Result<()> {
-        let (saved_at, is_stale) =
-            (file.metadata()?.mtime().max(0) as u64, Mark::InUse.is_on(file));
+        let saved_at = file.metadata()?.mtime().max(0) as u64;
+        let is_stale = Mark::InUse.is_on(file);
         let from = StartedFrom { path: self.path.clone(), saved_at, is_stale };
         let level = if is_stale { log::Level::Warn } else { log::Level::Info };
         log::log!(level, "{}: loaded from {from}", self.disk);
@@ -399,7 +401,7 @@ impl ExitImage {
             let own = held.own.get_or_insert_default();
             own.retain(|&version| Some(version) == present);
             own.push(image.file().metadata()?.into());
-            // The disk must be saved even if the parent has gone, so a failure to record is ignored.
+            // The disk must be saved even if the parent has gone, so this record may fail.
             let _ = self.record(held);
             image.commit(description)
         };

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::loading::{self, Contents, OpenedImage};
 use super::saving::ExitImage;
-use crate::api::{DiskSpec, ErrorCode};
+use crate::api::{DiskSpec, invalid};
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::{Action, Disk, Force, Limits, Occupied, Process};
@@ -48,6 +48,8 @@ pub struct Shared<'a> {
 /// What a new disk needs besides its settings.
 #[derive(Default)]
 pub struct Start {
+    /// The program that manages the disk.
+    pub owner: Option<String>,
     /// A listening or a connected socket. A host disk has none.
     pub socket: Option<OwnedFd>,
     /// The file of `--load`, if the client has opened it.
@@ -57,13 +59,9 @@ pub struct Start {
 }
 
 impl ServedDisk {
-    /// Makes a new disk, and serves it.
-    pub fn create(
-        config: &DiskConfig,
-        spec: DiskSpec,
-        start: Start,
-        shared: Shared,
-    ) -> Result<Self> {
+    /// Makes a new disk from valid settings, and serves it.
+    pub fn create(config: &DiskConfig, start: Start, shared: Shared) -> Result<Self> {
+        let spec = DiskSpec { owner: start.owner, ..DiskSpec::of(config) };
         let (listener, stream) = match start.socket.map(Socket::new).transpose()? {
             None => (None, None),
             Some(Socket::Listening(listener)) => (Some(listener), None),
@@ -174,7 +172,7 @@ impl ServedDisk {
     pub fn resize(&self, size @ Size(bytes): Size) -> Result<()> {
         let block = self.disk.settings.block_size;
         if !bytes.is_multiple_of(block.into()) {
-            bail!(ErrorCode::Invalid.error(format!(
+            bail!(invalid(format!(
                 "{bytes} bytes is not a whole number of {block}-byte blocks (sizes take units, like 4G)"
             )));
         }

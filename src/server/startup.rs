@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::broker::Broker;
 use super::faults::Faults;
 use super::park_requests::USER;
-use super::served::{SOCKET, ServedDisk};
+use super::served::{SOCKET, ServedDisk, Start};
 use super::state::{Server, StopState};
 use super::stopping::{self, Cause};
 use super::{detach, membership, metrics, orders, parking, reload, status, stow};
@@ -209,7 +209,7 @@ unsafe fn confine(
 fn create_disks(server: &Server, configs: &[DiskConfig]) -> Result<()> {
     delete_stray_devices(server, &[]);
     for config in configs {
-        if let Err(error) = membership::add(server, config, None, None) {
+        if let Err(error) = membership::add(server, config, Start::default()) {
             server.all().iter().for_each(|served| served.release(None));
             let which = format!("disk '{}'", config.name());
             return Err(if configs.len() == 1 { error } else { error.context(which) });

@@ -17,7 +17,7 @@ use super::park_requests::ParkRequests;
 use super::served::{SOCKET, ServedDisk, Shared};
 use crate::api::link::{self, DISKS_KEY, History, Manner, Parent};
 use crate::api::status::Landlock;
-use crate::api::{Changeable, DaemonRecord, DiskSpec, ErrorCode};
+use crate::api::{Changeable, DaemonRecord, DiskSpec, ErrorCode, invalid};
 use crate::device::Spec;
 use crate::export::Driver;
 use crate::records::RecordStore;
@@ -111,9 +111,7 @@ impl Server {
         match &self.some(name)?[..] {
             [disk] => Ok(disk.clone()),
             [] => Err(ErrorCode::NoSuchDisk.error("the daemon has no disk")),
-            _ => {
-                Err(ErrorCode::Invalid.error("the daemon has several disks: name one with --disk"))
-            }
+            _ => Err(invalid("the daemon has several disks: name one with --disk")),
         }
     }
 

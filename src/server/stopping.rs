@@ -78,7 +78,7 @@ pub fn for_signal(server: &Server, manner: Manner, attendance: Attendance) -> St
 fn shut_down_or_defer(server: &Server, cause: Cause, attendance: Attendance) -> String {
     let Err(error) = shut_down(server, cause, || ());
     if attendance == Attendance::Attended {
-        // Each try pauses the guests and may fill a file system, so the operator decides on the next.
+        // Each try pauses the guests and may fill a file system, so retrying is left to the user.
         defer(server, None);
         return format!("{error:#}");
     }

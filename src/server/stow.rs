@@ -1,9 +1,9 @@
 //! Stowing: disks wait in files for the daemon's next start, since their guests outlast the daemon.
 //!
 //! A *stow* is the records of those disks, whose data has been moved to the state folder. The data
-//! files there are encrypted, and stowing gives them names. All else is in the runtime folder, which
-//! a reboot empties: a manifest, copies of the memory files, and the key. Every later release must
-//! be able to read a stow.
+//! files there are encrypted, and stowing gives them names. All else is in the runtime folder,
+//! which a reboot empties: a manifest, copies of the memory files, and the key. Every later release
+//! must be able to read a stow.
 //!
 //! A stow is written and restored by a serving process that has not heard from any guest, and may
 //! still open files. It must not log before it has confined itself.

@@ -1,19 +1,18 @@
 //! What carries the stored data and the live disks of earlier releases over.
 //!
-//! Version 0.1 wrote records of format 1, and version 0.2 of format 2. They are converted in memory,
+//! Version 0.1 wrote records of format 1, and 0.2 of format 2. They are converted in memory,
 //! and written back only once the parent has heard that this process serves. Until then the older
 //! binary can take the disks back.
 
 mod guests;
-mod settings;
 pub mod store;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, from_value};
 
-use crate::api::DaemonRecord;
 use crate::api::link::{self, History, Manner, Reason};
-use crate::config::Defaults;
+use crate::api::{DaemonRecord, DiskSpec};
+use crate::config::{Defaults, DiskConfig, is_marked_as_swap};
 use crate::records::{FORMAT, RecordStore, Records, with_format};
 use crate::store::Store;
 
@@ -74,7 +73,7 @@ impl Migration {
         let mut changed = Vec::new();
         for (key, (value, _)) in &mut records.0 {
             let migrate = match key.split('/').collect::<Vec<_>>()[..] {
-                ["disk", _, "config"] => Some(settings::migrate as fn(u64, Value) -> Result<Value>),
+                ["disk", _, "config"] => Some(migrate_settings as fn(u64, Value) -> Result<Value>),
                 ["disk", _, "guests"] => Some(guests::migrate as _),
                 _ => None,
             };
@@ -105,12 +104,28 @@ impl Migration {
     }
 }
 
+/// Converts a disk's settings from `format`.
+fn migrate_settings(format: u64, value: Value) -> Result<Value> {
+    let mut spec = if format == 1 {
+        // Format 1 stored the flags. Its default serial stays, since a guest has seen it.
+        let mut flags: DiskConfig = from_value(value)?;
+        flags.serial.get_or_insert(format!("vram-{:.15}", flags.name()));
+        DiskSpec::of(&flags)
+    } else {
+        from_value(value)?
+    };
+    let has_image = spec.save_on_exit.is_some();
+    spec.settings.is_saved_on_exit = has_image;
+    spec.settings.is_swap =
+        is_marked_as_swap(&spec.settings.name, &spec.settings.serial, has_image);
+    Ok(serde_json::to_value(spec)?)
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::api::DiskSpec;
     use crate::records::read_record;
 
     fn convert(key: &str, value: Value) -> Result<(Value, Migration)> {
