@@ -3,10 +3,8 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::output::{say, say_json};
-use super::render;
+use super::output::{say, say_json, size, table};
 use crate::device::{Api, Class, Info, Spec, catalog};
-use crate::text::size::Size;
 use crate::transfer::Pool;
 
 #[derive(Serialize)]
@@ -23,18 +21,17 @@ struct Entry {
     survives_crash: bool,
     /// `auto` takes it.
     auto: bool,
-    /// Why it does not open, or fails its proofs.
+    /// Why it does not open, or why its copy methods fail their checks.
     problem: Option<String>,
 }
 
 #[derive(Serialize)]
 struct Listing {
     devices: Vec<Entry>,
-    /// Why each missing API is missing.
     missing: Vec<String>,
 }
 
-/// Opens and proves a device as a new disk would, and closes it again.
+/// Opens and checks a device as a new disk would, and closes it again.
 fn examine(info: &Info) -> Entry {
     let opened = Pool::default().open_found(info.clone());
     let device = opened.as_ref().ok();
@@ -52,13 +49,14 @@ fn examine(info: &Info) -> Entry {
     }
 }
 
-fn survey() -> Result<Listing> {
+pub fn run(json: bool) -> Result<()> {
     let mut devices = Vec::new();
+    // Why each missing API is missing.
     let mut missing = Vec::new();
     for api in catalog::gpu_apis().into_iter().chain([Api::Ram]) {
         match catalog::list(api) {
             Ok(found) => devices.extend(found.iter().map(examine)),
-            // These are ways of using OpenCL, whose absence has been explained.
+            // These are variants of OpenCL, whose absence has been explained.
             Err(_) if matches!(api, Api::OpenClSvm | Api::OpenClMap) => {}
             Err(error) => missing.push(error.to_string()),
         }
@@ -72,33 +70,22 @@ fn survey() -> Result<Listing> {
     for entry in &mut devices {
         entry.auto = auto.devices.contains(&entry.spec);
     }
-    Ok(Listing { devices, missing })
-}
-
-pub fn run(json: bool) -> Result<()> {
-    let listing = survey()?;
     if json {
-        return say_json(&listing);
+        return say_json(&Listing { devices, missing });
     }
-    let rows = listing.devices.iter().map(|entry| {
+    let row = |entry: Entry| {
         [
             format!("{}{}", entry.spec, if entry.auto { " *" } else { "" }),
-            entry.pci.clone().unwrap_or("-".into()),
-            Size(entry.total_bytes).to_string(),
-            entry.free_bytes.map_or("unknown".into(), |bytes| Size(bytes).to_string()),
-            Size(entry.max_allocation_bytes).to_string(),
+            entry.pci.unwrap_or("-".into()),
+            size(entry.total_bytes),
+            entry.free_bytes.map_or("unknown".into(), size),
+            size(entry.max_allocation_bytes),
             if entry.survives_crash { "kept" } else { "lost" }.into(),
-            entry
-                .problem
-                .as_ref()
-                .map_or(entry.name.clone(), |problem| format!("{}: {problem}", entry.name)),
+            entry.name + &entry.problem.map_or(String::new(), |problem| format!(": {problem}")),
         ]
-    });
-    let table =
-        render::table(["SPEC", "PCI", "TOTAL", "FREE", "LARGEST", "IN A CRASH", "NAME"], rows);
-    say(format!(
-        "{table}\n* taken by --device auto. Rows with one PCI address are one card.\n{}",
-        listing.missing.join("\n")
-    ));
+    };
+    let table = table("SPEC|PCI|TOTAL|FREE|LARGEST|IN A CRASH|NAME", devices.into_iter().map(row));
+    let legend = "* taken by --device auto. Rows with one PCI address are one card.";
+    say(format!("{table}\n{legend}\n{}", missing.join("\n")));
     Ok(())
 }

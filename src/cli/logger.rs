@@ -1,4 +1,4 @@
-//! The log on standard error. Nothing waits for a reader that has stopped reading.
+//! The log on standard error, filtered by `RUST_LOG`. Nothing waits for a reader that has stopped.
 //!
 //! A thread does the writing. Whoever logs waits for it only while standard error has room, so a
 //! line is normally out before the next thing happens, and an exit loses none.
@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
+use env_filter::Filter;
+use log::{Level, LevelFilter};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::text::quote::abridged;
@@ -19,48 +21,41 @@ const LONGEST_LINE: usize = 2000;
 /// Lines that may wait for the reader. More are dropped, and counted.
 const BACKLOG: usize = 256;
 /// For a file that claims to have room and still blocks, as one on a dead file server does.
-const PATIENCE: Duration = Duration::from_secs(2);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A line, and a channel that is closed once it has been written.
 type Entry = (String, SyncSender<()>);
 
+/// The channel to the writing thread. `None` if the thread could not be started.
+static WRITER: OnceLock<Option<SyncSender<Entry>>> = OnceLock::new();
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 /// Someone has given up waiting for the write that is in progress.
 static STUCK: AtomicBool = AtomicBool::new(false);
 
-struct Logger;
+struct Logger(Filter);
 
 pub fn install() {
-    let _ = log::set_logger(&Logger);
-    log::set_max_level(log::LevelFilter::Info);
+    let filter = filter(&std::env::var("RUST_LOG").unwrap_or_default());
+    log::set_max_level(filter.filter());
+    let _ = log::set_boxed_logger(Box::new(Logger(filter)));
+}
+
+/// This crate logs at `info`, unless `directives` has a level for it or for all crates. So a
+/// `RUST_LOG` that is meant for another program does not hide our errors.
+fn filter(directives: &str) -> Filter {
+    let mut builder = env_filter::Builder::new();
+    if !directives.split([',', '/']).any(|it| it.trim().parse::<LevelFilter>().is_ok()) {
+        builder.filter_module("vhost_user_vram", LevelFilter::Info);
+    }
+    if let Err(error) = builder.try_parse(directives) {
+        write_if_room(&format!("warning: RUST_LOG is ignored: {error}\n"));
+        return filter("");
+    }
+    builder.build()
 }
 
 fn write(line: &str) {
     let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
-/// `None` if no thread could be started.
-fn writer() -> Option<&'static SyncSender<Entry>> {
-    static WRITER: OnceLock<Option<SyncSender<Entry>>> = OnceLock::new();
-    let start = || {
-        let (sender, entries) = sync_channel::<Entry>(BACKLOG);
-        let work = move || {
-            // A signal goes to any thread that has not blocked it.
-            crate::sys::signals::block();
-            for (line, _written) in entries {
-                write(&line);
-                STUCK.store(false, Relaxed);
-                let dropped = DROPPED.swap(0, Relaxed);
-                if dropped > 0 {
-                    write(&format!(
-                        "warning: {dropped} lines were dropped, since the log was not read\n"
-                    ));
-                }
-            }
-        };
-        crate::sys::spawn("log", work).ok().map(|_| sender)
-    };
-    WRITER.get_or_init(start).as_ref()
 }
 
 fn has_room() -> bool {
@@ -70,40 +65,80 @@ fn has_room() -> bool {
     !fds[0].revents().is_empty()
 }
 
-fn emit(line: String) {
-    let Some(writer) = writer() else {
-        if has_room() {
-            write(&line);
-        }
-        return;
-    };
-    let (done, written) = sync_channel(0);
-    if writer.try_send((line, done)).is_err() {
-        DROPPED.fetch_add(1, Relaxed);
-    } else if has_room()
-        && !STUCK.load(Relaxed)
-        && written.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout)
-    {
-        STUCK.store(true, Relaxed);
+fn write_if_room(line: &str) {
+    if has_room() {
+        write(line);
     }
+}
+
+fn start_writer() -> Option<SyncSender<Entry>> {
+    let (sender, entries) = sync_channel::<Entry>(BACKLOG);
+    let work = move || {
+        // A signal goes to any thread that has not blocked it.
+        crate::sys::signals::block();
+        for (line, _written) in entries {
+            write(&line);
+            STUCK.store(false, Relaxed);
+            if let lost @ 1.. = DROPPED.swap(0, Relaxed) {
+                write(&format!("warning: {lost} lines were dropped, since the log was not read\n"));
+            }
+        }
+    };
+    crate::sys::spawn("log", work).ok().map(|_| sender)
 }
 
 impl log::Log for Logger {
     fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
-        metadata.target().starts_with("vhost_user_vram")
+        self.0.enabled(metadata)
     }
 
     fn log(&self, record: &log::Record<'_>) {
-        if !self.enabled(record.metadata()) {
+        if !self.0.matches(record) {
             return;
         }
-        let level = match record.level() {
-            log::Level::Error => "error: ",
-            log::Level::Warn => "warning: ",
-            _ => "",
+        let text = abridged(record.args().to_string().trim_end(), LONGEST_LINE);
+        let line = match record.level() {
+            Level::Error => format!("error: {text}\n"),
+            Level::Warn => format!("warning: {text}\n"),
+            Level::Info => format!("{text}\n"),
+            Level::Debug | Level::Trace => format!("debug: {}: {text}\n", record.target()),
         };
-        emit(format!("{level}{}\n", abridged(record.args().to_string().trim_end(), LONGEST_LINE)));
+        // A process must have only one thread while it confines itself or takes its inheritance.
+        // So a debug line on the main thread never starts the writer.
+        let may_start =
+            record.level() <= Level::Info || std::thread::current().name() != Some("main");
+        let writer = if may_start { Some(WRITER.get_or_init(start_writer)) } else { WRITER.get() };
+        let Some(Some(writer)) = writer else { return write_if_room(&line) };
+        let (done, written) = sync_channel(0);
+        if writer.try_send((line, done)).is_err() {
+            DROPPED.fetch_add(1, Relaxed);
+        } else if has_room()
+            && !STUCK.load(Relaxed)
+            && written.recv_timeout(WRITE_TIMEOUT) == Err(RecvTimeoutError::Timeout)
+        {
+            STUCK.store(true, Relaxed);
+        }
     }
 
     fn flush(&self) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rust_log_sets_levels_and_one_for_another_program_hides_nothing() {
+        for (directives, target, level, is_shown) in [
+            ("", "vhost_user_vram::cli", Level::Info, true),
+            ("", "vhost_user_vram::cli", Level::Debug, false),
+            ("", "zbus", Level::Error, false),
+            ("debug", "vhost_user_vram::cli", Level::Debug, true),
+            ("vhost_user_vram=warn", "vhost_user_vram::cli", Level::Info, false),
+            ("other=debug", "vhost_user_vram::cli", Level::Info, true),
+        ] {
+            let line = log::Metadata::builder().target(target).level(level).build();
+            assert_eq!(filter(directives).enabled(&line), is_shown, "{directives:?} {line:?}");
+        }
+    }
 }

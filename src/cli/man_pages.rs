@@ -1,6 +1,5 @@
 //! The manual pages: what `--help` says, and the sections that it has no room for.
 
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -11,61 +10,45 @@ use crate::text::quote::shown;
 
 const PROGRAM: &str = "vhost-user-vram";
 
-/// What each example does, and its arguments. It goes on the page of its subcommand, if it has one.
-const EXAMPLES: &[(&str, &str)] = &[
-    (
-        "Serve a scratch disk from the best GPU",
-        "--socket-path $XDG_RUNTIME_DIR/vram.sock --size 4G",
-    ),
-    (
-        "Serve swap, and keep the next VM from reading it",
-        "--socket-path $XDG_RUNTIME_DIR/swap.sock --size 4G --swap",
-    ),
-    (
-        "Stripe a disk over two unequal cards",
-        "--socket-path $XDG_RUNTIME_DIR/vram.sock --device cuda:0=6G --device vulkan:1=2G",
-    ),
-    (
-        "Hold 10 GiB in at most 4 GiB of VRAM, with no write ever failing",
-        "--socket-path $XDG_RUNTIME_DIR/big.sock --compress --size 10G --memory-limit 4G --spill file:/var/tmp",
-    ),
-    ("Check a config file and start nothing", "--config disks.toml --check"),
-    ("List the devices, and what to install for each API that is missing", "devices"),
-    ("Prove one card through Vulkan", "selftest --device vulkan:0"),
-    ("Measure the latency of one request", "bench --device cuda:0 --only baseline,4k-depth1"),
-    ("Print the XML that attaches the daemon's disk to a libvirt VM", "snippet libvirt"),
-    (
-        "Print the XML by which a VM named web gets 4 GiB of swap whenever it starts",
-        "snippet libvirt --vm web --disk swap --size 4G",
-    ),
-    ("Give a script the state of every disk", "status --json"),
-    ("Watch a daemon that has a socket of its own", "top --control $XDG_RUNTIME_DIR/control.sock"),
-    ("List the disks", "list"),
-    (
-        "Add a disk named scratch",
-        "add --socket-path $XDG_RUNTIME_DIR/scratch.sock --size 8G --thin",
-    ),
-    ("Remove it, and destroy its contents", "remove scratch"),
-    ("Grow a disk while its guest runs", "resize --disk scratch --size 16G"),
-    ("Apply an edited config file", "reload --config /etc/vhost-user-vram/config.toml"),
-    ("Empty one card into another", "move --from cuda:0 --to cuda:1"),
-    ("Give a game the whole card for as long as it runs", "park -- steam"),
-    ("Free the card when RAM is short too", "park --to file:/var/tmp"),
-    ("Take the card back", "unpark"),
-    ("Copy a disk to a file while its guest runs", "save --disk scratch scratch.img"),
-    (
-        "Make a disk ready for its guest's migration to the host named other",
-        "mirror --disk swap -- ssh other vhost-user-vram receive --disk swap",
-    ),
-    ("Take a disk from a mirror, and hold an early guest for five minutes", "receive --wait 300"),
-    ("Keep a swap disk while its guest is saved and restored", "hand-over --disk swap"),
-    ("Blank a disk", "wipe --disk scratch"),
-    ("Hold a disk to 500 MiB a second", "limit --disk scratch --max-bandwidth 500M"),
-    ("Serve with the version that was just installed", "restart"),
-    ("End the daemon, unless a guest needs its data", "stop"),
-    ("Clear away the host disks of a daemon that was killed", "sweep"),
-    ("Print the completions for bash", "completions bash"),
-];
+/// Each line is what an example does, a colon and its arguments. The example goes on the page of
+/// its subcommand, if it has one.
+const EXAMPLES: &str = "\
+Serve a scratch disk from the best GPU: --socket-path $XDG_RUNTIME_DIR/vram.sock --size 4G
+Serve swap, and keep the next VM from reading it: \
+    --socket-path $XDG_RUNTIME_DIR/swap.sock --size 4G --swap
+Stripe a disk over two unequal cards: \
+    --socket-path $XDG_RUNTIME_DIR/vram.sock --device cuda:0=6G --device vulkan:1=2G
+Hold 10 GiB in at most 4 GiB of VRAM, with no write ever failing: --socket-path \
+    $XDG_RUNTIME_DIR/big.sock --compress --size 10G --memory-limit 4G --spill file:/var/tmp
+Check a config file and start nothing: --config disks.toml --check
+List the devices, and what to install for each API that is missing: devices
+Prove one card through Vulkan: selftest --device vulkan:0
+Measure the latency of one request: bench --device cuda:0 --only baseline,4k-depth1
+Print the XML that attaches the daemon's disk to a libvirt VM: snippet libvirt
+Print the XML by which a VM named web gets 4 GiB of swap whenever it starts: \
+    snippet libvirt --vm web --disk swap --size 4G
+Give a script the state of every disk: status --json
+Watch a daemon that has a socket of its own: top --control $XDG_RUNTIME_DIR/control.sock
+List the disks: list
+Add a disk named scratch: add --socket-path $XDG_RUNTIME_DIR/scratch.sock --size 8G --thin
+Remove it, and destroy its contents: remove scratch
+Grow a disk while its guest runs: resize --disk scratch --size 16G
+Apply an edited config file: reload --config /etc/vhost-user-vram/config.toml
+Empty one card into another: move --from cuda:0 --to cuda:1
+Give a game the whole card for as long as it runs: park -- steam
+Free the card when RAM is short too: park --to file:/var/tmp
+Take the card back: unpark
+Copy a disk to a file while its guest runs: save --disk scratch scratch.img
+Make a disk ready for its guest's migration to the host named other: \
+    mirror --disk swap -- ssh other vhost-user-vram receive --disk swap
+Take a disk from a mirror, and hold an early guest for five minutes: receive --wait 300
+Keep a swap disk while its guest is saved and restored: hand-over --disk swap
+Blank a disk: wipe --disk scratch
+Hold a disk to 500 MiB a second: limit --disk scratch --max-bandwidth 500M
+Serve with the version that was just installed: restart
+End the daemon, unless a guest needs its data: stop
+Clear away the host disks of a daemon that was killed: sweep
+Print the completions for bash: completions bash";
 
 const EXAMPLE_CONFIG: &str = r#"control = "control.sock"
 control-group = "kvm"
@@ -96,56 +79,32 @@ The daemon's own flags come first. The table \fB[defaults]\fR may give \fBsocket
 added later. Each \fB[[disk]]\fR then holds one disk's flags, of which \fBsocket\-path\fR is required.
 "#;
 
-const ENVIRONMENT_AND_FILES: &str = r#".SH ENVIRONMENT
-.TP
-.B VHOST_USER_VRAM_CONTROL
-The control socket, where \fB\-\-control\fR is not given.
-.SH FILES
-.TP
-.I /etc/vhost\-user\-vram/config.toml
-The settings of the system's service.
-.TP
-.I /etc/vhost\-user\-vram/hooks.toml
-For the disks that the libvirt and Proxmox hooks make: \fBmax\-size\fR, \fBdevice\fR and the
-daemon's \fBcontrol\fR socket.
-.TP
-.I /etc/libvirt/hooks/qemu.d/vhost\-user\-vram
-The libvirt hook. libvirt sees its first hook only after it is reloaded.
-.TP
-.I /usr/share/vhost\-user\-vram/
-The Proxmox hookscript, and alert rules for Prometheus.
-.TP
-.I ~/.config/vhost\-user\-vram/config.toml
-The settings of a user's own service.
-.TP
-.I $XDG_RUNTIME_DIR/vhost\-user\-vram/control.sock
-The control socket of a user's own daemon. Without that variable its folder is
-\fI/tmp/vhost\-user\-vram\-UID\fR. Commands try it first, except as root.
-.TP
-.I /run/vhost\-user\-vram/control.sock
-The control socket of the system's service. Its disks' sockets are beside it.
-.TP
-.I /var/lib/vhost\-user\-vram/
-Where that service may keep images.
-.TP
-.I /usr/share/doc/vhost\-user\-vram/
-The manual and the examples.
-"#;
+// In these lists, each line is a term, a colon and what the term means.
 
-const EXIT_STATUS: &str = r#".SH "EXIT STATUS"
-.TP
-.B 0
-Success.
-.TP
-.B 1
-A failure. The message on standard error says why.
-.TP
-.B 2
-The arguments were not understood.
-"#;
+const ENVIRONMENT: &str = "\
+VHOST_USER_VRAM_CONTROL: The control socket, where \\fB--control\\fR is not given.
+RUST_LOG: What to log, like \\fBdebug\\fR or \\fBvhost_user_vram::server=debug\\fR.";
 
-const EXIT_STATUS_OF_PARK: &str =
-    ".PP\nOnce it has run a command, it exits with that one's status.\n";
+const FILES: &str = "\
+/etc/vhost-user-vram/config.toml: The settings of the system's service.
+/etc/vhost-user-vram/hooks.toml: For the disks that the libvirt and Proxmox hooks make: \
+    \\fBmax-size\\fR, \\fBdevice\\fR and the daemon's \\fBcontrol\\fR socket.
+/etc/libvirt/hooks/qemu.d/vhost-user-vram: \
+    The libvirt hook. libvirt sees its first hook only after it is reloaded.
+/usr/share/vhost-user-vram/: The Proxmox hookscript, and alert rules for Prometheus.
+~/.config/vhost-user-vram/config.toml: The settings of a user's own service.
+$XDG_RUNTIME_DIR/vhost-user-vram/control.sock: The control socket of a user's own daemon. \
+    Without that variable its folder is \\fI/tmp/vhost-user-vram-UID\\fR. \
+    Commands try it first, except as root.
+/run/vhost-user-vram/control.sock: \
+    The control socket of the system's service. Its disks' sockets are beside it.
+/var/lib/vhost-user-vram/: Where that service may keep images.
+/usr/share/doc/vhost-user-vram/: The manual and the examples.";
+
+const EXIT_STATUS: &str = "\
+0: Success.
+1: A failure. The message on standard error says why.
+2: The arguments were not understood.";
 
 /// Writes a page for the program, and one for each subcommand that `--help` lists.
 pub fn write(program: Command, folder: &Path) -> Result<()> {
@@ -157,7 +116,7 @@ pub fn write(program: Command, folder: &Path) -> Result<()> {
         let man = Man::new(command.clone().after_help(None::<&str>));
         let mut page = Vec::new();
         man.render(&mut page)?;
-        write_further_sections(&mut page, command.get_name())?;
+        page.extend(further_sections(command.get_name()).bytes());
         let path = folder.join(man.get_filename());
         std::fs::write(&path, page).with_context(|| format!("cannot write {}", shown(&path)))?;
     }
@@ -165,23 +124,34 @@ pub fn write(program: Command, folder: &Path) -> Result<()> {
 }
 
 /// `name` is the program's or a subcommand's.
-fn write_further_sections(page: &mut impl Write, name: &str) -> Result<()> {
+fn further_sections(name: &str) -> String {
+    let mut text = String::new();
     if name == PROGRAM {
-        write!(page, "{CONFIGURATION}{}{ENVIRONMENT_AND_FILES}", verbatim(EXAMPLE_CONFIG))?;
+        text += &format!("{CONFIGURATION}{}", verbatim(EXAMPLE_CONFIG));
+        text += &(list("ENVIRONMENT", ".B", ENVIRONMENT) + &list("FILES", ".I", FILES));
     }
-    write!(page, "{EXIT_STATUS}")?;
+    text += &list("\"EXIT STATUS\"", ".B", EXIT_STATUS);
     if name == "park" {
-        write!(page, "{EXIT_STATUS_OF_PARK}")?;
+        text += ".PP\nOnce it has run a command, it exits with that command's status.\n";
     }
-    let examples = EXAMPLES.iter().filter(|(_, arguments)| page_of(arguments) == name);
+    let examples = entries(EXAMPLES).filter(|(_, arguments)| page_of(arguments) == name);
     for (index, (purpose, arguments)) in examples.enumerate() {
         let opening = if index == 0 { ".SH EXAMPLES" } else { ".PP" };
-        write!(page, "{opening}\n{purpose}:\n{}", verbatim(&format!("{PROGRAM} {arguments}")))?;
+        text += &format!("{opening}\n{purpose}:\n{}", verbatim(&format!("{PROGRAM} {arguments}")));
     }
     if name != PROGRAM {
-        writeln!(page, ".SH \"SEE ALSO\"\n.BR {} (1)", escaped(PROGRAM))?;
+        text += &format!(".SH \"SEE ALSO\"\n.BR {} (1)\n", escaped(PROGRAM));
     }
-    Ok(())
+    text
+}
+
+fn entries(lines: &str) -> impl Iterator<Item = (&str, &str)> {
+    lines.lines().map(|line| line.split_once(": ").expect("each line has a colon"))
+}
+
+fn list(title: &str, font: &str, lines: &str) -> String {
+    let entry = |(term, meaning)| escaped(&format!(".TP\n{font} {term}\n{meaning}\n"));
+    format!(".SH {title}\n{}", entries(lines).map(entry).collect::<String>())
 }
 
 fn page_of(arguments: &str) -> &str {
@@ -208,11 +178,9 @@ mod tests {
 
     #[test]
     fn every_example_is_a_command_that_the_program_takes() {
-        for (_, arguments) in EXAMPLES {
+        for (_, arguments) in entries(EXAMPLES) {
             let words = [PROGRAM].into_iter().chain(arguments.split(' '));
-            if let Err(error) = Cli::try_parse_from(words) {
-                panic!("{arguments}: {error}");
-            }
+            Cli::try_parse_from(words).unwrap_or_else(|error| panic!("{arguments}: {error}"));
         }
     }
 

@@ -1,25 +1,20 @@
 //! The subcommands that move data: `move`, `park` and `unpark`.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fmt;
-use std::io::{ErrorKind, Write};
-use std::os::unix::net::UnixStream;
+use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
+use itertools::Itertools;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::args::{Daemon, Park};
-use super::ask::{ask, ask_until_signal};
-use super::locate::NoDaemon;
-use super::progress::Progress;
-use super::signals::Caught;
+use super::client::{Daemon, Signals, Target};
+use super::output::{Progress, remark, say};
 use crate::api::status::DiskStatus;
-use crate::api::{Moved, Request};
+use crate::api::{Call, Moved, Request};
 use crate::device::Spec;
 use crate::text::quote::quoted;
 use crate::text::size::Size;
@@ -28,16 +23,87 @@ use crate::text::size::Size;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+#[derive(clap::Args)]
+pub struct Park {
+    /// Where to: ram or file:DIR [default: the daemon's --park-to, or ram]
+    #[arg(long, value_name = "SPEC")]
+    to: Option<Spec>,
+    /// Park under this name, which only an `unpark` of the same name ends [default: user]
+    #[arg(long, value_name = "NAME")]
+    hold: Option<String>,
+    #[command(flatten)]
+    target: Target,
+    /// Run this, unpark however it ends, and exit with its status
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub fn move_between(Target { daemon, disk }: Target, from: Spec, to: Spec) -> Result<()> {
+    let request = Request::Move { disk, from: anchored(from)?, to: anchored(to)? };
+    move_data(&daemon, &request, &Signals::catch()?).map(|moved| say(describe(&moved)))
+}
+
+/// With a command, this unparks however the command ends, and returns the command's status.
+pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -> Result<ExitCode> {
+    let (to, signals) = (to.map(anchored).transpose()?, &Signals::catch()?);
+    let Some(program) = command.first() else {
+        let request = Request::Park { disk, to, hold, while_client_lives: false };
+        say(describe(&move_data(&daemon, &request, signals)?));
+        return Ok(ExitCode::SUCCESS);
+    };
+    if !program_exists(program) {
+        log::error!("cannot find {}, so nothing is parked", quoted(&program.to_string_lossy()));
+        return Ok(NOT_FOUND.into());
+    }
+    // Standard output is the command's, so ours goes to standard error.
+    if daemon.is_absent() {
+        remark("No daemon is running, so nothing has to be parked.");
+        return Ok(run_command(&command, signals).into());
+    }
+    let hold = Some(hold.unwrap_or(format!("command-{}", std::process::id())));
+    let unpark = Request::Unpark { disk: disk.clone(), hold: hold.clone() };
+    let park = Request::Park { disk, to, hold, while_client_lives: true };
+    // A park that fails halfway is undone like one that has served its purpose.
+    let parked = ask_to_move(&daemon, &park, signals, &mut Progress::default());
+    let status = parked.map(|moved| {
+        remark(&describe(&moved));
+        run_command(&command, signals)
+    });
+    // A signal that was meant for the command must not cancel the unpark.
+    signals.take();
+    let unparked = move_data(&daemon, &unpark, signals);
+    let status = status?;
+    match &unparked {
+        Ok(moved) => remark(&describe(moved)),
+        Err(error) => log::error!("the data stays parked until `unpark`: {error:#}"),
+    }
+    Ok(if unparked.is_ok() { status } else { status.max(1) }.into())
+}
+
+/// Fails if no disk has a park request of that name, unless data was waiting to go back anyway.
+pub fn unpark(target: &Target, hold: Option<String>) -> Result<()> {
+    let disks = target.disks()?;
+    // With no disk to show it, a park request may still stand for the disks to come.
+    let is_known = |name| disks.is_empty() || disks.iter().any(|it| it.life.holds.contains(name));
+    let request = Request::Unpark { disk: target.disk.clone(), hold: hold.clone() };
+    let moved = move_data(&target.daemon, &request, &Signals::catch()?)?;
+    if let Some(name) = hold.as_ref().filter(|name| moved.bytes == 0 && !is_known(name)) {
+        bail!("no disk is parked under the name {}: `status` lists the names", quoted(name));
+    }
+    say(describe(&moved));
+    Ok(())
+}
+
+fn anchored(mut device: Spec) -> Result<Spec> {
+    device.anchor(&std::env::current_dir()?);
+    Ok(device)
+}
+
 fn describe(moved: &Moved) -> String {
-    let Moved { bytes, seconds, .. } = *moved;
-    let mut text = if bytes == 0 {
-        "Nothing had to move.".into()
-    } else {
-        format!(
-            "Moved {} in {seconds:.2} s ({:.1} GB/s).",
-            Size(bytes),
-            bytes as f64 / seconds / 1e9
-        )
+    let (seconds, rate) = (moved.seconds, moved.bytes as f64 / moved.seconds / 1e9);
+    let mut text = match moved.bytes {
+        0 => "Nothing had to move.".into(),
+        bytes => format!("Moved {} in {seconds:.2} s ({rate:.1} GB/s).", Size(bytes)),
     };
     for device in &moved.released {
         text += &format!(" {device} is released.");
@@ -45,184 +111,84 @@ fn describe(moved: &Moved) -> String {
     for device in &moved.lost_in_a_crash {
         text += &format!("\nThe data on {device} is LOST if the serving process crashes.");
     }
-    for hold in &moved.holds {
-        text += &format!("\nData stays parked for '{hold}', until: unpark --hold {hold}");
+    for name in &moved.holds {
+        text += &format!("\nData stays parked for '{name}', until: unpark --hold {name}");
     }
     text
 }
 
-/// The bytes that each disk has on each of its devices.
-#[derive(PartialEq)]
-struct Whereabouts(Vec<(String, Vec<(Spec, u64)>)>);
-
-impl Whereabouts {
-    fn now(daemon: &Daemon) -> Result<Self> {
-        let disks: Vec<DiskStatus> = ask(daemon, &Request::List {})?;
-        let of_disk = |disk: DiskStatus| {
-            let homes = disk.homes.into_iter().filter(|home| home.bytes > 0);
-            (disk.name, homes.map(|home| (home.device, home.bytes)).collect())
-        };
-        Ok(Self(disks.into_iter().map(of_disk).collect()))
-    }
-
-    /// Waits until the pieces that were on their way have arrived.
-    fn at_rest(daemon: &Daemon) -> Result<Self> {
-        let mut last = Self::now(daemon)?;
-        for _ in 0..20 {
-            std::thread::sleep(Duration::from_millis(250));
-            let now = Self::now(daemon)?;
-            if !now.has_less_somewhere_than(&last) {
-                return Ok(now);
-            }
-            last = now;
-        }
-        Ok(last)
-    }
-
-    /// Whether data has left a device. A disk that grows has only more.
-    fn has_less_somewhere_than(&self, earlier: &Self) -> bool {
-        earlier.0.iter().any(|(name, old_homes)| {
-            let Some((_, homes)) = self.0.iter().find(|(other, _)| other == name) else {
-                return false;
-            };
-            let bytes_on = |device| homes.iter().find(|(it, _)| it == device).map_or(0, |it| it.1);
-            old_homes.iter().any(|(device, old_bytes)| bytes_on(device) < *old_bytes)
-        })
-    }
-}
-
-impl fmt::Display for Whereabouts {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let of_disk = |(name, homes): &(String, Vec<(Spec, u64)>)| {
-            let parts: Vec<_> = homes
-                .iter()
-                .map(|(device, bytes)| format!("{} on {device}", Size(*bytes)))
-                .collect();
-            (!parts.is_empty()).then(|| format!("'{name}' has {}", parts.join(" and ")))
-        };
-        f.write_str(&self.0.iter().filter_map(of_disk).collect::<Vec<_>>().join("; "))
-    }
-}
-
-/// Makes a request that moves data, and waits until the GPUs that it has released are closed.
+/// Makes a request that moves data, and waits until the GPUs that it has released are closed. A
+/// signal cancels it.
 fn ask_to_move(
     daemon: &Daemon,
     request: &Request,
-    signals: &Caught,
+    signals: &Signals,
     progress: &mut Progress,
 ) -> Result<Moved> {
-    let moved = ask_until_signal(daemon, request, signals, progress)?;
-    // A serving process that ends in order to close a GPU's device nodes leaves this to the next.
-    // The data has moved, whatever the answer.
-    let _ = Whereabouts::now(daemon);
+    let is_cancelled = &|| signals.take().is_some();
+    let call = Call { path: daemon.socket()?, request, files: &[], is_cancelled };
+    let moved = call.make(|done, total| progress.show(done, total))?;
+    // A serving process may exit in order to close a GPU's device nodes, and then only its
+    // successor answers this. The data has moved, whatever the answer.
+    let _ = daemon.disks();
     Ok(moved)
 }
 
-/// If the move stops, the error says where the data is.
-fn move_data(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<Moved> {
-    let before = Whereabouts::now(daemon)?;
-    let mut progress = Progress::new();
-    let error = match ask_to_move(daemon, request, signals, &mut progress) {
-        Ok(moved) => return Ok(moved),
-        Err(error) => error,
-    };
+/// Like [`ask_to_move`], with an error that says where the data is.
+fn move_data(daemon: &Daemon, request: &Request, signals: &Signals) -> Result<Moved> {
+    let before = daemon.disks()?;
+    let mut progress = Progress::default();
+    let outcome = ask_to_move(daemon, request, signals, &mut progress);
+    let Err(error) = outcome else { return outcome };
     let has_begun = progress.has_begun();
     drop(progress);
-    match Whereabouts::at_rest(daemon) {
-        // A disk can grow on a device faster than data leaves it.
-        Ok(now) if now.has_less_somewhere_than(&before) || (has_begun && now != before) => {
-            Err(anyhow!("{error:#}. Part of the data has moved: {now}"))
-        }
-        Ok(now) => Err(anyhow!("{error:#}. Nothing has moved: {now}")),
-        Err(_) => Err(error),
-    }
+    let Ok(now) = disks_at_rest(daemon) else { return Err(error) };
+    // A disk can grow on a device faster than data leaves it.
+    let has_moved = has_shrunk(&before, &now) || (has_begun && has_shrunk(&now, &before));
+    let what = if has_moved { "Part of the data" } else { "Nothing" };
+    bail!("{error:#}. {what} has moved: {}", now.iter().filter_map(placement).join("; "))
 }
 
-/// Returns what to tell the user.
-pub fn run(daemon: &Daemon, request: &Request, signals: &Caught) -> Result<String> {
-    move_data(daemon, request, signals).map(|moved| describe(&moved))
-}
-
-/// Fails if a hold is named that no disk has, unless data was waiting to go back all the same.
-pub fn unpark(daemon: &Daemon, disk: Option<String>, hold: Option<String>) -> Result<String> {
-    let mut disks: Vec<DiskStatus> = ask(daemon, &Request::List {})?;
-    disks.retain(|status| disk.as_ref().is_none_or(|name| *name == status.name));
-    let holds: BTreeSet<_> = disks.iter().flat_map(|status| &status.life.holds).collect();
-    // With no disk to show it, a hold may still stand for the disks to come.
-    let unknown = hold.clone().filter(|hold| !disks.is_empty() && !holds.contains(hold));
-    let moved = move_data(daemon, &Request::Unpark { disk, hold }, &Caught::new()?)?;
-    if let Some(hold) = unknown.filter(|_| moved.bytes == 0) {
-        bail!("no disk is parked under the name {}: `status` lists the holds", quoted(&hold));
-    }
-    Ok(describe(&moved))
-}
-
-/// Standard output is the command's, so we speak on standard error.
-fn remark(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{text}");
-}
-
-/// Parks, runs the command and unparks, however the command ends. Returns the command's status.
-pub fn park_around(park: Park, signals: &Caught) -> Result<ExitCode> {
-    let Park { to, hold, command, target } = park;
-    if !program_exists(Path::new(&command[0])) {
-        log::error!("cannot find {}, so nothing is parked", quoted(&command[0].to_string_lossy()));
-        return Ok(NOT_FOUND.into());
-    }
-    if is_absent(&target.daemon) {
-        remark("No daemon is running, so nothing has to be parked.");
-        return Ok(run_command(&command, signals).into());
-    }
-    let hold = Some(hold.unwrap_or(format!("command-{}", std::process::id())));
-    let request = Request::Park {
-        disk: target.disk.clone(),
-        to,
-        hold: hold.clone(),
-        while_client_lives: true,
-    };
-    // A park that fails halfway is undone like one that has served its purpose.
-    let status = ask_to_move(&target.daemon, &request, signals, &mut Progress::new());
-    let status = status.map(|moved| {
-        remark(&describe(&moved));
-        run_command(&command, signals)
-    });
-    // A signal that was meant for the command must not cancel this.
-    signals.take();
-    let unparked = run(&target.daemon, &Request::Unpark { disk: target.disk, hold }, signals);
-    match (status?, unparked) {
-        (status, Ok(text)) => {
-            remark(&text);
-            Ok(status.into())
-        }
-        (status, Err(error)) => {
-            log::error!("the data stays parked until `unpark`: {error:#}");
-            Ok(status.max(1).into())
+/// Waits until the pieces that were on their way have arrived.
+fn disks_at_rest(daemon: &Daemon) -> Result<Vec<DiskStatus>> {
+    let mut now = daemon.disks()?;
+    for _ in 0..20 {
+        std::thread::sleep(Duration::from_millis(250));
+        let last = std::mem::replace(&mut now, daemon.disks()?);
+        if !has_shrunk(&last, &now) {
+            break;
         }
     }
+    Ok(now)
 }
 
-fn is_absent(daemon: &Daemon) -> bool {
-    match daemon.socket() {
-        Ok(socket) => UnixStream::connect(socket).is_err_and(|it| {
-            matches!(it.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
-        }),
-        Err(error) => error.is::<NoDaemon>(),
-    }
+/// Whether some disk has less data on some device in `new` than in `old`.
+fn has_shrunk(old: &[DiskStatus], new: &[DiskStatus]) -> bool {
+    old.iter().cartesian_product(new).filter(|(old, new)| old.name == new.name).any(|(old, new)| {
+        old.homes.iter().any(|was| {
+            let now = new.homes.iter().find(|it| it.device == was.device && it.bytes > 0);
+            now.map_or(0, |it| it.bytes) < was.bytes
+        })
+    })
+}
+
+fn placement(disk: &DiskStatus) -> Option<String> {
+    let parts = disk.homes.iter().filter(|part| part.bytes > 0);
+    let parts = parts.map(|part| format!("{} on {}", Size(part.bytes), part.device)).join(" and ");
+    (!parts.is_empty()).then(|| format!("'{}' has {parts}", disk.name))
 }
 
 /// A mistyped name should not cost two moves of all the data.
-fn program_exists(program: &Path) -> bool {
-    let is_a_path = program.as_os_str().as_encoded_bytes().contains(&b'/');
-    match std::env::var_os("PATH") {
-        _ if is_a_path => program.exists(),
-        Some(path) => std::env::split_paths(&path).any(|folder| folder.join(program).exists()),
-        // The C library then has a search path of its own.
-        None => true,
+fn program_exists(program: &OsString) -> bool {
+    if program.as_encoded_bytes().contains(&b'/') {
+        return Path::new(program).exists();
     }
+    // Without PATH, the C library has a search path of its own.
+    std::env::var_os("PATH").is_none() || which::which(program).is_ok()
 }
 
 /// Returns the status as a shell would give it.
-fn run_command(words: &[OsString], signals: &Caught) -> u8 {
+fn run_command(words: &[OsString], signals: &Signals) -> u8 {
     let mut child = match Command::new(&words[0]).args(&words[1..]).spawn() {
         Ok(child) => child,
         Err(error) => {
@@ -231,20 +197,15 @@ fn run_command(words: &[OsString], signals: &Caught) -> u8 {
         }
     };
     loop {
-        // The terminal sends its own signals to the command too, and twice might mean more.
-        let to_pass_on = match signals.take() {
-            Some(libc::SIGTERM) => Some(Signal::TERM),
-            Some(libc::SIGHUP) => Some(Signal::HUP),
-            _ => None,
-        };
-        if let Some(signal) = to_pass_on {
+        // The terminal sends SIGINT and SIGQUIT to the command too, and twice might mean more.
+        let signal = signals.take().and_then(Signal::from_named_raw);
+        if let Some(signal @ (Signal::TERM | Signal::HUP)) = signal {
             let _ = kill_process(Pid::from_child(&child), signal);
         }
         match child.try_wait() {
             Ok(None) => std::thread::sleep(Duration::from_millis(50)),
-            Ok(Some(status)) => {
-                return status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
-                    as u8;
+            Ok(Some(end)) => {
+                return end.code().or(end.signal().map(|it| 128 + it)).unwrap_or(1) as u8;
             }
             Err(_) => return 1,
         }

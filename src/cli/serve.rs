@@ -1,30 +1,113 @@
-//! Starting the daemon.
+//! Starting the daemon, and `sweep`, which clears up after daemons that have gone.
 
 use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::args::Serve;
+use super::client::default_sockets;
 use super::output::{say, say_json};
-use super::{images, locate, render, sleep, sweep};
+use super::{manage, render, sleep};
 use crate::api::link::Manner;
-use crate::api::status::DiskStatus;
-use crate::export::ublk::Lease;
-use crate::supervisor::{self, Callbacks, Inheritance, Launch, Parent, Sockets};
-use crate::sys::{process, socket};
+use crate::config::{Config, DiskConfig};
+use crate::export::ublk::{self, Lease};
+use crate::server::stow;
+use crate::supervisor::{self, Callbacks, Launch, Parent, Sockets};
+use crate::sys::process::{self, Role};
+use crate::sys::{signals, socket};
 
-const CALLBACKS: Callbacks = Callbacks { announce, on_control: sleep::guard };
+pub const CALLBACKS: Callbacks = Callbacks { announce, on_control: sleep::guard };
 
-/// What the process was started with.
+#[derive(clap::Args)]
+pub struct Serve {
+    /// Serve the disks of this TOML file, whose keys are the flags' names
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["DiskConfig", "fd"])]
+    config: Option<PathBuf>,
+    /// Check the settings against this host, print them as JSON and exit
+    #[arg(long)]
+    check: bool,
+    /// Use this inherited Unix socket, listening or connected, in place of --socket-path
+    #[arg(long, value_name = "N", conflicts_with_all = ["socket_path", "socket_group", "ublk"])]
+    fd: Option<i32>,
+    /// Print the back end's capabilities as JSON and exit
+    #[arg(long)]
+    print_capabilities: bool,
+    #[command(flatten)]
+    disk: DiskConfig,
+    #[command(flatten)]
+    daemon: Config,
+}
+
+pub fn run(Serve { config, check, fd, mut disk, mut daemon, .. }: Serve) -> Result<()> {
+    let Inherited { sockets, stored } = Inherited::take(fd)?;
+    let here = std::env::current_dir().unwrap_or_default();
+    daemon.anchor(&here);
+    if config.is_none() {
+        let has_disk = disk.socket_path.is_some() || fd.is_some() || disk.ublk;
+        ensure!(has_disk || !daemon.host_disks, "--host-disks needs --ublk or --config");
+        ensure!(has_disk, "say where to listen: --socket-path, --fd or --config, or give --ublk");
+        manage::check_not_standard_output(disk.save_on_exit.as_deref())?;
+        disk.anchor(&here);
+        daemon.disk = vec![disk];
+    }
+    let mut launch = Launch {
+        flags: daemon,
+        config_file: config.map(|path| here.join(path)),
+        default_controls: Vec::new(),
+        installed: std::env::current_exe()?,
+        on_signal: Manner::of_a_signal_to(std::process::id()),
+    };
+    let earlier = (!stored.is_empty()).then(|| Parent::new(stored)).transpose()?;
+    if let Some(parent) = earlier.as_ref().filter(|parent| parent.has_disks()) {
+        log::debug!("systemd's descriptor store has the disks of the last run");
+        launch.default_controls = default_sockets().unwrap_or_default();
+        return parent.start_again(&launch, sockets, CALLBACKS);
+    }
+    let (config, record) = launch.read()?;
+    if config.serves_host() && !check {
+        ublk::leave_mount_namespace_of_container();
+    }
+    for disk in &config.disk {
+        disk.warnings().iter().for_each(|warning| log::warn!("{}: {warning}", disk.name()));
+    }
+    let lease = config.serves_host().then(Lease::take).transpose()?;
+    if check {
+        config.check_host()?;
+        return say_json(&config);
+    }
+    if config.control.is_none() {
+        launch.default_controls = default_sockets().unwrap_or_else(|error| {
+            log::warn!("{error:#}. So this daemon has no control socket: name one with --control");
+            Vec::new()
+        });
+    }
+    if let Some(lease) = &lease {
+        // This process sweeps once the daemon has gone, however that happens.
+        let mut sweeper = Command::new("/proc/self/exe");
+        sweeper.arg0("vram-sweep").args(["sweep", "--after", &lease.number.to_string()]);
+        sweeper.args(config.lock_memory.then_some("--lock-memory"));
+        sweeper.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
+        sweeper.spawn().context("cannot start the process that clears up after a kill")?;
+    }
+    let lease = lease.map(|lease| (lease.number, lease.file.into()));
+    let parent = earlier.map_or_else(|| Parent::new(Vec::new()), Ok)?;
+    parent.start(&launch, (config, record), sockets, lease, CALLBACKS)
+}
+
+/// The descriptors that the process was started with.
 #[derive(Default)]
 struct Inherited {
     sockets: Sockets,
     /// From systemd's descriptor store, by name.
-    held: Vec<(String, OwnedFd)>,
+    stored: Vec<(String, OwnedFd)>,
 }
 
 impl Inherited {
+    /// `sd_notify::listen_fds` will not do here. It sets close-on-exec, which `process::inherit`
+    /// takes as the sign that a descriptor has an owner already.
     fn take(flag: Option<i32>) -> Result<Self> {
         let take_socket = |fd: i32| {
             let socket = process::inherit(fd)?;
@@ -32,9 +115,7 @@ impl Inherited {
             anyhow::Ok(socket)
         };
         let mut inherited = Self::default();
-        if let Some(fd) = flag {
-            inherited.sockets.push((None, take_socket(fd)?));
-        }
+        inherited.sockets.extend(flag.map(take_socket).transpose()?.map(|socket| (None, socket)));
         let variable = |name| std::env::var(name).unwrap_or_default();
         let is_for_us = variable("LISTEN_PID") == std::process::id().to_string();
         let count = if is_for_us { variable("LISTEN_FDS").parse().unwrap_or(0) } else { 0 };
@@ -42,89 +123,58 @@ impl Inherited {
         let names = names.split(':').chain(std::iter::repeat(""));
         for (fd, name) in (3..).zip(names).take(count).filter(|(fd, _)| Some(*fd) != flag) {
             if supervisor::is_held_descriptor(name) {
-                inherited.held.push((name.into(), process::inherit(fd)?));
-            } else {
-                let socket = take_socket(fd)?;
-                let path =
-                    socket::bound_path(&socket).context("systemd passed a socket with no path")?;
-                inherited.sockets.push((Some(path), socket));
+                inherited.stored.push((name.into(), process::inherit(fd)?));
+                continue;
             }
+            let socket = take_socket(fd)?;
+            let path =
+                socket::bound_path(&socket).context("systemd passed a socket with no path")?;
+            inherited.sockets.push((Some(path), socket));
         }
         Ok(inherited)
     }
 }
 
-fn launch_of(flags: Serve) -> Result<Launch> {
-    let Serve { config, fd, mut disk, mut daemon, .. } = flags;
-    let here = std::env::current_dir().unwrap_or_default();
-    daemon.anchor(&here);
-    if config.is_none() {
-        let has_disk = disk.socket_path.is_some() || fd.is_some() || disk.ublk;
-        ensure!(has_disk || !daemon.host_disks, "--host-disks needs --ublk or --config");
-        ensure!(has_disk, "say where to listen: --socket-path, --fd or --config, or give --ublk");
-        images::check_not_standard_output(disk.save_on_exit.as_deref())?;
-        disk.anchor(&here);
-        daemon.disk = vec![disk];
-    }
-    Ok(Launch {
-        flags: daemon,
-        config_file: config.map(|path| here.join(path)),
-        default_controls: Vec::new(),
-        installed: std::env::current_exe()?,
-        on_signal: Manner::of_a_signal_to(std::process::id()),
-    })
-}
-
-pub fn run(flags: Serve) -> Result<()> {
-    let Inherited { sockets, held } = Inherited::take(flags.fd)?;
-    let is_a_check = flags.check;
-    let mut launch = launch_of(flags)?;
-    let earlier = (!held.is_empty()).then(|| Parent::new(held)).transpose()?;
-    if let Some(parent) = earlier.as_ref().filter(|parent| parent.has_disks()) {
-        launch.default_controls = locate::default_sockets().map(Vec::from).unwrap_or_default();
-        return parent.start_again(&launch, sockets, CALLBACKS);
-    }
-    let (config, record) = launch.read()?;
-    if config.serves_host() && !is_a_check {
-        crate::export::ublk::leave_mount_namespace_of_container();
-    }
-    for disk in &config.disk {
-        disk.warnings().iter().for_each(|warning| log::warn!("{}: {warning}", disk.name()));
-    }
-    let lease = config.serves_host().then(Lease::take).transpose()?;
-    if is_a_check {
-        config.check_host()?;
-        return say_json(&config);
-    }
-    if config.control.is_none() {
-        launch.default_controls = default_controls();
-    }
-    if let Some(lease) = &lease {
-        sweep::after(lease, config.lock_memory)?;
-    }
-    let lease = lease.map(|lease| (lease.number, lease.file.into()));
-    let parent = earlier.map_or_else(|| Parent::new(Vec::new()), Ok)?;
-    parent.start(&launch, (config, record), sockets, lease, CALLBACKS)
-}
-
-/// Runs the daemon that this process has inherited. Its flags were read when that daemon started.
-pub fn resume(inheritance: Inheritance) -> Result<()> {
-    supervisor::resume(inheritance, CALLBACKS)
-}
-
-fn default_controls() -> Vec<PathBuf> {
-    locate::default_sockets().map(Vec::from).unwrap_or_else(|error| {
-        log::warn!("{error:#}. So this daemon has no control socket: name one with --control");
-        Vec::new()
-    })
-}
-
 fn announce(disks: Vec<serde_json::Value>) {
-    let disks: Vec<DiskStatus> =
-        disks.into_iter().filter_map(|disk| serde_json::from_value(disk).ok()).collect();
-    let mut text: String = disks.iter().map(render::introduction).collect();
-    if let Some(disk) = disks.first() {
-        text += &render::how_to_use(disk);
+    let disks: Vec<_> = disks.into_iter().flat_map(serde_json::from_value).collect();
+    say(render::introduction(&disks) + "Ready.");
+}
+
+#[derive(clap::Args)]
+pub struct Sweep {
+    /// Keep doing so, as for daemons that run in containers
+    #[arg(long, conflicts_with = "after")]
+    watch: bool,
+    /// Delete the copies that stopped daemons have kept for guests, as each guest goes
+    #[arg(long, conflicts_with_all = ["watch", "after"])]
+    stowed: bool,
+    /// First wait until the daemon with this lease has gone
+    #[arg(long, hide = true)]
+    after: Option<u32>,
+    /// Stay in memory while waiting
+    #[arg(long, hide = true)]
+    lock_memory: bool,
+}
+
+pub fn sweep(options: &Sweep) -> Result<()> {
+    if options.stowed {
+        while stow::delete_unneeded() {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        return Ok(());
     }
-    say(text + "Ready.");
+    if options.watch {
+        return ublk::keep_sweeping();
+    }
+    if let Some(lease) = options.after {
+        // Whatever ends the daemon by its name, or with its terminal, must leave this process.
+        let _ = rustix::thread::set_name(c"vram-sweep");
+        signals::ignore();
+        if options.lock_memory {
+            // Swapped to a dead disk, it could never wake. The daemon reports it if this fails.
+            let _ = process::lock_memory(Role::Host);
+        }
+        Lease::await_end(lease)?;
+    }
+    ublk::sweep()
 }

@@ -1,8 +1,8 @@
 //! Parking the disks before the host sleeps, through logind's inhibitor locks.
 //!
-//! A *delay* lock holds a suspend up for a few seconds, in which the disks are parked. While that
-//! would not do, *block* locks keep the host awake. The package's services have sleep units instead,
-//! which can take their time.
+//! A *delay* lock holds a suspend up for a few seconds, in which the disks are parked. While
+//! parking would take longer, *block* locks keep the host awake. The package's services have sleep
+//! units instead, which can take their time.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,28 +11,27 @@ use anyhow::{Context, Result};
 use zbus::blocking::{Connection, Proxy};
 use zbus::zvariant::OwnedFd;
 
-use super::locate;
+use super::client::{HOST_SERVICE, SERVICE};
 use crate::api::status::DiskStatus;
 use crate::api::{self, ParkingCost, Request};
 use crate::sys::spawn;
 use crate::text::size::Size;
 use crate::text::throttled_log::warn_throttled;
 
-/// The same as the sleep units take.
-const HOLD: &str = "sleep";
-/// How often the cost of parking is looked at.
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// By default logind suspends at the closing of a lid whatever locks there are on sleep.
-const BLOCKED: [&str; 2] = ["sleep", "handle-lid-switch"];
+/// The name of the park request. The sleep units use the same.
+const PARK_REQUEST: &str = "sleep";
+/// How often the daemon is asked what parking would cost.
+const POLL_PERIOD: Duration = Duration::from_secs(2);
 
-/// Guards the daemon at `control` from now on, on threads of its own.
+/// Starts the threads that park the daemon at `control` around each sleep.
 pub fn guard(control: PathBuf) {
-    if locate::is_of_a_service(&control) {
+    if [SERVICE, HOST_SERVICE].map(Path::new).contains(&&*control) {
         return;
     }
     let _ = spawn("sleep", move || {
         // A host with no logind has nobody to ask.
-        let Ok(logind) = Logind::connect() else { return };
+        let logind = Logind::connect().inspect_err(|error| log::debug!("no logind: {error:#}"));
+        let Ok(logind) = logind else { return };
         let (other, path) = (logind.clone(), control.clone());
         let _ = spawn("keep-host-awake", move || other.block_while_parking_is_slow(&path));
         if let Err(error) = logind.park_around_each_sleep(&control) {
@@ -71,7 +70,8 @@ impl Logind {
         let mut signals = self.proxy.receive_signal("PrepareForSleep")?;
         // This process may have taken the place of one that had parked the disks.
         let mut is_about_to_sleep: bool = self.proxy.get_property("PreparingForSleep")?;
-        let mut is_parked = has_hold(control);
+        let disks: Vec<DiskStatus> = api::call(control, &Request::List {}).unwrap_or_default();
+        let mut is_parked = disks.iter().flat_map(|it| &it.life.holds).any(|it| it == PARK_REQUEST);
         let mut lock = None;
         loop {
             if !is_about_to_sleep {
@@ -90,36 +90,34 @@ impl Logind {
     fn block_while_parking_is_slow(&self, control: &Path) {
         let mut locks: Option<Vec<OwnedFd>> = None;
         loop {
-            let cost = api::call(control, &Request::ParkingCost {});
             // While no serving process answers, the locks stay as they are.
-            if let Ok(cost) = cost {
+            if let Ok(cost) = api::call(control, &Request::ParkingCost {}) {
                 match self.reason_to_block(&cost) {
                     Some(why) if locks.is_none() => locks = Some(self.block(&why)),
                     None if locks.take().is_some() => log::info!("the host may sleep again"),
                     _ => {}
                 }
             }
-            std::thread::sleep(LOOK_EVERY);
+            std::thread::sleep(POLL_PERIOD);
         }
     }
 
     fn reason_to_block(&self, cost: &ParkingCost) -> Option<String> {
         let disk = cost.needed.first()?;
+        let delay = self.longest_delay;
         let trouble = match cost.seconds {
             None => "there is too little RAM to park".into(),
-            Some(seconds) if seconds < self.longest_delay.as_secs_f64() => return None,
-            Some(_) => {
-                format!("logind waits only {:?}, which is too short to park", self.longest_delay)
-            }
+            Some(seconds) if seconds < delay.as_secs_f64() => return None,
+            Some(_) => format!("logind waits only {delay:?}, which is too short to park"),
         };
-        Some(format!(
-            "the disk '{disk}' is in use, and {trouble} {}: run `vhost-user-vram park` first",
-            Size(cost.bytes)
-        ))
+        let advice = "run `vhost-user-vram park` first";
+        Some(format!("the disk '{disk}' is in use, and {trouble} {}: {advice}", Size(cost.bytes)))
     }
 
     fn block(&self, why: &str) -> Vec<OwnedFd> {
-        let [on_sleep, on_the_lid] = BLOCKED.map(|what| self.inhibit(what, "block", why));
+        let on_sleep = self.inhibit("sleep", "block", why);
+        // By default logind suspends at the closing of a lid whatever locks there are on sleep.
+        let on_the_lid = self.inhibit("handle-lid-switch", "block", why);
         match &on_sleep {
             Ok(_) => log::warn!("the host is kept awake, since {why}"),
             Err(error) => log::warn!("a suspend would lose data, since {why}. {error:#}"),
@@ -128,13 +126,8 @@ impl Logind {
     }
 }
 
-fn has_hold(control: &Path) -> bool {
-    let disks: Vec<DiskStatus> = api::call(control, &Request::List {}).unwrap_or_default();
-    disks.iter().flat_map(|disk| &disk.life.holds).any(|hold| hold == HOLD)
-}
-
 fn set_parked(control: &Path, is_parked: bool) {
-    let hold = Some(HOLD.into());
+    let hold = Some(PARK_REQUEST.into());
     let request = match is_parked {
         true => Request::Park { disk: None, to: None, hold, while_client_lives: false },
         false => Request::Unpark { disk: None, hold },

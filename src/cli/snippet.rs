@@ -4,16 +4,13 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 
-use super::args::Target;
-use super::ask::ask;
+use super::client::Target;
 use super::output::say;
-use super::vm_hooks::{self, Settings, Vm, Wish};
-use crate::api::Request;
-use crate::api::status::DiskStatus;
+use super::vm_hooks::{self, Settings, Vm, WantedDisk};
 use crate::text::quote::{is_invisible, quoted, shown};
 use crate::text::size::{GIB, MIB, Size};
 
@@ -37,7 +34,7 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", default_value = "4G")]
     memory: Size,
     /// The QEMU that will run the VM, like 7.2 [default: the one that is installed here]
-    #[arg(long, value_name = "VERSION")]
+    #[arg(long, value_name = "VERSION", value_parser = parse_version)]
     qemu_version: Option<QemuVersion>,
     /// Attach this socket, without asking a daemon
     #[arg(long, value_name = "PATH", conflicts_with_all = ["disk", "control", "vm"])]
@@ -56,43 +53,20 @@ pub struct Options {
 }
 
 /// Major and minor.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-struct QemuVersion(u32, u32);
+type QemuVersion = (u32, u32);
 
-impl FromStr for QemuVersion {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-        match (numbers.next(), numbers.next()) {
-            (Some(Ok(major)), Some(Ok(minor))) => Ok(Self(major, minor)),
-            _ => Err("write it like 7.2 or 10.0".into()),
-        }
-    }
+fn parse_version(text: &str) -> Result<QemuVersion> {
+    let numbers = text.split(|c: char| !c.is_ascii_digit());
+    numbers.map_while(|it| it.parse().ok()).next_tuple().context("write it like 7.2 or 10.0")
 }
 
-impl QemuVersion {
-    fn installed() -> Option<Self> {
-        let usual = format!("qemu-system-{}", std::env::consts::ARCH);
-        // Red Hat's distributions have only the second.
-        [&usual, "/usr/libexec/qemu-kvm"].into_iter().find_map(|program| {
-            let output = Command::new(program).arg("--version").output().ok()?;
-            String::from_utf8_lossy(&output.stdout).split_once("version ")?.1.parse().ok()
-        })
-    }
-}
-
-/// No spelling suits every QEMU: 9.2 added `reconnect-ms`, and 10.2 removed `reconnect`.
-fn reconnect_option(version: Option<QemuVersion>) -> &'static str {
-    let version = version.or_else(QemuVersion::installed);
-    if version.is_none() {
-        log::info!("No QEMU was found here. For one that is older than 9.2, give --qemu-version.");
-    }
-    if version.is_some_and(|version| version < QemuVersion(9, 2)) {
-        "reconnect=1"
-    } else {
-        "reconnect-ms=200"
-    }
+fn installed_version() -> Option<QemuVersion> {
+    let usual = format!("qemu-system-{}", std::env::consts::ARCH);
+    // Red Hat's distributions have only the second.
+    [&usual, "/usr/libexec/qemu-kvm"].into_iter().find_map(|program| {
+        let output = Command::new(program).arg("--version").output().ok()?;
+        parse_version(String::from_utf8_lossy(&output.stdout).split_once("version ")?.1).ok()
+    })
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -100,43 +74,21 @@ pub fn run(options: &Options) -> Result<()> {
     let socket = path.to_str().filter(|text| !text.chars().any(is_invisible));
     let socket = socket.with_context(|| format!("the path {} cannot be pasted", shown(&path)))?;
     let memory = options.memory.0;
-    ensure!(
-        memory > 0 && memory.is_multiple_of(MIB),
-        "--memory must be a whole number of MiB, like 4G or 512M"
-    );
-    let wanted = options.target.disk.as_deref().zip(options.size.as_deref());
+    let is_whole = memory > 0 && memory.is_multiple_of(MIB);
+    ensure!(is_whole, "--memory must be a whole number of MiB, like 4G or 512M");
     let text = match options.front_end {
         FrontEnd::Qemu => {
             log::info!(
                 "Use these in place of any other -m. If the VM has NUMA nodes, keep their \
                  memory backends and give each share=on."
             );
-            format!("-m {} {}", amount(memory), qemu_flags(&path, socket, options)?)
+            format!("-m {} {}", amount(memory), qemu_flags(socket, options)?)
         }
-        FrontEnd::Libvirt => libvirt(socket, wanted),
-        FrontEnd::Proxmox => {
-            log::info!(
-                "Put these in /etc/pve/qemu-server/{}.conf. --memory must be the VM's own. This \
-                 has not been tried on Proxmox itself.",
-                options.vm.as_deref().unwrap_or("ID")
-            );
-            log::info!(
-                "A VM with hugepages or virtiofs has shared memory already. Keep its own numa line, \
-                 and leave -object and -machine out of args."
-            );
-            if wanted.is_some() {
-                log::info!(
-                    "First copy /usr/share/vhost-user-vram/proxmox-hookscript to \
-                     /var/lib/vz/snippets/vhost-user-vram."
-                );
-            }
-            proxmox(&qemu_flags(&path, socket, options)?, memory, wanted)
-        }
+        FrontEnd::Libvirt => libvirt(socket, options),
+        FrontEnd::Proxmox => proxmox(socket, options)?,
         FrontEnd::CloudHypervisor => {
-            ensure!(
-                !socket.contains([',', '"']),
-                "cloud-hypervisor cannot take a path with , or \""
-            );
+            let is_possible = !socket.contains([',', '"']);
+            ensure!(is_possible, "cloud-hypervisor cannot take a path with , or \"");
             let disk = for_shell(&format!("vhost_user=true,socket={socket}"))?;
             format!("--memory size={},shared=on --disk {disk}", amount(memory))
         }
@@ -152,11 +104,11 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn socket(options: &Options) -> Result<PathBuf> {
-    let Options { target, .. } = options;
+    let Target { daemon, disk: name } = &options.target;
     if let Some(path) = &options.socket_path {
         return Ok(path.clone());
     }
-    if let (Some(vm), Some(name), Some(size)) = (&options.vm, &target.disk, &options.size) {
+    if let (Some(vm), Some(name), Some(size)) = (&options.vm, name, &options.size) {
         let vm = match options.front_end {
             FrontEnd::Libvirt => Vm::called(vm)?,
             FrontEnd::Proxmox => {
@@ -165,11 +117,11 @@ fn socket(options: &Options) -> Result<PathBuf> {
             _ => bail!("--vm is for libvirt and Proxmox, which have hooks"),
         };
         let settings = Settings::read(Path::new(vm_hooks::DEFAULT_FILE))?;
-        return Ok(vm.sockets(&Wish::new(name, size)?, &settings).remove(0));
+        return Ok(vm.sockets(&WantedDisk::new(name, size)?.name, &settings).remove(0));
     }
-    let mut disks: Vec<DiskStatus> = ask(&target.daemon, &Request::List {})?;
-    let names = disks.iter().map(|disk| disk.name.as_str()).collect::<Vec<_>>().join(", ");
-    if let Some(name) = &target.disk {
+    let mut disks = daemon.disks()?;
+    let names = disks.iter().map(|disk| &disk.name).join(", ");
+    if let Some(name) = name {
         disks.retain(|disk| disk.name == *name);
         ensure!(!disks.is_empty(), "there is no disk {} (there are: {names})", quoted(name));
     }
@@ -182,11 +134,8 @@ fn socket(options: &Options) -> Result<PathBuf> {
 }
 
 fn amount(bytes: u64) -> String {
-    if bytes.is_multiple_of(GIB) {
-        format!("{}G", bytes / GIB)
-    } else {
-        format!("{}M", bytes / MIB)
-    }
+    let (unit, suffix) = if bytes.is_multiple_of(GIB) { (GIB, "G") } else { (MIB, "M") };
+    format!("{}{suffix}", bytes / unit)
 }
 
 /// Whether a shell takes `word` as it is.
@@ -203,56 +152,65 @@ fn for_xml(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('\'', "&apos;")
 }
 
-/// They are one line, so that they can be pasted, or taken with `$(...)`.
-fn qemu_flags(path: &Path, socket: &str, options: &Options) -> Result<String> {
+/// The flags are one line, so that they can be pasted, or taken with `$(...)`.
+fn qemu_flags(socket: &str, options: &Options) -> Result<String> {
     // Named after the socket, so that the flags of several disks can stand side by side.
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let stem = Path::new(socket).file_stem().unwrap_or_default().to_string_lossy();
     let id = format!("vram-{}", stem.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
-    let reconnect = reconnect_option(options.qemu_version);
+    let version = options.qemu_version.or_else(installed_version);
+    if version.is_none() {
+        log::info!("No QEMU was found here. For one that is older than 9.2, give --qemu-version.");
+    }
+    // No spelling suits every QEMU: 9.2 added `reconnect-ms`, and 10.2 removed `reconnect`.
+    let is_old = version.is_some_and(|version| version < (9, 2));
+    let reconnect = if is_old { "reconnect=1" } else { "reconnect-ms=200" };
     let chardev = format!("socket,id={id},path={},{reconnect}", socket.replace(',', ",,"));
+    let (memory, chardev) = (amount(options.memory.0), for_shell(&chardev)?);
     Ok(format!(
-        "-object memory-backend-memfd,id=mem,size={},share=on -machine memory-backend=mem \
-         -chardev {} -device vhost-user-blk-pci,chardev={id}",
-        amount(options.memory.0),
-        for_shell(&chardev)?
+        "-object memory-backend-memfd,id=mem,size={memory},share=on -machine memory-backend=mem \
+         -chardev {chardev} -device vhost-user-blk-pci,chardev={id}"
     ))
 }
 
-/// `wanted` is the name and size of a disk that the hook should make.
-fn libvirt(socket: &str, wanted: Option<(&str, &str)>) -> String {
-    let mut xml =
-        String::from("<!-- Inside <domain>. Merge with such elements as are there. -->\n");
-    if let Some((name, size)) = wanted {
-        xml += &format!(
-            "<metadata>\n  <vram:disks xmlns:vram='{}'>\n    \
-             <vram:disk name='{name}' size='{}'/>\n  </vram:disks>\n</metadata>\n",
-            vm_hooks::NAMESPACE,
-            for_xml(size)
+fn libvirt(socket: &str, options: &Options) -> String {
+    let mut metadata = String::new();
+    if let (Some(name), Some(size)) = (&options.target.disk, &options.size) {
+        let (namespace, size) = (vm_hooks::NAMESPACE, for_xml(size));
+        metadata = format!(
+            "<metadata>\n  <vram:disks xmlns:vram='{namespace}'>\n    \
+             <vram:disk name='{name}' size='{size}'/>\n  </vram:disks>\n</metadata>\n"
         );
     }
-    xml +=
-        "<memoryBacking>\n  <source type='memfd'/>\n  <access mode='shared'/>\n</memoryBacking>\n";
-    xml += "<!-- Inside <devices>. Each disk needs a target of its own. -->\n";
-    xml + &format!(
-        "<disk type='vhostuser' device='disk' snapshot='no'>\n  <driver name='qemu' type='raw'/>\n  \
+    format!(
+        "<!-- Inside <domain>. Merge with such elements as are there. -->\n{metadata}\
+         <memoryBacking>\n  <source type='memfd'/>\n  <access mode='shared'/>\n</memoryBacking>\n\
+         <!-- Inside <devices>. Each disk needs a target of its own. -->\n\
+         <disk type='vhostuser' device='disk' snapshot='no'>\n  <driver name='qemu' type='raw'/>\n  \
          <source type='unix' path='{}'>\n    <reconnect enabled='yes' timeout='1'/>\n  </source>\n  \
          <target dev='vdz' bus='virtio'/>\n</disk>",
         for_xml(socket)
     )
 }
 
-fn proxmox(qemu_flags: &str, memory: u64, wanted: Option<(&str, &str)>) -> String {
-    let mut lines = Vec::new();
-    if let Some((name, size)) = wanted {
-        lines.push(format!(
-            "#{} {name} {}",
-            vm_hooks::KEYWORD,
-            size.replace(char::is_whitespace, "")
-        ));
-        lines.push("hookscript: local:snippets/vhost-user-vram".into());
+fn proxmox(socket: &str, options: &Options) -> Result<String> {
+    let id = options.vm.as_deref().unwrap_or("ID");
+    log::info!(
+        "Put these in /etc/pve/qemu-server/{id}.conf. --memory must be the VM's own. This has not \
+         been tried on Proxmox itself."
+    );
+    log::info!(
+        "A VM with hugepages or virtiofs has shared memory already. Keep its own numa line, and \
+         leave -object and -machine out of args."
+    );
+    let mut hook = String::new();
+    if let (Some(name), Some(size)) = (&options.target.disk, &options.size) {
+        log::info!(
+            "First copy /usr/share/vhost-user-vram/proxmox-hookscript to \
+             /var/lib/vz/snippets/vhost-user-vram."
+        );
+        let (keyword, size) = (vm_hooks::KEYWORD, size.replace(char::is_whitespace, ""));
+        hook = format!("#{keyword} {name} {size}\nhookscript: local:snippets/vhost-user-vram\n");
     }
-    lines.push(format!("memory: {}", memory / MIB));
-    lines.push("numa: 0".into());
-    lines.push(format!("args: {qemu_flags}"));
-    lines.join("\n")
+    let memory = options.memory.0 / MIB;
+    Ok(format!("{hook}memory: {memory}\nnuma: 0\nargs: {}", qemu_flags(socket, options)?))
 }

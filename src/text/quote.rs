@@ -14,15 +14,7 @@ pub fn is_invisible(c: char) -> bool {
 }
 
 fn escaped(text: impl Iterator<Item = char>) -> String {
-    let mut result = String::new();
-    for c in text {
-        if is_invisible(c) {
-            result.extend(c.escape_default());
-        } else {
-            result.push(c);
-        }
-    }
-    result
+    text.map(|c| if is_invisible(c) { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
 /// `text` with invisible characters escaped, and its middle left out if it has more than `longest`.

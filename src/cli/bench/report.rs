@@ -1,14 +1,18 @@
-//! What the benchmark found.
+//! What the benchmark found, as JSON and as text.
 
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
 use serde::Serialize;
 
-use super::figure::Figure;
+use crate::cli::output::{count, duration, size, table};
 use crate::device::Op;
 
 /// How many times each row is run.
 pub const RUNS: usize = 3;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Report {
     pub subject: String,
@@ -24,8 +28,49 @@ pub struct Report {
     pub left_out: Vec<String>,
 }
 
+impl Report {
+    pub fn text(&self) -> String {
+        let table = if self.compression.is_empty() {
+            let head = "WORK|OP|A SECOND|GB/S|P50|P99|CPU EACH|BASELINE|LINK";
+            table(head, self.rows.iter().map(|row| self.cells(row)))
+        } else {
+            let head = "ROW|WHAT|FOUND|REFERENCE|WHICH IS|TIMES";
+            table(head, self.compression.iter().map(Figure::cells))
+        };
+        let mut text = format!("{}: {}", self.subject, size(self.size));
+        text.extend(self.ready_seconds.map(|seconds| format!(", ready in {seconds:.2} s")));
+        let memory = size(self.guest_memory);
+        text +=
+            &format!(". The client is libblkio, with buffers anywhere in {memory}.\n\n{table}\n");
+        text.extend(self.rows.iter().filter_map(Measure::remarks));
+        text.extend(self.left_out.iter().map(|reason| format!("Left out: {reason}.\n")));
+        text
+    }
+
+    fn cells(&self, row: &Measure) -> [String; 9] {
+        let against = |name: &str| {
+            let reference = self.rows.iter().find(|it| it.name == name && it.op == row.op)?;
+            Some(row.bytes_per_second / reference.bytes_per_second)
+        };
+        // The link limit is a flood of copies, with no requests to count or to time.
+        let [rate, p50, p99] = match row.name.as_str() {
+            "link" => ["-"; 3].map(Into::into),
+            _ => [count(row.requests_per_second), duration(row.p50_ns), duration(row.p99_ns)],
+        };
+        let bandwidth = format!("{:.1}", row.bytes_per_second / 1e9);
+        let cpu = row.daemon_cpu_ns.map_or("-".into(), |ns| format!("{:.2} µs", ns / 1e3));
+        let baseline = against("baseline").map_or("-".into(), |ratio| format!("{ratio:.1}x"));
+        let link = against("link").map_or("-".into(), percent);
+        [row.name.clone(), row.op.into(), rate, bandwidth, p50, p99, cpu, baseline, link]
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
 /// The median rate of a row's runs, and the latencies of all.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Measure {
     pub name: String,
@@ -56,15 +101,29 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// Adds what another thread did at the same time.
-    pub fn merge(&mut self, other: Sample) {
-        self.requests += other.requests;
-        self.per_second += other.per_second;
-        self.latencies_ns.extend(other.latencies_ns);
-        self.seconds.resize(self.seconds.len().max(other.seconds.len()), 0);
-        for (sum, requests) in self.seconds.iter_mut().zip(other.seconds) {
-            *sum += requests;
-        }
+    /// Runs `run` for each item on a thread of its own, and adds up the results.
+    pub fn in_parallel<T: Send>(
+        items: impl IntoIterator<Item = T>,
+        run: impl Fn(T) -> Result<Self> + Sync,
+    ) -> Result<Self> {
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = items.into_iter().map(|it| scope.spawn(|| run(it))).collect();
+            let mut sum = Self::default();
+            for thread in threads {
+                let part = thread.join().ok().context("a thread failed")??;
+                sum.requests += part.requests;
+                sum.per_second += part.per_second;
+                sum.latencies_ns.extend(part.latencies_ns);
+                sum.seconds.resize(sum.seconds.len().max(part.seconds.len()), 0);
+                sum.seconds.iter_mut().zip(part.seconds).for_each(|(sum, part)| *sum += part);
+            }
+            Ok(sum)
+        })
+    }
+
+    /// Sets the rate to that of all the time since `began`.
+    pub fn since(self, began: Instant) -> Self {
+        Self { per_second: self.requests as f64 / began.elapsed().as_secs_f64(), ..self }
     }
 }
 
@@ -88,18 +147,92 @@ impl Measure {
             p50_ns: percentile(50),
             p99_ns: percentile(99),
             daemon_cpu_ns: cpu_ns.map(|ns| ns as f64 / requests as f64),
-            first_seconds: Vec::new(),
-            worst_against_staged: None,
-            neighbour_keeps: None,
+            ..Self::default()
         }
     }
 
-    /// Holds each second against the same second of `other`, and the runs against its runs.
+    pub fn of_runs(
+        name: &str,
+        op: Op,
+        bytes: usize,
+        run: impl FnMut() -> Result<Sample>,
+    ) -> Result<Self> {
+        Ok(Self::of(name, op, bytes, std::iter::repeat_with(run).take(RUNS).try_collect()?))
+    }
+
+    /// Compares each second with the same second of `other`, and the runs with its runs.
     pub fn worst_against(&self, other: &Measure) -> f64 {
         let seconds = self.first_seconds.iter().zip(&other.first_seconds);
         seconds
             .map(|(&ours, &theirs)| ours as f64 / theirs.max(1) as f64)
             .fold(self.requests_per_second / other.requests_per_second, f64::min)
+    }
+
+    /// A line about what the table has no column for.
+    fn remarks(&self) -> Option<String> {
+        let seconds = self.first_seconds.iter().map(|&it| count(it as f64)).join(", ");
+        let remarks = [
+            (!seconds.is_empty()).then(|| format!("its first seconds did {seconds}")),
+            self.worst_against_staged.map(|it| format!("at worst {} of --pin never", percent(it))),
+            self.neighbour_keeps.map(|it| format!("the compute job kept {}", percent(it))),
+        ];
+        let remarks = remarks.iter().flatten().join("; ");
+        (!remarks.is_empty()).then(|| format!("In {} ({}), {remarks}.\n", self.name, self.op))
+    }
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Unit {
+    /// One quantity divided by another of the same kind.
+    Ratio,
+    /// Likewise, but it is shown as a percentage.
+    Share,
+    PerSecond,
+    Nanoseconds,
+    Bytes,
+}
+
+/// One finding about a compressed disk.
+#[derive(Serialize)]
+pub struct Figure {
+    row: &'static str,
+    what: String,
+    unit: Unit,
+    value: f64,
+    /// What the figure is compared with. It is from the same run, and in the same unit.
+    reference: Option<Reference>,
+}
+
+#[derive(Serialize)]
+struct Reference {
+    what: &'static str,
+    value: f64,
+}
+
+impl Figure {
+    pub fn new(row: &'static str, what: &str, unit: Unit, value: f64) -> Self {
+        Self { row, what: what.into(), unit, value, reference: None }
+    }
+
+    pub fn against(self, what: &'static str, value: f64) -> Self {
+        Self { reference: Some(Reference { what, value }), ..self }
+    }
+
+    fn cells(&self) -> [String; 6] {
+        let quantity = |value: f64| match self.unit {
+            Unit::Ratio => format!("{value:.2}"),
+            Unit::Share => format!("{:.2}%", value * 100.0),
+            Unit::PerSecond => count(value),
+            Unit::Nanoseconds if value < 1e4 => format!("{:.2} µs", value / 1e3),
+            Unit::Nanoseconds => duration(value as u64),
+            Unit::Bytes => size(value as u64),
+        };
+        let [reference, of, times] =
+            self.reference.as_ref().map_or(["-"; 3].map(Into::into), |it| {
+                [quantity(it.value), it.what.into(), format!("{:.2}x", self.value / it.value)]
+            });
+        [self.row.into(), self.what.clone(), quantity(self.value), reference, of, times]
     }
 }
 

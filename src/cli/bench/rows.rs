@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::client::{Shape, Work};
-use super::guest_ram::{Churn, PAGE};
+use super::load::{Churn, ONE_PAGE, Work};
 use super::subject::Variant;
 use crate::sys::cpus;
 
@@ -31,7 +30,6 @@ pub enum Beside {
     RamDisk,
 }
 
-#[derive(Clone)]
 pub struct Row {
     pub name: String,
     pub work: Work,
@@ -57,20 +55,20 @@ impl Row {
             staged_twin: None,
         }
     }
+
+    /// Whether this row can use the connection that `last` has left.
+    pub fn can_follow(&self, last: &Row) -> bool {
+        let setting = |row: &Row| (row.variant, row.large, row.work.interrupts);
+        self.start == Start::Settled
+            && (last.start == Start::Settled || last.work.queues >= self.work.queues)
+            && setting(self) == setting(last)
+    }
 }
 
 /// The most queues that a row uses. Each takes a core of the client's and one of the daemon's.
 pub fn most_queues() -> usize {
     (cpus::count() / 2).clamp(1, 6)
 }
-
-pub const ONE_PAGE: Work = Work {
-    shape: Shape::Contiguous(PAGE),
-    queues: 1,
-    depth: 1,
-    interrupts: false,
-    pause: Duration::ZERO,
-};
 
 pub fn full_load() -> Work {
     Work { depth: 128, queues: most_queues(), ..ONE_PAGE }
@@ -85,21 +83,22 @@ pub fn named() -> Vec<Row> {
     let recorded = |name| Row { start: Start::Recorded, ..Row::new(name, full_load()) };
     let pinned = |name, twin| Row { staged_twin: Some(twin), ..recorded(name) };
     let staged = |name| Row { variant: Variant::Staged, ..recorded(name) };
+    let beside_ram = |name, work| Row { beside: Beside::RamDisk, ..Row::new(name, work) };
     vec![
         pinned("4k-multi", "staged"),
         Row::new("4k-depth1", ONE_PAGE),
         Row::new("4k-1q", deep),
         Row::new("4k-1q80", Work { depth: 80, ..ONE_PAGE }),
-        Row::new("scattered", Work { shape: Shape::Pages(126), ..long }),
+        Row::new("scattered", Work { segments: 126, ..long }),
         Row { beside: Beside::ComputeJob, ..Row::new("neighbour", full_load()) },
         Row { beside: Beside::ComputeJob, ..Row::new("neighbour-depth1", ONE_PAGE) },
         // It settles under its own load, since some devices pin only for long transfers.
-        Row { work: Work { shape: Shape::Contiguous(1 << 20), ..long }, ..recorded("1m") },
+        Row { work: Work { segment_len: 1 << 20, ..long }, ..recorded("1m") },
         Row::new("4k-depth1-irq", one_irq),
         Row::new("4k-1q-irq", Work { interrupts: true, ..deep }),
         Row::new("4k-multi-irq", Work { interrupts: true, ..full_load() }),
         Row::new("1ms", every(1)),
-        Row { beside: Beside::RamDisk, ..Row::new("trickle", every(10)) },
+        beside_ram("trickle", every(10)),
         Row { beside: Beside::ComputeJob, ..Row::new("neighbour-trickle", every(10)) },
         Row { start: Start::Cold, ..Row::new("4k-depth1-cold", one_irq) },
         Row { churn: Churn::Holes, ..pinned("holes", "holes-staged") },
@@ -110,11 +109,7 @@ pub fn named() -> Vec<Row> {
         Row { churn: Churn::Holes, ..staged("holes-staged") },
         Row { churn: Churn::FreshPages, ..staged("fresh-staged") },
         Row { large: true, ..staged("large-staged") },
-        Row {
-            variant: Variant::Polling,
-            beside: Beside::RamDisk,
-            ..Row::new("1ms-poll", every(1))
-        },
+        Row { variant: Variant::Polling, ..beside_ram("1ms-poll", every(1)) },
     ]
 }
 
@@ -124,8 +119,6 @@ pub fn sweep() -> Vec<Row> {
     let mut points = vec![(1, 1), (1, 4), (1, 16), (1, 64)];
     points.extend([(most.min(2), 64), (most.min(4), 64), (most, 64), (most, 256)]);
     points.dedup();
-    let row = |(queues, depth)| {
-        Row::new(&format!("sweep-{queues}x{depth}"), Work { queues, depth, ..ONE_PAGE })
-    };
-    points.into_iter().map(row).collect()
+    let loads = points.into_iter().map(|(queues, depth)| Work { queues, depth, ..ONE_PAGE });
+    loads.map(|work| Row::new(&format!("sweep-{}x{}", work.queues, work.depth), work)).collect()
 }

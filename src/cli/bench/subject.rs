@@ -1,19 +1,21 @@
 //! The back end under test: a daemon started for the purpose, or one that is running.
 
-use std::ffi::OsString;
-use std::io::{BufRead, BufReader, PipeReader};
+use std::io::{BufRead, BufReader};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use itertools::Itertools;
 
+use super::load::{Buffers, Client, FILLING, Work};
 use super::options::Options;
-use super::report::Sample;
-use crate::api::status::Status;
+use super::report::{Measure, Sample};
+use crate::cli::front_end::Connection;
 use crate::cli::private_daemon::PrivateDaemon;
 use crate::config::PinMode;
+use crate::device::Op;
 use crate::sys::process::cpu_time_ns;
 
 /// How a row's daemon differs from the one that the flags describe.
@@ -28,90 +30,9 @@ pub enum Variant {
     Polling,
 }
 
-/// Starts daemons.
-pub struct Launcher<'a> {
-    options: &'a Options,
-    environment: Vec<(OsString, OsString)>,
-}
-
-impl<'a> Launcher<'a> {
-    /// Call it before any driver loads: NVIDIA's OpenCL loader cuts `OCL_ICD_FILENAMES` short in
-    /// place, and a daemon that inherited the result would miss devices.
-    pub fn new(options: &'a Options) -> Self {
-        Self { options, environment: std::env::vars_os().collect() }
-    }
-
-    pub fn start(&self, variant: Variant) -> Result<Subject> {
-        self.start_with(self.flags(variant, self.options.size.map(|size| size.0)), variant)
-    }
-
-    /// A disk of `size` bytes. With a `memory_limit`, it is compressed.
-    pub fn start_sized(&self, size: u64, memory_limit: Option<u64>) -> Result<Subject> {
-        let mut flags = self.flags(Variant::Plain, Some(size));
-        if let Some(limit) = memory_limit {
-            flags.extend(["--compress".into(), format!("--memory-limit={limit}")]);
-        }
-        self.start_with(flags, Variant::Plain)
-    }
-
-    fn flags(&self, variant: Variant, size: Option<u64>) -> Vec<String> {
-        let options = self.options;
-        let pin = if variant == Variant::Staged { PinMode::Never } else { options.pin };
-        let mut flags =
-            vec![format!("--engine={}", word(options.engine)), format!("--pin={}", word(pin))];
-        flags.extend(size.map(|size| format!("--size={size}")));
-        for share in &options.device {
-            flags.push(format!("--device={}", String::from(share.clone())));
-        }
-        flags
-    }
-
-    pub fn start_on_ram(&self, variant: Variant) -> Result<Subject> {
-        self.start_with(vec!["--device=ram".into(), "--size=256M".into()], variant)
-    }
-
-    fn start_with(&self, mut flags: Vec<String>, variant: Variant) -> Result<Subject> {
-        match variant {
-            Variant::AllPinned => flags.push("--pin-limit=1T".into()),
-            Variant::Polling => flags.push("--poll=always".into()),
-            Variant::Plain | Variant::Staged => {}
-        }
-        let began = Instant::now();
-        let (log, log_writer) = std::io::pipe()?;
-        let passing_on = crate::sys::spawn("log", move || pass_on_trouble(log))?;
-        let daemon = match PrivateDaemon::start(&flags, &self.environment, log_writer.into()) {
-            Ok(daemon) => daemon,
-            Err(error) => {
-                // The daemon's own reason must be out before this process ends.
-                let _ = passing_on.join();
-                return Err(error);
-            }
-        };
-        let ready_seconds = Some(began.elapsed().as_secs_f64());
-        let homes = daemon.status()?.disks.into_iter().flat_map(|disk| disk.homes);
-        let homes: Vec<_> = homes.map(|home| format!("{} ({})", home.device, home.name)).collect();
-        Ok(Subject {
-            socket: daemon.socket(),
-            writable: true,
-            description: homes.join(" + "),
-            ready_seconds,
-            pid: daemon.pid(),
-            daemon: Some(daemon),
-        })
-    }
-}
-
-/// Prints a daemon's log, without the disk's notes on each of the benchmark's many connections.
-fn pass_on_trouble(log: PipeReader) {
-    for line in BufReader::new(log).lines().map_while(Result::ok) {
-        if !line.starts_with("disk: ") {
-            eprintln!("{line}");
-        }
-    }
-}
-
+#[derive(Default)]
 pub struct Subject {
-    pub socket: PathBuf,
+    socket: PathBuf,
     pub writable: bool,
     pub description: String,
     pub ready_seconds: Option<f64>,
@@ -119,32 +40,79 @@ pub struct Subject {
     daemon: Option<PrivateDaemon>,
 }
 
-fn word(value: impl ValueEnum) -> String {
-    value.to_possible_value().map_or(String::new(), |value| value.get_name().into())
-}
-
 impl Subject {
     pub fn existing(socket: &Path, writable: bool) -> Result<Self> {
-        let probe = UnixStream::connect(socket)
-            .with_context(|| format!("cannot connect to {}", socket.display()))?;
-        Ok(Self {
-            socket: socket.into(),
-            writable,
-            description: socket.display().to_string(),
-            ready_seconds: None,
-            pid: crate::sys::socket::peer_pid(probe),
-            daemon: None,
-        })
+        let description = socket.display().to_string();
+        let probe =
+            UnixStream::connect(socket).context(format!("cannot connect to {description}"))?;
+        let pid = crate::sys::socket::peer_pid(probe);
+        Ok(Self { socket: socket.into(), writable, description, pid, ..Self::default() })
     }
 
-    pub fn status(&self) -> Result<Status> {
-        self.daemon.as_ref().context("the back end is not ours")?.status()
+    pub fn of_variant(options: &Options, variant: Variant) -> Result<Self> {
+        Self::start(flags(options, variant, options.size.map(|size| size.0)), variant)
+    }
+
+    /// A disk of `size` bytes. With a `memory_limit`, it is compressed.
+    pub fn of_size(options: &Options, size: u64, memory_limit: Option<u64>) -> Result<Self> {
+        let mut flags = flags(options, Variant::Plain, Some(size));
+        if let Some(limit) = memory_limit {
+            flags.extend(["--compress".into(), format!("--memory-limit={limit}")]);
+        }
+        Self::start(flags, Variant::Plain)
+    }
+
+    pub fn on_ram(variant: Variant) -> Result<Self> {
+        Self::start(vec!["--device=ram".into(), "--size=256M".into()], variant)
+    }
+
+    fn start(mut flags: Vec<String>, variant: Variant) -> Result<Self> {
+        flags.extend((variant == Variant::AllPinned).then(|| "--pin-limit=1T".into()));
+        flags.extend((variant == Variant::Polling).then(|| "--poll=always".into()));
+        let began = Instant::now();
+        let (log, log_writer) = std::io::pipe()?;
+        // The daemon's log is passed on, without its notes on each of our many connections.
+        let passing_on = crate::sys::spawn("log", move || {
+            let lines = BufReader::new(log).lines().map_while(Result::ok);
+            lines.filter(|line| !line.starts_with("disk: ")).for_each(|line| eprintln!("{line}"));
+        })?;
+        // If it fails, the daemon's own reason must be out before this process ends.
+        let daemon = PrivateDaemon::start(&flags, log_writer.into());
+        let daemon = daemon.inspect_err(|_| drop(passing_on.join()))?;
+        let ready_seconds = Some(began.elapsed().as_secs_f64());
+        let parts = daemon.disk()?.homes;
+        let description = parts.iter().map(|it| format!("{} ({})", it.device, it.name)).join(" + ");
+        let (socket, pid) = (daemon.socket.clone(), daemon.pid);
+        Ok(Self { socket, writable: true, description, ready_seconds, pid, daemon: Some(daemon) })
+    }
+
+    pub fn daemon(&self) -> Result<&PrivateDaemon> {
+        self.daemon.as_ref().context("the back end is not ours")
+    }
+
+    /// The client's requests use the first `len` bytes of `buffers`.
+    pub fn connect(&self, work: Work, buffers: &Buffers, len: usize) -> Result<Client> {
+        Client::new(Connection::open(&self.socket, self.writable)?, work, buffers, len)
+    }
+
+    /// Fills the disk from the first MiB of `buffers`, if it is writable. Returns its size.
+    pub fn fill(&self, buffers: &Buffers) -> Result<u64> {
+        let mut client = self.connect(FILLING, buffers, FILLING.bytes())?;
+        if self.writable {
+            client.fill()?;
+        }
+        Ok(client.connection.capacity)
+    }
+
+    /// The usual runs, of `time` each. The result has no name yet.
+    pub fn runs(&self, client: &mut Client, work: Work, op: Op, time: Duration) -> Result<Measure> {
+        Measure::of_runs("", op, work.bytes(), || self.with_cpu_time(|| client.run(work, op, time)))
     }
 
     /// Adds to a run the CPU time that all the back end's threads used, if that is visible.
     pub fn with_cpu_time(&self, run: impl FnOnce() -> Result<Sample>) -> Result<Sample> {
         let processes = self.processes();
-        let cpu_ns = || processes.iter().copied().filter_map(cpu_time_ns).reduce(|a, b| a + b);
+        let cpu_ns = || processes.iter().copied().filter_map(cpu_time_ns).sum1::<u64>();
         let before = cpu_ns();
         let sample = run()?;
         let used = cpu_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
@@ -163,14 +131,24 @@ impl Subject {
 
     /// The back end's process and its children.
     fn processes(&self) -> Vec<u32> {
-        let stats = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-        let stats =
-            stats.filter_map(|entry| std::fs::read_to_string(entry.path().join("stat")).ok());
-        let pids = stats.filter_map(|stat| {
+        let pid_if_ours = |entry: std::fs::DirEntry| {
+            let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
             let pid: u32 = stat.split(' ').next()?.parse().ok()?;
             let parent: u32 = stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?;
             (self.pid != 0 && (pid == self.pid || parent == self.pid)).then_some(pid)
-        });
-        pids.collect()
+        };
+        std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(pid_if_ours).collect()
     }
+}
+
+fn flags(options: &Options, variant: Variant, size: Option<u64>) -> Vec<String> {
+    let pin = if variant == Variant::Staged { PinMode::Never } else { options.pin };
+    let mut flags = vec![flag("engine", options.engine), flag("pin", pin)];
+    flags.extend(size.map(|size| format!("--size={size}")));
+    flags.extend(options.device.iter().map(|it| format!("--device={}", String::from(it.clone()))));
+    flags
+}
+
+fn flag(name: &str, value: impl ValueEnum) -> String {
+    format!("--{name}={}", value.to_possible_value().unwrap_or_default().get_name())
 }

@@ -1,182 +1,245 @@
 //! Has the daemon add and remove a VM's disks, and keep those that a saved or migrating VM needs.
 
+use std::os::unix::net::UnixStream;
+
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
-use super::saved::{self, Beginning, Ending, Save};
+use super::images::{self, Save};
+use super::managers::KEYWORD;
 use super::settings::Settings;
-use super::vm::Vm;
+use super::vm::{Name, Vm, Wants};
 use crate::api::status::{DiskStatus, Status};
 use crate::api::{self, Done, HandOverAction, HandedOver, Request, Saved};
 use crate::config::DiskConfig;
 use crate::disk::Claims;
+use crate::text::quote::shown;
+use crate::text::size::Size;
 
 const TRIES: usize = 3;
 
-fn ask<T: DeserializeOwned>(settings: &Settings, request: &Request) -> Result<T> {
-    api::call(&settings.control, request)
+/// Which guest a start brings, as far as the hook can tell.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StartReason {
+    /// The guest of a managed save.
+    Restore,
+    /// A guest that boots or migrates here.
+    NoRestore,
+    /// libvirt calls the hook in the same way for a boot and for `virsh restore`.
+    Unknown,
 }
 
-pub fn status(settings: &Settings) -> Result<Status> {
-    ask(settings, &Request::Status {})
+/// Why a VM has stopped, as far as the hook can tell.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StopReason {
+    Saved(Save),
+    Migrated,
+    /// It has shut down, crashed or been destroyed.
+    ForGood,
+    /// Its manager has not said, or its start has failed. A saved guest may need its disks.
+    Unknown,
 }
 
-/// Runs `work`, and runs it again if it failed while the serving process was being replaced.
-fn despite_crashes(settings: &Settings, work: impl Fn() -> Result<()>) -> Result<()> {
-    for _ in 1..TRIES {
-        let before = status(settings)?.pid;
-        let outcome = work();
-        if outcome.is_ok() || status(settings)?.pid == before {
-            return outcome;
-        }
+/// The disks of one VM.
+pub struct Disks<'a> {
+    pub vm: &'a Vm,
+    pub settings: &'a Settings,
+}
+
+impl Disks<'_> {
+    fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
+        api::call(&self.settings.control, &request)
     }
-    work()
-}
 
-fn hand_over(settings: &Settings, disk: &str, action: HandOverAction) -> Result<Claims> {
-    let request = Request::HandOver { disk: Some(disk.into()), action };
-    Ok(ask::<HandedOver>(settings, &request)?.claims)
-}
+    fn status(&self) -> Result<Status> {
+        self.ask(Request::Status {})
+    }
 
-/// `None` for a disk that ends with its VM's process, whatever becomes of the VM.
-fn claims_on(disk: &DiskStatus, settings: &Settings) -> Result<Option<Claims>> {
-    let claims = hand_over(settings, &disk.name, HandOverAction::Show)?;
-    Ok(claims.is_spared.then_some(claims))
+    /// Runs `work`, and runs it again if it failed while the serving process was being replaced.
+    fn despite_crashes(&self, work: impl Fn() -> Result<()>) -> Result<()> {
+        for _ in 1..TRIES {
+            let before = self.status()?.pid;
+            let outcome = work();
+            if outcome.is_ok() || self.status()?.pid == before {
+                return outcome;
+            }
+            log::debug!("the serving process was replaced, so the hook tries again: {outcome:?}");
+        }
+        work()
+    }
+
+    fn hand_over(&self, disk: &str, action: HandOverAction) -> Result<Claims> {
+        Ok(self.ask::<HandedOver>(Request::HandOver { disk: Some(disk.into()), action })?.claims)
+    }
+
+    /// `None` for a disk that ends with its VM's process, whatever becomes of the VM.
+    fn claims_on(&self, disk: &DiskStatus) -> Result<Option<Claims>> {
+        Ok(Some(self.hand_over(&disk.name, HandOverAction::Show)?).filter(|it| it.is_spared))
+    }
+
+    fn removable(&self) -> Result<impl Iterator<Item = DiskStatus>> {
+        Ok(self.status()?.disks.into_iter().filter(|disk| self.vm.may_remove(owner_of(disk))))
+    }
+
+    /// The daemon refuses for a disk that anyone is using, or that a mirror still needs.
+    fn remove(&self, disk: &DiskStatus) -> Result<()> {
+        let (disk, owner) = (disk.name.clone(), Some(owner_of(disk).into()));
+        self.ask::<Done>(Request::Remove { disk, force: false, owner }).map(drop)
+    }
+
+    /// Checks that something will listen at each of our sockets that the VM attaches, once the
+    /// `coming` disks are made. A QEMU that is told to reconnect silently waits for ever otherwise.
+    pub fn check_sockets(&self, wants: &Wants, coming: &[DiskConfig]) -> Result<()> {
+        for socket in &wants.attached {
+            let is_disks = |path: &Option<_>| path.as_ref() == Some(socket);
+            let is_ours = socket.parent() == Some(self.settings.socket_folder());
+            if !is_ours || coming.iter().any(|disk| is_disks(&disk.socket_path)) {
+                continue;
+            }
+            let path = shown(socket);
+            if !self.vm.could_own(socket) {
+                UnixStream::connect(socket).context(format!(
+                    "it attaches {path}, where no disk is served (start the service \
+                     vhost-user-vram, or see `vhost-user-vram list`)"
+                ))?;
+                continue;
+            }
+            let advice = match self.vm.name {
+                Name::Libvirt(_) => "put back the <metadata> of `vhost-user-vram snippet libvirt`",
+                Name::Proxmox(_) => &format!(
+                    "its notes need a line of their own like '{KEYWORD} swap 4G', which a tool \
+                     that rewrites notes may have removed"
+                ),
+            };
+            // A disk that a hook has made will not do: it may be left from a VM of the same name.
+            let disks = self.status().map(|status| status.disks).unwrap_or_default();
+            let is_operators =
+                disks.iter().any(|it| is_disks(&it.socket_path) && it.life.owner.is_none());
+            ensure!(is_operators, "it attaches {path}, but does not ask for that disk: {advice}");
+        }
+        Ok(())
+    }
+
+    /// The VM gets all of `disks`, or no new one. They are blank, unless the guest that is coming
+    /// may be a saved or a migrating one.
+    pub fn add(&self, disks: &[DiskConfig], reason: StartReason) -> Result<()> {
+        let added = self.despite_crashes(|| {
+            let kept = self.clear_leftovers(disks, reason)?;
+            for disk in disks.iter().filter(|disk| !kept.contains(&disk.name())) {
+                self.add_one(disk.clone(), reason).context(format!("disk '{}'", disk.name()))?;
+            }
+            Ok(())
+        });
+        let undo = match reason {
+            StartReason::Restore => StopReason::Saved(Save::Managed),
+            StartReason::NoRestore => StopReason::ForGood,
+            StartReason::Unknown => StopReason::Unknown,
+        };
+        // The first error says why the VM does not start, and the stop that follows tries again.
+        added.inspect_err(|_| drop(self.release(undo)))
+    }
+
+    /// The disk starts from the image that its guest may need, if there is one.
+    fn add_one(&self, mut disk: DiskConfig, reason: StartReason) -> Result<()> {
+        let name = disk.name();
+        let save = if reason == StartReason::Restore { Save::Managed } else { Save::ToFile };
+        let path = save.image(self.vm, &name, self.settings);
+        if reason != StartReason::NoRestore
+            && let Ok(image) = path.metadata()
+        {
+            // The disk may have been grown while the VM ran.
+            disk.size = disk.size.map(|size| Size(size.0.max(image.len())));
+            disk.load = Some(path);
+            disk.assume_raw = true;
+            // The guest was saved with such a disk, whatever the settings have become since.
+            disk.migratable = true;
+        }
+        let (is_migratable, owner) = (disk.migratable, Some(self.vm.owner.clone()));
+        let request = Request::Add { disk: Box::new(disk), owner, attached: false, note: None };
+        self.ask::<DiskStatus>(request)?;
+        if is_migratable {
+            // No hook runs before a VM is saved, so the reservation has to stand from the start.
+            self.hand_over(&name, HandOverAction::Always)?;
+        }
+        Ok(())
+    }
+
+    /// Removes the disks that the VM has already, except those that may hold the data of the guest
+    /// that is coming. Returns the names of those.
+    ///
+    /// The last stop may have been missed, as on the source of a migration in Proxmox. It may have
+    /// kept a disk. Or the disks were made ahead of a migration, for its mirror.
+    fn clear_leftovers(&self, wanted: &[DiskConfig], reason: StartReason) -> Result<Vec<String>> {
+        let mut kept = Vec::new();
+        for disk in self.removable()? {
+            let is_own = self.vm.is(owner_of(&disk));
+            let config = wanted.iter().find(|it| is_own && it.name() == disk.name);
+            let is_kept = config.zip(self.claims_on(&disk)?).is_some_and(|(config, claims)| {
+                // A disk with an unconfirmed mirror would turn a booting guest away. Its removal is
+                // refused, which fails the start.
+                let suits_a_boot = config.size.is_some_and(|size| size.0 <= disk.size)
+                    && !claims.is_owed
+                    && disk.client.is_none();
+                claims.is_received
+                    || reason == StartReason::Restore
+                    || (reason == StartReason::Unknown && suits_a_boot)
+            });
+            log::debug!("'{}' is left over, and is kept for this start: {is_kept}", disk.name);
+            if is_kept { kept.push(disk.name) } else { self.remove(&disk)? }
+        }
+        Ok(kept)
+    }
+
+    /// Frees the disks of a VM that has stopped. One that fails or must stay does not keep the rest.
+    pub fn release(&self, reason: StopReason) -> Result<()> {
+        // This runs for every VM that stops. A VM that has no disk must not depend on the daemon.
+        let sockets = std::fs::read_dir(self.settings.socket_folder()).into_iter().flatten();
+        if !sockets.flatten().any(|socket| self.vm.could_own(&socket.path())) {
+            return Ok(());
+        }
+        self.despite_crashes(|| {
+            let outcomes: Vec<_> =
+                self.removable()?.map(|it| self.release_one(&it, reason)).collect();
+            outcomes.into_iter().collect()
+        })
+    }
+
+    fn release_one(&self, disk: &DiskStatus, reason: StopReason) -> Result<()> {
+        let name = &disk.name;
+        let claims = self.claims_on(disk)?;
+        let Some(claims) = claims.filter(|it| !it.is_incomplete && self.vm.is(owner_of(disk)))
+        else {
+            return self.remove(disk);
+        };
+        if let StopReason::Saved(save) = reason {
+            return self.save_image(name, save).and_then(|_| self.remove(disk));
+        }
+        let may_have_migrated = reason == StopReason::Migrated || claims.was_migrating;
+        // While a mirror is unconfirmed, it is the daemon that waits for it, and decides.
+        let was_mirrored = claims.is_delivered || claims.is_owed;
+        ensure!(
+            !may_have_migrated || was_mirrored,
+            "'{name}' is kept, since its guest may have migrated without it: run `mirror`, or `remove`"
+        );
+        // If the guest never came, its restore has failed, and may be tried again from the image.
+        let mut keeps_image = claims.awaits_guest;
+        if reason == StopReason::Unknown && !was_mirrored && !claims.awaits_guest {
+            keeps_image = self.save_image(name, Save::ToFile)?;
+        }
+        self.remove(disk)?;
+        if keeps_image { Ok(()) } else { images::delete_all(self.vm, name, self.settings) }
+    }
+
+    /// Returns whether some guest could carry on with the image.
+    fn save_image(&self, disk: &str, save: Save) -> Result<bool> {
+        let file = save.image(self.vm, disk, self.settings);
+        let saved =
+            self.ask::<Saved>(Request::Save { disk: Some(disk.into()), file, attached: false });
+        let saved = saved.context(format!("'{disk}' stays in the daemon for the saved VM"))?;
+        Ok(saved.guest.is_some_and(|guest| guest.fingerprint.is_some()))
+    }
 }
 
 fn owner_of(disk: &DiskStatus) -> &str {
     disk.life.owner.as_deref().unwrap_or_default()
-}
-
-fn removable_for(vm: &Vm, settings: &Settings) -> Result<Vec<DiskStatus>> {
-    let mut disks = status(settings)?.disks;
-    disks.retain(|disk| vm.may_remove(owner_of(disk)));
-    Ok(disks)
-}
-
-/// The daemon refuses for a disk that is in use, whoever is using it, or that a mirror still needs.
-fn remove(disk: &DiskStatus, settings: &Settings) -> Result<()> {
-    let owner = Some(owner_of(disk).into());
-    ask(settings, &Request::Remove { disk: disk.name.clone(), force: false, owner })
-        .map(|Done {}| ())
-}
-
-/// The VM gets all of `disks`, or no new one. They are blank, unless it may be a saved or migrating
-/// guest that is coming.
-pub fn add(vm: &Vm, disks: &[DiskConfig], beginning: Beginning, settings: &Settings) -> Result<()> {
-    let added = despite_crashes(settings, || {
-        let kept = clear_leftovers(vm, disks, beginning, settings)?;
-        for disk in disks.iter().filter(|disk| !kept.contains(&disk.name())) {
-            add_one(vm, saved::with_image(vm, disk, beginning, settings), settings)
-                .with_context(|| format!("disk '{}'", disk.name()))?;
-        }
-        Ok(())
-    });
-    if added.is_err() {
-        let ending = match beginning {
-            Beginning::Restore => Ending::Saved(Save::Managed),
-            Beginning::NoRestore => Ending::ForGood,
-            Beginning::Unknown => Ending::Unknown,
-        };
-        // The first error says why the VM does not start, and the stop that follows tries again.
-        let _ = release(vm, ending, settings);
-    }
-    added
-}
-
-fn add_one(vm: &Vm, disk: DiskConfig, settings: &Settings) -> Result<()> {
-    let (name, is_migratable) = (disk.name(), disk.migratable);
-    let owner = Some(vm.owner.clone());
-    ask::<DiskStatus>(
-        settings,
-        &Request::Add { disk: Box::new(disk), owner, attached: false, note: None },
-    )?;
-    if is_migratable {
-        // No hook runs before a VM is saved, so the announcement has to stand from the start.
-        hand_over(settings, &name, HandOverAction::Always)?;
-    }
-    Ok(())
-}
-
-/// Removes the disks that the VM has already, except those that may hold the data of the guest that
-/// is coming. Returns the names of those.
-///
-/// The last stop may have been missed, as on the source of a migration in Proxmox. It may have kept
-/// a disk. Or the disks were made ahead of a migration, for its mirror.
-fn clear_leftovers(
-    vm: &Vm,
-    wanted: &[DiskConfig],
-    beginning: Beginning,
-    settings: &Settings,
-) -> Result<Vec<String>> {
-    let mut kept = Vec::new();
-    for disk in removable_for(vm, settings)? {
-        let config = wanted.iter().find(|it| it.name() == disk.name && vm.is(owner_of(&disk)));
-        let is_kept = config.zip(claims_on(&disk, settings)?).is_some_and(|(config, claims)| {
-            // A disk that is owed would turn a booting guest away, so its removal fails the start.
-            let suits_a_boot = config.size.is_some_and(|size| size.0 <= disk.size)
-                && !claims.is_owed
-                && disk.client.is_none();
-            claims.is_received
-                || beginning == Beginning::Restore
-                || (beginning == Beginning::Unknown && suits_a_boot)
-        });
-        if is_kept {
-            kept.push(disk.name);
-        } else {
-            remove(&disk, settings)?;
-        }
-    }
-    Ok(kept)
-}
-
-/// Frees the disks of a VM that has stopped. One that fails or must stay does not keep the others.
-pub fn release(vm: &Vm, ending: Ending, settings: &Settings) -> Result<()> {
-    // This runs for every VM that stops. One that has no disk must not depend on the daemon.
-    let mut sockets = std::fs::read_dir(settings.socket_folder()).into_iter().flatten().flatten();
-    if !sockets.any(|socket| vm.implies(&socket.path())) {
-        return Ok(());
-    }
-    despite_crashes(settings, || {
-        let mut outcome = Ok(());
-        for disk in removable_for(vm, settings)? {
-            outcome = outcome.and(release_one(vm, &disk, ending, settings));
-        }
-        outcome
-    })
-}
-
-fn release_one(vm: &Vm, disk: &DiskStatus, ending: Ending, settings: &Settings) -> Result<()> {
-    let name = &disk.name;
-    let Some(claims) = claims_on(disk, settings)? else { return remove(disk, settings) };
-    if claims.is_incomplete || !vm.is(owner_of(disk)) {
-        return remove(disk, settings);
-    }
-    if let Ending::Saved(save) = ending {
-        save_image(vm, name, save, settings)?;
-        return remove(disk, settings);
-    }
-    let may_have_migrated = ending == Ending::Migrated || claims.was_migrating;
-    let was_mirrored = claims.is_delivered || claims.is_owed;
-    // For a disk that is owed, it is the daemon that waits for the mirror, and decides.
-    ensure!(
-        !may_have_migrated || was_mirrored,
-        "'{name}' is kept, since its guest may have migrated without it: run `mirror`, or `remove`"
-    );
-    // If the guest never came, its restore has failed, and may be tried again from the same image.
-    let mut keeps_image = claims.awaits_guest;
-    if ending == Ending::Unknown && !was_mirrored && !claims.awaits_guest {
-        keeps_image = save_image(vm, name, Save::ToFile, settings)?;
-    }
-    remove(disk, settings)?;
-    if keeps_image { Ok(()) } else { saved::delete_images(vm, name, settings) }
-}
-
-/// Returns whether some guest could carry on with the image.
-fn save_image(vm: &Vm, disk: &str, save: Save, settings: &Settings) -> Result<bool> {
-    let file = saved::image_of(vm, disk, save, settings);
-    let saved: Saved =
-        ask(settings, &Request::Save { disk: Some(disk.into()), file, attached: false })
-            .with_context(|| format!("'{disk}' stays in the daemon for the saved VM"))?;
-    Ok(saved.guest.is_some_and(|guest| guest.fingerprint.is_some()))
 }

@@ -1,16 +1,13 @@
 //! Disks that come and go with their VM: what the scripts in `examples/hooks/` run.
 //!
-//! This runs as root, on a description that the VM's owner wrote. So `libvirt` and `proxmox` take
-//! from it only names and sizes, `vm` checks those and derives every path, and `disks` asks the
-//! daemon. Everything else comes from the operator's `settings`.
+//! This runs as root, on a description that the VM's owner wrote. So `managers` takes from it only
+//! names and sizes, `vm` checks those and derives every path, and `disks` asks the daemon.
+//! Everything else comes from the operator's `settings`.
 
 mod disks;
-mod libvirt;
-mod orphans;
-mod proxmox;
-mod saved;
+mod images;
+mod managers;
 mod settings;
-mod sockets;
 mod vm;
 
 use std::io::Read;
@@ -19,13 +16,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use self::saved::{Beginning, Ending, Save};
+use self::disks::{Disks, StartReason, StopReason};
+use self::images::Save;
 use self::vm::Name;
 
-pub use self::libvirt::NAMESPACE;
-pub use self::proxmox::KEYWORD;
+pub use self::managers::{KEYWORD, NAMESPACE};
 pub use self::settings::{DEFAULT_FILE, Settings};
-pub use self::vm::{Vm, Wish};
+pub use self::vm::{Vm, WantedDisk};
 
 /// libvirt's own limit for a domain's XML is lower.
 const MAX_DESCRIPTION: u64 = 16 << 20;
@@ -49,7 +46,7 @@ enum Phase {
 }
 
 /// For a start or a stop, the VM's XML or config file comes on standard input.
-#[derive(Clone, clap::Args)]
+#[derive(clap::Args)]
 #[group(id = "hook")]
 pub struct Options {
     manager: Manager,
@@ -65,10 +62,9 @@ pub struct Options {
     settings: PathBuf,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: Options) -> Result<()> {
     let has_images = Settings::read(&options.settings).is_ok_and(|settings| settings.migratable);
     let deadline = if has_images { DEADLINE_WITH_IMAGES } else { DEADLINE };
-    let options = options.clone();
     let (done, outcome) = std::sync::mpsc::channel();
     crate::sys::spawn("hook", move || done.send(act(&options)).is_ok())?;
     let no_answer = |_| anyhow!("the vhost-user-vram daemon gave no answer in {deadline:?}");
@@ -76,90 +72,79 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn act(options: &Options) -> Result<()> {
-    let act_for = match options.phase {
-        Phase::Start => start,
-        Phase::Stop => stop,
-        Phase::Prune => return prune(None, options),
-    };
-    let text = read_description()?;
-    let vm = match options.manager {
-        Manager::Libvirt => libvirt::vm(&text)?,
-        Manager::Proxmox => {
-            proxmox::vm(options.vm_id.context("Proxmox's hook needs --vm-id")?, &text)
-        }
-    };
-    let outcome = act_for(&vm, &text, options);
-    // Other VMs' images are no reason to fail this one.
-    if outcome.is_ok()
-        && let Err(error) = prune(Some(&vm), options)
-    {
-        log::warn!("{error:#}");
+    if let Phase::Prune = options.phase {
+        return prune(None, options);
     }
-    outcome
+    let mut bytes = Vec::new();
+    std::io::stdin().take(MAX_DESCRIPTION + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_DESCRIPTION, "the VM's description is over 16 MiB long");
+    let (description, ..) = &encoding_rs::UTF_8.decode(&bytes);
+    let id = options.vm_id.context("Proxmox's hook needs --vm-id");
+    let vm = &match options.manager {
+        Manager::Libvirt => managers::libvirt_vm(description)?,
+        Manager::Proxmox => managers::proxmox_vm(id?, description),
+    };
+    if let Phase::Start = options.phase {
+        start(vm, description, options).context("vhost-user-vram cannot give the VM its disks")?;
+    } else {
+        stop(vm, description, options)?;
+    }
+    // Other VMs' images are no reason to fail this VM.
+    prune(Some(vm), options).unwrap_or_else(|error| log::warn!("{error:#}"));
+    Ok(())
 }
 
 fn start(vm: &Vm, description: &str, options: &Options) -> Result<()> {
-    let start = || {
-        let order = match options.manager {
-            Manager::Libvirt => libvirt::order(description)?,
-            Manager::Proxmox => proxmox::order(description)?,
-        };
-        let settings = Settings::read(&options.settings);
-        if order.wishes.is_empty() {
-            // A mistake in the rules must not stop a VM that they do not apply to.
-            return settings.map_or(Ok(()), |settings| sockets::check(vm, &order, &[], &settings));
-        }
-        let settings = settings?;
-        let disks = vm.disks(&order, &settings)?;
-        sockets::check(vm, &order, &disks, &settings)?;
-        let beginning = match vm.name {
-            _ if has_managed_save(vm, description, &settings) => Beginning::Restore,
-            Name::Libvirt(_) => Beginning::Unknown,
-            Name::Proxmox(_) => Beginning::NoRestore,
-        };
-        disks::add(vm, &disks, beginning, &settings)
+    let (wants, usual_reason) = match options.manager {
+        Manager::Libvirt => (managers::libvirt_wants(description)?, StartReason::Unknown),
+        Manager::Proxmox => (managers::proxmox_wants(description)?, StartReason::NoRestore),
     };
-    start().context("vhost-user-vram cannot give the VM its disks")
+    let settings = Settings::read(&options.settings);
+    if wants.disks.is_empty() {
+        // A mistake in the rules must not stop a VM that they do not apply to.
+        return settings
+            .map_or(Ok(()), |it| Disks { vm, settings: &it }.check_sockets(&wants, &[]));
+    }
+    let settings = &settings?;
+    let (disks, configs) = (Disks { vm, settings }, vm.disks(&wants, settings)?);
+    disks.check_sockets(&wants, &configs)?;
+    let is_restore = has_managed_save(vm, description, settings);
+    disks.add(&configs, if is_restore { StartReason::Restore } else { usual_reason })
 }
 
 /// What the VM asks for plays no part here, since that can be edited while it runs.
 fn stop(vm: &Vm, description: &str, options: &Options) -> Result<()> {
-    let settings = Settings::read(&options.settings)?;
-    let ending = match &vm.name {
-        // That is also still so after a restore that has failed.
-        _ if has_managed_save(vm, description, &settings) => Ending::Saved(Save::Managed),
+    let settings = &Settings::read(&options.settings)?;
+    let reason = match &vm.name {
+        // A managed save also remains after a restore that has failed.
+        _ if has_managed_save(vm, description, settings) => StopReason::Saved(Save::Managed),
         Name::Libvirt(name) => {
             let told = options.reason.clone().filter(|reason| reason != "-");
-            let reason = told.or_else(|| libvirt::logged_reason(name, &settings));
-            reason.as_deref().map_or(Ending::Unknown, Ending::from_libvirt)
+            match told.or_else(|| managers::logged_reason(name, settings)).as_deref() {
+                Some("saved") => StopReason::Saved(Save::ToFile),
+                Some("migrated") => StopReason::Migrated,
+                Some("shutdown" | "destroyed" | "crashed") => StopReason::ForGood,
+                _ => StopReason::Unknown,
+            }
         }
-        Name::Proxmox(_) => Ending::ForGood,
+        Name::Proxmox(_) => StopReason::ForGood,
     };
-    disks::release(vm, ending, &settings)
-        .context("the VM's disks were not freed: see `vhost-user-vram list`")
+    let released = Disks { vm, settings }.release(reason);
+    released.context("the VM's disks were not freed: see `vhost-user-vram list`")
 }
 
 fn has_managed_save(vm: &Vm, description: &str, settings: &Settings) -> bool {
     match &vm.name {
-        Name::Libvirt(name) => libvirt::has_managed_save(name, settings),
-        Name::Proxmox(_) => proxmox::is_hibernated(description),
+        Name::Libvirt(name) => settings.managed_saves.join(format!("{name}.save")).is_file(),
+        Name::Proxmox(_) => managers::is_hibernated(description),
     }
 }
 
-fn prune(spared: Option<&Vm>, options: &Options) -> Result<()> {
+fn prune(busy: Option<&Vm>, options: &Options) -> Result<()> {
     let settings = Settings::read(&options.settings)?;
     let pruned = match options.manager {
-        Manager::Libvirt => {
-            orphans::delete_for_libvirt(spared.map(saved::stem_of).as_deref(), &settings)
-        }
-        Manager::Proxmox => orphans::delete_for_proxmox(&settings),
+        Manager::Libvirt => images::prune_libvirt(busy, &settings),
+        Manager::Proxmox => images::prune_proxmox(&settings),
     };
     pruned.context("the images of VMs that no longer exist were not deleted")
-}
-
-fn read_description() -> Result<String> {
-    let mut bytes = Vec::new();
-    std::io::stdin().take(MAX_DESCRIPTION + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_DESCRIPTION, "the VM's description is over 16 MiB long");
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
 }

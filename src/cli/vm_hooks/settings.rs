@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use crate::cli::client::SERVICE;
 use crate::config::{lenient, read_toml};
 use crate::device::Spec;
 use crate::text::quote::shown;
@@ -44,7 +45,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            control: "/run/vhost-user-vram/control.sock".into(),
+            control: SERVICE.into(),
             max_size: None,
             device: None,
             compress: false,
@@ -61,7 +62,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// A missing file means the defaults. One that cannot be read does not, since it may hold a cap.
+    /// A missing file means the defaults. An unreadable one does not, since it may hold a cap.
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
             let mut settings: Self = match File::open(path) {

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
+use itertools::Itertools;
 
 use super::settings::Settings;
 use crate::config::DiskConfig;
@@ -17,12 +18,12 @@ const MAX_NAME: usize = 15;
 const MAX_VM_NAME: usize = 48;
 
 /// One disk that a VM asks for.
-pub struct Wish {
-    name: String,
+pub struct WantedDisk {
+    pub name: String,
     size: Size,
 }
 
-impl Wish {
+impl WantedDisk {
     pub fn new(name: &str, size: &str) -> Result<Self> {
         ensure!(
             is_plain(name, MAX_NAME),
@@ -35,8 +36,8 @@ impl Wish {
 }
 
 /// All that is taken from a VM's description, apart from who the VM is.
-pub struct Order {
-    pub wishes: Vec<Wish>,
+pub struct Wants {
+    pub disks: Vec<WantedDisk>,
     /// The sockets that the VM's QEMU will connect to. No disk is ever made at a path from here.
     pub attached: Vec<PathBuf>,
 }
@@ -46,27 +47,27 @@ fn is_plain(name: &str, longest: usize) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-pub(super) fn is_uuid(text: &str) -> bool {
+pub fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
         && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
 }
 
 /// What a VM is called by its manager.
-pub(super) enum Name {
+pub enum Name {
     Libvirt(String),
     Proxmox(u32),
 }
 
 pub struct Vm {
-    pub(super) name: Name,
+    pub name: Name,
     /// What the daemon records with each disk, so that no other disk is ever removed for this VM.
-    pub(super) owner: String,
+    pub owner: String,
     /// Its disks are named `PREFIX.NAME`, with any of these. No other VM has one of them.
     prefixes: Vec<String>,
 }
 
 impl Vm {
-    pub(super) fn in_libvirt(name: &str, uuid: &str) -> Result<Self> {
+    pub fn in_libvirt(name: &str, uuid: &str) -> Result<Self> {
         ensure!(is_uuid(uuid), "the domain's UUID {} is not one", quoted(uuid));
         let by_name = Self::libvirt_prefix(name).ok().filter(|_| !is_uuid(name));
         let prefixes = by_name.into_iter().chain([Self::libvirt_prefix(uuid)?]).collect();
@@ -75,11 +76,8 @@ impl Vm {
 
     /// A domain of which only the name, or only the UUID, is known. It can only name sockets.
     pub fn called(name_or_uuid: &str) -> Result<Self> {
-        Ok(Self {
-            name: Name::Libvirt(name_or_uuid.into()),
-            owner: String::new(),
-            prefixes: vec![Self::libvirt_prefix(name_or_uuid)?],
-        })
+        let prefixes = vec![Self::libvirt_prefix(name_or_uuid)?];
+        Ok(Self { name: Name::Libvirt(name_or_uuid.into()), owner: String::new(), prefixes })
     }
 
     fn libvirt_prefix(name: &str) -> Result<String> {
@@ -91,100 +89,84 @@ impl Vm {
         Ok(format!("vm-{name}"))
     }
 
-    /// Proxmox gives a destroyed VM's ID to the next one, so only the SMBIOS `uuid` tells the two apart.
+    /// Proxmox gives a destroyed VM's ID to the next one, so only the SMBIOS `uuid` differs.
     pub fn in_proxmox(id: u32, uuid: Option<&str>) -> Self {
-        let owner = match uuid {
-            Some(uuid) => format!("proxmox:{id}:{}", uuid.to_ascii_lowercase()),
-            None => format!("proxmox:{id}"),
-        };
+        let mut owner = format!("proxmox:{id}");
+        owner.extend(uuid.map(|uuid| format!(":{}", uuid.to_ascii_lowercase())));
         Self { name: Name::Proxmox(id), owner, prefixes: vec![format!("pve-{id}")] }
     }
 
-    /// Whether a disk with this `owner` was made for this VM. A Proxmox owner with no UUID, as the
-    /// last release recorded them, counts for whichever VM has its ID.
-    pub(super) fn is(&self, owner: &str) -> bool {
+    /// Whether a disk with this `owner` was made for this VM. A Proxmox owner with no UUID, as
+    /// version 0.2 recorded it, counts for whichever VM has its ID.
+    pub fn is(&self, owner: &str) -> bool {
         owner == self.owner
             || matches!(self.name, Name::Proxmox(id) if owner == format!("proxmox:{id}"))
     }
 
-    /// Whether a disk with this `owner` was made for this VM, or for another that had its Proxmox ID.
-    pub(super) fn may_remove(&self, owner: &str) -> bool {
+    /// Whether a disk with this `owner` was made for this VM, or another with its Proxmox ID.
+    pub fn may_remove(&self, owner: &str) -> bool {
         self.is(owner)
             || matches!(self.name, Name::Proxmox(id) if owner.starts_with(&format!("proxmox:{id}:")))
     }
 
     /// Where a disk of this VM may have its socket, the usual place first.
-    pub fn sockets(&self, wish: &Wish, settings: &Settings) -> Vec<PathBuf> {
+    pub fn sockets(&self, disk: &str, settings: &Settings) -> Vec<PathBuf> {
         // A disk's name has no dot, so a file's name says exactly which VM and disk it is for.
-        let path = |prefix| settings.socket_folder().join(format!("{prefix}.{}.sock", wish.name));
+        let path = |prefix| settings.socket_folder().join(format!("{prefix}.{disk}.sock"));
         self.prefixes.iter().map(path).collect()
     }
 
+    /// How the names of its images start, up to the first dot.
+    pub fn image_stem(&self) -> String {
+        self.owner.replace(':', "-")
+    }
+
     /// Whether `socket` is named as one of this VM's would be.
-    pub(super) fn implies(&self, socket: &Path) -> bool {
+    pub fn could_own(&self, socket: &Path) -> bool {
         let disk = socket.file_name().and_then(|name| name.to_str()?.strip_suffix(".sock"));
         let prefix = disk.and_then(|disk| disk.rsplit_once('.')).map(|(prefix, _)| prefix);
         self.prefixes.iter().any(|ours| Some(ours.as_str()) == prefix)
     }
 
-    /// The settings of the disks that `order` asks for, if the VM may have them.
-    pub(super) fn disks(&self, order: &Order, settings: &Settings) -> Result<Vec<DiskConfig>> {
-        check_amounts(&order.wishes, settings)?;
-        let mut unexplained: Vec<_> = order.attached.iter().collect();
-        let mut detached = None;
-        let mut disks = Vec::new();
-        for wish in &order.wishes {
-            let sockets = self.sockets(wish, settings);
-            let attached = sockets.iter().find(|socket| order.attached.contains(socket));
+    /// The settings of the disks that the VM asks for, if it may have them.
+    pub fn disks(&self, wants: &Wants, settings: &Settings) -> Result<Vec<DiskConfig>> {
+        let count = wants.disks.len();
+        ensure!(count <= MAX_DISKS, "it asks for {count} disks, and may have {MAX_DISKS}");
+        if let Some(name) = wants.disks.iter().map(|disk| &disk.name).duplicates().next() {
+            bail!("it asks for two disks named '{name}'");
+        }
+        let total = Size(wants.disks.iter().map(|disk| disk.size.0).fold(0, u64::saturating_add));
+        if let Some(cap) = settings.max_size {
+            ensure!(total <= cap, "it asks for {total}, and the host's max-size is {cap}");
+        }
+        let share = settings.device.clone().map(|device| Share { device, size: None });
+        let mut unexplained: Vec<_> = wants.attached.iter().collect();
+        let (mut disks, mut detached) = (Vec::new(), None);
+        for WantedDisk { name, size } in &wants.disks {
+            let sockets = self.sockets(name, settings);
+            let attached = sockets.iter().find(|socket| wants.attached.contains(socket));
             unexplained.retain(|socket| Some(*socket) != attached);
-            let socket = attached.or(sockets.first()).context("the VM has no name")?;
-            disks.push(disk_config(wish, socket, settings));
+            disks.push(DiskConfig {
+                socket_path: attached.or(sockets.first()).cloned(),
+                size: Some(*size),
+                serial: Some(format!("vram-{name}")),
+                swap: name.starts_with("swap"),
+                compress: settings.compress,
+                memory_limit: settings.memory_limit,
+                spill: settings.spill.clone(),
+                migratable: settings.migratable,
+                device: Vec::from_iter(share.clone()),
+                ..DiskConfig::default()
+            });
             if attached.is_none() {
-                detached = Some((wish, sockets));
+                detached = Some((name, sockets.iter().map(|socket| shown(socket)).join(" or ")));
             }
         }
         // A disk that is not attached may be plugged in later, as after `virsh managedsave`. But
         // if some other socket is attached, that is likely meant for it, and QEMU would wait for it.
-        if let (Some((wish, sockets)), Some(wrong)) = (detached, unexplained.first()) {
-            let right: Vec<_> = sockets.iter().map(|socket| shown(socket)).collect();
-            bail!(
-                "the socket of the disk '{}' must be {}, not {}",
-                wish.name,
-                right.join(" or "),
-                shown(wrong)
-            );
+        if let (Some((name, right)), Some(wrong)) = (detached, unexplained.first()) {
+            bail!("the socket of the disk '{name}' must be {right}, not {}", shown(wrong));
         }
         Ok(disks)
-    }
-}
-
-fn check_amounts(wishes: &[Wish], settings: &Settings) -> Result<()> {
-    let count = wishes.len();
-    ensure!(count <= MAX_DISKS, "it asks for {count} disks, and may have {MAX_DISKS}");
-    let mut total = 0u64;
-    for (index, wish) in wishes.iter().enumerate() {
-        let repeated = wishes[..index].iter().any(|earlier| earlier.name == wish.name);
-        ensure!(!repeated, "it asks for two disks named '{}'", wish.name);
-        total = total.saturating_add(wish.size.0);
-    }
-    if let Some(cap) = settings.max_size {
-        ensure!(total <= cap.0, "it asks for {}, and the host's max-size is {cap}", Size(total));
-    }
-    Ok(())
-}
-
-fn disk_config(wish: &Wish, socket: &Path, settings: &Settings) -> DiskConfig {
-    let share = |device| Share { device, size: None };
-    DiskConfig {
-        socket_path: Some(socket.into()),
-        size: Some(wish.size),
-        serial: Some(format!("vram-{}", wish.name)),
-        swap: wish.name.starts_with("swap"),
-        compress: settings.compress,
-        memory_limit: settings.memory_limit,
-        spill: settings.spill.clone(),
-        migratable: settings.migratable,
-        device: settings.device.clone().map(share).into_iter().collect(),
-        ..DiskConfig::default()
     }
 }

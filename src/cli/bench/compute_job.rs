@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use cudarc::driver::sys as cuda;
 
-use super::alongside::alongside;
+use super::load::alongside;
 use crate::device::{Api, Info, Spec, catalog};
 
+pub const NEEDS_CUDA: &str = "its compute job needs a --device that CUDA can use";
 /// Arithmetic on every multiprocessor, for a millisecond or two.
 const BUSY_KERNEL: &CStr = c"
 .version 6.0
@@ -29,6 +30,8 @@ pub struct ComputeJob {
     context: cuda::CUcontext,
     kernel: cuda::CUfunction,
     blocks: u32,
+    /// Kernels a second with the GPU to itself.
+    rate_alone: f64,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -47,58 +50,50 @@ pub fn cuda_index(device: &Info) -> Option<usize> {
 
 impl ComputeJob {
     /// `index` is that of a device that CUDA has listed, so the driver is loaded.
-    pub fn new(index: usize) -> Result<Self> {
+    pub fn new(index: usize, run_time: Duration) -> Result<Self> {
         let count = cuda::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         let (mut device, mut multiprocessors) = (0, 0);
         let (mut context, mut module) = (null_mut(), null_mut());
+        let mut job;
         // SAFETY: the pointers are to live values, and the strings end in NUL.
         unsafe {
             check(cuda::cuDeviceGet(&mut device, index as i32))?;
             check(cuda::cuDeviceGetAttribute(&mut multiprocessors, count, device))?;
             check(cuda::cuCtxCreate_v2(&mut context, 0, device))?;
             let blocks = multiprocessors as u32 * BLOCKS_PER_MULTIPROCESSOR;
-            let mut job = Self { context, kernel: null_mut(), blocks };
+            job = Self { context, kernel: null_mut(), blocks, rate_alone: 0.0 };
             check(cuda::cuModuleLoadData(&mut module, BUSY_KERNEL.as_ptr().cast()))?;
             check(cuda::cuModuleGetFunction(&mut job.kernel, module, c"busy".as_ptr()))?;
-            Ok(job)
         }
-    }
-
-    /// Its rate with the GPU to itself: the better of two runs, since the first brings the clock up.
-    pub fn rate_alone(&self, run_time: Duration) -> Result<f64> {
-        let run = || {
+        // The better of two runs counts, since the first brings the clock up.
+        for _ in 0..2 {
             let began = Instant::now();
-            self.run(|| began.elapsed() < run_time)
-        };
-        Ok(run()?.max(run()?))
+            job.rate_alone = job.run(|| began.elapsed() < run_time)?.max(job.rate_alone);
+        }
+        Ok(job)
     }
 
-    /// Runs for as long as `work` does, and adds its own rate to the result.
+    /// Runs for as long as `work` does, and adds the share of its rate that it kept to the result.
     pub fn during<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
-        alongside(|go_on| self.run(go_on), work)
+        alongside(|go_on| Ok(self.run(go_on)? / self.rate_alone), work)
     }
 
     /// Runs kernels back to back while `go_on` says so, and returns how many that made a second.
     fn run(&self, go_on: impl Fn() -> bool) -> Result<f64> {
-        let began = Instant::now();
-        let mut kernels = 0;
+        let (kernel, blocks, stream, none) = (self.kernel, self.blocks, null_mut(), null_mut());
+        let (began, mut kernels) = (Instant::now(), 0);
         while kernels == 0 || go_on() {
-            self.run_one_kernel()?;
+            // SAFETY: the handles are alive, and the kernel has no arguments.
+            unsafe {
+                check(cuda::cuCtxSetCurrent(self.context))?;
+                let launched = cuda::cuLaunchKernel(
+                    kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, none, none,
+                );
+                check(launched).and_then(|()| check(cuda::cuCtxSynchronize()))?;
+            }
             kernels += 1;
         }
         Ok(f64::from(kernels) / began.elapsed().as_secs_f64())
-    }
-
-    fn run_one_kernel(&self) -> Result<()> {
-        let (kernel, blocks, stream, none) = (self.kernel, self.blocks, null_mut(), null_mut());
-        // SAFETY: the handles are alive, and the kernel has no arguments.
-        unsafe {
-            check(cuda::cuCtxSetCurrent(self.context))?;
-            check(cuda::cuLaunchKernel(
-                kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, none, none,
-            ))?;
-            check(cuda::cuCtxSynchronize())
-        }
     }
 }
 

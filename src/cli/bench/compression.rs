@@ -1,0 +1,379 @@
+//! `bench --compress`: what a compressed disk holds and how fast it is, each figure beside a
+//! reference from the same run. Only one daemon runs at a time, so that none disturbs another.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::compute_job::{self, ComputeJob};
+use super::load::{Buffers, Client, ONE_PAGE, Work, noise};
+use super::options::Options;
+use super::report::Unit::{Bytes, Nanoseconds, PerSecond, Ratio, Share};
+use super::report::{Figure, Measure, RUNS, Report};
+use super::rows::most_queues;
+use super::subject::Subject;
+use crate::device::block::PAGE;
+use crate::device::liblz4::Liblz4;
+use crate::device::{Op, catalog};
+use crate::store::Compression;
+use crate::text::size::{GIB, MIB, Size};
+
+const ROWS: [&str; 8] =
+    ["ratio", "writes", "reads", "depth1", "neighbour", "recovery", "empty", "noise"];
+/// The disk of `recovery` is this many times the size of the others.
+const RECOVERY_SIZES: u64 = 8;
+/// A memory limit is this much more than liblz4 would need for the full disk.
+const HEADROOM: f64 = 1.25;
+/// Limits are multiples of this. Less would leave a compressed disk no room to work in.
+const LEAST_LIMIT: u64 = 16 * MIB;
+/// A disk is at rest once its memory has not fallen for this long.
+const REST: Duration = Duration::from_secs(2);
+/// How long the pages that await compression may fail to get fewer.
+const STALL: Duration = Duration::from_secs(30);
+const PLAIN: &str = "a plain disk";
+
+pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
+    options.check_rows(&ROWS)?;
+    let len = options.guest_memory(crate::sys::memory::available().unwrap_or(u64::MAX))?;
+    let pages = read_pages(pages, len)?;
+    let device = catalog::resolve_one(options.first_device())?;
+    let cuda_index = compute_job::cuda_index(&device);
+    let mut left_out = Vec::new();
+    if options.wants("neighbour") && cuda_index.is_none() {
+        left_out.push(options.leave_out("neighbour", compute_job::NEEDS_CUDA)?);
+    }
+    let mut buffers = Buffers::new(len)?;
+    buffers.repeat(pages.as_flattened(), 0..len);
+    // The largest disk should fit the device even if its pages shrink only by half.
+    let by_default = (8 * GIB).min(device.total / RECOVERY_SIZES);
+    let size = (options.size.map_or(by_default, |size| size.0) / MIB).max(1) * MIB;
+    let liblz4 = OneCore::measure(&pages, options.run_time())?;
+    let compression = Bench { options, buffers, len, size, liblz4, cuda_index }.measure()?;
+    let (subject, guest_memory) = (format!("{} ({})", device.spec(), device.name), len as u64);
+    Ok(Report { subject, size, guest_memory, compression, left_out, ..Report::default() })
+}
+
+struct Bench<'a> {
+    options: &'a Options,
+    buffers: Buffers,
+    /// Of the buffers.
+    len: usize,
+    size: u64,
+    liblz4: OneCore,
+    /// The card's number in CUDA, for the compute job.
+    cuda_index: Option<usize>,
+}
+
+/// What a plain disk does, as far as the chosen rows need it.
+#[derive(Default)]
+struct Plain {
+    depth1: Vec<(Op, Measure)>,
+    writes_per_second: f64,
+    pause_ns: f64,
+}
+
+impl<'a> Bench<'a> {
+    fn wants(&self, rows: &[&str]) -> bool {
+        rows.iter().any(|row| self.options.wants(row))
+    }
+
+    fn measure(mut self) -> Result<Vec<Figure>> {
+        let plain = self.plain().context("the plain disk")?;
+        let mut figures = Vec::new();
+        if self.wants(&["ratio", "writes", "reads", "depth1", "neighbour"]) {
+            figures = self.full_disk(&plain)?;
+        }
+        if self.wants(&["recovery"]) {
+            figures.push(self.recovery(&plain).context("the row 'recovery'")?);
+        }
+        if self.wants(&["empty"]) {
+            figures.push(self.empty().context("the row 'empty'")?);
+        }
+        // This comes last, since it takes the sample out of the buffers.
+        if self.wants(&["noise"]) {
+            self.buffers.repeat(&noise(1 << 20), 0..self.len);
+            figures.extend(self.noise(&plain).context("the row 'noise'")?);
+        }
+        Ok(figures)
+    }
+
+    fn start(&self, size: u64, memory_limit: Option<u64>) -> Result<Disk<'a>> {
+        let subject = Subject::of_size(self.options, size, memory_limit)?;
+        let client = subject.connect(load(), &self.buffers, self.len)?;
+        Ok(Disk { client, subject, options: self.options })
+    }
+
+    /// A disk that is filled from the buffers, and has compressed all of that.
+    fn start_full(&self, size: u64, memory_limit: Option<u64>) -> Result<Disk<'a>> {
+        let mut disk = self.start(size, memory_limit)?;
+        let filled = disk.client.fill().and_then(|()| wait_until_compressed(&disk.subject));
+        let within = Size(memory_limit.unwrap_or(size));
+        filled.context(format!("cannot fill the disk within {within}")).map(|()| disk)
+    }
+
+    fn plain(&self) -> Result<Plain> {
+        let mut plain = Plain::default();
+        if !self.wants(&["depth1", "recovery", "noise"]) {
+            return Ok(plain);
+        }
+        let mut disk = self.start_full(self.size, None)?;
+        disk.settle()?;
+        for op in [Op::Read, Op::Write].into_iter().filter(|_| self.wants(&["depth1"])) {
+            plain.depth1.push((op, disk.runs(ONE_PAGE, op)?));
+        }
+        if self.wants(&["noise"]) {
+            plain.writes_per_second = disk.runs(load(), Op::Write)?.requests_per_second;
+        }
+        if self.wants(&["recovery"]) {
+            plain.pause_ns = disk.pause_after_a_kill()?;
+        }
+        Ok(plain)
+    }
+
+    /// The rows that share one disk, which is full of the sample.
+    fn full_disk(&self, plain: &Plain) -> Result<Vec<Figure>> {
+        let limit = limit_for(self.size, self.liblz4.ratio);
+        let mut disk = self.start_full(self.size, Some(limit))?;
+        disk.settle()?;
+        let mut figures = Vec::new();
+        if self.wants(&["ratio", "writes"]) {
+            let writes =
+                disk.overwrite((3 * self.size).max(4 * limit)).context("the overwrites")?;
+            if self.wants(&["writes"]) {
+                figures = under_load("writes", &writes, self.liblz4.compressed_per_second);
+            }
+        }
+        if self.wants(&["ratio"]) {
+            let found = disk.at_rest()?;
+            let stored = found.stored_bytes as f64;
+            let (ratio, host) = (stored / found.memory_bytes as f64, found.host_bytes as f64);
+            let ratio = Figure::new("ratio", "stored for each byte of memory", Ratio, ratio);
+            figures.push(ratio.against("liblz4, exact lengths", self.liblz4.ratio));
+            figures.push(Figure::new(
+                "ratio",
+                "host memory, of what is stored",
+                Share,
+                host / stored,
+            ));
+            // Under Vulkan, a card lowers its clock while the disk comes to rest.
+            disk.settle()?;
+        }
+        if self.wants(&["reads"]) {
+            let reads = disk.runs(load(), Op::Read).context("the row 'reads'")?;
+            figures.extend(under_load("reads", &reads, self.liblz4.decompressed_per_second));
+        }
+        for (op, plain) in &plain.depth1 {
+            let Measure { op, p50_ns, p99_ns, .. } =
+                disk.runs(ONE_PAGE, *op).context("the row 'depth1'")?;
+            let median = Figure::new("depth1", &format!("median {op}"), Nanoseconds, p50_ns as f64);
+            let p99 = Figure::new("depth1", &format!("p99 {op}"), Nanoseconds, p99_ns as f64);
+            figures.push(median.against(PLAIN, plain.p50_ns as f64));
+            figures.push(p99.against(PLAIN, plain.p99_ns as f64));
+        }
+        if let Some(index) = self.cuda_index.filter(|_| self.wants(&["neighbour"])) {
+            figures.extend(self.neighbour(&mut disk, index).context("the row 'neighbour'")?);
+        }
+        Ok(figures)
+    }
+
+    fn neighbour(&self, disk: &mut Disk<'_>, cuda_index: usize) -> Result<Vec<Figure>> {
+        // Compaction must be over, or it would slow the job's run alone.
+        disk.at_rest()?;
+        let job = ComputeJob::new(cuda_index, self.options.run_time())?;
+        let mut figures = Vec::new();
+        for op in [Op::Read, Op::Write] {
+            job.during(|| disk.client.run(load(), op, self.options.run_time() * 2))?;
+            let (measure, keeps) = job.during(|| disk.runs(load(), op))?;
+            let (op, rate) = (measure.op, measure.requests_per_second);
+            figures.push(Figure::new("neighbour", &format!("{op}s a second"), PerSecond, rate));
+            let what = format!("the compute job keeps, beside {op}s");
+            figures.push(Figure::new("neighbour", &what, Share, keeps));
+        }
+        Ok(figures)
+    }
+
+    fn recovery(&self, plain: &Plain) -> Result<Figure> {
+        let size = self.size * RECOVERY_SIZES;
+        let mut disk = self.start_full(size, Some(limit_for(size, self.liblz4.ratio)))?;
+        let what = format!("pause after a kill, {} stored", Size(disk.compression()?.stored_bytes));
+        let figure = Figure::new("recovery", &what, Nanoseconds, disk.pause_after_a_kill()?);
+        Ok(figure.against("a plain disk of --size", plain.pause_ns))
+    }
+
+    fn empty(&self) -> Result<Figure> {
+        let used = |size| Subject::of_size(self.options, size, Some(LEAST_LIMIT))?.resident_bytes();
+        let what = "the daemon's host memory, at 1 TiB";
+        let figure = Figure::new("empty", what, Bytes, used(1024 * GIB)? as f64);
+        Ok(figure.against("the same at 1 GiB", used(GIB)? as f64))
+    }
+
+    fn noise(&self, plain: &Plain) -> Result<[Figure; 2]> {
+        let limit = self.size.next_multiple_of(LEAST_LIMIT);
+        let held = self.start(2 * limit, Some(limit))?.client.fill_until_refused()?;
+        let capacity = Figure::new("noise", "held until a write fails", Bytes, held as f64);
+
+        let size = (self.size / 2).next_multiple_of(MIB);
+        let mut disk = self.start_full(size, Some(limit_for(size, 1.0)))?;
+        disk.settle()?;
+        let per_second = disk.overwrite(4 * limit_for(size, 1.0))?.requests_per_second;
+        let rate = Figure::new("noise", "writes a second", PerSecond, per_second);
+        Ok([capacity.against(PLAIN, limit as f64), rate.against(PLAIN, plain.writes_per_second)])
+    }
+}
+
+/// The memory limit for `size` bytes that shrink by `ratio`.
+fn limit_for(size: u64, ratio: f64) -> u64 {
+    ((size as f64 / ratio * HEADROOM) as u64).next_multiple_of(LEAST_LIMIT)
+}
+
+/// The rate and the CPU time of a full load, beside one core that does `core_per_second`.
+fn under_load(row: &'static str, measure: &Measure, core_per_second: f64) -> Vec<Figure> {
+    let rate = Figure::new(row, &format!("{row} a second"), PerSecond, measure.requests_per_second);
+    let mut figures = vec![rate.against("one core, liblz4", core_per_second)];
+    if let Some(ns) = measure.daemon_cpu_ns {
+        let cpu = Figure::new(row, "the daemon's CPU for each", Nanoseconds, ns);
+        figures.push(cpu.against("one core, liblz4", 1e9 / core_per_second));
+    }
+    figures.push(Figure::new(row, "p99", Nanoseconds, measure.p99_ns as f64));
+    figures
+}
+
+/// Four queues, if there are cores for them.
+fn load() -> Work {
+    Work { queues: most_queues().min(4), depth: 128, ..ONE_PAGE }
+}
+
+/// A daemon, with a connection that is dropped first. It must be dropped before the buffers.
+struct Disk<'a> {
+    client: Client,
+    subject: Subject,
+    options: &'a Options,
+}
+
+impl Disk<'_> {
+    /// Reads for a while, so that the daemon pins the buffers. Since the disk is full of the pages
+    /// that were in them, they go on holding such pages.
+    fn settle(&mut self) -> Result<()> {
+        self.client.run(load(), Op::Read, self.options.settle_time(false)).map(drop)
+    }
+
+    fn compression(&self) -> Result<Compression> {
+        self.subject.daemon()?.disk()?.compression.context("the daemon reports no compression")
+    }
+
+    /// Waits until the daemon has stopped giving memory back.
+    fn at_rest(&self) -> Result<Compression> {
+        wait_while_falling(REST, || Ok(self.compression()?.memory_bytes))?;
+        self.compression()
+    }
+
+    /// Writes `bytes` at random. The CPU time includes compressing what is left over at the end.
+    fn overwrite(&mut self, bytes: u64) -> Result<Measure> {
+        let sample = self.subject.with_cpu_time(|| {
+            let sample = self.client.transfer(load(), Op::Write, bytes)?;
+            wait_until_compressed(&self.subject).map(|()| sample)
+        })?;
+        Ok(Measure::of("", Op::Write, PAGE, vec![sample]))
+    }
+
+    /// The usual runs. Every page is compressed before they begin.
+    fn runs(&mut self, work: Work, op: Op) -> Result<Measure> {
+        wait_until_compressed(&self.subject)?;
+        self.client.run(work, op, self.options.run_time() / 2)?;
+        self.subject.runs(&mut self.client, work, op, self.options.run_time())
+    }
+
+    /// Kills the serving process, and returns the longest that a read then waited, in nanoseconds.
+    fn pause_after_a_kill(&mut self) -> Result<f64> {
+        let daemon = self.subject.daemon()?;
+        let killed = daemon.kill_serving_process()?;
+        // The first few reads may still be answered by the dying process.
+        let sample = self.client.run(ONE_PAGE, Op::Read, Duration::from_millis(100))?;
+        ensure!(daemon.status()?.pid != killed, "the serving process was not replaced");
+        Ok(sample.latencies_ns.into_iter().max().context("no read was timed")? as f64)
+    }
+}
+
+fn wait_until_compressed(subject: &Subject) -> Result<()> {
+    let waiting = || Ok(subject.daemon()?.disk()?.compression.map_or(0, |it| it.waiting_bytes));
+    let left = wait_while_falling(STALL, waiting)?;
+    ensure!(left == 0, "{left} bytes have waited {STALL:?} to be compressed");
+    Ok(())
+}
+
+/// Polls a figure until it is zero, or has reached no new low for `quiet`. Returns its last value.
+fn wait_while_falling(quiet: Duration, figure: impl Fn() -> Result<u64>) -> Result<u64> {
+    let (mut least, mut since) = (u64::MAX, Instant::now());
+    loop {
+        let now = figure()?;
+        if now < least {
+            (least, since) = (now, Instant::now());
+        }
+        if now == 0 || since.elapsed() >= quiet {
+            return Ok(now);
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Up to `most` bytes of the file's pages, shuffled so that any part is like the whole. Same-filled
+/// pages are left out, since they take no memory and would flatter the ratio.
+fn read_pages(path: &Path, most: usize) -> Result<Vec<[u8; PAGE]>> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    let read = File::open(path).and_then(|file| file.take(most as u64).read_to_end(&mut bytes));
+    read.context(format!("cannot read {name}"))?;
+    let pages = bytes.as_chunks::<PAGE>().0.iter();
+    let mut pages: Vec<_> = pages.filter(|page| page[8..] != page[..PAGE - 8]).copied().collect();
+    ensure!(
+        !pages.is_empty(),
+        "{name} has no page of 4 KiB that is not same-filled; the example `sample-pages` makes some"
+    );
+    fastrand::Rng::with_seed(0).shuffle(&mut pages);
+    Ok(pages)
+}
+
+/// What one core with liblz4 makes of the pages.
+struct OneCore {
+    /// By exact lengths, where a page that does not shrink counts as it is.
+    ratio: f64,
+    compressed_per_second: f64,
+    decompressed_per_second: f64,
+}
+
+impl OneCore {
+    fn measure(pages: &[[u8; PAGE]], time: Duration) -> Result<Self> {
+        let liblz4 = Liblz4::load()?;
+        let mut out = [0; 2 * PAGE];
+        let block =
+            |page: &[u8; PAGE]| liblz4.compress(page, &mut out).map(|len| out[..len].to_vec());
+        let blocks: Option<Vec<_>> = pages.iter().map(block).collect();
+        let blocks = blocks.context("liblz4 cannot compress a page")?;
+        let stored: usize = blocks.iter().map(|block| block.len().min(PAGE)).sum();
+        let ratio = (pages.len() * PAGE) as f64 / stored as f64;
+        let compressed_per_second = best_rate(pages, time, |it| liblz4.compress(it, &mut out))?;
+        let out = &mut out[..PAGE];
+        let decompressed_per_second = best_rate(&blocks, time, |it| liblz4.decompress(it, out))?;
+        Ok(Self { ratio, compressed_per_second, decompressed_per_second })
+    }
+}
+
+/// The most items a second in any run. A run goes over all items at least once.
+fn best_rate<T>(
+    all: &[T],
+    time: Duration,
+    mut work: impl FnMut(&T) -> Option<usize>,
+) -> Result<f64> {
+    let mut best = 0.0;
+    for _ in 0..RUNS {
+        let (began, mut done) = (Instant::now(), 0);
+        while done == 0 || began.elapsed() < time {
+            ensure!(all.iter().all(|item| work(item).is_some()), "liblz4 has failed");
+            done += all.len();
+        }
+        best = f64::max(best, done as f64 / began.elapsed().as_secs_f64());
+    }
+    Ok(best)
+}

@@ -1,0 +1,299 @@
+//! The subcommands that show or change a running daemon and its disks.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf, absolute};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::client::{Daemon, Target, wait_until};
+use super::output::{say, say_json};
+use super::render;
+use crate::api::link::Manner;
+use crate::api::{ErrorCode, Failure, HandOverAction, HandedOver, Reloaded, Request};
+use crate::api::{Resized, Restarted, Saved, Stopped};
+use crate::config::DiskConfig;
+use crate::disk::Process;
+use crate::export::vhost::Client;
+use crate::server::{GuestNote, Replacement};
+use crate::sys::claim::is_claimed;
+use crate::sys::open_without_waiting;
+use crate::sys::process::open_without_reading;
+use crate::sys::systemd::Manager;
+use crate::text::quote::{abridged, quoted, shown};
+use crate::text::size::Size;
+
+/// How long a daemon whose disks are wiped may take to exit.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Front ends that reconnect try at least every few seconds.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct View {
+    #[command(flatten)]
+    target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl View {
+    /// Prints the daemon's reply, with only the named disk in its list at the JSON pointer `disks`.
+    /// The reply stays untyped so that `--json` also prints fields that this release does not know.
+    fn show<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        disks: &str,
+        render: fn(T) -> String,
+    ) -> Result<()> {
+        let mut reply: Value = self.target.daemon.ask(request)?;
+        let disks = reply.pointer_mut(disks).and_then(Value::as_array_mut);
+        if let (Some(name), Some(disks)) = (&self.target.disk, disks) {
+            disks.retain(|disk| disk["name"] == name.as_str());
+            ensure!(!disks.is_empty(), "there is no disk {}", quoted(name));
+        }
+        if self.json { say_json(&reply) } else { Ok(T::deserialize(reply).map(render).map(say)?) }
+    }
+}
+
+pub fn status(view: &View) -> Result<()> {
+    view.show(&Request::Status {}, "/disks", render::status)
+}
+
+pub fn list(view: &View) -> Result<()> {
+    view.show(&Request::List {}, "", render::list)
+}
+
+/// Many programs take `-` for standard output, so nobody means a file by it.
+pub fn check_not_standard_output(image: Option<&Path>) -> Result<()> {
+    ensure!(
+        image.is_none_or(|path| path.as_os_str() != "-"),
+        "an image cannot go to standard output, since it is not written in order: name a file (./- \
+         for one of that name)"
+    );
+    Ok(())
+}
+
+pub fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<()> {
+    check_not_standard_output(disk.save_on_exit.as_deref())?;
+    disk.anchor(&std::env::current_dir()?);
+    disk.warnings().iter().for_each(|warning| log::warn!("{warning}"));
+    let (mut image, mut note) = (None, None);
+    // The file of --save-on-exit is the daemon's own, and need not exist yet.
+    if let Some(path) = disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit)
+        && daemon.needs_attached(path)?
+    {
+        let failed = || format!("cannot load {}", shown(path));
+        image = Some(open_without_waiting(path).with_context(failed)?);
+        note = GuestNote::beside(path).with_context(failed)?;
+    }
+    let request = Request::Add { disk, owner: None, attached: image.is_some(), note };
+    let status = daemon.ask_with(&request, image.as_ref().map(AsFd::as_fd))?;
+    say(render::introduction(&[status]));
+    Ok(())
+}
+
+pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<()> {
+    check_not_standard_output(Some(file))?;
+    let path = absolute(file)?;
+    // Only the daemon can tell whether it is this disk that has the file for --save-on-exit.
+    let attached = !is_claimed(&path) && daemon.needs_attached(&path)?;
+    let new_image = attached.then(|| Replacement::begin(&path)).transpose()?;
+    let request = Request::Save { disk, file: path, attached };
+    let saved: Saved = daemon.ask_with(&request, new_image.as_ref().map(AsFd::as_fd))?;
+    if let Some(image) = new_image {
+        image.commit(saved.guest, saved.block_size)?;
+    }
+    say(format!("Saved {}.", shown(file)));
+    Ok(())
+}
+
+pub fn remove(Target { daemon, disk }: Target, name: Option<String>, force: bool) -> Result<()> {
+    let name = name.or(disk).context("say which disk to remove, with --disk")?;
+    daemon.check_is_unambiguous(Some(&name))?;
+    daemon.tell(&Request::Remove { disk: name.clone(), force, owner: None })?;
+    say(format!("Removed {name}."));
+    Ok(())
+}
+
+pub fn wipe(Target { daemon, disk }: Target, force: bool) -> Result<()> {
+    daemon.check_is_unambiguous(disk.as_deref())?;
+    daemon.tell(&Request::Wipe { disk, force }).map(|()| say("Wiped."))
+}
+
+pub fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<()> {
+    if !cancel {
+        let announced = daemon.tell(&Request::HandOver { disk, action: HandOverAction::Announce });
+        return announced.map(|()| say("The disk is kept for its guest, until that is back."));
+    }
+    daemon.check_is_unambiguous(disk.as_deref())?;
+    let request = Request::HandOver { disk, action: HandOverAction::Cancel };
+    say(match daemon.ask::<HandedOver>(&request)?.was_wiped {
+        true => "Wiped, since the disk has --wipe-on-disconnect and its guest has left.",
+        false => "No hand-over or mirror is pending now. The disk's contents are unchanged.",
+    });
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct Limit {
+    /// Requests a second; 0 is no limit
+    #[arg(long, value_name = "N")]
+    max_iops: Option<u64>,
+    /// Bytes a second; 0 is no limit
+    #[arg(long, value_name = "SIZE")]
+    max_bandwidth: Option<Size>,
+    /// Raise the most memory that a thin or compressed disk may take
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<Size>,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn limit(Limit { max_iops, max_bandwidth, memory_limit, target }: Limit) -> Result<()> {
+    let request = Request::Limit { disk: target.disk, max_iops, max_bandwidth, memory_limit };
+    let limits = render::limits(target.daemon.ask(&request)?);
+    let memory = memory_limit.map(|size| format!("The disk may take {size} of memory."));
+    say(format!("Limits: {limits}. {}", memory.unwrap_or_default()));
+    Ok(())
+}
+
+pub fn resize(Target { daemon, disk }: Target, size: Size) -> Result<()> {
+    let Resized { disk: name, .. } = daemon.ask(&Request::Resize { disk, size })?;
+    say(format!("'{name}' has {size}. What the guest keeps on it has to be grown there."));
+    Ok(())
+}
+
+pub fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result<ExitCode> {
+    let config = config.map(absolute).transpose()?;
+    let file = match &config {
+        Some(path) if daemon.needs_attached(path)? => Some(File::open(path).context(shown(path))?),
+        _ => None,
+    };
+    let request = Request::Reload { config, attached: file.is_some(), dry_run };
+    let Reloaded { applied, not_applied, failed } =
+        daemon.ask_with(&request, file.as_ref().map(AsFd::as_fd))?;
+    let done = if dry_run { "To do" } else { "Done" };
+    let mut text = String::new();
+    for (label, lines) in [(done, &applied), ("Not applied", &not_applied), ("FAILED", &failed)] {
+        text.extend(lines.iter().map(|line| format!("{label}: {}\n", abridged(line, 1000))));
+    }
+    say(if text.is_empty() { "The daemon runs as the file says." } else { &text });
+    Ok(if failed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Returns once the daemon has gone, so that the next daemon can have its sockets.
+pub fn stop(daemon: &Daemon, discard: bool) -> Result<()> {
+    daemon.check_is_unambiguous(None)?;
+    let Stopped { pid } = daemon.ask(&Request::Stop { discard })?;
+    // In another process namespace, the id is not the daemon's.
+    let process = Process::with_id(pid).filter(|it| it.started.is_some());
+    wait_until(EXIT_TIMEOUT, || process.is_none_or(|it| it.has_ended()));
+    say("Stopped.");
+    Ok(())
+}
+
+/// The units' `ExecStop`. It tells the daemon what the signal that follows means, since systemd
+/// sends the same one for a restart, a stop and the host's shutdown.
+///
+/// Prints `restart` if the disks are going to stay, and otherwise `stop`.
+pub fn expect_stop(daemon: &Daemon, unit: &str, is_user_unit: bool) -> Result<()> {
+    let manager = if is_user_unit { Manager::User } else { Manager::System };
+    // The runtime folder ends with its manager, and takes the key of any stowed disks with it.
+    let manner =
+        if manager.is_shutting_down() || (is_user_unit && Manager::System.is_shutting_down()) {
+            Manner::Discard
+        } else if manager.is_restarting(unit) {
+            Manner::Detach
+        } else {
+            Manner::Stow
+        };
+    // systemd also runs this after the daemon has ended, and restarts a daemon that was killed.
+    let is_running = std::env::var_os("MAINPID").is_some();
+    let was_killed = !is_running && std::env::var("SERVICE_RESULT").is_ok_and(|it| it != "success");
+    let disks_stay = manner == Manner::Detach || (was_killed && manner != Manner::Discard);
+    say(if disks_stay { "restart" } else { "stop" });
+    if is_running { daemon.tell(&Request::ExpectStop { manner }) } else { Ok(()) }
+}
+
+/// It is the command that sees whether the front ends have reconnected, rather than the daemon, so
+/// that this works under a parent of any release.
+pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<()> {
+    let binary = binary.map(absolute).transpose()?;
+    let mut missing = front_ends(&daemon);
+    let file = match &binary {
+        Some(path) if daemon.needs_attached(path)? => {
+            Some(open_without_reading(path).context(format!("cannot open {}", shown(path)))?)
+        }
+        _ => None,
+    };
+    let request = |attached| Request::Restart { binary: binary.clone(), attached };
+    let mut outcome = daemon.ask_with(&request(file.is_some()), file.as_ref().map(AsFd::as_fd));
+    // Only an earlier release sends no error code, and a parent of version 0.1 takes no file.
+    let failure = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Failure>());
+    if binary.is_some() && failure.is_some_and(|it| it.code.is_none()) {
+        log::debug!("an earlier release has refused, so it is asked again with no file attached");
+        outcome = daemon.ask(&request(false));
+    }
+    let new: Restarted = outcome?;
+    // The new settings may have moved the control socket.
+    if let Some(path) = new.control.filter(|_| daemon.socket().is_ok_and(|old| !old.exists())) {
+        daemon = Daemon::at(path);
+    }
+    match new.not_applied {
+        Some(why) => log::warn!("the config file is not applied: {why}"),
+        None => warn_if_the_config_differs(&daemon),
+    }
+    let mut text = format!("Version {} serves, as process {}.", new.version, new.pid);
+    if new.parent_pid.is_none() {
+        text += " Its parent stays at an earlier version until the daemon's next start.";
+    }
+    wait_until(RECONNECT_TIMEOUT, || {
+        for (disk, client) in front_ends(&daemon) {
+            missing.retain(|(its_disk, it)| *its_disk != disk || it.pid != client.pid);
+        }
+        missing.is_empty()
+    });
+    if !missing.is_empty() {
+        text += &format!(
+            "\nA front end has not come back: {}. Its data is kept, but a guest that does not \
+             reconnect gets the disk again only when it is plugged in anew.",
+            missing.iter().map(|(disk, it)| format!("{} on disk '{disk}'", it.who())).join(", ")
+        );
+    }
+    say(text);
+    Ok(())
+}
+
+/// The connected front ends, each with its disk's name.
+fn front_ends(daemon: &Daemon) -> Vec<(String, Client)> {
+    /// What every release says of a disk.
+    #[derive(Deserialize)]
+    struct Listed {
+        name: String,
+        client: Option<Client>,
+    }
+    // In a crash loop no process answers, and a restart may be the cure.
+    let disks: Vec<Listed> = daemon.ask(&Request::List {}).unwrap_or_default();
+    disks.into_iter().filter_map(|disk| Some((disk.name, disk.client?))).collect()
+}
+
+/// People expect a restart to apply all of the file.
+fn warn_if_the_config_differs(daemon: &Daemon) {
+    let request = Request::Reload { config: None, attached: false, dry_run: true };
+    match daemon.ask::<Reloaded>(&request) {
+        Ok(difference) if difference.applied.is_empty() && difference.not_applied.is_empty() => {}
+        Ok(_) => log::warn!(
+            "the config file differs from what is running, and a restart does not change disks: \
+             `vhost-user-vram reload` does"
+        ),
+        Err(error) if ErrorCode::of(&error) == ErrorCode::NoConfigFile => {}
+        Err(error) => log::warn!("the config file would not load: {error:#}"),
+    }
+}
