@@ -1,9 +1,9 @@
 //! What commands need to talk to a running daemon: finding its control socket, sending requests,
 //! attaching files, and cancelling on a signal.
 
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, File};
 use std::io::ErrorKind;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,9 @@ pub const SERVICE: &str = "/run/vhost-user-vram/control.sock";
 pub const HOST_SERVICE: &str = "/run/vhost-user-vram-host/control.sock";
 const FILE: &str = "control.sock";
 
-#[derive(Default, clap::Args)]
+type Opener<F> = fn(&Path) -> Result<F>;
+
+#[derive(clap::Args)]
 pub struct Daemon {
     /// The daemon's control socket [default: $VHOST_USER_VRAM_CONTROL, your own daemon's, or the
     /// service's]
@@ -60,7 +62,7 @@ impl Target {
 
 impl Daemon {
     pub fn at(control: PathBuf) -> Self {
-        Self { control: Some(control), ..Self::default() }
+        Self { control: Some(control), found: OnceLock::new() }
     }
 
     fn named_socket(&self) -> Option<PathBuf> {
@@ -87,16 +89,16 @@ impl Daemon {
     }
 
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        self.ask_with(request, None)
+        self.ask_with(request, None::<File>)
     }
 
     /// Sends `file` with a request that says that its file is attached.
     pub fn ask_with<T: DeserializeOwned>(
         &self,
         request: &Request,
-        file: Option<BorrowedFd<'_>>,
+        file: Option<impl AsFd>,
     ) -> Result<T> {
-        let mut progress = Progress::default();
+        let (file, mut progress) = (file.as_ref().map(AsFd::as_fd), Progress::default());
         Call { path: self.socket()?, request, files: file.as_slice(), is_cancelled: &|| false }
             .make(|done, total| progress.show(done, total))
     }
@@ -137,11 +139,12 @@ impl Daemon {
         Ok(())
     }
 
-    /// Whether this process should open the absolute `path` and attach it to a request.
+    /// Opens the absolute `path` for a request to attach, unless the daemon is to open it itself.
     ///
     /// In a folder of its own the daemon needs no help, and a file that it saves there stays its
     /// own. It could also plant a link there, to borrow our rights.
-    pub fn needs_attached(&self, path: &Path) -> Result<bool> {
+    pub fn attach<F>(&self, path: Option<&Path>, open: Opener<F>) -> Result<Option<F>> {
+        let Some(path) = path else { return Ok(None) };
         let us = geteuid().as_raw();
         let daemons_user = self.socket()?.metadata().map_or(us, |socket| socket.uid());
         let mut is_daemons = false;
@@ -156,7 +159,7 @@ impl Daemon {
             );
         }
         log::debug!("{} is in a folder of the daemon's user: {is_daemons}", shown(path));
-        Ok(!is_daemons)
+        (!is_daemons).then(|| open(path)).transpose()
     }
 }
 

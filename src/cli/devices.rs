@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::output::{say, say_json, size, table};
+use super::output::{size, table};
 use crate::device::{Api, Class, Info, Spec, catalog};
 use crate::transfer::Pool;
 
@@ -49,7 +49,7 @@ fn examine(info: &Info) -> Entry {
     }
 }
 
-pub fn run(json: bool) -> Result<()> {
+pub fn run(json: bool) -> Result<String> {
     let mut devices = Vec::new();
     // Why each missing API is missing.
     let mut missing = Vec::new();
@@ -71,7 +71,7 @@ pub fn run(json: bool) -> Result<()> {
         entry.auto = auto.devices.contains(&entry.spec);
     }
     if json {
-        return say_json(&Listing { devices, missing });
+        return Ok(serde_json::to_string_pretty(&Listing { devices, missing })?);
     }
     let row = |entry: Entry| {
         [
@@ -86,6 +86,5 @@ pub fn run(json: bool) -> Result<()> {
     };
     let table = table("SPEC|PCI|TOTAL|FREE|LARGEST|IN A CRASH|NAME", devices.into_iter().map(row));
     let legend = "* taken by --device auto. Rows with one PCI address are one card.";
-    say(format!("{table}\n{legend}\n{}", missing.join("\n")));
-    Ok(())
+    Ok(format!("{table}\n{legend}\n{}", missing.join("\n")))
 }

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
+use std::thread;
 use std::time::Duration;
 
 use env_filter::Filter;
@@ -105,8 +106,7 @@ impl log::Log for Logger {
         };
         // A process must have only one thread while it confines itself or takes its inheritance.
         // So a debug line on the main thread never starts the writer.
-        let may_start =
-            record.level() <= Level::Info || std::thread::current().name() != Some("main");
+        let may_start = record.level() <= Level::Info || thread::current().name() != Some("main");
         let writer = if may_start { Some(WRITER.get_or_init(start_writer)) } else { WRITER.get() };
         let Some(Some(writer)) = writer else { return write_if_room(&line) };
         let (done, written) = sync_channel(0);

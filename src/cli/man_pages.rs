@@ -173,7 +173,7 @@ mod tests {
     use clap::{CommandFactory, Parser};
 
     use super::*;
-    use crate::cli::args::Cli;
+    use crate::cli::Cli;
     use crate::config::Config;
 
     #[test]

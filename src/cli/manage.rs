@@ -1,7 +1,6 @@
 //! The subcommands that show or change a running daemon and its disks.
 
 use std::fs::File;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf, absolute};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -13,11 +12,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::client::{Daemon, Target, wait_until};
-use super::output::{say, say_json};
+use super::output::say;
 use super::render;
 use crate::api::link::Manner;
-use crate::api::{ErrorCode, Failure, HandOverAction, HandedOver, Reloaded, Request};
-use crate::api::{Resized, Restarted, Saved, Stopped};
+use crate::api::{self, ErrorCode, Failure, HandOverAction, HandedOver, Reloaded, Request};
 use crate::config::DiskConfig;
 use crate::disk::Process;
 use crate::export::vhost::Client;
@@ -43,31 +41,25 @@ pub struct View {
     json: bool,
 }
 
+pub fn status(view: &View) -> Result<String> {
+    view.show(&Request::Status {}, render::status)
+}
+
+pub fn list(view: &View) -> Result<String> {
+    view.show(&Request::List {}, render::list)
+}
+
 impl View {
-    /// Prints the daemon's reply, with only the named disk in its list at the JSON pointer `disks`.
-    /// The reply stays untyped so that `--json` also prints fields that this release does not know.
-    fn show<T: DeserializeOwned>(
-        &self,
-        request: &Request,
-        disks: &str,
-        render: fn(T) -> String,
-    ) -> Result<()> {
-        let mut reply: Value = self.target.daemon.ask(request)?;
-        let disks = reply.pointer_mut(disks).and_then(Value::as_array_mut);
-        if let (Some(name), Some(disks)) = (&self.target.disk, disks) {
+    /// The reply stays untyped at first, so that `--json` has even fields that this release lacks.
+    fn show<T: DeserializeOwned>(&self, query: &Request, text: fn(T) -> String) -> Result<String> {
+        let mut reply: Value = self.target.daemon.ask(query)?;
+        let disks = if reply.is_array() { &mut reply } else { &mut reply["disks"] };
+        if let (Some(name), Some(disks)) = (&self.target.disk, disks.as_array_mut()) {
             disks.retain(|disk| disk["name"] == name.as_str());
             ensure!(!disks.is_empty(), "there is no disk {}", quoted(name));
         }
-        if self.json { say_json(&reply) } else { Ok(T::deserialize(reply).map(render).map(say)?) }
+        Ok(if self.json { format!("{reply:#}") } else { text(T::deserialize(reply)?) })
     }
-}
-
-pub fn status(view: &View) -> Result<()> {
-    view.show(&Request::Status {}, "/disks", render::status)
-}
-
-pub fn list(view: &View) -> Result<()> {
-    view.show(&Request::List {}, "", render::list)
 }
 
 /// Many programs take `-` for standard output, so nobody means a file by it.
@@ -80,65 +72,64 @@ pub fn check_not_standard_output(image: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-pub fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<()> {
+pub fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
     check_not_standard_output(disk.save_on_exit.as_deref())?;
     disk.anchor(&std::env::current_dir()?);
     disk.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-    let (mut image, mut note) = (None, None);
     // The file of --save-on-exit is the daemon's own, and need not exist yet.
-    if let Some(path) = disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit)
-        && daemon.needs_attached(path)?
-    {
+    let load = disk.load.as_deref().filter(|_| disk.load != disk.save_on_exit);
+    let open = |path: &Path| {
         let failed = || format!("cannot load {}", shown(path));
-        image = Some(open_without_waiting(path).with_context(failed)?);
-        note = GuestNote::beside(path).with_context(failed)?;
-    }
-    let request = Request::Add { disk, owner: None, attached: image.is_some(), note };
-    let status = daemon.ask_with(&request, image.as_ref().map(AsFd::as_fd))?;
-    say(render::introduction(&[status]));
-    Ok(())
+        let image = open_without_waiting(path).with_context(failed)?;
+        Ok((image, GuestNote::beside(path).with_context(failed)?))
+    };
+    let (image, note) = daemon.attach(load, open)?.unzip();
+    let (attached, note) = (image.is_some(), note.flatten());
+    let status =
+        daemon.ask_with(&Request::Add { disk, owner: None, attached, note }, image.as_ref())?;
+    Ok(render::introduction(&[status]))
 }
 
-pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<()> {
+pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
     check_not_standard_output(Some(file))?;
     let path = absolute(file)?;
     // Only the daemon can tell whether it is this disk that has the file for --save-on-exit.
-    let attached = !is_claimed(&path) && daemon.needs_attached(&path)?;
-    let new_image = attached.then(|| Replacement::begin(&path)).transpose()?;
-    let request = Request::Save { disk, file: path, attached };
-    let saved: Saved = daemon.ask_with(&request, new_image.as_ref().map(AsFd::as_fd))?;
+    let new_image = daemon.attach(Some(&*path).filter(|it| !is_claimed(it)), Replacement::begin)?;
+    let request = Request::Save { disk, file: path, attached: new_image.is_some() };
+    let saved: api::Saved = daemon.ask_with(&request, new_image.as_ref())?;
     if let Some(image) = new_image {
         image.commit(saved.guest, saved.block_size)?;
     }
-    say(format!("Saved {}.", shown(file)));
-    Ok(())
+    Ok(format!("Saved {}.", shown(file)))
 }
 
-pub fn remove(Target { daemon, disk }: Target, name: Option<String>, force: bool) -> Result<()> {
+pub fn remove(
+    Target { daemon, disk }: Target,
+    name: Option<String>,
+    force: bool,
+) -> Result<String> {
     let name = name.or(disk).context("say which disk to remove, with --disk")?;
     daemon.check_is_unambiguous(Some(&name))?;
     daemon.tell(&Request::Remove { disk: name.clone(), force, owner: None })?;
-    say(format!("Removed {name}."));
-    Ok(())
+    Ok(format!("Removed {name}."))
 }
 
-pub fn wipe(Target { daemon, disk }: Target, force: bool) -> Result<()> {
+pub fn wipe(Target { daemon, disk }: Target, force: bool) -> Result<String> {
     daemon.check_is_unambiguous(disk.as_deref())?;
-    daemon.tell(&Request::Wipe { disk, force }).map(|()| say("Wiped."))
+    daemon.tell(&Request::Wipe { disk, force }).map(|()| "Wiped.".into())
 }
 
-pub fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<()> {
+pub fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<String> {
     if !cancel {
         let announced = daemon.tell(&Request::HandOver { disk, action: HandOverAction::Announce });
-        return announced.map(|()| say("The disk is kept for its guest, until that is back."));
+        return announced.map(|()| "The disk is kept for its guest, until that is back.".into());
     }
     daemon.check_is_unambiguous(disk.as_deref())?;
     let request = Request::HandOver { disk, action: HandOverAction::Cancel };
-    say(match daemon.ask::<HandedOver>(&request)?.was_wiped {
+    Ok(String::from(match daemon.ask::<HandedOver>(&request)?.was_wiped {
         true => "Wiped, since the disk has --wipe-on-disconnect and its guest has left.",
         false => "No hand-over or mirror is pending now. The disk's contents are unchanged.",
-    });
-    Ok(())
+    }))
 }
 
 #[derive(clap::Args)]
@@ -156,29 +147,23 @@ pub struct Limit {
     target: Target,
 }
 
-pub fn limit(Limit { max_iops, max_bandwidth, memory_limit, target }: Limit) -> Result<()> {
+pub fn limit(Limit { max_iops, max_bandwidth, memory_limit, target }: Limit) -> Result<String> {
     let request = Request::Limit { disk: target.disk, max_iops, max_bandwidth, memory_limit };
     let limits = render::limits(target.daemon.ask(&request)?);
     let memory = memory_limit.map(|size| format!("The disk may take {size} of memory."));
-    say(format!("Limits: {limits}. {}", memory.unwrap_or_default()));
-    Ok(())
+    Ok(format!("Limits: {limits}. {}", memory.unwrap_or_default()))
 }
 
-pub fn resize(Target { daemon, disk }: Target, size: Size) -> Result<()> {
-    let Resized { disk: name, .. } = daemon.ask(&Request::Resize { disk, size })?;
-    say(format!("'{name}' has {size}. What the guest keeps on it has to be grown there."));
-    Ok(())
+pub fn resize(Target { daemon, disk }: Target, size: Size) -> Result<String> {
+    let api::Resized { disk: name, .. } = daemon.ask(&Request::Resize { disk, size })?;
+    Ok(format!("'{name}' has {size}. What the guest keeps on it has to be grown there."))
 }
 
 pub fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result<ExitCode> {
     let config = config.map(absolute).transpose()?;
-    let file = match &config {
-        Some(path) if daemon.needs_attached(path)? => Some(File::open(path).context(shown(path))?),
-        _ => None,
-    };
+    let file = daemon.attach(config.as_deref(), |path| File::open(path).context(shown(path)))?;
     let request = Request::Reload { config, attached: file.is_some(), dry_run };
-    let Reloaded { applied, not_applied, failed } =
-        daemon.ask_with(&request, file.as_ref().map(AsFd::as_fd))?;
+    let Reloaded { applied, not_applied, failed } = daemon.ask_with(&request, file.as_ref())?;
     let done = if dry_run { "To do" } else { "Done" };
     let mut text = String::new();
     for (label, lines) in [(done, &applied), ("Not applied", &not_applied), ("FAILED", &failed)] {
@@ -189,14 +174,13 @@ pub fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result
 }
 
 /// Returns once the daemon has gone, so that the next daemon can have its sockets.
-pub fn stop(daemon: &Daemon, discard: bool) -> Result<()> {
+pub fn stop(daemon: &Daemon, discard: bool) -> Result<String> {
     daemon.check_is_unambiguous(None)?;
-    let Stopped { pid } = daemon.ask(&Request::Stop { discard })?;
+    let api::Stopped { pid } = daemon.ask(&Request::Stop { discard })?;
     // In another process namespace, the id is not the daemon's.
     let process = Process::with_id(pid).filter(|it| it.started.is_some());
     wait_until(EXIT_TIMEOUT, || process.is_none_or(|it| it.has_ended()));
-    say("Stopped.");
-    Ok(())
+    Ok("Stopped.".into())
 }
 
 /// The units' `ExecStop`. It tells the daemon what the signal that follows means, since systemd
@@ -206,14 +190,14 @@ pub fn stop(daemon: &Daemon, discard: bool) -> Result<()> {
 pub fn expect_stop(daemon: &Daemon, unit: &str, is_user_unit: bool) -> Result<()> {
     let manager = if is_user_unit { Manager::User } else { Manager::System };
     // The runtime folder ends with its manager, and takes the key of any stowed disks with it.
-    let manner =
-        if manager.is_shutting_down() || (is_user_unit && Manager::System.is_shutting_down()) {
-            Manner::Discard
-        } else if manager.is_restarting(unit) {
-            Manner::Detach
-        } else {
-            Manner::Stow
-        };
+    let mut managers = [manager].into_iter().chain(is_user_unit.then_some(Manager::System));
+    let manner = if managers.any(Manager::is_shutting_down) {
+        Manner::Discard
+    } else if manager.is_restarting(unit) {
+        Manner::Detach
+    } else {
+        Manner::Stow
+    };
     // systemd also runs this after the daemon has ended, and restarts a daemon that was killed.
     let is_running = std::env::var_os("MAINPID").is_some();
     let was_killed = !is_running && std::env::var("SERVICE_RESULT").is_ok_and(|it| it != "success");
@@ -224,24 +208,20 @@ pub fn expect_stop(daemon: &Daemon, unit: &str, is_user_unit: bool) -> Result<()
 
 /// It is the command that sees whether the front ends have reconnected, rather than the daemon, so
 /// that this works under a parent of any release.
-pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<()> {
+pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<String> {
     let binary = binary.map(absolute).transpose()?;
     let mut missing = front_ends(&daemon);
-    let file = match &binary {
-        Some(path) if daemon.needs_attached(path)? => {
-            Some(open_without_reading(path).context(format!("cannot open {}", shown(path)))?)
-        }
-        _ => None,
-    };
+    let open = |it: &Path| open_without_reading(it).context(format!("cannot open {}", shown(it)));
+    let file = daemon.attach(binary.as_deref(), open)?;
     let request = |attached| Request::Restart { binary: binary.clone(), attached };
-    let mut outcome = daemon.ask_with(&request(file.is_some()), file.as_ref().map(AsFd::as_fd));
+    let mut outcome = daemon.ask_with(&request(file.is_some()), file.as_ref());
     // Only an earlier release sends no error code, and a parent of version 0.1 takes no file.
     let failure = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Failure>());
     if binary.is_some() && failure.is_some_and(|it| it.code.is_none()) {
         log::debug!("an earlier release has refused, so it is asked again with no file attached");
         outcome = daemon.ask(&request(false));
     }
-    let new: Restarted = outcome?;
+    let new: api::Restarted = outcome?;
     // The new settings may have moved the control socket.
     if let Some(path) = new.control.filter(|_| daemon.socket().is_ok_and(|old| !old.exists())) {
         daemon = Daemon::at(path);
@@ -267,8 +247,7 @@ pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<()> {
             missing.iter().map(|(disk, it)| format!("{} on disk '{disk}'", it.who())).join(", ")
         );
     }
-    say(text);
-    Ok(())
+    Ok(text)
 }
 
 /// The connected front ends, each with its disk's name.

@@ -72,15 +72,14 @@ pub fn receive(Receive { wait, force, target }: Receive) -> Result<ExitCode> {
     Ok(TRY_AGAIN.into())
 }
 
-pub fn mirror(options: &Mirror) -> Result<()> {
+pub fn mirror(options: &Mirror) -> Result<String> {
     let target = &options.target;
     // A mistake on this side should be told before the transport asks for a password.
     target.daemon.tell(&Request::List {})?;
     let signals = Signals::catch()?;
     say("Waiting for the destination.");
     let Err(mut error) = mirror_to_the_end(options, &signals) else {
-        say("The destination has the whole disk, and no guest is using it here.");
-        return Ok(());
+        return Ok("The destination has the whole disk, and no guest is using it here.".into());
     };
     // Ctrl-C reaches the transport too, so the daemon may have seen only a broken pipe. SIGHUP
     // means that the terminal has gone, which is an accident and no wish to cancel.

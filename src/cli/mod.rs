@@ -1,9 +1,8 @@
 //! The command line, and everything that the user reads.
 //!
-//! A new subcommand is a variant of `args::Command`, an arm of [`run`], and an example in
+//! A new subcommand is a variant of [`Command`], an arm of [`run`], and an example in
 //! `man_pages`.
 
-mod args;
 mod bench;
 mod client;
 mod devices;
@@ -23,15 +22,188 @@ mod snippet;
 mod top;
 mod vm_hooks;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use self::args::{Cli, Command};
+use self::client::{Daemon, Target};
 use self::output::say;
+use crate::config::DiskConfig;
+use crate::device::Spec;
 use crate::server::startup;
 use crate::supervisor::{self, Inheritance, standby};
+use crate::text::size::Size;
+
+const EXAMPLE: &str =
+    "Example: vhost-user-vram --swap --size 4G --socket-path $XDG_RUNTIME_DIR/vram.sock";
+
+/// Gives a virtual machine a disk kept in GPU memory, over vhost-user-blk
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
+#[command(max_term_width = 100, after_help = EXAMPLE)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    serve: serve::Serve,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the devices that can hold a disk
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Measure a daemon through its socket, beside the driver's own figures
+    Bench(bench::Options),
+    /// Prove in half a minute that a card keeps data, before you trust swap to it
+    Selftest(selftest::Options),
+    /// Show each disk, device and queue
+    Status(manage::View),
+    /// Watch the disks live
+    Top(Daemon),
+    /// List the disks
+    List(manage::View),
+    /// Add a disk to a running daemon
+    Add {
+        #[command(flatten)]
+        daemon: Daemon,
+        #[command(flatten)]
+        disk: Box<DiskConfig>,
+    },
+    /// Wipe a disk and free its memory
+    Remove {
+        /// The same as --disk
+        #[arg(conflicts_with = "disk", required_unless_present = "disk")]
+        name: Option<String>,
+        /// Even if a guest or a mirror needs its data
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Move live data from one device to another; Ctrl-C cancels safely
+    Move {
+        /// The device to empty; auto means every GPU
+        #[arg(long, value_name = "SPEC")]
+        from: Spec,
+        /// The device to fill
+        #[arg(long, value_name = "SPEC")]
+        to: Spec,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Move all data off the GPUs until `unpark`, or while a command runs
+    Park(relocate::Park),
+    /// Move parked data back, unless something else still wants it parked
+    Unpark {
+        /// The name that `park` was given [default: user]
+        #[arg(long, value_name = "NAME")]
+        hold: Option<String>,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Write a point-in-time raw image
+    Save {
+        /// The image. An old file is replaced only by a whole new one
+        file: PathBuf,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Keep a copy of a disk in another daemon, until its guest has migrated there
+    Mirror(migrate::Mirror),
+    /// Fill a disk with the contents that `mirror` sends to standard input
+    Receive(migrate::Receive),
+    /// Say that a guest is about to be saved or handed over, so that its disk is kept for it
+    HandOver {
+        /// Stop keeping the disk for an absent guest or an unfinished mirror. If the guest has left
+        /// a disk with --wipe-on-disconnect, this wipes it
+        #[arg(long)]
+        cancel: bool,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Blank a disk whose data nobody needs
+    Wipe {
+        /// Even if a guest or a mirror needs its data
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Show or change a disk's limits
+    Limit(manage::Limit),
+    /// Grow a disk, also while a guest is using it
+    Resize {
+        /// The new size, like 8G
+        #[arg(long)]
+        size: Size,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Apply the config file: new disks, limits and growth, and nothing that destroys data
+    Reload {
+        /// Read this file [default: the one that the daemon was started with]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// End the daemon, unless a guest needs a disk that would not be saved
+    Stop {
+        /// End it anyway, and even if a save fails
+        #[arg(long)]
+        discard: bool,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Run the binary now installed, and apply the config's top keys, keeping disks and connections
+    Restart {
+        /// Use this binary instead
+        #[arg(long, value_name = "FILE")]
+        binary: Option<PathBuf>,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Print what to paste to attach a disk to a VM
+    Snippet(snippet::Options),
+    /// Delete the host disks of daemons that were killed, and fail the I/O that waits for them
+    Sweep(serve::Sweep),
+    #[command(hide = true)]
+    Hook(vm_hooks::Options),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages to a folder
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
+    #[command(hide = true)]
+    ExpectStop {
+        unit: String,
+        /// It is a unit of the user's own systemd
+        #[arg(long)]
+        user: bool,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    #[command(hide = true)]
+    Standby,
+    #[command(hide = true)]
+    ServingProcess {
+        #[arg(long)]
+        can_take: Option<u64>,
+        #[arg(long)]
+        needs: Vec<Spec>,
+        calls: Option<i32>,
+        orders: Option<i32>,
+    },
+}
 
 /// Parses the arguments and does what they say. Call it before any thread is started.
 pub fn run_command_line() -> ExitCode {
@@ -55,30 +227,30 @@ fn run(cli: Cli) -> Result<ExitCode> {
         return serve::run(cli.serve).map(|()| ExitCode::SUCCESS);
     };
     match command {
-        Command::Devices { json } => devices::run(json)?,
-        Command::Bench(options) => bench::run(&options)?,
+        Command::Devices { json } => say(devices::run(json)?),
+        Command::Bench(options) => say(bench::run(&options)?),
         Command::Selftest(options) => selftest::run(&options)?,
-        Command::Status(view) => manage::status(&view)?,
+        Command::Status(view) => say(manage::status(&view)?),
         Command::Top(daemon) => top::run(&daemon)?,
-        Command::List(view) => manage::list(&view)?,
-        Command::Add { daemon, disk } => manage::add(&daemon, disk)?,
-        Command::Remove { name, force, target } => manage::remove(target, name, force)?,
-        Command::Move { from, to, target } => relocate::move_between(target, from, to)?,
+        Command::List(view) => say(manage::list(&view)?),
+        Command::Add { daemon, disk } => say(manage::add(&daemon, disk)?),
+        Command::Remove { name, force, target } => say(manage::remove(target, name, force)?),
+        Command::Move { from, to, target } => say(relocate::move_between(target, from, to)?),
         Command::Park(options) => return relocate::park(options),
-        Command::Unpark { hold, target } => relocate::unpark(&target, hold)?,
-        Command::Save { file, target } => manage::save(target, &file)?,
-        Command::Mirror(options) => migrate::mirror(&options)?,
+        Command::Unpark { hold, target } => say(relocate::unpark(&target, hold)?),
+        Command::Save { file, target } => say(manage::save(target, &file)?),
+        Command::Mirror(options) => say(migrate::mirror(&options)?),
         Command::Receive(options) => return migrate::receive(options),
-        Command::HandOver { cancel, target } => manage::hand_over(target, cancel)?,
-        Command::Wipe { force, target } => manage::wipe(target, force)?,
-        Command::Limit(options) => manage::limit(options)?,
-        Command::Resize { size, target } => manage::resize(target, size)?,
+        Command::HandOver { cancel, target } => say(manage::hand_over(target, cancel)?),
+        Command::Wipe { force, target } => say(manage::wipe(target, force)?),
+        Command::Limit(options) => say(manage::limit(options)?),
+        Command::Resize { size, target } => say(manage::resize(target, size)?),
         Command::Reload { config, dry_run, daemon } => {
             return manage::reload(&daemon, config, dry_run);
         }
-        Command::Stop { discard, daemon } => manage::stop(&daemon, discard)?,
-        Command::Restart { binary, daemon } => manage::restart(daemon, binary)?,
-        Command::Snippet(options) => snippet::run(&options)?,
+        Command::Stop { discard, daemon } => say(manage::stop(&daemon, discard)?),
+        Command::Restart { binary, daemon } => say(manage::restart(daemon, binary)?),
+        Command::Snippet(options) => say(snippet::run(&options)?),
         Command::Sweep(options) => serve::sweep(&options)?,
         Command::Hook(options) => vm_hooks::run(options)?,
         Command::Completions { shell } => {

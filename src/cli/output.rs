@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::text::size::Size;
@@ -11,10 +10,6 @@ use crate::text::size::Size;
 /// Prints to standard output. A reader that has left is no reason to panic, or to stop a daemon.
 pub fn say(text: impl AsRef<str>) {
     let _ = writeln!(std::io::stdout(), "{}", text.as_ref().trim_end());
-}
-
-pub fn say_json(value: &impl serde::Serialize) -> Result<()> {
-    Ok(serde_json::to_string_pretty(value).map(say)?)
 }
 
 /// Prints to standard error, whatever the log's level.

@@ -38,9 +38,9 @@ pub struct Park {
     command: Vec<OsString>,
 }
 
-pub fn move_between(Target { daemon, disk }: Target, from: Spec, to: Spec) -> Result<()> {
+pub fn move_between(Target { daemon, disk }: Target, from: Spec, to: Spec) -> Result<String> {
     let request = Request::Move { disk, from: anchored(from)?, to: anchored(to)? };
-    move_data(&daemon, &request, &Signals::catch()?).map(|moved| say(describe(&moved)))
+    move_data(&daemon, &request, &Signals::catch()?).map(|moved| describe(&moved))
 }
 
 /// With a command, this unparks however the command ends, and returns the command's status.
@@ -81,7 +81,7 @@ pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -
 }
 
 /// Fails if no disk has a park request of that name, unless data was waiting to go back anyway.
-pub fn unpark(target: &Target, hold: Option<String>) -> Result<()> {
+pub fn unpark(target: &Target, hold: Option<String>) -> Result<String> {
     let disks = target.disks()?;
     // With no disk to show it, a park request may still stand for the disks to come.
     let is_known = |name| disks.is_empty() || disks.iter().any(|it| it.life.holds.contains(name));
@@ -90,8 +90,7 @@ pub fn unpark(target: &Target, hold: Option<String>) -> Result<()> {
     if let Some(name) = hold.as_ref().filter(|name| moved.bytes == 0 && !is_known(name)) {
         bail!("no disk is parked under the name {}: `status` lists the names", quoted(name));
     }
-    say(describe(&moved));
-    Ok(())
+    Ok(describe(&moved))
 }
 
 fn anchored(mut device: Spec) -> Result<Spec> {

@@ -26,13 +26,16 @@ pub fn introduction(disks: &[DiskStatus]) -> String {
         }
         text += &under_headline(disk, &(lines + &origin_and_limit(disk) + &parking(disk)));
     }
-    match disks.first().map(|disk| disk.block_device.as_ref().map(|device| shown(&device.link))) {
-        Some(Some(link)) => text + &format!("To put a file system on a disk: mkfs.ext4 {link}\n"),
-        Some(None) => {
-            text + "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n"
+    text.extend(disks.first().map(|disk| {
+        match &disk.block_device {
+            Some(it) => format!("To put a file system on a disk: mkfs.ext4 {}\n", shown(&it.link)),
+            None => {
+                "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n"
+                    .into()
+            }
         }
-        None => text,
-    }
+    }));
+    text
 }
 
 pub fn list(disks: Vec<DiskStatus>) -> String {
@@ -48,10 +51,9 @@ pub fn list(disks: Vec<DiskStatus>) -> String {
 }
 
 pub fn status(status: Status) -> String {
-    let Status { version, pid, history, .. } = &status;
-    let mut text =
-        format!("Version {version}, serving process {pid}, {} restarts", history.restarts);
-    text += &history.last_restart.as_ref().map_or("\n".into(), |why| format!(" (last: {why})\n"));
+    let (version, pid, restarts) = (&status.version, status.pid, status.history.restarts);
+    let mut text = format!("Version {version}, serving process {pid}, {restarts} restarts");
+    text += &status.history.last_restart.map_or("\n".into(), |why| format!(" (last: {why})\n"));
     text.extend(status.landlock.map(|state| format!("Landlock: {}\n", landlock(state))));
     if status.stop_deferred {
         text += "STOPPING: a signal has come, so the daemon ends once its guests have gone\n";

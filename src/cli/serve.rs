@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::client::default_sockets;
-use super::output::{say, say_json};
+use super::output::say;
 use super::{manage, render, sleep};
 use crate::api::link::Manner;
 use crate::config::{Config, DiskConfig};
@@ -42,7 +42,7 @@ pub struct Serve {
 }
 
 pub fn run(Serve { config, check, fd, mut disk, mut daemon, .. }: Serve) -> Result<()> {
-    let Inherited { sockets, stored } = Inherited::take(fd)?;
+    let (sockets, stored) = inherit(fd)?;
     let here = std::env::current_dir().unwrap_or_default();
     daemon.anchor(&here);
     if config.is_none() {
@@ -76,7 +76,7 @@ pub fn run(Serve { config, check, fd, mut disk, mut daemon, .. }: Serve) -> Resu
     let lease = config.serves_host().then(Lease::take).transpose()?;
     if check {
         config.check_host()?;
-        return say_json(&config);
+        return Ok(serde_json::to_string_pretty(&config).map(say)?);
     }
     if config.control.is_none() {
         launch.default_controls = default_sockets().unwrap_or_else(|error| {
@@ -97,42 +97,34 @@ pub fn run(Serve { config, check, fd, mut disk, mut daemon, .. }: Serve) -> Resu
     parent.start(&launch, (config, record), sockets, lease, CALLBACKS)
 }
 
-/// The descriptors that the process was started with.
-#[derive(Default)]
-struct Inherited {
-    sockets: Sockets,
-    /// From systemd's descriptor store, by name.
-    stored: Vec<(String, OwnedFd)>,
-}
-
-impl Inherited {
-    /// `sd_notify::listen_fds` will not do here. It sets close-on-exec, which `process::inherit`
-    /// takes as the sign that a descriptor has an owner already.
-    fn take(flag: Option<i32>) -> Result<Self> {
-        let take_socket = |fd: i32| {
-            let socket = process::inherit(fd)?;
-            socket::is_listening(&socket).with_context(|| format!("descriptor {fd}"))?;
-            anyhow::Ok(socket)
-        };
-        let mut inherited = Self::default();
-        inherited.sockets.extend(flag.map(take_socket).transpose()?.map(|socket| (None, socket)));
-        let variable = |name| std::env::var(name).unwrap_or_default();
-        let is_for_us = variable("LISTEN_PID") == std::process::id().to_string();
-        let count = if is_for_us { variable("LISTEN_FDS").parse().unwrap_or(0) } else { 0 };
-        let names = variable("LISTEN_FDNAMES");
-        let names = names.split(':').chain(std::iter::repeat(""));
-        for (fd, name) in (3..).zip(names).take(count).filter(|(fd, _)| Some(*fd) != flag) {
-            if supervisor::is_held_descriptor(name) {
-                inherited.stored.push((name.into(), process::inherit(fd)?));
-                continue;
-            }
-            let socket = take_socket(fd)?;
-            let path =
-                socket::bound_path(&socket).context("systemd passed a socket with no path")?;
-            inherited.sockets.push((Some(path), socket));
+/// Takes the descriptors that the process was started with: the disks' sockets, and by name what
+/// systemd's descriptor store holds.
+///
+/// `sd_notify::listen_fds` will not do here. It sets close-on-exec, which `process::inherit` takes
+/// as the sign that a descriptor has an owner already.
+fn inherit(flag: Option<i32>) -> Result<(Sockets, Vec<(String, OwnedFd)>)> {
+    let take_socket = |fd: i32| {
+        let socket = process::inherit(fd)?;
+        socket::is_listening(&socket).with_context(|| format!("descriptor {fd}"))?;
+        anyhow::Ok(socket)
+    };
+    let (mut sockets, mut stored) = (Sockets::new(), Vec::new());
+    sockets.extend(flag.map(take_socket).transpose()?.map(|socket| (None, socket)));
+    let variable = |name| std::env::var(name).unwrap_or_default();
+    let is_for_us = variable("LISTEN_PID") == std::process::id().to_string();
+    let count = if is_for_us { variable("LISTEN_FDS").parse().unwrap_or(0) } else { 0 };
+    let names = variable("LISTEN_FDNAMES");
+    let names = names.split(':').chain(std::iter::repeat(""));
+    for (fd, name) in (3..).zip(names).take(count).filter(|(fd, _)| Some(*fd) != flag) {
+        if supervisor::is_held_descriptor(name) {
+            stored.push((name.into(), process::inherit(fd)?));
+            continue;
         }
-        Ok(inherited)
+        let socket = take_socket(fd)?;
+        let path = socket::bound_path(&socket).context("systemd passed a socket with no path")?;
+        sockets.push((Some(path), socket));
     }
+    Ok((sockets, stored))
 }
 
 fn announce(disks: Vec<serde_json::Value>) {

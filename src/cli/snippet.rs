@@ -9,7 +9,6 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::client::Target;
-use super::output::say;
 use super::vm_hooks::{self, Settings, Vm, WantedDisk};
 use crate::text::quote::{is_invisible, quoted, shown};
 use crate::text::size::{GIB, MIB, Size};
@@ -69,7 +68,7 @@ fn installed_version() -> Option<QemuVersion> {
     })
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &Options) -> Result<String> {
     let path = std::path::absolute(socket(options)?)?;
     let socket = path.to_str().filter(|text| !text.chars().any(is_invisible));
     let socket = socket.with_context(|| format!("the path {} cannot be pasted", shown(&path)))?;
@@ -99,8 +98,7 @@ pub fn run(options: &Options) -> Result<()> {
             "The path needs its quotes. So paste this, or put `eval` before a command that has $(...)."
         );
     }
-    say(text);
-    Ok(())
+    Ok(text)
 }
 
 fn socket(options: &Options) -> Result<PathBuf> {

@@ -10,10 +10,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::compute_job::{self, ComputeJob};
 use super::load::{Buffers, Client, ONE_PAGE, Work, noise};
-use super::options::Options;
+use super::plan::{Options, most_queues};
 use super::report::Unit::{Bytes, Nanoseconds, PerSecond, Ratio, Share};
 use super::report::{Figure, Measure, RUNS, Report};
-use super::rows::most_queues;
 use super::subject::Subject;
 use crate::device::block::PAGE;
 use crate::device::liblz4::Liblz4;
@@ -100,8 +99,17 @@ impl<'a> Bench<'a> {
         Ok(figures)
     }
 
+    /// With a `memory_limit`, its disk is compressed.
+    fn daemon(&self, size: u64, memory_limit: Option<u64>) -> Result<Subject> {
+        let mut flags = self.options.daemon_flags(Some(Size(size)), &[]);
+        if let Some(limit) = memory_limit {
+            flags.extend(["--compress".into(), format!("--memory-limit={limit}")]);
+        }
+        Subject::start(&flags)
+    }
+
     fn start(&self, size: u64, memory_limit: Option<u64>) -> Result<Disk<'a>> {
-        let subject = Subject::of_size(self.options, size, memory_limit)?;
+        let subject = self.daemon(size, memory_limit)?;
         let client = subject.connect(load(), &self.buffers, self.len)?;
         Ok(Disk { client, subject, options: self.options })
     }
@@ -143,35 +151,30 @@ impl<'a> Bench<'a> {
             let writes =
                 disk.overwrite((3 * self.size).max(4 * limit)).context("the overwrites")?;
             if self.wants(&["writes"]) {
-                figures = under_load("writes", &writes, self.liblz4.compressed_per_second);
+                figures = under_load("writes", &writes, self.liblz4.compressions);
             }
         }
         if self.wants(&["ratio"]) {
             let found = disk.at_rest()?;
             let stored = found.stored_bytes as f64;
-            let (ratio, host) = (stored / found.memory_bytes as f64, found.host_bytes as f64);
+            let ratio = stored / found.memory_bytes as f64;
+            let host = found.host_bytes as f64 / stored;
             let ratio = Figure::new("ratio", "stored for each byte of memory", Ratio, ratio);
             figures.push(ratio.against("liblz4, exact lengths", self.liblz4.ratio));
-            figures.push(Figure::new(
-                "ratio",
-                "host memory, of what is stored",
-                Share,
-                host / stored,
-            ));
+            figures.push(Figure::new("ratio", "host memory, of what is stored", Share, host));
             // Under Vulkan, a card lowers its clock while the disk comes to rest.
             disk.settle()?;
         }
         if self.wants(&["reads"]) {
             let reads = disk.runs(load(), Op::Read).context("the row 'reads'")?;
-            figures.extend(under_load("reads", &reads, self.liblz4.decompressed_per_second));
+            figures.extend(under_load("reads", &reads, self.liblz4.decompressions));
         }
         for (op, plain) in &plain.depth1 {
-            let Measure { op, p50_ns, p99_ns, .. } =
-                disk.runs(ONE_PAGE, *op).context("the row 'depth1'")?;
-            let median = Figure::new("depth1", &format!("median {op}"), Nanoseconds, p50_ns as f64);
-            let p99 = Figure::new("depth1", &format!("p99 {op}"), Nanoseconds, p99_ns as f64);
-            figures.push(median.against(PLAIN, plain.p50_ns as f64));
-            figures.push(p99.against(PLAIN, plain.p99_ns as f64));
+            let ours = disk.runs(ONE_PAGE, *op).context("the row 'depth1'")?;
+            let time =
+                |what, ns| Figure::new("depth1", &format!("{what} {}", ours.op), Nanoseconds, ns);
+            figures.push(time("median", ours.p50_ns as f64).against(PLAIN, plain.p50_ns as f64));
+            figures.push(time("p99", ours.p99_ns as f64).against(PLAIN, plain.p99_ns as f64));
         }
         if let Some(index) = self.cuda_index.filter(|_| self.wants(&["neighbour"])) {
             figures.extend(self.neighbour(&mut disk, index).context("the row 'neighbour'")?);
@@ -204,7 +207,7 @@ impl<'a> Bench<'a> {
     }
 
     fn empty(&self) -> Result<Figure> {
-        let used = |size| Subject::of_size(self.options, size, Some(LEAST_LIMIT))?.resident_bytes();
+        let used = |size| self.daemon(size, Some(LEAST_LIMIT))?.resident_bytes();
         let what = "the daemon's host memory, at 1 TiB";
         let figure = Figure::new("empty", what, Bytes, used(1024 * GIB)? as f64);
         Ok(figure.against("the same at 1 GiB", used(GIB)? as f64))
@@ -321,7 +324,7 @@ fn wait_while_falling(quiet: Duration, figure: impl Fn() -> Result<u64>) -> Resu
 
 /// Up to `most` bytes of the file's pages, shuffled so that any part is like the whole. Same-filled
 /// pages are left out, since they take no memory and would flatter the ratio.
-fn read_pages(path: &Path, most: usize) -> Result<Vec<[u8; PAGE]>> {
+fn read_pages(path: &Path, most: usize) -> Result<Vec<Page>> {
     let (name, mut bytes) = (path.display(), Vec::new());
     let read = File::open(path).and_then(|file| file.take(most as u64).read_to_end(&mut bytes));
     read.context(format!("cannot read {name}"))?;
@@ -335,42 +338,40 @@ fn read_pages(path: &Path, most: usize) -> Result<Vec<[u8; PAGE]>> {
     Ok(pages)
 }
 
+type Page = [u8; PAGE];
+
 /// What one core with liblz4 makes of the pages.
 struct OneCore {
     /// By exact lengths, where a page that does not shrink counts as it is.
     ratio: f64,
-    compressed_per_second: f64,
-    decompressed_per_second: f64,
+    /// Both are in pages a second.
+    compressions: f64,
+    decompressions: f64,
 }
 
 impl OneCore {
-    fn measure(pages: &[[u8; PAGE]], time: Duration) -> Result<Self> {
+    fn measure(pages: &[Page], time: Duration) -> Result<Self> {
         let liblz4 = Liblz4::load()?;
         let mut out = [0; 2 * PAGE];
-        let block =
-            |page: &[u8; PAGE]| liblz4.compress(page, &mut out).map(|len| out[..len].to_vec());
+        let block = |page: &Page| liblz4.compress(page, &mut out).map(|len| out[..len].to_vec());
         let blocks: Option<Vec<_>> = pages.iter().map(block).collect();
         let blocks = blocks.context("liblz4 cannot compress a page")?;
         let stored: usize = blocks.iter().map(|block| block.len().min(PAGE)).sum();
         let ratio = (pages.len() * PAGE) as f64 / stored as f64;
-        let compressed_per_second = best_rate(pages, time, |it| liblz4.compress(it, &mut out))?;
+        let compressions = best_rate(pages, time, |it| liblz4.compress(it, &mut out).is_some())?;
         let out = &mut out[..PAGE];
-        let decompressed_per_second = best_rate(&blocks, time, |it| liblz4.decompress(it, out))?;
-        Ok(Self { ratio, compressed_per_second, decompressed_per_second })
+        let decompressions = best_rate(&blocks, time, |it| liblz4.decompress(it, out).is_some())?;
+        Ok(Self { ratio, compressions, decompressions })
     }
 }
 
 /// The most items a second in any run. A run goes over all items at least once.
-fn best_rate<T>(
-    all: &[T],
-    time: Duration,
-    mut work: impl FnMut(&T) -> Option<usize>,
-) -> Result<f64> {
+fn best_rate<T>(all: &[T], time: Duration, mut work: impl FnMut(&T) -> bool) -> Result<f64> {
     let mut best = 0.0;
     for _ in 0..RUNS {
         let (began, mut done) = (Instant::now(), 0);
         while done == 0 || began.elapsed() < time {
-            ensure!(all.iter().all(|item| work(item).is_some()), "liblz4 has failed");
+            ensure!(all.iter().all(|item| work(item)), "liblz4 has failed");
             done += all.len();
         }
         best = f64::max(best, done as f64 / began.elapsed().as_secs_f64());

@@ -22,7 +22,7 @@ const MAX_DEPTH: usize = 256;
 /// The start of guest memory holds no buffers. Holes are punched there, and fresh pages touched.
 const SPARE: usize = 256 << 20;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Work {
     /// Each request has this many segments of `segment_len` bytes, from all over the buffers.
     pub segments: usize,
@@ -54,9 +54,8 @@ pub const ONE_PAGE: Work = Work {
 pub const FILLING: Work = Work { segment_len: 1 << 20, depth: 8, interrupts: true, ..ONE_PAGE };
 
 /// What happens to guest memory while requests run.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Churn {
-    None,
     /// 100 holes a second, as from a balloon or free page reporting.
     Holes,
     /// First touches of pages without pause, as in a guest that has just booted.
@@ -124,13 +123,13 @@ impl Buffers {
     }
 
     /// Churns the spare pages while `go_on` says so, and then gives them back.
-    pub fn churn(&self, churn: Churn, go_on: impl Fn() -> bool) -> Result<()> {
+    pub fn churn(&self, churn: Option<Churn>, go_on: impl Fn() -> bool) -> Result<()> {
+        let Some(churn) = churn else { return Ok(()) };
         // SAFETY: each offset lies in the spare pages, which are mapped and hold nothing.
         let touch = |offset| unsafe { self.memory.mapping.as_ptr().add(offset).write_volatile(1) };
         let mut next_hole = Instant::now();
         for offset in (0..SPARE).step_by(PAGE).cycle().take_while(|_| go_on()) {
             match churn {
-                Churn::None => return Ok(()),
                 Churn::Holes => {
                     touch(offset);
                     self.memory.punch(offset, PAGE)?;
@@ -158,15 +157,10 @@ pub struct Client {
 
 impl Client {
     /// Starts the queues that `work` needs. Requests use the first `len` bytes of `buffers`.
-    pub fn new(
-        mut connection: Connection,
-        work: Work,
-        buffers: &Buffers,
-        len: usize,
-    ) -> Result<Self> {
-        ensure!(connection.capacity >= MIB, "the disk is smaller than 1 MiB");
-        let queues = connection.start(work.queues, work.interrupts)?;
-        connection.share(&buffers.memory, SPARE + len)?;
+    pub fn new(mut disk: Connection, work: Work, buffers: &Buffers, len: usize) -> Result<Self> {
+        ensure!(disk.capacity >= MIB, "the disk is smaller than 1 MiB");
+        let queues = disk.start(work.queues, work.interrupts)?;
+        disk.share(&buffers.memory, SPARE + len)?;
         let start = buffers.range(0, len).address as usize;
         let queue = |blkio| Queue {
             blkio,
@@ -174,7 +168,7 @@ impl Client {
             rng: fastrand::Rng::new(),
             vectors: vec![Vec::new(); MAX_DEPTH],
         };
-        Ok(Self { queues: queues.into_iter().map(queue).collect(), connection })
+        Ok(Self { queues: queues.into_iter().map(queue).collect(), connection: disk })
     }
 
     /// Writes the whole disk once, on all queues.
@@ -221,7 +215,7 @@ impl Client {
             let mut left = 0..each;
             queue.pump(op, work, |rng, _| left.next().map(|_| rng.u64(..positions) * bytes))
         });
-        // The queues that end last have the back end to themselves, so their own rates would flatter.
+        // The rate is that of the whole run, since the last queues have the back end to themselves.
         Ok(sample?.since(began))
     }
 }

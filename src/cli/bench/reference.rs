@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::load::{Buffers, noise};
-use super::options::Options;
+use super::plan::{Options, most_queues};
 use super::report::{Measure, RUNS, Sample};
-use super::rows::most_queues;
 use crate::device::block::PAGE;
 use crate::device::{Api, Device, DeviceQueue, Engine, ErrorKind, Info, Job, Op, Spec, catalog};
 
@@ -47,18 +46,18 @@ fn baseline(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
         outcome => outcome?,
     }
     let mut run = |op| {
-        let (began, mut latencies_ns) = (Instant::now(), Vec::new());
+        let (began, mut sample) = (Instant::now(), Sample::default());
         let mut last = began;
         while last - began < options.run_time() {
             // SAFETY: the page lies in the allocation.
             unsafe { device.copy_plainly(op, place.at(page()), &mut host[page()..][..PAGE]) }?;
             let now = Instant::now();
-            latencies_ns.push((now - std::mem::replace(&mut last, now)).as_nanos() as u64);
+            sample.latencies_ns.push((now - std::mem::replace(&mut last, now)).as_nanos() as u64);
         }
-        Ok(Sample { requests: latencies_ns.len() as u64, latencies_ns, ..Sample::default() }
-            .since(began))
+        Ok(Sample { requests: sample.latencies_ns.len() as u64, ..sample }.since(began))
     };
-    options.ops().into_iter().map(|op| Measure::of_runs("baseline", op, PAGE, || run(op))).collect()
+    let mut runs = |op| (0..RUNS).map(|_| run(op)).collect::<Result<_>>();
+    options.ops().iter().map(|&op| Ok(Measure::of("baseline", op, PAGE, runs(op)?))).collect()
 }
 
 /// One way to keep the link full.
@@ -105,7 +104,7 @@ fn link(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
     // This fills the device's memory, and wakes the link from its power saving.
     run(FLOODS[0], Op::Write, options.run_time())?;
     let mut rows = Vec::new();
-    for op in options.ops() {
+    for &op in options.ops() {
         let runs = (0..RUNS).flat_map(|_| FLOODS).map(|it| run(it, op, options.run_time() / 3));
         let runs = runs.collect::<Result<Vec<_>>>()?.into_iter();
         rows.extend(runs.max_by(|a, b| a.bytes_per_second.total_cmp(&b.bytes_per_second)));

@@ -30,7 +30,7 @@ pub struct Report {
 
 impl Report {
     pub fn text(&self) -> String {
-        let table = if self.compression.is_empty() {
+        let rows = if self.compression.is_empty() {
             let head = "WORK|OP|A SECOND|GB/S|P50|P99|CPU EACH|BASELINE|LINK";
             table(head, self.rows.iter().map(|row| self.cells(row)))
         } else {
@@ -41,7 +41,7 @@ impl Report {
         text.extend(self.ready_seconds.map(|seconds| format!(", ready in {seconds:.2} s")));
         let memory = size(self.guest_memory);
         text +=
-            &format!(". The client is libblkio, with buffers anywhere in {memory}.\n\n{table}\n");
+            &format!(". The client is libblkio, with buffers anywhere in {memory}.\n\n{rows}\n");
         text.extend(self.rows.iter().filter_map(Measure::remarks));
         text.extend(self.left_out.iter().map(|reason| format!("Left out: {reason}.\n")));
         text
@@ -151,15 +151,6 @@ impl Measure {
         }
     }
 
-    pub fn of_runs(
-        name: &str,
-        op: Op,
-        bytes: usize,
-        run: impl FnMut() -> Result<Sample>,
-    ) -> Result<Self> {
-        Ok(Self::of(name, op, bytes, std::iter::repeat_with(run).take(RUNS).try_collect()?))
-    }
-
     /// Compares each second with the same second of `other`, and the runs with its runs.
     pub fn worst_against(&self, other: &Measure) -> f64 {
         let seconds = self.first_seconds.iter().zip(&other.first_seconds);
@@ -228,10 +219,11 @@ impl Figure {
             Unit::Nanoseconds => duration(value as u64),
             Unit::Bytes => size(value as u64),
         };
-        let [reference, of, times] =
-            self.reference.as_ref().map_or(["-"; 3].map(Into::into), |it| {
-                [quantity(it.value), it.what.into(), format!("{:.2}x", self.value / it.value)]
-            });
+        let times = |reference: f64| format!("{:.2}x", self.value / reference);
+        let [reference, of, times] = match &self.reference {
+            Some(it) => [quantity(it.value), it.what.into(), times(it.value)],
+            None => ["-"; 3].map(Into::into),
+        };
         [self.row.into(), self.what.clone(), quantity(self.value), reference, of, times]
     }
 }

@@ -6,29 +6,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
 use itertools::Itertools;
 
 use super::load::{Buffers, Client, FILLING, Work};
-use super::options::Options;
-use super::report::{Measure, Sample};
+use super::report::{Measure, RUNS, Sample};
 use crate::cli::front_end::Connection;
 use crate::cli::private_daemon::PrivateDaemon;
-use crate::config::PinMode;
 use crate::device::Op;
 use crate::sys::process::cpu_time_ns;
-
-/// How a row's daemon differs from the one that the flags describe.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Variant {
-    Plain,
-    /// `--pin never`.
-    Staged,
-    /// A `--pin-limit` that covers all guest memory.
-    AllPinned,
-    /// `--poll always`.
-    Polling,
-}
 
 #[derive(Default)]
 pub struct Subject {
@@ -43,32 +28,13 @@ pub struct Subject {
 impl Subject {
     pub fn existing(socket: &Path, writable: bool) -> Result<Self> {
         let description = socket.display().to_string();
-        let probe =
-            UnixStream::connect(socket).context(format!("cannot connect to {description}"))?;
-        let pid = crate::sys::socket::peer_pid(probe);
+        let probe = UnixStream::connect(socket).context(format!("cannot connect to {description}"));
+        let pid = crate::sys::socket::peer_pid(probe?);
         Ok(Self { socket: socket.into(), writable, description, pid, ..Self::default() })
     }
 
-    pub fn of_variant(options: &Options, variant: Variant) -> Result<Self> {
-        Self::start(flags(options, variant, options.size.map(|size| size.0)), variant)
-    }
-
-    /// A disk of `size` bytes. With a `memory_limit`, it is compressed.
-    pub fn of_size(options: &Options, size: u64, memory_limit: Option<u64>) -> Result<Self> {
-        let mut flags = flags(options, Variant::Plain, Some(size));
-        if let Some(limit) = memory_limit {
-            flags.extend(["--compress".into(), format!("--memory-limit={limit}")]);
-        }
-        Self::start(flags, Variant::Plain)
-    }
-
-    pub fn on_ram(variant: Variant) -> Result<Self> {
-        Self::start(vec!["--device=ram".into(), "--size=256M".into()], variant)
-    }
-
-    fn start(mut flags: Vec<String>, variant: Variant) -> Result<Self> {
-        flags.extend((variant == Variant::AllPinned).then(|| "--pin-limit=1T".into()));
-        flags.extend((variant == Variant::Polling).then(|| "--poll=always".into()));
+    /// Starts a daemon with these flags.
+    pub fn start(flags: &[String]) -> Result<Self> {
         let began = Instant::now();
         let (log, log_writer) = std::io::pipe()?;
         // The daemon's log is passed on, without its notes on each of our many connections.
@@ -77,7 +43,7 @@ impl Subject {
             lines.filter(|line| !line.starts_with("disk: ")).for_each(|line| eprintln!("{line}"));
         })?;
         // If it fails, the daemon's own reason must be out before this process ends.
-        let daemon = PrivateDaemon::start(&flags, log_writer.into());
+        let daemon = PrivateDaemon::start(flags, log_writer.into());
         let daemon = daemon.inspect_err(|_| drop(passing_on.join()))?;
         let ready_seconds = Some(began.elapsed().as_secs_f64());
         let parts = daemon.disk()?.homes;
@@ -106,7 +72,8 @@ impl Subject {
 
     /// The usual runs, of `time` each. The result has no name yet.
     pub fn runs(&self, client: &mut Client, work: Work, op: Op, time: Duration) -> Result<Measure> {
-        Measure::of_runs("", op, work.bytes(), || self.with_cpu_time(|| client.run(work, op, time)))
+        let runs = (0..RUNS).map(|_| self.with_cpu_time(|| client.run(work, op, time)));
+        Ok(Measure::of("", op, work.bytes(), runs.try_collect()?))
     }
 
     /// Adds to a run the CPU time that all the back end's threads used, if that is visible.
@@ -139,16 +106,4 @@ impl Subject {
         };
         std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(pid_if_ours).collect()
     }
-}
-
-fn flags(options: &Options, variant: Variant, size: Option<u64>) -> Vec<String> {
-    let pin = if variant == Variant::Staged { PinMode::Never } else { options.pin };
-    let mut flags = vec![flag("engine", options.engine), flag("pin", pin)];
-    flags.extend(size.map(|size| format!("--size={size}")));
-    flags.extend(options.device.iter().map(|it| format!("--device={}", String::from(it.clone()))));
-    flags
-}
-
-fn flag(name: &str, value: impl ValueEnum) -> String {
-    format!("--{name}={}", value.to_possible_value().unwrap_or_default().get_name())
 }

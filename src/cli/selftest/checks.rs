@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use self::Outcome::{Passed, Skipped};
 use super::guest::{Guest, IoError, MEMORY, QUEUES};
-use crate::api::status::{DeviceStatus, Home};
+use crate::api::status::{CodecStatus, DeviceStatus, Home};
 use crate::api::{self, Moved, Request};
 use crate::cli::client::wait_until;
 use crate::cli::output::size;
@@ -234,10 +234,10 @@ fn compress(trial: &mut Trial<'_>) -> Result<Outcome> {
         std::thread::sleep(Duration::from_millis(50));
     }
     trial.guest.check_disk()?;
-    let by = match trial.device_status()?.codec.map(|codec| codec.why_unused) {
+    let by = match trial.device_status()?.codec {
         None => "the CPU",
-        Some(None) => "the GPU",
-        Some(Some(why)) => bail!("the GPU cannot compress: {why}"),
+        Some(CodecStatus { why_unused: None }) => "the GPU",
+        Some(CodecStatus { why_unused: Some(why) }) => bail!("the GPU cannot compress: {why}"),
     };
     Ok(Passed(format!("{} of pages of every shape were compressed by {by}", size(DISK_SIZE))))
 }

@@ -239,8 +239,8 @@ impl Guest {
         let (count, offset) = (wrong.len(), start + wrong[0]);
         let (found, expected) = (found[wrong[0]], expected[wrong[0]]);
         bail!(
-            "WRONG DATA: {count} of {len} bytes that were read differ, the first at offset {offset} \
-             ({found:#04x} in place of {expected:#04x})"
+            "WRONG DATA: {count} of {len} bytes that were read differ, the first at offset \
+             {offset} ({found:#04x} in place of {expected:#04x})"
         )
     }
 }

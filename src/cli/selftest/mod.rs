@@ -1,7 +1,7 @@
 //! `selftest`: proves a card by checking data through the socket of a real, confined daemon.
 //!
-//! Each of the `checks` has a daemon of its own, with `guest` as the front end. So no check inherits
-//! another's damage, and a report shows exactly which things a card gets wrong.
+//! Each of the `checks` has a daemon of its own, with `guest` as the front end. So no check
+//! inherits another's damage, and a report shows exactly which things a card gets wrong.
 
 mod checks;
 mod guest;
@@ -14,7 +14,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use self::checks::{CHECKS, DISK_SIZE, Outcome, Trial};
-use super::output::{say, say_json};
+use super::output::say;
 use super::private_daemon::{self, PrivateDaemon};
 use crate::device::{Info, Spec, catalog};
 use crate::text::size::Size;
@@ -93,7 +93,8 @@ pub fn run(options: &Options) -> Result<()> {
     let bad = devices.iter().filter(|it| it.checks.iter().any(is_failure));
     let bad = bad.map(|it| &it.device).join(" or ");
     if options.json {
-        say_json(&Report { version, kernel, passed: bad.is_empty(), devices })?;
+        let passed = bad.is_empty();
+        say(serde_json::to_string_pretty(&Report { version, kernel, passed, devices })?);
     }
     let verdicts = devices.iter().flat_map(|it| &it.checks).counts_by(|check| check.verdict().0);
     let [passed, skipped, failed] =

@@ -190,7 +190,7 @@ impl Disks<'_> {
         Ok(kept)
     }
 
-    /// Frees the disks of a VM that has stopped. One that fails or must stay does not keep the rest.
+    /// Frees the disks of a VM that has stopped. One that fails or must stay keeps no other.
     pub fn release(&self, reason: StopReason) -> Result<()> {
         // This runs for every VM that stops. A VM that has no disk must not depend on the daemon.
         let sockets = std::fs::read_dir(self.settings.socket_folder()).into_iter().flatten();
@@ -198,9 +198,7 @@ impl Disks<'_> {
             return Ok(());
         }
         self.despite_crashes(|| {
-            let outcomes: Vec<_> =
-                self.removable()?.map(|it| self.release_one(&it, reason)).collect();
-            outcomes.into_iter().collect()
+            self.removable()?.map(|disk| self.release_one(&disk, reason)).fold(Ok(()), Result::and)
         })
     }
 
@@ -233,9 +231,9 @@ impl Disks<'_> {
     /// Returns whether some guest could carry on with the image.
     fn save_image(&self, disk: &str, save: Save) -> Result<bool> {
         let file = save.image(self.vm, disk, self.settings);
-        let saved =
-            self.ask::<Saved>(Request::Save { disk: Some(disk.into()), file, attached: false });
-        let saved = saved.context(format!("'{disk}' stays in the daemon for the saved VM"))?;
+        let saved = self.ask(Request::Save { disk: Some(disk.into()), file, attached: false });
+        let saved: Saved =
+            saved.context(format!("'{disk}' stays in the daemon for the saved VM"))?;
         Ok(saved.guest.is_some_and(|guest| guest.fingerprint.is_some()))
     }
 }

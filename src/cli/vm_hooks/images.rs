@@ -32,8 +32,8 @@ const MARK: &str = "defined";
 /// How a VM was saved. Each kind has images of its own.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Save {
-    /// By `virsh managedsave`, or by hibernation in Proxmox. The VM's next start restores it, unless
-    /// the saved state has been dropped.
+    /// By `virsh managedsave`, or by hibernation in Proxmox. The VM's next start restores it,
+    /// unless the saved state has been dropped.
     Managed,
     /// To a file of the user's, which may be restored at any later start, or never.
     ToFile,
@@ -140,11 +140,9 @@ fn stems_in(folder: &Path, extension: &str) -> io::Result<Vec<Option<String>>> {
         let (uuid, _) = head.split_once("<uuid>")?.1.split_once("</uuid>")?;
         is_uuid(uuid).then(|| format!("libvirt-{}", uuid.to_ascii_lowercase()))
     };
-    let files = files_in(folder)?.into_iter();
-    Ok(files
-        .filter(|file| file.extension().is_some_and(|it| it == extension))
-        .map(stem_in)
-        .collect())
+    let mut files = files_in(folder)?;
+    files.retain(|file| file.extension().is_some_and(|it| it == extension));
+    Ok(files.into_iter().map(stem_in).collect())
 }
 
 fn touch(path: &Path) -> io::Result<()> {
@@ -164,9 +162,8 @@ fn has_expired(image: &Path, mark: &Path) -> io::Result<bool> {
 pub fn prune_proxmox(settings: &Settings) -> Result<()> {
     let nodes = &settings.proxmox_nodes;
     for Image { path, stem, .. } in images(settings) {
-        let id =
-            stem.strip_prefix("proxmox-").and_then(|rest| rest.split('-').next()?.parse().ok());
-        let Some(id) = id else { continue };
+        let id = stem.strip_prefix("proxmox-").and_then(|rest| rest.split('-').next());
+        let Some(Ok(id)) = id.map(str::parse) else { continue };
         let config = proxmox_config(id, nodes);
         let config = config.context(format!("cannot look for VM {id} in {}", shown(nodes)))?;
         if config.is_none_or(|config| proxmox_vm(id, &config).image_stem() != stem) {

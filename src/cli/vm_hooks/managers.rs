@@ -75,9 +75,8 @@ pub fn logged_reason(name: &str, settings: &Settings) -> Option<String> {
     let mut tail = Vec::new();
     log.take(LOG_TAIL).read_to_end(&mut tail).ok()?;
     let tail = String::from_utf8_lossy(&tail);
-    let (_, reason) =
-        tail.rsplit(": starting up").next()?.rsplit_once(": shutting down, reason=")?;
-    reason.lines().next().map(Into::into)
+    let last_run = tail.rsplit(": starting up").next()?;
+    last_run.rsplit_once(": shutting down, reason=")?.1.lines().next().map(Into::into)
 }
 
 /// The lines of a Proxmox config before its sections, which are snapshots and pending changes.

@@ -102,8 +102,8 @@ fn start(vm: &Vm, description: &str, options: &Options) -> Result<()> {
     let settings = Settings::read(&options.settings);
     if wants.disks.is_empty() {
         // A mistake in the rules must not stop a VM that they do not apply to.
-        return settings
-            .map_or(Ok(()), |it| Disks { vm, settings: &it }.check_sockets(&wants, &[]));
+        let Ok(settings) = &settings else { return Ok(()) };
+        return Disks { vm, settings }.check_sockets(&wants, &[]);
     }
     let settings = &settings?;
     let (disks, configs) = (Disks { vm, settings }, vm.disks(&wants, settings)?);

@@ -80,14 +80,9 @@ impl Settings {
 
     /// Makes relative paths relative to `folder`, as those of the daemon's config are.
     fn anchor(&mut self, folder: &Path) {
-        for path in [
-            &mut self.control,
-            &mut self.images,
-            &mut self.managed_saves,
-            &mut self.libvirt_domains,
-            &mut self.libvirt_logs,
-            &mut self.proxmox_nodes,
-        ] {
+        let paths = [&mut self.control, &mut self.images, &mut self.proxmox_nodes];
+        let libvirts = [&mut self.managed_saves, &mut self.libvirt_domains, &mut self.libvirt_logs];
+        for path in paths.into_iter().chain(libvirts) {
             *path = folder.join(&path);
         }
         for device in self.device.iter_mut().chain(&mut self.spill) {

@@ -163,7 +163,7 @@ impl Vm {
             }
         }
         // A disk that is not attached may be plugged in later, as after `virsh managedsave`. But
-        // if some other socket is attached, that is likely meant for it, and QEMU would wait for it.
+        // another socket that is attached is likely meant for it, and QEMU would wait for that.
         if let (Some((name, right)), Some(wrong)) = (detached, unexplained.first()) {
             bail!("the socket of the disk '{name}' must be {right}, not {}", shown(wrong));
         }
