@@ -80,25 +80,20 @@ impl Daemon {
 
     /// Whether no daemon is running, as opposed to one that we may not use.
     pub fn is_absent(&self) -> bool {
+        let absent = [ErrorKind::NotFound, ErrorKind::ConnectionRefused];
         match self.socket() {
-            Ok(socket) => UnixStream::connect(socket).is_err_and(|it| {
-                matches!(it.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
-            }),
+            Ok(socket) => UnixStream::connect(socket).is_err_and(|it| absent.contains(&it.kind())),
             Err(error) => error.is::<NoDaemon>(),
         }
     }
 
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        self.ask_with(request, None::<File>)
+        self.send(request, None::<File>)
     }
 
-    /// Sends `file` with a request that says that its file is attached.
-    pub fn ask_with<T: DeserializeOwned>(
-        &self,
-        request: &Request,
-        file: Option<impl AsFd>,
-    ) -> Result<T> {
-        let (file, mut progress) = (file.as_ref().map(AsFd::as_fd), Progress::default());
+    /// Sends `fd` with a request that says that its file is attached.
+    pub fn send<T: DeserializeOwned>(&self, request: &Request, fd: Option<impl AsFd>) -> Result<T> {
+        let (file, mut progress) = (fd.as_ref().map(AsFd::as_fd), Progress::default());
         Call { path: self.socket()?, request, files: file.as_slice(), is_cancelled: &|| false }
             .make(|done, total| progress.show(done, total))
     }
@@ -130,11 +125,10 @@ impl Daemon {
         others.retain(|path| path != chosen && UnixStream::connect(path).is_ok());
         others.extend(second_sockets());
         others.retain(could_be_meant);
+        let all = [chosen.into()].iter().chain(&others).map(|it| shown(it)).join(" or ");
         ensure!(
             others.is_empty(),
-            "several daemons are running, and this command destroys data: add --control with {} or {}",
-            shown(chosen),
-            others.iter().map(|it| shown(it)).join(" or ")
+            "several daemons are running, and this command destroys data: add --control with {all}"
         );
         Ok(())
     }
@@ -211,9 +205,7 @@ fn second_sockets() -> impl Iterator<Item = PathBuf> {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "no daemon is running at {0} or at {SERVICE}: start one, or name its socket with --control"
-)]
+#[error("no daemon is running at {0}: start one, or name its socket with --control")]
 struct NoDaemon(String);
 
 /// The first of the usual sockets that answers.
@@ -232,7 +224,7 @@ fn find_socket() -> Result<PathBuf> {
     if let Some(other) = second_sockets().next().as_deref().map(shown) {
         bail!("no daemon has the usual socket. For the one that runs, add --control {other}");
     }
-    bail!(NoDaemon(shown(&own_folders()[0].join(FILE))))
+    bail!(NoDaemon(format!("{} or at {SERVICE}", shown(&own_folders()[0].join(FILE)))))
 }
 
 /// Catches the signals that would end a command, so that it can cancel its request and tidy up.

@@ -28,6 +28,7 @@ struct Entry {
 #[derive(Serialize)]
 struct Listing {
     devices: Vec<Entry>,
+    /// Why each missing API is missing.
     missing: Vec<String>,
 }
 
@@ -50,9 +51,8 @@ fn examine(info: &Info) -> Entry {
 }
 
 pub fn run(json: bool) -> Result<String> {
-    let mut devices = Vec::new();
-    // Why each missing API is missing.
-    let mut missing = Vec::new();
+    let (mut devices, mut missing) = (Vec::new(), Vec::new());
+
     for api in catalog::gpu_apis().into_iter().chain([Api::Ram]) {
         match catalog::list(api) {
             Ok(found) => devices.extend(found.iter().map(examine)),
@@ -62,10 +62,9 @@ pub fn run(json: bool) -> Result<String> {
         }
     }
     let auto = catalog::select(|info| {
-        let spec = info.spec();
-        let usable = devices.iter().any(|entry| entry.spec == spec && entry.survives_crash);
+        let usable = devices.iter().any(|entry| entry.spec == info.spec() && entry.survives_crash);
         ensure!(usable, "it does not open, or its memory would be lost in a crash");
-        Ok(spec)
+        Ok(info.spec())
     })?;
     for entry in &mut devices {
         entry.auto = auto.devices.contains(&entry.spec);

@@ -41,18 +41,10 @@ pub struct View {
     json: bool,
 }
 
-pub fn status(view: &View) -> Result<String> {
-    view.show(&Request::Status {}, render::status)
-}
-
-pub fn list(view: &View) -> Result<String> {
-    view.show(&Request::List {}, render::list)
-}
-
 impl View {
     /// The reply stays untyped at first, so that `--json` has even fields that this release lacks.
-    fn show<T: DeserializeOwned>(&self, query: &Request, text: fn(T) -> String) -> Result<String> {
-        let mut reply: Value = self.target.daemon.ask(query)?;
+    pub fn show<T: DeserializeOwned>(self, ask: Request, text: fn(T) -> String) -> Result<String> {
+        let mut reply: Value = self.target.daemon.ask(&ask)?;
         let disks = if reply.is_array() { &mut reply } else { &mut reply["disks"] };
         if let (Some(name), Some(disks)) = (&self.target.disk, disks.as_array_mut()) {
             disks.retain(|disk| disk["name"] == name.as_str());
@@ -85,9 +77,8 @@ pub fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
     };
     let (image, note) = daemon.attach(load, open)?.unzip();
     let (attached, note) = (image.is_some(), note.flatten());
-    let status =
-        daemon.ask_with(&Request::Add { disk, owner: None, attached, note }, image.as_ref())?;
-    Ok(render::introduction(&[status]))
+    let request = Request::Add { disk, owner: None, attached, note };
+    Ok(render::introduction(&[daemon.send(&request, image)?]))
 }
 
 pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
@@ -96,21 +87,17 @@ pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
     // Only the daemon can tell whether it is this disk that has the file for --save-on-exit.
     let new_image = daemon.attach(Some(&*path).filter(|it| !is_claimed(it)), Replacement::begin)?;
     let request = Request::Save { disk, file: path, attached: new_image.is_some() };
-    let saved: api::Saved = daemon.ask_with(&request, new_image.as_ref())?;
+    let saved: api::Saved = daemon.send(&request, new_image.as_ref())?;
     if let Some(image) = new_image {
         image.commit(saved.guest, saved.block_size)?;
     }
     Ok(format!("Saved {}.", shown(file)))
 }
 
-pub fn remove(
-    Target { daemon, disk }: Target,
-    name: Option<String>,
-    force: bool,
-) -> Result<String> {
-    let name = name.or(disk).context("say which disk to remove, with --disk")?;
-    daemon.check_is_unambiguous(Some(&name))?;
-    daemon.tell(&Request::Remove { disk: name.clone(), force, owner: None })?;
+pub fn remove(target: Target, name: Option<String>, force: bool) -> Result<String> {
+    let name = name.or(target.disk).context("say which disk to remove, with --disk")?;
+    target.daemon.check_is_unambiguous(Some(&name))?;
+    target.daemon.tell(&Request::Remove { disk: name.clone(), force, owner: None })?;
     Ok(format!("Removed {name}."))
 }
 
@@ -163,7 +150,7 @@ pub fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result
     let config = config.map(absolute).transpose()?;
     let file = daemon.attach(config.as_deref(), |path| File::open(path).context(shown(path)))?;
     let request = Request::Reload { config, attached: file.is_some(), dry_run };
-    let Reloaded { applied, not_applied, failed } = daemon.ask_with(&request, file.as_ref())?;
+    let Reloaded { applied, not_applied, failed } = daemon.send(&request, file.as_ref())?;
     let done = if dry_run { "To do" } else { "Done" };
     let mut text = String::new();
     for (label, lines) in [(done, &applied), ("Not applied", &not_applied), ("FAILED", &failed)] {
@@ -214,7 +201,7 @@ pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<String> {
     let open = |it: &Path| open_without_reading(it).context(format!("cannot open {}", shown(it)));
     let file = daemon.attach(binary.as_deref(), open)?;
     let request = |attached| Request::Restart { binary: binary.clone(), attached };
-    let mut outcome = daemon.ask_with(&request(file.is_some()), file.as_ref());
+    let mut outcome = daemon.send(&request(file.is_some()), file.as_ref());
     // Only an earlier release sends no error code, and a parent of version 0.1 takes no file.
     let failure = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Failure>());
     if binary.is_some() && failure.is_some_and(|it| it.code.is_none()) {

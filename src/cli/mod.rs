@@ -6,13 +6,12 @@
 mod bench;
 mod client;
 mod devices;
-mod front_end;
+mod harness;
 mod logger;
 mod man_pages;
 mod manage;
 mod migrate;
 mod output;
-mod private_daemon;
 mod relocate;
 mod render;
 mod selftest;
@@ -30,19 +29,21 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::client::{Daemon, Target};
 use self::output::say;
+use crate::api::Request;
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::server::startup;
 use crate::supervisor::{self, Inheritance, standby};
 use crate::text::size::Size;
 
-const EXAMPLE: &str =
-    "Example: vhost-user-vram --swap --size 4G --socket-path $XDG_RUNTIME_DIR/vram.sock";
-
 /// Gives a virtual machine a disk kept in GPU memory, over vhost-user-blk
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
-#[command(max_term_width = 100, after_help = EXAMPLE)]
+#[command(
+    max_term_width = 100,
+    after_help = "Example: \
+    vhost-user-vram --swap --size 4G --socket-path $XDG_RUNTIME_DIR/vram.sock"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -230,9 +231,9 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Devices { json } => say(devices::run(json)?),
         Command::Bench(options) => say(bench::run(&options)?),
         Command::Selftest(options) => selftest::run(&options)?,
-        Command::Status(view) => say(manage::status(&view)?),
+        Command::Status(view) => say(view.show(Request::Status {}, render::status)?),
         Command::Top(daemon) => top::run(&daemon)?,
-        Command::List(view) => say(manage::list(&view)?),
+        Command::List(view) => say(view.show(Request::List {}, render::list)?),
         Command::Add { daemon, disk } => say(manage::add(&daemon, disk)?),
         Command::Remove { name, force, target } => say(manage::remove(target, name, force)?),
         Command::Move { from, to, target } => say(relocate::move_between(target, from, to)?),

@@ -64,7 +64,7 @@ pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -
     let unpark = Request::Unpark { disk: disk.clone(), hold: hold.clone() };
     let park = Request::Park { disk, to, hold, while_client_lives: true };
     // A park that fails halfway is undone like one that has served its purpose.
-    let parked = ask_to_move(&daemon, &park, signals, &mut Progress::default());
+    let parked = ask(&daemon, &park, signals, &mut Progress::default());
     let status = parked.map(|moved| {
         remark(&describe(&moved));
         run_command(&command, signals)
@@ -116,28 +116,19 @@ fn describe(moved: &Moved) -> String {
     text
 }
 
-/// Makes a request that moves data, and waits until the GPUs that it has released are closed. A
-/// signal cancels it.
-fn ask_to_move(
-    daemon: &Daemon,
-    request: &Request,
-    signals: &Signals,
-    progress: &mut Progress,
-) -> Result<Moved> {
-    let is_cancelled = &|| signals.take().is_some();
+/// Makes a request that moves data, and waits until the GPUs that it has released are closed.
+fn ask(daemon: &Daemon, request: &Request, cancel: &Signals, bar: &mut Progress) -> Result<Moved> {
+    let is_cancelled = &|| cancel.take().is_some();
     let call = Call { path: daemon.socket()?, request, files: &[], is_cancelled };
-    let moved = call.make(|done, total| progress.show(done, total))?;
     // A serving process may exit in order to close a GPU's device nodes, and then only its
-    // successor answers this. The data has moved, whatever the answer.
-    let _ = daemon.disks();
-    Ok(moved)
+    // successor can list the disks. The data has moved, whatever the answer.
+    call.make(|done, total| bar.show(done, total)).inspect(|_| drop(daemon.disks()))
 }
 
-/// Like [`ask_to_move`], with an error that says where the data is.
+/// Like [`ask`], with an error that says where the data is.
 fn move_data(daemon: &Daemon, request: &Request, signals: &Signals) -> Result<Moved> {
-    let before = daemon.disks()?;
-    let mut progress = Progress::default();
-    let outcome = ask_to_move(daemon, request, signals, &mut progress);
+    let (before, mut progress) = (daemon.disks()?, Progress::default());
+    let outcome = ask(daemon, request, signals, &mut progress);
     let Err(error) = outcome else { return outcome };
     let has_begun = progress.has_begun();
     drop(progress);
@@ -204,7 +195,7 @@ fn run_command(words: &[OsString], signals: &Signals) -> u8 {
         match child.try_wait() {
             Ok(None) => std::thread::sleep(Duration::from_millis(50)),
             Ok(Some(end)) => {
-                return end.code().or(end.signal().map(|it| 128 + it)).unwrap_or(1) as u8;
+                return end.code().or(end.signal().map(|n| 128 + n)).unwrap_or(1) as u8;
             }
             Err(_) => return 1,
         }

@@ -112,9 +112,8 @@ fn disk_details(disk: &DiskStatus) -> String {
         bytes => format!("Mirror: {}, {} left\n", mirror.stage, size(bytes)),
     }));
     text += &parking(disk);
-    for it in &disk.homes {
-        text +=
-            &format!("{}\n  engine: {}\n  guest memory: {}\n", placement(it), it.engine, it.pin);
+    for part @ Home { engine, pin, .. } in &disk.homes {
+        text += &format!("{}\n  engine: {engine}\n  guest memory: {pin}\n", placement(part));
     }
     let queues = disk.queues.iter().map(|queue| io_row(queue.index.to_string(), &queue.io));
     let head = "QUEUE|READS|READ|WRITES|WRITTEN|DISCARDS|ERRORS|P50|P99|P99.9";

@@ -48,10 +48,9 @@ struct Logind {
 
 impl Logind {
     fn connect() -> Result<Self> {
-        let (name, path) = ("org.freedesktop.login1", "/org/freedesktop/login1");
         let proxy = zbus::blocking::proxy::Builder::<Proxy<'static>>::new(&Connection::system()?)
-            .destination(name)?
-            .path(path)?
+            .destination("org.freedesktop.login1")?
+            .path("/org/freedesktop/login1")?
             .interface("org.freedesktop.login1.Manager")?
             .cache_properties(zbus::proxy::CacheProperties::No)
             .build()?;
@@ -66,7 +65,6 @@ impl Logind {
     }
 
     fn park_around_each_sleep(&self, control: &Path) -> Result<()> {
-        let delay = || self.inhibit("sleep", "delay", "Disks have to leave the GPU");
         let mut signals = self.proxy.receive_signal("PrepareForSleep")?;
         // This process may have taken the place of one that had parked the disks.
         let mut is_about_to_sleep: bool = self.proxy.get_property("PreparingForSleep")?;
@@ -75,7 +73,7 @@ impl Logind {
         let mut lock = None;
         loop {
             if !is_about_to_sleep {
-                lock = Some(delay()?);
+                lock = Some(self.inhibit("sleep", "delay", "Disks have to leave the GPU")?);
             }
             if is_about_to_sleep != is_parked {
                 set_parked(control, is_about_to_sleep);

@@ -22,7 +22,6 @@ enum FrontEnd {
 }
 
 #[derive(clap::Args)]
-#[group(id = "snippet")]
 #[command(after_help = "Examples:\n  \
     vhost-user-vram snippet qemu --memory 8G                        for the running daemon's disk\n  \
     vhost-user-vram snippet libvirt --vm web --disk swap --size 4G  for one that comes with its VM")]

@@ -78,11 +78,10 @@ impl View {
         });
         let last_start = lines.len().saturating_sub(fit_at_the_end.count().max(1));
         self.first_line = self.first_line.min(last_start);
-        let position = match last_start {
-            0 => String::new(),
-            _ => format!("   line {} of {}", self.first_line + 1, lines.len()),
-        };
-        let heading = format!("vhost-user-vram   q quits; arrows, PgUp, PgDn scroll{position}");
+        let mut heading = String::from("vhost-user-vram   q quits; arrows, PgUp, PgDn scroll");
+        if last_start > 0 {
+            heading += &format!("   line {} of {}", self.first_line + 1, lines.len());
+        }
         frame.render_widget(Line::from(heading).bold(), title);
         let shown = Paragraph::new(lines[self.first_line..].to_vec()).wrap(Wrap { trim: false });
         frame.render_widget(shown, body);
@@ -146,9 +145,8 @@ impl History {
 }
 
 fn table_lines(table: String) -> Vec<Line<'static>> {
-    let mut lines: Vec<_> = table.lines().map(|text| Line::from(text.to_owned())).collect();
-    lines[0] = lines[0].clone().reversed();
-    lines
+    let mut lines = table.lines().map(|text| Line::from(text.to_owned()));
+    lines.next().map(Line::reversed).into_iter().chain(lines).collect()
 }
 
 fn device_lines(devices: &[DeviceStatus]) -> Vec<Line<'static>> {
@@ -183,9 +181,9 @@ fn disk_lines(disk: &DiskStatus) -> Vec<Line<'static>> {
 
 /// Reads and writes a second, in requests and in bytes, between two counts.
 fn rates(old: &Io, new: &Io, seconds: f64) -> [String; 4] {
-    let counts = |io: &Io| [io.reads, io.read_bytes, io.writes, io.written_bytes];
-    let rate = |at: usize| counts(new)[at].saturating_sub(counts(old)[at]) as f64 / seconds;
-    [count(rate(0)), size(rate(1) as u64), count(rate(2)), size(rate(3) as u64)]
+    let rate = |of: fn(&Io) -> u64| of(new).saturating_sub(of(old)) as f64 / seconds;
+    let (read, written) = (rate(|io| io.read_bytes) as u64, rate(|io| io.written_bytes) as u64);
+    [count(rate(|io| io.reads)), size(read), count(rate(|io| io.writes)), size(written)]
 }
 
 /// The median and the 99th percentile of the requests that `new` has and `old` lacks.

@@ -50,7 +50,7 @@ pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
     let by_default = (8 * GIB).min(device.total / RECOVERY_SIZES);
     let size = (options.size.map_or(by_default, |size| size.0) / MIB).max(1) * MIB;
     let liblz4 = OneCore::measure(&pages, options.run_time())?;
-    let compression = Bench { options, buffers, len, size, liblz4, cuda_index }.measure()?;
+    let compression = Bench { options, buffers, size, liblz4, cuda_index }.measure()?;
     let (subject, guest_memory) = (format!("{} ({})", device.spec(), device.name), len as u64);
     Ok(Report { subject, size, guest_memory, compression, left_out, ..Report::default() })
 }
@@ -58,8 +58,7 @@ pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
 struct Bench<'a> {
     options: &'a Options,
     buffers: Buffers,
-    /// Of the buffers.
-    len: usize,
+
     size: u64,
     liblz4: OneCore,
     /// The card's number in CUDA, for the compute job.
@@ -93,7 +92,7 @@ impl<'a> Bench<'a> {
         }
         // This comes last, since it takes the sample out of the buffers.
         if self.wants(&["noise"]) {
-            self.buffers.repeat(&noise(1 << 20), 0..self.len);
+            self.buffers.repeat(&noise(1 << 20), 0..self.buffers.filled);
             figures.extend(self.noise(&plain).context("the row 'noise'")?);
         }
         Ok(figures)
@@ -110,7 +109,7 @@ impl<'a> Bench<'a> {
 
     fn start(&self, size: u64, memory_limit: Option<u64>) -> Result<Disk<'a>> {
         let subject = self.daemon(size, memory_limit)?;
-        let client = subject.connect(load(), &self.buffers, self.len)?;
+        let client = subject.connect(load(), &self.buffers, self.buffers.filled)?;
         Ok(Disk { client, subject, options: self.options })
     }
 
@@ -143,13 +142,12 @@ impl<'a> Bench<'a> {
 
     /// The rows that share one disk, which is full of the sample.
     fn full_disk(&self, plain: &Plain) -> Result<Vec<Figure>> {
-        let limit = limit_for(self.size, self.liblz4.ratio);
-        let mut disk = self.start_full(self.size, Some(limit))?;
+        let (size, limit) = (self.size, limit_for(self.size, self.liblz4.ratio));
+        let mut disk = self.start_full(size, Some(limit))?;
         disk.settle()?;
         let mut figures = Vec::new();
         if self.wants(&["ratio", "writes"]) {
-            let writes =
-                disk.overwrite((3 * self.size).max(4 * limit)).context("the overwrites")?;
+            let writes = disk.overwrite((3 * size).max(4 * limit)).context("the overwrites")?;
             if self.wants(&["writes"]) {
                 figures = under_load("writes", &writes, self.liblz4.compressions);
             }
@@ -371,7 +369,7 @@ fn best_rate<T>(all: &[T], time: Duration, mut work: impl FnMut(&T) -> bool) -> 
     for _ in 0..RUNS {
         let (began, mut done) = (Instant::now(), 0);
         while done == 0 || began.elapsed() < time {
-            ensure!(all.iter().all(|item| work(item)), "liblz4 has failed");
+            ensure!(all.iter().all(&mut work), "liblz4 has failed");
             done += all.len();
         }
         best = f64::max(best, done as f64 / began.elapsed().as_secs_f64());

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use cudarc::driver::sys as cuda;
+use cudarc::driver::sys::{self as cuda, cuLaunchKernel};
 
 use super::load::alongside;
 use crate::device::{Api, Info, Spec, catalog};
@@ -86,10 +86,8 @@ impl ComputeJob {
             // SAFETY: the handles are alive, and the kernel has no arguments.
             unsafe {
                 check(cuda::cuCtxSetCurrent(self.context))?;
-                let launched = cuda::cuLaunchKernel(
-                    kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, none, none,
-                );
-                check(launched).and_then(|()| check(cuda::cuCtxSynchronize()))?;
+                check(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, none, none))?;
+                check(cuda::cuCtxSynchronize())?;
             }
             kernels += 1;
         }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use blkio::{Blkioq, Completion, ReqFlags, iovec};
 
 use super::report::Sample;
-use crate::cli::front_end::{Connection, GuestMemory, complete};
+use crate::cli::harness::{Connection, GuestMemory, complete};
 use crate::device::block::PAGE;
 use crate::device::{HostRange, Op};
 use crate::sys::{cpus, now_ns};
@@ -86,7 +86,7 @@ pub fn alongside<W, B: Send>(
 pub struct Buffers {
     memory: GuestMemory,
     /// How many bytes of buffers exist so far.
-    filled: usize,
+    pub filled: usize,
 }
 
 impl Buffers {
@@ -175,8 +175,8 @@ impl Client {
     pub fn fill(&mut self) -> Result<()> {
         let (next, capacity) = (AtomicU64::new(0), self.connection.capacity);
         let next = || Some(next.fetch_add(MIB, Relaxed)).filter(|offset| offset + MIB <= capacity);
-        Sample::in_parallel(&mut self.queues, |it| it.pump(Op::Write, FILLING, |_, _| next()))?;
-        Ok(())
+        let fill = |queue: &mut Queue| queue.pump(Op::Write, FILLING, |_, _| next());
+        Sample::in_parallel(&mut self.queues, fill).map(drop)
     }
 
     /// Writes from the start of the disk until a write fails, and returns how much it took.
@@ -186,10 +186,7 @@ impl Client {
             sent += MIB;
             (sent <= self.connection.capacity).then_some(sent - MIB)
         });
-        match result {
-            Err(error) if !error.is::<io::Error>() => Err(error),
-            _ => Ok(sent - MIB),
-        }
+        result.err().filter(|error| !error.is::<io::Error>()).map_or(Ok(sent - MIB), Err)
     }
 
     /// Random requests for `duration`, and at least one round of them.

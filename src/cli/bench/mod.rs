@@ -9,7 +9,6 @@ mod load;
 mod plan;
 mod reference;
 mod report;
-
 mod subject;
 
 use std::time::Duration;
@@ -27,7 +26,7 @@ use crate::text::size::{MIB, Size};
 pub use self::plan::Options;
 
 pub fn run(options: &Options) -> Result<String> {
-    super::private_daemon::save_environment();
+    super::harness::save_environment();
     // --pages and --compress require each other.
     let report = match &options.pages {
         Some(pages) => compression::measure(options, pages)?,

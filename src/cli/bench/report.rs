@@ -39,9 +39,8 @@ impl Report {
         };
         let mut text = format!("{}: {}", self.subject, size(self.size));
         text.extend(self.ready_seconds.map(|seconds| format!(", ready in {seconds:.2} s")));
-        let memory = size(self.guest_memory);
-        text +=
-            &format!(". The client is libblkio, with buffers anywhere in {memory}.\n\n{rows}\n");
+        text += ". The client is libblkio, with buffers anywhere in ";
+        text += &format!("{}.\n\n{rows}\n", size(self.guest_memory));
         text.extend(self.rows.iter().filter_map(Measure::remarks));
         text.extend(self.left_out.iter().map(|reason| format!("Left out: {reason}.\n")));
         text
@@ -134,11 +133,9 @@ impl Measure {
         let cpu_ns: Option<u64> = samples.iter().map(|sample| sample.daemon_cpu_ns).sum();
         samples.sort_by(|a, b| a.per_second.total_cmp(&b.per_second));
         let per_second = samples[samples.len() / 2].per_second;
-        let mut latencies_ns: Vec<_> = samples.into_iter().flat_map(|it| it.latencies_ns).collect();
-        latencies_ns.sort_unstable();
-        let percentile = |percent: usize| {
-            latencies_ns.get(latencies_ns.len() * percent / 100).copied().unwrap_or(0)
-        };
+        let mut latencies: Vec<_> = samples.into_iter().flat_map(|it| it.latencies_ns).collect();
+        latencies.sort_unstable();
+        let percentile = |rank: usize| *latencies.get(latencies.len() * rank / 100).unwrap_or(&0);
         Self {
             name: name.into(),
             op: if op == Op::Read { "read" } else { "write" },
@@ -154,9 +151,8 @@ impl Measure {
     /// Compares each second with the same second of `other`, and the runs with its runs.
     pub fn worst_against(&self, other: &Measure) -> f64 {
         let seconds = self.first_seconds.iter().zip(&other.first_seconds);
-        seconds
-            .map(|(&ours, &theirs)| ours as f64 / theirs.max(1) as f64)
-            .fold(self.requests_per_second / other.requests_per_second, f64::min)
+        let shares = seconds.map(|(&ours, &theirs)| ours as f64 / theirs.max(1) as f64);
+        shares.fold(self.requests_per_second / other.requests_per_second, f64::min)
     }
 
     /// A line about what the table has no column for.

@@ -10,8 +10,7 @@ use itertools::Itertools;
 
 use super::load::{Buffers, Client, FILLING, Work};
 use super::report::{Measure, RUNS, Sample};
-use crate::cli::front_end::Connection;
-use crate::cli::private_daemon::PrivateDaemon;
+use crate::cli::harness::{Connection, PrivateDaemon};
 use crate::device::Op;
 use crate::sys::process::cpu_time_ns;
 

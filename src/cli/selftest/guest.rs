@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use blkio::{Blkioq, ReqFlags, iovec};
 use fastrand::Rng;
 
-use crate::cli::front_end::{Connection, GuestMemory, complete};
+use crate::cli::harness::{Connection, GuestMemory, complete};
 
 pub const QUEUES: usize = 4;
 /// The requests of one round, which are all in flight together.

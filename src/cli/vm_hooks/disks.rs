@@ -7,8 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::images::{self, Save};
 use super::managers::KEYWORD;
-use super::settings::Settings;
-use super::vm::{Name, Vm, Wants};
+use super::vm::{Name, Settings, Vm, Wants};
 use crate::api::status::{DiskStatus, Status};
 use crate::api::{self, Done, HandOverAction, HandedOver, Request, Saved};
 use crate::config::DiskConfig;

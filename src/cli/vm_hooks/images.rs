@@ -14,8 +14,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::managers::proxmox_vm;
-use super::settings::Settings;
-use super::vm::{Vm, is_uuid};
+use super::vm::{Settings, Vm, is_uuid};
 use crate::server::GuestNote;
 use crate::sys::open_without_waiting;
 use crate::text::quote::shown;

@@ -1,14 +1,13 @@
 //! Reads what the two VM managers have on a VM: libvirt's XML and log, and Proxmox's config file.
 
-use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use percent_encoding::percent_decode_str;
 use roxmltree::{Document, Node};
 
-use super::settings::Settings;
-use super::vm::{Vm, WantedDisk, Wants, is_uuid};
+use super::vm::{Settings, Vm, WantedDisk, Wants, is_uuid};
 use crate::sys::open_without_waiting;
 use crate::text::quote::quoted;
 
@@ -49,9 +48,8 @@ pub fn libvirt_wants(xml: &str) -> Result<Wants> {
         }
     }
     let disks = children(domain, "devices").flat_map(|devices| children(devices, "disk"));
-    let sources = disks
-        .filter(|disk| disk.attribute("type") == Some("vhostuser"))
-        .flat_map(|disk| children(disk, "source"));
+    let disks = disks.filter(|disk| disk.attribute("type") == Some("vhostuser"));
+    let sources = disks.flat_map(|disk| children(disk, "source"));
     let attached = sources.filter_map(|source| source.attribute("path")).map(Into::into).collect();
     Ok(Wants { disks: wanted, attached })
 }
@@ -69,12 +67,10 @@ fn wanted_disk(disk: Node<'_, '_>) -> Result<WantedDisk> {
 /// Why the domain has stopped. libvirt logs that before it calls a hook, and tells the hook itself
 /// only from version 10.5.
 pub fn logged_reason(name: &str, settings: &Settings) -> Option<String> {
-    let mut log = open_without_waiting(&settings.libvirt_logs.join(format!("{name}.log"))).ok()?;
-    let len = log.metadata().ok()?.len();
-    log.seek(SeekFrom::Start(len.saturating_sub(LOG_TAIL))).ok()?;
-    let mut tail = Vec::new();
-    log.take(LOG_TAIL).read_to_end(&mut tail).ok()?;
-    let tail = String::from_utf8_lossy(&tail);
+    let log = open_without_waiting(&settings.libvirt_logs.join(format!("{name}.log"))).ok()?;
+    let mut tail = vec![0; LOG_TAIL as usize];
+    let len = log.read_at(&mut tail, log.metadata().ok()?.len().saturating_sub(LOG_TAIL)).ok()?;
+    let tail = String::from_utf8_lossy(&tail[..len]);
     let last_run = tail.rsplit(": starting up").next()?;
     last_run.rsplit_once(": shutting down, reason=")?.1.lines().next().map(Into::into)
 }
@@ -104,13 +100,9 @@ pub fn is_hibernated(config: &str) -> bool {
 pub fn proxmox_wants(config: &str) -> Result<Wants> {
     let mut wanted = Vec::new();
     for note in notes(config).lines() {
-        let words: Vec<_> = note.split_whitespace().collect();
-        match &words[..] {
-            [KEYWORD, name, size @ ..] if !size.is_empty() => {
-                wanted.push(WantedDisk::new(name, &size.join(" "))?);
-            }
-            [KEYWORD, ..] => bail!("the note {} must be like '{KEYWORD} swap 4G'", quoted(note)),
-            _ => {}
+        if let [KEYWORD, words @ ..] = &note.split_whitespace().collect::<Vec<_>>()[..] {
+            ensure!(words.len() > 1, "the note {} must be like '{KEYWORD} swap 4G'", quoted(note));
+            wanted.push(WantedDisk::new(words[0], &words[1..].join(" "))?);
         }
     }
     Ok(Wants { disks: wanted, attached: sockets_in(value(config, "args").unwrap_or_default()) })

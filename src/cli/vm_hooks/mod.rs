@@ -2,12 +2,11 @@
 //!
 //! This runs as root, on a description that the VM's owner wrote. So `managers` takes from it only
 //! names and sizes, `vm` checks those and derives every path, and `disks` asks the daemon.
-//! Everything else comes from the operator's `settings`.
+//! Everything else comes from the operator's [`Settings`].
 
 mod disks;
 mod images;
 mod managers;
-mod settings;
 mod vm;
 
 use std::io::Read;
@@ -21,8 +20,7 @@ use self::images::Save;
 use self::vm::Name;
 
 pub use self::managers::{KEYWORD, NAMESPACE};
-pub use self::settings::{DEFAULT_FILE, Settings};
-pub use self::vm::{Vm, WantedDisk};
+pub use self::vm::{DEFAULT_FILE, Settings, Vm, WantedDisk};
 
 /// libvirt's own limit for a domain's XML is lower.
 const MAX_DESCRIPTION: u64 = 16 << 20;
@@ -47,7 +45,6 @@ enum Phase {
 
 /// For a start or a stop, the VM's XML or config file comes on standard input.
 #[derive(clap::Args)]
-#[group(id = "hook")]
 pub struct Options {
     manager: Manager,
     phase: Phase,

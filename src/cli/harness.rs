@@ -1,21 +1,23 @@
-//! A daemon that `bench` or `selftest` starts for its own use, in a temporary folder.
-//!
-//! Nothing of it outlives the subcommand. Dropping it stops it and removes the folder, and so do
-//! SIGINT, SIGTERM and SIGHUP. If the subcommand is killed outright, the daemon still stops.
+//! What `bench` and `selftest` share: a daemon of their own, and libblkio as its front end.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::{BufRead, BufReader};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use blkio::{Blkio, Blkioq, Completion, MemoryRegion};
 use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde::de::IgnoredAny;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -24,24 +26,31 @@ use tempfile::TempDir;
 use super::client::wait_until;
 use crate::api::status::{DiskStatus, Status};
 use crate::api::{self, Call, Request};
+use crate::sys::mapping::Mapping;
 use crate::sys::{process, spawn};
+use crate::text::quote::shown;
 
 const CONTROL_SOCKET: &str = "control.sock";
 /// A daemon gives a hung device 15 s before it gives up on it, and it may have to do so to stop.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
+/// Longer than the 15 s after which the daemon fails the requests of a hung device.
+const IO_TIMEOUT: Duration = Duration::from_secs(30);
 
-static ENVIRONMENT: LazyLock<Vec<(OsString, OsString)>> =
-    LazyLock::new(|| std::env::vars_os().collect());
+static ENVIRONMENT: OnceLock<Vec<(OsString, OsString)>> = OnceLock::new();
 /// The running daemons by process id, where the thread that handles signals can reach them.
 static RUNNING: Mutex<BTreeMap<u32, (Child, TempDir)>> = Mutex::new(BTreeMap::new());
 static HANDLES_SIGNALS: AtomicBool = AtomicBool::new(false);
 
 /// Call this before any driver loads. NVIDIA's OpenCL loader cuts `OCL_ICD_FILENAMES` short in
 /// place, and a daemon that inherited the result would miss devices.
-pub fn save_environment() {
-    LazyLock::force(&ENVIRONMENT);
+pub fn save_environment() -> &'static [(OsString, OsString)] {
+    ENVIRONMENT.get_or_init(|| std::env::vars_os().collect())
 }
 
+/// A daemon in a temporary folder.
+///
+/// Nothing of it outlives the subcommand. Dropping it stops it and removes the folder, and so do
+/// SIGINT, SIGTERM and SIGHUP. If the subcommand is killed outright, the daemon still stops.
 pub struct PrivateDaemon {
     /// The parent process.
     pub pid: u32,
@@ -62,7 +71,7 @@ impl PrivateDaemon {
         let [socket, control] = ["disk.sock", CONTROL_SOCKET].map(|name| folder.path().join(name));
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("--socket-path").arg(&socket).arg("--control").arg(&control).args(flags);
-        command.env_clear().envs(ENVIRONMENT.iter().cloned());
+        command.env_clear().envs(save_environment().iter().cloned());
         // Its own process group keeps Ctrl-C away from it, so that it is stopped once, by us.
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).process_group(0);
         process::end_with_this_thread(&mut command);
@@ -144,4 +153,77 @@ fn clean_up_on_signals() -> Result<()> {
         let _ = signal_hook::low_level::emulate_default_handler(signal);
     })?;
     Ok(())
+}
+
+/// Memory that a back end can map, as it maps a guest's.
+pub struct GuestMemory {
+    pub mapping: Mapping,
+    pub file: File,
+}
+
+impl GuestMemory {
+    /// It takes no host memory until it is written.
+    pub fn new(len: usize) -> Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(rustix::fs::memfd_create("guest", flags)?);
+        file.set_len(len as u64)?;
+        // QEMU seals a guest's memory in the same way, and some drivers pin only such files.
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let mapping = Mapping::shared(&file, 0, len).context("cannot map the buffers")?;
+        Ok(Self { mapping, file })
+    }
+
+    /// Gives pages back to the host, as a balloon does.
+    pub fn punch(&self, offset: usize, len: usize) -> Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fallocate(&self.file, flags, offset as u64, len as u64).context("cannot punch a hole")
+    }
+}
+
+/// It must be dropped after its queues, and before the memory that it has shared.
+pub struct Connection {
+    blkio: Blkio,
+    pub capacity: u64,
+    pub block_size: usize,
+}
+
+impl Connection {
+    pub fn open(socket: &Path, writable: bool) -> Result<Self> {
+        let mut blkio = Blkio::new("virtio-blk-vhost-user")?;
+        blkio.set_str("path", socket.to_str().context("the socket's path is not UTF-8")?)?;
+        blkio.set_bool("read-only", !writable)?;
+        blkio.connect().with_context(|| format!("cannot use {}", shown(socket)))?;
+        let capacity = blkio.get_u64("capacity")?;
+        Ok(Self { capacity, block_size: blkio.get_i32("request-alignment")? as usize, blkio })
+    }
+
+    /// Starts `count` queues, or as many as the back end has. Without `interrupts` they poll.
+    pub fn start(&mut self, count: usize, interrupts: bool) -> Result<Vec<Blkioq>> {
+        let count = self.blkio.get_i32("max-queues")?.min(count as i32);
+        self.blkio.set_i32("queue-size", 1024)?;
+        self.blkio.set_i32("num-queues", if interrupts { count } else { 0 })?;
+        self.blkio.set_i32("num-poll-queues", if interrupts { 0 } else { count })?;
+        let started = self.blkio.start()?;
+        Ok(if interrupts { started.queues } else { started.poll_queues })
+    }
+
+    /// Has the back end map the first `len` bytes of `memory`.
+    pub fn share(&mut self, memory: &GuestMemory, len: usize) -> Result<()> {
+        let (addr, fd) = (memory.mapping.as_ptr() as usize, memory.file.as_raw_fd());
+        let region = MemoryRegion { addr, iova: 0, len, fd, fd_offset: 0, flags: 0 };
+        Ok(self.blkio.map_mem_region(&region)?)
+    }
+}
+
+/// Submits what is queued, and waits until `at_least` requests have completed.
+#[inline]
+pub fn complete<'a>(
+    queue: &mut Blkioq,
+    room: &'a mut [MaybeUninit<Completion>],
+    at_least: usize,
+) -> Result<&'a [Completion]> {
+    let count = queue.do_io(room, at_least, Some(&mut { IO_TIMEOUT }), None);
+    let count = count.with_context(|| format!("the back end gave no answer in {IO_TIMEOUT:?}"))?;
+    // SAFETY: `do_io` has filled this many.
+    Ok(unsafe { room[..count].assume_init_ref() })
 }
