@@ -17,8 +17,8 @@ use serde_json::Value;
 
 use super::messages::{ErrorCode, Failure, Reply, Request, Response};
 use crate::mirror::Stage;
-use crate::sys::activity::{Activity, Running};
-use crate::sys::{packet, poll, socket};
+use crate::sys::sync::{Activity, Running};
+use crate::sys::{poll, socket};
 use crate::text::quote::shown;
 use crate::text::size::Size;
 
@@ -110,7 +110,7 @@ impl Call<'_> {
                     // An earlier try may have read from it. A pipe cannot be wound back.
                     let _ = rustix::fs::seek(file, rustix::fs::SeekFrom::Start(0));
                     // If the serving process has just died, the next read says so.
-                    let _ = packet::send_descriptor(&stream, file);
+                    let _ = socket::send_descriptor(&stream, file);
                 }
                 Reply::Ok(result) => return Ok(Some(serde_json::from_value(result)?)),
                 Reply::Error(failure) => bail!(failure),
@@ -124,7 +124,7 @@ impl Call<'_> {
 /// The file does not come with the request, since a parent of version 0.1 would drop it on the way.
 pub fn fetch_file(client: &UnixStream) -> Result<File> {
     send(client, &Reply::<()>::SendFile {})?;
-    Ok(packet::receive_descriptor(client).context("the attached file did not come")?.into())
+    Ok(socket::receive_descriptor(client).context("the attached file did not come")?.into())
 }
 
 /// Sends the last line to a client.

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::records::{Persistence, Records};
-use crate::sys::packet::Packets;
+use crate::sys::socket::Packets;
 use crate::sys::{spawn, systemd};
 
 /// The hidden subcommand that runs the child.
@@ -177,11 +177,6 @@ pub enum Order {
     Shutdown,
     Stop(Manner),
 }
-
-#[allow(non_upper_case_globals)] // SHIM
-impl Order {
-    pub const Retire: Self = Self::Detach;
-} // SHIM
 
 /// The child's end of the link.
 pub struct Parent(Mutex<Sockets>);

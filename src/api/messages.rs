@@ -12,7 +12,7 @@ use super::note::GuestNote;
 use super::status::{DiskStatus, Status};
 use crate::config::DiskConfig;
 use crate::device::Spec;
-use crate::disk::{Claims, DataNeeded, ImageGuest, Limits};
+use crate::disk::{DataNeeded, ImageGuest, Limits, OwnershipStatus};
 use crate::mirror::Stage;
 use crate::records::is_default;
 use crate::text::size::Size;
@@ -238,7 +238,7 @@ pub struct Saved {
 pub struct HandedOver {
     /// The claims that stand afterwards.
     #[serde(flatten)]
-    pub claims: Claims,
+    pub claims: OwnershipStatus,
     #[serde(default)]
     pub was_wiped: bool,
 }

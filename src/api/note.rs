@@ -15,10 +15,9 @@ use rustix::fs::SeekFrom;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::ImageGuest;
-use crate::image::is_zero;
-use crate::sys::attributes::{self, Readers};
+use crate::store::is_zero;
 use crate::sys::broker::{Call, Session};
-use crate::sys::new_file::{NewFile, follow_links};
+use crate::sys::file::{self, NewFile, Readers, follow_links};
 use crate::sys::open_without_waiting;
 use crate::text::quote::shown;
 
@@ -155,7 +154,7 @@ impl GuestNote {
             // The user has not named this path, so a link that lies there is not followed.
             let mut new = NewFile::in_place_of(path.clone())?;
             new.file.write_all((serde_json::to_string(self)? + "\n").as_bytes())?;
-            attributes::copy(image, &new.file, Readers::AsBefore)?;
+            file::copy_attributes(image, &new.file, Readers::AsBefore)?;
             new.commit()
         };
         write().with_context(|| format!("cannot write its note {}", shown(&path)))

@@ -12,12 +12,10 @@ use crate::device::Spec;
 use crate::disk::Limits;
 use crate::export::BlockDevice;
 use crate::export::vhost::Client;
-use crate::mirror::Standing;
+use crate::mirror::MirrorStatus;
 use crate::store::Compression;
 use crate::text::quote::shown;
 use crate::transfer::{CopyMethod, CopyMethodState, Latencies};
-
-pub type Home = DiskPart; // SHIM
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -77,7 +75,7 @@ pub struct DiskStatus {
     pub client: Option<Client>,
     /// Its part in a live migration, if it has one.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub mirror: Option<Standing>,
+    pub mirror: Option<MirrorStatus>,
     /// Its `--save-on-exit` image, if it has started from one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_from: Option<StartedFrom>,

@@ -21,7 +21,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use super::output::Progress;
 use crate::api::status::DiskStatus;
 use crate::api::{self, Call, Request};
-use crate::sys::runtime_folder::{self, is_ours_alone};
+use crate::sys::folders::{self, is_ours_alone};
 use crate::text::quote::shown;
 
 /// The control sockets of the package's two services: for guests, and for host disks.
@@ -163,7 +163,7 @@ fn socket_in_environment() -> Option<PathBuf> {
 
 /// Where the user's own daemon may have its socket, the best place first.
 fn own_folders() -> Vec<PathBuf> {
-    runtime_folder::of_the_user().into_iter().chain([runtime_folder::last_resort()]).collect()
+    folders::user_runtime().into_iter().chain([folders::fallback_runtime()]).collect()
 }
 
 fn trusted_folders() -> impl Iterator<Item = PathBuf> {
@@ -236,7 +236,7 @@ impl Signals {
         let last = Arc::new(AtomicUsize::new(0));
         for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
             // Under `nohup`, a closed terminal must go on meaning nothing.
-            if !crate::sys::process::is_ignored(signal) {
+            if !crate::sys::signals::is_ignored(signal) {
                 signal_hook::flag::register_usize(signal, last.clone(), signal as usize)?;
             }
         }

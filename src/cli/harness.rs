@@ -17,7 +17,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use blkio::{Blkio, Blkioq, Completion, MemoryRegion};
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde::de::IgnoredAny;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -27,7 +26,7 @@ use super::client::wait_until;
 use crate::api::status::{DiskStatus, Status};
 use crate::api::{self, Call, Request};
 use crate::sys::mapping::Mapping;
-use crate::sys::{process, spawn};
+use crate::sys::{memory_file, process, spawn};
 use crate::text::quote::shown;
 
 const CONTROL_SOCKET: &str = "control.sock";
@@ -164,19 +163,15 @@ pub struct GuestMemory {
 impl GuestMemory {
     /// It takes no host memory until it is written.
     pub fn new(len: usize) -> Result<Self> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = File::from(rustix::fs::memfd_create("guest", flags)?);
-        file.set_len(len as u64)?;
-        // QEMU seals a guest's memory in the same way, and some drivers pin only such files.
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = memory_file::create_sealed("guest", len as u64)?;
         let mapping = Mapping::shared(&file, 0, len).context("cannot map the buffers")?;
         Ok(Self { mapping, file })
     }
 
     /// Gives pages back to the host, as a balloon does.
     pub fn punch(&self, offset: usize, len: usize) -> Result<()> {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        fallocate(&self.file, flags, offset as u64, len as u64).context("cannot punch a hole")
+        memory_file::punch_hole(&self.file, offset as u64, len as u64)
+            .context("cannot punch a hole")
     }
 }
 

@@ -15,12 +15,14 @@ use super::client::{Daemon, Target, wait_until};
 use super::output::say;
 use super::render;
 use crate::api::link::Manner;
-use crate::api::{self, ErrorCode, Failure, HandOverAction, HandedOver, Reloaded, Request};
+use crate::api::{
+    self, ErrorCode, Failure, GuestNote, HandOverAction, HandedOver, Reloaded, Request,
+};
 use crate::config::DiskConfig;
 use crate::disk::Process;
 use crate::export::vhost::Client;
-use crate::server::{GuestNote, Replacement};
-use crate::sys::claim::is_claimed;
+use crate::server::Replacement;
+use crate::sys::file::is_claimed;
 use crate::sys::open_without_waiting;
 use crate::sys::process::open_without_reading;
 use crate::sys::systemd::Manager;

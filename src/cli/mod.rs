@@ -33,7 +33,7 @@ use crate::api::Request;
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::server::startup;
-use crate::supervisor::{self, Inheritance, standby};
+use crate::supervisor::{self, Inheritance, run_standby};
 use crate::text::size::Size;
 
 /// Gives a virtual machine a disk kept in GPU memory, over vhost-user-blk
@@ -261,7 +261,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         Command::ManPages { folder } => man_pages::write(Cli::command(), &folder)?,
         Command::ExpectStop { unit, user, daemon } => manage::expect_stop(&daemon, &unit, user)?,
-        Command::Standby => standby::run()?,
+        Command::Standby => run_standby()?,
         Command::ServingProcess { can_take: Some(version), needs, .. } => {
             // The parent looks for the answer in the first 4 KiB of our output and log together.
             log::set_max_level(log::max_level().min(log::LevelFilter::Info));

@@ -3,9 +3,8 @@
 use itertools::Itertools;
 
 use super::output::{duration, size, table};
-use crate::api::status::{DeviceStatus, DiskStatus, Home, Io, Status};
+use crate::api::status::{DeviceStatus, DiskPart, DiskStatus, Io, Landlock, Status};
 use crate::disk::Limits;
-use crate::server::confinement::Landlock;
 use crate::store::Compression;
 use crate::text::quote::shown;
 use crate::transfer::CopyMethodState;
@@ -112,7 +111,7 @@ fn disk_details(disk: &DiskStatus) -> String {
         bytes => format!("Mirror: {}, {} left\n", mirror.stage, size(bytes)),
     }));
     text += &parking(disk);
-    for part @ Home { engine, pin, .. } in &disk.homes {
+    for part @ DiskPart { engine, pin, .. } in &disk.homes {
         text += &format!("{}\n  engine: {engine}\n  guest memory: {pin}\n", placement(part));
     }
     let queues = disk.queues.iter().map(|queue| io_row(queue.index.to_string(), &queue.io));
@@ -195,7 +194,7 @@ fn parking(disk: &DiskStatus) -> String {
 }
 
 /// How much of a disk is on one device.
-pub fn placement(part: &Home) -> String {
+pub fn placement(part: &DiskPart) -> String {
     let text = format!("{} on {} ({})", size(part.bytes), part.device, part.name);
     if part.lost_bytes > 0 { format!("{text}, and {} LOST", size(part.lost_bytes)) } else { text }
 }

@@ -11,9 +11,9 @@ use super::lenient;
 use crate::device::{Engine, Spec};
 use crate::disk::Poll;
 use crate::export::blk::{MAX_QUEUES, SERIAL_LEN};
-use crate::store::{Blueprint, MIN_MEMORY_LIMIT, Share};
-use crate::sys::cpus::{self, CpuList};
-use crate::sys::new_file::folder_of;
+use crate::store::{MIN_MEMORY_LIMIT, Share, StoreConfig};
+use crate::sys::file::folder_of;
+use crate::sys::host::{self, CpuList};
 use crate::sys::socket;
 use crate::text::quote::{quoted, shown};
 use crate::text::size::{GIB, KIB, Size};
@@ -230,13 +230,13 @@ impl DiskConfig {
     }
 
     /// The store that these settings ask for, when it starts from an image of `image_len` bytes.
-    pub fn blueprint(&self, image_len: Option<u64>, parked_on: Option<Spec>) -> Blueprint {
+    pub fn store_config(&self, image_len: Option<u64>, parked_on: Option<Spec>) -> StoreConfig {
         let size = match self.size {
             Some(Size(bytes)) => Some(bytes),
             None if self.is_sized_by_shares() => None,
             None => image_len.map(|len| len.next_multiple_of(self.block_size())),
         };
-        Blueprint {
+        StoreConfig {
             size,
             shares: self.shares(),
             block_size: self.block_size(),
@@ -309,7 +309,7 @@ impl DiskConfig {
         ensure!(!(self.swap && self.read_only), "a guest cannot swap to a --read-only disk");
         self.socket_path.as_deref().map(socket::check_path).transpose()?;
         for &cpu in self.cpus.iter().flat_map(|list| &list.0) {
-            ensure!(cpus::allowed(cpu), "CPU {cpu} is not available to this process");
+            ensure!(host::is_cpu_allowed(cpu), "CPU {cpu} is not available to this process");
         }
         Ok(())
     }

@@ -18,24 +18,9 @@ const LARGEST_FILE: Size = Size(MIB);
 const LONGEST_LINE: usize = 100;
 
 /// Reads the TOML file at `path`. An error names the line and the cause, but not the path.
-pub fn read_toml<T: DeserializeOwned>(path: impl TomlSource) -> Result<T> {
-    // SHIM: path: &Path
-    parse_file(path.open()?) // SHIM: File::open(path)?
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    parse_file(File::open(path)?)
 }
-
-pub trait TomlSource {
-    fn open(self) -> std::io::Result<File>;
-} // SHIM
-impl TomlSource for &Path {
-    fn open(self) -> std::io::Result<File> {
-        File::open(self)
-    }
-} // SHIM
-impl TomlSource for File {
-    fn open(self) -> std::io::Result<File> {
-        Ok(self)
-    }
-} // SHIM
 
 /// The text is UTF-8, or what its byte-order mark says.
 pub(super) fn parse_file<T: DeserializeOwned>(file: impl Read) -> Result<T> {

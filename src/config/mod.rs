@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use crate::device::{Spec, catalog};
 use crate::disk::Poll;
 use crate::store::{Share, check_size};
-use crate::sys::cpus::CpuList;
-use crate::sys::new_file::folder_of;
-use crate::sys::{socket, state_folder};
+use crate::sys::file::folder_of;
+use crate::sys::host::CpuList;
+use crate::sys::{folders, socket};
 use crate::text::quote::{quoted, shown};
 
 pub use self::disk::{DiskConfig, PinMode, fit_for_name, is_marked_as_swap};
@@ -234,7 +234,7 @@ impl<'a> Found<'a> {
         // Swap that grows preallocates room in the state folder, unless it names another folder.
         let grows = disk.thin || disk.compress;
         if disk.is_swap() && grows && !matches!(disk.spill, Some(Spec::File(_))) {
-            state_folder::path()?;
+            folders::state()?;
         }
         self.check(&disk.socket_group, disk.devices())
     }

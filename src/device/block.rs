@@ -9,7 +9,7 @@ use std::cell::RefCell;
 
 use lz4_flex::block::{CompressTable, compress_into_with_table, get_maximum_output_size};
 
-pub use super::Compressed; // SHIM: make this a plain `use`.
+use super::Compressed;
 
 /// The unit of compression.
 pub const PAGE: usize = 4096;

@@ -24,7 +24,6 @@ pub mod liblz4;
 pub mod numbering;
 mod opencl;
 mod ram;
-mod shims; // SHIM
 #[cfg(feature = "test-hooks")]
 mod sim;
 mod spec;
@@ -35,9 +34,7 @@ pub use catalog::LOST_IN_A_CRASH;
 pub use contract::*;
 pub use error::{Error, ErrorKind, Result};
 pub use file::inherit_key as inherit_file_key;
-pub use ram::{copy_by_cpu, guest_like_file};
+pub use ram::copy_by_cpu;
 #[cfg(feature = "test-hooks")]
 pub use sim::sabotage;
 pub use spec::{Api, Class, Info, Spec};
-
-pub use contract::{Capabilities as Traits, CopyUnit as Mover, ExportedMemory as Export}; // SHIM

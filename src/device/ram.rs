@@ -2,21 +2,20 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, memfd_create};
 
 use super::{
     Api, Capabilities, Class, CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind,
     ExportedMemory, Info, Memory, Op, Place, Result,
 };
 use crate::sys::mapping::Mapping;
-use crate::sys::memory;
+use crate::sys::{host, memory_file};
 use crate::text::size::{MIB, Size};
 
 /// Left to the host. Past it, Linux would call the OOM killer rather than fail an allocation.
 const HEADROOM: u64 = 64 * MIB;
 
 pub fn info() -> Info {
-    let total = memory::total().unwrap_or(0);
+    let total = host::total_memory().unwrap_or(0);
     Info {
         api: Api::Ram,
         index: 0,
@@ -37,7 +36,9 @@ pub struct RamMemory {
 
 impl RamMemory {
     pub fn new(len: usize) -> Result<Self> {
-        let file = preallocated_file("vram-disk", MemfdFlags::CLOEXEC, len)?;
+        let file = memory_file::create("vram-disk", 0)?;
+        memory_file::allocate(&file, 0, len as u64)?;
+        let file = OwnedFd::from(file);
         Ok(Self { mapping: Mapping::shared(&file, 0, len)?, file: Some(file) })
     }
 }
@@ -72,7 +73,7 @@ impl Device for Ram {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        memory::available().map(|bytes| bytes.saturating_sub(HEADROOM))
+        host::available_memory().map(|bytes| bytes.saturating_sub(HEADROOM))
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
@@ -97,20 +98,6 @@ impl Device for Ram {
         unsafe { copy_by_cpu(op, disk.address as *mut u8, host.as_mut_ptr(), host.len()) };
         Ok(())
     }
-}
-
-fn preallocated_file(name: &str, flags: MemfdFlags, len: usize) -> std::io::Result<OwnedFd> {
-    let file = memfd_create(name, flags)?;
-    rustix::io::retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
-    Ok(file)
-}
-
-/// A file like the one in which QEMU keeps a guest's memory, for trying pins out.
-pub fn guest_like_file(len: usize) -> std::io::Result<OwnedFd> {
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = preallocated_file("vram-proof", flags, len)?;
-    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-    Ok(file)
 }
 
 /// Does a job on memory that the CPU can reach.

@@ -18,8 +18,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::sys::broker::{Call, Session};
+use crate::sys::folders;
 use crate::sys::process::start_time;
-use crate::sys::runtime_folder;
 
 /// The process that runs a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -242,7 +242,7 @@ impl DependentGuest {
         if let Some(broker) = Session::open()? {
             return Ok(broker.ask(&Call::ReadMark(socket.into()))?);
         }
-        let folder = Some(runtime_folder::path()).filter(|it| runtime_folder::is_ours_alone(it));
+        let folder = Some(folders::runtime()).filter(|it| folders::is_ours_alone(it));
         let guest = folder.and_then(|folder| Self::from_file(&guest_file(&folder, socket)));
         Ok(guest.filter(|guest| !guest.has_ended()))
     }
@@ -252,7 +252,7 @@ impl DependentGuest {
         if let Some(broker) = Session::open()? {
             return Ok(broker.ask(&Call::WriteMark(socket.into(), serde_json::to_value(guest)?))?);
         }
-        let folder = runtime_folder::create()?;
+        let folder = folders::create_runtime()?;
         let Some(guest) = guest else {
             let _ = fs::remove_file(guest_file(&folder, socket));
             return Ok(());
@@ -264,7 +264,7 @@ impl DependentGuest {
 
     /// Deletes the files of all guests whose processes have ended.
     pub fn delete_ended() {
-        let folder = Some(runtime_folder::path()).filter(|it| runtime_folder::is_ours_alone(it));
+        let folder = Some(folders::runtime()).filter(|it| folders::is_ours_alone(it));
         for entry in folder.into_iter().flat_map(fs::read_dir).flatten().flatten() {
             let is_guest_file = entry.file_name().as_bytes().starts_with(FILE_PREFIX.as_bytes());
             if is_guest_file && Self::from_file(&entry.path()).is_some_and(|it| it.has_ended()) {

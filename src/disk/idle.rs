@@ -3,7 +3,7 @@
 use super::instance::Disk;
 use super::settings::Poll;
 use crate::store::Io;
-use crate::sys::cpus::{self, CpuList};
+use crate::sys::host::{self, CpuList};
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::back_off;
@@ -104,10 +104,10 @@ pub fn move_to_cpus(disk: &Disk, queue: usize) {
     } else {
         let usage = disk.store.usage();
         let addresses = usage.iter().filter_map(|it| it.open.as_ref()?.info.pci.as_deref());
-        addresses.flat_map(cpus::near).collect()
+        addresses.flat_map(host::cpus_near).collect()
     };
     if !cpus.is_empty()
-        && let Err(error) = cpus::confine_thread(&cpus)
+        && let Err(error) = host::set_affinity(&cpus)
     {
         warn_throttled!("cannot pin queue {queue} to its CPU: {error}");
     }

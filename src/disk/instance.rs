@@ -12,12 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use super::accounting::{Limiter, Limits, QueueStats};
 use super::guest::{DependentGuest, Fingerprint, Process};
-use super::ownership::{Action, Contents, DataNeeded, Force, Need, Objection};
-use super::ownership::{Event, ImageGuest, LiveOwnership, Presence, Privacy, Reservation};
+use super::ownership::{
+    Action, Contents, DataNeeded, Event, Force, ImageGuest, LiveOwnership, Need, Objection,
+    Presence, Privacy, Reservation,
+};
 use super::settings::Settings;
 use crate::records::{RecordStore, Records};
 use crate::store::{Range, Store};
-use crate::sys::activity::Activity;
+use crate::sys::sync::Activity;
 use crate::text::throttled_log::Allowance;
 use crate::transfer::{Counter, Pinning};
 
@@ -73,7 +75,7 @@ pub trait WriteObserver: Send + Sync {
 pub struct OwnershipStatus {
     /// `hand-over` has been run.
     #[serde(rename = "is-spared")]
-    pub is_spared: bool, // SHIM: has_reservation
+    pub has_reservation: bool,
     /// The contents came from an image or a mirror, for a guest that has not been served yet.
     pub awaits_guest: bool,
     /// A mirror is bringing the contents, or has, and no guest has been served yet.
@@ -82,7 +84,7 @@ pub struct OwnershipStatus {
     pub is_incomplete: bool,
     /// A mirror has begun to send the contents, and the other host has not confirmed.
     #[serde(rename = "is-owed")]
-    pub is_owed: bool, // SHIM: is_unconfirmed
+    pub is_unconfirmed: bool,
     /// The guest has left, and another host has confirmed that it has the contents.
     pub is_delivered: bool,
     /// The guest stopped while its memory was being migrated.
@@ -152,12 +154,12 @@ impl Disk {
     pub fn ownership_status(&self) -> OwnershipStatus {
         let ownership = self.ownership.lock();
         OwnershipStatus {
-            is_spared: ownership.reservation.is_some(),
+            has_reservation: ownership.reservation.is_some(),
             is_delivered: ownership.is_delivered(),
             awaits_guest: ownership.awaits_guest(),
             is_received: ownership.now.has_receiver || ownership.incoming().is_some(),
             is_incomplete: !ownership.is_whole() && !ownership.is_wiping(),
-            is_owed: ownership.is_unconfirmed(),
+            is_unconfirmed: ownership.is_unconfirmed(),
             was_migrating: ownership.was_migrating(),
         }
     }

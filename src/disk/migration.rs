@@ -4,8 +4,9 @@ use anyhow::{Result, bail, ensure};
 
 use super::guest::Fingerprint;
 use super::instance::Disk;
-use super::ownership::{Action, Contents, Event, Force, IncomingMirror};
-use super::ownership::{LiveOwnership, Presence, Privacy};
+use super::ownership::{
+    Action, Contents, Event, Force, IncomingMirror, LiveOwnership, Presence, Privacy,
+};
 
 /// A mirror is sending the disk. The contents stay unconfirmed when this is dropped, since the
 /// guest may migrate though its mirror has broken: they are not wiped, and no newcomer gets them.

@@ -13,19 +13,19 @@ mod migration;
 mod ownership;
 mod requests;
 mod settings;
-mod shims; // SHIM
 
 pub use self::accounting::{Limits, Operation, QueueStats};
 pub use self::attachment::Attachment;
-pub use self::guest::{DependentGuest, FileIdentity, Fingerprint, ObservedGuest, Process};
-pub use self::guest::{RingDigest, RingPlace};
+pub use self::guest::{
+    DependentGuest, FileIdentity, Fingerprint, ObservedGuest, Process, RingDigest, RingPlace,
+};
 pub use self::idle::{IdlePolicy, NAP_NS, Pause, move_to_cpus};
 pub use self::instance::{Disk, ExclusiveAccess, OwnershipStatus, WriteObserver};
 pub use self::migration::{Receiving, Sending};
 #[cfg(test)]
 pub use self::ownership::tests as ownership_tests;
-pub use self::ownership::{Action, DataNeeded, Force, Refusal, Verdict};
-pub use self::ownership::{ImageGuest, IncomingMirror, Presence, Reservation};
+pub use self::ownership::{
+    Action, DataNeeded, Force, ImageGuest, IncomingMirror, Presence, Refusal, Reservation, Verdict,
+};
 pub use self::requests::{BATCH, BATCH_JOBS, MAX_IN_FLIGHT, Requests};
 pub use self::settings::{Poll, Settings};
-pub use self::shims::*; // SHIM

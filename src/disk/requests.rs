@@ -11,7 +11,7 @@ use super::accounting::{Operation, QueueStats};
 use super::attachment::Attachment;
 use super::instance::Disk;
 use crate::device::Op;
-use crate::store::{Io, Progress, Range};
+use crate::store::{AsyncIo, Io, Progress, Range};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data};
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ownership::{Circumstances, Privacy};
 use crate::device::Engine;
-use crate::sys::cpus::CpuList;
+use crate::sys::host::CpuList;
 
 /// What stays the same for a disk's life, with every default filled in. It is stored between
 /// processes, so a new field needs a default.

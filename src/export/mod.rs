@@ -16,7 +16,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use self::vhost::{Backend, Client};
-use crate::disk::{Action, DataNeeded, Disk, Force, Occupied};
+use crate::disk::{Action, DataNeeded, Disk, ExclusiveAccess, Force};
 use crate::records::{RecordStore, Records};
 
 #[cfg(feature = "command")]
@@ -103,10 +103,10 @@ impl Export {
     }
 
     /// Like [`Self::hang_up`], but it fails if anybody needs the data that `action` would destroy.
-    pub fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<Occupied> {
+    pub fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<ExclusiveAccess> {
         match self {
             // Once the disk is vacated, a front end that connects waits, and is refused in the end.
-            Self::Vhost(backend) => disk.vacate_for(action).inspect(|_| backend.hang_up()),
+            Self::Vhost(backend) => disk.access_for(action).inspect(|_| backend.hang_up()),
             #[cfg(feature = "command")]
             Self::Ublk(device) => {
                 disk.may(action, Force::No)?;
@@ -135,7 +135,7 @@ impl Export {
     /// Blanks the disk, unless anybody needs its data.
     pub fn wipe(&self, disk: &Disk) -> Result<()> {
         match self {
-            Self::Vhost(_) => disk.wipe(&disk.vacate_for(Action::Wipe)?, Force::No),
+            Self::Vhost(_) => disk.wipe(&disk.access_for(Action::Wipe)?, Force::No),
             #[cfg(feature = "command")]
             Self::Ublk(device) => disk.may(Action::Wipe, Force::No).and_then(|()| device.wipe()),
         }
@@ -144,7 +144,7 @@ impl Export {
     /// Grows the disk, and tells its user.
     pub fn resize(&self, disk: &Disk, size: u64) -> Result<()> {
         match self {
-            Self::Vhost(backend) => disk.store.resize(size).inspect(|()| backend.announce_size()),
+            Self::Vhost(backend) => disk.store.resize(size).inspect(|()| backend.wake()),
             #[cfg(feature = "command")]
             Self::Ublk(device) => device.resize(size),
         }
@@ -165,7 +165,7 @@ impl Export {
         #[cfg(feature = "command")]
         for export in exports {
             if let Self::Ublk(device) = export {
-                device.hand_over();
+                device.detach();
             }
         }
     }

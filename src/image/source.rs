@@ -8,11 +8,9 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags};
 
-use super::formats::{Format, SAMPLE};
+use super::formats::{Format, SAMPLE, TABLES_LEN, Table};
 use super::mark::Mark;
-use super::partitions::{TABLES_LEN, Table};
-use super::sparse::is_zero;
-use crate::text::size::Size;
+use crate::store::is_zero;
 
 const CHANGED: &str = "it changed while it was being read";
 
@@ -39,13 +37,13 @@ enum Kind {
 }
 
 /// How long a pipe may be silent. While `add` waits for it, no other disk can be added.
-fn patience() -> Duration {
+fn pipe_timeout() -> Duration {
     Duration::from_secs(if crate::sys::test_switch::on("short-timeouts") { 1 } else { 60 })
 }
 
 /// Waits until a pipe has data or has ended.
 fn wait_for(pipe: &File, cancelled: Cancelled) -> Result<()> {
-    let deadline = Instant::now() + patience();
+    let deadline = Instant::now() + pipe_timeout();
     while Instant::now() < deadline {
         ensure!(!cancelled(), "cancelled");
         let mut fds = [PollFd::new(pipe, PollFlags::IN)];
@@ -54,7 +52,7 @@ fn wait_for(pipe: &File, cancelled: Cancelled) -> Result<()> {
             return Ok(());
         }
     }
-    bail!("it is a pipe, and nothing came through it for {:?}", patience())
+    bail!("it is a pipe, and nothing came through it for {:?}", pipe_timeout())
 }
 
 /// Fills `buffer` unless the pipe ends first, and returns the bytes read.
@@ -181,21 +179,6 @@ impl Image {
         let mut bytes = vec![0; 68 << 10];
         let len = self.file.read_at(&mut bytes, offset).unwrap_or(0);
         is_zero(&bytes[..len])
-    }
-
-    /// Fails if it is known to be longer than a disk of `size` bytes.
-    pub fn check_fits(&self, size: u64) -> Result<()> {
-        if let Some(len) = self.len() {
-            ensure!(len <= size, "it has {len} bytes, and the disk only {size} ({})", Size(size));
-        }
-        Ok(())
-    }
-
-    /// Fails if there is more of it, once a disk's `size` bytes have been read.
-    pub fn check_ends_at(&mut self, size: u64) -> Result<()> {
-        let has_more = self.read(size, &mut [0])? > 0;
-        ensure!(!has_more, "it is longer than the disk's {size} bytes ({})", Size(size));
-        Ok(())
     }
 
     /// Skips a hole at `offset`. `None` if there is nothing else from there on.

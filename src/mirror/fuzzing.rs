@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::copy;
-use super::protocol::{Answer, Decoder, Encoder, Frame, Kind, Message, Offer};
-use super::protocol::{Run, append_table, data_len};
+use super::protocol::{
+    Answer, Decoder, Encoder, Frame, Kind, Message, Offer, Run, append_table, data_len,
+};
 use super::receiving::Destination;
 use crate::disk::{Disk, Force};
 

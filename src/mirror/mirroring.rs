@@ -75,7 +75,7 @@ impl Mirroring {
             return Some(running.status);
         }
         let ownership = self.disk.ownership_status();
-        if ownership.is_owed {
+        if ownership.is_unconfirmed {
             let tracker = self.tracker.get().filter(|it| it.dirty.mirror_id().is_some());
             let size = self.disk.store.size();
             let bytes_left = tracker.map_or(size, |it| it.dirty.marked_bytes().min(size));
@@ -157,7 +157,7 @@ impl Mirroring {
     }
 
     fn is_unconfirmed(&self) -> bool {
-        self.disk.ownership_status().is_owed
+        self.disk.ownership_status().is_unconfirmed
     }
 
     /// Waits up to `timeout` for the running stream to end.

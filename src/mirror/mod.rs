@@ -24,22 +24,4 @@ mod tracker;
 
 pub use self::mirroring::Mirroring;
 pub use self::pipe::Pipe;
-pub use self::status::MirrorStatus as Standing; // SHIM
 pub use self::status::{MirrorStatus, Stage};
-
-// SHIM: from here on.
-pub fn refuse(pipe: Pipe, error: &anyhow::Error) {
-    pipe.refuse(error)
-}
-
-impl Mirroring {
-    pub fn standing(&self) -> Option<MirrorStatus> {
-        self.status()
-    }
-    pub fn make_way(&self, force: crate::disk::Force) -> anyhow::Result<mirroring::StreamLock<'_>> {
-        self.lock_out_streams(force)
-    }
-    pub fn tidy_up(&self) {
-        self.stop_unneeded_tracking()
-    }
-}

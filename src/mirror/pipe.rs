@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::protocol::{Answer, Decoder, Encoder, Frame, HEADER, Kind, MAX_BODY, write_message};
-use crate::sys::event::Event;
+use crate::sys::sync::Event;
 use crate::sys::{poll, spawn};
 
 /// An end that has heard nothing for this long gives up.

@@ -9,8 +9,10 @@ use anyhow::{Result, bail, ensure};
 
 use super::copy::{self, push_run};
 use super::pipe::{LONGEST_SILENCE, Pipe, TICK};
-use super::protocol::{Answer, Frame, Kind, Message, Offer, REVISION};
-use super::protocol::{MAX_BODY, MAX_COVERED, RUN_LEN, Run, append_table};
+use super::protocol::{
+    Answer, Frame, Kind, MAX_BODY, MAX_COVERED, Message, Offer, REVISION, RUN_LEN, Run,
+    append_table,
+};
 use super::status::{MirrorStatus, Stage, Watcher};
 use super::throttle::{LinkSpeed, STALL_NS};
 use super::tracker::{GROUP, Tracker};

@@ -17,14 +17,13 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 use anyhow::{Context, Result};
-use rustix::fs::{FallocateFlags, MemfdFlags};
 
 use super::throttle::Throttle;
 use crate::disk::{Disk, WriteObserver};
 use crate::records::{RecordStore, Records};
 use crate::store::Range;
 use crate::sys::mapping::Mapping;
-use crate::sys::now_ns;
+use crate::sys::{memory_file, now_ns};
 
 /// What one mark stands for.
 pub const BLOCK: u64 = 4096;
@@ -93,9 +92,8 @@ impl Tracker {
         dirty.set_mirror_id(None);
         self.is_on.store(false, SeqCst);
         dirty.word(CONFIRMED).store(dirty.word(TAKEN).load(SeqCst), SeqCst);
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // Marks that stay would only be sent once more than they had to be.
-        if rustix::fs::fallocate(&dirty.file, punch, 8 * LOG, FILE_LEN - 8 * LOG).is_ok() {
+        if memory_file::punch_hole(&dirty.file, 8 * LOG, FILE_LEN - 8 * LOG).is_ok() {
             dirty.marked.store(0, Relaxed);
         }
     }
@@ -157,9 +155,7 @@ pub struct DirtyMap {
 
 impl DirtyMap {
     fn create() -> Result<Self> {
-        let file = rustix::fs::memfd_create("vram-written", MemfdFlags::CLOEXEC)?;
-        rustix::fs::ftruncate(&file, FILE_LEN)?;
-        Self::open(file, 0)
+        Self::open(memory_file::create("vram-written", FILE_LEN)?.into(), 0)
     }
 
     /// Maps a file that is new, or that an ended process has left for a disk of this `size`.

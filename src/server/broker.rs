@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, OFlags, fstat};
+use rustix::fs::{OFlags, fstat};
 use rustix::process::{Pid, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 
@@ -26,11 +26,11 @@ use super::saving::{self, NewImage};
 use crate::api::link::Order;
 use crate::api::{self, GuestNote, Request};
 use crate::config::{Config, DiskConfig};
-use crate::disk::Mark;
+use crate::disk::DependentGuest;
 use crate::sys::broker::{Call, Failure, Notice, Session};
-use crate::sys::new_file::unnamed_file;
-use crate::sys::packet::{Packet, Packets};
-use crate::sys::{self, open_without_waiting, process, spawn, state_folder};
+use crate::sys::file::unnamed_file;
+use crate::sys::socket::{Packet, Packets};
+use crate::sys::{self, folders, memory_file, open_without_waiting, process, spawn};
 use crate::text::quote::shown;
 
 /// A broker that is waiting to hear whether it is needed.
@@ -115,10 +115,10 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
     match call {
         // Such a file reveals nothing and cannot be given a name, so any folder will do.
         Call::UnnamedFile(folder) => send_file(&unnamed_file(&folder)?),
-        Call::MakeStateFolder => reply(session, state_folder::create()?, None),
-        Call::ReadMark(socket) => reply(session, Mark::read(&socket)?, None),
+        Call::MakeStateFolder => reply(session, folders::create_state()?, None),
+        Call::ReadMark(socket) => reply(session, DependentGuest::read(&socket)?, None),
         Call::WriteMark(socket, mark) => {
-            reply(session, Mark::write(&socket, serde_json::from_value(mark)?)?, None)
+            reply(session, DependentGuest::write(&socket, serde_json::from_value(mark)?)?, None)
         }
         Call::OpenConfig => {
             send_file(&open_and_grant_config(&fd.context("no client came")?.into(), grants)?)
@@ -200,7 +200,7 @@ fn grants_for(disk: &DiskConfig) -> impl Iterator<Item = Grant> + use<> {
 
 /// Makes the memory file of the grants that outlast a serving process, with one on each line.
 pub fn new_lasting_grants() -> Result<File> {
-    let file = File::from(rustix::fs::memfd_create("vram-grants", MemfdFlags::CLOEXEC)?);
+    let file = memory_file::create("vram-grants", 0)?;
     rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
     Ok(file)
 }

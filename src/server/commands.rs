@@ -23,7 +23,7 @@ use crate::api::{
 use crate::config::Config;
 use crate::device::Spec;
 use crate::disk::{Action, Force, Limits, Process, Reservation};
-use crate::mirror::{self, Pipe, Stage, Standing};
+use crate::mirror::{MirrorStatus, Pipe, Stage};
 use crate::sys::socket;
 use crate::text::quote::shown;
 use crate::text::size::Size;
@@ -136,18 +136,18 @@ fn change_reservation(served: &ServedDisk, action: HandOverAction) -> Result<Han
     let mut was_wiped = false;
     match action {
         HandOverAction::Announce => {
-            disk.announce(Reservation::Once)?;
+            disk.reserve(Reservation::Once)?;
             log::info!("{}: its guest is about to be handed over", disk.name());
         }
-        HandOverAction::Always => disk.announce(Reservation::Always)?,
+        HandOverAction::Always => disk.reserve(Reservation::Always)?,
         HandOverAction::Cancel => {
-            was_wiped = disk.give_up_claims()?;
-            served.mirroring.tidy_up();
+            was_wiped = disk.cancel_reservations()?;
+            served.mirroring.stop_unneeded_tracking();
             log::info!("{}: its contents are no longer kept for an absent guest", disk.name());
         }
         HandOverAction::Show => {}
     }
-    Ok(HandedOver { claims: disk.claims(), was_wiped })
+    Ok(HandedOver { claims: disk.ownership_status(), was_wiped })
 }
 
 /// One end of a live migration's stream.
@@ -180,7 +180,7 @@ impl Stream<'_> {
         let (name, size) = (served.name(), served.disk.store.size());
         let progress = api::progress_to(self.client);
         let (most_done, told) = (Cell::new(0), Cell::new(Stage::Connecting));
-        let watcher = |Standing { stage, bytes_left }| {
+        let watcher = |MirrorStatus { stage, bytes_left }| {
             if stage == Stage::Copying {
                 // What the guest writes meanwhile does not turn the first copy's progress back.
                 most_done.set(most_done.get().max(size.saturating_sub(bytes_left)));
@@ -204,7 +204,7 @@ impl Stream<'_> {
         let received = received.inspect(|()| log::info!("{name}: has been received whole"));
         self.reply(received).inspect_err(|error| {
             log::warn!("{name}: cannot receive a mirror: {error:#}");
-            mirror::refuse(pipe, error);
+            pipe.refuse(error);
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::api::link::{DISKS_PARKED, News, RESTART_ASKED, SETTINGS_CHANGED};
 use crate::device::drm;
 use crate::export::Export;
 use crate::store::{Placement, Report};
-use crate::sys::{landlock, process};
+use crate::sys::{process, sandbox};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::OpenDevice;
 
@@ -83,7 +83,7 @@ pub fn after_leftover_jobs(server: &Server) {
 /// `/dev`. Under Landlock only a new process can open those. It gets the order that is unread.
 pub fn for_new_device_nodes(server: &Server) {
     if !server.park_requests().is_empty()
-        && landlock::has_new_devices()
+        && sandbox::has_new_devices()
         && !server.changes.is_closed()
         && server.changes.count() == 0
         && server.all().iter().all(|served| keeps_its_connection(served))

@@ -167,7 +167,7 @@ impl Faults {
         // A new binary must be able to open the devices in `needs`. One that has failed must not
         // stand in the way of the restart that could cure it.
         let still_good = open.iter().filter(|it| it.spec != *device && it.failure().is_none());
-        let needs: Vec<_> = still_good.map(|it| it.portable_name()).collect();
+        let needs: Vec<_> = still_good.map(|it| numbering::portable_name(&it.info)).collect();
         let _ = self.record_store.put(NEEDS_KEY, &needs, None);
         if verdict == Verdict::Retry {
             self.leave(format!("{device}: {error}"));

@@ -12,9 +12,10 @@ use super::saving::{self, ExitImage};
 use crate::api::GuestNote;
 use crate::config::DiskConfig;
 use crate::disk::ImageGuest;
+use crate::image;
 use crate::image::{Image, Mark};
 use crate::store::Store;
-use crate::sys::claim::{self, Lock};
+use crate::sys::file::{self, Lock};
 use crate::text::quote::shown;
 use crate::text::size::Size;
 
@@ -56,7 +57,7 @@ pub fn load(
     let store = create(image.len())?;
     let fill = || {
         let Some(exit_image) = exit_image.as_mut().filter(|_| source.is_own) else {
-            store.load(image)?;
+            image::load(&store, image)?;
             log::info!("{name}: loaded from {}", shown(source.path));
             return Ok(());
         };
@@ -65,7 +66,7 @@ pub fn load(
             store.resize(len.next_multiple_of(config.block_size()))?;
             log::warn!("{name}: it starts with the {} that it was saved with", Size(len));
         }
-        store.load(image)?;
+        image::load(&store, image)?;
         exit_image.note_loaded(&source.opened.file)
     };
     fill().inspect_err(|_| store.release()).with_context(failed)?;
@@ -145,7 +146,7 @@ impl<'a> Source<'a> {
         let OpenedImage { file, note } = &self.opened;
         let file_type = file.metadata()?.file_type();
         if file_type.is_file() || file_type.is_block_device() {
-            claim::lock(file, Lock::Shared)?;
+            file::lock(file, Lock::Shared)?;
         }
         if let Some(note) = note {
             note.check_length(file, self.path)?;

@@ -10,7 +10,7 @@ use super::state::{Pending, Server};
 use crate::api::{DiskSpec, invalid};
 use crate::config::DiskConfig;
 use crate::device::Spec;
-use crate::disk::{Action, Force, Occupied};
+use crate::disk::{Action, ExclusiveAccess, Force};
 
 /// Makes a disk and serves it. An image may be slow to load, so only the disk's name is locked
 /// meanwhile. This fills in the socket and the parking place of `start`.
@@ -68,7 +68,7 @@ pub fn remove(server: &Server, served: &ServedDisk, action: Action, force: Force
     // The program that owns a disk may force a guest off it, but cannot know better than a mirror
     // whether the data is still needed.
     let over_mirrors = if action == Action::RemoveByOwner { Force::No } else { force };
-    let turn = served.mirroring.make_way(over_mirrors)?;
+    let turn = served.mirroring.lock_out_streams(over_mirrors)?;
     let occupied = served.withdraw(action, force)?;
     served.disk.store.interrupt();
     if let Err(error) = served.save_on_exit(occupied.as_ref()) {
@@ -83,7 +83,11 @@ pub fn remove(server: &Server, served: &ServedDisk, action: Action, force: Force
 }
 
 /// Wipes a disk and forgets it, whoever needs it.
-pub fn destroy(server: &Server, served: &ServedDisk, occupied: Option<Occupied>) -> Result<()> {
+pub fn destroy(
+    server: &Server,
+    served: &ServedDisk,
+    occupied: Option<ExclusiveAccess>,
+) -> Result<()> {
     let occupied = occupied.unwrap_or_else(|| served.hang_up());
     server.disks.lock().remove(served.name());
     served.release(Some(occupied));

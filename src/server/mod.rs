@@ -26,11 +26,3 @@ pub mod stow;
 
 pub use self::saving::Replacement;
 pub use self::served::{ServedDisk, Shared, Start};
-
-pub use crate::api::GuestNote; // SHIM
-pub mod confinement {
-    pub use crate::api::status::Landlock;
-} // SHIM
-pub mod records {
-    pub use crate::api::{Changeable, DaemonRecord};
-} // SHIM

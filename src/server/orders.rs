@@ -22,8 +22,8 @@ use crate::api::link::{Manner, News, Order, RESTART_ASKED};
 use crate::api::status::Landlock;
 use crate::api::{self, ErrorCode, OtherUsers, Request, Response, Stopped};
 use crate::disk::{Action, Force};
-use crate::sys::activity::Running;
-use crate::sys::packet::{Packets, TOO_MANY_FILES};
+use crate::sys::socket::{Packets, TOO_MANY_FILES};
+use crate::sys::sync::Running;
 use crate::sys::{self, poll, spawn};
 use crate::text::quote::shown;
 use crate::text::throttled_log::warn_throttled;
@@ -205,7 +205,8 @@ pub fn keep_house(server: &Arc<Server>) {
             if let Err(error) = mend_socket(server, &served) {
                 warn_throttled!("{name}: its socket's file is gone: {error:#}");
             }
-            if let Err(error) = served.disk.store.reclaim() {
+            upgrade::store::tidy(&served.disk.store);
+            if let Err(error) = served.disk.store.free_discarded() {
                 warn_throttled!("{name}: cannot free discarded memory: {error:#}");
             }
         }

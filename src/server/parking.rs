@@ -12,8 +12,8 @@ use crate::api::{Moved, ParkingCost, invalid};
 use crate::device::Spec;
 use crate::disk::Process;
 use crate::store::{Placement, Report, Rule, Store};
-use crate::sys::activity::Running;
-use crate::sys::{memory, spawn};
+use crate::sys::sync::Running;
+use crate::sys::{host, spawn};
 use crate::text::size::Size;
 use crate::transfer::OpenDevice;
 
@@ -57,7 +57,7 @@ pub fn cost(server: &Server) -> ParkingCost {
     }
     let (rate, fits) = match server.usual_parking_place() {
         Spec::File(_) => (RATE_TO_FILES, true),
-        _ => (RATE_TO_RAM, memory::available().is_none_or(|room| bytes < room)),
+        _ => (RATE_TO_RAM, host::available_memory().is_none_or(|room| bytes < room)),
     };
     ParkingCost { bytes, seconds: fits.then(|| bytes as f64 / rate), needed }
 }

@@ -16,14 +16,13 @@ use serde::{Deserialize, Serialize};
 use crate::api::status::StartedFrom;
 use crate::api::{Description, DiskSpec, GuestNote, Saved};
 use crate::disk::{Disk, ImageGuest};
+use crate::image;
 use crate::image::Mark;
 use crate::records::{Record, RecordStore, Records};
 use crate::store::Report;
-use crate::sys::attributes::Readers;
 use crate::sys::broker::{Call, Session};
-use crate::sys::claim::{self, Lock};
-use crate::sys::new_file::{NewFile, folder_of, follow_links};
-use crate::sys::{open_without_waiting, private_tmp, process, test_switch};
+use crate::sys::file::{self, Lock, NewFile, Readers, folder_of, follow_links};
+use crate::sys::{open_without_waiting, process, systemd, test_switch};
 use crate::text::quote::shown;
 
 /// The folder of the records that keep an exit image's claim.
@@ -38,7 +37,7 @@ pub fn save(
     attached: Option<File>,
     report: Report<'_>,
 ) -> Result<Saved> {
-    disk.make_whole()?;
+    disk.ensure_whole()?;
     let (bytes, block_size) = (disk.store.size(), Some(disk.settings.block_size.into()));
     let mut guest = None;
     if let Some(file) = attached {
@@ -58,7 +57,7 @@ pub fn save(
 /// Fails if an image at `path` would end with the daemon.
 fn check_lasts(path: &Path) -> Result<()> {
     ensure!(
-        !follow_links(path).is_ok_and(|file| private_tmp::contains(folder_of(&file))),
+        !follow_links(path).is_ok_and(|file| systemd::is_private_tmp(folder_of(&file))),
         "{}: the service has a /tmp and a /var/tmp of its own, which systemd deletes when it \
          stops. Choose a file in its state folder, such as /var/lib/vhost-user-vram",
         cannot_save(path)
@@ -69,7 +68,7 @@ fn check_lasts(path: &Path) -> Result<()> {
 /// Fills the new `file` that is meant for `path`. Returns the guest that may carry on with it.
 fn save_to(disk: &Disk, file: &File, path: &Path, report: Report) -> Result<Option<ImageGuest>> {
     let began = disk.presence();
-    disk.store.save_to(file, report).with_context(|| cannot_save(path))?;
+    image::save(&disk.store, file, report).with_context(|| cannot_save(path))?;
     Ok(disk.guest_of_image(began))
 }
 
@@ -92,7 +91,7 @@ pub fn open_image(path: &Path) -> io::Result<File> {
 pub fn claim(path: &Path) -> io::Result<File> {
     match Session::open()? {
         Some(broker) => broker.ask_for_file(&Call::ClaimImage(path.into()), None),
-        None => claim::claim(path),
+        None => file::claim(path),
     }
 }
 
@@ -125,7 +124,7 @@ impl PathLock {
         self.0 = None;
         if present.is_some() {
             let file = open_image(path)?;
-            claim::lock(&file, Lock::Exclusive)?;
+            file::lock(&file, Lock::Exclusive)?;
             self.0 = Some(file);
         }
         Ok(())
@@ -374,7 +373,7 @@ impl ExitImage {
     /// may be called again.
     pub fn save_on_exit(&self, disk: &Disk) -> Result<()> {
         let (name, path) = (&self.disk, shown(&self.path));
-        if disk.claims().is_incomplete {
+        if disk.ownership_status().is_incomplete {
             log::warn!("{name}: holds only part of a mirror's copy, so {path} stays as it was");
         } else {
             self.replace(disk, Occasion::Exit, &|_, _| true)?;

@@ -13,7 +13,7 @@ use super::saving::ExitImage;
 use crate::api::{DiskSpec, invalid};
 use crate::config::DiskConfig;
 use crate::device::Spec;
-use crate::disk::{Action, Disk, Force, Limits, Occupied, Process};
+use crate::disk::{Action, Disk, ExclusiveAccess, Force, Limits, Process};
 use crate::export::vhost::{LastProcess, PersistedConnection, Socket};
 use crate::export::{Driver, Export};
 use crate::mirror::Mirroring;
@@ -73,8 +73,8 @@ impl ServedDisk {
         };
         let mut exit_image = ExitImage::create(&spec, &shared.record_store)?;
         let create_store = |image_len| {
-            let blueprint = config.blueprint(image_len, start.parked_on);
-            Store::create(&blueprint, shared.pool, shared.record_store.clone())
+            let store_config = config.store_config(image_len, start.parked_on);
+            Store::create(&store_config, shared.pool, shared.record_store.clone())
         };
         let (store, contents) = loading::load(config, start.image, &mut exit_image, create_store)?;
         let served = Self::new(spec, store, exit_image, listener, &mut Records::default(), shared)?;
@@ -124,7 +124,7 @@ impl ServedDisk {
     /// Carries on where the last process stopped, with the records that [`Self::restore`] has left.
     pub fn resume(&self, mut records: Records, last: LastProcess) -> Result<()> {
         if let Some(path) = self.mark_path() {
-            self.disk.mark_guests_at(path);
+            self.disk.resume_guest_file(path);
         }
         let finished = upgrade::store::finish_takeover(&self.disk.store);
         let locked = self.exit_image.iter().try_for_each(ExitImage::finish_takeover);
@@ -185,9 +185,9 @@ impl ServedDisk {
     }
 
     /// Finishes the requests in flight and stops serving.
-    pub fn hang_up(&self) -> Occupied {
+    pub fn hang_up(&self) -> ExclusiveAccess {
         self.export.hang_up();
-        self.disk.take_from_front_ends()
+        self.disk.wait_for_access()
     }
 
     /// Fails if the daemon's end would lose data that somebody needs. It changes nothing.
@@ -207,8 +207,8 @@ impl ServedDisk {
     /// Stops serving, unless the disk's ownership forbids `action`. [`Export::serve`] undoes that.
     ///
     /// A guest may be connected if the action is forced, or is a stop that saves the disk. That
-    /// guest is only paused and keeps its connection, so there is no [`Occupied`].
-    pub fn withdraw(&self, action: Action, force: Force) -> Result<Option<Occupied>> {
+    /// guest is only paused and keeps its connection, so there is no [`ExclusiveAccess`].
+    pub fn withdraw(&self, action: Action, force: Force) -> Result<Option<ExclusiveAccess>> {
         let is_saved_by_stop = action == Action::Stop && self.exit_image.is_some();
         if force == Force::No && !is_saved_by_stop {
             return self.export.hang_up_for(&self.disk, action).map(Some);
@@ -223,7 +223,7 @@ impl ServedDisk {
     }
 
     /// Writes the image of `--save-on-exit`, if any. `occupied` is from [`Self::withdraw`].
-    pub fn save_on_exit(&self, occupied: Option<&Occupied>) -> Result<()> {
+    pub fn save_on_exit(&self, occupied: Option<&ExclusiveAccess>) -> Result<()> {
         let Some(image) = &self.exit_image else { return Ok(()) };
         if let Some(occupied) = occupied {
             self.disk.finish_wipe(occupied)?;
@@ -234,17 +234,17 @@ impl ServedDisk {
     pub fn wipe(&self, force: Force) -> Result<()> {
         if force == Force::No {
             self.export.wipe(&self.disk)?;
-            self.mirroring.tidy_up();
+            self.mirroring.stop_unneeded_tracking();
             return Ok(());
         }
         self.disk.may(Action::Wipe, force)?;
-        let _no_mirror = self.mirroring.make_way(force)?;
+        let _no_mirror = self.mirroring.lock_out_streams(force)?;
         let wiped = self.disk.wipe(&self.hang_up(), force);
         wiped.and(self.export.serve())
     }
 
     /// Wipes and frees the disk. Without `occupied` it first hangs up.
-    pub fn release(&self, occupied: Option<Occupied>) {
+    pub fn release(&self, occupied: Option<ExclusiveAccess>) {
         // A command that is waiting for the disk would write records for it, and by then its name
         // may be another disk's.
         occupied.unwrap_or_else(|| self.hang_up()).for_good();

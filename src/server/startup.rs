@@ -25,9 +25,9 @@ use crate::device::Spec;
 use crate::export::ublk::{Driver, Lease};
 use crate::export::vhost::LastProcess;
 use crate::records::{FORMAT, RecordStore, Records};
-use crate::sys::packet::Packets;
 use crate::sys::process::{self, Role};
-use crate::sys::{landlock, seccomp, signals, spawn, test_switch};
+use crate::sys::socket::Packets;
+use crate::sys::{sandbox, signals, spawn, test_switch};
 use crate::transfer::{Pool, prepare_guard};
 use crate::upgrade::{self, Migration};
 
@@ -184,7 +184,7 @@ unsafe fn confine(
         Landlock::OldParent
     } else {
         // SAFETY: the caller's promise is the one that this needs.
-        let is_on = unsafe { landlock::confine() }.context("cannot give up file access")?;
+        let is_on = unsafe { sandbox::restrict_files() }.context("cannot give up file access")?;
         if is_on { Landlock::On } else { Landlock::NotInKernel }
     };
     match grants {
@@ -199,7 +199,7 @@ unsafe fn confine(
     process::harden()?;
     log::debug!("confining the process: seccomp {mode:?}, Landlock {state:?}");
     if mode != Seccomp::Off {
-        seccomp::install(role, state == Landlock::On, mode == Seccomp::Log)
+        sandbox::filter_system_calls(role, state == Landlock::On, mode == Seccomp::Log)
             .context("cannot install the seccomp filter (see --seccomp)")?;
     }
     Ok(state)

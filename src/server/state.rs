@@ -18,11 +18,11 @@ use super::served::{SOCKET, ServedDisk, Shared};
 use crate::api::link::{self, DISKS_KEY, History, Manner, Parent};
 use crate::api::status::Landlock;
 use crate::api::{Changeable, DaemonRecord, DiskSpec, ErrorCode, invalid};
-use crate::device::Spec;
+use crate::device::{Spec, numbering};
 use crate::export::Driver;
 use crate::records::RecordStore;
 use crate::store::Usage;
-use crate::sys::activity::Activity;
+use crate::sys::sync::Activity;
 use crate::text::quote::quoted;
 use crate::transfer::Pool;
 
@@ -171,7 +171,8 @@ impl Server {
     /// Records the devices that a new binary must be able to open.
     pub fn record_needs(&self) -> Result<()> {
         let good = self.usage().filter(|it| it.lost_bytes == 0).filter_map(|it| it.open);
-        let needs: BTreeSet<_> = good.map(|device| device.portable_name().to_string()).collect();
+        let needs: BTreeSet<_> =
+            good.map(|device| numbering::portable_name(&device.info).to_string()).collect();
         self.record_store.put(link::NEEDS_KEY, &needs, None)
     }
 }

@@ -47,7 +47,7 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
         limits: disk.limiter.get(),
         pinned_bytes: disk.pinning.pinned(),
         client: served.export.client(),
-        mirror: served.mirroring.standing(),
+        mirror: served.mirroring.status(),
         started_from: served.exit_image.as_ref().and_then(|image| image.started_from.clone()),
         homes: usage.iter().map(|it| of_part(disk, it, failed.get(&it.device))).collect(),
         life: DiskLife {
@@ -98,12 +98,12 @@ fn of_part(disk: &Disk, usage: &Usage, failure: Option<&String>) -> DiskPart {
 fn of_device(device: &Arc<OpenDevice>, disks: &[DiskStatus]) -> DeviceStatus {
     let parts = disks.iter().flat_map(|disk| &disk.homes).filter(|it| it.device == device.spec);
     let codec_failure = device.codec_verdict().map(|verdict| verdict.err().map(String::from));
-    let traffic = device.traffic();
+    let traffic = device.health.traffic();
     let free_bytes = device.recent_free_memory();
     let method = |verdict: &Verdict| CopyMethodStatus {
         way: verdict.way,
         state: verdict.state,
-        used: device.ways().allows(verdict.way),
+        used: device.proof.methods.allows(verdict.way),
         why: verdict.why.clone(),
     };
     DeviceStatus {
@@ -121,8 +121,8 @@ fn of_device(device: &Arc<OpenDevice>, disks: &[DiskStatus]) -> DeviceStatus {
         latency: Percentiles::of(&traffic.latencies),
         latency_buckets: traffic.latencies.buckets(),
         driver: device.driver_version.clone(),
-        ways: device.ways().verdicts().iter().map(method).collect(),
-        proof_ns: device.proof_time().as_nanos() as u64,
+        ways: device.proof.methods.verdicts.iter().map(method).collect(),
+        proof_ns: device.proof.took.as_nanos() as u64,
         codec: codec_failure.map(|why_unused| CodecStatus { why_unused }),
         resident_bytes: device.resident_memory(),
         free_bytes,
@@ -148,7 +148,7 @@ fn pin_mode(device: &OpenDevice, pinning: &Pinning) -> String {
     } else if pinning.limit == 0 {
         "staged (pinning is turned off)".into()
     } else if device.traits.pin_from.is_none() {
-        let why = device.ways().verdict(CopyMethod::Pinned).and_then(|it| it.why.as_deref());
+        let why = device.proof.methods.verdict(CopyMethod::Pinned).and_then(|it| it.why.as_deref());
         format!("staged ({})", why.unwrap_or("this device does not use guest memory in place"))
     } else if let Some(why) = pinning.refusal() {
         format!("some or all staged ({why})")

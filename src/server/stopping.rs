@@ -14,9 +14,9 @@ use super::state::{Attendance, Server};
 use super::{loading, membership, parking, stow};
 use crate::api::link::{DEFERRED_STOP_KEY, DISKS_STOWED, Manner, News, RESTART_ASKED, STOW_KEY};
 use crate::device::Spec;
-use crate::disk::{Action, Force, Occupied};
+use crate::disk::{Action, ExclusiveAccess, Force};
 use crate::store::Rule;
-use crate::sys::{process, runtime_folder, state_folder};
+use crate::sys::{folders, process};
 
 /// How soon a save that has failed is tried again, where no operator can ask for that.
 pub const SAVE_AGAIN: Duration = Duration::from_secs(10);
@@ -159,7 +159,7 @@ type Stowed = BTreeMap<String, Arc<ServedDisk>>;
 #[derive(Default)]
 struct Shutdown {
     /// The disks that are not served any more, each with what [`ServedDisk::withdraw`] returned.
-    withdrawn: Vec<(Arc<ServedDisk>, Option<Occupied>)>,
+    withdrawn: Vec<(Arc<ServedDisk>, Option<ExclusiveAccess>)>,
     stowed: Stowed,
     /// Errors that are reported, but do not prevent the exit.
     errors: Vec<String>,
@@ -256,8 +256,8 @@ fn stow_data(server: &Server, served: &Arc<ServedDisk>, stowed: &mut Stowed) -> 
     let name = served.name();
     let can_come_back = served.spec.socket_path.is_some() || served.spec.settings.ublk;
     ensure!(can_come_back, "the front end of '{name}' could not connect to the next daemon");
-    runtime_folder::check_is_in_memory()?;
-    let place = server.pool.open(&Spec::File(state_folder::create()?))?;
+    folders::check_runtime_is_in_memory()?;
+    let place = server.pool.open(&Spec::File(folders::create_state()?))?;
     stowed.insert(name.into(), served.clone());
     let rule: Rule = &|at, _| parking::parked_from_anywhere(at, &place.spec);
     parking::park_for_next_process(served, rule, &|_, _| true).with_context(|| format!("'{name}'"))

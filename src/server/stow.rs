@@ -17,7 +17,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{AtFlags, CWD, FallocateFlags, MemfdFlags, SeekFrom, memfd_create};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use serde::{Deserialize, Serialize};
@@ -26,9 +26,9 @@ use serde_json::Value;
 use super::broker::{Grant, Grants};
 use crate::api::DiskSpec;
 use crate::api::link::{self, News, Parent, VERSION_KEY};
-use crate::disk::{self, Process};
+use crate::disk::{DependentGuest, Process};
 use crate::records::{Persistence, Record, Records, read_record};
-use crate::sys::{process, runtime_folder, socket, state_folder};
+use crate::sys::{folders, memory_file, process, socket};
 use crate::text::quote::shown;
 use crate::upgrade;
 
@@ -107,7 +107,7 @@ impl Stow {
     }
 
     fn all() -> impl Iterator<Item = Self> {
-        let folder = Some(runtime_folder::path()).filter(|it| runtime_folder::is_ours_alone(it));
+        let folder = Some(folders::runtime()).filter(|it| folders::is_ours_alone(it));
         folder.into_iter().flat_map(|folder| stows_in(&folder)).filter_map(Self::lock)
     }
 
@@ -134,7 +134,7 @@ fn stows_in(folder: &Path) -> Vec<PathBuf> {
 
 /// Deletes the data whose key has gone, as at a reboot.
 fn delete_orphaned_data() {
-    for folder in state_folder::path().iter().flat_map(|folder| stows_in(folder)) {
+    for folder in folders::state().iter().flat_map(|folder| stows_in(folder)) {
         let link = folder.join(LINK);
         if link.is_symlink() && link.try_exists().is_ok_and(|exists| !exists) {
             let _ = fs::remove_dir_all(folder);
@@ -145,7 +145,7 @@ fn delete_orphaned_data() {
 /// Deletes what stopped daemons have kept for guests that have gone since. True if some guest's end
 /// is still to be waited for.
 pub fn delete_unneeded() -> bool {
-    disk::delete_marks_of_ended_guests();
+    DependentGuest::delete_ended();
     delete_orphaned_data();
     let mut is_waiting = false;
     for stow in Stow::all() {
@@ -192,8 +192,8 @@ fn write(
     grants: Option<&File>,
 ) -> Result<()> {
     let name = format!("{PREFIX}{:016x}", fastrand::u64(..));
-    let path = runtime_folder::create()?.join(&name);
-    let data_folder = state_folder::create()?.join(name);
+    let path = folders::create_runtime()?.join(&name);
+    let data_folder = folders::create_state()?.join(name);
     DirBuilder::new().mode(0o700).create(&path).with_context(|| shown(&path))?;
     let stow = Stow::lock(path).context("cannot lock the runtime folder")?;
     let mut manifest = Manifest { addresses, disks, data_folder, ..Manifest::default() };
@@ -285,7 +285,7 @@ impl Manifest {
                 Ok(file.with_context(|| shown(&path))?.into())
             }
             Stored::Memory(name) => {
-                let file = File::from(memfd_create("vram-stowed", MemfdFlags::CLOEXEC)?);
+                let file = memory_file::create("vram-stowed", 0)?;
                 copy_data(&File::open(folder.join(name))?, &file).map(|()| file.into())
             }
             Stored::Waiting(bytes) => {

@@ -30,6 +30,7 @@ use crate::api::{self, Done, ErrorCode, Request, Response, Restarted, Stopped};
 use crate::sys::socket::Packets;
 use crate::sys::sync::Activity;
 use crate::sys::{now_ns, spawn};
+use crate::upgrade;
 
 const BINARY_KEY: &str = "parent/binary";
 /// When a serving process was killed. The record stands until the next process serves.
@@ -276,7 +277,7 @@ impl Supervisor {
             return longest;
         }
         if let Some(restart) = at_step(&mut self.restart, Step::Asking) {
-            if process.order(&Order::Retire, Some(&restart.client)).is_err() {
+            if process.order(&Order::Detach, Some(&restart.client)).is_err() {
                 return RETRY;
             }
             restart.step = Step::AwaitingExit;
@@ -418,7 +419,7 @@ impl Supervisor {
         if self.stop == Some(Manner::Detach) {
             return;
         }
-        if self.history.last_reason() == Some(Reason::Requested) {
+        if upgrade::last_reason(&self.history) == Some(Reason::Requested) {
             return log::info!("{why}; starting a new serving process");
         }
         self.crashes = if served_for > Some(STABLE) { 1 } else { self.crashes + 1 };

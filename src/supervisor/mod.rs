@@ -19,5 +19,3 @@ pub use self::holder::run_standby;
 pub use self::main_loop::Callbacks;
 pub use self::settings::Launch;
 pub use self::start::{Parent, Sockets, resume};
-
-#[rustfmt::skip] pub mod standby { pub use super::run_standby as run; } // SHIM

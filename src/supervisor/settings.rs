@@ -11,10 +11,10 @@ use super::record_table::RecordTable;
 use crate::api::link::{
     CONFIG_KEY, FIRST_DISKS_KEY, GRANTS_KEY, LEASE_KEY, METRICS_KEY, Manner, START_KEY,
 };
+use crate::api::{Changeable, DaemonRecord};
 use crate::config::Config;
 use crate::records::Record;
 use crate::server::broker::{add_lasting_grants, new_lasting_grants};
-use crate::server::records::{Changeable, DaemonRecord};
 use crate::sys::process::{self, Role};
 use crate::text::quote::shown;
 

@@ -13,9 +13,9 @@ use super::holder::{self, Holder, STANDBY};
 use super::main_loop::{Callbacks, FirstStart, Supervisor};
 use super::record_table::RecordTable;
 use super::settings::{CONTROL_KEY, Launch, renew_memory_lock};
+use crate::api::DaemonRecord;
 use crate::api::link::{DEFERRED_STOP_KEY, LEASE_KEY, VERSION_KEY};
 use crate::config::Config;
-use crate::server::records::DaemonRecord;
 use crate::sys::socket::Packets;
 use crate::sys::{process, signals};
 

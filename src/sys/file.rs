@@ -290,7 +290,7 @@ fn byte_in_folder(path: &Path) -> io::Result<(File, i64)> {
     Ok((File::open(folder_of(&path))?, (hash >> 2) as i64))
 }
 
-/// Claims a file's name against other users of this program, until the result is closed.
+/// OwnershipStatus a file's name against other users of this program, until the result is closed.
 ///
 /// The file may not exist yet, and a lock file beside it would outlast a crash. So the lock is on
 /// one byte of the file's *folder*.

@@ -16,16 +16,6 @@ pub mod socket;
 pub mod sync;
 pub mod systemd;
 
-#[rustfmt::skip] pub use self::{file as claim, file as new_file, socket as packet, sync as activity, sync as event}; // SHIM
-#[rustfmt::skip] pub mod attributes { pub use super::file::{Readers, copy_attributes as copy}; } // SHIM
-#[rustfmt::skip] pub mod cpus { pub use super::host::{CpuList, cpus_near as near, is_cpu_allowed as allowed, set_affinity as confine_thread}; #[cfg(feature = "command")] pub use super::host::cpu_count as count; } // SHIM
-#[rustfmt::skip] pub mod memory { pub use super::host::{available_memory as available, total_memory as total}; } // SHIM
-#[rustfmt::skip] pub mod landlock { pub use super::sandbox::{has_new_devices, restrict_files as confine}; } // SHIM
-#[rustfmt::skip] pub mod seccomp { pub use super::sandbox::{filter_system_calls as install, has_system_call_filter as active}; } // SHIM
-#[rustfmt::skip] pub mod private_tmp { pub use super::systemd::is_private_tmp as contains; } // SHIM
-#[rustfmt::skip] pub mod state_folder { pub use super::folders::{create_state as create, state as path}; } // SHIM
-#[rustfmt::skip] pub mod runtime_folder { pub use super::folders::{check_runtime_is_in_memory as check_is_in_memory, create_runtime as create, fallback_runtime as last_resort, is_ours_alone, runtime as path, user_runtime as of_the_user}; } // SHIM
-
 use std::os::fd::AsFd;
 use std::time::Duration;
 

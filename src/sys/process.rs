@@ -166,5 +166,3 @@ pub fn open_without_reading(path: &std::path::Path) -> io::Result<std::fs::File>
     use std::os::unix::fs::OpenOptionsExt;
     std::fs::File::options().read(true).custom_flags(libc::O_PATH).open(path)
 }
-
-pub use super::signals::is_ignored; // SHIM

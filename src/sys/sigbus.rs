@@ -23,8 +23,6 @@ use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use super::mapping::Mapping;
 use super::memory_file;
 
-#[rustfmt::skip] pub mod tripwire { pub use super::{enable_tripwires as enable, set_tripwire as set}; } // SHIM
-
 /// Well below the kernel's default of 65530 mappings, at which `malloc` would start to fail.
 const CAPACITY: usize = 40960;
 

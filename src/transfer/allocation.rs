@@ -9,7 +9,7 @@ use super::queue::{Step, TransferQueue, advance};
 use super::timing::timeout;
 use super::{Data, OpenDevice};
 use crate::device::{
-    ALIGNMENT, CpuAccess, Engine, Error, ErrorKind, Export, Job, Memory, Op, Place, Result,
+    ALIGNMENT, CpuAccess, Engine, Error, ErrorKind, ExportedMemory, Job, Memory, Op, Place, Result,
 };
 
 pub struct Allocation {
@@ -17,7 +17,7 @@ pub struct Allocation {
     pub memory: Box<dyn Memory>,
     /// A copy of its export, if nothing but this program would scrub the memory. With the copy, a
     /// later process can do the scrubbing.
-    pub kept_export: Option<Export>,
+    pub kept_export: Option<ExportedMemory>,
     pub device: Arc<OpenDevice>,
     pub len: usize,
     /// The position of its first byte, in the terms of its disk's journal.
@@ -51,7 +51,7 @@ impl Allocation {
         Ok(all)
     }
 
-    pub fn import(device: &Arc<OpenDevice>, export: Export, len: usize) -> Result<Self> {
+    pub fn import(device: &Arc<OpenDevice>, export: ExportedMemory, len: usize) -> Result<Self> {
         let kept_export = if device.traits.scrubbed { None } else { export.try_clone().ok() };
         let mut allocation = Self::new(device, device.call(|it| it.import(export, len))?, len);
         allocation.kept_export = kept_export;
@@ -60,7 +60,7 @@ impl Allocation {
 
     /// `None` if this device's memory dies with the process. Memory that the system scrubs can be
     /// exported only once.
-    pub fn export(&mut self) -> Result<Option<Export>> {
+    pub fn export(&mut self) -> Result<Option<ExportedMemory>> {
         if !self.device.traits.exports {
             return Ok(None);
         }

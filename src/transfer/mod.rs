@@ -17,14 +17,12 @@ mod pinner;
 mod pool;
 mod proof;
 mod queue;
-mod shims; // SHIM
 mod staging;
 mod stats;
 mod timing;
 mod transfers;
 
 pub use allocation::Allocation;
-pub use allocation::Allocation as Extent; // SHIM
 pub use codec::{CompressQueue, StoredBlock};
 pub use data::Data;
 #[cfg(test)]

@@ -12,8 +12,8 @@ use super::proof::{CopyMethod, Proof, Proved};
 use super::timing::{tick, ticks_to_hang};
 use crate::device::drm::{Card, KeepAwake};
 use crate::device::{
-    Api, Class, Codec, CpuAccess, Decompressor, Device, DeviceQueue, Engine, Error, ErrorKind,
-    Info, Mover, Spec, Traits,
+    Api, Capabilities, Class, Codec, CopyUnit, CpuAccess, Decompressor, Device, DeviceQueue,
+    Engine, Error, ErrorKind, Info, Spec,
 };
 use crate::sys::{now_ns, spawn};
 
@@ -26,7 +26,7 @@ pub struct OpenDevice {
     pub spec: Spec,
     pub info: Info,
     /// The driver's traits, less what the proofs have ruled out.
-    pub traits: Traits,
+    pub traits: Capabilities,
     /// The driver's name and version.
     pub driver_version: Option<String>,
     /// How many resets had wiped the card's VRAM when this context began, if the driver counts
@@ -69,7 +69,7 @@ pub struct CodecState {
 impl OpenDevice {
     pub(super) fn new(info: Info, proved: Proved, health: Health) -> Self {
         let Proved { driver, queue, proof } = proved;
-        let mut traits = driver.traits();
+        let mut traits = driver.capabilities();
         traits.pin_from = traits.pin_from.filter(|_| proof.methods.allows(CopyMethod::Pinned));
         let card = Card::behind(&info);
         let awake = card.as_ref().filter(|card| card.evicts_when_idle()).map(KeepAwake::start);
@@ -110,9 +110,9 @@ impl OpenDevice {
 
     /// How data moves right now under `engine`, and why.
     pub fn describe(&self, engine: Engine) -> String {
-        match self.proof.methods.only_mover() {
-            Some(Mover::Kernel) => "the kernel only (the copy engine is ruled out)".into(),
-            Some(Mover::CopyEngine) => "the copy engine only (the kernel is ruled out)".into(),
+        match self.proof.methods.only_unit() {
+            Some(CopyUnit::Kernel) => "the kernel only (the copy engine is ruled out)".into(),
+            Some(CopyUnit::CopyEngine) => "the copy engine only (the kernel is ruled out)".into(),
             None => self.driver.describe(engine),
         }
     }
@@ -171,7 +171,7 @@ impl OpenDevice {
     pub fn resident_memory(&self) -> Option<u64> {
         self.health.check().ok()?;
         let allocated = self.allocated_bytes.load(Relaxed);
-        if self.driver.never_evicts() {
+        if self.driver.capabilities().never_evicts {
             return Some(allocated);
         }
         self.driver.resident_memory().or_else(|| self.card.as_ref()?.resident_bytes(allocated))
@@ -306,7 +306,7 @@ fn halt(device: &Arc<OpenDevice>) {
 fn destroy_context(device: &OpenDevice) {
     let is_proving = || device.proof.late.as_ref().is_some_and(|thread| !thread.is_finished());
     // A call to storage may never return, and must not cost the other disks their process.
-    while !device.driver.is_storage() && (device.health.is_in_call() || is_proving()) {
+    while !device.driver.capabilities().is_storage && (device.health.is_in_call() || is_proving()) {
         std::thread::sleep(tick() / 8);
     }
     // SAFETY: no call is in progress where that matters, `Monitor::call` starts none in this

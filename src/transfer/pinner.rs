@@ -442,7 +442,7 @@ impl Pacing {
 
     /// Sleeps for as long as a pin that kept `device`'s driver for `driver_time` calls for.
     fn rest_after_pin(&mut self, device: &OpenDevice, driver_time: Duration) {
-        if !device.driver.pinning_stalls_device_queues() {
+        if device.driver.capabilities().pins_without_stalling {
             return;
         }
         let Some(rest) = self.rest_for(driver_time, Instant::now()) else { return };

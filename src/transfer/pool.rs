@@ -141,7 +141,7 @@ impl Pool {
             None => log::error!("{spec} has failed: {error}"),
         }));
         let device = Arc::new(OpenDevice::new(info, proved, health));
-        if self.retried.contains(&device.spec) && device.driver.has_codec() {
+        if self.retried.contains(&device.spec) && device.driver.capabilities().has_codec {
             let why = "the device was lost under an earlier process; `restart` tries again";
             let _ = device.codec.verdict.set(Err(why.into()));
         }

@@ -11,7 +11,7 @@ const TICKS_TO_HANG: u32 = 40;
 
 /// Storage gets longer than a GPU. Linux itself waits 30 s for a disk, and then tries again.
 pub fn ticks_to_hang(driver: &dyn Device) -> u32 {
-    if driver.is_storage() { 6 * TICKS_TO_HANG } else { TICKS_TO_HANG }
+    if driver.capabilities().is_storage { 6 * TICKS_TO_HANG } else { TICKS_TO_HANG }
 }
 
 pub fn tick() -> Duration {

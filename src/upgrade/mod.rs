@@ -44,12 +44,6 @@ pub fn last_reason(history: &History) -> Option<Reason> {
     }))
 }
 
-impl History {
-    pub fn last_reason(&self) -> Option<Reason> {
-        last_reason(self)
-    }
-} // SHIM
-
 /// How to stop for an old parent, whose order names no manner. `expected` is from `expect-stop`.
 pub fn manner_of_stop(expected: Option<Manner>) -> Manner {
     match expected.unwrap_or(Manner::of_a_signal_to(std::os::unix::process::parent_id())) {

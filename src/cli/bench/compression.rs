@@ -36,7 +36,7 @@ const PLAIN: &str = "a plain disk";
 
 pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
     options.check_rows(&ROWS)?;
-    let len = options.guest_memory(crate::sys::memory::available().unwrap_or(u64::MAX))?;
+    let len = options.guest_memory(crate::sys::host::available_memory().unwrap_or(u64::MAX))?;
     let pages = read_pages(pages, len)?;
     let device = catalog::resolve_one(options.first_device())?;
     let cuda_index = compute_job::cuda_index(&device);

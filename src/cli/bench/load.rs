@@ -15,7 +15,7 @@ use super::report::Sample;
 use crate::cli::harness::{Connection, GuestMemory, complete};
 use crate::device::block::PAGE;
 use crate::device::{HostRange, Op};
-use crate::sys::{cpus, now_ns};
+use crate::sys::{host, now_ns};
 use crate::text::size::MIB;
 
 const MAX_DEPTH: usize = 256;
@@ -103,7 +103,7 @@ impl Buffers {
     /// Puts `data` in a range of the buffers over and over, on all cores.
     pub fn repeat(&mut self, data: &[u8], range: Range<usize>) {
         self.filled = self.filled.max(range.end);
-        let threads = cpus::count();
+        let threads = host::cpu_count();
         let fill_share = &|thread: usize| {
             for offset in range.clone().step_by(data.len()).skip(thread).step_by(threads) {
                 let len = data.len().min(range.end - offset);

@@ -52,7 +52,7 @@ fn measure(options: &Options) -> Result<Report> {
         report.rows = reference::measure(device, options)?;
         Subject::start(&options.daemon_flags(options.size, &[]))?
     };
-    let available = crate::sys::memory::available().unwrap_or(u64::MAX);
+    let available = crate::sys::host::available_memory().unwrap_or(u64::MAX);
     let guest_memory = options.guest_memory(available)?;
     let mut buffers = Buffers::new(guest_memory * LARGE)?;
     buffers.fill(MIB as usize);

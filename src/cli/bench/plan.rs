@@ -11,7 +11,7 @@ use super::load::{Churn, ONE_PAGE, Work};
 use crate::config::PinMode;
 use crate::device::{Engine, Op, Spec};
 use crate::store::Share;
-use crate::sys::cpus;
+use crate::sys::host;
 use crate::text::size::{GIB, MIB, Size};
 
 const STAGED: &str = "--pin=never";
@@ -192,7 +192,7 @@ impl Row {
 
 /// The most queues that a row uses. Each takes a core of the client's and one of the daemon's.
 pub fn most_queues() -> usize {
-    (cpus::count() / 2).clamp(1, 6)
+    (host::cpu_count() / 2).clamp(1, 6)
 }
 
 pub fn full_load() -> Work {

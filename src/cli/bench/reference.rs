@@ -39,7 +39,7 @@ fn baseline(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
     let (memory, mut host) = (device.allocate(&[LEN])?, noise(LEN));
     let (place, page) = (memory[0].place(), || fastrand::usize(..LEN / PAGE) * PAGE);
     // SAFETY: the allocation is as long as `host`.
-    match unsafe { device.copy_plainly(Op::Write, place, &mut host) } {
+    match unsafe { device.copy_blocking(Op::Write, place, &mut host) } {
         Err(it) if it.kind == ErrorKind::Unsupported && options.only.is_empty() => {
             return Ok(vec![]);
         }
@@ -50,7 +50,7 @@ fn baseline(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
         let mut last = began;
         while last - began < options.run_time() {
             // SAFETY: the page lies in the allocation.
-            unsafe { device.copy_plainly(op, place.at(page()), &mut host[page()..][..PAGE]) }?;
+            unsafe { device.copy_blocking(op, place.at(page()), &mut host[page()..][..PAGE]) }?;
             let now = Instant::now();
             sample.latencies_ns.push((now - std::mem::replace(&mut last, now)).as_nanos() as u64);
         }
@@ -79,7 +79,7 @@ const FLOODS: [Flood; 3] = [
 /// The most that the link was seen to carry: the best run of any flood, on several device queues at
 /// once, in order through a little pinned memory. Nothing if the device cannot pin.
 fn link(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
-    if device.traits().pin_from.is_none() {
+    if device.capabilities().pin_from.is_none() {
         return Ok(Vec::new());
     }
     let mut buffers = Buffers::new(most_queues() * SPAN)?;

@@ -18,7 +18,7 @@ use self::guest::{Guest, IoError, MEMORY, QUEUES};
 use super::client::wait_until;
 use super::harness::{self, PrivateDaemon};
 use super::output::{say, size};
-use crate::api::status::{CodecStatus, DeviceStatus, Home, Status};
+use crate::api::status::{CodecStatus, DeviceStatus, DiskPart, Status};
 use crate::api::{self, Moved, Request};
 use crate::device::{Class, Info, Spec, catalog};
 use crate::transfer::{CopyMethod, CopyMethodState as State};
@@ -241,7 +241,7 @@ impl Trial<'_> {
     }
 
     /// The disk's part on its device. There must be only one.
-    fn part(&self) -> Result<Home> {
+    fn part(&self) -> Result<DiskPart> {
         let [only] = self.daemon.disk()?.homes.try_into().map_err(|all: Vec<_>| {
             anyhow!("the disk is on {} devices, and should be on one", all.len())
         })?;

@@ -11,7 +11,7 @@ use super::vm::{Name, Settings, Vm, Wants};
 use crate::api::status::{DiskStatus, Status};
 use crate::api::{self, Done, HandOverAction, HandedOver, Request, Saved};
 use crate::config::DiskConfig;
-use crate::disk::Claims;
+use crate::disk::OwnershipStatus;
 use crate::text::quote::shown;
 use crate::text::size::Size;
 
@@ -67,13 +67,13 @@ impl Disks<'_> {
         work()
     }
 
-    fn hand_over(&self, disk: &str, action: HandOverAction) -> Result<Claims> {
+    fn reserve(&self, disk: &str, action: HandOverAction) -> Result<OwnershipStatus> {
         Ok(self.ask::<HandedOver>(Request::HandOver { disk: Some(disk.into()), action })?.claims)
     }
 
     /// `None` for a disk that ends with its VM's process, whatever becomes of the VM.
-    fn claims_on(&self, disk: &DiskStatus) -> Result<Option<Claims>> {
-        Ok(Some(self.hand_over(&disk.name, HandOverAction::Show)?).filter(|it| it.is_spared))
+    fn claims_on(&self, disk: &DiskStatus) -> Result<Option<OwnershipStatus>> {
+        Ok(Some(self.reserve(&disk.name, HandOverAction::Show)?).filter(|it| it.has_reservation))
     }
 
     fn removable(&self) -> Result<impl Iterator<Item = DiskStatus>> {
@@ -158,7 +158,7 @@ impl Disks<'_> {
         self.ask::<DiskStatus>(request)?;
         if is_migratable {
             // No hook runs before a VM is saved, so the reservation has to stand from the start.
-            self.hand_over(&name, HandOverAction::Always)?;
+            self.reserve(&name, HandOverAction::Always)?;
         }
         Ok(())
     }
@@ -177,7 +177,7 @@ impl Disks<'_> {
                 // A disk with an unconfirmed mirror would turn a booting guest away. Its removal is
                 // refused, which fails the start.
                 let suits_a_boot = config.size.is_some_and(|size| size.0 <= disk.size)
-                    && !claims.is_owed
+                    && !claims.is_unconfirmed
                     && disk.client.is_none();
                 claims.is_received
                     || reason == StartReason::Restore
@@ -213,7 +213,7 @@ impl Disks<'_> {
         }
         let may_have_migrated = reason == StopReason::Migrated || claims.was_migrating;
         // While a mirror is unconfirmed, it is the daemon that waits for it, and decides.
-        let was_mirrored = claims.is_delivered || claims.is_owed;
+        let was_mirrored = claims.is_delivered || claims.is_unconfirmed;
         ensure!(
             !may_have_migrated || was_mirrored,
             "'{name}' is kept, since its guest may have migrated without it: run `mirror`, or `remove`"

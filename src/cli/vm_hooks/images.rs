@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 
 use super::managers::proxmox_vm;
 use super::vm::{Settings, Vm, is_uuid};
-use crate::server::GuestNote;
+use crate::api::GuestNote;
 use crate::sys::open_without_waiting;
 use crate::text::quote::shown;
 

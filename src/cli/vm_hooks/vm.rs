@@ -1,7 +1,5 @@
 //! A VM, what it asks for, and the operator's rules for the disks that it may have.
 
-use std::fs::File;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -227,10 +225,8 @@ impl Settings {
     /// A missing file means the defaults. An unreadable one does not, since it may hold a cap.
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
-            let mut settings: Self = match File::open(path) {
-                Err(error) if error.kind() == ErrorKind::NotFound => Self::default(),
-                file => read_toml(file?)?,
-            };
+            let mut settings: Self =
+                if path.try_exists()? { read_toml(path)? } else { Self::default() };
             let path = std::path::absolute(path)?;
             settings.anchor(path.parent().unwrap_or(&path));
             let has_limit = settings.memory_limit.is_some() || settings.spill.is_some();

@@ -14,7 +14,7 @@ use rustix::io::{Errno, retry_on_intr};
 
 use super::cipher::Cipher;
 use crate::device::{Error, ExportedMemory, Job, Memory, Op, Place, Result};
-use crate::sys::new_file::unnamed_file;
+use crate::sys::file::unnamed_file;
 use crate::sys::test_switch;
 
 /// How much is encrypted for each write.

@@ -140,7 +140,7 @@ impl Context {
         let raw = RawContext::from_device(&device).map_err(failed("clCreateContext"))?;
         let program = if access != Access::Copy {
             Err("no kernel is needed".into())
-        } else if info.class == Class::Host && crate::sys::seccomp::active() {
+        } else if info.class == Class::Host && crate::sys::sandbox::has_system_call_filter() {
             // PoCL aborts the process when it cannot run its linker.
             Err("a CPU driver cannot build kernels under a seccomp filter".into())
         } else {

@@ -14,10 +14,9 @@ use opencl3::memory::{
 use opencl3::types::CL_BLOCKING;
 
 use super::context::{Access, Context, failed};
-use crate::device::{
-    ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result, guest_like_file,
-};
+use crate::device::{ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result};
 use crate::sys::mapping::Mapping;
+use crate::sys::memory_file;
 use crate::text::size::Size;
 
 /// Puts allocations into as few slabs as the device allows, since a kernel reaches only the
@@ -199,7 +198,7 @@ pub fn check_pins_in_place(context: &Arc<Context>) -> Result<()> {
     if context.platform_name().is_some_and(|name| name.contains("rusticl")) {
         return Err(refusal());
     }
-    let memory = Mapping::shared(guest_like_file(LEN)?, 0, LEN)?;
+    let memory = Mapping::shared(memory_file::create_guest_like(LEN)?, 0, LEN)?;
     let store = |byte: u8| memory.bytes().copy_from(&[byte; LEN]);
     let still_holds = |byte: u8| {
         let mut found = vec![0u8; LEN];

@@ -16,6 +16,7 @@ use parking_lot::{Mutex, RwLock};
 use rustix::mm::{self, Advice};
 
 use crate::device::{Error, ErrorKind, Job, Op, Pin, Place, Result, Spec};
+use crate::sys::memory_file;
 
 /// Waits a moment before the faults are read again.
 pub fn nap() {
@@ -87,6 +88,13 @@ impl Faults {
         }
     }
 
+    /// Tells the test that a batch hangs, with a file beside this one.
+    fn show_waiting(&self) {
+        if let Some(path) = &self.0 {
+            let _ = std::fs::write(path.with_added_extension("waiting"), "");
+        }
+    }
+
     pub fn number(&self, key: &str) -> Option<u64> {
         self.read().split_whitespace().find_map(|word| word.strip_prefix(key)?.parse().ok())
     }
@@ -131,6 +139,7 @@ impl Gpu {
             }
         }
         while faults.split_whitespace().any(hangs) {
+            self.faults.show_waiting();
             nap();
             faults = self.faults.read();
         }
@@ -200,7 +209,7 @@ impl SimPin {
         let range = libc::iovec { iov_base: host.cast(), iov_len: len };
         // SAFETY: as the caller promises.
         unsafe { ring.submitter().register_buffers(&[range]) }?;
-        let bounce = rustix::fs::memfd_create("bounce", rustix::fs::MemfdFlags::CLOEXEC)?.into();
+        let bounce = memory_file::create("bounce", 0)?;
         Ok(Self { ring: Mutex::new(ring), bounce, host: host as u64, len, refaulter: None })
     }
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::gpu::{Gpu, SimPin, full};
-use crate::device::block::{self, Compressed, PAGE};
+use crate::device::block::{self, PAGE};
 use crate::device::worker::Worker;
 use crate::device::{
-    Codec, CompressJob, Compressor, CopyUnit, DecompressJob, Decompressor, DeviceQueue, Engine,
-    Error, Job, MIN_STAGING, Op, Place, Result, Staging, copy_by_cpu,
+    Codec, CompressJob, Compressed, Compressor, CopyUnit, DecompressJob, Decompressor, DeviceQueue,
+    Engine, Error, Job, MIN_STAGING, Op, Place, Result, Staging, copy_by_cpu,
 };
 
 /// Unless it is restricted, a device queue gives shorter jobs to the kernel.

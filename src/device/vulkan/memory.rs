@@ -9,13 +9,13 @@ use ash::vk::{
     self, ExtendsMemoryAllocateInfo as Extension, ExternalMemoryHandleTypeFlags as Handle,
     MemoryPropertyFlags as Flags,
 };
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::SealFlags;
 
 use super::context::{Context, failed};
 use crate::device::{
     Error, ErrorKind, ExportedMemory, HostRange, Memory, Pin, Place, Result, Staging,
 };
-use crate::sys::mapping::Mapping;
+use crate::sys::memory_file;
 
 const MAPPABLE: Flags =
     Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
@@ -320,9 +320,7 @@ impl Importer {
 
 fn import_shared_page(context: &Arc<Context>) -> Result<()> {
     let len = rustix::param::page_size();
-    let file = rustix::fs::memfd_create("import-trial", MemfdFlags::CLOEXEC)?;
-    rustix::fs::ftruncate(&file, len as u64)?;
-    let mapping = Mapping::shared(&file, 0, len)?;
+    let (_file, mapping) = memory_file::create_mapped("import-trial", len)?;
     // SAFETY: the buffer is dropped at once, before the mapping.
     unsafe { Buffer::over_host(context, mapping.as_ptr(), len) }.map(drop)
 }

@@ -178,7 +178,8 @@ impl Ownership {
     }
 
     fn forbids(&self, need: Need, action: Action, now: Circumstances) -> bool {
-        use {Action::*, Need::*};
+        use Action::*;
+        use Need::*;
         match (action, need) {
             (Receive, _) => true,
             (Wipe, _) => need != Data,

@@ -13,9 +13,9 @@ use rustix::param::page_size;
 use super::abi::*;
 use super::driver::{DEPTH, Info};
 use crate::disk::Disk;
-use crate::sys::event::Event;
 use crate::sys::mapping::Mapping;
-use crate::sys::poll;
+use crate::sys::sync::Event;
+use crate::sys::{memory_file, poll};
 use crate::transfer::{GuestMemory, Pinner, RegionSpec, Segment};
 
 /// One buffer for each tag of each queue, to and from which the kernel copies requests' data. To a
@@ -32,7 +32,7 @@ impl Buffers {
     pub fn new(disk: &Disk, device: &Info) -> Result<Self> {
         let each = device.max_io_buf_bytes as usize;
         let len = usize::from(device.nr_hw_queues) * usize::from(DEPTH) * each;
-        let file = File::from(crate::device::guest_like_file(len)?);
+        let file = memory_file::create_guest_like(len)?;
         let locked = Mapping::shared(&file, 0, len)?;
         let mut memory = GuestMemory::default();
         let size = len as u64;
@@ -42,8 +42,9 @@ impl Buffers {
         for offset in (0..len).step_by(page_size()) {
             all.bytes.offset(offset)?.copy_from(&[0u8]);
         }
-        let pinner = Pinner::start_for_own_memory(&disk.pinning, &disk.store.grace)?;
+        let pinner = Pinner::start(&disk.pinning, &disk.store.grace)?;
         if let Some(pinner) = &pinner {
+            pinner.keep_idle_pins();
             for device in disk.store.usage().into_iter().filter_map(|usage| usage.open) {
                 pinner.pin_ahead(&memory, &device);
             }

@@ -14,7 +14,7 @@ use super::abi::*;
 use super::driver::{ANY, DEPTH, Driver, Info};
 use super::nodes;
 use super::worker::{Setup, Threads, fill_empty_queues};
-use crate::disk::{Attachment, DataNeeded, Disk, Force, Occupied};
+use crate::disk::{Attachment, DataNeeded, Disk, ExclusiveAccess, Force};
 use crate::export::blk::SECTOR;
 use crate::records::{Record, RecordStore, Records};
 use crate::text::quote::shown;
@@ -103,7 +103,7 @@ impl HostDisk {
     fn attach(&self, state: &mut State) -> Result<()> {
         *state = State::Wanted(Instant::now());
         if self.disk.is_wiping() {
-            self.disk.finish_wipe(&self.disk.take_from_front_ends())?;
+            self.disk.finish_wipe(&self.disk.wait_for_access())?;
         }
         let attachment = Attachment::begin_for_host(&self.disk, Duration::from_secs(2));
         let attachment = attachment.context("the disk is in use")?;
@@ -222,10 +222,6 @@ impl HostDisk {
         *self.state.lock() = State::Closed;
     }
 
-    pub fn hand_over(&self) {
-        self.detach()
-    } // SHIM
-
     /// Removes the device, even if it is in use.
     pub fn hang_up(&self) {
         let mut state = self.state.lock();
@@ -242,7 +238,7 @@ impl HostDisk {
     }
 
     /// Removes the device. The error says who is using it.
-    pub fn hang_up_if_unused(&self) -> Result<Occupied> {
+    pub fn hang_up_if_unused(&self) -> Result<ExclusiveAccess> {
         self.vacate(&mut self.state.lock())
     }
 
@@ -274,12 +270,12 @@ impl HostDisk {
         grown.and(self.attach(&mut state))
     }
 
-    fn vacate(&self, state: &mut State) -> Result<Occupied> {
+    fn vacate(&self, state: &mut State) -> Result<ExclusiveAccess> {
         let name = self.disk.name();
         ensure!(!matches!(state, State::Closed), "'{name}' is being removed");
         let claim = self.claim(state).with_context(|| format!("'{name}' is in use"))?;
         self.delete_device(state, claim);
-        Ok(self.disk.take_from_front_ends())
+        Ok(self.disk.wait_for_access())
     }
 
     /// Fails if the device is in use. `None` if there is no device.

@@ -15,11 +15,12 @@ use super::abi::*;
 use super::command_ring::{Buffers, CommandRing, Descriptors};
 use super::driver::{DEPTH, Driver, Info};
 use super::nodes;
-use crate::disk::{self, Attachment, BATCH, BATCH_JOBS, Disk, Operation, Pace, Pause, Requests};
+use crate::disk::{
+    self, Attachment, BATCH, BATCH_JOBS, Disk, IdlePolicy, Operation, Pause, Requests,
+};
 use crate::export::blk::SECTOR;
 use crate::store::{Io, Range};
-use crate::sys::activity::Running;
-use crate::sys::event::Event;
+use crate::sys::sync::{Event, Running};
 use crate::sys::{now_ns, poll, spawn, test_switch};
 use crate::transfer::{Batch, Data};
 
@@ -156,7 +157,7 @@ struct Worker<'m> {
     /// What is left of the newest request's buffer.
     data: Data<'m>,
     batch: Batch,
-    pace: Pace,
+    pace: IdlePolicy,
     /// How long the next request has to wait for a limit.
     delay: u64,
     replay: Option<Replay>,
@@ -171,7 +172,7 @@ impl<'m> Worker<'m> {
         let table = Descriptors::map(commands.device, commands.queue)?;
         let io = Io::new(&disk.store, disk.settings.engine, setup.buffers.pinner.as_ref());
         let mut requests = Requests::new(&setup.attachment, queue, io, DEPTH.into());
-        let (data, batch, pace) = (Data::with_room(), Batch::with_room(), Pace::new(disk));
+        let (data, batch, pace) = (Data::with_room(), Batch::with_room(), IdlePolicy::new(disk));
         if setup.driver.locks_memory {
             // A request would otherwise have to open or allocate these.
             requests.io.keep_device_queues();

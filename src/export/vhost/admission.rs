@@ -11,7 +11,9 @@ use rustix::rand::GetRandomFlags;
 use super::persist::Admission;
 use super::session::Session;
 use super::vring::Vring;
-use crate::disk::{Evidence, FileIdentity, Fingerprint, Refusal, RingDigest, RingPlace, Verdict};
+use crate::disk::{
+    FileIdentity, Fingerprint, ObservedGuest, Refusal, RingDigest, RingPlace, Verdict,
+};
 use crate::text::throttled_log::warn_throttled;
 
 /// A front end that is slow to start its last rings must not get its guest refused.
@@ -149,7 +151,7 @@ impl Session {
             Verdict::Undecided => _ = self.waiting.get_or_insert((Instant::now(), false)),
             Verdict::Refused(refusal) => {
                 let for_rings = if has_all_rings { Duration::ZERO } else { LAST_RINGS_TIMEOUT };
-                if self.wait_out(refusal) >= refusal.patience().max(for_rings) {
+                if self.wait_out(refusal) >= refusal.timeout().max(for_rings) {
                     self.examine_new_rings();
                     // Nothing can bring the data of a guest that may have slept.
                     let may_be_served_yet = refusal != Refusal::MayHaveSlept;
@@ -161,7 +163,7 @@ impl Session {
         Ok(())
     }
 
-    fn try_to_admit(&mut self, evidence: &Evidence) -> Result<Verdict> {
+    fn try_to_admit(&mut self, evidence: &ObservedGuest) -> Result<Verdict> {
         let expected = self.attachment.judge(evidence);
         if !expected.serves() {
             return Ok(expected);
@@ -197,7 +199,7 @@ impl Session {
 
     /// Lets the guest's requests wait in case the refusal passes. Returns how long they have.
     fn wait_out(&mut self, refusal: Refusal) -> Duration {
-        let (who, timeout) = (self.client().who(), refusal.patience());
+        let (who, timeout) = (self.client().who(), refusal.timeout());
         let (since, is_logged) = self.waiting.get_or_insert((Instant::now(), false));
         if !timeout.is_zero() && !std::mem::replace(is_logged, true) {
             let disk = &self.attachment.disk;
@@ -214,7 +216,7 @@ impl Session {
         warn_throttled!("{}: {} is refused: {refusal}", self.name(), self.client().who());
     }
 
-    fn evidence_of_rings(&self, is_complete: bool) -> Result<Option<Evidence>> {
+    fn evidence_of_rings(&self, is_complete: bool) -> Result<Option<ObservedGuest>> {
         let mut fingerprint = self.fingerprint(|vring| vring.state.started);
         if is_complete && fingerprint.shows_use() {
             // A front end may leave some rings stopped, and those still stand as we left them.
@@ -227,7 +229,11 @@ impl Session {
     }
 
     /// `None` while no ring is started and in guest memory.
-    fn evidence(&self, fingerprint: Fingerprint, is_complete: bool) -> Result<Option<Evidence>> {
+    fn evidence(
+        &self,
+        fingerprint: Fingerprint,
+        is_complete: bool,
+    ) -> Result<Option<ObservedGuest>> {
         let first_ring = self.vrings.iter().find(|vring| vring.mapped(&self.memory).is_some());
         let Some(address) = first_ring.map(|it| it.state.layout.used) else {
             return Ok(None);
@@ -242,6 +248,6 @@ impl Session {
             }
         }
         let (name, process) = (self.client().who(), self.recorder.process);
-        Ok(ring.map(|ring| Evidence { name, process, files, ring, fingerprint, is_complete }))
+        Ok(ring.map(|ring| ObservedGuest { name, process, files, ring, fingerprint, is_complete }))
     }
 }

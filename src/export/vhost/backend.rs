@@ -19,7 +19,7 @@ use super::session::Session;
 use super::vring::Vring;
 use crate::disk::{Attachment, Disk};
 use crate::records::{RecordStore, Records};
-use crate::sys::event::Event;
+use crate::sys::sync::Event;
 use crate::sys::{poll, socket, spawn};
 use crate::text::throttled_log::warn_throttled;
 
@@ -112,10 +112,6 @@ impl Backend {
             mailbox.wake.signal();
         }
     }
-
-    pub fn announce_size(&self) {
-        self.wake()
-    } // SHIM
 
     /// Waits for front ends at `socket` from now on. One that is connected stays.
     pub fn listen_at(&self, socket: UnixListener) {

@@ -17,8 +17,8 @@ use super::session::Session;
 use super::vring::Vring;
 use super::worker::EventRole;
 use crate::export::blk;
-use crate::sys::event::Event;
 use crate::sys::socket;
+use crate::sys::sync::Event;
 use crate::transfer::MAX_REGIONS;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();

@@ -16,7 +16,7 @@ use super::vring::VringState;
 use super::worker::EventRole;
 use crate::disk::{Fingerprint, Process};
 use crate::records::{Record, RecordStore, Records};
-use crate::sys::event::Event;
+use crate::sys::sync::Event;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::RegionSpec;
 

@@ -19,8 +19,8 @@ use super::vring::{Vring, VringState};
 use super::worker::{Setup, Signals};
 use crate::disk::Attachment;
 use crate::records::Records;
-use crate::sys::event::Event;
 use crate::sys::now_ns;
+use crate::sys::sync::Event;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{GuestMemory, Pinner, RegionSpec, back_off};
 

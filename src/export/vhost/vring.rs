@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::virtqueue::{Layout, Virtqueue};
 use super::worker::{self, Events, Setup, Signals};
 use crate::disk::RingDigest;
-use crate::sys::activity::Running;
 use crate::sys::spawn;
+use crate::sys::sync::Running;
 use crate::transfer::GuestMemory;
 
 /// A ring may be outside guest memory for this long, while its region is replaced.

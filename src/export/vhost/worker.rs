@@ -11,11 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::dirty_log::{DirtyLog, LogWriter};
 use super::virtqueue::{Broken, Layout, Virtqueue, Walked, walk};
-use crate::disk::{self, Attachment, BATCH, BATCH_JOBS, MAX_IN_FLIGHT, NAP_NS, Pace, Pause};
+use crate::disk::{self, Attachment, BATCH, BATCH_JOBS, IdlePolicy, MAX_IN_FLIGHT, NAP_NS, Pause};
 use crate::export::blk::{Defect, Queue};
 use crate::store::Io;
-use crate::sys::activity::Running;
-use crate::sys::event::Event;
+use crate::sys::sync::{Event, Running};
 use crate::sys::{now_ns, poll};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{GuestMemory, Pinner, back_off};
@@ -100,7 +99,7 @@ pub struct Worker<'m> {
     log: Option<Box<LogWriter<'m>>>,
     broken: bool,
     is_limited: bool,
-    pace: Pace,
+    pace: IdlePolicy,
     /// How long the next request has to wait, for a limit or a region.
     delay: u64,
 }
@@ -112,7 +111,7 @@ impl<'m> Worker<'m> {
         let io = Io::new(&disk.store, disk.settings.engine, setup.pinner.as_deref());
         let queue = Queue::new(&setup.attachment, setup.index, io);
         let log = setup.log.as_ref().and_then(|log| LogWriter::new(log, memory, setup.log_address));
-        let (log, pace) = (log.map(Box::new), Pace::new(disk));
+        let (log, pace) = (log.map(Box::new), IdlePolicy::new(disk));
         Some(Self { setup, virtqueue, queue, log, broken: false, is_limited: true, pace, delay: 0 })
     }
 

@@ -1,49 +1,367 @@
-//! A disk whose bytes are stored as they are: a table from offsets to device memory.
+//! Plain and thin disks: each offset has a fixed place in one piece, and holds its bytes as they are.
 //!
-//! The disk is cut into *pieces* (`layout`), each of which is one allocation, its *backing*.
-//! `tier` holds them. Queues read and write through `io`, without a lock. Each other file adds one
-//! operation to [`PlainVolume`], and writes down what a later process needs in `records`.
+//! On a plain disk every piece has memory from the start. On a thin disk a piece gets memory at its
+//! first write, and gives it back once it is all zeros. A discard really zeroes its range, and the
+//! piece is then read back to see whether anything is left. So there is no map of used blocks to
+//! keep right across crashes and racing requests.
+//!
+//! Queues write to host memory through a [`Journal`], so that a kill tears no sector. Its positions
+//! are [`Address`]es, and the record `journal` holds its memory file.
 
-mod backing;
-mod blueprint;
-mod create;
-mod descriptors;
-mod encryption;
-mod format1;
-mod gate;
-mod heap;
-mod heap_io;
-mod io;
-mod layout;
-mod load;
-mod mover;
-mod placing;
-mod records;
-mod recovery;
-mod relocate;
-mod reservations;
-mod resize;
-mod restore;
-mod room;
-mod save;
-mod stale_copies;
-mod table;
-mod tails;
-mod targets;
-#[cfg(test)]
-mod tests;
-mod thin;
-mod tier;
-mod usage;
-mod wipe;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-pub use self::blueprint::{Blueprint, MIN_MEMORY_LIMIT, Share, check_size};
-pub use self::heap::{Area, Heap, HeapAddress, HeapLens, HeapPiece, Origins};
-pub use self::heap_io::HeapIo;
-pub use self::io::PlainIo;
-pub use self::records::Placement;
-pub use self::relocate::Relocation;
-pub use self::resize::{check_growth, check_higher_limit};
-pub use self::table::{Maintenance, PlainVolume, Report};
-pub use self::targets::Rule;
-pub use self::usage::Usage;
+use anyhow::{Context, Result, ensure};
+
+use super::pieces::{
+    Address, DisplacedPage, Inspect, Maintenance, Memory, PersistedDescriptor, PieceIo, Pieces,
+    Role, SMALLEST_PIECE, SectionRecord, StoreConfig, VolumeRecord, divide, piece_size,
+};
+use super::request::{Progress, Range, is_zero};
+use crate::device::{Engine, Op};
+use crate::records::{RecordStore, Records};
+use crate::sys::journal::{Journal, JournalWriter, Unfinished};
+use crate::text::size::Size;
+use crate::text::throttled_log::warn_throttled;
+use crate::transfer::{Batch, Data, Pinner, Pool, Step};
+
+const JOURNAL: &str = "journal";
+/// Even a piece without memory costs some bytes, so a limit makes them at most this much smaller.
+const FINEST: u64 = 128;
+/// How much of a piece is read back at a time.
+const CHUNK: usize = 256 << 10;
+/// After copying this much itself, a queue looks at its other duties.
+const CPU_TURN: usize = 16 << 20;
+const SECTOR: usize = 512;
+
+pub struct LinearStore {
+    pub pieces: Pieces,
+    /// A store that cannot outlive its process has none.
+    journal: OnceLock<(Arc<Journal>, PersistedDescriptor)>,
+    /// The last piece at whose gate a write had to wait. A save takes that piece next.
+    pub wanted: AtomicUsize,
+}
+
+impl LinearStore {
+    fn new(pieces: Pieces) -> Self {
+        Self { pieces, journal: OnceLock::new(), wanted: AtomicUsize::new(0) }
+    }
+
+    pub fn create(
+        config: &StoreConfig,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Result<Self> {
+        let (destinations, columns) = config.columns(pool)?;
+        let spill = config.spill(pool)?;
+        let size: u64 = columns.iter().sum();
+        // A limit is met in whole pieces, so it sets their size.
+        let limit = config.memory_limit.unwrap_or(u64::MAX);
+        let all = destinations.iter().chain(&spill);
+        let piece_size = piece_size(limit.min(size).max(size / FINEST), all.clone());
+        ensure!(
+            piece_size <= limit,
+            "the disk takes memory in pieces of {}, so its memory limit cannot be {}",
+            Size(piece_size),
+            Size(limit)
+        );
+        let first = SectionRecord { columns, piece_size, role: Role::Columns };
+        let mut record = VolumeRecord::new(first, config.stripe_size);
+        record.targets = all.filter(|_| config.thin).map(|it| it.placement.clone()).collect();
+        let store = Self::new(Pieces::new(&record, pool, record_store));
+        let pieces = &store.pieces;
+        pieces.open_targets(&record);
+        if !config.thin {
+            pieces.allocate_section(&pieces.sections.first, &destinations)?;
+        } else if let Some(folder) = config.preallocation_folder(pool)? {
+            pieces.preallocate(&pieces.sections.first, &folder.device)?;
+        }
+        store.start_journal()?;
+        pieces.persist(config.memory_limit)?;
+        Ok(store)
+    }
+
+    /// Also finishes the writes that the last process was in the midst of.
+    pub fn restore(
+        records: &mut Records,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+        inspect: Inspect<'_>,
+    ) -> Result<Self> {
+        let store = Self::new(Pieces::restore(records, pool, record_store, inspect)?);
+        for (index, _) in store.pieces.backings() {
+            // The mark of a discard was lost with the old process.
+            store.pieces.piece(index).trimmed.store(true, Relaxed);
+        }
+        if let Some(((), Some(file))) = records.take(JOURNAL)? {
+            let journal = Journal::recover(file, |write| {
+                if let Err(error) = store.finish_write(write) {
+                    log::warn!("a write that a crash cut short cannot be finished: {error:#}");
+                }
+            });
+            let journal = journal.context("cannot read the journal")?;
+            store.journal.get_or_init(|| (journal, PersistedDescriptor::new()));
+        }
+        Ok(store)
+    }
+
+    fn finish_write(&self, mut write: Unfinished) -> Result<()> {
+        let address = Address(write.position);
+        ensure!(address.piece() < self.pieces.sections.piece_count(), "it is past the disk's end");
+        let backing = self.pieces.backing(address.piece()).context("its piece is empty")?;
+        let memory = backing.live()?;
+        ensure!(
+            address.offset() + write.bytes.len() <= memory.allocation.len,
+            "it exceeds its piece"
+        );
+        memory.write(address.offset(), &mut write.bytes)
+    }
+
+    /// Gives the store a journal, if it has none and a later process could use one.
+    pub fn start_journal(&self) -> Result<()> {
+        if self.pieces.record_store.is_persistent() && self.journal.get().is_none() {
+            let (journal, file) = Journal::create().context("cannot make a journal")?;
+            self.pieces.record_store.put(JOURNAL, &(), Some(file.as_fd()))?;
+            self.journal.get_or_init(|| (journal, PersistedDescriptor::new()));
+        }
+        Ok(())
+    }
+
+    /// Appends `len` bytes of zeros, divided among the columns as the first section is.
+    pub fn append(&self, maintenance: &Maintenance<'_>, len: u64) -> Result<()> {
+        let pieces = &self.pieces;
+        let destinations = pieces.destinations()?;
+        let first = &pieces.sections.first;
+        let mut piece_size = piece_size(len, &destinations);
+        // Tiny first pieces mean that some device can allocate no more at once, though the disk may
+        // be parked away from that device. And a limit is met in whole pieces.
+        if first.record.piece_size < SMALLEST_PIECE || pieces.memory_limit.lock().is_some() {
+            piece_size = piece_size.min(first.record.piece_size);
+        }
+        let columns = divide(len, &first.record.columns, first.stripe_size);
+        let section =
+            pieces.sections.next(SectionRecord { columns, piece_size, role: Role::Columns });
+        pieces.append(maintenance, section, (!pieces.is_thin).then_some(&destinations))
+    }
+
+    /// The pieces that `range` passes through, each with the length of its run.
+    pub fn runs(&self, mut range: Range) -> impl Iterator<Item = (usize, u64)> {
+        std::iter::from_fn(move || {
+            let (run, _) = self.pieces.sections.at(range.offset).locate(range.offset, range.len)?;
+            let len = run.len as u64;
+            range = Range { offset: range.offset + len, len: range.len - len };
+            (len > 0).then_some((run.piece, len))
+        })
+    }
+
+    /// The inverse of [`Self::runs`]: a piece's ranges on the disk, none longer than `longest`.
+    pub fn ranges_of(&self, index: usize, longest: u64) -> Result<Vec<Range>> {
+        let (section, piece_len) = (self.pieces.sections.of(index), self.pieces.piece_len(index));
+        let mut ranges = Vec::new();
+        let mut done = 0;
+        while done < piece_len {
+            let found = section.disk_offset(index, done as usize);
+            let (offset, contiguous) = found.context("the layout is broken")?;
+            done += ranges
+                .push_mut(Range { offset, len: contiguous.min(piece_len - done).min(longest) })
+                .len;
+        }
+        Ok(ranges)
+    }
+
+    /// Frees the pieces of a thin disk that discards have emptied.
+    pub fn free_blank_pieces(&self, maintenance: &Maintenance<'_>) -> Result<()> {
+        for index in 0..self.pieces.sections.piece_count() {
+            let trimmed = &self.pieces.piece(index).trimmed;
+            // Looking before swapping leaves the cache line alone, which queues are reading.
+            if trimmed.load(Relaxed) && trimmed.swap(false, Relaxed) {
+                self.free_if_blank(maintenance, index)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn free_if_blank(&self, maintenance: &Maintenance<'_>, index: usize) -> Result<()> {
+        let Some(backing) = self.pieces.backing(index) else { return Ok(()) };
+        let Ok(memory) = backing.live() else { return Ok(()) };
+        // Most discards leave something in the piece, so a first look holds no write back. The
+        // discard itself must have finished for that look to mean anything.
+        self.pieces.grace.synchronize();
+        if holds_only_zeros(memory)? {
+            // A write may have come behind the first look, so only the second decides.
+            let frozen = self.pieces.freeze(maintenance, index);
+            if holds_only_zeros(memory)? {
+                self.pieces.free(index, frozen)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn holds_only_zeros(memory: &Memory) -> Result<bool> {
+    let mut buffer = vec![0; CHUNK];
+    for offset in (0..memory.allocation.len).step_by(CHUNK) {
+        let part = &mut buffer[..(memory.allocation.len - offset).min(CHUNK)];
+        memory.read(offset, part)?;
+        if !is_zero(part) {
+            return Ok(false);
+        }
+    }
+    // Memory that a reset has blanked is lost, and must not pass for discarded.
+    memory.check_marker()?;
+    Ok(true)
+}
+
+/// One queue's I/O on a linear store. It takes no lock, except to grow a thin disk.
+pub struct LinearIo<'m> {
+    pub io: PieceIo<'m>,
+    wanted: &'m AtomicUsize,
+    /// For writes to displaced pages.
+    journal: Option<JournalWriter>,
+}
+
+impl<'m> LinearIo<'m> {
+    pub fn new(store: &'m LinearStore, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
+        let mut io = PieceIo::new(&store.pieces, engine, pinner);
+        if !crate::sys::test_switch::on("no-journal") {
+            io.transfers.journal = store.journal.get().map(|(journal, _)| journal);
+        }
+        Self { journal: io.transfers.journal.and_then(Journal::writer), io, wanted: &store.wanted }
+    }
+
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        batch: &mut Batch,
+        op: Op,
+        range: &mut Range,
+        data: &mut Data<'m>,
+        request: u32,
+        jobs: &mut u32,
+    ) -> Progress {
+        let mut by_cpu = 0;
+        while range.len > 0 {
+            if by_cpu >= CPU_TURN {
+                return Progress::Blocked;
+            }
+            let step = self.step(batch, op, *range, data, request);
+            if let Step::Done(len) = step {
+                by_cpu += len;
+            }
+            if let Some(stop) = range.advance(step, jobs) {
+                return stop;
+            }
+        }
+        Progress::Started
+    }
+
+    #[inline(always)]
+    fn step(
+        &mut self,
+        batch: &mut Batch,
+        op: Op,
+        range: Range,
+        data: &mut Data<'m>,
+        request: u32,
+    ) -> Step {
+        let section = self.io.pieces.sections.at(range.offset);
+        let Some((run, piece)) = section.locate(range.offset, range.len) else {
+            return Step::Failed;
+        };
+        if op != Op::Read && !piece.gate.admits(|| section.parts_of(&run)) {
+            return self.wait_for(run.piece);
+        }
+        let Some(backing) = piece.backing.get(&self.io.reader) else {
+            match op {
+                Op::Read => data.write_zeros(run.len),
+                Op::Zero => {}
+                Op::Write => return self.grow(run.piece),
+            }
+            return Step::Done(run.len);
+        };
+        let Some(memory) = &backing.memory else { return Step::Failed };
+        if op == Op::Zero {
+            piece.trimmed.store(true, Relaxed);
+        }
+        let mut bytes = run.offset..run.offset + run.len;
+        if let Some(page) = memory.displaced.get().filter(|page| bytes.end > page.start) {
+            if bytes.start >= page.start {
+                return self.copy_displaced(op, memory, page, bytes, data);
+            }
+            bytes.end = page.start;
+        }
+        self.io.transfers.start(
+            batch,
+            (&self.io.reader, &memory.allocation),
+            op,
+            bytes,
+            data,
+            request,
+        )
+    }
+
+    /// Does a transfer in a piece's displaced page.
+    #[cold]
+    fn copy_displaced(
+        &self,
+        op: Op,
+        memory: &Memory,
+        page: &DisplacedPage,
+        bytes: std::ops::Range<usize>,
+        data: &mut Data<'_>,
+    ) -> Step {
+        let is_complete = op == Op::Zero || data.len() >= bytes.len();
+        if memory.device().failure().is_some()
+            || !bytes.len().is_multiple_of(SECTOR)
+            || !is_complete
+        {
+            return Step::Failed;
+        }
+        for offset in bytes.clone().step_by(SECTOR) {
+            let Ok(stored) = page.bytes(offset, SECTOR) else { return Step::Failed };
+            let mut sector = [0u8; SECTOR];
+            if op == Op::Read {
+                stored.copy_to(&mut sector);
+                data.write(&sector);
+                continue;
+            }
+            if op == Op::Write {
+                let Some(new) = data.read() else { return Step::Failed };
+                sector = new;
+            }
+            let store = || stored.copy_from(&sector);
+            match &self.journal {
+                Some(journal) => {
+                    journal.block().copy_from(&sector);
+                    journal.write(
+                        memory.allocation.journal_position + offset as u64,
+                        SECTOR,
+                        store,
+                    );
+                }
+                None => store(),
+            }
+        }
+        Step::Done(bytes.len())
+    }
+
+    #[cold]
+    fn wait_for(&self, piece: usize) -> Step {
+        // This is repeated until the piece thaws, and the other queues read that cache line.
+        if self.wanted.load(Relaxed) != piece {
+            self.wanted.store(piece, Relaxed);
+        }
+        Step::Busy
+    }
+
+    #[cold]
+    fn grow(&self, piece: usize) -> Step {
+        if let Err(error) = self.io.pieces.grow(piece) {
+            warn_throttled!("a write fails, since the thin disk cannot grow: {error:#}");
+            return Step::Failed;
+        }
+        Step::Done(0)
+    }
+}

@@ -1,4 +1,6 @@
-//! What queues leave for the compressors: pages that have landed, and slots that are to be freed.
+//! What queues leave for the compressors: pages to compress, and slots to free.
+//!
+//! A slot is *retired* once no entry points to it, and free after the next grace period.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -7,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::entry::{Entry, PageNumber};
-use super::slot::Slot;
+use super::entry::{Entry, PageNumber, Slot};
 use crate::transfer::Grace;
 
 /// This much work is worth a launch on the GPU at once.
@@ -16,13 +17,13 @@ const WORTH_A_BATCH: usize = 2048;
 /// Less is left to gather for this long.
 const GATHERING: Duration = Duration::from_millis(20);
 /// How often a compressor that has nothing else to do looks whether a grace period has ended.
-const COOLING_POLL: Duration = Duration::from_micros(500);
+const GRACE_POLL: Duration = Duration::from_micros(500);
 
-/// One thread's changes to the table, which it hands in from time to time.
+/// One thread's changes to the table, which it submits from time to time.
 #[derive(Default)]
 pub struct Changes {
-    landed: Vec<PageNumber>,
-    retired: Vec<Slot>,
+    pub uncompressed: Vec<PageNumber>,
+    pub retired: Vec<Slot>,
     /// By how many the pages that are not zeros have grown.
     stored: i64,
 }
@@ -33,25 +34,16 @@ impl Changes {
         if let Some(slot) = old.slot().filter(|&slot| new.slot() != Some(slot)) {
             self.retired.push(slot);
         }
-        if matches!(new, Entry::Landed(_)) {
-            self.landed.push(page);
+        if matches!(new, Entry::Uncompressed(_)) {
+            self.uncompressed.push(page);
         }
-        self.stored += i64::from(new != Entry::Zeros) - i64::from(old != Entry::Zeros);
-    }
-
-    /// For a slot that an entry pointed to, and which was kept back when the entry changed.
-    pub fn retire(&mut self, slot: Slot) {
-        self.retired.push(slot);
-    }
-
-    #[inline]
-    pub fn landed(&self) -> usize {
-        self.landed.len()
+        let count = |entry| i64::from(!matches!(entry, Entry::Zeros | Entry::Absent));
+        self.stored += count(new) - count(old);
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.landed.len() + self.retired.len()
+        self.uncompressed.len() + self.retired.len()
     }
 
     #[inline]
@@ -63,12 +55,12 @@ impl Changes {
 #[derive(Default)]
 struct Lists {
     waiting: VecDeque<PageNumber>,
-    /// Landed pages for whose blocks there was no room. They are tried again when there may be.
+    /// Pages for whose blocks there was no room. They are tried again when there may be some.
     stuck: Vec<PageNumber>,
     retired: Vec<Slot>,
-    /// Retired slots, each lot with the epoch that all readers must reach before it is free.
-    cooling: VecDeque<(u64, Vec<Slot>)>,
-    /// When the oldest of `waiting` and `retired` was handed in.
+    /// Retired slots, each group with the epoch that all readers must reach before it is free.
+    in_grace: VecDeque<(u64, Vec<Slot>)>,
+    /// When the oldest of `waiting` and `retired` was submitted.
     since: Option<Instant>,
     stopped: bool,
 }
@@ -81,37 +73,46 @@ impl Lists {
 
 #[derive(Default)]
 pub struct Backlog {
+    /// If not, pages stay as they were written, and only slots come here.
+    pub compresses: bool,
     lists: Mutex<Lists>,
     wake: Condvar,
     /// Somebody is waiting, so nothing is left to gather.
     hurried: AtomicBool,
     /// The pages that are waiting or being compressed.
-    decompressed: AtomicUsize,
+    waiting: AtomicUsize,
     /// The pages that are not zeros.
     stored: AtomicI64,
-    /// Counts all that was handed in.
+    /// Counts all that was submitted.
     activity: AtomicU64,
 }
 
 impl Backlog {
-    pub fn hand_in(&self, changes: &mut Changes) {
-        // Discarding pages that have no slots changes only the count, and is activity too.
-        self.activity.fetch_add(changes.len() as u64 + changes.stored.unsigned_abs(), Relaxed);
-        self.hand_in_upkeep(changes);
+    pub fn new(compresses: bool) -> Self {
+        Self { compresses, ..Self::default() }
     }
 
-    /// For the keeper's own changes, which are no sign that the disk is busy.
-    pub fn hand_in_upkeep(&self, changes: &mut Changes) {
+    pub fn submit(&self, changes: &mut Changes) {
+        // Discarding pages that have no slots changes only the count, and is activity too.
+        self.activity.fetch_add(changes.len() as u64 + changes.stored.unsigned_abs(), Relaxed);
+        self.submit_compacted(changes);
+    }
+
+    /// For the compactor's own changes, which are no sign that the disk is busy.
+    pub fn submit_compacted(&self, changes: &mut Changes) {
         self.stored.fetch_add(std::mem::take(&mut changes.stored), Relaxed);
-        self.decompressed.fetch_add(changes.landed.len(), SeqCst);
+        if !self.compresses {
+            changes.uncompressed.clear();
+        }
+        self.waiting.fetch_add(changes.uncompressed.len(), SeqCst);
         let mut lists = self.lists.lock();
         let before = lists.work();
-        lists.waiting.extend(changes.landed.drain(..));
+        lists.waiting.extend(changes.uncompressed.drain(..));
         lists.retired.append(&mut changes.retired);
         self.announce(&mut lists, before);
     }
 
-    /// Waking a thread costs a queue microseconds, so it is done only when the compressor's plan changes.
+    /// Waking a thread costs a queue microseconds, so it is done only if a compressor has to act.
     fn announce(&self, lists: &mut Lists, work_before: usize) {
         if work_before == 0 && lists.work() > 0 {
             lists.since = Some(Instant::now());
@@ -130,11 +131,11 @@ impl Backlog {
         }
     }
 
-    /// Waits up to `patience` for work, and takes up to `most` pages of it. It may return with none,
+    /// Waits up to `timeout` for work, and takes up to `most` pages of it. It may return with none
     /// when only slots are to be freed. `None` once the compressors are to stop.
-    pub fn next_batch(&self, most: usize, patience: Duration) -> Option<Vec<PageNumber>> {
+    pub fn next_batch(&self, most: usize, timeout: Duration) -> Option<Vec<PageNumber>> {
         let mut lists = self.lists.lock();
-        let give_up = Instant::now() + patience;
+        let give_up = Instant::now() + timeout;
         while !lists.stopped {
             let is_urgent = lists.work() >= WORTH_A_BATCH || self.hurried.load(Relaxed);
             let due = lists.since.filter(|_| lists.work() > 0).map(|since| since + GATHERING);
@@ -149,8 +150,8 @@ impl Backlog {
                 }
                 return Some(batch);
             }
-            let cooled = (!lists.cooling.is_empty()).then(|| Instant::now() + COOLING_POLL);
-            let until = due.into_iter().chain(cooled).fold(give_up, Instant::min);
+            let expired = (!lists.in_grace.is_empty()).then(|| Instant::now() + GRACE_POLL);
+            let until = due.into_iter().chain(expired).fold(give_up, Instant::min);
             if self.wake.wait_until(&mut lists, until).timed_out() && Some(until) != due {
                 return Some(Vec::new());
             }
@@ -162,7 +163,7 @@ impl Backlog {
     pub fn end_batch(&self, count: usize, again: Vec<PageNumber>, stuck: Vec<PageNumber>) {
         let mut lists = self.lists.lock();
         let before = lists.work();
-        self.decompressed.fetch_sub(count - again.len(), SeqCst);
+        self.waiting.fetch_sub(count - again.len(), SeqCst);
         lists.waiting.extend(again);
         lists.stuck.extend(stuck);
         self.announce(&mut lists, before);
@@ -177,33 +178,28 @@ impl Backlog {
         let mut lists = self.lists.lock();
         let before = lists.work();
         let stuck = std::mem::take(&mut lists.stuck);
-        self.decompressed.fetch_add(stuck.len(), SeqCst);
+        self.waiting.fetch_add(stuck.len(), SeqCst);
         lists.waiting.extend(&stuck);
         self.announce(&mut lists, before);
         !stuck.is_empty()
     }
 
     /// Starts a grace period for the retired slots, and returns those whose period has ended.
-    pub fn take_cooled(&self, grace: &Grace) -> Vec<Vec<Slot>> {
+    pub fn take_expired(&self, grace: &Grace) -> Vec<Vec<Slot>> {
         let mut lists = self.lists.lock();
         if !lists.retired.is_empty() {
             let retired = std::mem::take(&mut lists.retired);
-            lists.cooling.push_back((grace.begin(), retired));
+            lists.in_grace.push_back((grace.begin(), retired));
         }
-        let mut cooled = Vec::new();
-        while let Some((_, slots)) =
-            lists.cooling.pop_front_if(|(epoch, _)| grace.has_ended(*epoch))
-        {
-            cooled.push(slots);
-        }
-        cooled
+        let mut next = || lists.in_grace.pop_front_if(|(epoch, _)| grace.has_ended(*epoch));
+        std::iter::from_fn(|| Some(next()?.1)).collect()
     }
 
     /// All slots that are not free yet. The caller must wait for a grace period itself.
     pub fn take_all_retired(&self) -> Vec<Slot> {
         let mut lists = self.lists.lock();
         let mut all = std::mem::take(&mut lists.retired);
-        all.extend(lists.cooling.drain(..).flat_map(|(_, slots)| slots));
+        all.extend(lists.in_grace.drain(..).flat_map(|(_, slots)| slots));
         all
     }
 
@@ -220,12 +216,12 @@ impl Backlog {
     }
 
     #[inline]
-    pub fn decompressed_pages(&self) -> usize {
-        self.decompressed.load(SeqCst)
+    pub fn waiting_pages(&self) -> usize {
+        self.waiting.load(SeqCst)
     }
 
     pub fn stored_pages(&self) -> u64 {
-        // One queue's discard may be handed in before another's write of the same page.
+        // One queue's discard may be submitted before another's write of the same page.
         self.stored.load(Relaxed).max(0) as u64
     }
 

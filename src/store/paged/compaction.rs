@@ -4,22 +4,46 @@
 //! many slabs are closed at once, and one pass over the table finds their blocks.
 
 use super::backlog::Changes;
-use super::copier::copy_blocks;
-use super::entry::{Entry, PageNumber};
-use super::excess::Excess;
+use super::entry::{Class, Entry, PageNumber, SLAB, Slot};
+use super::shared::Shared;
 use super::slabs::{SlabId, slab_of};
-use super::slot::{Class, SLAB, Slot};
 use super::space::RESERVED_SLABS;
-use super::store::Store;
 use crate::device::Op;
 use crate::device::block::PAGE;
-use crate::store::linear::Area;
+use crate::store::pieces::Area;
 
 const BATCH: usize = 1024;
 
-/// Its user holds [`Store::work_in_background`] or [`Store::quiet`].
+/// The bytes that blocks waste in slots that are too large, as they may be on a full disk, by the
+/// class that the blocks need. Overwrites are not taken off, so it is an upper bound.
+pub struct Excess([usize; Class::COUNT]);
+
+impl Excess {
+    pub const NONE: Self = Self([0; Class::COUNT]);
+    /// Moving a class's blocks may take a new slab, so they must give back more than one.
+    const WORTH_MOVING: usize = 2 * SLAB;
+
+    /// The index of the class that a block needs, and the bytes that it wastes.
+    fn of(entry: Entry) -> (usize, usize) {
+        let needed = Class::holding(entry.stored_len());
+        (needed.index(), entry.slot().map_or(0, |it| it.class.len().saturating_sub(needed.len())))
+    }
+
+    #[inline]
+    pub fn count(&mut self, entry: Entry) {
+        let (class, wasted) = Self::of(entry);
+        self.0[class] += wasted;
+    }
+
+    fn is_worth_moving(&self, entry: Entry) -> bool {
+        let (class, wasted) = Self::of(entry);
+        wasted > 0 && self.0[class] >= Self::WORTH_MOVING
+    }
+}
+
+/// Its user holds [`Shared::work_in_background`] or [`Shared::pause_background`].
 pub struct Compaction<'a> {
-    pub store: &'a Store,
+    pub shared: &'a Shared,
     pub excess: &'a mut Excess,
     /// Whether to stop early when something else is waiting.
     pub gives_way: bool,
@@ -29,7 +53,7 @@ impl Compaction<'_> {
     /// Frees slabs by filling the holes of others, and by moving blocks out of slots that are too
     /// large or in the overflow. True if any block has moved.
     pub fn gain_slabs(&mut self) -> bool {
-        let slabs = &self.store.space.slabs;
+        let slabs = &self.shared.space.slabs;
         let mut moved = false;
         for area in Area::ALL {
             let closed = slabs.lock().close_sparse_slabs(area);
@@ -38,34 +62,35 @@ impl Compaction<'_> {
         moved | self.refit() | self.empty_overflow()
     }
 
-    /// Brings home as much of the overflow as fits, since it keeps writes from taking room.
+    /// Empties as much of the overflow as it can, since the overflow keeps writes from taking room.
     fn empty_overflow(&self) -> bool {
-        let space = &self.store.space;
+        let space = &self.shared.space;
         if !space.has_overflowed() {
             return false;
         }
         let closed = space.slabs.lock().close_emptiest_pieces(Area::Spill, 0, |_, _| 0);
-        self.empty(closed, |class| space.take(class, &[Area::Home], RESERVED_SLABS))
+        self.empty(closed, |class| space.take(class, &[Area::Primary], RESERVED_SLABS))
     }
 
     fn refit(&mut self) -> bool {
-        let space = &self.store.space;
+        let space = &self.shared.space;
         let has_a_slab = |&area| space.slabs.lock().free_slabs(area) > 0;
-        if !self.excess.is_worth_moving_any() || !space.areas().iter().any(has_a_slab) {
+        let pays = self.excess.0.iter().any(|&wasted| wasted >= Excess::WORTH_MOVING);
+        if !pays || !space.areas().iter().any(has_a_slab) {
             return false;
         }
-        *self.excess = Excess::default();
-        for (_, entry) in self.store.table.entries() {
+        *self.excess = Excess::NONE;
+        for (_, entry) in self.shared.table.entries() {
             self.excess.count(entry);
         }
         let is_chosen = |entry| self.excess.is_worth_moving(entry);
         self.move_blocks(is_chosen, |class| space.take(class, space.areas(), 0))
     }
 
-    /// Empties as many pieces as it can while `keep` slabs stay free at home, and brings spilled
-    /// blocks home if there is room. True if any block has moved.
+    /// Empties as many pieces as it can while `keep` primary slabs stay free, and brings spilled
+    /// blocks back if there is room. True if any block has moved.
     pub fn empty_pieces(&mut self, keep: usize) -> bool {
-        let space = &self.store.space;
+        let space = &self.shared.space;
         let slabs = &space.slabs;
         let is_worthwhile = |area, keep| {
             let slabs = slabs.lock();
@@ -74,24 +99,26 @@ impl Compaction<'_> {
         };
         let mut moved = self.refit();
         if space.has_overflowed()
-            || is_worthwhile(Area::Home, keep)
+            || is_worthwhile(Area::Primary, keep)
             || is_worthwhile(Area::Spill, 0)
         {
             moved |= self.gain_slabs();
         }
 
-        let can_grow = if space.can_grow(Area::Home) { space.heap.untaken(Area::Home) } else { 0 };
-        let at_home = slabs.lock().free_slabs(Area::Home) + can_grow as usize / SLAB;
-        let room = at_home.saturating_sub(keep + space.compressors_slabs(Area::Home));
+        let can_grow =
+            if space.can_grow(Area::Primary) { space.heap.untaken(Area::Primary) } else { 0 };
+        let in_primary = slabs.lock().free_slabs(Area::Primary) + can_grow as usize / SLAB;
+        let room = in_primary.saturating_sub(keep + space.compressors_slabs(Area::Primary));
         let closed = slabs.lock().close_emptiest_pieces(Area::Spill, room, |_, used| used);
         // Only asking the card shows whether it is still full, which would make the search futile.
-        if closed.is_empty() || !space.finds_room(Area::Home) {
+        if closed.is_empty() || !space.finds_room(Area::Primary) {
             slabs.lock().reopen(&closed);
         } else {
-            moved |= self.empty(closed, |class| space.take(class, &[Area::Home], RESERVED_SLABS));
+            moved |=
+                self.empty(closed, |class| space.take(class, &[Area::Primary], RESERVED_SLABS));
         }
 
-        for (area, keep) in [(Area::Home, keep), (Area::Spill, 0)] {
+        for (area, keep) in [(Area::Primary, keep), (Area::Spill, 0)] {
             let room = slabs.lock().free_slabs(area).saturating_sub(keep);
             // A piece's free slabs go with it, and its other slabs need as many elsewhere.
             let closed = slabs.lock().close_emptiest_pieces(area, room, |all, _| all);
@@ -102,7 +129,7 @@ impl Compaction<'_> {
 
     /// Moves the blocks out of `closed` slabs, and opens those again.
     fn empty(&self, closed: Vec<SlabId>, take: impl Fn(Class) -> Option<Slot>) -> bool {
-        let slabs = &self.store.space.slabs;
+        let slabs = &self.shared.space.slabs;
         let in_use = slabs.lock().in_use(&closed);
         let mut moved = false;
         if let Some(&last) = in_use.iter().max() {
@@ -124,23 +151,24 @@ impl Compaction<'_> {
         is_chosen: impl Fn(Entry) -> bool,
         take: impl Fn(Class) -> Option<Slot>,
     ) -> bool {
-        let table = &self.store.table;
+        let table = &self.shared.table;
+        // A page that awaits compression is about to leave its slot anyway.
+        let compresses = self.shared.backlog.compresses;
+        let stays = |entry| !(compresses && matches!(entry, Entry::Uncompressed(_)));
         let mut chosen = Vec::new();
         let mut moved = false;
         let mut leaves = table.leaves().peekable();
         while let Some(leaf) = leaves.next() {
-            // A landed page is about to leave its slot anyway.
-            let settled = table.entries_of(leaf).filter(|(_, it)| !matches!(it, Entry::Landed(_)));
-            chosen.extend(settled.filter(|(_, entry)| is_chosen(*entry)));
+            chosen.extend(table.entries_of(leaf).filter(|&(_, it)| stays(it) && is_chosen(it)));
             if chosen.len() >= BATCH || leaves.peek().is_none() {
                 moved |= self.move_batch(&chosen, &take);
                 chosen.clear();
-                if self.gives_way && self.store.is_awaited() {
+                if self.gives_way && self.shared.is_awaited() {
                     break;
                 }
             }
         }
-        self.store.free_retired_slots();
+        self.shared.free_retired_slots();
         moved
     }
 
@@ -149,39 +177,42 @@ impl Compaction<'_> {
         chosen: &[(PageNumber, Entry)],
         take: &impl Fn(Class) -> Option<Slot>,
     ) -> bool {
-        let store = self.store;
+        let shared = self.shared;
         // An entry that is read again from here on points to a slot that keeps its contents.
-        let _no_slot_is_reused = store.grace.reader();
+        let _no_slot_is_reused = shared.grace.reader();
         let mut moves = Vec::new();
-        for &(page, entry) in chosen.iter().filter(|(page, it)| store.table.get(*page) == *it) {
+        for &(page, entry) in chosen.iter().filter(|(page, it)| shared.table.get(*page) == *it) {
             if let Some(from) = entry.slot()
                 && let Some(to) = take(Class::holding(entry.stored_len()))
             {
                 moves.push((page, entry, from, to));
             }
         }
+        let origins = shared.pieces().origins(moves.iter().filter_map(|it| it.1.unchecked_piece()));
         let mut buffers = vec![[0; PAGE]; moves.len()];
         let reads = moves.iter().zip(&mut buffers);
         let reads = reads.map(|(&(_, entry, from, _), buffer)| (from, entry.stored_len(), buffer));
-        let were_read = copy_blocks(store, Op::Read, reads);
+        let were_read = shared.copy_blocks(Op::Read, reads);
+        let are_intact = shared.pieces().verify(&origins, shared.engine).is_ok();
         let writes = moves.iter().zip(&mut buffers);
         let writes = writes.map(|(&(_, entry, _, to), buffer)| (to, entry.stored_len(), buffer));
-        let were_written = copy_blocks(store, Op::Write, writes);
+        let were_written = shared.copy_blocks(Op::Write, writes);
 
         let mut changes = Changes::default();
         let mut unused = Vec::new();
         for (index, (page, old, _, to)) in moves.into_iter().enumerate() {
             let new = old.moved_to(to);
-            if were_read[index] && were_written[index] && store.table.replace(page, old, new) {
+            let is_copied = are_intact && were_read[index] && were_written[index];
+            if is_copied && shared.table.replace(page, old, new) {
                 changes.note(page, old, new);
             } else {
                 unused.push(to);
             }
         }
-        store.space.free(&unused);
+        shared.space.free(&unused);
         let moved = !changes.is_empty();
         if moved {
-            store.backlog.hand_in_upkeep(&mut changes);
+            shared.backlog.submit_compacted(&mut changes);
         }
         moved
     }

@@ -1,25 +1,24 @@
-//! The threads that turn landed pages into blocks.
+//! The threads that compress written pages into blocks, and free retired slots.
 //!
-//! A GPU compresses a batch into host memory, and ordinary jobs then store each block in a slot of its
-//! size. Where there is no GPU to do it, or only a few pages, the CPU compresses them.
+//! A GPU compresses a batch into host memory, and ordinary jobs then store each block in a slot of
+//! its size. Where there is no GPU to do it, or only a few pages, the CPU compresses them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
+
 use super::backlog::Changes;
-use super::copier::copy_blocks;
-use super::entry::{Entry, PageNumber};
-use super::slot::{Class, Slot};
-use super::store::Store;
-use crate::device::Op;
-use crate::device::block::{self, Compressed, PAGE};
-use crate::store::linear::Origins;
-use crate::transfer::{CompressQueue, Extent, OpenDevice, Reader};
+use super::entry::{Class, Entry, PageNumber, Slot};
+use super::shared::Shared;
+use crate::device::block::{self, PAGE};
+use crate::device::{Compressed, Op};
+use crate::transfer::{Allocation, CompressQueue, OpenDevice, Reader};
 
 /// While one waits for the GPU, the others do their bookkeeping.
 pub const COMPRESSORS: usize = 4;
 const GPU_BATCH: usize = 4096;
-/// Slots are freed only between batches, so one takes no more than a few milliseconds.
+/// Slots are freed only between batches, so a batch takes no more than a few milliseconds.
 const CPU_BATCH: usize = 256;
 /// The CPU compresses fewer pages than this before the GPU has started.
 const WORTH_A_LAUNCH: usize = 32;
@@ -31,42 +30,38 @@ const FOR_EVER: Duration = Duration::from_secs(3600);
 /// The pause before pages are tried again whose new slots were in a piece that is being moved.
 const RETRY: Duration = Duration::from_millis(1);
 
-#[derive(Clone, Copy)]
-struct Landed {
-    page: PageNumber,
-    slot: Slot,
-}
+/// A page that awaits compression, and its slot.
+type Waiting = (PageNumber, Slot);
 
-/// What has become of a batch. A page that is in none of these was overwritten, or is lost.
-#[derive(Default)]
-struct Outcome {
+/// The GPUs that this thread has used lately, each with the time of that.
+type Gpus = Vec<(CompressQueue, Instant)>;
+
+/// What becomes of a batch. A page that ends up in none of its lists was overwritten, or is lost.
+struct Batch<'a> {
+    shared: &'a Shared,
     changes: Changes,
     again: Vec<PageNumber>,
     stuck: Vec<PageNumber>,
 }
 
-struct Gpu {
-    queue: CompressQueue,
-    last_used: Instant,
-}
-
-pub fn run(store: &Store) {
-    let mut gpus: Vec<Gpu> = Vec::new();
+/// In a store that does not compress, every batch is empty, and this only frees slots.
+pub fn run(shared: &Shared) {
+    let mut gpus = Gpus::new();
     loop {
-        gpus.retain(|gpu| gpu.last_used.elapsed() < KEEP_GPU && gpu.queue.is_usable());
-        let most = if gpus.is_empty() { CPU_BATCH } else { GPU_BATCH };
-        let patience = if gpus.is_empty() { FOR_EVER } else { LOOK_AT_GPUS };
-        let Some(pages) = store.backlog.next_batch(most, patience) else { return };
-        let working = store.work_in_background();
-        let mut outcome = Outcome::default();
+        gpus.retain(|(queue, last_used)| last_used.elapsed() < KEEP_GPU && queue.is_usable());
+        let (most, timeout) =
+            if gpus.is_empty() { (CPU_BATCH, FOR_EVER) } else { (GPU_BATCH, LOOK_AT_GPUS) };
+        let Some(pages) = shared.backlog.next_batch(most, timeout) else { return };
+        let working = shared.work_in_background();
+        let mut batch = Batch { shared, changes: Changes::default(), again: vec![], stuck: vec![] };
         if !pages.is_empty() {
-            compress_batch(store, &mut gpus, &pages, &mut outcome);
-            store.backlog.hand_in(&mut outcome.changes);
+            batch.compress(&mut gpus, &pages);
+            shared.backlog.submit(&mut batch.changes);
         }
-        let must_wait = !outcome.again.is_empty();
-        store.backlog.end_batch(pages.len(), outcome.again, outcome.stuck);
-        for slots in store.backlog.take_cooled(&store.grace) {
-            store.space.free(&slots);
+        let must_wait = !batch.again.is_empty();
+        shared.backlog.end_batch(pages.len(), batch.again, batch.stuck);
+        for slots in shared.backlog.take_expired(&shared.grace) {
+            shared.space.free(&slots);
         }
         drop(working);
         if must_wait {
@@ -75,187 +70,173 @@ pub fn run(store: &Store) {
     }
 }
 
-fn compress_batch(store: &Store, gpus: &mut Vec<Gpu>, pages: &[PageNumber], outcome: &mut Outcome) {
-    // Without this, a page could be overwritten twice and land in the same slot again, and its old
-    // contents would pass for the new.
-    let _no_slot_is_reused = store.grace.reader();
-    let mut landed = Vec::with_capacity(pages.len());
-    for page in store.table.looking_ahead(pages, |&page| page).copied() {
-        if let Entry::Landed(slot) = store.table.get(page) {
-            landed.push(Landed { page, slot });
-        }
-    }
-    for pages in compress_on_gpus(store, gpus, landed, outcome).chunks(CPU_BATCH) {
-        compress_on_cpu(store, pages, outcome);
-    }
-}
-
-/// Returns the pages that no GPU has taken.
-fn compress_on_gpus(
-    store: &Store,
-    gpus: &mut Vec<Gpu>,
-    landed: Vec<Landed>,
-    outcome: &mut Outcome,
-) -> Vec<Landed> {
-    let heap = &store.space.heap;
-    // A checksum must not come to vouch for what a reset has left in the place of a landed page.
-    let origins = heap.origins(landed.iter().map(|it| it.slot.address));
-    let reader = heap.reader();
-    let mut by_device: Vec<(&Arc<OpenDevice>, Vec<Landed>, Vec<_>)> = Vec::new();
-    for it in landed {
-        let Some(extent) = heap.extent(&reader, it.slot.address) else { continue };
-        let known = by_device.iter().position(|(device, ..)| Arc::ptr_eq(device, &extent.device));
-        let (_, pages, sources) = match known {
-            Some(position) => &mut by_device[position],
-            None => by_device.push_mut((&extent.device, Vec::new(), Vec::new())),
-        };
-        pages.push(it);
-        sources.push((extent, it.slot.address.offset(), it.page));
-    }
-    let mut left = Vec::new();
-    for (device, pages, sources) in by_device {
-        if pages.len() >= WORTH_A_LAUNCH
-            && let Some(queue) = queue_on(store, gpus, device)
-        {
-            let most = queue.capacity();
-            for (pages, sources) in pages.chunks(most).zip(sources.chunks(most)) {
-                compress_on_gpu(store, (&reader, &origins), queue, (pages, sources), outcome);
-            }
-        } else {
-            left.extend(pages);
-        }
-    }
-    left
-}
-
 fn queue_on<'a>(
-    store: &Store,
-    gpus: &'a mut Vec<Gpu>,
+    shared: &Shared,
+    gpus: &'a mut Gpus,
     device: &Arc<OpenDevice>,
 ) -> Option<&'a mut CompressQueue> {
-    let gpu = match gpus.iter().position(|gpu| Arc::ptr_eq(gpu.queue.device(), device)) {
+    let (queue, last_used) = match gpus.iter().position(|it| Arc::ptr_eq(&it.0.device, device)) {
         Some(position) => &mut gpus[position],
-        None => {
-            let queue = CompressQueue::open(device, store.engine)?;
-            gpus.push_mut(Gpu { queue, last_used: Instant::now() })
-        }
+        None => gpus.push_mut((CompressQueue::open(device, shared.engine)?, Instant::now())),
     };
-    gpu.last_used = Instant::now();
-    gpu.queue.is_usable().then_some(&mut gpu.queue)
+    *last_used = Instant::now();
+    queue.is_usable().then_some(queue)
 }
 
-fn compress_on_gpu(
-    store: &Store,
-    (reader, origins): (&Reader, &Origins),
-    queue: &mut CompressQueue,
-    (pages, sources): (&[Landed], &[(&Extent, usize, u32)]),
-    outcome: &mut Outcome,
-) {
-    let heap = &store.space.heap;
-    if queue.compress(sources).is_err() || heap.vouch_for(origins, store.engine).is_err() {
-        outcome.again.extend(pages.iter().map(|it| it.page));
-        return;
-    }
-    let compressed: Vec<_> = (0..pages.len()).map(|index| queue.outcome(index)).collect();
-    enter(store, pages, &compressed, outcome, |blocks| {
-        let mut writes = Vec::with_capacity(blocks.len());
-        let mut stored = Vec::with_capacity(blocks.len());
-        for &(index, slot) in blocks {
-            let is_admitted = heap.admits_write(reader, slot.range(slot.class.len()));
-            let extent = heap.extent(reader, slot.address).filter(|_| is_admitted);
-            writes.extend(extent.map(|extent| (index, extent, slot.address.offset())));
-            stored.push(extent.is_some());
-        }
-        if queue.store(&writes).is_err() {
-            stored.fill(false);
-        }
-        stored
-    });
-}
-
-fn compress_on_cpu(store: &Store, pages: &[Landed], outcome: &mut Outcome) {
-    let heap = &store.space.heap;
-    let origins = heap.origins(pages.iter().map(|it| it.slot.address));
-    let mut buffers = vec![[0; PAGE]; pages.len()];
-    let reads = pages.iter().zip(&mut buffers).map(|(it, buffer)| (it.slot, PAGE, buffer));
-    let arrived = copy_blocks(store, Op::Read, reads);
-    let mut readable = Vec::new();
-    let mut compressed = Vec::new();
-    let mut blocks = vec![[0; PAGE]; pages.len()];
-    for ((it, buffer), _) in pages.iter().zip(&buffers).zip(arrived).filter(|(_, good)| *good) {
-        compressed.push(block::compress(buffer, it.page, &mut blocks[readable.len()]));
-        readable.push(*it);
-    }
-    if heap.vouch_for(&origins, store.engine).is_err() {
-        // The pages of the devices that are still good get another try.
-        outcome.again.extend(readable.iter().map(|it| it.page));
-        return;
-    }
-    enter(store, &readable, &compressed, outcome, |places| {
-        let mut places = places.iter().peekable();
-        let writes = blocks.iter_mut().enumerate().filter_map(|(index, block)| {
-            let &(_, slot) = places.next_if(|(wanted, _)| *wanted == index)?;
-            Some((slot, slot.class.len(), block))
-        });
-        copy_blocks(store, Op::Write, writes)
-    });
-}
-
-/// Finds slots for the blocks, and changes the entries of the pages that were not overwritten.
-/// `store_blocks` gets each block's index and slot, in order, and says which ones it has written.
-fn enter(
-    store: &Store,
-    pages: &[Landed],
-    compressed: &[Compressed],
-    outcome: &mut Outcome,
-    store_blocks: impl FnOnce(&[(usize, Slot)]) -> Vec<bool>,
-) {
-    let table = &store.table;
-    let mut indexes = Vec::with_capacity(pages.len());
-    let mut classes = Vec::with_capacity(pages.len());
-    for (index, (it, &compressed)) in
-        table.looking_ahead(pages, |it| it.page).zip(compressed).enumerate()
-    {
-        let old = Entry::Landed(it.slot);
-        let new = Entry::of(compressed, it.slot);
-        let replaced = match compressed {
-            Compressed::Filled(word) => table.replace_with_filled(it.page, old, word),
-            Compressed::Raw { .. } => table.replace(it.page, old, new),
-            Compressed::Block { len } => {
-                indexes.push(index);
-                classes.push(Class::holding(len));
-                false
+impl Batch<'_> {
+    fn compress(&mut self, gpus: &mut Gpus, pages: &[PageNumber]) {
+        let table = &self.shared.table;
+        // Without this, a page could be overwritten twice and get the same slot again, and its old
+        // contents would pass for the new.
+        let _no_slot_is_reused = self.shared.grace.reader();
+        let mut waiting = Vec::with_capacity(pages.len());
+        for &page in table.looking_ahead(pages, |&page| page) {
+            if let Entry::Uncompressed(slot) = table.get(page) {
+                waiting.push((page, slot));
             }
-        };
-        if replaced {
-            outcome.changes.note(it.page, old, new);
+        }
+        for pages in self.compress_on_gpus(gpus, waiting).chunks(CPU_BATCH) {
+            self.compress_on_cpu(pages);
         }
     }
-    let mut blocks = Vec::with_capacity(indexes.len());
-    for (index, slot) in indexes.into_iter().zip(store.space.take_each(&classes)) {
-        match slot {
-            Some(slot) => blocks.push((index, slot)),
-            None => outcome.stuck.push(pages[index].page),
+
+    /// Returns the pages that no GPU has taken.
+    fn compress_on_gpus(&mut self, gpus: &mut Gpus, waiting: Vec<Waiting>) -> Vec<Waiting> {
+        let (shared, pieces) = (self.shared, self.shared.pieces());
+        // A checksum must not be taken of what a reset has left in the place of a page.
+        let origins = pieces.origins(waiting.iter().map(|(_, slot)| slot.address.piece()));
+        let reader = pieces.grace.reader();
+        let mut by_device: Vec<Vec<(Waiting, &Allocation)>> = Vec::new();
+        for page in waiting {
+            let Some(allocation) = pieces.allocation(&reader, page.1.address) else { continue };
+            match by_device.iter_mut().find(|it| Arc::ptr_eq(&it[0].1.device, &allocation.device)) {
+                Some(pages) => pages.push((page, allocation)),
+                None => by_device.push(vec![(page, allocation)]),
+            }
         }
-    }
-    let mut unused = Vec::new();
-    let stored = store_blocks(&blocks);
-    if stored.contains(&false) {
-        store.space.notice_losses();
-    }
-    let blocks = table.looking_ahead(&blocks, |&(index, _)| pages[index].page);
-    for (&(index, slot), is_stored) in blocks.zip(stored) {
-        let page = pages[index].page;
-        let old = Entry::Landed(pages[index].slot);
-        let new = Entry::of(compressed[index], slot);
-        if is_stored && table.replace(page, old, new) {
-            outcome.changes.note(page, old, new);
-        } else {
-            unused.push(slot);
+        let mut left = Vec::new();
+        for here in by_device {
+            let is_worthwhile = here.len() >= WORTH_A_LAUNCH;
+            let Some(queue) =
+                is_worthwhile.then(|| queue_on(shared, gpus, &here[0].1.device)).flatten()
+            else {
+                left.extend(here.iter().map(|it| it.0));
+                continue;
+            };
+            for chunk in here.chunks(queue.capacity()) {
+                let pages = chunk.iter().map(|it| it.0).collect_vec();
+                let sources =
+                    chunk.iter().map(|&((page, slot), it)| (it, slot.address.offset(), page));
+                if queue.compress(&sources.collect_vec()).is_ok()
+                    && pieces.verify(&origins, shared.engine).is_ok()
+                {
+                    self.store_from_gpu(queue, &reader, &pages);
+                } else {
+                    self.again.extend(pages.iter().map(|it| it.0));
+                }
+            }
         }
-        if !is_stored {
-            outcome.again.push(page);
-        }
+        left
     }
-    store.space.free(&unused);
+
+    /// Stores the blocks that `queue` has just made of `pages`.
+    fn store_from_gpu(&mut self, queue: &mut CompressQueue, reader: &Reader, pages: &[Waiting]) {
+        let pieces = self.shared.pieces();
+        let compressed = queue.outcomes[..pages.len()].to_vec();
+        self.enter(pages, &compressed, |blocks| {
+            let mut writes = Vec::with_capacity(blocks.len());
+            let mut stored = Vec::with_capacity(blocks.len());
+            for &(index, slot) in blocks {
+                let is_admitted = pieces.admits_write(reader, slot.range(slot.class.len()));
+                let allocation = pieces.allocation(reader, slot.address).filter(|_| is_admitted);
+                writes.extend(
+                    allocation.map(|allocation| (index, allocation, slot.address.offset())),
+                );
+                stored.push(allocation.is_some());
+            }
+            if queue.store(&writes).is_err() {
+                stored.fill(false);
+            }
+            stored
+        });
+    }
+
+    fn compress_on_cpu(&mut self, pages: &[Waiting]) {
+        let shared = self.shared;
+        let origins = shared.pieces().origins(pages.iter().map(|(_, slot)| slot.address.piece()));
+        let mut buffers = vec![[0; PAGE]; pages.len()];
+        let reads = pages.iter().zip(&mut buffers).map(|(&(_, slot), buffer)| (slot, PAGE, buffer));
+        let arrived = shared.copy_blocks(Op::Read, reads);
+        let mut readable = Vec::new();
+        let mut compressed = Vec::new();
+        let mut blocks = vec![[0; PAGE]; pages.len()];
+        for ((page, buffer), _) in pages.iter().zip(&buffers).zip(arrived).filter(|it| it.1) {
+            compressed.push(block::compress(buffer, page.0, &mut blocks[readable.len()]));
+            readable.push(*page);
+        }
+        if shared.pieces().verify(&origins, shared.engine).is_err() {
+            // The pages of the devices that are still good get another try.
+            return self.again.extend(readable.iter().map(|it| it.0));
+        }
+        self.enter(&readable, &compressed, |places| {
+            let mut places = places.iter().peekable();
+            let writes = blocks.iter_mut().enumerate().filter_map(|(index, block)| {
+                let &(_, slot) = places.next_if(|(wanted, _)| *wanted == index)?;
+                Some((slot, slot.class.len(), block))
+            });
+            shared.copy_blocks(Op::Write, writes)
+        });
+    }
+
+    /// Finds slots for the blocks, and changes the entries of the pages that were not overwritten.
+    /// `store_blocks` gets each block's index and slot, in order, and says which it has written.
+    fn enter(
+        &mut self,
+        pages: &[Waiting],
+        compressed: &[Compressed],
+        store_blocks: impl FnOnce(&[(usize, Slot)]) -> Vec<bool>,
+    ) {
+        let Shared { table, space, .. } = self.shared;
+        let mut indexes = Vec::with_capacity(pages.len());
+        let mut classes = Vec::with_capacity(pages.len());
+        for (index, &(page, slot)) in table.looking_ahead(pages, |it| it.0).enumerate() {
+            let (old, new) = (Entry::Uncompressed(slot), Entry::of(compressed[index], slot));
+            let replaced = match compressed[index] {
+                Compressed::Filled(word) => table.replace_with_filled(page, old, word),
+                Compressed::Raw { .. } => table.replace(page, old, new),
+                Compressed::Block { len } => {
+                    indexes.push(index);
+                    classes.push(Class::holding(len));
+                    false
+                }
+            };
+            if replaced {
+                self.changes.note(page, old, new);
+            }
+        }
+        let mut blocks = Vec::with_capacity(indexes.len());
+        for (index, slot) in indexes.into_iter().zip(space.take_each(&classes)) {
+            match slot {
+                Some(slot) => blocks.push((index, slot)),
+                None => self.stuck.push(pages[index].0),
+            }
+        }
+        let stored = store_blocks(&blocks);
+        if stored.contains(&false) {
+            space.notice_losses();
+        }
+        let mut unused = Vec::new();
+        let blocks = table.looking_ahead(&blocks, |&(index, _)| pages[index].0);
+        for (&(index, slot), is_stored) in blocks.zip(stored) {
+            let (page, old_slot) = pages[index];
+            let (old, new) = (Entry::Uncompressed(old_slot), Entry::of(compressed[index], slot));
+            if is_stored && table.replace(page, old, new) {
+                self.changes.note(page, old, new);
+            } else {
+                unused.push(slot);
+                self.again.extend((!is_stored).then_some(page));
+            }
+        }
+        space.free(&unused);
+    }
 }

@@ -1,40 +1,89 @@
-//! A page's word in the table. Every later release must read this layout.
+//! A page's word in the table, and the slot that it points to. Later releases must read this layout.
 //!
 //! | Bits 63 and 62 | Kind | The bits below, from the lowest |
 //! |---|---|---|
-//! | 0 | No slot | Bits 61 and 60: 0 zeros, 1 repeated (32: the value), 2 patterned, 3 held (16: the index) |
-//! | 1 | Landed | 30: the address in pages |
+//! | 0 | No slot | Bits 61 and 60: 0 absent, 1 repeated (32: the value), 2 patterned, 3 buffered (16: the index) |
+//! | 1 | Uncompressed | 30: the address in pages |
 //! | 2 | Compressed | 36: the address in grains; 12: the length; 7: the slot's class |
 //! | 3 | Raw | 30: the address in pages; 32: the checksum |
 
-use super::slot::{Class, GRAIN, Slot};
-use crate::device::block::{Compressed, PAGE};
-use crate::store::linear::HeapAddress;
+use crate::device::Compressed;
+use crate::device::block::PAGE;
+use crate::store::pieces::Address;
+use crate::store::request::Range;
+
+/// Every slot's size is a multiple of this. Rounding up to it wastes about 2% of typical blocks.
+pub const GRAIN: usize = 64;
+/// Larger slabs would waste less at their ends, but each size of slot has one that is partly empty.
+pub const SLAB: usize = 64 << 10;
+
+/// A size of slot, in grains.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Eq, Ord)]
+pub struct Class(pub u8);
+
+impl Class {
+    /// For uncompressed pages, and for those that do not shrink.
+    pub const WHOLE_PAGE: Self = Self((PAGE / GRAIN) as u8);
+
+    /// The length of an array that has a place for each.
+    pub const COUNT: usize = Self::WHOLE_PAGE.0 as usize + 1;
+
+    /// The smallest that holds `len` bytes.
+    #[inline]
+    pub fn holding(len: usize) -> Self {
+        Self(len.div_ceil(GRAIN) as u8)
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        usize::from(self.0) * GRAIN
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (1..=Self::WHOLE_PAGE.0).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Slot {
+    pub address: Address,
+    pub class: Class,
+}
+
+impl Slot {
+    /// What a device copies to move a block of `len` bytes in or out.
+    #[inline]
+    pub fn range(self, len: usize) -> Range {
+        Range { offset: self.address.0, len: len.next_multiple_of(crate::device::ALIGNMENT) as u64 }
+    }
+}
 
 /// A page's position on the disk, in pages. It is also the salt of its checksum.
 pub type PageNumber = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Entry {
+    /// The source has the page. In a store without a source, this word stands for `Zeros`.
+    Absent,
+    /// Over a source, it is stored as a repeated 0.
     Zeros,
     /// These four bytes all over.
     Repeated(u32),
     /// Eight bytes all over. They do not fit in here, so the table keeps them beside the entry.
     Patterned,
-    /// As it was written, in this spare page of the table's file.
-    Held(u16),
-    /// As it was written, and not yet seen by a compressor.
-    Landed(Slot),
+    /// As it was written, in this buffer of the table's file.
+    Buffered(u16),
+    /// As it was written, with no checksum. If the store compresses, a compressor will get to it.
+    Uncompressed(Slot),
     /// A block of `len` bytes. On a full disk its slot may be larger than it needs.
-    Compressed {
-        slot: Slot,
-        len: u16,
-    },
+    Compressed { slot: Slot, len: u16 },
     /// As it was written, since it does not shrink.
-    Raw {
-        slot: Slot,
-        check: u32,
-    },
+    Raw { slot: Slot, check: u32 },
 }
 
 #[inline]
@@ -45,18 +94,17 @@ fn bits(word: u64, lowest: u32, count: u32) -> u64 {
 impl Entry {
     #[inline]
     pub fn from_word(word: u64) -> Self {
-        let whole_page = || Slot {
-            address: HeapAddress(bits(word, 0, 30) * PAGE as u64),
-            class: Class::WHOLE_PAGE,
-        };
+        let whole_page =
+            || Slot { address: Address(bits(word, 0, 30) * PAGE as u64), class: Class::WHOLE_PAGE };
         match (bits(word, 62, 2), bits(word, 60, 2)) {
-            (0, 0) => Self::Zeros,
+            (0, 0) => Self::Absent,
+            (0, 1) if word as u32 == 0 => Self::Zeros,
             (0, 1) => Self::Repeated(word as u32),
             (0, 2) => Self::Patterned,
-            (0, _) => Self::Held(word as u16),
-            (1, _) => Self::Landed(whole_page()),
+            (0, _) => Self::Buffered(word as u16),
+            (1, _) => Self::Uncompressed(whole_page()),
             (2, _) => {
-                let address = HeapAddress(bits(word, 0, 36) * GRAIN as u64);
+                let address = Address(bits(word, 0, 36) * GRAIN as u64);
                 let slot = Slot { address, class: Class(bits(word, 48, 7) as u8) };
                 Self::Compressed { slot, len: bits(word, 36, 12) as u16 }
             }
@@ -67,11 +115,12 @@ impl Entry {
     #[inline]
     pub fn to_word(self) -> u64 {
         match self {
-            Self::Zeros => 0,
+            Self::Absent => 0,
+            Self::Zeros => 1 << 60,
             Self::Repeated(value) => 1 << 60 | u64::from(value),
             Self::Patterned => 2 << 60,
-            Self::Held(index) => 3 << 60 | u64::from(index),
-            Self::Landed(slot) => 1 << 62 | (slot.address.0 / PAGE as u64),
+            Self::Buffered(index) => 3 << 60 | u64::from(index),
+            Self::Uncompressed(slot) => 1 << 62 | (slot.address.0 / PAGE as u64),
             Self::Compressed { slot, len } => {
                 let grain = slot.address.0 / GRAIN as u64;
                 2 << 62 | u64::from(slot.class.0) << 48 | u64::from(len) << 36 | grain
@@ -104,10 +153,9 @@ impl Entry {
     #[inline]
     pub fn slot(self) -> Option<Slot> {
         match self {
-            Self::Landed(slot) | Self::Compressed { slot, .. } | Self::Raw { slot, .. } => {
-                Some(slot)
-            }
-            Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => None,
+            Self::Uncompressed(slot) | Self::Raw { slot, .. } => Some(slot),
+            Self::Compressed { slot, .. } => Some(slot),
+            _ => None,
         }
     }
 
@@ -116,18 +164,29 @@ impl Entry {
     pub fn stored_len(self) -> usize {
         match self {
             Self::Compressed { len, .. } => len.into(),
-            Self::Landed(_) | Self::Raw { .. } => PAGE,
-            Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => 0,
+            Self::Uncompressed(_) | Self::Raw { .. } => PAGE,
+            _ => 0,
         }
+    }
+
+    /// What `block::decompress` checks this page's bytes against.
+    #[inline]
+    pub fn key(self, page: PageNumber) -> u32 {
+        if let Self::Raw { check, .. } = self { check ^ page } else { page }
+    }
+
+    /// The piece that holds the page, if only its reset marker can tell that the page is intact.
+    pub fn unchecked_piece(self) -> Option<usize> {
+        if let Self::Uncompressed(slot) = self { Some(slot.address.piece()) } else { None }
     }
 
     /// The same page, after its bytes were copied to `slot`.
     pub fn moved_to(self, slot: Slot) -> Self {
         match self {
-            Self::Landed(_) => Self::Landed(slot),
+            Self::Uncompressed(_) => Self::Uncompressed(slot),
             Self::Compressed { len, .. } => Self::Compressed { slot, len },
             Self::Raw { check, .. } => Self::Raw { slot, check },
-            Self::Zeros | Self::Repeated(_) | Self::Patterned | Self::Held(_) => self,
+            _ => self,
         }
     }
 }
@@ -138,14 +197,15 @@ mod tests {
 
     #[test]
     fn each_kind_keeps_its_stored_form_even_at_the_heaps_end() {
-        let slot = |address, class| Slot { address: HeapAddress(address), class: Class(class) };
+        let slot = |address, class| Slot { address: Address(address), class: Class(class) };
         let last_page = slot((1 << 42) - 4096, 64);
         for (entry, word) in [
-            (Entry::Zeros, 0),
+            (Entry::Absent, 0),
+            (Entry::Zeros, 0x1000_0000_0000_0000),
             (Entry::Repeated(0xdead_beef), 0x1000_0000_dead_beef),
             (Entry::Patterned, 0x2000_0000_0000_0000),
-            (Entry::Held(2047), 0x3000_0000_0000_07ff),
-            (Entry::Landed(last_page), 0x4000_0000_3fff_ffff),
+            (Entry::Buffered(2047), 0x3000_0000_0000_07ff),
+            (Entry::Uncompressed(last_page), 0x4000_0000_3fff_ffff),
             (Entry::Compressed { slot: slot((1 << 42) - 64, 1), len: 21 }, 0x8001_015f_ffff_ffff),
             (Entry::Compressed { slot: slot(0, 64), len: 3840 }, 0x8040_f000_0000_0000),
             (Entry::Raw { slot: last_page, check: u32::MAX }, u64::MAX),

@@ -1,15 +1,14 @@
-//! One queue's way into a compressed disk. It keeps the contract of the plain disk's.
+//! One queue's I/O on a paged store.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::entry::PageNumber;
 use super::reading::Reads;
-use super::store::Store;
+use super::shared::Shared;
 use super::writing::{WRITE_JOB, Writes};
 use crate::device::block::PAGE;
 use crate::device::{Engine, Op};
-use crate::store::linear::HeapIo;
-use crate::store::range::{Progress, Range};
+use crate::store::pieces::PieceIo;
+use crate::store::request::{AsyncIo, Progress, Range};
 use crate::sys::now_ns;
 use crate::transfer::{Batch, Data, Pinner, Reader};
 
@@ -17,26 +16,26 @@ use crate::transfer::{Batch, Data, Pinner, Reader};
 const TURN: usize = 256;
 const SHARE_DEVICE_QUEUES_NS: u64 = 50_000_000;
 
-pub struct CompressedIo<'m> {
-    store: &'m Store,
-    heap: HeapIo<'m>,
+pub struct PagedIo<'m> {
+    shared: &'m Shared,
+    io: PieceIo<'m>,
     reads: Reads<'m>,
     writes: Writes<'m>,
-    /// Of the store's grace. It keeps the slots that running reads have found from being reused.
+    /// Of the slots' grace. It keeps the slots that running reads have found from being reused.
     reader: Reader,
     /// The epoch to report once the reads that began before it have ended.
     pending_epoch: Option<u64>,
     share_device_queues_at: u64,
 }
 
-impl<'m> CompressedIo<'m> {
-    pub(super) fn new(store: &'m Store, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
+impl<'m> PagedIo<'m> {
+    pub fn new(shared: &'m Shared, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
         Self {
-            store,
-            heap: HeapIo::new(&store.space.heap, engine, pinner),
-            reads: Reads::new(store),
-            writes: Writes::new(store),
-            reader: store.grace.reader(),
+            shared,
+            io: PieceIo::new(shared.pieces(), engine, pinner),
+            reads: Reads::new(shared),
+            writes: Writes::new(shared),
+            reader: shared.grace.reader(),
             pending_epoch: None,
             share_device_queues_at: 0,
         }
@@ -53,8 +52,10 @@ impl<'m> CompressedIo<'m> {
         jobs: &mut u32,
     ) -> Progress {
         let end = range.offset.saturating_add(range.len);
-        let is_sound = (range.offset | range.len).is_multiple_of(PAGE as u64)
-            && end <= self.store.size.load(Relaxed)
+        // A source may have been written in sectors. Other stores announce blocks of a whole page.
+        let block = if self.shared.source.is_some() { 512 } else { PAGE as u64 };
+        let is_sound = (range.offset | range.len) & (block - 1) == 0
+            && end <= self.shared.size.load(Relaxed)
             && (op == Op::Zero || data.len() as u64 >= range.len);
         if !is_sound {
             return Progress::Failed;
@@ -63,12 +64,9 @@ impl<'m> CompressedIo<'m> {
             if range.len == 0 {
                 break;
             }
-            let pages =
-                (range.offset / PAGE as u64) as PageNumber..(end / PAGE as u64) as PageNumber;
             let step = match op {
-                Op::Read => self.reads.start(&mut self.heap, batch, pages, data, request),
-                Op::Write => self.writes.start(&mut self.heap, batch, pages, data, request),
-                Op::Zero => self.writes.discard(pages),
+                Op::Read => self.reads.start(&mut self.io, batch, *range, data, request),
+                _ => self.writes.start(&mut self.io, batch, op, *range, data, request),
             };
             if let Some(stop) = range.advance(step, jobs) {
                 return stop;
@@ -79,9 +77,9 @@ impl<'m> CompressedIo<'m> {
 
     #[inline(never)]
     pub fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
-        self.reads.resume(&mut self.heap);
-        self.writes.resume(&mut self.heap);
-        let mut progress = self.heap.reap(more, |job, succeeded| {
+        self.reads.resume(&mut self.io);
+        self.writes.resume(&mut self.io);
+        let mut progress = self.io.reap(more, |job, succeeded| {
             if job & WRITE_JOB == 0 {
                 self.reads.job_ended(job, succeeded);
             } else {
@@ -98,17 +96,17 @@ impl<'m> CompressedIo<'m> {
         progress
     }
 
-    /// On a full card, those whom a write is waiting for may need this queue's device queue.
+    /// On a full card, the threads that a write is waiting for may need this device queue.
     #[cold]
     fn share_device_queues(&mut self) {
         let now = now_ns();
         if now >= self.share_device_queues_at {
-            self.heap.trim();
+            self.io.transfers.trim();
             self.share_device_queues_at = now + SHARE_DEVICE_QUEUES_NS;
         }
     }
 
-    /// A grace period also collects what the queues hold, which the keeper relies on.
+    /// A grace period also collects what the queues hold, which the compactor relies on.
     #[inline]
     fn report_to_writers(&mut self) {
         if self.pending_epoch.is_none() {
@@ -117,8 +115,8 @@ impl<'m> CompressedIo<'m> {
                 return;
             }
             self.reads.start_generation();
-            self.writes.hand_in();
-            if self.store.is_tight.load(SeqCst) {
+            self.writes.submit();
+            if self.shared.is_full.load(SeqCst) {
                 self.writes.give_back();
             }
         }
@@ -128,37 +126,24 @@ impl<'m> CompressedIo<'m> {
     }
 
     /// Runs `pause`. Unless a read is running, nobody has to wait for this queue meanwhile.
-    fn pause<T>(&mut self, pause: impl FnOnce(&mut HeapIo<'m>) -> T) -> T {
-        self.writes.hand_in();
+    pub fn pause<T>(&mut self, pause: impl FnOnce(&mut PieceIo<'m>) -> T) -> T {
+        self.writes.submit();
         self.writes.give_back();
         if !self.reads.is_idle() {
-            return pause(&mut self.heap);
+            return pause(&mut self.io);
         }
         self.pending_epoch = None;
-        self.reader.while_asleep(|| pause(&mut self.heap))
-    }
-
-    pub fn watch(&mut self, done: impl FnMut() -> bool) {
-        self.pause(|heap| heap.watch(done));
-    }
-
-    pub fn sleep<T>(&mut self, sleep: impl FnOnce() -> T) -> T {
-        self.pause(|heap| heap.sleep(sleep))
-    }
-
-    pub fn trim(&mut self) -> bool {
-        self.writes.hand_in();
-        self.writes.give_back();
-        self.heap.trim()
+        self.reader.while_asleep(|| pause(&mut self.io))
     }
 }
 
-impl Drop for CompressedIo<'_> {
+impl Drop for PagedIo<'_> {
     fn drop(&mut self) {
-        self.heap.finish();
+        self.io.transfers.finish(&self.io.reader);
         // Whoever comes next may wipe the disk, and must not see a write arrive afterwards.
         if let Some(write) = self.writes.abandon() {
-            self.reader.while_asleep(|| self.heap.sleep(|| write.succeeded.wait()));
+            let PieceIo { transfers, reader, .. } = &mut self.io;
+            self.reader.while_asleep(|| transfers.sleep(reader, || write.succeeded.wait()));
         }
     }
 }

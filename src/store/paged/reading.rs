@@ -1,21 +1,19 @@
 //! One queue's reads.
 //!
-//! Under load the GPU decompresses straight into the guest's memory. That takes tens of microseconds, so
-//! for a guest that waits for a few pages, the blocks are fetched and the CPU decompresses them.
+//! Under load the GPU decompresses straight into the guest's memory. That takes tens of
+//! microseconds, so for a guest that waits for a few pages, the blocks are fetched and the CPU
+//! decompresses them.
 
 use vm_memory::VolatileSlice;
 
-use super::entry::{Entry, PageNumber};
-use super::fetch_buffers::BufferSet;
-use super::slot::Slot;
-use super::store::Store;
-use super::tasks::Tasks;
+use super::entry::{Entry, PageNumber, Slot};
+use super::shared::{BufferSet, Shared, Tasks};
 use crate::device::Op;
 use crate::device::block::{self, PAGE};
-use crate::store::linear::HeapIo;
-use crate::store::range::{Progress, Range};
+use crate::store::pieces::PieceIo;
+use crate::store::request::{AsyncIo, Progress, Range};
 use crate::text::throttled_log::warn_throttled;
-use crate::transfer::{Batch, Data, Step};
+use crate::transfer::{Batch, Data, Step, StoredBlock};
 
 /// Up to this many pages, the CPU is done before the GPU would be.
 const FEW_PAGES: usize = 8;
@@ -24,15 +22,15 @@ const FEW_PAGES: usize = 8;
 #[derive(Clone, Copy)]
 struct Fetch<'m> {
     buffer: VolatileSlice<'m>,
-    len: usize,
-    key: u32,
+    entry: Entry,
+    /// Where on the disk the read starts.
+    offset: u64,
 }
 
-/// The read of one page.
+/// The read of one block, or of uncompressed pages that lie side by side.
 #[derive(Default)]
 struct Read<'m> {
     request: u32,
-    page: PageNumber,
     /// Which of the two counts of running reads it is in.
     generation: usize,
     /// What is still to be started, and where that goes.
@@ -46,7 +44,7 @@ struct Read<'m> {
 }
 
 pub struct Reads<'m> {
-    store: &'m Store,
+    shared: &'m Shared,
     tasks: Tasks<Read<'m>>,
     /// A read of which the device could not take all. No other starts before it has.
     stalled: Option<u32>,
@@ -57,82 +55,71 @@ pub struct Reads<'m> {
     running: [usize; 2],
 }
 
-fn write_filled(data: &mut Data<'_>, word: u64) {
-    data.write([word.to_le_bytes(); PAGE / 8].as_flattened());
-}
-
 impl<'m> Reads<'m> {
-    pub fn new(store: &'m Store) -> Self {
-        Self {
-            store,
-            tasks: Tasks::default(),
-            stalled: None,
-            arrived: Vec::new(),
-            buffers: None,
-            generation: 0,
-            running: [0; 2],
-        }
+    pub fn new(shared: &'m Shared) -> Self {
+        let (tasks, stalled, arrived, buffers, generation, running) = Default::default();
+        Self { shared, tasks, stalled, arrived, buffers, generation, running }
     }
 
-    /// Starts on the first of `pages`, whose bytes go to the front of `data`.
+    /// Starts on the first pages of `range`, whose bytes go to the front of `data`.
     #[inline]
     pub fn start(
         &mut self,
-        heap: &mut HeapIo<'m>,
+        io: &mut PieceIo<'m>,
         batch: &mut Batch,
-        pages: std::ops::Range<PageNumber>,
+        range: Range,
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
         if self.stalled.is_some() {
             return Step::Busy;
         }
-        let page = pages.start;
-        let table = &self.store.table;
-        let (slot, len, key) = match table.get(page) {
-            Entry::Compressed { slot, len } => (slot, len.into(), page),
-            Entry::Raw { slot, check } => (slot, PAGE, check ^ page),
-            Entry::Landed(slot) => {
-                let number = self.begin(page, request);
-                let read = &mut self.tasks[number];
-                read.range = slot.range(PAGE);
-                data.move_front(PAGE, &mut read.target);
-                self.advance(heap, batch, number);
-                return Step::Queued(PAGE);
+        let page = (range.offset / PAGE as u64) as PageNumber;
+        let within = range.offset as usize % PAGE;
+        let mut len = range.len.min((PAGE - within) as u64) as usize;
+        let entry = self.shared.table.get(page);
+        let Some(slot) = entry.slot() else {
+            if entry == Entry::Zeros {
+                data.write_zeros(len);
+            } else {
+                let Some(bytes) = self.shared.read_page(page, entry) else { return Step::Failed };
+                data.write(&bytes[within..within + len]);
             }
-            Entry::Zeros => {
-                data.write_zeros(PAGE);
-                return Step::Done(PAGE);
-            }
-            Entry::Repeated(value) => {
-                write_filled(data, u64::from(value) << 32 | u64::from(value));
-                return Step::Done(PAGE);
-            }
-            Entry::Patterned => {
-                write_filled(data, table.pattern(page));
-                return Step::Done(PAGE);
-            }
-            Entry::Held(index) => {
-                let Some(spare) = table.spare_page(index) else { return Step::Failed };
-                let mut bytes = [0; PAGE];
-                spare.copy_to(&mut bytes);
-                data.write(&bytes);
-                return Step::Done(PAGE);
-            }
+            return Step::Done(len);
         };
-        let number = self.begin(page, request);
-        let under_load = !batch.is_sparse() || self.tasks.running() + pages.len() > FEW_PAGES + 1;
-        let by_gpu = if under_load {
-            heap.decompress(batch, slot.address, (len, key), data, number)
+        let number = self.begin(request);
+        if let Entry::Uncompressed(_) = entry {
+            let address = slot.address.0 + within as u64;
+            len += self.adjacent_pages(page, slot, (range.len as usize - len) / PAGE) * PAGE;
+            self.tasks[number].range = Range { offset: address, len: len as u64 };
+            data.move_front(len, &mut self.tasks[number].target);
+            self.advance(io, batch, number);
+            return Step::Queued(len);
+        }
+        let pages = self.tasks.running() + range.len as usize / PAGE;
+        let block = StoredBlock {
+            offset: slot.address.offset(),
+            len: entry.stored_len(),
+            key: entry.key(page),
+        };
+        let step = if (!batch.is_sparse() || pages > FEW_PAGES + 1)
+            && len == PAGE
+            && let Some(allocation) = io.pieces.allocation(&io.reader, slot.address)
+            && let Some(step) =
+                io.transfers.decompress(batch, (&io.reader, allocation), block, data, number)
+        {
+            self.tasks[number].jobs = 1;
+            step
+        } else if let Some(buffer) = self.take_buffer() {
+            let read = &mut self.tasks[number];
+            read.fetch = Some(Fetch { buffer, entry, offset: range.offset });
+            read.range = slot.range(entry.stored_len());
+            read.target.set_to(buffer);
+            data.move_front(len, &mut read.destination);
+            self.advance(io, batch, number);
+            Step::Queued(len)
         } else {
-            None
-        };
-        let step = match by_gpu {
-            Some(step) => {
-                self.tasks[number].jobs = 1;
-                step
-            }
-            None => self.fetch(heap, batch, number, (slot, len, key), data),
+            Step::Busy
         };
         if !matches!(step, Step::Queued(_)) {
             self.end(number);
@@ -140,12 +127,22 @@ impl<'m> Reads<'m> {
         step
     }
 
+    /// How many of the `most` pages after `page` are uncompressed, in the slots after its `slot`.
     #[inline]
-    fn begin(&mut self, page: PageNumber, request: u32) -> u32 {
+    fn adjacent_pages(&self, page: PageNumber, slot: Slot, most: usize) -> usize {
+        let is_adjacent = |&distance: &usize| {
+            let address = slot.address.0 + (distance * PAGE) as u64;
+            let entry = self.shared.table.get(page + distance as PageNumber);
+            matches!(entry, Entry::Uncompressed(next) if next.address.0 == address)
+        };
+        (1..=most).take_while(is_adjacent).count()
+    }
+
+    #[inline]
+    fn begin(&mut self, request: u32) -> u32 {
         let number = self.tasks.begin();
         let read = &mut self.tasks[number];
         read.request = request;
-        read.page = page;
         read.generation = self.generation;
         read.range = Range::default();
         read.jobs = 0;
@@ -160,35 +157,18 @@ impl<'m> Reads<'m> {
         self.tasks.end(number);
     }
 
-    fn fetch(
-        &mut self,
-        heap: &mut HeapIo<'m>,
-        batch: &mut Batch,
-        number: u32,
-        (slot, len, key): (Slot, usize, u32),
-        data: &mut Data<'m>,
-    ) -> Step {
+    fn take_buffer(&mut self) -> Option<VolatileSlice<'m>> {
         if self.buffers.is_none() {
-            self.buffers = self.store.fetch_buffers.take_set();
+            self.buffers = self.shared.take_buffer_set();
         }
-        let Some(buffer) = self.buffers.as_mut().and_then(|set| set.free.pop()) else {
-            return Step::Busy;
-        };
-        let read = &mut self.tasks[number];
-        read.fetch = Some(Fetch { buffer, len, key });
-        read.range = slot.range(len);
-        read.target.set_to(buffer);
-        data.move_front(PAGE, &mut read.destination);
-        self.advance(heap, batch, number);
-        Step::Queued(PAGE)
+        self.buffers.as_mut()?.free.pop()
     }
 
     /// Gives the device what is left of a read.
     #[inline]
-    fn advance(&mut self, heap: &mut HeapIo<'m>, batch: &mut Batch, number: u32) {
+    fn advance(&mut self, io: &mut PieceIo<'m>, batch: &mut Batch, number: u32) {
         let read = &mut self.tasks[number];
-        match heap.start(batch, Op::Read, &mut read.range, &mut read.target, number, &mut read.jobs)
-        {
+        match io.start(batch, Op::Read, &mut read.range, &mut read.target, number, &mut read.jobs) {
             Progress::Started => {}
             Progress::Blocked => {
                 self.stalled = Some(number);
@@ -205,9 +185,9 @@ impl<'m> Reads<'m> {
     }
 
     #[inline]
-    pub fn resume(&mut self, heap: &mut HeapIo<'m>) {
+    pub fn resume(&mut self, io: &mut PieceIo<'m>) {
         if let Some(number) = self.stalled.take() {
-            self.advance(heap, &mut Batch::default(), number);
+            self.advance(io, &mut Batch::default(), number);
         }
     }
 
@@ -228,7 +208,7 @@ impl<'m> Reads<'m> {
         while let Some(number) = self.arrived.pop() {
             let read = &mut self.tasks[number];
             if let Some(fetch) = read.fetch.take() {
-                read.failed = read.failed || !decompress(fetch, read.page, &mut read.destination);
+                read.failed = read.failed || !decompress(fetch, &mut read.destination);
                 if let Some(set) = &mut self.buffers {
                     set.free.push(fetch.buffer);
                 }
@@ -255,16 +235,15 @@ impl<'m> Reads<'m> {
     }
 }
 
-fn decompress(fetch: Fetch<'_>, page: PageNumber, destination: &mut Data<'_>) -> bool {
+fn decompress(Fetch { buffer, entry, offset }: Fetch<'_>, destination: &mut Data<'_>) -> bool {
     let mut stored = [0; PAGE];
-    let stored = &mut stored[..fetch.len];
-    fetch.buffer.copy_to(stored);
+    let stored = &mut stored[..entry.stored_len()];
+    buffer.copy_to(stored);
     let mut bytes = [0; PAGE];
-    if !block::decompress(stored, fetch.key, &mut bytes) {
-        let offset = u64::from(page) * PAGE as u64;
+    if !block::decompress(stored, entry.key((offset / PAGE as u64) as PageNumber), &mut bytes) {
         warn_throttled!("a read fails, since the block at byte {offset} of its disk is damaged");
         return false;
     }
-    destination.write(&bytes);
+    destination.write(&bytes[offset as usize % PAGE..]);
     true
 }

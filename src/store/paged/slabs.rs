@@ -1,12 +1,14 @@
 //! Which slots are free. This is bookkeeping alone, and touches no device.
+//!
+//! A piece is cut into *slabs*, and each slab that is in use into slots of one class.
 
 use std::collections::BTreeSet;
-use std::ops::{Index, IndexMut};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 
-use super::slot::{Class, SLAB, Slot};
-use crate::store::linear::{Area, HeapAddress, HeapPiece};
+use super::entry::{Class, SLAB, Slot};
+use crate::store::pieces::{Address, Area, HeapPiece};
 use crate::sys::cache::prefetch;
 
 /// A slab's address, in slabs.
@@ -16,8 +18,8 @@ pub fn slab_of(slot: Slot) -> SlabId {
     (slot.address.0 / SLAB as u64) as SlabId
 }
 
-fn address_of(id: SlabId) -> HeapAddress {
-    HeapAddress(u64::from(id) * SLAB as u64)
+fn address_of(id: SlabId) -> Address {
+    Address(u64::from(id) * SLAB as u64)
 }
 
 /// A bit for each slot of a slab, set if it is in use.
@@ -83,7 +85,7 @@ struct Piece {
 
 impl Piece {
     fn ids(&self) -> impl Iterator<Item = SlabId> + use<> {
-        let first = (HeapAddress::new(self.heap.index, 0).0 / SLAB as u64) as SlabId;
+        let first = (Address::new(self.heap.index, 0).0 / SLAB as u64) as SlabId;
         first..first + self.slabs.len() as SlabId
     }
 
@@ -109,20 +111,6 @@ struct Room {
 impl Default for Room {
     fn default() -> Self {
         Self { free: BTreeSet::new(), holes: vec![Holes::default(); Class::COUNT] }
-    }
-}
-
-impl Index<Class> for Room {
-    type Output = Holes;
-
-    fn index(&self, class: Class) -> &Holes {
-        &self.holes[usize::from(class.0)]
-    }
-}
-
-impl IndexMut<Class> for Room {
-    fn index_mut(&mut self, class: Class) -> &mut Holes {
-        &mut self.holes[usize::from(class.0)]
     }
 }
 
@@ -152,49 +140,43 @@ impl Slabs {
         self.pieces.iter().flatten()
     }
 
-    /// Enters a slab where its state says that it belongs. Any change of state goes between
-    /// [`Self::unlist`] and this.
-    fn list(&mut self, id: SlabId) {
-        let Some((slab, room)) = self.find(id).filter(|(slab, _)| !slab.closed) else { return };
-        match slab.class {
-            None => {
-                room.free.insert(id);
-            }
-            Some(class) if slab.used < slab.capacity => {
-                slab.position = room[class].slabs.len() as u32;
-                room[class].slabs.push(id);
-                room[class].count += usize::from(slab.capacity - slab.used);
-            }
-            Some(_) => {}
-        }
-    }
-
-    fn unlist(&mut self, id: SlabId) {
-        let Some((slab, room)) = self.find(id).filter(|(slab, _)| !slab.closed) else { return };
-        match slab.class {
-            None => {
-                room.free.remove(&id);
-            }
-            Some(class) if slab.used < slab.capacity => {
-                let position = slab.position;
-                room[class].count -= usize::from(slab.capacity - slab.used);
-                room[class].slabs.swap_remove(position as usize);
-                if let Some(&moved) = room[class].slabs.get(position as usize)
-                    && let Some((moved, _)) = self.find(moved)
-                {
-                    moved.position = position;
-                }
-            }
-            Some(_) => {}
-        }
-    }
-
+    /// Changes a slab's state, and keeps its room's lists in step.
     fn change(&mut self, id: SlabId, change: impl FnOnce(&mut Slab)) {
-        self.unlist(id);
-        if let Some((slab, _)) = self.find(id) {
-            change(slab);
+        let Some((slab, room)) = self.find(id) else { return };
+        // The slab that takes this one's place in a list of holes, and that place.
+        let mut moved = None;
+        match slab.class {
+            _ if slab.closed => {}
+            None => _ = room.free.remove(&id),
+            Some(class) if slab.used < slab.capacity => {
+                let holes = &mut room.holes[class.index()];
+                holes.count -= usize::from(slab.capacity - slab.used);
+                holes.slabs.swap_remove(slab.position as usize);
+                moved = holes.slabs.get(slab.position as usize).map(|&id| (id, slab.position));
+            }
+            Some(_) => {}
         }
-        self.list(id);
+        change(slab);
+        match slab.class {
+            _ if slab.closed => {}
+            None => _ = room.free.insert(id),
+            Some(class) if slab.used < slab.capacity => {
+                let holes = &mut room.holes[class.index()];
+                slab.position = holes.slabs.len() as u32;
+                holes.slabs.push(id);
+                holes.count += usize::from(slab.capacity - slab.used);
+            }
+            Some(_) => {}
+        }
+        if let Some((id, position)) = moved
+            && let Some((moved, _)) = self.find(id)
+        {
+            moved.position = position;
+        }
+    }
+
+    fn close(&mut self, ids: impl IntoIterator<Item = SlabId>) {
+        ids.into_iter().for_each(|id| self.change(id, |slab| slab.closed = true));
     }
 
     /// Cuts a free slab into slots.
@@ -239,30 +221,27 @@ impl Slabs {
     pub fn lose_piece(&mut self, index: usize) {
         let Some(Some(piece)) = self.pieces.get_mut(index) else { return };
         piece.lost = true;
-        for id in piece.ids() {
-            self.change(id, |slab| slab.closed = true);
-        }
+        let ids = piece.ids();
+        self.close(ids);
     }
 
     pub fn is_lost(&self, slot: Slot) -> bool {
         self.piece(slot.address.piece()).is_none_or(|piece| piece.lost)
     }
 
-    /// Takes out the pieces that hold nothing, as long as `keep` free slabs remain at home.
+    /// Takes out the pieces that hold nothing, as long as `keep` free primary slabs remain.
     pub fn remove_empty_pieces(&mut self, keep: usize) -> Vec<HeapPiece> {
         let mut removed = Vec::new();
         for index in (0..self.pieces.len()).rev() {
             let Some(piece) = self.piece(index).filter(|piece| piece.used_slabs() == 0) else {
                 continue;
             };
-            let is_needed = piece.heap.area == Area::Home
+            let is_needed = piece.heap.area == Area::Primary
                 && !piece.lost
-                && self.free_slabs(Area::Home) < keep + piece.slabs.len();
+                && self.free_slabs(Area::Primary) < keep + piece.slabs.len();
             if !is_needed {
                 removed.push(piece.heap);
-                for id in piece.ids() {
-                    self.unlist(id);
-                }
+                self.close(piece.ids());
                 self.pieces[index] = None;
             }
         }
@@ -279,9 +258,9 @@ impl Slabs {
         }
     }
 
-    /// Likewise for the slabs that the next `count` slots of `class` may come from.
+    /// Does the same for the slabs that the next `count` slots of `class` may come from.
     pub fn prefetch_holes(&self, class: Class, area: Area, count: usize) {
-        for &id in self.rooms[area as usize][class].slabs.iter().rev().take(count) {
+        for &id in self.rooms[area as usize].holes[class.index()].slabs.iter().rev().take(count) {
             self.prefetch(id);
         }
     }
@@ -290,21 +269,21 @@ impl Slabs {
     #[inline]
     pub fn take(&mut self, class: Class, area: Area, leave: usize) -> Option<Slot> {
         let room = &self.rooms[area as usize];
-        if room[class].slabs.is_empty() {
+        if room.holes[class.index()].slabs.is_empty() {
             let &free = room.free.first().filter(|_| room.free.len() > leave)?;
             self.open(free, class);
         }
-        let &id = self.rooms[area as usize][class].slabs.last()?;
+        let &id = self.rooms[area as usize].holes[class.index()].slabs.last()?;
         let (slab, room) = self.find(id)?;
         // The slab has a hole, so the lowest clear bit is below its capacity.
         let number = slab.taken.lowest_free()?;
         slab.taken.set(number, true);
         slab.used += 1;
-        room[class].count -= 1;
+        room.holes[class.index()].count -= 1;
         if slab.used == slab.capacity {
-            room[class].slabs.pop();
+            room.holes[class.index()].slabs.pop();
         }
-        Some(Slot { address: HeapAddress(address_of(id).0 + (number * class.len()) as u64), class })
+        Some(Slot { address: Address(address_of(id).0 + (number * class.len()) as u64), class })
     }
 
     /// A slot of `class` in a slab that is in use already.
@@ -315,8 +294,7 @@ impl Slabs {
     /// The smallest hole in `areas` of `class` or a larger one.
     pub fn take_any_hole(&mut self, class: Class, areas: &[Area]) -> Option<Slot> {
         let fitting = Class::all().filter(|&other| other >= class);
-        let mut choices = fitting.flat_map(|class| areas.iter().map(move |&area| (class, area)));
-        choices.find_map(|(class, area)| self.take_hole(class, area))
+        fitting.cartesian_product(areas).find_map(|(class, &area)| self.take_hole(class, area))
     }
 
     #[inline]
@@ -330,7 +308,7 @@ impl Slabs {
         if !slab.closed && slab.used > 1 && slab.used < slab.capacity {
             // The common case leaves the slab in the list that it is in.
             slab.used -= 1;
-            room[slot.class].count += 1;
+            room.holes[slot.class.index()].count += 1;
             return;
         }
         self.change(id, |slab| {
@@ -353,12 +331,10 @@ impl Slabs {
             self.open(id, slot.class);
         }
         let number = within / slot.class.len();
-        let overlaps = || anyhow::anyhow!("{slot:?} overlaps another, or is not in the heap");
-        let (slab, _) = self.find(id).ok_or_else(overlaps)?;
+        let overlaps = || format!("{slot:?} overlaps another, or is not in the heap");
+        let (slab, _) = self.find(id).with_context(overlaps)?;
         let fits = slab.class == Some(slot.class) && number < slab.capacity.into();
-        if !fits || !slab.taken.set(number, true) {
-            return Err(overlaps());
-        }
+        ensure!(fits && slab.taken.set(number, true), overlaps());
         slab.used += 1;
         Ok(())
     }
@@ -378,7 +354,7 @@ impl Slabs {
     /// How many more slabs would be free if their blocks went into the holes of others.
     pub fn gainable_slabs(&self, area: Area) -> usize {
         let room = &self.rooms[area as usize];
-        Class::all().map(|class| room[class].count / (SLAB / class.len())).sum()
+        Class::all().map(|class| room.holes[class.index()].count / (SLAB / class.len())).sum()
     }
 
     /// The fewest slabs that any of the area's pieces has.
@@ -390,7 +366,8 @@ impl Slabs {
     pub fn close_sparse_slabs(&mut self, area: Area) -> Vec<SlabId> {
         let mut closed = Vec::new();
         for class in Class::all() {
-            let Holes { slabs, count: mut holes } = self.rooms[area as usize][class].clone();
+            let Holes { slabs, count: mut holes } =
+                self.rooms[area as usize].holes[class.index()].clone();
             let mut candidates = Vec::new();
             for id in slabs {
                 candidates.extend(self.find(id).map(|(slab, _)| (slab.used, slab.capacity, id)));
@@ -400,7 +377,7 @@ impl Slabs {
                 // Its own holes go with it, and its blocks fill as many others.
                 let Some(left) = holes.checked_sub(capacity.into()) else { break };
                 holes = left;
-                self.change(id, |slab| slab.closed = true);
+                self.close([id]);
                 closed.push(id);
             }
         }
@@ -425,9 +402,7 @@ impl Slabs {
                 closed.extend(piece.ids());
             }
         }
-        for &id in &closed {
-            self.change(id, |slab| slab.closed = true);
-        }
+        self.close(closed.iter().copied());
         closed
     }
 
@@ -467,26 +442,21 @@ mod tests {
 
     const PIECE: usize = (1 << 20) - 4096;
 
-    fn with_pieces(count: usize) -> Slabs {
-        let mut slabs = Slabs::default();
-        for index in 0..count {
-            slabs.add_piece(HeapPiece { index, len: PIECE, area: Area::Home });
-        }
-        slabs
-    }
-
     #[test]
     fn slots_never_overlap_or_leave_their_piece_and_all_come_back() {
         for seed in 0..20 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let mut slabs = with_pieces(3);
+            let mut slabs = Slabs::default();
+            for index in 0..3 {
+                slabs.add_piece(HeapPiece { index, len: PIECE, area: Area::Primary });
+            }
             let mut live: Vec<Slot> = Vec::new();
             let mut ends = BTreeMap::new();
             let mut closed = Vec::new();
             for step in 0..8000 {
                 if step % 500 == 0 {
                     slabs.reopen(&closed);
-                    closed = slabs.close_sparse_slabs(Area::Home);
+                    closed = slabs.close_sparse_slabs(Area::Primary);
                 }
                 if rng.u8(..) < if step < 4000 { 80 } else { 160 } && !live.is_empty() {
                     let slot = live.swap_remove(rng.usize(..live.len()));
@@ -496,7 +466,7 @@ mod tests {
                 }
                 let class = Class([1, 23, 47, 60, 64][rng.usize(..5)]);
                 let slot = slabs
-                    .take(class, Area::Home, 0)
+                    .take(class, Area::Primary, 0)
                     .or_else(|| slabs.take_any_hole(class, &Area::ALL));
                 let Some(slot) = slot else { continue };
                 let end = slot.address.0 + slot.class.len() as u64;
@@ -519,14 +489,17 @@ mod tests {
             }
             rebuilt.reopen_all();
             for class in Class::all() {
-                assert_eq!(rebuilt.rooms[0][class].count, slabs.rooms[0][class].count);
+                assert_eq!(
+                    rebuilt.rooms[0].holes[class.index()].count,
+                    slabs.rooms[0].holes[class.index()].count
+                );
             }
             assert_eq!(rebuilt.rooms[0].free, slabs.rooms[0].free);
 
             for slot in live {
                 slabs.free(slot);
             }
-            assert_eq!(slabs.free_slabs(Area::Home), 48);
+            assert_eq!(slabs.free_slabs(Area::Primary), 48);
             assert_eq!(slabs.remove_empty_pieces(16).len(), 2);
         }
     }

@@ -1,9 +1,10 @@
 //! Free slots, and the pieces that are taken from the heap to make more.
 //!
-//! A disk that was full must fit again when it is loaded or mirrored, though its pages never compress
-//! quite the same twice. So a disk without a spill has an *overflow* in host RAM, which only such a
-//! *refill* may use. While the overflow holds anything, a guest's writes get no more room than their
-//! pages have. Otherwise each round of filling, saving and loading would need more than the last.
+//! A disk that was full must fit again when it is loaded or mirrored, though its pages never
+//! compress quite the same twice. So a disk without a spill has an *overflow* in host RAM, which
+//! only such a *refill* may use. While the overflow holds anything, a guest's writes get no more
+//! room than their pages have. Otherwise each round of filling, saving and loading would need more
+//! than the last.
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,11 +12,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 
-use super::sizing::overflow_for;
+use super::entry::{Class, SLAB, Slot};
 use super::slabs::{Slabs, slab_of};
-use super::slot::{Class, SLAB, Slot};
-use crate::store::linear::{Area, Heap, Maintenance};
+use crate::device::block::PAGE;
+use crate::store::pieces::{Area, Heap, HeapLens, Maintenance};
 use crate::sys::now_ns;
+use crate::text::size::{GIB, MIB};
 use crate::text::throttled_log::warn_throttled;
 
 /// Free slabs that only a compaction may take. On a full disk, pages that have shrunk could
@@ -27,6 +29,34 @@ const COMPRESSORS_SLABS: usize = 64;
 const RETRY_GROWTH_NS: u64 = 100_000_000;
 /// So many slots are taken or freed under one hold of the lock, which queues wait for.
 const AT_ONCE: usize = 512;
+/// The most pages of a write that succeed or fail together.
+pub const MAX_WRITE_PAGES: usize = 1024;
+/// Once this many pages wait for a compressor, writes wait too. A GPU does them in 5 ms.
+pub const MAX_WAITING_PAGES: usize = 32 << 10;
+/// An entry has room for the addresses of two areas of this size.
+const MAX_AREA: u64 = 1536 * GIB;
+
+/// With this much, no write to a disk of `size` bytes can fail for lack of room.
+pub fn worst_case(size: u64) -> u64 {
+    // No page shrinks, and each piece loses its last page. A slab of each class is partly empty,
+    // and the longest write has its new slots while the old ones are still in use.
+    size + size / 256 + 16 * MIB
+}
+
+/// How much more than `held` bytes of memory the same pages may need when they are written again.
+fn overflow_for(held: u64) -> u64 {
+    // The CPU and each GPU compress a little differently. And a full disk has filled the last
+    // slab of every class, whereas after a refill those may be almost empty, in both areas.
+    held / 8 + 2 * (Class::COUNT * SLAB) as u64
+}
+
+/// How long the heap's areas are. They take memory only as it is needed.
+pub fn heap_lens(size: u64, memory_limit: Option<u64>) -> HeapLens {
+    let unlimited = worst_case(size) + size.min(2 * (MAX_WAITING_PAGES * PAGE) as u64);
+    let primary = unlimited.min(memory_limit.unwrap_or(u64::MAX)).min(MAX_AREA);
+    let spill = (worst_case(size) + 2 * MIB).min(MAX_AREA);
+    HeapLens { primary, spill, overflow: overflow_for(primary) }
+}
 
 pub struct Space {
     pub heap: Heap,
@@ -44,14 +74,8 @@ pub struct Space {
 
 impl Space {
     pub fn new(heap: Heap) -> Self {
-        Self {
-            heap,
-            slabs: Mutex::default(),
-            growing: Mutex::new(()),
-            full_until: Default::default(),
-            was_refused: Default::default(),
-            refills: AtomicUsize::new(0),
-        }
+        let (slabs, growing, full_until, was_refused, refills) = Default::default();
+        Self { heap, slabs, growing, full_until, was_refused, refills }
     }
 
     /// Runs `write` with the use of the overflow. No guest may be writing meanwhile.
@@ -68,7 +92,7 @@ impl Space {
 
     /// The areas in which a write may take room, the preferred one first.
     pub fn areas(&self) -> &'static [Area] {
-        if self.may_spill() { &Area::ALL } else { &[Area::Home] }
+        if self.may_spill() { &Area::ALL } else { &[Area::Primary] }
     }
 
     /// Whether a refill has left pieces in the overflow. They may be empty by now.
@@ -81,17 +105,14 @@ impl Space {
         self.has_overflow_pieces() && self.slabs.lock().holds_blocks(Area::Spill)
     }
 
-    fn is_full(&self, area: Area) -> bool {
-        now_ns() < self.full_until[area as usize].load(Relaxed)
-    }
-
     pub fn can_grow(&self, area: Area) -> bool {
         let heap = &self.heap;
         // Without a limit, only the card's refusal shows how much the disk could have held.
         let overflow_is_used_up = area == Area::Spill
             && !heap.has_spill()
-            && heap.taken(area) >= overflow_for(heap.taken(Area::Home));
-        heap.untaken(area) > 0 && !self.is_full(area) && !overflow_is_used_up
+            && heap.taken(area) >= overflow_for(heap.taken(Area::Primary));
+        let is_full = now_ns() < self.full_until[area as usize].load(Relaxed);
+        heap.untaken(area) > 0 && !is_full && !overflow_is_used_up
     }
 
     /// The most free slabs that writes leave to the compressors.
@@ -99,11 +120,15 @@ impl Space {
         COMPRESSORS_SLABS.min(self.heap.len(area) as usize / SLAB / 8)
     }
 
+    /// How many pages may wait for a compressor. They take a whole page of memory each meanwhile.
+    pub fn most_waiting_pages(&self) -> usize {
+        let pages = self.heap.len(Area::Primary) as usize / PAGE;
+        (pages / 8).clamp(MAX_WRITE_PAGES, MAX_WAITING_PAGES)
+    }
+
     /// Makes the next lack of slots ask the devices again.
     pub fn forget_refusals(&self) {
-        for until in &self.full_until {
-            until.store(0, Relaxed);
-        }
+        self.full_until.iter().for_each(|until| until.store(0, Relaxed));
     }
 
     /// Sees that `area` has more than `leave` free slabs, or at least one piece more than it had.
@@ -122,12 +147,10 @@ impl Space {
                 self.was_refused[area as usize].store(false, Relaxed);
                 return true;
             }
-            Ok(None) => {}
-            Err(error) => {
-                if !self.was_refused[area as usize].swap(true, Relaxed) {
-                    warn_throttled!("a compressed disk cannot grow: {error:#}");
-                }
+            Err(error) if !self.was_refused[area as usize].swap(true, Relaxed) => {
+                warn_throttled!("a compressed disk cannot grow: {error:#}");
             }
+            Ok(None) | Err(_) => {}
         }
         self.full_until[area as usize].store(now_ns() + RETRY_GROWTH_NS, Relaxed);
         false
@@ -140,17 +163,18 @@ impl Space {
     }
 
     /// Adds whole pages of `area` to `slots` until it has the most that is `wanted`, and grows the
-    /// area until it has the least. False if it has fewer. `decompressed` pages have landed before.
-    pub fn take_landing(
+    /// area until it has the least. False if it has fewer. `waiting` pages await compression.
+    pub fn take_whole_pages(
         &self,
         area: Area,
         slots: &mut Vec<Slot>,
         wanted: RangeInclusive<usize>,
-        decompressed: usize,
+        waiting: usize,
     ) -> bool {
-        // The block of each landed page may need a slab of its own, and the card may be full by then.
+        // Leave one free slab per uncompressed page, up to a cap, so that compression can finish on
+        // a full card.
         let compressors_slabs = self.compressors_slabs(area);
-        let leave = |taken: usize| RESERVED_SLABS + compressors_slabs.min(decompressed + taken + 1);
+        let leave = |taken: usize| RESERVED_SLABS + compressors_slabs.min(waiting + taken + 1);
         loop {
             let mut slabs = self.slabs.lock();
             slabs.prefetch_holes(Class::WHOLE_PAGE, area, wanted.end().saturating_sub(slots.len()));
@@ -184,22 +208,23 @@ impl Space {
         None
     }
 
-    /// A slot for each of `classes`, at home if there is room.
+    /// A slot for each of `classes`, in the primary area if there is room.
     pub fn take_each(&self, classes: &[Class]) -> Vec<Option<Slot>> {
-        // While the overflow has pieces, no guest's write lands, so these pages are a refill's.
+        // While the overflow has pieces, a guest's writes go to the compactor, so
+        // these pages are a refill's.
         let areas = if self.has_overflow_pieces() { &Area::ALL } else { self.areas() };
         let mut slots = Vec::with_capacity(classes.len());
         for classes in classes.chunks(AT_ONCE) {
             let first = slots.len();
             let mut counts = [0; Class::COUNT];
             for class in classes {
-                counts[usize::from(class.0)] += 1;
+                counts[class.index()] += 1;
             }
             let mut slabs = self.slabs.lock();
             for class in Class::all() {
-                slabs.prefetch_holes(class, Area::Home, counts[usize::from(class.0)]);
+                slabs.prefetch_holes(class, Area::Primary, counts[class.index()]);
             }
-            slots.extend(classes.iter().map(|&it| slabs.take(it, Area::Home, RESERVED_SLABS)));
+            slots.extend(classes.iter().map(|&it| slabs.take(it, Area::Primary, RESERVED_SLABS)));
             drop(slabs);
             for (slot, &class) in slots[first..].iter_mut().zip(classes) {
                 if slot.is_none() {
@@ -214,12 +239,8 @@ impl Space {
     pub fn free(&self, slots: &[Slot]) {
         for slots in slots.chunks(AT_ONCE) {
             let mut slabs = self.slabs.lock();
-            for &slot in slots {
-                slabs.prefetch(slab_of(slot));
-            }
-            for &slot in slots {
-                slabs.free(slot);
-            }
+            slots.iter().for_each(|&slot| slabs.prefetch(slab_of(slot)));
+            slots.iter().for_each(|&slot| slabs.free(slot));
         }
     }
 

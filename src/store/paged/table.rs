@@ -1,20 +1,19 @@
 //! The entries of all pages, in a sparse memory file that the parent holds.
 //!
-//! The file starts with the spare pages. Then comes a *window* for each GiB of the disk: 2 MiB of
-//! entries, and 2 MiB for the words of patterned pages. A *leaf* is 4 KiB of entries, which stand
-//! for 2 MiB of the disk. Even reading a hole of such a file would fill it, so a bit for each leaf
-//! says whether it exists.
+//! The file starts with *buffers* for whole pages. Then comes a *window* for each GiB of the disk:
+//! 2 MiB of entries, and 2 MiB for the words of patterned pages. A *leaf* is 4 KiB of entries,
+//! which stand for 2 MiB of the disk. Even reading a hole of such a file would fill it, so a bit
+//! for each leaf says whether it exists.
 
-use std::collections::BTreeSet;
+use std::fs::File;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom};
+use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use vm_memory::VolatileSlice;
 
@@ -22,15 +21,18 @@ use super::entry::{Entry, PageNumber};
 use crate::device::block::PAGE;
 use crate::sys::cache::prefetch;
 use crate::sys::mapping::Mapping;
+use crate::sys::memory_file;
 use crate::transfer::Grace;
 
-pub const SPARE_PAGES: u16 = 2048;
+pub const BUFFER_PAGES: u16 = 2048;
 pub const LEAF_PAGES: u32 = 512;
+/// How much of the disk a leaf stands for.
+pub const LEAF_LEN: u64 = LEAF_PAGES as u64 * PAGE as u64;
 const WINDOW_LEAVES: u32 = 512;
 const WINDOW_PAGES: u32 = WINDOW_LEAVES * LEAF_PAGES;
 /// Enough for the largest disk.
 const WINDOWS: usize = 4096;
-const SPARE_LEN: u64 = SPARE_PAGES as u64 * PAGE as u64;
+const BUFFERS_LEN: u64 = BUFFER_PAGES as u64 * PAGE as u64;
 const ENTRIES_LEN: u64 = WINDOW_PAGES as u64 * 8;
 const WINDOW_LEN: u64 = 2 * ENTRIES_LEN;
 
@@ -73,7 +75,7 @@ struct Window {
     exists: LeafBits,
     /// No write may change the contents that these leaves stand for.
     frozen: LeafBits,
-    /// Something was taken out of these, so they may be all zeros now.
+    /// Something was taken out of these, so they may be blank.
     thinned: LeafBits,
 }
 
@@ -89,21 +91,33 @@ impl Window {
 }
 
 pub struct Table {
-    file: OwnedFd,
-    spare: Mapping,
+    pub file: File,
+    /// What an empty word means: `Absent` over a source, and otherwise `Zeros`.
+    pub blank: Entry,
+    buffers: Mapping,
     windows: Box<[OnceLock<Box<Window>>]>,
     /// As if every leaf were frozen, even those that do not exist.
     all_frozen: AtomicBool,
-    /// The last leaf at which a write had to wait. A save takes that one next.
-    pub wanted: AtomicU32,
+    /// The last leaf at which a write had to wait. A save takes that leaf next.
+    pub wanted: AtomicUsize,
     /// A pattern and its entry are two words, so only one thread at a time may change both.
     patterning: Mutex<()>,
 }
 
-/// Leaves whose contents stand still, each until it is thawed or this is dropped.
-pub struct FrozenLeaves<'a> {
-    table: &'a Table,
-    pub leaves: BTreeSet<Leaf>,
+/// The contents that a leaf stands for do not change until this is dropped.
+pub struct FrozenLeaf<'a>(pub Leaf, &'a Window);
+
+impl<'a> FrozenLeaf<'a> {
+    fn new((leaf, window): (Leaf, &'a Window)) -> Self {
+        window.frozen.set(leaf);
+        Self(leaf, window)
+    }
+}
+
+impl Drop for FrozenLeaf<'_> {
+    fn drop(&mut self) {
+        self.1.frozen.clear(self.0);
+    }
 }
 
 pub fn pages_of(leaf: Leaf) -> Range<PageNumber> {
@@ -111,36 +125,30 @@ pub fn pages_of(leaf: Leaf) -> Range<PageNumber> {
 }
 
 fn window_offset(window: u32) -> u64 {
-    SPARE_LEN + u64::from(window) * WINDOW_LEN
+    BUFFERS_LEN + u64::from(window) * WINDOW_LEN
 }
 
 impl Table {
-    pub fn create(size: u64) -> Result<Self> {
-        let file = rustix::fs::memfd_create("vram-table", MemfdFlags::CLOEXEC)?;
-        rustix::fs::ftruncate(&file, SPARE_LEN)?;
-        let table = Self::adopt(file)?;
-        table.lengthen(size)?;
-        Ok(table)
-    }
-
-    /// Takes over the file of an earlier process.
-    pub fn adopt(file: OwnedFd) -> Result<Self> {
+    /// Takes a new file, or the file of an earlier process, for a disk of `size` bytes.
+    pub fn new(file: File, size: u64, blank: Entry) -> Result<Self> {
         let table = Self {
-            spare: Mapping::shared(&file, 0, SPARE_LEN as usize)?,
+            buffers: Mapping::shared(&file, 0, BUFFERS_LEN as usize)?,
             file,
+            blank,
             windows: (0..WINDOWS).map(|_| OnceLock::new()).collect(),
             all_frozen: AtomicBool::new(false),
-            wanted: AtomicU32::new(0),
+            wanted: AtomicUsize::new(0),
             patterning: Mutex::new(()),
         };
-        let mut offset = SPARE_LEN;
+        table.lengthen(size)?;
+        let mut offset = BUFFERS_LEN;
         loop {
             let start = match rustix::fs::seek(&table.file, SeekFrom::Data(offset)) {
                 Err(Errno::NXIO) => return Ok(table),
                 found => found?,
             };
             offset = rustix::fs::seek(&table.file, SeekFrom::Hole(start))?;
-            for position in (start - SPARE_LEN..offset - SPARE_LEN).step_by(PAGE) {
+            for position in (start - BUFFERS_LEN..offset - BUFFERS_LEN).step_by(PAGE) {
                 if position % WINDOW_LEN < ENTRIES_LEN {
                     let leaf = (position / WINDOW_LEN) as u32 * WINDOW_LEAVES
                         + (position % WINDOW_LEN / PAGE as u64) as u32;
@@ -152,17 +160,10 @@ impl Table {
         }
     }
 
-    pub fn file(&self) -> &OwnedFd {
-        &self.file
-    }
-
     /// Makes the file long enough for a disk of `size` bytes.
     pub fn lengthen(&self, size: u64) -> Result<()> {
-        let len = window_offset(size.div_ceil(u64::from(WINDOW_PAGES) * PAGE as u64) as u32);
-        if len > rustix::fs::fstat(&self.file)?.st_size as u64 {
-            rustix::fs::ftruncate(&self.file, len)?;
-        }
-        Ok(())
+        let windows = size.div_ceil(u64::from(WINDOW_PAGES) * PAGE as u64) as u32;
+        Ok(memory_file::lengthen(&self.file, window_offset(windows)).map(drop)?)
     }
 
     /// The host memory that the file takes.
@@ -177,14 +178,8 @@ impl Table {
             return Ok(window);
         }
         let mapping = Mapping::shared(&self.file, window_offset(number), WINDOW_LEN as usize)?;
-        Ok(cell.get_or_init(|| {
-            Box::new(Window {
-                mapping,
-                exists: LeafBits::default(),
-                frozen: LeafBits::default(),
-                thinned: LeafBits::default(),
-            })
-        }))
+        let (exists, frozen, thinned) = Default::default();
+        Ok(cell.get_or_init(|| Box::new(Window { mapping, exists, frozen, thinned })))
     }
 
     #[inline]
@@ -208,7 +203,17 @@ impl Table {
 
     #[inline]
     pub fn get(&self, page: PageNumber) -> Entry {
-        Entry::from_word(self.holding(page).map_or(0, |window| window.entry(page).load(Acquire)))
+        self.decode(self.holding(page).map_or(0, |window| window.entry(page).load(Acquire)))
+    }
+
+    #[inline]
+    fn decode(&self, word: u64) -> Entry {
+        if word == 0 { self.blank } else { Entry::from_word(word) }
+    }
+
+    #[inline]
+    fn encode(&self, entry: Entry) -> u64 {
+        if entry == self.blank { 0 } else { entry.to_word() }
     }
 
     /// Goes through `items`, and asks for the entries of the pages that are soon to come. Each is a
@@ -229,7 +234,7 @@ impl Table {
         })
     }
 
-    /// False if all pages of this one's leaf are zeros.
+    /// False if all pages in the leaf of `page` are blank.
     #[inline]
     pub fn has_leaf(&self, page: PageNumber) -> bool {
         self.holding(page).is_some()
@@ -240,8 +245,8 @@ impl Table {
         self.window_of(page).map_or(0, |window| window.pattern(page).load(Acquire))
     }
 
-    pub fn spare_page(&self, index: u16) -> Option<VolatileSlice<'_>> {
-        self.spare.bytes().subslice(usize::from(index) * PAGE, PAGE).ok()
+    pub fn buffer(&self, index: u16) -> Option<VolatileSlice<'_>> {
+        self.buffers.bytes().subslice(usize::from(index) * PAGE, PAGE).ok()
     }
 
     /// Whether the contents of these pages may change now. The answer holds until the asking
@@ -253,7 +258,7 @@ impl Table {
         }
         for leaf in pages.start / LEAF_PAGES..=(pages.end - 1) / LEAF_PAGES {
             if self.window_of(leaf * LEAF_PAGES).is_some_and(|window| window.frozen.get(leaf)) {
-                self.wanted.store(leaf, Relaxed);
+                self.wanted.store(leaf as usize, Relaxed);
                 return false;
             }
         }
@@ -265,7 +270,7 @@ impl Table {
     fn entry_to_write(&self, page: PageNumber, new: Entry) -> Option<&AtomicU64> {
         let window = self.window_of(page)?;
         window.exists.set(page / LEAF_PAGES);
-        if new == Entry::Zeros {
+        if new == self.blank {
             window.thinned.set(page / LEAF_PAGES);
         }
         Some(window.entry(page))
@@ -274,8 +279,8 @@ impl Table {
     /// Sets the entry of a page that has been prepared and admitted, and returns the old one.
     #[inline]
     pub fn swap(&self, page: PageNumber, new: Entry) -> Entry {
-        let old = self.entry_to_write(page, new).map(|entry| entry.swap(new.to_word(), AcqRel));
-        Entry::from_word(old.unwrap_or(0))
+        let old = self.entry_to_write(page, new).map(|entry| entry.swap(self.encode(new), AcqRel));
+        self.decode(old.unwrap_or(0))
     }
 
     /// Sets an entry only if it is still `old`. If that changes the page's contents, the page must
@@ -283,7 +288,7 @@ impl Table {
     #[inline]
     pub fn replace(&self, page: PageNumber, old: Entry, new: Entry) -> bool {
         self.entry_to_write(page, new).is_some_and(|entry| {
-            entry.compare_exchange(old.to_word(), new.to_word(), AcqRel, Relaxed).is_ok()
+            entry.compare_exchange(self.encode(old), self.encode(new), AcqRel, Relaxed).is_ok()
         })
     }
 
@@ -302,21 +307,24 @@ impl Table {
         self.replace(page, old, new)
     }
 
-    fn leaves_where(&self, bits: fn(&Window) -> &LeafBits) -> impl Iterator<Item = Leaf> {
+    fn leaves_where(
+        &self,
+        bits: fn(&Window) -> &LeafBits,
+    ) -> impl Iterator<Item = (Leaf, &Window)> {
         let windows = (0..).zip(&self.windows);
         let mapped = windows.filter_map(|(number, cell)| Some((number, cell.get()?)));
         mapped.flat_map(move |(number, window)| {
             let leaves = number * WINDOW_LEAVES..(number + 1) * WINDOW_LEAVES;
-            leaves.filter(move |&leaf| bits(window).get(leaf))
+            leaves.filter(move |&leaf| bits(window).get(leaf)).map(move |leaf| (leaf, &**window))
         })
     }
 
     /// The leaves that exist, in order.
     pub fn leaves(&self) -> impl Iterator<Item = Leaf> {
-        self.leaves_where(|window| &window.exists)
+        self.leaves_where(|window| &window.exists).map(|(leaf, _)| leaf)
     }
 
-    /// The pages of a leaf that are not zeros.
+    /// The pages of a leaf that are not blank.
     pub fn entries_of(&self, leaf: Leaf) -> impl Iterator<Item = (PageNumber, Entry)> {
         self.holding(leaf * LEAF_PAGES).into_iter().flat_map(move |window| {
             let words = pages_of(leaf).map(|page| (page, window.entry(page).load(Acquire)));
@@ -324,98 +332,61 @@ impl Table {
         })
     }
 
-    /// All pages that are not zeros.
+    /// All pages that are not blank.
     pub fn entries(&self) -> impl Iterator<Item = (PageNumber, Entry)> {
         self.leaves().flat_map(|leaf| self.entries_of(leaf))
     }
 
-    fn mark_frozen(&self, leaves: BTreeSet<Leaf>) -> FrozenLeaves<'_> {
-        for &leaf in &leaves {
-            if let Some(window) = self.window_of(leaf * LEAF_PAGES) {
-                window.frozen.set(leaf);
+    /// Freezes, at one moment, every leaf that may stand for data in a disk of `size` bytes. Only
+    /// one thread at a time may freeze leaves.
+    pub fn freeze_all(&self, grace: &Grace, size: u64) -> Result<Vec<FrozenLeaf<'_>>> {
+        let mut leaves = Vec::new();
+        if self.blank == Entry::Absent {
+            for leaf in 0..size.div_ceil(LEAF_LEN) as Leaf {
+                leaves.push((leaf, self.map(leaf / WINDOW_LEAVES)?));
             }
         }
-        FrozenLeaves { table: self, leaves }
-    }
-
-    /// Freezes all leaves that exist at one moment. Only one thread at a time may freeze leaves.
-    pub fn freeze_all(&self, grace: &Grace) -> FrozenLeaves<'_> {
         self.all_frozen.store(true, SeqCst);
         grace.synchronize();
-        let frozen = self.mark_frozen(self.leaves().collect());
+        if leaves.is_empty() {
+            leaves.extend(self.leaves_where(|window| &window.exists));
+        }
+        let frozen = leaves.into_iter().map(FrozenLeaf::new).collect();
         self.all_frozen.store(false, SeqCst);
-        frozen
+        Ok(frozen)
     }
 
-    /// Gives back the host memory of the leaves that have become all zeros. It freezes those.
+    /// Gives back the host memory of the leaves that have become blank. It freezes those.
     pub fn drop_blank_leaves(&self, grace: &Grace) {
         let is_blank = |leaf: Leaf| self.entries_of(leaf).next().is_none();
-        let mut blank = BTreeSet::new();
-        for leaf in self.leaves_where(|window| &window.thinned) {
-            if let Some(window) = self.window_of(leaf * LEAF_PAGES) {
-                window.thinned.clear(leaf);
-            }
-            if is_blank(leaf) {
-                blank.insert(leaf);
-            }
-        }
+        let thinned = self.leaves_where(|window| &window.thinned);
+        let thinned = thinned.inspect(|(leaf, window)| window.thinned.clear(*leaf));
+        let blank: Vec<_> = thinned.filter(|(leaf, _)| is_blank(*leaf)).collect();
         if blank.is_empty() {
             return;
         }
-        let mut frozen = self.mark_frozen(blank);
+        let frozen: Vec<_> = blank.into_iter().map(FrozenLeaf::new).collect();
         grace.synchronize();
-        while let Some(&leaf) = frozen.leaves.first() {
-            // A write may have come behind the first look, so only this one decides.
-            if is_blank(leaf)
-                && let Some(window) = self.window_of(leaf * LEAF_PAGES)
-            {
-                window.exists.clear(leaf);
-                let within = u64::from(leaf % WINDOW_LEAVES) * PAGE as u64;
-                let entries = window_offset(leaf / WINDOW_LEAVES) + within;
-                self.punch(entries, PAGE as u64);
-                self.punch(entries + ENTRIES_LEN, PAGE as u64);
-            }
-            frozen.thaw(leaf);
+        // A write may have come behind the first look, so only the second decides.
+        for frozen in frozen.into_iter().filter(|frozen| is_blank(frozen.0)) {
+            let FrozenLeaf(leaf, window) = frozen;
+            window.exists.clear(leaf);
+            let within = u64::from(leaf % WINDOW_LEAVES) * PAGE as u64;
+            let entries = window_offset(leaf / WINDOW_LEAVES) + within;
+            let _ = memory_file::punch_hole(&self.file, entries, PAGE as u64);
+            let _ = memory_file::punch_hole(&self.file, entries + ENTRIES_LEN, PAGE as u64);
         }
     }
 
-    fn punch(&self, offset: u64, len: u64) {
-        let how = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // A memory file that has no seals cannot refuse this.
-        let _ = rustix::io::retry_on_intr(|| rustix::fs::fallocate(&self.file, how, offset, len));
+    /// Blanks the buffers, which no entry or reader may be using.
+    pub fn clear_buffers(&self) {
+        let _ = memory_file::punch_hole(&self.file, 0, BUFFERS_LEN);
     }
 
-    /// Blanks the spare pages, which no entry or reader may be using.
-    pub fn clear_spare_pages(&self) {
-        self.punch(0, SPARE_LEN);
-    }
-
-    /// Makes every page zeros. Nothing else may be using the table.
+    /// Makes every page blank. Nothing else may be using the table.
     pub fn clear(&self) {
-        self.punch(SPARE_LEN, WINDOWS as u64 * WINDOW_LEN);
-        self.clear_spare_pages();
-        for leaf in self.leaves() {
-            if let Some(window) = self.window_of(leaf * LEAF_PAGES) {
-                window.exists.clear(leaf);
-            }
-        }
-    }
-}
-
-impl FrozenLeaves<'_> {
-    pub fn thaw(&mut self, leaf: Leaf) {
-        if self.leaves.remove(&leaf)
-            && let Some(window) = self.table.window_of(leaf * LEAF_PAGES)
-        {
-            window.frozen.clear(leaf);
-        }
-    }
-}
-
-impl Drop for FrozenLeaves<'_> {
-    fn drop(&mut self) {
-        while let Some(&leaf) = self.leaves.first() {
-            self.thaw(leaf);
-        }
+        let _ = memory_file::punch_hole(&self.file, BUFFERS_LEN, WINDOWS as u64 * WINDOW_LEN);
+        self.clear_buffers();
+        self.leaves_where(|it| &it.exists).for_each(|(leaf, window)| window.exists.clear(leaf));
     }
 }

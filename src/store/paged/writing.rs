@@ -1,24 +1,21 @@
 //! One queue's writes and discards.
 //!
 //! A write has all its slots before any byte moves, and changes its entries only when every byte
-//! has landed. So one that fails leaves the old data.
+//! has arrived. So a write that fails leaves the old data.
 
 use std::collections::VecDeque;
-use std::ops::Range as Span;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock};
 
 use super::backlog::Changes;
-use super::entry::{Entry, PageNumber};
-use super::sizing::MAX_WRITE_PAGES;
-use super::slot::Slot;
-use super::store::{Store, TightWrite};
+use super::entry::{Entry, PageNumber, Slot};
+use super::shared::{Shared, SlowWrite, Tasks};
+use super::space::MAX_WRITE_PAGES;
 use super::table::LEAF_PAGES;
-use super::tasks::Tasks;
 use crate::device::Op;
 use crate::device::block::PAGE;
-use crate::store::linear::{Area, HeapIo};
-use crate::store::range::{Progress, Range};
+use crate::store::pieces::{Area, PieceIo};
+use crate::store::request::{AsyncIo, Progress, Range};
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data, Step};
@@ -27,14 +24,14 @@ use crate::transfer::{Batch, Data, Step};
 pub const WRITE_JOB: u32 = 1 << 31;
 /// So many changes are gathered for each hold of a shared lock.
 const GATHERED: usize = 512;
-/// Slots are taken ahead for the same reason: one for this many pages that may wait for a compressor,
-/// so that the queues of a small disk do not hold much of its memory, and at least `LEAST_AHEAD`.
+/// Slots are taken ahead for the same reason: one for this many pages that may await compression,
+/// so that a small disk's queues do not hold much of its memory, and at least `LEAST_AHEAD`.
 const WAITING_PER_AHEAD: usize = 64;
 const LEAST_AHEAD: usize = 128;
-/// With no room to land, a write waits for the compressors only if they have this many pages to do.
+/// With no free slot, a write waits for the compressors only if they have this many pages to do.
 const WORTH_WAITING_FOR: usize = 256;
 /// And only for this long, since other queues may take whatever the compressors free.
-const PATIENCE_NS: u64 = 20_000_000;
+const WAIT_FOR_ROOM_NS: u64 = 20_000_000;
 
 #[derive(Default)]
 struct Write<'m> {
@@ -52,144 +49,170 @@ struct Write<'m> {
 }
 
 #[derive(PartialEq)]
-enum Landing {
+enum Slots {
     Ready,
     NotYet,
     NoRoom,
 }
 
 pub struct Writes<'m> {
-    store: &'m Store,
+    shared: &'m Shared,
     tasks: Tasks<Write<'m>>,
     /// A write of which the device could not take all. No other starts before it has.
     stalled: Option<u32>,
     /// Writes whose jobs have all ended, the oldest first.
-    landed: VecDeque<u32>,
+    arrived: VecDeque<u32>,
     /// Free slots that this queue has taken ahead.
-    in_hand: Vec<Slot>,
+    unused_slots: Vec<Slot>,
     changes: Changes,
     no_room_since: Option<u64>,
     /// The newest write could not have its slots yet.
     lacks_slots: bool,
-    /// The write that the keeper is doing for this queue, with its request.
-    with_keeper: Option<(Arc<TightWrite>, u32)>,
+    /// The write that the compactor is doing for this queue, with its request.
+    with_compactor: Option<(Arc<SlowWrite>, u32)>,
 }
 
 impl<'m> Writes<'m> {
-    pub fn new(store: &'m Store) -> Self {
+    pub fn new(shared: &'m Shared) -> Self {
+        let (tasks, stalled, arrived, unused_slots, changes) = Default::default();
+        let (no_room_since, lacks_slots, with_compactor) = Default::default();
         Self {
-            store,
-            tasks: Tasks::default(),
-            stalled: None,
-            landed: VecDeque::new(),
-            in_hand: Vec::new(),
-            changes: Changes::default(),
-            no_room_since: None,
-            lacks_slots: false,
-            with_keeper: None,
+            shared,
+            tasks,
+            stalled,
+            arrived,
+            unused_slots,
+            changes,
+            no_room_since,
+            lacks_slots,
+            with_compactor,
         }
     }
 
-    /// Starts on the first of `pages`, whose bytes are the front of `data`.
+    /// Starts on the first pages of a write or a discard. A write's bytes are the front of `data`.
     #[inline]
     pub fn start(
         &mut self,
-        heap: &mut HeapIo<'m>,
+        io: &mut PieceIo<'m>,
         batch: &mut Batch,
-        pages: Span<PageNumber>,
+        op: Op,
+        range: Range,
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        if self.stalled.is_some() || self.with_keeper.is_some() {
+        let Range { offset, len } = range;
+        let first = (offset / PAGE as u64) as PageNumber;
+        let in_first = len.min(PAGE as u64 - offset % PAGE as u64) as usize;
+        let whole_pages = (len / PAGE as u64) as usize;
+        if op == Op::Zero && in_first == PAGE {
+            return self.discard(first, whole_pages);
+        }
+        if self.stalled.is_some() || self.with_compactor.is_some() {
             return Step::Busy;
         }
-        let count = pages.len().min(MAX_WRITE_PAGES);
-        if let Err(error) = self.store.table.prepare(&(pages.start..pages.start + count as u32)) {
-            warn_throttled!("a write fails: {error:#}");
+        let count = if in_first == PAGE { whole_pages.min(MAX_WRITE_PAGES) } else { 1 };
+        if !self.prepare(first..first + count as u32) {
             return Step::Failed;
         }
-        if self.in_hand.len() < count {
-            let landing = self.take_slots(count);
-            self.lacks_slots = landing == Landing::NotYet;
-            match landing {
-                Landing::Ready => {}
-                Landing::NotYet => return Step::Busy,
-                Landing::NoRoom => return self.pass_to_keeper(pages.start, count, data, request),
+        if in_first < PAGE {
+            return self.pass_on(op, offset, in_first, data, request);
+        }
+        if self.unused_slots.len() < count {
+            let slots = self.take_slots(count);
+            self.lacks_slots = slots == Slots::NotYet;
+            match slots {
+                Slots::Ready => {}
+                Slots::NotYet => return Step::Busy,
+                Slots::NoRoom => {
+                    return self.pass_on(Op::Write, offset, count * PAGE, data, request);
+                }
             }
         }
         let number = self.tasks.begin();
         let write = &mut self.tasks[number];
         write.request = request;
-        write.first_page = pages.start;
-        write.slots.extend(self.in_hand.drain(self.in_hand.len() - count..));
+        write.first_page = first;
+        write.slots.extend(self.unused_slots.drain(self.unused_slots.len() - count..));
         write.next = 0;
         write.run = Range::default();
         write.failed = false;
         data.move_front(count * PAGE, &mut write.data);
-        self.advance(heap, batch, number);
+        self.advance(io, batch, number);
         Step::Queued(count * PAGE)
     }
 
-    fn take_slots(&mut self, count: usize) -> Landing {
-        let store = self.store;
-        self.hand_in();
-        if store.is_tight.load(SeqCst) {
-            return Landing::NotYet;
+    #[inline]
+    fn prepare(&self, pages: std::ops::Range<PageNumber>) -> bool {
+        let prepared = self.shared.table.prepare(&pages);
+        prepared.inspect_err(|error| warn_throttled!("a write fails: {error:#}")).is_ok()
+    }
+
+    fn take_slots(&mut self, count: usize) -> Slots {
+        let shared = self.shared;
+        self.submit();
+        if shared.is_full.load(SeqCst) {
+            return Slots::NotYet;
         }
-        if store.space.has_overflow_pieces() {
-            return Landing::NoRoom;
+        if shared.space.has_overflow_pieces() {
+            return Slots::NoRoom;
         }
-        let decompressed = store.backlog.decompressed_pages();
-        if decompressed >= store.most_waiting_pages() {
-            store.backlog.hurry();
-            return Landing::NotYet;
+        let waiting = shared.backlog.waiting_pages();
+        if waiting >= shared.space.most_waiting_pages() {
+            shared.backlog.hurry();
+            return Slots::NotYet;
         }
-        if !self.take_from(Area::Home, count) {
-            store.backlog.hurry();
+        if !self.take_from(Area::Primary, count) {
+            shared.backlog.hurry();
             let since = *self.no_room_since.get_or_insert_with(now_ns);
-            if decompressed >= WORTH_WAITING_FOR && now_ns() - since < PATIENCE_NS {
-                return Landing::NotYet;
+            if waiting >= WORTH_WAITING_FOR && now_ns() - since < WAIT_FOR_ROOM_NS {
+                return Slots::NotYet;
             }
-            if !store.space.may_spill() || !self.take_from(Area::Spill, count) {
+            if !shared.space.may_spill() || !self.take_from(Area::Spill, count) {
                 self.no_room_since = None;
-                return Landing::NoRoom;
+                return Slots::NoRoom;
             }
         }
         self.no_room_since = None;
-        Landing::Ready
+        Slots::Ready
     }
 
     fn take_from(&mut self, area: Area, count: usize) -> bool {
-        let before = self.in_hand.len();
-        let ahead = (self.store.most_waiting_pages() / WAITING_PER_AHEAD).max(LEAST_AHEAD);
-        // The spill is slow, so no later write should land there just because this one had to.
-        let wanted = if area == Area::Home { count + ahead } else { count };
-        let decompressed = self.store.backlog.decompressed_pages();
-        let enough =
-            self.store.space.take_landing(area, &mut self.in_hand, count..=wanted, decompressed);
-        self.store.lent.fetch_add(self.in_hand.len() - before, SeqCst);
+        let before = self.unused_slots.len();
+        let ahead = (self.shared.space.most_waiting_pages() / WAITING_PER_AHEAD).max(LEAST_AHEAD);
+        // The spill is slow, so no later write should go there just because this one had to.
+        let wanted = if area == Area::Primary { count + ahead } else { count };
+        let waiting = self.shared.backlog.waiting_pages();
+        let enough = self.shared.space.take_whole_pages(
+            area,
+            &mut self.unused_slots,
+            count..=wanted,
+            waiting,
+        );
+        self.shared.lent.fetch_add(self.unused_slots.len() - before, SeqCst);
         enough
     }
 
+    /// Has the compactor do a write that finds no room, or that covers only part of a page.
     #[cold]
-    fn pass_to_keeper(
+    fn pass_on(
         &mut self,
-        first_page: PageNumber,
-        count: usize,
+        op: Op,
+        offset: u64,
+        len: usize,
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        let mut bytes = vec![0; count * PAGE];
-        data.read_into(&mut bytes);
-        let write = Arc::new(TightWrite { first_page, bytes, succeeded: OnceLock::new() });
-        self.store.ask_keeper(write.clone());
-        self.with_keeper = Some((write, request));
-        Step::Queued(count * PAGE)
+        let mut bytes = vec![0; len];
+        if op == Op::Write {
+            data.read_into(&mut bytes);
+        }
+        self.with_compactor = Some((self.shared.ask_compactor(offset, bytes), request));
+        Step::Queued(len)
     }
 
     /// Gives the device what is left of a write.
     #[inline]
-    fn advance(&mut self, heap: &mut HeapIo<'m>, batch: &mut Batch, number: u32) {
+    fn advance(&mut self, io: &mut PieceIo<'m>, batch: &mut Batch, number: u32) {
         let write = &mut self.tasks[number];
         while !write.failed && (write.run.len > 0 || write.next < write.slots.len()) {
             if write.run.len == 0 {
@@ -201,15 +224,8 @@ impl<'m> Writes<'m> {
                     write.next += 1;
                 }
             }
-            let job = number | WRITE_JOB;
-            match heap.start(
-                batch,
-                Op::Write,
-                &mut write.run,
-                &mut write.data,
-                job,
-                &mut write.jobs,
-            ) {
+            let Write { run, data, jobs, .. } = write;
+            match io.start(batch, Op::Write, run, data, number | WRITE_JOB, jobs) {
                 Progress::Started => {}
                 Progress::Blocked => {
                     self.stalled = Some(number);
@@ -219,14 +235,14 @@ impl<'m> Writes<'m> {
             }
         }
         if write.jobs == 0 {
-            self.landed.push_back(number);
+            self.arrived.push_back(number);
         }
     }
 
     #[inline]
-    pub fn resume(&mut self, heap: &mut HeapIo<'m>) {
+    pub fn resume(&mut self, io: &mut PieceIo<'m>) {
         if let Some(number) = self.stalled.take() {
-            self.advance(heap, &mut Batch::default(), number);
+            self.advance(io, &mut Batch::default(), number);
         }
     }
 
@@ -237,16 +253,16 @@ impl<'m> Writes<'m> {
         write.jobs -= 1;
         write.failed |= !succeeded;
         if write.jobs == 0 && self.stalled != Some(number) {
-            self.landed.push_back(number);
+            self.arrived.push_back(number);
         }
     }
 
-    /// Enters the writes that have landed in the table, and reports them. False if there are none.
+    /// Enters the writes that have arrived in the table, and reports them. False if there are none.
     #[inline]
     pub fn finish(&mut self, ended: &mut impl FnMut(u32, bool)) -> bool {
-        let table = &self.store.table;
+        let table = &self.shared.table;
         let mut any = false;
-        while let Some(&number) = self.landed.front() {
+        while let Some(&number) = self.arrived.front() {
             let write = &mut self.tasks[number];
             let pages = write.first_page..write.first_page + write.slots.len() as u32;
             if !write.failed && !table.admits(&pages) {
@@ -256,38 +272,41 @@ impl<'m> Writes<'m> {
             let succeeded = !write.failed;
             if succeeded {
                 for (page, slot) in pages.zip(write.slots.drain(..)) {
-                    let new = Entry::Landed(slot);
+                    let new = Entry::Uncompressed(slot);
                     self.changes.note(page, table.swap(page, new), new);
                 }
             } else {
-                self.in_hand.append(&mut write.slots);
-                self.store.space.notice_losses();
+                self.unused_slots.append(&mut write.slots);
+                self.shared.space.notice_losses();
                 self.give_back();
             }
             ended(request, succeeded);
-            self.landed.pop_front();
+            self.arrived.pop_front();
             self.tasks.end(number);
             any = true;
         }
-        if let Some((write, request)) = &self.with_keeper
+        if let Some((write, request)) = &self.with_compactor
             && let Some(&succeeded) = write.succeeded.get()
         {
             ended(*request, succeeded);
-            self.with_keeper = None;
+            self.with_compactor = None;
             any = true;
         }
         if self.changes.len() >= GATHERED {
-            self.hand_in();
+            self.submit();
         }
         any
     }
 
-    /// Makes the first of `pages` zeros, as far as they share a leaf.
-    pub fn discard(&mut self, pages: Span<PageNumber>) -> Step {
-        let table = &self.store.table;
-        let pages = pages.start..pages.end.min((pages.start + 1).next_multiple_of(LEAF_PAGES));
+    /// Makes up to `count` pages zeros, as far as they share the leaf of the `first`.
+    fn discard(&mut self, first: PageNumber, count: usize) -> Step {
+        let table = &self.shared.table;
+        let pages = first..(first + count as u32).min((first + 1).next_multiple_of(LEAF_PAGES));
         let len = pages.len() * PAGE;
-        if table.has_leaf(pages.start) {
+        if table.has_leaf(first) || table.blank != Entry::Zeros {
+            if !self.prepare(pages.clone()) {
+                return Step::Failed;
+            }
             if !table.admits(&pages) {
                 return Step::Busy;
             }
@@ -298,38 +317,38 @@ impl<'m> Writes<'m> {
         Step::Done(len)
     }
 
-    /// Whether it has had to wait for the compressors or the keeper since the last call.
+    /// Whether it has had to wait for the compressors or the compactor since the last call.
     #[inline]
     pub fn has_waited(&mut self) -> bool {
-        std::mem::take(&mut self.lacks_slots) || self.with_keeper.is_some()
+        std::mem::take(&mut self.lacks_slots) || self.with_compactor.is_some()
     }
 
     /// Tells the compressors what this queue has changed.
-    pub fn hand_in(&mut self) {
+    pub fn submit(&mut self) {
         if !self.changes.is_empty() {
-            let landed = self.changes.landed();
-            self.store.backlog.hand_in(&mut self.changes);
-            self.store.lent.fetch_sub(landed, SeqCst);
+            let written = self.changes.uncompressed.len();
+            self.shared.backlog.submit(&mut self.changes);
+            self.shared.lent.fetch_sub(written, SeqCst);
         }
     }
 
     /// Frees the slots that were taken ahead.
     pub fn give_back(&mut self) {
-        if !self.in_hand.is_empty() {
-            self.store.space.free(&self.in_hand);
-            self.store.lent.fetch_sub(self.in_hand.len(), SeqCst);
-            self.in_hand.clear();
+        if !self.unused_slots.is_empty() {
+            self.shared.space.free(&self.unused_slots);
+            self.shared.lent.fetch_sub(self.unused_slots.len(), SeqCst);
+            self.unused_slots.clear();
         }
     }
 
-    /// Drops the writes that have not been reported. No job may be running. One that the keeper
-    /// has cannot be taken back, so it is returned.
-    pub fn abandon(&mut self) -> Option<Arc<TightWrite>> {
-        for write in self.tasks.iter_mut() {
-            self.in_hand.append(&mut write.slots);
+    /// Drops the writes that have not been reported. No job may be running. A write that the
+    /// compactor has cannot be taken back, so it is returned.
+    pub fn abandon(&mut self) -> Option<Arc<SlowWrite>> {
+        for write in &mut self.tasks.all {
+            self.unused_slots.append(&mut write.slots);
         }
-        self.hand_in();
+        self.submit();
         self.give_back();
-        self.with_keeper.take().map(|(write, _)| write)
+        self.with_compactor.take().map(|(write, _)| write)
     }
 }

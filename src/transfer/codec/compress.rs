@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use itertools::Itertools;
 use vm_memory::VolatileSlice;
 
-use crate::device::block::{Compressed, MAX_BLOCK, PAGE};
+use crate::device::block::{MAX_BLOCK, PAGE};
 use crate::device::{
-    ALIGNMENT, Codec, CompressJob, Compressor, Engine, Error, ErrorKind, Job, MAX_COMPRESS_JOBS,
-    Op, Result, Staging,
+    ALIGNMENT, Codec, CompressJob, Compressed, Compressor, Engine, Error, ErrorKind, Job,
+    MAX_COMPRESS_JOBS, Op, Result, Staging,
 };
 use crate::sys::now_ns;
 use crate::transfer::health::{Fault, State, Watched};

@@ -16,8 +16,8 @@ use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 
 use super::{Allocation, Data, OpenDevice, Step};
-use crate::device::block::{self, Compressed, PAGE};
-use crate::device::{Codec, Engine, Error, ErrorKind, Mover};
+use crate::device::block::{self, PAGE};
+use crate::device::{Codec, Compressed, CopyUnit, Engine, Error, ErrorKind};
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
 
@@ -63,8 +63,8 @@ fn once_proved(device: &Arc<OpenDevice>, engine: Engine) -> Option<&dyn Codec> {
 
 fn may_have_codec(device: &OpenDevice, engine: Engine) -> bool {
     // A GPU that cannot be trusted with a kernel that copies is not asked to run a harder one.
-    let trusted = || device.proof.methods.only_mover() != Some(Mover::CopyEngine);
-    device.wants_codec(engine) && device.driver.has_codec() && trusted()
+    let trusted = || device.proof.methods.only_unit() != Some(CopyUnit::CopyEngine);
+    device.wants_codec(engine) && device.driver.capabilities().has_codec && trusted()
 }
 
 #[cold]

@@ -34,7 +34,7 @@
 //! - **The tripwire** is for when the stamp has moved. In a lively guest it usually has, since it
 //!   also moves with holes elsewhere and with each first touch of a page. The queue then reads one
 //!   byte of each page through the canary. The read succeeds if the entry is there, and otherwise
-//!   sets a flag (see `sys::sigbus::tripwire`). That costs a cache miss, whatever the guest does.
+//!   sets a flag (see `sys::sigbus`). That costs a cache miss, whatever the guest does.
 //! - **The page map** stands in for the tripwire where `userfaultfd` is forbidden, as in most
 //!   containers. Asking it about one page costs as much as staging the page, so only long transfers
 //!   ask. Short ones are staged until the pinner has caught up with the stamp.
@@ -50,7 +50,7 @@ use std::sync::{Arc, LazyLock};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::sys::mapping::{Mapping, open_pagemap};
-use crate::sys::sigbus::{Untrusted, tripwire};
+use crate::sys::sigbus::{Untrusted, self};
 use crate::sys::test_switch;
 
 pub use self::table::{GuestPin, WINDOW, Window, Windows};
@@ -67,7 +67,7 @@ const NEVER: u64 = u64::MAX;
 pub fn prepare_guard() {
     open_pagemap();
     if !test_switch::on("no-tripwire")
-        && let Err(why) = tripwire::enable()
+        && let Err(why) = sigbus::enable_tripwires()
     {
         log::info!(
             "userfaultfd cannot be used ({why}), so short requests are staged while a guest's \
@@ -130,7 +130,7 @@ impl Canary {
         mapping.set_apart()?;
         let check = if test_switch::on("no-guard") {
             Check::Blind
-        } else if tripwire::set(&mapping).is_ok() {
+        } else if sigbus::set_tripwire(&mapping).is_ok() {
             Check::Tripwire
         } else {
             Check::PageMap
@@ -201,9 +201,10 @@ impl Canary {
 
 #[cfg(test)]
 mod tests {
-    use rustix::fs::{FallocateFlags, MemfdFlags};
+    
 
     use super::*;
+    use crate::sys::memory_file;
 
     const PAGE: usize = 4096;
 
@@ -213,8 +214,7 @@ mod tests {
 
     /// A canary without a tripwire, and its file.
     fn canary() -> (Canary, File) {
-        let file = File::from(rustix::fs::memfd_create("guest", MemfdFlags::CLOEXEC).unwrap());
-        file.set_len(16 * PAGE as u64).unwrap();
+        let file = memory_file::create("guest", 16 * PAGE as u64).unwrap();
         let canary = Canary::new(&file, 0, 16 * PAGE, PAGE).unwrap();
         (Canary { check: Check::PageMap, ..canary }, file)
     }
@@ -233,8 +233,7 @@ mod tests {
     fn a_punched_page_ends_a_canary_for_good() {
         let (canary, file) = canary();
         assert!(canary.is_whole(stamp(1, true)));
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        rustix::fs::fallocate(&file, punch, 15 * PAGE as u64, PAGE as u64).unwrap();
+        memory_file::punch_hole(&file, 15 * PAGE as u64, PAGE as u64).unwrap();
         assert!(canary.vouches_for(0, 15 * PAGE, stamp(2, false)));
         assert!(!canary.vouches_for(15 * PAGE - 16, 32, None));
         assert!(!canary.vouches_for(0, 15 * PAGE, stamp(2, false)));

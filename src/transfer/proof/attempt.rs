@@ -11,11 +11,11 @@ use std::thread::JoinHandle;
 use super::methods::CopyMethodState::{Failed, Proved, Unavailable};
 use super::methods::{CopyMethod, CopyMethods, Verdict};
 use crate::device::{
-    Device, DeviceQueue, Engine, Error, ErrorKind, Export, HostRange, Job, MIN_STAGING, Memory,
-    Mover, Op, Place,
+    CopyUnit, Device, DeviceQueue, Engine, Error, ErrorKind, ExportedMemory, HostRange, Job,
+    MIN_STAGING, Memory, Op, Place,
 };
 use crate::sys::mapping::Mapping;
-use crate::sys::now_ns;
+use crate::sys::{memory_file, now_ns};
 use crate::transfer::timing::{back_off, tick};
 
 const SCRATCH_LEN: usize = MIN_STAGING;
@@ -32,7 +32,7 @@ const ZEROED: [Range<usize>; 2] = [512..1024, 20_480..163_840];
 
 pub enum Outcome {
     /// Every copy method that matters has a verdict. `scratch` is there if the device can export.
-    Complete { queue: Box<dyn DeviceQueue>, scratch: Option<Export> },
+    Complete { queue: Box<dyn DeviceQueue>, scratch: Option<ExportedMemory> },
     /// A method failed with a driver error, so the other methods need a new context.
     ContextSpoiled,
     /// The proofs could not go on, usually for lack of memory.
@@ -50,7 +50,7 @@ enum Message {
 /// is the scratch memory of an earlier process. It fails if the device gives no queue.
 pub fn attempt(
     driver: &Arc<dyn Device>,
-    inherited: Option<Export>,
+    inherited: Option<ExportedMemory>,
     methods: &mut CopyMethods,
     ticks: u32,
 ) -> anyhow::Result<Outcome> {
@@ -78,7 +78,7 @@ pub fn attempt(
 
 fn prove_each(
     driver: &dyn Device,
-    inherited: Option<Export>,
+    inherited: Option<ExportedMemory>,
     mut methods: CopyMethods,
     sender: &mpsc::Sender<Message>,
     abandoned: &AtomicBool,
@@ -119,8 +119,8 @@ fn prove_each(
 /// process.
 fn obtain_scratch(
     driver: &dyn Device,
-    inherited: Option<Export>,
-) -> Result<(Box<dyn Memory>, Option<Export>), Error> {
+    inherited: Option<ExportedMemory>,
+) -> Result<(Box<dyn Memory>, Option<ExportedMemory>), Error> {
     if let Some(export) = inherited
         && let Ok(memory) = driver.import(export.try_clone()?, SCRATCH_LEN)
     {
@@ -128,7 +128,7 @@ fn obtain_scratch(
     }
     let none = || Error::new(ErrorKind::Other, "the device returned no memory");
     let mut memory = driver.allocate(&[SCRATCH_LEN])?.pop().ok_or_else(none)?;
-    let export = if driver.traits().exports { Some(memory.export()?) } else { None };
+    let export = if driver.capabilities().exports { Some(memory.export()?) } else { None };
     Ok((memory, export))
 }
 
@@ -141,10 +141,10 @@ enum Failure {
     Queue(Error),
 }
 
-/// How a pattern travels: by which mover, and through which `SCRATCH_LEN` bytes of host memory.
+/// How a pattern travels: by which unit, and through which `SCRATCH_LEN` bytes of host memory.
 #[derive(Clone, Copy)]
 struct Path {
-    mover: Option<Mover>,
+    unit: Option<CopyUnit>,
     cpu: *mut u8,
     place: Place,
 }
@@ -188,20 +188,20 @@ impl Prover<'_> {
     /// Proves `method`, relying only on the methods that `so_far` allows.
     fn prove(&mut self, method: CopyMethod, so_far: &CopyMethods) -> Result<(), Failure> {
         let staging = self.queue.staging();
-        let staged = |mover| Path { mover, cpu: staging.cpu as *mut u8, place: staging.place };
+        let staged = |unit| Path { unit, cpu: staging.cpu as *mut u8, place: staging.place };
         match method {
-            CopyMethod::CopyEngine => self.round_trip(staged(Some(Mover::CopyEngine))),
+            CopyMethod::CopyEngine => self.round_trip(staged(Some(CopyUnit::CopyEngine))),
             CopyMethod::Kernel => {
-                self.round_trip(staged(Some(Mover::Kernel)))?;
+                self.round_trip(staged(Some(CopyUnit::Kernel)))?;
                 if so_far.allows(CopyMethod::CopyEngine) {
                     // The two share the disk, so each must see what the other wrote.
-                    self.check(staged(Some(Mover::CopyEngine)))?;
+                    self.check(staged(Some(CopyUnit::CopyEngine)))?;
                 }
                 Ok(())
             }
-            CopyMethod::Staged => self.round_trip(staged(so_far.only_mover())),
+            CopyMethod::Staged => self.round_trip(staged(so_far.only_unit())),
             CopyMethod::Zeroing => {
-                let path = staged(so_far.only_mover());
+                let path = staged(so_far.only_unit());
                 self.write(path, &LONG_WRITES)?;
                 self.run(Op::Zero, path, &ZEROED)?;
                 ZEROED.into_iter().for_each(|range| self.expected[range].fill(0));
@@ -215,10 +215,10 @@ impl Prover<'_> {
     /// driver that works on a copy of the pages is found out.
     fn prove_pinning(&mut self, so_far: &CopyMethods) -> Result<(), Failure> {
         let declined = |error: std::io::Error| Failure::Declined(error.into());
-        let file = crate::device::guest_like_file(SCRATCH_LEN).map_err(declined)?;
+        let file = memory_file::create_guest_like(SCRATCH_LEN).map_err(declined)?;
         let guest_view = Mapping::shared(&file, 0, SCRATCH_LEN).map_err(declined)?;
         let pinned_view = Mapping::shared(&file, 0, SCRATCH_LEN).map_err(declined)?;
-        let guest = Path { mover: None, cpu: guest_view.as_ptr(), place: Place::default() };
+        let guest = Path { unit: None, cpu: guest_view.as_ptr(), place: Place::default() };
         let guest_data = random_pattern();
 
         guest.store(&guest_data);
@@ -228,10 +228,14 @@ impl Prover<'_> {
         let pin = unsafe { self.driver.pin(range) }.map_err(Failure::Declined)?;
         guest.compare(&guest_data, |wrong| format!("pinning changed {wrong} bytes of memory"))?;
         if so_far.allows(CopyMethod::CopyEngine) {
-            self.round_trip(Path { mover: Some(Mover::CopyEngine), place: pin.place(), ..guest })?;
+            self.round_trip(Path {
+                unit: Some(CopyUnit::CopyEngine),
+                place: pin.place(),
+                ..guest
+            })?;
         }
         if so_far.allows(CopyMethod::Kernel) {
-            self.round_trip(Path { mover: Some(Mover::Kernel), place: pin.place(), ..guest })?;
+            self.round_trip(Path { unit: Some(CopyUnit::Kernel), place: pin.place(), ..guest })?;
         }
         guest.store(&guest_data);
         drop(pin);
@@ -272,11 +276,11 @@ impl Prover<'_> {
             jobs.push(Job { op, disk: scratch.at(range.start), host, len: range.len() });
             host = host.at(range.len());
         }
-        if self.driver.has_kernel() {
-            self.queue.restrict(path.mover);
+        if self.driver.capabilities().has_kernel {
+            self.queue.restrict(path.unit);
         }
         let engine =
-            if path.mover == Some(Mover::CopyEngine) { Engine::Copy } else { Engine::Auto };
+            if path.unit == Some(CopyUnit::CopyEngine) { Engine::Copy } else { Engine::Auto };
         self.finish(&jobs, engine).inspect_err(|_| self.queue.settle()).map_err(Failure::Queue)
     }
 

@@ -7,14 +7,14 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use self::CopyMethod::{CopyEngine, Kernel, Pinned, Staged, Zeroing};
-use crate::device::{Device, DeviceQueue, Engine, Job, MAX_JOBS, Mover, Op, Result, Staging};
+use crate::device::{CopyUnit, Device, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, Staging};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum CopyMethod {
     CopyEngine,
     Kernel,
-    /// Through a device queue's staging buffer, by whichever working mover the queue chooses.
+    /// Through a device queue's staging buffer, by whichever working unit the queue chooses.
     /// Nothing can replace it, since guests make requests that are not aligned.
     Staged,
     Zeroing,
@@ -75,9 +75,9 @@ impl CopyMethods {
     /// The methods that `driver` has and that lack a verdict, in the order of their proofs.
     pub(super) fn undecided(&self, driver: &dyn Device) -> Vec<CopyMethod> {
         let mut methods = vec![CopyEngine];
-        methods.extend(driver.has_kernel().then_some(Kernel));
+        methods.extend(driver.capabilities().has_kernel.then_some(Kernel));
         methods.extend([Staged, Zeroing]);
-        methods.extend(driver.traits().pin_from.map(|_| Pinned));
+        methods.extend(driver.capabilities().pin_from.map(|_| Pinned));
         methods.retain(|&method| self.verdict(method).is_none());
         methods
     }
@@ -93,20 +93,21 @@ impl CopyMethods {
         }
     }
 
-    /// The mover that device queues must keep to, if the device has two and the other is ruled out.
-    pub fn only_mover(&self) -> Option<Mover> {
+    /// The unit that device queues must keep to, if the device has two and the other is ruled out.
+    pub fn only_unit(&self) -> Option<CopyUnit> {
         self.verdict(Kernel)?;
         match (self.allows(Kernel), self.allows(CopyEngine)) {
             (true, true) => None,
-            (true, false) => Some(Mover::Kernel),
-            (false, _) => Some(Mover::CopyEngine),
+            (true, false) => Some(CopyUnit::Kernel),
+            (false, _) => Some(CopyUnit::CopyEngine),
         }
     }
 
     /// Why the device can carry no data, if that is already certain.
     pub(super) fn why_useless(&self, driver: &dyn Device) -> Option<String> {
         let failed = |it| self.verdict(it).is_some_and(|it| it.state == CopyMethodState::Failed);
-        let has_mover = !failed(CopyEngine) || (driver.has_kernel() && !failed(Kernel));
+        let has_mover =
+            !failed(CopyEngine) || (driver.capabilities().has_kernel && !failed(Kernel));
         let reason = |it: &Verdict| Some(format!("{}: {}", it.way, it.why.as_ref()?));
         (failed(Staged) || !has_mover).then(|| self.verdicts.iter().filter_map(reason).join("; "))
     }
@@ -114,7 +115,7 @@ impl CopyMethods {
     /// Keeps a new device queue to the methods that are allowed.
     pub fn confine(&self, mut queue: Box<dyn DeviceQueue>) -> Box<dyn DeviceQueue> {
         if self.verdict(Kernel).is_some() {
-            queue.restrict(self.only_mover());
+            queue.restrict(self.only_unit());
         }
         if self.allows(Zeroing) { queue } else { Box::new(ZeroByCopy::new(queue)) }
     }

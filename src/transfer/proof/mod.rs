@@ -75,7 +75,7 @@ pub fn open_and_prove(info: &Info, purpose: Purpose, store: &Arc<ScratchStore>) 
     // Each round has a new context. One that does not end the loop adds a verdict, so they are few.
     let (driver, (queue, scratch)) = loop {
         let driver: Arc<dyn Device> = catalog::open(info)?.into();
-        if driver.traits().cpu == CpuAccess::Always {
+        if driver.capabilities().cpu == CpuAccess::Always {
             return Ok(Proved { driver, queue: None, proof });
         }
         let scratch = earlier.as_ref().and_then(|earlier| earlier.export.try_clone().ok());

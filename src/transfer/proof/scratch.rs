@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::methods::CopyMethods;
-use crate::device::{Export, Spec};
+use crate::device::{ExportedMemory, Spec};
 use crate::records::{RecordStore, Records};
 
 const FOLDER: &str = "scratch";
@@ -32,7 +32,7 @@ struct ScratchRecord {
 
 /// What one process leaves to the next, for one device.
 pub(super) struct Scratch {
-    pub export: Export,
+    pub export: ExportedMemory,
     pub methods: CopyMethods,
 }
 
@@ -60,7 +60,9 @@ impl ScratchStore {
         let mut state = State::default();
         for key in earlier.names() {
             if let Ok(Some((ScratchRecord { detail, methods }, Some(fd)))) = earlier.take(&key) {
-                state.inherited.insert(key, Scratch { export: Export { fd, detail }, methods });
+                state
+                    .inherited
+                    .insert(key, Scratch { export: ExportedMemory { fd, detail }, methods });
             } else {
                 records.delete(&key)?;
             }

@@ -13,10 +13,10 @@ use super::context::Context;
 use super::driver::{Kernel, Stream, attribute, cu, load_kernel};
 use super::memory::{self, HostBuffer};
 use super::sharing::StartWatch;
-use crate::device::block::{Compressed, PAGE};
+use crate::device::block::PAGE;
 use crate::device::{
-    Codec, CompressJob, Compressor, DecompressJob, Decompressor, Engine, Error, MAX_COMPRESS_JOBS,
-    Memory, Result, Staging,
+    Codec, CompressJob, Compressed, Compressor, DecompressJob, Decompressor, Engine, Error,
+    MAX_COMPRESS_JOBS, Memory, Result, Staging,
 };
 use crate::sys::now_ns;
 

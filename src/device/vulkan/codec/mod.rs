@@ -14,10 +14,10 @@ use super::batch::Dispatch;
 use super::context::{Context, Physical};
 use super::memory::{HostBuffer, Target};
 use super::queue::Queue;
-use crate::device::block::{Compressed, MAX_BLOCK, PAGE};
+use crate::device::block::{MAX_BLOCK, PAGE};
 use crate::device::{
-    Codec, CompressJob, Compressor, DecompressJob, Decompressor, Engine, Error, MAX_COMPRESS_JOBS,
-    MAX_JOBS, Place, Result, Staging,
+    Codec, CompressJob, Compressed, Compressor, DecompressJob, Decompressor, Engine, Error,
+    MAX_COMPRESS_JOBS, MAX_JOBS, Place, Result, Staging,
 };
 
 /// What `common.glsl` asks of a work-group. Vulkan promises only half of each.

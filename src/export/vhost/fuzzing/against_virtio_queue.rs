@@ -132,7 +132,7 @@ impl<'a> Driver<'a> {
     fn assert_same(&self, start: u64, end: u64) {
         let ours = self.ours.read(start, end - start);
         let theirs = self.read_theirs(GuestAddress(start), end - start);
-        let differing = (start..end).zip(ours.iter().zip(theirs)).find(|(_, (a, b))| a != b);
+        let differing = (start..end).zip(ours.iter().zip(theirs)).find(|(_, (a, b))| *a != b);
         assert_eq!(differing, None);
     }
 }

@@ -9,13 +9,13 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use rustix::fs::{MemfdFlags, memfd_create};
 use virtio_bindings::virtio_ring::VRING_DESC_F_NEXT;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::ByteValued;
 
 pub use self::messages::messages;
 pub use self::requests::{chain, requests};
+use crate::sys::memory_file;
 use crate::transfer::{GuestMemory, RegionSpec};
 
 /// A fuzzer's bytes, read as a series of choices.
@@ -51,7 +51,7 @@ struct MemoryFile(File);
 
 impl MemoryFile {
     fn new(contents: &[u8]) -> Self {
-        let memory = Self(memfd_create("guest", MemfdFlags::CLOEXEC).unwrap().into());
+        let memory = Self(memory_file::create("guest", 0).unwrap());
         memory.write(0, contents);
         memory
     }

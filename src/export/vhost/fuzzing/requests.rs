@@ -8,12 +8,12 @@ use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN as READ, VIRTIO_BLK_T_OUT as W
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_WRITE};
 
 use super::{Buffer, Input, MemoryFile, link, start_disk};
-use crate::disk::{Attachment, Evidence, FileIdentity, Fingerprint, RingPlace};
+use crate::disk::{Attachment, FileIdentity, Fingerprint, ObservedGuest, RingPlace};
 use crate::export::blk::Chain;
 use crate::export::vhost::dirty_log::{DirtyLog, LogSpec};
 use crate::export::vhost::virtqueue::{Layout, Virtqueue, walk};
 use crate::export::vhost::worker::{Events, Setup, Signals, Worker};
-use crate::sys::event::Event;
+use crate::sys::sync::Event;
 
 // Guest memory has the descriptor table, both rings, indirect tables and headers, and then data.
 const AVAILABLE: u64 = 0x800;
@@ -140,7 +140,7 @@ static FIXTURE: LazyLock<Mutex<Fixture>> = LazyLock::new(|| {
     let attachment = Attachment::begin(&disk, std::time::Duration::ZERO).unwrap();
     let ring = RingPlace { file: FileIdentity::of(&memory.0).unwrap(), offset: USED };
     let (name, files, fingerprint) = (String::new(), vec![ring.file], Fingerprint::default());
-    let guest = Evidence { name, process: None, files, ring, fingerprint, is_complete: true };
+    let guest = ObservedGuest { name, process: None, files, ring, fingerprint, is_complete: true };
     attachment.admit(&guest).unwrap();
     let log = MemoryFile::new(&[0; LOG_LEN as usize]);
     let dirty_log = DirtyLog::map(LogSpec { size: LOG_LEN, offset: 0 }, log.0.try_clone().unwrap());

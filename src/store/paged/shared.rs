@@ -1,0 +1,283 @@
+//! What the queues, the compressors and the compactor of one paged store share.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::ops::{Index, IndexMut};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use vm_memory::VolatileSlice;
+
+use super::backlog::Backlog;
+use super::entry::{Entry, PageNumber, Slot};
+use super::space::Space;
+use super::table::Table;
+use crate::device::block::{self, PAGE};
+use crate::device::{Engine, Op};
+use crate::store::pieces::{Heap, PieceIo, Pieces};
+use crate::store::request::BlockingIo;
+use crate::sys::mapping::Mapping;
+use crate::text::throttled_log::warn_throttled;
+use crate::transfer::{Data, Grace};
+
+/// One for each queue, and some for saves and mirrors. Only those in use take memory.
+const BUFFER_SETS: usize = 96;
+const PAGES_A_SET: usize = 64;
+
+/// Where absent pages come from. Its contents must not change.
+pub trait Source: Send + Sync {
+    /// Reads into a `page` of zeros, which stay past the source's end. The caller's queue waits.
+    fn read_page(&self, offset: u64, page: &mut [u8; PAGE]) -> Result<()>;
+}
+
+impl Source for File {
+    fn read_page(&self, offset: u64, page: &mut [u8; PAGE]) -> Result<()> {
+        let mut done = 0;
+        while done < PAGE
+            && let len @ 1.. = self.read_at(&mut page[done..], offset + done as u64)?
+        {
+            done += len;
+        }
+        Ok(())
+    }
+}
+
+pub struct PagedOptions {
+    /// How the devices move data while no guest asks them to.
+    pub engine: Engine,
+    pub compresses: bool,
+    /// Without one, absent pages are zeros.
+    pub source: Option<Arc<dyn Source>>,
+}
+
+/// A write for the compactor to do: whole pages that found no free slots, or a part of one page.
+pub struct SlowWrite {
+    pub offset: u64,
+    pub bytes: Vec<u8>,
+    pub succeeded: OnceLock<bool>,
+}
+
+/// What the compactor is asked for.
+#[derive(Default)]
+pub struct Inbox {
+    pub writes: VecDeque<Arc<SlowWrite>>,
+    pub stop: bool,
+}
+
+/// While this lives, neither a compressor nor a compaction is at work.
+pub type Paused<'a> = RwLockWriteGuard<'a, ()>;
+
+/// The order of the locks: the pieces' maintenance, `background`, the space's `growing`, and then
+/// the others, which are brief. Whoever has `background` may only try for the maintenance.
+pub struct Shared {
+    pub size: AtomicU64,
+    pub engine: Engine,
+    pub source: Option<Arc<dyn Source>>,
+    pub table: Table,
+    pub space: Space,
+    pub backlog: Backlog,
+    /// Tells when nobody is using what an old entry pointed to. The pieces have a grace of their
+    /// own, so a reader of this one may wait for a piece that is being moved.
+    pub grace: Arc<Grace>,
+    /// Slots that queues have taken, and neither given back nor submitted as written.
+    pub lent: AtomicUsize,
+    /// The compactor needs every slot: queues give back what they have, and take no more. It is set
+    /// during a [`SlowWrite`], and after a takeover until buffered pages have their slots again.
+    pub is_full: AtomicBool,
+    pub inbox: Mutex<Inbox>,
+    pub wake_compactor: Condvar,
+    background: RwLock<()>,
+    /// How many threads are waiting in [`Self::pause_background`].
+    pausing: AtomicUsize,
+    /// Host memory that blocks are read into, for the CPU to decompress. It belongs to the store,
+    /// since a job's buffers must outlive the queue that has started it.
+    fetch_buffers: Mapping,
+    free_buffer_sets: Mutex<Vec<usize>>,
+}
+
+impl Shared {
+    pub fn new(size: u64, options: PagedOptions, table: Table, heap: Heap) -> Result<Self> {
+        Ok(Self {
+            size: AtomicU64::new(size),
+            engine: options.engine,
+            source: options.source,
+            table,
+            space: Space::new(heap),
+            backlog: Backlog::new(options.compresses),
+            grace: Grace::new(),
+            lent: AtomicUsize::new(0),
+            is_full: AtomicBool::new(false),
+            inbox: Mutex::default(),
+            wake_compactor: Condvar::new(),
+            background: RwLock::new(()),
+            pausing: AtomicUsize::new(0),
+            fetch_buffers: Mapping::anonymous(BUFFER_SETS * PAGES_A_SET * PAGE)?,
+            free_buffer_sets: Mutex::new((0..BUFFER_SETS).rev().collect()),
+        })
+    }
+
+    pub fn pieces(&self) -> &Pieces {
+        &self.space.heap.pieces
+    }
+
+    /// To be held during each stretch of compressing or compacting.
+    pub fn work_in_background(&self) -> RwLockReadGuard<'_, ()> {
+        self.background.read()
+    }
+
+    pub fn pause_background(&self) -> Paused<'_> {
+        self.pausing.fetch_add(1, SeqCst);
+        let paused = self.background.write();
+        self.pausing.fetch_sub(1, SeqCst);
+        paused
+    }
+
+    /// Whether a long stretch of background work is keeping something more urgent waiting.
+    pub fn is_awaited(&self) -> bool {
+        let inbox = self.inbox.lock();
+        inbox.stop || !inbox.writes.is_empty() || self.pausing.load(SeqCst) > 0
+    }
+
+    /// Frees every retired slot. The caller must be no reader.
+    pub fn free_retired_slots(&self) {
+        let retired = self.backlog.take_all_retired();
+        self.grace.synchronize();
+        self.space.free(&retired);
+    }
+
+    pub fn ask_compactor(&self, offset: u64, bytes: Vec<u8>) -> Arc<SlowWrite> {
+        let write = Arc::new(SlowWrite { offset, bytes, succeeded: OnceLock::new() });
+        let mut inbox = self.inbox.lock();
+        if inbox.stop {
+            let _ = write.succeeded.set(false);
+        } else {
+            inbox.writes.push_back(write.clone());
+            self.wake_compactor.notify_one();
+        }
+        write
+    }
+
+    /// Copies the first bytes of each slot from or to its buffer, and says which were copied. It
+    /// blocks. The caller sees that the slots are not reused meanwhile.
+    pub fn copy_blocks<'a>(
+        &'a self,
+        op: Op,
+        blocks: impl IntoIterator<Item = (Slot, usize, &'a mut [u8; PAGE])>,
+    ) -> Vec<bool> {
+        // Nothing ends a long wait, so neither `submit` nor `finish` fails.
+        let mut io = BlockingIo::new(PieceIo::new(self.pieces(), self.engine, None), &|_| Ok(()));
+        let mut data = Data::default();
+        for (slot, len, buffer) in blocks {
+            data.set_to(buffer.as_mut_slice().into());
+            let _ = io.submit(op, slot.range(len), &mut data);
+        }
+        let _ = io.finish();
+        let copied = std::mem::take(&mut io.succeeded);
+        drop(io);
+        if copied.contains(&false) {
+            self.space.notice_losses();
+        }
+        copied
+    }
+
+    /// The bytes that `entry` stands for, unless they are lost. It blocks if they are in a slot or
+    /// in the source. The caller sees that the slot or buffer is not reused meanwhile.
+    pub fn read_page(&self, page: PageNumber, entry: Entry) -> Option<[u8; PAGE]> {
+        let mut bytes = [0; PAGE];
+        let mut fill = |word: u64| bytes.as_chunks_mut().0.fill(word.to_le_bytes());
+        match entry {
+            Entry::Zeros => {}
+            Entry::Repeated(value) => fill(u64::from(value) << 32 | u64::from(value)),
+            Entry::Patterned => fill(self.table.pattern(page)),
+            Entry::Buffered(index) => _ = self.table.buffer(index)?.copy_to(&mut bytes),
+            Entry::Absent => {
+                let read =
+                    self.source.as_ref()?.read_page(u64::from(page) * PAGE as u64, &mut bytes);
+                read.inspect_err(|why| warn_throttled!("cannot read a disk's source: {why:#}"))
+                    .ok()?;
+            }
+            Entry::Uncompressed(slot) => {
+                let origins = self.pieces().origins(entry.unchecked_piece().into_iter());
+                let was_read = self.copy_blocks(Op::Read, [(slot, PAGE, &mut bytes)]) == [true];
+                (was_read && self.pieces().verify(&origins, self.engine).is_ok()).then_some(())?;
+            }
+            Entry::Compressed { slot, .. } | Entry::Raw { slot, .. } => {
+                let (mut stored, len) = ([0; PAGE], entry.stored_len());
+                let was_read = self.copy_blocks(Op::Read, [(slot, len, &mut stored)]) == [true];
+                (was_read && block::decompress(&stored[..len], entry.key(page), &mut bytes))
+                    .then_some(())?;
+            }
+        }
+        Some(bytes)
+    }
+
+    pub fn take_buffer_set(&self) -> Option<BufferSet<'_>> {
+        let number = self.free_buffer_sets.lock().pop()?;
+        let pages = number * PAGES_A_SET..(number + 1) * PAGES_A_SET;
+        let buffer = |page| self.fetch_buffers.bytes().subslice(page * PAGE, PAGE).ok();
+        Some(BufferSet { owner: self, number, free: pages.filter_map(buffer).collect() })
+    }
+}
+
+/// One queue's share of the fetch buffers.
+pub struct BufferSet<'m> {
+    owner: &'m Shared,
+    number: usize,
+    pub free: Vec<VolatileSlice<'m>>,
+}
+
+impl Drop for BufferSet<'_> {
+    fn drop(&mut self) {
+        self.owner.free_buffer_sets.lock().push(self.number);
+    }
+}
+
+/// A queue's unfinished reads or writes, by number. They are reused, so their buffers are too.
+#[derive(Default)]
+pub struct Tasks<T> {
+    /// Every task, whether it is running or not.
+    pub all: Vec<T>,
+    unused: Vec<u32>,
+}
+
+impl<T: Default> Tasks<T> {
+    /// The number of a task that holds whatever its last use left in it.
+    #[inline]
+    pub fn begin(&mut self) -> u32 {
+        self.unused.pop().unwrap_or_else(|| {
+            self.all.push(T::default());
+            self.all.len() as u32 - 1
+        })
+    }
+
+    #[inline]
+    pub fn end(&mut self, number: u32) {
+        self.unused.push(number);
+    }
+
+    /// How many have begun and not ended.
+    #[inline]
+    pub fn running(&self) -> usize {
+        self.all.len() - self.unused.len()
+    }
+}
+
+impl<T> Index<u32> for Tasks<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, number: u32) -> &T {
+        &self.all[number as usize]
+    }
+}
+
+impl<T> IndexMut<u32> for Tasks<T> {
+    #[inline]
+    fn index_mut(&mut self, number: u32) -> &mut T {
+        &mut self.all[number as usize]
+    }
+}

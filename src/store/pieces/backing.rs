@@ -1,0 +1,284 @@
+//! The memory behind one piece, or what is known of it once it has gone.
+//!
+//! A GPU's reset can blank some allocations and spare others, and the driver need not say which.
+//! So each allocation on a GPU holds a random reset marker of its own, and its contents are trusted
+//! only while that marker reads back.
+//!
+//! Drivers round an allocation up by as much as 2 MiB, so making it a little longer for the marker
+//! would waste 6 to 50% of the card. Instead the marker takes the place of the piece's last 4 KiB,
+//! the *displaced page*. All of a disk's displaced pages are in one memory file, which the parent
+//! holds and no reset can touch. For a disk of up to 8 GiB that is at most 1 MiB.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Resource};
+use vm_memory::VolatileSlice;
+
+use super::records::{DISPLACED_PAGES, Evidence, Marker, PieceRecord, Placement};
+use crate::device::{Engine, ExportedMemory};
+use crate::records::RecordStore;
+use crate::sys::mapping::Mapping;
+use crate::sys::memory_file;
+use crate::transfer::{Allocation, OpenDevice};
+
+/// The largest block size, so that no block is divided between a device and the host.
+pub const DISPLACED_LEN: usize = 4096;
+
+pub struct Backing {
+    pub placement: Placement,
+    /// `None` if the piece is lost.
+    pub memory: Option<Memory>,
+    /// Counts the descriptor that the parent holds for this piece, if it holds one.
+    pub descriptor: Option<PersistedDescriptor>,
+}
+
+impl Backing {
+    /// The memory, unless it has gone or its device has failed.
+    pub fn live(&self) -> Result<&Memory> {
+        match &self.memory {
+            Some(memory) if memory.device().failure().is_none() => Ok(memory),
+            _ => bail!("the data on {} is lost", self.placement.device),
+        }
+    }
+
+    pub fn has_displaced_page(&self) -> bool {
+        self.memory.as_ref().is_some_and(|memory| memory.displaced.get().is_some())
+    }
+
+    /// This process could not take the memory over. The parent holds it for the next one to try.
+    pub fn is_out_of_reach(&self) -> bool {
+        self.memory.is_none() && self.descriptor.is_some()
+    }
+}
+
+/// A piece's bytes. Only on a GPU does it have a marker and a displaced page. An upgrade adds both
+/// to memory that is in use.
+pub struct Memory {
+    pub allocation: Allocation,
+    /// Once this is set, the piece's last bytes are here and not in `allocation`.
+    pub displaced: OnceLock<DisplacedPage>,
+    pub marker: OnceLock<Marker>,
+    /// A copy of the memory's descriptor, with which an upgrade will record the piece again.
+    pub spare_export: Mutex<Option<ExportedMemory>>,
+}
+
+impl Memory {
+    pub fn new(allocation: Allocation) -> Self {
+        let (displaced, marker, spare_export) = Default::default();
+        Self { allocation, displaced, marker, spare_export }
+    }
+
+    pub fn device(&self) -> &Arc<OpenDevice> {
+        &self.allocation.device
+    }
+
+    /// How many of the piece's bytes are in the allocation. The marker lies right after them.
+    pub fn len_on_device(&self) -> usize {
+        self.displaced.get().map_or(self.allocation.len, |page| page.start)
+    }
+
+    pub fn record(&self, placement: &Placement) -> PieceRecord {
+        let evidence = match (self.displaced.get(), self.marker.get()) {
+            (None, _) => Evidence::None,
+            (Some(_), None) => Evidence::PageDisplaced,
+            (Some(_), Some(marker)) => Evidence::Marker(*marker),
+        };
+        PieceRecord {
+            placement: placement.clone(),
+            evidence,
+            vram_losses: self.device().vram_losses,
+        }
+    }
+
+    /// Divides `buffer`, which stands for the bytes at `offset`, where the displaced page starts.
+    fn divide<'b>(&self, offset: usize, buffer: &'b mut [u8]) -> (&'b mut [u8], &'b mut [u8]) {
+        buffer.split_at_mut(self.len_on_device().saturating_sub(offset).min(buffer.len()))
+    }
+
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        let (on_device, rest) = self.divide(offset, buffer);
+        self.allocation.read(offset, on_device)?;
+        if let Some(page) = self.displaced.get().filter(|_| !rest.is_empty()) {
+            page.bytes(offset + on_device.len(), rest.len())?.copy_to(rest);
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        let (on_device, rest) = self.divide(offset, buffer);
+        self.allocation.write(offset, on_device)?;
+        if let Some(page) = self.displaced.get().filter(|_| !rest.is_empty()) {
+            page.bytes(offset + on_device.len(), rest.len())?.copy_from(rest);
+        }
+        Ok(())
+    }
+
+    /// Blanks the piece, and leaves the marker.
+    pub fn zero(&self) -> Result<()> {
+        self.allocation.zero_front(self.len_on_device())?;
+        if let Some(page) = self.displaced.get() {
+            page.bytes(page.start, page.len)?.copy_from(&[0u8; DISPLACED_LEN]);
+        }
+        Ok(())
+    }
+
+    /// Writes a new marker where the displaced page was. Nothing may be using those bytes any more.
+    pub fn write_marker(&self) -> Result<Marker> {
+        let marker = fastrand::u128(1..).to_le_bytes();
+        let mut block = marker.to_vec();
+        block.resize(self.allocation.len - self.len_on_device(), 0);
+        self.allocation.write(self.len_on_device(), &mut block)?;
+        Ok(marker)
+    }
+
+    /// Confirms that earlier reads gave real data. If the marker has gone, it takes the device out
+    /// of use.
+    pub fn check_marker(&self) -> Result<()> {
+        let Some(marker) = self.marker.get() else { return Ok(()) };
+        Ok(self.allocation.expect(self.len_on_device(), marker)?)
+    }
+
+    /// Whether each marker reads back, with one submission. All must have one, on the same device.
+    pub fn are_intact(memories: &[&Self], engine: Engine) -> Result<Vec<bool>> {
+        let Some(first) = memories.first() else { return Ok(Vec::new()) };
+        let places: Vec<_> =
+            memories.iter().map(|it| (&it.allocation, it.len_on_device())).collect();
+        let found: Vec<Marker> = Allocation::read_each(first.device(), &places, engine)?;
+        Ok(memories.iter().zip(&found).map(|(it, found)| it.marker.get() == Some(found)).collect())
+    }
+}
+
+/// The old and the new memory of a piece that is being moved share one displaced page.
+pub struct DisplacedPage {
+    /// Where it starts in its piece.
+    pub start: usize,
+    pub len: usize,
+    mapping: Arc<Mapping>,
+    index: usize,
+}
+
+impl DisplacedPage {
+    /// The `len` bytes at `offset` of the piece, which must lie in this page.
+    pub fn bytes(&self, offset: usize, len: usize) -> Result<VolatileSlice<'_>> {
+        let page = self.mapping.bytes().subslice(self.index * DISPLACED_LEN, self.len)?;
+        Ok(page.subslice(offset.wrapping_sub(self.start), len)?)
+    }
+}
+
+/// A sparse file with room for each piece's displaced page, in their order, and its newest mapping.
+/// A disk that has never been on a GPU has none.
+#[derive(Default)]
+pub struct DisplacedPages(Mutex<Option<(File, Arc<Mapping>)>>);
+
+impl DisplacedPages {
+    /// Maps all of `file`, with room for piece `index`. The room starts at 256 pages, and doubles.
+    fn map(file: &File, index: usize) -> Result<Arc<Mapping>> {
+        let room = (index + 1).next_power_of_two().max(256);
+        let len = memory_file::lengthen(file, (room * DISPLACED_LEN) as u64)?;
+        Ok(Arc::new(Mapping::shared(file, 0, len as usize)?))
+    }
+
+    /// Takes over the file that an earlier process made.
+    pub fn adopt(&self, fd: OwnedFd) -> Result<()> {
+        let file = File::from(fd);
+        let mapping = Self::map(&file, 0)?;
+        *self.0.lock() = Some((file, mapping));
+        Ok(())
+    }
+
+    /// The page that has been allocated for piece `index`.
+    pub fn get(&self, index: usize, piece_len: usize) -> Result<DisplacedPage> {
+        let mapping = self.0.lock().as_ref().map(|(_, mapping)| mapping.clone());
+        let mapping = mapping.context("the record of the displaced pages is missing")?;
+        let len = piece_len.min(DISPLACED_LEN);
+        Ok(DisplacedPage { start: piece_len - len, len, mapping, index })
+    }
+
+    /// Makes sure that the page of piece `index` has memory. It keeps whatever it held.
+    pub fn allocate(&self, index: usize, record_store: &RecordStore) -> Result<()> {
+        let mut current = self.0.lock();
+        let (file, mapping) = match &mut *current {
+            Some(existing) => existing,
+            none => {
+                let file = memory_file::create("vram-tails", 0)?;
+                let mapping = Self::map(&file, index)?;
+                record_store.put(DISPLACED_PAGES, &(), Some(file.as_fd()))?;
+                none.insert((file, mapping))
+            }
+        };
+        let offset = index * DISPLACED_LEN;
+        if offset >= mapping.len() {
+            *mapping = Self::map(file, index)?;
+        }
+        memory_file::allocate(file, offset as u64, DISPLACED_LEN as u64)
+            .context("out of host memory")
+    }
+
+    /// Blanks a page that nothing writes to any more, and gives its memory back.
+    pub fn discard(&self, index: usize) {
+        if let Some((file, _)) = &*self.0.lock() {
+            let _ =
+                memory_file::punch_hole(file, (index * DISPLACED_LEN) as u64, DISPLACED_LEN as u64);
+        }
+    }
+}
+
+/// How many descriptors the parent holds for all stores.
+static PERSISTED: AtomicU64 = AtomicU64::new(0);
+
+/// Counts one descriptor that the parent holds, for as long as it lives.
+///
+/// A new serving process receives them all at once, and then opens all that this one has open. A
+/// disk that grew past that point could never be taken over, so it stops growing before.
+pub struct PersistedDescriptor(());
+
+impl PersistedDescriptor {
+    pub fn new() -> Self {
+        PERSISTED.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for PersistedDescriptor {
+    fn drop(&mut self) {
+        PERSISTED.fetch_sub(1, Relaxed);
+    }
+}
+
+/// The lower of our own limit and the parent's, which the next serving process will inherit.
+fn descriptor_limit() -> u64 {
+    let parent = Pid::as_raw(rustix::process::getppid());
+    let limits = std::fs::read_to_string(format!("/proc/{parent}/limits")).unwrap_or_default();
+    let line = limits.lines().find_map(|line| line.strip_prefix("Max open files"));
+    let parents = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
+    let own = rustix::process::getrlimit(Resource::Nofile).current;
+    own.into_iter().chain(parents).min().unwrap_or(u64::MAX)
+}
+
+/// How many more descriptors may be taken for good.
+pub fn spare_descriptors() -> u64 {
+    // Listing them takes a descriptor too, so this fails when none is free.
+    let Ok(open) = std::fs::read_dir("/proc/self/fd") else { return 0 };
+    let limit = descriptor_limit();
+    // For front ends and commands that come later, and for starting a process.
+    let headroom = (limit / 4).clamp(32, 1024);
+    limit.saturating_sub(open.count() as u64 + PERSISTED.load(Relaxed) + headroom)
+}
+
+/// Fails unless the parent can hold the descriptors of that many more `pieces`.
+pub fn check_descriptors(pieces: usize) -> Result<()> {
+    let spare = if pieces == 0 { 0 } else { spare_descriptors() };
+    ensure!(
+        pieces as u64 <= spare,
+        "the limit of {} open files leaves room for {spare} more pieces of memory, and {pieces} \
+         would be needed: raise it (ulimit -Hn, or LimitNOFILE=)",
+        descriptor_limit()
+    );
+    Ok(())
+}

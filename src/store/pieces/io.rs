@@ -1,0 +1,84 @@
+//! One thread's transfers to and from pieces. Both layouts do their I/O through this.
+
+use super::layout::{Address, Run};
+use super::table::Pieces;
+use crate::device::{Engine, Op};
+use crate::store::request::{AsyncIo, Progress, Range};
+use crate::transfer::{Allocation, Batch, Data, Pinner, Reader, Transfers};
+
+pub struct PieceIo<'m> {
+    pub pieces: &'m Pieces,
+    pub transfers: Transfers<'m>,
+    /// Keeps the memory that running jobs use from being freed.
+    pub reader: Reader,
+}
+
+impl<'m> PieceIo<'m> {
+    pub fn new(pieces: &'m Pieces, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
+        Self { pieces, transfers: Transfers::new(engine, pinner), reader: pieces.grace.reader() }
+    }
+}
+
+impl Pieces {
+    /// The memory at `address`, unless it is lost. `reader` holds up a move of its piece.
+    #[inline]
+    pub fn allocation<'r>(
+        &'r self,
+        reader: &'r Reader,
+        address: Address,
+    ) -> Option<&'r Allocation> {
+        Some(&self.piece(address.piece()).backing.get(reader)?.live().ok()?.allocation)
+    }
+
+    /// Whether a write to these addresses may start now. If not, their piece is being moved.
+    #[inline]
+    pub fn admits_write(&self, _: &Reader, range: Range) -> bool {
+        let address = Address(range.offset);
+        let run = Run { piece: address.piece(), offset: address.offset(), len: range.len as usize };
+        let section = self.sections.of(run.piece);
+        section.piece(run.piece).gate.admits(|| section.parts_of(&run))
+    }
+}
+
+/// A range holds [`Address`]es of one piece, short of its displaced page.
+impl<'m> AsyncIo<'m> for PieceIo<'m> {
+    #[inline]
+    fn start(
+        &mut self,
+        batch: &mut Batch,
+        op: Op,
+        range: &mut Range,
+        data: &mut Data<'m>,
+        request: u32,
+        jobs: &mut u32,
+    ) -> Progress {
+        let Self { pieces, transfers, reader } = self;
+        while range.len > 0 {
+            if op != Op::Read && !pieces.admits_write(reader, *range) {
+                return Progress::Blocked;
+            }
+            let address = Address(range.offset);
+            let Some(allocation) = pieces.allocation(reader, address) else {
+                return Progress::Failed;
+            };
+            let bytes = address.offset()..address.offset() + range.len as usize;
+            let step = transfers.start(batch, (reader, allocation), op, bytes, data, request);
+            if let Some(stop) = range.advance(step, jobs) {
+                return stop;
+            }
+        }
+        Progress::Started
+    }
+
+    #[inline]
+    fn reap(&mut self, more: bool, ended: impl FnMut(u32, bool)) -> bool {
+        self.transfers.reap(&mut self.reader, more, ended)
+    }
+}
+
+impl Drop for PieceIo<'_> {
+    fn drop(&mut self) {
+        // Once the reader has left, memory that running jobs use could be freed.
+        self.transfers.finish(&self.reader);
+    }
+}

@@ -1,0 +1,33 @@
+//! A store's device memory, whichever layout it has: allocation, moves, spill, the memory limit,
+//! preallocation and reset markers.
+//!
+//! Memory comes in *pieces* of 4 to 32 MiB, each of which is one allocation. A linear store asks
+//! [`Pieces`] for the piece that an offset falls in. A paged store asks the [`Heap`] for any piece.
+//! Either way, memory is taken in `Pieces::grow`, moved in `Pieces::move_piece` and given back in
+//! `Pieces::free`.
+
+mod backing;
+mod config;
+mod gate;
+mod heap;
+mod io;
+mod layout;
+mod moves;
+mod records;
+mod restore;
+mod table;
+
+pub use self::backing::{Backing, DisplacedPage, Memory, PersistedDescriptor, spare_descriptors};
+pub use self::config::{
+    MIN_MEMORY_LIMIT, SMALLEST_PIECE, Share, StoreConfig, check_size, divide, piece_size,
+};
+pub use self::gate::{Frozen, WriteGate};
+pub use self::heap::{Area, Heap, HeapLens, HeapPiece};
+pub use self::io::PieceIo;
+pub use self::layout::Address;
+pub use self::moves::{Move, Relocation, Rule};
+pub use self::records::{
+    Evidence, Marker, PieceRecord, Placement, Role, SectionRecord, VolumeRecord,
+};
+pub use self::restore::Inspect;
+pub use self::table::{Maintenance, Origins, Pieces, Report, Usage};

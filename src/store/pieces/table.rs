@@ -1,0 +1,723 @@
+//! The table of pieces: giving a piece memory, and taking it away.
+//!
+//! New memory is recorded before the table points to it, so a kill at any instant leaves one whole
+//! copy of each piece on record.
+//!
+//! The order of the locks: `maintenance`, `targets`, `strays`, and then the others, which are brief.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::backing::{Backing, DisplacedPages, Memory, PersistedDescriptor, check_descriptors};
+use super::config::{Destination, cannot_preallocate, check_room};
+use super::gate::Frozen;
+use super::layout::{Address, Piece, Section, Sections};
+use super::records::{
+    COPIES, CopyRecord, Evidence, LISTED_SECTIONS, PIECES, PREALLOCATIONS, PieceRecord, Placement,
+    PreallocationRecord, Role, SECTIONS, VOLUME, VolumeRecord, put_export,
+};
+use crate::device::{Engine, ExportedMemory, Spec};
+use crate::records::RecordStore;
+use crate::text::size::Size;
+use crate::transfer::{Allocation, Grace, OpenDevice, Pool};
+
+const RELEASED: &str = "the disk has been released";
+/// How long writes fail at once, after their device did not open.
+const RETRY_OPEN: Duration = Duration::from_secs(1);
+
+/// Is told the bytes done and the total, and returns false to cancel.
+pub type Report<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
+
+/// The sole right to move, free, save or wipe the pieces of a store that has not been released.
+pub struct Maintenance<'a> {
+    _is_released: MutexGuard<'a, bool>,
+}
+
+/// Where empty pieces get their memory.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub placement: Placement,
+    /// Kept open, so that a write does not wait for a driver to start. Or when it failed to open.
+    pub device: Result<Arc<OpenDevice>, Instant>,
+}
+
+impl Target {
+    pub fn open(placement: &Placement, pool: &Pool) -> Self {
+        // The disk lives there already, so a slow test of the device must not hold its guest up.
+        let device = pool.open_stored(&placement.device).map_err(|_| Instant::now());
+        Self { placement: placement.clone(), device }
+    }
+}
+
+/// Both are empty if all pieces got their memory at the start.
+#[derive(Clone, Default)]
+pub(super) struct Targets {
+    /// One for each column.
+    pub columns: Vec<Target>,
+    /// Takes the pieces for which a column's own device has no room.
+    pub spill: Option<Target>,
+}
+
+impl Targets {
+    /// As [`VolumeRecord::targets`] lists them.
+    fn placements(&self) -> Vec<Placement> {
+        self.columns.iter().chain(&self.spill).map(|target| target.placement.clone()).collect()
+    }
+}
+
+/// A file of a piece's length whose blocks are allocated, so that no write to the piece can fail.
+///
+/// It lasts for the disk's life. A piece that gets no other memory takes this very file, so the
+/// room is never given back to the file system, not even for a moment.
+pub(super) struct Preallocation {
+    pub folder: Spec,
+    pub file: ExportedMemory,
+    /// Keeps the folder's device open, since opening it takes room too.
+    pub _device: Option<Arc<OpenDevice>>,
+    pub _descriptor: PersistedDescriptor,
+}
+
+/// How much of a disk is on one device.
+pub struct Usage {
+    pub device: Spec,
+    /// `None` while the device is not open.
+    pub open: Option<Arc<OpenDevice>>,
+    pub bytes: u64,
+    /// How many of `bytes` are here only until they are unparked.
+    pub parked_bytes: u64,
+    pub lost_bytes: u64,
+}
+
+/// Pieces that something is about to be read from, each with the memory that it has.
+pub struct Origins(Vec<(usize, Arc<Backing>)>);
+
+pub struct Pieces {
+    pub sections: Sections,
+    pub displaced_pages: DisplacedPages,
+    /// Tells when the queues have stopped using what was taken out of the table.
+    pub grace: Arc<Grace>,
+    pub pool: Arc<Pool>,
+    pub record_store: RecordStore,
+    /// Whether pieces get memory only when it is needed.
+    pub is_thin: bool,
+    /// The most memory that the pieces take outside the spill. It changes only under maintenance.
+    pub memory_limit: Mutex<Option<u64>>,
+    /// Queue threads take this lock in [`Self::grow`], so no holder may wait for them.
+    pub(super) targets: Mutex<Targets>,
+    /// Pieces past the last section that may be on record, from a resize that did not finish.
+    pub(super) strays: Mutex<Vec<usize>>,
+    pub(super) preallocations: Mutex<BTreeMap<usize, Preallocation>>,
+    /// Memory that an earlier process was moving a piece to or from. It may be the piece's own.
+    pub(super) stale_copies: Mutex<Vec<(usize, CopyRecord, ExportedMemory)>>,
+    /// True once the store is released. Its records may be another disk's by then, so nothing may
+    /// write them or save the store.
+    maintenance: Mutex<bool>,
+    /// Cancels moves and saves.
+    interrupted: AtomicBool,
+}
+
+impl Pieces {
+    /// Pieces that are all empty. It writes no record, and opens no target.
+    pub fn new(record: &VolumeRecord, pool: &Arc<Pool>, record_store: RecordStore) -> Self {
+        let first = Section::new(record.first_section.clone(), record.stripe_size, None);
+        let sections = Sections::new(first);
+        for later in &record.later_sections {
+            sections.append(sections.next(later.clone()));
+        }
+        Self {
+            sections,
+            displaced_pages: DisplacedPages::default(),
+            grace: Grace::new(),
+            pool: pool.clone(),
+            record_store,
+            is_thin: !record.targets.is_empty(),
+            memory_limit: Mutex::new(record.memory_limit),
+            targets: Mutex::default(),
+            strays: Mutex::default(),
+            preallocations: Mutex::default(),
+            stale_copies: Mutex::default(),
+            maintenance: Mutex::new(false),
+            interrupted: AtomicBool::new(false),
+        }
+    }
+
+    pub fn open_targets(&self, record: &VolumeRecord) {
+        let mut targets = record.targets.iter().map(|it| Target::open(it, &self.pool));
+        let columns = targets.by_ref().take(record.first_section.columns.len()).collect();
+        *self.targets.lock() = Targets { columns, spill: targets.next() };
+    }
+
+    #[inline]
+    pub fn piece(&self, index: usize) -> &Piece {
+        self.sections.of(index).piece(index)
+    }
+
+    pub fn piece_len(&self, index: usize) -> u64 {
+        self.sections.of(index).piece_len(index) as u64
+    }
+
+    /// `None` if the piece is empty.
+    pub fn backing(&self, index: usize) -> Option<Arc<Backing>> {
+        self.piece(index).backing.snapshot()
+    }
+
+    /// The pieces that are not empty, with their numbers.
+    pub fn backings(&self) -> impl Iterator<Item = (usize, Arc<Backing>)> {
+        (0..self.sections.piece_count()).filter_map(|index| Some((index, self.backing(index)?)))
+    }
+
+    pub(super) fn role_of(&self, index: usize) -> Role {
+        self.sections.of(index).record.role
+    }
+
+    /// Whether a piece keeps its memory even while it holds nothing.
+    pub(super) fn is_permanent(&self, index: usize) -> bool {
+        !self.is_thin || self.role_of(index) == Role::PreallocatedSpill
+    }
+
+    /// Whether the parent holds a descriptor for each piece on `device`.
+    pub fn outlives_process(&self, device: &OpenDevice) -> bool {
+        self.record_store.is_persistent() && device.traits.exports
+    }
+
+    /// One entry for each device that holds a piece, or that is a target.
+    pub fn usage(&self) -> Vec<Usage> {
+        let backings: Vec<_> = self.backings().collect();
+        // A queue may hold this lock inside a driver that hangs, which must not hide the rest.
+        let targets = self.targets.try_lock_for(Duration::from_millis(100));
+        let targets = targets.map_or(Vec::new(), |targets| targets.placements());
+        let placements = backings.iter().map(|(_, it)| &it.placement).chain(&targets);
+        let usage_of = |device: &Spec| {
+            let (mut bytes, mut parked_bytes, mut lost_bytes) = (0, 0, 0);
+            for (index, it) in backings.iter().filter(|(_, it)| it.placement.device == *device) {
+                let len = self.piece_len(*index);
+                if it.live().is_ok() {
+                    bytes += len;
+                    parked_bytes += if it.placement.parked_from.is_some() { len } else { 0 };
+                } else {
+                    lost_bytes += len;
+                }
+            }
+            let open = self.pool.find(device);
+            Usage { device: device.clone(), open, bytes, parked_bytes, lost_bytes }
+        };
+        placements.map(|it| &it.device).unique().map(usage_of).collect()
+    }
+
+    pub fn maintain(&self) -> Result<Maintenance<'_>> {
+        let is_released = self.maintenance.lock();
+        ensure!(!*is_released, "the disk has been removed");
+        Ok(Maintenance { _is_released: is_released })
+    }
+
+    pub fn try_maintain(&self) -> Option<Maintenance<'_>> {
+        Some(Maintenance { _is_released: self.maintenance.try_lock().filter(|it| !**it)? })
+    }
+
+    /// Cancels the move or save that is running, and waits for its end. One that was waiting for
+    /// its turn may start afterwards.
+    pub fn interrupt(&self) {
+        self.interrupted.store(true, Relaxed);
+        drop(self.maintenance.lock());
+        self.interrupted.store(false, Relaxed);
+    }
+
+    /// Reports how far a move or a save has come, and fails if it has been cancelled.
+    pub fn report_progress(&self, report: Report<'_>, done: u64, total: u64) -> Result<()> {
+        ensure!(!self.interrupted.load(Relaxed) && report(done, total), "cancelled");
+        Ok(())
+    }
+
+    pub(super) fn describe(&self, targets: &Targets) -> VolumeRecord {
+        let first = &self.sections.first;
+        let later = self.sections.iter().take(LISTED_SECTIONS).skip(1);
+        VolumeRecord {
+            later_sections: later.map(|section| section.record.clone()).collect(),
+            targets: targets.placements(),
+            memory_limit: *self.memory_limit.lock(),
+            ..VolumeRecord::new(first.record.clone(), first.stripe_size)
+        }
+    }
+
+    /// Writes the [`VolumeRecord`] with this limit, and then applies the limit.
+    pub fn persist(&self, memory_limit: Option<u64>) -> Result<()> {
+        let targets = self.targets.lock();
+        let record = VolumeRecord { memory_limit, ..self.describe(&targets) };
+        self.record_store.put(VOLUME, &record, None)?;
+        *self.memory_limit.lock() = memory_limit;
+        Ok(())
+    }
+
+    pub fn persist_piece(
+        &self,
+        index: usize,
+        record: &PieceRecord,
+        export: Option<&ExportedMemory>,
+    ) -> Result<()> {
+        put_export(&self.record_store, &format!("{PIECES}/{index}"), record, export)
+    }
+
+    /// Where the last piece of a column is, among the sections of one role.
+    pub(super) fn last_destination(&self, role: Role, column: usize) -> Result<Destination> {
+        let sections = self.sections.iter().filter(|section| section.record.role == role);
+        let last = sections.filter_map(|section| section.indexes_of(column).last()).last();
+        let backing = last.and_then(|index| self.backing(index)).context(RELEASED)?;
+        Destination::open(backing.placement.clone(), &self.pool)
+    }
+
+    /// Where a new section would get its memory: at the targets, or else where each column ends.
+    pub fn destinations(&self) -> Result<Vec<Destination>> {
+        if !self.is_thin {
+            let columns = 0..self.sections.first.record.columns.len();
+            return columns.map(|column| self.last_destination(Role::Columns, column)).collect();
+        }
+        let placements = self.targets.lock().placements();
+        placements.into_iter().map(|placement| Destination::open(placement, &self.pool)).collect()
+    }
+
+    /// Appends a section. Its pieces get memory at `allocate_in` if that is given.
+    ///
+    /// The pieces are recorded first, and one more record then takes the section in. A kill in
+    /// between leaves the old size, and records of blank pieces that the next process deletes.
+    pub fn append(
+        &self,
+        maintenance: &Maintenance<'_>,
+        section: Section,
+        allocate_in: Option<&[Destination]>,
+    ) -> Result<()> {
+        let indexes = section.indexes();
+        let append = || {
+            if let Some(destinations) = allocate_in {
+                self.allocate_section(&section, destinations)?;
+            } else if let Some(folder) = self.preallocation_folder() {
+                self.preallocate(&section, &self.pool.open(&folder)?)?;
+            }
+            // The lock keeps anything from writing a record that lacks this section meanwhile.
+            let targets = self.targets.lock();
+            let position = self.sections.count();
+            if position < LISTED_SECTIONS {
+                let mut record = self.describe(&targets);
+                record.later_sections.push(section.record.clone());
+                self.record_store.put(VOLUME, &record, None)?;
+            } else {
+                self.record_store.put(&format!("{SECTIONS}/{position}"), &section.record, None)?;
+            }
+            self.sections.append(section);
+            anyhow::Ok(())
+        };
+        append().inspect_err(|_| {
+            self.strays.lock().extend(indexes);
+            // What cannot be deleted now stays listed, and harms nothing.
+            let _ = self.delete_strays(maintenance);
+        })
+    }
+
+    /// Deletes the records of pieces that a resize made and the store never took in.
+    pub fn delete_strays(&self, _: &Maintenance<'_>) -> Result<()> {
+        let mut strays = self.strays.lock();
+        // A later resize has replaced those that are part of the store by now.
+        strays.retain(|&index| index >= self.sections.piece_count());
+        while let Some(&index) = strays.last() {
+            self.record_store.delete(&format!("{PIECES}/{index}"))?;
+            if self.preallocations.lock().contains_key(&index) {
+                self.record_store.delete(&format!("{PREALLOCATIONS}/{index}"))?;
+                self.preallocations.lock().remove(&index);
+            }
+            self.displaced_pages.discard(index);
+            strays.pop();
+        }
+        Ok(())
+    }
+
+    /// Gives every piece of a new section blank memory, at the destination of its column.
+    pub fn allocate_section(&self, section: &Section, destinations: &[Destination]) -> Result<()> {
+        let columns = destinations.iter().zip(section.record.columns.iter().copied());
+        check_room(&columns.clone().map(|(to, len)| (to.device.clone(), len)).collect_vec())?;
+        for (column, (to, len)) in columns.enumerate().filter(|(_, (_, len))| *len > 0) {
+            let allocate = || {
+                let indexes = section.indexes_of(column);
+                if self.outlives_process(&to.device) {
+                    check_descriptors(indexes.len())?;
+                }
+                let lens = indexes.clone().map(|index| section.piece_len(index)).collect_vec();
+                for (index, allocation) in indexes.zip(Allocation::allocate(&to.device, &lens)?) {
+                    section.piece(index).fill(self.commit_blank(
+                        index,
+                        allocation,
+                        &to.placement,
+                    )?);
+                }
+                anyhow::Ok(())
+            };
+            allocate()
+                .with_context(|| format!("cannot reserve {} on {}", Size(len), to.device.spec))?;
+        }
+        Ok(())
+    }
+
+    /// Gives each piece of a new section a [`Preallocation`] in `folder`.
+    pub fn preallocate(&self, section: &Section, folder: &Arc<OpenDevice>) -> Result<()> {
+        let preallocate = || {
+            check_room(&[(folder.clone(), section.size)])?;
+            // Each has a descriptor in both processes. That also covers a piece that uses it.
+            check_descriptors(2 * section.indexes().len())?;
+            for index in section.indexes() {
+                let allocation = Allocation::allocate(folder, &[section.piece_len(index)])?.pop();
+                let mut allocation = allocation.context("the folder gave no file")?;
+                let file = allocation.export()?.context("the file cannot be kept")?;
+                let record = PreallocationRecord { folder: folder.spec.clone() };
+                let key = format!("{PREALLOCATIONS}/{index}");
+                put_export(&self.record_store, &key, &record, Some(&file))?;
+                self.add_preallocation(index, record.folder, file, Some(folder.clone()));
+            }
+            anyhow::Ok(())
+        };
+        preallocate().with_context(|| cannot_preallocate(section.size, &folder.spec))
+    }
+
+    pub(super) fn add_preallocation(
+        &self,
+        index: usize,
+        folder: Spec,
+        file: ExportedMemory,
+        _device: Option<Arc<OpenDevice>>,
+    ) {
+        let new = Preallocation { folder, file, _device, _descriptor: PersistedDescriptor::new() };
+        self.preallocations.lock().insert(index, new);
+    }
+
+    fn preallocation_folder(&self) -> Option<Spec> {
+        Some(self.preallocations.lock().values().next()?.folder.clone())
+    }
+
+    /// Whether [`Self::grow`] could ever find no room.
+    pub fn can_run_out(&self) -> bool {
+        let count = self.sections.piece_count();
+        self.is_thin && self.preallocations.lock().range(..count).count() < count
+    }
+
+    /// Zeroes the preallocated file of an empty piece. The file may still hold what the piece had
+    /// when it was moved away or wiped.
+    fn blank_preallocation(&self, index: usize) -> Result<Allocation> {
+        let all = self.preallocations.lock();
+        let found = all.get(&index).context("the piece has no room set aside")?;
+        let (folder, file) = (found.folder.clone(), found.file.try_clone()?);
+        drop(all);
+        let device = self.pool.open_stored(&folder)?;
+        let allocation = Allocation::import(&device, file, self.piece_len(index) as usize)?;
+        allocation.zero_front(allocation.len).context(folder)?;
+        Ok(allocation)
+    }
+
+    /// Gives a piece memory if it is empty, wherever its section's role allows and there is room.
+    pub fn grow(&self, index: usize) -> Result<()> {
+        let mut targets = self.targets.lock();
+        if self.backing(index).is_some() {
+            // Another queue was first.
+            return Ok(());
+        }
+        let backing = match self.role_of(index) {
+            Role::Columns => self.place_in_column(&mut targets, index),
+            Role::Spill | Role::PreallocatedSpill => self.place_at(targets.spill.as_mut(), index),
+            Role::Overflow => {
+                self.place_at(Some(&mut Target::open(&Spec::RAM.into(), &self.pool)), index)
+            }
+        };
+        self.piece(index).fill(backing?);
+        Ok(())
+    }
+
+    /// Tries the column's device, the spill and the piece's preallocated file, in that order.
+    fn place_in_column(&self, targets: &mut Targets, index: usize) -> Result<Backing> {
+        let folder = self.preallocation_folder();
+        let (column, _) = self.sections.of(index).position(index);
+        let mut outcome = self
+            .check_limit(targets, folder.as_ref(), index)
+            .and_then(|()| self.place_at(targets.columns.get_mut(column), index));
+        if outcome.is_err()
+            && let Some(spill) = &mut targets.spill
+            && folder.as_ref() != Some(&spill.placement.device)
+            // Where the spill has sections of its own, only their pieces go there.
+            && self.sections.iter().all(|section| section.record.role == Role::Columns)
+        {
+            outcome = self.place_at(Some(spill), index);
+        }
+        if outcome.is_err() && folder.is_some() {
+            let allocation = self.blank_preallocation(index)?;
+            let placement = allocation.device.spec.clone().into();
+            outcome = self.commit_blank(index, allocation, &placement);
+        }
+        outcome
+    }
+
+    /// Fails unless the memory limit leaves room for piece `index`. Pieces that have spilled, or
+    /// are in the preallocation's `folder`, do not count. Parking does not change which ones do.
+    fn check_limit(&self, targets: &Targets, folder: Option<&Spec>, index: usize) -> Result<()> {
+        let Some(limit) = *self.memory_limit.lock() else { return Ok(()) };
+        let counts = |(index, backing): &(usize, Arc<Backing>)| {
+            let device = backing.placement.own_device();
+            let is_there = |target: &Target| target.placement.own_device() == device;
+            let is_in_spill = targets.spill.iter().any(is_there) || folder == Some(device);
+            self.role_of(*index) == Role::Columns
+                && (!is_in_spill || targets.columns.iter().any(is_there))
+        };
+        let used: u64 = self.backings().filter(counts).map(|it| self.piece_len(it.0)).sum();
+        ensure!(
+            used + self.piece_len(index) <= limit,
+            "the disk has reached its memory limit of {}: raise that, or give it a --spill",
+            Size(limit)
+        );
+        Ok(())
+    }
+
+    fn place_at(&self, target: Option<&mut Target>, index: usize) -> Result<Backing> {
+        let target = target.context(RELEASED)?;
+        if target.device.as_ref().is_err_and(|failed| failed.elapsed() >= RETRY_OPEN) {
+            *target = Target::open(&target.placement, &self.pool);
+        }
+        let Target { placement, device } = &*target;
+        let device = device
+            .as_ref()
+            .ok()
+            .with_context(|| format!("{} is not available", placement.device))?;
+        if self.outlives_process(device) {
+            check_descriptors(1)?;
+        }
+        self.commit_blank(index, self.allocate(device, index)?, placement)
+    }
+
+    /// An allocation of zeros for piece `index`.
+    pub(super) fn allocate(&self, device: &Arc<OpenDevice>, index: usize) -> Result<Allocation> {
+        let allocations = Allocation::allocate(device, &[self.piece_len(index) as usize]);
+        allocations
+            .with_context(|| device.spec.clone())?
+            .pop()
+            .context("the device returned no memory")
+    }
+
+    /// Gives a new allocation on a GPU its reset marker. The displaced page keeps its contents, since
+    /// the piece's present memory may be using it.
+    pub(super) fn prepare(&self, index: usize, mut allocation: Allocation) -> Result<Memory> {
+        allocation.journal_position = Address::new(index, 0).0;
+        let mut memory = Memory::new(allocation);
+        if memory.device().spec.is_gpu() {
+            self.displaced_pages.allocate(index, &self.record_store)?;
+            memory.displaced = self.displaced_pages.get(index, memory.allocation.len)?.into();
+            memory.marker = memory.write_marker()?.into();
+        }
+        Ok(memory)
+    }
+
+    /// Writes down that `memory` holds piece `index`. From here on a crash leaves the piece there,
+    /// so it must have the piece's contents, and go into the table before any further write.
+    pub(super) fn commit(
+        &self,
+        index: usize,
+        mut memory: Memory,
+        at: &Placement,
+    ) -> Result<Backing> {
+        let mut persist = || {
+            let is_persistent = self.record_store.is_persistent();
+            let export = if is_persistent { memory.allocation.export()? } else { None };
+            self.persist_piece(index, &memory.record(at), export.as_ref())?;
+            anyhow::Ok(export.map(|_| PersistedDescriptor::new()))
+        };
+        let descriptor = persist().inspect_err(|_| memory.allocation.scrub())?;
+        Ok(Backing { placement: at.clone(), memory: Some(memory), descriptor })
+    }
+
+    /// Makes an allocation of zeros the memory of a piece that is empty or lost.
+    fn commit_blank(
+        &self,
+        index: usize,
+        allocation: Allocation,
+        at: &Placement,
+    ) -> Result<Backing> {
+        // A kill may have left the displaced page of the piece's last memory behind.
+        self.displaced_pages.discard(index);
+        self.commit(index, self.prepare(index, allocation)?, at)
+    }
+
+    pub fn freeze<'a>(&'a self, _: &'a Maintenance<'_>, index: usize) -> Frozen<'a> {
+        self.piece(index).gate.freeze(&self.grace)
+    }
+
+    /// Changes a piece's entry and thaws it. The old memory is wiped once no job can be using it.
+    pub(super) fn switch(&self, index: usize, frozen: Frozen<'_>, backing: Option<Backing>) {
+        let emptied = backing.is_none();
+        let keeps_page = backing.as_ref().is_some_and(Backing::has_displaced_page);
+        let retired = self.piece(index).backing.replace(backing.map(Arc::new));
+        if emptied {
+            // Once an empty piece has thawed, a write may use its displaced page at any moment.
+            self.displaced_pages.discard(index);
+        }
+        drop(frozen);
+        for old in self.grace.reclaim([retired]) {
+            if let Some(memory) = &old.memory {
+                memory.allocation.scrub();
+            }
+        }
+        if !emptied && !keeps_page {
+            // Until here, a read of the old memory may have been using the displaced page.
+            self.displaced_pages.discard(index);
+        }
+    }
+
+    /// Empties a piece whose contents are not needed, and gives its memory back.
+    pub fn free(&self, index: usize, frozen: Frozen<'_>) -> Result<()> {
+        // Once the record has gone, a kill would free the memory as it is.
+        if let Some(backing) = self.backing(index)
+            && let Ok(memory) = backing.live()
+            && !memory.device().traits.scrubbed
+        {
+            let _ = memory.zero();
+        }
+        self.record_store.delete(&format!("{PIECES}/{index}"))?;
+        self.switch(index, frozen, None);
+        Ok(())
+    }
+
+    /// The memory that these pieces have now, as far as it is not lost already.
+    pub fn origins(&self, indexes: impl Iterator<Item = usize>) -> Origins {
+        let found =
+            indexes.sorted_unstable().dedup().filter_map(|it| Some((it, self.backing(it)?)));
+        Origins(found.filter(|(_, backing)| backing.live().is_ok()).collect())
+    }
+
+    /// Confirms that what was read since `origins` were taken is real data. It fails if a piece has
+    /// moved meanwhile, or has lost its contents, in which case its device is taken out of use.
+    pub fn verify(&self, origins: &Origins, engine: Engine) -> Result<()> {
+        // A piece that is found in its place is not scrubbed before this reader has left.
+        let reader = self.grace.reader();
+        let mut marked = Vec::new();
+        for (index, backing) in &origins.0 {
+            let present = self.piece(*index).backing.get(&reader);
+            ensure!(present.is_some_and(|it| std::ptr::eq(it, &**backing)), "a piece has moved");
+            marked.extend(Some(backing.live()?).filter(|memory| memory.marker.get().is_some()));
+        }
+        for memories in marked.into_iter().into_group_map_by(|it| Arc::as_ptr(it.device())).values()
+        {
+            for (memory, is_intact) in memories.iter().zip(Memory::are_intact(memories, engine)?) {
+                if !is_intact {
+                    memory.check_marker()?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes sure that nothing which the pieces held can be read again. No queue may be running.
+    ///
+    /// They then read as zeros. A lost piece gets new memory if its device has any to give, and
+    /// otherwise goes on giving I/O errors, which is no reason for the wipe to fail.
+    pub fn wipe(&self, maintenance: &Maintenance<'_>) -> Result<()> {
+        for (index, backing) in self.backings() {
+            if !self.is_permanent(index) {
+                self.free(index, self.freeze(maintenance, index))?;
+            } else if backing.live().and_then(Memory::zero).is_err() {
+                self.give_up(maintenance, index, &backing)?;
+            } else if !backing.has_displaced_page() {
+                // A move to a GPU that never finished may have left a copy there.
+                self.displaced_pages.discard(index);
+            }
+        }
+        let count = self.sections.piece_count();
+        let preallocated = self.preallocations.lock().range(..count).map(|it| *it.0).collect_vec();
+        // A file that cannot be zeroed now is zeroed before its next use.
+        let _ = preallocated.into_iter().try_for_each(|it| self.blank_preallocation(it).map(drop));
+        self.replace_lost_pieces(maintenance);
+        Ok(())
+    }
+
+    /// Lets go of memory that cannot be blanked, so that no later process serves it.
+    fn give_up(&self, maintenance: &Maintenance<'_>, index: usize, old: &Backing) -> Result<()> {
+        let placement = old.placement.clone();
+        let record = PieceRecord { placement, evidence: Evidence::None, vram_losses: None };
+        self.persist_piece(index, &record, None)?;
+        self.displaced_pages.discard(index);
+        // A device that has failed stays in the table. That keeps it open, and so known as failed.
+        if old.memory.as_ref().is_none_or(|memory| memory.device().failure().is_none()) {
+            let lost = Backing { placement: record.placement, memory: None, descriptor: None };
+            self.switch(index, self.freeze(maintenance, index), Some(lost));
+        }
+        Ok(())
+    }
+
+    fn replace_lost_pieces(&self, maintenance: &Maintenance<'_>) {
+        // Each device's first refusal, and the bytes that stay lost on it.
+        let mut refusals = HashMap::new();
+        for (index, lost) in self.backings().filter(|(_, backing)| backing.live().is_err()) {
+            let device = &lost.placement.device;
+            if let Some((_, bytes)) = refusals.get_mut(device) {
+                *bytes += self.piece_len(index);
+                continue;
+            }
+            let allocation = self.pool.open_stored(device).and_then(|it| self.allocate(&it, index));
+            match allocation
+                .and_then(|allocation| self.commit_blank(index, allocation, &lost.placement))
+            {
+                Ok(blank) => self.switch(index, self.freeze(maintenance, index), Some(blank)),
+                Err(why) => _ = refusals.insert(device.clone(), (why, self.piece_len(index))),
+            }
+        }
+        for (why, bytes) in refusals.into_values() {
+            log::warn!(
+                "{} of a wiped disk has no memory, and gives I/O errors until a `wipe` finds some \
+                 (after a `restart`, if the device has failed): {why:#}",
+                Size(bytes)
+            );
+        }
+    }
+
+    /// Scrubs and frees the copy that a kill in the middle of a move has left on a GPU. The markers
+    /// tell it from the piece's own memory. No piece may have moved since the restore.
+    pub fn scrub_stale_copies(&self) {
+        let mut settled = Vec::new();
+        for (index, record, export) in std::mem::take(&mut *self.stale_copies.lock()) {
+            let backing = self.backing(index);
+            if backing.as_ref().is_some_and(|it| it.is_out_of_reach()) {
+                // This process does not know the piece's marker, so a later one has to decide.
+                continue;
+            }
+            settled.push(index);
+            let own_marker = backing.as_ref().and_then(|it| it.memory.as_ref()?.marker.get());
+            let scrub = || {
+                let device = self.pool.open_stored(&record.placement.device)?;
+                let allocation =
+                    Allocation::import(&device, export, self.piece_len(index) as usize)?;
+                anyhow::Ok(allocation.zero_front(allocation.len)?)
+            };
+            if own_marker != Some(&record.marker)
+                && let Err(error) = scrub()
+            {
+                log::warn!("cannot wipe what an interrupted move has left on a GPU: {error:#}");
+            }
+        }
+        for index in settled {
+            // A record that stays makes the next process scrub that memory again, and no more.
+            let _ = self.record_store.delete(&format!("{COPIES}/{index}"));
+        }
+    }
+
+    /// Cancels what is running, and wipes and frees all memory. No queue may be running, now or
+    /// later. Dropping the pieces does not wipe them, since the next process may need them.
+    pub fn release(&self) {
+        self.interrupted.store(true, Relaxed);
+        let mut is_released = self.maintenance.lock();
+        *is_released = true;
+        let maintenance = Maintenance { _is_released: is_released };
+        *self.targets.lock() = Targets::default();
+        self.preallocations.lock().clear();
+        self.scrub_stale_copies();
+        for (index, _) in self.backings() {
+            self.switch(index, self.freeze(&maintenance, index), None);
+        }
+    }
+}
