@@ -21,11 +21,10 @@ use super::binary::{Binary, Cause};
 use super::holder::Holder;
 use super::intake::{Access, Command, Event, answer, watch_commands, watch_signals};
 use super::record_table::RecordTable;
+use super::restart::{self, Restart, Step, at_step};
 use super::serving_process::{PROCESS_FOLDER, ServingProcess};
 use super::settings::{Applied, CONTROL_KEY, Launch};
-use crate::api::link::{
-    CONFIG_KEY, HISTORY_KEY, History, Manner, NEEDS_KEY, News, Order, Reason, STOW_KEY, VERSION_KEY,
-};
+use crate::api::link::{HISTORY_KEY, History, Manner, News, Order, Reason, STOW_KEY, VERSION_KEY};
 use crate::api::{self, Done, ErrorCode, Request, Response, Restarted, Stopped};
 use crate::sys::socket::Packets;
 use crate::sys::sync::Activity;
@@ -35,8 +34,6 @@ use crate::upgrade;
 const BINARY_KEY: &str = "parent/binary";
 /// When a serving process was killed. The record stands until the next process serves.
 const KILLED_AT_KEY: &str = "parent/child-killed-at";
-/// During the parent's `exec`: the reply so far to the `restart`, with its client's connection.
-const RESTART_KEY: &str = "parent/restart";
 const STOP_KEY: &str = "parent/stop";
 
 /// Somebody who kills both processes wants the daemon gone, and does that within this time.
@@ -74,32 +71,6 @@ pub struct FirstStart {
     pub reads_stdin: bool,
     /// The statuses of the disks that have been made.
     pub disks: Vec<Value>,
-}
-
-/// A `restart` replaces the serving process first, since the parent can fall back from one that
-/// fails. The parent then runs the same binary, and reads its own settings again. If they have
-/// changed, it replaces the serving process a second time, beginning at `Asking`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Step {
-    /// The new binary is being asked whether it can take over.
-    Checking,
-    /// The old serving process is to be told to exit, unless it is busy or still starting.
-    Asking,
-    AwaitingExit,
-    /// The old serving process has gone, and the next runs the new binary.
-    Trying,
-    /// The new process serves. The parent follows once no command is on its way.
-    Upgrading,
-}
-
-struct Restart {
-    client: Arc<UnixStream>,
-    step: Step,
-    /// The new binary, once it has passed the check.
-    binary: Binary,
-    reply: Restarted,
-    /// Only in the second round: the serving process's settings, to fall back to.
-    old_config: Option<Value>,
 }
 
 pub struct Supervisor {
@@ -524,29 +495,15 @@ impl Supervisor {
     fn begin_restart(&mut self, by: &Command, path: Option<PathBuf>, attached: bool) -> Result<()> {
         ensure!(self.first_start.is_none(), "the daemon is still starting");
         ensure!(self.restart.is_none(), "a restart is in progress");
-        let version = self.records.get(VERSION_KEY).context("the daemon is still starting")?;
         let path = path.unwrap_or(self.launch.installed.clone());
-        let (sender, client) = (by.client.clone(), by.client.clone());
+        let sender = attached.then(|| by.client.clone());
         let (records, events) = (self.records.clone(), self.events.clone());
-        let check = move || {
-            let in_use = || records.get::<Vec<String>>(NEEDS_KEY).unwrap_or_default();
-            let devices = in_use();
-            let refused = format!("{} is refused, and the old one still serves", path.display());
-            let binary = match attached {
-                true => api::fetch_file(&sender).and_then(Binary::new),
-                false => Binary::open(&path),
-            };
-            let binary = binary.and_then(|it| it.check(&version, &devices, records.role()));
-            let binary = binary.context(refused)?;
-            ensure!(
-                in_use().iter().all(|device| devices.contains(device)),
-                "another device came into use meanwhile, so the old process still serves: try again"
-            );
-            Ok(binary)
-        };
+        let check = move || restart::check(&path, sender.as_deref(), &records);
         spawn("check", move || drop(events.send(Event::Checked(check()))))?;
-        let (step, binary, reply) = (Step::Checking, self.binary.clone(), Restarted::default());
-        self.restart = Some(Restart { client, step, binary, reply, old_config: None });
+        let (client, binary, reply) =
+            (by.client.clone(), self.binary.clone(), Restarted::default());
+        self.restart =
+            Some(Restart { client, step: Step::Checking, binary, reply, old_config: None });
         Ok(())
     }
 
@@ -590,53 +547,21 @@ impl Supervisor {
             return std::thread::sleep(RETRY / 10);
         }
         let Some(restart) = at_step(&mut self.restart, Step::Upgrading) else { return };
-        let exec = || {
-            let client = restart.client.try_clone()?;
-            self.records.put(RESTART_KEY, &restart.reply, Some(client.into()))?;
-            self.records.lock().exec(&self.binary.path())
-        };
-        let Err(error) = exec();
-        self.records.delete(RESTART_KEY);
+        let Err(error) = restart.exec_parent(&self.records);
         self.fail_restart(error.context("the new binary serves, but cannot replace the parent"));
     }
 
     /// Carries on with the `restart` that has made this process the parent, if there is one.
     pub fn finish_restart(&mut self, cause: Cause) {
-        let (reply, client) = (self.records.get(RESTART_KEY), self.records.descriptor(RESTART_KEY));
-        self.records.delete(RESTART_KEY);
-        let (Some(reply), Ok(client)) = (reply, client.map(UnixStream::from)) else { return };
-        if cause == Cause::Death {
-            let error = anyhow!("the new binary serves, but the parent has died in its upgrade");
-            return answer(&client, Err(error));
-        }
-        let old_config: Value = self.records.get(CONFIG_KEY).unwrap_or_default();
-        let reconfigured = self.launch.reconfigure(&old_config, &self.records);
-        let reply = Restarted {
-            parent_pid: Some(std::process::id()),
-            control: Applied::from_records(&self.records).control,
-            not_applied: reconfigured.err().map(|error| format!("{error:#}")),
-            ..reply
-        };
-        if self.records.get(CONFIG_KEY).as_ref() == Some(&old_config) {
-            return answer(&client, Ok(Response::Restarted(reply)));
-        }
-        let (client, binary, old_config) = (client.into(), self.binary.clone(), Some(old_config));
-        self.restart = Some(Restart { client, step: Step::Asking, binary, reply, old_config });
+        self.restart = Restart::resume(cause, &self.launch, &self.binary, &self.records);
     }
 
     fn fail_restart(&mut self, error: Error) {
-        let Some(restart) = self.restart.take() else { return };
-        log::debug!("a restart has failed while {:?}: {error:#}", restart.step);
-        if let Some(old_config) = restart.old_config {
-            let _ = self.records.put(CONFIG_KEY, old_config, None);
+        if let Some(restart) = self.restart.take() {
+            self.intake.reopen();
+            restart.fail(error, &self.records);
         }
-        self.intake.reopen();
-        answer(&restart.client, Err(error));
     }
-}
-
-fn at_step(restart: &mut Option<Restart>, step: Step) -> Option<&mut Restart> {
-    restart.as_mut().filter(|restart| restart.step == step)
 }
 
 fn persist_binary(binary: &Binary, records: &RecordTable) -> Result<()> {

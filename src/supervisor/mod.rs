@@ -9,6 +9,7 @@ mod holder;
 mod intake;
 mod main_loop;
 mod record_table;
+mod restart;
 mod serving_process;
 mod settings;
 mod start;

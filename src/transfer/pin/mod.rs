@@ -50,7 +50,7 @@ use std::sync::{Arc, LazyLock};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::sys::mapping::{Mapping, open_pagemap};
-use crate::sys::sigbus::{Untrusted, self};
+use crate::sys::sigbus::{self, Untrusted};
 use crate::sys::test_switch;
 
 pub use self::table::{GuestPin, WINDOW, Window, Windows};
@@ -201,7 +201,6 @@ impl Canary {
 
 #[cfg(test)]
 mod tests {
-    
 
     use super::*;
     use crate::sys::memory_file;
