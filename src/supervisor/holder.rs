@@ -13,7 +13,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_send_signal};
 use sd_notify::NotifyState::{Custom, FdName, FdStore, FdStoreRemove};
@@ -23,7 +23,7 @@ use super::binary::{self, Cause};
 use super::intake::Event;
 use crate::sys::signals::EndRequests;
 use crate::sys::socket::Packets;
-use crate::sys::{is_ready, poll, process, spawn, systemd};
+use crate::sys::{is_ready, process, spawn, systemd};
 use crate::text::throttled_log::warn_throttled;
 
 /// In an upgrade, the name under which the next parent inherits the socket to the standby.
@@ -152,9 +152,7 @@ pub fn run_standby() -> Result<()> {
     let mut held = BTreeMap::new();
     let mut arguments = None;
     loop {
-        let mut fds = [PollFd::new(&socket.0, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
-        poll(&mut fds, None);
-        if fds[0].revents().is_empty() {
+        if !socket.is_readable_before(&signals) {
             // The parent lives, so it has had that signal too, or it was not meant for the daemon.
             signals.take();
             continue;

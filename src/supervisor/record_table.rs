@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::{Mutex, MutexGuard};
-use rustix::event::{PollFd, PollFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -17,7 +16,6 @@ use super::holder::Holder;
 use crate::api::link::{Answer, CONFIG_KEY, Call, GRANTS_KEY, LEASE_KEY, LIFELINE_KEY, News};
 use crate::export::vhost::PersistedConnection;
 use crate::records::keys_under;
-use crate::sys::poll;
 use crate::sys::process::Role;
 use crate::sys::socket::{self, Packets, SocketFile};
 
@@ -154,15 +152,7 @@ impl RecordTable {
         mut lifeline: Option<OwnedFd>,
         on_news: impl Fn(News),
     ) {
-        loop {
-            let mut fds =
-                [PollFd::new(&calls.0, PollFlags::IN), PollFd::new(&pidfd, PollFlags::IN)];
-            poll(&mut fds, None);
-            match fds.map(|fd| !fd.revents().is_empty()) {
-                [false, false] => continue,
-                [false, true] => return,
-                [true, _] => {}
-            }
+        while calls.is_readable_before(pidfd) {
             let Some(message) = calls.receive().transpose() else { return };
             let lifeline = lifeline.take();
             let outcome = message

@@ -83,10 +83,8 @@ impl Launch {
     /// Reads and checks the settings: those of the file, with the flags on top.
     pub fn read(&self) -> Result<(Config, DaemonRecord)> {
         let in_file = self.config_file.as_deref().map(Config::read).transpose()?;
-        let config = match in_file.clone() {
-            Some(in_file) => in_file.overridden_by(self.flags.clone()),
-            None => self.flags.clone(),
-        };
+        let flags = || self.flags.clone();
+        let config = in_file.clone().map_or_else(flags, |in_file| in_file.overridden_by(flags()));
         let file = self.config_file.as_deref().zip(in_file.as_ref());
         let record = DaemonRecord::new(&config, file, self.flags.park_to.clone());
         config.validate()?;

@@ -65,17 +65,6 @@ pub unsafe fn copy_all(moves: &[Move], destination: Destination) {
     finish_streaming();
 }
 
-/// One copy to cold memory, which fetches as much at `next` meanwhile. Call [`finish_streaming`]
-/// before anything may read what it wrote.
-///
-/// # Safety
-/// The copy's two ranges are valid, and do not overlap.
-#[inline]
-pub unsafe fn stream(it: Move, next: *const u8) {
-    // SAFETY: as the caller promises.
-    unsafe { copy_fetching_next(it, next, Destination::Cold) }
-}
-
 #[inline]
 pub fn finish_streaming() {
     #[cfg(target_arch = "x86_64")]
@@ -85,8 +74,13 @@ pub fn finish_streaming() {
     }
 }
 
+/// One copy, which fetches as much at `next` meanwhile. After a copy to cold memory, call
+/// [`finish_streaming`] before anything may read what it wrote.
+///
+/// # Safety
+/// The copy's two ranges are valid, and do not overlap.
 #[inline(always)]
-unsafe fn copy_fetching_next(it: Move, next: *const u8, destination: Destination) {
+pub unsafe fn copy_fetching_next(it: Move, next: *const u8, destination: Destination) {
     let Move { from, to, len } = it;
     #[cfg(target_arch = "x86_64")]
     if (to as usize | len).is_multiple_of(LINE) {
@@ -106,7 +100,7 @@ unsafe fn copy_fetching_next(it: Move, next: *const u8, destination: Destination
         return;
     }
     let _ = (next, destination);
-    // SAFETY: as `copy_all`'s caller promises.
+    // SAFETY: as the caller promises.
     unsafe { to.copy_from_nonoverlapping(from, len) }
 }
 

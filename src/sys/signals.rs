@@ -1,29 +1,21 @@
 //! Keeping signals from ending a process.
 
-use std::ffi::c_int;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use libc::*;
+
 /// A program's own mistakes raise these, so it cannot ignore them. Blocking them holds back only
 /// those that another process sends.
-const FAULTS: [c_int; 7] = [
-    libc::SIGSEGV,
-    libc::SIGBUS,
-    libc::SIGILL,
-    libc::SIGFPE,
-    libc::SIGTRAP,
-    libc::SIGSYS,
-    libc::SIGABRT,
-];
+const FAULTS: [c_int; 7] = [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS, SIGABRT];
 /// A closed terminal is no wish to stop, and a failed write is reported where it happens.
-const INCIDENTAL: [c_int; 4] = [libc::SIGHUP, libc::SIGPIPE, libc::SIGXFSZ, libc::SIGTTOU];
+const INCIDENTAL: [c_int; 4] = [SIGHUP, SIGPIPE, SIGXFSZ, SIGTTOU];
 
 /// The signals that would end a process, and that somebody sends for that purpose.
 fn requests_to_end() -> impl Iterator<Item = c_int> {
-    use libc::*;
     [SIGTERM, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGPROF, SIGIO, SIGPWR]
         .into_iter()
         .chain([SIGSTKFLT, SIGXCPU])
@@ -44,7 +36,7 @@ fn set_of(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {
 
 fn set_mask(mask: &libc::sigset_t) {
     // SAFETY: the set is initialised, and no old mask is asked for.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, mask, std::ptr::null_mut()) };
+    unsafe { libc::pthread_sigmask(SIG_SETMASK, mask, std::ptr::null_mut()) };
 }
 
 /// Holds back every signal that would end the process, from this thread and those that it starts.
@@ -57,7 +49,7 @@ pub fn block() {
 pub fn ignore() {
     for signal in requests_to_end().chain(INCIDENTAL) {
         // SAFETY: ignoring a signal runs no code of ours.
-        unsafe { libc::signal(signal, libc::SIG_IGN) };
+        unsafe { libc::signal(signal, SIG_IGN) };
     }
     set_mask(&set_of([]));
 }
@@ -104,6 +96,6 @@ pub fn is_ignored(signal: c_int) -> bool {
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut current) == 0
-            && current.sa_sigaction == libc::SIG_IGN
+            && current.sa_sigaction == SIG_IGN
     }
 }

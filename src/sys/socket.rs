@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg, ReturnFlags,
@@ -174,6 +174,15 @@ impl Packets {
 
     pub fn send(&self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
         send_bytes(&self.0, &serde_json::to_vec(message)?, fd)
+    }
+
+    /// Waits until this socket or `other` is readable. True if this socket is.
+    pub fn is_readable_before(&self, other: impl AsFd) -> bool {
+        let mut fds = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&other, PollFlags::IN)];
+        while fds.iter().all(|fd| fd.revents().is_empty()) {
+            super::poll(&mut fds, None);
+        }
+        !fds[0].revents().is_empty()
     }
 
     /// The next message, or `None` once the other end has gone. An error spoils one message only.

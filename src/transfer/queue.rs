@@ -326,7 +326,9 @@ unsafe fn put_block(journal: &JournalWriter, disk: Place, len: usize, next: Opti
     // SAFETY: as the caller promises, and the block lies in no disk.
     journal.write(disk.handle, len, || unsafe {
         match next {
-            Some(next) => cache::stream(Move { from, to, len }, next),
+            Some(next) => {
+                cache::copy_fetching_next(Move { from, to, len }, next, Destination::Cold)
+            }
             None => to.copy_from_nonoverlapping(from, len),
         }
     });

@@ -31,8 +31,7 @@ impl CompressQueue {
         let inner = device.call(|_| codec.open_compressor())?;
         let (output, monitor) = (inner.output(), device.health.add_monitor(false));
         let compressor = Watched::new(Some(inner), monitor, |it| it.settle());
-        let device = device.clone();
-        Ok(Self { compressor, output, device, engine, outcomes: Vec::new() })
+        Ok(Self { compressor, output, device: device.clone(), engine, outcomes: Vec::new() })
     }
 
     /// False while another program is using the GPU, and once the device has failed.

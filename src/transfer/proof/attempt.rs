@@ -227,15 +227,12 @@ impl Prover<'_> {
         // SAFETY: the mapping is new, and is dropped after the pin.
         let pin = unsafe { self.driver.pin(range) }.map_err(Failure::Declined)?;
         guest.compare(&guest_data, |wrong| format!("pinning changed {wrong} bytes of memory"))?;
+        let through_pin = |unit| Path { unit: Some(unit), place: pin.place(), ..guest };
         if so_far.allows(CopyMethod::CopyEngine) {
-            self.round_trip(Path {
-                unit: Some(CopyUnit::CopyEngine),
-                place: pin.place(),
-                ..guest
-            })?;
+            self.round_trip(through_pin(CopyUnit::CopyEngine))?;
         }
         if so_far.allows(CopyMethod::Kernel) {
-            self.round_trip(Path { unit: Some(CopyUnit::Kernel), place: pin.place(), ..guest })?;
+            self.round_trip(through_pin(CopyUnit::Kernel))?;
         }
         guest.store(&guest_data);
         drop(pin);

@@ -106,10 +106,10 @@ impl CopyMethods {
     /// Why the device can carry no data, if that is already certain.
     pub(super) fn why_useless(&self, driver: &dyn Device) -> Option<String> {
         let failed = |it| self.verdict(it).is_some_and(|it| it.state == CopyMethodState::Failed);
-        let has_mover =
-            !failed(CopyEngine) || (driver.capabilities().has_kernel && !failed(Kernel));
+        let has_kernel = driver.capabilities().has_kernel && !failed(Kernel);
+        let has_unit = has_kernel || !failed(CopyEngine);
         let reason = |it: &Verdict| Some(format!("{}: {}", it.way, it.why.as_ref()?));
-        (failed(Staged) || !has_mover).then(|| self.verdicts.iter().filter_map(reason).join("; "))
+        (failed(Staged) || !has_unit).then(|| self.verdicts.iter().filter_map(reason).join("; "))
     }
 
     /// Keeps a new device queue to the methods that are allowed.

@@ -60,9 +60,8 @@ impl ScratchStore {
         let mut state = State::default();
         for key in earlier.names() {
             if let Ok(Some((ScratchRecord { detail, methods }, Some(fd)))) = earlier.take(&key) {
-                state
-                    .inherited
-                    .insert(key, Scratch { export: ExportedMemory { fd, detail }, methods });
+                let export = ExportedMemory { fd, detail };
+                state.inherited.insert(key, Scratch { export, methods });
             } else {
                 records.delete(&key)?;
             }
