@@ -32,7 +32,7 @@ use crate::sys::{memory_file, systemd};
 /// systemd passes all names in one variable, of at most 128 KiB, so they are short.
 const DESCRIPTOR_PREFIX: &str = "fd";
 const LOG_PREFIX: &str = "log";
-/// The log is written anew once it has grown by its first length and this much.
+/// The log is rewritten once it has doubled in length, and grown by this much more.
 const LOG_SLACK: usize = 1 << 20;
 
 /// Whether a descriptor that systemd passes under this name is part of a backup.
@@ -62,7 +62,7 @@ impl Descriptor {
         format!("{DESCRIPTOR_PREFIX}{}", self.number)
     }
 
-    /// `None` if it is no memory file.
+    /// Maps the whole file. `None` if it is not a memory file.
     fn map(&self) -> Option<Arc<Mapping>> {
         rustix::fs::fcntl_get_seals(&self.fd).ok()?;
         let len = rustix::fs::fstat(&self.fd).ok()?.st_size as usize;
@@ -110,8 +110,8 @@ struct Log {
 
 pub struct Backup {
     entries: BTreeMap<String, Entry>,
-    /// By file and number, each with how many entries use it. systemd takes only one copy of an
-    /// open file, so entries share a descriptor where they can.
+    /// Each descriptor and how many entries use it, keyed by file and number. systemd takes only
+    /// one copy of an open file, so entries share a descriptor where they can.
     descriptors: BTreeMap<(FileId, u64), (Arc<Descriptor>, usize)>,
     log: Option<Log>,
     next_number: u64,
@@ -219,7 +219,7 @@ impl Backup {
             && self.held().len() < systemd::descriptor_store_size()
     }
 
-    /// Starts a standby, in the place of one that has exited or is behind the socket `earlier`.
+    /// Starts a standby. If the previous standby still runs, `earlier` is the socket to it.
     pub fn start_standby(&mut self, earlier: Option<Packets>, events: Sender<Event>) -> Result<()> {
         self.holder = Holder::Nobody;
         let standby = Holder::start_standby(&self.held(), earlier.as_ref(), events);

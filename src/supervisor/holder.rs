@@ -39,7 +39,8 @@ const BARRIER_TIMEOUT: Duration = Duration::from_secs(1);
 pub enum Message {
     Store(String),
     Remove(String),
-    /// Its descriptor is closed at once, which shows that all earlier messages are done.
+    /// Comes with a descriptor, which the holder closes to show that it has handled all earlier
+    /// messages.
     Barrier,
     /// The standby has everything, and is to take over with these arguments. The socket of the
     /// standby that it replaces comes with it, so that exactly one of the two ever takes over.
@@ -125,7 +126,7 @@ impl Holder {
         is_ready(reader, PollFlags::HUP, Some(BARRIER_TIMEOUT));
     }
 
-    /// Returns once the holder has closed all that it holds, which has these `names`.
+    /// Returns once the holder has closed all its descriptors, whose names are `names`.
     pub fn dismiss(self, names: Vec<String>) {
         if let Self::Standby { pidfd, .. } = &self {
             let _ = pidfd_send_signal(pidfd, Signal::KILL);
@@ -153,7 +154,7 @@ pub fn run_standby() -> Result<()> {
     let mut arguments = None;
     loop {
         if !socket.is_readable_before(&signals) {
-            // The parent lives, so it has had that signal too, or it was not meant for the daemon.
+            // The parent is alive, and has had the signal too if it was meant for the daemon.
             signals.take();
             continue;
         }

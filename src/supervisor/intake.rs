@@ -43,8 +43,8 @@ pub enum Event {
     Command(Command),
     /// The binary that a `restart` names has been asked whether it can take over.
     Checked(Result<Binary>),
-    /// The serving process gets its answer when the sender is dropped. So it repeats the news to
-    /// the next parent, unless this parent has acted on it.
+    /// The serving process gets its answer only when the sender is dropped. So if this parent dies
+    /// before acting on the news, the serving process repeats it to the next parent.
     News(News, Sender<()>),
     /// There is no status for a serving process that an earlier parent has started.
     Exited(Option<ExitStatus>),
@@ -146,7 +146,7 @@ impl Access {
 
     pub fn check(&self, command: &Command) -> Result<()> {
         // A serving process that could name a file to save to, or a binary to restart with, could
-        // leave its confinement. A living process with a former id has only inherited the number.
+        // leave its confinement. A living process with a former id merely reuses that number.
         let pid = socket::peer_pid(&command.client);
         if self.serving_pids.front() == Some(&pid)
             || (self.serving_pids.contains(&pid) && !process::exists(pid))

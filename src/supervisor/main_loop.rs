@@ -42,7 +42,7 @@ const KILLED_TOGETHER: Duration = Duration::from_millis(100);
 const STABLE: Duration = Duration::from_secs(2);
 /// After this many crashes in a row, each further start is delayed.
 const CRASH_LOOP: u32 = 3;
-/// For a process that takes disks over. One that may be loading or copying data has no timeout.
+/// How long a serving process may take to become ready, unless it may be loading or copying data.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a command waits while there is no serving process at all.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
@@ -50,7 +50,7 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_secs(5);
 /// How soon orders that could not be delivered are tried again.
 const RETRY: Duration = Duration::from_millis(20);
-/// The least time between two starts of a standby, should each fail at once.
+/// The least time between two starts of a standby, in case each fails at once.
 const STANDBY_INTERVAL: Duration = Duration::from_millis(200);
 /// In a stop, systemd is asked again and again for this much more time, so that it kills no save.
 const MORE_TIME: Duration = Duration::from_secs(60);
@@ -95,13 +95,14 @@ pub struct Supervisor {
     /// Serving processes in a row that have ended before they were stable.
     crashes: u32,
     restart: Option<Restart>,
-    /// Set while the serving process is to stop. That process knows which guests need their disks.
+    /// Set while the serving process is to stop. It decides which guests still need their disks.
     stop: Option<Manner>,
     /// The clients of `stop --discard`.
     stop_clients: Vec<Arc<UnixStream>>,
-    /// When systemd was last asked for time, once it may be waiting for the daemon's end.
+    /// When systemd was last asked to extend its timeout. `None` until a stop has begun.
     asked_for_time: Option<Instant>,
-    /// Set once the disks are given up. The daemon ends with it, after the serving process.
+    /// The daemon's result, set once the disks are given up. It is returned after the serving
+    /// process has exited.
     outcome: Option<Result<()>>,
 }
 
@@ -411,7 +412,8 @@ impl Supervisor {
             );
             self.put_off_stop();
         }
-        // The cure for a crash loop is a command, which may have to come from the same script.
+        // End the start, since the script that waits for it may have to send the command that
+        // cures the crash loop.
         self.announce_start(false);
         // A process that got as far as serving is worth trying again soon.
         let longest = Duration::from_millis(if served_for.is_some() { 400 } else { 10_000 });
@@ -521,7 +523,7 @@ impl Supervisor {
         }
     }
 
-    /// A new serving process is ready, and has said `about`.
+    /// A new serving process is ready. `about` has its version and its process id.
     fn continue_restart(&mut self, about: Restarted) {
         let Some(restart) = at_step(&mut self.restart, Step::Trying) else { return };
         (restart.reply.version, restart.reply.pid) = (about.version, about.pid);
@@ -533,7 +535,7 @@ impl Supervisor {
         }
     }
 
-    /// Runs the new binary in this process. Call it when no event is on its way from the intake.
+    /// Runs the new binary in this process. Call it only when the intake is idle.
     fn upgrade_parent(&mut self) {
         if self.stop.is_some() || self.outcome.is_some() {
             return self.fail_restart(anyhow!(STOPPING));
@@ -542,7 +544,7 @@ impl Supervisor {
         if !is_serving && self.crashes > CRASH_LOOP {
             return self.fail_restart(anyhow!("the new serving process keeps crashing"));
         }
-        // The next parent would kill a process that is starting, and know nothing of the commands.
+        // The next parent would kill a process that is starting, and lose the waiting commands.
         if !is_serving || !self.waiting.is_empty() {
             return std::thread::sleep(RETRY / 10);
         }

@@ -92,8 +92,8 @@ impl RecordTable {
         removed.iter().filter_map(|entry| entry.file.as_ref()).for_each(SocketFile::remove);
     }
 
-    /// Lets go of the memory of guests that have gone. A serving process does that by itself, so
-    /// this is for times when none can start. True if some front end is still connected.
+    /// Releases the memory of guests that have disconnected, for times when no serving process is
+    /// running to do so. True if some front end is still connected.
     pub fn release_departed_guests(&self) -> bool {
         let mut has_front_end = false;
         for (key, entry) in self.snapshot() {
@@ -173,7 +173,7 @@ impl RecordTable {
         lifeline: Option<OwnedFd>,
         on_news: impl Fn(News),
     ) -> Result<Option<OwnedFd>> {
-        // These decide how the next serving process is confined, so none may have a say in them.
+        // These records decide how the next serving process is confined, so this one may not write.
         if let Call::Put { key, .. } | Call::Delete { key } | Call::Listen { key, .. } = &call {
             ensure!(
                 !is_own(key) && ![CONFIG_KEY, GRANTS_KEY, LEASE_KEY].contains(&key.as_str()),

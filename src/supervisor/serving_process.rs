@@ -122,7 +122,7 @@ impl ServingProcess {
                 let _ = events.send(Event::News(news, handled));
                 let _ = until_handled.recv();
             });
-            // Only once it has exited are its copies over, and may another process take its place.
+            // Its transfers end only with its exit, so no other process may start before then.
             while !is_ready(&pidfd, PollFlags::IN, None) {}
             let status = pid.and_then(|pid| waitpid(Some(pid), WaitOptions::NOHANG).ok()?);
             let status = status.map(|(_, status)| ExitStatus::from_raw(status.as_raw()));

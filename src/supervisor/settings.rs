@@ -33,7 +33,7 @@ pub struct Launch {
     pub default_controls: Vec<PathBuf>,
     /// The path of the binary, where a package puts the next release.
     pub installed: PathBuf,
-    /// What a signal means where the daemon runs.
+    /// How the daemon stops on a signal, which depends on what has started it.
     pub on_signal: Manner,
 }
 
@@ -93,7 +93,7 @@ impl Launch {
 
     /// Applies the daemon's own settings. After an error, each key is either old or new.
     pub fn apply(&self, config: &Config, new: &DaemonRecord, records: &RecordTable) -> Result<()> {
-        // A daemon that has had its first disks removed from the file is still of their kind.
+        // A file that no longer lists any disk does not change whom the daemon serves.
         let is_undecided = config.disk.is_empty() && !config.host_disks;
         ensure!(
             is_undecided || config.serves_host() == records.has(LEASE_KEY),

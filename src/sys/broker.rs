@@ -43,7 +43,7 @@ pub enum Call {
         image: PathBuf,
         is_in_use: bool,
     },
-    /// The session goes on with the image's note, which commits it.
+    /// The session's next message is the image's note, and makes the broker commit the image.
     NewImage {
         path: PathBuf,
         is_only_copy: bool,

@@ -7,7 +7,7 @@ use std::arch::x86_64::{
 };
 
 pub const LINE: usize = 64;
-/// Somebody is waiting for so small a batch of copies, so its data is better left in the cache.
+/// A batch of up to this many copies means that a guest is waiting, so its data stays in the cache.
 const FEW: usize = 4;
 
 /// Asks for the cache line at `address`, which need not be valid.

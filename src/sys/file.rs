@@ -17,7 +17,7 @@ use super::broker::{Call, Session};
 use super::open_without_waiting;
 
 const PREFIX: &str = ".vhost-user-vram-";
-/// As in Linux.
+/// The most symbolic links in a row that are followed, as in Linux.
 const MAX_LINKS: usize = 40;
 
 /// A private file that replaces another in one step, or not at all. Until then it has no name, if
@@ -146,12 +146,12 @@ impl NewFile {
     }
 }
 
-/// Linux allows no longer list of extended attributes' names, and no longer value.
+/// Linux's limit on the list of a file's extended attributes, and on each attribute's value.
 const XATTR_MAX: usize = 64 << 10;
 /// Access control lists of all kinds begin with this.
 const ACL: &[u8] = b"system.";
 /// These attributes describe the old contents, and would be wrong for the new.
-const OF_THE_CONTENTS: [&[u8]; 4] =
+const CONTENT_ATTRIBUTES: [&[u8]; 4] =
     [b"user.vhost-user-vram.", b"security.capability", b"security.ima", b"security.evm"];
 
 /// Who may use a new file.
@@ -170,7 +170,7 @@ fn copy_owner(old: &File, new: &File) -> io::Result<()> {
     std::os::unix::fs::fchown(new, Some(user), Some(group))
 }
 
-/// False if `new` has not got the access control list of `old`.
+/// Copies the extended attributes. False if `new` has not got the ACL of `old`.
 fn copy_extended(old: &File, new: &File, readers: Readers) -> bool {
     // The folder's default list would take effect with the old file's mode.
     let _ = fremovexattr(new, "system.posix_acl_access");
@@ -182,7 +182,7 @@ fn copy_extended(old: &File, new: &File, readers: Readers) -> bool {
     let mut has_acl = true;
     for name in names[..len].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
         let is_acl = name.starts_with(ACL);
-        if OF_THE_CONTENTS.iter().any(|start| name.starts_with(start))
+        if CONTENT_ATTRIBUTES.iter().any(|start| name.starts_with(start))
             || (is_acl && readers == Readers::OnlyTheOwner)
         {
             continue;
@@ -208,7 +208,7 @@ pub fn copy_attributes(old: &File, new: &File, readers: Readers) -> io::Result<(
 /// QEMU locks this byte plus a permission's number for each permission that it uses
 /// (`block/file-posix.c`).
 const USED: i64 = 100;
-/// And this byte plus the number for each permission that it denies to others.
+/// QEMU locks this byte plus a permission's number for each permission that it denies others.
 const DENIED: i64 = 200;
 const READ: i64 = 0;
 const WRITE: i64 = 1;
@@ -290,7 +290,7 @@ fn byte_in_folder(path: &Path) -> io::Result<(File, i64)> {
     Ok((File::open(folder_of(&path))?, (hash >> 2) as i64))
 }
 
-/// OwnershipStatus a file's name against other users of this program, until the result is closed.
+/// Claims a file's name against other users of this program, until the result is closed.
 ///
 /// The file may not exist yet, and a lock file beside it would outlast a crash. So the lock is on
 /// one byte of the file's *folder*.

@@ -37,8 +37,8 @@ pub fn fallback_runtime() -> PathBuf {
 
 pub fn runtime() -> PathBuf {
     let given = own_folder_in("RUNTIME_DIRECTORY").or_else(user_runtime);
-    let of_the_service = || is_ours_alone(SERVICE_RUNTIME.as_ref()).then(|| SERVICE_RUNTIME.into());
-    given.or_else(of_the_service).unwrap_or_else(fallback_runtime)
+    let service_folder = || is_ours_alone(SERVICE_RUNTIME.as_ref()).then(|| SERVICE_RUNTIME.into());
+    given.or_else(service_folder).unwrap_or_else(fallback_runtime)
 }
 
 /// Fails if the runtime folder may be on the host's storage, and so is no place for a key.

@@ -28,7 +28,7 @@ pub const BLOCK: usize = 4096;
 const WRITERS: usize = 256;
 const LINE: usize = 64;
 const FILE_LEN: usize = WRITERS * (LINE + BLOCK);
-/// Added to a length: the bytes become zeros, rather than the block's.
+/// A flag in a note's length: the write stores zeros, rather than the block's bytes.
 const ZEROS: u64 = 1 << 32;
 
 /// What a writer is doing.
@@ -42,7 +42,7 @@ struct Note {
 /// A write that a kill may have cut short.
 #[derive(Debug, PartialEq)]
 pub struct Unfinished {
-    /// As its writer gave it.
+    /// The position that was passed to [`JournalWriter::write`] or [`JournalWriter::zero`].
     pub position: u64,
     pub bytes: Vec<u8>,
 }
@@ -87,7 +87,7 @@ impl Journal {
         Ok(journal)
     }
 
-    /// `None` if there are too many. A disk's queues need at most two each.
+    /// `None` if every slot is in use. Each of a disk's queues needs at most two.
     pub fn writer(self: &Arc<Self>) -> Option<JournalWriter> {
         let slot = self.free.lock().pop()?;
         // The file has holes, and the first write must not be the one that has to fill them.
@@ -163,7 +163,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_write_is_handed_to_the_next_process_only_while_it_is_being_done() {
+    fn a_write_is_repeated_by_the_next_process_only_while_it_is_being_done() {
         let (journal, file) = Journal::create().unwrap();
         let left = || {
             let mut left = Vec::new();

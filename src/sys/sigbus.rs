@@ -58,7 +58,7 @@ pub struct Untrusted {
 }
 
 impl Untrusted {
-    /// `flag` is set if it does.
+    /// `flag` is set if the mapping raises SIGBUS.
     pub fn new(mapping: Mapping, flag: &Arc<AtomicBool>) -> io::Result<Self> {
         PREVIOUS.get_or_init(install);
         let mut free = FREE.lock();
@@ -117,8 +117,9 @@ pub fn reclaim() {
 extern "C" fn handle(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid siginfo, which for SIGBUS holds an address.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr() as usize) };
-    // A signal that was sent, or that only warns of bad memory, has no access to run again. Giving
-    // way to the earlier handler would leave the process alive, and the next tripwire deadly.
+    // A signal that was sent, or that only warns of bad memory, has no faulting access to run
+    // again. Restoring the earlier handler would leave the process alive, and the next tripwire
+    // would kill it.
     if code <= 0 || code == libc::BUS_MCEERR_AO {
         return;
     }

@@ -11,7 +11,7 @@ use libc::*;
 /// A program's own mistakes raise these, so it cannot ignore them. Blocking them holds back only
 /// those that another process sends.
 const FAULTS: [c_int; 7] = [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS, SIGABRT];
-/// A closed terminal is no wish to stop, and a failed write is reported where it happens.
+/// A closed terminal is no request to stop, and a failed write is reported where it happens.
 const INCIDENTAL: [c_int; 4] = [SIGHUP, SIGPIPE, SIGXFSZ, SIGTTOU];
 
 /// The signals that would end a process, and that somebody sends for that purpose.
@@ -45,7 +45,7 @@ pub fn block() {
     set_mask(&set_of(requests_to_end().chain(FAULTS).chain(INCIDENTAL)));
 }
 
-/// Ignores those signals, for a process whose parent decides when it ends. It undoes [`block`].
+/// Undoes [`block`] and ignores the signals instead, for a process that only its parent may end.
 pub fn ignore() {
     for signal in requests_to_end().chain(INCIDENTAL) {
         // SAFETY: ignoring a signal runs no code of ours.
@@ -79,7 +79,7 @@ impl EndRequests {
         }
     }
 
-    /// Takes one, if one is pending.
+    /// Consumes one pending signal. False if there is none.
     pub fn take(&self) -> bool {
         (&self.0).read(&mut [0; size_of::<libc::signalfd_siginfo>()]).is_ok()
     }

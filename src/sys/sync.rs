@@ -27,7 +27,7 @@ pub struct Activity {
 pub struct Running(Arc<Activity>);
 
 impl Activity {
-    /// `None` while it is closed.
+    /// Counts new work as running. `None` while the activity is closed.
     pub fn begin(self: &Arc<Self>) -> Option<Running> {
         let mut state = self.state.lock();
         if state.closed {
@@ -45,12 +45,13 @@ impl Activity {
         self.state.lock().closed = true;
     }
 
-    /// Closes it if `condition` holds of the running count. Nothing can begin in between.
+    /// Closes the activity if `condition` is true of the running count, with no work starting in
+    /// between. Returns the condition.
     pub fn close_if(&self, condition: impl FnOnce(usize) -> bool) -> bool {
         let mut state = self.state.lock();
-        let holds = condition(state.running);
-        state.closed |= holds;
-        holds
+        let is_met = condition(state.running);
+        state.closed |= is_met;
+        is_met
     }
 
     pub fn reopen(&self) {
@@ -113,7 +114,7 @@ impl Event {
         }
     }
 
-    /// Resets the event without blocking, even if its other holder has cleared `O_NONBLOCK`.
+    /// Resets the event without blocking, even if the front end has cleared `O_NONBLOCK`.
     pub fn clear(&self) {
         let mut count = [0; 8];
         let buffers = &mut [IoSliceMut::new(&mut count)];

@@ -8,7 +8,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use super::signals;
 
 /// Whether systemd has started process `pid` as a service. A shell may have inherited the variable
-/// from its terminal's service, so the id counts.
+/// from its terminal's service, so the variable must name this very process.
 pub fn has_started(pid: u32) -> bool {
     std::env::var("SYSTEMD_EXEC_PID") == Ok(pid.to_string())
 }

@@ -45,7 +45,7 @@ impl Allocation {
         }
         if !device.traits.scrubbed {
             // A thread that grows a thin disk gets here, and may itself hold the only device
-            // queue. So this must not wait for one.
+            // queue. So this must not wait for a device queue.
             zero(device, Duration::ZERO, &Vec::from_iter(all.iter().map(|it| (it, it.len))))?;
         }
         Ok(all)
@@ -86,7 +86,8 @@ impl Allocation {
         Job { op, disk: self.place.at(offset), host: Place::default(), len }
     }
 
-    /// The same, if this is a device that the CPU copies for.
+    /// Like [`Self::job`], but with addresses in this process. `None` unless the CPU does this
+    /// device's copying.
     #[inline]
     pub(super) fn cpu_job(&self, op: Op, offset: usize, len: usize) -> Option<Job> {
         let start = Place { handle: self.journal_position, address: self.cpu? as u64 };

@@ -228,7 +228,7 @@ impl Region {
             // The window is one huge page.
             return Ok(start..end);
         } else if !self.is_tmpfs {
-            // A file's pages may be under writeback, and the guard cannot watch a device's.
+            // A file's pages may be under writeback, and the guard cannot watch a device file.
             return Err(Error::unsupported("guest memory is not on tmpfs or in 2 MiB huge pages"));
         }
         let pages = pages_in_file(&self.file, self.mapping_offset + start as u64, end - start)?;

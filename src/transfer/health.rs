@@ -101,8 +101,8 @@ impl Health {
         self.advance_to(State::Failed);
     }
 
-    /// A monitor that `counts_traffic` is kept for good, so that its counts outlast its queue. Any
-    /// other is forgotten once the caller has dropped it.
+    /// A monitor that `counts_traffic` stays for the device's life, so that its counts outlast its
+    /// queue. Any other monitor is forgotten once the caller has dropped it.
     pub fn add_monitor(&self, counts_traffic: bool) -> Arc<Monitor> {
         let mut monitors = self.monitors.lock();
         monitors.retain(|it| it.counts_traffic || Arc::strong_count(it) > 1);

@@ -25,7 +25,7 @@ const TICKS_TO_HALT: u32 = 20;
 pub struct OpenDevice {
     pub spec: Spec,
     pub info: Info,
-    /// The driver's traits, less what the proofs have ruled out.
+    /// The driver's capabilities, less what the proofs have ruled out.
     pub traits: Capabilities,
     /// The driver's name and version.
     pub driver_version: Option<String>,
@@ -100,7 +100,7 @@ impl OpenDevice {
             allocated_bytes: 0.into(),
             context: Arc::default(),
         };
-        // With one device queue in hand, the disk works even after others have filled the card.
+        // With one device queue open, the disk works even after others have filled the card.
         if queue.is_some() {
             let queue = device.prepare(queue);
             device.idle_queues.lock().push(queue);
@@ -126,7 +126,7 @@ impl OpenDevice {
 
     /// For a card that nothing keeps from powering down: what that costs, and how to prevent it.
     pub fn sleep_cost(&self) -> Option<String> {
-        // A device that has an idle cost has it because the card stays awake.
+        // An idle cost means that something already keeps the card awake.
         let sleeps = |card: &&Card| card.sleeps_when_idle() && self.idle_cost().is_none();
         let command = self.card.as_ref().filter(sleeps)?.command_to_stay_awake();
         Some(format!(

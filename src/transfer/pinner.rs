@@ -88,7 +88,7 @@ impl WindowRef {
         self.region.windows.get(self.index)
     }
 
-    /// Lets it ask for a pin again, once it has grown hot again.
+    /// Resets the window's heat, so that it asks for a pin when it next grows hot.
     fn cool(self) {
         self.get().heat.store(0, Relaxed);
     }
@@ -216,8 +216,8 @@ struct Pinned {
     sweeps_left: u32,
 }
 
-/// The thread's state: one connection's pins, and the windows that have asked in vain. Those stay
-/// hot, and so silent, until they are cooled.
+/// The thread's state: one connection's pins, and the windows that have asked in vain. Such a
+/// window stays hot, and so does not ask again, until it is cooled.
 struct Pins {
     pinning: Arc<Pinning>,
     grace: Arc<Grace>,
@@ -426,7 +426,7 @@ const LONGEST_REST: Duration = Duration::from_millis(60);
 /// seconds than if nothing were ever pinned. So the pinner takes only a small share of the driver's
 /// time at first, and more as the pins that it has made speed the queues up.
 struct Pacing {
-    /// Until when the pins so far use up the pinner's share. Work outside the driver is rest too.
+    /// When the pinner is back within its share. Its work outside the driver counts as rest.
     rest_until: Instant,
     /// The device's counts at the end of the last rest.
     pinned_bytes: u64,
@@ -440,7 +440,7 @@ impl Pacing {
         Self { rest_until: Instant::now(), pinned_bytes: 0, staged_bytes: 0, pinned_share: 0.0 }
     }
 
-    /// Sleeps for as long as a pin that kept `device`'s driver for `driver_time` calls for.
+    /// Counts a pin that took `driver_time` in the driver, and sleeps if a rest is due.
     fn rest_after_pin(&mut self, device: &OpenDevice, driver_time: Duration) {
         if device.driver.capabilities().pins_without_stalling {
             return;
@@ -451,7 +451,7 @@ impl Pacing {
         let traffic = device.health.traffic();
         let pinned = traffic.pinned_bytes.saturating_sub(self.pinned_bytes);
         let staged = traffic.staged_bytes.saturating_sub(self.staged_bytes);
-        // The first counts are those of earlier connections.
+        // The first counts include earlier connections, so they give no share.
         if self.staged_bytes > 0 {
             self.pinned_share = pinned as f64 / (pinned + staged).max(1) as f64;
         }

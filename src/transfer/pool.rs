@@ -25,11 +25,11 @@ pub struct Pool {
     entries: Mutex<HashMap<Spec, Entry>>,
     /// Held while a driver starts, which takes too long to hold `entries` for.
     opening: Mutex<()>,
-    /// The same for folders, so that slow storage keeps no GPU from opening.
+    /// Held instead of `opening` for a `file:` device, so that slow storage delays no GPU.
     opening_folder: Mutex<()>,
     /// Devices that failed under an earlier process, and how.
     banned: HashMap<Spec, String>,
-    /// Devices on their second try.
+    /// Devices that an earlier process has lost, and that this process tries again.
     retried: Vec<Spec>,
     scratch: Arc<ScratchStore>,
     /// Without a handler, faults are only logged.

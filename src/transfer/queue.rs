@@ -48,9 +48,9 @@ pub struct TransferQueue<'m> {
     pub device: Arc<OpenDevice>,
     pub driver: Watched<dyn DeviceQueue>,
     engine: Engine,
-    /// Blocking sleeps and never spins, which suits many short jobs that no guest is waiting for.
+    /// Waits sleep instead of spinning, which suits many short jobs that no guest is waiting for.
     pub sleeps: bool,
-    /// If there is one, the CPU's writes go through it a block at a time, so that a kill leaves
+    /// With a journal, the CPU's writes go through it a block at a time, so that a kill leaves
     /// every sector whole. The writes must then be whole sectors.
     pub journal: Option<JournalWriter>,
     staging: StagingRing<'m>,

@@ -19,7 +19,7 @@ use crate::text::throttled_log::warn_throttled;
 
 /// How long after a device has refused a queue, as a full card does, it is asked again.
 const RETRY_QUEUE_NS: u64 = 20_000_000;
-/// The same for a decompressor. Meanwhile the CPU decompresses.
+/// How long after refusing a decompressor a device is asked again. Meanwhile the CPU decompresses.
 const RETRY_DECOMPRESSOR_NS: u64 = 1_000_000_000;
 /// With more jobs than this running, a queue is under load.
 const FEW_JOBS: usize = 4;
@@ -30,8 +30,8 @@ const SECTOR: usize = 512;
 /// driver, and with it the next requests. So such a transfer does not ask for a pin.
 const WORTH_A_PIN_ALONE: usize = 32 << 10;
 
-/// What a thread has learned since it last looked for requests. It is needed to start a transfer,
-/// and belongs to whatever does the looking, so no request is started on older knowledge.
+/// The requests that a thread found in one poll of its ring, and the stamps that it has read since.
+/// Starting a transfer needs the batch, and each poll renews it, so no request uses an older stamp.
 #[derive(Default)]
 pub struct Batch {
     /// The stamps of guest memory that were read after these requests were seen.
@@ -269,7 +269,7 @@ impl<'m> Transfers<'m> {
         progress
     }
 
-    /// The same for the decompressors. A plain disk never gets here, so it is kept out of line.
+    /// [`Self::reap`] for the decompressors. A plain disk never gets here, so it is out of line.
     #[inline(never)]
     fn reap_pages(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
         let mut progress = false;
@@ -341,7 +341,7 @@ impl<'m> Transfers<'m> {
         self.pending_epoch = None;
         reader.while_asleep(|| {
             while !done() {
-                // The watchdog would take a queue that is kept ready for ever for a hung one.
+                // Skip unused queues, since one that is kept ready for ever would look hung.
                 for it in self.queues.iter_mut().filter(|it| it.used || !self.keeps_queues) {
                     it.queue.call_while_idle(|queue| queue.keep_ready(self.engine));
                 }

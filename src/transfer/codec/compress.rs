@@ -1,4 +1,4 @@
-//! One thread's means of having a GPU compress pages, and of storing the blocks.
+//! One thread's queue for compressing pages on a GPU, and for storing the compressed blocks.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

@@ -53,7 +53,7 @@ pub fn without_waiting(device: &Arc<OpenDevice>, engine: Engine) -> Option<&dyn 
     device.usable_codec(engine)
 }
 
-/// Likewise, but it waits for the proof.
+/// Like [`without_waiting`], but it waits for the proof.
 fn once_proved(device: &Arc<OpenDevice>, engine: Engine) -> Option<&dyn Codec> {
     if device.codec.verdict.get().is_none() && may_have_codec(device, engine) {
         prove(device);
@@ -62,7 +62,7 @@ fn once_proved(device: &Arc<OpenDevice>, engine: Engine) -> Option<&dyn Codec> {
 }
 
 fn may_have_codec(device: &OpenDevice, engine: Engine) -> bool {
-    // A GPU that cannot be trusted with a kernel that copies is not asked to run a harder one.
+    // A GPU that cannot be trusted with a kernel that copies is not asked to run a codec.
     let trusted = || device.proof.methods.only_unit() != Some(CopyUnit::CopyEngine);
     device.wants_codec(engine) && device.driver.capabilities().has_codec && trusted()
 }

@@ -51,7 +51,7 @@ impl Grace {
         epoch
     }
 
-    /// Whether the period that [`Self::begin`] started is over, for those who do not wait for it.
+    /// Whether the period that [`Self::begin`] started is over. This never waits.
     pub fn has_ended(&self, epoch: u64) -> bool {
         self.readers.lock().iter().all(|reached| reached.0.load(Acquire) >= epoch)
     }
@@ -66,7 +66,7 @@ impl Grace {
         }
     }
 
-    /// Hands back replaced entries once no reader can be using them.
+    /// Returns replaced entries once no reader can be using them.
     pub fn reclaim<T>(&self, retired: impl IntoIterator<Item = Retired<T>>) -> Vec<Arc<T>> {
         let retired: Vec<_> = retired.into_iter().filter(|old| old.entry.is_some()).collect();
         let is_ours = |old: &Retired<T>| [UNCLAIMED, self.identity].contains(&old.read_under);

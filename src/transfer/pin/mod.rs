@@ -219,7 +219,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_settled_stamp_that_was_verified_spares_a_look_at_the_pages() {
+    fn only_a_settled_stamp_that_was_verified_skips_the_check_of_the_pages() {
         let (canary, _file) = canary();
         assert!(canary.is_whole(stamp(1, false)));
         assert!(!canary.vouches_for(0, PAGE, stamp(1, true)), "a punch may share that stamp");
