@@ -173,7 +173,7 @@ impl RecordTable {
         lifeline: Option<OwnedFd>,
         on_news: impl Fn(News),
     ) -> Result<Option<OwnedFd>> {
-        // These records decide how the next serving process is confined, so this one may not write.
+        // These records decide how the next serving process is confined, so no call may touch them.
         if let Call::Put { key, .. } | Call::Delete { key } | Call::Listen { key, .. } = &call {
             ensure!(
                 !is_own(key) && ![CONFIG_KEY, GRANTS_KEY, LEASE_KEY].contains(&key.as_str()),

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::health::Fault;
 use super::queue::{Step, TransferQueue, advance};
 use super::timing::timeout;
 use super::{Data, OpenDevice};
@@ -142,7 +141,7 @@ impl Allocation {
             return Ok(());
         }
         let error = Error::new(ErrorKind::Lost, "memory has lost its contents, as after a reset");
-        self.device.health.fail(&error, Fault::Reported);
+        self.device.health.fail(&error);
         Err(error)
     }
 

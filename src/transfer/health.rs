@@ -16,9 +16,8 @@ use crate::device::{Error, ErrorKind, Result};
 /// What the owner of the devices is told, before any request fails.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
-    /// The driver reported an error.
-    Reported,
-    Hung,
+    /// The driver has reported an error, or the device has hung.
+    Failed,
     /// The device hangs and its context cannot be destroyed, so the process has to end.
     Unstoppable,
 }
@@ -93,9 +92,9 @@ impl Health {
     /// Takes the device out of use. The handler hears of the first error only. Every caller waits
     /// for the handler, because it may end the process so that a new one retries the requests, and
     /// then no request must have failed.
-    pub fn fail(&self, error: &Error, fault: Fault) {
+    pub fn fail(&self, error: &Error) {
         self.failure.get_or_init(|| {
-            (self.on_fault)(error, fault);
+            (self.on_fault)(error, Fault::Failed);
             error.clone()
         });
         self.advance_to(State::Failed);
@@ -210,7 +209,7 @@ impl<T: ?Sized> Watched<T> {
         match self.monitor.call(health, || run(inner)) {
             Some(Ok(result)) => return Some(result),
             Some(Err(error)) => {
-                health.fail(&error, Fault::Reported);
+                health.fail(&error);
                 self.broken = self.monitor.call(health, || (self.settle)(inner)).is_some();
             }
             None => self.broken = health.state() == State::Halted,

@@ -225,7 +225,7 @@ impl OpenDevice {
         let result = self.under_watchdog(|| call(&*self.driver));
         result.ok_or_else(|| self.health.last_error())?.inspect_err(|error| {
             if matches!(error.kind, ErrorKind::Lost | ErrorKind::Ecc) {
-                self.health.fail(error, Fault::Reported);
+                self.health.fail(error);
             }
         })
     }
@@ -289,7 +289,7 @@ pub fn watchdog(device: &Weak<OpenDevice>) {
 fn halt(device: &Arc<OpenDevice>) {
     let waited = tick() * ticks_to_hang(&*device.driver);
     let error = Error::new(ErrorKind::Lost, format!("no copy finished in {waited:?}"));
-    device.health.fail(&error, Fault::Hung);
+    device.health.fail(&error);
     device.health.advance_to(State::Halting);
     // This gets a thread of its own, since a driver in this state may never return.
     let hung = device.clone();

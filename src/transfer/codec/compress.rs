@@ -12,7 +12,7 @@ use crate::device::{
     MAX_COMPRESS_JOBS, Op, Result, Staging,
 };
 use crate::sys::now_ns;
-use crate::transfer::health::{Fault, State, Watched};
+use crate::transfer::health::{State, Watched};
 use crate::transfer::queue::TransferQueue;
 use crate::transfer::timing::{nap, timeout};
 use crate::transfer::{Allocation, Data, OpenDevice};
@@ -81,7 +81,7 @@ impl CompressQueue {
         };
         let Some(outcome) = outcomes.iter().find(is_impossible) else { return Ok(()) };
         let error = Error::new(ErrorKind::Other, format!("its codec reports {outcome:?}"));
-        health.fail(&error, Fault::Reported);
+        health.fail(&error);
         outcomes.clear();
         Err(error)
     }
