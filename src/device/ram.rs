@@ -2,7 +2,6 @@
 
 use std::os::fd::OwnedFd;
 
-
 use super::{
     Api, Capabilities, Class, CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind,
     ExportedMemory, Info, Memory, Op, Place, Result,

@@ -198,11 +198,6 @@ impl Info {
     }
 }
 
-/// A name as C drivers return it.
-pub fn text_before_nul(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -12,12 +12,11 @@ use parking_lot::Mutex;
 use super::context::{Context, Control, GATE_CLOSED, GATE_OPEN, JobRing, RING};
 use super::driver::{Stream, cu, has_symbol};
 use super::sharing::{LIFE_NS, Lease, StartWatch};
+use crate::device::block::PAGE;
 use crate::device::{Job, Op, Result};
 use crate::sys::now_ns;
 
-/// One warp copies this much at a time.
-const PAGE: usize = 4096;
-/// The longest job that fits the ring.
+/// The longest job that fits the ring. Each entry is a page, which one warp copies.
 pub const MAX_JOB: usize = RING as usize * PAGE;
 const THREADS: u32 = 768;
 /// How long an idle kernel waits for more work.
@@ -100,8 +99,8 @@ impl Channel {
         self.state.lease.is_some()
     }
 
-    pub fn running(&self) -> bool {
-        self.state.running
+    pub fn is_in_use(&self) -> bool {
+        self.state.running || self.backlog() > 0
     }
 
     /// Queues a read or write for which there is room, and returns the mark for `has_reached`.

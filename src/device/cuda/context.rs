@@ -48,6 +48,7 @@ pub struct Context {
     /// Held for reading across every call that is not a device queue's.
     destroyed: RwLock<bool>,
     pub exports: bool,
+    pub multiprocessors: u32,
     /// The GPU can interrupt a running kernel to let another program in.
     pub preempts: bool,
     /// A kernel argument: 0 if one warp's fence covers the stores of warps that it has waited for.
@@ -69,7 +70,7 @@ impl Context {
     pub fn new(index: usize) -> Result<Self> {
         let device = device(index)?;
         let has = |feature| attribute(device, feature) != 0;
-        let multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        let multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).max(1);
         let generation = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
         let acts_old = crate::sys::test_switch::on("maxwell");
         let has_sm_70 = generation >= 7 && !acts_old;
@@ -84,6 +85,7 @@ impl Context {
             destroyed: RwLock::new(false),
             exports: has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
                 && has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
+            multiprocessors,
             preempts: has(CU_DEVICE_ATTRIBUTE_COMPUTE_PREEMPTION_SUPPORTED) && !acts_old,
             each_warp_fences: u32::from(!has_sm_70),
             mover: load_kernel(if has_sm_70 { MOVER_SM_70 } else { MOVER }, c"mover"),

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use cudarc::driver::result::event;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB, Prelaunch, Run};
 use super::context::{Context, JobRing};
-use super::driver::{Stream, check, cu};
+use super::driver::{Stream, check, cu, failed};
 use super::memory::HostBuffer;
 use crate::device::{CopyUnit, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, Staging};
 use crate::sys::now_ns;
@@ -174,8 +175,7 @@ impl CudaDeviceQueue {
                 break;
             }
             let channel = &mut self.channels[index];
-            let in_use = channel.running() || channel.backlog() > 0;
-            if !in_use && !channel.leased(&self.context, now) {
+            if !channel.is_in_use() && !channel.leased(&self.context, now) {
                 break;
             }
             if channel.backlog() < least {
@@ -364,9 +364,7 @@ impl Copier {
         let (stream, events) = (Stream::new()?, Vec::new());
         let mut copier = Self { stream, events, recorded: 0, reached: 0, open: false };
         for _ in 0..EVENTS {
-            let mut event = null_mut();
-            // SAFETY: the pointer is to a live handle.
-            unsafe { cu!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING as u32)) }?;
+            let event = event::create(CU_EVENT_DISABLE_TIMING).map_err(failed("cuEventCreate"))?;
             copier.events.push(event);
         }
         Ok(copier)

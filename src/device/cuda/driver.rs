@@ -2,8 +2,9 @@
 
 use std::any::Any;
 use std::ffi::{CStr, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
+use cudarc::driver::result::{self, DriverError, stream::StreamKind};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use crate::device::{Error, ErrorKind, Result};
@@ -22,18 +23,16 @@ pub(super) use cu;
 
 #[inline]
 pub fn check(call: &str, result: CUresult) -> Result<()> {
-    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(error(call, result)) }
+    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failed(call)(DriverError(result))) }
 }
 
+/// Names a failed call and the driver's error.
 #[cold]
-fn error(call: &str, result: CUresult) -> Error {
-    let mut name = null();
-    // SAFETY: the driver stores a pointer to a static string, or null.
-    let name = unsafe {
-        sys::cuGetErrorName(result, &mut name);
-        if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
-    };
-    Error::new(kind_of(result as u32), format!("{call}: {}", name.to_string_lossy()))
+pub fn failed(call: &str) -> impl Fn(DriverError) -> Error {
+    move |error| {
+        let name = error.error_name().unwrap_or(c"an unknown error").to_string_lossy();
+        Error::new(kind_of(error.0 as u32), format!("{call}: {name}"))
+    }
 }
 
 fn kind_of(code: u32) -> ErrorKind {
@@ -77,18 +76,13 @@ pub fn load() -> Result<()> {
 }
 
 pub fn device(index: usize) -> Result<sys::CUdevice> {
-    let mut device = 0;
-    // SAFETY: the pointer is to a live integer.
-    unsafe { cu!(cuDeviceGet(&mut device, index as i32)) }?;
-    Ok(device)
+    result::device::get(index as i32).map_err(failed("cuDeviceGet"))
 }
 
 /// 0 where the driver does not know the attribute.
 pub fn attribute(device: sys::CUdevice, attribute: Attribute) -> u32 {
-    let mut value = 0;
-    // SAFETY: the pointer is to a live integer.
-    unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
-    value as u32
+    // SAFETY: the driver refuses a device that it does not know.
+    unsafe { result::device::get_attribute(device, attribute) }.unwrap_or(0) as u32
 }
 
 /// A kernel, which stays loaded until its context is destroyed.
@@ -136,10 +130,7 @@ unsafe impl Send for Stream {}
 
 impl Stream {
     pub fn new() -> Result<Self> {
-        let (mut raw, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        // SAFETY: the pointer is to a live handle.
-        unsafe { cu!(cuStreamCreate(&mut raw, flags)) }?;
-        Ok(Self(raw))
+        result::stream::create(StreamKind::NonBlocking).map(Self).map_err(failed("cuStreamCreate"))
     }
 
     /// Queues `kernel`, in `blocks` of `threads`.

@@ -13,15 +13,15 @@ mod sharing;
 
 use std::sync::Arc;
 
-use cudarc::driver::sys;
 use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::{result, sys};
 
 use self::channel::Prelaunch;
 use self::context::Context;
 use self::device_queue::CudaDeviceQueue;
-use self::driver::{attribute, cu};
+use self::driver::{attribute, cu, failed};
 use self::memory::Registered;
-use super::spec::{pci_address, text_before_nul};
+use super::spec::pci_address;
 use super::{
     Api, Capabilities, Class, Codec, Device, DeviceQueue, Engine, ExportedMemory, HostRange, Info,
     Memory, Op, Pin, Place, Result,
@@ -29,20 +29,15 @@ use super::{
 
 pub fn list() -> Result<Vec<Info>> {
     driver::load()?;
-    let mut count = 0;
-    // SAFETY: the pointer is to a live integer.
-    unsafe { cu!(cuDeviceGetCount(&mut count)) }?;
+    let count = result::device::get_count().map_err(failed("cuDeviceGetCount"))?;
     (0..count as usize).map(info).collect()
 }
 
 fn info(index: usize) -> Result<Info> {
     let device = driver::device(index)?;
-    let (mut name, mut total) = ([0u8; 256], 0);
-    // SAFETY: each pointer is to a live value of the size that the driver expects or is told.
-    unsafe {
-        cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-        cu!(cuDeviceTotalMem_v2(&mut total, device))?;
-    }
+    let name = result::device::get_name(device).map_err(failed("cuDeviceGetName"))?;
+    // SAFETY: the driver has just named this device.
+    let total = unsafe { result::device::total_mem(device) }.map_err(failed("cuDeviceTotalMem"))?;
     let domain = attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID);
     let bus = attribute(device, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID);
     let slot = attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID);
@@ -50,7 +45,7 @@ fn info(index: usize) -> Result<Info> {
     Ok(Info {
         api: Api::Cuda,
         index,
-        name: text_before_nul(&name),
+        name,
         pci: Some(pci_address(domain, bus, slot, 0)),
         class: if integrated { Class::Integrated } else { Class::Discrete },
         total: total as u64,
@@ -117,10 +112,7 @@ impl Device for Cuda {
 
     fn free_memory(&self) -> Option<u64> {
         let _entered = self.context.enter().ok()?;
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: both pointers are to live integers.
-        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }.ok()?;
-        Some(free as u64)
+        result::mem_get_info().ok().map(|(free, _total)| free as u64)
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {

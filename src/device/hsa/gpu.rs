@@ -12,7 +12,7 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 use parking_lot::Mutex;
 
 use super::api::*;
-use crate::device::spec::{pci_address, text_before_nul};
+use crate::device::spec::pci_address;
 use crate::device::{self, Class, Error, ExportedMemory, Info, Memory, Pin, Place, Result};
 
 /// A GPU agent with the pool that holds its VRAM.
@@ -61,11 +61,12 @@ fn describe(api: &'static Api, agent: Agent, cpu: Agent, index: usize) -> Option
     let domain = number(HSA_AMD_AGENT_INFO_DOMAIN).unwrap_or(0) as u32;
     let address =
         |id: u64| pci_address(domain, id as u32 >> 8 & 0xff, id as u32 >> 3 & 0x1f, id as u32 & 7);
-    let name = api.agent_attribute(agent, HSA_AMD_AGENT_INFO_PRODUCT_NAME)?;
+    let name = api.agent_attribute(agent, HSA_AMD_AGENT_INFO_PRODUCT_NAME)?.map(u64::to_ne_bytes);
+    let name = name.as_flattened().split(|&byte| byte == 0).next()?;
     let info = Info {
         api: device::Api::Hsa,
         index,
-        name: text_before_nul(name.map(u64::to_ne_bytes).as_flattened()),
+        name: String::from_utf8_lossy(name).into(),
         pci: number(HSA_AMD_AGENT_INFO_BDFID).map(address),
         class: if apu { Class::Integrated } else { Class::Discrete },
         total,
@@ -130,13 +131,11 @@ pub fn handle_resets_if_started() {
     }
     let flags = RTLD_LAZY | libc::RTLD_NOLOAD;
     // SAFETY: this loads nothing, but only finds a library that is loaded already.
-    let Ok(library) = (unsafe { Library::open(Some(LIBRARY), flags) }) else {
-        return;
-    };
+    let Ok(library) = (unsafe { Library::open(Some(LIBRARY), flags) }) else { return };
     // SAFETY: the signature is ROCr's. A ROCr that has not been started gives an error.
     let status = unsafe {
         let register = library.get::<Register>(b"hsa_amd_register_system_event_handler");
-        register.map(|register| register(handle_event, std::ptr::null_mut()))
+        register.map(|register| register(handle_event, null_mut()))
     };
     if matches!(status, Ok(HSA_STATUS_SUCCESS)) {
         *registered = Some(library);

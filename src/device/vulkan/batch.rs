@@ -97,13 +97,6 @@ impl Batch {
         pages
     }
 
-    /// Makes an empty batch start the shader without moving anything.
-    pub fn add_probe(&mut self) {
-        if self.is_empty() {
-            self.runs.push(Run::default());
-        }
-    }
-
     /// False if the job has to wait for the next batch.
     pub fn add_command(&mut self, job: &Job, share: Share) -> bool {
         // A move reads what a guest may be writing, and Vulkan forbids two commands to race.

@@ -58,7 +58,6 @@ pub struct Physical {
     pub driver: Option<String>,
     pub limits: vk::PhysicalDeviceLimits,
     pub memory: vk::PhysicalDeviceMemoryProperties,
-    pub families: Vec<vk::QueueFamilyProperties>,
     /// The largest device-local heap, where the disk goes.
     heap: u32,
     pub buffer_addresses: bool,
@@ -152,8 +151,6 @@ impl Physical {
             }),
             limits: properties.limits,
             memory,
-            // SAFETY: the device belongs to the instance.
-            families: unsafe { instance.get_physical_device_queue_family_properties(raw) },
             heap,
             buffer_addresses: addresses.buffer_device_address == vk::TRUE,
             host_alignment: host.min_imported_host_pointer_alignment,
@@ -186,8 +183,8 @@ impl Physical {
 }
 
 pub const COMPUTE: vk::ShaderStageFlags = vk::ShaderStageFlags::COMPUTE;
-const NVIDIA: u32 = 0x10de;
-const INTEL: u32 = 0x8086;
+pub const NVIDIA: u32 = 0x10de;
+pub const INTEL: u32 = 0x8086;
 const MAX_COMPUTE_QUEUES: u32 = 8;
 
 pub struct Context {
@@ -203,14 +200,14 @@ pub struct Context {
     /// Every pipeline that has been built. They are destroyed with the context.
     pipelines: Mutex<Vec<vk::Pipeline>>,
     pub host_import: Option<ext::external_memory_host::Device>,
-    /// Present if either of the next two is true.
-    pub fd_api: Option<khr::external_memory_fd::Device>,
+    /// Its calls exist only if `exports` or `imports_dma_bufs`.
+    pub fd_api: khr::external_memory_fd::Device,
     pub exports: bool,
     pub imports_dma_bufs: bool,
     /// NVIDIA's driver takes no submission while it imports host memory. A queue's thread that
     /// tried would sleep in the driver, with finished requests in hand, and wake late. So an
     /// import holds this for writing there, and a submission is put off while it is held.
-    pub driver_turn: RwLock<()>,
+    pub import_lock: RwLock<()>,
 }
 
 /// A kind of queue, and how many of them we use.
@@ -290,26 +287,27 @@ impl Context {
         let exports =
             supports(&physical, usage, Handle::OPAQUE_FD, Can::EXPORTABLE | Can::IMPORTABLE)
                 && !test_switch::on("no-export");
-        let uses_fds = exports || imports_dma_bufs;
         let extensions = [
             imports_addresses.then_some(ext::external_memory_host::NAME),
             imports_dma_bufs.then_some(ext::external_memory_dma_buf::NAME),
-            uses_fds.then_some(khr::external_memory_fd::NAME),
+            (exports || imports_dma_bufs).then_some(khr::external_memory_fd::NAME),
         ];
         let extensions = Vec::from_iter(extensions.into_iter().flatten());
 
-        let compute = compute_family(&physical.families, physical.vendor)?;
-        let transfer = transfer_family(&physical.families);
+        // SAFETY: the device belongs to the instance.
+        let offered = unsafe { instance.get_physical_device_queue_family_properties(physical.raw) };
+        let compute = compute_family(&offered, physical.vendor)?;
+        let transfer = transfer_family(&offered);
         let families = Vec::from_iter([compute].into_iter().chain(transfer));
         log::debug!("vulkan:{index} uses {families:?} and {extensions:?}");
         let device = create_device(&physical, &families, &extensions)?;
         let mut context = Self {
             host_import: imports_addresses
                 .then(|| ext::external_memory_host::Device::new(instance, &device)),
-            fd_api: uses_fds.then(|| khr::external_memory_fd::Device::new(instance, &device)),
+            fd_api: khr::external_memory_fd::Device::new(instance, &device),
             exports,
             imports_dma_bufs,
-            driver_turn: RwLock::new(()),
+            import_lock: RwLock::new(()),
             layout: vk::PipelineLayout::null(),
             mover: None,
             pipelines: Mutex::default(),
@@ -348,16 +346,6 @@ impl Context {
         let pipeline = made.map_err(|(_, error)| failed("vkCreateComputePipelines")(error))?[0];
         self.pipelines.lock().push(pipeline);
         Ok(pipeline)
-    }
-
-    pub fn is_intel(&self) -> bool {
-        self.physical.vendor == INTEL
-    }
-
-    /// Runs an import of host memory, during which the driver may be unable to take submissions.
-    pub fn while_importing<T>(&self, import: impl FnOnce() -> T) -> T {
-        let _turn = (self.physical.vendor == NVIDIA).then(|| self.driver_turn.write());
-        import()
     }
 }
 

@@ -11,7 +11,7 @@ use ash::vk::{
 };
 use rustix::fs::SealFlags;
 
-use super::context::{Context, failed};
+use super::context::{Context, INTEL, NVIDIA, failed};
 use crate::device::{
     Error, ErrorKind, ExportedMemory, HostRange, Memory, Pin, Place, Result, Staging,
 };
@@ -160,11 +160,10 @@ impl Buffer {
         buffer.bind_imported(memory_type, exported.fd, Handle::OPAQUE_FD)
     }
 
-    /// Host memory of `len` bytes, as a dma-buf.
+    /// Imports `len` bytes of host memory from a dma-buf. The context must import dma-bufs.
     fn from_dma_buf(context: &Arc<Context>, fd: OwnedFd, len: usize) -> Result<Self> {
         let buffer = Self::for_import(context, len, Handle::DMA_BUF_EXT)?;
-        let api = context.fd_api.as_ref().filter(|_| context.imports_dma_bufs);
-        let api = api.ok_or_else(|| Error::unsupported("the driver cannot import dma-bufs"))?;
+        let api = &context.fd_api;
         let mut types = vk::MemoryFdPropertiesKHR::default();
         // SAFETY: the extension is enabled, and the descriptor is a dma-buf.
         unsafe { api.get_memory_fd_properties(Handle::DMA_BUF_EXT, fd.as_raw_fd(), &mut types) }
@@ -193,8 +192,8 @@ impl Buffer {
         result.result().map_err(failed("vkGetMemoryHostPointerPropertiesEXT"))?;
         let import = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(handle);
         let memory_type = buffer.memory_type(types.memory_type_bits, MAPPABLE)?;
-        context
-            .while_importing(|| buffer.bind(memory_type, Some(&mut import.host_pointer(host))))?;
+        let _importing = (context.physical.vendor == NVIDIA).then(|| context.import_lock.write());
+        buffer.bind(memory_type, Some(&mut import.host_pointer(host)))?;
         Ok(buffer)
     }
 }
@@ -211,7 +210,7 @@ impl Memory for Buffer {
     }
 
     fn export(&mut self) -> Result<ExportedMemory> {
-        let api = self.context.fd_api.as_ref().filter(|_| self.context.exports);
+        let api = self.context.exports.then_some(&self.context.fd_api);
         let api = api.ok_or_else(|| Error::unsupported("the driver cannot export memory"))?;
         let info =
             vk::MemoryGetFdInfoKHR::default().memory(self.memory).handle_type(Handle::OPAQUE_FD);
@@ -273,7 +272,7 @@ impl Importer {
     pub fn choose(context: &Arc<Context>) -> Result<Self> {
         // Intel's drivers follow an imported address: they fault back in the pages that a balloon
         // has released. A dma-buf keeps the pages that it began with.
-        if context.is_intel()
+        if context.physical.vendor == INTEL
             && context.imports_dma_bufs
             && let Ok(udmabuf) = open_udmabuf()
         {
@@ -298,7 +297,7 @@ impl Importer {
         let allowed = context.physical.limits.max_memory_allocation_count as usize / 2;
         match importer {
             Some(Self::DmaBuf(_)) => allowed.min(MAX_DMA_BUFS),
-            _ if context.is_intel() => allowed.min(MAX_ADDRESSES_ON_INTEL),
+            _ if context.physical.vendor == INTEL => allowed.min(MAX_ADDRESSES_ON_INTEL),
             _ => allowed,
         }
     }

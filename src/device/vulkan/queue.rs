@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use ash::vk;
 use parking_lot::Mutex;
 
-use super::batch::Batch;
+use super::batch::{Batch, Run};
 use super::context::{Context, Family};
 use super::submission::Submission;
 use crate::device::{Error, Result};
@@ -140,8 +140,10 @@ impl Queue {
         if due
             && self.is_idle()
             && let Some(mut gathering) = self.gathering.try_lock()
+            && gathering.batch.is_empty()
         {
-            gathering.batch.add_probe();
+            // This run starts the shader, and moves nothing.
+            gathering.batch.runs.push(Run::default());
         }
         self.drive(&mut submitter)
     }
@@ -198,7 +200,7 @@ impl Queue {
         if !submitter.wants_batch(finished) {
             return Ok(());
         }
-        let Some(_turn) = self.context.driver_turn.try_read() else { return Ok(()) };
+        let Some(_no_import) = self.context.import_lock.try_read() else { return Ok(()) };
         match self.gathering.try_lock() {
             Some(mut gathering) if !gathering.batch.is_empty() => {
                 std::mem::swap(&mut gathering.batch, &mut submitter.batch);

@@ -7,10 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use cudarc::driver::sys;
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 
 use super::context::Context;
-use super::driver::{Kernel, Stream, attribute, cu, load_kernel};
+use super::driver::{Kernel, Stream, cu, load_kernel};
 use super::memory::{self, HostBuffer};
 use super::sharing::StartWatch;
 use crate::device::block::PAGE;
@@ -30,19 +29,14 @@ pub struct CudaCodec {
     context: Arc<Context>,
     compress: Kernel,
     decompress: Kernel,
-    multiprocessors: u32,
 }
 
 impl CudaCodec {
     pub fn load(context: &Arc<Context>) -> Result<Self> {
         let _entered = context.enter()?;
-        let count = attribute(context.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-        Ok(Self {
-            context: context.clone(),
-            compress: load_kernel(COMPRESS, c"pack")?,
-            decompress: load_kernel(DECOMPRESS, c"unpack")?,
-            multiprocessors: count.max(1),
-        })
+        let compress = load_kernel(COMPRESS, c"pack")?;
+        let decompress = load_kernel(DECOMPRESS, c"unpack")?;
+        Ok(Self { context: context.clone(), compress, decompress })
     }
 }
 
@@ -110,8 +104,9 @@ impl Compressor for CudaCompressor {
             batch.jobs[index][1].store(job.salt.into(), Relaxed);
             batch.outcomes[index][0].store(UNFINISHED, Relaxed);
         }
-        self.codec.context.bind()?;
-        let pages_per_launch = self.codec.multiprocessors as usize * PAGES_PER_MULTIPROCESSOR;
+        let context = &self.codec.context;
+        context.bind()?;
+        let pages_per_launch = context.multiprocessors as usize * PAGES_PER_MULTIPROCESSOR;
         for first in (0..jobs.len()).step_by(pages_per_launch) {
             let pages = (jobs.len() - first).min(pages_per_launch) as u32;
             let input = self.host.gpu_address(&batch.jobs[first]);
@@ -249,7 +244,7 @@ impl CudaDecompressor {
         let arguments: [&dyn Any; _] =
             [&ring, &relay, &first, &launches, &LINGER_NS, &LIFE_NS, &fences];
         // One thread block relays jobs. Four queues together take each multiprocessor once.
-        let blocks = (self.codec.multiprocessors / 4).clamp(9, 33);
+        let blocks = (self.codec.context.multiprocessors / 4).clamp(9, 33);
         // SAFETY: the arguments match the kernel's, and whoever posted the jobs vouches for them.
         unsafe { self.stream.launch(self.codec.decompress, blocks, THREADS, arguments) }?;
         self.state.first_untaken = None;
