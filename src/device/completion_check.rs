@@ -36,7 +36,8 @@ impl<M> CompletionCheck<M> {
 
     /// Checks what the GPU has copied from `offset`.
     pub fn verify(&self, offset: usize, sample: [u8; SAMPLE_LEN]) -> Result<()> {
-        if sample == self.pattern[offset..][..SAMPLE_LEN] || test_switch::on("no-witness") {
+        if sample == self.pattern[offset..][..SAMPLE_LEN] || test_switch::on("no-completion-check")
+        {
             return Ok(());
         }
         Err(Error::lost("the GPU has skipped commands or lost its memory, as after a reset"))

@@ -13,7 +13,7 @@ use super::error::{Error, Result};
 pub const MAX_JOBS: usize = 1024;
 /// The most pages in one batch of a [`Compressor`].
 pub const MAX_COMPRESS_JOBS: usize = 4096;
-/// The least length of a staging buffer.
+/// The minimum length of a staging buffer.
 pub const MIN_STAGING: usize = 256 << 10;
 
 /// Every job's addresses and length are multiples of this. `transfer` stages what is not.
@@ -57,7 +57,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Where the bytes come from, and where they go.
+    /// The source and the destination of the copy.
     #[inline]
     pub fn ends(&self) -> (Place, Place) {
         if self.op == Op::Read { (self.disk, self.host) } else { (self.host, self.disk) }
@@ -112,7 +112,7 @@ pub struct Capabilities {
     /// The most pins that leave the driver room for the disk's own allocations.
     pub max_pins: usize,
     /// Whether device queues keep going while another thread is in [`Device::pin`]. They stall
-    /// where each batch takes a driver call, and pins are then made slowly until they pay off.
+    /// where each batch takes a driver call, and `transfer` then limits the rate of new pins.
     pub pins_without_stalling: bool,
     /// How many jobs to gather for one submission while more requests are waiting.
     pub batch: usize,
@@ -120,14 +120,14 @@ pub struct Capabilities {
     pub exports: bool,
     /// Whether memory is zeroed when allocated, and zeroed by the system once freed.
     pub scrubbed: bool,
-    /// Whether memory that is allocated in one call is faster to use than the same in many.
+    /// Whether allocations are faster to use if one call of [`Device::allocate`] makes them all.
     pub bulk: bool,
     /// Whether the API promises that allocations stay in the card's own memory. If it does not,
     /// the layer above asks the kernel's driver how much is there.
     pub never_evicts: bool,
     /// Whether device queues have a [`CopyUnit::Kernel`], and so obey [`DeviceQueue::restrict`].
     pub has_kernel: bool,
-    /// Whether [`Device::open_codec`] is worth a try.
+    /// Whether [`Device::open_codec`] may succeed.
     pub has_codec: bool,
     /// Whether this is a file system rather than a GPU. Its calls may then take much longer, its
     /// jobs touch only what the device queue owns, and [`Device::halt`] is safe at any time.
@@ -219,13 +219,14 @@ pub trait Memory: Send + Sync {
         false
     }
 
-    /// Called at most once, and only if [`Capabilities::exports`].
+    /// Lets another process import the memory. Called at most once, and only if
+    /// [`Capabilities::exports`].
     fn export(&mut self) -> Result<ExportedMemory> {
         Err(Error::unsupported("this memory cannot be exported"))
     }
 }
 
-/// An allocation as another process can take it. Holding the descriptor keeps the memory.
+/// An allocation that another process can import. The memory lives while the descriptor is open.
 pub struct ExportedMemory {
     pub fd: OwnedFd,
     /// Whatever else the API needs to import it.
@@ -252,7 +253,7 @@ pub trait Pin: Send + Sync {
     fn place(&self) -> Place;
 }
 
-/// A queue's own host buffer, which the device can always reach, and the CPU at address `cpu`.
+/// A queue's own host buffer. The device reaches it at `place`, and the CPU at address `cpu`.
 #[derive(Clone, Copy)]
 pub struct Staging {
     pub cpu: usize,
@@ -285,7 +286,7 @@ pub trait DeviceQueue: Send {
     /// may need these calls to make progress.
     fn poll(&mut self) -> Result<usize>;
 
-    /// Says that no job is running, and that the thread is about to sleep.
+    /// Called when no job is running and the thread is about to sleep.
     fn rest(&mut self) {}
 
     /// Called repeatedly while no job is running and the thread spins for its next request. The
@@ -317,12 +318,12 @@ pub trait Codec: Send + Sync {
 /// A page in device memory that is to be compressed.
 #[derive(Clone, Copy, Debug)]
 pub struct CompressJob {
-    /// A multiple of [`ALIGNMENT`].
+    /// Its address is a multiple of [`ALIGNMENT`].
     pub page: Place,
     pub salt: u32,
 }
 
-/// What compressing has made of a page.
+/// The result of compressing a page.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Compressed {
     /// The page repeats this little-endian word, and needs no memory.
@@ -353,7 +354,7 @@ pub trait Compressor: Send {
     /// make progress. The caller sleeps for 50 µs or more between calls.
     fn poll(&mut self) -> Result<bool>;
 
-    /// What became of job `index` of the finished batch.
+    /// The result of job `index` of the finished batch.
     fn outcome(&self, index: usize) -> Compressed;
 
     /// After an error: blocks until no job can touch memory any more. It is not used again.

@@ -22,8 +22,8 @@ const KEY: &str = "cards";
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Identity {
     pci: Option<String>,
-    /// Counts the devices that have this address, or that have none. Two drivers of one API can
-    /// both show a card.
+    /// How many devices with the same `pci` were listed before this one. Two drivers of one API can
+    /// both show a card, and several devices may have no address.
     occurrence: usize,
 }
 
@@ -35,7 +35,7 @@ struct Numbering {
     record_store: RecordStore,
 }
 
-/// There is one for the process, as there is one of each driver.
+/// The numbering is global, since each driver numbers its devices once for the whole process.
 static NUMBERING: LazyLock<Mutex<Numbering>> = LazyLock::new(Mutex::default);
 
 impl Numbering {

@@ -10,7 +10,7 @@ use crate::sys::mapping::Mapping;
 use crate::sys::{host, memory_file};
 use crate::text::size::{MIB, Size};
 
-/// Left to the host. Past it, Linux would call the OOM killer rather than fail an allocation.
+/// RAM that stays free. On a full host Linux would call the OOM killer, not fail an allocation.
 const HEADROOM: u64 = 64 * MIB;
 
 pub fn info() -> Info {

@@ -98,7 +98,7 @@ conformance! {
     opencl: "--device opencl:0 --device opencl:1 --seccomp off", "", PinnedToo;
     opencl_staged: "--device opencl:0 --pin never --seccomp off", "", Staged;
     opencl_thin: "--device opencl:0 --thin --pin never --seccomp off", "", Staged;
-    opencl_with_a_witness: "--device opencl:0 --seccomp off", "always-witness", PinnedToo;
+    opencl_with_a_witness: "--device opencl:0 --seccomp off", "force-completion-check", PinnedToo;
     opencl_confined: "--device opencl:1", "", PinnedToo;
     opencl_mapped: "--device opencl-map:0", "", Staged;
     svm_fine_grained: "--device opencl-svm:0", "", Cpu;

@@ -154,7 +154,7 @@ fn after_a_silent_reset_every_request_fails_and_the_data_is_still_there() {
 #[test]
 #[ignore = "needs Mesa's Vulkan drivers"]
 fn without_receipts_a_silent_reset_loses_an_acknowledged_write() {
-    let daemon = on_double("--size 4M").hooks("no-receipts").start();
+    let daemon = on_double("--size 4M").hooks("no-completion-check").start();
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
     daemon.fault("reset", "");

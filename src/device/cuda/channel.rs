@@ -42,7 +42,7 @@ pub enum Linger {
 #[derive(Clone, Copy, Default)]
 pub struct KernelPolicy {
     pub linger: Linger,
-    /// Exit on finding another process on the GPU.
+    /// Whether the kernel exits when it finds another process on the GPU.
     pub gives_way: bool,
 }
 
@@ -50,7 +50,7 @@ pub struct Channel {
     ring: *const JobRing,
     gpu_address: sys::CUdeviceptr,
     pub stream: Stream,
-    /// It is not its device queue's first channel.
+    /// False for a device queue's first channel. The others compete for only half of the leases.
     extra: bool,
     state: State,
 }
@@ -58,7 +58,7 @@ pub struct Channel {
 #[derive(Default)]
 struct State {
     lease: Option<Lease>,
-    /// The pages ever posted, and ever copied. Both wrap around.
+    /// The total numbers of pages posted and copied. Both wrap around.
     posted: u32,
     done: u32,
     launches: u32,
@@ -93,7 +93,7 @@ impl Channel {
         self.state.done.wrapping_sub(mark) as i32 >= 0
     }
 
-    /// Whether this channel may have a resident kernel for the next while.
+    /// Takes or renews a lease, and returns whether this channel may now have a resident kernel.
     pub fn leased(&mut self, context: &Context, now: u64) -> bool {
         self.state.lease = context.sharing.lease(self.state.lease, self.extra, now);
         self.state.lease.is_some()
@@ -153,7 +153,7 @@ impl Channel {
         self.launch(context, policy)
     }
 
-    /// The last kernel must have exited, and the context be current.
+    /// Launches the next kernel. The last one must have exited, and the context must be current.
     pub fn launch(&mut self, context: &Context, policy: KernelPolicy) -> Result<()> {
         let now = now_ns();
         let unwelcome = policy.gives_way && context.sharing.giving_way(now);
@@ -183,13 +183,13 @@ impl Channel {
     }
 }
 
-/// The watchdog opens a closed gate at this tick.
+/// The watchdog opens a gate that has been closed for this many of its ticks.
 const TICKS_CLOSED: u8 = 2;
-/// The most that one run of the kernel takes on.
+/// The most pages that a kernel launched ahead of time is given.
 const MAX_PAGES: usize = 64;
 /// A run that takes this long has waited for another program, as the copy engine would not.
 const SLOW_NS: u64 = 100_000;
-/// After a slow run there is none for a while, which doubles each time.
+/// After a slow run, launching ahead of time pauses. The pause doubles with each slow run.
 const SHORTEST_BACKOFF_NS: u64 = 20_000_000;
 const LONGEST_BACKOFF_NS: u64 = 5_000_000_000;
 /// How long the last kernel may take to exit.
@@ -210,7 +210,7 @@ pub struct Prelaunch {
     context: Arc<Context>,
     /// The watchdog's ticks since the gate was last closed.
     ticks: AtomicU8,
-    /// Empty while a device queue has it for a run, and for good after an error.
+    /// `None` while a device queue has taken the `Run` for its jobs, and for good after an error.
     idle: Mutex<Option<Run>>,
 }
 
@@ -224,7 +224,7 @@ pub struct Run {
 }
 
 impl Prelaunch {
-    /// `None` without the kernel, or with a driver before 515. The context is new, and current.
+    /// `None` if the kernel did not load or the driver predates 515. `context` is new and current.
     pub fn new(context: &Arc<Context>) -> Result<Option<Self>> {
         if context.mover.is_err() || !has_symbol("cuStreamWaitValue32_v2") {
             return Ok(None);

@@ -45,11 +45,11 @@ pub struct Control {
 pub struct Context {
     pub device: sys::CUdevice,
     raw: sys::CUcontext,
-    /// Held for reading across every call that is not a device queue's.
+    /// Locked for reading during each driver call, except for the calls of device queues.
     destroyed: RwLock<bool>,
     pub exports: bool,
     pub multiprocessors: u32,
-    /// The GPU can interrupt a running kernel to let another program in.
+    /// Whether the GPU can interrupt a running kernel to let another program in.
     pub preempts: bool,
     /// A kernel argument: 0 if one warp's fence covers the stores of warps that it has waited for.
     pub each_warp_fences: u32,
@@ -118,7 +118,8 @@ impl Context {
         }
     }
 
-    /// Makes the context current for a device queue, which the contract keeps clear of `destroy`.
+    /// Makes the context current without a lock, for device queues. `Device::halt`'s caller
+    /// promises that none of them runs during or after `destroy`.
     #[inline]
     pub fn bind(&self) -> Result<()> {
         self.open_gate();
@@ -153,7 +154,7 @@ impl Context {
         result
     }
 
-    /// Whether this call destroyed the context.
+    /// Destroys the context. False if that fails, or was tried before.
     pub fn destroy(&self) -> bool {
         let mut destroyed = self.destroyed.write();
         self.open_gate();

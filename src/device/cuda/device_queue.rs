@@ -18,13 +18,13 @@ use crate::sys::now_ns;
 const STAGING: usize = 512 << 10;
 /// One thread block cannot fill the link, so a busy device queue spreads over several kernels.
 const CHANNELS: usize = 4;
-/// The backlog, in pages, beyond which the next channel helps.
+/// A channel with a backlog of this many pages shares new jobs with the next channel.
 const SPREAD: u32 = 64;
 /// Two streams hide the gap between one copy and the next.
 const COPIERS: usize = 2;
 /// From this length on, the copy engine is about as fast as a kernel, and leaves the cores free.
 const LONG_RUN: usize = 256 << 10;
-/// Batches this close together, this many times, are load rather than a trickle.
+/// After `STREAK` batches less than `CLOSE_NS` apart, a queue is under load, not just trickling.
 const CLOSE_NS: u64 = 250_000;
 const STREAK: u32 = 8;
 /// From this many jobs on, one launch is cheaper than a copy command for each.
@@ -166,7 +166,7 @@ impl CudaDeviceQueue {
         Ok(true)
     }
 
-    /// The first channel that keeps up, else the least busy one that may run.
+    /// The first channel with a short backlog, or else the least busy one that may run a kernel.
     fn choose_channel(&mut self, now: u64) -> usize {
         let mut best = 0;
         for index in 1..CHANNELS {
@@ -277,9 +277,9 @@ impl DeviceQueue for CudaDeviceQueue {
         let context = &*self.context;
         let gives_way = engine == Engine::Auto;
         let channel = &mut self.channels[0];
-        // This also tells the context of a kernel that has met a neighbour.
+        // This also reports to `Sharing` if another program has preempted the last kernel.
         let needs_launch = channel.has_exited(context);
-        // A GPU that cannot preempt would never tell us of a neighbour.
+        // On a GPU that cannot preempt, a resident kernel would never notice another program.
         if context.mover.is_err()
             || !context.preempts
             || engine == Engine::Copy
@@ -378,7 +378,7 @@ impl Copier {
         self.reached.wrapping_sub(mark) as i32 >= 0
     }
 
-    /// Starts a job, and returns the mark that the next `close` will set.
+    /// Starts a job, and returns its mark for `has_reached`: the number of the next event.
     ///
     /// # Safety
     /// As for `DeviceQueue::submit`.
@@ -399,7 +399,7 @@ impl Copier {
         Ok(self.recorded.wrapping_add(1))
     }
 
-    /// Sets a mark behind the jobs started so far.
+    /// Records an event behind the jobs started so far.
     fn close(&mut self) -> Result<()> {
         if std::mem::take(&mut self.open) {
             let event = self.events[(self.recorded % EVENTS) as usize];

@@ -56,7 +56,7 @@ fn kind_of(code: u32) -> ErrorKind {
     }
 }
 
-/// The driver must be present.
+/// Whether the driver has this function. It panics if the driver is not installed.
 pub fn has_symbol(name: &str) -> bool {
     // SAFETY: the symbol is looked up, not called.
     unsafe { sys::culib().get::<*const c_void>(name.as_bytes()) }.is_ok()

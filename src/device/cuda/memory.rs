@@ -84,7 +84,7 @@ fn map(context: &Arc<Context>, handle: u64, len: usize) -> Result<Box<dyn Memory
 
 struct Vram {
     context: Arc<Context>,
-    /// `None` if it is private.
+    /// `None` for memory from [`allocate_private`].
     handle: Option<sys::CUmemGenericAllocationHandle>,
     address: sys::CUdeviceptr,
     len: usize,

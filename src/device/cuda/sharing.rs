@@ -8,15 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 pub const LIFE_NS: u64 = 20_000_000;
 /// Every GPU that the kernel supports runs at least this many kernels at once.
 const MAX_RESIDENT: usize = 16;
-/// Two preemptions this close together mean a neighbour; one may be a passing query.
+/// Two preemptions this close together mean a neighbour. A single one may be a brief query.
 const STRIKE_NS: u64 = 30_000_000;
 const SHORTEST_BACKOFF_NS: u64 = 50_000_000;
 const LONGEST_BACKOFF_NS: u64 = 800_000_000;
 
 #[derive(Default)]
 pub struct Sharing {
-    /// When each right to a resident kernel runs out. They lapse rather than being returned,
-    /// since a queue may be asleep when its kernel exits.
+    /// When each [`Lease`] runs out. Leases lapse rather than being returned, since a queue
+    /// may be asleep when its kernel exits.
     leases: Box<[AtomicU64]>,
     last_preemption: AtomicU64,
     backoff: AtomicU64,
@@ -59,7 +59,7 @@ impl Sharing {
     }
 
     /// Notes that a kernel lost the GPU to another process, or waited for it. While that keeps
-    /// happening, kernels stay away for longer and longer. The next kernel probes for its end.
+    /// happening, launches pause for longer and longer. The first kernel after a pause is a probe.
     pub fn preempted(&self, now: u64) {
         let since = now.saturating_sub(self.last_preemption.load(Relaxed));
         // All our kernels lose the GPU at once, which is one event.
@@ -125,7 +125,7 @@ mod tests {
         let leases: Vec<_> = (0..64).filter_map(|_| sharing.lease(None, false, MS)).collect();
         assert_eq!(leases.len(), 3);
         assert!(sharing.lease(Some(leases[1]), false, 2 * MS).is_some());
-        assert!(sharing.lease(Some(leases[1]), false, 3 * MS).is_none(), "that one was renewed");
+        assert!(sharing.lease(Some(leases[1]), false, 3 * MS).is_none(), "the lease was renewed");
         assert!(sharing.lease(None, false, 100 * MS).is_some());
     }
 
@@ -134,7 +134,7 @@ mod tests {
         let mut watch = StartWatch::default();
         let mut start = |slow: bool| {
             watch.launched = Some(MS);
-            // A late look at a kernel that has got going says nothing of when it did.
+            // Progress that is seen late says nothing of when the kernel started.
             watch.look(5 * MS, !slow)
         };
         let verdicts = [true, true, false, false, false, false, true, true, true].map(&mut start);

@@ -11,8 +11,8 @@
 //! or has been zeroed. Data encrypts to such a block with a chance of one in 2^128.
 //!
 //! All files have one random key, which is made at the first need and is never on any storage. The
-//! parent keeps it for the next serving process as bytes that wait in a socket, where each process
-//! peeks at them. Unlike a memory file, a socket's buffer is the kernel's own memory: it is never
+//! supervisor passes it to the next serving process as unread bytes in a socket, which each process
+//! peeks at. Unlike a memory file, a socket's buffer is the kernel's own memory: it is never
 //! swapped, is in no core dump, and cannot be opened through `/proc`.
 
 use std::io::Write;
@@ -123,8 +123,8 @@ struct Keyring {
 static KEYRING: Mutex<Keyring> =
     Mutex::new(Keyring { record_store: None, socket: None, expanded: None });
 
-/// Takes over the key of an earlier process, or else has a new key recorded in `record_store` once
-/// one is needed. Call it before a `file:` device is opened.
+/// Takes over the key of an earlier process. If there is none, a new key is put in `record_store`
+/// when needed. Call it before a `file:` device is opened.
 pub fn inherit_key(records: &mut Records, record_store: &RecordStore) -> Result<()> {
     let mut keyring = KEYRING.lock();
     keyring.record_store = Some(record_store.clone());

@@ -59,16 +59,16 @@ impl Storage {
             result => result.map_err(io::Error::from),
         };
         outcome.map_err(failed(format_args!("cannot reserve space in {}", folder.display())))?;
-        Self::new(file, Some(Cipher::for_new_file()?), len)
+        Self::open(file, Some(Cipher::for_new_file()?), len)
     }
 
-    /// The detail is the file's nonce, or 0 if the file is not encrypted.
+    /// `exported.detail` is the file's nonce, or 0 if the file is not encrypted.
     pub fn import(exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {
         let cipher = NonZeroU64::new(exported.detail).map(Cipher::with_nonce).transpose()?;
-        Self::new(exported.fd.into(), cipher, len)
+        Self::open(exported.fd.into(), cipher, len)
     }
 
-    fn new(file: File, cipher: Option<Cipher>, len: usize) -> Result<Box<dyn Memory>> {
+    fn open(file: File, cipher: Option<Cipher>, len: usize) -> Result<Box<dyn Memory>> {
         if file.metadata()?.len() < len as u64 {
             return Err(Error::other("the file has been cut short"));
         }
@@ -114,7 +114,7 @@ impl Storage {
         if test_switch::on("no-write-back-check") { Ok(()) } else { flush(&self.file) }
     }
 
-    /// The bytes are encrypted in `scratch`.
+    /// Writes `bytes`, using `scratch` to encrypt them.
     fn write(&self, offset: u64, bytes: &[u8], scratch: &mut Vec<u8>) -> io::Result<()> {
         let Storage { file, cipher, .. } = self;
         let Some(cipher) = cipher else { return file.write_all_at(bytes, offset) };

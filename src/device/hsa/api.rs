@@ -134,7 +134,7 @@ impl Api {
             let library = names.iter().find_map(|name| unsafe { Library::new(name) }.ok());
             let library =
                 library.ok_or_else(|| Error::unsupported("libhsa-runtime64.so.1 was not found"))?;
-            // SAFETY: that is ROCr's name.
+            // SAFETY: a library of that name is ROCr.
             unsafe { Api::bind(library) }.map_err(|error| Error::unsupported(error.to_string()))
         };
         let api = API.get_or_init(load).as_ref().map_err(Error::clone)?;

@@ -1,6 +1,6 @@
 //! ROCr's GPU agents: finding them, their memory, and hearing of their resets and faults.
 //!
-//! Without a handler, ROCr answers those events by ending the process. It does so for every AMD GPU
+//! Without a handler, ROCr answers such events by ending the process. It does so for every AMD GPU
 //! of the host, so a hang of the built-in GPU would end a daemon that serves from another card.
 
 use std::ffi::c_void;
@@ -122,7 +122,7 @@ unsafe extern "C" fn handle_event(event: *const Event, _: *mut c_void) -> Status
     HSA_STATUS_SUCCESS
 }
 
-/// Takes the events over, if ROCr is running in this process, whoever started it.
+/// Installs our event handler, if ROCr is running in this process, whoever started it.
 pub fn handle_resets_if_started() {
     static REGISTERED: Mutex<Option<Library>> = Mutex::new(None);
     let mut registered = REGISTERED.lock();

@@ -93,7 +93,7 @@ pub enum Access {
 }
 
 pub struct Context {
-    /// For allocation and pinning.
+    /// The command queue for allocation and pinning. Each device queue has another of its own.
     pub queue: CommandQueue,
     /// The gather/scatter kernel's program, or why there is none.
     pub program: std::result::Result<Program, String>,
@@ -105,7 +105,8 @@ pub struct Context {
     pub svm: bool,
     pub access: Access,
     pub allocated: AtomicU64,
-    /// OpenCL forbids overlapping maps for writing, which two queues of a guest could ask for.
+    /// Held while ranges are mapped. OpenCL forbids overlapping maps for writing, which two queues
+    /// of a guest could ask for.
     mapping: Mutex<()>,
 }
 
@@ -128,7 +129,7 @@ fn choose_access(info: &Info, device: &Device) -> Result<Access> {
     })
 }
 
-pub fn is_nvidias(device: &Device) -> bool {
+pub fn is_nvidia(device: &Device) -> bool {
     device.extensions().is_ok_and(|list| list.contains("cl_nv_device_attribute_query"))
 }
 
@@ -150,9 +151,9 @@ impl Context {
         let queue = new_queue(&raw)?;
         // OpenCL has no notion of a reset, and Rusticl reports a command as complete when amdgpu
         // has skipped it. But a CPU is never reset, and NVIDIA's driver fails every later call.
-        let can_fail_silently = info.class != Class::Host && !is_nvidias(&device);
-        let needs_check =
-            access != Access::Direct && (can_fail_silently || test_switch::on("always-witness"));
+        let can_fail_silently = info.class != Class::Host && !is_nvidia(&device);
+        let needs_check = access != Access::Direct
+            && (can_fail_silently || test_switch::on("force-completion-check"));
         let check = needs_check.then(|| CompletionCheck::new(|bytes| upload(&raw, &queue, bytes)));
         let (check, info, svm) = (check.transpose()?, info.clone(), info.api == Api::OpenClSvm);
         log::debug!("{}: access by {access:?}, completion checks: {needs_check}", info.spec());

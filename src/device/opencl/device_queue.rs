@@ -16,9 +16,9 @@ use crate::device::completion_check::SAMPLE_LEN;
 use crate::device::{CopyUnit, DeviceQueue, Engine, Job, Op, Pin, Result, Staging};
 
 const STAGING: usize = 1 << 20;
-/// Few, so that jobs gather into large batches while the queue is busy.
+/// The most batches in flight. They are few, so that jobs gather while the queue is busy.
 const BATCHES: usize = 3;
-/// The kernel's three commands beat a command for each job from this many on.
+/// From this many jobs on, the kernel's three commands are faster than a command for each job.
 const WORTH_A_KERNEL: usize = 4;
 /// The host buffer holds the staging buffer, a table for each batch, and then a sample for each.
 const SAMPLES_AT: usize = STAGING + BATCHES * table_size(STAGING);
@@ -66,7 +66,7 @@ impl OpenClDeviceQueue {
         })
     }
 
-    /// Queues a prefix of `jobs`: one whose staged jobs follow each other without a wrap.
+    /// Queues `jobs` up to the first staged job that does not adjoin the staged job before it.
     unsafe fn enqueue(&mut self, jobs: &[Job], engine: Engine, batch: &mut Batch) -> Result<()> {
         let start = self.host.place().address;
         let is_staged =

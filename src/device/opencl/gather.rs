@@ -14,7 +14,7 @@ use super::context::{Context, copy_buffer, failed};
 use super::memory::HostBuffer;
 use crate::device::{Job, MAX_JOBS, Op, Place, Result};
 
-/// The kernel's slab arguments. A batch that touches more takes further launches.
+/// How many slabs the kernel takes as arguments. A batch that touches more takes more launches.
 const SLABS: usize = 16;
 /// The most that one work-group copies: a *run*.
 const RUN: usize = 16 << 10;

@@ -69,8 +69,8 @@ impl Slab {
         context.allocated.fetch_add(len as u64, Relaxed);
         let slab = Self { context: context.clone(), handle: handle as usize, len };
         slab.migrate()?;
-        // Where migration does nothing, the first use is what finds the card full. Here that
-        // fails one allocation; on a device queue it would fail the device.
+        // Where migration does nothing, the first use is what finds the card full. So use the
+        // slab here, where that fails one allocation. On a device queue it would fail the device.
         let (disk, len) = (Place { handle: handle as u64, address: 0 }, ALIGNMENT);
         let touch = Job { op: Op::Zero, disk, host: Place::default(), len };
         // SAFETY: the range is the start of the slab, which outlives the wait.
@@ -155,7 +155,7 @@ impl HostBuffer {
         let buffer = buffer.map_err(failed("clCreateBuffer"))?;
         before_mapping();
         // Mapping for reading would oblige a driver that has a copy to write it over the host's
-        // memory. This flag frees it of that, but some do so anyway: see `check_pins_in_place`.
+        // memory. With this flag it need not, but some do so anyway: see `check_pins_in_place`.
         let (queue, flags, mut at) = (&context.queue, CL_MAP_WRITE_INVALIDATE_REGION, null_mut());
         // SAFETY: the range is the whole buffer.
         unsafe { queue.enqueue_map_buffer(&buffer, CL_BLOCKING, flags, 0, len, &mut at, &[]) }
@@ -193,8 +193,8 @@ pub fn check_pins_in_place(context: &Arc<Context>) -> Result<()> {
         return Ok(());
     }
     let refusal = || Error::unsupported("the OpenCL driver keeps a copy of host memory");
-    // Rusticl decides for each buffer, so no trial speaks for the next. It also moves data to and
-    // from the host with the CPU, so a pin would gain nothing.
+    // Rusticl decides for each buffer whether to keep a copy, so one test proves nothing. It also
+    // moves data to and from the host with the CPU, so a pin would gain nothing.
     if context.platform_name().is_some_and(|name| name.contains("rusticl")) {
         return Err(refusal());
     }

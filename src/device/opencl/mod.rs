@@ -34,7 +34,7 @@ impl Device for OpenCl {
         let access = self.context.access;
         Capabilities {
             cpu: if access == Access::Direct { CpuAccess::Always } else { CpuAccess::Never },
-            // A copy command costs as much as staging this much.
+            // One copy command costs as much as staging this many bytes.
             pin_from: (access == Access::Copy).then_some(32 << 10),
             max_pins: 2048,
             // Pins are slow to make, but gain so much that delaying them costs more than a stall.
@@ -64,7 +64,7 @@ impl Device for OpenCl {
     fn idle_cost(&self) -> Option<String> {
         let cost = "NVIDIA's OpenCL holds the card at its top clock and takes up to about 530 MiB \
                     of VRAM, even while the disk is idle. Vulkan does neither";
-        context::is_nvidias(&self.context.device).then(|| cost.into())
+        context::is_nvidia(&self.context.device).then(|| cost.into())
     }
 
     /// OpenCL does not tell what other programs use.

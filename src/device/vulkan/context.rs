@@ -54,7 +54,7 @@ pub struct Physical {
     pub raw: vk::PhysicalDevice,
     pub info: Info,
     pub vendor: u32,
-    /// Its name and version, where the device has Vulkan 1.2.
+    /// The driver's name and version, where the device has Vulkan 1.2.
     pub driver: Option<String>,
     pub limits: vk::PhysicalDeviceLimits,
     pub memory: vk::PhysicalDeviceMemoryProperties,
@@ -205,8 +205,8 @@ pub struct Context {
     pub exports: bool,
     pub imports_dma_bufs: bool,
     /// NVIDIA's driver takes no submission while it imports host memory. A queue's thread that
-    /// tried would sleep in the driver, with finished requests in hand, and wake late. So an
-    /// import holds this for writing there, and a submission is put off while it is held.
+    /// tried would sleep in the driver, with finished requests waiting, and wake late. So an
+    /// import on NVIDIA locks this for writing, and submissions are put off until it is free.
     pub import_lock: RwLock<()>,
 }
 
@@ -235,7 +235,7 @@ fn transfer_family(families: &[vk::QueueFamilyProperties]) -> Option<Family> {
     Some(Family { index: index as u32, queue_count: 1, computes: false })
 }
 
-/// Whether our buffers can have `wanted` done with descriptors of the kind `handle`.
+/// Whether our buffers support the `wanted` import or export through descriptors of type `handle`.
 fn supports(physical: &Physical, usage: Usage, handle: Handle, wanted: Can) -> bool {
     let query = vk::PhysicalDeviceExternalBufferInfo::default().usage(usage).handle_type(handle);
     let mut answer = vk::ExternalBufferProperties::default();

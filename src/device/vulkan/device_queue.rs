@@ -11,7 +11,7 @@ use crate::device::{CopyUnit, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, St
 
 const STAGING: usize = 512 << 10;
 /// Up to this many jobs, the transfer queue is as quick as the shader on a free GPU. Unlike the
-/// shader, it stays so beside another program.
+/// shader, it stays quick while another program uses the GPU.
 const FEW_JOBS: usize = 2;
 
 pub struct VulkanDeviceQueue {
@@ -24,7 +24,7 @@ pub struct VulkanDeviceQueue {
     groups: VecDeque<Group>,
     /// How many of the groups are the shader's.
     shader_groups: usize,
-    /// The last jobs were kept from the shader because it gives way.
+    /// Whether the last jobs avoided the shader because another program is using the GPU.
     diverted: bool,
 }
 

@@ -20,7 +20,7 @@ use crate::sys::memory_file;
 const MAPPABLE: Flags =
     Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
 
-/// What a [`Place`]'s handle points to. Its address is an offset.
+/// The buffer that a [`Place`]'s `handle` points to. The place's `address` is an offset in it.
 #[derive(Clone, Copy, Default)]
 pub struct Target {
     pub buffer: vk::Buffer,
@@ -58,7 +58,7 @@ impl Buffer {
         let mut external =
             vk::ExternalMemoryBufferCreateInfo::default().handle_types(handle.unwrap_or_default());
         let mut info = vk::BufferCreateInfo::default().size(len as u64).usage(context.usage);
-        // With sharing, the two kinds of queue need not hand each buffer back and forth.
+        // With concurrent sharing, the two queue families need no ownership transfers.
         let families;
         if let Some(transfer) = context.transfer {
             families = [context.compute.index, transfer.index];
@@ -192,6 +192,7 @@ impl Buffer {
         result.result().map_err(failed("vkGetMemoryHostPointerPropertiesEXT"))?;
         let import = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(handle);
         let memory_type = buffer.memory_type(types.memory_type_bits, MAPPABLE)?;
+        // NVIDIA's driver takes no submission during an import.
         let _importing = (context.physical.vendor == NVIDIA).then(|| context.import_lock.write());
         buffer.bind(memory_type, Some(&mut import.host_pointer(host)))?;
         Ok(buffer)
@@ -257,7 +258,7 @@ const MAX_DMA_BUFS: usize = 1024;
 /// i915 does more for an imported address: it checks that the pages are still the mapped ones.
 const MAX_ADDRESSES_ON_INTEL: usize = 256;
 
-/// The two ways to import guest memory.
+/// The two methods of importing guest memory.
 pub enum Importer {
     /// By its address in our process.
     HostPointer,
@@ -267,8 +268,8 @@ pub enum Importer {
 }
 
 impl Importer {
-    /// Chooses once, by trying a page of our own. A refusal of guest memory could be the guest's
-    /// doing, and would say nothing about the driver.
+    /// Chooses once, by importing a page of our own. A failure to import guest memory could be the
+    /// guest's fault, and would say nothing about the driver.
     pub fn choose(context: &Arc<Context>) -> Result<Self> {
         // Intel's drivers follow an imported address: they fault back in the pages that a balloon
         // has released. A dma-buf keeps the pages that it began with.

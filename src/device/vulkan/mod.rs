@@ -1,7 +1,7 @@
 //! Any GPU through Vulkan 1.1, with a compute shader where it has buffer addresses.
 //!
 //! A `device_queue` chooses a Vulkan `queue` for its jobs. There they gather in a `batch`, which a
-//! `submission` hands to the GPU and later checks. The `codec` uses the same batches.
+//! `submission` sends to the GPU and later checks. The `codec` uses the same batches.
 //!
 //! The CPU never writes to VRAM, even where it is host-visible. A card that is being reset drops
 //! such stores silently, and nothing would prove that they had arrived.
@@ -123,7 +123,7 @@ impl Device for Vulkan {
     }
 
     fn open_codec(&self) -> Result<Box<dyn Codec>> {
-        // These are given out from the first on, so the last has the fewest copies to hold up.
+        // Device queues get compute queues from the first on, so the last has the fewest copies.
         let queue = self.compute_queues[self.compute_queues.len() - 1].clone();
         Ok(Box::new(VulkanCodec::new(&self.context, queue)?))
     }

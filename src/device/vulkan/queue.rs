@@ -19,7 +19,7 @@ use crate::sys::now_ns;
 
 /// The second batch hides the time that a submission takes to reach the GPU.
 const IN_FLIGHT: u64 = 2;
-/// What the fastest link moves, PCIe 5 with 16 lanes. No batch finishes sooner than that allows.
+/// The bandwidth of the fastest link, PCIe 5 x16. No batch finishes sooner than that allows.
 const MOST_BYTES_PER_NS: u64 = 64;
 
 pub struct Queue {
@@ -132,8 +132,8 @@ impl Queue {
         self.submitter.try_lock().map_or(Ok(()), |mut submitter| self.drive(&mut submitter))
     }
 
-    /// Like `advance`, for a device queue that stays away because the queue gives way. It keeps up
-    /// the probes that tell when that may end.
+    /// Like `advance`, for a device queue that avoids this queue because of another program. It
+    /// also submits the empty batches that probe whether that program has gone.
     pub fn probe(&self) -> Result<()> {
         let Some(mut submitter) = self.submitter.try_lock() else { return Ok(()) };
         let due = submitter.neighbours.as_ref().is_some_and(|it| it.probe_is_due(now_ns()));
@@ -170,7 +170,7 @@ impl Queue {
 
     fn note_finished(&self, submitter: &mut Submitter) -> Result<()> {
         for number in self.finished.load(Relaxed)..submitter.submitted {
-            // Read first, so that a thread that is held up after asking never blames the GPU.
+            // Read the clock first, so that a later delay of this thread is not blamed on the GPU.
             let asked = now_ns();
             if !submitter.submission(number).has_finished()? {
                 submitter.oldest_seen = asked;
@@ -222,15 +222,15 @@ impl Queue {
     }
 }
 
-/// A batch may take this long beyond its bytes. A time slice is longer, and a free GPU far quicker.
+/// A batch's allowed time beyond its transfer. A time slice is longer, and a free GPU far quicker.
 const ALLOWANCE_NS: u64 = 500_000;
-/// Slower than any link on which the shader is much faster than the copy engine.
+/// The bandwidth assumed for a batch: below that of any link where the shader gains much.
 const BYTES_PER_NS: u64 = 4;
 /// The shader gives way once its waits exceed a quarter of its time by this much.
 const TOLERANCE_NS: u64 = 10_000_000;
 /// One wait counts for no more than this, so that a single hiccup is no neighbour.
 const LONGEST_COUNTED_NS: u64 = 4_000_000;
-/// Each probe that meets a neighbour takes a turn from it, so those are rare.
+/// The pause after a probe that met a neighbour, since each such probe takes a turn from it.
 const PROBE_PAUSE_NS: u64 = 100_000_000;
 /// One probe may hit the end of a time slice or the gap between two frames. So it takes this many
 /// prompt ones in a row, this far apart, to bring the shader back.

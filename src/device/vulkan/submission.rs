@@ -22,12 +22,12 @@ use crate::sys::test_switch;
 
 /// The completion word of a batch that has run.
 const DONE: u32 = u32::from_ne_bytes(*b"done");
-/// That word has the first cache line of the host buffer, and the shader's table the rest.
+/// The completion word has the host buffer's first cache line, and the shader's table the rest.
 const TABLE_OFFSET: usize = 64;
 /// The numbers of runs for which a command buffer is kept ready.
 const READY_SIZES: [usize; 5] = [32, 64, 128, 256, 512];
 
-/// It is used for one batch after another. Dropping it waits for the last.
+/// What one batch in flight needs, reused for batch after batch. Dropping it waits for the GPU.
 pub struct Submission {
     context: Arc<Context>,
     family: Family,
@@ -36,7 +36,7 @@ pub struct Submission {
     pool: vk::CommandPool,
     /// One for each of [`READY_SIZES`], or none if the shader cannot run here.
     ready: Vec<vk::CommandBuffer>,
-    /// Recorded anew for each batch that none of those fits.
+    /// Recorded anew for each batch that none of the `ready` command buffers fits.
     blank: vk::CommandBuffer,
     fence: vk::Fence,
     in_flight: bool,
@@ -58,7 +58,7 @@ impl Submission {
             fence: vk::Fence::null(),
             in_flight: false,
             shader_bytes: 0,
-            trusts_fences: test_switch::on("no-receipts"),
+            trusts_fences: test_switch::on("no-completion-check"),
         };
         let ready = if family.computes && context.mover.is_some() { READY_SIZES.len() } else { 0 };
         let info = vk::CommandPoolCreateInfo::default()
@@ -82,7 +82,7 @@ impl Submission {
         Ok(new)
     }
 
-    /// Hands a batch to the GPU.
+    /// Submits a batch to the GPU.
     ///
     /// # Safety
     /// The last batch has finished. `queue` is of this family, and no other thread is using it. The

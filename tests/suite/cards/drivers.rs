@@ -30,7 +30,7 @@ fn opencl_commands_that_a_reset_skips_give_errors() {
     };
     assert_eq!(after_a_reset("opencl:0", ""), Err(IOERR));
     assert_eq!(after_a_reset("opencl-map:0", ""), Err(IOERR));
-    assert_eq!(after_a_reset("opencl:0", "no-witness"), Ok(()), "the control");
+    assert_eq!(after_a_reset("opencl:0", "no-completion-check"), Ok(()), "the control");
 }
 
 #[test]
@@ -106,11 +106,11 @@ fn read_after(resets: &[&str], hooks: &str) -> Result<Vec<u8>, u8> {
 #[test]
 #[ignore = "needs ROCr"]
 fn after_a_reset_hsa_never_serves_wiped_memory() {
-    assert_eq!(read_after(&["0"], "no-witness"), Err(IOERR), "ROCr reports it");
+    assert_eq!(read_after(&["0"], "no-completion-check"), Err(IOERR), "ROCr reports it");
     // An old ROCr reports no reset, and a new one only the first, which may be another GPU's.
     for unreported in [&["0 silently"][..], &["1", "0"]] {
         assert_eq!(read_after(unreported, ""), Err(IOERR));
-        assert_eq!(read_after(unreported, "no-witness"), Ok(vec![0; 512]), "the control");
+        assert_eq!(read_after(unreported, "no-completion-check"), Ok(vec![0; 512]), "the control");
     }
 }
 

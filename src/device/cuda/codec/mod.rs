@@ -78,7 +78,7 @@ const BLOCK: u32 = 2;
 struct Batch {
     /// The page's address, and its salt.
     jobs: [[AtomicU64; 2]; MAX_COMPRESS_JOBS],
-    /// The kind, and what goes with it.
+    /// `UNFINISHED`, `FILLED`, `BLOCK` or raw, and then the fill word, the length or the checksum.
     outcomes: [[AtomicU32; 4]; MAX_COMPRESS_JOBS],
 }
 
@@ -158,8 +158,8 @@ const RING: u32 = 256;
 const RELAY: usize = size_of::<Ring>();
 /// How long an idle kernel waits for more work.
 const LINGER_NS: u32 = 100_000;
-/// Its thread blocks are spread over the GPU, and may keep another of our kernels from starting.
-/// With so short a life that wait is not taken for a neighbour, and no lease is needed.
+/// The longest that a kernel stays. It spreads over the GPU and may delay our other kernels, but
+/// too briefly to be mistaken for a neighbour. So it needs no lease.
 const LIFE_NS: u32 = 500_000;
 /// A dead context shows only to a driver call, so one is made after this long without progress.
 const SUSPICIOUS_NS: u64 = 2_000_000;
@@ -182,7 +182,7 @@ struct CudaDecompressor {
 
 #[derive(Default)]
 struct RingState {
-    /// The jobs ever posted, and ever reported. Both wrap around.
+    /// The total numbers of jobs posted and reported as finished. Both wrap around.
     posted: u32,
     finished: u32,
     launches: u32,
@@ -234,7 +234,7 @@ impl CudaDecompressor {
         }
     }
 
-    /// The stream starts it once the last launch has finished the jobs that it took.
+    /// Queues the next kernel, which starts once the last one has finished the jobs that it took.
     fn launch(&mut self, first: u32) -> Result<()> {
         self.codec.context.bind()?;
         self.state.launches = self.state.launches.wrapping_add(1);

@@ -27,10 +27,10 @@ const SHARED_MEMORY: u32 = 32 << 10;
 const COMPRESS_LIMIT: usize = 512;
 /// The most pages that one batch decompresses, for all queues together.
 const DECOMPRESS_LIMIT: usize = 2048;
-/// Room for a deep queue, since a batch takes as long for a few pages as for hundreds.
+/// Staging room for a deep queue, since a batch takes as long for a few pages as for hundreds.
 const STAGING_PAGES: usize = 256;
 
-/// The verdicts, as in `common.glsl`.
+/// The *verdicts* that a shader leaves for each page, as in `common.glsl`.
 const PENDING: u32 = 0;
 const FILLED: u32 = 1;
 const BLOCK: u32 = 2;
@@ -77,7 +77,7 @@ impl VulkanCodec {
 impl Codec for VulkanCodec {
     fn has_neighbour(&self, _now_ns: u64) -> bool {
         if self.queue.gives_way() {
-            // Nobody else may be using this queue, and finding out when the other program has gone.
+            // Probe here, since this queue may have no other user to find out when the GPU is free.
             // The queue keeps an error for its next user.
             let _ = self.queue.probe();
         }
