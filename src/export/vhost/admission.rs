@@ -92,8 +92,10 @@ impl Session {
     fn final_fingerprint(&self) -> Option<Fingerprint> {
         let is_lost = |vring: &Vring| vring.state.examined && vring.digest(&self.memory).is_none();
         let has_rings = self.vrings.iter().any(|vring| vring.digest(&self.memory).is_some());
+        // A truncation shows only once the memory has been touched, so this read comes first.
+        let fingerprint = self.fingerprint(|_| true);
         let is_exact = has_rings && !self.vrings.iter().any(is_lost) && !self.memory.truncated();
-        is_exact.then(|| self.fingerprint(|_| true))
+        is_exact.then_some(fingerprint)
     }
 
     fn fingerprint(&self, counts: impl Fn(&Vring) -> bool) -> Fingerprint {
