@@ -23,6 +23,15 @@ pub enum Operation {
     Other,
 }
 
+/// How a request has ended.
+#[derive(Clone, Copy)]
+pub struct Outcome {
+    pub operation: Operation,
+    /// The bytes of the disk that it covers.
+    pub bytes: u64,
+    pub succeeded: bool,
+}
+
 #[derive(Default)]
 pub struct Tally {
     pub requests: Counter,
@@ -42,19 +51,18 @@ pub struct QueueStats {
 }
 
 impl QueueStats {
-    /// Counts a request that was `done`, or else failed.
     #[inline]
-    pub fn count(&self, done: Option<(Operation, u64)>, latency_ns: u64) {
+    pub fn count(&self, outcome: Outcome, latency_ns: u64) {
         self.latencies.add(latency_ns);
-        let Some((operation, bytes)) = done else { return self.errors.add(1) };
-        let tally = match operation {
+        let tally = match outcome.operation {
+            _ if !outcome.succeeded => return self.errors.add(1),
             Operation::Read => &self.reads,
             Operation::Write => &self.writes,
             Operation::Zero => &self.discards,
             Operation::Other => &self.others,
         };
         tally.requests.add(1);
-        tally.bytes.add(bytes);
+        tally.bytes.add(outcome.bytes);
     }
 }
 
@@ -135,30 +143,25 @@ impl Limiter {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_tighter_limit_holds_within_one_percent() {
-        for (iops, bandwidth, bytes, expected) in [
-            (100, 0, 4096, 1000),
-            (300_000, 0, 512, 3_000_000),
-            (0, 100 << 20, 1 << 20, 1000),
-            (50_000, 4 << 20, 4096, 10_240),
-        ] {
-            let limiter = Limiter::default();
-            limiter.set(Limits { iops, bandwidth });
-            // Ten simulated seconds, for a thread that oversleeps.
-            let (mut now, mut count) = (1_000_000_000, 0_u64);
-            while now < 11_000_000_000 {
-                while limiter.delay(now) == 0 {
-                    limiter.charge(bytes, now);
-                    count += 1;
-                }
-                now += limiter.delay(now) + 3_000_000;
+#[test]
+fn the_tighter_limit_holds_within_one_percent() {
+    for (iops, bandwidth, bytes, expected) in [
+        (100, 0, 4096, 1000),
+        (300_000, 0, 512, 3_000_000),
+        (0, 100 << 20, 1 << 20, 1000),
+        (50_000, 4 << 20, 4096, 10_240),
+    ] {
+        let limiter = Limiter::default();
+        limiter.set(Limits { iops, bandwidth });
+        // Ten simulated seconds, for a thread that oversleeps.
+        let (mut now, mut count) = (1_000_000_000, 0_u64);
+        while now < 11_000_000_000 {
+            while limiter.delay(now) == 0 {
+                limiter.charge(bytes, now);
+                count += 1;
             }
-            assert!(count.abs_diff(expected) * 100 <= expected, "{count} for {expected}");
+            now += limiter.delay(now) + 3_000_000;
         }
+        assert!(count.abs_diff(expected) * 100 <= expected, "{count} for {expected}");
     }
 }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-use super::accounting::{Operation, QueueStats};
+use super::accounting::{Operation, Outcome, QueueStats};
 use super::attachment::Attachment;
 use super::instance::Disk;
 use crate::device::Op;
@@ -20,15 +20,6 @@ pub const MAX_IN_FLIGHT: usize = 1024;
 pub const BATCH: usize = 32;
 /// Fewer are taken once they make this many jobs, so that no device idles while more are parsed.
 pub const BATCH_JOBS: u32 = 64;
-
-/// How a request has ended.
-#[derive(Clone, Copy)]
-pub struct Outcome {
-    pub operation: Operation,
-    /// The bytes of the disk that it covers.
-    pub bytes: u64,
-    pub succeeded: bool,
-}
 
 struct InFlight<Reply> {
     reply: Reply,
@@ -182,10 +173,8 @@ impl<'m, Reply> Requests<'m, Reply> {
         {
             self.first = self.first.wrapping_add(1);
             let now = *clock.get_or_insert_with(crate::sys::now_ns);
-            let outcome = request.outcome;
-            let done = outcome.succeeded.then_some((outcome.operation, outcome.bytes));
-            self.stats.count(done, now - request.began);
-            answer(request.reply, outcome);
+            self.stats.count(request.outcome, now - request.began);
+            answer(request.reply, request.outcome);
         }
         self.report_writes();
         self.first != before

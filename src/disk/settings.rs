@@ -107,25 +107,20 @@ impl From<Poll> for String {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_time_needs_its_unit_and_reads_back_the_same() {
-        for (typed, canonical) in [
-            ("Always", "always"),
-            ("0", "0us"),
-            ("1.5 ms", "1500us"),
-            ("50µs", "50us"),
-            ("2s", "2000000us"),
-        ] {
-            let poll: Poll = typed.parse().unwrap();
-            assert_eq!(String::from(poll), canonical);
-            assert_eq!(canonical.parse(), Ok(poll));
-        }
-        for typed in ["", "100", "-1ms", "ms", "1m", "1e3us", "never"] {
-            assert!(typed.parse::<Poll>().is_err(), "{typed}");
-        }
+#[test]
+fn a_time_needs_its_unit_and_reads_back_the_same() {
+    for (typed, canonical) in [
+        ("Always", "always"),
+        ("0", "0us"),
+        ("1.5 ms", "1500us"),
+        ("50µs", "50us"),
+        ("2s", "2000000us"),
+    ] {
+        let poll: Poll = typed.parse().unwrap();
+        assert_eq!(String::from(poll), canonical);
+        assert_eq!(canonical.parse(), Ok(poll));
+    }
+    for typed in ["", "100", "-1ms", "ms", "1m", "1e3us", "never"] {
+        assert!(typed.parse::<Poll>().is_err(), "{typed}");
     }
 }

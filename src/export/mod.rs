@@ -36,7 +36,7 @@ pub struct BlockDevice {
 }
 
 pub enum Export {
-    Vhost(Backend),
+    Vhost(Box<Backend>),
     #[cfg(feature = "command")]
     Ublk(Box<ublk::HostDisk>),
 }
@@ -55,7 +55,7 @@ impl Export {
             let device = ublk::HostDisk::new(disk, driver, records, record_store)?;
             return Ok(Self::Ublk(Box::new(device)));
         }
-        Ok(Self::Vhost(Backend::new(disk, listener, record_store)))
+        Ok(Self::Vhost(Box::new(Backend::new(disk, listener, record_store))))
     }
 
     pub fn vhost(&self) -> Option<&Backend> {
@@ -69,12 +69,9 @@ impl Export {
 
     pub fn block_device(&self) -> Option<BlockDevice> {
         #[cfg(feature = "command")]
-        if let Self::Ublk(it) = self {
-            return Some(BlockDevice {
-                link: it.link(),
-                node: it.node(),
-                stalled: it.is_stalled(),
-            });
+        if let Self::Ublk(device) = self {
+            let (link, node, stalled) = (device.link(), device.node(), device.is_stalled());
+            return Some(BlockDevice { link, node, stalled });
         }
         None
     }
@@ -154,7 +151,7 @@ impl Export {
     pub fn tend(&self) {
         #[cfg(feature = "command")]
         if let Self::Ublk(device) = self {
-            device.tend();
+            device.repair();
         }
     }
 

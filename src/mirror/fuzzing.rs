@@ -15,16 +15,9 @@ use super::protocol::{
 };
 use super::receiving::Destination;
 use crate::disk::{Disk, Force};
+use crate::export::vhost::fuzzing::{DISK_SIZE as SIZE, start_disk};
 
-const SIZE: u64 = 64 << 10;
 const SECTOR: u64 = 512;
-
-fn new_disk() -> anyhow::Result<Arc<Disk>> {
-    let folder = tempfile::tempdir()?;
-    let builder = crate::Disk::builder(folder.path().join("socket")).size(SIZE);
-    let disk = builder.device("ram=20K").device("sim:0=8K").device("ram").start()?;
-    Ok(Box::leak(Box::new(disk)).served.disk.clone())
-}
 
 struct Recipe<'a>(&'a [u8]);
 
@@ -125,7 +118,7 @@ fn receive(disk: &Disk, mut stream: &[u8]) -> usize {
 /// Returns how many frames of the recipe were accepted.
 pub fn stream(input: &[u8]) -> usize {
     static DISK: LazyLock<Mutex<Arc<Disk>>> =
-        LazyLock::new(|| Mutex::new(new_disk().expect("a disk in RAM")));
+        LazyLock::new(|| Mutex::new(start_disk(&["ram=20K", "sim:0=8K", "ram"])));
     let disk = DISK.lock();
     receive(&disk, input);
     let (mut recipe, mut encoder, mut stream) = (Recipe(input), Encoder::default(), Vec::new());
@@ -135,16 +128,13 @@ pub fn stream(input: &[u8]) -> usize {
     receive(&disk, &stream)
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn seeded_inputs_pass_the_stream_target() {
-        let run = |seed| {
-            let mut input = [0; 120];
-            fastrand::Rng::with_seed(seed).fill(&mut input);
-            super::stream(&input)
-        };
-        let accepted: usize = (0..1000).map(run).sum();
-        assert!(accepted > 2000, "only {accepted} frames got through, so little was tried");
-    }
+#[test]
+fn seeded_inputs_pass_the_stream_target() {
+    let run = |seed| {
+        let mut input = [0; 120];
+        fastrand::Rng::with_seed(seed).fill(&mut input);
+        stream(&input)
+    };
+    let accepted: usize = (0..1000).map(run).sum();
+    assert!(accepted > 2000, "only {accepted} frames got through, so little was tried");
 }

@@ -304,10 +304,8 @@ mod tests {
 
     fn frames(messages: &[&str]) -> Vec<Vec<u8>> {
         let mut encoder = Encoder::default();
-        messages
-            .iter()
-            .map(|it| encoder.frame(Kind::Message, format!("{it:?}").as_bytes()))
-            .collect()
+        let frame = |text: &&str| encoder.frame(Kind::Message, format!("{text:?}").as_bytes());
+        messages.iter().map(frame).collect()
     }
 
     /// The messages that are let through, and the error that ends them.

@@ -164,7 +164,7 @@ impl Source<'_> {
             if self.send_blocks()? {
                 continue;
             }
-            let is_active = before.is_active();
+            let is_active = !before.has_left && before.stopped_at.is_none();
             // If the guest has stood still while no block was dirty, all its writes are sent.
             let stood_still = !is_active && self.disk.presence() == before;
             let state =

@@ -83,10 +83,3 @@ pub struct Presence {
     pub has_private_data: bool,
     pub generation: u64,
 }
-
-impl Presence {
-    /// Whether the guest may change the contents at any moment.
-    pub fn is_active(self) -> bool {
-        !self.has_left && self.stopped_at.is_none()
-    }
-}

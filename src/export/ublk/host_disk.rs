@@ -14,7 +14,7 @@ use super::abi::*;
 use super::driver::{ANY, DEPTH, Driver, Info};
 use super::nodes;
 use super::worker::{Setup, Threads, fill_empty_queues};
-use crate::disk::{Attachment, DataNeeded, Disk, ExclusiveAccess, Force};
+use crate::disk::{Attachment, Disk, ExclusiveAccess, Force};
 use crate::export::blk::SECTOR;
 use crate::records::{Record, RecordStore, Records};
 use crate::text::quote::shown;
@@ -37,7 +37,7 @@ const RETRY: Duration = Duration::from_secs(5);
 /// deleted first, so a device of ours without it is a stray.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct DeviceRecord {
+struct Device {
     id: u32,
     /// It tells the device from a later one with the same number.
     label: u64,
@@ -45,7 +45,7 @@ struct DeviceRecord {
     recovering: bool,
 }
 
-impl Record for DeviceRecord {
+impl Record for Device {
     const KEY: &str = "ublk";
 }
 
@@ -57,7 +57,7 @@ pub struct HostDisk {
     /// It is held through each change of the device.
     state: Mutex<State>,
     /// The kernel's device, whether or not it is being served. This lock is only held briefly.
-    device: Mutex<Option<DeviceRecord>>,
+    device: Mutex<Option<Device>>,
 }
 
 enum State {
@@ -109,7 +109,7 @@ impl HostDisk {
         let attachment = attachment.context("the disk is in use")?;
         let device = *self.device.lock();
         if let Some(device) = device {
-            let recovered = self.recover(device, attachment.clone());
+            let recovered = self.recover(device, &attachment);
             if let Some(threads) = recovered.context("cannot take its device over")? {
                 *state = State::Serving(threads);
                 return Ok(());
@@ -130,20 +130,20 @@ impl HostDisk {
             nr_hw_queues: self.disk.settings.queues.min(MAX_QUEUES),
             queue_depth: DEPTH,
             max_io_buf_bytes: MAX_REQUEST,
-            flags: self.driver.flags,
+            flags: driver.flags,
             ublksrv_flags: label,
             ..Info::default()
         };
         let added = driver.exchange(UBLK_U_CMD_ADD_DEV, ANY, wanted);
         let info @ Info { dev_id: id, .. } = added.context("the kernel makes no ublk device")?;
         let start = || {
-            self.driver.check_room(info.nr_hw_queues.into())?;
+            driver.check_room(info.nr_hw_queues.into())?;
             nodes::create_link(self.disk.name(), id)?;
             driver.exchange(UBLK_U_CMD_SET_PARAMS, id, parameters(&self.disk))?;
-            let setup = Setup::new(self.driver.clone(), attachment.clone(), info)?;
+            let setup = Setup::new(driver.clone(), attachment.clone(), info)?;
             let threads = Threads::start(setup, open(id)?, false)?;
             tune(id);
-            let device = DeviceRecord { id, label, recovering: false };
+            let device = Device { id, label, recovering: false };
             self.record_store.persist(&device, None)?;
             *self.device.lock() = Some(device);
             anyhow::Ok(threads)
@@ -152,14 +152,10 @@ impl HostDisk {
     }
 
     /// Gives new threads to a device whose own have ended. `None` if the device is gone.
-    fn recover(
-        &self,
-        device: DeviceRecord,
-        attachment: Arc<Attachment>,
-    ) -> Result<Option<Threads>> {
+    fn recover(&self, device: Device, attachment: &Arc<Attachment>) -> Result<Option<Threads>> {
         let (driver, id) = (&self.driver, device.id);
         let mark_recovering = |recovering| {
-            let marked = *self.device.lock().insert(DeviceRecord { recovering, ..device });
+            let marked = *self.device.lock().insert(Device { recovering, ..device });
             self.record_store.persist(&marked, None)
         };
         let Some(info) = self.info(device)? else { return Ok(None) };
@@ -168,7 +164,7 @@ impl HostDisk {
             driver.delete(id)?;
             return Ok(None);
         }
-        let setup = Setup::new(driver.clone(), attachment, info)?;
+        let setup = Setup::new(driver.clone(), attachment.clone(), info)?;
         if device.recovering {
             fill_empty_queues(&setup, &open(id)?)?;
             drop(open(id)?);
@@ -195,7 +191,7 @@ impl HostDisk {
     }
 
     /// `None` if the device is gone.
-    fn info(&self, device: DeviceRecord) -> Result<Option<Info>> {
+    fn info(&self, device: Device) -> Result<Option<Info>> {
         Ok(self.driver.info(device.id)?.filter(|it| it.ublksrv_flags == device.label))
     }
 
@@ -234,7 +230,7 @@ impl HostDisk {
     /// The error says who is using the device.
     pub fn check_unused(&self) -> Result<()> {
         let claim = self.claim(&self.state.lock());
-        claim.map(drop).with_context(|| DataNeeded(format!("'{}' is in use", self.disk.name())))
+        claim.map(drop).with_context(|| format!("'{}' is in use", self.disk.name()))
     }
 
     /// Removes the device. The error says who is using it.
@@ -291,7 +287,7 @@ impl HostDisk {
         let was = std::mem::replace(state, State::Closed);
         let Some(device) = self.device.lock().take() else { return };
         // This fails only once the parent has gone, and then no record matters any more.
-        let _ = self.record_store.delete(DeviceRecord::KEY);
+        let _ = self.record_store.delete(Device::KEY);
         let stopped = match was {
             State::Serving(threads) if !threads.are_broken() => threads.stop_device(),
             other => {

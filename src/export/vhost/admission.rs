@@ -105,12 +105,12 @@ impl Session {
 
     /// Keeps up with a guest that is being served.
     fn follow(&mut self) -> Result<()> {
-        let Some(evidence) = self.evidence(Fingerprint::default(), true)? else { return Ok(()) };
+        let Some(seen) = self.observe(Fingerprint::default(), true)? else { return Ok(()) };
         let Some(refusal) = self.examine_new_rings() else {
-            return self.attachment.follow(&evidence);
+            return self.attachment.follow(&seen);
         };
         self.stop_all();
-        self.attachment.disown(&evidence)?;
+        self.attachment.disown(&seen)?;
         self.state.has_joined = false;
         self.refuse(refusal);
         Ok(())
@@ -141,13 +141,13 @@ impl Session {
         if is_refused && self.examine_new_rings().is_some() {
             self.state.came_with = None;
         }
-        let evidence = match self.state.came_with {
-            Some(fingerprint) if is_refused => self.evidence(fingerprint, true)?,
+        let seen = match self.state.came_with {
+            Some(fingerprint) if is_refused => self.observe(fingerprint, true)?,
             None if is_refused => None,
-            _ => self.evidence_of_rings(settled || has_all_rings)?,
+            _ => self.observe_rings(settled || has_all_rings)?,
         };
-        let Some(evidence) = evidence else { return Ok(()) };
-        match self.try_to_admit(&evidence)? {
+        let Some(seen) = seen else { return Ok(()) };
+        match self.try_to_admit(&seen)? {
             Verdict::Matching | Verdict::Returning | Verdict::Newcomer => {}
             _ if is_refused => {}
             Verdict::Undecided => _ = self.waiting.get_or_insert((Instant::now(), false)),
@@ -157,7 +157,7 @@ impl Session {
                     self.examine_new_rings();
                     // Nothing can bring the data of a guest that may have slept.
                     let may_be_served_yet = refusal != Refusal::MayHaveSlept;
-                    self.state.came_with = may_be_served_yet.then_some(evidence.fingerprint);
+                    self.state.came_with = may_be_served_yet.then_some(seen.fingerprint);
                     self.refuse(refusal);
                 }
             }
@@ -165,8 +165,8 @@ impl Session {
         Ok(())
     }
 
-    fn try_to_admit(&mut self, evidence: &ObservedGuest) -> Result<Verdict> {
-        let expected = self.attachment.judge(evidence);
+    fn try_to_admit(&mut self, seen: &ObservedGuest) -> Result<Verdict> {
+        let expected = self.attachment.judge(seen);
         if !expected.serves() {
             return Ok(expected);
         }
@@ -178,13 +178,13 @@ impl Session {
             self.state.admission = Admission::Admitting;
             self.persist_state();
         }
-        let verdict = self.attachment.admit(evidence)?;
+        let verdict = self.attachment.admit(seen)?;
         if !verdict.serves() {
             self.state.admission = before;
             return Ok(verdict);
         }
         self.examine_new_rings();
-        if !evidence.fingerprint.shows_use() {
+        if !seen.fingerprint.shows_use() {
             // The guest has reset the device, so the rings that it had before count no more.
             self.vrings.iter_mut().for_each(|vring| vring.state.left_as = None);
         }
@@ -218,7 +218,7 @@ impl Session {
         warn_throttled!("{}: {} is refused: {refusal}", self.name(), self.client().who());
     }
 
-    fn evidence_of_rings(&self, is_complete: bool) -> Result<Option<ObservedGuest>> {
+    fn observe_rings(&self, is_complete: bool) -> Result<Option<ObservedGuest>> {
         let mut fingerprint = self.fingerprint(|vring| vring.state.started);
         if is_complete && fingerprint.shows_use() {
             // A front end may leave some rings stopped, and those still stand as we left them.
@@ -227,19 +227,17 @@ impl Session {
         if self.state.paused_at == Some(fingerprint) {
             fingerprint = self.state.came_with.unwrap_or(fingerprint);
         }
-        self.evidence(fingerprint, is_complete)
+        self.observe(fingerprint, is_complete)
     }
 
     /// `None` while no ring is started and in guest memory.
-    fn evidence(
+    fn observe(
         &self,
         fingerprint: Fingerprint,
         is_complete: bool,
     ) -> Result<Option<ObservedGuest>> {
         let first_ring = self.vrings.iter().find(|vring| vring.mapped(&self.memory).is_some());
-        let Some(address) = first_ring.map(|it| it.state.layout.used) else {
-            return Ok(None);
-        };
+        let Some(address) = first_ring.map(|it| it.state.layout.used) else { return Ok(None) };
         let (mut files, mut ring) = (Vec::new(), None);
         for (region, file) in self.memory.regions() {
             let file = FileIdentity::of(file)?;

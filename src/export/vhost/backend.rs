@@ -273,11 +273,11 @@ impl Connection {
         session.restore_state(&mut records)?;
         if is_connected {
             session.restore_vrings(&mut records)?;
-        }
-        if is_connected && records.0.contains_key(IN_MESSAGE) {
-            // The guest will reconnect, and may be rewound or migrated before it does.
-            session.note_stop()?;
-            bail!("the last process ended inside a message");
+            if records.0.contains_key(IN_MESSAGE) {
+                // The guest will reconnect, and may be rewound or migrated before it does.
+                session.note_stop()?;
+                bail!("the last process ended inside a message");
+            }
         }
         // The last process may have ended between the removal of a region and its return.
         session.await_region();

@@ -36,13 +36,11 @@ impl Session {
     pub fn handle(&mut self, message: Message, stream: &UnixStream) -> Result<()> {
         self.has_changed = true;
         let Message { code, flags, .. } = message;
-        let outcome = self.apply(message).and_then(|reply| {
-            // This comes before the reply, after which the front end may rewind the guest or leave.
-            if !self.vrings.iter().any(Vring::is_live) {
-                self.note_stop()?;
-            }
-            Ok(reply)
-        });
+        let mut outcome = self.apply(message);
+        // This comes before the reply, after which the front end may rewind the guest or leave.
+        if outcome.is_ok() && !self.vrings.iter().any(Vring::is_live) {
+            outcome = self.note_stop().and(outcome);
+        }
         let may_ack = self.state.protocol_features & Protocol::REPLY_ACK.bits() != 0;
         let reply = |body: &[u8]| message::send(stream, code, VERSION | IS_REPLY, body);
         if let Ok(Some(body)) = &outcome {

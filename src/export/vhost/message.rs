@@ -12,7 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow, ensure};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
 use vhost::vhost_user::message::*;
 
@@ -42,10 +42,8 @@ impl Message {
             return Ok(false);
         }
         let [_, _, len] = parse_header(header)?;
-        let mut fds = [PollFd::new(stream, PollFlags::OUT)];
-        crate::sys::poll(&mut fds, Some(Duration::ZERO));
         let is_whole = rustix::io::ioctl_fionread(stream)? >= HEADER_LEN as u64 + u64::from(len);
-        Ok(is_whole && fds[0].revents().contains(PollFlags::OUT))
+        Ok(is_whole && crate::sys::is_ready(stream, PollFlags::OUT, Some(Duration::ZERO)))
     }
 
     /// Takes the message that [`Self::is_ready`] has found.

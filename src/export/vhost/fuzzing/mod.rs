@@ -18,6 +18,8 @@ pub use self::requests::{chain, requests};
 use crate::sys::memory_file;
 use crate::transfer::{GuestMemory, RegionSpec};
 
+pub(crate) const DISK_SIZE: u64 = 64 << 10;
+
 /// A fuzzer's bytes, read as a series of choices.
 struct Input<'a>(&'a [u8]);
 
@@ -38,10 +40,10 @@ impl Input<'_> {
     }
 }
 
-/// A disk of 64 KiB that lasts as long as the process.
-fn start_disk(devices: &[&str]) -> Arc<crate::disk::Disk> {
+/// A disk that lasts as long as the process.
+pub(crate) fn start_disk(devices: &[&str]) -> Arc<crate::disk::Disk> {
     let folder = tempfile::tempdir().unwrap();
-    let builder = crate::Disk::builder(folder.path().join("socket")).size(64 << 10);
+    let builder = crate::Disk::builder(folder.path().join("socket")).size(DISK_SIZE);
     let disk = devices.iter().fold(builder, |builder, &device| builder.device(device)).start();
     Box::leak(Box::new(disk.unwrap())).served.disk.clone()
 }
