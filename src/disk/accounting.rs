@@ -19,7 +19,7 @@ pub enum Operation {
     Write,
     /// Discard and write-zeroes, which are the same here.
     Zero,
-    /// It leaves the contents alone, as a flush does.
+    /// A request that leaves the contents alone, such as a flush.
     Other,
 }
 
@@ -76,7 +76,7 @@ pub struct Limits {
 #[derive(Default)]
 struct Bucket {
     rate: AtomicU64,
-    /// When what was admitted so far has been paid for.
+    /// The time by which the rate will have covered all that was admitted so far.
     paid_at: AtomicU64,
 }
 
@@ -93,7 +93,7 @@ impl Bucket {
     }
 }
 
-/// Without limits it is only read, so queues share its cache line.
+/// Without limits the limiter is only read, so all queues can share its cache line.
 #[derive(Default)]
 #[repr(align(128))]
 pub struct Limiter {
@@ -114,7 +114,7 @@ impl Limiter {
         Limits { iops: self.requests.rate.load(Relaxed), bandwidth: self.bytes.rate.load(Relaxed) }
     }
 
-    /// Admits nothing for the rest of this process, not even requests that the last one had begun.
+    /// Admits nothing until this process ends, not even requests that the previous process began.
     pub fn suspend(&self) {
         self.suspended.store(true, Relaxed);
     }

@@ -18,7 +18,7 @@ pub struct Attachment {
     access: ExclusiveAccess,
     /// The guest that has joined.
     guest: Mutex<Option<Guest>>,
-    /// It is on record that this guest has changed the contents.
+    /// The ownership record already says that this guest has changed the contents.
     has_written: AtomicBool,
 }
 
@@ -40,8 +40,8 @@ impl Attachment {
         ownership.judge(seen, ownership.now)
     }
 
-    /// Judges a guest, and lets it in if the verdict serves it. A newcomer comes in after a wipe if
-    /// it must not see what is there. No queue may be running.
+    /// Judges a guest, and lets it in if the verdict serves it. The disk is wiped first if a
+    /// newcomer must not see what is there. No queue may be running.
     pub fn admit(&self, seen: &ObservedGuest) -> Result<Verdict> {
         let mut guest = self.guest.lock();
         loop {
@@ -104,8 +104,8 @@ impl Attachment {
         ownership.apply(Event::Disproved(seen))
     }
 
-    /// Must succeed before a request changes the contents. The first call puts it on record that
-    /// they differ from what any other guest saw, and later calls only read a flag.
+    /// Must succeed before a request changes the contents. The first call persists that the
+    /// contents differ from what any other guest saw, and later calls only read a flag.
     #[inline]
     pub fn allow_write(&self) -> Result<()> {
         if self.has_written.load(Acquire) { Ok(()) } else { self.record_first_write() }

@@ -75,8 +75,8 @@ pub struct RingPlace {
     pub offset: u64,
 }
 
-/// A digest of one ring's place and completions. Images and other hosts keep it, so the way in
-/// which it is computed may never change.
+/// A digest of one ring's place and completions. Images and other hosts store digests, so their
+/// computation may never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RingDigest(u64);
 
@@ -96,7 +96,7 @@ impl RingDigest {
 /// All of a guest's rings, as they stand while none is being served.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
-    /// How many there are. A front end starts them one by one, so this tells when it has shown all.
+    /// A front end starts its rings one by one, so their number tells when it has shown them all.
     rings: u16,
     /// Covers the rings that show use, and is 0 if none does.
     pub(super) digest: u64,
@@ -141,7 +141,7 @@ pub struct Guest {
 pub struct ObservedGuest {
     /// What the log calls the guest.
     pub name: String,
-    /// This comes from the kernel, so the guest cannot forge it.
+    /// The kernel reports this, so the guest cannot forge it.
     pub process: Option<Process>,
     /// All of the guest's memory. This comes from the front end, and not from the guest.
     pub files: Vec<FileIdentity>,
@@ -212,7 +212,7 @@ impl InodeList {
 /// The guest that depends on the disk at a socket. A *guest file* tells the next daemon of it.
 ///
 /// A guest that wakes from a sleep in RAM resets the device, just as one that boots. If its data
-/// has gone meanwhile, only this file keeps it from reading zeros. Guest files lie in the runtime
+/// has gone meanwhile, only this file stops it from reading zeros. Guest files lie in the runtime
 /// folder, so they outlast any daemon, but no boot of the host. Every later release must read them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

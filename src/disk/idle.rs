@@ -12,12 +12,12 @@ use crate::transfer::back_off;
 const POLL_NS: u64 = 100_000;
 const SHORT_IDLE_NS: u64 = 400_000;
 const TRIM_NS: u64 = 250_000_000;
-/// The longest sleep that nothing can cut short but a stop.
+/// The longest [`Pause::Nap`].
 pub const NAP_NS: u64 = 10_000_000;
 
 /// How a thread with no request in flight is to wait. A stop ends each of these.
 pub enum Pause {
-    /// It has waited a moment already.
+    /// The thread has waited a moment already.
     Over,
     /// Sleep for so many nanoseconds, even if requests come.
     Nap(u64),
@@ -28,11 +28,11 @@ pub enum Pause {
 }
 
 pub struct IdlePolicy {
-    /// The time of `--poll`.
+    /// The nanoseconds of `--poll`, if it was given.
     chosen_poll: Option<u64>,
     poll_for: u64,
     quiet_since: Option<u64>,
-    /// The queue may hold device queues, so a sleep must end in time to give them back.
+    /// The thread may have borrowed device queues, so a sleep must end in time to return them.
     has_device_queues: bool,
     trimmed_at: u64,
 }

@@ -40,7 +40,7 @@ pub struct Disk {
     /// Queues that are doing again what a killed process had in flight. Until they are done, a
     /// sector may be part old and part new.
     pub replays: Arc<Activity>,
-    /// Lets in one user at a time: a front end, or a command that must have none.
+    /// Lets in one user at a time: a front end, or a command that needs the disk unused.
     pub(super) access: Arc<Mutex<()>>,
     pub(super) ownership: Mutex<LiveOwnership>,
     write_observer: OnceLock<Arc<dyn WriteObserver>>,
@@ -62,7 +62,7 @@ impl ExclusiveAccess {
 /// Follows what the guest of a `--migratable` disk writes. The queues' threads call it.
 pub trait WriteObserver: Send + Sync {
     /// The range may have changed, even if its request has failed. The copy has ended, and the
-    /// guest has not been told yet. So a write that a kill keeps from being reported is done again.
+    /// guest has not been told yet. So if a kill prevents this call, the write is done again.
     fn written(&self, range: Range);
 
     /// Nanoseconds until a queue may take its next request.
@@ -131,8 +131,8 @@ impl Disk {
         }
     }
 
-    /// It may be called while the queues run: a write that the observer is not told of has ended
-    /// before this returns.
+    /// The queues may be running: any write that the observer is not told of has ended before this
+    /// returns.
     pub fn observe_writes(&self, observer: Arc<dyn WriteObserver>) -> Result<()> {
         ensure!(self.write_observer.set(observer).is_ok(), "its writes are being observed already");
         // This pairs with the fence in `Requests::report_writes`.
@@ -197,8 +197,8 @@ impl Disk {
         ownership.apply(Event::Reserves(reservation))
     }
 
-    /// Stops keeping the contents for an absent guest or an unfinished mirror, and does the wipe
-    /// that those have put off. True if it has wiped.
+    /// Stops keeping the contents for an absent guest or an unfinished mirror, and does any wipe
+    /// that was postponed for them. True if it has wiped.
     pub fn cancel_reservations(&self) -> Result<bool> {
         let mut ownership = self.ownership.lock();
         let now = ownership.now;
@@ -210,7 +210,7 @@ impl Disk {
     }
 
     /// Learns which guest depended on the previous disk at `socket`, and takes over the guest file.
-    /// Call it on a new disk, once that has its contents.
+    /// Call it on a new disk, after any image has been loaded.
     pub fn recall_guest(&self, socket: &Path) -> Result<()> {
         let mut ownership = self.ownership.lock();
         if let Ok(Some(guest)) = DependentGuest::read(socket) {
@@ -271,7 +271,7 @@ impl Disk {
         Ok(())
     }
 
-    /// The guest whom an image can serve, if its saving began at `began` and has just ended.
+    /// Returns the guest that a just-saved image can serve. `began` is from the start of the save.
     pub fn guest_of_image(&self, began: Presence) -> Option<ImageGuest> {
         let ownership = self.ownership.lock();
         let ended = ownership.presence();
@@ -303,7 +303,8 @@ impl Disk {
     }
 
     /// Makes [`Self::access_for`] give a guest that may have lost its connection a moment to come
-    /// back. The gate does better for a guest whose process it can see.
+    /// back. A guest whose process is visible needs no such wait, since the gate checks the
+    /// process.
     pub fn expect_return(&self) {
         let ownership = self.ownership.lock();
         let is_hidden = ownership.is_in_use() && ownership.last_process().is_none();
@@ -312,7 +313,7 @@ impl Disk {
         }
     }
 
-    /// Asks the gate, and keeps front ends out while the result lives, so that the answer holds.
+    /// Asks the gate, and keeps front ends out while the result lives, so the answer stays true.
     pub fn access_for(&self, action: Action) -> Result<ExclusiveAccess> {
         let expected_until = *self.expected_until.lock();
         std::thread::sleep(expected_until.saturating_duration_since(Instant::now()));

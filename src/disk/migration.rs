@@ -108,13 +108,13 @@ impl<'a> Receiving<'a> {
     }
 
     /// Must succeed before the first change to the contents, and before any change after a commit.
-    /// It puts on record that they are incomplete, and nobody's.
+    /// It persists that the contents are incomplete, and belong to no guest.
     pub fn open(&mut self) -> Result<()> {
         let mut ownership = self.disk.ownership.lock();
         if self.has_begun {
             self.check_untouched(&ownership)?;
         } else {
-            // A guest may have come since the gate was asked. This mirror is no obstacle to itself.
+            // A guest may have come since the gate was asked. The check must ignore this mirror.
             ownership.now.has_receiver = false;
             let checked = check_replaceable(self.disk, &ownership, self.force);
             ownership.now.has_receiver = true;
@@ -139,7 +139,7 @@ impl<'a> Receiving<'a> {
         Ok(())
     }
 
-    /// The last commit is final. That must be on record before the source hears that it may wipe.
+    /// The last commit is final. That must be persisted before the source hears that it may wipe.
     pub fn finish(&self, is_reserved: bool) -> Result<()> {
         ensure!(self.is_committed, "the stream has ended without a commit");
         self.disk.ownership.lock().apply(Event::ReceivingEnds { is_reserved })

@@ -28,7 +28,7 @@ struct InFlight<Reply> {
     began: u64,
 }
 
-/// `Reply` is whatever the front end needs to answer a request. It gets that back exactly once.
+/// `Reply` is whatever the front end needs to answer a request. Each is returned exactly once.
 pub struct Requests<'m, Reply> {
     attachment: &'m Attachment,
     disk: &'m Disk,
@@ -46,7 +46,7 @@ pub struct Requests<'m, Reply> {
 }
 
 impl<'m, Reply> Requests<'m, Reply> {
-    /// It allocates nothing for up to `expected` requests in flight, of one range each.
+    /// Nothing more is allocated for up to `expected` requests in flight, of one range each.
     pub fn new(attachment: &'m Attachment, queue: usize, io: Io<'m>, expected: usize) -> Self {
         Self {
             attachment,
@@ -117,8 +117,8 @@ impl<'m, Reply> Requests<'m, Reply> {
         self.in_flight.push_back(InFlight { reply, outcome, jobs: 0, began: now });
     }
 
-    /// Starts what is left of the newest request, with what is left of its `data`. True if any of
-    /// it could be.
+    /// Starts what is left of the newest request, with what is left of its `data`. True if anything
+    /// was started.
     #[inline]
     pub fn resume(&mut self, batch: &mut Batch, data: &mut Data<'m>) -> bool {
         let number = self.first.wrapping_add(self.in_flight.len() as u32).wrapping_sub(1);

@@ -29,10 +29,10 @@ pub struct Settings {
     /// Whether the front end is offered the log of written pages that saving a VM needs.
     #[serde(default)]
     pub migratable: bool,
-    /// Whether it is a block device of this host, and not a VM's disk.
+    /// Whether the disk is a block device of this host, and not a VM's disk.
     #[serde(default)]
     pub ublk: bool,
-    /// Whether a guest swaps to it.
+    /// Whether a guest swaps to the disk.
     #[serde(default)]
     pub is_swap: bool,
     /// Whether its contents are written to an image when it ends.

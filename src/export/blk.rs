@@ -21,7 +21,7 @@ pub const MAX_QUEUES: u16 = 64;
 pub const SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
 /// With a header and a status, this fills QEMU's default ring, whose size we learn too late.
 const SEG_MAX: u32 = 126;
-/// Windows ignores `seg_max` without it. SeaBIOS and libblkio multiply the two in 31 bits.
+/// Windows ignores `seg_max` without `size_max`. SeaBIOS and libblkio multiply the two in 31 bits.
 const SIZE_MAX: u32 = 4 << 20;
 /// The most bytes in a request, and in one range of a discard.
 pub const MAX_REQUEST: u64 = 1 << 30;
@@ -199,13 +199,13 @@ impl<'m> Queue<'m> {
             // With the status byte counted, a refused guest's failed writes would look like served
             // ones in its used ring, and could add up to a fingerprint that is not its own.
             Defect::Refused => reply.error_len = 0,
-            // The session logs this, with the cure.
+            // The session logs this, with the remedy.
             Defect::Unmapped => {}
         }
         self.requests.refuse(reply, now);
     }
 
-    /// Starts what is left of the newest request. True if any of it could be.
+    /// Starts what is left of the newest request. True if anything was started.
     #[inline]
     pub fn resume(&mut self, batch: &mut Batch) -> bool {
         let Chain { readable, writable } = &mut self.chain;

@@ -27,11 +27,11 @@ pub enum Driver {}
 /// Where the host finds a disk that is served to it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct BlockDevice {
-    /// It keeps its path for as long as the disk keeps its name.
+    /// A symlink whose path depends only on the disk's name.
     pub link: PathBuf,
     /// Such as `/dev/ublkb0`. `None` while the device is being made anew.
     pub node: Option<PathBuf>,
-    /// The daemon has failed to serve it, and its I/O waits for another try.
+    /// The daemon has failed to serve the device, whose I/O waits for another try.
     pub stalled: bool,
 }
 
@@ -102,7 +102,7 @@ impl Export {
     /// Like [`Self::hang_up`], but it fails if anybody needs the data that `action` would destroy.
     pub fn hang_up_for(&self, disk: &Disk, action: Action) -> Result<ExclusiveAccess> {
         match self {
-            // Once the disk is vacated, a front end that connects waits, and is refused in the end.
+            // A front end that connects after `access_for` waits, and is refused in the end.
             Self::Vhost(backend) => disk.access_for(action).inspect(|_| backend.hang_up()),
             #[cfg(feature = "command")]
             Self::Ublk(device) => {

@@ -11,7 +11,7 @@ use crate::store::{Range, is_zero};
 const IO_ERRORS: &str =
     "gives I/O errors: its device has failed or is full, as `status` and the log tell";
 
-/// Is called during a long wait, and ends it by returning an error.
+/// A callback during a long wait, which ends the wait by returning an error.
 pub type CheckAbort<'a> = &'a dyn Fn() -> Result<()>;
 
 /// Does `steps` in order, whose data lies end to end in `buffer`. False if one has failed.

@@ -25,14 +25,14 @@ pub struct Mirroring {
     disk: Arc<Disk>,
     record_store: RecordStore,
     tracker: OnceLock<Arc<Tracker>>,
-    /// Held for the whole of a stream. It is false once the disk has been removed.
+    /// Locked for the whole of a stream. Its value is false once the disk has been removed.
     stream_lock: Mutex<bool>,
     running: Mutex<Option<RunningStream>>,
 }
 
 struct RunningStream {
     status: MirrorStatus,
-    /// The id of the mirror that it is receiving.
+    /// The id of the mirror that the stream is bringing.
     incoming: Option<u64>,
     abort_reason: Option<&'static str>,
 }
@@ -112,7 +112,7 @@ impl Mirroring {
             return Ok(());
         }
         // A wipe marks no block, so the map is valid only if the contents have stayed unconfirmed
-        // throughout. It counts for nothing until that is known, even if this process is killed.
+        // throughout. The id is cleared until that is known, in case this process is killed.
         let earlier = tracker.dirty.mirror_id();
         tracker.dirty.set_mirror_id(None);
         let sending = Sending::begin(disk)?;

@@ -31,10 +31,10 @@ pub const TICK: Duration = Duration::from_millis(20);
 const PIPE_SIZE: usize = 1 << 20;
 /// How long a last message may take to get into the pipe.
 const LAST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
-/// One is being filled, one is being written, and one waits in between.
+/// One buffer is being filled, one is being written, and one waits in between.
 const BUFFERS: usize = 3;
 
-/// Reading and sending never wait.
+/// Both directions of a stream. Reading and sending never block.
 pub struct Pipe {
     input: File,
     decoder: Decoder,
@@ -116,12 +116,12 @@ impl Pipe {
         Ok(self.free_buffers.len())
     }
 
-    /// Whether a frame may be sent. A new pipe has room. It is here that a failed write shows.
+    /// Whether a frame may be sent. A new pipe has room. A failed write is reported here.
     pub(super) fn has_room(&mut self) -> Result<bool> {
         if self.reclaim()? > 0 {
             return Ok(true);
         }
-        // A buffer that comes back after the second look leaves the event set.
+        // A buffer that comes back after the second check leaves the event set.
         self.output.has_returned_buffer.clear();
         Ok(self.reclaim()? > 0)
     }

@@ -19,7 +19,7 @@ pub struct Destination<'a> {
     receiving: Option<Receiving<'a>>,
 }
 
-/// What has gone with a device, or with the last process, and gives I/O errors.
+/// The bytes that were lost with a device or with the last process, and now give I/O errors.
 fn lost_bytes(disk: &Disk) -> u64 {
     disk.store.usage().iter().map(|usage| usage.lost_bytes).sum()
 }
@@ -51,7 +51,7 @@ impl<'a> Destination<'a> {
         let begin = |id| Receiving::begin(disk, IncomingMirror { id, timeout, is_private }, force);
         let with = |receiving| Self { disk, offer, receiving };
         if let Some(earlier) = offer.earlier {
-            // If the disk cannot be had at all, the attempt at a new mirror says why.
+            // If the disk is unavailable, the attempt at a new mirror below reports why.
             if let Ok(receiving) = begin(earlier)
                 && receiving.has_begun
                 && lost_bytes(disk) == 0
@@ -90,7 +90,7 @@ impl<'a> Destination<'a> {
             answer(pipe, &Answer::Done, check)?;
         }
         if has_revision {
-            // If this is lost, the source keeps its copy too, and its next stream ends the matter.
+            // If this is lost, the source keeps its copy too, until its next stream is confirmed.
             pipe.send_last(&Answer::Done);
         }
         Ok(())
@@ -110,7 +110,7 @@ impl<'a> Destination<'a> {
             Frame::Message(Message::Commit(fingerprint)) => {
                 let name = disk.name();
                 ensure!(disk.store.size() == offer.size, "'{name}' has grown meanwhile");
-                // The source wipes its copy on our word.
+                // The source wipes its copy once we have confirmed.
                 let lost = lost_bytes(disk);
                 ensure!(lost == 0, "{} of '{name}' has been lost with its device", Size(lost));
                 receiving?.commit(fingerprint)?;

@@ -20,8 +20,8 @@ use crate::disk::{Disk, Presence, Sending};
 use crate::sys::now_ns;
 use crate::text::quote::abridged;
 
-/// How often the guest is looked at. It adds to the guest's pause, but saves the queues a system
-/// call for each write.
+/// How often the guest's state is polled. The wait adds to the guest's pause, but saves the queues
+/// a system call for each write.
 const FAST_TICK: Duration = Duration::from_millis(1);
 const PING_EVERY_NS: u64 = 250_000_000;
 /// A mirror that is in step counts as such until its backlog is this many times the allowed one.
@@ -96,7 +96,7 @@ impl Source<'_> {
             Answer::HasTheGuest if offer.stopped_at.is_some() => return self.await_leaving(&offer),
             _ => bail!("the destination's answer does not fit the offer"),
         }
-        self.tracker.dirty.put_back_unconfirmed();
+        self.tracker.dirty.mark_unconfirmed();
         self.stream.last_sent = now_ns();
         let sent = self.send_until_guest_leaves();
         self.tracker.throttle.release();
@@ -105,7 +105,7 @@ impl Source<'_> {
         self.deliver(presence)
     }
 
-    /// It waits without a limit, since the transport may be asking for a password.
+    /// Waits for the answer without a limit, since the transport may be asking for a password.
     fn offer(&mut self) -> Result<(Offer, Answer)> {
         let Presence { has_left, stopped_at, .. } = self.disk.presence();
         self.stream.size = self.disk.store.size();

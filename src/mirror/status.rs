@@ -23,7 +23,7 @@ pub enum Stage {
     Incomplete,
     /// The disk has arrived whole, and its guest has yet to.
     Received,
-    /// A later release has named it.
+    /// A stage that only a later release knows.
     #[serde(other)]
     Unknown,
 }
@@ -42,7 +42,7 @@ impl From<Stage> for MirrorStatus {
     }
 }
 
-/// Is told a stream's status every few milliseconds, and ends the stream by returning an error.
+/// A callback that gets a stream's status every few milliseconds. An error ends the stream.
 pub type Watcher<'a> = &'a dyn Fn(MirrorStatus) -> Result<()>;
 
 impl std::fmt::Display for Stage {

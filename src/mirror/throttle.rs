@@ -64,14 +64,14 @@ impl LinkSpeed {
 /// The sender sets the throttle, and the queues obey it.
 #[derive(Default)]
 pub struct Throttle {
-    /// It releases itself at this time, whatever has become of the sender.
+    /// The throttle is released at this time, whatever has become of the sender.
     until: AtomicU64,
-    /// How much may be marked before it engages.
+    /// The bytes that may be marked before the throttle engages.
     allowed: AtomicU64,
     bytes_per_second: AtomicU64,
     /// When the guest will have waited for all that it has written.
     paid_at: AtomicU64,
-    /// When a request gets through all the same.
+    /// When one request may start even though the guest has not waited long enough.
     next_exception: AtomicU64,
 }
 

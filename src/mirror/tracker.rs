@@ -160,7 +160,7 @@ impl DirtyMap {
 
     /// Maps a file that is new, or that an ended process has left for a disk of this `size`.
     fn open(file: OwnedFd, size: u64) -> Result<Self> {
-        // Its length would count against the limit on locked memory, however little is in use.
+        // All of the file would count against the limit on locked memory, however little is used.
         let mapping = Mapping::foreign(&file, 0, FILE_LEN as usize)?;
         let dirty = Self { file, mapping, marked: AtomicI64::new(0) };
         if dirty.mirror_id().is_some() {
@@ -181,7 +181,7 @@ impl DirtyMap {
         &self.mapping.words()[index as usize]
     }
 
-    /// The mirror whose destination lacks nothing but what is noted here.
+    /// The id of the mirror whose destination has every block that is neither marked nor logged.
     pub fn mirror_id(&self) -> Option<u64> {
         Some(self.word(MIRROR_ID).load(SeqCst)).filter(|&number| number != 0)
     }
@@ -299,7 +299,7 @@ impl DirtyMap {
     }
 
     /// Marks again all that is in the log, once its stream has ended.
-    pub fn put_back_unconfirmed(&self) {
+    pub fn mark_unconfirmed(&self) {
         let taken = self.word(TAKEN).load(SeqCst);
         for position in self.word(CONFIRMED).load(SeqCst)..taken {
             let entry = LOG + 2 * (position % LOG_ENTRIES);
@@ -353,7 +353,7 @@ mod tests {
             // As if the process had been killed just after clearing the summary.
             dirty.word(SUMMARY).store(0, SeqCst);
             let next = DirtyMap::open(dirty.file, SIZE).unwrap();
-            next.put_back_unconfirmed();
+            next.mark_unconfirmed();
             assert_eq!(next.marked_bytes(), marked.len() as u64 * BLOCK);
             let found = std::iter::from_fn(|| take_blocks(&next, 0)).flatten();
             assert!(found.eq(marked), "seed {seed}");

@@ -33,7 +33,7 @@ pub enum Action {
     Receive,
     /// The daemon's end.
     Stop,
-    /// A guest in this process, which the contents do not belong to, starts to use the disk.
+    /// A guest that the contents do not belong to starts to use the disk, in the given process.
     Boot(Option<Process>),
 }
 
@@ -90,7 +90,7 @@ pub enum Privacy {
     WipedOnDisconnect,
 }
 
-/// What decisions depend on besides the disk's history. It is not on record.
+/// What decisions depend on besides the disk's history. It is not persisted.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Circumstances {
     /// As the disk's settings give it.
@@ -194,7 +194,7 @@ impl Ownership {
             // A mirror may begin before the disk's first guest has booted.
             (Boot(_), Unconfirmed) => self.has_guests() || self.has_guest_data(),
             (Boot(_), Reserved) => {
-                // A guest that was saved between two drivers comes back looking like a boot.
+                // A guest that was saved just after a device reset comes back looking like a boot.
                 let looks_like_a_boot = self.fingerprint().is_some_and(|it| !it.shows_use());
                 self.reservation != Some(Reservation::Always) && !looks_like_a_boot
             }

@@ -1,4 +1,4 @@
-//! The ownership as a disk's threads share it, and as it is kept on record.
+//! The ownership as a disk's threads share it, and as it is persisted.
 
 use std::ops::Deref;
 use std::path::PathBuf;
@@ -11,14 +11,14 @@ use crate::disk::guest::{DependentGuest, Fingerprint};
 use crate::records::RecordStore;
 use crate::text::throttled_log::warn_throttled;
 
-/// What the ownership lock guards. A decision and the event that follows from it must be made under
-/// one hold of the lock. The state is read through `Deref`, and changed only by [`Self::apply`].
+/// What the ownership lock guards. It must stay locked from a decision to the event that follows.
+/// The state is read through `Deref`, and changed only by [`Self::apply`].
 pub struct LiveOwnership {
     state: Ownership,
     pub now: Circumstances,
     /// The disk's socket, if it has a guest file.
     pub socket: Option<PathBuf>,
-    /// Counts the events after which contents that stood still may change.
+    /// Counts the events after which the contents may change: joins, wipes and incoming mirrors.
     generation: u64,
     record_store: RecordStore,
 }
@@ -36,7 +36,7 @@ impl LiveOwnership {
         Self { state, now, socket: None, generation: 0, record_store }
     }
 
-    /// Moves the state machine on. The new state counts only once a kill cannot undo it.
+    /// Moves the state machine on. The new state takes effect only once it is persisted.
     pub fn apply(&mut self, event: Event<'_>) -> Result<()> {
         let next = self.state.after(event);
         if next != self.state {
@@ -72,8 +72,8 @@ impl LiveOwnership {
     }
 }
 
-/// Where the guest is at one moment. If two of these are equal, and the guest is not active, then
-/// neither the guest nor a wipe has changed the contents between the two moments.
+/// Where the guest is at one moment. If two of these are equal, and the guest has stopped or left,
+/// then neither the guest nor a wipe has changed the contents between the two moments.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Presence {
     /// This is also true if there never was a guest.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::disk::guest::{DependentGuest, Fingerprint, Guest, InodeList, ObservedGuest, Process};
 use crate::records::Record;
 
-/// Only guests that take turns at reading make the list grow. The oldest are forgotten first.
+/// The list of guests grows only while guests read and none writes. The oldest are forgotten first.
 pub const MAX_GUESTS: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,7 +84,7 @@ pub enum LastGuest {
     Present,
     /// Its rings have stopped while its memory was being saved or migrated.
     Migrating,
-    /// Its front end has hung up after that, so the guest lives on in a file or on another host.
+    /// Its front end has hung up while `Migrating`, so it lives on in a file or on another host.
     Saved,
     /// Its front end has hung up, with no sign that the guest lives on.
     Left,
@@ -108,7 +108,7 @@ pub enum Outgoing {
     Delivered,
 }
 
-/// The host's promise, made with `hand-over`, that a guest which hangs up will be back.
+/// The host's promise, made with the command `hand-over`, that a guest which hangs up will be back.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reservation {
@@ -213,7 +213,7 @@ impl Ownership {
         matches!(self.last_guest, LastGuest::Present | LastGuest::Migrating)
     }
 
-    /// The guest that the next daemon must not take for one that boots.
+    /// The guest that the next daemon must not mistake for a freshly booted guest.
     pub fn dependent_guest(&self) -> Option<DependentGuest> {
         match self.guests.last().filter(|_| self.is_in_use()) {
             Some(&KnownGuest { guest, stopped_at }) => Some(DependentGuest { guest, stopped_at }),

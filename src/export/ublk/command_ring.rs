@@ -112,8 +112,8 @@ impl<'a> CommandRing<'a> {
         let _ = unsafe { self.ring.submission().push(&entry.build().user_data(tag.into())) };
     }
 
-    /// Whether the kernel has left a command in the ring, or has ended one with an error. A request
-    /// is no refusal: newer kernels deliver requests before a recovery has ended.
+    /// Whether the kernel has left a command in the ring, or has ended one with an error. A waiting
+    /// request does not count: newer kernels deliver requests before a recovery has ended.
     pub fn was_refused(&mut self) -> bool {
         let has_unsent = !self.ring.submission().is_empty();
         has_unsent || has_error_completion(self.ring)
@@ -154,7 +154,7 @@ impl<'a> CommandRing<'a> {
     #[inline]
     pub fn flush(&mut self) {
         if self.needs_flush() {
-            // What it has no memory for stays in the ring, and goes with the next call.
+            // Commands that the kernel has no memory for stay in the ring until the next call.
             let _ = self.ring.submit();
         }
     }

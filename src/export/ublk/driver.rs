@@ -23,16 +23,16 @@ use crate::text::throttled_log::warn_throttled;
 
 pub type Info = ublksrv_ctrl_dev_info;
 
-/// The tags of a queue.
+/// The number of tags in a queue.
 pub const DEPTH: u16 = 128;
 /// Stands for no device, or for whichever is free.
 pub const ANY: u32 = u32::MAX;
-/// The queues of all of a daemon's disks.
+/// The most queues that a daemon's disks have together. Each queue needs an io_uring.
 const QUEUE_RINGS: usize = 64;
-/// A recovery that was cut short uses rings up. With these every disk can mend one.
+/// A recovery that was cut short uses rings up. With these, every disk can try once more.
 const RECOVERY_RINGS: usize = QUEUE_RINGS;
 const RECOVERY: u64 = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE;
-/// Earlier ones cannot delete a device that is open without waiting, and no feature bit says so.
+/// Earlier kernels cannot delete an open device without waiting, and no feature bit says so.
 const OLDEST_KERNEL: (u32, u32) = (6, 12);
 
 pub struct Driver {
@@ -41,7 +41,7 @@ pub struct Driver {
     ring: Mutex<IoUring<Entry128>>,
     /// The rings that no queue is using. No command is waiting in them.
     pub spare_rings: Mutex<Vec<IoUring>>,
-    /// What every new device asks for.
+    /// The `UBLK_F_*` features that every new device asks for.
     pub flags: u64,
     /// The host may swap to the disks, so a request must need no memory.
     pub locks_memory: bool,
@@ -54,7 +54,7 @@ impl Driver {
         Ok(Self { lease, ring, spare_rings: Mutex::default(), flags: 0, locks_memory: false })
     }
 
-    /// It must come before the seccomp filter.
+    /// Call this before the seccomp filter is installed.
     pub fn open(lease: Lease, locks_memory: bool) -> Result<Self> {
         let driver = Self::without_queues(lease)?;
         let features = driver.exchange(UBLK_U_CMD_GET_FEATURES, ANY, 0u64).unwrap_or(0);
@@ -98,7 +98,7 @@ impl Driver {
         // SAFETY: the command is waited for, whatever happens meanwhile.
         unsafe { ring.submission().push(&command.build()) }.map_err(io::Error::other)?;
         loop {
-            // It fails only for the moment, as for a signal, and is then tried again.
+            // Any failure is transient, as for a signal, and the loop tries again.
             let _ = ring.submit_and_wait(1);
             match ring.completion().next().map(|end| end.result()) {
                 Some(0..) => return Ok(()),
@@ -135,7 +135,7 @@ impl Driver {
         nodes::remove_links(id);
         let stopped = self.tell(UBLK_U_CMD_STOP_DEV, id, 0);
         match stopped.and_then(|()| self.tell(UBLK_U_CMD_DEL_DEV_ASYNC, id, 0)) {
-            // Another process has found it too.
+            // Another process has deleted the device first.
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
             outcome => outcome,
         }

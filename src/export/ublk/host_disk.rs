@@ -20,7 +20,7 @@ use crate::records::{Record, RecordStore, Records};
 use crate::text::quote::shown;
 use crate::text::throttled_log::warn_throttled;
 
-/// Each costs 16 MiB of buffers, and this many can fill a card's link.
+/// Each queue costs 16 MiB of buffers, and this many can fill a card's link.
 const MAX_QUEUES: u16 = 4;
 /// The most bytes in a request. The kernel splits longer ones.
 const MAX_REQUEST: u32 = 128 << 10;
@@ -37,15 +37,15 @@ const RETRY: Duration = Duration::from_secs(5);
 /// deleted first, so a device of ours without it is a stray.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Device {
+struct DeviceRecord {
     id: u32,
-    /// It tells the device from a later one with the same number.
+    /// Tells the device from a later device with the same number. See `Lease::new_label`.
     label: u64,
     /// A recovery has begun, and not ended.
     recovering: bool,
 }
 
-impl Record for Device {
+impl Record for DeviceRecord {
     const KEY: &str = "ublk";
 }
 
@@ -54,10 +54,10 @@ pub struct HostDisk {
     disk: Arc<Disk>,
     driver: Arc<Driver>,
     record_store: RecordStore,
-    /// It is held through each change of the device.
+    /// This lock is held through each change of the device.
     state: Mutex<State>,
     /// The kernel's device, whether or not it is being served. This lock is only held briefly.
-    device: Mutex<Option<Device>>,
+    device: Mutex<Option<DeviceRecord>>,
 }
 
 enum State {
@@ -89,13 +89,13 @@ impl HostDisk {
         self.device.lock().map(|device| nodes::block_node(device.id))
     }
 
-    /// Whether it should be served, and could not be.
+    /// Whether the device should be served, and could not be.
     pub fn is_stalled(&self) -> bool {
         self.state.try_lock().is_some_and(|state| matches!(*state, State::Wanted(_)))
     }
 
     /// Serves the device that an earlier process has left, or else a new one. If that fails,
-    /// [`Self::tend`] tries again.
+    /// [`Self::repair`] tries again.
     pub fn start(&self) -> Result<()> {
         self.attach(&mut self.state.lock())
     }
@@ -143,7 +143,7 @@ impl HostDisk {
             let setup = Setup::new(driver.clone(), attachment.clone(), info)?;
             let threads = Threads::start(setup, open(id)?, false)?;
             tune(id);
-            let device = Device { id, label, recovering: false };
+            let device = DeviceRecord { id, label, recovering: false };
             self.record_store.persist(&device, None)?;
             *self.device.lock() = Some(device);
             anyhow::Ok(threads)
@@ -152,10 +152,14 @@ impl HostDisk {
     }
 
     /// Gives new threads to a device whose own have ended. `None` if the device is gone.
-    fn recover(&self, device: Device, attachment: &Arc<Attachment>) -> Result<Option<Threads>> {
+    fn recover(
+        &self,
+        device: DeviceRecord,
+        attachment: &Arc<Attachment>,
+    ) -> Result<Option<Threads>> {
         let (driver, id) = (&self.driver, device.id);
         let mark_recovering = |recovering| {
-            let marked = *self.device.lock().insert(Device { recovering, ..device });
+            let marked = *self.device.lock().insert(DeviceRecord { recovering, ..device });
             self.record_store.persist(&marked, None)
         };
         let Some(info) = self.info(device)? else { return Ok(None) };
@@ -191,7 +195,7 @@ impl HostDisk {
     }
 
     /// `None` if the device is gone.
-    fn info(&self, device: Device) -> Result<Option<Info>> {
+    fn info(&self, device: DeviceRecord) -> Result<Option<Info>> {
         Ok(self.driver.info(device.id)?.filter(|it| it.ublksrv_flags == device.label))
     }
 
@@ -200,15 +204,15 @@ impl HostDisk {
         told.context("the kernel does not take the new size")
     }
 
-    /// Mends a device that has lost its queues. Call it regularly.
-    pub fn tend(&self) {
+    /// Repairs a device that has lost its queues. Call it regularly.
+    pub fn repair(&self) {
         let Some(mut state) = self.state.try_lock() else { return };
-        let needs_mending = match &*state {
+        let needs_repair = match &*state {
             State::Closed => false,
             State::Wanted(tried) => tried.elapsed() > RETRY,
             State::Serving(threads) => threads.are_broken(),
         };
-        if needs_mending && let Err(error) = self.attach(&mut state) {
+        if needs_repair && let Err(error) = self.attach(&mut state) {
             warn_throttled!("{}: it is not served, for now: {error:#}", self.disk.name());
         }
     }
@@ -235,13 +239,13 @@ impl HostDisk {
 
     /// Removes the device. The error says who is using it.
     pub fn hang_up_if_unused(&self) -> Result<ExclusiveAccess> {
-        self.vacate(&mut self.state.lock())
+        self.delete_if_unused(&mut self.state.lock())
     }
 
     /// Blanks the disk, which gets a new device.
     pub fn wipe(&self) -> Result<()> {
         let mut state = self.state.lock();
-        let wiped = self.disk.wipe(&self.vacate(&mut state)?, Force::No);
+        let wiped = self.disk.wipe(&self.delete_if_unused(&mut state)?, Force::No);
         wiped.and(self.attach(&mut state))
     }
 
@@ -260,13 +264,13 @@ impl HostDisk {
             return store.resize(size);
         }
         let why = "before Linux 6.16, a host disk grows only while nothing uses it";
-        let occupied = self.vacate(&mut state).context(why)?;
+        let access = self.delete_if_unused(&mut state).context(why)?;
         let grown = store.resize(size);
-        drop(occupied);
+        drop(access);
         grown.and(self.attach(&mut state))
     }
 
-    fn vacate(&self, state: &mut State) -> Result<ExclusiveAccess> {
+    fn delete_if_unused(&self, state: &mut State) -> Result<ExclusiveAccess> {
         let name = self.disk.name();
         ensure!(!matches!(state, State::Closed), "'{name}' is being removed");
         let claim = self.claim(state).with_context(|| format!("'{name}' is in use"))?;
@@ -287,7 +291,7 @@ impl HostDisk {
         let was = std::mem::replace(state, State::Closed);
         let Some(device) = self.device.lock().take() else { return };
         // This fails only once the parent has gone, and then no record matters any more.
-        let _ = self.record_store.delete(Device::KEY);
+        let _ = self.record_store.delete(DeviceRecord::KEY);
         let stopped = match was {
             State::Serving(threads) if !threads.are_broken() => threads.stop_device(),
             other => {
@@ -307,8 +311,8 @@ impl HostDisk {
     }
 }
 
-/// It has no write cache, since a write is in the GPU's memory before it completes, and it does not
-/// claim to rotate.
+/// The device has no write cache, since a write is in the GPU's memory before it completes. It is
+/// not marked as rotational.
 fn parameters(disk: &Disk) -> ublk_params {
     const PAGE_SHIFT: u8 = 12;
     let basic = ublk_param_basic {

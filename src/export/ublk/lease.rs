@@ -24,7 +24,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Fails, with the cure, if this host or this user cannot have a host disk.
+    /// Fails, with the remedy, if this host or this user cannot have a host disk.
     pub fn take() -> Result<Self> {
         let file = open_control()?;
         loop {
@@ -57,8 +57,8 @@ impl Lease {
         Ok(u64::from(crc32fast::hash(identity.as_flattened()) >> 8) | 1 << 23)
     }
 
-    /// What the kernel keeps for us with a device. From the top it has 24 bits for the control
-    /// file, 24 for the daemon's lease, and 16 that tell the daemon's devices apart.
+    /// Makes the *label* that the kernel stores with a device. From the top it has 24 bits for the
+    /// control file, 24 for the daemon's lease, and 16 that tell the daemon's devices apart.
     pub fn new_label(&self) -> io::Result<u64> {
         let owner = self.control_file()? << 24 | u64::from(self.number);
         Ok(owner << 16 | u64::from(fastrand::u16(..)))
@@ -90,7 +90,7 @@ fn open_control() -> Result<File> {
     opened.with_context(|| format!("cannot open {CONTROL}, which host disks need"))
 }
 
-/// Passes a write lock on the byte at `offset` to `fcntl`, and returns what that made of it.
+/// Passes a write lock on the byte at `offset` to `fcntl`, and returns the updated structure.
 fn lock(file: &File, command: libc::c_int, offset: u32) -> io::Result<libc::flock> {
     let mut range = libc::flock {
         l_type: libc::F_WRLCK as i16,

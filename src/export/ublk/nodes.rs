@@ -112,7 +112,7 @@ fn device_number(in_sysfs: DirEntry) -> Option<u64> {
     Some(makedev(major.parse().ok()?, minor.parse().ok()?))
 }
 
-/// It goes by a device's number, since a container has a node of its own for it.
+/// Compares device numbers, since a container has its own node for the same device.
 fn is_one_of(path: PathBuf, numbers: &[u64]) -> bool {
     // Without this flag, a file on a dead file server would block the call.
     statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).is_ok_and(|file| {

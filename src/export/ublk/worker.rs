@@ -39,7 +39,7 @@ pub struct Setup {
     drain: AtomicBool,
     /// Finish what has been started, and leave the rest to the next process.
     leave: AtomicBool,
-    /// It is signalled after `leave` has been set.
+    /// Wakes the workers after `leave` has been set.
     wake: Event,
 }
 
@@ -57,7 +57,7 @@ pub struct Threads {
     pub setup: Arc<Setup>,
     handles: Vec<JoinHandle<()>>,
     /// Until these are dropped, the threads wait for the device to start.
-    gates: Vec<mpsc::Sender<()>>,
+    start_signals: Vec<mpsc::Sender<()>>,
 }
 
 impl Threads {
@@ -65,12 +65,13 @@ impl Threads {
     pub fn start(setup: Setup, device: File, is_recovery: bool) -> Result<Self> {
         let rings = setup.driver.take_rings(setup.info.nr_hw_queues)?;
         let (setup, device) = (Arc::new(setup), Arc::new(device));
-        let mut threads = Self { setup: setup.clone(), handles: Vec::new(), gates: Vec::new() };
+        let mut threads =
+            Self { setup: setup.clone(), handles: Vec::new(), start_signals: Vec::new() };
         for (queue, ring) in (0..).zip(rings) {
             let (setup, device) = (setup.clone(), device.clone());
             let (report, outcome) = mpsc::channel();
-            let (gate, opened) = mpsc::channel();
-            threads.gates.push(gate);
+            let (start_signal, started) = mpsc::channel();
+            threads.start_signals.push(start_signal);
             threads.handles.push(spawn(&format!("queue-{queue}"), move || {
                 let mut ring = ring;
                 let commands = CommandRing::new(&mut ring, &device, queue, &setup.buffers);
@@ -79,7 +80,7 @@ impl Threads {
                     Err(error) => return drop(report.send(Err(error))),
                 };
                 let _ = report.send(Ok(()));
-                let _ = worker.requests.io.sleep(|| opened.recv());
+                let _ = worker.requests.io.sleep(|| started.recv());
                 worker.run();
                 let is_ring_empty = worker.commands.aborted == DEPTH;
                 drop(worker);
@@ -95,7 +96,7 @@ impl Threads {
         }
         let code = if is_recovery { UBLK_U_CMD_END_USER_RECOVERY } else { UBLK_U_CMD_START_DEV };
         setup.driver.tell(code, setup.info.dev_id, std::process::id().into())?;
-        threads.gates.clear();
+        threads.start_signals.clear();
         Ok(threads)
     }
 
@@ -119,7 +120,7 @@ impl Drop for Threads {
     fn drop(&mut self) {
         self.setup.leave.store(true, Relaxed);
         self.setup.wake.signal();
-        self.gates.clear();
+        self.start_signals.clear();
         self.handles.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
@@ -139,9 +140,9 @@ pub fn fill_empty_queues(setup: &Setup, device: &File) -> Result<()> {
     Ok(scope(|scope| Builder::new().spawn_scoped(scope, fill).map(|it| drop(it.join())))?)
 }
 
-/// Holds a `save` back while a queue may be doing again what a killed process left half done.
+/// Makes a `save` wait while a queue may be doing again what a killed process left half done.
 ///
-/// The kernel does not mark such requests. But they come at once, and there is at most one a tag.
+/// The kernel does not mark such requests. But they come at once, and each tag has at most one.
 struct Replay {
     _running: Running,
     answered: u16,
@@ -157,7 +158,7 @@ struct Worker<'m> {
     /// What is left of the newest request's buffer.
     data: Data<'m>,
     batch: Batch,
-    pace: IdlePolicy,
+    idle: IdlePolicy,
     /// How long the next request has to wait for a limit.
     delay: u64,
     replay: Option<Replay>,
@@ -172,7 +173,7 @@ impl<'m> Worker<'m> {
         let table = Descriptors::map(commands.device, commands.queue)?;
         let io = Io::new(&disk.store, disk.settings.engine, setup.buffers.pinner.as_ref());
         let mut requests = Requests::new(&setup.attachment, queue, io, DEPTH.into());
-        let (data, batch, pace) = (Data::with_room(), Batch::with_room(), IdlePolicy::new(disk));
+        let (data, batch, idle) = (Data::with_room(), Batch::with_room(), IdlePolicy::new(disk));
         if setup.driver.locks_memory {
             // A request would otherwise have to open or allocate these.
             requests.io.keep_device_queues();
@@ -182,11 +183,11 @@ impl<'m> Worker<'m> {
         ensure!(!commands.was_refused(), "the kernel refuses its commands");
         let running = disk.replays.begin().filter(|_| is_recovery);
         let replay = running.map(|_running| Replay { _running, answered: 0 });
-        Ok(Self { setup, disk, commands, table, requests, data, batch, pace, delay: 0, replay })
+        Ok(Self { setup, disk, commands, table, requests, data, batch, idle, delay: 0, replay })
     }
 
-    /// Serves until it is told to leave or the kernel aborts the queue, and returns once every
-    /// request that it has started is answered.
+    /// Serves until `leave` is set or the kernel aborts the queue, and returns once every request
+    /// that it has started is answered.
     fn run(&mut self) {
         let replay_deadline = now_ns() + REISSUE_NS;
         loop {
@@ -195,11 +196,11 @@ impl<'m> Worker<'m> {
             // another queue once they all have.
             let is_aborted = aborted == DEPTH || (aborted > 0 && !self.setup.drain.load(Relaxed));
             let leaving = is_aborted || self.setup.leave.load(Relaxed);
-            self.pace.trim_if_due(now, &mut self.requests.io);
+            self.idle.trim_if_due(now, &mut self.requests.io);
             if self.step(now, !leaving) {
-                self.pace.note_progress();
+                self.idle.note_progress();
             } else if !self.requests.is_idle() {
-                self.pace.wait_for_devices(now);
+                self.idle.wait_for_devices(now);
             } else if leaving {
                 return;
             } else {
@@ -212,7 +213,7 @@ impl<'m> Worker<'m> {
     fn pause(&mut self, now: u64) {
         let Setup { leave, wake, .. } = self.setup;
         let io = &mut self.requests.io;
-        match self.pace.pause(now, self.delay) {
+        match self.idle.pause(now, self.delay) {
             Pause::Over => {}
             Pause::Nap(time) => io.sleep(|| {
                 poll(&mut [PollFd::new(wake, PollFlags::IN)], Some(Duration::from_nanos(time)));
@@ -224,7 +225,7 @@ impl<'m> Worker<'m> {
             Pause::Sleep(timeout) => {
                 let timeout = if self.replay.is_some() { Some(REISSUE_NS) } else { timeout };
                 io.sleep(|| self.commands.wait(wake, timeout.map(Duration::from_nanos)));
-                self.pace.woke();
+                self.idle.woke();
             }
         }
     }

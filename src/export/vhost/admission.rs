@@ -20,7 +20,7 @@ use crate::text::throttled_log::warn_throttled;
 const LAST_RINGS_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Session {
-    /// Decides what can be decided. `settled` says that the front end has gone quiet.
+    /// Admits or refuses the guest, if it can yet. `settled` says that the front end is quiet.
     pub fn judge(&mut self, settled: bool) -> Result<()> {
         ensure!(!self.memory.truncated(), "it has truncated its memory file");
         let is_served = self.state.admission.is_served();
@@ -35,7 +35,7 @@ impl Session {
         } else {
             self.consider(settled)?;
         }
-        // This goes on record before any ring is served. Otherwise the next process would take our
+        // This is persisted before any ring is served. Otherwise the next process would take our
         // own completions for signs that the guest has run on another disk.
         self.persist_state();
         Ok(())
@@ -103,7 +103,7 @@ impl Session {
         Fingerprint::of(counted.filter_map(|(index, it)| Some((index, it.digest(&self.memory)?))))
     }
 
-    /// Keeps up with a guest that is being served.
+    /// Checks the new rings of a guest that is being served, and records where its rings lie.
     fn follow(&mut self) -> Result<()> {
         let Some(seen) = self.observe(Fingerprint::default(), true)? else { return Ok(()) };
         let Some(refusal) = self.examine_new_rings() else {
@@ -199,7 +199,7 @@ impl Session {
         Ok(verdict)
     }
 
-    /// Lets the guest's requests wait in case the refusal passes. Returns how long they have.
+    /// Lets the guest's requests wait in case the refusal passes. Returns the time waited.
     fn wait_out(&mut self, refusal: Refusal) -> Duration {
         let (who, timeout) = (self.client().who(), refusal.timeout());
         let (since, is_logged) = self.waiting.get_or_insert((Instant::now(), false));

@@ -62,7 +62,7 @@ pub struct Backend {
     paused: Mutex<Option<Connection>>,
 }
 
-/// It returns its connection if it is paused.
+/// A thread that is paused returns its connection.
 type Thread = JoinHandle<Option<Connection>>;
 
 impl Backend {
@@ -205,13 +205,13 @@ fn accept(endpoint: &Arc<Endpoint>, listener: &UnixListener) -> Result<Option<Co
 struct Endpoint {
     disk: Arc<Disk>,
     record_store: RecordStore,
-    /// It can be replaced while the thread waits at it. A socket that came connected has none.
+    /// Can be replaced while the thread polls it. `None` if the socket was passed in connected.
     listener: Mutex<Option<Arc<UnixListener>>>,
     client: Mutex<Option<Client>>,
 }
 
 impl Endpoint {
-    /// For a front end that is there before anything else can have the disk.
+    /// For a front end that was connected before anything else could use the disk.
     fn attach_at_once(&self) -> Result<Arc<Attachment>> {
         Attachment::begin(&self.disk, Duration::ZERO).context("the disk is in use")
     }
@@ -221,15 +221,15 @@ impl Endpoint {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stop {
     HangUp,
-    /// It stays open in the parent, for the next process.
+    /// The socket stays open in the parent, for the next process.
     Detach,
-    /// It stays open in this process, and is served again or closed later.
+    /// The socket stays open in this process, and is served again or closed later.
     Pause,
 }
 
 struct Mailbox {
     stop: OnceLock<Stop>,
-    /// It wakes the thread, which then looks whether to stop and what else has changed.
+    /// Wakes the thread, which then checks whether to stop and what else has changed.
     wake: Event,
 }
 
@@ -255,8 +255,8 @@ impl Connection {
         Self { stream, session, endpoint, last_message, partial_since: None, backlog_since: None }
     }
 
-    /// It waits a moment for the queues to finish what was pending. So if the connection's state or
-    /// one of its requests crashes the process, that is normally before the next connection is
+    /// Waits a moment for the queues to finish their pending requests. So if the connection's state
+    /// or one of its requests crashes the process, that is normally before the next connection is
     /// resumed, which is then not blamed too.
     fn resume(at: &Arc<Endpoint>, mut records: Records, last: LastProcess) -> Result<Self> {
         let (mut recorder, stream) = Recorder::resume(&at.record_store, &mut records)?;
@@ -290,7 +290,7 @@ impl Connection {
 
     /// Serves the front end to the end. Returns the connection if it was only paused.
     fn serve(mut self, mailbox: &Mailbox) -> Option<Self> {
-        let ending = self.converse(mailbox);
+        let ending = self.handle_messages(mailbox);
         let session = &mut self.session;
         session.stop_all();
         session.note_if_resumed();
@@ -313,7 +313,7 @@ impl Connection {
             }
             Ok(Some(Stop::HangUp | Stop::Detach)) => {}
             Err(error) if !socket::has_hung_up(&self.stream) => {
-                // The guest may be back, so its data stays. Any other finds it wiped all the same.
+                // The guest may be back, so its data stays. For another guest it is still wiped.
                 warn_throttled!("{}: {who} was disconnected: {error:#}", disk.name());
                 disk.expect_return();
             }
@@ -336,7 +336,7 @@ impl Connection {
     }
 
     /// Returns `None` if the front end has hung up.
-    fn converse(&mut self, mailbox: &Mailbox) -> Result<Option<Stop>> {
+    fn handle_messages(&mut self, mailbox: &Mailbox) -> Result<Option<Stop>> {
         let mut unblocked = Instant::now();
         loop {
             let stop = mailbox.stop.get().copied();

@@ -12,7 +12,7 @@ use crate::transfer::GuestMemory;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Client {
-    /// 0 if it is in another namespace.
+    /// 0 if the front end is in another PID namespace.
     pub pid: u32,
     /// What the front end calls its VM, where that can be found.
     pub vm: Option<String>,
@@ -25,7 +25,7 @@ pub struct Client {
     /// The connection is persisted, and so outlives this serving process.
     #[serde(default)]
     pub kept: bool,
-    /// What is wrong with the front end's set-up, and the cure.
+    /// What is wrong with the front end's set-up, and the remedy.
     pub problem: Option<String>,
 }
 

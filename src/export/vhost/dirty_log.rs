@@ -2,7 +2,7 @@
 //!
 //! The front end copies memory while the guest runs, and copies again what is marked. So a page is
 //! marked only after its write has ended, whether the CPU or a GPU did that. A request's pages are
-//! marked before its completion is published, and a kill between the two has it done again.
+//! marked before its completion is published, and after a kill in between the request is repeated.
 
 use std::fs::File;
 use std::sync::atomic::AtomicU8;
@@ -29,7 +29,7 @@ pub struct LogSpec {
     pub offset: u64,
 }
 
-/// It is mapped as guest memory is, since the front end can truncate this file too.
+/// The bitmap is mapped as guest memory is, since the front end can truncate this file too.
 #[derive(Clone)]
 pub struct DirtyLog(GuestMemory);
 

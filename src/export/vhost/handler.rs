@@ -22,8 +22,8 @@ use crate::sys::sync::Event;
 use crate::transfer::MAX_REGIONS;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-/// Only a `--migratable` disk offers these two. With any other, QEMU refuses to save or migrate its
-/// guest, rather than leave the disk behind. It still sets the first to measure a dirty rate.
+/// Only a `--migratable` disk offers these two. Without them, QEMU refuses to save or migrate its
+/// guest, rather than leave the disk behind. It still sets `LOG_ALL` to measure a dirty rate.
 const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
 const LOG_SHMFD: u64 = Protocol::LOG_SHMFD.bits();
 /// In a message that sets a vring's eventfd: the vring's index, and the sign that there is no fd.

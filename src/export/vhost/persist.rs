@@ -2,7 +2,7 @@
 //!
 //! The parent holds the socket, so the front end sees no hang-up when this process ends. A message
 //! takes several records and may need a reply, which cannot all be done in one step. So the record
-//! [`IN_MESSAGE`] stands while a message is handled, and a process that finds it hangs up.
+//! [`IN_MESSAGE`] exists while a message is handled, and a process that finds it hangs up.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -28,11 +28,11 @@ pub const LOG: &str = "log";
 pub const IN_MESSAGE: &str = "in-message";
 /// How many processes in a row have crashed while resuming this connection.
 const CRASHES: &str = "crashes";
-/// It stands while a process is resuming the connection.
+/// This record exists while a process is resuming the connection.
 const RESUMING: &str = "resuming";
 const MAX_CRASHES: u32 = 2;
 
-/// It comes with the socket.
+/// The record that carries the socket's descriptor.
 #[derive(Serialize, Deserialize)]
 struct PeerRecord {
     process: Option<Process>,
@@ -82,15 +82,15 @@ pub enum Admission {
     /// No ring is live, or the guest's requests wait until the disk can decide.
     #[default]
     Unjudged,
-    /// The guest is being admitted for what its rings show. The disk knows it from then on, so a
-    /// kill must not lose how it came.
+    /// The guest is being admitted for what its rings show. The disk knows it from then on, so
+    /// after a kill it would otherwise count as `Returned`.
     #[serde(rename = "waiting")]
     Admitting,
-    /// It is served for what its rings have shown. A ring that starts later may disprove that.
+    /// The guest is served for what its rings show. A ring that starts later may disprove that.
     Admitted,
-    /// It is served since the disk knows its process or its memory.
+    /// The guest is served since the disk knows its process or its memory.
     Returned,
-    /// Its requests fail until it resets the device, or its data comes after all.
+    /// The guest's requests fail until it resets the device, or its data comes after all.
     Refused,
 }
 
@@ -100,7 +100,7 @@ impl Admission {
     }
 }
 
-/// It comes with the region's file.
+/// The record that carries a region's file.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct RegionRecord {
@@ -110,7 +110,7 @@ pub struct RegionRecord {
     pub file_offset: u64,
 }
 
-/// It comes with the eventfd.
+/// The record that carries an eventfd.
 #[derive(Serialize, Deserialize)]
 pub struct EventRecord {
     pub ring: usize,

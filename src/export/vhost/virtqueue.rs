@@ -21,7 +21,7 @@ use crate::transfer::{Batch, GuestMemory};
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
 const ENTRIES: usize = 4;
-/// It is set in the `id` of a used entry that holds a nonce. No descriptor has so high an index.
+/// Marks the `id` of a used entry that holds a nonce. No descriptor has so high an index.
 const NONCE_BIT: u32 = 1 << 31;
 /// Windows sends indirect chains far longer than `seg_max`.
 const MAX_DESCRIPTORS: usize = 2048;
@@ -41,7 +41,7 @@ pub struct Layout {
 
 pub struct Virtqueue<'m> {
     pub table: Table<'m>,
-    /// It is renewed by the only call that shows new requests, [`Self::refresh`].
+    /// The batch is renewed by the only call that shows new requests, [`Self::refresh`].
     pub batch: Batch,
     available: VolatileSlice<'m>,
     used: VolatileSlice<'m>,

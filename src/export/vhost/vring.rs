@@ -29,11 +29,11 @@ pub struct VringState {
     /// Between `SET_VRING_KICK` and `GET_VRING_BASE`.
     pub started: bool,
     pub enabled: bool,
-    /// It stays stopped until the guest resets the device.
+    /// The queue stays stopped until the guest resets the device.
     pub broken: bool,
-    /// It has been searched for signs of earlier use. From then on it holds our own completions.
+    /// The used ring has been checked for earlier use. From then on it has our own completions.
     pub examined: bool,
-    /// How it stood when it was stopped, until it is started and examined again.
+    /// The used ring's digest when the vring stopped, until it is started and examined again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub left_as: Option<RingDigest>,
     /// Where the dirty log has the used ring, if the front end wants that logged.
@@ -60,7 +60,7 @@ impl Vring {
         self.state.started && self.state.enabled
     }
 
-    /// Of the used ring as it is if the vring is started, and otherwise as it was left.
+    /// Returns the used ring's digest now if the vring is started, and otherwise at its stop.
     pub fn digest(&self, memory: &GuestMemory) -> Option<RingDigest> {
         if !self.state.started {
             return self.state.left_as;
@@ -69,7 +69,7 @@ impl Vring {
         Some(RingDigest::new(address, &self.mapped(memory)?.completions()))
     }
 
-    /// The worker must have ended. From here on the rings are not ours to read.
+    /// The worker must have ended. After this we may not read the rings.
     pub fn mark_stopped(&mut self, memory: &GuestMemory) {
         self.state.left_as = self.digest(memory);
         // A ring that was served and cannot be read stays examined, which says that it is lost.

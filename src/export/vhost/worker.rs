@@ -99,7 +99,7 @@ pub struct Worker<'m> {
     log: Option<Box<LogWriter<'m>>>,
     broken: bool,
     is_limited: bool,
-    pace: IdlePolicy,
+    idle: IdlePolicy,
     /// How long the next request has to wait, for a limit or a region.
     delay: u64,
 }
@@ -111,8 +111,8 @@ impl<'m> Worker<'m> {
         let io = Io::new(&disk.store, disk.settings.engine, setup.pinner.as_deref());
         let queue = Queue::new(&setup.attachment, setup.index, io);
         let log = setup.log.as_ref().and_then(|log| LogWriter::new(log, memory, setup.log_address));
-        let (log, pace) = (log.map(Box::new), IdlePolicy::new(disk));
-        Some(Self { setup, virtqueue, queue, log, broken: false, is_limited: true, pace, delay: 0 })
+        let (log, idle) = (log.map(Box::new), IdlePolicy::new(disk));
+        Some(Self { setup, virtqueue, queue, log, broken: false, is_limited: true, idle, delay: 0 })
     }
 
     fn run(&mut self, replay: Option<Running>) {
@@ -126,18 +126,18 @@ impl<'m> Worker<'m> {
         loop {
             let now = now_ns();
             let stopping = self.broken || stop.load(Relaxed);
-            self.pace.trim_if_due(now, &mut self.queue.requests.io);
+            self.idle.trim_if_due(now, &mut self.queue.requests.io);
             if self.step(now, !stopping) {
-                self.pace.note_progress();
+                self.idle.note_progress();
             } else if !self.queue.requests.is_idle() {
-                self.pace.wait_for_devices(now);
+                self.idle.wait_for_devices(now);
             } else if stopping {
                 break;
             } else {
-                match self.pace.pause(now, self.delay) {
+                match self.idle.pause(now, self.delay) {
                     Pause::Over => {}
                     Pause::Nap(time) => self.sleep(None, Some(time)),
-                    // It spins, and the devices stay ready for a lone request meanwhile.
+                    // The devices stay ready for a lone request while this spins.
                     Pause::Watch(deadline) => self.queue.requests.io.watch(|| {
                         self.virtqueue.has_changed() || stop.load(Relaxed) || now_ns() >= deadline
                     }),
@@ -159,7 +159,7 @@ impl<'m> Worker<'m> {
         // A delay here is a wait for a region, which cannot come until this thread has stopped.
         while done(&self.virtqueue) < count && !self.broken && self.delay == 0 {
             let now = now_ns();
-            self.pace.trim_if_due(now, &mut self.queue.requests.io);
+            self.idle.trim_if_due(now, &mut self.queue.requests.io);
             if self.step(now, true) {
                 last_progress = now;
             } else {
@@ -176,7 +176,7 @@ impl<'m> Worker<'m> {
             self.sleep(kick, if kick.is_none() { Some(1_000_000) } else { timeout });
         }
         self.want_kicks(false);
-        self.pace.woke();
+        self.idle.woke();
     }
 
     fn sleep(&mut self, kick: Option<&Event>, timeout_ns: Option<u64>) {
@@ -272,8 +272,8 @@ impl<'m> Worker<'m> {
         if self.is_limited {
             let disk = &self.setup.attachment.disk;
             self.delay = disk.limiter.delay(now);
-            if let Some(mirror) = disk.write_observer() {
-                self.delay = self.delay.max(mirror.delay(now));
+            if let Some(observer) = disk.write_observer() {
+                self.delay = self.delay.max(observer.delay(now));
             }
         }
         if self.delay > 0 || !self.queue.requests.has_room() || self.setup.memory.truncated() {

@@ -282,7 +282,7 @@ impl FrontEnd {
 }
 
 /// Returns the reply to each message, up to the one at which the back end hung up.
-fn converse(disk: &Arc<Disk>, script: &Script, with_restarts: bool) -> Vec<Option<Vec<u8>>> {
+fn run_script(disk: &Arc<Disk>, script: &Script, with_restarts: bool) -> Vec<Option<Vec<u8>>> {
     let (stream, theirs) = UnixStream::pair().unwrap();
     stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     let memory = MemoryFile::new(&[script.memory_byte; 4 * REGION as usize]);
@@ -315,6 +315,7 @@ fn converse(disk: &Arc<Disk>, script: &Script, with_restarts: bool) -> Vec<Optio
 pub fn messages(input: &[u8]) {
     static DISK: LazyLock<Mutex<Arc<Disk>>> = LazyLock::new(|| Mutex::new(start_disk(&["ram"])));
     let (disk, script) = (DISK.lock(), Script::read(&mut Input(input)));
-    let [undisturbed, restarted] = [false, true].map(|restarts| converse(&disk, &script, restarts));
+    let [undisturbed, restarted] =
+        [false, true].map(|restarts| run_script(&disk, &script, restarts));
     assert!(script.is_corrupt || undisturbed == restarted, "{undisturbed:?}\n{restarted:?}");
 }
