@@ -206,7 +206,7 @@ pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<String> {
     let mut outcome = daemon.send(&request(file.is_some()), file.as_ref());
     // Only an earlier release sends no error code, and a parent of version 0.1 takes no file.
     let failure = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Failure>());
-    if binary.is_some() && failure.is_some_and(|it| it.code.is_none()) {
+    if file.is_some() && failure.is_some_and(|it| it.code.is_none()) {
         log::debug!("an earlier release has refused, so it is asked again with no file attached");
         outcome = daemon.ask(&request(false));
     }

@@ -44,9 +44,11 @@ pub struct Config {
     pub control: Option<PathBuf>,
     /// Let this group look, park and unpark, and nothing else
     #[arg(long, value_name = "GROUP")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub control_group: Option<String>,
     /// Where `park` puts the data, such as file:/var/tmp [default: ram]
     #[arg(long, value_name = "SPEC")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub park_to: Option<Spec>,
     /// Serve Prometheus metrics at this address, such as 127.0.0.1:9477
     #[arg(long, value_name = "ADDRESS")]
@@ -60,9 +62,10 @@ pub struct Config {
     pub lock_memory: bool,
     /// Serve disks to this host, and none to VMs; a first disk with --ublk implies it
     #[arg(long)]
-    #[serde(deserialize_with = "lenient::switch")]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
     pub host_disks: bool,
     #[arg(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Defaults>,
     #[arg(skip)]
     pub disk: Vec<DiskConfig>,

@@ -3,13 +3,13 @@
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::images::{self, Save};
 use super::managers::KEYWORD;
 use super::vm::{Name, Settings, Vm, Wants};
 use crate::api::status::{DiskStatus, Status};
-use crate::api::{self, Done, HandOverAction, HandedOver, Request, Saved};
+use crate::api::{self, HandOverAction, HandedOver, Request, Saved};
 use crate::config::DiskConfig;
 use crate::disk::OwnershipStatus;
 use crate::text::quote::shown;
@@ -83,7 +83,7 @@ impl Disks<'_> {
     /// The daemon refuses for a disk that anyone is using, or that a mirror still needs.
     fn remove(&self, disk: &DiskStatus) -> Result<()> {
         let (disk, owner) = (disk.name.clone(), Some(owner_of(disk).into()));
-        self.ask::<Done>(Request::Remove { disk, force: false, owner }).map(drop)
+        self.ask::<IgnoredAny>(Request::Remove { disk, force: false, owner }).map(drop)
     }
 
     /// Checks that something will listen at each of our sockets that the VM attaches, once the
@@ -155,7 +155,7 @@ impl Disks<'_> {
         }
         let (is_migratable, owner) = (disk.migratable, Some(self.vm.owner.clone()));
         let request = Request::Add { disk: Box::new(disk), owner, attached: false, note: None };
-        self.ask::<DiskStatus>(request)?;
+        self.ask::<IgnoredAny>(request)?;
         if is_migratable {
             // No hook runs before a VM is saved, so the reservation has to stand from the start.
             self.reserve(&name, HandOverAction::Always)?;
