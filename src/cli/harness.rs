@@ -26,11 +26,12 @@ use super::client::wait_until;
 use crate::api::status::{DiskStatus, Status};
 use crate::api::{self, Call, Request};
 use crate::sys::mapping::Mapping;
-use crate::sys::{memory_file, process, spawn};
+use crate::sys::memory_file::{create_sealed, punch_hole};
+use crate::sys::{process, spawn};
 use crate::text::quote::shown;
 
 const CONTROL_SOCKET: &str = "control.sock";
-/// A daemon gives a hung device 15 s before it gives up on it, and it may have to do so to stop.
+/// Longer than the 15 s that a stopping daemon may spend waiting for a hung device.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 /// Longer than the 15 s after which the daemon fails the requests of a hung device.
 const IO_TIMEOUT: Duration = Duration::from_secs(30);
@@ -103,7 +104,7 @@ impl PrivateDaemon {
         Ok(pid)
     }
 
-    /// Does what dropping it does, and fails unless the daemon ended cleanly.
+    /// Stops the daemon and removes its folder. Fails unless the daemon ended cleanly.
     pub fn stop(&self) -> Result<()> {
         // The lock is held throughout, so that a signal cannot end this process halfway.
         let mut running = RUNNING.lock();
@@ -161,22 +162,23 @@ pub struct GuestMemory {
 }
 
 impl GuestMemory {
-    /// It takes no host memory until it is written.
+    /// A page takes no host memory until it is written.
     pub fn new(len: usize) -> Result<Self> {
-        let file = memory_file::create_sealed("guest", len as u64)?;
+        let file = create_sealed("guest", len as u64)?;
         let mapping = Mapping::shared(&file, 0, len).context("cannot map the buffers")?;
         Ok(Self { mapping, file })
     }
 
     /// Gives pages back to the host, as a balloon does.
     pub fn punch(&self, offset: usize, len: usize) -> Result<()> {
-        memory_file::punch_hole(&self.file, offset as u64, len as u64)
-            .context("cannot punch a hole")
+        punch_hole(&self.file, offset as u64, len as u64).context("cannot punch a hole")
     }
 }
 
-/// It must be dropped after its queues, and before the memory that it has shared.
+/// A front end's connection. It must be dropped before the memory that it has shared.
 pub struct Connection {
+    /// Empty until [`Self::start`]. They are declared first, so that they end before `blkio`.
+    pub queues: Vec<Blkioq>,
     blkio: Blkio,
     pub capacity: u64,
     pub block_size: usize,
@@ -189,17 +191,19 @@ impl Connection {
         blkio.set_bool("read-only", !writable)?;
         blkio.connect().with_context(|| format!("cannot use {}", shown(socket)))?;
         let capacity = blkio.get_u64("capacity")?;
-        Ok(Self { capacity, block_size: blkio.get_i32("request-alignment")? as usize, blkio })
+        let block_size = blkio.get_i32("request-alignment")? as usize;
+        Ok(Self { queues: Vec::new(), blkio, capacity, block_size })
     }
 
     /// Starts `count` queues, or as many as the back end has. Without `interrupts` they poll.
-    pub fn start(&mut self, count: usize, interrupts: bool) -> Result<Vec<Blkioq>> {
+    pub fn start(&mut self, count: usize, interrupts: bool) -> Result<()> {
         let count = self.blkio.get_i32("max-queues")?.min(count as i32);
         self.blkio.set_i32("queue-size", 1024)?;
         self.blkio.set_i32("num-queues", if interrupts { count } else { 0 })?;
         self.blkio.set_i32("num-poll-queues", if interrupts { 0 } else { count })?;
         let started = self.blkio.start()?;
-        Ok(if interrupts { started.queues } else { started.poll_queues })
+        self.queues = if interrupts { started.queues } else { started.poll_queues };
+        Ok(())
     }
 
     /// Has the back end map the first `len` bytes of `memory`.

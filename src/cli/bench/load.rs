@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use blkio::{Blkioq, Completion, ReqFlags, iovec};
+use fastrand::Rng;
 
 use super::report::Sample;
 use crate::cli::harness::{Connection, GuestMemory, complete};
@@ -18,7 +19,6 @@ use crate::device::{HostRange, Op};
 use crate::sys::{host, now_ns};
 use crate::text::size::MIB;
 
-const MAX_DEPTH: usize = 256;
 /// The start of guest memory holds no buffers. Holes are punched there, and fresh pages touched.
 const SPARE: usize = 256 << 20;
 
@@ -42,14 +42,13 @@ impl Work {
     }
 }
 
-const NO_PAUSE: Duration = Duration::ZERO;
 pub const ONE_PAGE: Work = Work {
     segments: 1,
     segment_len: PAGE,
     queues: 1,
     depth: 1,
     interrupts: false,
-    pause: NO_PAUSE,
+    pause: Duration::ZERO,
 };
 pub const FILLING: Work = Work { segment_len: 1 << 20, depth: 8, interrupts: true, ..ONE_PAGE };
 
@@ -149,40 +148,36 @@ impl Buffers {
     }
 }
 
-/// It must be dropped before its buffers. Its queues are dropped before their connection.
+/// A connection that sends random requests. It must be dropped before its buffers.
 pub struct Client {
-    queues: Vec<Queue>,
     pub connection: Connection,
+    /// The addresses at which requests' buffers may lie.
+    buffers: Range<usize>,
 }
 
 impl Client {
     /// Starts the queues that `work` needs. Requests use the first `len` bytes of `buffers`.
     pub fn new(mut disk: Connection, work: Work, buffers: &Buffers, len: usize) -> Result<Self> {
         ensure!(disk.capacity >= MIB, "the disk is smaller than 1 MiB");
-        let queues = disk.start(work.queues, work.interrupts)?;
+        disk.start(work.queues, work.interrupts)?;
         disk.share(&buffers.memory, SPARE + len)?;
         let start = buffers.range(0, len).address as usize;
-        let queue = |blkio| Queue {
-            blkio,
-            buffers: start..start + len,
-            rng: fastrand::Rng::new(),
-            vectors: vec![Vec::new(); MAX_DEPTH],
-        };
-        Ok(Self { queues: queues.into_iter().map(queue).collect(), connection: disk })
+        Ok(Self { connection: disk, buffers: start..start + len })
     }
 
     /// Writes the whole disk once, on all queues.
     pub fn fill(&mut self) -> Result<()> {
         let (next, capacity) = (AtomicU64::new(0), self.connection.capacity);
         let next = || Some(next.fetch_add(MIB, Relaxed)).filter(|offset| offset + MIB <= capacity);
-        let fill = |queue: &mut Queue| queue.pump(Op::Write, FILLING, |_, _| next());
-        Sample::in_parallel(&mut self.queues, fill).map(drop)
+        let work = Work { queues: self.connection.queues.len(), ..FILLING };
+        self.on_each_queue(work, Op::Write, |_, _| next()).map(drop)
     }
 
-    /// Writes from the start of the disk until a write fails, and returns how much it took.
+    /// Writes from the start of the disk until a write fails, and returns how much the disk took.
     pub fn fill_until_refused(&mut self) -> Result<u64> {
+        let (queue, work) = (&mut self.connection.queues[0], Work { depth: 1, ..FILLING });
         let mut sent = 0;
-        let result = self.queues[0].pump(Op::Write, Work { depth: 1, ..FILLING }, |_, _| {
+        let result = pump(queue, &self.buffers, work, Op::Write, |_, _| {
             sent += MIB;
             (sent <= self.connection.capacity).then_some(sent - MIB)
         });
@@ -192,104 +187,92 @@ impl Client {
     /// Random requests for `duration`, and at least one round of them.
     pub fn run(&mut self, work: Work, op: Op, duration: Duration) -> Result<Sample> {
         let bytes = work.bytes() as u64;
-        let positions = self.connection.capacity / bytes;
-        Sample::in_parallel(self.queues.iter_mut().take(work.queues), |queue| {
-            let mut end = None;
-            queue.pump(op, work, |rng, now| {
-                let end = *end.get_or_insert(now + duration.as_nanos() as u64);
-                (now <= end).then(|| rng.u64(..positions) * bytes)
-            })
+        let (positions, mut end) = (self.connection.capacity / bytes, None);
+        self.on_each_queue(work, op, move |rng, now| {
+            let end = *end.get_or_insert(now + duration.as_nanos() as u64);
+            (now <= end).then(|| rng.u64(..positions) * bytes)
         })
     }
 
     /// Random requests that move `total` bytes in all.
     pub fn transfer(&mut self, work: Work, op: Op, total: u64) -> Result<Sample> {
         let bytes = work.bytes() as u64;
-        let positions = self.connection.capacity / bytes;
-        let each = total.div_ceil(bytes * work.queues.min(self.queues.len()) as u64);
-        let began = Instant::now();
-        let sample = Sample::in_parallel(self.queues.iter_mut().take(work.queues), |queue| {
-            let mut left = 0..each;
-            queue.pump(op, work, |rng, _| left.next().map(|_| rng.u64(..positions) * bytes))
-        });
+        let (positions, began) = (self.connection.capacity / bytes, Instant::now());
+        let queues = work.queues.min(self.connection.queues.len()) as u64;
+        let mut left = 0..total.div_ceil(bytes * queues);
+        let next = move |rng: &mut Rng, _| left.next().map(|_| rng.u64(..positions) * bytes);
         // The rate is that of the whole run, since the last queues have the back end to themselves.
-        Ok(sample?.since(began))
+        Ok(self.on_each_queue(work, op, next)?.since(began))
+    }
+
+    /// Runs [`pump`] on the queues of `work` at once. Each queue gets its own clone of `next`.
+    fn on_each_queue<F>(&mut self, work: Work, op: Op, next: F) -> Result<Sample>
+    where
+        F: FnMut(&mut Rng, u64) -> Option<u64> + Clone + Sync,
+    {
+        let queues = self.connection.queues.iter_mut().take(work.queues);
+        Sample::in_parallel(queues, |queue| pump(queue, &self.buffers, work, op, next.clone()))
     }
 }
 
-struct Queue {
-    blkio: Blkioq,
-    /// The addresses at which buffers may lie.
-    buffers: Range<usize>,
-    rng: fastrand::Rng,
-    /// Each request's segments, which must outlive it.
-    vectors: Vec<Vec<iovec>>,
-}
-
-// SAFETY: the pointers are into shared memory that stays mapped while the client lives.
-unsafe impl Send for Queue {}
-
-impl Queue {
-    fn submit(&mut self, op: Op, work: Work, offset: u64, slot: usize) {
-        let (vector, len) = (&mut self.vectors[slot], work.segment_len);
-        vector.clear();
-        for _ in 0..work.segments {
-            let address = self.buffers.start + self.rng.usize(..self.buffers.len() / len) * len;
-            vector.push(iovec { iov_base: address as *mut _, iov_len: len });
-        }
-        let (queue, flags) = (&mut self.blkio, ReqFlags::empty());
-        match (op, &vector[..]) {
-            (Op::Read, [one]) => queue.read(offset, one.iov_base.cast(), len, slot, flags),
-            (Op::Read, all) => queue.readv(offset, all.as_ptr(), all.len() as u32, slot, flags),
-            (_, [one]) => queue.write(offset, one.iov_base.cast(), len, slot, flags),
-            (_, all) => queue.writev(offset, all.as_ptr(), all.len() as u32, slot, flags),
-        }
-    }
-
-    /// Keeps requests in flight until `next`, which is told the time, has no more offsets.
-    fn pump(
-        &mut self,
-        op: Op,
-        work: Work,
-        mut next: impl FnMut(&mut fastrand::Rng, u64) -> Option<u64>,
-    ) -> Result<Sample> {
-        let mut room = [const { MaybeUninit::<Completion>::uninit() }; 32];
-        let mut free: Vec<_> = (0..work.depth).collect();
-        let mut started = vec![0; work.depth];
-        let mut sample = Sample::default();
-        let began = now_ns();
-        let mut now = began;
-        loop {
-            while let Some(&slot) = free.last()
-                && let Some(offset) = next(&mut self.rng, now)
-            {
-                free.pop();
-                started[slot] = now;
-                self.submit(op, work, offset, slot);
+/// Keeps requests in flight until `next`, which is told the time, has no more offsets.
+///
+/// After an error the queue must not be used again, since it may still refer to freed segments.
+fn pump(
+    queue: &mut Blkioq,
+    buffers: &Range<usize>,
+    work: Work,
+    op: Op,
+    mut next: impl FnMut(&mut Rng, u64) -> Option<u64>,
+) -> Result<Sample> {
+    let mut room = [const { MaybeUninit::<Completion>::uninit() }; 32];
+    let mut free: Vec<_> = (0..work.depth).collect();
+    let mut started = vec![0; work.depth];
+    // Each request's segments, which must outlive it.
+    let unset = iovec { iov_base: std::ptr::null_mut(), iov_len: work.segment_len };
+    let mut vectors = vec![vec![unset; work.segments]; work.depth];
+    let (mut rng, mut sample) = (Rng::new(), Sample::default());
+    let (len, flags) = (work.segment_len, ReqFlags::empty());
+    let began = now_ns();
+    let mut now = began;
+    loop {
+        while let Some(&slot) = free.last()
+            && let Some(offset) = next(&mut rng, now)
+        {
+            free.pop();
+            started[slot] = now;
+            for segment in &mut vectors[slot] {
+                segment.iov_base = (buffers.start + rng.usize(..buffers.len() / len) * len) as _;
             }
-            if free.len() == work.depth {
-                sample.per_second = sample.requests as f64 * 1e9 / (now - began).max(1) as f64;
-                return Ok(sample);
+            match (op, &vectors[slot][..]) {
+                (Op::Read, [one]) => queue.read(offset, one.iov_base.cast(), len, slot, flags),
+                (Op::Read, all) => queue.readv(offset, all.as_ptr(), all.len() as u32, slot, flags),
+                (_, [one]) => queue.write(offset, one.iov_base.cast(), len, slot, flags),
+                (_, all) => queue.writev(offset, all.as_ptr(), all.len() as u32, slot, flags),
             }
-            let completions = complete(&mut self.blkio, &mut room, 1)?;
+        }
+        if free.len() == work.depth {
+            sample.per_second = sample.requests as f64 * 1e9 / (now - began).max(1) as f64;
+            return Ok(sample);
+        }
+        let completions = complete(queue, &mut room, 1)?;
+        now = now_ns();
+        let second = ((now - began) / 1_000_000_000) as usize;
+        sample.seconds.resize(second + 1, 0);
+        sample.seconds[second] += completions.len() as u64;
+        for &Completion { user_data: slot, ret, .. } in completions {
+            if ret != 0 {
+                return Err(io::Error::from_raw_os_error(-ret)).context("a request failed");
+            }
+            sample.requests += 1;
+            if work.depth == 1 || sample.requests % 61 == 0 {
+                sample.latencies_ns.push(now - started[slot]);
+            }
+            free.push(slot);
+        }
+        if !work.pause.is_zero() {
+            std::thread::sleep(work.pause);
             now = now_ns();
-            let second = ((now - began) / 1_000_000_000) as usize;
-            sample.seconds.resize(second + 1, 0);
-            sample.seconds[second] += completions.len() as u64;
-            for &Completion { user_data: slot, ret, .. } in completions {
-                if ret != 0 {
-                    return Err(io::Error::from_raw_os_error(-ret)).context("a request failed");
-                }
-                sample.requests += 1;
-                if work.depth == 1 || sample.requests % 61 == 0 {
-                    sample.latencies_ns.push(now - started[slot]);
-                }
-                free.push(slot);
-            }
-            if !work.pause.is_zero() {
-                std::thread::sleep(work.pause);
-                now = now_ns();
-            }
         }
     }
 }

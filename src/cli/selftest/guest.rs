@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use blkio::{Blkioq, ReqFlags, iovec};
+use blkio::{ReqFlags, iovec};
 use fastrand::Rng;
 
 use crate::cli::harness::{Connection, GuestMemory, complete};
@@ -53,19 +53,19 @@ impl Request {
 pub struct IoError(Range<usize>);
 
 pub struct Guest {
-    // The fields are dropped in this order: the queues, their connection, and then its memory.
-    queues: Vec<Blkioq>,
+    // The connection is declared first, so that it ends before its memory.
     connection: Connection,
     memory: GuestMemory,
     /// What the disk must hold.
     expected: Vec<u8>,
-    pub writes_compressible_data: bool,
+    /// Whether to write data that shrinks, in place of random bytes.
+    pub writes_compressible: bool,
     /// How many requests have been answered and checked.
     pub requests: usize,
 }
 
-/// Turns random pages into pages of every shape: some stay, and in the others stretches of any
-/// length repeat what came any distance before.
+/// Gives random pages every degree of compressibility. Some stay random. In the others, stretches
+/// of any length repeat the bytes that came any distance before.
 fn make_compressible(bytes: &mut [u8]) {
     let mut rng = Rng::new();
     for page in bytes.chunks_mut(4096) {
@@ -86,17 +86,10 @@ impl Guest {
         let memory = GuestMemory::new(MEMORY)?;
         memory.file.write_all_at(&vec![0; MEMORY], 0)?;
         let mut connection = Connection::open(socket, true)?;
-        let queues = connection.start(QUEUES, true)?;
+        connection.start(QUEUES, true)?;
         connection.share(&memory, MEMORY)?;
         let expected = vec![0; connection.capacity as usize];
-        Ok(Self {
-            queues,
-            connection,
-            memory,
-            expected,
-            writes_compressible_data: false,
-            requests: 0,
-        })
+        Ok(Self { connection, memory, expected, writes_compressible: false, requests: 0 })
     }
 
     /// Writes new data over the whole disk.
@@ -173,7 +166,7 @@ impl Guest {
         let vectors =
             requests.each_ref().map(|it| it.segments.iter().map(entry).collect::<Vec<_>>());
         for (index, (request, vector)) in requests.iter().zip(&vectors).enumerate() {
-            let (queue, flags) = (&mut self.queues[request.queue], ReqFlags::empty());
+            let (queue, flags) = (&mut self.connection.queues[request.queue], ReqFlags::empty());
             let (offset, len) = (request.on_disk.start as u64, request.on_disk.len() as u64);
             let (list, count) = (vector.as_ptr(), vector.len() as u32);
             match request.kind {
@@ -184,9 +177,10 @@ impl Guest {
             }
         }
         // Every queue is set going before any is waited for, so that they run at the same time.
-        self.queues.iter_mut().try_for_each(|it| it.do_io(&mut [], 0, None, None).map(drop))?;
+        let queues = &mut self.connection.queues;
+        queues.iter_mut().try_for_each(|it| it.do_io(&mut [], 0, None, None).map(drop))?;
         let mut failed = Vec::new();
-        for (number, queue) in self.queues.iter_mut().enumerate() {
+        for (number, queue) in queues.iter_mut().enumerate() {
             let sent = requests.iter().filter(|request| request.queue == number).count();
             let mut room = [const { MaybeUninit::uninit() }; REQUESTS];
             let answers = complete(queue, &mut room, sent).context(format!("queue {number}"))?;
@@ -217,7 +211,7 @@ impl Guest {
                 }
                 Kind::Write => {
                     Rng::new().fill(expected);
-                    if self.writes_compressible_data {
+                    if self.writes_compressible {
                         make_compressible(expected);
                     }
                     self.memory.file.write_all_at(expected, buffer)?;

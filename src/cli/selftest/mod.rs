@@ -35,7 +35,6 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const LOG_LINES: usize = 5;
 
 #[derive(clap::Args)]
-
 pub struct Options {
     /// What to test, as for serving; repeat it for several [default: every card that auto takes]
     #[arg(long, value_name = "SPEC")]
@@ -128,7 +127,7 @@ fn devices(specs: &[Spec]) -> Result<Vec<Info>> {
     Ok(devices.into_iter().unique_by(|device| device.spec().to_string()).collect())
 }
 
-/// The cards that `auto` tries first. `auto` passes over one that does not open, but here it fails.
+/// The cards that `auto` tries first. A card that does not open is included, and fails its test.
 fn cards() -> Result<Vec<Info>> {
     let selection = catalog::select(|card| Ok(card.clone()))?;
     selection.passed_over.iter().for_each(|why| log::warn!("{why}"));
@@ -189,7 +188,7 @@ fn last_lines(log: &File) -> Vec<String> {
     String::from_utf8_lossy(&tail[..read]).lines().map(String::from).tail(LOG_LINES).collect()
 }
 
-/// It returns an error if it fails.
+/// A check that fails returns an error.
 type Check = fn(&mut Trial<'_>) -> Result<Outcome>;
 
 /// The checks that follow [`start`], each with its name and with the flag that its daemon needs.
@@ -206,7 +205,7 @@ const CHECKS: [(&str, Option<&str>, Check); 9] = [
 ];
 
 /// How a check ended, with what it saw or the reason.
-#[derive(serde::Serialize)]
+#[derive(Serialize)]
 #[serde(tag = "outcome", content = "detail", rename_all = "kebab-case")]
 enum Outcome {
     Passed(String),
@@ -270,7 +269,7 @@ impl Trial<'_> {
     }
 }
 
-/// The daemon has proved each copy method, and a new disk holds none of the card's past.
+/// Each copy method has passed the daemon's own test, and a new disk has no old data of the card's.
 fn start(trial: &mut Trial<'_>) -> Result<Outcome> {
     let (mut proved, mut unused) = (Vec::new(), String::new());
     for status in trial.device_status()?.ways {
@@ -373,7 +372,7 @@ fn move_to_ram_and_back(trial: &mut Trial<'_>) -> Result<Outcome> {
 
 /// Pages of every shape are compressed, and decompressed both under load and alone.
 fn compress(trial: &mut Trial<'_>) -> Result<Outcome> {
-    trial.guest.writes_compressible_data = true;
+    trial.guest.writes_compressible = true;
     trial.guest.fill_disk()?;
     (0..COMPRESSED_ROUNDS).try_for_each(|_| trial.guest.mixed_round())?;
     trial.guest.fill_disk()?;
