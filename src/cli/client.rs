@@ -135,8 +135,8 @@ impl Daemon {
 
     /// Opens the absolute `path` for a request to attach, unless the daemon is to open it itself.
     ///
-    /// In a folder of its own the daemon needs no help, and a file that it saves there stays its
-    /// own. It could also plant a link there, to borrow our rights.
+    /// The daemon opens files in its own folders itself, so that it owns what it saves there. It
+    /// could also plant a link there, which we would follow with our greater rights.
     pub fn attach<F>(&self, path: Option<&Path>, open: Opener<F>) -> Result<Option<F>> {
         let Some(path) = path else { return Ok(None) };
         let us = geteuid().as_raw();

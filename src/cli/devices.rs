@@ -19,9 +19,9 @@ struct Entry {
     free_bytes: Option<u64>,
     max_allocation_bytes: u64,
     survives_crash: bool,
-    /// `auto` takes it.
+    /// Whether `--device auto` takes this device.
     auto: bool,
-    /// Why it does not open, or why its copy methods fail their checks.
+    /// Why the device does not open, or why its copy methods fail their checks.
     problem: Option<String>,
 }
 
@@ -52,7 +52,6 @@ fn examine(info: &Info) -> Entry {
 
 pub fn run(json: bool) -> Result<String> {
     let (mut devices, mut missing) = (Vec::new(), Vec::new());
-
     for api in catalog::gpu_apis().into_iter().chain([Api::Ram]) {
         match catalog::list(api) {
             Ok(found) => devices.extend(found.iter().map(examine)),

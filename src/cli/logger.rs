@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use env_filter::Filter;
 use log::{Level, LevelFilter};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 
 use crate::text::quote::abridged;
 
@@ -30,7 +30,7 @@ type Entry = (String, SyncSender<()>);
 /// The channel to the writing thread. `None` if the thread could not be started.
 static WRITER: OnceLock<Option<SyncSender<Entry>>> = OnceLock::new();
 static DROPPED: AtomicU64 = AtomicU64::new(0);
-/// Someone has given up waiting for the write that is in progress.
+/// A thread has given up waiting for the write that is in progress, so no other waits for it.
 static STUCK: AtomicBool = AtomicBool::new(false);
 
 struct Logger(Filter);
@@ -60,10 +60,7 @@ fn write(line: &str) {
 }
 
 fn has_room() -> bool {
-    let stderr = std::io::stderr();
-    let mut fds = [PollFd::new(&stderr, PollFlags::OUT)];
-    crate::sys::poll(&mut fds, Some(Duration::ZERO));
-    !fds[0].revents().is_empty()
+    crate::sys::is_ready(std::io::stderr(), PollFlags::OUT, Some(Duration::ZERO))
 }
 
 fn write_if_room(line: &str) {

@@ -41,10 +41,10 @@ Take the card back: unpark
 Copy a disk to a file while its guest runs: save --disk scratch scratch.img
 Make a disk ready for its guest's migration to the host named other: \
     mirror --disk swap -- ssh other vhost-user-vram receive --disk swap
-Take a disk from a mirror, and hold an early guest for five minutes: receive --wait 300
-Keep a swap disk while its guest is saved and restored: hand-over --disk swap
+Take a disk from a mirror, and let an early guest wait for five minutes: receive --wait 300
+Reserve a swap disk while its guest is saved and restored: hand-over --disk swap
 Blank a disk: wipe --disk scratch
-Hold a disk to 500 MiB a second: limit --disk scratch --max-bandwidth 500M
+Limit a disk to 500 MiB a second: limit --disk scratch --max-bandwidth 500M
 Serve with the version that was just installed: restart
 End the daemon, unless a guest needs its data: stop
 Clear away the host disks of a daemon that was killed: sweep

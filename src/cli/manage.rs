@@ -195,8 +195,8 @@ pub fn expect_stop(daemon: &Daemon, unit: &str, is_user_unit: bool) -> Result<()
     if is_running { daemon.tell(&Request::ExpectStop { manner }) } else { Ok(()) }
 }
 
-/// It is the command that sees whether the front ends have reconnected, rather than the daemon, so
-/// that this works under a parent of any release.
+/// The command, and not the daemon, checks that the front ends have reconnected, so that the check
+/// works under a parent of any release.
 pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<String> {
     let binary = binary.map(absolute).transpose()?;
     let mut missing = front_ends(&daemon);

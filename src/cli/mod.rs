@@ -119,9 +119,9 @@ enum Command {
     Mirror(migrate::Mirror),
     /// Fill a disk with the contents that `mirror` sends to standard input
     Receive(migrate::Receive),
-    /// Say that a guest is about to be saved or handed over, so that its disk is kept for it
+    /// Reserve a disk for its guest, which is about to be saved or to move to another VMM process
     HandOver {
-        /// Stop keeping the disk for an absent guest or an unfinished mirror. If the guest has left
+        /// End the reservation for an absent guest or an unfinished mirror. If the guest has left
         /// a disk with --wipe-on-disconnect, this wipes it
         #[arg(long)]
         cancel: bool,

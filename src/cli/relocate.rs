@@ -63,7 +63,7 @@ pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -
     let hold = Some(hold.unwrap_or(format!("command-{}", std::process::id())));
     let unpark = Request::Unpark { disk: disk.clone(), hold: hold.clone() };
     let park = Request::Park { disk, to, hold, while_client_lives: true };
-    // A park that fails halfway is undone like one that has served its purpose.
+    // The unpark below also runs if the park fails, since part of the data may have moved.
     let parked = ask(&daemon, &park, signals, &mut Progress::default());
     let status = parked.map(|moved| {
         remark(&describe(&moved));
@@ -83,7 +83,7 @@ pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -
 /// Fails if no disk has a park request of that name, unless data was waiting to go back anyway.
 pub fn unpark(target: &Target, hold: Option<String>) -> Result<String> {
     let disks = target.disks()?;
-    // With no disk to show it, a park request may still stand for the disks to come.
+    // A daemon with no disk may still have a park request, for the disks that are added later.
     let is_known = |name| disks.is_empty() || disks.iter().any(|it| it.life.holds.contains(name));
     let request = Request::Unpark { disk: target.disk.clone(), hold: hold.clone() };
     let moved = move_data(&target.daemon, &request, &Signals::catch()?)?;
@@ -139,7 +139,7 @@ fn move_data(daemon: &Daemon, request: &Request, signals: &Signals) -> Result<Mo
     bail!("{error:#}. {what} has moved: {}", now.iter().filter_map(placement).join("; "))
 }
 
-/// Waits until the pieces that were on their way have arrived.
+/// Waits until the pieces that were being moved have arrived.
 fn disks_at_rest(daemon: &Daemon) -> Result<Vec<DiskStatus>> {
     let mut now = daemon.disks()?;
     for _ in 0..20 {
@@ -187,7 +187,7 @@ fn run_command(words: &[OsString], signals: &Signals) -> u8 {
         }
     };
     loop {
-        // The terminal sends SIGINT and SIGQUIT to the command too, and twice might mean more.
+        // The terminal sends SIGINT and SIGQUIT to the command too, and a second might force it.
         let signal = signals.take().and_then(Signal::from_named_raw);
         if let Some(signal @ (Signal::TERM | Signal::HUP)) = signal {
             let _ = kill_process(Pid::from_child(&child), signal);

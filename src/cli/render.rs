@@ -25,16 +25,12 @@ pub fn introduction(disks: &[DiskStatus]) -> String {
         }
         text += &under_headline(disk, &(lines + &origin_and_limit(disk) + &parking(disk)));
     }
-    text.extend(disks.first().map(|disk| {
-        match &disk.block_device {
-            Some(it) => format!("To put a file system on a disk: mkfs.ext4 {}\n", shown(&it.link)),
-            None => {
-                "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n"
-                    .into()
-            }
-        }
-    }));
-    text
+    let Some(first) = disks.first() else { return text };
+    if let Some(device) = &first.block_device {
+        let link = shown(&device.link);
+        return format!("{text}To put a file system on a disk: mkfs.ext4 {link}\n");
+    }
+    text + "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n"
 }
 
 pub fn list(disks: Vec<DiskStatus>) -> String {

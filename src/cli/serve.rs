@@ -163,7 +163,8 @@ pub fn sweep(options: &Sweep) -> Result<()> {
         let _ = rustix::thread::set_name(c"vram-sweep");
         signals::ignore();
         if options.lock_memory {
-            // Swapped to a dead disk, it could never wake. The daemon reports it if this fails.
+            // If swapped out to a dead disk, this process could never wake. An error is ignored,
+            // since the daemon gets the same error and reports it.
             let _ = process::lock_memory(Role::Host);
         }
         Lease::await_end(lease)?;

@@ -87,7 +87,7 @@ impl View {
         frame.render_widget(shown, body);
     }
 
-    /// Going too far is put right by the next `draw`.
+    /// The next `draw` clamps a position that is past the end.
     fn scroll(&mut self, key: KeyCode) {
         self.first_line = match key {
             KeyCode::Up => self.first_line.saturating_sub(1),

@@ -156,7 +156,7 @@ impl Default for DiskConfig {
 }
 
 /// The guest's swap rule (`examples/guest-swap`) takes each disk whose serial starts with this.
-pub const SWAP_SERIAL: &str = "vram-swap";
+const SWAP_SERIAL: &str = "vram-swap";
 /// A name may be taken from a socket's path, which can be this long.
 const LONGEST_NAME: usize = 107;
 /// Up to this size, a bare number is more likely to mean megabytes or gigabytes than bytes.

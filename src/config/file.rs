@@ -1,8 +1,6 @@
 //! TOML files: the daemon's config, and any other settings that are written like it.
 
-use std::fs::File;
 use std::io::Read;
-use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
@@ -17,13 +15,8 @@ const LONGEST_MESSAGE: usize = 800;
 const LARGEST_FILE: Size = Size(MIB);
 const LONGEST_LINE: usize = 100;
 
-/// Reads the TOML file at `path`. An error names the line and the cause, but not the path.
-pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    parse_file(File::open(path)?)
-}
-
-/// The text is UTF-8, or what its byte-order mark says.
-pub(super) fn parse_file<T: DeserializeOwned>(file: impl Read) -> Result<T> {
+/// The text is UTF-8, or what its byte-order mark says. An error names the line and the cause.
+pub fn read_toml<T: DeserializeOwned>(file: impl Read) -> Result<T> {
     let mut bytes = Vec::new();
     file.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes)?;
     ensure!(
@@ -99,7 +92,7 @@ mod tests {
             "\u{feff}[[disk]]\r\nsize = '1.5 GB'\r\ndevice = 'cuda:0=1G'\r\nblock-size = 4096\r\n";
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &utf16] {
-            let disk = &parse_file::<Config>(bytes).unwrap().disk[0];
+            let disk = &read_toml::<Config>(bytes).unwrap().disk[0];
             assert_eq!((disk.size, disk.block_size()), (Some(Size(GIB * 3 / 2)), 4096));
             assert_eq!(disk.device, ["cuda:0=1G".parse().unwrap()]);
             assert_eq!((disk.num_queues, disk.pin_limit), (64, Size(8 * GIB)));
@@ -108,7 +101,7 @@ mod tests {
 
     #[test]
     fn another_encoding_is_named_as_the_cause() {
-        let complaint = |bytes: &[u8]| parse_file::<Config>(bytes).unwrap_err().to_string();
+        let complaint = |bytes: &[u8]| read_toml::<Config>(bytes).unwrap_err().to_string();
         assert!(complaint(b"[[disk]]\n# \xe9t\xe9\n").starts_with("line 2 is not UTF-8"));
         for text in ["[[disk]]\n", "# Disks\n", "control = 'a'\n"] {
             let unmarked: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();

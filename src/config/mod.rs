@@ -108,16 +108,14 @@ impl Config {
 
     /// Reads a file that was opened at `path`. Relative paths in it are relative to its folder.
     pub fn read_from(file: File, path: &Path) -> Result<Self> {
-        let mut config: Self = file::parse_file(file).with_context(|| shown(path))?;
+        let mut config: Self = read_toml(file).with_context(|| shown(path))?;
         let absolute = std::path::absolute(path).with_context(|| shown(path))?;
         let folder = absolute.parent().unwrap_or(&absolute);
         config.anchor(folder);
         for (number, disk) in (1..).zip(&mut config.disk) {
             if disk.socket_path.is_none() && !disk.ublk {
-                bail!(
-                    "{}: [[disk]] number {number} has no socket-path, nor ublk = true",
-                    shown(path)
-                );
+                let path = shown(path);
+                bail!("{path}: [[disk]] number {number} has no socket-path, nor ublk = true");
             }
             disk.anchor(folder);
             config.defaults.iter().for_each(|defaults| defaults.apply(disk));
@@ -131,12 +129,11 @@ impl Config {
             control: flags.control.or(self.control),
             control_group: flags.control_group.or(self.control_group),
             park_to: flags.park_to.or(self.park_to),
-            defaults: self.defaults,
             metrics: flags.metrics.or(self.metrics),
             seccomp: flags.seccomp.or(self.seccomp),
             lock_memory: flags.lock_memory || self.lock_memory,
             host_disks: flags.host_disks || self.host_disks,
-            disk: self.disk,
+            ..self
         }
     }
 
@@ -167,7 +164,7 @@ impl Config {
         if let Some(device) = self.park_to.as_ref().filter(|device| device.is_gpu()) {
             bail!("--park-to must be ram or file:DIR, not {device}");
         }
-        // The disk that has each. One file under two paths is only found when it is opened.
+        // The maps say which disk has each path. Two paths to one file are found when it is opened.
         let (mut names, mut sockets, mut images) = (HashSet::new(), HashMap::new(), HashMap::new());
         let mut check = |disk: &DiskConfig, name: &str| {
             disk.validate()?;

@@ -30,7 +30,7 @@ const HEADROOM: f64 = 1.25;
 const LEAST_LIMIT: u64 = 16 * MIB;
 /// A disk is at rest once its memory has not fallen for this long.
 const REST: Duration = Duration::from_secs(2);
-/// How long the pages that await compression may fail to get fewer.
+/// How long the count of pages that await compression may stand still.
 const STALL: Duration = Duration::from_secs(30);
 const PLAIN: &str = "a plain disk";
 
@@ -58,7 +58,6 @@ pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
 struct Bench<'a> {
     options: &'a Options,
     buffers: Buffers,
-
     size: u64,
     liblz4: OneCore,
     /// The card's number in CUDA, for the compute job.
@@ -213,8 +212,8 @@ impl<'a> Bench<'a> {
 
     fn noise(&self, plain: &Plain) -> Result<[Figure; 2]> {
         let limit = self.size.next_multiple_of(LEAST_LIMIT);
-        let held = self.start(2 * limit, Some(limit))?.client.fill_until_refused()?;
-        let capacity = Figure::new("noise", "held until a write fails", Bytes, held as f64);
+        let taken = self.start(2 * limit, Some(limit))?.client.fill_until_refused()?;
+        let capacity = Figure::new("noise", "held until a write fails", Bytes, taken as f64);
 
         let size = (self.size / 2).next_multiple_of(MIB);
         let mut disk = self.start_full(size, Some(limit_for(size, 1.0)))?;
@@ -247,7 +246,7 @@ fn load() -> Work {
     Work { queues: most_queues().min(4), depth: 128, ..ONE_PAGE }
 }
 
-/// A daemon, with a connection that is dropped first. It must be dropped before the buffers.
+/// A daemon and a connection, which is dropped first. Both must be dropped before the buffers.
 struct Disk<'a> {
     client: Client,
     subject: Subject,
@@ -255,8 +254,8 @@ struct Disk<'a> {
 }
 
 impl Disk<'_> {
-    /// Reads for a while, so that the daemon pins the buffers. Since the disk is full of the pages
-    /// that were in them, they go on holding such pages.
+    /// Reads for a while, so that the daemon pins the buffers. The disk was filled from the
+    /// buffers, so the reads leave the same kind of data in them.
     fn settle(&mut self) -> Result<()> {
         self.client.run(load(), Op::Read, self.options.settle_time(false)).map(drop)
     }
@@ -340,9 +339,9 @@ type Page = [u8; PAGE];
 
 /// What one core with liblz4 makes of the pages.
 struct OneCore {
-    /// By exact lengths, where a page that does not shrink counts as it is.
+    /// With no rounding of compressed lengths. A page that does not shrink counts whole.
     ratio: f64,
-    /// Both are in pages a second.
+    /// This and `decompressions` are in pages a second.
     compressions: f64,
     decompressions: f64,
 }

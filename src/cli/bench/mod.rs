@@ -172,7 +172,7 @@ impl<'a> Runner<'a> {
                 job.during(|| (0..4).try_for_each(|_| client.run(work, op, time / 2).map(drop)))?;
                 let (measure, keeps) = job.during(|| subject.runs(client, work, op, time))?;
                 drop(job);
-                // The next row must not find the daemon still giving way.
+                // The daemon backs off beside a compute job, and must recover before the next row.
                 client.run(work, op, self.options.settle_time(false) / 3)?;
                 Ok((Measure { neighbour_keeps: Some(keeps), ..measure }, None))
             }

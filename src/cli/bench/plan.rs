@@ -82,7 +82,7 @@ impl Options {
         Ok(())
     }
 
-    /// The note for a row that cannot be run. It is an error if the row was asked for by name.
+    /// The note for a row that cannot be run. Fails if the row was asked for by name.
     pub fn leave_out(&self, row: &str, why: &str) -> Result<String> {
         ensure!(self.only.is_empty(), "cannot run the row '{row}': {why}");
         Ok(format!("{row}: {why}"))
@@ -144,12 +144,12 @@ pub const LARGE: usize = 4;
 /// How a row's connection begins.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Start {
-    /// Full load has run on it for a while, so the back end has pinned what it wants to.
+    /// Full load has run for a while, so the back end has pinned what it wants to.
     #[default]
     Settled,
-    /// It is new for reads and again for writes, and each second of its settling is recorded.
+    /// Reads and writes each get a new connection, and each second of its warm-up is recorded.
     Recorded,
-    /// It is new, and the runs begin at once.
+    /// The connection is new, and the runs begin at once.
     Cold,
 }
 
@@ -217,7 +217,7 @@ pub fn named_rows() -> Vec<Row> {
         Row::new("scattered", Work { segments: 126, ..long }),
         beside(Beside::ComputeJob, Row::new("neighbour", full_load())),
         beside(Beside::ComputeJob, Row::new("neighbour-depth1", ONE_PAGE)),
-        // It settles under its own load, since some devices pin only for long transfers.
+        // This row settles under its own load, since some devices pin only for long transfers.
         Row { work: Work { segment_len: 1 << 20, ..long }, ..recorded("1m") },
         Row::new("4k-depth1-irq", one_irq),
         Row::new("4k-1q-irq", Work { interrupts: true, ..deep }),

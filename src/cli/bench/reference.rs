@@ -60,7 +60,7 @@ fn baseline(device: &dyn Device, options: &Options) -> Result<Vec<Measure>> {
     options.ops().iter().map(|&op| Ok(Measure::of("baseline", op, PAGE, runs(op)?))).collect()
 }
 
-/// One way to keep the link full.
+/// A pattern of copies that is meant to saturate the GPU's link.
 #[derive(Clone, Copy)]
 struct Flood {
     engine: Engine,

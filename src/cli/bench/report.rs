@@ -82,7 +82,7 @@ pub struct Measure {
     pub daemon_cpu_ns: Option<f64>,
     /// The requests in each second from the start of the connection, before the runs.
     pub first_seconds: Vec<u64>,
-    /// The least share that any of those seconds, or the runs, had of the same with `--pin never`.
+    /// The lowest ratio to the same row with `--pin never`, over `first_seconds` and the runs.
     pub worst_against_staged: Option<f64>,
     /// The share of its throughput that a compute job on the same GPU kept.
     pub neighbour_keeps: Option<f64>,
@@ -173,7 +173,7 @@ impl Measure {
 pub enum Unit {
     /// One quantity divided by another of the same kind.
     Ratio,
-    /// Likewise, but it is shown as a percentage.
+    /// A ratio that is shown as a percentage.
     Share,
     PerSecond,
     Nanoseconds,
@@ -234,7 +234,7 @@ mod tests {
     }
 
     #[test]
-    fn the_worst_second_is_held_against_the_same_second() {
+    fn the_worst_second_is_compared_with_the_same_second() {
         let staged = measure(&[100, 400, 400], 400.0);
         assert_eq!(measure(&[150, 200, 900], 900.0).worst_against(&staged), 0.5);
         assert_eq!(measure(&[150, 800, 900], 100.0).worst_against(&staged), 0.25);

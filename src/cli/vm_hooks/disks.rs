@@ -67,13 +67,15 @@ impl Disks<'_> {
         work()
     }
 
-    fn reserve(&self, disk: &str, action: HandOverAction) -> Result<OwnershipStatus> {
+    /// Sets or shows a disk's reservation for its guest.
+    fn reservation(&self, disk: &str, action: HandOverAction) -> Result<OwnershipStatus> {
         Ok(self.ask::<HandedOver>(Request::HandOver { disk: Some(disk.into()), action })?.claims)
     }
 
-    /// `None` for a disk that ends with its VM's process, whatever becomes of the VM.
-    fn claims_on(&self, disk: &DiskStatus) -> Result<Option<OwnershipStatus>> {
-        Ok(Some(self.reserve(&disk.name, HandOverAction::Show)?).filter(|it| it.has_reservation))
+    /// `None` for a disk with no reservation, whose data is not needed once its VM has stopped.
+    fn ownership_of(&self, disk: &DiskStatus) -> Result<Option<OwnershipStatus>> {
+        let status = self.reservation(&disk.name, HandOverAction::Show)?;
+        Ok(status.has_reservation.then_some(status))
     }
 
     fn removable(&self) -> Result<impl Iterator<Item = DiskStatus>> {
@@ -158,28 +160,28 @@ impl Disks<'_> {
         self.ask::<IgnoredAny>(request)?;
         if is_migratable {
             // No hook runs before a VM is saved, so the reservation has to stand from the start.
-            self.reserve(&name, HandOverAction::Always)?;
+            self.reservation(&name, HandOverAction::Always)?;
         }
         Ok(())
     }
 
     /// Removes the disks that the VM has already, except those that may hold the data of the guest
-    /// that is coming. Returns the names of those.
+    /// that is coming. Returns the names of the disks that stay.
     ///
-    /// The last stop may have been missed, as on the source of a migration in Proxmox. It may have
-    /// kept a disk. Or the disks were made ahead of a migration, for its mirror.
+    /// Disks are left over if the last stop's hook did not run, as on the source of a migration in
+    /// Proxmox, or had to keep a disk, or if they were made ahead of a migration for its mirror.
     fn clear_leftovers(&self, wanted: &[DiskConfig], reason: StartReason) -> Result<Vec<String>> {
         let mut kept = Vec::new();
         for disk in self.removable()? {
             let is_own = self.vm.is(owner_of(&disk));
             let config = wanted.iter().find(|it| is_own && it.name() == disk.name);
-            let is_kept = config.zip(self.claims_on(&disk)?).is_some_and(|(config, claims)| {
+            let is_kept = config.zip(self.ownership_of(&disk)?).is_some_and(|(config, state)| {
                 // A disk with an unconfirmed mirror would turn a booting guest away. Its removal is
                 // refused, which fails the start.
                 let suits_a_boot = config.size.is_some_and(|size| size.0 <= disk.size)
-                    && !claims.is_unconfirmed
+                    && !state.is_unconfirmed
                     && disk.client.is_none();
-                claims.is_received
+                state.is_received
                     || reason == StartReason::Restore
                     || (reason == StartReason::Unknown && suits_a_boot)
             });
@@ -189,7 +191,7 @@ impl Disks<'_> {
         Ok(kept)
     }
 
-    /// Frees the disks of a VM that has stopped. One that fails or must stay keeps no other.
+    /// Frees the disks of a VM that has stopped. If one cannot be freed, the others still are.
     pub fn release(&self, reason: StopReason) -> Result<()> {
         // This runs for every VM that stops. A VM that has no disk must not depend on the daemon.
         let sockets = std::fs::read_dir(self.settings.socket_folder()).into_iter().flatten();
@@ -203,24 +205,23 @@ impl Disks<'_> {
 
     fn release_one(&self, disk: &DiskStatus, reason: StopReason) -> Result<()> {
         let name = &disk.name;
-        let claims = self.claims_on(disk)?;
-        let Some(claims) = claims.filter(|it| !it.is_incomplete && self.vm.is(owner_of(disk)))
-        else {
+        let state = self.ownership_of(disk)?;
+        let Some(state) = state.filter(|it| !it.is_incomplete && self.vm.is(owner_of(disk))) else {
             return self.remove(disk);
         };
         if let StopReason::Saved(save) = reason {
             return self.save_image(name, save).and_then(|_| self.remove(disk));
         }
-        let may_have_migrated = reason == StopReason::Migrated || claims.was_migrating;
+        let may_have_migrated = reason == StopReason::Migrated || state.was_migrating;
         // While a mirror is unconfirmed, it is the daemon that waits for it, and decides.
-        let was_mirrored = claims.is_delivered || claims.is_unconfirmed;
+        let was_mirrored = state.is_delivered || state.is_unconfirmed;
         ensure!(
             !may_have_migrated || was_mirrored,
             "'{name}' is kept, since its guest may have migrated without it: run `mirror`, or `remove`"
         );
         // If the guest never came, its restore has failed, and may be tried again from the image.
-        let mut keeps_image = claims.awaits_guest;
-        if reason == StopReason::Unknown && !was_mirrored && !claims.awaits_guest {
+        let mut keeps_image = state.awaits_guest;
+        if reason == StopReason::Unknown && !was_mirrored && !state.awaits_guest {
             keeps_image = self.save_image(name, Save::ToFile)?;
         }
         self.remove(disk)?;

@@ -60,7 +60,7 @@ fn delete(image: &Path) -> Result<()> {
     remove_file(&GuestNote::path_beside(image)).and_then(|()| remove_file(image))
 }
 
-/// It follows no link, as it must not in a folder that is the daemon's.
+/// Follows no link, since the daemon could plant one in its folder.
 fn remove_file(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

@@ -11,7 +11,7 @@ use super::vm::{Settings, Vm, WantedDisk, Wants, is_uuid};
 use crate::sys::open_without_waiting;
 use crate::text::quote::quoted;
 
-/// Of the element in `<metadata>` that asks for disks. `examples/hooks/libvirt` has it too.
+/// The XML namespace of the `<metadata>` that asks for disks. `examples/hooks/libvirt` has it too.
 pub const NAMESPACE: &str = "urn:vhost-user-vram";
 /// A line of a Proxmox VM's notes that starts with this word asks for a disk.
 pub const KEYWORD: &str = "vram-disk";

@@ -1,5 +1,6 @@
 //! A VM, what it asks for, and the operator's rules for the disks that it may have.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -77,7 +78,7 @@ impl Vm {
         Ok(Self { name: Name::Libvirt(name.into()), owner: format!("libvirt:{uuid}"), prefixes })
     }
 
-    /// A domain of which only the name, or only the UUID, is known. It can only name sockets.
+    /// A domain of which only the name, or only the UUID, is known. Good only for `sockets`.
     pub fn called(name_or_uuid: &str) -> Result<Self> {
         let prefixes = vec![Self::libvirt_prefix(name_or_uuid)?];
         Ok(Self { name: Name::Libvirt(name_or_uuid.into()), owner: String::new(), prefixes })
@@ -179,12 +180,12 @@ impl Vm {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
     pub control: PathBuf,
-    /// For all the disks of one VM.
+    /// The most that one VM's disks may have together.
     pub max_size: Option<Size>,
     pub device: Option<Spec>,
     #[serde(deserialize_with = "lenient::switch")]
     pub compress: bool,
-    /// For each disk.
+    /// The memory limit of each disk.
     pub memory_limit: Option<Size>,
     pub spill: Option<Spec>,
     /// Whether VMs may be saved and migrated with their disks.
@@ -226,7 +227,7 @@ impl Settings {
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
             let mut settings: Self =
-                if path.try_exists()? { read_toml(path)? } else { Self::default() };
+                if path.try_exists()? { read_toml(File::open(path)?)? } else { Self::default() };
             let path = std::path::absolute(path)?;
             settings.anchor(path.parent().unwrap_or(&path));
             let has_limit = settings.memory_limit.is_some() || settings.spill.is_some();
