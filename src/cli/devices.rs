@@ -44,7 +44,7 @@ fn examine(info: &Info) -> Entry {
         total_bytes: info.total,
         free_bytes: device.and_then(|device| device.free_memory()),
         max_allocation_bytes: info.max_allocation,
-        survives_crash: device.is_some_and(|device| device.traits.exports),
+        survives_crash: device.is_some_and(|device| device.capabilities.exports),
         auto: false,
         problem: opened.as_ref().err().map(|error| error.root_cause().to_string()),
     }

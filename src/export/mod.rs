@@ -148,7 +148,7 @@ impl Export {
     }
 
     /// Repairs a block device that has lost its queues. Call it regularly.
-    pub fn tend(&self) {
+    pub fn repair(&self) {
         #[cfg(feature = "command")]
         if let Self::Ublk(device) = self {
             device.repair();

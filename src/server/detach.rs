@@ -54,7 +54,7 @@ fn exit(server: &Server, why: &str) -> ! {
 fn park_unexported_memory(server: &Server, report: Report<'_>) -> Result<()> {
     let place = server.usual_parking_place();
     let rule = |at: &Placement, device: &OpenDevice| {
-        if device.traits.exports { None } else { parking::parked(at, &place) }
+        if device.capabilities.exports { None } else { parking::parked(at, &place) }
     };
     let mut disks = server.all();
     disks.retain(|served| !unexported_devices(served).is_empty());

@@ -201,7 +201,7 @@ pub fn keep_house(server: &Arc<Server>) {
                 log::error!("{name}: its front end has left: {error:#}");
                 next_ending = Instant::now() + stopping::SAVE_AGAIN;
             }
-            served.export.tend();
+            served.export.repair();
             if let Err(error) = mend_socket(server, &served) {
                 warn_throttled!("{name}: its socket's file is gone: {error:#}");
             }

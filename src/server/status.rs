@@ -85,7 +85,7 @@ fn of_part(disk: &Disk, usage: &Usage, failure: Option<&String>) -> DiskPart {
         name: open.map_or("not open".into(), |device| device.info.describe()),
         bytes: usage.bytes,
         lost_bytes: usage.lost_bytes,
-        survives_crash: open.is_some_and(|device| device.traits.exports),
+        survives_crash: open.is_some_and(|device| device.capabilities.exports),
         engine: match failure {
             Some(why) => format!("none (failed: {why})"),
             None => open.map_or("none".into(), |device| device.describe(disk.settings.engine)),
@@ -126,7 +126,7 @@ fn of_device(device: &Arc<OpenDevice>, disks: &[DiskStatus]) -> DeviceStatus {
         codec: codec_failure.map(|why_unused| CodecStatus { why_unused }),
         resident_bytes: device.resident_memory(),
         free_bytes,
-        room_known: !device.room_is_unknown(),
+        room_known: !device.free_memory_is_unknown(),
         idle_cost: device.idle_cost(),
     }
 }
@@ -134,7 +134,7 @@ fn of_device(device: &Arc<OpenDevice>, disks: &[DiskStatus]) -> DeviceStatus {
 fn notes(device: &Arc<OpenDevice>) -> Vec<String> {
     let mut notes = Vec::from_iter(device.idle_cost().or_else(|| device.sleep_cost()));
     let is_discrete = device.info.class == Class::Discrete;
-    if is_discrete && device.recent_free_memory().is_none() && device.room_is_unknown() {
+    if is_discrete && device.recent_free_memory().is_none() && device.free_memory_is_unknown() {
         let doubt = "The driver does not tell how much VRAM is free. If other programs need it, \
                      part of the disk may end up in host RAM";
         notes.push(doubt.into());
@@ -143,11 +143,11 @@ fn notes(device: &Arc<OpenDevice>) -> Vec<String> {
 }
 
 fn pin_mode(device: &OpenDevice, pinning: &Pinning) -> String {
-    if device.traits.cpu == CpuAccess::Always {
+    if device.capabilities.cpu == CpuAccess::Always {
         "not needed".into()
     } else if pinning.limit == 0 {
         "staged (pinning is turned off)".into()
-    } else if device.traits.pin_from.is_none() {
+    } else if device.capabilities.pin_from.is_none() {
         let why = device.proof.methods.verdict(CopyMethod::Pinned).and_then(|it| it.why.as_deref());
         format!("staged ({})", why.unwrap_or("this device does not use guest memory in place"))
     } else if let Some(why) = pinning.refusal() {

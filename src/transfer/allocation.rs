@@ -29,7 +29,7 @@ pub struct Allocation {
 impl Allocation {
     fn new(device: &Arc<OpenDevice>, memory: Box<dyn Memory>, len: usize) -> Self {
         device.allocated_bytes.fetch_add(len as u64, Relaxed);
-        let cpu = memory.cpu().filter(|_| device.traits.cpu == CpuAccess::Always);
+        let cpu = memory.cpu().filter(|_| device.capabilities.cpu == CpuAccess::Always);
         let (place, device) = (memory.place(), device.clone());
         Self { memory, kept_export: None, device, len, journal_position: 0, place, cpu }
     }
@@ -38,11 +38,11 @@ impl Allocation {
     pub fn allocate(device: &Arc<OpenDevice>, lens: &[usize]) -> Result<Vec<Self>> {
         let mut all = Vec::new();
         // The watchdog times each call, so calls are small unless the device gains by a large one.
-        for lens in lens.chunks(if device.traits.bulk { usize::MAX } else { 1 }) {
+        for lens in lens.chunks(if device.capabilities.bulk { usize::MAX } else { 1 }) {
             let memories = device.call(|driver| driver.allocate(lens))?;
             all.extend(memories.into_iter().zip(lens).map(|(it, &len)| Self::new(device, it, len)));
         }
-        if !device.traits.scrubbed {
+        if !device.capabilities.scrubbed {
             // A thread that grows a thin disk gets here, and may itself hold the only device
             // queue. So this must not wait for a device queue.
             zero(device, Duration::ZERO, &Vec::from_iter(all.iter().map(|it| (it, it.len))))?;
@@ -51,7 +51,7 @@ impl Allocation {
     }
 
     pub fn import(device: &Arc<OpenDevice>, export: ExportedMemory, len: usize) -> Result<Self> {
-        let kept_export = if device.traits.scrubbed { None } else { export.try_clone().ok() };
+        let kept_export = if device.capabilities.scrubbed { None } else { export.try_clone().ok() };
         let mut allocation = Self::new(device, device.call(|it| it.import(export, len))?, len);
         allocation.kept_export = kept_export;
         Ok(allocation)
@@ -60,14 +60,14 @@ impl Allocation {
     /// `None` if this device's memory dies with the process. Memory that the system scrubs can be
     /// exported only once.
     pub fn export(&mut self) -> Result<Option<ExportedMemory>> {
-        if !self.device.traits.exports {
+        if !self.device.capabilities.exports {
             return Ok(None);
         }
         if let Some(export) = &self.kept_export {
             return export.try_clone().map(Some);
         }
         let export = self.device.call(|_| self.memory.export())?;
-        if !self.device.traits.scrubbed {
+        if !self.device.capabilities.scrubbed {
             self.kept_export = export.try_clone().ok();
         }
         Ok(Some(export))
@@ -152,7 +152,7 @@ impl Allocation {
 
     /// Zeroes memory that is about to be freed, so that the device's next user cannot read it.
     pub fn scrub(&self) {
-        let leaves_traces = !self.device.traits.scrubbed || self.memory.is_unencrypted_file();
+        let leaves_traces = !self.device.capabilities.scrubbed || self.memory.is_unencrypted_file();
         if leaves_traces && self.device.failure().is_none() {
             let _ = self.zero_front(self.len);
         }

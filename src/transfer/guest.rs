@@ -153,8 +153,9 @@ impl<'m> Segment<'m> {
 /// A file's device and inode.
 pub type FileId = (u64, u64);
 
-/// A region as the front end describes it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// A region as the front end describes it, and as it is persisted.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub struct RegionSpec {
     pub guest_address: u64,
     pub size: u64,

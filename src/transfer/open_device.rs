@@ -26,7 +26,7 @@ pub struct OpenDevice {
     pub spec: Spec,
     pub info: Info,
     /// The driver's capabilities, less what the proofs have ruled out.
-    pub traits: Capabilities,
+    pub capabilities: Capabilities,
     /// The driver's name and version.
     pub driver_version: Option<String>,
     /// How many resets had wiped the card's VRAM when this context began, if the driver counts
@@ -69,8 +69,8 @@ pub struct CodecState {
 impl OpenDevice {
     pub(super) fn new(info: Info, proved: Proved, health: Health) -> Self {
         let Proved { driver, queue, proof } = proved;
-        let mut traits = driver.capabilities();
-        traits.pin_from = traits.pin_from.filter(|_| proof.methods.allows(CopyMethod::Pinned));
+        let mut capabilities = driver.capabilities();
+        capabilities.pin_from = capabilities.pin_from.filter(|_| proof.methods.allows(CopyMethod::Pinned));
         let card = Card::behind(&info);
         let awake = card.as_ref().filter(|card| card.evicts_when_idle()).map(KeepAwake::start);
         if let Some(Err(error)) = &awake {
@@ -83,7 +83,7 @@ impl OpenDevice {
         let device = Self {
             spec: info.spec(),
             info,
-            traits,
+            capabilities,
             driver_version: driver.driver(),
             vram_losses: card.as_ref().and_then(Card::vram_losses),
             idle_queues: Mutex::default(),
@@ -163,7 +163,7 @@ impl OpenDevice {
     }
 
     /// Whether [`Self::recent_free_memory`] last found that nothing tells the free memory.
-    pub fn room_is_unknown(&self) -> bool {
+    pub fn free_memory_is_unknown(&self) -> bool {
         self.failure().is_none() && *self.last_free_memory.lock() == Some(None)
     }
 
@@ -236,7 +236,7 @@ impl OpenDevice {
         if let Some(idle) = self.idle_queues.lock().pop() {
             return Ok(idle);
         }
-        if self.traits.cpu == CpuAccess::Always {
+        if self.capabilities.cpu == CpuAccess::Always {
             return Ok(self.prepare(None));
         }
         let queue = self.call(|driver| driver.open_device_queue());

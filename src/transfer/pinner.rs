@@ -67,7 +67,7 @@ impl Pinning {
     fn has_room(&self, len: usize, device: &OpenDevice) -> bool {
         if self.pinned() + len as u64 > self.limit {
             self.note_refusal(format!("the pin limit of {} is reached", Size(self.limit)));
-        } else if PINS_IN_PROCESS.load(Relaxed) >= MAX_PINS.min(device.traits.max_pins) {
+        } else if PINS_IN_PROCESS.load(Relaxed) >= MAX_PINS.min(device.capabilities.max_pins) {
             self.note_refusal("the most pins that the process can hold are in use".into());
         } else {
             return true;
@@ -152,7 +152,7 @@ impl Pinner {
 
     /// Has all of `memory` pinned for `device`, without waiting for a load to ask for it.
     pub fn pin_ahead(&self, memory: &GuestMemory, device: &Arc<OpenDevice>) {
-        if device.traits.pin_from.is_none() {
+        if device.capabilities.pin_from.is_none() {
             return;
         }
         for (_, region) in &memory.regions {

@@ -79,7 +79,7 @@ impl Pool {
         let selection = catalog::select(|info| {
             let device = self.open_found(info.clone())?;
             let spec = &device.spec;
-            ensure!(device.traits.exports, "{LOST_IN_A_CRASH}; accept that with --device {spec}");
+            ensure!(device.capabilities.exports, "{LOST_IN_A_CRASH}; accept that with --device {spec}");
             Ok(device)
         })?;
         selection.passed_over.iter().for_each(|sentence| log::warn!("{sentence}"));
@@ -145,7 +145,7 @@ impl Pool {
             let why = "the device was lost under an earlier process; `restart` tries again";
             let _ = device.codec.verdict.set(Err(why.into()));
         }
-        if device.traits.cpu != CpuAccess::Always {
+        if device.capabilities.cpu != CpuAccess::Always {
             let watched = Arc::downgrade(&device);
             crate::sys::spawn("watchdog", move || watchdog(&watched))?;
         }

@@ -206,7 +206,7 @@ impl<'m> TransferQueue<'m> {
     #[inline]
     pub fn flush(&mut self, more: bool) {
         let Self { device, driver, engine, unsubmitted: jobs, .. } = self;
-        if jobs.is_empty() || (more && jobs.len() < device.traits.batch) {
+        if jobs.is_empty() || (more && jobs.len() < device.capabilities.batch) {
             return;
         }
         self.staging.fill();

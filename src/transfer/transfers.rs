@@ -225,7 +225,7 @@ impl<'m> Transfers<'m> {
             self.next_queue_ns = now + RETRY_QUEUE_NS;
         });
         let mut queue = opened.ok()?;
-        if device.traits.cpu == CpuAccess::Always {
+        if device.capabilities.cpu == CpuAccess::Always {
             queue.journal = self.journal.and_then(Journal::writer);
         }
         if self.keeps_queues {
@@ -396,7 +396,7 @@ fn route(
     len: usize,
 ) -> Route {
     let whole_sectors = |len: usize| len / SECTOR * SECTOR;
-    let (Some(shortest), Some(front)) = (device.traits.pin_from, data.front()) else {
+    let (Some(shortest), Some(front)) = (device.capabilities.pin_from, data.front()) else {
         return Route::Staged(len);
     };
     let address = front.as_ptr() as usize;

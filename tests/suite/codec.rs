@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use crate::compression::await_packers;
+use crate::compression::await_compressors;
 use crate::support::pages::{varied, with_noise};
 use crate::support::*;
 
@@ -14,13 +14,13 @@ fn codec(daemon: &Daemon) -> Value {
 }
 
 /// A full disk on a simulated GPU that has `fault` from the start.
-fn packed_disk(flags: &str, fault: &str) -> (Daemon, Front, Vec<u8>) {
+fn compressed_disk(flags: &str, fault: &str) -> (Daemon, Front, Vec<u8>) {
     let launch = Launch::new(&format!("--compress --size {SIZE} --device sim:0 {flags}"));
     let daemon = launch.hooks("short-timeouts").file("sim:0", fault).start();
     let mut front = Front::connect(&daemon.socket());
     let data = varied(1, SIZE);
     front.write(0, &data).unwrap();
-    await_packers(&daemon);
+    await_compressors(&daemon);
     (daemon, front, data)
 }
 
@@ -30,9 +30,9 @@ fn only_a_compressed_disk_loads_the_codec_and_its_proof_counts_no_error() {
     let mut front = Front::connect(&plain.socket());
     Model::filled(&mut front, 1).check_all(&mut front);
     assert!(codec(&plain).is_null());
-    assert!(codec(&packed_disk("--engine copy", "").0).is_null());
+    assert!(codec(&compressed_disk("--engine copy", "").0).is_null());
 
-    let (daemon, mut front, data) = packed_disk("", "");
+    let (daemon, mut front, data) = compressed_disk("", "");
     front.assert_holds(0, &data);
     assert!(codec(&daemon).is_object() && codec(&daemon)["why-unused"].is_null());
     assert_eq!(daemon.traffic("errors"), 0);
@@ -41,9 +41,9 @@ fn only_a_compressed_disk_loads_the_codec_and_its_proof_counts_no_error() {
 #[test]
 fn a_codec_that_fails_its_proof_is_named_in_the_log_and_in_status() {
     for (fault, why) in
-        [("sloppy=packer", ": compressing page"), ("sloppy=unpacker", ": decompressing page")]
+        [("sloppy=compressor", ": compressing page"), ("sloppy=decompressor", ": decompressing page")]
     {
-        let (daemon, mut front, data) = packed_disk("", fault);
+        let (daemon, mut front, data) = compressed_disk("", fault);
         front.assert_holds(0, &data);
         assert_contains(codec(&daemon)["why-unused"].as_str().unwrap(), why);
         assert_contains(&daemon.log(), why);
@@ -52,7 +52,7 @@ fn a_codec_that_fails_its_proof_is_named_in_the_log_and_in_status() {
 
 #[test]
 fn a_codec_that_had_no_room_for_its_proof_is_proved_later() {
-    let (daemon, mut front, data) = packed_disk("", "no-packer");
+    let (daemon, mut front, data) = compressed_disk("", "no-compressor");
     assert_contains(&daemon.log(), "the CPU compresses until the GPU has room");
     assert!(codec(&daemon).is_null());
     daemon.fault("sim:0", "");
@@ -66,8 +66,8 @@ fn a_codec_that_had_no_room_for_its_proof_is_proved_later() {
 /// The fault stays, so a second use of the codec would have the device given up.
 #[test]
 fn a_codec_that_kills_or_hangs_its_context_costs_one_restart_and_no_data() {
-    for fault in ["crashing=packer", "stuck=packer", "crashing=unpacker", "stuck=unpacker"] {
-        let (daemon, mut front, _) = packed_disk("", "");
+    for fault in ["crashing=compressor", "stuck=compressor", "crashing=decompressor", "stuck=decompressor"] {
+        let (daemon, mut front, _) = compressed_disk("", "");
         daemon.fault("sim:0", fault);
         let data = varied(2, SIZE);
         front.write(0, &data).unwrap();
@@ -75,7 +75,7 @@ fn a_codec_that_kills_or_hangs_its_context_costs_one_restart_and_no_data() {
             front.assert_holds(0, &data);
             daemon.status()["restarts"] != 0
         });
-        await_packers(&daemon);
+        await_compressors(&daemon);
         front.assert_holds(0, &data);
         assert_eq!(daemon.status()["restarts"], 1, "{fault}");
         assert_contains(codec(&daemon)["why-unused"].as_str().unwrap(), "`restart` tries again");

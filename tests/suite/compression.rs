@@ -15,7 +15,7 @@ pub fn figure(daemon: &Daemon, name: &str) -> u64 {
 }
 
 /// Queues hand their writes in when they go to sleep, so only that shows that none is on its way.
-pub fn await_packers(daemon: &Daemon) {
+pub fn await_compressors(daemon: &Daemon) {
     eventually("all pages are packed", || {
         let waiting = || figure(daemon, "waiting-bytes");
         waiting() == 0 && {
@@ -55,7 +55,7 @@ fn memory_follows_what_is_stored_and_all_of_it_comes_back() {
     );
     let mut data = random_bytes(1, 48 * MIB);
     front.write(0, &data).unwrap();
-    await_packers(&daemon);
+    await_compressors(&daemon);
     assert_eq!(figure(&daemon, "stored-bytes"), 48 * MIB);
     await_memory(&daemon, 52 * MIB);
     assert!(daemon.held_on("sim:0") >= 48 * MIB);
@@ -91,7 +91,7 @@ fn pages_of_one_word_take_no_device_memory_and_an_empty_terabyte_no_host_memory(
     let data = words.map(|word: u64| word.to_le_bytes().repeat(512)).concat().repeat(200);
     let offset = (1 << 40) - data.len() as u64;
     front.write(offset, &data).unwrap();
-    await_packers(&daemon);
+    await_compressors(&daemon);
     await_memory(&daemon, 0);
     daemon.replace_child();
     front.assert_holds(offset, &data);
@@ -187,7 +187,7 @@ fn an_idle_disk_comes_home_once_another_program_has_left_the_card() {
     let daemon = launch.file("sim:0", "capacity=1000000").start();
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
-    await_packers(&daemon);
+    await_compressors(&daemon);
     // The rounds that the writes have caused are over after this.
     assert_stays("nothing is on the card", 2000, || daemon.held_on("sim:0") == 0);
     daemon.fault("sim:0", "");
@@ -196,10 +196,10 @@ fn an_idle_disk_comes_home_once_another_program_has_left_the_card() {
 }
 
 #[test]
-fn queues_and_packers_take_turns_on_a_card_that_gives_one_lane() {
+fn queues_and_compressors_take_turns_on_a_card_that_gives_one_device_queue() {
     let (daemon, mut front) = start("--size 16M --memory-limit 4M --device sim:0 --engine copy");
     front.write(0, &[1; 4096]).unwrap();
-    daemon.fault("sim:0", "no-lane");
+    daemon.fault("sim:0", "no-queue");
     let data = with_noise(1, 8 * MIB, 300);
     front.write(0, &data).unwrap();
     front.assert_holds(0, &data);
@@ -268,7 +268,7 @@ fn a_move_or_a_park_carries_the_packed_bytes_and_images_are_raw() {
     let mut data = with_noise(1, 64 * MIB, 600);
     data[MIB as usize..9 << 20].fill(0);
     front.write(0, &data).unwrap();
-    await_packers(&daemon);
+    await_compressors(&daemon);
     await_memory(&daemon, 16 * MIB);
     daemon.run("park");
     assert!(daemon.held_on("sim:0") == 0 && daemon.held_on("ram") <= 16 * MIB);
@@ -311,7 +311,7 @@ fn a_damaged_block_gives_an_error_and_its_neighbours_do_not() {
     let (daemon, mut front) = start("--size 8M --device ram");
     let data = [with_noise(1, MIB, 1500), random_bytes(2, MIB)].concat();
     front.write(0, &data).unwrap();
-    await_packers(&daemon);
+    await_compressors(&daemon);
     // A block starts with its page's first bytes, whether the page is packed or not.
     let damaged = [7, 300];
     let mut hits = 0;
@@ -352,7 +352,7 @@ fn what_a_reset_has_wiped_gives_errors_and_can_be_written_again() {
     let (daemon, mut front) = start("--size 32M --device sim:0");
     let data = [random_bytes(1, 15 * MIB), [9; 1 << 20].into()].concat();
     front.write(0, &data).unwrap();
-    await_packers(&daemon);
+    await_compressors(&daemon);
     daemon.fault("sim:0", "reset-wipes-every=2");
     daemon.replace_child();
     daemon.fault("sim:0", "");
@@ -373,7 +373,7 @@ fn what_a_reset_has_wiped_gives_errors_and_can_be_written_again() {
 #[test]
 fn a_gpu_that_is_busy_or_packs_wrongly_leaves_the_work_to_the_cpu() {
     for fault in
-        ["neighbour", "no-codec", "no-packer", "no-unpacker", "sloppy=packer", "sloppy=unpacker"]
+        ["neighbour", "no-codec", "no-compressor", "no-decompressor", "sloppy=compressor", "sloppy=decompressor"]
     {
         let daemon =
             Launch::new("--compress --size 16M --device sim:0").file("sim:0", fault).start();

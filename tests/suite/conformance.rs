@@ -47,8 +47,8 @@ pub fn conform(mut launch: Launch, paths: Paths) {
     drop(front);
     blkio::check(&daemon.socket(), &mut model.bytes, 4, 30);
     if model.block == 4096 {
-        // Otherwise the last look might find only pages that have not been packed yet.
-        crate::compression::await_packers(&daemon);
+        // Otherwise the last look might find only pages that have not been compressed yet.
+        crate::compression::await_compressors(&daemon);
     }
     model.check_all(&mut Front::connect(&daemon.socket()));
     let [staged, pinned] = ["staged-bytes", "pinned-bytes"].map(|count| daemon.traffic(count) > 0);
@@ -82,6 +82,7 @@ conformance! {
     files: "--device file:. --device sim:0 --pin never", "", Staged;
     compressed_ram: "--compress --device ram", "", Cpu;
     compressed_simulated_staged: "--compress --device sim:0 --pin never", "", Staged;
+    paged_uncompressed: "--compress --device sim:0 --pin never", "paged-uncompressed", Staged;
     compressed_files: "--compress --device file:.", "", Staged;
 }
 
@@ -98,7 +99,7 @@ conformance! {
     opencl: "--device opencl:0 --device opencl:1 --seccomp off", "", PinnedToo;
     opencl_staged: "--device opencl:0 --pin never --seccomp off", "", Staged;
     opencl_thin: "--device opencl:0 --thin --pin never --seccomp off", "", Staged;
-    opencl_with_a_witness: "--device opencl:0 --seccomp off", "force-completion-check", PinnedToo;
+    opencl_with_a_completion_check: "--device opencl:0 --seccomp off", "force-completion-check", PinnedToo;
     opencl_confined: "--device opencl:1", "", PinnedToo;
     opencl_mapped: "--device opencl-map:0", "", Staged;
     svm_fine_grained: "--device opencl-svm:0", "", Cpu;
@@ -142,7 +143,7 @@ fn the_vulkan_shaders_pack_and_unpack_a_disk() {
     let daemon = Daemon::start("--size 4M --compress --device vulkan:0 --engine kernel");
     let mut front = Front::connect(&daemon.socket());
     let mut model = Model::filled(&mut front, 1);
-    crate::compression::await_packers(&daemon);
+    crate::compression::await_compressors(&daemon);
     model.rounds(&mut front, 5);
     model.check_all(&mut front);
     assert_contains(&daemon.log(), "vulkan:0 compresses and decompresses pages itself");

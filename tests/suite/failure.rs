@@ -101,7 +101,7 @@ fn a_first_hang_or_lack_of_memory_is_cured_by_a_new_process() {
     {
         let (daemon, mut front, mut model) = striped("sim:0");
         daemon.fault("sim:0", fault);
-        // One request alone meets the fault, so that no other lane reports its consequences first.
+        // One request alone meets the fault, so that no other device queue reports its consequences first.
         front.assert_holds(0, &model.bytes[..512]);
         model.rounds(&mut front, 10);
         model.check_all(&mut front);
@@ -192,21 +192,21 @@ fn a_failure_at_each_step_of_start_up_is_clean() {
         Launch::new("--size 8M --device sim:0").file("sim:0", format!("fail-step={step}"))
     };
     let steps = (0..20).find(|&step| gets_ready(&launch(step))).unwrap();
-    // The device, a lane, the scratch memory, two pieces, and the exports of those three.
+    // The device, a device queue, the scratch memory, two pieces, and the exports of those three.
     assert!(steps >= 8, "{steps}");
     for step in 0..steps {
         assert_contains(&launch(step).fails(), "out of memory (SIM_ERROR_INJECTED)");
     }
-    // The next is a second queue's lane, which is tried again.
+    // The next is a second queue's device queue, which is tried again.
     let daemon = launch(steps).start();
     Model::new(8 * MIB, 1).rounds(&mut Front::with_queues(&daemon.socket(), 4), 10);
     assert_contains(&daemon.log(), "cannot open a command queue");
 }
 
 #[test]
-fn on_a_full_card_busy_queues_take_turns_with_one_lane() {
+fn on_a_full_card_busy_queues_take_turns_with_one_device_queue() {
     let daemon = Daemon::start("--size 8M --device sim:0");
-    daemon.fault("sim:0", "no-lane");
+    daemon.fault("sim:0", "no-queue");
     let mut front = Front::with_queues(&daemon.socket(), 2);
     front.read(0, 512).unwrap();
     front.submit(1, &front.chain(front::IN, 0, &[ring::writable(DATA + MIB, 512)]));

@@ -43,7 +43,7 @@ fn a_reset_that_spares_some_allocations_costs_exactly_the_others() {
 
 #[test]
 fn control_one_token_for_a_device_serves_wiped_memory() {
-    assert_eq!(after_a_reset_of_every_third_allocation("one-token"), [4, 0, 2]);
+    assert_eq!(after_a_reset_of_every_third_allocation("one-marker"), [4, 0, 2]);
 }
 
 /// The memory files that the parent holds, whose names contain `name`.
@@ -78,7 +78,7 @@ fn memory_that_was_blanked_without_a_word_is_not_saved_moved_or_freed() {
 
 #[test]
 fn the_ends_of_pieces_are_like_all_other_bytes() {
-    // The last piece is shorter than what a token displaces.
+    // The last piece is shorter than what a reset marker displaces.
     let size = 2 * PIECE + 1024;
     for thin in ["", "--thin"] {
         let daemon = Daemon::start(&format!("--size {size} --device sim:0 {thin}"));

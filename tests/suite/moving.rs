@@ -70,7 +70,7 @@ fn no_request_waits_for_a_released_device_to_close() {
 #[test]
 fn a_card_too_full_for_another_command_queue_can_be_saved_and_left() {
     let daemon = Daemon::start("--size 16M --device sim:0");
-    daemon.fault("sim:0", "no-lane");
+    daemon.fault("sim:0", "no-queue");
     let mut front = Front::connect(&daemon.socket());
     let mut model = Model::filled(&mut front, 1);
     during(|| daemon.run("save disk.img"), || model.round(&mut front));

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 
-use crate::compression::await_packers;
+use crate::compression::await_compressors;
 use crate::conformance::{Paths, conform};
 use crate::guard;
 use crate::selftest::Findings;
@@ -153,7 +153,7 @@ fn after_a_silent_reset_every_request_fails_and_the_data_is_still_there() {
 
 #[test]
 #[ignore = "needs Mesa's Vulkan drivers"]
-fn without_receipts_a_silent_reset_loses_an_acknowledged_write() {
+fn without_completion_checks_a_silent_reset_loses_an_acknowledged_write() {
     let daemon = on_double("--size 4M").hooks("no-completion-check").start();
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
@@ -227,7 +227,7 @@ fn packed_on_double(flags: &str) -> (Daemon, Front, Model) {
         model.check_all(&mut front);
         daemon.log().contains("vulkan:0 compresses and decompresses pages itself")
     });
-    await_packers(&daemon);
+    await_compressors(&daemon);
     (daemon, front, model)
 }
 
@@ -257,7 +257,7 @@ fn beside_a_neighbour_a_compressed_disk_needs_no_shader() {
     // From here on, whatever waits for a shader waits for ever.
     daemon.fault("hog", "");
     let model = Model::filled(&mut front, 2);
-    await_packers(&daemon);
+    await_compressors(&daemon);
     model.check_all(&mut front);
     assert_eq!(daemon.status()["restarts"], 0);
 }

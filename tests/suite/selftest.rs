@@ -154,7 +154,7 @@ fn a_way_that_fails_its_proof_fails_though_the_others_work() {
 
 #[test]
 fn a_gpu_that_packs_wrongly_fails_that_check_alone() {
-    let findings = Findings::of(selftest("--device sim:0").file("sim:0", "sloppy=packer"));
+    let findings = Findings::of(selftest("--device sim:0").file("sim:0", "sloppy=compressor"));
     assert_eq!(findings.named("failed"), ["compress"]);
     assert_contains(&findings.says("compress"), "it failed its proof");
 }

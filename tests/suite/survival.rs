@@ -172,7 +172,7 @@ fn device_memory(daemon: &Daemon) -> Vec<File> {
 }
 
 fn is_blank(file: &File) -> bool {
-    // An allocation ends in its token, which holds nothing of the guest's.
+    // An allocation ends in its reset marker, which holds nothing of the guest's.
     let mut bytes = vec![1; file.metadata().unwrap().len() as usize - 4096];
     file.read_exact_at(&mut bytes, 0).unwrap();
     bytes.iter().all(|&byte| byte == 0)

@@ -42,14 +42,14 @@ pub fn nap() {
 /// | `executes-nothing-after=N` | Likewise, once this process has run N jobs on the device |
 /// | `reset-wipes-from=N` | Importing blanks, for good, each allocation of N bytes or more |
 /// | `reset-wipes-every=N` | Importing blanks, for good, every Nth allocation |
-/// | `sloppy=PART` | The `kernel`, the `copy-engine`, `zeroing`, the `packer`, the `unpacker` or `pinned` jobs get their last bytes wrong |
+/// | `sloppy=PART` | The `kernel`, the `copy-engine`, `zeroing`, the `compressor`, the `decompressor` or `pinned` jobs get their last bytes wrong |
 /// | `crashing=PART` | One of the first five kills the context |
 /// | `stuck=PART` | One of the first five hangs |
 /// | `neighbour` | The codec sees another program on the GPU |
 /// | `refaults` | A pin follows the page tables, and faults punched pages back in |
 /// | `leftover-jobs` | Jobs of an earlier process have not finished |
 /// | `evicted` | None of its memory is resident |
-/// | `no-pin`, `no-lane`, `no-export`, `no-codec`, `no-packer`, `no-unpacker` | Those are refused |
+/// | `no-pin`, `no-queue`, `no-export`, `no-codec`, `no-compressor`, `no-decompressor` | Those are refused |
 /// | `capacity=N` | It has N bytes |
 /// | `fail-step=N` | The Nth allocation of any kind fails |
 #[derive(Default)]

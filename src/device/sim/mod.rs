@@ -159,7 +159,7 @@ impl Device for Sim {
 
     fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
         self.0.step()?;
-        if self.0.faults.has("no-lane") {
+        if self.0.faults.has("no-queue") {
             return Err(full());
         }
         Ok(Box::new(queues::SimDeviceQueue::new(&self.0)?))

@@ -101,12 +101,12 @@ impl Codec for Arc<Gpu> {
     }
 
     fn open_compressor(&self) -> Result<Box<dyn Compressor>> {
-        let worker = spawn_codec(self, "packer", PAGES_TO_COMPRESS * PAGE, compress)?;
+        let worker = spawn_codec(self, "compressor", PAGES_TO_COMPRESS * PAGE, compress)?;
         Ok(Box::new(SimCompressor { worker, outcomes: Vec::new() }))
     }
 
     fn open_decompressor(&self) -> Result<Box<dyn Decompressor>> {
-        Ok(Box::new(spawn_codec(self, "unpacker", MIN_STAGING, decompress)?))
+        Ok(Box::new(spawn_codec(self, "decompressor", MIN_STAGING, decompress)?))
     }
 }
 

@@ -100,16 +100,6 @@ impl Admission {
     }
 }
 
-/// The record that carries a region's file.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub struct RegionRecord {
-    pub guest_address: u64,
-    pub size: u64,
-    pub user_address: u64,
-    pub file_offset: u64,
-}
-
 /// The record that carries an eventfd.
 #[derive(Serialize, Deserialize)]
 pub struct EventRecord {
@@ -207,9 +197,7 @@ impl Recorder {
     }
 
     pub fn add_region(&mut self, spec: RegionSpec, file: &File) {
-        let RegionSpec { guest_address, size, user_address, file_offset } = spec;
-        let record = RegionRecord { guest_address, size, user_address, file_offset };
-        self.put(&format!("{REGIONS}/{guest_address:x}"), &record, Some(file.as_fd()));
+        self.put(&format!("{REGIONS}/{:x}", spec.guest_address), &spec, Some(file.as_fd()));
     }
 
     pub fn remove_region(&mut self, spec: RegionSpec) {

@@ -92,9 +92,7 @@ impl Session {
 
     /// Takes over the guest's memory and vrings from an earlier process.
     pub fn restore_vrings(&mut self, records: &mut Records) -> Result<()> {
-        for (record, fd) in with_descriptors(records.take_folder(REGIONS))? {
-            let RegionRecord { guest_address, size, user_address, file_offset } = record;
-            let spec = RegionSpec { guest_address, size, user_address, file_offset };
+        for (spec, fd) in with_descriptors(records.take_folder(REGIONS))? {
             self.memory.add(spec, fd.into())?;
         }
         for &(index, state) in &self.recorder.recorded.rings {

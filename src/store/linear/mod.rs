@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::pieces::{
     Address, DisplacedPage, Inspect, Maintenance, Memory, PersistedDescriptor, PieceIo, Pieces,
-    Role, SMALLEST_PIECE, SectionRecord, StoreConfig, VolumeRecord, divide, piece_size,
+    Role, SMALLEST_PIECE, SectionRecord, StoreConfig, StoreRecord, divide, piece_size,
 };
 use super::request::{Progress, Range, is_zero};
 use crate::device::{Engine, Op};
@@ -68,7 +68,7 @@ impl LinearStore {
             Size(limit)
         );
         let first = SectionRecord { columns, piece_size, role: Role::Columns };
-        let mut record = VolumeRecord::new(first, config.stripe_size);
+        let mut record = StoreRecord::new(first, config.stripe_size);
         record.targets = all.filter(|_| config.thin).map(|it| it.placement.clone()).collect();
         let store = Self::new(Pieces::new(&record, pool, record_store));
         let pieces = &store.pieces;

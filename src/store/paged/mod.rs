@@ -128,7 +128,7 @@ impl PagedStore {
         record_store: RecordStore,
         inspect: Inspect<'_>,
     ) -> Result<Self> {
-        let (record, file) = records.take_record()?.context("the volume's record is missing")?;
+        let (record, file) = records.take_record()?.context("the store's record is missing")?;
         let PagedRecord { size, memory_limit, engine, uncompressed, has_source } = record;
         ensure!(has_source == source.is_some(), "the disk must keep the source that it had");
         let file = File::from(file.context("the table of pages is missing")?);
@@ -152,7 +152,7 @@ impl PagedStore {
     ) -> Result<Self> {
         let blank = if options.source.is_some() { Entry::Absent } else { Entry::Zeros };
         let (name, count) = if options.compresses {
-            ("packer", compressor::COMPRESSORS)
+            ("compressor", compressor::COMPRESSORS)
         } else {
             ("slot-freer", 1)
         };
@@ -160,7 +160,7 @@ impl PagedStore {
         let shared = Arc::new(Shared::new(size, options, table, heap)?);
         let compactor = scan_table(&shared).context("the table of pages is damaged")?;
         let store = Self { shared, record_store, go: Arc::default(), threads: Mutex::default() };
-        store.start_thread("keeper", move |shared| compactor.run(shared))?;
+        store.start_thread("compactor", move |shared| compactor.run(shared))?;
         (0..count).try_for_each(|_| store.start_thread(name, compressor::run))?;
         Ok(store)
     }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::backing::DISPLACED_LEN;
 use super::config::{Destination, StoreConfig, cannot_preallocate, divide, piece_size};
 use super::layout::Section;
-use super::records::{Role, SectionRecord, VolumeRecord};
+use super::records::{Role, SectionRecord, StoreRecord};
 use super::table::{Maintenance, Pieces};
 use crate::device::Spec;
 use crate::records::RecordStore;
@@ -110,7 +110,7 @@ impl Heap {
         let first = section_record(Role::Columns, lens.primary, &shares, &columns)?;
         let spill = config.spill(pool)?;
         let folder = config.preallocation_folder(pool)?;
-        let mut record = VolumeRecord::new(first, GRAIN);
+        let mut record = StoreRecord::new(first, GRAIN);
         record.targets = columns.iter().chain(&spill).map(|it| it.placement.clone()).collect();
         let heap = Self::new(Pieces::new(&record, pool, record_store));
         heap.pieces.open_targets(&record);

@@ -27,7 +27,7 @@ pub use self::io::PieceIo;
 pub use self::layout::Address;
 pub use self::moves::{Move, Relocation, Rule};
 pub use self::records::{
-    Evidence, Marker, PieceRecord, Placement, Role, SectionRecord, VolumeRecord,
+    Evidence, Marker, PieceRecord, Placement, Role, SectionRecord, StoreRecord,
 };
 pub use self::restore::Inspect;
 pub use self::table::{Maintenance, Origins, Pieces, Report, Usage};

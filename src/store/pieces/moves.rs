@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use super::backing::{Backing, Memory, check_descriptors};
 use super::config::check_room;
 use super::gate::Frozen;
-use super::records::{COPIES, CopyRecord, Placement, VOLUME, put_export};
+use super::records::{COPIES, CopyRecord, Placement, STORE, put_export};
 use super::table::{Maintenance, Pieces, Report, Target, Targets};
 use crate::device::Spec;
 use crate::store::request::is_zero;
@@ -118,7 +118,7 @@ impl Pieces {
 
     fn set_targets(&self, mut new: Targets) -> Result<()> {
         let mut targets = self.targets.lock();
-        self.record_store.put(VOLUME, &self.describe(&new), None)?;
+        self.record_store.put(STORE, &self.describe(&new), None)?;
         // Closing a device is slow. As an argument, `new` is dropped after the lock.
         std::mem::swap(&mut *targets, &mut new);
         Ok(())
@@ -166,7 +166,7 @@ impl Pieces {
             .iter()
             .filter(|it| self.outlives_process(&it.device) && lacks_descriptor(it.index));
         check_descriptors(gaining.count())?;
-        let in_bulk = moves.iter_mut().filter(|next| next.device.traits.bulk);
+        let in_bulk = moves.iter_mut().filter(|next| next.device.capabilities.bulk);
         for here in in_bulk.into_group_map_by(|next| Arc::as_ptr(&next.device)).into_values() {
             let device = here[0].device.clone();
             let lens = here.iter().map(|next| self.piece_len(next.index) as usize).collect_vec();
@@ -246,7 +246,7 @@ impl Pieces {
         new: &mut Memory,
         to: &Placement,
     ) -> Result<()> {
-        if self.record_store.is_persistent() && !new.device().traits.scrubbed {
+        if self.record_store.is_persistent() && !new.device().capabilities.scrubbed {
             new.allocation.export()?;
         }
         for (side, memory, placement) in [("old", old.live()?, &old.placement), ("new", new, to)] {

@@ -2,7 +2,7 @@
 //!
 //! | Key | Record | Descriptor |
 //! |---|---|---|
-//! | `volume` | [`VolumeRecord`] | |
+//! | `volume` | [`StoreRecord`] | |
 //! | `tier/N` | [`SectionRecord`], for each section after the first [`LISTED_SECTIONS`] | |
 //! | `piece/N` | [`PieceRecord`] | The piece's memory, if it can outlive the process |
 //! | `tails` | | The memory file with the displaced pages |
@@ -18,14 +18,14 @@ use serde::{Deserialize, Serialize};
 use crate::device::{ExportedMemory, Spec};
 use crate::records::{RecordStore, Records, is_default};
 
-pub const VOLUME: &str = "volume";
+pub const STORE: &str = "volume";
 pub const SECTIONS: &str = "tier";
 pub const PIECES: &str = "piece";
 pub const DISPLACED_PAGES: &str = "tails";
 pub const PREALLOCATIONS: &str = "reservation";
 pub const COPIES: &str = "copy";
 
-/// The [`VolumeRecord`] lists at most this many sections, since a record's size is limited.
+/// The [`StoreRecord`] lists at most this many sections, since a record's size is limited.
 pub const LISTED_SECTIONS: usize = 100;
 
 /// A reset marker: random bytes in device memory. If they read back, the memory has kept its data.
@@ -91,7 +91,7 @@ pub struct SectionRecord {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct VolumeRecord {
+pub struct StoreRecord {
     /// "2", which says that new pieces on a GPU get reset markers. Format 1 has no such field.
     pub format: Option<String>,
     #[serde(flatten)]
@@ -107,7 +107,7 @@ pub struct VolumeRecord {
     pub memory_limit: Option<u64>,
 }
 
-impl VolumeRecord {
+impl StoreRecord {
     /// For one section, with neither targets nor a limit.
     pub fn new(first_section: SectionRecord, stripe_size: u64) -> Self {
         let (later_sections, targets, memory_limit) = Default::default();
@@ -118,7 +118,7 @@ impl VolumeRecord {
     /// Takes the record out of `records`, and adds the sections that it does not list itself.
     pub fn take(records: &mut Records) -> Result<Self> {
         let mut record: Self =
-            records.take_value(VOLUME)?.context("the volume's record is missing")?;
+            records.take_value(STORE)?.context("the store's record is missing")?;
         let later = &mut record.later_sections;
         while let Some(section) = records.take_value(&format!("{SECTIONS}/{}", later.len() + 1))? {
             later.push(section);
@@ -127,10 +127,10 @@ impl VolumeRecord {
         let are_valid = later.iter().chain([&record.first_section]).all(is_valid);
         ensure!(
             record.stripe_size.is_power_of_two() && are_valid,
-            "the volume's record has a stripe or piece size that is no power of two"
+            "the store's record has a stripe or piece size that is no power of two"
         );
         let is_known = matches!(record.format.as_deref(), None | Some("1" | "2"));
-        ensure!(is_known, "the volume's record has an unknown format");
+        ensure!(is_known, "the store's record has an unknown format");
         Ok(record)
     }
 }

@@ -10,7 +10,7 @@ use super::backing::{Backing, Memory, PersistedDescriptor};
 use super::layout::Address;
 use super::records::{
     COPIES, DISPLACED_PAGES, Evidence, PIECES, PREALLOCATIONS, PieceRecord, PreallocationRecord,
-    VolumeRecord, take_exports,
+    StoreRecord, take_exports,
 };
 use super::table::Pieces;
 use crate::device::{Engine, ExportedMemory, Spec};
@@ -45,7 +45,7 @@ fn check_markers(spec: &Spec, memories: &mut [Result<Memory, String>]) {
     let marked: Vec<_> = memories.iter().filter(|it| is_marked(it)).flatten().collect();
     let are_intact = Memory::are_intact(&marked, Engine::Copy);
     // The control of the test for this: any marker that reads back counts for the rest.
-    let one_is_enough = crate::sys::test_switch::on("one-token");
+    let one_is_enough = crate::sys::test_switch::on("one-marker");
     for (number, memory) in memories.iter_mut().filter(|it| is_marked(it)).enumerate() {
         match &are_intact {
             Ok(intact) if intact[number] || (one_is_enough && intact[..number].contains(&true)) => {
@@ -66,8 +66,8 @@ impl Pieces {
         record_store: RecordStore,
         inspect: Inspect<'_>,
     ) -> Result<Self> {
-        let volume = VolumeRecord::take(records)?;
-        let pieces = Self::new(&volume, pool, record_store);
+        let record = StoreRecord::take(records)?;
+        let pieces = Self::new(&record, pool, record_store);
         let count = pieces.sections.piece_count();
         if let Some(((), Some(fd))) = records.take(DISPLACED_PAGES)? {
             pieces.displaced_pages.adopt(fd).context("cannot map the displaced pages")?;
@@ -80,7 +80,7 @@ impl Pieces {
             ensure!(pieces.is_thin, "the record of piece {index} is missing");
         }
         pieces.take_over_memory(stored, inspect);
-        pieces.open_targets(&volume);
+        pieces.open_targets(&record);
 
         let mut device = None;
         for (index, PreallocationRecord { folder }, file) in take_exports(records, PREALLOCATIONS)?

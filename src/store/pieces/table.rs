@@ -21,7 +21,7 @@ use super::gate::Frozen;
 use super::layout::{Address, Piece, Section, Sections};
 use super::records::{
     COPIES, CopyRecord, Evidence, LISTED_SECTIONS, PIECES, PREALLOCATIONS, PieceRecord, Placement,
-    PreallocationRecord, Role, SECTIONS, VOLUME, VolumeRecord, put_export,
+    PreallocationRecord, Role, SECTIONS, STORE, StoreRecord, put_export,
 };
 use crate::device::{Engine, ExportedMemory, Spec};
 use crate::records::RecordStore;
@@ -66,7 +66,7 @@ pub(super) struct Targets {
 }
 
 impl Targets {
-    /// As [`VolumeRecord::targets`] lists them.
+    /// As [`StoreRecord::targets`] lists them.
     fn placements(&self) -> Vec<Placement> {
         self.columns.iter().chain(&self.spill).map(|target| target.placement.clone()).collect()
     }
@@ -125,7 +125,7 @@ pub struct Pieces {
 
 impl Pieces {
     /// Pieces that are all empty. It writes no record, and opens no target.
-    pub fn new(record: &VolumeRecord, pool: &Arc<Pool>, record_store: RecordStore) -> Self {
+    pub fn new(record: &StoreRecord, pool: &Arc<Pool>, record_store: RecordStore) -> Self {
         let first = Section::new(record.first_section.clone(), record.stripe_size, None);
         let sections = Sections::new(first);
         for later in &record.later_sections {
@@ -148,7 +148,7 @@ impl Pieces {
         }
     }
 
-    pub fn open_targets(&self, record: &VolumeRecord) {
+    pub fn open_targets(&self, record: &StoreRecord) {
         let mut targets = record.targets.iter().map(|it| Target::open(it, &self.pool));
         let columns = targets.by_ref().take(record.first_section.columns.len()).collect();
         *self.targets.lock() = Targets { columns, spill: targets.next() };
@@ -184,7 +184,7 @@ impl Pieces {
 
     /// Whether the parent holds a descriptor for each piece on `device`.
     pub fn outlives_process(&self, device: &OpenDevice) -> bool {
-        self.record_store.is_persistent() && device.traits.exports
+        self.record_store.is_persistent() && device.capabilities.exports
     }
 
     /// One entry for each device that holds a piece, or that is a target.
@@ -235,22 +235,22 @@ impl Pieces {
         Ok(())
     }
 
-    pub(super) fn describe(&self, targets: &Targets) -> VolumeRecord {
+    pub(super) fn describe(&self, targets: &Targets) -> StoreRecord {
         let first = &self.sections.first;
         let later = self.sections.iter().take(LISTED_SECTIONS).skip(1);
-        VolumeRecord {
+        StoreRecord {
             later_sections: later.map(|section| section.record.clone()).collect(),
             targets: targets.placements(),
             memory_limit: *self.memory_limit.lock(),
-            ..VolumeRecord::new(first.record.clone(), first.stripe_size)
+            ..StoreRecord::new(first.record.clone(), first.stripe_size)
         }
     }
 
-    /// Writes the [`VolumeRecord`] with this limit, and then applies the limit.
+    /// Writes the [`StoreRecord`] with this limit, and then applies the limit.
     pub fn persist(&self, memory_limit: Option<u64>) -> Result<()> {
         let targets = self.targets.lock();
-        let record = VolumeRecord { memory_limit, ..self.describe(&targets) };
-        self.record_store.put(VOLUME, &record, None)?;
+        let record = StoreRecord { memory_limit, ..self.describe(&targets) };
+        self.record_store.put(STORE, &record, None)?;
         *self.memory_limit.lock() = memory_limit;
         Ok(())
     }
@@ -305,7 +305,7 @@ impl Pieces {
             if position < LISTED_SECTIONS {
                 let mut record = self.describe(&targets);
                 record.later_sections.push(section.record.clone());
-                self.record_store.put(VOLUME, &record, None)?;
+                self.record_store.put(STORE, &record, None)?;
             } else {
                 self.record_store.put(&format!("{SECTIONS}/{position}"), &section.record, None)?;
             }
@@ -575,7 +575,7 @@ impl Pieces {
         // Once the record has gone, a kill would free the memory as it is.
         if let Some(backing) = self.backing(index)
             && let Ok(memory) = backing.live()
-            && !memory.device().traits.scrubbed
+            && !memory.device().capabilities.scrubbed
         {
             let _ = memory.zero();
         }

@@ -114,7 +114,7 @@ impl<'m> DecompressQueue<'m> {
     #[inline]
     pub fn flush(&mut self, more: bool) {
         let Self { device, decompressor, engine, unsubmitted: jobs, .. } = self;
-        if jobs.is_empty() || (more && jobs.len() < device.traits.batch) {
+        if jobs.is_empty() || (more && jobs.len() < device.capabilities.batch) {
             return;
         }
         decompressor.monitor.waiting.store(true, Relaxed);

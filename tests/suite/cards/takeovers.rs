@@ -61,7 +61,7 @@ fn half_on_a_radeon() -> Launch {
     with_render_nodes(launch).file("vram-losses", "3")
 }
 
-/// The reset leaves every byte as it was, tokens included.
+/// The reset leaves every byte as it was, reset markers included.
 fn reset_the_radeon(daemon: &Daemon, front: &mut Front, model: &Model) {
     daemon.fault("vram-losses", "4");
     for _ in 0..2 {

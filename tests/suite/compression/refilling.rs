@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::{await_packers, figure, fill_up};
+use super::{await_compressors, figure, fill_up};
 use crate::support::front::{DISCARD, IOERR, range};
 use crate::support::mirror::{Link, Mirror, incoming, move_guest, receive_on};
 use crate::support::pages::{PAGE, varied, with_noise};
@@ -104,7 +104,7 @@ fn a_thin_destination_frees_what_was_discarded_before_it_runs_out() {
 fn what_a_load_leaves_in_ram_gives_the_guest_no_more_room_and_comes_home() {
     let mut data = random_bytes(1, 9 * MIB);
     let daemon = launch(KINDS[0], "--load image.raw").file("image.raw", &data).start();
-    await_packers(&daemon);
+    await_compressors(&daemon);
     daemon.replace_child();
     assert!(daemon.held_on("ram") > 0);
     let mut front = Front::connect(&daemon.socket());
@@ -134,7 +134,7 @@ fn loading_a_sparse_image_costs_what_its_data_does() {
             image.write_all_at(&bytes, offset).unwrap();
         }
         let daemon = launch.start();
-        await_packers(&daemon);
+        await_compressors(&daemon);
         let moved = daemon.traffic("staged-bytes");
         assert!(moved <= 4 * PAGES * PAGE, "{moved} bytes have gone to and from the device");
         let io = daemon.proc("io");

@@ -49,7 +49,7 @@ fn every_thread_is_an_io_flusher(host: &mut Host) {
 }
 
 /// The kernel watches the queues' threads from their very first request, and after a silence in which
-/// a lane would be given back. It notes each call of the allocator, each page fault, and each system
+/// a device queue would be given back. It notes each call of the allocator, each page fault, and each system
 /// call that is not for passing requests or for waiting.
 fn a_request_allocates_and_opens_nothing(host: &mut Host) {
     use libc::{

@@ -1,4 +1,4 @@
-// Packs pages of VRAM into blocks in host memory, a page with each thread block. `packer.rs` is the
+// Packs pages of VRAM into blocks in host memory, a page with each thread block. `mod.rs` is the
 // host's side.
 //
 // An LZ4 encoder is usually one serial walk. Here every position first looks for a match by itself.

@@ -1,4 +1,4 @@
-// The kernel that serves one queue's reads of packed pages. `unpacker.rs` is the host's side.
+// The kernel that serves one queue's reads of compressed pages. `mod.rs` is the host's side.
 //
 // It stays while jobs keep coming, since a launch for each batch would have the queues wait for the
 // driver's lock. One warp of its first block polls the job ring in host memory, and passes the jobs
