@@ -152,7 +152,8 @@ impl Faults {
         let was_just_tried =
             known.get(device).is_some_and(|last| now_ns().saturating_sub(last.at) < PROBATION_NS);
         // Memory that is not exported would die with the process, on any device.
-        let may_leave = self.replaceable.load(Relaxed) && open.iter().all(|it| it.capabilities.exports);
+        let may_leave =
+            self.replaceable.load(Relaxed) && open.iter().all(|it| it.capabilities.exports);
         // A hang is tried again too, since a card stalls for as long as we wait when another
         // program has hung it. A process that is stuck on storage, though, might never end.
         let is_worth_a_new_process = device.is_gpu() && may_leave && !was_just_tried;

@@ -237,7 +237,8 @@ fn relocate(server: &Server, disks: &Disks, rule: Rule, report: Report) -> Resul
 /// A disk's devices that cannot export their memory to the parent, so it dies with this process.
 pub fn unexported_devices(served: &ServedDisk) -> Vec<Spec> {
     let usage = served.disk.store.usage().into_iter();
-    let unexported = usage.filter(|it| it.open.as_ref().is_some_and(|open| !open.capabilities.exports));
+    let unexported =
+        usage.filter(|it| it.open.as_ref().is_some_and(|open| !open.capabilities.exports));
     unexported.map(|it| it.device).collect()
 }
 

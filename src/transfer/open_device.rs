@@ -70,7 +70,8 @@ impl OpenDevice {
     pub(super) fn new(info: Info, proved: Proved, health: Health) -> Self {
         let Proved { driver, queue, proof } = proved;
         let mut capabilities = driver.capabilities();
-        capabilities.pin_from = capabilities.pin_from.filter(|_| proof.methods.allows(CopyMethod::Pinned));
+        capabilities.pin_from =
+            capabilities.pin_from.filter(|_| proof.methods.allows(CopyMethod::Pinned));
         let card = Card::behind(&info);
         let awake = card.as_ref().filter(|card| card.evicts_when_idle()).map(KeepAwake::start);
         if let Some(Err(error)) = &awake {

@@ -79,7 +79,10 @@ impl Pool {
         let selection = catalog::select(|info| {
             let device = self.open_found(info.clone())?;
             let spec = &device.spec;
-            ensure!(device.capabilities.exports, "{LOST_IN_A_CRASH}; accept that with --device {spec}");
+            ensure!(
+                device.capabilities.exports,
+                "{LOST_IN_A_CRASH}; accept that with --device {spec}"
+            );
             Ok(device)
         })?;
         selection.passed_over.iter().for_each(|sentence| log::warn!("{sentence}"));

@@ -40,9 +40,10 @@ fn only_a_compressed_disk_loads_the_codec_and_its_proof_counts_no_error() {
 
 #[test]
 fn a_codec_that_fails_its_proof_is_named_in_the_log_and_in_status() {
-    for (fault, why) in
-        [("sloppy=compressor", ": compressing page"), ("sloppy=decompressor", ": decompressing page")]
-    {
+    for (fault, why) in [
+        ("sloppy=compressor", ": compressing page"),
+        ("sloppy=decompressor", ": decompressing page"),
+    ] {
         let (daemon, mut front, data) = compressed_disk("", fault);
         front.assert_holds(0, &data);
         assert_contains(codec(&daemon)["why-unused"].as_str().unwrap(), why);
@@ -66,7 +67,9 @@ fn a_codec_that_had_no_room_for_its_proof_is_proved_later() {
 /// The fault stays, so a second use of the codec would have the device given up.
 #[test]
 fn a_codec_that_kills_or_hangs_its_context_costs_one_restart_and_no_data() {
-    for fault in ["crashing=compressor", "stuck=compressor", "crashing=decompressor", "stuck=decompressor"] {
+    for fault in
+        ["crashing=compressor", "stuck=compressor", "crashing=decompressor", "stuck=decompressor"]
+    {
         let (daemon, mut front, _) = compressed_disk("", "");
         daemon.fault("sim:0", fault);
         let data = varied(2, SIZE);

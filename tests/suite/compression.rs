@@ -372,9 +372,14 @@ fn what_a_reset_has_wiped_gives_errors_and_can_be_written_again() {
 
 #[test]
 fn a_gpu_that_is_busy_or_packs_wrongly_leaves_the_work_to_the_cpu() {
-    for fault in
-        ["neighbour", "no-codec", "no-compressor", "no-decompressor", "sloppy=compressor", "sloppy=decompressor"]
-    {
+    for fault in [
+        "neighbour",
+        "no-codec",
+        "no-compressor",
+        "no-decompressor",
+        "sloppy=compressor",
+        "sloppy=decompressor",
+    ] {
         let daemon =
             Launch::new("--compress --size 16M --device sim:0").file("sim:0", fault).start();
         let mut front = Front::connect(&daemon.socket());

@@ -4,7 +4,8 @@ use std::any::Any;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
-use cudarc::driver::result::{self, DriverError, stream::StreamKind};
+use cudarc::driver::result::stream::StreamKind;
+use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use crate::device::{Error, ErrorKind, Result};
