@@ -207,3 +207,17 @@ fn bench_writes_to_another_back_end_only_when_allowed() {
         assert_eq!((io["reads"] != 0, io["writes"] != 0), (true, writes));
     }
 }
+
+#[test]
+fn rust_log_sets_the_level_and_one_for_another_program_hides_nothing() {
+    let log_of = |directives| {
+        let daemon =
+            Launch::new("--size 8M --device sim:0").variable("RUST_LOG", directives).start();
+        daemon.run("move --from sim:0 --to ram");
+        let log = daemon.log();
+        ["opened sim:0", "moved 8 MiB"].map(|line| log.contains(line))
+    };
+    assert_eq!(log_of("debug"), [true, true]);
+    assert_eq!(log_of("another_crate=debug"), [false, true]);
+    assert_eq!(log_of("warn"), [false, false]);
+}

@@ -236,3 +236,23 @@ fn the_log_tells_what_happens_to_a_disk() {
         assert_contains(&daemon.log(), line);
     }
 }
+
+#[test]
+fn each_kind_of_error_has_its_code() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    let mut front = Front::connect(&daemon.socket());
+    front.write(0, &[1; 512]).unwrap();
+    for (request, code) in [
+        (r#"{"command": "dance"}"#, "bad-request"),
+        (r#"{"command": "park", "to": "sim:1"}"#, "invalid"),
+        (r#"{"command": "wipe", "disk": "other"}"#, "no-such-disk"),
+        (r#"{"command": "reload"}"#, "no-config-file"),
+        (r#"{"command": "wipe"}"#, "data-needed"),
+        (r#"{"command": "remove", "disk": "disk"}"#, "data-needed"),
+        (r#"{"command": "stop"}"#, "data-needed"),
+        (r#"{"command": "resize", "size": "1T"}"#, "failed"),
+    ] {
+        let reply = daemon.send(request).last().unwrap();
+        assert!(reply["code"] == code && reply["error"].is_string(), "{request}: {reply}");
+    }
+}

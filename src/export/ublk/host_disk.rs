@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ use super::abi::*;
 use super::driver::{ANY, DEPTH, Driver, Info};
 use super::nodes;
 use super::worker::{Setup, Threads, fill_empty_queues};
-use crate::disk::{Attachment, Disk, ExclusiveAccess, Force};
+use crate::disk::{Attachment, DataNeeded, Disk, ExclusiveAccess, Force};
 use crate::export::blk::SECTOR;
 use crate::records::{Record, RecordStore, Records};
 use crate::text::quote::shown;
@@ -234,7 +234,7 @@ impl HostDisk {
     /// The error says who is using the device.
     pub fn check_unused(&self) -> Result<()> {
         let claim = self.claim(&self.state.lock());
-        claim.map(drop).with_context(|| format!("'{}' is in use", self.disk.name()))
+        claim.map(drop)
     }
 
     /// Removes the device. The error says who is using it.
@@ -273,7 +273,7 @@ impl HostDisk {
     fn delete_if_unused(&self, state: &mut State) -> Result<ExclusiveAccess> {
         let name = self.disk.name();
         ensure!(!matches!(state, State::Closed), "'{name}' is being removed");
-        let claim = self.claim(state).with_context(|| format!("'{name}' is in use"))?;
+        let claim = self.claim(state)?;
         self.delete_device(state, claim);
         Ok(self.disk.wait_for_access())
     }
@@ -283,8 +283,12 @@ impl HostDisk {
         let Some(device) = *self.device.lock() else { return Ok(None) };
         // Opening a device that nobody serves could wait for ever.
         let is_served = matches!(state, State::Serving(threads) if !threads.are_broken());
-        ensure!(is_served, "its device is not being served, and may have users");
-        nodes::claim(device.id).map(Some)
+        let claim = match is_served {
+            true => nodes::claim(device.id),
+            false => Err(anyhow!("its device is not being served, and may have users")),
+        };
+        let name = self.disk.name();
+        Ok(Some(claim.map_err(|why| DataNeeded(format!("'{name}' is in use: {why:#}")))?))
     }
 
     fn delete_device(&self, state: &mut State, claim: Option<File>) {

@@ -9,6 +9,7 @@
 mod backing;
 mod config;
 mod gate;
+mod growth;
 mod heap;
 mod io;
 mod layout;

@@ -1,0 +1,298 @@
+//! Where new memory comes from: the targets, the memory limit, the spill and preallocated files.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+
+use super::backing::{Backing, PersistedDescriptor, check_descriptors};
+use super::config::{Destination, cannot_preallocate, check_room};
+use super::layout::Section;
+use super::records::{
+    LISTED_SECTIONS, PIECES, PREALLOCATIONS, Placement, PreallocationRecord, Role, SECTIONS, STORE,
+    put_export,
+};
+use super::table::{Maintenance, Pieces};
+use crate::device::{ExportedMemory, Spec};
+use crate::text::size::Size;
+use crate::transfer::{Allocation, OpenDevice, Pool};
+
+const RELEASED: &str = "the disk has been released";
+/// How long writes fail at once, after their device did not open.
+const RETRY_OPEN: Duration = Duration::from_secs(1);
+
+/// Where empty pieces get their memory.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub placement: Placement,
+    /// Kept open, so that a write does not wait for a driver to start. Or when it failed to open.
+    pub device: Result<Arc<OpenDevice>, Instant>,
+}
+
+impl Target {
+    pub fn open(placement: &Placement, pool: &Pool) -> Self {
+        // The disk lives there already, so a slow test of the device must not hold its guest up.
+        let device = pool.open_stored(&placement.device).map_err(|_| Instant::now());
+        Self { placement: placement.clone(), device }
+    }
+}
+
+/// Both are empty if all pieces got their memory at the start.
+#[derive(Clone, Default)]
+pub(super) struct Targets {
+    /// One for each column.
+    pub columns: Vec<Target>,
+    /// Takes the pieces for which a column's own device has no room.
+    pub spill: Option<Target>,
+}
+
+impl Targets {
+    /// As [`StoreRecord::targets`] lists them.
+    pub fn placements(&self) -> Vec<Placement> {
+        self.columns.iter().chain(&self.spill).map(|target| target.placement.clone()).collect()
+    }
+}
+
+/// A file of a piece's length whose blocks are allocated, so that no write to the piece can fail.
+///
+/// It lasts for the disk's life. A piece that gets no other memory takes this very file, so the
+/// room is never given back to the file system, not even for a moment.
+pub(super) struct Preallocation {
+    pub folder: Spec,
+    pub file: ExportedMemory,
+    /// Keeps the folder's device open, since opening it takes room too.
+    pub _device: Option<Arc<OpenDevice>>,
+    pub _descriptor: PersistedDescriptor,
+}
+
+impl Pieces {
+    /// Where the last piece of a column is, among the sections of one role.
+    pub(super) fn last_destination(&self, role: Role, column: usize) -> Result<Destination> {
+        let sections = self.sections.iter().filter(|section| section.record.role == role);
+        let last = sections.filter_map(|section| section.indexes_of(column).last()).last();
+        let backing = last.and_then(|index| self.backing(index)).context(RELEASED)?;
+        Destination::open(backing.placement.clone(), &self.pool)
+    }
+
+    /// Where a new section would get its memory: at the targets, or else where each column ends.
+    pub fn destinations(&self) -> Result<Vec<Destination>> {
+        if !self.is_thin {
+            let columns = 0..self.sections.first.record.columns.len();
+            return columns.map(|column| self.last_destination(Role::Columns, column)).collect();
+        }
+        let placements = self.targets.lock().placements();
+        placements.into_iter().map(|placement| Destination::open(placement, &self.pool)).collect()
+    }
+
+    /// Appends a section. Its pieces get memory at `allocate_in` if that is given.
+    ///
+    /// The pieces are recorded first, and one more record then takes the section in. A kill in
+    /// between leaves the old size, and records of blank pieces that the next process deletes.
+    pub fn append(
+        &self,
+        maintenance: &Maintenance<'_>,
+        section: Section,
+        allocate_in: Option<&[Destination]>,
+    ) -> Result<()> {
+        let indexes = section.indexes();
+        let append = || {
+            if let Some(destinations) = allocate_in {
+                self.allocate_section(&section, destinations)?;
+            } else if let Some(folder) = self.preallocation_folder() {
+                self.preallocate(&section, &self.pool.open(&folder)?)?;
+            }
+            // The lock keeps anything from writing a record that lacks this section meanwhile.
+            let targets = self.targets.lock();
+            let position = self.sections.count();
+            if position < LISTED_SECTIONS {
+                let mut record = self.describe(&targets);
+                record.later_sections.push(section.record.clone());
+                self.record_store.put(STORE, &record, None)?;
+            } else {
+                self.record_store.put(&format!("{SECTIONS}/{position}"), &section.record, None)?;
+            }
+            self.sections.append(section);
+            anyhow::Ok(())
+        };
+        append().inspect_err(|_| {
+            self.strays.lock().extend(indexes);
+            // What cannot be deleted now stays listed, and harms nothing.
+            let _ = self.delete_strays(maintenance);
+        })
+    }
+
+    /// Deletes the records of pieces that a resize made and the store never took in.
+    pub fn delete_strays(&self, _: &Maintenance<'_>) -> Result<()> {
+        let mut strays = self.strays.lock();
+        // A later resize has replaced those that are part of the store by now.
+        strays.retain(|&index| index >= self.sections.piece_count());
+        while let Some(&index) = strays.last() {
+            self.record_store.delete(&format!("{PIECES}/{index}"))?;
+            if self.preallocations.lock().contains_key(&index) {
+                self.record_store.delete(&format!("{PREALLOCATIONS}/{index}"))?;
+                self.preallocations.lock().remove(&index);
+            }
+            self.displaced_pages.discard(index);
+            strays.pop();
+        }
+        Ok(())
+    }
+
+    /// Gives every piece of a new section blank memory, at the destination of its column.
+    pub fn allocate_section(&self, section: &Section, destinations: &[Destination]) -> Result<()> {
+        let columns = destinations.iter().zip(section.record.columns.iter().copied());
+        check_room(&columns.clone().map(|(to, len)| (to.device.clone(), len)).collect_vec())?;
+        for (column, (to, len)) in columns.enumerate().filter(|(_, (_, len))| *len > 0) {
+            let allocate = || {
+                let indexes = section.indexes_of(column);
+                if self.outlives_process(&to.device) {
+                    check_descriptors(indexes.len())?;
+                }
+                let lens = indexes.clone().map(|index| section.piece_len(index)).collect_vec();
+                for (index, allocation) in indexes.zip(Allocation::allocate(&to.device, &lens)?) {
+                    section.piece(index).fill(self.commit_blank(
+                        index,
+                        allocation,
+                        &to.placement,
+                    )?);
+                }
+                anyhow::Ok(())
+            };
+            allocate()
+                .with_context(|| format!("cannot reserve {} on {}", Size(len), to.device.spec))?;
+        }
+        Ok(())
+    }
+
+    /// Gives each piece of a new section a [`Preallocation`] in `folder`.
+    pub fn preallocate(&self, section: &Section, folder: &Arc<OpenDevice>) -> Result<()> {
+        let preallocate = || {
+            check_room(&[(folder.clone(), section.size)])?;
+            // Each has a descriptor in both processes. That also covers a piece that uses it.
+            check_descriptors(2 * section.indexes().len())?;
+            for index in section.indexes() {
+                let allocation = Allocation::allocate(folder, &[section.piece_len(index)])?.pop();
+                let mut allocation = allocation.context("the folder gave no file")?;
+                let file = allocation.export()?.context("the file cannot be kept")?;
+                let record = PreallocationRecord { folder: folder.spec.clone() };
+                let key = format!("{PREALLOCATIONS}/{index}");
+                put_export(&self.record_store, &key, &record, Some(&file))?;
+                self.add_preallocation(index, record.folder, file, Some(folder.clone()));
+            }
+            anyhow::Ok(())
+        };
+        preallocate().with_context(|| cannot_preallocate(section.size, &folder.spec))
+    }
+
+    pub(super) fn add_preallocation(
+        &self,
+        index: usize,
+        folder: Spec,
+        file: ExportedMemory,
+        _device: Option<Arc<OpenDevice>>,
+    ) {
+        let new = Preallocation { folder, file, _device, _descriptor: PersistedDescriptor::new() };
+        self.preallocations.lock().insert(index, new);
+    }
+
+    fn preallocation_folder(&self) -> Option<Spec> {
+        Some(self.preallocations.lock().values().next()?.folder.clone())
+    }
+
+    /// Whether [`Self::grow`] could ever find no room.
+    pub fn can_run_out(&self) -> bool {
+        let count = self.sections.piece_count();
+        self.is_thin && self.preallocations.lock().range(..count).count() < count
+    }
+
+    /// Zeroes the preallocated file of an empty piece. The file may still hold what the piece had
+    /// when it was moved away or wiped.
+    pub(super) fn blank_preallocation(&self, index: usize) -> Result<Allocation> {
+        let all = self.preallocations.lock();
+        let found = all.get(&index).context("the piece has no room set aside")?;
+        let (folder, file) = (found.folder.clone(), found.file.try_clone()?);
+        drop(all);
+        let device = self.pool.open_stored(&folder)?;
+        let allocation = Allocation::import(&device, file, self.piece_len(index) as usize)?;
+        allocation.zero_front(allocation.len).context(folder)?;
+        Ok(allocation)
+    }
+
+    /// Gives a piece memory if it is empty, wherever its section's role allows and there is room.
+    pub fn grow(&self, index: usize) -> Result<()> {
+        let mut targets = self.targets.lock();
+        if self.backing(index).is_some() {
+            // Another queue was first.
+            return Ok(());
+        }
+        let backing = match self.role_of(index) {
+            Role::Columns => self.place_in_column(&mut targets, index),
+            Role::Spill | Role::PreallocatedSpill => self.place_at(targets.spill.as_mut(), index),
+            Role::Overflow => {
+                self.place_at(Some(&mut Target::open(&Spec::RAM.into(), &self.pool)), index)
+            }
+        };
+        self.piece(index).fill(backing?);
+        Ok(())
+    }
+
+    /// Tries the column's device, the spill and the piece's preallocated file, in that order.
+    fn place_in_column(&self, targets: &mut Targets, index: usize) -> Result<Backing> {
+        let folder = self.preallocation_folder();
+        let (column, _) = self.sections.of(index).position(index);
+        let mut outcome = self
+            .check_limit(targets, folder.as_ref(), index)
+            .and_then(|()| self.place_at(targets.columns.get_mut(column), index));
+        if outcome.is_err()
+            && let Some(spill) = &mut targets.spill
+            && folder.as_ref() != Some(&spill.placement.device)
+            // Where the spill has sections of its own, only their pieces go there.
+            && self.sections.iter().all(|section| section.record.role == Role::Columns)
+        {
+            outcome = self.place_at(Some(spill), index);
+        }
+        if outcome.is_err() && folder.is_some() {
+            let allocation = self.blank_preallocation(index)?;
+            let placement = allocation.device.spec.clone().into();
+            outcome = self.commit_blank(index, allocation, &placement);
+        }
+        outcome
+    }
+
+    /// Fails unless the memory limit leaves room for piece `index`. Pieces that have spilled, or
+    /// are in the preallocation's `folder`, do not count. Parking does not change which ones do.
+    fn check_limit(&self, targets: &Targets, folder: Option<&Spec>, index: usize) -> Result<()> {
+        let Some(limit) = *self.memory_limit.lock() else { return Ok(()) };
+        let counts = |(index, backing): &(usize, Arc<Backing>)| {
+            let device = backing.placement.own_device();
+            let is_there = |target: &Target| target.placement.own_device() == device;
+            let is_in_spill = targets.spill.iter().any(is_there) || folder == Some(device);
+            self.role_of(*index) == Role::Columns
+                && (!is_in_spill || targets.columns.iter().any(is_there))
+        };
+        let used: u64 = self.backings().filter(counts).map(|it| self.piece_len(it.0)).sum();
+        ensure!(
+            used + self.piece_len(index) <= limit,
+            "the disk has reached its memory limit of {}: raise that, or give it a --spill",
+            Size(limit)
+        );
+        Ok(())
+    }
+
+    fn place_at(&self, target: Option<&mut Target>, index: usize) -> Result<Backing> {
+        let target = target.context(RELEASED)?;
+        if target.device.as_ref().is_err_and(|failed| failed.elapsed() >= RETRY_OPEN) {
+            *target = Target::open(&target.placement, &self.pool);
+        }
+        let Target { placement, device } = &*target;
+        let device = device
+            .as_ref()
+            .ok()
+            .with_context(|| format!("{} is not available", placement.device))?;
+        if self.outlives_process(device) {
+            check_descriptors(1)?;
+        }
+        self.commit_blank(index, self.allocate(device, index)?, placement)
+    }
+}
