@@ -35,9 +35,10 @@ fn reload_adds_limits_and_grows_and_lists_what_it_leaves() {
         ("shrunk", "size = '4M'\ndevice = 'ram'\nserial = 'other'"),
         ("new", small),
     ]);
-    fs::write(daemon.path("config"), format!("lock-memory = true\n{changed}")).unwrap();
+    fs::write(daemon.path("config"), &changed).unwrap();
     let restart = daemon.subcommand("restart").output().unwrap();
     assert_contains(&String::from_utf8_lossy(&restart.stderr), "the config file differs");
+    fs::write(daemon.path("config"), format!("lock-memory = true\n{changed}")).unwrap();
     assert_contains(&daemon.run("reload --dry-run"), "To do: add 'new'");
     assert!(!daemon.path("new.sock").exists());
     let report = daemon.run("reload");

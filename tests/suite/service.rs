@@ -138,7 +138,7 @@ fn status_and_metrics_count_exactly() {
     );
     assert_contains(&get("/"), "404");
     daemon.run("restart");
-    assert_contains(&get("/metrics"), "vram_restarts_total{} 1\n");
+    assert_contains(&get("/metrics"), "vram_restarts_total 1\n");
 }
 
 #[test]

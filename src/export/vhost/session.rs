@@ -22,7 +22,7 @@ use crate::records::Records;
 use crate::sys::now_ns;
 use crate::sys::sync::Event;
 use crate::text::throttled_log::warn_throttled;
-use crate::transfer::{GuestMemory, Pinner, RegionSpec, back_off};
+use crate::transfer::{GuestMemory, Pinner, back_off};
 
 /// To change a region, QEMU removes it and adds it again. A request that points outside guest
 /// memory waits this long for that.

@@ -1,7 +1,7 @@
 //! Where new memory comes from: the targets, the memory limit, the spill and preallocated files.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -14,57 +14,14 @@ use super::records::{
     put_export,
 };
 use super::table::{Maintenance, Pieces};
+use super::targets::{Preallocation, Target, Targets};
 use crate::device::{ExportedMemory, Spec};
 use crate::text::size::Size;
-use crate::transfer::{Allocation, OpenDevice, Pool};
+use crate::transfer::{Allocation, OpenDevice};
 
 const RELEASED: &str = "the disk has been released";
 /// How long writes fail at once, after their device did not open.
 const RETRY_OPEN: Duration = Duration::from_secs(1);
-
-/// Where empty pieces get their memory.
-#[derive(Clone)]
-pub(super) struct Target {
-    pub placement: Placement,
-    /// Kept open, so that a write does not wait for a driver to start. Or when it failed to open.
-    pub device: Result<Arc<OpenDevice>, Instant>,
-}
-
-impl Target {
-    pub fn open(placement: &Placement, pool: &Pool) -> Self {
-        // The disk lives there already, so a slow test of the device must not hold its guest up.
-        let device = pool.open_stored(&placement.device).map_err(|_| Instant::now());
-        Self { placement: placement.clone(), device }
-    }
-}
-
-/// Both are empty if all pieces got their memory at the start.
-#[derive(Clone, Default)]
-pub(super) struct Targets {
-    /// One for each column.
-    pub columns: Vec<Target>,
-    /// Takes the pieces for which a column's own device has no room.
-    pub spill: Option<Target>,
-}
-
-impl Targets {
-    /// As [`StoreRecord::targets`] lists them.
-    pub fn placements(&self) -> Vec<Placement> {
-        self.columns.iter().chain(&self.spill).map(|target| target.placement.clone()).collect()
-    }
-}
-
-/// A file of a piece's length whose blocks are allocated, so that no write to the piece can fail.
-///
-/// It lasts for the disk's life. A piece that gets no other memory takes this very file, so the
-/// room is never given back to the file system, not even for a moment.
-pub(super) struct Preallocation {
-    pub folder: Spec,
-    pub file: ExportedMemory,
-    /// Keeps the folder's device open, since opening it takes room too.
-    pub _device: Option<Arc<OpenDevice>>,
-    pub _descriptor: PersistedDescriptor,
-}
 
 impl Pieces {
     /// Where the last piece of a column is, among the sections of one role.

@@ -17,6 +17,7 @@ mod moves;
 mod records;
 mod restore;
 mod table;
+mod targets;
 
 pub use self::backing::{Backing, DisplacedPage, Memory, PersistedDescriptor, spare_descriptors};
 pub use self::config::{

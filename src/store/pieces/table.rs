@@ -17,12 +17,12 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::backing::{Backing, DisplacedPages, Memory, PersistedDescriptor};
 use super::gate::Frozen;
-use super::growth::{Preallocation, Target, Targets};
 use super::layout::{Address, Piece, Section, Sections};
 use super::records::{
     COPIES, CopyRecord, Evidence, LISTED_SECTIONS, PIECES, PieceRecord, Placement, Role, STORE,
     StoreRecord, put_export,
 };
+use super::targets::{Preallocation, Target, Targets};
 use crate::device::{Engine, ExportedMemory, Spec};
 use crate::records::RecordStore;
 use crate::text::size::Size;

@@ -225,11 +225,10 @@ impl Launch {
     pub fn fails(&self) -> String {
         // For a confined daemon the folder is also its home, where drivers keep their caches.
         let files = || {
-            fs::read_dir(&self.folder)
-                .unwrap()
-                .flatten()
-                .filter(|it| it.file_name() != ".cache")
-                .count()
+            let paths = fs::read_dir(&self.folder).unwrap().flatten().map(|it| it.path());
+            // A simulated GPU that hangs says so in a file.
+            let is_ours = |path: &PathBuf| path.extension().is_none_or(|it| it != "waiting");
+            paths.filter(|path| !path.ends_with(".cache") && is_ours(path)).count()
         };
         let (before, mut command) = (files(), self.command());
         // A pipe would fill up while the other is being read.
