@@ -88,7 +88,7 @@ impl Call<'_> {
         let stream = UnixStream::connect(self.path).with_context(|| {
             format!("cannot reach the daemon's control socket at {}", shown(self.path))
         })?;
-        send(&stream, self.request)?;
+        send(&stream, &self.request.to_json()?)?;
         let mut reader = BufReader::new(&stream);
         let mut files = self.files.iter();
         loop {

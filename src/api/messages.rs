@@ -33,14 +33,14 @@ pub enum Request {
         disk: Box<DiskConfig>,
         /// The program that manages the disk, such as a VM's hook.
         owner: Option<String>,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         attached: bool,
         /// The note beside the attached image.
         note: Option<GuestNote>,
     },
     Remove {
         disk: String,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         force: bool,
         /// Remove the disk only if it was added with this owner. Otherwise do nothing.
         owner: Option<String>,
@@ -56,7 +56,7 @@ pub enum Request {
         /// The park request's name.
         hold: Option<String>,
         /// The park request also ends when the client's process does.
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         while_client_lives: bool,
     },
     Unpark {
@@ -66,7 +66,7 @@ pub enum Request {
     Save {
         disk: Option<String>,
         file: PathBuf,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         attached: bool,
     },
     HandOver {
@@ -76,7 +76,7 @@ pub enum Request {
     },
     Wipe {
         disk: Option<String>,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         force: bool,
     },
     Limit {
@@ -92,10 +92,10 @@ pub enum Request {
     Reload {
         /// Without it, the file that the daemon was started with.
         config: Option<PathBuf>,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         attached: bool,
         /// Only say what would be done.
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         dry_run: bool,
     },
     /// The client attaches two descriptors: the stream from the destination, then the one to it.
@@ -114,11 +114,11 @@ pub enum Request {
         disk: Option<String>,
         /// The seconds for which a guest waits if it arrives before its data.
         wait: Option<u32>,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         force: bool,
     },
     Stop {
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "is_default")]
         discard: bool,
     },
     /// Says what the next signal means, which only the service's unit knows.
@@ -150,6 +150,16 @@ pub enum HandOverAction {
 }
 
 impl Request {
+    /// It leaves out what is not given. An earlier release refuses any field that it does not know,
+    /// and a parent refuses the control group any field that names a place.
+    pub fn to_json(&self) -> Result<Value> {
+        let mut json = serde_json::to_value(self)?;
+        if let Some(fields) = json.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
+        Ok(json)
+    }
+
     /// Whether it changes nothing, so that it may run at any time.
     pub fn only_looks(&self) -> bool {
         match self {
@@ -338,5 +348,20 @@ impl ErrorCode {
             return Self::DataNeeded;
         }
         error.downcast_ref::<Failure>().and_then(|failure| failure.code).unwrap_or(Self::Failed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_request_names_no_field_that_it_does_not_use() {
+        for command in ["park", "unpark", "receive", "wipe", "reload", "restart", "limit"] {
+            let bare = json!({"command": command});
+            assert_eq!(parse(bare.clone()).unwrap().to_json().unwrap(), bare);
+        }
     }
 }
