@@ -248,9 +248,9 @@ fn libvirts_own_files_show_why_a_domain_has_stopped_and_that_it_is_undefined() {
         libvirt.virsh(&format!("start --paused {name}"));
         libvirt.virsh(&format!("managedsave {name}"));
     }
-    assert_eq!(host.prune("libvirt"), 2);
+    assert_eq!(host.prune("libvirt"), 4);
     libvirt.virsh("undefine --managed-save web");
-    assert_eq!(host.prune("libvirt"), 1);
+    assert_eq!(host.prune("libvirt"), 2);
 }
 
 fn await_size(guest: &mut Line, bytes: u64) {

@@ -13,12 +13,16 @@ use crate::support::*;
 use crate::upgrade::released;
 
 /// It checks its memory until its host says so. Our two disks are small, since encryption is slow under
-/// emulation. They come first, so they are always full, and a third takes the rest.
+/// emulation. They come first, so they are always full, and a third takes the rest. A pass over its
+/// memory takes a minute, so it also keeps reading their headers, which shows at once that it is served.
 const GUEST: &str = r#"
 set -e
 for disk in vda vdb vdd; do mkswap /dev/$disk; swapon /dev/$disk; done
 exercise memory 130 0 & pid=$!
-until dd if=/dev/vdc count=1 iflag=direct 2>/dev/null | grep -q go; do sleep 1; kill -0 $pid; done
+until dd if=/dev/vdc count=1 iflag=direct 2>/dev/null | grep -q go; do
+    for disk in vda vdb; do dd if=/dev/$disk count=24 iflag=direct 2>/dev/null | grep -q SWAPSPACE2; done
+    sleep 1; kill -0 $pid
+done
 touch /stop; wait $pid; swapoff /dev/vda /dev/vdb
 if dmesg | grep -E 'I/O error|-error on swap'; then exit 1; fi
 echo STAGE verified
@@ -113,7 +117,7 @@ impl Host {
         self.sh(&format!("{} {verb} vhost-user-vram", service.systemctl))
     }
 
-    /// Waits until the guest has swapped in from the present serving process, with its data on the GPU.
+    /// Waits until the guest has read from the present serving process, with its data on the GPU.
     #[track_caller]
     fn await_swapping(&mut self, Service { command, .. }: &Service) {
         self.until(&format!(

@@ -25,7 +25,12 @@ fn the_metrics_are_well_formed_and_have_all_that_the_rules_read() {
     let daemon = launch.file("sim:0", format!("capacity={}", 6 * MIB)).start();
     Front::connect(&daemon.socket()).read(0, 512).unwrap();
     let page = metrics(&address);
-    fs::write(daemon.path("page"), page.split_once("\r\n\r\n").unwrap().1).unwrap();
+    // promtool reads only the format before OpenMetrics, in which a counter's family has its suffix.
+    let mut text = page.split_once("\r\n\r\n").unwrap().1.to_owned();
+    for name in page.lines().filter_map(|it| it.strip_prefix("# TYPE ")?.strip_suffix(" counter")) {
+        text = text.replace(&format!(" {name} "), &format!(" {name}_total "));
+    }
+    fs::write(daemon.path("page"), text).unwrap();
     let page_file = File::open(daemon.path("page")).unwrap();
     output_of(Command::new("promtool").args(["check", "metrics"]).stdin(page_file));
 

@@ -55,7 +55,8 @@ fn the_service_mounts_from_fstab_outlives_an_upgrade_and_hangs_no_shutdown() {
     for verb in ["restart", "kill --signal KILL"] {
         let serving = vm.number("pgrep vram-serve");
         vm.sh(&format!("systemctl {verb} {SERVICE}"));
-        vm.shell.until(&format!("[ \"$(pgrep vram-serve)\" -ne {serving} ]"));
+        let is_replaced = format!("pgrep vram-serve | grep -vx {serving}");
+        vm.sh(&format!("timeout 60 sh -c 'until {is_replaced}; do sleep 0.2; done' {or_log}"));
         vm.sh(&format!(
             "dd if=/scratch/bash iflag=direct bs=1M status=none | cmp - /bin/bash {or_log}"
         ));

@@ -103,6 +103,9 @@ fn under_an_earlier_parent_a_signal_waits_for_the_guest_or_stows_its_disk() {
             let mut front = Front::connect(&daemon.socket());
             let model = Model::filled(&mut front, 1);
             if is_a_service {
+                // As the unit does. An earlier parent hides from its child that it is a service.
+                let announced = daemon.send(r#"{"command": "expect-stop", "manner": "stow"}"#);
+                assert!(announced.last().unwrap()["ok"].is_object());
                 daemon = stop_by_signal(daemon).start();
                 model.check_all(&mut front);
                 daemon.kill_parent();
