@@ -36,7 +36,7 @@ fn the_service_mounts_from_fstab_outlives_an_upgrade_and_hangs_no_shutdown() {
     let manual = fs::read_to_string("docs/host-disks.md").unwrap();
     let fstab = manual.lines().find(|line| line.starts_with("/dev/vram/scratch ")).unwrap();
     vm.sh(&format!("echo '{fstab}' >>/etc/fstab && systemctl daemon-reload"));
-    vm.sh(&format!("systemctl start scratch.mount {or_log}"));
+    vm.sh(&format!("systemctl start {SERVICE} scratch.mount {or_log}"));
     vm.sh("cp /bin/bash /scratch && sync");
     vm.shell.until("systemctl is-active vhost-user-vram-sweep");
 
@@ -65,6 +65,11 @@ fn the_service_mounts_from_fstab_outlives_an_upgrade_and_hangs_no_shutdown() {
     vm.shell.until("[ -z \"$(ls -A /sys/class/ublk-char)$(ls -A /dev/vram)\" ]");
     vm.shell.until("! mountpoint /scratch");
     vm.shell.until("[ $(systemctl is-active vhost-user-vram-sweep) = inactive ]");
+    // The disk was mounted, so its data has waited.
+    vm.sh(&format!(
+        "systemctl start {SERVICE} scratch.mount && cmp /scratch/bash /bin/bash {or_log}"
+    ));
+    vm.sh(&format!("systemctl stop scratch.mount && systemctl stop {SERVICE}"));
 
     // Nothing orders these uses before the service's stop.
     let start_and_swap = format!(
