@@ -29,6 +29,7 @@ mod library;
 mod mirror;
 mod records;
 mod server;
+mod sharing;
 mod store;
 mod supervisor;
 mod sys;

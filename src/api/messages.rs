@@ -15,6 +15,7 @@ use crate::device::Spec;
 use crate::disk::{DataNeeded, ImageGuest, Limits, OwnershipStatus};
 use crate::mirror::Stage;
 use crate::records::is_default;
+use crate::sharing::CardStatus;
 use crate::text::size::Size;
 
 /// Where `disk` is left out, it means the only disk or, for moves, all. Where `attached` is set,
@@ -84,6 +85,12 @@ pub enum Request {
         max_iops: Option<u64>,
         max_bandwidth: Option<Size>,
         memory_limit: Option<Size>,
+    },
+    /// Changes those of the daemon's settings for sharing that are given, and moves data to match.
+    LimitCards {
+        keep_free: Option<Size>,
+        vram_limit: Option<Size>,
+        yield_to_compute: Option<bool>,
     },
     Resize {
         disk: Option<String>,
@@ -173,7 +180,7 @@ impl Request {
     pub fn may_repeat(&self) -> bool {
         match self {
             Self::Park { .. } | Self::Unpark { .. } | Self::Resize { .. } => true,
-            Self::Reload { .. } | Self::Limit { .. } => true,
+            Self::Reload { .. } | Self::Limit { .. } | Self::LimitCards { .. } => true,
             Self::CancelMirror { .. } | Self::HandOver { .. } => true,
             _ => self.only_looks(),
         }
@@ -222,6 +229,7 @@ pub enum Response {
     Streamed(Streamed),
     HandedOver(HandedOver),
     Limits(Limits),
+    Cards(Vec<CardStatus>),
     Resized(Resized),
     Reloaded(Reloaded),
     ParkingCost(ParkingCost),
@@ -277,6 +285,8 @@ pub struct Moved {
     pub lost_in_a_crash: Vec<Spec>,
     /// After `unpark`, the other park requests that keep some disk parked.
     pub holds: Vec<String>,
+    /// After `unpark`, the cards that have no room for all of their data yet.
+    pub crowded_cards: Vec<CardStatus>,
 }
 
 /// The result of `parking-cost`.

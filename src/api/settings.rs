@@ -13,6 +13,7 @@ use crate::config::{Config, Defaults, DiskConfig, PinMode, Seccomp};
 use crate::device::Spec;
 use crate::disk::{Limits, Settings};
 use crate::records::Record;
+use crate::sharing::SharingSettings;
 
 /// What the parent was started with. It may be of any release, so unknown fields are ignored.
 #[derive(Default, Serialize, Deserialize)]
@@ -23,22 +24,24 @@ pub struct DaemonRecord {
     pub config_file: Option<PathBuf>,
     /// The [`fixed_settings`] of that file, when the parent read it.
     pub fixed_in_file: Option<BTreeMap<String, Value>>,
-    /// A flag overrides the file, also when the file is read again.
+    /// Flags override the file, also when the file is read again.
     pub park_to_flag: Option<Spec>,
+    pub sharing_flags: SharingSettings,
     pub changeable: Changeable,
     /// A `restart` replaces the parent too, which then reads its own settings again.
     pub is_parent_replaced: bool,
 }
 
 impl DaemonRecord {
-    /// `config` is what is in force: the `file`, if there is one, with the flags on top.
-    pub fn new(config: &Config, file: Option<(&Path, &Config)>, park_flag: Option<Spec>) -> Self {
+    /// `config` is what is in force: the `file`, if there is one, with the `flags` on top.
+    pub fn new(config: &Config, file: Option<(&Path, &Config)>, flags: &Config) -> Self {
         Self {
             seccomp: config.seccomp,
             lock_memory: config.lock_memory,
             config_file: file.map(|(path, _)| path.into()),
             fixed_in_file: file.map(|(_, file)| fixed_settings(file)),
-            park_to_flag: park_flag,
+            park_to_flag: flags.park_to.clone(),
+            sharing_flags: flags.sharing(),
             changeable: Changeable::of(config),
             is_parent_replaced: true,
         }
@@ -63,13 +66,15 @@ pub fn fixed_settings(config: &Config) -> BTreeMap<String, Value> {
 pub struct Changeable {
     pub defaults: Defaults,
     pub park_to: Option<Spec>,
+    #[serde(default)]
+    pub sharing: SharingSettings,
 }
 
 impl Changeable {
     pub fn of(config: &Config) -> Self {
         let implied = || Defaults::implied_by(config.disk.iter().map(|disk| &disk.socket_group));
         let defaults = config.defaults.clone().unwrap_or_else(implied);
-        Self { defaults, park_to: config.park_to.clone() }
+        Self { defaults, park_to: config.park_to.clone(), sharing: config.sharing() }
     }
 }
 

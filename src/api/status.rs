@@ -13,6 +13,7 @@ use crate::disk::Limits;
 use crate::export::BlockDevice;
 use crate::export::vhost::Client;
 use crate::mirror::MirrorStatus;
+use crate::sharing::CardStatus;
 use crate::store::Compression;
 use crate::text::quote::shown;
 use crate::transfer::{CopyMethod, CopyMethodState, Latencies};
@@ -32,6 +33,9 @@ pub struct Status {
     pub stop_deferred: bool,
     pub disks: Vec<DiskStatus>,
     pub devices: Vec<DeviceStatus>,
+    /// The cards that hold data, or that data is to return to.
+    #[serde(default)]
+    pub cards: Vec<CardStatus>,
 }
 
 /// Whether the serving process has given up file access, or why not.

@@ -61,7 +61,7 @@ pub struct PrivateDaemon {
 
 impl PrivateDaemon {
     /// Starts this binary with one disk that `flags` describe, and waits until it serves.
-    pub fn start(flags: &[String], log: Stdio) -> Result<Self> {
+    pub fn start(flags: &[String], variables: &[(&str, &str)], log: Stdio) -> Result<Self> {
         // A signal that comes from here on waits for the lock, and finds both folder and process.
         let mut running = RUNNING.lock();
         if !HANDLES_SIGNALS.swap(true, Relaxed) {
@@ -71,7 +71,10 @@ impl PrivateDaemon {
         let [socket, control] = ["disk.sock", CONTROL_SOCKET].map(|name| folder.path().join(name));
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("--socket-path").arg(&socket).arg("--control").arg(&control).args(flags);
-        command.env_clear().envs(save_environment().iter().cloned());
+        command
+            .env_clear()
+            .envs(save_environment().iter().cloned())
+            .envs(variables.iter().copied());
         // Its own process group keeps Ctrl-C away from it, so that it is stopped once, by us.
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).process_group(0);
         process::end_with_this_thread(&mut command);

@@ -36,7 +36,7 @@ Grow a disk while its guest runs: resize --disk scratch --size 16G
 Apply an edited config file: reload --config /etc/vhost-user-vram/config.toml
 Empty one card into another: move --from cuda:0 --to cuda:1
 Give a game the whole card for as long as it runs: park -- steam
-Free the card when RAM is short too: park --to file:/var/tmp
+Park in a folder of your choice: park --to file:/var/tmp
 Take the card back: unpark
 Copy a disk to a file while its guest runs: save --disk scratch scratch.img
 Make a disk ready for its guest's migration to the host named other: \
@@ -45,6 +45,7 @@ Take a disk from a mirror, and let an early guest wait for five minutes: receive
 Reserve a swap disk while its guest is saved and restored: hand-over --disk swap
 Blank a disk: wipe --disk scratch
 Limit a disk to 500 MiB a second: limit --disk scratch --max-bandwidth 500M
+Let all disks together hold 4 GiB of each card: limit --vram-limit 4G
 Serve with the version that was just installed: restart
 End the daemon, unless a guest needs its data: stop
 Clear away the host disks of a daemon that was killed: sweep

@@ -22,6 +22,7 @@ use crate::config::DiskConfig;
 use crate::disk::Process;
 use crate::export::vhost::Client;
 use crate::server::Replacement;
+use crate::sharing::CardStatus;
 use crate::sys::file::is_claimed;
 use crate::sys::open_without_waiting;
 use crate::sys::process::open_without_reading;
@@ -132,15 +133,38 @@ pub struct Limit {
     /// Raise the most memory that a thin or compressed disk may take
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<Size>,
+    /// For each card: what to keep free once another program grows; 0 turns that off
+    #[arg(long, value_name = "SIZE", conflicts_with = "disk")]
+    keep_free: Option<Size>,
+    /// For each card: the most that all disks together hold; 0 is no limit
+    #[arg(long, value_name = "SIZE", conflicts_with = "disk")]
+    vram_limit: Option<Size>,
+    /// For each card: whether to leave it while a compute program is on it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", conflicts_with = "disk")]
+    yield_to_compute: Option<bool>,
     #[command(flatten)]
     target: Target,
 }
 
-pub fn limit(Limit { max_iops, max_bandwidth, memory_limit, target }: Limit) -> Result<String> {
-    let request = Request::Limit { disk: target.disk, max_iops, max_bandwidth, memory_limit };
-    let limits = render::limits(target.daemon.ask(&request)?);
-    let memory = memory_limit.map(|size| format!("The disk may take {size} of memory."));
-    Ok(format!("Limits: {limits}. {}", memory.unwrap_or_default()))
+pub fn limit(options: Limit) -> Result<String> {
+    let Limit { max_iops, max_bandwidth, memory_limit, target, .. } = options;
+    let Limit { keep_free, vram_limit, yield_to_compute, .. } = options;
+    let is_for_cards = keep_free.or(vram_limit).is_some() || yield_to_compute.is_some();
+    let is_for_disk = max_iops.is_some() || max_bandwidth.or(memory_limit).is_some();
+    let mut text = String::new();
+    if is_for_disk || !is_for_cards {
+        let request = Request::Limit { disk: target.disk, max_iops, max_bandwidth, memory_limit };
+        let limits = render::limits(target.daemon.ask(&request)?);
+        let memory = memory_limit.map(|size| format!("The disk may take {size} of memory."));
+        text = format!("Limits: {limits}. {}\n", memory.unwrap_or_default());
+    }
+    if is_for_cards {
+        let request = Request::LimitCards { keep_free, vram_limit, yield_to_compute };
+        let cards: Vec<CardStatus> = target.daemon.ask(&request)?;
+        text += &format!("The settings are changed.\n{}", render::cards(&cards));
+        ensure!(cards.iter().all(|card| card.why_stuck.is_none()), "{}", text.trim_end());
+    }
+    Ok(text)
 }
 
 pub fn resize(Target { daemon, disk }: Target, size: Size) -> Result<String> {

@@ -136,7 +136,7 @@ enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Show or change a disk's limits
+    /// Show or change a disk's limits, or change how the cards are shared
     Limit(manage::Limit),
     /// Grow a disk, also while a guest is using it
     Resize {

@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::client::{Daemon, Signals, Target};
 use super::output::{Progress, remark, say};
+use super::render;
 use crate::api::status::DiskStatus;
 use crate::api::{Call, Moved, Request};
 use crate::device::Spec;
@@ -25,7 +26,7 @@ const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 pub struct Park {
-    /// Where to: ram or file:DIR [default: the daemon's --park-to, or ram]
+    /// Where to: ram or file:DIR [default: the daemon's --park-to]
     #[arg(long, value_name = "SPEC")]
     to: Option<Spec>,
     /// Park under this name, which only an `unpark` of the same name ends [default: user]
@@ -75,7 +76,7 @@ pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -
     let status = status?;
     match &unparked {
         Ok(moved) => remark(&describe(moved)),
-        Err(error) => log::error!("the data stays parked until `unpark`: {error:#}"),
+        Err(error) => log::error!("the data stays parked for now: {error:#}"),
     }
     Ok(if unparked.is_ok() { status } else { status.max(1) }.into())
 }
@@ -112,6 +113,9 @@ fn describe(moved: &Moved) -> String {
     }
     for name in &moved.holds {
         text += &format!("\nData stays parked for '{name}', until: unpark --hold {name}");
+    }
+    for remark in moved.crowded_cards.iter().flat_map(render::card_remarks) {
+        text += &format!("\n{remark}.");
     }
     text
 }

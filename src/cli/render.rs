@@ -5,6 +5,7 @@ use itertools::Itertools;
 use super::output::{duration, size, table};
 use crate::api::status::{DeviceStatus, DiskPart, DiskStatus, Io, Landlock, Status};
 use crate::disk::Limits;
+use crate::sharing::CardStatus;
 use crate::store::Compression;
 use crate::text::quote::shown;
 use crate::transfer::CopyMethodState;
@@ -62,7 +63,36 @@ pub fn status(status: Status) -> String {
     for device in &status.devices {
         text.extend(device_remarks(device).iter().map(|it| format!("{}: {it}\n", device.device)));
     }
+    text + &cards(&status.cards)
+}
+
+/// How each card is shared, and what is off it.
+pub fn cards(cards: &[CardStatus]) -> String {
+    let mut text = String::new();
+    for card in cards {
+        let rules = [
+            card.keep_free.filter(|&bytes| bytes > 0).map(|it| format!("keep-free {}", size(it))),
+            card.vram_limit.map(|bytes| format!("vram-limit {}", size(bytes))),
+            card.yield_to_compute.then(|| "yield-to-compute".into()),
+        ];
+        let (name, rules) = (card.devices.iter().join(" and "), rules.iter().flatten().join(", "));
+        if !rules.is_empty() {
+            text += &format!("{name}: shared with {rules}\n");
+        }
+        text.extend(card_remarks(card).iter().map(|remark| format!("{remark}\n")));
+    }
     text
+}
+
+/// What is off a card and why, and what keeps it from being shared.
+pub fn card_remarks(card: &CardStatus) -> Vec<String> {
+    let remarks = [
+        card.reason.map(|_| card.to_string()),
+        card.why_stuck.as_ref().map(|why| format!("data CANNOT MOVE: {why}")),
+        card.why_unwatched.as_ref().map(|why| format!("other programs' use is NOT WATCHED: {why}")),
+    ];
+    let name = card.devices.iter().join(" and ");
+    remarks.iter().flatten().map(|remark| format!("{name}: {remark}")).collect()
 }
 
 fn landlock(state: Landlock) -> &'static str {
@@ -184,7 +214,7 @@ pub fn is_parked(disk: &DiskStatus) -> bool {
 fn parking(disk: &DiskStatus) -> String {
     match (disk.life.parked_bytes, disk.life.holds.as_slice()) {
         (0, []) => String::new(),
-        (bytes, []) => format!("PARKED: {}, until `unpark`\n", size(bytes)),
+        (bytes, []) => format!("PARKED: {}, until its card has room\n", size(bytes)),
         (bytes, names) => format!("PARKED: {}, held by {}\n", size(bytes), names.join(", ")),
     }
 }

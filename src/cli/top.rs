@@ -111,6 +111,8 @@ impl History {
         // A new serving process counts from zero.
         self.0.retain(|(earlier, _)| earlier.pid == status.pid);
         let mut lines = device_lines(&status.devices);
+        let remarks = status.cards.iter().flat_map(render::card_remarks);
+        lines.extend(remarks.map(|remark| Line::from(remark).yellow()));
         for disk in &status.disks {
             lines.extend(disk_lines(disk).into_iter().chain(self.queue_lines(disk, now)));
         }

@@ -14,11 +14,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::{Spec, catalog};
 use crate::disk::Poll;
+use crate::sharing::SharingSettings;
 use crate::store::{Share, check_size};
 use crate::sys::file::folder_of;
 use crate::sys::host::CpuList;
 use crate::sys::{folders, socket};
 use crate::text::quote::{quoted, shown};
+use crate::text::size::Size;
 
 pub use self::disk::{DiskConfig, PinMode, fit_for_name, is_marked_as_swap};
 pub use self::file::read_toml;
@@ -46,10 +48,24 @@ pub struct Config {
     #[arg(long, value_name = "GROUP")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub control_group: Option<String>,
-    /// Where `park` puts the data, such as file:/var/tmp [default: ram]
+    /// Where data goes when it leaves a card: ram or file:DIR [default: RAM while there is plenty,
+    /// then the state folder]
     #[arg(long, value_name = "SPEC")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub park_to: Option<Spec>,
+    /// Move data off a card, to keep this much free once another program grows; 0 turns that off
+    /// [default: an eighth of the card, from 512M to 4G]
+    #[arg(long, value_name = "SIZE")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_free: Option<Size>,
+    /// The most that all disks together hold on each card; 0 is no limit
+    #[arg(long, value_name = "SIZE")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vram_limit: Option<Size>,
+    /// Leave a card for as long as a CUDA, OpenCL or ROCm program is on it
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub yield_to_compute: bool,
     /// Serve Prometheus metrics at this address, such as 127.0.0.1:9477
     #[arg(long, value_name = "ADDRESS")]
     pub metrics: Option<String>,
@@ -129,12 +145,20 @@ impl Config {
             control: flags.control.or(self.control),
             control_group: flags.control_group.or(self.control_group),
             park_to: flags.park_to.or(self.park_to),
+            keep_free: flags.keep_free.or(self.keep_free),
+            vram_limit: flags.vram_limit.or(self.vram_limit),
+            yield_to_compute: flags.yield_to_compute || self.yield_to_compute,
             metrics: flags.metrics.or(self.metrics),
             seccomp: flags.seccomp.or(self.seccomp),
             lock_memory: flags.lock_memory || self.lock_memory,
             host_disks: flags.host_disks || self.host_disks,
             ..self
         }
+    }
+
+    pub fn sharing(&self) -> SharingSettings {
+        let yield_to_compute = self.yield_to_compute.then_some(true);
+        SharingSettings { keep_free: self.keep_free, vram_limit: self.vram_limit, yield_to_compute }
     }
 
     pub fn serves_host(&self) -> bool {
@@ -164,6 +188,7 @@ impl Config {
         if let Some(device) = self.park_to.as_ref().filter(|device| device.is_gpu()) {
             bail!("--park-to must be ram or file:DIR, not {device}");
         }
+        self.sharing().validate()?;
         // The maps say which disk has each path. Two paths to one file are found when it is opened.
         let (mut names, mut sockets, mut images) = (HashSet::new(), HashMap::new(), HashMap::new());
         let mut check = |disk: &DiskConfig, name: &str| {

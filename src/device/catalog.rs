@@ -77,6 +77,21 @@ pub fn wait_for_leftover_jobs(device: &Spec, memory: BorrowedFd<'_>, deadline: I
     }
 }
 
+/// The PCI address of a GPU that has been listed, by this process or an earlier one.
+pub fn address_of(device: &Spec) -> Option<String> {
+    match device {
+        #[cfg(feature = "test-hooks")]
+        Spec::Index(Api::Sim, index) => super::sim::list().get(*index)?.pci.clone(),
+        _ => numbering::address_of(device),
+    }
+}
+
+/// The name of the card behind a GPU: its PCI address if it has one, since several APIs may lead to
+/// the same card.
+pub fn card_of(device: &Spec) -> String {
+    address_of(device).unwrap_or_else(|| device.to_string())
+}
+
 /// The APIs through which a card is looked for, fastest first.
 pub fn gpu_apis() -> Vec<Api> {
     #[cfg(feature = "test-hooks")]

@@ -211,8 +211,11 @@ pub trait Memory: Send + Sync {
         None
     }
 
-    /// Does in advance whatever would slow the first copy down.
-    fn warm(&self) {}
+    /// Writes to memory that has not been exported, if there is a faster way to do that than a job.
+    /// False if there is none, or if it has failed.
+    fn write_new(&self, _offset: usize, _bytes: &[u8]) -> bool {
+        false
+    }
 
     /// Whether this is a file that an earlier release made without encryption.
     fn is_unencrypted_file(&self) -> bool {

@@ -3,6 +3,7 @@
 //! `cuda/`, `vulkan/`, `hsa/` and `opencl/` each implement the contract for one GPU API. `ram.rs`
 //! and `file/` implement it for host memory and for files, and `sim/` for tests. `catalog.rs` finds
 //! and opens devices, and `drm/` asks Linux's GPU drivers about a card, whichever API drives it.
+//! `gauge.rs` reads how full a card is, also while we do not have it open.
 //!
 //! To add a kind of device:
 //! 1. Make a folder here, with `list` and `open` functions and a type that implements [`Device`].
@@ -18,6 +19,7 @@ mod cuda;
 pub mod drm;
 mod error;
 mod file;
+pub mod gauge;
 mod hsa;
 #[cfg(any(test, feature = "command"))]
 pub mod liblz4;

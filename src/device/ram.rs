@@ -1,6 +1,7 @@
 //! Host RAM as a device: memory files that the CPU copies to and from.
 
-use std::os::fd::OwnedFd;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use super::{
     Api, Capabilities, Class, CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind,
@@ -30,14 +31,13 @@ pub struct Ram;
 
 pub struct RamMemory {
     mapping: Mapping,
-    file: Option<OwnedFd>,
+    file: Option<File>,
 }
 
 impl RamMemory {
     pub fn new(len: usize) -> Result<Self> {
         let file = memory_file::create("vram-disk", 0)?;
         memory_file::allocate(&file, 0, len as u64)?;
-        let file = OwnedFd::from(file);
         Ok(Self { mapping: Mapping::shared(&file, 0, len)?, file: Some(file) })
     }
 }
@@ -51,13 +51,15 @@ impl Memory for RamMemory {
         Some(self.mapping.as_ptr() as usize)
     }
 
-    fn warm(&self) {
-        let _ = self.mapping.populate();
+    /// Through the mapping, each page would fault and be zeroed first. That reaches only about
+    /// 3 GB/s, however many threads share the work.
+    fn write_new(&self, offset: usize, bytes: &[u8]) -> bool {
+        self.file.as_ref().is_some_and(|file| file.write_all_at(bytes, offset as u64).is_ok())
     }
 
     fn export(&mut self) -> Result<ExportedMemory> {
-        let fd = self.file.take().ok_or_else(|| Error::unsupported("exported twice"))?;
-        Ok(ExportedMemory { fd, detail: 0 })
+        let file = self.file.take().ok_or_else(|| Error::unsupported("exported twice"))?;
+        Ok(ExportedMemory { fd: file.into(), detail: 0 })
     }
 }
 

@@ -21,6 +21,10 @@ pub const BATCH: usize = 32;
 /// Fewer are taken once they make this many jobs, so that no device idles while more are parsed.
 pub const BATCH_JOBS: u32 = 64;
 
+/// A queue counts at most one request in this time towards its piece's heat. That is every request
+/// of a light load, and a negligible share of a heavy one.
+const SAMPLE_EVERY_NS: u64 = 50_000;
+
 struct InFlight<Reply> {
     reply: Reply,
     outcome: Outcome,
@@ -43,6 +47,10 @@ pub struct Requests<'m, Reply> {
     /// With `--migratable`, the ranges being written, by their requests' numbers. They are noted
     /// even if the disk has no write observer, since one may come while they are in flight.
     unreported: Option<VecDeque<(u32, Range)>>,
+    /// The numbers and offsets of the requests that count towards heat. They count once they have
+    /// ended, since only then does a write to a compressed disk have a piece.
+    samples: VecDeque<(u32, u64)>,
+    next_sample: u64,
 }
 
 impl<'m, Reply> Requests<'m, Reply> {
@@ -57,6 +65,8 @@ impl<'m, Reply> Requests<'m, Reply> {
             in_flight: VecDeque::with_capacity(expected),
             first: 0,
             unreported: attachment.disk.settings.migratable.then(VecDeque::new),
+            samples: VecDeque::with_capacity(expected),
+            next_sample: 0,
         }
     }
 
@@ -99,9 +109,21 @@ impl<'m, Reply> Requests<'m, Reply> {
                 }
             }
         }
+        if now >= self.next_sample {
+            self.take_sample(operation, now);
+        }
         let bytes = self.ranges.iter().map(|range| range.len).sum();
         self.push(reply, Outcome { operation, bytes, succeeded: true }, now);
         self.resume(batch, data);
+    }
+
+    #[cold]
+    fn take_sample(&mut self, operation: Operation, now: u64) {
+        if let (Operation::Read | Operation::Write, [range, ..]) = (operation, &self.ranges[..]) {
+            let number = self.first.wrapping_add(self.in_flight.len() as u32);
+            self.samples.push_back((number, range.offset));
+            self.next_sample = now + SAMPLE_EVERY_NS;
+        }
     }
 
     /// Fails a request without touching the disk. It is still answered in its turn.
@@ -176,8 +198,19 @@ impl<'m, Reply> Requests<'m, Reply> {
             self.stats.count(request.outcome, now - request.began);
             answer(request.reply, request.outcome);
         }
+        if let Some(now) = clock.filter(|_| !self.samples.is_empty()) {
+            self.count_samples(now);
+        }
         self.report_writes();
         self.first != before
+    }
+
+    fn count_samples(&mut self, now: u64) {
+        let first = self.first;
+        let has_ended = |sample: &mut (u32, u64)| sample.0.wrapping_sub(first).cast_signed() < 0;
+        while let Some((_, offset)) = self.samples.pop_front_if(has_ended) {
+            self.disk.store.note_use(offset, now);
+        }
     }
 
     /// Tells the disk's write observer of the writes that have ended.

@@ -24,6 +24,7 @@ use crate::config::Config;
 use crate::device::Spec;
 use crate::disk::{Action, Force, Limits, Process, Reservation};
 use crate::mirror::{MirrorStatus, Pipe, Stage};
+use crate::sharing::SharingSettings;
 use crate::sys::socket;
 use crate::text::quote::shown;
 use crate::text::size::Size;
@@ -106,6 +107,10 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
             let bandwidth = max_bandwidth.map_or(old.bandwidth, |it| it.0);
             let limits = Limits { iops: max_iops.unwrap_or(old.iops), bandwidth };
             served.set_limits(limits).map(|()| Response::Limits(limits))
+        }
+        Request::LimitCards { keep_free, vram_limit, yield_to_compute } => {
+            let new = SharingSettings { keep_free, vram_limit, yield_to_compute };
+            parking::limit_cards(server, new, report).map(Response::Cards)
         }
         Request::Resize { disk, size } => {
             let served = one(disk)?;

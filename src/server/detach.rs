@@ -34,6 +34,8 @@ pub fn detach(server: &Server, why: &str, report: Report<'_>) -> Result<Infallib
     log::debug!("detaching once the running commands have ended: {why}");
     server.changes.close();
     server.changes.wait();
+    // The watcher may be in the middle of a step. It begins no other.
+    drop(server.locks.parking.lock());
     park_unexported_memory(server, report)
         .inspect_err(|_| server.changes.reopen())
         .context("cannot park the data that would be lost, so the old process still serves")?;
@@ -82,7 +84,7 @@ pub fn after_leftover_jobs(server: &Server) {
 /// While disks are parked, their card may be given to a VM, and it returns with new nodes in
 /// `/dev`. Under Landlock only a new process can open those. It gets the order that is unread.
 pub fn for_new_device_nodes(server: &Server) {
-    if !server.park_requests().is_empty()
+    if is_away(server)
         && sandbox::has_new_devices()
         && !server.changes.is_closed()
         && server.changes.count() == 0
@@ -107,7 +109,10 @@ fn keeps_its_connection(served: &ServedDisk) -> bool {
 /// that the nodes are closed.
 pub fn answer_and_close_device_nodes(server: &Server, answer: impl FnOnce()) {
     let leaving = if needs_no_gpu(server) { server.locks.leaving.try_lock() } else { None };
-    let is_leaving = leaving.is_some() && drm::has_gpu_node_open() && stop_taking_orders(server);
+    let is_wanted = leaving.is_some() && drm::has_gpu_node_open();
+    // This keeps the watcher from bringing data back meanwhile.
+    let parking = if is_wanted { server.locks.parking.try_lock_for(OTHER_ANSWERS) } else { None };
+    let is_leaving = parking.is_some() && stop_taking_orders(server);
     answer();
     if is_leaving {
         exit(server, DISKS_PARKED);
@@ -116,7 +121,12 @@ pub fn answer_and_close_device_nodes(server: &Server, answer: impl FnOnce()) {
 
 /// Whether disks are parked, and none has anything on a GPU.
 fn needs_no_gpu(server: &Server) -> bool {
-    !server.park_requests().is_empty() && server.usage().all(|it| !it.device.is_gpu())
+    is_away(server) && server.usage().all(|it| !it.device.is_gpu())
+}
+
+/// Whether disks are parked, at somebody's request or because the daemon has left a card.
+fn is_away(server: &Server) -> bool {
+    !server.park_requests().is_empty() || server.sharing.statuses().iter().any(|it| it.has_left)
 }
 
 /// Fails if a new process would cost something.

@@ -18,6 +18,7 @@ pub fn add(server: &Server, config: &DiskConfig, start: Start) -> Result<Arc<Ser
     config.validate().and(config.validate_for(server.driver.is_some())).map_err(invalid)?;
     let name = config.name();
     let parked_on = claim_name(server, &name, config)?;
+    server.sharing.prepare_for_new_disk();
     let create = || {
         let socket = (!config.ublk).then(|| server.listen(&DiskSpec::of(config))).transpose()?;
         let start = Start { socket, parked_on: parked_on.clone(), ..start };

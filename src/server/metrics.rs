@@ -16,6 +16,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 use crate::api::link::Reason;
 use crate::api::status::{DeviceStatus, DiskStatus, Percentiles, QueueStatus, Status};
+use crate::sharing::{self, CardStatus};
 use crate::upgrade;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -78,6 +79,7 @@ fn render(status: &Status) -> String {
     }
     status.disks.iter().for_each(|it| add_disk(all.with("disk", &it.name), it));
     status.devices.iter().for_each(|it| add_device(all.with("device", &it.device), it));
+    status.cards.iter().for_each(|it| add_card(all.with("card", &it.card), it));
     let (mut registry, mut body) = (Registry::with_prefix("vram"), String::new());
     registry.register_collector(Box::new(page));
     encoding::text::encode(&mut body, &registry).expect("writing to a string cannot fail");
@@ -124,6 +126,18 @@ fn add_disk(mut it: Samples, disk: &DiskStatus) {
             it.with("op", op).counter("request_bytes", "Their bytes.", bytes);
         }
     }
+}
+
+fn add_card(mut it: Samples, card: &CardStatus) {
+    it.gauge("card_held_bytes", "What all disks hold on the card.", card.held_bytes);
+    for reason in sharing::Reason::ALL {
+        let bytes = if card.reason == Some(reason) { card.parked_bytes } else { 0 };
+        let help = "Data that is off the card with no hold, by the reason.";
+        it.with("reason", reason.name()).gauge("card_parked_bytes", help, bytes);
+    }
+    it.gauge("card_keep_free_bytes", "The headroom, while the card is watched.", card.keep_free);
+    it.gauge("card_limit_bytes", "The most that the disks may hold.", card.vram_limit);
+    it.flag("card_stuck", "1 while data cannot move as it should.", card.why_stuck.is_some());
 }
 
 fn add_device(mut it: Samples, device: &DeviceStatus) {

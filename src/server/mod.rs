@@ -23,6 +23,7 @@ mod state;
 mod status;
 mod stopping;
 pub mod stow;
+mod watcher;
 
 pub use self::saving::Replacement;
 pub use self::served::{ServedDisk, Shared, Start};

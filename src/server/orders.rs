@@ -172,6 +172,7 @@ impl Command {
             if let Some(until_recorded) = changing {
                 // A command that failed halfway may have moved data too.
                 let _ = server.record_needs();
+                server.sharing.note_change();
                 drop(until_recorded);
                 detach::answer_and_close_device_nodes(&server, || api::finish(&client, outcome));
             } else {

@@ -38,6 +38,23 @@ struct ParkRequest {
     disks: Disks,
     /// The request ends with this process.
     process: Option<Process>,
+    /// The data is not in the default parking place, and so stays exactly where it is. An earlier
+    /// release's request does not say, and is taken to.
+    #[serde(default = "yes")]
+    names_a_place: bool,
+}
+
+fn yes() -> bool {
+    true
+}
+
+impl ParkRequest {
+    fn covers(&self, disk: &str) -> bool {
+        match &self.disks {
+            Disks::Only(disks) => disks.contains(disk),
+            Disks::All { except, .. } => !except.contains(disk),
+        }
+    }
 }
 
 /// By name.
@@ -70,8 +87,10 @@ impl ParkRequests {
 
     /// Lets the request `name` cover one disk or all. Doing so twice changes nothing.
     pub fn add(&mut self, name: &str, disk: Option<&str>, to: &Spec, process: Option<Process>) {
-        let new = ParkRequest { disks: Disks::Only(BTreeSet::new()), process };
+        let new =
+            ParkRequest { disks: Disks::Only(BTreeSet::new()), process, names_a_place: false };
         let request = self.0.entry(name.into()).or_insert(new);
+        request.names_a_place |= *to != Spec::Auto;
         // Repeating a request may make it last longer, and never shorter.
         request.process.take_if(|earlier| Some(*earlier) != process);
         match (&mut request.disks, disk) {
@@ -112,11 +131,11 @@ impl ParkRequests {
 
     /// The names of the requests that cover `disk`.
     pub fn names_on(&self, disk: &str) -> Vec<String> {
-        let covering = self.0.iter().filter(|(_, request)| match &request.disks {
-            Disks::Only(disks) => disks.contains(disk),
-            Disks::All { except, .. } => !except.contains(disk),
-        });
-        covering.map(|(name, _)| name.clone()).collect()
+        self.0.iter().filter(|(_, it)| it.covers(disk)).map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn name_a_place_for(&self, disk: &str) -> bool {
+        self.0.values().any(|request| request.covers(disk) && request.names_a_place)
     }
 
     /// Whether the host is about to be suspended, or has only just woken.

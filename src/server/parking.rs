@@ -9,8 +9,9 @@ use itertools::Itertools;
 use super::served::ServedDisk;
 use super::state::Server;
 use crate::api::{Moved, ParkingCost, invalid};
-use crate::device::Spec;
+use crate::device::{Spec, catalog};
 use crate::disk::Process;
+use crate::sharing::{CardStatus, SharingSettings};
 use crate::store::{Placement, Report, Rule, Store};
 use crate::sys::sync::Running;
 use crate::sys::{host, spawn};
@@ -24,6 +25,9 @@ const RATE_TO_RAM: f64 = 1.5e9;
 const RATE_TO_FILES: f64 = 1.5e8;
 /// Queues and pins let go of a device without data well within this time.
 const RELEASE: Duration = Duration::from_secs(5);
+
+/// Under a load that keeps data moving, a command does not wait for more steps than these.
+const MOST_STEPS: usize = 1000;
 
 type Disks = [Arc<ServedDisk>];
 
@@ -39,8 +43,20 @@ pub fn parked_from_anywhere(at: &Placement, place: &Spec) -> Option<Placement> {
     (at.device != *place).then(|| Placement { device: place.clone(), parked_from })
 }
 
-fn unparked(at: &Placement, _: &OpenDevice) -> Option<Placement> {
-    at.parked_from.clone().map(Placement::from)
+/// Where a parked piece goes back to, unless that card is `crowded`.
+fn unparked(at: &Placement, crowded: &[String]) -> Option<Placement> {
+    let home = at.parked_from.clone()?;
+    (!crowded.contains(&catalog::card_of(&home))).then(|| home.into())
+}
+
+fn crowded_cards(server: &Server) -> Vec<String> {
+    server.with_tenants(|tenants| server.sharing.crowded_cards(tenants))
+}
+
+/// Unparks a disk that has no park request. What a card has no room for returns by itself later.
+fn unpark_one(server: &Server, served: &ServedDisk) -> Result<u64> {
+    let crowded = crowded_cards(server);
+    served.disk.store.relocate(&|at, _| unparked(at, &crowded), &|_, _| true)
 }
 
 pub fn cost(server: &Server) -> ParkingCost {
@@ -55,11 +71,16 @@ pub fn cost(server: &Server) -> ParkingCost {
             needed.push(served.name().into());
         }
     }
-    let (rate, fits) = match server.usual_parking_place() {
-        Spec::File(_) => (RATE_TO_FILES, true),
-        _ => (RATE_TO_RAM, host::available_memory().is_none_or(|room| bytes < room)),
+    let room = host::available_memory().unwrap_or(u64::MAX);
+    let beyond_ram = bytes.saturating_sub(host::spare_memory());
+    let to_files = match server.usual_parking_place() {
+        Spec::File(_) => bytes,
+        Spec::Auto if beyond_ram > 0 => beyond_ram.min(server.pool.spare_room_in_state_folder()),
+        _ => 0,
     };
-    ParkingCost { bytes, seconds: fits.then(|| bytes as f64 / rate), needed }
+    let to_ram = bytes - to_files;
+    let seconds = to_ram as f64 / RATE_TO_RAM + to_files as f64 / RATE_TO_FILES;
+    ParkingCost { bytes, seconds: (to_ram < room).then_some(seconds), needed }
 }
 
 /// Parks one disk or all under the park request `name`, which ends with `process` at the latest.
@@ -73,13 +94,12 @@ pub fn park(
 ) -> Result<Moved> {
     // A suspend names no place, and must not pull data out of the file that the user chose.
     let moves_parked_data = to.is_some();
-    let place = to.unwrap_or_else(|| server.usual_parking_place());
-    if place.is_gpu() {
-        let why = format!("data is parked on ram or file:DIR. For {place}, use `move`");
-        bail!(invalid(why));
+    if let Some(gpu) = to.as_ref().filter(|to| to.is_gpu()) {
+        bail!(invalid(format!("data is parked on ram or file:DIR. For {gpu}, use `move`")));
     }
-    let opened = server.pool.open(&place)?;
-    let place = &opened.spec;
+    let named = to.or(server.changeable.lock().park_to.clone());
+    let opened = named.map(|place| server.pool.open(&place)).transpose()?;
+    let place = opened.as_ref().map_or(&Spec::Auto, |device| &device.spec);
     let _parking = server.locks.parking.lock();
     // A disk that is being added is either among these, or sees the request.
     let membership = server.lock_membership()?;
@@ -95,6 +115,8 @@ pub fn park(
     // A request that ends with its process stays, since its end is what moves the data back.
     if moved.is_err() && process.is_none() {
         server.change_park_requests(|requests| requests.put_back(name, before))?;
+        // The user may be about to try again.
+        server.sharing.postpone_returns();
     }
     moved
 }
@@ -109,7 +131,40 @@ pub fn unpark(server: &Server, name: &str, disk: Option<&str>, report: Report) -
     let requests = server.park_requests();
     let holds = disks.iter().flat_map(|it| requests.names_on(it.name())).sorted().dedup().collect();
     disks.retain(|served| requests.names_on(served.name()).is_empty());
-    Ok(Moved { holds, ..relocate(server, &disks, &unparked, report)? })
+    let (began, crowded) = (Instant::now(), crowded_cards(server));
+    let rule = |at: &Placement, _: &OpenDevice| unparked(at, &crowded);
+    let mut moved = Moved { holds, ..relocate(server, &disks, &rule, report)? };
+    if !crowded.is_empty() {
+        moved.bytes += settle(server, report);
+        moved.seconds = began.elapsed().as_secs_f64();
+        moved.crowded_cards = server.sharing.statuses();
+        moved.crowded_cards.retain(|card| card.reason.is_some());
+    }
+    Ok(moved)
+}
+
+/// Changes the settings for sharing, and returns once the data has moved as they say.
+pub fn limit_cards(
+    server: &Server,
+    new: SharingSettings,
+    report: Report,
+) -> Result<Vec<CardStatus>> {
+    new.validate().map_err(invalid)?;
+    let _parking = server.locks.parking.lock();
+    if new != SharingSettings::default() {
+        server.change_settings(|settings| settings.sharing = new.or(settings.sharing))?;
+    }
+    settle(server, report);
+    Ok(server.sharing.statuses())
+}
+
+/// Moves data until each card holds what it may, and returns the bytes moved. The caller has the
+/// parking lock.
+fn settle(server: &Server, report: Report) -> u64 {
+    // What is left for the next process, or is cancelled, is done without anybody waiting.
+    let report = |done, total| !server.changes.is_closed() && report(done, total);
+    let step = || server.with_tenants(|tenants| server.sharing.step(tenants, false, &report));
+    std::iter::from_fn(step).take(MOST_STEPS).sum()
 }
 
 /// Does for a new disk the `park` or `unpark` that has come since it began on `began_on`.
@@ -120,7 +175,7 @@ pub fn catch_up(server: &Server, served: &ServedDisk, began_on: Option<Spec>) {
     let _parking = server.locks.parking.lock();
     let moved = match server.park_requests().place_for_new_disks() {
         Some(place) => served.disk.store.relocate(&|at, _| parked(at, &place), &|_, _| true),
-        None => served.disk.store.relocate(&unparked, &|_, _| true),
+        None => unpark_one(server, served),
     };
     if let Err(error) = moved {
         log::warn!("{}: cannot follow the other disks: {error:#}", served.name());
@@ -136,9 +191,9 @@ pub fn park_for_next_process(served: &ServedDisk, rule: Rule, report: Report) ->
 pub fn bring_back(server: &Server, served: &ServedDisk) {
     let _parking = server.locks.parking.lock();
     let stays = !server.park_requests().names_on(served.name()).is_empty();
-    let moved = if stays { Ok(0) } else { served.disk.store.relocate(&unparked, &|_, _| true) };
+    let moved = if stays { Ok(0) } else { unpark_one(server, served) };
     if let Err(error) = moved.and_then(|_| served.record_store.delete(UNPARK)) {
-        log::warn!("{}: some data stays parked until `unpark`: {error:#}", served.name());
+        log::warn!("{}: some data stays parked for now: {error:#}", served.name());
     }
 }
 
@@ -151,7 +206,7 @@ pub fn end_abandoned_request(server: &Arc<Server>) {
         let _ = unpark_in_background(server, Some(changing), move |server| {
             log::info!("the process that parked the disks as '{name}' has gone, so that hold ends");
             if let Err(error) = unpark(server, &name, None, &|_, _| true) {
-                log::warn!("some data stays parked until `unpark`: {error:#}");
+                log::warn!("some data stays parked for now: {error:#}");
             }
         });
     }
@@ -188,14 +243,33 @@ pub fn move_between(
         }
         _ => device.spec == *from,
     };
+    // What has given way belongs on its card, and would otherwise return there after the move.
+    let is_source_card = |home: &Spec| match from {
+        Spec::Auto => true,
+        Spec::Pci(api, address) => {
+            let is_that_api =
+                api.is_none_or(|api| matches!(home, Spec::Index(its, _) if *its == api));
+            is_that_api && catalog::card_of(home) == *address
+        }
+        _ => home == from,
+    };
+    let has_no_hold = server.park_requests().is_empty();
+    let has_given_way = |at: &Placement| {
+        has_no_hold
+            && at.parked_from.as_ref().is_some_and(|home| home != to && is_source_card(home))
+    };
+    let mut pieces = disks.iter().flat_map(|served| served.disk.store.pieces().live_pieces());
+    let has_any_given_way = pieces.any(|piece| has_given_way(&piece.placement));
     let usage = || disks.iter().flat_map(|served| served.disk.store.usage());
     let sources = usage().filter(|it| it.open.as_deref().is_some_and(is_source));
     let sources: Vec<_> = sources.map(|it| it.device).collect();
     let devices = usage().map(|it| it.device).join(", ");
-    ensure!(!sources.is_empty(), invalid(format!("no data is on {from}; it is on {devices}")));
-    ensure!(sources.iter().any(|it| it != to), invalid(format!("the data is on {to} already")));
+    if !has_any_given_way {
+        ensure!(!sources.is_empty(), invalid(format!("no data is on {from}; it is on {devices}")));
+        ensure!(sources.iter().any(|it| it != to), invalid(format!("the data is on {to} already")));
+    }
     let rule = |at: &Placement, device: &OpenDevice| {
-        (is_source(device) && at.device != *to).then(|| to.clone().into())
+        ((is_source(device) && at.device != *to) || has_given_way(at)).then(|| to.clone().into())
     };
     let moved = relocate(server, disks, &rule, report)?;
     match usage().find(|it| it.lost_bytes > 0 && sources.contains(&it.device)) {
@@ -231,7 +305,7 @@ fn relocate(server: &Server, disks: &Disks, rule: Rule, report: Report) -> Resul
     let lost_in_a_crash = unexported().filter(|it| !unexported_before.contains(it)).collect();
     let seconds = began.elapsed().as_secs_f64();
     let released = await_release(server, open_before);
-    Ok(Moved { bytes, seconds, released, lost_in_a_crash, holds: Vec::new() })
+    Ok(Moved { bytes, seconds, released, lost_in_a_crash, ..Moved::default() })
 }
 
 /// A disk's devices that cannot export their memory to the parent, so it dies with this process.
@@ -250,7 +324,7 @@ fn whereabouts(served: &ServedDisk) -> String {
 }
 
 /// Waits for the GPUs among `devices` that hold no data any more to be closed, and returns them.
-fn await_release(server: &Server, mut devices: Vec<Spec>) -> Vec<Spec> {
+pub fn await_release(server: &Server, mut devices: Vec<Spec>) -> Vec<Spec> {
     let in_use: Vec<_> = server.usage().map(|usage| usage.device).collect();
     devices.retain(|device| device.is_gpu() && !in_use.contains(device));
     let began = Instant::now();

@@ -83,7 +83,7 @@ impl Reload<'_> {
     }
 
     fn daemon_settings(&mut self, config: &Config) {
-        let Server { at_start, changeable, record_store, .. } = self.server;
+        let Server { at_start, changeable, .. } = self.server;
         let when = match at_start.is_parent_replaced {
             true => "at the next `restart`",
             false => "only when the daemon starts",
@@ -96,10 +96,16 @@ impl Reload<'_> {
         }
         let mut new = Changeable::of(config);
         new.park_to = at_start.park_to_flag.clone().or(new.park_to);
-        if new != *changeable.lock() {
+        new.sharing = at_start.sharing_flags.or(new.sharing);
+        let (server, old) = (self.server, changeable.lock().clone());
+        if (&new.defaults, &new.park_to) != (&old.defaults, &old.park_to) {
             self.apply("take the new defaults and park-to".into(), || {
-                let mut current = changeable.lock();
-                record_store.persist(&new, None).map(|()| *current = new)
+                server.change_settings(|it| (it.defaults, it.park_to) = (new.defaults, new.park_to))
+            });
+        }
+        if new.sharing != old.sharing {
+            self.apply("set keep-free, vram-limit and yield-to-compute".into(), || {
+                server.change_settings(|it| it.sharing = new.sharing)
             });
         }
     }

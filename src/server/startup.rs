@@ -16,27 +16,33 @@ use super::park_requests::USER;
 use super::served::{SOCKET, ServedDisk, Start};
 use super::state::{Server, StopState};
 use super::stopping::{self, Cause};
-use super::{detach, membership, metrics, orders, parking, reload, status, stow};
+use super::{detach, membership, metrics, orders, parking, reload, status, stow, watcher};
 use crate::api::link::{self, News, Parent, Reason};
 use crate::api::status::Landlock;
-use crate::api::{DaemonRecord, DiskSpec, Restarted};
+use crate::api::{Changeable, DaemonRecord, DiskSpec, Restarted};
 use crate::config::{DiskConfig, Seccomp};
 use crate::device::Spec;
 use crate::export::ublk::{Driver, Lease};
 use crate::export::vhost::LastProcess;
 use crate::records::{FORMAT, RecordStore, Records};
+use crate::sharing::{Sharing, SharingSettings};
 use crate::sys::process::{self, Role};
 use crate::sys::socket::Packets;
 use crate::sys::{sandbox, signals, spawn, test_switch};
+use crate::text::size::Size;
 use crate::transfer::{Pool, prepare_guard};
 use crate::upgrade::{self, Migration};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Without it, a CUDA context holds the card at its top clock even while it is idle.
+const NO_PERF_BOOST: &str = "CUDA_DISABLE_PERF_BOOST";
 
 /// Whether this binary reads records of `format` and can open the devices in `needs`. After a
 /// driver upgrade, only the process that is running may be able to.
 pub fn can_take(format: u64, needs: &[Spec]) -> Result<String> {
     upgrade::check_format(format)?;
+    // By its name, a daemon that yields to compute programs knows that this is none.
+    let _ = rustix::thread::set_name(c"vram-check");
     for device in needs {
         Pool::default().open_stored(device)?;
     }
@@ -56,6 +62,10 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
         log::error!("the serving process {}", panic.to_string().replace('\n', " "));
         process::exit_now(101)
     }));
+    if std::env::var_os(NO_PERF_BOOST).is_none() {
+        // SAFETY: the process has only just begun, and has started no thread.
+        unsafe { std::env::set_var(NO_PERF_BOOST, "1") };
+    }
     // SAFETY: the process has only just begun, and has started no thread.
     let (broker, calls) = unsafe { Broker::fork(calls, &orders) }?;
     let parent = Arc::new(Parent::new(calls));
@@ -117,17 +127,25 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
         stow_failure: records.take_value(stow::FAILURE_KEY)?,
         ..StopState::default()
     };
+    let (pool, record_store) = (faults.pool(), RecordStore::new(parent.clone()));
+    let changeable: Changeable = reloaded.unwrap_or(daemon.changeable.clone());
+    // The host may be swapping to this daemon. Its swap must then stay out of its RAM and files.
+    let keep_free = (role == Role::Host && daemon.lock_memory).then_some(Size(0));
+    let defaults = SharingSettings { keep_free, ..SharingSettings::default() };
+    let sharing = Sharing::restore(&mut records, defaults, pool.clone(), record_store.clone())?;
+    sharing.configure(changeable.sharing, changeable.park_to.clone());
     let server = Arc::new(Server {
         disks: Default::default(),
         pending: Default::default(),
-        pool: faults.pool(),
+        pool,
         driver,
         faults,
         parent: parent.clone(),
-        record_store: RecordStore::new(parent.clone()),
+        record_store,
         history: records.take_value(link::HISTORY_KEY)?.unwrap_or_default(),
         landlock,
-        changeable: reloaded.unwrap_or(daemon.changeable.clone()).into(),
+        changeable: changeable.into(),
+        sharing,
         at_start: daemon,
         park_requests: records.take_record()?.map(|(it, _)| Mutex::new(it)).unwrap_or_default(),
         locks: Default::default(),
@@ -152,6 +170,8 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
     }
     let shared = server.clone();
     spawn("housekeeping", move || orders::keep_house(&shared))?;
+    let shared = server.clone();
+    spawn("watcher", move || watcher::watch_cards(&shared))?;
     Ok(server)
 }
 

@@ -21,6 +21,7 @@ use crate::api::{Changeable, DaemonRecord, DiskSpec, ErrorCode, invalid};
 use crate::device::{Spec, numbering};
 use crate::export::Driver;
 use crate::records::RecordStore;
+use crate::sharing::{Sharing, Tenant};
 use crate::store::Usage;
 use crate::sys::sync::Activity;
 use crate::text::quote::quoted;
@@ -41,6 +42,7 @@ pub struct Server {
     pub at_start: DaemonRecord,
     pub changeable: Mutex<Changeable>,
     pub park_requests: Mutex<ParkRequests>,
+    pub sharing: Sharing,
     pub locks: Locks,
     /// Counts the commands that change something. It is closed while the process is leaving.
     pub changes: Arc<Activity>,
@@ -56,7 +58,8 @@ pub struct Server {
 pub struct Locks {
     /// Held by whichever of a restart and a shutdown came first.
     pub leaving: Mutex<()>,
-    /// Held through a whole `park` or `unpark`, so that the last to begin decides where data is.
+    /// Held through a whole `park` or `unpark`, so that the last to begin decides where data is,
+    /// and through each of the daemon's own moves.
     pub parking: Mutex<()>,
     /// While it is held, no other thread adds or removes a disk.
     pub membership: Mutex<()>,
@@ -148,9 +151,32 @@ impl Server {
         Ok(())
     }
 
-    /// Where data is parked unless a command says otherwise.
+    /// Where data is parked unless a command says otherwise. `auto` is RAM and the state folder.
     pub fn usual_parking_place(&self) -> Spec {
-        self.changeable.lock().park_to.clone().unwrap_or(Spec::RAM)
+        self.changeable.lock().park_to.clone().unwrap_or(Spec::Auto)
+    }
+
+    /// The change counts only once it is on record.
+    pub fn change_settings(&self, change: impl FnOnce(&mut Changeable)) -> Result<()> {
+        let mut settings = self.changeable.lock();
+        let mut changed = settings.clone();
+        change(&mut changed);
+        self.record_store.persist(&changed, None)?;
+        self.sharing.configure(changed.sharing, changed.park_to.clone());
+        *settings = changed;
+        Ok(())
+    }
+
+    /// Runs `work` with all disks, as `sharing` sees them.
+    pub fn with_tenants<T>(&self, work: impl FnOnce(&[Tenant<'_>]) -> T) -> T {
+        let (disks, requests) = (self.all(), self.park_requests());
+        let tenants = disks.iter().map(|served| Tenant {
+            name: served.name(),
+            store: &served.disk.store,
+            is_held: !requests.names_on(served.name()).is_empty(),
+            has_named_place: requests.name_a_place_for(served.name()),
+        });
+        work(&tenants.collect_vec())
     }
 
     pub fn shared_with(&self, disk: &str) -> Shared<'_> {

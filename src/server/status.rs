@@ -23,6 +23,7 @@ pub fn of_daemon(server: &Server) -> Status {
         landlock: Some(server.landlock),
         devices,
         disks,
+        cards: server.sharing.statuses(),
     }
 }
 
@@ -43,7 +44,8 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
         compression: disk.store.compression(),
         memory_limit: disk.store.memory_limit(),
         can_run_out: disk.store.can_run_out(),
-        fell_back: is_automatic && usage.iter().all(|it| it.device == Spec::RAM),
+        fell_back: is_automatic
+            && usage.iter().all(|it| it.device == Spec::RAM && it.parked_bytes == 0),
         limits: disk.limiter.get(),
         pinned_bytes: disk.pinning.pinned(),
         client: served.export.client(),

@@ -142,6 +142,8 @@ pub fn shut_down(server: &Server, cause: Cause, before_exit: impl FnOnce()) -> R
     while !server.changes.wait_for(INTERRUPT_EVERY) {
         interrupt();
     }
+    // The watcher may be in the middle of a step, which it now cancels. It begins no other.
+    drop(server.locks.parking.lock());
     let mut shutdown = Shutdown::default();
     match shutdown.secure_data(server, cause) {
         Ok(()) => shutdown.finish(server, before_exit),

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use self::linear::{LinearIo, LinearStore};
 use self::paged::{FrozenLeaf, LEAF_LEN, PagedIo, PagedOptions, PagedRecord, PagedStore, Source};
-use self::pieces::{Frozen, Inspect, Maintenance, PieceIo, Pieces, Relocation, WriteGate};
+use self::pieces::{ContentsLock, Frozen, Inspect, PieceIo, Pieces, Relocation, WriteGate};
 use self::request::BlockingIo;
 use crate::device::block::PAGE;
 use crate::device::{Engine, Op, Spec};
@@ -29,7 +29,7 @@ use crate::transfer::{Batch, Data, Grace, Pinner, Pool};
 
 pub use self::paged::Compression;
 pub use self::pieces::{
-    MIN_MEMORY_LIMIT, Placement, Report, Rule, Share, StoreConfig, Usage, check_size,
+    LivePiece, MIN_MEMORY_LIMIT, Placement, Report, Rule, Share, StoreConfig, Usage, check_size,
 };
 pub use self::request::{AsyncIo, OnLongWait, Progress, Range, is_zero};
 
@@ -262,7 +262,19 @@ impl Store {
         Ok(!io.has_failed)
     }
 
-    /// The disk as it is at this moment. It waits for a move or another snapshot to end.
+    /// Counts a request that has ended towards the heat of the piece that has its first byte.
+    pub fn note_use(&self, offset: u64, now_ns: u64) {
+        let index = match &self.layout {
+            Layout::Linear(linear) => linear.runs(Range { offset, len: 1 }).next().map(|it| it.0),
+            Layout::Paged(paged) => paged.piece_at(offset),
+        };
+        if let Some(index) = index {
+            self.pieces().sections.of(index).uses(index).note(now_ns);
+        }
+    }
+
+    /// The disk as it is at this moment. It waits for a move or another snapshot to end, and lets
+    /// later moves run.
     pub fn snapshot(&self) -> Result<Snapshot<'_>> {
         let pieces = self.pieces();
         let maintenance = pieces.maintain()?;
@@ -280,7 +292,8 @@ impl Store {
                 leaves.map(|leaf| (leaf.0 as usize, Region::Leaf(paged, leaf))).collect()
             }
         };
-        let mut snapshot = Snapshot { store: self, regions, left: 0, _maintenance: maintenance };
+        let _contents = maintenance.contents;
+        let mut snapshot = Snapshot { store: self, regions, left: 0, _contents };
         snapshot.left = snapshot.regions.keys().map(|&number| snapshot.len_of(number)).sum();
         Ok(snapshot)
     }
@@ -339,7 +352,7 @@ pub struct Snapshot<'a> {
     regions: BTreeMap<usize, Region<'a>>,
     /// The bytes of `regions`.
     pub left: u64,
-    _maintenance: Maintenance<'a>,
+    _contents: ContentsLock<'a>,
 }
 
 impl Snapshot<'_> {
@@ -361,6 +374,8 @@ impl Snapshot<'_> {
         mut sink: impl FnMut(u64, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
         let (store, pieces) = (self.store, self.store.pieces());
+        // What is read can be verified only in the memory that it was read from.
+        let no_moves = pieces.lock_moves()?;
         let wanted = match &store.layout {
             Layout::Linear(linear) => linear.wanted.load(Relaxed),
             Layout::Paged(paged) => paged.shared.table.wanted.load(Relaxed),
@@ -377,7 +392,7 @@ impl Snapshot<'_> {
                 (vec![Range { offset: number as u64 * LEAF_LEN, len }], paged.origins(leaf))
             }
         };
-        let mut region = Some(region);
+        let mut region = Some((region, no_moves));
         for (position, &range) in ranges.iter().enumerate() {
             buffer.resize(range.len as usize, 0);
             let is_last = position + 1 == ranges.len();
@@ -392,7 +407,7 @@ impl Snapshot<'_> {
             }
             let Range { offset, len } = range;
             ensure!(is_intact, "some of the {} at byte {offset} are lost or damaged", Size(len));
-            // Writes need not wait for the last part to be stored.
+            // Writes and moves need not wait for the last part to be stored.
             region.take_if(|_| is_last);
             sink(offset, buffer)?;
         }

@@ -181,6 +181,7 @@ fn a_disk_that_starts_and_grows_parked_opens_no_gpu_until_it_is_unparked() {
     let pool = Arc::new(Pool::default());
     let mut config = config(&["sim:0=4M", "ram=2M"], false);
     config.parked_on = Some(Spec::RAM);
+    *pool.budget.park_to.lock() = Some(Spec::RAM);
     let store = Store::create(&config, &pool, RecordStore::default()).unwrap();
     store.resize(18 * MIB).unwrap();
     let contents = fill(&store, 1);
@@ -284,5 +285,30 @@ fn a_paged_store_matches_its_model_over_any_source_and_after_a_takeover() {
         assert!(compresses || store.compression().unwrap().waiting_bytes == 0);
         store.wipe().unwrap();
         assert!(read_all(&store) == blank);
+    }
+}
+
+#[test]
+fn a_move_does_not_wait_for_a_save_and_the_save_is_whole() {
+    for compress_with in [None, Some(Engine::Copy)] {
+        let config = StoreConfig { compress_with, ..config(&["sim:0=12M"], false) };
+        let store = Store::create(&config, &Arc::default(), RecordStore::default()).unwrap();
+        let contents = fill(&store, 1);
+        let mut saved = vec![0; contents.len()];
+        let mut snapshot = store.snapshot().unwrap();
+        for device in ["ram", "sim:1"].into_iter().cycle() {
+            let to = Placement::from(device.parse::<Spec>().unwrap());
+            assert!(store.relocate(&|_, _| Some(to.clone()), &|_, _| true).unwrap() >= 12 * MIB);
+            if snapshot.left == 0 {
+                break;
+            }
+            if !store.is_compressed() {
+                // The move has frozen and thawed the piece, which must leave it frozen for the save.
+                assert!(!store.pieces().piece(2).gate.admits(|| 0));
+            }
+            let sink = |at, bytes: &mut [u8]| Ok((&mut saved[at as usize..]).write_all(bytes)?);
+            snapshot.read_next(&mut Vec::new(), &|_| Ok(()), sink).unwrap();
+        }
+        assert!(saved == contents);
     }
 }

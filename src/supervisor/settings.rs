@@ -86,7 +86,7 @@ impl Launch {
         let flags = || self.flags.clone();
         let config = in_file.clone().map_or_else(flags, |in_file| in_file.overridden_by(flags()));
         let file = self.config_file.as_deref().zip(in_file.as_ref());
-        let record = DaemonRecord::new(&config, file, self.flags.park_to.clone());
+        let record = DaemonRecord::new(&config, file, &self.flags);
         config.validate()?;
         Ok((config, record))
     }

@@ -41,11 +41,14 @@ pub fn runtime() -> PathBuf {
     given.or_else(service_folder).unwrap_or_else(fallback_runtime)
 }
 
+pub fn is_in_memory(folder: &Path) -> bool {
+    rustix::fs::statfs(folder).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC)
+}
+
 /// Fails if the runtime folder may be on the host's storage, and so is no place for a key.
 pub fn check_runtime_is_in_memory() -> Result<()> {
-    let is_tmpfs = rustix::fs::statfs("/tmp").is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC);
     ensure!(
-        runtime() != fallback_runtime() || is_tmpfs,
+        runtime() != fallback_runtime() || is_in_memory("/tmp".as_ref()),
         "there is no runtime folder for their key: set XDG_RUNTIME_DIR to a folder in memory"
     );
     Ok(())

@@ -8,6 +8,8 @@ use itertools::Itertools;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
+use crate::text::size::GIB;
+
 /// CPU numbers, written as in sysfs: `2-5,8`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -76,24 +78,89 @@ fn field(text: &str, name: &str) -> Option<u64> {
     rest.split_whitespace().next()?.parse().ok()
 }
 
-fn meminfo(name: &str) -> Option<u64> {
-    Some(field(&read_to_string("/proc/meminfo").ok()?, name)? * 1024)
+/// The memory of the host, or of a control group that has a limit.
+struct Memory {
+    total: u64,
+    /// What can be taken without swapping, or meeting the limit.
+    available: u64,
+}
+
+impl Memory {
+    fn of_host() -> Option<Self> {
+        // A test shows the memory of a made-up host in the file that this variable names.
+        let made_up =
+            std::env::var_os("VRAM_TEST_MEMINFO").filter(|_| cfg!(feature = "test-hooks"));
+        let text = read_to_string(made_up.unwrap_or("/proc/meminfo".into())).ok()?;
+        let bytes = |name| Some(field(&text, name)? * 1024);
+        Some(Self { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")? })
+    }
+
+    fn of_group(folder: &Path) -> Option<Self> {
+        let read = |file| read_to_string(folder.join(file)).ok();
+        // Past `memory.high` nothing is killed, but the group is slowed to a crawl.
+        let limits = ["memory.max", "memory.high"].map(|file| field(&read(file)?, ""));
+        let total = limits.into_iter().flatten().min()?;
+        let stat = read("memory.stat")?;
+        let cache = field(&stat, "inactive_file ")? + field(&stat, "active_file ")?;
+        let used = field(&read("memory.current")?, "")?;
+        Some(Self { total, available: (total + cache).saturating_sub(used) })
+    }
+
+    /// The host's, and that of each limited group that this process is in.
+    fn all() -> Vec<Self> {
+        let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+        let folders = Path::new(own).ancestors().map(|it| Path::new("/sys/fs/cgroup").join(it));
+        folders.filter_map(|folder| Self::of_group(&folder)).chain(Self::of_host()).collect()
+    }
+
+    /// What is left for other programs to grow into.
+    fn reserve(&self) -> u64 {
+        (self.total / 4).min(16 * GIB)
+    }
 }
 
 pub fn total_memory() -> Option<u64> {
-    meminfo("MemTotal:")
+    Some(Memory::of_host()?.total)
 }
 
 /// What this process can take without swapping or meeting its control group's limit.
 pub fn available_memory() -> Option<u64> {
-    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let room = Path::new(own).ancestors().filter_map(|group| {
-        let read = |file| read_to_string(Path::new("/sys/fs/cgroup").join(group).join(file)).ok();
-        let limit = field(&read("memory.max")?, "")?;
-        let stat = read("memory.stat")?;
-        let cache = field(&stat, "inactive_file ")? + field(&stat, "active_file ")?;
-        Some((limit + cache).saturating_sub(field(&read("memory.current")?, "")?))
-    });
-    room.chain(meminfo("MemAvailable:")).min()
+    Memory::all().iter().map(|it| it.available).min()
+}
+
+/// What this process can take, and still leave plenty.
+pub fn spare_memory() -> u64 {
+    Memory::all().iter().map(|it| it.available.saturating_sub(it.reserve())).min().unwrap_or(0)
+}
+
+/// How much this process should give back. That begins well after [`spare_memory`] has run out, so
+/// that what is given back is not taken again at once.
+pub fn memory_shortage() -> u64 {
+    Memory::all()
+        .iter()
+        .map(|it| (it.reserve() / 2).saturating_sub(it.available))
+        .max()
+        .unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_groups_lower_limit_counts_and_its_page_cache_is_available() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |file, text: &str| std::fs::write(folder.path().join(file), text).unwrap();
+        let figures = || Memory::of_group(folder.path()).map(|it| (it.total, it.available));
+        write("memory.current", "700\n");
+        write("memory.stat", "shmem 400\ninactive_file 100\nactive_file 50\n");
+        write("memory.max", "max\n");
+        write("memory.high", "max\n");
+        assert_eq!(figures(), None);
+        write("memory.max", "1000\n");
+        assert_eq!(figures(), Some((1000, 450)));
+        write("memory.high", "500\n");
+        assert_eq!(figures(), Some((500, 0)));
+    }
 }

@@ -6,6 +6,7 @@
 //! device opens, start at `pool.rs`.
 
 mod allocation;
+mod budget;
 mod codec;
 mod data;
 mod grace;
@@ -17,12 +18,14 @@ mod pinner;
 mod pool;
 mod proof;
 mod queue;
+mod room;
 mod staging;
 mod stats;
 mod timing;
 mod transfers;
 
 pub use allocation::Allocation;
+pub use budget::Claim;
 pub use codec::{CompressQueue, StoredBlock};
 pub use data::Data;
 #[cfg(test)]
@@ -36,6 +39,7 @@ pub use pinner::{Pinner, Pinning};
 pub use pool::Pool;
 pub use proof::{CopyMethod, CopyMethodState, ScratchStore, Verdict};
 pub use queue::Step;
+pub use room::Contents;
 pub use stats::{Counter, Histogram, Latencies};
 pub use timing::back_off;
 pub use transfers::{Batch, Transfers};

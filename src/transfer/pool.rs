@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
+use super::budget::Budget;
 use super::health::{Fault, Health};
 use super::open_device::{OpenDevice, watchdog};
 use super::proof::{CopyMethodState, Purpose, ScratchStore, Verdict, open_and_prove};
@@ -22,6 +23,7 @@ struct Entry {
 
 #[derive(Default)]
 pub struct Pool {
+    pub budget: Budget,
     entries: Mutex<HashMap<Spec, Entry>>,
     /// Held while a driver starts, which takes too long to hold `entries` for.
     opening: Mutex<()>,
@@ -58,6 +60,11 @@ impl Pool {
     /// Unlike `find`, it does not keep the device open, and is true until the context is gone.
     pub fn is_open(&self, spec: &Spec) -> bool {
         self.entries.lock().get(spec).is_some_and(|entry| entry.context.strong_count() > 0)
+    }
+
+    /// Whether this process has ever had a GPU open.
+    pub fn has_opened_a_gpu(&self) -> bool {
+        self.entries.lock().keys().any(Spec::is_gpu)
     }
 
     pub fn is_banned(&self, spec: &Spec) -> bool {

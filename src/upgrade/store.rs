@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::device::{ExportedMemory, Spec};
 use crate::records::{RecordStore, Records};
 use crate::store::pieces::{
-    Backing, Evidence, Maintenance, Marker, Memory, Move, PieceRecord, Pieces, WriteGate,
+    Backing, Evidence, Goal, Maintenance, Marker, Memory, Move, PieceRecord, Pieces, WriteGate,
     spare_descriptors,
 };
 use crate::store::{Leftovers, Store};
@@ -238,8 +238,8 @@ fn encrypt_files(pieces: &Pieces, maintenance: &Maintenance<'_>) -> Result<bool>
         if began.elapsed() >= TURN {
             return Ok(false);
         }
-        let (to, device) = (backing.placement.clone(), memory.device().clone());
-        pieces.move_piece(maintenance, Move { index, to, device, allocation: None })?;
+        let goal = Goal::Device(backing.placement.clone(), memory.device().clone());
+        pieces.move_piece(&maintenance.moves, Move { index, goal, allocation: None })?;
     }
     Ok(true)
 }

@@ -2,7 +2,7 @@
 //
 // - Each request for the driver's version appends a byte to that file. They keep a Radeon awake.
 // - amdgpu's count of VRAM losses is the number in the file `vram-losses`.
-// - xe has 4 GiB of VRAM, of which it reports as used the number in the file `xe-used`.
+// - xe and i915 have 4 GiB of VRAM, of which they report as used the number in the file `intel-used`.
 //
 // Those files lie in the folder that VRAM_TEST_FAULTS names. A missing one holds zero.
 #define _GNU_SOURCE
@@ -20,6 +20,7 @@
 #define DRM_IOCTL_VERSION 0xc0406400ul
 #define DRM_IOCTL_AMDGPU_INFO 0x40206445ul
 #define DRM_IOCTL_XE_DEVICE_QUERY 0xc0286440ul
+#define DRM_IOCTL_I915_QUERY 0xc0106479ul
 
 static uint64_t number_in(const char *name) {
   char path[4096];
@@ -59,11 +60,32 @@ static int xe_query(void *argument) {
   } answer = {
       .count = 2,
       .regions = {{.class = 0, .total = 64ul << 30, .used = 1},
-                  {.class = 1, .instance = 1, .total = 4ul << 30, .used = number_in("xe-used")}},
+                  {.class = 1, .instance = 1, .total = 4ul << 30, .used = number_in("intel-used")}},
   };
   if (query->query != 1 || (query->size != 0 && query->size != sizeof answer)) return refuse();
   if (query->size != 0) memcpy(query->answer, &answer, sizeof answer);
   query->size = sizeof answer;
+  return 0;
+}
+
+static int i915_query(void *argument) {
+  struct item { uint64_t id; int32_t length; uint32_t flags; uint32_t *answer; };
+  struct { uint32_t count, flags; struct item *items; } *query = argument;
+  struct {
+    uint32_t count, reserved[3];
+    struct { uint16_t class, instance; uint32_t reserved; uint64_t total, free, rest[8]; } regions[2];
+  } answer = {
+      .count = 2,
+      .regions = {{.class = 0, .total = 64ul << 30, .free = 1},
+                  {.class = 1, .total = 4ul << 30, .free = (4ul << 30) - number_in("intel-used")}},
+  };
+  if (query->count != 1 || query->flags != 0) return refuse();
+  // An item's own error goes in its length. The driver wants the answer's reserved words blank.
+  struct item *item = query->items;
+  int is_valid = item->id == 4 && item->flags == 0 && item->length >= (int32_t)sizeof answer &&
+                 (item->answer[1] | item->answer[2] | item->answer[3]) == 0;
+  if (is_valid) memcpy(item->answer, &answer, sizeof answer);
+  item->length = is_valid ? (int32_t)sizeof answer : -EINVAL;
   return 0;
 }
 
@@ -79,6 +101,7 @@ int ioctl(int fd, unsigned long request, ...) {
       case DRM_IOCTL_VERSION: return version(path);
       case DRM_IOCTL_AMDGPU_INFO: return amdgpu_info(argument);
       case DRM_IOCTL_XE_DEVICE_QUERY: return xe_query(argument);
+      case DRM_IOCTL_I915_QUERY: return i915_query(argument);
       default: return refuse();
     }
   }

@@ -39,7 +39,7 @@ pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
     let len = options.guest_memory(crate::sys::host::available_memory().unwrap_or(u64::MAX))?;
     let pages = read_pages(pages, len)?;
     let device = catalog::resolve_one(options.first_device())?;
-    let cuda_index = compute_job::cuda_index(&device);
+    let cuda_index = compute_job::cuda_index(device.pci.as_deref());
     let mut left_out = Vec::new();
     if options.wants("neighbour") && cuda_index.is_none() {
         left_out.push(options.leave_out("neighbour", compute_job::NEEDS_CUDA)?);

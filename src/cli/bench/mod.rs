@@ -1,14 +1,16 @@
 //! `bench`: measures a real daemon, driven through its socket by libblkio.
 //!
 //! This file runs the rows of the `plan`. Each puts a `load` on a `subject`. `reference` measures
-//! the bare driver for comparison, and `compression` has the rows of `--compress`.
+//! the bare driver for comparison, and `compression` and `sharing` have the rows of their flags.
 
+mod checked_load;
 mod compression;
 mod compute_job;
 mod load;
 mod plan;
 mod reference;
 mod report;
+mod sharing;
 mod subject;
 
 use std::time::Duration;
@@ -30,6 +32,7 @@ pub fn run(options: &Options) -> Result<String> {
     // --pages and --compress require each other.
     let report = match &options.pages {
         Some(pages) => compression::measure(options, pages)?,
+        None if options.sharing => sharing::measure(options)?,
         None => measure(options)?,
     };
     Ok(if options.json { serde_json::to_string_pretty(&report)? } else { report.text() })
@@ -109,7 +112,7 @@ impl<'a> Runner<'a> {
     }
 
     fn cuda_index(&self) -> Option<usize> {
-        compute_job::cuda_index(self.device.as_ref()?)
+        compute_job::cuda_index(self.device.as_ref()?.pci.as_deref())
     }
 
     /// Measures the row's reads, and then its writes.

@@ -43,6 +43,10 @@ pub struct Options {
     /// The pages of 4 KiB that --compress writes, as the example `sample-pages` makes them
     #[arg(long, value_name = "FILE", requires = "compress")]
     pub pages: Option<PathBuf>,
+    /// Measure instead how the disk gives way to other programs; for a moment this takes ALL OF THE
+    /// CARD'S MEMORY
+    #[arg(long, conflicts_with_all = ["socket_path", "sweep", "op", "compress"])]
+    pub sharing: bool,
     /// Run only these rows, such as 4k-1q,link
     #[arg(long, value_name = "ROWS", value_delimiter = ',')]
     pub only: Vec<String>,

@@ -24,18 +24,21 @@ pub struct Report {
     /// What `--compress` has found, in place of `rows`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub compression: Vec<Figure>,
+    /// Likewise for `--sharing`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sharing: Vec<Figure>,
     /// The rows that this machine cannot run, each with the reason.
     pub left_out: Vec<String>,
 }
 
 impl Report {
     pub fn text(&self) -> String {
-        let rows = if self.compression.is_empty() {
+        let rows = if self.compression.is_empty() && self.sharing.is_empty() {
             let head = "WORK|OP|A SECOND|GB/S|P50|P99|CPU EACH|BASELINE|LINK";
             table(head, self.rows.iter().map(|row| self.cells(row)))
         } else {
             let head = "ROW|WHAT|FOUND|REFERENCE|WHICH IS|TIMES";
-            table(head, self.compression.iter().map(Figure::cells))
+            table(head, self.compression.iter().chain(&self.sharing).map(Figure::cells))
         };
         let mut text = format!("{}: {}", self.subject, size(self.size));
         text.extend(self.ready_seconds.map(|seconds| format!(", ready in {seconds:.2} s")));
@@ -178,9 +181,11 @@ pub enum Unit {
     PerSecond,
     Nanoseconds,
     Bytes,
+    BytesPerSecond,
+    Watts,
 }
 
-/// One finding about a compressed disk.
+/// One finding of `--compress` or `--sharing`.
 #[derive(Serialize)]
 pub struct Figure {
     row: &'static str,
@@ -214,8 +219,12 @@ impl Figure {
             Unit::Nanoseconds if value < 1e4 => format!("{:.2} µs", value / 1e3),
             Unit::Nanoseconds => duration(value as u64),
             Unit::Bytes => size(value as u64),
+            Unit::BytesPerSecond => format!("{:.1} GB/s", value / 1e9),
+            Unit::Watts => format!("{value:.1} W"),
         };
-        let times = |reference: f64| format!("{:.2}x", self.value / reference);
+        let times = |reference: f64| {
+            if reference > 0.0 { format!("{:.2}x", self.value / reference) } else { "-".into() }
+        };
         let [reference, of, times] = match &self.reference {
             Some(it) => [quantity(it.value), it.what.into(), times(it.value)],
             None => ["-"; 3].map(Into::into),

@@ -34,6 +34,10 @@ impl Subject {
 
     /// Starts a daemon with these flags.
     pub fn start(flags: &[String]) -> Result<Self> {
+        Self::start_with(flags, &[])
+    }
+
+    pub fn start_with(flags: &[String], variables: &[(&str, &str)]) -> Result<Self> {
         let began = Instant::now();
         let (log, log_writer) = std::io::pipe()?;
         // The daemon's log is passed on, without its notes on each of our many connections.
@@ -42,7 +46,7 @@ impl Subject {
             lines.filter(|line| !line.starts_with("disk: ")).for_each(|line| eprintln!("{line}"));
         })?;
         // If it fails, the daemon's own reason must be out before this process ends.
-        let daemon = PrivateDaemon::start(flags, log_writer.into());
+        let daemon = PrivateDaemon::start(flags, variables, log_writer.into());
         let daemon = daemon.inspect_err(|_| drop(passing_on.join()))?;
         let ready_seconds = Some(began.elapsed().as_secs_f64());
         let parts = daemon.disk()?.homes;
@@ -83,6 +87,11 @@ impl Subject {
         let sample = run()?;
         let used = cpu_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
         Ok(Sample { daemon_cpu_ns: used, ..sample })
+    }
+
+    /// The CPU time that the back end has used so far, if that is visible.
+    pub fn cpu_ns(&self) -> Option<u64> {
+        self.processes().into_iter().filter_map(cpu_time_ns).sum1()
     }
 
     /// The host memory that the back end's processes have in use, a driver's included.

@@ -170,7 +170,7 @@ fn run_check(
     let (mut log_file, mut daemon_started) = (None, false);
     let attempt = || {
         let log = tempfile::tempfile().context("cannot make a temporary file (see TMPDIR)")?;
-        let daemon = &PrivateDaemon::start(&flags, log_file.insert(log).try_clone()?.into())?;
+        let daemon = &PrivateDaemon::start(&flags, &[], log_file.insert(log).try_clone()?.into())?;
         daemon_started = true;
         let mut trial = Trial { device, daemon, guest: Guest::connect(&daemon.socket)?, kills: 0 };
         let outcome = check(&mut trial)?;

@@ -156,7 +156,7 @@ impl Channel {
     /// Launches the next kernel. The last one must have exited, and the context must be current.
     pub fn launch(&mut self, context: &Context, policy: KernelPolicy) -> Result<()> {
         let now = now_ns();
-        let unwelcome = policy.gives_way && context.sharing.giving_way(now);
+        let unwelcome = policy.gives_way && context.sharing.is_yielding(now);
         let resident = policy.linger != Linger::No && !unwelcome && self.leased(context, now);
         let longest_life = if context.preempts { LIFE_NS as u32 } else { UNPREEMPTIBLE_LIFE_NS };
         self.state.launches = self.state.launches.wrapping_add(1);

@@ -107,7 +107,7 @@ impl CudaDeviceQueue {
             _ if self.context.mover.is_err() => false,
             Engine::Copy => false,
             Engine::Kernel => true,
-            Engine::Auto if self.context.sharing.giving_way(now) => false,
+            Engine::Auto if self.context.sharing.is_yielding(now) => false,
             Engine::Auto => under_load || jobs >= WORTH_A_LAUNCH,
         }
     }
@@ -265,7 +265,7 @@ impl DeviceQueue for CudaDeviceQueue {
 
     fn rest(&mut self) {
         if std::mem::take(&mut self.state.trickling)
-            && !self.context.sharing.giving_way(now_ns())
+            && !self.context.sharing.is_yielding(now_ns())
             && let Some(prelaunch) = &self.prelaunch
         {
             prelaunch.prepare();
@@ -284,7 +284,7 @@ impl DeviceQueue for CudaDeviceQueue {
             || !context.preempts
             || engine == Engine::Copy
             || self.state.only == Some(CopyUnit::CopyEngine)
-            || (gives_way && context.sharing.giving_way(now))
+            || (gives_way && context.sharing.is_yielding(now))
         {
             return Ok(());
         }

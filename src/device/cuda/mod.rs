@@ -1,7 +1,7 @@
 //! NVIDIA GPUs through the CUDA driver API.
 //!
 //! A `device_queue` posts short jobs to a `channel`, from which a resident kernel takes them, and
-//! gives long ones to the copy engine. `sharing` says when to give way to another program.
+//! gives long ones to the copy engine. `sharing` says when to leave the cores to another program.
 
 mod channel;
 mod codec;
@@ -86,8 +86,8 @@ impl Device for Cuda {
             (_, Engine::Copy) => "copy engine (--engine copy)".into(),
             (Err(why), _) => format!("copy engine (the kernel did not load: {why})"),
             (_, Engine::Kernel) => "resident kernel (--engine kernel)".into(),
-            _ if self.context.sharing.giving_way(crate::sys::now_ns()) => {
-                "copy engine (giving way to another program on the GPU)".into()
+            _ if self.context.sharing.is_yielding(crate::sys::now_ns()) => {
+                "copy engine (another program is using the cores)".into()
             }
             _ => "resident kernel under load, else single launches (no other GPU work seen)".into(),
         }
@@ -105,8 +105,8 @@ impl Device for Cuda {
     }
 
     fn idle_cost(&self) -> Option<String> {
-        let cost = "CUDA holds the card at its top clock and takes up to about 530 MiB of VRAM, \
-                    even while the disk is idle. Vulkan does neither: on a laptop, use --device vulkan";
+        let cost = "CUDA keeps the card awake and takes up to about 530 MiB of VRAM, even while \
+                    the disk is idle. Vulkan does neither: on a laptop, use --device vulkan";
         Some(cost.into())
     }
 

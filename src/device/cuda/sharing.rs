@@ -20,7 +20,7 @@ pub struct Sharing {
     leases: Box<[AtomicU64]>,
     last_preemption: AtomicU64,
     backoff: AtomicU64,
-    give_way_until: AtomicU64,
+    yield_cores_until: AtomicU64,
 }
 
 /// The right to keep one kernel resident.
@@ -54,8 +54,8 @@ impl Sharing {
     }
 
     #[inline]
-    pub fn giving_way(&self, now: u64) -> bool {
-        now < self.give_way_until.load(Relaxed)
+    pub fn is_yielding(&self, now: u64) -> bool {
+        now < self.yield_cores_until.load(Relaxed)
     }
 
     /// Notes that a kernel lost the GPU to another process, or waited for it. While that keeps
@@ -63,11 +63,11 @@ impl Sharing {
     pub fn preempted(&self, now: u64) {
         let since = now.saturating_sub(self.last_preemption.load(Relaxed));
         // All our kernels lose the GPU at once, which is one event.
-        if self.giving_way(now) || since < 1_000_000 {
+        if self.is_yielding(now) || since < 1_000_000 {
             return;
         }
         self.last_preemption.store(now, Relaxed);
-        let backoff = if now.saturating_sub(self.give_way_until.load(Relaxed)) < STRIKE_NS {
+        let backoff = if now.saturating_sub(self.yield_cores_until.load(Relaxed)) < STRIKE_NS {
             (self.backoff.load(Relaxed) * 2).clamp(SHORTEST_BACKOFF_NS, LONGEST_BACKOFF_NS)
         } else if since < STRIKE_NS {
             SHORTEST_BACKOFF_NS
@@ -75,7 +75,7 @@ impl Sharing {
             return;
         };
         self.backoff.store(backoff, Relaxed);
-        self.give_way_until.store(now + backoff, Relaxed);
+        self.yield_cores_until.store(now + backoff, Relaxed);
     }
 }
 
@@ -146,12 +146,12 @@ mod tests {
     fn repeated_preemption_gives_way_for_a_growing_but_bounded_time() {
         let sharing = Sharing::new(6);
         sharing.preempted(1000 * MS);
-        assert!(!sharing.giving_way(1001 * MS));
+        assert!(!sharing.is_yielding(1001 * MS));
         let mut now = 1004 * MS;
         for backoff in [50, 100, 200, 400, 800, 800] {
             sharing.preempted(now);
-            assert!(sharing.giving_way(now + (backoff - 1) * MS));
-            assert!(!sharing.giving_way(now + backoff * MS));
+            assert!(sharing.is_yielding(now + (backoff - 1) * MS));
+            assert!(!sharing.is_yielding(now + backoff * MS));
             now += (backoff + 4) * MS;
         }
     }

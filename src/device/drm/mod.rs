@@ -15,6 +15,7 @@ use rustix::thread::CapabilitySet;
 use super::{Class, Info};
 
 pub use leftovers::wait_for_leftover_jobs;
+pub use render_node::{Vram, i915_vram, xe_vram};
 
 const PCI_DEVICES: &str = "sys/bus/pci/devices";
 const NVIDIA: &str = "0x10de";
@@ -38,7 +39,7 @@ pub struct Card {
 }
 
 impl Card {
-    fn at(address: &str) -> Option<Self> {
+    pub fn at(address: &str) -> Option<Self> {
         let folder = host_path(PCI_DEVICES).join(address);
         let link = fs::read_link(folder.join("driver")).ok();
         let driver = link.and_then(|link| Some(link.file_name()?.to_str()?.to_owned()));
@@ -66,6 +67,10 @@ impl Card {
         Some(fs::read_to_string(self.folder.join(name)).ok()?.trim().to_owned())
     }
 
+    pub fn driver(&self) -> Option<&str> {
+        self.driver.as_deref()
+    }
+
     pub fn is_amd(&self) -> bool {
         self.driver.as_deref() == Some("amdgpu")
     }
@@ -90,6 +95,14 @@ impl Card {
             && self.attribute("power/runtime_suspended_time").is_some_and(|time| time != "0")
     }
 
+    /// Whether it is powered down right now. Asking does not wake it.
+    pub fn is_asleep(&self) -> bool {
+        matches!(
+            self.attribute("power/runtime_status").as_deref(),
+            Some("suspended" | "suspending")
+        )
+    }
+
     /// The command that ends [`Self::sleeps_when_idle`] until the next boot.
     pub fn command_to_stay_awake(&self) -> String {
         format!("echo on | sudo tee /{PCI_DEVICES}/{}/power/control", self.address)
@@ -103,7 +116,7 @@ impl Card {
         render_node::amdgpu_vram_losses(&self.open_render_node().ok()?).ok()
     }
 
-    fn open_render_node(&self) -> io::Result<File> {
+    pub fn open_render_node(&self) -> io::Result<File> {
         let path = self.render_node().ok_or_else(|| io::Error::other("it has no render node"))?;
         File::open(&path).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
     }
@@ -138,22 +151,32 @@ impl Card {
     pub fn honest_free_memory(&self, from_api: Option<u64>) -> Option<u64> {
         match self.driver.as_deref() {
             // ROCr counts only what compute programs use, and OpenCL nothing. sysfs counts all.
-            Some("amdgpu") => self.free_in_sysfs().into_iter().chain(from_api).min(),
+            Some("amdgpu") => {
+                self.amdgpu_vram().map(|it| it.free).into_iter().chain(from_api).min()
+            }
             // i915 calls all memory free unless the process may watch other processes.
             Some("i915") if !may_watch_others() => None,
             // So does an older xe, and only its own answer shows whether this is one.
             Some("xe") => {
-                let free = render_node::xe_free_vram(&self.open_render_node().ok()?)?;
+                let free = xe_vram(&self.open_render_node().ok()?)?.free;
                 Some(from_api.map_or(free, |from_api| from_api.min(free)))
             }
             _ => from_api,
         }
     }
 
-    fn free_in_sysfs(&self) -> Option<u64> {
+    /// Reading these figures leaves the card asleep, and does not keep it awake.
+    pub fn amdgpu_vram(&self) -> Option<Vram> {
         let number = |name| self.attribute(name)?.parse::<u64>().ok();
-        Some(number("mem_info_vram_total")?.saturating_sub(number("mem_info_vram_used")?))
+        let total = number("mem_info_vram_total")?;
+        Some(Vram { total, free: total.saturating_sub(number("mem_info_vram_used")?) })
     }
+}
+
+/// The processes that have started ROCm, on any AMD GPU.
+pub fn rocm_processes() -> Vec<u32> {
+    let entries = fs::read_dir(host_path("sys/class/kfd/kfd/proc")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
 fn may_watch_others() -> bool {

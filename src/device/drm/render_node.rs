@@ -66,6 +66,56 @@ struct XeRegion {
     rest: [u64; 8],
 }
 
+/// `struct drm_i915_query` and its constants, from `i915_drm.h`.
+#[repr(C)]
+struct I915Query {
+    count: u32,
+    flags: u32,
+    items: u64,
+}
+const I915_QUERY: libc::Ioctl = libc::_IOWR::<I915Query>(b'd' as u32, DRM_COMMAND_BASE + 0x39);
+const I915_QUERY_MEMORY_REGIONS: u64 = 4;
+const I915_MEMORY_CLASS_DEVICE: u16 = 1;
+
+/// `struct drm_i915_query_item`.
+#[repr(C)]
+struct I915Item {
+    query: u64,
+    /// The room at `data`. The driver puts its answer's length here, or a negative error.
+    length: i32,
+    flags: u32,
+    data: u64,
+}
+
+/// `struct drm_i915_query_memory_regions`, with more room than any card needs.
+#[derive(Default)]
+#[repr(C)]
+struct I915Regions {
+    count: u32,
+    reserved: [u32; 3],
+    regions: [I915Region; 8],
+}
+
+/// `struct drm_i915_memory_region_info`.
+#[derive(Default)]
+#[repr(C)]
+struct I915Region {
+    class: u16,
+    instance: u16,
+    reserved: u32,
+    total: u64,
+    free: u64,
+    rest: [u64; 8],
+}
+
+/// A card's own memory, in bytes.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Vram {
+    pub total: u64,
+    /// What no program uses.
+    pub free: u64,
+}
+
 /// # Safety
 /// `argument` is the structure that `request` takes, and its pointers are valid for the driver.
 unsafe fn ask<T>(node: &File, request: libc::Ioctl, argument: &mut T) -> Result<(), Errno> {
@@ -98,9 +148,9 @@ pub fn amdgpu_vram_losses(node: &File) -> io::Result<u32> {
     Ok(losses)
 }
 
-/// The card's free VRAM. `None` if xe reports no use at all: that is how older kernels hide the
-/// figure from a process without `CAP_PERFMON`, since the driver itself always uses some.
-pub fn xe_free_vram(node: &File) -> Option<u64> {
+/// `None` if xe reports no use at all: that is how older kernels hide the figure from a process
+/// without `CAP_PERFMON`, since the driver itself always uses some.
+pub fn xe_vram(node: &File) -> Option<Vram> {
     let mut query = XeQuery { query: XE_QUERY_MEM_REGIONS, ..XeQuery::default() };
     // SAFETY: with a size of zero, the driver only fills in the size of its answer.
     unsafe { ask(node, XE_DEVICE_QUERY, &mut query) }.ok()?;
@@ -113,5 +163,18 @@ pub fn xe_free_vram(node: &File) -> Option<u64> {
     unsafe { ask(node, XE_DEVICE_QUERY, &mut query) }.ok()?;
     let mut regions = answer.regions.iter().take(answer.count as usize);
     let vram = regions.find(|region| region.class == XE_REGION_CLASS_VRAM)?;
-    (vram.used > 0).then(|| vram.total.saturating_sub(vram.used))
+    (vram.used > 0).then(|| Vram { total: vram.total, free: vram.total.saturating_sub(vram.used) })
+}
+
+/// Like [`xe_vram`]. Every version of i915 hides the figure in that way.
+pub fn i915_vram(node: &File) -> Option<Vram> {
+    let mut answer = I915Regions::default();
+    let (length, data) = (size_of::<I915Regions>() as i32, &raw mut answer as u64);
+    let mut item = I915Item { query: I915_QUERY_MEMORY_REGIONS, length, flags: 0, data };
+    let mut query = I915Query { count: 1, flags: 0, items: &raw mut item as u64 };
+    // SAFETY: the driver writes to the item, and at most `length` bytes to the answer.
+    unsafe { ask(node, I915_QUERY, &mut query) }.ok().filter(|()| item.length > 0)?;
+    let mut regions = answer.regions.iter().take(answer.count as usize);
+    let vram = regions.find(|region| region.class == I915_MEMORY_CLASS_DEVICE)?;
+    (vram.free < vram.total).then_some(Vram { total: vram.total, free: vram.free })
 }

@@ -51,6 +51,8 @@ pub fn nap() {
 /// | `evicted` | None of its memory is resident |
 /// | `no-pin`, `no-queue`, `no-export`, `no-codec`, `no-compressor`, `no-decompressor` | Those are refused |
 /// | `capacity=N` | It has N bytes |
+/// | `others=N` | Other programs use N of those. Only with this word does the card have a gauge |
+/// | `compute-program` | The gauge sees one |
 /// | `fail-step=N` | The Nth allocation of any kind fails |
 #[derive(Default)]
 pub struct Faults(Option<PathBuf>);

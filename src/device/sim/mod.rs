@@ -7,10 +7,12 @@ mod gpu;
 mod queues;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use self::gpu::{Faults, Gpu, full, nap};
+use super::drm::Vram;
 use super::ram::{Ram, RamMemory};
 use super::{
     Api, Capabilities, Class, Codec, CopyUnit, Device, DeviceQueue, Engine, Error, ExportedMemory,
@@ -18,6 +20,8 @@ use super::{
 };
 use crate::sys::test_switch;
 use crate::text::size::GIB;
+
+const COUNT: usize = 4;
 
 /// With this switch the simulated GPUs are discrete cards, which `auto` tries first.
 pub fn plays_cards() -> bool {
@@ -34,11 +38,11 @@ pub fn list() -> Vec<Info> {
         total: 4 * GIB,
         max_allocation: GIB,
     };
-    (0..4).map(info).collect()
+    (0..COUNT).map(info).collect()
 }
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
-    Ok(Box::new(Sim(Arc::new(Gpu::open(&info.spec())?))))
+    Ok(Box::new(Sim(Arc::new(Gpu::open(&info.spec())?), info.index)))
 }
 
 pub fn wait_for_leftover_jobs(device: &Spec, deadline: Instant) -> bool {
@@ -51,7 +55,21 @@ pub fn wait_for_leftover_jobs(device: &Spec, deadline: Instant) -> bool {
     true
 }
 
-struct Sim(Arc<Gpu>);
+/// What this process has allocated on each of the GPUs, through any of their contexts.
+static ALLOCATED: [AtomicU64; COUNT] = [const { AtomicU64::new(0) }; COUNT];
+
+/// The card's memory, and whether a compute program is on it. `None` unless its faults say what
+/// other programs use.
+pub fn read_gauge(device: &Spec) -> Option<(Vram, bool)> {
+    let Spec::Index(Api::Sim, index) = device else { return None };
+    let faults = Faults::of(device);
+    let used = faults.number("others=")? + ALLOCATED.get(*index)?.load(Relaxed);
+    let total = faults.number("capacity=").unwrap_or(4 * GIB);
+    Some((Vram { total, free: total.saturating_sub(used) }, faults.has("compute-program")))
+}
+
+/// A context, and the index of its GPU.
+struct Sim(Arc<Gpu>, usize);
 
 impl Drop for Sim {
     fn drop(&mut self) {
@@ -62,6 +80,7 @@ impl Drop for Sim {
 struct SimMemory {
     inner: Box<dyn Memory>,
     gpu: Arc<Gpu>,
+    index: usize,
     len: u64,
 }
 
@@ -79,13 +98,15 @@ impl Memory for SimMemory {
 impl Drop for SimMemory {
     fn drop(&mut self) {
         self.gpu.allocated.fetch_sub(self.len, Relaxed);
+        ALLOCATED[self.index].fetch_sub(self.len, Relaxed);
     }
 }
 
 impl Sim {
     fn counted(&self, inner: Box<dyn Memory>, len: usize) -> Box<dyn Memory> {
         self.0.allocated.fetch_add(len as u64, Relaxed);
-        Box::new(SimMemory { inner, gpu: self.0.clone(), len: len as u64 })
+        ALLOCATED[self.1].fetch_add(len as u64, Relaxed);
+        Box::new(SimMemory { inner, gpu: self.0.clone(), index: self.1, len: len as u64 })
     }
 }
 
@@ -117,7 +138,8 @@ impl Device for Sim {
 
     fn free_memory(&self) -> Option<u64> {
         let capacity = self.0.faults.number("capacity=").unwrap_or(4 * GIB);
-        Some(capacity.saturating_sub(self.0.allocated.load(Relaxed)))
+        let others = self.0.faults.number("others=").unwrap_or(0);
+        Some(capacity.saturating_sub(others + self.0.allocated.load(Relaxed)))
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {

@@ -48,7 +48,7 @@ struct Submitter {
     submitted: u64,
     /// A batch that failed held other device queues' jobs too, so all must hear of it.
     failure: Option<Error>,
-    /// `None` unless this queue runs the shader and there is a transfer queue to give way to.
+    /// `None` unless this queue runs the shader and there is a transfer queue to yield to.
     neighbours: Option<Neighbours>,
     /// When the oldest unfinished batch became the oldest, and when it was last seen unfinished.
     oldest_since: u64,
@@ -226,7 +226,7 @@ impl Queue {
 const ALLOWANCE_NS: u64 = 500_000;
 /// The bandwidth assumed for a batch: below that of any link where the shader gains much.
 const BYTES_PER_NS: u64 = 4;
-/// The shader gives way once its waits exceed a quarter of its time by this much.
+/// The shader yields once its waits exceed a quarter of its time by this much.
 const TOLERANCE_NS: u64 = 10_000_000;
 /// One wait counts for no more than this, so that a single hiccup is no neighbour.
 const LONGEST_COUNTED_NS: u64 = 4_000_000;
@@ -250,7 +250,7 @@ struct Timing {
 ///
 /// Vulkan shows no other process. But a GPU that is shared by time slices makes each batch wait a
 /// millisecond or more for its turn, and takes that turn from the other program. The copy engine
-/// does neither. So once batches spend much of their time waiting, the shader gives way to the copy
+/// does neither. So once batches spend much of their time waiting, the shader yields to the copy
 /// engine. Empty batches, which no request waits for, then probe whether the GPU is free again.
 ///
 /// A GPU that runs both programs side by side shows no waits, and keeps the shader.
@@ -304,7 +304,7 @@ mod tests {
         Timing { bytes, at_least_ns: ns, at_most_ns: ns }
     }
 
-    /// Whether a pattern of batches, repeated, ever makes the shader give way.
+    /// Whether a pattern of batches, repeated, ever makes the shader yield.
     fn gives_way_to(pattern: impl Fn(u32) -> Timing) -> bool {
         let mut neighbours = Neighbours::NONE;
         (0..10_000).any(|batch| {

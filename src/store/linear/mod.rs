@@ -19,7 +19,7 @@ use super::pieces::{
     Address, DisplacedPage, Inspect, Maintenance, Memory, PersistedDescriptor, PieceIo, Pieces,
     Role, SMALLEST_PIECE, SectionRecord, StoreConfig, StoreRecord, divide, piece_size,
 };
-use super::request::{Progress, Range, is_zero};
+use super::request::{Progress, Range};
 use crate::device::{Engine, Op};
 use crate::records::{RecordStore, Records};
 use crate::sys::journal::{Journal, JournalWriter, Unfinished};
@@ -30,8 +30,6 @@ use crate::transfer::{Batch, Data, Pinner, Pool, Step};
 const JOURNAL: &str = "journal";
 /// Even a piece without memory costs some bytes, so a limit makes them at most this much smaller.
 const FINEST: u64 = 128;
-/// How much of a piece is read back at a time.
-const CHUNK: usize = 256 << 10;
 /// After copying this much itself, a queue looks at its other duties.
 const CPU_TURN: usize = 16 << 20;
 const SECTOR: usize = 512;
@@ -201,13 +199,8 @@ impl LinearStore {
 }
 
 fn holds_only_zeros(memory: &Memory) -> Result<bool> {
-    let mut buffer = vec![0; CHUNK];
-    for offset in (0..memory.allocation.len).step_by(CHUNK) {
-        let part = &mut buffer[..(memory.allocation.len - offset).min(CHUNK)];
-        memory.read(offset, part)?;
-        if !is_zero(part) {
-            return Ok(false);
-        }
+    if memory.leading_zeros()? < memory.allocation.len {
+        return Ok(false);
     }
     // Memory that a reset has blanked is lost, and must not pass for discarded.
     memory.check_marker()?;

@@ -46,7 +46,7 @@ pub struct Compaction<'a> {
     pub shared: &'a Shared,
     pub excess: &'a mut Excess,
     /// Whether to stop early when something else is waiting.
-    pub gives_way: bool,
+    pub is_interruptible: bool,
 }
 
 impl Compaction<'_> {
@@ -163,7 +163,7 @@ impl Compaction<'_> {
             if chosen.len() >= BATCH || leaves.peek().is_none() {
                 moved |= self.move_batch(&chosen, &take);
                 chosen.clear();
-                if self.gives_way && self.shared.is_awaited() {
+                if self.is_interruptible && self.shared.is_awaited() {
                     break;
                 }
             }

@@ -121,8 +121,8 @@ impl Compactor {
         space.notice_losses();
         shared.free_retired_slots();
         let keep = slabs_to_keep(shared, recent);
-        let moved =
-            Compaction { shared, excess: &mut self.excess, gives_way: true }.empty_pieces(keep);
+        let moved = Compaction { shared, excess: &mut self.excess, is_interruptible: true }
+            .empty_pieces(keep);
         if backlog.has_stuck_pages() && space.areas().iter().any(|&area| space.finds_room(area)) {
             backlog.retry_stuck();
         }
@@ -155,7 +155,9 @@ impl Compactor {
             if let Some(places) = self.find_places(shared, &paused, &pages) {
                 return self.carry_out(shared, &paused, &mut pages, &places);
             }
-            if (Compaction { shared, excess: &mut self.excess, gives_way: false }).gain_slabs() {
+            if (Compaction { shared, excess: &mut self.excess, is_interruptible: false })
+                .gain_slabs()
+            {
                 retried_stuck = false;
             } else if !retried_stuck && shared.backlog.retry_stuck() {
                 retried_stuck = true;

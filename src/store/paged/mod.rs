@@ -237,6 +237,12 @@ impl PagedStore {
         (u64::from(page) * PAGE as u64).min(end).saturating_sub(range.offset)
     }
 
+    /// The piece that holds the page at `offset`, if any does.
+    pub fn piece_at(&self, offset: u64) -> Option<usize> {
+        let slot = self.shared.table.get((offset / PAGE as u64) as PageNumber).slot()?;
+        Some(slot.address.piece())
+    }
+
     /// The heap grows first. If the rest then fails, the disk is as it was.
     pub fn enlarge(
         &self,

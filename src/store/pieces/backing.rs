@@ -23,12 +23,15 @@ use vm_memory::VolatileSlice;
 use super::records::{DISPLACED_PAGES, Evidence, Marker, PieceRecord, Placement};
 use crate::device::{Engine, ExportedMemory};
 use crate::records::RecordStore;
+use crate::store::request::is_zero;
 use crate::sys::mapping::Mapping;
 use crate::sys::memory_file;
 use crate::transfer::{Allocation, OpenDevice};
 
 /// The largest block size, so that no block is divided between a device and the host.
 pub const DISPLACED_LEN: usize = 4096;
+/// How much of a piece is read at a time, to see whether it is blank.
+const LONGEST_LOOK: usize = 1 << 20;
 
 pub struct Backing {
     pub placement: Placement,
@@ -117,6 +120,22 @@ impl Memory {
             page.bytes(offset + on_device.len(), rest.len())?.copy_from(rest);
         }
         Ok(())
+    }
+
+    /// The length of a run of zeros at the start. It is the piece's length only if all is zeros.
+    pub fn leading_zeros(&self) -> Result<usize> {
+        // Most pieces hold data from their first page on, so the first look is a short one.
+        let (mut buffer, mut offset) = (vec![0; DISPLACED_LEN], 0);
+        while offset < self.allocation.len {
+            buffer.truncate(self.allocation.len - offset);
+            self.read(offset, &mut buffer)?;
+            if !is_zero(&buffer) {
+                break;
+            }
+            offset += buffer.len();
+            buffer.resize(offset.min(LONGEST_LOOK), 0);
+        }
+        Ok(offset)
     }
 
     /// Blanks the piece, and leaves the marker.

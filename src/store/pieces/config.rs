@@ -74,7 +74,8 @@ pub struct StoreConfig {
     pub reserves_spill: bool,
     /// For a compressed disk, how its devices move data while no guest asks them to.
     pub compress_with: Option<Engine>,
-    /// Make the disk as if it had been parked there, and leave its GPUs alone.
+    /// Make the disk as if it had been parked there, and leave its GPUs alone. `auto` is the daemon's
+    /// default place.
     pub parked_on: Option<Spec>,
 }
 
@@ -188,6 +189,7 @@ impl StoreConfig {
             }
             return Ok(all);
         };
+        let parking = if *parking == Spec::Auto { &Spec::RAM } else { parking };
         for info in catalog::resolve(spec)? {
             let own = info.spec();
             let parked_from = Some(own.clone()).filter(Spec::is_gpu);

@@ -17,7 +17,7 @@ use super::table::{Maintenance, Pieces};
 use super::targets::{Preallocation, Target, Targets};
 use crate::device::{ExportedMemory, Spec};
 use crate::text::size::Size;
-use crate::transfer::{Allocation, OpenDevice};
+use crate::transfer::{Allocation, Claim, Contents, OpenDevice};
 
 const RELEASED: &str = "the disk has been released";
 /// How long writes fail at once, after their device did not open.
@@ -96,30 +96,71 @@ impl Pieces {
         Ok(())
     }
 
-    /// Gives every piece of a new section blank memory, at the destination of its column.
+    /// Gives every piece of a new section blank memory, at the destination of its column. Those for
+    /// which a card's budget has no room start parked.
     pub fn allocate_section(&self, section: &Section, destinations: &[Destination]) -> Result<()> {
         let columns = destinations.iter().zip(section.record.columns.iter().copied());
-        check_room(&columns.clone().map(|(to, len)| (to.device.clone(), len)).collect_vec())?;
+        let needs = columns.clone().map(|(to, len)| {
+            (to.device.clone(), self.claim(&to.placement, len).map_or(0, |it| it.granted))
+        });
+        let needs = needs.collect_vec();
+        check_room(&needs)?;
+        self.pool
+            .check_parking_room(section.size - needs.iter().map(|(_, len)| len).sum::<u64>())?;
         for (column, (to, len)) in columns.enumerate().filter(|(_, (_, len))| *len > 0) {
-            let allocate = || {
-                let indexes = section.indexes_of(column);
-                if self.outlives_process(&to.device) {
-                    check_descriptors(indexes.len())?;
-                }
-                let lens = indexes.clone().map(|index| section.piece_len(index)).collect_vec();
-                for (index, allocation) in indexes.zip(Allocation::allocate(&to.device, &lens)?) {
-                    section.piece(index).fill(self.commit_blank(
-                        index,
-                        allocation,
-                        &to.placement,
-                    )?);
-                }
-                anyhow::Ok(())
-            };
-            allocate()
+            self.allocate_column(section, column, to)
                 .with_context(|| format!("cannot reserve {} on {}", Size(len), to.device.spec))?;
         }
         Ok(())
+    }
+
+    fn allocate_column(&self, section: &Section, column: usize, to: &Destination) -> Result<()> {
+        let indexes = section.indexes_of(column);
+        if self.outlives_process(&to.device) {
+            check_descriptors(indexes.len())?;
+        }
+        let claim = self.claim(&to.placement, section.record.columns[column]);
+        let mut granted = claim.as_ref().map_or(0, |claim| claim.granted as usize);
+        let mut lens = indexes.clone().map(|index| section.piece_len(index)).collect_vec();
+        let fits = |len: &&usize| granted.checked_sub(**len).map(|left| granted = left).is_some();
+        let parked_lens = lens.split_off(lens.iter().take_while(fits).count());
+        let placed = Allocation::allocate(&to.device, &lens)?;
+        drop(claim);
+        let placed = placed.into_iter().map(|allocation| Ok((allocation, to.placement.clone())));
+        let parked = parked_lens.into_iter().map(|len| {
+            match self.allocate_parked(len as u64, &to.placement, Contents::Blank) {
+                Err(_) if !to.device.spec.is_gpu() => {
+                    let allocation = Allocation::allocate(&to.device, &[len])?.pop();
+                    Ok((allocation.context("there is no memory")?, to.placement.clone()))
+                }
+                outcome => outcome,
+            }
+        });
+        for (index, next) in indexes.zip(placed.chain(parked)) {
+            let (allocation, placement) = next?;
+            section.piece(index).fill(self.commit_blank(index, allocation, &placement)?);
+        }
+        Ok(())
+    }
+
+    /// Claims up to `len` bytes at `placement`. `None` if that only stands for the default parking
+    /// place, of which RAM is just one part.
+    fn claim(&self, placement: &Placement, len: u64) -> Option<Claim<'_>> {
+        let is_parked_in_ram = placement.parked_from.is_some() && placement.device == Spec::RAM;
+        let is_default = is_parked_in_ram && self.pool.budget.park_to.lock().is_none();
+        (!is_default).then(|| self.pool.claim(&placement.device, len))
+    }
+
+    /// Blank memory in the daemon's parking place, for a piece that belongs at `home`.
+    pub(super) fn allocate_parked(
+        &self,
+        len: u64,
+        home: &Placement,
+        contents: Contents,
+    ) -> Result<(Allocation, Placement)> {
+        let allocation = self.pool.allocate_parked(len, contents)?;
+        let device = allocation.device.spec.clone();
+        Ok((allocation, Placement { device, parked_from: Some(home.own_device().clone()) }))
     }
 
     /// Gives each piece of a new section a [`Preallocation`] in `folder`.
@@ -249,6 +290,14 @@ impl Pieces {
             .with_context(|| format!("{} is not available", placement.device))?;
         if self.outlives_process(device) {
             check_descriptors(1)?;
+        }
+        let len = self.piece_len(index);
+        let claim = self.claim(placement, len);
+        // If the parking place is full too, it is better to exceed the budget than to fail a write.
+        if claim.as_ref().is_none_or(|claim| claim.granted < len)
+            && let Ok((allocation, parked)) = self.allocate_parked(len, placement, Contents::Data)
+        {
+            return self.commit_blank(index, allocation, &parked);
         }
         self.commit_blank(index, self.allocate(device, index)?, placement)
     }

@@ -14,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::backing::Backing;
 use super::gate::WriteGate;
+use super::heat::Uses;
 use super::records::SectionRecord;
 use crate::text::size::MIB;
 use crate::transfer::Rcu;
@@ -75,6 +76,8 @@ pub struct Section {
     start: u64,
     first_piece: usize,
     pieces: Box<[Piece]>,
+    /// Apart from `pieces`, since queues write these and read those for every request.
+    uses: Box<[Uses]>,
     zones: Vec<Zone>,
     /// Where each column starts in `pieces`, and then the number of pieces.
     column_starts: Vec<usize>,
@@ -120,9 +123,10 @@ impl Section {
             column_starts.push(count);
         }
         let pieces = (0..count).map(|_| Piece::default()).collect();
+        let uses = (0..count).map(|_| Uses::default()).collect();
         let (start, first_piece) =
             previous.map_or((0, 0), |it| (it.start + it.size, it.indexes().end));
-        Self { record, size, stripe_size, start, first_piece, pieces, zones, column_starts }
+        Self { record, size, stripe_size, start, first_piece, pieces, uses, zones, column_starts }
     }
 
     /// A piece has up to 64 parts, whose writes a move tells apart.
@@ -149,6 +153,10 @@ impl Section {
     #[inline]
     pub fn piece(&self, index: usize) -> &Piece {
         &self.pieces[index - self.first_piece]
+    }
+
+    pub fn uses(&self, index: usize) -> &Uses {
+        &self.uses[index - self.first_piece]
     }
 
     /// A piece's column, and where it starts there.

@@ -8,9 +8,11 @@
 
 mod backing;
 mod config;
+mod copying;
 mod gate;
 mod growth;
 mod heap;
+mod heat;
 mod io;
 mod layout;
 mod moves;
@@ -23,13 +25,14 @@ pub use self::backing::{Backing, DisplacedPage, Memory, PersistedDescriptor, spa
 pub use self::config::{
     MIN_MEMORY_LIMIT, SMALLEST_PIECE, Share, StoreConfig, check_size, divide, piece_size,
 };
+pub use self::copying::{Goal, Move};
 pub use self::gate::{Frozen, WriteGate};
 pub use self::heap::{Area, Heap, HeapLens, HeapPiece};
 pub use self::io::PieceIo;
 pub use self::layout::Address;
-pub use self::moves::{Move, Relocation, Rule};
+pub use self::moves::{Relocation, Rule};
 pub use self::records::{
     Evidence, Marker, PieceRecord, Placement, Role, SectionRecord, StoreRecord,
 };
 pub use self::restore::Inspect;
-pub use self::table::{Maintenance, Origins, Pieces, Report, Usage};
+pub use self::table::{ContentsLock, LivePiece, Maintenance, Origins, Pieces, Report, Usage};

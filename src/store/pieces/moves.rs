@@ -1,11 +1,4 @@
-//! Moving live pieces between devices.
-//!
-//! A piece is copied while writes go on. It is then frozen against them, the parts that they
-//! touched are copied again, and it is recorded and switched. Until the record is written the old
-//! memory is the piece, and afterwards the new, so a kill at any point loses nothing.
-//!
-//! Meanwhile two allocations hold the data, and the piece's record names only one. So both are also
-//! recorded as copies, and after a kill the next process scrubs the one that is left over.
+//! Planning which pieces move where, and moving them on several threads. `copying` moves each one.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -17,36 +10,25 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::backing::{Backing, Memory, check_descriptors};
+use super::backing::check_descriptors;
 use super::config::check_room;
-use super::gate::Frozen;
-use super::records::{COPIES, CopyRecord, Placement, STORE, put_export};
-use super::table::{Maintenance, Pieces, Report};
+use super::copying::{Goal, Move};
+use super::records::{Placement, STORE};
+use super::table::{LivePiece, MoveLock, Pieces, Report};
 use super::targets::{Target, Targets};
-use crate::device::Spec;
-use crate::store::request::is_zero;
+use crate::device::{Spec, catalog};
 use crate::text::size::Size;
-use crate::transfer::{Allocation, OpenDevice};
+use crate::transfer::{Allocation, OpenDevice, Pool};
 
 /// A thread spends most of its time on page faults and CPU copies, so a move takes half the cores.
 const THREADS: RangeInclusive<usize> = 4..=8;
-/// Each copy to or from a file waits for the storage, so it pays to make them long.
-const FILE_CHUNK: usize = 2 << 20;
 
-/// Says where something on a device should go, or `None` to leave it.
+/// Says where something on a device should go, or `None` to leave it. The device `auto` stands for
+/// the daemon's parking place, in which each piece finds its own room.
 pub type Rule<'a> = &'a dyn Fn(&Placement, &OpenDevice) -> Option<Placement>;
 
 /// The devices that a move leads to, which stay open while this lives.
 type Devices = HashMap<Spec, Arc<OpenDevice>>;
-
-/// One piece that is to be moved.
-pub struct Move {
-    pub index: usize,
-    pub to: Placement,
-    pub device: Arc<OpenDevice>,
-    /// Allocated beforehand, on devices that prefer that.
-    pub allocation: Option<Allocation>,
-}
 
 /// A move that has been found to fit. Its destinations stay open while this lives.
 pub struct Relocation {
@@ -62,25 +44,55 @@ impl Pieces {
         rule: Rule<'_>,
     ) -> Result<Relocation> {
         let mut devices = Devices::new();
-        let mut needs = Vec::new();
+        let (mut needs, mut bytes, mut pool) = (Vec::new(), 0, None);
         for pieces in all {
-            needs.extend(pieces.needs(&pieces.plan(rule, &mut devices)?));
+            let moves = pieces.plan(rule, &mut devices)?;
+            needs.extend(pieces.needs(&moves));
+            bytes += moves.iter().map(|next| pieces.piece_len(next.index)).sum::<u64>();
+            pool = Some(&pieces.pool);
         }
         check_room(&needs)?;
-        Ok(Relocation { bytes: needs.iter().map(|(_, bytes)| bytes).sum(), _devices: devices })
+        if let Some(pool) = pool {
+            check_vram_limit(pool, &needs)?;
+            pool.check_parking_room(bytes - needs.iter().map(|(_, len)| len).sum::<u64>())?;
+        }
+        Ok(Relocation { bytes, _devices: devices })
+    }
+
+    /// Moves these pieces, and returns their bytes. A placement is as a [`Rule`] gives it. Nobody has
+    /// asked for this, so parking fails rather than leave the host short.
+    pub fn move_chosen(&self, chosen: &[(&LivePiece, Placement)], report: Report) -> Result<u64> {
+        let Ok(lock) = self.lock_moves() else { return Ok(0) };
+        let (mut devices, mut moves) = (Devices::new(), Vec::new());
+        for (LivePiece { index, placement, .. }, to) in chosen {
+            // The piece may have been freed, lost or moved since it was chosen.
+            let backing = self.backing(*index);
+            if backing.is_some_and(|it| it.placement == *placement && it.live().is_ok()) {
+                let goal = self.goal(to.clone(), false, &mut devices)?;
+                moves.push(Move { index: *index, goal, allocation: None });
+            }
+        }
+        self.carry_out(&lock, moves, report)
+    }
+
+    /// Applies `rule` to the places where new pieces go, and moves nothing.
+    pub fn retarget(&self, rule: Rule<'_>) -> Result<()> {
+        let Ok(_lock) = self.lock_moves() else { return Ok(()) };
+        let old = self.targets.lock().clone();
+        let new = self.redirect(&old, rule, &mut Devices::new())?;
+        if new.placements() == old.placements() { Ok(()) } else { self.set_targets(new) }
     }
 
     /// Applies `rule` to every piece that is not lost, and returns the bytes moved. If that fails,
     /// the pieces that were moved stay so, and new pieces go where they did before.
     pub fn relocate(&self, rule: Rule<'_>, report: Report<'_>) -> Result<u64> {
         // A command for all disks may get here after this one was removed.
-        let Ok(maintenance) = self.maintain() else { return Ok(0) };
+        let Ok(lock) = self.lock_moves() else { return Ok(0) };
         let mut devices = Devices::new();
         let old_targets = self.targets.lock().clone();
         let new_targets = self.redirect(&old_targets, rule, &mut devices)?;
-        let mut move_all = |report: Report<'_>| {
-            self.carry_out(&maintenance, self.plan(rule, &mut devices)?, report)
-        };
+        let mut move_all =
+            |report: Report<'_>| self.carry_out(&lock, self.plan(rule, &mut devices)?, report);
         let moved = move_all(report)?;
         if !self.is_thin {
             return Ok(moved);
@@ -96,7 +108,13 @@ impl Pieces {
 
     /// The targets for after a move by `rule`.
     fn redirect(&self, old: &Targets, rule: Rule<'_>, devices: &mut Devices) -> Result<Targets> {
-        let apply = |target: &Target| rule(&target.placement, target.device.as_ref().ok()?);
+        let apply = |target: &Target| {
+            let mut to = rule(&target.placement, target.device.as_ref().ok()?)?;
+            if to.device == Spec::Auto {
+                to.device = self.pool.budget.park_to.lock().clone().unwrap_or(Spec::RAM);
+            }
+            Some(to)
+        };
         let mut new = old.clone();
         for target in &mut new.columns {
             if let Some(placement) = apply(target) {
@@ -138,38 +156,45 @@ impl Pieces {
         Ok(device)
     }
 
+    fn goal(&self, to: Placement, or_any_ram: bool, devices: &mut Devices) -> Result<Goal> {
+        if to.device == Spec::Auto {
+            return Ok(Goal::ParkingPlace { or_any_ram });
+        }
+        let device = self.open(&to.device, devices)?;
+        Ok(Goal::Device(to, device))
+    }
+
     fn plan(&self, rule: Rule<'_>, devices: &mut Devices) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
         for (index, backing) in self.backings() {
             if let Some(to) =
                 backing.live().ok().and_then(|it| rule(&backing.placement, it.device()))
             {
-                moves.push(Move {
-                    index,
-                    device: self.open(&to.device, devices)?,
-                    to,
-                    allocation: None,
-                });
+                moves.push(Move { index, goal: self.goal(to, true, devices)?, allocation: None });
             }
         }
         Ok(moves)
     }
 
     fn needs(&self, moves: &[Move]) -> Vec<(Arc<OpenDevice>, u64)> {
-        moves.iter().map(|next| (next.device.clone(), self.piece_len(next.index))).collect()
+        let need = |next: &Move| Some((next.device()?.clone(), self.piece_len(next.index)));
+        moves.iter().filter_map(need).collect()
     }
 
     /// Checks that there is room for the moves, and allocates where that is best done at once.
     fn provide_for(&self, moves: &mut [Move]) -> Result<()> {
         check_room(&self.needs(moves))?;
         let lacks_descriptor = |index| self.backing(index).is_none_or(|it| it.descriptor.is_none());
-        let gaining = moves
-            .iter()
-            .filter(|it| self.outlives_process(&it.device) && lacks_descriptor(it.index));
+        let outlives_process = |next: &Move| match next.device() {
+            Some(device) => self.outlives_process(device),
+            None => self.record_store.is_persistent(),
+        };
+        let gaining = moves.iter().filter(|it| outlives_process(it) && lacks_descriptor(it.index));
         check_descriptors(gaining.count())?;
-        let in_bulk = moves.iter_mut().filter(|next| next.device.capabilities.bulk);
-        for here in in_bulk.into_group_map_by(|next| Arc::as_ptr(&next.device)).into_values() {
-            let device = here[0].device.clone();
+        let in_bulk =
+            moves.iter_mut().filter(|it| it.device().is_some_and(|it| it.capabilities.bulk));
+        for here in in_bulk.into_group_map_by(|next| next.device().map(Arc::as_ptr)).into_values() {
+            let Some(device) = here[0].device().cloned() else { continue };
             let lens = here.iter().map(|next| self.piece_len(next.index) as usize).collect_vec();
             let allocations =
                 Allocation::allocate(&device, &lens).with_context(|| device.spec.clone())?;
@@ -181,9 +206,9 @@ impl Pieces {
     }
 
     /// Does the moves on several threads until one fails, and returns the bytes moved.
-    pub fn carry_out(
+    fn carry_out(
         &self,
-        maintenance: &Maintenance<'_>,
+        lock: &MoveLock<'_>,
         mut moves: Vec<Move>,
         report: Report<'_>,
     ) -> Result<u64> {
@@ -198,7 +223,7 @@ impl Pieces {
                 let Some(next) = waiting.lock().next() else { break };
                 let len = self.piece_len(next.index);
                 let reported = self.report_progress(report, done.load(Relaxed), total);
-                match reported.and_then(|()| self.move_piece(maintenance, next)) {
+                match reported.and_then(|()| self.move_piece(lock, next)) {
                     Ok(()) => _ = done.fetch_add(len, Relaxed),
                     Err(error) => _ = first_error.set(error),
                 }
@@ -216,90 +241,16 @@ impl Pieces {
         report(total, total);
         Ok(total)
     }
-
-    pub fn move_piece(&self, _: &Maintenance<'_>, planned: Move) -> Result<()> {
-        let Move { index, to, device, allocation } = planned;
-        let allocation = allocation.map_or_else(|| self.allocate(&device, index), Ok)?;
-        allocation.memory.warm();
-        let mut new = self.prepare(index, allocation).with_context(|| device.spec.clone())?;
-        let move_it = || {
-            let old = self.backing(index).context("the piece has gone")?;
-            self.persist_copies(index, &old, &mut new, &to)?;
-            let frozen =
-                self.copy_twice(index, &old, &new).inspect_err(|_| new.allocation.scrub())?;
-            // The table's own reference must be the last, so that `switch` frees the old memory.
-            drop(old);
-            let backing = self.commit(index, new, &to)?;
-            if crate::sys::test_switch::on("die-before-scrub") {
-                crate::sys::process::exit_now(1);
-            }
-            self.switch(index, frozen, Some(backing));
-            anyhow::Ok(())
-        };
-        move_it().and(self.record_store.delete(&format!("{COPIES}/{index}")))
-    }
-
-    /// Records those of a moving piece's two memories that are on GPUs.
-    fn persist_copies(
-        &self,
-        index: usize,
-        old: &Backing,
-        new: &mut Memory,
-        to: &Placement,
-    ) -> Result<()> {
-        if self.record_store.is_persistent() && !new.device().capabilities.scrubbed {
-            new.allocation.export()?;
-        }
-        for (side, memory, placement) in [("old", old.live()?, &old.placement), ("new", new, to)] {
-            if let Some((&marker, export)) =
-                memory.marker.get().zip(memory.allocation.kept_export.as_ref())
-            {
-                let record = CopyRecord { placement: placement.clone(), marker };
-                let key = format!("{COPIES}/{index}/{side}");
-                put_export(&self.record_store, &key, record, Some(export))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Leaves the piece frozen, and `new` equal to it.
-    fn copy_twice(&self, index: usize, old: &Backing, new: &Memory) -> Result<Frozen<'_>> {
-        let old = old.live()?;
-        // A part is small enough to stay in the CPU's cache between being read and written.
-        let part_len = self.sections.of(index).part_len();
-        let mut buffer = vec![0; if is_file(old) || is_file(new) { FILE_CHUNK } else { part_len }];
-        let tracked = self.piece(index).gate.track(&self.grace);
-        copy(old, new, None, &mut buffer)?;
-        let (frozen, written) = tracked.freeze(&self.grace);
-        copy(old, new, Some(written), &mut buffer[..part_len])?;
-        // Neither side may have been blanked by a reset on the way.
-        for memory in [old, new] {
-            memory.check_marker().with_context(|| memory.device().spec.clone())?;
-        }
-        Ok(frozen)
-    }
 }
 
-fn is_file(memory: &Memory) -> bool {
-    matches!(memory.device().spec, Spec::File(_))
-}
-
-/// Copies all parts into blank memory, or else `again` those whose bits are set. Each part is as
-/// long as `buffer`.
-fn copy(from: &Memory, to: &Memory, again: Option<u64>, buffer: &mut [u8]) -> Result<()> {
-    // Two memories that both have a displaced page have the same one. Copying it onto itself could
-    // undo a write that comes in between.
-    let len = from.len_on_device().max(to.len_on_device());
-    let part_len = buffer.len();
-    for (number, offset) in (0..len).step_by(part_len).enumerate() {
-        if again.is_none_or(|parts| parts & (1 << number) != 0) {
-            let part = &mut buffer[..(len - offset).min(part_len)];
-            from.read(offset, part).with_context(|| from.device().spec.clone())?;
-            // A new file reads as zeros, and the unused part of a preallocated spill is all zeros.
-            if again.is_some() || !is_file(to) || !is_zero(part) {
-                to.write(offset, part).with_context(|| to.device().spec.clone())?;
-            }
-        }
+/// A move to a card is refused, rather than undone at once by the limit.
+fn check_vram_limit(pool: &Pool, needs: &[(Arc<OpenDevice>, u64)]) -> Result<()> {
+    let Some(limit) = *pool.budget.vram_limit.lock() else { return Ok(()) };
+    let on_gpus = needs.iter().filter(|(device, _)| device.spec.is_gpu());
+    let by_card = on_gpus.map(|(device, len)| (catalog::card_of(&device.spec), *len));
+    for (card, len) in by_card.into_grouping_map().sum() {
+        let (wanted, limit) = (Size(pool.held_on(&card) + len), Size(limit));
+        ensure!(wanted <= limit, "{card} would hold {wanted}, and --vram-limit is {limit}");
     }
     Ok(())
 }

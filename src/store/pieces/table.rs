@@ -3,7 +3,8 @@
 //! New memory is recorded before the table points to it, so a kill at any instant leaves one whole
 //! copy of each piece on record.
 //!
-//! The order of the locks: `maintenance`, `targets`, `strays`, and then the others, which are brief.
+//! The order of the locks: `contents`, `moves`, `targets`, `strays`, and then the others, which are
+//! brief.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::backing::{Backing, DisplacedPages, Memory, PersistedDescriptor};
 use super::gate::Frozen;
+use super::heat::Heat;
 use super::layout::{Address, Piece, Section, Sections};
 use super::records::{
     COPIES, CopyRecord, Evidence, LISTED_SECTIONS, PIECES, PieceRecord, Placement, Role, STORE,
@@ -33,7 +35,29 @@ pub type Report<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
 
 /// The sole right to move, free, save or wipe the pieces of a store that has not been released.
 pub struct Maintenance<'a> {
+    pub contents: ContentsLock<'a>,
+    pub moves: MoveLock<'a>,
+}
+
+/// Keeps out all maintenance but moves, which do not change what a piece holds. A save keeps only
+/// this lock for its whole length, so that a card can be freed meanwhile.
+pub struct ContentsLock<'a> {
+    _guard: MutexGuard<'a, ()>,
+}
+
+/// The sole right to move the pieces of a store that has not been released.
+pub struct MoveLock<'a> {
     _is_released: MutexGuard<'a, bool>,
+}
+
+/// A piece that has memory, and has not lost its contents.
+pub struct LivePiece {
+    pub index: usize,
+    pub len: u64,
+    pub placement: Placement,
+    pub heat: Heat,
+    /// It may share its allocation with other pieces, and then frees no memory by leaving alone.
+    pub is_in_bulk: bool,
 }
 
 /// How much of a disk is on one device.
@@ -70,7 +94,8 @@ pub struct Pieces {
     pub(super) stale_copies: Mutex<Vec<(usize, CopyRecord, ExportedMemory)>>,
     /// True once the store is released. Its records may be another disk's by then, so nothing may
     /// write them or save the store.
-    maintenance: Mutex<bool>,
+    moves: Mutex<bool>,
+    contents: Mutex<()>,
     /// Cancels moves and saves.
     interrupted: AtomicBool,
 }
@@ -95,7 +120,8 @@ impl Pieces {
             strays: Mutex::default(),
             preallocations: Mutex::default(),
             stale_copies: Mutex::default(),
-            maintenance: Mutex::new(false),
+            moves: Mutex::new(false),
+            contents: Mutex::default(),
             interrupted: AtomicBool::new(false),
         }
     }
@@ -142,9 +168,7 @@ impl Pieces {
     /// One entry for each device that holds a piece, or that is a target.
     pub fn usage(&self) -> Vec<Usage> {
         let backings: Vec<_> = self.backings().collect();
-        // A queue may hold this lock inside a driver that hangs, which must not hide the rest.
-        let targets = self.targets.try_lock_for(Duration::from_millis(100));
-        let targets = targets.map_or(Vec::new(), |targets| targets.placements());
+        let targets = self.target_placements();
         let placements = backings.iter().map(|(_, it)| &it.placement).chain(&targets);
         let usage_of = |device: &Spec| {
             let (mut bytes, mut parked_bytes, mut lost_bytes) = (0, 0, 0);
@@ -163,21 +187,46 @@ impl Pieces {
         placements.map(|it| &it.device).unique().map(usage_of).collect()
     }
 
+    pub fn live_pieces(&self) -> Vec<LivePiece> {
+        let now = crate::sys::now_ns();
+        let describe = |(index, backing): (usize, Arc<Backing>)| {
+            let is_in_bulk = backing.live().ok()?.device().capabilities.bulk;
+            let len = self.piece_len(index);
+            let heat = self.sections.of(index).uses(index).heat(len, now);
+            Some(LivePiece { index, len, placement: backing.placement.clone(), heat, is_in_bulk })
+        };
+        self.backings().filter_map(describe).collect()
+    }
+
+    /// Where new pieces would go. Empty if that cannot be told now.
+    pub fn target_placements(&self) -> Vec<Placement> {
+        // A queue may hold this lock inside a driver that hangs, which must not block the caller.
+        let targets = self.targets.try_lock_for(Duration::from_millis(100));
+        targets.map_or(Vec::new(), |targets| targets.placements())
+    }
+
     pub fn maintain(&self) -> Result<Maintenance<'_>> {
-        let is_released = self.maintenance.lock();
-        ensure!(!*is_released, "the disk has been removed");
-        Ok(Maintenance { _is_released: is_released })
+        let contents = ContentsLock { _guard: self.contents.lock() };
+        Ok(Maintenance { contents, moves: self.lock_moves()? })
     }
 
     pub fn try_maintain(&self) -> Option<Maintenance<'_>> {
-        Some(Maintenance { _is_released: self.maintenance.try_lock().filter(|it| !**it)? })
+        let contents = ContentsLock { _guard: self.contents.try_lock()? };
+        let moves = MoveLock { _is_released: self.moves.try_lock().filter(|it| !**it)? };
+        Some(Maintenance { contents, moves })
+    }
+
+    pub fn lock_moves(&self) -> Result<MoveLock<'_>> {
+        let is_released = self.moves.lock();
+        ensure!(!*is_released, "the disk has been removed");
+        Ok(MoveLock { _is_released: is_released })
     }
 
     /// Cancels the move or save that is running, and waits for its end. One that was waiting for
     /// its turn may start afterwards.
     pub fn interrupt(&self) {
         self.interrupted.store(true, Relaxed);
-        drop(self.maintenance.lock());
+        drop(self.maintain());
         self.interrupted.store(false, Relaxed);
     }
 
@@ -433,9 +482,10 @@ impl Pieces {
     /// later. Dropping the pieces does not wipe them, since the next process may need them.
     pub fn release(&self) {
         self.interrupted.store(true, Relaxed);
-        let mut is_released = self.maintenance.lock();
+        let contents = ContentsLock { _guard: self.contents.lock() };
+        let mut is_released = self.moves.lock();
         *is_released = true;
-        let maintenance = Maintenance { _is_released: is_released };
+        let maintenance = Maintenance { contents, moves: MoveLock { _is_released: is_released } };
         *self.targets.lock() = Targets::default();
         self.preallocations.lock().clear();
         self.scrub_stale_copies();

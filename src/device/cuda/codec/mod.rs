@@ -42,7 +42,7 @@ impl CudaCodec {
 
 impl Codec for CudaCodec {
     fn has_neighbour(&self, now_ns: u64) -> bool {
-        self.context.sharing.giving_way(now_ns)
+        self.context.sharing.is_yielding(now_ns)
     }
 
     fn open_compressor(&self) -> Result<Box<dyn Compressor>> {

@@ -7,7 +7,7 @@
 mod loom_model;
 mod write_gate;
 
-pub use self::write_gate::{Frozen, WriteGate};
+pub use self::write_gate::{Frozen, Tracked, WriteGate};
 
 mod sync {
     pub use std::sync::atomic::{AtomicBool, AtomicU64};

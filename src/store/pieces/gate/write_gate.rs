@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use super::sync::{AtomicBool, AtomicU64, Grace};
 
-/// Only one thread at a time may track or freeze a gate.
+/// Only one thread at a time may track a gate. A move may freeze one that a save has frozen.
 #[derive(Default)]
 pub struct WriteGate {
-    frozen: AtomicBool,
+    /// The number of [`Frozen`]s.
+    freezes: AtomicU64,
     tracked: AtomicBool,
     /// While the gate is tracked, a bit for each part of the piece that has been written.
     written: AtomicU64,
@@ -27,7 +28,7 @@ impl WriteGate {
     /// Whether a write may start now. `parts` gives a bit for each part that it touches.
     #[inline]
     pub fn admits(&self, parts: impl FnOnce() -> u64) -> bool {
-        if self.frozen.load(Acquire) {
+        if self.freezes.load(Acquire) != 0 {
             return false;
         }
         if self.tracked.load(Acquire) {
@@ -44,7 +45,7 @@ impl WriteGate {
     }
 
     pub fn freeze(&self, grace: &Grace) -> Frozen<'_> {
-        self.frozen.store(true, SeqCst);
+        self.freezes.fetch_add(1, SeqCst);
         grace.synchronize();
         Frozen(self)
     }
@@ -53,7 +54,7 @@ impl WriteGate {
     pub fn freeze_all<'a>(gates: impl Iterator<Item = &'a Self>, grace: &Grace) -> Vec<Frozen<'a>> {
         let mut frozen = Vec::new();
         for gate in gates {
-            gate.frozen.store(true, SeqCst);
+            gate.freezes.fetch_add(1, SeqCst);
             frozen.push(Frozen(gate));
         }
         grace.synchronize();
@@ -77,6 +78,6 @@ impl Drop for Tracked<'_> {
 
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
-        self.0.frozen.store(false, SeqCst);
+        self.0.freezes.fetch_sub(1, SeqCst);
     }
 }

@@ -1,0 +1,218 @@
+//! Where the disks' pieces are, and which of them should move.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+
+use crate::device::{Spec, catalog};
+use crate::store::{LivePiece, Placement, Report, Rule, Store};
+use crate::text::size::MIB;
+
+/// The most that moves between two looks at a card. A `park` or a restart may wait for that much.
+const BATCH: u64 = 512 * MIB;
+
+/// A disk, as one of the users of the cards.
+pub struct Tenant<'a> {
+    pub name: &'a str,
+    pub store: &'a Store,
+    /// A park request covers it, so its data does not return.
+    pub is_held: bool,
+    /// That request has named a place, so the data stays there.
+    pub has_named_place: bool,
+}
+
+pub struct Entry {
+    /// A position among the tenants.
+    tenant: usize,
+    pub piece: LivePiece,
+}
+
+pub fn bytes<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> u64 {
+    entries.into_iter().map(|it| it.piece.len).sum()
+}
+
+/// What belongs on one card.
+#[derive(Default)]
+pub struct Holdings {
+    pub devices: Vec<Spec>,
+    /// Coldest first.
+    pub on_card: Vec<Entry>,
+    /// Hottest first.
+    pub parked: Vec<Entry>,
+    /// Whether a thin or compressed disk would grow on the card.
+    pub has_target: bool,
+    /// Whether one would, if we had not left the card.
+    pub has_parked_target: bool,
+}
+
+impl Holdings {
+    pub fn has_left(&self) -> bool {
+        self.on_card.is_empty() && !self.has_target
+    }
+
+    /// The coldest pieces, until they make `excess` bytes.
+    pub fn to_park(&self, excess: u64) -> Vec<&Entry> {
+        let chosen = first_to_cover(&self.on_card, excess.min(BATCH));
+        // Such pieces free their memory only together. Those that fit will return.
+        let in_bulk =
+            chosen.iter().filter(|it| it.piece.is_in_bulk).map(|it| it.tenant).collect_vec();
+        let others = self.on_card[chosen.len()..].iter();
+        let along = others.filter(|it| it.piece.is_in_bulk && in_bulk.contains(&it.tenant));
+        chosen.into_iter().chain(along).collect()
+    }
+
+    /// The hottest pieces that fit in `spare` bytes. Beyond the first, they take only half of that,
+    /// since another daemon may be counting on the same memory.
+    pub fn to_return(&self, spare: u64) -> Vec<&Entry> {
+        let mut taken = 0;
+        let fits = |it: &&Entry| {
+            taken += it.piece.len;
+            taken == it.piece.len || taken <= (spare / 2).min(BATCH)
+        };
+        self.parked.iter().filter(|it| it.piece.len <= spare).take_while(fits).collect()
+    }
+
+    /// Cold pieces on the card, and much hotter parked ones that fit in their place.
+    pub fn to_exchange(&self) -> (Vec<&Entry>, Vec<&Entry>) {
+        let (mut leaving, mut arriving) = (Vec::new(), Vec::new());
+        let (mut freed, mut needed) = (0, 0);
+        for hot in &self.parked {
+            needed += hot.piece.len;
+            let next = &self.on_card[leaving.len()..];
+            let cold = first_to_cover(next, needed.saturating_sub(freed));
+            freed += bytes(cold.iter().copied());
+            let pays = |it: &&Entry| {
+                hot.piece.heat.is_much_hotter_than(it.piece.heat) && !it.piece.is_in_bulk
+            };
+            if needed > freed.min(BATCH) || !hot.piece.heat.is_busy || !cold.iter().all(pays) {
+                break;
+            }
+            leaving.extend(cold);
+            arriving.push(hot);
+        }
+        (leaving, arriving)
+    }
+}
+
+/// The first entries, until they make `len` bytes or more.
+fn first_to_cover<'a>(entries: impl IntoIterator<Item = &'a Entry>, len: u64) -> Vec<&'a Entry> {
+    let mut taken = 0;
+    let is_needed = |it: &&Entry| {
+        taken += it.piece.len;
+        taken - it.piece.len < len
+    };
+    entries.into_iter().take_while(is_needed).collect()
+}
+
+pub struct Survey<'a> {
+    tenants: &'a [Tenant<'a>],
+    /// By the card's name. A card whose disks are all parked under a hold is not among them.
+    pub cards: BTreeMap<String, Holdings>,
+    /// The parked pieces of the disks that have a hold.
+    held: Vec<Entry>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn of(tenants: &'a [Tenant<'a>]) -> Self {
+        let mut survey = Self { tenants, cards: BTreeMap::new(), held: Vec::new() };
+        for (position, tenant) in tenants.iter().enumerate() {
+            // Of pieces that are equally cold, those at a disk's end are the least likely in use.
+            for piece in tenant.store.pieces().live_pieces().into_iter().rev() {
+                survey.add(Entry { tenant: position, piece });
+            }
+            for target in tenant.store.pieces().target_placements() {
+                let is_parked = target.parked_from.is_some();
+                if target.own_device().is_gpu() && !(is_parked && tenant.is_held) {
+                    let holdings = survey.holdings_of(target.own_device());
+                    holdings.has_target |= !is_parked;
+                    holdings.has_parked_target |= is_parked;
+                }
+            }
+        }
+        for Holdings { on_card, parked, .. } in survey.cards.values_mut() {
+            on_card.sort_by(colder_first);
+            parked.sort_by(colder_first);
+            parked.reverse();
+        }
+        survey
+    }
+
+    fn add(&mut self, entry: Entry) {
+        let placement = &entry.piece.placement;
+        let (home, is_parked) = (placement.own_device().clone(), placement.parked_from.is_some());
+        match (home.is_gpu(), is_parked) {
+            (false, _) => {}
+            (true, false) => self.holdings_of(&home).on_card.push(entry),
+            (true, true) if self.tenants[entry.tenant].is_held => self.held.push(entry),
+            (true, true) => self.holdings_of(&home).parked.push(entry),
+        }
+    }
+
+    fn holdings_of(&mut self, device: &Spec) -> &mut Holdings {
+        let holdings = self.cards.entry(catalog::card_of(device)).or_default();
+        if !holdings.devices.contains(device) {
+            holdings.devices.push(device.clone());
+        }
+        holdings
+    }
+
+    /// The parked pieces that the daemon may move between RAM and its state folder, coldest first.
+    fn parked_as_we_like(&self) -> Vec<&Entry> {
+        let parked = self.cards.values().flat_map(|it| &it.parked).chain(&self.held);
+        let ours = parked.filter(|it| !self.tenants[it.tenant].has_named_place);
+        ours.sorted_by(|one, other| colder_first(one, other)).collect()
+    }
+
+    /// The coldest pieces in RAM, until they make what `shortage` says.
+    pub fn to_demote(&self, shortage: impl FnOnce() -> u64) -> Vec<&Entry> {
+        let mut in_ram = self.parked_as_we_like();
+        in_ram.retain(|it| it.piece.placement.device == Spec::RAM);
+        if in_ram.is_empty() { in_ram } else { first_to_cover(in_ram, shortage().min(BATCH)) }
+    }
+
+    /// The hottest of the busy pieces in files, as far as they fit in what `spare` says.
+    pub fn to_promote(&self, spare: impl FnOnce() -> u64) -> Vec<&Entry> {
+        let mut busy = self.parked_as_we_like();
+        busy.retain(|it| it.piece.placement.device != Spec::RAM && it.piece.heat.is_busy);
+        if busy.is_empty() {
+            return busy;
+        }
+        let (spare, mut taken) = (spare().min(BATCH), 0);
+        let fits = |it: &&Entry| {
+            taken += it.piece.len;
+            taken <= spare
+        };
+        busy.into_iter().rev().take_while(fits).collect()
+    }
+
+    /// Parks the pieces on `place`, or without one brings them back. Returns the bytes moved.
+    pub fn move_to(&self, entries: &[&Entry], place: Option<&Spec>, report: Report) -> Result<u64> {
+        let mut moved = 0;
+        for (tenant, entries) in entries.iter().into_group_map_by(|it| it.tenant) {
+            let Tenant { name, store, .. } = self.tenants[tenant];
+            let goal = |piece: &LivePiece| {
+                let home = piece.placement.own_device().clone();
+                match place {
+                    Some(place) => Placement { device: place.clone(), parked_from: Some(home) },
+                    None => home.into(),
+                }
+            };
+            let chosen = entries.iter().map(|it| (&it.piece, goal(&it.piece))).collect_vec();
+            moved +=
+                store.pieces().move_chosen(&chosen, report).with_context(|| name.to_owned())?;
+        }
+        Ok(moved)
+    }
+
+    /// Changes where the disks that have no hold would grow.
+    pub fn retarget(&self, rule: Rule<'_>) -> Result<()> {
+        let mut tenants = self.tenants.iter().filter(|it| !it.is_held);
+        tenants
+            .try_for_each(|it| it.store.pieces().retarget(rule).with_context(|| it.name.to_owned()))
+    }
+}
+
+fn colder_first(one: &Entry, other: &Entry) -> std::cmp::Ordering {
+    one.piece.heat.density.total_cmp(&other.piece.heat.density)
+}
