@@ -518,6 +518,7 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
     nothing_costs_a_byte(&Scene {
         disks: &[

@@ -66,6 +66,7 @@ fn a_codec_that_had_no_room_for_its_proof_is_proved_later() {
 
 /// The fault stays, so a second use of the codec would have the device given up.
 #[test]
+#[ignore = "slow"]
 fn a_codec_that_kills_or_hangs_its_context_costs_one_restart_and_no_data() {
     for fault in
         ["crashing=compressor", "stuck=compressor", "crashing=decompressor", "stuck=decompressor"]

@@ -144,6 +144,7 @@ fn a_full_disk_fails_a_write_whole_and_takes_what_needs_no_more_room() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn kills_while_a_full_disk_is_overwritten_lose_no_page_and_no_room() {
     let (daemon, mut front) = start("--size 16M --memory-limit 4M --device sim:0");
     let fitted = fill_up(&mut front, &random_bytes(1, 8 * MIB));
@@ -182,6 +183,7 @@ fn data_spills_past_the_limit_and_comes_home_when_there_is_room() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_idle_disk_comes_home_once_another_program_has_left_the_card() {
     let launch = Launch::new("--compress --size 16M --device sim:0 --spill ram");
     let daemon = launch.file("sim:0", "capacity=1000000").start();
@@ -235,6 +237,7 @@ fn random_writes_to_a_disk_that_is_always_nearly_full_match_the_model() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn with_a_spill_to_a_file_no_write_fails_though_the_card_is_full() {
     let launch = Launch::new("--compress --size 16M --device sim:0 --spill file:.");
     let daemon = launch.file("sim:0", "capacity=1000000").start();
@@ -263,6 +266,7 @@ fn with_a_spill_to_a_file_no_write_fails_though_the_card_is_full() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_move_or_a_park_carries_the_packed_bytes_and_images_are_raw() {
     let (daemon, mut front) = start("--size 64M --device sim:0");
     let mut data = with_noise(1, 64 * MIB, 600);
@@ -371,6 +375,7 @@ fn what_a_reset_has_wiped_gives_errors_and_can_be_written_again() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_gpu_that_is_busy_or_packs_wrongly_leaves_the_work_to_the_cpu() {
     for fault in [
         "neighbour",

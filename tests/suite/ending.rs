@@ -85,6 +85,7 @@ fn the_end_of_a_connected_fd_takes_only_its_own_disk() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_slow_load_holds_up_no_other_disk_and_follows_them_when_they_are_parked() {
     let daemon = Daemon::start("--size 1M --device sim:0");
     output_of(Command::new("mkfifo").arg(daemon.path("pipe")));

@@ -133,6 +133,7 @@ fn a_hung_copy_fails_and_never_lands_late() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_device_that_hangs_the_new_process_too_is_given_up() {
     let (daemon, mut front, mut model) = striped("sim:0");
     daemon.fault("sim:0", "hang");

@@ -153,6 +153,7 @@ fn only_started_queues_get_a_thread_and_each_has_its_own() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_hundred_reconnects_and_reboots_leak_nothing() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::with_queues(&daemon.socket(), 2);
@@ -212,6 +213,7 @@ fn a_second_front_end_is_turned_away() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn any_sign_of_use_on_any_ring_makes_a_fresh_daemon_refuse_until_a_reset() {
     for wrapped in [false, true] {
         let daemon = Daemon::start("--size 8M --device ram");

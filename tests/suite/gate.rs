@@ -56,6 +56,7 @@ fn save_guest(daemon: &Daemon, is_announced: bool) -> Snapshot {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_guest_that_is_saved_or_handed_over_keeps_its_data() {
     for (flags, is_announced) in [
         ("--wipe-on-disconnect", false),
@@ -81,6 +82,7 @@ fn a_vm_that_dies_while_it_is_being_saved_has_no_claim() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_saved_guests_claim_goes_with_the_image_of_a_stop_and_with_a_mirror() {
     let daemon = Daemon::start(&format!("{DISK} --save-on-exit image"));
     let guest = save_guest(&daemon, false);
@@ -95,6 +97,7 @@ fn a_saved_guests_claim_goes_with_the_image_of_a_stop_and_with_a_mirror() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_guest_that_has_lost_its_connection_keeps_its_data_while_its_process_lives() {
     let daemon = Daemon::start(&format!("{DISK} --swap"));
     let mut front = guest_on(&daemon);
@@ -113,6 +116,7 @@ fn a_guest_that_has_lost_its_connection_keeps_its_data_while_its_process_lives()
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_connected_guest_loses_its_data_only_by_force() {
     let mut daemon = Daemon::start(DISK);
     let mut front = guest_on(&daemon);

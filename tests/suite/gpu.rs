@@ -13,7 +13,7 @@ use crate::stowing::as_a_service;
 use crate::support::front::{DATA, DISCARD, IOERR, range};
 use crate::support::*;
 use crate::upgrade::install;
-use crate::{cards, guard, guests, selftest, unseen};
+use crate::{cards, guard, guests, selftest, sharing, unseen};
 
 conformance! {
     #[ignore = "needs a GPU"]
@@ -122,6 +122,8 @@ on_gpu! {
     vulkan_has_no_node_open_while_parked: no_node_open_while_parked("vulkan:0");
     opencl_has_no_node_open_while_parked: no_node_open_while_parked("opencl:gpu");
     opencl_is_carried_through_a_restart: carried_through_a_restart();
+    alone_cuda_gives_way_to_a_cuda_program: gives_way("cuda:0");
+    alone_vulkan_gives_way_to_a_cuda_program: gives_way("vulkan:0");
     alone_cuda_memory_is_taken_and_given_back: memory_is_taken_and_given_back("cuda:0");
     alone_cuda_is_given_back_while_a_command_needs_the_whole_card: whole_card("cuda:0");
     alone_vulkan_memory_is_taken_and_given_back: memory_is_taken_and_given_back("vulkan:0");
@@ -300,6 +302,25 @@ fn no_node_open_while_parked(device: &str) {
         model.check_all(&mut front);
     }
     assert_eq!(front.reconnects, 0);
+}
+
+/// A guest swaps while a CUDA program takes the whole card, again and again.
+fn gives_way(device: &str) {
+    let daemon = Daemon::start(&format!("--size 256M --swap --device {device}"));
+    let nodes = || cards::open_files(&daemon, "/dev/nvidia");
+    sharing::guest_swaps_while_the_card_comes_and_goes(&daemon, 2, |has_left| {
+        let _context = cudarc::driver::CudaContext::new(0).unwrap();
+        let mut taken = Vec::new();
+        eventually("the daemon leaves the card, and closes its nodes", || {
+            // SAFETY: the memory is never touched.
+            taken.extend(unsafe { cudarc::driver::result::malloc_sync(256 << 20) });
+            has_left() && nodes().is_empty()
+        });
+        for memory in taken {
+            // SAFETY: it was allocated above.
+            unsafe { cudarc::driver::result::free_sync(memory) }.unwrap();
+        }
+    });
 }
 
 fn nvidia_smi(field: &str) -> u64 {

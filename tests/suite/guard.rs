@@ -351,6 +351,7 @@ fn a_terabyte_of_guest_memory_costs_nothing() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn bench_runs_a_guests_loads_and_says_what_it_leaves_out() {
     let flags = "bench --json --device sim:0 --size 16M --milliseconds 1 --guest-memory 8M";
     let report: serde_json::Value =

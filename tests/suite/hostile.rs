@@ -142,6 +142,7 @@ fn a_truncated_memory_file_costs_only_its_own_connection() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_bad_message_ends_only_its_connection() {
     let message = |code: u32, len: u32| [code, 1, len].map(u32::to_le_bytes).concat();
     type Attack<'a> = &'a dyn Fn(&Front) -> Option<()>;

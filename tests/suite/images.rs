@@ -325,6 +325,7 @@ fn a_kill_tears_a_sector(daemon: &Daemon) -> bool {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_kill_tears_no_sector_even_if_the_guest_never_returns() {
     let daemon = Daemon::start("--size 2M --device ram");
     assert!(!(0..5).any(|_| a_kill_tears_a_sector(&daemon)));

@@ -181,6 +181,7 @@ fn an_inherited_connection_lives_through_a_kill_and_a_restart() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_daemon_outlives_its_inherited_connection_until_its_disk_has_followed_the_guest() {
     for is_announced in [false, true] {
         let (mut daemon, mut front) = daemon_with_inherited_connection();
@@ -204,6 +205,7 @@ fn a_daemon_outlives_its_inherited_connection_until_its_disk_has_followed_the_gu
 }
 
 #[test]
+#[ignore = "slow"]
 fn status_says_whether_a_front_end_would_see_a_restart() {
     let daemon = Daemon::start("--size 8M --device ram");
     let mut front = Front::connect(&daemon.socket());

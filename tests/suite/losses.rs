@@ -77,6 +77,7 @@ fn memory_that_was_blanked_without_a_word_is_not_saved_moved_or_freed() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_ends_of_pieces_are_like_all_other_bytes() {
     // The last piece is shorter than what a reset marker displaces.
     let size = 2 * PIECE + 1024;

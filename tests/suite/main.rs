@@ -35,6 +35,7 @@ mod requests;
 mod saving;
 mod selftest;
 mod service;
+mod sharing;
 mod signals;
 mod sleeping;
 mod stowing;

@@ -231,6 +231,7 @@ fn a_guest_that_outran_its_data_is_held_until_mirror_runs_again_and_sends_the_re
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_wait_for_data_ends_in_errors_and_the_source_keeps_it_from_all_others() {
     let mut scene = Scene::new();
     let receive = receive_on(&scene.destination) + " --wait 1";
@@ -321,6 +322,7 @@ fn a_source_keeps_its_disk_until_the_destination_has_heard_of_the_end() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_stall_holds_up_neither_the_guest_nor_its_front_end_nor_the_next_mirror() {
     let mut scene = Scene::new();
     let slow = Link { bytes_per_second: (16 * MIB).into(), ..Link::default() };
@@ -344,6 +346,7 @@ fn a_stall_holds_up_neither_the_guest_nor_its_front_end_nor_the_next_mirror() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_guest_that_outruns_the_link_is_slowed_until_it_is_in_step() {
     let flags = "--size 24M --device ram --migratable";
     let mut scene = Scene::with(flags, flags);

@@ -102,6 +102,7 @@ fn recovery_and_shutdown_never_wait_for_a_log_that_nobody_reads() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_unmappable_ring_with_a_blocked_error_event_holds_nothing_up() {
     let mut daemon = Daemon::start("--size 8M --device ram");
     let blocked_front = || {

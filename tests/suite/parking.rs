@@ -73,7 +73,7 @@ fn a_disk_that_is_added_or_grown_while_parked_leaves_the_card_alone() {
     daemon.run("resize --disk disk --size 16M");
     let mut front = Front::connect(&daemon.path("new.sock"));
     let model = Model::filled(&mut front, 1);
-    assert_contains(&daemon.refuses("unpark"), "Nothing has moved: 'disk' has 16 MiB on ram");
+    assert_contains(&daemon.refuses("unpark"), "Nothing has moved: 'disk' has 16 MiB on file:");
     daemon.fault("sim:0", "");
     assert_contains(&daemon.run("unpark"), "Moved 24 MiB");
     assert!(!daemon.run("list").contains("ram"));
@@ -108,10 +108,12 @@ fn a_park_whose_client_is_killed_halfway_is_undone() {
     let daemon = Daemon::start("--size 128M --device sim:0");
     daemon.fault("sim:0", "slow");
     let mut client = park_around(&daemon, "touch ran").stderr(Stdio::null()).spawn().unwrap();
-    eventually("some has moved", || daemon.held_on("ram") > 0);
+    eventually("some has moved", || daemon.disk()["parked-bytes"] != 0);
     client.kill().and(client.wait()).unwrap();
     daemon.fault("sim:0", "");
-    eventually("it is back", || daemon.disk()["holds"] == json!([]) && daemon.held_on("ram") == 0);
+    eventually("it is back", || {
+        daemon.disk()["holds"] == json!([]) && daemon.disk()["parked-bytes"] == 0
+    });
 }
 
 /// The allocations of 4 MiB on simulated cards whose descriptors `pid` holds, by their inodes.

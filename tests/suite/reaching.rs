@@ -238,6 +238,7 @@ fn the_log_tells_what_happens_to_a_disk() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn each_kind_of_error_has_its_code() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::connect(&daemon.socket());

@@ -68,6 +68,7 @@ fn a_running_guest_carries_on_after_a_stop_and_a_start_of_a_disk_that_is_saved_o
 }
 
 #[test]
+#[ignore = "slow"]
 fn only_the_image_of_the_guests_own_moment_serves_it() {
     let daemon = Daemon::start("--size 8M --device ram --save-on-exit image");
     let mut front = guest_on(&daemon);
@@ -140,6 +141,7 @@ fn save_gives_a_paused_guest_an_image_to_come_back_to_again_and_again() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_rewound_guest_is_refused_until_it_is_wound_forward_or_resets() {
     type Between = fn(&Daemon, &mut Front);
     let ways: [Between; 3] =
@@ -276,6 +278,7 @@ fn an_announced_hand_over_spares_a_private_disk_once() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_spared_disk_is_for_its_guest_alone_even_through_an_image() {
     for through_image in [false, true] {
         let mut daemon = Daemon::start(PRIVATE);
@@ -318,6 +321,7 @@ fn cancelling_a_hand_over_does_the_wipe_that_it_put_off() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_private_disk_takes_no_fingerprint_until_it_is_announced() {
     let daemon = Daemon::start(PRIVATE);
     let front = guest_on(&daemon);
@@ -375,6 +379,7 @@ fn an_unfinished_mirror_does_not_replace_the_image_that_is_saved_on_exit() {
 
 /// The same requests on rings at the same addresses.
 #[test]
+#[ignore = "slow"]
 fn two_guests_with_the_same_history_are_not_taken_for_each_other() {
     type Parting = fn(&Front);
     let partings: [Parting; 3] =

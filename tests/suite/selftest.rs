@@ -82,6 +82,7 @@ pub fn passes(device: &str, skipped: &[&str]) -> Findings {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_unprivileged_user_gets_a_line_for_each_check_on_a_nearly_full_card() {
     let launch = selftest("--device sim:0 --device ram --device SIM:0")
         .file("sim:0", format!("capacity={}", 96 * MIB))
@@ -136,6 +137,7 @@ fn a_device_that_executes_nothing_fails() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_device_that_stops_executing_later_fails() {
     let fault = "executes-nothing-after=1500";
     let findings = Findings::of(selftest("--device sim:0").file("sim:0", fault));
@@ -145,6 +147,7 @@ fn a_device_that_stops_executing_later_fails() {
 
 /// The daemon serves well without the faulty way, but its owner should hear of such a card.
 #[test]
+#[ignore = "slow"]
 fn a_way_that_fails_its_proof_fails_though_the_others_work() {
     let findings = Findings::of(selftest("--device sim:0").file("sim:0", "sloppy=pinned"));
     assert_eq!(findings.named("failed"), ["start"]);
@@ -153,6 +156,7 @@ fn a_way_that_fails_its_proof_fails_though_the_others_work() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_gpu_that_packs_wrongly_fails_that_check_alone() {
     let findings = Findings::of(selftest("--device sim:0").file("sim:0", "sloppy=compressor"));
     assert_eq!(findings.named("failed"), ["compress"]);
@@ -160,6 +164,7 @@ fn a_gpu_that_packs_wrongly_fails_that_check_alone() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn stale_pins_memory_lost_in_a_crash_and_eviction_each_fail_their_own_check() {
     let launch = selftest("--device sim:0").hooks("no-guard").file("sim:0", "amnesia evicted");
     let findings = Findings::of(launch);

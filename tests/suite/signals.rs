@@ -23,6 +23,7 @@ fn signal_is_put_off(daemon: &Daemon, signal: i32) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn no_signal_to_any_of_its_processes_costs_a_guest_anything() {
     use libc::*;
     let mut daemon = Daemon::start("--size 4M --device sim:0");

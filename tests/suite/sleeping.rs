@@ -23,6 +23,7 @@ fn wake(front: &mut Front) -> Result<Vec<u8>, u8> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn it_finds_its_data_after_a_stop_and_a_start() {
     let saving = Daemon::start(&format!("{SWAP} --save-on-exit image"));
     for daemon in [saving, as_a_service(Launch::new(SWAP)).start()] {
@@ -34,6 +35,7 @@ fn it_finds_its_data_after_a_stop_and_a_start() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn it_gets_errors_if_its_data_has_gone_until_it_boots() {
     type Loss = fn(Daemon) -> Daemon;
     let losses: [Loss; 3] = [

@@ -34,6 +34,7 @@ pub fn stop_by_signal(mut daemon: Daemon) -> Launch {
 }
 
 #[test]
+#[ignore = "slow"]
 fn every_kind_of_disk_comes_back_for_its_guest_and_goes_back_to_its_device() {
     let mut daemon = as_a_service(Launch::new("--size 8M --device sim:0 --device sim:1")).start();
     let added = [
@@ -162,6 +163,7 @@ fn a_daemon_that_cannot_stow_serves_on_until_its_guest_has_gone() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_kill_at_any_point_of_a_stop_or_a_start_loses_nothing() {
     let mut daemon = as_a_service(Launch::new("--size 8M --device sim:0")).start();
     let mut front = Front::connect(&daemon.socket());

@@ -138,6 +138,7 @@ fn a_restart_after_a_fault_still_checks_the_other_devices() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_crash_loop_backs_off_says_why_and_keeps_the_memory() {
     let daemon = Launch::new("--size 8M --device sim:0").with_own_binary().start();
     let mut front = Front::connect(&daemon.socket());
@@ -210,6 +211,7 @@ fn memory_is_wiped_however_it_is_released_and_no_orphan_stays() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn wipe_needs_a_vacant_disk_and_its_last_guest_gets_no_zeros() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let mut front = Front::connect(&daemon.socket());

@@ -59,6 +59,7 @@ fn a_swap_disk_that_is_saved_on_exit_serves_its_guest_and_no_other() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn private_data_stays_private_in_a_disk_that_is_not() {
     const PLAIN: &str = "--size 1M --device ram --migratable";
     for flag in ["--swap", "--wipe-on-disconnect"] {

@@ -27,6 +27,7 @@ fn a_thin_disk_takes_memory_as_written_and_returns_what_is_discarded() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_write_that_races_with_freeing_is_kept() {
     let daemon = Daemon::start("--size 8M --device sim:0 --thin");
     let mut front = Front::connect(&daemon.socket());

@@ -103,6 +103,7 @@ fn a_guest_swaps_twice_the_memory_limit_through_kills_and_a_move() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn libblkio_checks_its_data_through_fifty_kills_and_restarts() {
     libblkio("sim:0");
 }

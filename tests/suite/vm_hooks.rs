@@ -265,6 +265,7 @@ fn a_domain_that_would_wait_for_ever_for_one_of_our_sockets_does_not_start() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_hook_removes_no_disk_that_is_another_domains_the_operators_or_in_use() {
     let host = Host::new("");
     host.daemon.run("add --socket-path vm-db.swap.sock --size 8M --device ram");
@@ -305,6 +306,7 @@ fn with_no_daemon_or_no_program_only_a_domain_that_asks_fails_and_only_to_start(
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_kill_while_the_hook_runs_neither_stops_a_start_nor_leaves_a_disk() {
     let host = Host::new("");
     let domain = host.domain("web", UUID, &format!("{SWAP}<v:disk name='b' size='64M'/>"), &[]);

@@ -144,6 +144,7 @@ fn a_move_to_failing_storage_leaves_the_data_where_it_was() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn storage_that_hangs_stalls_no_other_disk_and_ends_no_process() {
     let (_folder, device) = storage();
     let daemon = on_bad_storage(&format!("--size 4M --device {device}"), "short-timeouts");

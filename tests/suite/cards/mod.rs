@@ -4,6 +4,7 @@
 mod choosing;
 mod drivers;
 mod files;
+mod gauges;
 mod nodes;
 mod proofs;
 mod residency;
@@ -54,11 +55,11 @@ fn first_device(daemon: &Daemon) -> Value {
     daemon.status()["devices"][0].take()
 }
 
-fn free_address() -> String {
+pub fn free_address() -> String {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
 
-fn metrics(address: &str) -> String {
+pub fn metrics(address: &str) -> String {
     let mut stream = TcpStream::connect(address).unwrap();
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
     let mut text = String::new();

@@ -199,6 +199,6 @@ fn the_scratch_memory_goes_when_the_card_is_left() {
     assert_eq!(scratch_held(), 1);
     daemon.run("restart");
     eventually("the parent holds it once", || scratch_held() == 1);
-    daemon.run("park");
+    daemon.run("park --to ram");
     eventually("the parent has let it go", || scratch_held() == 0);
 }

@@ -70,7 +70,7 @@ fn xe_is_believed_without_privileges_once_it_reports_any_use() {
     let with_used = |bytes: u64| {
         let (host, launch) = Host::for_launch(Launch::new("--size 4M --device sim:0").confined());
         host.add_card(CARD, "xe", &[]);
-        with_render_nodes(launch).file("xe-used", bytes.to_string())
+        with_render_nodes(launch).file("intel-used", bytes.to_string())
     };
     assert_eq!(first_device(&with_used(0).start())["room-known"], false);
     assert_contains(&with_used(4094 * MIB).fails(), "has 2 MiB free");

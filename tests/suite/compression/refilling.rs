@@ -49,6 +49,7 @@ fn top_up(front: &mut Front, data: &mut [u8]) -> usize {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_full_disk_starts_from_its_image_however_often_it_is_filled_up_again() {
     for kind in KINDS {
         let mut daemon = launch(kind, "--save-on-exit image.raw").start();

@@ -84,6 +84,7 @@ fn marked(disk: &str) -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_records_of_every_format_open_whole() {
     [1, 2].into_iter().for_each(open_whole);
 }

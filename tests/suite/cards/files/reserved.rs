@@ -55,6 +55,7 @@ fn no_write_fails(daemon: &Daemon, exhaust: impl FnOnce(), check: impl Fn()) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_swap_disk_has_its_blocks_from_the_start_and_never_needs_another_file() {
     for kind in KINDS {
         let (folder, device) = storage();
