@@ -1,27 +1,22 @@
 //! What the control commands do.
 
 use std::cell::Cell;
-use std::ffi::OsStr;
 use std::num::NonZeroU64;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{major, minor};
 
 use super::loading::OpenedImage;
 use super::park_requests::USER;
 use super::served::{ServedDisk, Start};
 use super::state::Server;
-use super::{broker, membership, parking, reload, saving, status};
+use super::{broker, membership, own_disks, parking, reload, saving, status};
 use crate::api::{
     self, Done, ErrorCode, HandOverAction, HandedOver, Request, Resized, Response, Streamed,
     invalid,
 };
 use crate::config::Config;
-use crate::device::Spec;
 use crate::disk::{Action, Force, Limits, Process, Reservation};
 use crate::mirror::{MirrorStatus, Pipe, Stage};
 use crate::sharing::SharingSettings;
@@ -36,7 +31,7 @@ const USUAL_WAIT_SECONDS: u32 = 120;
 const DONE: Response = Response::Done(Done {});
 
 pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result<Response> {
-    check_not_on_own_disk(server, &request)?;
+    own_disks::check_request(server, &request)?;
     let report = &api::progress_to(client);
     let fetch = |attached: bool| attached.then(|| api::fetch_file(client)).transpose();
     let one = |disk: Option<String>| server.one(disk.as_deref());
@@ -212,50 +207,4 @@ impl Stream<'_> {
             pipe.refuse(error);
         })
     }
-}
-
-/// Fails if `request` would write to a file system that lies on a host disk of this daemon.
-///
-/// A save or a move would wait for a write that only the daemon itself can complete, and whatever
-/// was stored there would end with the daemon.
-fn check_not_on_own_disk(server: &Server, request: &Request) -> Result<()> {
-    let folder =
-        |device: &Spec| if let Spec::File(path) = device { Some(path.clone()) } else { None };
-    let written: Vec<PathBuf> = match request {
-        Request::Save { file, .. } => vec![file.clone()],
-        Request::Move { to, .. } | Request::Park { to: Some(to), .. } => Vec::from_iter(folder(to)),
-        Request::Park { .. } => Vec::from_iter(folder(&server.usual_parking_place())),
-        Request::Add { disk, .. } => {
-            disk.devices().filter_map(folder).chain(disk.save_on_exit.clone()).collect()
-        }
-        _ => return Ok(()),
-    };
-    for served in server.all() {
-        let Some(node) = served.export.block_device().and_then(|it| it.node) else { continue };
-        if let Some(path) = written.iter().find(|path| is_on(path, &node)) {
-            let (path, name) = (shown(path), served.name());
-            bail!(invalid(format!(
-                "{path} is on '{name}', a disk of this daemon, which would wait for itself: choose \
-                 a folder on other storage"
-            )));
-        }
-    }
-    Ok(())
-}
-
-/// `path` need not exist yet.
-fn is_on(path: &Path, node: &Path) -> bool {
-    let file = path.ancestors().find_map(|path| path.metadata().ok());
-    file.zip(node.file_name()).is_some_and(|(file, disk)| {
-        let device = format!("/sys/dev/block/{}:{}", major(file.dev()), minor(file.dev()));
-        is_built_on(Path::new(&device), disk)
-    })
-}
-
-/// Whether the block device at this path in sysfs is `disk`, a partition of it, or a mapped or RAID
-/// device over those.
-fn is_built_on(device: &Path, disk: &OsStr) -> bool {
-    let Ok(device) = device.canonicalize() else { return false };
-    let mut lower = device.join("slaves").read_dir().into_iter().flatten().flatten();
-    device.iter().any(|name| name == disk) || lower.any(|lower| is_built_on(&lower.path(), disk))
 }

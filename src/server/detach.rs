@@ -131,9 +131,8 @@ fn is_away(server: &Server) -> bool {
 
 /// Fails if a new process would cost something.
 fn check_detach_is_safe(server: &Server) -> Result<()> {
-    let is_locked_for_swap = server.driver.is_some() && server.at_start.lock_memory;
     ensure!(
-        !is_locked_for_swap,
+        !server.is_locked_for_swap(),
         "it needs memory to start, while the host may be swapping to a disk"
     );
     for served in server.all() {

@@ -12,6 +12,7 @@ mod loading;
 mod membership;
 mod metrics;
 mod orders;
+mod own_disks;
 mod park_requests;
 mod parking;
 mod reload;

@@ -1,11 +1,13 @@
 //! Moving disks' data between devices: `move`, and `park` and `unpark`, which free the GPUs.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
+use super::own_disks;
 use super::served::ServedDisk;
 use super::state::Server;
 use crate::api::{Moved, ParkingCost, invalid};
@@ -16,6 +18,7 @@ use crate::store::{Placement, Report, Rule, Store};
 use crate::sys::sync::Running;
 use crate::sys::{host, spawn};
 use crate::text::size::Size;
+use crate::text::throttled_log::warn_throttled;
 use crate::transfer::OpenDevice;
 
 /// The record that marks a disk whose parked pieces go back as soon as a new process serves.
@@ -97,10 +100,12 @@ pub fn park(
     if let Some(gpu) = to.as_ref().filter(|to| to.is_gpu()) {
         bail!(invalid(format!("data is parked on ram or file:DIR. For {gpu}, use `move`")));
     }
-    let named = to.or(server.changeable.lock().park_to.clone());
+    let named = to.or(Some(server.usual_parking_place()).filter(|it| *it != Spec::Auto));
     let opened = named.map(|place| server.pool.open(&place)).transpose()?;
     let place = opened.as_ref().map_or(&Spec::Auto, |device| &device.spec);
+    server.locks.waiting_parks.fetch_add(1, Relaxed);
     let _parking = server.locks.parking.lock();
+    server.locks.waiting_parks.fetch_sub(1, Relaxed);
     // A disk that is being added is either among these, or sees the request.
     let membership = server.lock_membership()?;
     let (disks, before) = (server.some(disk)?, server.park_requests());
@@ -161,10 +166,22 @@ pub fn limit_cards(
 /// Moves data until each card holds what it may, and returns the bytes moved. The caller has the
 /// parking lock.
 fn settle(server: &Server, report: Report) -> u64 {
-    // What is left for the next process, or is cancelled, is done without anybody waiting.
-    let report = |done, total| !server.changes.is_closed() && report(done, total);
-    let step = || server.with_tenants(|tenants| server.sharing.step(tenants, false, &report));
-    std::iter::from_fn(step).take(MOST_STEPS).sum()
+    std::iter::from_fn(|| step(server, false, report)).take(MOST_STEPS).sum()
+}
+
+/// One batch of the daemon's own moves, as in `Sharing::step`. The caller has the parking lock.
+pub fn step(server: &Server, may_exchange: bool, report: Report) -> Option<u64> {
+    if !server.may_move_by_itself() {
+        return None;
+    }
+    if server.driver.is_some()
+        && let Err(error) = own_disks::check_parking_place(server)
+    {
+        warn_throttled!("no data gives way: {error:#}");
+        return None;
+    }
+    let report = |done, total| server.may_move_by_itself() && report(done, total);
+    server.with_tenants(|tenants| server.sharing.step(tenants, may_exchange, &report))
 }
 
 /// Does for a new disk the `park` or `unpark` that has come since it began on `began_on`.

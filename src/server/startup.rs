@@ -25,11 +25,10 @@ use crate::device::Spec;
 use crate::export::ublk::{Driver, Lease};
 use crate::export::vhost::LastProcess;
 use crate::records::{FORMAT, RecordStore, Records};
-use crate::sharing::{Sharing, SharingSettings};
+use crate::sharing::Sharing;
 use crate::sys::process::{self, Role};
 use crate::sys::socket::Packets;
 use crate::sys::{sandbox, signals, spawn, test_switch};
-use crate::text::size::Size;
 use crate::transfer::{Pool, prepare_guard};
 use crate::upgrade::{self, Migration};
 
@@ -129,11 +128,7 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
     };
     let (pool, record_store) = (faults.pool(), RecordStore::new(parent.clone()));
     let changeable: Changeable = reloaded.unwrap_or(daemon.changeable.clone());
-    // The host may be swapping to this daemon. Its swap must then stay out of its RAM and files.
-    let keep_free = (role == Role::Host && daemon.lock_memory).then_some(Size(0));
-    let defaults = SharingSettings { keep_free, ..SharingSettings::default() };
-    let sharing = Sharing::restore(&mut records, defaults, pool.clone(), record_store.clone())?;
-    sharing.configure(changeable.sharing, changeable.park_to.clone());
+    let sharing = Sharing::restore(&mut records, pool.clone(), record_store.clone())?;
     let server = Arc::new(Server {
         disks: Default::default(),
         pending: Default::default(),
@@ -154,6 +149,7 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
         has_new_settings: false.into(),
         stop: stop.into(),
     });
+    server.configure_sharing(&server.changeable.lock());
     crate::device::inherit_file_key(&mut records, &server.record_store)?;
     let disks = records.take_folder(link::DISKS_KEY);
     match records.take_value(link::VERSION_KEY)? {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -21,10 +22,11 @@ use crate::api::{Changeable, DaemonRecord, DiskSpec, ErrorCode, invalid};
 use crate::device::{Spec, numbering};
 use crate::export::Driver;
 use crate::records::RecordStore;
-use crate::sharing::{Sharing, Tenant};
+use crate::sharing::{Sharing, SharingSettings, Tenant};
 use crate::store::Usage;
 use crate::sys::sync::Activity;
 use crate::text::quote::quoted;
+use crate::text::size::Size;
 use crate::transfer::Pool;
 
 pub struct Server {
@@ -61,6 +63,9 @@ pub struct Locks {
     /// Held through a whole `park` or `unpark`, so that the last to begin decides where data is,
     /// and through each of the daemon's own moves.
     pub parking: Mutex<()>,
+    /// The `park`s that wait for that lock. A suspend has little time, so the daemon's own moves
+    /// stop for them.
+    pub waiting_parks: AtomicUsize,
     /// While it is held, no other thread adds or removes a disk.
     pub membership: Mutex<()>,
 }
@@ -151,9 +156,28 @@ impl Server {
         Ok(())
     }
 
+    /// Whether the host may be swapping to this daemon. Its swap must then stay out of files, and
+    /// leaves the card only when that is asked for.
+    pub fn is_locked_for_swap(&self) -> bool {
+        self.driver.is_some() && self.at_start.lock_memory
+    }
+
     /// Where data is parked unless a command says otherwise. `auto` is RAM and the state folder.
     pub fn usual_parking_place(&self) -> Spec {
-        self.changeable.lock().park_to.clone().unwrap_or(Spec::Auto)
+        self.pool.budget.park_to.lock().clone().unwrap_or(Spec::Auto)
+    }
+
+    pub fn configure_sharing(&self, Changeable { sharing, park_to, .. }: &Changeable) {
+        let for_swap = self.is_locked_for_swap();
+        let defaults =
+            SharingSettings { keep_free: for_swap.then_some(Size(0)), ..Default::default() };
+        self.sharing
+            .configure(sharing.or(defaults), park_to.clone().or(for_swap.then_some(Spec::RAM)));
+    }
+
+    /// Whether a move that nobody has asked for may begin, or go on.
+    pub fn may_move_by_itself(&self) -> bool {
+        !self.changes.is_closed() && self.locks.waiting_parks.load(Relaxed) == 0
     }
 
     /// The change counts only once it is on record.
@@ -162,7 +186,7 @@ impl Server {
         let mut changed = settings.clone();
         change(&mut changed);
         self.record_store.persist(&changed, None)?;
-        self.sharing.configure(changed.sharing, changed.park_to.clone());
+        self.configure_sharing(&changed);
         *settings = changed;
         Ok(())
     }

@@ -37,15 +37,12 @@ pub fn watch_cards(server: &Server) {
 
 /// True if there may be more to do. A command that waits for the lock gets it between two steps.
 fn step(server: &Server, may_exchange: bool) -> bool {
-    let may_go_on = |_, _| !server.changes.is_closed();
-    let Some(parking) = server.locks.parking.try_lock().filter(|_| may_go_on(0, 0)) else {
-        return false;
-    };
-    let moved = server.with_tenants(|it| server.sharing.step(it, may_exchange, &may_go_on));
+    let Some(lock) = server.locks.parking.try_lock() else { return false };
+    let moved = parking::step(server, may_exchange, &|_, _| true);
     if moved.is_some() {
         let _ = server.record_needs();
     }
-    MutexGuard::unlock_fair(parking);
+    MutexGuard::unlock_fair(lock);
     moved.is_some()
 }
 

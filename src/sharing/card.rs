@@ -11,7 +11,7 @@ use super::status::{CardStatus, Reason};
 use super::survey::{Holdings, Survey, bytes};
 use crate::device::gauge::Gauge;
 use crate::device::{Api, Class, Spec, catalog};
-use crate::store::{Placement, Report};
+use crate::store::Report;
 use crate::sys::test_switch;
 use crate::text::size::MIB;
 use crate::transfer::{OpenDevice, Pool};
@@ -49,7 +49,9 @@ pub struct Card {
     pub allowance: Allowance,
     changed_at: Instant,
     next_reading: Instant,
+    /// After a move has failed.
     next_attempt: Instant,
+    has_failed_to_leave: bool,
     why_unwatched: Option<String>,
     why_stuck: Option<String>,
     /// What the log has last said.
@@ -69,6 +71,7 @@ impl Card {
             changed_at: now,
             next_reading: now,
             next_attempt: now,
+            has_failed_to_leave: false,
             why_unwatched: None,
             why_stuck: None,
             logged: None,
@@ -83,10 +86,19 @@ impl Card {
     }
 
     /// Whether data has to leave, or the context has to be closed.
-    pub fn is_urgent(&self) -> bool {
+    fn is_over_allowance(&self) -> bool {
         let is_open = self.seen.cost_of_opening.is_none();
-        (self.allowance.excess(self.seen.held) > 0 || (self.allowance.must_leave && is_open))
-            && Instant::now() >= self.next_attempt
+        self.allowance.excess(self.seen.held) > 0 || (self.allowance.must_leave && is_open)
+    }
+
+    /// A return fails just when another program takes the memory, which must not delay leaving.
+    fn may_try(&self) -> bool {
+        Instant::now() >= self.next_attempt
+            || (self.is_over_allowance() && !self.has_failed_to_leave)
+    }
+
+    pub fn is_urgent(&self) -> bool {
+        self.is_over_allowance() && self.may_try()
     }
 
     /// Renews the allowance, if a reading is due.
@@ -163,7 +175,7 @@ impl Card {
 
     /// Does the next batch of moves. Returns their bytes, or `None` if nothing has changed.
     pub fn step(&mut self, survey: &Survey, may_exchange: bool, report: Report) -> Option<u64> {
-        if Instant::now() < self.next_attempt {
+        if !self.may_try() {
             return None;
         }
         let outcome = self.try_step(survey, may_exchange, report);
@@ -171,6 +183,7 @@ impl Card {
         let why = outcome.as_ref().err().filter(|_| report(0, 0)).map(|error| format!("{error:#}"));
         if let Some(why) = &why {
             self.next_attempt = Instant::now() + shortened_in_tests(RETRY);
+            self.has_failed_to_leave = self.is_over_allowance();
             if self.why_stuck.is_none() {
                 log::warn!("card {}: data stays where it is for now: {why}", self.name);
             }
@@ -187,23 +200,14 @@ impl Card {
             return survey.move_to(&leaving, Some(&Spec::Auto), report).map(Some);
         }
         if self.allowance.must_leave {
-            if !holdings.has_target {
-                return Ok(None);
-            }
-            survey.retarget(&|at, _| {
-                let parked_from = Some(at.device.clone());
-                is_ours(&at.device).then_some(Placement { device: Spec::Auto, parked_from })
-            })?;
-            return Ok(Some(0));
+            return Ok((holdings.has_target && survey.park_targets(is_ours)?).then_some(0));
         }
         // A card that could be read before, and now cannot, may have been given to a VM.
         let is_unreadable = self.policy.most_room.is_some() && self.why_unwatched.is_some();
         let is_gone = holdings.has_left() && is_unreadable;
         if self.policy.may_return(Instant::now()) && self.allowance.spare > 0 && !is_gone {
             if holdings.has_parked_target {
-                survey.retarget(&|at, _| {
-                    at.parked_from.clone().filter(is_ours).map(Placement::from)
-                })?;
+                survey.unpark_targets(is_ours)?;
             }
             let arriving = holdings.to_return(self.allowance.spare);
             if !arriving.is_empty() {

@@ -55,8 +55,6 @@ struct Cards {
 pub struct Sharing {
     pool: Arc<Pool>,
     record_store: RecordStore,
-    /// For the settings that the user has not given.
-    defaults: SharingSettings,
     settings: Mutex<SharingSettings>,
     cards: Mutex<Cards>,
     /// Apart from `cards`, so that `status` waits for no move and no driver.
@@ -68,19 +66,17 @@ pub struct Sharing {
 impl Sharing {
     pub fn restore(
         records: &mut Records,
-        defaults: SharingSettings,
         pool: Arc<Pool>,
         record_store: RecordStore,
     ) -> Result<Self> {
         let most_room = records.take_value(KEY)?.unwrap_or_default();
         let cards = Mutex::new(Cards { most_room, ..Cards::default() });
         let (settings, statuses) = Default::default();
-        Ok(Self { pool, record_store, defaults, settings, cards, statuses, is_stale: true.into() })
+        Ok(Self { pool, record_store, settings, cards, statuses, is_stale: true.into() })
     }
 
     /// New allocations follow the settings at once, and the data at the next step.
     pub fn configure(&self, settings: SharingSettings, park_to: Option<Spec>) {
-        let settings = settings.or(self.defaults);
         *self.settings.lock() = settings;
         *self.pool.budget.vram_limit.lock() = settings.limit();
         *self.pool.budget.park_to.lock() = park_to;

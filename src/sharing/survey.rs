@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use crate::device::{Spec, catalog};
-use crate::store::{LivePiece, Placement, Report, Rule, Store};
+use crate::store::{LivePiece, Placement, Report, Store};
 use crate::text::size::MIB;
 
 /// The most that moves between two looks at a card. A `park` or a restart may wait for that much.
@@ -205,12 +205,30 @@ impl<'a> Survey<'a> {
         Ok(moved)
     }
 
-    /// Changes where the disks that have no hold would grow.
-    pub fn retarget(&self, rule: Rule<'_>) -> Result<()> {
-        let mut tenants = self.tenants.iter().filter(|it| !it.is_held);
-        tenants
-            .try_for_each(|it| it.store.pieces().retarget(rule).with_context(|| it.name.to_owned()))
+    /// Has the disks grow in the parking place, where they would on a device that `is_left`. True if
+    /// that has changed anything.
+    pub fn park_targets(&self, is_left: impl Fn(&Spec) -> bool) -> Result<bool> {
+        let parked =
+            |at: &Placement| Placement { device: Spec::Auto, parked_from: Some(at.device.clone()) };
+        retarget(self.tenants.iter(), &|at| is_left(&at.device).then(|| parked(at)))
     }
+
+    /// Undoes that for the disks that have no hold.
+    pub fn unpark_targets(&self, is_back: impl Fn(&Spec) -> bool) -> Result<bool> {
+        let tenants = self.tenants.iter().filter(|it| !it.is_held);
+        retarget(tenants, &|at| at.parked_from.clone().filter(&is_back).map(Placement::from))
+    }
+}
+
+fn retarget<'a>(
+    tenants: impl Iterator<Item = &'a Tenant<'a>>,
+    rule: &dyn Fn(&Placement) -> Option<Placement>,
+) -> Result<bool> {
+    let mut has_changed = false;
+    for Tenant { name, store, .. } in tenants {
+        has_changed |= store.pieces().retarget(rule).with_context(|| name.to_string())?;
+    }
+    Ok(has_changed)
 }
 
 fn colder_first(one: &Entry, other: &Entry) -> std::cmp::Ordering {

@@ -386,3 +386,16 @@ fn what_is_blank_takes_no_ram_while_parked_until_it_is_used() {
     daemon.run("unpark");
     front.assert_holds(0, &contents);
 }
+
+#[test]
+fn data_that_has_given_way_outlasts_a_stop_and_returns_after_the_next_start() {
+    let mut daemon = watching(crate::stowing::as_a_service(launch("--size 16M --device sim:0", 0)));
+    let mut front = Front::connect(&daemon.socket());
+    let model = Model::filled(&mut front, 1);
+    others_use(&daemon, CARD - HEADROOM - 8);
+    await_on_card(&daemon, 8);
+    daemon = crate::stowing::stop_by_signal(daemon).start();
+    others_use(&daemon, 0);
+    await_on_card(&daemon, 16);
+    model.check_all(&mut front);
+}

@@ -143,12 +143,12 @@ impl Pieces {
         Ok(())
     }
 
-    /// Claims up to `len` bytes at `placement`. `None` if that only stands for the default parking
-    /// place, of which RAM is just one part.
+    /// Claims up to `len` bytes at `placement`. `None` for RAM that is part of the daemon's parking
+    /// place, which has its own reserve to keep.
     fn claim(&self, placement: &Placement, len: u64) -> Option<Claim<'_>> {
         let is_parked_in_ram = placement.parked_from.is_some() && placement.device == Spec::RAM;
-        let is_default = is_parked_in_ram && self.pool.budget.park_to.lock().is_none();
-        (!is_default).then(|| self.pool.claim(&placement.device, len))
+        let parks_in_ram = !matches!(*self.pool.budget.park_to.lock(), Some(Spec::File(_)));
+        (!(is_parked_in_ram && parks_in_ram)).then(|| self.pool.claim(&placement.device, len))
     }
 
     /// Blank memory in the daemon's parking place, for a piece that belongs at `home`.
@@ -226,7 +226,11 @@ impl Pieces {
         }
         let backing = match self.role_of(index) {
             Role::Columns => self.place_in_column(&mut targets, index),
-            Role::Spill | Role::PreallocatedSpill => self.place_at(targets.spill.as_mut(), index),
+            Role::Spill | Role::PreallocatedSpill => {
+                self.place_at(targets.spill.as_mut(), index).or_else(|error| {
+                    self.place_as_last_resort(targets.spill.as_ref(), index).ok_or(error)
+                })
+            }
             Role::Overflow => {
                 self.place_at(Some(&mut Target::open(&Spec::RAM.into(), &self.pool)), index)
             }
@@ -239,14 +243,18 @@ impl Pieces {
     fn place_in_column(&self, targets: &mut Targets, index: usize) -> Result<Backing> {
         let folder = self.preallocation_folder();
         let (column, _) = self.sections.of(index).position(index);
-        let mut outcome = self
-            .check_limit(targets, folder.as_ref(), index)
-            .and_then(|()| self.place_at(targets.columns.get_mut(column), index));
-        if outcome.is_err()
-            && let Some(spill) = &mut targets.spill
+        let within_limit = self.check_limit(targets, folder.as_ref(), index);
+        let is_within_limit = within_limit.is_ok();
+        let mut outcome =
+            within_limit.and_then(|()| self.place_at(targets.columns.get_mut(column), index));
+        // Where the spill has sections of its own, only their pieces go there.
+        let is_for_spill =
+            |it: &Section| matches!(it.record.role, Role::Spill | Role::PreallocatedSpill);
+        if outcome.is_ok() || self.sections.iter().any(is_for_spill) {
+            return outcome;
+        }
+        if let Some(spill) = &mut targets.spill
             && folder.as_ref() != Some(&spill.placement.device)
-            // Where the spill has sections of its own, only their pieces go there.
-            && self.sections.iter().all(|section| section.record.role == Role::Columns)
         {
             outcome = self.place_at(Some(spill), index);
         }
@@ -255,7 +263,14 @@ impl Pieces {
             let placement = allocation.device.spec.clone().into();
             outcome = self.commit_blank(index, allocation, &placement);
         }
-        outcome
+        outcome.or_else(|error| {
+            let targets =
+                [targets.columns.get(column).filter(|_| is_within_limit), targets.spill.as_ref()];
+            targets
+                .into_iter()
+                .find_map(|target| self.place_as_last_resort(target, index))
+                .ok_or(error)
+        })
     }
 
     /// Fails unless the memory limit leaves room for piece `index`. Pieces that have spilled, or
@@ -293,12 +308,25 @@ impl Pieces {
         }
         let len = self.piece_len(index);
         let claim = self.claim(placement, len);
-        // If the parking place is full too, it is better to exceed the budget than to fail a write.
-        if claim.as_ref().is_none_or(|claim| claim.granted < len)
-            && let Ok((allocation, parked)) = self.allocate_parked(len, placement, Contents::Data)
-        {
+        if claim.as_ref().is_none_or(|claim| claim.granted < len) {
+            let (allocation, parked) = self.allocate_parked(len, placement, Contents::Data)?;
             return self.commit_blank(index, allocation, &parked);
         }
         self.commit_blank(index, self.allocate(device, index)?, placement)
+    }
+
+    /// For a piece that has found no room because it was to be parked. It is better to exceed the
+    /// card's budget, or to take from the host's reserve of RAM, than to fail a write. A card that
+    /// is parked from is never used, since the host may be about to sleep.
+    fn place_as_last_resort(&self, target: Option<&Target>, index: usize) -> Option<Backing> {
+        let mut placement = target?.placement.clone();
+        if placement.parked_from.is_some() {
+            placement.device = Spec::RAM;
+        } else if self.pool.budget_left_on(&placement.device) >= self.piece_len(index) {
+            return None;
+        }
+        let device = self.pool.open_stored(&placement.device).ok()?;
+        check_descriptors(self.outlives_process(&device).into()).ok()?;
+        self.commit_blank(index, self.allocate(&device, index).ok()?, &placement).ok()
     }
 }

@@ -44,16 +44,17 @@ impl Pieces {
         rule: Rule<'_>,
     ) -> Result<Relocation> {
         let mut devices = Devices::new();
-        let (mut needs, mut bytes, mut pool) = (Vec::new(), 0, None);
+        let (mut needs, mut arrivals, mut bytes, mut pool) = (Vec::new(), Vec::new(), 0, None);
         for pieces in all {
             let moves = pieces.plan(rule, &mut devices)?;
             needs.extend(pieces.needs(&moves));
+            arrivals.extend(moves.iter().filter_map(|next| pieces.arrival(next)));
             bytes += moves.iter().map(|next| pieces.piece_len(next.index)).sum::<u64>();
             pool = Some(&pieces.pool);
         }
         check_room(&needs)?;
         if let Some(pool) = pool {
-            check_vram_limit(pool, &needs)?;
+            check_vram_limit(pool, arrivals)?;
             pool.check_parking_room(bytes - needs.iter().map(|(_, len)| len).sum::<u64>())?;
         }
         Ok(Relocation { bytes, _devices: devices })
@@ -62,7 +63,7 @@ impl Pieces {
     /// Moves these pieces, and returns their bytes. A placement is as a [`Rule`] gives it. Nobody has
     /// asked for this, so parking fails rather than leave the host short.
     pub fn move_chosen(&self, chosen: &[(&LivePiece, Placement)], report: Report) -> Result<u64> {
-        let Ok(lock) = self.lock_moves() else { return Ok(0) };
+        let Some(lock) = self.lock_moves_soon()? else { return Ok(0) };
         let (mut devices, mut moves) = (Devices::new(), Vec::new());
         for (LivePiece { index, placement, .. }, to) in chosen {
             // The piece may have been freed, lost or moved since it was chosen.
@@ -75,12 +76,16 @@ impl Pieces {
         self.carry_out(&lock, moves, report)
     }
 
-    /// Applies `rule` to the places where new pieces go, and moves nothing.
-    pub fn retarget(&self, rule: Rule<'_>) -> Result<()> {
-        let Ok(_lock) = self.lock_moves() else { return Ok(()) };
+    /// Changes the places where new pieces go, as a [`Rule`] would, and moves nothing. It also takes
+    /// those whose device did not open. True if any has changed.
+    pub fn retarget(&self, rule: &dyn Fn(&Placement) -> Option<Placement>) -> Result<bool> {
+        let Some(_lock) = self.lock_moves_soon()? else { return Ok(false) };
         let old = self.targets.lock().clone();
-        let new = self.redirect(&old, rule, &mut Devices::new())?;
-        if new.placements() == old.placements() { Ok(()) } else { self.set_targets(new) }
+        let new = self.redirect(&old, &|target| rule(&target.placement), &mut Devices::new())?;
+        if new.placements() == old.placements() {
+            return Ok(false);
+        }
+        self.set_targets(new).map(|()| true)
     }
 
     /// Applies `rule` to every piece that is not lost, and returns the bytes moved. If that fails,
@@ -90,7 +95,8 @@ impl Pieces {
         let Ok(lock) = self.lock_moves() else { return Ok(0) };
         let mut devices = Devices::new();
         let old_targets = self.targets.lock().clone();
-        let new_targets = self.redirect(&old_targets, rule, &mut devices)?;
+        let for_target = |target: &Target| rule(&target.placement, target.device.as_ref().ok()?);
+        let new_targets = self.redirect(&old_targets, &for_target, &mut devices)?;
         let mut move_all =
             |report: Report<'_>| self.carry_out(&lock, self.plan(rule, &mut devices)?, report);
         let moved = move_all(report)?;
@@ -107,9 +113,14 @@ impl Pieces {
     }
 
     /// The targets for after a move by `rule`.
-    fn redirect(&self, old: &Targets, rule: Rule<'_>, devices: &mut Devices) -> Result<Targets> {
+    fn redirect(
+        &self,
+        old: &Targets,
+        rule: &dyn Fn(&Target) -> Option<Placement>,
+        devices: &mut Devices,
+    ) -> Result<Targets> {
         let apply = |target: &Target| {
-            let mut to = rule(&target.placement, target.device.as_ref().ok()?)?;
+            let mut to = rule(target)?;
             if to.device == Spec::Auto {
                 to.device = self.pool.budget.park_to.lock().clone().unwrap_or(Spec::RAM);
             }
@@ -181,6 +192,13 @@ impl Pieces {
         moves.iter().filter_map(need).collect()
     }
 
+    /// The card that a move brings data to from elsewhere, and the bytes.
+    fn arrival(&self, next: &Move) -> Option<(String, u64)> {
+        let card = catalog::card_of(&next.device().filter(|it| it.spec.is_gpu())?.spec);
+        let from = catalog::card_of(&self.backing(next.index)?.placement.device);
+        (card != from).then(|| (card, self.piece_len(next.index)))
+    }
+
     /// Checks that there is room for the moves, and allocates where that is best done at once.
     fn provide_for(&self, moves: &mut [Move]) -> Result<()> {
         check_room(&self.needs(moves))?;
@@ -244,11 +262,9 @@ impl Pieces {
 }
 
 /// A move to a card is refused, rather than undone at once by the limit.
-fn check_vram_limit(pool: &Pool, needs: &[(Arc<OpenDevice>, u64)]) -> Result<()> {
+fn check_vram_limit(pool: &Pool, arrivals: Vec<(String, u64)>) -> Result<()> {
     let Some(limit) = *pool.budget.vram_limit.lock() else { return Ok(()) };
-    let on_gpus = needs.iter().filter(|(device, _)| device.spec.is_gpu());
-    let by_card = on_gpus.map(|(device, len)| (catalog::card_of(&device.spec), *len));
-    for (card, len) in by_card.into_grouping_map().sum() {
+    for (card, len) in arrivals.into_iter().into_grouping_map().sum() {
         let (wanted, limit) = (Size(pool.held_on(&card) + len), Size(limit));
         ensure!(wanted <= limit, "{card} would hold {wanted}, and --vram-limit is {limit}");
     }

@@ -222,6 +222,13 @@ impl Pieces {
         Ok(MoveLock { _is_released: is_released })
     }
 
+    /// For a caller that has other disks to look after. `None` if the disk has been removed.
+    pub(super) fn lock_moves_soon(&self) -> Result<Option<MoveLock<'_>>> {
+        let lock = self.moves.try_lock_for(Duration::from_secs(1));
+        let is_released = lock.context("a command is busy with the disk")?;
+        Ok((!*is_released).then_some(MoveLock { _is_released: is_released }))
+    }
+
     /// Cancels the move or save that is running, and waits for its end. One that was waiting for
     /// its turn may start afterwards.
     pub fn interrupt(&self) {

@@ -94,3 +94,16 @@ fn park_takes_scarce_ram_if_there_is_no_state_folder() {
     set_available(&daemon, 70);
     assert_contains(&daemon.refuses("park"), "ram has 6 MiB free and the state folder 0 B");
 }
+
+#[test]
+fn a_disk_that_has_left_grows_into_its_spill_before_scarce_ram_and_no_write_fails() {
+    for (spill, in_ram) in [("--spill file:.", 0), ("", 16)] {
+        let flags = format!("--size 16M --device sim:0 --thin --park-to ram {spill}");
+        let daemon = watching(on_a_host_with(RAM / 4, launch(&flags, 0)));
+        others_use(&daemon, CARD);
+        eventually("the card is left", || card(&daemon)["has-left"] == true);
+        let mut front = Front::connect(&daemon.socket());
+        Model::filled(&mut front, 1).check_all(&mut front);
+        assert_eq!([mib_on(&daemon, "ram"), mib_on(&daemon, "file:")], [[in_ram], [16 - in_ram]]);
+    }
+}
