@@ -3,6 +3,7 @@
 //! The emulated machine plays the host, and runs the guest in a QEMU of its own.
 
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -13,15 +14,18 @@ use crate::support::*;
 use crate::upgrade::released;
 
 /// It checks its memory until its host says so. Our two disks are small, since encryption is slow under
-/// emulation. They come first, so they are always full, and a third takes the rest. A pass over its
-/// memory takes a minute, so it also keeps reading their headers, which shows at once that it is served.
+/// emulation. They come first, so they are always full, and a third takes the rest. Once they are, it
+/// works in short bursts, which leaves its host time to run. It also keeps reading their headers, which
+/// shows at once that it is served.
 const GUEST: &str = r#"
 set -e
 for disk in vda vdb vdd; do mkswap /dev/$disk; swapon /dev/$disk; done
 exercise memory 130 0 & pid=$!
+until awk '/vdd/ && $4 > 0 {ok=1} END {exit !ok}' /proc/swaps; do sleep 1; done
 until dd if=/dev/vdc count=1 iflag=direct 2>/dev/null | grep -q go; do
+    kill -STOP $pid
     for disk in vda vdb; do dd if=/dev/$disk count=24 iflag=direct 2>/dev/null | grep -q SWAPSPACE2; done
-    sleep 1; kill -0 $pid
+    sleep 3; kill -CONT $pid
 done
 touch /stop; wait $pid; swapoff /dev/vda /dev/vdb
 if dmesg | grep -E 'I/O error|-error on swap'; then exit 1; fi
@@ -56,11 +60,12 @@ fn boot_host() -> Vm {
     fs::copy(released(2, "package.deb"), root.join("extra/released.deb")).unwrap();
     initrd_with(&root, &initrd);
     let disk = format!(
-        "-cpu max -drive file={},format=raw,if=virtio,snapshot=on",
+        "-cpu max,la57=off -no-reboot -drive file={},format=raw,if=virtio,snapshot=on",
         image("system.img").display()
     );
     let mut vm =
         Machine { memory_mib: 1536, initrd: Some(initrd), ..Machine::default() }.boot(&disk);
+    vm.sh("echo -1 >/proc/sys/kernel/panic");
     vm.sh("modprobe kvm-amd && mount -t ext4 /dev/vda /mnt && cp -r /extra/. /mnt");
     vm.sh("ln -s ../shell.service /mnt/etc/systemd/system/multi-user.target.wants");
     vm.sh("for unit in getty.target serial-getty@.service; do ln -s /dev/null /mnt/etc/systemd/system/$unit; done");
@@ -230,6 +235,18 @@ impl Host {
 #[ignore = "needs the guest images and the earlier releases"]
 fn a_guests_swap_outlives_an_upgrade_restarts_stops_kills_and_a_suspend() {
     let mut host = Host(boot_host());
+    let Err(failure) = catch_unwind(AssertUnwindSafe(|| do_everything_to(&mut host))) else {
+        return;
+    };
+    // QEMU's emulation of AMD-V now and then leaves the host with its guest's registers.
+    if !host.0.console().contains("TASK stack guard page was hit") {
+        resume_unwind(failure);
+    }
+    eprintln!("the emulated host's kernel has crashed in KVM, so the test begins again");
+    do_everything_to(&mut Host(boot_host()));
+}
+
+fn do_everything_to(host: &mut Host) {
     host.sh("dpkg -i /released.deb && useradd -m -u 1000 player && loginctl enable-linger player");
     host.sh("as_user() { setpriv --reuid 1000 --regid 1000 --clear-groups env -i HOME=/home/player XDG_RUNTIME_DIR=/run/user/1000 PATH=/usr/bin \"$@\"; }");
     host.sh(&format!("sed -i 's/2G/4M/; s/auto/sim:0/' {}", SYSTEMS.config));
