@@ -1,6 +1,7 @@
 //! What the daemon's processes and its clients say to each other.
 //!
 //! A control client sends one line of JSON, and gets lines of progress and then one result.
+//! `messages.rs` has those requests, and `link.rs` what the two processes tell each other.
 
 mod connection;
 pub mod link;

@@ -1,4 +1,6 @@
 //! Settings as users type them. One definition serves flags, the config file and control requests.
+//!
+//! `disk.rs` has the settings of one disk, and `file.rs` reads the config file.
 
 mod disk;
 mod file;

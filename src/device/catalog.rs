@@ -45,7 +45,10 @@ pub fn list(api: Api) -> anyhow::Result<Vec<Info>> {
         Api::Cuda => "NVIDIA's driver (libcuda1)",
         Api::Vulkan => "libvulkan1 and your GPU's driver (mesa-vulkan-drivers)",
         Api::Hsa => "ROCr (libhsa-runtime64-1) and join the render group",
-        _ => "ocl-icd-libopencl1 and your GPU's OpenCL driver",
+        Api::OpenCl | Api::OpenClSvm | Api::OpenClMap => {
+            "ocl-icd-libopencl1 and your GPU's OpenCL driver"
+        }
+        _ => "its driver",
     };
     bail!("{} is not available: {why}; to use it, install {advice}", api.name())
 }

@@ -5,11 +5,7 @@
 //! and opens devices, and `drm/` asks Linux's GPU drivers about a card, whichever API drives it.
 //! `gauge.rs` reads how full a card is, also while we do not have it open.
 //!
-//! To add a kind of device:
-//! 1. Make a folder here, with `list` and `open` functions and a type that implements [`Device`].
-//!    `hsa/` is the smallest example of a GPU.
-//! 2. Name it in [`Api`], in `spec.rs`. Call the two functions from `catalog.rs`.
-//! 3. Add it to `tests/suite/conformance.rs`, which holds every device to the contract.
+//! CONTRIBUTING.md says how to add a kind of device.
 
 pub mod block;
 pub mod catalog;

@@ -1,7 +1,7 @@
-//! A disk that knows no front end: its store, limits and counts, who is using it, and whose data is
+//! A disk, however it is exported: its store, limits and counts, who is using it, and whose data is
 //! on it. `ownership/gate.rs` says when a disk may be wiped.
 //!
-//! A front end takes an [`Attachment`], shows what it knows of its guest, and is told whether to
+//! An export takes an [`Attachment`], shows what it knows of its guest, and is told whether to
 //! serve. Each of its queues then runs [`Requests`].
 
 mod accounting;

@@ -1,6 +1,6 @@
 //! One queue's requests, from their start to their completion in the order taken.
 //!
-//! A front end checks a request and lists what it touches. What follows is the same for all of
+//! An export checks a request and lists what it touches. What follows is the same for all of
 //! them: the limits, the transfers and the counts.
 
 use std::collections::VecDeque;

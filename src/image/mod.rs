@@ -1,4 +1,4 @@
-//! Raw image files, which a disk is saved to and loaded from.
+//! Raw image files, which a disk is saved to and loaded from. Read `copy.rs` first.
 
 mod copy;
 mod formats;

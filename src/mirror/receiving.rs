@@ -64,7 +64,7 @@ impl<'a> Destination<'a> {
         }
         // Until it is blank, the disk has an id that no source knows, so none can continue with it.
         let mut receiving = begin(fastrand::u64(..))?;
-        // This is what a second `mirror` would do after the first has had the source wiped.
+        // A second `mirror`, from a source that the first has wiped, would overwrite the only copy.
         ensure!(
             !(offer.is_vacant && disk.ownership_status().awaits_guest) || force == Force::Yes,
             "'{name}' holds the data of a guest that has yet to run here, and the source has no \

@@ -69,7 +69,7 @@ pub fn remove(server: &Server, served: &ServedDisk, action: Action, force: Force
     // The program that owns a disk may force a guest off it, but cannot know better than a mirror
     // whether the data is still needed.
     let over_mirrors = if action == Action::RemoveByOwner { Force::No } else { force };
-    let turn = served.mirroring.lock_out_streams(over_mirrors)?;
+    let lockout = served.mirroring.lock_out_streams(over_mirrors)?;
     let occupied = served.withdraw(action, force)?;
     served.disk.store.interrupt();
     if let Err(error) = served.save_on_exit(occupied.as_ref()) {
@@ -77,7 +77,7 @@ pub fn remove(server: &Server, served: &ServedDisk, action: Action, force: Force
         served.export.serve()?;
         return Err(error.context("the disk is kept"));
     }
-    turn.for_good();
+    lockout.for_good();
     destroy(server, served, occupied)?;
     log::info!("{}: wiped and removed", served.name());
     Ok(())

@@ -417,9 +417,9 @@ impl Snapshot<'_> {
 
 /// One queue's I/O on a store.
 ///
-/// A request's path through `transfer` has two callers, so the compiler would by itself make it a
-/// row of calls, and mix the paged store's code into the queue's loop. The `inline` attributes on
-/// those functions keep the linear path in one piece, and the paged one apart.
+/// Both layouts call into `transfer`, so the compiler would not inline those calls by itself, yet it
+/// would inline the paged store into the queue's loop. The `inline` attributes reverse both choices,
+/// so that the linear path stays short.
 pub enum Io<'m> {
     Linear(LinearIo<'m>),
     Paged(Box<PagedIo<'m>>),

@@ -2,6 +2,7 @@
 //!
 //! All that the parent knows is in its records, of which systemd or a standby process has a backup.
 //! So it can be killed or replaced at any instant, and the next parent adopts the serving process.
+//! Read `main_loop.rs` first.
 
 mod backup;
 mod binary;

@@ -1,7 +1,8 @@
 //! The gate: the one place that decides when a disk may be wiped, removed or overwritten.
 //!
-//! While a [`Need`] holds, each [`Action`] is allowed always (blank), only by `force`, by force or
-//! if the disk is `saved` by `--save-on-exit`, or `never`. `forbids` has the exceptions (*).
+//! The table says what each [`Action`] takes while a [`Need`] holds. An empty cell allows it,
+//! `force` takes `--force`, `saved` takes that or `--save-on-exit`, and `never` refuses it.
+//! `forbids` has the exceptions (*).
 //!
 //! | Need            | Wipe   | Remove  | RemoveByOwner | Receive | Stop    | Boot    |
 //! |-----------------|--------|---------|---------------|---------|---------|---------|
@@ -14,9 +15,12 @@
 //! | `ReadOnlyImage` | never  |         |               | force   |         |         |
 //! | `Data`          |        |         |               | force   |         |         |
 //!
-//! Without a command, a disk is wiped in three cases only: before a newcomer that may `Boot`
-//! ([`Ownership::needs_wipe`]), when the guest of `--wipe-on-disconnect` has left
-//! ([`Ownership::is_abandoned`]), and to finish a wipe that was interrupted.
+//! Without a command, a disk is wiped before a newcomer that may `Boot` ([`Ownership::needs_wipe`]),
+//! and when the guest of `--wipe-on-disconnect` has left ([`Ownership::is_abandoned`]).
+//!
+//! Nobody asks here when the matter is settled already: a wipe or a removal that a kill interrupted
+//! is finished, a disk on a connected `--fd` ends with that connection, and a disk of the library
+//! ends when its owner drops it.
 
 use std::fmt;
 

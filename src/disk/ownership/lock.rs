@@ -57,7 +57,8 @@ impl LiveOwnership {
             && let Err(error) = DependentGuest::write(socket, self.dependent_guest())
         {
             warn_throttled!(
-                "the next daemon would take a guest that wakes for one that boots: {error:#}"
+                "cannot note which guest uses the disk, so after a new start that guest may be \
+                 mistaken for another: {error:#}"
             );
         }
     }

@@ -21,7 +21,7 @@ pub struct PagedIo<'m> {
     io: PieceIo<'m>,
     reads: Reads<'m>,
     writes: Writes<'m>,
-    /// Of the slots' grace. It keeps the slots that running reads have found from being reused.
+    /// Our part in the slots' grace periods, which keep a slot from reuse while a read is using it.
     reader: Reader,
     /// The epoch to report once the reads that began before it have ended.
     pending_epoch: Option<u64>,
@@ -106,7 +106,8 @@ impl<'m> PagedIo<'m> {
         }
     }
 
-    /// A grace period also collects what the queues hold, which the compactor relies on.
+    /// Takes part in a grace period. The compactor relies on each queue then also handing in its
+    /// changes, and its spare slots if the disk is full.
     #[inline]
     fn report_to_writers(&mut self) {
         if self.pending_epoch.is_none() {

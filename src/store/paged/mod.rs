@@ -1,4 +1,5 @@
-//! A store whose pages can lie anywhere. It may compress them, and may have a [`Source`] below it.
+//! A store whose pages can lie anywhere. It may compress them, and may have a [`Source`] below it,
+//! which so far only tests give it.
 //!
 //! The *table* has one word for each page, which says what the page is and where. Device memory is
 //! a heap of pieces, cut into *slabs*, and each slab into *slots* of one size.

@@ -223,7 +223,7 @@ impl<'m> Reads<'m> {
         self.tasks.running() == 0
     }
 
-    /// Makes all running reads old ones. There must be none yet.
+    /// Moves the running reads to the old generation, which must be empty.
     #[inline]
     pub fn start_generation(&mut self) {
         self.generation ^= 1;

@@ -20,7 +20,7 @@ const uint NOWHERE = 0xffffffffu;
 
 layout(local_size_x = SEGMENTS) in;
 
-// As in `tasks.rs`.
+// `Entry` must match its namesake in `mod.rs`.
 struct Task {
   uvec2 from;
   uvec2 to;
