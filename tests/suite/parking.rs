@@ -127,10 +127,10 @@ fn allocations(pid: u32) -> HashMap<u64, File> {
     pieces.map(|file| (file.metadata().unwrap().ino(), file)).collect()
 }
 
-fn is_blank(file: &File, len: u64) -> bool {
-    let mut bytes = vec![0; len as usize];
+fn begins_with(file: &File, expected: &[u8]) -> bool {
+    let mut bytes = vec![0; expected.len()];
     file.read_exact_at(&mut bytes, 0).unwrap();
-    bytes == vec![0; len as usize]
+    bytes == expected
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn a_kill_in_the_middle_of_a_move_leaves_no_copy_on_a_card() {
             eventually("both cards have data", || {
                 copies.extend(allocations(child));
                 copies.extend(allocations(parent));
-                copies.values().filter(|copy| !is_blank(copy, 512)).count() == 2
+                copies.values().filter(|copy| begins_with(copy, &data[..512])).count() == 2
             });
             daemon.replace_child();
         }
@@ -160,7 +160,7 @@ fn a_kill_in_the_middle_of_a_move_leaves_no_copy_on_a_card() {
         let in_use = allocations(parent);
         copies.retain(|inode, _| !in_use.contains_key(inode));
         assert_eq!((in_use.len(), copies.len()), (1, 1), "{hook}");
-        assert!(copies.values().all(|copy| is_blank(copy, 4 * MIB)), "{hook}");
+        assert!(copies.values().all(|copy| begins_with(copy, &vec![0; 4 << 20])), "{hook}");
     }
 }
 
