@@ -24,8 +24,8 @@ exercise memory 130 0 & pid=$!
 until awk '/vdd/ && $4 > 0 {ok=1} END {exit !ok}' /proc/swaps; do sleep 1; done
 until dd if=/dev/vdc count=1 iflag=direct 2>/dev/null | grep -q go; do
     kill -STOP $pid
-    for disk in vda vdb; do dd if=/dev/$disk count=24 iflag=direct 2>/dev/null | grep -q SWAPSPACE2; done
-    sleep 3; kill -CONT $pid
+    for disk in vda vdb; do dd if=/dev/$disk bs=4k count=24 iflag=direct 2>/dev/null | grep SWAPSPACE2 >/dev/null; done
+    sleep 2; kill -CONT $pid; sleep 0.5
 done
 touch /stop; wait $pid; swapoff /dev/vda /dev/vdb
 if dmesg | grep -E 'I/O error|-error on swap'; then exit 1; fi
@@ -66,6 +66,8 @@ fn boot_host() -> Vm {
     let mut vm =
         Machine { memory_mib: 1536, initrd: Some(initrd), ..Machine::default() }.boot(&disk);
     vm.sh("echo -1 >/proc/sys/kernel/panic");
+    // Each fault on the guest's memory is slow under emulation, so that comes in huge pages.
+    vm.sh("echo always >/sys/kernel/mm/transparent_hugepage/shmem_enabled");
     vm.sh("modprobe kvm-amd && mount -t ext4 /dev/vda /mnt && cp -r /extra/. /mnt");
     vm.sh("ln -s ../shell.service /mnt/etc/systemd/system/multi-user.target.wants");
     vm.sh("for unit in getty.target serial-getty@.service; do ln -s /dev/null /mnt/etc/systemd/system/$unit; done");
@@ -107,7 +109,9 @@ impl Host {
     /// A failure shows the logs.
     #[track_caller]
     fn sh(&mut self, command: &str) -> String {
-        self.0.sh(&format!("{{ {command}; }} || ! {{ journalctl -n 60; tail /guest.log; }}"))
+        self.0.sh(&format!(
+            "{{ {command}; }} || ! {{ journalctl -n 60; tail -n 30 /status /guest.log; }}"
+        ))
     }
 
     #[track_caller]
