@@ -62,8 +62,8 @@ impl Device for OpenCl {
     }
 
     fn idle_cost(&self) -> Option<String> {
-        let cost = "NVIDIA's OpenCL holds the card at its top clock and takes up to about 530 MiB \
-                    of VRAM, even while the disk is idle. Vulkan does neither";
+        let cost = "NVIDIA's OpenCL keeps the card awake and takes up to about 530 MiB of VRAM, \
+                    even while the disk is idle. Vulkan does neither";
         context::is_nvidia(&self.context.device).then(|| cost.into())
     }
 
