@@ -192,3 +192,19 @@ fn a_read_only_disks_image_is_not_wiped() {
     assert!(daemon.stop().success());
     assert_eq!(fs::read(daemon.path("image")).unwrap(), [7; 8192]);
 }
+
+#[test]
+fn a_boot_neither_reads_nor_wipes_the_private_image_of_a_read_only_disk() {
+    let swap = Daemon::start("--size 1M --device ram --swap");
+    Front::connect(&swap.socket()).write(0, &[7; 4096]).unwrap();
+    swap.run("save image");
+    let image = swap.path("image");
+    let mut daemon =
+        Daemon::start(&format!("--device ram --read-only --save-on-exit {}", image.display()));
+    let mut stranger = Stranger::boot(&daemon.socket());
+    assert!(stranger.is_kept_out());
+    daemon.see_off(stranger);
+    assert_contains(&daemon.log(), "Its data is private");
+    assert!(daemon.stop().success());
+    assert_eq!(fs::read(image).unwrap()[..4096], [7; 4096]);
+}

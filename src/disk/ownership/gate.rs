@@ -12,7 +12,7 @@
 //! | `Reserved`      | force  | saved   |               | force   | saved   | never*  |
 //! | `Disconnected`  | force  | force   |               | force   | saved   | never*  |
 //! | `Awaited`       | force  | saved   |               | force   | saved   |         |
-//! | `ReadOnlyImage` | never  |         |               | force   |         |         |
+//! | `ReadOnlyImage` | never  |         |               | force   |         | never*  |
 //! | `Data`          |        |         |               | force   |         |         |
 //!
 //! Without a command, a disk is wiped before a newcomer that may `Boot` ([`Ownership::needs_wipe`]),
@@ -204,6 +204,8 @@ impl Ownership {
             }
             // A process with new memory has replaced its own guest.
             (Boot(newcomer), Disconnected(process)) => !newcomer.is_some_and(|it| it.is(process)),
+            // Private data is wiped before a newcomer sees the disk.
+            (Boot(_), ReadOnlyImage) => self.has_private_data(now.privacy),
             (Boot(_), _) => false,
         }
     }
@@ -229,6 +231,9 @@ impl fmt::Display for Objection {
             (Action::Receive, false) => "To destroy the data, run `wipe --force` first",
             (Action::Receive, true) => "To overwrite the data, give `receive` the flag --force",
             (Action::Stop, _) => "To destroy the data, run `stop --discard`",
+            (Action::Boot(_), _) if self.need == Need::ReadOnlyImage => {
+                "Its data is private: to serve it to any guest, copy the image alone with `cp`"
+            }
             (Action::Boot(_), _) => "To give the data up, run `hand-over --cancel`",
         };
         write!(f, "{}. {advice}", self.need)
