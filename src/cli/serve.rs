@@ -13,6 +13,7 @@ use super::output::say;
 use super::{manage, render, sleep};
 use crate::api::link::Manner;
 use crate::config::{Config, DiskConfig};
+use crate::device::catalog;
 use crate::export::ublk::{self, Lease};
 use crate::server::stow;
 use crate::supervisor::{self, Callbacks, Launch, Parent, Sockets};
@@ -77,6 +78,10 @@ pub fn run(Serve { config, check, fd, mut disk, mut daemon, .. }: Serve) -> Resu
     if check {
         config.check_host()?;
         return Ok(serde_json::to_string_pretty(&config).map(say)?);
+    }
+    // The folder may yet be mounted, and the disks are of use without it.
+    if let Some(Err(error)) = config.park_to.as_ref().map(catalog::resolve) {
+        log::warn!("park-to: {error:#}. Until that is mended, no data can leave a card");
     }
     if config.control.is_none() {
         launch.default_controls = default_sockets().unwrap_or_else(|error| {

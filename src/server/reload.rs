@@ -11,6 +11,7 @@ use super::served::{ServedDisk, Start};
 use super::state::Server;
 use crate::api::{Changeable, DiskSpec, Reloaded, fixed_settings};
 use crate::config::{Config, DiskConfig};
+use crate::device::catalog;
 use crate::disk::{Action, Force, Settings};
 use crate::text::size::Size;
 
@@ -100,6 +101,7 @@ impl Reload<'_> {
         let (server, old) = (self.server, changeable.lock().clone());
         if (&new.defaults, &new.park_to) != (&old.defaults, &old.park_to) {
             self.apply("take the new defaults and park-to".into(), || {
+                new.park_to.as_ref().map(catalog::resolve).transpose()?;
                 server.change_settings(|it| (it.defaults, it.park_to) = (new.defaults, new.park_to))
             });
         }

@@ -169,6 +169,26 @@ fn reload_changes_the_settings_except_for_those_of_flags() {
     await_on_card(&daemon, 16);
 }
 
+#[test]
+fn a_missing_parking_folder_is_named_at_the_start_and_refused_by_a_reload() {
+    let config = |folder| {
+        let disk = "[[disk]]\nsocket-path = 'disk.sock'\nsize = '4M'\ndevice = 'sim:0'";
+        format!("control = 'control.sock'\npark-to = 'file:{folder}'\n{disk}")
+    };
+    let daemon = Launch::bare("--config config").file("config", config("late")).start();
+    assert_contains(&daemon.log(), "no data can leave a card");
+    for folder in ["late", "other"] {
+        fs::create_dir(daemon.path(folder)).unwrap();
+    }
+    fs::write(daemon.path("config"), config("other")).unwrap();
+    daemon.run("reload");
+    fs::write(daemon.path("config"), config("mistyped")).unwrap();
+    daemon.refuses("reload");
+    eventually("the log names the folder", || daemon.log().contains("/mistyped: No such file"));
+    daemon.run("park");
+    assert_contains(&daemon.run("status"), "/other");
+}
+
 /// Reads pages all over `mib`, a few times for each piece.
 fn use_range(front: &mut Front, mib: std::ops::Range<u64>) {
     for offset in (mib.start * MIB..mib.end * MIB).step_by(64 << 10) {
