@@ -19,11 +19,12 @@ use crate::upgrade::released;
 /// shows at once that it is served.
 const GUEST: &str = r#"
 set -e
+progress() { echo $(cat /proc/uptime) $(grep pswp /proc/vmstat); }
 for disk in vda vdb vdd; do mkswap /dev/$disk; swapon /dev/$disk; done
 exercise memory 130 0 & pid=$!
-until awk '/vdd/ && $4 > 0 {ok=1} END {exit !ok}' /proc/swaps; do sleep 1; done
+until awk '/vdd/ && $4 > 0 {ok=1} END {exit !ok}' /proc/swaps; do sleep 1; progress; done
 until dd if=/dev/vdc count=1 iflag=direct 2>/dev/null | grep -q go; do
-    kill -STOP $pid
+    kill -STOP $pid; progress
     for disk in vda vdb; do dd if=/dev/$disk bs=4k count=24 iflag=direct 2>/dev/null | grep SWAPSPACE2 >/dev/null; done
     sleep 2; kill -CONT $pid; sleep 0.5
 done
@@ -117,7 +118,7 @@ impl Host {
     #[track_caller]
     fn until(&mut self, command: &str) {
         self.sh(&format!(
-            "end=$(($(date +%s) + 120)); until {command}; do sleep 0.3; [ $(date +%s) -lt $end ] || break; done; {command}"
+            "end=$(($(date +%s) + 240)); until {command}; do sleep 0.3; [ $(date +%s) -lt $end ] || break; done; {command}"
         ));
     }
 

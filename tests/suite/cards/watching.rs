@@ -39,7 +39,8 @@ fn the_metrics_are_well_formed_and_have_all_that_the_rules_read() {
     let names: Vec<_> = words.filter(|word| word.starts_with("vram_")).collect();
     assert!(names.len() >= 7);
     for name in names {
-        assert_contains(&page, &format!("\n{name}{{"));
+        let is_sample = |line: &str| line.split(['{', ' ']).next() == Some(name);
+        assert!(page.lines().any(is_sample), "{name} is not in:\n{page}");
     }
     assert_contains(&page, "vram_device_free_bytes{device=\"sim:0\"} 2097152\n");
 }
