@@ -114,7 +114,7 @@ pub struct DiskConfig {
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
     pub assume_raw: bool,
-    /// Write a raw image when the daemon stops, and start from it unless --load is given
+    /// Write a raw image when the daemon stops, and start from it if it exists
     #[arg(long, value_name = "FILE")]
     pub save_on_exit: Option<PathBuf>,
     /// Blank the disk whenever its front end leaves
