@@ -40,10 +40,13 @@ impl Subject {
     pub fn start_with(flags: &[String], variables: &[(&str, &str)]) -> Result<Self> {
         let began = Instant::now();
         let (log, log_writer) = std::io::pipe()?;
-        // The daemon's log is passed on, without its notes on each of our many connections.
+        // The daemon's log is passed on, without its notes on our many connections, and its warning
+        // that we stop it under its guest, which is this process.
+        let is_about_us =
+            |line: &str| line.starts_with("disk: ") || line.starts_with("warning: disk: a guest");
         let passing_on = crate::sys::spawn("log", move || {
             let lines = BufReader::new(log).lines().map_while(Result::ok);
-            lines.filter(|line| !line.starts_with("disk: ")).for_each(|line| eprintln!("{line}"));
+            lines.filter(|line| !is_about_us(line)).for_each(|line| eprintln!("{line}"));
         })?;
         // If it fails, the daemon's own reason must be out before this process ends.
         let daemon = PrivateDaemon::start(flags, variables, log_writer.into());
