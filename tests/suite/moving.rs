@@ -85,10 +85,16 @@ const MOVE: &str = r#"{"command": "move", "from": "sim:0", "to": "sim:1"}"#;
 fn a_cancelled_or_failed_move_loses_nothing() {
     let (daemon, mut front, mut model) = filled("--device sim:0");
     daemon.fault("sim:0", "slow");
-    assert_eq!(daemon.send(MOVE).next().unwrap()["progress"]["total"], 48 * MIB);
-    // This waits for its turn, and so for the move's end.
-    daemon.run("unpark");
-    assert!(daemon.held_on("sim:0") > 0 && daemon.held_on("sim:1") > 0);
+    // On a busy machine a move may end before it is cancelled, or be cancelled before its first piece.
+    eventually("a move is cancelled halfway", || {
+        if daemon.held_on("sim:1") > 0 {
+            daemon.run("move --from sim:1 --to sim:0");
+        }
+        assert_eq!(daemon.send(MOVE).next().unwrap()["progress"]["total"], 48 * MIB);
+        // This waits for its turn, and so for the move's end.
+        daemon.run("unpark");
+        daemon.held_on("sim:0") > 0 && daemon.held_on("sim:1") > 0
+    });
     daemon.fault("sim:0", "");
     daemon.fault("sim:2", "error");
     assert_contains(&daemon.refuses("move --from auto --to sim:2"), "SIM_ERROR_COPY");

@@ -478,9 +478,12 @@ impl Daemon {
     pub fn resources(&self) -> [usize; 3] {
         let child = self.child();
         await_no_command(child);
-        let count = |folder| fs::read_dir(format!("/proc/{child}/{folder}")).unwrap().count();
+        let entries = |folder| fs::read_dir(format!("/proc/{child}/{folder}")).unwrap().flatten();
+        // The kernel adds and ends workers of its own for the simulated GPU's io_uring.
+        let names = entries("task").flat_map(|it| fs::read_to_string(it.path().join("comm")));
+        let threads = names.filter(|name| !name.starts_with("iou-wrk")).count();
         let maps = fs::read_to_string(format!("/proc/{child}/maps")).unwrap();
-        [count("fd"), count("task"), maps.matches("memfd:guest").count()]
+        [entries("fd").count(), threads, maps.matches("memfd:guest").count()]
     }
 
     /// The status files of the serving process's queue threads, in order of their names.
