@@ -3,13 +3,12 @@
 //! The emulated machine plays the host, and runs the guest in a QEMU of its own.
 
 use std::fs;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::examples::add_shell_and_package;
-use crate::support::vm::{Machine, Vm, image, initrd_with};
+use crate::support::vm::{Machine, Vm, image, initrd_with, once_more_after};
 use crate::support::*;
 use crate::upgrade::released;
 
@@ -105,6 +104,12 @@ const STOWED: &str = "kept for its guest";
 const CONNECTED: &str = "has connected";
 
 struct Host(Vm);
+
+impl AsRef<Vm> for Host {
+    fn as_ref(&self) -> &Vm {
+        &self.0
+    }
+}
 
 impl Host {
     /// A failure shows the logs.
@@ -239,16 +244,8 @@ impl Host {
 #[test]
 #[ignore = "needs the guest images and the earlier releases"]
 fn a_guests_swap_outlives_an_upgrade_restarts_stops_kills_and_a_suspend() {
-    let mut host = Host(boot_host());
-    let Err(failure) = catch_unwind(AssertUnwindSafe(|| do_everything_to(&mut host))) else {
-        return;
-    };
     // QEMU's emulation of AMD-V now and then leaves the host with its guest's registers.
-    if !host.0.console().contains("TASK stack guard page was hit") {
-        resume_unwind(failure);
-    }
-    eprintln!("the emulated host's kernel has crashed in KVM, so the test begins again");
-    do_everything_to(&mut Host(boot_host()));
+    once_more_after("TASK stack guard page was hit", || Host(boot_host()), do_everything_to);
 }
 
 fn do_everything_to(host: &mut Host) {

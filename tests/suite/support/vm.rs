@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -298,4 +299,19 @@ impl Vm {
     pub fn swapped_in(&mut self) -> u64 {
         self.number("awk '/^pswpin/ {print $2}' /proc/vmstat")
     }
+}
+
+/// Runs `test` in a machine from `boot`. If it fails while the machine's console shows `kernel_fault`,
+/// it runs once more in a new machine, and must then pass.
+pub fn once_more_after<M: AsRef<Vm>>(kernel_fault: &str, boot: fn() -> M, test: fn(&mut M)) {
+    let mut machine = boot();
+    let Err(failure) = catch_unwind(AssertUnwindSafe(|| test(&mut machine))) else { return };
+    if !machine.as_ref().console().contains(kernel_fault) {
+        resume_unwind(failure);
+    }
+    drop(machine);
+    // The test harness would hide `eprintln!` if the second run passes.
+    writeln!(std::io::stderr(), "the emulated kernel says '{kernel_fault}': the test begins again")
+        .unwrap();
+    test(&mut boot());
 }

@@ -51,6 +51,12 @@ impl Files {
 /// A machine with the daemon, fio and lavapipe. In its shell, `vram` is the command.
 pub struct Host(pub Vm);
 
+impl AsRef<Vm> for Host {
+    fn as_ref(&self) -> &Vm {
+        &self.0
+    }
+}
+
 impl Host {
     pub fn boot(memory_mib: u32) -> Self {
         Self::boot_with(Files::new(), memory_mib)

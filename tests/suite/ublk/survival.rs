@@ -1,6 +1,7 @@
 //! Checked loads that run on through kills, a restart and moves.
 
 use super::host::Host;
+use crate::support::vm::once_more_after;
 use crate::support::*;
 
 /// Writes of mixed sizes, and after every 64 the reads that check them. A block that is torn or in
@@ -88,7 +89,11 @@ impl Loads {
 #[test]
 #[ignore = "needs the guest images"]
 fn fio_and_ext4_see_only_pauses_on_ram_and_on_lavapipe() {
-    let mut host = Host::boot(1024);
+    // A recovery can hang in the driver of Linux 6.12, as docs/host-disks.md says.
+    once_more_after("ublk_ctrl_uring_cmd", || Host::boot(1024), kill_restart_and_move);
+}
+
+fn kill_restart_and_move(host: &mut Host) {
     host.sh("modprobe ublk_drv");
     host.start("--ublk --name raw-ram --size 8M --device ram");
     for (name, flags) in [
@@ -101,22 +106,22 @@ fn fio_and_ext4_see_only_pauses_on_ram_and_on_lavapipe() {
     }
     let loads =
         Loads { raw: vec!["raw-ram", "raw-gpu"], mounted: vec!["ext4-ram", "ext4-gpu", "packed"] };
-    loads.begin(&mut host);
+    loads.begin(host);
     for _ in 0..20 {
         host.kill();
-        loads.await_writes(&mut host);
+        loads.await_writes(host);
     }
     assert_eq!(host.status()["restarts"], 20);
     eventually("all buffers are pinned", || host.disk("raw-gpu")["pinned-bytes"] == 16 * MIB);
     for command in ["restart", "park", "unpark", "save --disk ext4-gpu image"] {
         host.sh(&format!("vram {command}"));
-        loads.await_writes(&mut host);
+        loads.await_writes(host);
     }
     // On a device that the disk has come back to, buffers are pinned as they are used.
     eventually("some are pinned again", || host.disk("raw-gpu")["pinned-bytes"] != 0);
     host.sh("vram move --disk raw-gpu --from vulkan:0 --to ram");
-    loads.await_writes(&mut host);
-    loads.end(&mut host);
+    loads.await_writes(host);
+    loads.end(host);
     let log = host.stop();
     // Kills that follow each other closely are logged as errors.
     let mut others = log.lines().filter(|line| !line.contains("ended (signal: 9 (SIGKILL))"));
