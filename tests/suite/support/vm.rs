@@ -311,7 +311,7 @@ pub fn once_more_after<M: AsRef<Vm>>(kernel_fault: &str, boot: fn() -> M, test: 
     }
     drop(machine);
     // The test harness would hide `eprintln!` if the second run passes.
-    writeln!(std::io::stderr(), "the emulated kernel says '{kernel_fault}': the test begins again")
-        .unwrap();
+    let notice = format!("the emulated kernel says '{kernel_fault}': the test begins again\n");
+    std::io::stderr().write_all(notice.as_bytes()).unwrap();
     test(&mut boot());
 }
