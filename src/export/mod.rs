@@ -155,15 +155,12 @@ impl Export {
         }
     }
 
-    /// Finishes the requests in flight, and leaves the rest to the next process.
+    /// Finishes the VMs' requests in flight, and leaves the rest to the next process. The caller exits.
+    ///
+    /// A host disk's queues run on until that exit, as in a kill. With threads that ended first,
+    /// the next process has hung in Linux 6.12's driver, which has not been seen after a kill.
     pub fn detach_all<'a>(exports: impl Iterator<Item = &'a Self> + Clone) {
-        // VMs' disks stop side by side, so that no guest's pause includes another's.
-        Backend::detach_all(exports.clone().filter_map(Self::vhost));
-        #[cfg(feature = "command")]
-        for export in exports {
-            if let Self::Ublk(device) = export {
-                device.detach();
-            }
-        }
+        // The disks stop side by side, so that no guest's pause includes another's.
+        Backend::detach_all(exports.filter_map(Self::vhost));
     }
 }

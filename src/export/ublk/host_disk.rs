@@ -217,11 +217,6 @@ impl HostDisk {
         }
     }
 
-    /// Finishes the requests that have begun, and leaves the device to the next process.
-    pub fn detach(&self) {
-        *self.state.lock() = State::Closed;
-    }
-
     /// Removes the device, even if it is in use.
     pub fn hang_up(&self) {
         let mut state = self.state.lock();
