@@ -147,6 +147,7 @@ fn the_guard_works_confined_and_unprivileged() {
 
 /// This fails where `userfaultfd` is forbidden, as under Docker's default filter.
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn holes_and_fresh_pages_elsewhere_send_nothing_to_staging() {
     let daemon = Launch::new("--size 8M --device sim:0").confined().start();
     let mut front = Front::connect(&daemon.socket());
@@ -245,6 +246,7 @@ fn punched_and_then_idle_memory_is_unpinned() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn pinning_commits_no_page_that_the_guest_has_not() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     pins_only_what_is_there(&daemon, &mut Front::connect(&daemon.socket()));
@@ -271,6 +273,7 @@ fn pins_only_what_is_there(daemon: &Daemon, front: &mut Front) {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn pins_stay_within_their_limit() {
     let daemon = Daemon::start("--size 8M --device sim:0 --pin-limit 5M");
     let mut front = Front::connect(&daemon.socket());
@@ -320,6 +323,7 @@ fn front_in(daemon: &Daemon, file: std::fs::File) -> Front {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn memory_in_an_ordinary_file_is_staged() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();

@@ -135,6 +135,7 @@ fn exactly_the_written_pages_are_marked_also_where_the_gpu_writes_them() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_page_is_marked_after_the_device_has_written_it_whatever_happens_meanwhile() {
     let daemon = Daemon::start(MIGRATABLE);
     let mut front = guest_with_parts_apart(&daemon);

@@ -90,6 +90,7 @@ fn without_a_fill_command_new_memory_is_still_blank() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_way_that_kills_the_context_or_hangs_costs_only_itself() {
     for (fault, why) in
         [("crashing=kernel", "SIM_ERROR_CRASHED"), ("stuck=kernel", "did not finish")]
@@ -169,6 +170,7 @@ fn a_proof_that_runs_out_of_memory_midway_leaves_the_data_a_fresh_context() {
 }
 
 #[test]
+#[ignore = "needs root, to pin memory without a limit"]
 fn a_slow_proof_gives_way_to_the_last_verdicts() {
     let (daemon, model) = taken_over(with_fault("sloppy=pinned"), "sloppy=pinned stuck=zeroing");
     model.check_all(&mut Front::connect(&daemon.socket()));
