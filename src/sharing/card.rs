@@ -214,8 +214,11 @@ impl Card {
                 return survey.move_to(&arriving, None, report).map(Some);
             }
         }
+        if !may_exchange {
+            return Ok(None);
+        }
         let (leaving, arriving) = holdings.to_exchange();
-        if !may_exchange || arriving.is_empty() {
+        if arriving.is_empty() {
             return Ok(None);
         }
         let moved = survey.move_to(&leaving, Some(&Spec::Auto), report)?;
