@@ -159,7 +159,7 @@ impl Export {
     ///
     /// A host disk's queues run on until that exit, as in a kill. With threads that ended first,
     /// the next process has hung in Linux 6.12's driver, which has not been seen after a kill.
-    pub fn detach_all<'a>(exports: impl Iterator<Item = &'a Self> + Clone) {
+    pub fn detach_all<'a>(exports: impl Iterator<Item = &'a Self>) {
         // The disks stop side by side, so that no guest's pause includes another's.
         Backend::detach_all(exports.filter_map(Self::vhost));
     }
