@@ -38,6 +38,9 @@ pub enum Request {
         attached: bool,
         /// The note beside the attached image.
         note: Option<GuestNote>,
+        /// How many backing files of a qcow2 image are attached after it, from the top down.
+        #[serde(default, skip_serializing_if = "is_default")]
+        backing_files: usize,
     },
     Remove {
         disk: String,

@@ -11,14 +11,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use rustix::fs::SeekFrom;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::ImageGuest;
 use crate::store::is_zero;
 use crate::sys::broker::{Call, Session};
 use crate::sys::file::{self, NewFile, Readers, follow_links};
-use crate::sys::open_without_waiting;
+use crate::sys::{direct_file, open_without_waiting};
 use crate::text::quote::shown;
 
 const BLOCK: usize = 4096;
@@ -122,6 +121,11 @@ impl GuestNote {
         self.descriptions().any(|it| it.guest.is_private)
     }
 
+    /// The newest description of an image of this length.
+    pub fn of_length(&self, len: u64) -> Option<Description> {
+        self.descriptions().find(|it| it.image_bytes == len)
+    }
+
     /// Fails if the image at `path`, which is open as `image`, is shorter than it was saved.
     pub fn check_length(&self, image: &File, path: &Path) -> Result<()> {
         let metadata = image.metadata()?;
@@ -170,12 +174,8 @@ fn checksum(image: &File, is_cancelled: fn() -> bool) -> Result<u32> {
     let mut offset = 0;
     while offset < len {
         ensure!(!is_cancelled(), "cancelled");
-        match rustix::fs::seek(image, SeekFrom::Data(offset)) {
-            Ok(data) => offset = offset.max(data - data % BLOCK as u64).min(len),
-            Err(rustix::io::Errno::NXIO) => break,
-            // The file system cannot tell where its holes are.
-            Err(_) => {}
-        }
+        let Some(data) = direct_file::next_data(image, offset) else { break };
+        offset = data.min(len);
         let chunk = &mut buffer[..(len - offset).min(CHUNK as u64) as usize];
         image.read_exact_at(chunk, offset)?;
         for block in chunk.chunks(BLOCK) {

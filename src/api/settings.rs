@@ -93,6 +93,10 @@ pub struct DiskSpec {
     pub socket_path: Option<PathBuf>,
     pub socket_group: Option<String>,
     pub save_on_exit: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backing: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<PathBuf>,
     /// The program that added the disk. It can ask to remove only what it owns.
     pub owner: Option<String>,
     #[serde(rename = "origin")]
@@ -139,6 +143,8 @@ impl DiskSpec {
             socket_path: config.socket_path.clone(),
             socket_group: config.socket_group.clone(),
             save_on_exit: config.save_on_exit.clone(),
+            backing: config.backing.clone(),
+            base: config.base.clone(),
             owner: None,
             layout: Layout { devices, stripe_size: config.stripe_size.0, spill },
         }

@@ -14,7 +14,7 @@ use crate::export::BlockDevice;
 use crate::export::vhost::Client;
 use crate::mirror::MirrorStatus;
 use crate::sharing::CardStatus;
-use crate::store::Compression;
+use crate::store::{CacheStatus, Compression};
 use crate::text::quote::shown;
 use crate::transfer::{CopyMethod, CopyMethodState, Latencies};
 
@@ -68,6 +68,13 @@ pub struct DiskStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compression: Option<Compression>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub backing: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base: Option<PathBuf>,
+    /// The cache of either.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_limit: Option<u64>,
     /// Too little memory is set aside to rule out that a write finds no room.
     #[serde(default)]
@@ -84,6 +91,9 @@ pub struct DiskStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_from: Option<StartedFrom>,
     pub homes: Vec<DiskPart>,
+    /// Like `homes`, for its cache.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cache_homes: Vec<DiskPart>,
     pub io: Io,
     /// The queues that have ever had a request.
     pub queues: Vec<QueueStatus>,

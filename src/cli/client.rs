@@ -29,8 +29,6 @@ pub const SERVICE: &str = "/run/vhost-user-vram/control.sock";
 pub const HOST_SERVICE: &str = "/run/vhost-user-vram-host/control.sock";
 const FILE: &str = "control.sock";
 
-type Opener<F> = fn(&Path) -> Result<F>;
-
 #[derive(clap::Args)]
 pub struct Daemon {
     /// The daemon's control socket [default: $VHOST_USER_VRAM_CONTROL, your own daemon's, or the
@@ -88,13 +86,14 @@ impl Daemon {
     }
 
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        self.send(request, None::<File>)
+        self.send::<_, File>(request, &[])
     }
 
-    /// Sends `fd` with a request that says that its file is attached.
-    pub fn send<T: DeserializeOwned>(&self, request: &Request, fd: Option<impl AsFd>) -> Result<T> {
-        let (file, mut progress) = (fd.as_ref().map(AsFd::as_fd), Progress::default());
-        Call { path: self.socket()?, request, files: file.as_slice(), is_cancelled: &|| false }
+    /// Sends `files` with a request that says that they are attached.
+    pub fn send<T: DeserializeOwned, F: AsFd>(&self, request: &Request, files: &[F]) -> Result<T> {
+        let (files, mut progress) =
+            (files.iter().map(AsFd::as_fd).collect_vec(), Progress::default());
+        Call { path: self.socket()?, request, files: &files, is_cancelled: &|| false }
             .make(|done, total| progress.show(done, total))
     }
 
@@ -137,7 +136,11 @@ impl Daemon {
     ///
     /// The daemon opens files in its own folders itself, so that it owns what it saves there. It
     /// could also plant a link there, which we would follow with our greater rights.
-    pub fn attach<F>(&self, path: Option<&Path>, open: Opener<F>) -> Result<Option<F>> {
+    pub fn attach<F>(
+        &self,
+        path: Option<&Path>,
+        open: impl FnOnce(&Path) -> Result<F>,
+    ) -> Result<Option<F>> {
         let Some(path) = path else { return Ok(None) };
         let us = geteuid().as_raw();
         let daemons_user = self.socket()?.metadata().map_or(us, |socket| socket.uid());

@@ -15,16 +15,13 @@ use super::client::{Daemon, Target, wait_until};
 use super::output::say;
 use super::render;
 use crate::api::link::Manner;
-use crate::api::{
-    self, ErrorCode, Failure, GuestNote, HandOverAction, HandedOver, Reloaded, Request,
-};
+use crate::api::{self, ErrorCode, Failure, HandOverAction, HandedOver, Reloaded, Request};
 use crate::config::DiskConfig;
 use crate::disk::Process;
 use crate::export::vhost::Client;
-use crate::server::Replacement;
+use crate::server::{OpenedImage, Replacement};
 use crate::sharing::CardStatus;
 use crate::sys::file::is_claimed;
-use crate::sys::open_without_waiting;
 use crate::sys::process::open_without_reading;
 use crate::sys::systemd::Manager;
 use crate::text::quote::{abridged, quoted, shown};
@@ -70,18 +67,21 @@ pub fn check_not_standard_output(image: Option<&Path>) -> Result<()> {
 pub fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
     check_not_standard_output(disk.save_on_exit.as_deref())?;
     disk.anchor(&std::env::current_dir()?);
+    disk.validate()?;
     disk.warnings().iter().for_each(|warning| log::warn!("{warning}"));
     // The file of --save-on-exit is the daemon's own, and need not exist yet.
-    let load = disk.load.as_deref().filter(|_| disk.load != disk.save_on_exit);
+    let path = disk.image().filter(|&path| Some(path) != disk.save_on_exit.as_deref());
     let open = |path: &Path| {
-        let failed = || format!("cannot load {}", shown(path));
-        let image = open_without_waiting(path).with_context(failed)?;
-        Ok((image, GuestNote::beside(path).with_context(failed)?))
+        OpenedImage::open(path, &disk).with_context(|| format!("cannot load {}", shown(path)))
     };
-    let (image, note) = daemon.attach(load, open)?.unzip();
-    let (attached, note) = (image.is_some(), note.flatten());
-    let request = Request::Add { disk, owner: None, attached, note };
-    Ok(render::introduction(&[daemon.send(&request, image)?]))
+    let (mut files, mut note) = (Vec::new(), None);
+    if let Some(image) = daemon.attach(path, open)? {
+        files = [image.file].into_iter().chain(image.backing_files).collect();
+        note = image.note;
+    }
+    let (attached, backing_files) = (!files.is_empty(), files.len().saturating_sub(1));
+    let request = Request::Add { disk, owner: None, attached, note, backing_files };
+    Ok(render::introduction(&[daemon.send(&request, &files)?]))
 }
 
 pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
@@ -90,7 +90,7 @@ pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
     // Only the daemon can tell whether it is this disk that has the file for --save-on-exit.
     let new_image = daemon.attach(Some(&*path).filter(|it| !is_claimed(it)), Replacement::begin)?;
     let request = Request::Save { disk, file: path, attached: new_image.is_some() };
-    let saved: api::Saved = daemon.send(&request, new_image.as_ref())?;
+    let saved: api::Saved = daemon.send(&request, new_image.as_slice())?;
     if let Some(image) = new_image {
         image.commit(saved.guest, saved.block_size)?;
     }
@@ -176,7 +176,7 @@ pub fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result
     let config = config.map(absolute).transpose()?;
     let file = daemon.attach(config.as_deref(), |path| File::open(path).context(shown(path)))?;
     let request = Request::Reload { config, attached: file.is_some(), dry_run };
-    let Reloaded { applied, not_applied, failed } = daemon.send(&request, file.as_ref())?;
+    let Reloaded { applied, not_applied, failed } = daemon.send(&request, file.as_slice())?;
     let done = if dry_run { "To do" } else { "Done" };
     let mut text = String::new();
     for (label, lines) in [(done, &applied), ("Not applied", &not_applied), ("FAILED", &failed)] {
@@ -227,7 +227,7 @@ pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<String> {
     let open = |it: &Path| open_without_reading(it).context(format!("cannot open {}", shown(it)));
     let file = daemon.attach(binary.as_deref(), open)?;
     let request = |attached| Request::Restart { binary: binary.clone(), attached };
-    let mut outcome = daemon.send(&request(file.is_some()), file.as_ref());
+    let mut outcome = daemon.send(&request(file.is_some()), file.as_slice());
     // Only an earlier release sends no error code, and a parent of version 0.1 takes no file.
     let failure = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Failure>());
     if file.is_some() && failure.is_some_and(|it| it.code.is_none()) {

@@ -6,7 +6,7 @@ use super::output::{duration, size, table};
 use crate::api::status::{DeviceStatus, DiskPart, DiskStatus, Io, Landlock, Status};
 use crate::disk::Limits;
 use crate::sharing::CardStatus;
-use crate::store::Compression;
+use crate::store::{CacheStatus, Compression};
 use crate::text::quote::shown;
 use crate::transfer::CopyMethodState;
 
@@ -24,6 +24,9 @@ pub fn introduction(disks: &[DiskStatus]) -> String {
             lines += &format!("{}: {fate} of the serving process\n", placement(part));
             lines.extend(part.notes.iter().map(|note| format!("  {note}.\n")));
         }
+        for part in &disk.cache_homes {
+            lines += &format!("Cached on {} ({})\n", part.device, part.name);
+        }
         text += &under_headline(disk, &(lines + &origin_and_limit(disk) + &parking(disk)));
     }
     let Some(first) = disks.first() else { return text };
@@ -36,7 +39,8 @@ pub fn introduction(disks: &[DiskStatus]) -> String {
 
 pub fn list(disks: Vec<DiskStatus>) -> String {
     let row = |disk: &DiskStatus| {
-        let devices = disk.homes.iter().map(|part| &part.device).join(",");
+        let devices =
+            disk.homes.iter().chain(&disk.cache_homes).map(|part| &part.device).unique().join(",");
         let client = disk.client.as_ref().map_or("-".into(), |client| client.pid.to_string());
         let link = disk.block_device.as_ref().map(|device| &device.link);
         let socket = disk.socket_path.as_ref().or(link).map_or("-".into(), |path| shown(path));
@@ -110,7 +114,7 @@ fn under_headline(disk: &DiskStatus, details: &str) -> String {
     let mut text = format!("Disk '{}': {}", disk.name, size(disk.size));
     if disk.compression.is_some() {
         text += ", compressed";
-    } else if disk.thin {
+    } else if disk.thin && disk.cache.is_none() {
         text += ", thin";
     }
     if disk.read_only {
@@ -131,14 +135,20 @@ fn disk_details(disk: &DiskStatus) -> String {
     let mut text = format!("Client: {}\nLimits: {}\n", client(disk), limits(disk.limits));
     text += &format!("Pinned: {}\n", size(disk.pinned_bytes));
     text.extend(disk.compression.as_ref().map(|it| format!("Compression: {}\n", compression(it))));
+    text.extend(disk.cache.as_ref().map(|it| format!("Cache: {}\n", cache(it))));
     text += &origin_and_limit(disk);
     text.extend(disk.mirror.map(|mirror| match mirror.bytes_left {
         0 => format!("Mirror: {}\n", mirror.stage),
         bytes => format!("Mirror: {}, {} left\n", mirror.stage, size(bytes)),
     }));
     text += &parking(disk);
-    for part @ DiskPart { engine, pin, .. } in &disk.homes {
-        text += &format!("{}\n  engine: {engine}\n  guest memory: {pin}\n", placement(part));
+    let parts = disk
+        .homes
+        .iter()
+        .map(|it| ("", it))
+        .chain(disk.cache_homes.iter().map(|it| ("Cache: ", it)));
+    for (label, part @ DiskPart { engine, pin, .. }) in parts {
+        text += &format!("{label}{}\n  engine: {engine}\n  guest memory: {pin}\n", placement(part));
     }
     let queues = disk.queues.iter().map(|queue| io_row(queue.index.to_string(), &queue.io));
     let head = "QUEUE|READS|READ|WRITES|WRITTEN|DISCARDS|ERRORS|P50|P99|P99.9";
@@ -185,12 +195,14 @@ pub fn client(disk: &DiskStatus) -> String {
 fn origin_and_limit(disk: &DiskStatus) -> String {
     let mut text = String::new();
     text.extend(disk.started_from.as_ref().map(|image| format!("Started from {image}\n")));
+    text.extend(disk.backing.as_ref().map(|file| format!("Backing file: {}\n", shown(file))));
+    text.extend(disk.base.as_ref().map(|file| format!("Base: {}\n", shown(file))));
     text.extend(disk.memory_limit.map(|limit| format!("Memory limit: {}\n", size(limit))));
     if disk.can_run_out {
         text += "A write CAN FAIL when memory runs out, since none is set aside.";
         let remedy = " --spill file:DIR, without --thin, rules that out.\n";
-        text += if disk.compression.is_some() { remedy } else { "\n" };
-    } else if disk.thin {
+        text += if disk.compression.is_some() || disk.base.is_some() { remedy } else { "\n" };
+    } else if disk.thin && disk.backing.is_none() {
         text += "No write can fail for lack of memory: the spill holds room for it all.\n";
     }
     text
@@ -202,6 +214,21 @@ pub fn compression(it: &Compression) -> String {
     text.extend(it.ratio.map(|ratio| format!(", ratio {ratio:.2}")));
     if it.spilled_bytes > 0 {
         text += &format!("; {} of that memory is in the spill", size(it.spilled_bytes));
+    }
+    text
+}
+
+pub fn cache(it: &CacheStatus) -> String {
+    let [cached, memory, limit] = [it.cached_bytes, it.memory_bytes, it.limit_bytes].map(size);
+    let mut text = format!(
+        "{} hits, {} misses, {cached} cached in {memory} of at most {limit}",
+        it.hits, it.misses
+    );
+    if it.disks > 1 {
+        text += &format!(", shared by {} disks", it.disks);
+    }
+    if it.has_failed_flush {
+        text += "; a flush has FAILED, so the file may have lost writes";
     }
     text
 }

@@ -25,6 +25,7 @@ enum FrontEnd {
 #[command(after_help = "Examples:\n  \
     vhost-user-vram snippet qemu --memory 8G                        for the running daemon's disk\n  \
     vhost-user-vram snippet libvirt --vm web --disk swap --size 4G  for one that comes with its VM")]
+#[command(group = clap::ArgGroup::new("contents").multiple(true))]
 pub struct Options {
     /// What runs the VM
     front_end: FrontEnd,
@@ -41,13 +42,27 @@ pub struct Options {
     ///
     /// --disk then names the new disk. A guest with the swap rule uses one whose name starts with
     /// "swap" as swap.
-    #[arg(long, requires_all = ["size", "disk"], conflicts_with = "control")]
+    #[arg(long, requires_all = ["contents", "disk"], conflicts_with = "control")]
     vm: Option<String>,
     /// The size of that disk
-    #[arg(long, requires = "vm")]
+    #[arg(long, requires = "vm", group = "contents")]
     size: Option<String>,
+    /// Its base image, which the hooks' settings must allow
+    #[arg(long, value_name = "FILE", requires = "vm", group = "contents")]
+    base: Option<String>,
+    /// Its backing file, which the hooks' settings must allow
+    #[arg(long, value_name = "FILE", requires = "vm", group = "contents", conflicts_with = "base")]
+    backing: Option<String>,
     #[command(flatten)]
     target: Target,
+}
+
+impl Options {
+    /// What the VM's description is to say of the disk that a hook makes.
+    fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
+        let all = [("size", &self.size), ("base", &self.base), ("backing", &self.backing)];
+        all.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?)))
+    }
 }
 
 /// Major and minor.
@@ -105,7 +120,17 @@ fn socket(options: &Options) -> Result<PathBuf> {
     if let Some(path) = &options.socket_path {
         return Ok(path.clone());
     }
-    if let (Some(vm), Some(name), Some(size)) = (&options.vm, name, &options.size) {
+    if let (Some(vm), Some(name)) = (&options.vm, name) {
+        for file in options.base.iter().chain(&options.backing) {
+            let is_one_word =
+                !file.chars().any(|c| c.is_whitespace() || is_invisible(c) || c == '%');
+            let can_be_pasted = is_one_word || matches!(options.front_end, FrontEnd::Libvirt);
+            ensure!(
+                file.starts_with('/') && can_be_pasted,
+                "{} must be an absolute path, with no space or % for Proxmox",
+                quoted(file)
+            );
+        }
         let vm = match options.front_end {
             FrontEnd::Libvirt => Vm::called(vm)?,
             FrontEnd::Proxmox => {
@@ -114,7 +139,9 @@ fn socket(options: &Options) -> Result<PathBuf> {
             _ => bail!("--vm is for libvirt and Proxmox, which have hooks"),
         };
         let settings = Settings::read(Path::new(vm_hooks::DEFAULT_FILE))?;
-        return Ok(vm.sockets(&WantedDisk::new(name, size)?.name, &settings).remove(0));
+        return Ok(vm
+            .sockets(&WantedDisk::new(name, options.properties())?.name, &settings)
+            .remove(0));
     }
     let mut disks = daemon.disks()?;
     let names = disks.iter().map(|disk| &disk.name).join(", ");
@@ -171,11 +198,15 @@ fn qemu_flags(socket: &str, options: &Options) -> Result<String> {
 
 fn libvirt(socket: &str, options: &Options) -> String {
     let mut metadata = String::new();
-    if let (Some(name), Some(size)) = (&options.target.disk, &options.size) {
-        let (namespace, size) = (vm_hooks::NAMESPACE, for_xml(size));
+    if let (Some(name), Some(_)) = (&options.target.disk, &options.vm) {
+        let namespace = vm_hooks::NAMESPACE;
+        let rest = options
+            .properties()
+            .map(|(key, value)| format!("{key}='{}'", for_xml(value)))
+            .join(" ");
         metadata = format!(
             "<metadata>\n  <vram:disks xmlns:vram='{namespace}'>\n    \
-             <vram:disk name='{name}' size='{size}'/>\n  </vram:disks>\n</metadata>\n"
+             <vram:disk name='{name}' {rest}/>\n  </vram:disks>\n</metadata>\n"
         );
     }
     format!(
@@ -200,13 +231,17 @@ fn proxmox(socket: &str, options: &Options) -> Result<String> {
          leave -object and -machine out of args."
     );
     let mut hook = String::new();
-    if let (Some(name), Some(size)) = (&options.target.disk, &options.size) {
+    if let (Some(name), Some(_)) = (&options.target.disk, &options.vm) {
         log::info!(
             "First copy /usr/share/vhost-user-vram/proxmox-hookscript to \
              /var/lib/vz/snippets/vhost-user-vram."
         );
-        let (keyword, size) = (vm_hooks::KEYWORD, size.replace(char::is_whitespace, ""));
-        hook = format!("#{keyword} {name} {size}\nhookscript: local:snippets/vhost-user-vram\n");
+        let word = |(key, value): (&str, &str)| match key {
+            "size" => value.replace(char::is_whitespace, ""),
+            _ => format!("{key}={value}"),
+        };
+        let (keyword, rest) = (vm_hooks::KEYWORD, options.properties().map(word).join(" "));
+        hook = format!("#{keyword} {name} {rest}\nhookscript: local:snippets/vhost-user-vram\n");
     }
     let memory = options.memory.0 / MIB;
     Ok(format!("{hook}memory: {memory}\nnuma: 0\nargs: {}", qemu_flags(socket, options)?))

@@ -174,6 +174,7 @@ fn disk_lines(disk: &DiskStatus) -> Vec<Line<'static>> {
         lines.push(Line::from(format!("{} PARKED{by}", size(disk.life.parked_bytes))).yellow());
     }
     lines.extend(disk.compression.as_ref().map(render::compression).map(Line::from));
+    lines.extend(disk.cache.as_ref().map(|it| Line::from(format!("Cache: {}", render::cache(it)))));
     for part in &disk.homes {
         let line = Line::from(render::placement(part));
         lines.push(if part.lost_bytes > 0 { line.red() } else { line });

@@ -69,7 +69,7 @@ pub struct DiskConfig {
     #[arg(long, value_name = "N", default_value_t = MAX_QUEUES)]
     #[serde(deserialize_with = "lenient::number")]
     pub num_queues: u16,
-    /// The logical block size; SeaBIOS boots only from 512 [default: 512; 4096 with --compress]
+    /// The logical block size; SeaBIOS boots only from 512 [default: 512, or a saved image's]
     #[arg(long, value_name = "512|4096")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub block_size: Option<Size>,
@@ -99,7 +99,8 @@ pub struct DiskConfig {
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
     pub compress: bool,
-    /// The most memory that a thin or compressed disk takes on its devices
+    /// The most memory that a thin or compressed disk, or a cache, takes on its devices
+    /// [default: none; for a cache, a quarter of the devices' memory]
     #[arg(long, value_name = "SIZE")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_limit: Option<Size>,
@@ -107,10 +108,22 @@ pub struct DiskConfig {
     /// [default: none; for swap, the daemon's state folder]
     #[arg(long, value_name = "SPEC")]
     pub spill: Option<Spec>,
-    /// Start from this raw image; a pipe needs --size
+    /// Keep the disk in this raw file or block device, with a write-through cache on the devices
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backing: Option<PathBuf>,
+    /// Serve this raw or qcow2 image, which is never changed, and keep the writes on the devices
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base: Option<PathBuf>,
+    /// Let a qcow2 image name backing files outside its own folder
+    #[arg(long)]
+    #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub trust_backing_names: bool,
+    /// Start from a copy of this raw or qcow2 image; a pipe needs --size
     #[arg(long, value_name = "FILE")]
     pub load: Option<PathBuf>,
-    /// Load the image as it is, even if it looks like qcow2, gzip or another format
+    /// Take the image as it is, even if it looks like qcow2, gzip or another format
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
     pub assume_raw: bool,
@@ -206,14 +219,13 @@ impl DiskConfig {
     }
 
     pub fn is_swap(&self) -> bool {
-        let has_image = self.load.is_some() || self.save_on_exit.is_some();
+        let has_image = self.image().is_some() || self.save_on_exit.is_some();
         self.swap || is_marked_as_swap(&self.name(), &self.serial(), has_image)
     }
 
     /// The devices to stripe over, with the default filled in.
     pub fn shares(&self) -> Vec<Share> {
-        let auto = Share { device: Spec::Auto, size: None };
-        if self.device.is_empty() { vec![auto] } else { self.device.clone() }
+        if self.device.is_empty() { vec![Spec::Auto.into()] } else { self.device.clone() }
     }
 
     /// All devices that the settings name, the spill among them.
@@ -221,8 +233,18 @@ impl DiskConfig {
         self.device.iter().map(|share| &share.device).chain(&self.spill)
     }
 
+    /// The file of `--load`, `--base` or `--backing`. A disk has at most one of those.
+    pub fn image(&self) -> Option<&Path> {
+        self.load.as_deref().or(self.base.as_deref()).or(self.backing.as_deref())
+    }
+
+    /// Whether the disk takes memory as it is needed.
+    pub fn grows(&self) -> bool {
+        self.thin || self.compress || self.base.is_some() || self.backing.is_some()
+    }
+
     pub fn block_size(&self) -> u64 {
-        self.block_size.map_or(if self.compress { 4096 } else { 512 }, |size| size.0)
+        self.block_size.map_or(512, |size| size.0)
     }
 
     pub fn is_sized_by_shares(&self) -> bool {
@@ -245,15 +267,19 @@ impl DiskConfig {
             memory_limit: self.memory_limit.map(|limit| limit.0),
             spill: self.spill.clone(),
             reserves_spill: self.is_swap()
-                || (self.compress && !self.thin && matches!(self.spill, Some(Spec::File(_)))),
-            compress_with: self.compress.then_some(self.engine),
+                || ((self.compress || self.base.is_some())
+                    && !self.thin
+                    && matches!(self.spill, Some(Spec::File(_)))),
+            compresses: self.compress,
+            engine: self.engine,
             parked_on,
         }
     }
 
     /// Makes relative paths relative to `folder`.
     pub fn anchor(&mut self, folder: &Path) {
-        for path in [&mut self.socket_path, &mut self.load, &mut self.save_on_exit] {
+        let images = [&mut self.load, &mut self.save_on_exit, &mut self.base, &mut self.backing];
+        for path in images.into_iter().chain([&mut self.socket_path]) {
             *path = path.take().map(|path| folder.join(path));
         }
         for spec in self.device.iter_mut().map(|share| &mut share.device).chain(&mut self.spill) {
@@ -288,14 +314,11 @@ impl DiskConfig {
             "the stripe size must be a power of two from 4K to 1G, not {stripe}"
         );
         ensure!(self.device.len() <= 64, "a disk has at most 64 devices");
-        ensure!(
-            !self.compress || self.block_size() == 4096,
-            "a compressed disk has blocks of 4096 bytes: leave --block-size out"
-        );
-        let grows = self.thin || self.compress;
-        ensure!(grows || self.spill.is_none(), "--spill needs --thin or --compress");
+        self.validate_file()?;
+        let grows = self.grows();
+        ensure!(grows || self.spill.is_none(), "--spill needs --thin, --compress or --base");
         if let Some(limit) = self.memory_limit {
-            ensure!(grows, "--memory-limit needs --thin or --compress");
+            ensure!(grows, "--memory-limit needs --thin, --compress, --base or --backing");
             ensure!(
                 limit >= MIN_MEMORY_LIMIT,
                 "the memory limit must be at least {MIN_MEMORY_LIMIT}, not {limit} (sizes take \
@@ -310,6 +333,50 @@ impl DiskConfig {
         self.socket_path.as_deref().map(socket::check_path).transpose()?;
         for &cpu in self.cpus.iter().flat_map(|list| &list.0) {
             ensure!(host::is_cpu_allowed(cpu), "CPU {cpu} is not available to this process");
+        }
+        Ok(())
+    }
+
+    /// Checks the flags that do not go with `--backing` or `--base`.
+    fn validate_file(&self) -> Result<()> {
+        let (is_backed, has_base) = (self.backing.is_some(), self.base.is_some());
+        let has_share = self.device.iter().any(|share| share.size.is_some());
+        let conflicts = [
+            (is_backed && has_base, "--base", "a disk has one file"),
+            (self.load.is_some(), "--load", "the disk starts from that file already"),
+            (
+                self.save_on_exit.is_some(),
+                "--save-on-exit",
+                "the disk always starts from that file",
+            ),
+            (
+                self.migratable,
+                "--migratable",
+                "such a disk cannot follow a VM that is saved or migrated",
+            ),
+            (self.ublk, "--ublk", "only a VM's disk can have a cache"),
+            (
+                is_backed && self.is_swap(),
+                "swap",
+                "the file would keep one guest's memory for the next",
+            ),
+            (
+                is_backed && self.wipe_on_disconnect,
+                "--wipe-on-disconnect",
+                "the file is never wiped",
+            ),
+            (is_backed && self.spill.is_some(), "--spill", "a full cache only drops pages"),
+            (
+                is_backed && has_share,
+                "a device's share",
+                "--memory-limit sets the size of the cache",
+            ),
+        ];
+        if let Some((_, other, why)) = conflicts.iter().find(|it| it.0 && (is_backed || has_base)) {
+            bail!(
+                "{} does not go with {other}, since {why}",
+                if is_backed { "--backing" } else { "--base" }
+            );
         }
         Ok(())
     }

@@ -255,12 +255,11 @@ impl<'a> Found<'a> {
             check_folder_of(path)?;
         }
         // A disk's own image need not exist yet.
-        if let Some(path) = disk.load.as_ref().filter(|_| disk.load != disk.save_on_exit) {
+        if let Some(path) = disk.image().filter(|&it| Some(it) != disk.save_on_exit.as_deref()) {
             path.metadata().with_context(|| format!("cannot load {}", shown(path)))?;
         }
         // Swap that grows preallocates room in the state folder, unless it names another folder.
-        let grows = disk.thin || disk.compress;
-        if disk.is_swap() && grows && !matches!(disk.spill, Some(Spec::File(_))) {
+        if disk.is_swap() && disk.grows() && !matches!(disk.spill, Some(Spec::File(_))) {
             folders::state()?;
         }
         self.check(&disk.socket_group, disk.devices())

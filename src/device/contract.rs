@@ -338,6 +338,17 @@ pub enum Compressed {
     Raw { check: u32 },
 }
 
+impl Compressed {
+    /// How many bytes of device memory the page needs.
+    pub fn stored_len(self) -> usize {
+        match self {
+            Self::Filled(_) => 0,
+            Self::Block { len } => len,
+            Self::Raw { .. } => super::block::PAGE,
+        }
+    }
+}
+
 /// Compresses pages for one thread, a batch at a time.
 pub trait Compressor: Send {
     /// Where the blocks go: job `i`'s starts at `i * PAGE`. The length sets the largest batch, at

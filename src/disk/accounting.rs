@@ -19,7 +19,7 @@ pub enum Operation {
     Write,
     /// Discard and write-zeroes, which are the same here.
     Zero,
-    /// A request that leaves the contents alone, such as a flush.
+    /// A request that leaves the contents alone.
     Other,
 }
 

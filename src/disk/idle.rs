@@ -102,7 +102,7 @@ pub fn move_to_cpus(disk: &Disk, queue: usize) {
     let cpus = if let Some(CpuList(list)) = &disk.settings.cpus {
         vec![list[queue % list.len()]]
     } else {
-        let usage = disk.store.usage();
+        let usage = disk.store.usage_with_cache();
         let addresses = usage.iter().filter_map(|it| it.open.as_ref()?.info.pci.as_deref());
         addresses.flat_map(host::cpus_near).collect()
     };

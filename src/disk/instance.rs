@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::accounting::{Limiter, Limits, QueueStats};
 use super::guest::{DependentGuest, Fingerprint, Process};
 use super::ownership::{
-    Action, Contents, DataNeeded, Event, Force, ImageGuest, LiveOwnership, Need, Objection,
-    Presence, Privacy, Reservation,
+    Action, Circumstances, Contents, DataNeeded, Event, Force, ImageGuest, LiveOwnership, Need,
+    Objection, Presence, Privacy, Reservation,
 };
 use super::settings::Settings;
 use crate::records::{RecordStore, Records};
@@ -104,6 +104,8 @@ impl Disk {
         let state = records.take_record()?.map(|(state, _)| state).unwrap_or_default();
         let limiter = Limiter::default();
         limiter.set(limits);
+        let circumstances =
+            Circumstances { is_backed: store.is_backed(), ..settings.circumstances() };
         Ok(Arc::new(Self {
             store,
             limiter,
@@ -112,7 +114,7 @@ impl Disk {
             pinning: Pinning::new(settings.pin_limit),
             replays: Arc::default(),
             access: Arc::default(),
-            ownership: LiveOwnership::new(state, settings.circumstances(), record_store).into(),
+            ownership: LiveOwnership::new(state, circumstances, record_store).into(),
             write_observer: OnceLock::new(),
             expected_until: Mutex::new(Instant::now()),
             visits_logged: Allowance::new(),
@@ -122,6 +124,11 @@ impl Disk {
 
     pub fn name(&self) -> &str {
         &self.settings.name
+    }
+
+    /// A miss must not hold up the hits behind it.
+    pub fn completes_out_of_order(&self) -> bool {
+        self.store.cache().is_some()
     }
 
     /// Logs the coming or going of a front end, throttled, since a front end can repeat it at will.

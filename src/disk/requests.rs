@@ -1,9 +1,10 @@
-//! One queue's requests, from their start to their completion in the order taken.
+//! One queue's requests, from their start to their completion. They complete in the order taken,
+//! except on a disk with a cache, where a hit overtakes the misses before it.
 //!
 //! An export checks a request and lists what it touches. What follows is the same for all of
 //! them: the limits, the transfers and the counts.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
@@ -44,6 +45,10 @@ pub struct Requests<'m, Reply> {
     in_flight: VecDeque<InFlight<Reply>>,
     /// The number of the oldest request.
     first: u32,
+    /// On a disk with a cache, the unfinished requests that later ones have overtaken, by their numbers.
+    overtaken: Option<HashMap<u32, InFlight<Reply>>>,
+    /// [`MAX_IN_FLIGHT`], less those.
+    most_in_flight: usize,
     /// With `--migratable`, the ranges being written, by their requests' numbers. They are noted
     /// even if the disk has no write observer, since one may come while they are in flight.
     unreported: Option<VecDeque<(u32, Range)>>,
@@ -64,6 +69,8 @@ impl<'m, Reply> Requests<'m, Reply> {
             ranges: Vec::with_capacity(1),
             in_flight: VecDeque::with_capacity(expected),
             first: 0,
+            overtaken: attachment.disk.completes_out_of_order().then(HashMap::new),
+            most_in_flight: MAX_IN_FLIGHT,
             unreported: attachment.disk.settings.migratable.then(VecDeque::new),
             samples: VecDeque::with_capacity(expected),
             next_sample: 0,
@@ -72,12 +79,18 @@ impl<'m, Reply> Requests<'m, Reply> {
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.in_flight.is_empty()
+        self.in_flight.is_empty() && self.most_in_flight == MAX_IN_FLIGHT
+    }
+
+    /// Whether the thread may sleep though requests are in flight, since their ends will wake it.
+    #[inline]
+    pub fn waits_only_for_file(&self) -> bool {
+        self.io.needs_no_polling() && self.ranges.is_empty()
     }
 
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.ranges.is_empty() && self.in_flight.len() < MAX_IN_FLIGHT
+        self.ranges.is_empty() && self.in_flight.len() < self.most_in_flight
     }
 
     /// The unfinished jobs of the newest request.
@@ -86,8 +99,7 @@ impl<'m, Reply> Requests<'m, Reply> {
         self.in_flight.back().map_or(0, |request| request.jobs)
     }
 
-    /// Starts a request for `ranges`, which must lie within the disk. A flush has no ranges, since
-    /// a write is in the device's memory before it completes.
+    /// Starts a request for `ranges`, which must lie within the disk.
     #[inline]
     pub fn start(
         &mut self,
@@ -123,6 +135,17 @@ impl<'m, Reply> Requests<'m, Reply> {
             let number = self.first.wrapping_add(self.in_flight.len() as u32);
             self.samples.push_back((number, range.offset));
             self.next_sample = now + SAMPLE_EVERY_NS;
+        }
+    }
+
+    /// Starts a flush, which has no ranges.
+    #[cold]
+    pub fn flush(&mut self, reply: Reply, now: u64) {
+        let number = self.first.wrapping_add(self.in_flight.len() as u32);
+        let jobs = self.io.flush(number);
+        self.push(reply, Outcome { operation: Operation::Other, bytes: 0, succeeded: true }, now);
+        if let Some(request) = self.in_flight.back_mut() {
+            request.jobs = jobs;
         }
     }
 
@@ -176,7 +199,10 @@ impl<'m, Reply> Requests<'m, Reply> {
     #[inline]
     pub fn reap(&mut self, more: bool) -> bool {
         self.io.reap(more, |number, succeeded| {
-            let request = &mut self.in_flight[number.wrapping_sub(self.first) as usize];
+            let request = match self.in_flight.get_mut(number.wrapping_sub(self.first) as usize) {
+                Some(request) => request,
+                None => find_overtaken(&mut self.overtaken, number),
+            };
             request.jobs -= 1;
             request.outcome.succeeded &= succeeded;
         })
@@ -185,6 +211,9 @@ impl<'m, Reply> Requests<'m, Reply> {
     /// Counts and answers the oldest requests that have ended. True if there were any.
     #[inline]
     pub fn complete(&mut self, mut answer: impl FnMut(Reply, Outcome)) -> bool {
+        if self.overtaken.is_some() {
+            self.put_ended_first();
+        }
         let before = self.first;
         // The clock is read once, and only if something has ended.
         let mut clock = None;
@@ -203,6 +232,32 @@ impl<'m, Reply> Requests<'m, Reply> {
         }
         self.report_writes();
         self.first != before
+    }
+
+    /// Sets aside the unfinished requests that are older than one that has ended, and puts all that
+    /// have ended at the front. There they borrow the numbers before the oldest, until they are answered.
+    #[inline(never)]
+    fn put_ended_first(&mut self) {
+        let Some(overtaken) = &mut self.overtaken else { return };
+        let has_ended = |request: &InFlight<Reply>| request.jobs == 0;
+        let mut ended: Vec<_> =
+            overtaken.extract_if(|_, it| has_ended(it)).map(|it| it.1).collect();
+        let started = self.in_flight.len() - usize::from(!self.ranges.is_empty());
+        let up_to_last =
+            self.in_flight.range(..started).rposition(has_ended).map_or(0, |it| it + 1);
+        if !self.in_flight.range(..up_to_last).all(has_ended) {
+            for request in self.in_flight.drain(..up_to_last) {
+                if has_ended(&request) {
+                    ended.push(request);
+                } else {
+                    overtaken.insert(self.first, request);
+                }
+                self.first = self.first.wrapping_add(1);
+            }
+        }
+        self.first = self.first.wrapping_sub(ended.len() as u32);
+        ended.into_iter().for_each(|request| self.in_flight.push_front(request));
+        self.most_in_flight = MAX_IN_FLIGHT - overtaken.len();
     }
 
     fn count_samples(&mut self, now: u64) {
@@ -230,4 +285,9 @@ impl<'m, Reply> Requests<'m, Reply> {
             }
         }
     }
+}
+
+#[cold]
+fn find_overtaken<R>(all: &mut Option<HashMap<u32, InFlight<R>>>, number: u32) -> &mut InFlight<R> {
+    all.as_mut().and_then(|all| all.get_mut(&number)).expect("a job ends before its request")
 }

@@ -1,7 +1,7 @@
 //! The virtio-blk device (virtio 1.2, section 5.2): what it offers, and how it serves requests.
 //!
 //! [`Queue::start`] checks a descriptor chain and starts its request. [`Queue::complete`] writes
-//! statuses in the same order, which makes the used index the exact place to resume after a crash.
+//! the statuses of those that have ended.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -38,14 +38,14 @@ pub fn features(disk: &Disk) -> u64 {
         VIRTIO_BLK_F_SEG_MAX,
         VIRTIO_BLK_F_BLK_SIZE,
         VIRTIO_BLK_F_FLUSH,
-        // With FLUSH alone, a guest assumes a write cache, and sends flushes that do nothing.
-        VIRTIO_BLK_F_CONFIG_WCE,
         VIRTIO_BLK_F_TOPOLOGY,
         VIRTIO_BLK_F_MQ,
     ];
     let zeroing = [VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_WRITE_ZEROES];
     let by_mode: &[u32] = if disk.settings.read_only { &[VIRTIO_BLK_F_RO] } else { &zeroing };
-    always.iter().chain(by_mode).fold(0, |features, bit| features | 1 << bit)
+    // With FLUSH alone a guest assumes a write cache, which only a backing file has.
+    let no_write_cache = (!disk.store.is_backed()).then_some(&VIRTIO_BLK_F_CONFIG_WCE);
+    always.iter().chain(by_mode).chain(no_write_cache).fold(0, |features, bit| features | 1 << bit)
 }
 
 /// `len` bytes of the configuration space. What lies past its end reads as zeros.
@@ -62,7 +62,7 @@ pub fn config_space(disk: &Disk, offset: usize, len: usize) -> Vec<u8> {
         &[blocks_per_page.ilog2() as u8, 0], // physical_block_exp, alignment_offset
         &(blocks_per_page as u16).to_le_bytes(), // min_io_size
         &[0; 4],                             // opt_io_size
-        &[0; 2],                             // writeback: off
+        &[disk.store.is_backed().into(), 0], // writeback
         &(disk.queues.len() as u16).to_le_bytes(),
         &max_sectors, // discard
         &max_ranges,
@@ -132,7 +132,8 @@ impl<'m> Queue<'m> {
         let error = VIRTIO_BLK_S_IOERR as u8;
         let reply = Reply { head, status, data_len: 0, error, error_len: 1 };
         let (operation, data_len) = match defect.map_or_else(|| self.parse(), Err) {
-            Ok(parsed) => parsed,
+            Ok(Some(parsed)) => parsed,
+            Ok(None) => return self.requests.flush(reply, now),
             Err(defect) => return self.refuse(reply, defect, now),
         };
         self.newest_is_read = operation == Read;
@@ -143,9 +144,10 @@ impl<'m> Queue<'m> {
     }
 
     /// Reads the header once, checks all of the request (section 5.2.6), and lists the ranges that
-    /// it touches. Returns its operation, and how many bytes of data the guest gets back.
+    /// it touches. Returns its operation, and how many bytes of data the guest gets back, or `None`
+    /// for a flush.
     #[inline]
-    fn parse(&mut self) -> Result<(Operation, usize), Defect> {
+    fn parse(&mut self) -> Result<Option<(Operation, usize)>, Defect> {
         let Self { disk, chain, requests, .. } = self;
         let header = chain.readable.read().ok_or(Defect::Malformed("its header is short"))?;
         let (code, sector) = halves(header);
@@ -154,8 +156,8 @@ impl<'m> Queue<'m> {
             VIRTIO_BLK_T_IN => (Read, writable, readable),
             VIRTIO_BLK_T_OUT => (Write, readable, writable),
             VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => (Zero, readable, writable),
-            VIRTIO_BLK_T_FLUSH => return Ok((Other, 0)),
-            VIRTIO_BLK_T_GET_ID => return Ok((Other, self.write_serial())),
+            VIRTIO_BLK_T_FLUSH => return Ok(None),
+            VIRTIO_BLK_T_GET_ID => return Ok(Some((Other, self.write_serial()))),
             _ => return Err(Defect::Unsupported),
         };
         if stray > 0 {
@@ -166,7 +168,7 @@ impl<'m> Queue<'m> {
         }
         if operation != Zero {
             requests.ranges.push(range(disk, sector, len as u64)?);
-            return Ok((operation, writable));
+            return Ok(Some((operation, writable)));
         }
         if len == 0 || !len.is_multiple_of(16) || len / 16 > MAX_RANGES {
             return Err(Defect::Malformed("it does not have 1 to 32 whole ranges"));
@@ -180,7 +182,7 @@ impl<'m> Queue<'m> {
             }
             requests.ranges.push(range(disk, sector, u64::from(sectors) * SECTOR)?);
         }
-        Ok((operation, 0))
+        Ok(Some((operation, 0)))
     }
 
     /// Returns how much of the serial number fitted.

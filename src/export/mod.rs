@@ -55,7 +55,7 @@ impl Export {
             let device = ublk::HostDisk::new(disk, driver, records, record_store)?;
             return Ok(Self::Ublk(Box::new(device)));
         }
-        Ok(Self::Vhost(Box::new(Backend::new(disk, listener, record_store))))
+        Ok(Self::Vhost(Box::new(Backend::new(disk, listener, records, record_store)?)))
     }
 
     pub fn vhost(&self) -> Option<&Backend> {

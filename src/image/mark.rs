@@ -9,7 +9,7 @@ use rustix::fs::XattrFlags;
 
 #[derive(Clone, Copy)]
 pub enum Mark {
-    /// This daemon wrote the file, so it is raw.
+    /// This daemon or one of its guests wrote the file, so it is raw.
     Raw,
     /// The data is private, even if the image is parted from its note.
     Private,

@@ -1,10 +1,15 @@
-//! Raw image files, which a disk is saved to and loaded from. Read `copy.rs` first.
+//! Image files. A disk is saved to a raw one and loaded from one in `copy.rs`, which is the file to
+//! read first. A qcow2 image can be loaded too, or be a base: `chain.rs` finds its files, and
+//! `qcow2.rs` reads them.
 
+pub mod chain;
 mod copy;
 mod formats;
 mod mark;
+mod qcow2;
 mod source;
 
 pub use self::copy::{load, save};
 pub use self::mark::Mark;
+pub use self::qcow2::Qcow2;
 pub use self::source::Image;

@@ -1,8 +1,9 @@
-//! An image that is being read: a file, a block device or a pipe.
+//! An image that is being read: a file, a block device, a pipe, or the disk in a qcow2 file.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
@@ -10,7 +11,9 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::formats::{Format, SAMPLE, TABLES_LEN, Table};
 use super::mark::Mark;
-use crate::store::is_zero;
+use super::qcow2::Qcow2;
+use crate::store::{Source, is_zero};
+use crate::sys::direct_file;
 
 const CHANGED: &str = "it changed while it was being read";
 
@@ -34,6 +37,7 @@ enum Kind {
     Pipe {
         had_writer: bool,
     },
+    Qcow2(Arc<Qcow2>),
 }
 
 /// How long a pipe may be silent. While `add` waits for it, no other disk can be added.
@@ -94,6 +98,15 @@ impl Image {
             rustix::io::ioctl_fionbio(&file, true)?;
             Kind::Pipe { had_writer: false }
         };
+        Self::with(file, kind, cancelled)
+    }
+
+    /// `top` is the first file of the image.
+    pub fn of_qcow2(top: File, image: Arc<Qcow2>, cancelled: Cancelled) -> Result<Self> {
+        Self::with(top, Kind::Qcow2(image), cancelled)
+    }
+
+    fn with(file: File, kind: Kind, cancelled: Cancelled) -> Result<Self> {
         let mut image = Self { file, start: Vec::new(), kind, cancelled };
         let mut start = vec![0; TABLES_LEN];
         let len = image.read(0, &mut start)?;
@@ -105,8 +118,9 @@ impl Image {
 
     /// `None` for a pipe.
     pub fn len(&self) -> Option<u64> {
-        match self.kind {
-            Kind::Seekable { len, .. } => Some(len),
+        match &self.kind {
+            Kind::Seekable { len, .. } => Some(*len),
+            Kind::Qcow2(image) => Some(image.size()),
             Kind::Pipe { .. } => None,
         }
     }
@@ -137,60 +151,47 @@ impl Image {
         )
     }
 
-    /// Fails if a guest would not find its partitions on a disk with blocks of `block_size` bytes.
-    /// `saved_with` is the block size of the disk that it was saved from, if that is known.
-    pub fn check_partitions(
-        &self,
-        block_size: u64,
+    /// The kind of its partition table, and the block size with which a guest finds the partitions.
+    /// Where several would do, it is the `preferred` one. `saved_with` is the block size of the disk
+    /// that it was saved from, if that is known.
+    pub fn partition_table(
+        &mut self,
+        preferred: u64,
         saved_with: Option<u64>,
         disk_size: Option<u64>,
-    ) -> Result<()> {
-        if saved_with == Some(block_size) {
-            return Ok(());
-        }
+    ) -> Option<(&'static str, u64)> {
         let len = self.len().or(disk_size).unwrap_or(u64::MAX);
-        let (name, needed) = match Table::find(&self.start, len) {
-            None => return Ok(()),
-            Some(Table::Gpt { block_sizes }) if block_sizes.contains(&block_size) => return Ok(()),
-            Some(Table::Gpt { block_sizes }) => ("GPT", block_sizes[0]),
-            Some(Table::Mbr { end, .. }) if end * 4096 > len => ("MBR", 512),
-            Some(Table::Mbr { start, .. }) => {
+        Some(match Table::find(&self.start, len)? {
+            Table::Gpt { block_sizes } if block_sizes.contains(&preferred) => ("GPT", preferred),
+            Table::Gpt { block_sizes } => ("GPT", block_sizes[0]),
+            Table::Mbr { end, .. } if end * 4096 > len => ("MBR", 512),
+            Table::Mbr { start, .. } => {
                 // The table fits at either size, so the place of the first file system decides.
                 let is_large = self.is_blank_at(start * 512) && !self.is_blank_at(start * 4096);
                 ("MBR", saved_with.unwrap_or(if is_large { 4096 } else { 512 }))
             }
-        };
-        let cure = if needed == 512 {
-            "--block-size 512, without --compress"
-        } else {
-            "--block-size 4096"
-        };
-        ensure!(
-            needed == block_size,
-            "its {name} is for blocks of {needed} bytes and the disk has blocks of {block_size}, so \
-             a guest would not find its partitions: use {cure}, or add --assume-raw to load it anyway"
-        );
-        Ok(())
+        })
     }
 
     /// Whether no file system starts at `offset`. A pipe cannot tell, and counts as blank.
-    fn is_blank_at(&self, offset: u64) -> bool {
+    fn is_blank_at(&mut self, offset: u64) -> bool {
         // Btrfs has the last of the common superblocks, at 64 KiB.
         let mut bytes = vec![0; 68 << 10];
-        let len = self.file.read_at(&mut bytes, offset).unwrap_or(0);
+        let len = self.len().and_then(|_| self.read(offset, &mut bytes).ok()).unwrap_or(0);
         is_zero(&bytes[..len])
     }
 
     /// Skips a hole at `offset`. `None` if there is nothing else from there on.
     pub fn next_data(&self, offset: u64) -> Option<u64> {
-        let Some(len) = self.len() else { return Some(offset) };
-        let data = match rustix::fs::seek(&self.file, rustix::fs::SeekFrom::Data(offset)) {
-            Ok(data) => offset.max(data - data % 4096),
-            Err(rustix::io::Errno::NXIO) => return None,
-            // The file system cannot tell.
-            Err(_) => offset,
-        };
-        (data < len).then_some(data)
+        match &self.kind {
+            Kind::Seekable { len, .. } => {
+                direct_file::next_data(&self.file, offset).filter(|data| data < len)
+            }
+            Kind::Qcow2(image) => {
+                image.next_data(offset).map(|data| offset.max(data - data % 4096))
+            }
+            Kind::Pipe { .. } => Some(offset),
+        }
     }
 
     /// Fills `buffer` unless the image ends first, and returns the bytes read. Each read of a pipe
@@ -205,6 +206,10 @@ impl Image {
                     Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!(CHANGED),
                     Err(error) => Err(error.into()),
                 }
+            }
+            Kind::Qcow2(image) => {
+                image.read(offset, buffer)?;
+                Ok(image.size().saturating_sub(offset).min(buffer.len() as u64) as usize)
             }
             Kind::Pipe { had_writer } => {
                 let mut sampled = self.start.get(offset as usize..).unwrap_or_default();

@@ -44,7 +44,7 @@ impl<'a> Destination<'a> {
         ensure!(
             offer.block_size == block_size,
             "'{name}' has a --block-size of {block_size}, and the source's disk one of {}: \
-             make it anew with that, which for --compress must be 4096",
+             make it anew with that",
             offer.block_size
         );
         let is_private = offer.is_private;

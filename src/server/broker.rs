@@ -9,7 +9,6 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::iter::chain;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
@@ -22,6 +21,7 @@ use rustix::fs::{OFlags, fstat};
 use rustix::process::{Pid, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 
+use super::opening;
 use super::saving::{self, NewImage};
 use crate::api::link::Order;
 use crate::api::{self, GuestNote, Request};
@@ -127,6 +127,15 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
             grants.lock().check_read(&path)?;
             send_file(&saving::open_image(&path)?)
         }
+        Call::OpenBackingFile { image, depth } => {
+            grants.lock().check_read(&image)?;
+            let trusts_names = grants.lock().has(&Grant::TrustNames(image.clone()));
+            reply(session, (), opening::backing_files_of(&image, trusts_names)?.get(depth))
+        }
+        Call::OpenForWriting(path) => {
+            ensure!(grants.lock().has(&Grant::Backing(path.clone())), not_named(&path));
+            send_file(&opening::open_for_writing(&path)?)
+        }
         Call::ReadNote(image) => {
             grants.lock().check_read(&image)?;
             reply(session, GuestNote::beside(&image)?, None)
@@ -189,13 +198,28 @@ pub enum Grant {
     /// The file that the daemon was started with.
     Config(PathBuf),
     Load(PathBuf),
+    /// The backing files of this image may be in any folder.
+    TrustNames(PathBuf),
+    /// A guest writes to it.
+    Backing(PathBuf),
     Save(PathBuf),
     /// It becomes lasting when it is first used, since the disk is saved at any later time.
     SaveOnExit(PathBuf),
 }
 
 fn grants_for(disk: &DiskConfig) -> impl Iterator<Item = Grant> + use<> {
-    chain(disk.load.clone().map(Grant::Load), disk.save_on_exit.clone().map(Grant::SaveOnExit))
+    let image = disk.image().map(Path::to_owned);
+    let grants = [
+        image.clone().map(Grant::Load),
+        image.filter(|_| disk.trust_backing_names).map(Grant::TrustNames),
+        disk.backing.clone().filter(|_| !disk.read_only).map(Grant::Backing),
+        disk.save_on_exit.clone().map(Grant::SaveOnExit),
+    ];
+    grants.into_iter().flatten()
+}
+
+fn not_named(image: &Path) -> String {
+    format!("neither the settings nor a running command name {}", shown(image))
 }
 
 /// Makes the memory file of the grants that outlast a serving process, with one on each line.
@@ -268,7 +292,9 @@ impl Grants {
     fn note_command(&mut self, request: Request, client: UnixStream) {
         let (grants, reload) = match request {
             Request::Add { mut disk, attached, .. } => {
-                disk.load.take_if(|_| attached);
+                if attached {
+                    (disk.load, disk.base, disk.backing) = (None, None, None);
+                }
                 (grants_for(&disk).collect(), None)
             }
             Request::Save { file, attached: false, .. } => (vec![Grant::Save(file)], None),
@@ -305,7 +331,7 @@ impl Grants {
             return self.make_lasting(on_exit);
         }
         let is_named = self.has(&Grant::Save(image.into()));
-        ensure!(is_named, "neither the settings nor a running command name {}", shown(image));
+        ensure!(is_named, not_named(image));
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::loading::OpenedImage;
+use super::opening::OpenedImage;
 use super::park_requests::USER;
 use super::served::{ServedDisk, Start};
 use super::state::Server;
@@ -18,6 +18,7 @@ use crate::api::{
 };
 use crate::config::Config;
 use crate::disk::{Action, Force, Limits, Process, Reservation};
+use crate::image::chain::MOST_BACKING_FILES;
 use crate::mirror::{MirrorStatus, Pipe, Stage};
 use crate::sharing::SharingSettings;
 use crate::sys::socket;
@@ -38,11 +39,15 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
     match request {
         Request::Status {} => Ok(Response::Status(status::of_daemon(server))),
         Request::List {} => Ok(Response::Disks(status::of_daemon(server).disks)),
-        Request::Add { mut disk, owner, attached, note } => {
+        Request::Add { mut disk, owner, attached, note, backing_files } => {
             let is_exported = disk.socket_path.is_some() || disk.ublk;
             ensure!(is_exported, invalid("the disk needs a socket-path, or ublk"));
             server.changeable.lock().defaults.apply(&mut disk);
-            let image = fetch(attached)?.map(|file| OpenedImage { file, note });
+            ensure!(backing_files <= MOST_BACKING_FILES, invalid("too many files are attached"));
+            let file = fetch(attached)?;
+            let backing_files =
+                (0..backing_files).map(|_| api::fetch_file(client)).collect::<Result<_>>()?;
+            let image = file.map(|file| OpenedImage { file, note, backing_files });
             let served =
                 membership::add(server, &disk, Start { owner, image, ..Start::default() })?;
             log::info!("{}: added, with {}", served.name(), Size(served.disk.store.size()));

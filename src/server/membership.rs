@@ -54,7 +54,7 @@ fn claim_name(server: &Server, name: &str, config: &DiskConfig) -> Result<Option
 fn publish(server: &Server, served: Arc<ServedDisk>, is_parked: bool) -> Result<Arc<ServedDisk>> {
     let name = served.name();
     let pending = server.pending.lock();
-    let is_on_a_gpu = || served.disk.store.usage().iter().any(|it| it.device.is_gpu());
+    let is_on_a_gpu = || served.disk.store.usage_with_cache().iter().any(|it| it.device.is_gpu());
     if pending[name].has_met_a_suspend && !is_parked && is_on_a_gpu() {
         drop(pending);
         served.release(None);

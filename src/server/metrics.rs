@@ -108,6 +108,21 @@ fn add_disk(mut it: Samples, disk: &DiskStatus) {
             it.add("compression_ratio", "Bytes stored for each byte of memory.", ratio);
         }
     }
+    if let Some(cache) = disk.cache {
+        it.counter("cache_hits", "Pages of 4 KiB that were read from the cache.", cache.hits);
+        it.counter("cache_misses", "Pages that were read from the file.", cache.misses);
+        it.gauge(
+            "cache_cached_bytes",
+            "Cached pages that are not zeros, at their full size.",
+            cache.cached_bytes,
+        );
+        it.gauge("cache_memory_bytes", "The memory that they take.", cache.memory_bytes);
+        it.flag(
+            "cache_failed_flush",
+            "1 once a flush of the backing file has failed.",
+            cache.has_failed_flush,
+        );
+    }
     for part in &disk.homes {
         let mut it = it.with("device", &part.device);
         it.gauge("disk_memory_bytes", "Memory that the disk holds.", part.bytes);

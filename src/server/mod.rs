@@ -8,9 +8,11 @@ pub mod broker;
 mod commands;
 mod detach;
 mod faults;
+mod host_files;
 mod loading;
 mod membership;
 mod metrics;
+mod opening;
 mod orders;
 mod own_disks;
 mod park_requests;
@@ -26,5 +28,6 @@ mod stopping;
 pub mod stow;
 mod watcher;
 
+pub use self::opening::OpenedImage;
 pub use self::saving::Replacement;
 pub use self::served::{ServedDisk, Shared, Start};

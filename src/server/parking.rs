@@ -277,7 +277,7 @@ pub fn move_between(
     };
     let mut pieces = disks.iter().flat_map(|served| served.disk.store.pieces().live_pieces());
     let has_any_given_way = pieces.any(|piece| has_given_way(&piece.placement));
-    let usage = || disks.iter().flat_map(|served| served.disk.store.usage());
+    let usage = || disks.iter().flat_map(|served| served.disk.store.usage_with_cache());
     let sources = usage().filter(|it| it.open.as_deref().is_some_and(is_source));
     let sources: Vec<_> = sources.map(|it| it.device).collect();
     let devices = usage().map(|it| it.device).join(", ");
@@ -289,7 +289,11 @@ pub fn move_between(
         ((is_source(device) && at.device != *to) || has_given_way(at)).then(|| to.clone().into())
     };
     let moved = relocate(server, disks, &rule, report)?;
-    match usage().find(|it| it.lost_bytes > 0 && sources.contains(&it.device)) {
+    match disks
+        .iter()
+        .flat_map(|it| it.disk.store.usage())
+        .find(|it| it.lost_bytes > 0 && sources.contains(&it.device))
+    {
         Some(lost) => bail!("the data on {} is lost, and was not moved", lost.device),
         None => Ok(moved),
     }

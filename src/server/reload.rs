@@ -145,7 +145,7 @@ impl Reload<'_> {
                 let what = format!("raise the memory limit of '{name}' from {old} to {new}");
                 self.apply(what, || store.raise_memory_limit(new.0));
             }
-            (old, new) if old == new => {}
+            (old, new) if old == new || (new.is_none() && store.is_backed()) => {}
             _ => self.skip(format!(
                 "memory-limit of '{name}': a running disk's limit can only be raised"
             )),
@@ -176,11 +176,16 @@ fn fixed_differences(served: &ServedDisk, config: &DiskConfig) -> String {
         ("device", old.layout.devices != new.layout.devices),
         ("stripe-size", old.layout.stripe_size != new.layout.stripe_size),
         ("spill", old.layout.spill != new.layout.spill),
-        ("thin", !config.compress && !store.is_compressed() && store.is_thin() != config.thin),
+        ("thin", !config.compress && !store.is_compressed() && store.is_thin() != config.grows()),
+        ("backing", old.backing != new.backing),
+        ("base", old.base != new.base),
         ("compress", store.is_compressed() != config.compress),
         ("save-on-exit", old.save_on_exit != new.save_on_exit),
         ("serial", old.settings.serial != new.settings.serial),
-        ("block-size", old.settings.block_size != new.settings.block_size),
+        (
+            "block-size",
+            config.block_size.is_some() && old.settings.block_size != new.settings.block_size,
+        ),
         ("read-only", old.settings.read_only != new.settings.read_only),
         ("num-queues", old.settings.queues != new.settings.queues),
         ("engine", store.is_compressed() && old.settings.engine != new.settings.engine),

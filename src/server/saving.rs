@@ -21,7 +21,9 @@ use crate::image::Mark;
 use crate::records::{Record, RecordStore, Records};
 use crate::store::Report;
 use crate::sys::broker::{Call, Session};
-use crate::sys::file::{self, Lock, NewFile, Readers, folder_of, follow_links};
+use crate::sys::file::{
+    self, Lock, NewFile, Readers, Version, folder_of, follow_links, is_same_file,
+};
 use crate::sys::{open_without_waiting, process, systemd, test_switch};
 use crate::text::quote::shown;
 
@@ -74,10 +76,6 @@ fn save_to(disk: &Disk, file: &File, path: &Path, report: Report) -> Result<Opti
 
 fn cannot_save(path: &Path) -> String {
     format!("cannot save to {}", shown(path))
-}
-
-pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
-    (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
 
 pub fn open_image(path: &Path) -> io::Result<File> {
@@ -229,20 +227,6 @@ impl Replacement {
 impl AsFd for Replacement {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file().as_fd()
-    }
-}
-
-/// Changes whenever a file is replaced or written to.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Version {
-    inode: u64,
-    len: u64,
-    modified: (i64, i64),
-}
-
-impl From<Metadata> for Version {
-    fn from(file: Metadata) -> Self {
-        Self { inode: file.ino(), len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
     }
 }
 

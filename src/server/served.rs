@@ -8,7 +8,9 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use parking_lot::Mutex;
 
-use super::loading::{self, Contents, OpenedImage};
+use super::host_files;
+use super::loading::{self, Contents, NewStore};
+use super::opening::OpenedImage;
 use super::saving::ExitImage;
 use crate::api::{DiskSpec, invalid};
 use crate::config::DiskConfig;
@@ -52,7 +54,7 @@ pub struct Start {
     pub owner: Option<String>,
     /// A listening or a connected socket. A host disk has none.
     pub socket: Option<OwnedFd>,
-    /// The file of `--load`, if the client has opened it.
+    /// The disk's image, if the client has opened it.
     pub image: Option<OpenedImage>,
     /// Where the daemon's disks are parked, if they are. The new disk joins them.
     pub parked_on: Option<Spec>,
@@ -61,7 +63,7 @@ pub struct Start {
 impl ServedDisk {
     /// Makes a new disk from valid settings, and serves it.
     pub fn create(config: &DiskConfig, start: Start, shared: Shared) -> Result<Self> {
-        let spec = DiskSpec { owner: start.owner, ..DiskSpec::of(config) };
+        let mut spec = DiskSpec { owner: start.owner, ..DiskSpec::of(config) };
         let (listener, stream) = match start.socket.map(Socket::new).transpose()? {
             None => (None, None),
             Some(Socket::Listening(listener)) => (Some(listener), None),
@@ -72,17 +74,21 @@ impl ServedDisk {
             }
         };
         let mut exit_image = ExitImage::create(&spec, &shared.record_store)?;
-        let create_store = |image_len| {
-            let store_config = config.store_config(image_len, start.parked_on);
-            Store::create(&store_config, shared.pool, shared.record_store.clone())
-        };
-        let (store, contents) = loading::load(config, start.image, &mut exit_image, create_store)?;
+        let NewStore { store, contents, block_size } = loading::create_store(
+            config,
+            start.image,
+            start.parked_on,
+            &mut exit_image,
+            shared.pool,
+            &shared.record_store,
+        )?;
+        spec.settings.block_size = block_size as u32;
         let served = Self::new(spec, store, exit_image, listener, &mut Records::default(), shared)?;
         let serve = || {
             if let Contents::Image(guest) = contents {
                 served.disk.note_image(guest)?;
             }
-            if let Some(path) = served.mark_path() {
+            if let Some(path) = served.guest_file_socket() {
                 served.disk.recall_guest(path)?;
             }
             served.change_spec(|_| ())?;
@@ -100,7 +106,9 @@ impl ServedDisk {
         records: &mut Records,
         shared: Shared,
     ) -> Result<Self> {
-        let store = upgrade::store::restore(records, shared.pool, shared.record_store.clone())?;
+        let file = host_files::restore(records, spec.backing.is_some())?;
+        let store =
+            upgrade::store::restore(records, file, shared.pool, shared.record_store.clone())?;
         let exit_image = ExitImage::restore(&spec, records, &shared.record_store)?;
         Self::new(spec, store, exit_image, listener, records, shared)
     }
@@ -123,7 +131,7 @@ impl ServedDisk {
 
     /// Carries on where the last process stopped, with the records that [`Self::restore`] has left.
     pub fn resume(&self, mut records: Records, last: LastProcess) -> Result<()> {
-        if let Some(path) = self.mark_path() {
+        if let Some(path) = self.guest_file_socket() {
             self.disk.resume_guest_file(path);
         }
         let finished = upgrade::store::finish_takeover(&self.disk.store);
@@ -147,9 +155,12 @@ impl ServedDisk {
         self.disk.name()
     }
 
-    /// The socket under which a daemon marks the disk's guest for the next daemon.
-    fn mark_path(&self) -> Option<&Path> {
-        self.spec.socket_path.as_deref().filter(|_| self.record_store.is_persistent())
+    /// The socket under which a daemon notes the guest whose data would end with it.
+    fn guest_file_socket(&self) -> Option<&Path> {
+        self.spec
+            .socket_path
+            .as_deref()
+            .filter(|_| self.record_store.is_persistent() && !self.disk.store.is_backed())
     }
 
     /// Records the settings that the next process is to use. The caller keeps out other changes,

@@ -16,7 +16,9 @@ use super::park_requests::USER;
 use super::served::{SOCKET, ServedDisk, Start};
 use super::state::{Server, StopState};
 use super::stopping::{self, Cause};
-use super::{detach, membership, metrics, orders, parking, reload, status, stow, watcher};
+use super::{
+    detach, host_files, membership, metrics, orders, parking, reload, status, stow, watcher,
+};
 use crate::api::link::{self, News, Parent, Reason};
 use crate::api::status::Landlock;
 use crate::api::{Changeable, DaemonRecord, DiskSpec, Restarted};
@@ -312,7 +314,9 @@ fn restore_disk(server: &Server, name: &str, records: &mut Records) -> Result<Op
     let shared = server.shared_with(name);
     let Some((spec, _)) = records.take_record::<DiskSpec>()? else {
         log::debug!("{name}: was being made or removed, so its remains are wiped");
-        if let Ok(store) = upgrade::store::restore(records, shared.pool, shared.record_store) {
+        let base = host_files::restore(records, false).unwrap_or_default();
+        if let Ok(store) = upgrade::store::restore(records, base, shared.pool, shared.record_store)
+        {
             store.release();
         }
         return server.delete_records_of(name).map(|()| None);

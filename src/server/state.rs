@@ -123,9 +123,9 @@ impl Server {
         }
     }
 
-    /// What each disk has on each device.
+    /// What each disk has on each device, its cache included.
     pub fn usage(&self) -> impl Iterator<Item = Usage> {
-        self.all().into_iter().flat_map(|served| served.disk.store.usage())
+        self.all().into_iter().flat_map(|served| served.disk.store.usage_with_cache())
     }
 
     /// Fails during a shutdown, which each command in a long queue for this lock would otherwise
@@ -191,16 +191,26 @@ impl Server {
         Ok(())
     }
 
-    /// Runs `work` with all disks, as `sharing` sees them.
+    /// Runs `work` with all disks and caches, as `sharing` sees them.
     pub fn with_tenants<T>(&self, work: impl FnOnce(&[Tenant<'_>]) -> T) -> T {
         let (disks, requests) = (self.all(), self.park_requests());
-        let tenants = disks.iter().map(|served| Tenant {
-            name: served.name(),
-            store: &served.disk.store,
-            is_held: !requests.names_on(served.name()).is_empty(),
-            has_named_place: requests.name_a_place_for(served.name()),
-        });
-        work(&tenants.collect_vec())
+        let (mut tenants, mut caches) = (Vec::new(), Vec::new());
+        for served in &disks {
+            let (name, store) = (served.name(), &served.disk.store);
+            let tenant = |pieces, cache| Tenant {
+                name,
+                pieces,
+                cache,
+                is_held: !requests.names_on(name).is_empty(),
+                has_named_place: requests.name_a_place_for(name),
+            };
+            tenants.extend((!store.is_backed()).then(|| tenant(store.pieces(), None)));
+            caches.extend(store.cache().map(|cache| tenant(cache.pieces(), Some(&**cache))));
+        }
+        // A cache that disks share stays parked only while all of them are.
+        caches.sort_by_key(|cache| cache.is_held);
+        tenants.extend(caches.into_iter().unique_by(|cache| std::ptr::from_ref(cache.pieces)));
+        work(&tenants)
     }
 
     pub fn shared_with(&self, disk: &str) -> Shared<'_> {
@@ -220,7 +230,8 @@ impl Server {
 
     /// Records the devices that a new binary must be able to open.
     pub fn record_needs(&self) -> Result<()> {
-        let good = self.usage().filter(|it| it.lost_bytes == 0).filter_map(|it| it.open);
+        let of_data = self.all().into_iter().flat_map(|served| served.disk.store.usage());
+        let good = of_data.filter(|it| it.lost_bytes == 0).filter_map(|it| it.open);
         let needs: BTreeSet<_> =
             good.map(|device| numbering::portable_name(&device.info).to_string()).collect();
         self.record_store.put(link::NEEDS_KEY, &needs, None)

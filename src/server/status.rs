@@ -13,7 +13,8 @@ use crate::transfer::{CopyMethod, Latencies, OpenDevice, Pinning, Verdict};
 
 pub fn of_daemon(server: &Server) -> Status {
     let disks: Vec<_> = server.all().iter().map(|served| of_disk(server, served)).collect();
-    let devices = server.pool.all().iter().map(|device| of_device(device, &disks)).collect();
+    let devices =
+        server.pool.all().iter().map(|device| of_device(server, device, &disks)).collect();
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::process::id(),
@@ -31,6 +32,10 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
     let ServedDisk { disk, spec, .. } = served;
     let (failed, usage) = (server.faults.failed(), disk.store.usage());
     let is_automatic = spec.layout.devices.iter().all(|device| *device == Spec::Auto);
+    let of_cache = disk.store.cache().map(|cache| cache.pieces().usage()).unwrap_or_default();
+    let parts = |usage: &[Usage]| {
+        usage.iter().map(|it| of_part(disk, it, failed.get(&it.device))).collect()
+    };
     let queues = disk.queues.chunks(1).map(of_queues).enumerate();
     let queues = queues.map(|(index, io)| QueueStatus { index, io });
     DiskStatus {
@@ -42,16 +47,25 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
         read_only: disk.settings.read_only,
         thin: disk.store.is_thin(),
         compression: disk.store.compression(),
+        backing: spec.backing.clone(),
+        base: spec.base.clone(),
+        cache: disk.store.cache_status(),
         memory_limit: disk.store.memory_limit(),
         can_run_out: disk.store.can_run_out(),
         fell_back: is_automatic
-            && usage.iter().all(|it| it.device == Spec::RAM && it.parked_bytes == 0),
+            && server.park_requests().names_on(disk.name()).is_empty()
+            && disk
+                .store
+                .usage_with_cache()
+                .iter()
+                .all(|it| it.device == Spec::RAM && it.parked_bytes == 0),
         limits: disk.limiter.get(),
         pinned_bytes: disk.pinning.pinned(),
         client: served.export.client(),
         mirror: served.mirroring.status(),
         started_from: served.exit_image.as_ref().and_then(|image| image.started_from.clone()),
-        homes: usage.iter().map(|it| of_part(disk, it, failed.get(&it.device))).collect(),
+        homes: parts(&usage),
+        cache_homes: parts(&of_cache),
         life: DiskLife {
             owner: spec.owner.clone(),
             refused_guests: disk.refusals.get(),
@@ -97,7 +111,9 @@ fn of_part(disk: &Disk, usage: &Usage, failure: Option<&String>) -> DiskPart {
     }
 }
 
-fn of_device(device: &Arc<OpenDevice>, disks: &[DiskStatus]) -> DeviceStatus {
+fn of_device(server: &Server, device: &Arc<OpenDevice>, disks: &[DiskStatus]) -> DeviceStatus {
+    let caches = server.pool.budget.caches_on(&device.spec);
+    let cached_bytes: u64 = caches.iter().map(|cache| cache.bytes_on(&device.spec)).sum();
     let parts = disks.iter().flat_map(|disk| &disk.homes).filter(|it| it.device == device.spec);
     let codec_failure = device.codec_verdict().map(|verdict| verdict.err().map(String::from));
     let traffic = device.health.traffic();
@@ -113,7 +129,7 @@ fn of_device(device: &Arc<OpenDevice>, disks: &[DiskStatus]) -> DeviceStatus {
         name: device.info.name.clone(),
         pci: device.info.pci.clone(),
         total_bytes: device.info.total,
-        used_bytes: parts.map(|part| part.bytes).sum(),
+        used_bytes: parts.map(|part| part.bytes).sum::<u64>() + cached_bytes,
         failure: device.failure().map(ToString::to_string),
         transfers: traffic.transfers,
         pinned_bytes: traffic.pinned_bytes,

@@ -17,17 +17,19 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{AtFlags, CWD, FallocateFlags, SeekFrom};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::broker::{Grant, Grants};
+use super::host_files;
 use crate::api::DiskSpec;
 use crate::api::link::{self, News, Parent, VERSION_KEY};
 use crate::disk::{DependentGuest, Process};
 use crate::records::{Persistence, Record, Records, read_record};
+use crate::sys::file::{self, Lock, Version};
 use crate::sys::{folders, memory_file, process, socket};
 use crate::text::quote::shown;
 use crate::upgrade;
@@ -44,7 +46,7 @@ const LINK: &str = "manifest";
 /// The daemon's own records that go with the disks.
 const SHARED_KEYS: [&str; 3] = ["holds", "file-key", "cards"];
 /// A disk's records that the next daemon makes anew.
-const LEFT_OUT: [&str; 4] = ["connection", "socket", "claim", "ublk"];
+const LEFT_OUT: [&str; 5] = ["connection", "socket", "claim", "ublk", "in-flight"];
 /// This record is stowed without its locked file, which is opened again.
 const EXIT_IMAGE: &str = "exit-image";
 
@@ -80,6 +82,10 @@ enum Stored {
     Memory(String),
     /// A socket in which these bytes wait.
     Waiting(Vec<u8>),
+    /// A backing file, which is opened again.
+    Written(PathBuf),
+    /// A file that is opened again for reading, and must not have changed.
+    Read(PathBuf, Version),
 }
 
 /// What a stow knows a disk by: its socket, or the name of a host disk.
@@ -218,6 +224,12 @@ impl Manifest {
                     continue;
                 }
                 fd.take_if(|_| part == EXIT_IMAGE);
+                if let Some(file) = fd.take_if(|_| part == host_files::FILES) {
+                    let stored =
+                        by_name(&file.into()).with_context(|| format!("cannot keep '{disk}'"))?;
+                    self.records.insert(key, (value, Some(stored)));
+                    continue;
+                }
                 if part == DiskSpec::KEY {
                     self.note_disk(read_record(value.clone())?, grants)?;
                 }
@@ -288,6 +300,15 @@ impl Manifest {
                 let file = memory_file::create("vram-stowed", 0)?;
                 copy_data(&File::open(folder.join(name))?, &file).map(|()| file.into())
             }
+            Stored::Written(path) => {
+                Ok(file::open_for_writing(path).with_context(|| shown(path))?.into())
+            }
+            Stored::Read(path, version) => {
+                let file = File::open(path).with_context(|| shown(path))?;
+                file::lock(&file, Lock::Shared).with_context(|| shown(path))?;
+                ensure!(Version::from(file.metadata()?) == *version, "{} has changed", shown(path));
+                Ok(file.into())
+            }
             Stored::Waiting(bytes) => {
                 let (mut sender, socket) = UnixStream::pair()?;
                 sender.write_all(bytes)?;
@@ -295,6 +316,17 @@ impl Manifest {
             }
         }
     }
+}
+
+/// How to open a user's own file again. The kernel gives its path, since no record is trusted.
+fn by_name(file: &File) -> Result<Stored> {
+    let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    let is_written = rustix::fs::fcntl_getfl(file)?.contains(OFlags::RDWR);
+    let again = File::options().read(true).write(is_written).open(&path);
+    let again = again.with_context(|| format!("the daemon cannot open {} itself", shown(&path)))?;
+    let metadata = file.metadata()?;
+    ensure!(file::is_same_file(&metadata, &again.metadata()?), "{} was replaced", shown(&path));
+    Ok(if is_written { Stored::Written(path) } else { Stored::Read(path, metadata.into()) })
 }
 
 fn new_file(path: &Path) -> std::io::Result<File> {

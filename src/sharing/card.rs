@@ -202,6 +202,11 @@ impl Card {
         if self.allowance.must_leave {
             return Ok((holdings.has_target && survey.park_targets(is_ours)?).then_some(0));
         }
+        let in_the_way =
+            holdings.to_drop(bytes(&holdings.parked).saturating_sub(self.allowance.spare));
+        if !in_the_way.is_empty() {
+            return survey.move_to(&in_the_way, Some(&Spec::Auto), report).map(Some);
+        }
         // A card that could be read before, and now cannot, may have been given to a VM.
         let is_unreadable = self.policy.most_room.is_some() && self.why_unwatched.is_some();
         let is_gone = holdings.has_left() && is_unreadable;

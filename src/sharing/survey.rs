@@ -1,21 +1,24 @@
 //! Where the disks' pieces are, and which of them should move.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use crate::device::{Spec, catalog};
-use crate::store::{LivePiece, Placement, Report, Store};
+use crate::store::pieces::Pieces;
+use crate::store::{Cache, LivePiece, Placement, Report};
 use crate::text::size::MIB;
 
 /// The most that moves between two looks at a card. A `park` or a restart may wait for that much.
 const BATCH: u64 = 512 * MIB;
 
-/// A disk, as one of the users of the cards.
+/// A disk's data or a cache, as one of the users of the cards.
 pub struct Tenant<'a> {
     pub name: &'a str,
-    pub store: &'a Store,
+    pub pieces: &'a Pieces,
+    /// The cache that has those pieces, if one does.
+    pub cache: Option<&'a Cache>,
     /// A park request covers it, so its data does not return.
     pub is_held: bool,
     /// That request has named a place, so the data stays there.
@@ -36,7 +39,7 @@ pub fn bytes<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> u64 {
 #[derive(Default)]
 pub struct Holdings {
     pub devices: Vec<Spec>,
-    /// Coldest first.
+    /// The caches' pieces first, and then the coldest.
     pub on_card: Vec<Entry>,
     /// Hottest first.
     pub parked: Vec<Entry>,
@@ -51,9 +54,20 @@ impl Holdings {
         self.on_card.is_empty() && !self.has_target
     }
 
+    /// The caches' coldest pieces, until they make `len` bytes.
+    pub fn to_drop(&self, len: u64) -> Vec<&Entry> {
+        first_to_cover(self.on_card.iter().filter(|it| it.piece.is_cache), len)
+    }
+
     /// The coldest pieces, until they make `excess` bytes.
     pub fn to_park(&self, excess: u64) -> Vec<&Entry> {
-        let chosen = first_to_cover(&self.on_card, excess.min(BATCH));
+        // Dropping is quick, so caches need no batches. No data moves while a cache has anything left.
+        let cached = self.to_drop(excess);
+        let chosen = if cached.is_empty() {
+            first_to_cover(&self.on_card, excess.min(BATCH))
+        } else {
+            cached
+        };
         // Such pieces free their memory only together. Those that fit will return.
         let in_bulk =
             chosen.iter().filter(|it| it.piece.is_in_bulk).map(|it| it.tenant).collect_vec();
@@ -65,12 +79,9 @@ impl Holdings {
     /// The hottest pieces that fit in `spare` bytes. Beyond the first, they take only half of that,
     /// since another daemon may be counting on the same memory.
     pub fn to_return(&self, spare: u64) -> Vec<&Entry> {
-        let mut taken = 0;
-        let fits = |it: &&Entry| {
-            taken += it.piece.len;
-            taken == it.piece.len || taken <= (spare / 2).min(BATCH)
-        };
-        self.parked.iter().filter(|it| it.piece.len <= spare).take_while(fits).collect()
+        let fitting = self.parked.iter().filter(|it| it.piece.len <= spare);
+        let first = fitting.clone().next().map_or(0, |it| it.piece.len);
+        first_within(fitting, (spare / 2).min(BATCH).max(first))
     }
 
     /// Cold pieces on the card, and much hotter parked ones that fit in their place.
@@ -105,6 +116,16 @@ fn first_to_cover<'a>(entries: impl IntoIterator<Item = &'a Entry>, len: u64) ->
     entries.into_iter().take_while(is_needed).collect()
 }
 
+/// The first entries, as far as they make no more than `len` bytes.
+fn first_within<'a>(entries: impl IntoIterator<Item = &'a Entry>, len: u64) -> Vec<&'a Entry> {
+    let mut taken = 0;
+    let fits = |it: &&Entry| {
+        taken += it.piece.len;
+        taken <= len
+    };
+    entries.into_iter().take_while(fits).collect()
+}
+
 pub struct Survey<'a> {
     tenants: &'a [Tenant<'a>],
     /// By the card's name. A card whose disks are all parked under a hold is not among them.
@@ -118,10 +139,10 @@ impl<'a> Survey<'a> {
         let mut survey = Self { tenants, cards: BTreeMap::new(), held: Vec::new() };
         for (position, tenant) in tenants.iter().enumerate() {
             // Of pieces that are equally cold, those at a disk's end are the least likely in use.
-            for piece in tenant.store.pieces().live_pieces().into_iter().rev() {
+            for piece in tenant.pieces.live_pieces().into_iter().rev() {
                 survey.add(Entry { tenant: position, piece });
             }
-            for target in tenant.store.pieces().target_placements() {
+            for target in tenant.pieces.target_placements() {
                 let is_parked = target.parked_from.is_some();
                 if target.own_device().is_gpu() && !(is_parked && tenant.is_held) {
                     let holdings = survey.holdings_of(target.own_device());
@@ -176,21 +197,23 @@ impl<'a> Survey<'a> {
         let mut busy = self.parked_as_we_like();
         busy.retain(|it| it.piece.placement.device != Spec::RAM && it.piece.heat.is_busy);
         if busy.is_empty() {
-            return busy;
+            busy
+        } else {
+            first_within(busy.into_iter().rev(), spare().min(BATCH))
         }
-        let (spare, mut taken) = (spare().min(BATCH), 0);
-        let fits = |it: &&Entry| {
-            taken += it.piece.len;
-            taken <= spare
-        };
-        busy.into_iter().rev().take_while(fits).collect()
     }
 
-    /// Parks the pieces on `place`, or without one brings them back. Returns the bytes moved.
+    /// Parks the pieces on `place`, or without one brings them back. Returns the bytes moved. A
+    /// cache's pieces are dropped instead.
     pub fn move_to(&self, entries: &[&Entry], place: Option<&Spec>, report: Report) -> Result<u64> {
         let mut moved = 0;
         for (tenant, entries) in entries.iter().into_group_map_by(|it| it.tenant) {
-            let Tenant { name, store, .. } = self.tenants[tenant];
+            let Tenant { name, pieces, cache, .. } = self.tenants[tenant];
+            if let Some(cache) = cache {
+                let indexes: HashSet<_> = entries.iter().map(|it| it.piece.index).collect();
+                cache.make_way(|index, _| indexes.contains(&index));
+                continue;
+            }
             let goal = |piece: &LivePiece| {
                 let home = piece.placement.own_device().clone();
                 match place {
@@ -199,8 +222,7 @@ impl<'a> Survey<'a> {
                 }
             };
             let chosen = entries.iter().map(|it| (&it.piece, goal(&it.piece))).collect_vec();
-            moved +=
-                store.pieces().move_chosen(&chosen, report).with_context(|| name.to_owned())?;
+            moved += pieces.move_chosen(&chosen, report).with_context(|| name.to_owned())?;
         }
         Ok(moved)
     }
@@ -225,12 +247,14 @@ fn retarget<'a>(
     rule: &dyn Fn(&Placement) -> Option<Placement>,
 ) -> Result<bool> {
     let mut has_changed = false;
-    for Tenant { name, store, .. } in tenants {
-        has_changed |= store.pieces().retarget(rule).with_context(|| name.to_string())?;
+    for Tenant { name, pieces, cache, .. } in tenants {
+        let outcome = cache.map_or_else(|| pieces.retarget(rule), |cache| cache.retarget(rule));
+        has_changed |= outcome.with_context(|| name.to_string())?;
     }
     Ok(has_changed)
 }
 
 fn colder_first(one: &Entry, other: &Entry) -> std::cmp::Ordering {
-    one.piece.heat.density.total_cmp(&other.piece.heat.density)
+    let (one, other) = (&one.piece, &other.piece);
+    other.is_cache.cmp(&one.is_cache).then(one.heat.density.total_cmp(&other.heat.density))
 }

@@ -2,12 +2,18 @@
 
 use std::io::Write;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::*;
-use crate::records::Persistence;
+use crate::device::{Op, Spec};
+use crate::records::{Persistence, RecordStore, Records};
+use crate::sys::direct_file::DirectFile;
 use crate::text::size::{GIB, MIB};
+use crate::transfer::Pool;
 
 fn config(shares: &[&str], thin: bool) -> StoreConfig {
     let shares = shares.iter().map(|share| share.parse().unwrap()).collect();
@@ -32,6 +38,9 @@ fn read_all(store: &Store) -> Vec<u8> {
     let mut contents = vec![0; store.size() as usize];
     let mut saved = contents.clone();
     run(store, Op::Read, 0, &mut contents);
+    if store.is_backed() {
+        return contents;
+    }
     let mut snapshot = store.snapshot().unwrap();
     while snapshot.left > 0 {
         let sink = |at, bytes: &mut [u8]| Ok((&mut saved[at as usize..]).write_all(bytes)?);
@@ -44,7 +53,7 @@ fn read_all(store: &Store) -> Vec<u8> {
 type Restore = fn(&mut Records, &Arc<Pool>, RecordStore) -> Result<Store>;
 
 fn restore(records: &mut Records, pool: &Arc<Pool>, record_store: RecordStore) -> Result<Store> {
-    Store::restore(records, pool, record_store, &mut |_, _, _| Ok(None))
+    Store::restore(records, None, pool, record_store, &mut |_, _, _| Ok(None))
 }
 
 pub struct Parent {
@@ -61,7 +70,7 @@ impl Parent {
     }
 
     fn create(self: &Arc<Self>, config: &StoreConfig) -> Store {
-        Store::create(config, &Arc::default(), RecordStore::new(self.clone())).unwrap()
+        Store::create(config, None, &Arc::default(), RecordStore::new(self.clone())).unwrap()
     }
 
     fn copy_records(&self) -> Records {
@@ -182,7 +191,7 @@ fn a_disk_that_starts_and_grows_parked_opens_no_gpu_until_it_is_unparked() {
     let mut config = config(&["sim:0=4M", "ram=2M"], false);
     config.parked_on = Some(Spec::RAM);
     *pool.budget.park_to.lock() = Some(Spec::RAM);
-    let store = Store::create(&config, &pool, RecordStore::default()).unwrap();
+    let store = Store::create(&config, None, &pool, RecordStore::default()).unwrap();
     store.resize(18 * MIB).unwrap();
     let contents = fill(&store, 1);
     assert_eq!(held(&store), [("ram".into(), 18, 12)]);
@@ -254,45 +263,49 @@ fn exercise(store: &Store, model: &mut [u8], block: usize, rng: &mut fastrand::R
 }
 
 #[test]
-fn a_paged_store_matches_its_model_over_any_source_and_after_a_takeover() {
-    // The sources end in the middle of a page, and before the disk does.
-    let below = Parent::new(restore).create(&config(&["ram=2098688"], false));
-    let base = fill(&below, 1);
-    let mut file = tempfile::tempfile().unwrap();
-    file.write_all(&base).unwrap();
-    let sources: [Option<Arc<dyn Source>>; _] = [None, Some(Arc::new(file)), Some(Arc::new(below))];
-    for (source, compresses) in itertools::iproduct!(sources, [false, true]) {
-        let (mut blank, block) =
-            if source.is_some() { (base.clone(), 512) } else { (vec![], PAGE) };
-        blank.resize(3 * MIB as usize, 0);
-        let (mut model, mut rng) = (blank.clone(), fastrand::Rng::with_seed(1));
-        let (parent, pool) = (Parent::new(restore), Arc::default());
+fn a_store_matches_its_model_over_any_file_and_after_a_takeover() {
+    for (kind, compresses) in itertools::iproduct!(["none", "base", "backing"], [false, true]) {
+        // The file ends in the middle of a page, before an overlay does, and exceeds the cache.
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut blank = vec![0; if kind == "none" { 0 } else { 6 * MIB as usize + 1536 }];
+        rng.fill(&mut blank);
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&blank).unwrap();
+        let direct = Arc::new(DirectFile::new(file).unwrap());
+        let file = match kind {
+            "base" => Some(HostFile::Base(direct.clone(), Vec::new())),
+            _ => (kind == "backing").then(|| HostFile::Backing(direct.clone())),
+        };
+        if kind != "backing" {
+            blank.resize(7 * MIB as usize + 512, 0);
+        }
+        let (size, memory_limit) =
+            (Some(blank.len() as u64), (kind == "backing").then_some(4 * MIB));
+        let config = StoreConfig { size, memory_limit, compresses, ..config(&["sim:0"], true) };
+        let (parent, pool, mut model) = (Parent::new(restore), Arc::default(), blank.clone());
         let records = RecordStore::new(parent.clone());
-        let options = PagedOptions { engine: Engine::Copy, compresses, source: source.clone() };
-        let paged =
-            PagedStore::create(&config(&["sim:0=3M"], true), options, &pool, records.clone());
-        exercise(&Store::new(Layout::Paged(paged.unwrap())), &mut model, block, &mut rng);
+        let store = Store::create(&config, file.clone(), &pool, records.clone()).unwrap();
+        exercise(&store, &mut model, 512, &mut rng);
+        drop(store);
 
-        let without_source = restore(&mut parent.copy_records(), &pool, RecordStore::default());
-        assert_eq!(without_source.is_ok(), source.is_none());
-        let inspect: Inspect<'_> = &mut |_, _, _| Ok(None);
-        let paged =
-            PagedStore::restore(&mut parent.copy_records(), source, &pool, records, inspect);
-        let store = Store::new(Layout::Paged(paged.unwrap()));
+        let store =
+            Store::restore(&mut parent.copy_records(), file, &pool, records, &mut |_, _, _| {
+                Ok(None)
+            })
+            .unwrap();
         store.finish_takeover().unwrap();
         assert!(read_all(&store) == model);
-        exercise(&store, &mut model, block, &mut rng);
-        assert!(compresses || store.compression().unwrap().waiting_bytes == 0);
+        exercise(&store, &mut model, 512, &mut rng);
         store.wipe().unwrap();
-        assert!(read_all(&store) == blank);
+        assert!(read_all(&store) == if kind == "backing" { model } else { blank });
     }
 }
 
 #[test]
 fn a_move_does_not_wait_for_a_save_and_the_save_is_whole() {
-    for compress_with in [None, Some(Engine::Copy)] {
-        let config = StoreConfig { compress_with, ..config(&["sim:0=12M"], false) };
-        let store = Store::create(&config, &Arc::default(), RecordStore::default()).unwrap();
+    for compresses in [false, true] {
+        let config = StoreConfig { compresses, ..config(&["sim:0=12M"], false) };
+        let store = Store::create(&config, None, &Arc::default(), RecordStore::default()).unwrap();
         let contents = fill(&store, 1);
         let mut saved = vec![0; contents.len()];
         let mut snapshot = store.snapshot().unwrap();

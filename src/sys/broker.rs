@@ -37,6 +37,12 @@ pub enum Call {
     /// Comes with the connection of the client that has sent `reload`.
     OpenConfig,
     OpenImage(PathBuf),
+    /// The backing file at this depth under a qcow2 image, from 0 on. None comes past the last.
+    OpenBackingFile {
+        image: PathBuf,
+        depth: usize,
+    },
+    OpenForWriting(PathBuf),
     ReadNote(PathBuf),
     ClaimImage(PathBuf),
     MarkInUse {
@@ -107,6 +113,10 @@ impl Session {
     pub fn ask_for_file(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> io::Result<File> {
         let ((), file) = self.exchange(call, fd)?;
         Ok(file.ok_or_else(gone)?.into())
+    }
+
+    pub fn ask_for_optional_file(&self, call: &Call) -> io::Result<Option<File>> {
+        Ok(self.exchange::<()>(call, None)?.1.map(File::from))
     }
 }
 

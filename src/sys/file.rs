@@ -11,6 +11,7 @@ use rustix::fs::{
     Access, AtFlags, CWD, Mode, OFlags, XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr,
 };
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::broker::{Call, Session};
@@ -218,6 +219,8 @@ const RESIZE: i64 = 3;
 pub enum Lock {
     /// Others may read the image too, and nobody may change it.
     Shared,
+    /// Nobody else may change the image, or rely on it not changing.
+    Writer,
     /// Nobody else may use the image. A reader would be left with a deleted file.
     Exclusive,
 }
@@ -266,6 +269,7 @@ fn lock_bytes(file: &File, pairs: &[(i64, i64)]) -> io::Result<bool> {
 pub fn lock(image: &File, lock: Lock) -> io::Result<()> {
     let (used, denied): (&[i64], &[i64]) = match lock {
         Lock::Shared => (&[READ], &[WRITE, RESIZE]),
+        Lock::Writer => (&[READ, WRITE], &[WRITE, RESIZE]),
         Lock::Exclusive => (&[READ, WRITE, RESIZE], &[READ, WRITE, RESIZE]),
     };
     let used = used.iter().map(|number| (USED + number, DENIED + number));
@@ -277,6 +281,32 @@ pub fn lock(image: &File, lock: Lock) -> io::Result<()> {
         "it is in use by a running VM, another disk or a tool such as qemu-img: stop that first, \
          or choose another file",
     ))
+}
+
+/// Opens an image that a guest is to write to, and locks it.
+pub fn open_for_writing(path: &Path) -> io::Result<File> {
+    // Without `O_CREAT`, this flag refuses a block device that is mounted, and affects no file.
+    let flags = OFlags::RDWR | OFlags::EXCL | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    lock(&file, Lock::Writer).map(|()| file)
+}
+
+pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
+}
+
+/// Changes whenever a file is replaced or written to.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    inode: u64,
+    len: u64,
+    modified: (i64, i64),
+}
+
+impl From<Metadata> for Version {
+    fn from(file: Metadata) -> Self {
+        Self { inode: file.ino(), len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
+    }
 }
 
 /// The folder of the file that `path` leads to, and the folder's byte that stands for the file.

@@ -2,6 +2,7 @@
 
 pub mod broker;
 pub mod cache;
+pub mod direct_file;
 pub mod file;
 pub mod folders;
 pub mod host;

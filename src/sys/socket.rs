@@ -221,14 +221,24 @@ impl Packets {
 }
 
 fn send_bytes(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    send_with(socket, bytes, fd, SendFlags::empty()).map(drop)
+}
+
+/// Returns how many of the bytes were sent.
+pub fn send_with(
+    socket: impl AsFd,
+    bytes: &[u8],
+    fd: Option<BorrowedFd<'_>>,
+    flags: SendFlags,
+) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if fd.is_some() {
         control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
     }
     let data = [IoSlice::new(bytes)];
-    retry_on_intr(|| rustix::net::sendmsg(&socket, &data, &mut control, SendFlags::NOSIGNAL))?;
-    Ok(())
+    let flags = flags | SendFlags::NOSIGNAL;
+    Ok(retry_on_intr(|| rustix::net::sendmsg(&socket, &data, &mut control, flags))?)
 }
 
 fn receive_bytes(

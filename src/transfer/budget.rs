@@ -2,13 +2,21 @@
 //! the figures, and whoever allocates for a disk obeys them.
 
 use std::collections::HashMap;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
 use crate::device::Spec;
+
+/// Device memory that holds only copies, and so goes to any data that needs the room.
+pub trait Reclaimable: Send + Sync {
+    fn bytes_on(&self, device: &Spec) -> u64;
+
+    /// The caller must be no reader of any grace period.
+    fn reclaim(&self, device: &Spec);
+}
 
 #[derive(Default)]
 pub struct Budget {
@@ -18,6 +26,7 @@ pub struct Budget {
     pub allowances: Mutex<HashMap<String, u64>>,
     /// The daemon's `--park-to`.
     pub park_to: Mutex<Option<Spec>>,
+    pub caches: Mutex<Vec<Weak<dyn Reclaimable>>>,
     /// The state folder, once it has been made.
     pub(super) state_folder: OnceLock<Spec>,
     pub(super) vram_claims: Claims,
@@ -25,6 +34,11 @@ pub struct Budget {
 }
 
 impl Budget {
+    pub fn caches_on(&self, device: &Spec) -> Vec<Arc<dyn Reclaimable>> {
+        let all: Vec<_> = self.caches.lock().iter().filter_map(Weak::upgrade).collect();
+        all.into_iter().filter(|cache| cache.bytes_on(device) > 0).collect()
+    }
+
     /// `None` if the card may be filled.
     pub(super) fn most_on(&self, card: &str) -> Option<u64> {
         let allowance = self.allowances.lock().get(card).copied();

@@ -17,6 +17,9 @@ pub struct Data<'m> {
     len: usize,
 }
 
+// SAFETY: the segments are only ever accessed as volatile memory, which a guest shares anyway.
+unsafe impl Send for Data<'_> {}
+
 impl<'m> From<&'m mut [u8]> for Data<'m> {
     fn from(buffer: &'m mut [u8]) -> Self {
         let mut data = Self::default();
@@ -110,6 +113,21 @@ impl<'m> Data<'m> {
             other.segments.push(part);
             other.len += part.len();
         });
+    }
+
+    /// Uses up `len` bytes, and returns the stream of those.
+    pub fn take_front(&mut self, len: usize) -> Self {
+        let mut front = Self::default();
+        self.move_front(len, &mut front);
+        front
+    }
+
+    /// Makes this a second stream of the bytes that `other` has left.
+    #[inline]
+    pub fn set_to_copy_of(&mut self, other: &Self) {
+        self.clear();
+        self.segments.extend_from_slice(&other.segments[other.first..]);
+        self.len = other.len;
     }
 
     /// Copies as many bytes out as `buffer` holds, or all that are left.

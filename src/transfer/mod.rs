@@ -25,7 +25,7 @@ mod timing;
 mod transfers;
 
 pub use allocation::Allocation;
-pub use budget::Claim;
+pub use budget::{Claim, Reclaimable};
 pub use codec::{CompressQueue, StoredBlock};
 pub use data::Data;
 #[cfg(test)]

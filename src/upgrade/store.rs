@@ -18,7 +18,7 @@ use crate::store::pieces::{
     Backing, Evidence, Goal, Maintenance, Marker, Memory, Move, PieceRecord, Pieces, WriteGate,
     spare_descriptors,
 };
-use crate::store::{Leftovers, Store};
+use crate::store::{HostFile, Leftovers, Store};
 use crate::text::size::Size;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Allocation, OpenDevice, Pool};
@@ -41,6 +41,7 @@ struct DeviceMarkerRecord {
 /// Takes over the store in `records`, whichever release has written them. It writes nothing.
 pub fn restore(
     records: &mut Records,
+    file: Option<HostFile>,
     pool: &Arc<Pool>,
     record_store: RecordStore,
 ) -> Result<Store> {
@@ -78,7 +79,7 @@ pub fn restore(
         spare = spare.map(|count| count - 1);
         Ok(export.try_clone().ok())
     };
-    let store = Store::restore(records, pool, record_store, &mut inspect)?;
+    let store = Store::restore(records, file, pool, record_store, &mut inspect)?;
     *store.leftovers.lock() =
         Leftovers { is_format_1, device_markers, may_have_unencrypted_files: true };
     Ok(store)
@@ -256,7 +257,7 @@ mod tests {
     /// A thin disk as format 1 has recorded it, and its contents. It has two whole pieces, and one
     /// that is shorter than a displaced page.
     fn old_store() -> (Arc<Parent>, Vec<u8>) {
-        let parent = Parent::new(restore);
+        let parent = Parent::new(|records, pool, folder| restore(records, None, pool, folder));
         let records = RecordStore::new(parent.clone());
         let device = Pool::default().open(&"sim:0".parse().unwrap()).unwrap();
         let put = |key: &str, value, bytes: &mut [u8]| {

@@ -35,6 +35,7 @@ pub struct Scene {
 }
 
 const LARGEST: u64 = 24 * MIB;
+const BASE: u64 = 10 * MIB + 512;
 /// The test goes on until each of these has happened, however slow the machine is.
 const REQUIRED: [&str; 14] = [
     "kill",
@@ -191,9 +192,9 @@ impl Life<'_> {
         let Some(disks) = self.command(json!({"command": "list"}), false) else { return pause(20) };
         // A daemon that is shutting down may have let go of its disks.
         let Some(chosen) = disks.as_array().and_then(|disks| rng.choice(disks)) else { return };
-        let Some(home) = chosen["homes"].as_array().and_then(|homes| rng.choice(homes)) else {
-            return;
-        };
+        let homes =
+            chosen[if chosen["backing"].is_null() { "homes" } else { "cache-homes" }].as_array();
+        let Some(home) = homes.and_then(|homes| rng.choice(homes)) else { return };
         let from = &home["device"];
         let folder = format!("file:{}", self.daemon.path("").display());
         let others: Vec<_> = self
@@ -250,10 +251,37 @@ fn wrong_sectors(image: &[u8], mut state: Vec<u8>, rounds: &[Changes]) -> BTreeS
     fewest
 }
 
+/// The file that a disk's settings name.
+#[derive(Clone, Copy, PartialEq)]
+enum File {
+    SavedOnExit,
+    Backing,
+    /// All such disks have `base.raw`.
+    Base,
+}
+
+impl File {
+    fn of(settings: &str) -> Self {
+        match (settings.contains("backing ="), settings.contains("base =")) {
+            (true, _) => Self::Backing,
+            (_, true) => Self::Base,
+            _ => Self::SavedOnExit,
+        }
+    }
+
+    /// What a new disk of `size` bytes holds.
+    fn first_contents(self, size: usize) -> Vec<u8> {
+        let mut bytes = if self == Self::SavedOnExit { Vec::new() } else { pages::varied(5, BASE) };
+        bytes.resize(size, 0);
+        bytes
+    }
+}
+
 struct Guest<'a> {
     life: &'a Life<'a>,
     disk: &'a str,
     is_swap: bool,
+    file: File,
     model: &'a mut Model,
 }
 
@@ -387,7 +415,12 @@ impl Guest<'_> {
             self.life.command(json!({"command": "wipe", "disk": self.disk}), false).is_some();
         let mut front = self.boot();
         let found = front.read(0, self.model.bytes.len() as u64).unwrap();
-        let blank = found.iter().all(|&byte| byte == 0);
+        let blank = found
+            == if self.file == File::Backing {
+                self.model.bytes.clone()
+            } else {
+                self.file.first_contents(found.len())
+            };
         assert!(blank || (!wiped && found == self.model.bytes), "{}: half wiped", self.disk);
         self.model.bytes = found;
         front
@@ -407,7 +440,7 @@ fn live(
     // This guest's disk has no image, so no signal ends the daemon while it is there.
     let mut anchor = Front::connect(&daemon.path("unsaved.sock"));
     let anchors_model = Model::filled(&mut anchor, 1);
-    let _fronts: Vec<Front> = std::thread::scope(|scope| {
+    let _fronts: Vec<Option<Front>> = std::thread::scope(|scope| {
         let _ends = [SetOnDrop(&life.ending), SetOnDrop(ended)];
         let mut repeat = |action: fn(&Life<'_>, &mut Rng), past_the_guests: bool| {
             let mut rng = rng.fork();
@@ -427,7 +460,10 @@ fn live(
         for ((disk, _, settings), model) in scene.disks.iter().zip(models) {
             guests.push(scope.spawn(move || {
                 let _ends = SetOnDrop(&life.ending);
-                Guest { life, disk, is_swap: settings.contains("swap = true"), model }.run()
+                let (is_swap, file) = (settings.contains("swap = true"), File::of(settings));
+                // A signal would wait for the guest of a disk that is not saved.
+                Some(Guest { life, disk, is_swap, file, model }.run())
+                    .filter(|_| file == File::SavedOnExit)
             }));
         }
 
@@ -467,24 +503,27 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
     let mut rng = Rng::with_seed(seed);
     let mut config = String::from("control = 'control.sock'\n");
     for (name, size, settings) in scene.disks {
-        config += &format!(
-            "[[disk]]\nsocket-path = '{name}.sock'\nsave-on-exit = '{name}.raw'\nsize = {size}\n\
-             {settings}\n"
-        );
+        config += &format!("[[disk]]\nsocket-path = '{name}.sock'\nsize = {size}\n{settings}\n");
+        if File::of(settings) == File::SavedOnExit {
+            config += &format!("save-on-exit = '{name}.raw'\n");
+        }
     }
     config += "[[disk]]\nsocket-path = 'unsaved.sock'\nsize = '1M'\ndevice = 'ram'\n";
     let mut launch = Launch::bare("--config disks.toml").file("disks.toml", config);
     if scene.gpus.contains(&"hsa:0") {
         launch = launch.with_hsa(true);
     }
-    let mut models: Vec<_> = scene
-        .disks
-        .iter()
-        .map(|&(_, size, settings)| {
-            let model = if settings.contains("compress") { Model::compressed } else { Model::new };
-            model(size, rng.u64(..))
-        })
-        .collect();
+    launch = launch.file("base.raw", File::Base.first_contents(BASE as usize));
+    let mut models = Vec::new();
+    for &(name, size, settings) in scene.disks {
+        let file = File::of(settings);
+        let mut model = Model::cached(file.first_contents(size as usize), rng.u64(..));
+        model.any_order = file != File::SavedOnExit;
+        if file == File::Backing {
+            launch = launch.file(&format!("{name}.raw"), &model.bytes);
+        }
+        models.push(model);
+    }
     let tally = Tally::default();
     let began = Instant::now();
     while began.elapsed() < length || !tally.missing(scene).is_empty() {
@@ -497,11 +536,19 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
         let time = Duration::from_millis(rng.u64(3000..30_000)).min(length / 2);
         live((&daemon, scene), &mut models, &tally, &mut rng, time);
         daemon.await_exit();
-        for ((name, size, _), model) in scene.disks.iter().zip(&mut models) {
+        for ((name, size, settings), model) in scene.disks.iter().zip(&mut models) {
+            if File::of(settings) == File::Base {
+                assert!(
+                    fs::read(daemon.path("base.raw")).unwrap()
+                        == File::Base.first_contents(BASE as usize)
+                );
+                model.bytes = File::Base.first_contents(*size as usize);
+                continue;
+            }
             let path = daemon.path(&format!("{name}.raw"));
             let image = fs::read(&path).unwrap();
             assert!(image == model.bytes, "{name}: a wrong image was saved on exit");
-            if rng.bool() {
+            if rng.bool() && File::of(settings) == File::SavedOnExit {
                 // This makes room to grow again.
                 model.bytes.truncate(*size as usize);
                 fs::remove_file(path.with_added_extension("guest")).unwrap();
@@ -529,6 +576,24 @@ fn no_mix_of_kills_moves_saves_wipes_and_failing_allocations_costs_a_byte() {
             ("packed", 16 * MIB, "device = ['sim:0', 'sim:2']\ncompress = true\nspill = 'ram'"),
         ],
         gpus: &["sim:0", "sim:1", "sim:2"],
+        survives_kills: true,
+    });
+}
+
+#[test]
+#[ignore = "slow"]
+fn nor_does_it_on_backing_files_and_on_a_shared_base() {
+    nothing_costs_a_byte(&Scene {
+        disks: &[
+            ("backed", 12 * MIB, "device = 'sim:0'\nbacking = 'backed.raw'\nmemory-limit = '8M'"),
+            ("first", 12 * MIB, "device = 'sim:1'\nbase = 'base.raw'\nspill = 'ram'"),
+            (
+                "second",
+                16 * MIB,
+                "device = 'sim:1'\nbase = 'base.raw'\ncompress = true\nspill = 'ram'",
+            ),
+        ],
+        gpus: &["sim:0", "sim:1"],
         survives_kills: true,
     });
 }

@@ -36,17 +36,29 @@ fn sectors_of_one_page_come_from_many_queues(front: &mut Front, model: &mut Mode
 
 pub fn conform(mut launch: Launch, paths: Paths) {
     launch.flags += " --size 40M --stripe-size 64K";
+    let is_compressed = launch.flags.contains("--compress") && !launch.flags.contains("--backing");
+    let mut blank = Model::new(SIZE, 0);
+    if launch.flags.contains(" image.raw") {
+        // A base ends before its disk does.
+        let len = if launch.flags.contains("--base") { SIZE / 2 + 512 } else { SIZE } as usize;
+        blank.bytes[..len].copy_from_slice(&pages::varied(9, len as u64));
+        launch = launch.file("image.raw", &blank.bytes[..len]);
+    }
     let daemon = launch.start();
     let mut front = Front::with_queues(&daemon.socket(), 9);
-    Model::new(SIZE, 0).check_all(&mut front);
-    let mut model = Model::filled(&mut front, 1);
+    blank.check_all(&mut front);
+    let mut model = if daemon.disk()["base"].is_null() {
+        Model::filled(&mut front, 1)
+    } else {
+        Model::cached(blank.bytes, 1)
+    };
     model.rounds(&mut front, 40);
     if model.block == 512 {
         sectors_of_one_page_come_from_many_queues(&mut front, &mut model);
     }
     drop(front);
     blkio::check(&daemon.socket(), &mut model.bytes, 4, 30);
-    if model.block == 4096 {
+    if is_compressed {
         // Otherwise the last look might find only pages that have not been compressed yet.
         crate::compression::await_compressors(&daemon);
     }
@@ -83,6 +95,11 @@ conformance! {
     compressed_ram: "--compress --device ram", "", Cpu;
     compressed_simulated_staged: "--compress --device sim:0 --pin never", "", Staged;
     paged_uncompressed: "--compress --device sim:0 --pin never", "paged-uncompressed", Staged;
+    compressed_with_large_blocks: "--compress --device ram --block-size 4096", "", Cpu;
+    backed: "--backing image.raw --device sim:0 --memory-limit 12M --pin never", "", Staged;
+    backed_compressed: "--backing image.raw --compress --device ram --memory-limit 8M", "", Cpu;
+    on_a_base: "--base image.raw --device sim:0 --pin never", "", Staged;
+    on_a_base_compressed: "--base image.raw --compress --device ram --memory-limit 8M --spill ram", "", Cpu;
     compressed_files: "--compress --device file:.", "", Staged;
 }
 
@@ -90,6 +107,8 @@ conformance! {
     #[ignore = "needs root, to pin memory without a limit"]
     simulated: "--device sim:0 --device sim:1 --device sim:0", "", PinnedToo;
     compressed_simulated: "--compress --device sim:0 --device sim:1=12M", "", PinnedToo;
+    backed_simulated: "--backing image.raw --device sim:0 --device sim:1 --memory-limit 24M", "", PinnedToo;
+    on_a_base_simulated: "--base image.raw --compress --device sim:0", "", PinnedToo;
     compressed_spilling: "--compress --device sim:0 --memory-limit 8M --spill file:.", "", PinnedToo;
 }
 
@@ -117,6 +136,7 @@ conformance! {
     compressed_svm: "--compress --device opencl-svm:0", "", Cpu;
     compressed_vulkan: "--compress --device vulkan:0", "", PinnedToo;
     compressed_vulkan_staged: "--compress --device vulkan:0", "no-host-import", Staged;
+    backed_vulkan: "--backing image.raw --device vulkan:0 --memory-limit 24M", "", PinnedToo;
     compressed_hsa: "--compress --device hsa:0", "", PinnedToo;
     compressed_mixed: "--compress --device vulkan:0 --device opencl:1 --device hsa:0 --device ram --seccomp off", "", PinnedToo;
 }

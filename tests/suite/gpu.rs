@@ -40,6 +40,11 @@ conformance! {
     vulkan_conforms_compressed: "--compress --device vulkan:0 --engine kernel", "", PinnedToo;
     opencl_conforms_compressed: "--compress --device opencl:gpu", "", PinnedToo;
     mixed_apis_conform_compressed: "--compress --device cuda:0 --device vulkan:0 --device ram --engine kernel", "", PinnedToo;
+    cuda_conforms_backed: "--backing image.raw --device cuda:0 --memory-limit 24M", "", PinnedToo;
+    cuda_conforms_backed_and_compressed: "--backing image.raw --device cuda:0 --compress --memory-limit 12M", "", PinnedToo;
+    cuda_conforms_on_a_base: "--base image.raw --device cuda:0 --compress", "", PinnedToo;
+    vulkan_conforms_backed: "--backing image.raw --device vulkan:0 --memory-limit 24M", "", PinnedToo;
+    vulkan_conforms_on_a_base: "--base image.raw --device vulkan:0", "", PinnedToo;
     hsa_conforms_compressed: "--compress --device hsa", "", PinnedToo;
     hsa_conforms: "--device hsa --device hsa", "", PinnedToo;
     mixed_apis_conform: "--device cuda:0 --device vulkan:0 --device opencl:gpu --device ram", "", PinnedToo;
@@ -101,6 +106,15 @@ on_gpu! {
     vulkan_chaos_with_compression: chaos::nothing_costs_a_byte(&Scene {
         disks: &[("roomy", 16 * MIB, "device = 'vulkan:0'\ncompress = true\nengine = 'kernel'\nspill = 'ram'")],
         gpus: &["vulkan:0", "sim:0"],
+        survives_kills: true,
+    });
+    chaos_with_caches: chaos::nothing_costs_a_byte(&Scene {
+        disks: &[
+            ("backed", 12 * MIB, "device = 'vulkan:0'\nbacking = 'backed.raw'\nmemory-limit = '8M'"),
+            ("overlay", 12 * MIB, "device = 'cuda:0'\nbase = 'base.raw'\ncompress = true\nspill = 'ram'"),
+            ("plain", 6 * MIB, "device = 'cuda:0'"),
+        ],
+        gpus: &["cuda:0", "vulkan:0", "sim:0"],
         survives_kills: true,
     });
     cuda_libblkio_sees_no_kill: unseen::libblkio("cuda:0");

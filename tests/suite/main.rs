@@ -1,5 +1,6 @@
 //! Tests of the real binary, through its sockets. `gpu` and `nested` need more than CI has.
 
+mod cached;
 mod cards;
 mod chaos;
 mod codec;

@@ -211,6 +211,38 @@ fn a_domain_that_asks_for_what_it_may_not_have_is_told_why_and_gets_nothing() {
 }
 
 #[test]
+fn a_domain_gets_only_the_files_that_the_operator_has_allowed() {
+    let host = Host::migratable();
+    for file in ["images/base.raw", "data.raw", "secret.raw"] {
+        fs::write(host.daemon.path(file), [7; 8192]).unwrap();
+    }
+    host.add_settings("bases = ['images']\nbackings = ['data.raw']");
+    let ask = |key: &str, file: &str| {
+        let path = host.daemon.path(file);
+        let words = format!("libvirt --vm web --disk root --size 8K --{key} {}", path.display());
+        let text = snippet(&host, &words);
+        let disk = text.lines().find(|line| line.contains("<vram:disk ")).unwrap();
+        host.libvirt("prepare", &host.domain("web", UUID, &disk.replace("vram:", "v:"), &[]))
+    };
+    for (key, file) in [
+        ("base", "secret.raw"),
+        ("base", "images/../secret.raw"),
+        ("base", "images/.."),
+        ("backing", "images/base.raw"),
+    ] {
+        assert_contains(&ask(key, file).unwrap_err(), "has neither that file nor its folder");
+    }
+    for (key, file) in [("base", "images/base.raw"), ("backing", "data.raw")] {
+        ask(key, file).unwrap();
+        let mut front = Front::connect(&host.daemon.path("vm-web.root.sock"));
+        front.assert_holds(0, &[7; 8192]);
+        // Without the dirty log, QEMU refuses to save or migrate the VM.
+        assert_eq!(front.ask(front::message::GET_FEATURES, &[]).unwrap() & front::LOG_ALL, 0);
+        host.daemon.see_off(front);
+    }
+}
+
+#[test]
 fn the_hooks_rules_are_read_as_the_config_is() {
     let host = Host::new("");
     let domain = host.domain("web", UUID, SWAP, &[]);

@@ -146,17 +146,25 @@ impl Disks<'_> {
         let save = if reason == StartReason::Restore { Save::Managed } else { Save::ToFile };
         let path = save.image(self.vm, &name, self.settings);
         if reason != StartReason::NoRestore
+            && disk.image().is_none()
             && let Ok(image) = path.metadata()
         {
             // The disk may have been grown while the VM ran.
             disk.size = disk.size.map(|size| Size(size.0.max(image.len())));
             disk.load = Some(path);
             disk.assume_raw = true;
+            disk.block_size = None;
             // The guest was saved with such a disk, whatever the settings have become since.
             disk.migratable = true;
         }
         let (is_migratable, owner) = (disk.migratable, Some(self.vm.owner.clone()));
-        let request = Request::Add { disk: Box::new(disk), owner, attached: false, note: None };
+        let request = Request::Add {
+            disk: Box::new(disk),
+            owner,
+            attached: false,
+            note: None,
+            backing_files: 0,
+        };
         self.ask::<IgnoredAny>(request)?;
         if is_migratable {
             // No hook runs before a VM is saved, so the reservation has to stand from the start.

@@ -3,7 +3,8 @@
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use percent_encoding::percent_decode_str;
 use roxmltree::{Document, Node};
 
@@ -57,11 +58,9 @@ pub fn libvirt_wants(xml: &str) -> Result<Wants> {
 fn wanted_disk(disk: Node<'_, '_>) -> Result<WantedDisk> {
     let element = disk.tag_name().name();
     ensure!(element == "disk", "<disks> holds only <disk>, not {}", quoted(element));
-    if let Some(other) = disk.attributes().find(|it| !["name", "size"].contains(&it.name())) {
-        bail!("a domain can choose only a disk's name and size, not its {}", quoted(other.name()));
-    }
-    let attribute = |name| disk.attribute(name).with_context(|| format!("a <disk> has no {name}"));
-    WantedDisk::new(attribute("name")?, attribute("size")?)
+    let others =
+        disk.attributes().filter(|it| it.name() != "name").map(|it| (it.name(), it.value()));
+    WantedDisk::new(disk.attribute("name").context("a <disk> has no name")?, others)
 }
 
 /// Why the domain has stopped. libvirt logs that before it calls a hook, and tells the hook itself
@@ -102,7 +101,12 @@ pub fn proxmox_wants(config: &str) -> Result<Wants> {
     for note in notes(config).lines() {
         if let [KEYWORD, words @ ..] = &note.split_whitespace().collect::<Vec<_>>()[..] {
             ensure!(words.len() > 1, "the note {} must be like '{KEYWORD} swap 4G'", quoted(note));
-            wanted.push(WantedDisk::new(words[0], &words[1..].join(" "))?);
+            // The size comes first, and may have a space before its unit.
+            let size = words[1..].iter().take_while(|word| !word.contains('=')).join(" ");
+            let rest = words[1..].iter().skip_while(|word| !word.contains('='));
+            let rest = rest.map(|word| word.split_once('=').unwrap_or((word, "")));
+            let size = Some(("size", size.as_str())).filter(|it| !it.1.is_empty());
+            wanted.push(WantedDisk::new(words[0], size.into_iter().chain(rest))?);
         }
     }
     Ok(Wants { disks: wanted, attached: sockets_in(value(config, "args").unwrap_or_default()) })

@@ -1,8 +1,8 @@
 //! Disks that come and go with their VM: what the scripts in `examples/hooks/` run.
 //!
 //! This runs as root, on a description that the VM's owner wrote. So `managers` takes from it only
-//! names and sizes, `vm` checks those and derives every path, and `disks` asks the daemon.
-//! Everything else comes from the operator's [`Settings`].
+//! names, sizes and images, `vm` checks those and derives every other path,
+//! and `disks` asks the daemon. Everything else comes from the operator's [`Settings`].
 
 mod disks;
 mod images;

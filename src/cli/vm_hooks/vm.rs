@@ -24,18 +24,72 @@ const MAX_VM_NAME: usize = 48;
 /// One disk that a VM asks for.
 pub struct WantedDisk {
     pub name: String,
-    size: Size,
+    size: Option<Size>,
+    base: Option<PathBuf>,
+    backing: Option<PathBuf>,
 }
 
 impl WantedDisk {
-    pub fn new(name: &str, size: &str) -> Result<Self> {
+    /// `properties` are pairs of a key and its value.
+    pub fn new<'a>(
+        name: &str,
+        properties: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self> {
         ensure!(
             is_plain(name, MAX_NAME),
             "the disk name {} must be 1 to {MAX_NAME} letters, digits, '-' and '_'",
             quoted(name)
         );
-        let size = size.parse().map_err(|why| anyhow!("the size of the disk '{name}': {why}"))?;
-        Ok(Self { name: name.into(), size })
+        let mut disk = Self { name: name.into(), size: None, base: None, backing: None };
+        for (key, value) in properties {
+            match key {
+                "size" => {
+                    disk.size = Some(
+                        value
+                            .parse()
+                            .map_err(|why| anyhow!("the size of the disk '{name}': {why}"))?,
+                    )
+                }
+                "base" => disk.base = Some(value.into()),
+                "backing" => disk.backing = Some(value.into()),
+                _ => bail!(
+                    "a VM can choose only a disk's name and size, and its base or backing file, not its {}",
+                    quoted(key)
+                ),
+            }
+        }
+        ensure!(disk.size.is_some() || disk.has_file(), "the disk '{name}' has no size");
+        Ok(disk)
+    }
+
+    fn has_file(&self) -> bool {
+        self.base.is_some() || self.backing.is_some()
+    }
+
+    /// Fails unless the operator has allowed the disk's file. Nothing is opened to find that out.
+    fn check_file(&self, settings: &Settings) -> Result<()> {
+        for (file, allowed, key) in [
+            (&self.base, &settings.bases, "bases"),
+            (&self.backing, &settings.backings, "backings"),
+        ] {
+            let Some(file) = file else { continue };
+            let is_in = |entry: &PathBuf| {
+                file == entry || (file.file_name().is_some() && file.parent() == Some(entry))
+            };
+            ensure!(
+                allowed.iter().any(is_in),
+                "it asks for {}, and the host's list of {key} has neither that file nor its folder",
+                shown(file)
+            );
+        }
+        let is_unbounded =
+            settings.max_size.is_some() && self.base.is_some() && self.size.is_none();
+        ensure!(
+            !is_unbounded,
+            "the disk '{}' needs a size, since the host has a max-size",
+            self.name
+        );
+        Ok(())
     }
 }
 
@@ -139,26 +193,39 @@ impl Vm {
         if let Some(name) = wants.disks.iter().map(|disk| &disk.name).duplicates().next() {
             bail!("it asks for two disks named '{name}'");
         }
-        let total = Size(wants.disks.iter().map(|disk| disk.size.0).fold(0, u64::saturating_add));
+        let total = Size(
+            wants
+                .disks
+                .iter()
+                .filter_map(|disk| disk.size)
+                .map(|size| size.0)
+                .fold(0, u64::saturating_add),
+        );
         if let Some(cap) = settings.max_size {
             ensure!(total <= cap, "it asks for {total}, and the host's max-size is {cap}");
         }
-        let share = settings.device.clone().map(|device| Share { device, size: None });
+        let share = settings.device.clone().map(Share::from);
         let mut unexplained: Vec<_> = wants.attached.iter().collect();
         let (mut disks, mut detached) = (Vec::new(), None);
-        for WantedDisk { name, size } in &wants.disks {
+        for wanted @ WantedDisk { name, size, base, backing } in &wants.disks {
+            wanted.check_file(settings)?;
+            let grows = settings.compress || wanted.has_file();
             let sockets = self.sockets(name, settings);
             let attached = sockets.iter().find(|socket| wants.attached.contains(socket));
             unexplained.retain(|socket| Some(*socket) != attached);
             disks.push(DiskConfig {
                 socket_path: attached.or(sockets.first()).cloned(),
-                size: Some(*size),
+                size: *size,
+                base: base.clone(),
+                backing: backing.clone(),
+                block_size: settings.block_size,
                 serial: Some(format!("vram-{name}")),
                 swap: name.starts_with("swap"),
                 compress: settings.compress,
-                memory_limit: settings.memory_limit,
-                spill: settings.spill.clone(),
-                migratable: settings.migratable,
+                memory_limit: settings.memory_limit.filter(|_| grows),
+                spill: settings.spill.clone().filter(|_| grows && backing.is_none()),
+                // QEMU then refuses to save or migrate the VM, before it begins.
+                migratable: settings.migratable && !wanted.has_file(),
                 device: Vec::from_iter(share.clone()),
                 ..DiskConfig::default()
             });
@@ -183,6 +250,11 @@ pub struct Settings {
     /// The most that one VM's disks may have together.
     pub max_size: Option<Size>,
     pub device: Option<Spec>,
+    pub block_size: Option<Size>,
+    /// The files that a VM may name as a base, and the folders whose files it may.
+    pub bases: Vec<PathBuf>,
+    /// The same for backing files, which the VM can write.
+    pub backings: Vec<PathBuf>,
     #[serde(deserialize_with = "lenient::switch")]
     pub compress: bool,
     /// The memory limit of each disk.
@@ -209,6 +281,9 @@ impl Default for Settings {
             control: SERVICE.into(),
             max_size: None,
             device: None,
+            block_size: None,
+            bases: Vec::new(),
+            backings: Vec::new(),
             compress: false,
             memory_limit: None,
             spill: None,
@@ -231,7 +306,9 @@ impl Settings {
             let path = std::path::absolute(path)?;
             settings.anchor(path.parent().unwrap_or(&path));
             let has_limit = settings.memory_limit.is_some() || settings.spill.is_some();
-            ensure!(settings.compress || !has_limit, "memory-limit and spill need compress = true");
+            let may_grow =
+                settings.compress || !settings.bases.is_empty() || !settings.backings.is_empty();
+            ensure!(may_grow || !has_limit, "memory-limit and spill need compress = true");
             Ok(settings)
         };
         read().with_context(|| format!("cannot use {}", shown(path)))
@@ -241,7 +318,9 @@ impl Settings {
     fn anchor(&mut self, folder: &Path) {
         let paths = [&mut self.control, &mut self.images, &mut self.proxmox_nodes];
         let libvirts = [&mut self.managed_saves, &mut self.libvirt_domains, &mut self.libvirt_logs];
-        for path in paths.into_iter().chain(libvirts) {
+        for path in
+            paths.into_iter().chain(libvirts).chain(&mut self.bases).chain(&mut self.backings)
+        {
             *path = folder.join(&path);
         }
         for device in self.device.iter_mut().chain(&mut self.spill) {

@@ -101,6 +101,8 @@ pub struct Circumstances {
     pub privacy: Privacy,
     pub is_read_only: bool,
     pub is_saved_on_exit: bool,
+    /// The contents are in a backing file, and were there before the disk.
+    pub is_backed: bool,
     /// The last guest's front end is connected.
     pub is_connected: bool,
     pub has_sender: bool,

@@ -131,6 +131,10 @@ impl Ownership {
             Verdict::Newcomer
         } else if !seen.is_complete {
             Verdict::Undecided
+        } else if shows_use && now.is_backed && known.is_none() && self.contents == Contents::Blank
+        {
+            // The guest ran on an earlier daemon, and all that it wrote there is in the file.
+            Verdict::Returning
         } else if let Some(mirror) = self.incoming().filter(|_| shows_use || now.has_receiver) {
             // While a mirror is connected, even a guest with unused rings may be the one it is for.
             Verdict::Refused(Refusal::MirrorUnfinished(mirror.timeout))

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 
 use super::client::Client;
+use super::in_flight::OwnRegion;
 use super::message::Message;
 use super::persist::{IN_MESSAGE, LastProcess, PersistedConnection, Recorder};
 use super::session::Session;
@@ -67,10 +68,21 @@ type Thread = JoinHandle<Option<Connection>>;
 
 impl Backend {
     /// Nothing is served until it is started. Connections are persisted in `record_store`.
-    pub fn new(disk: Arc<Disk>, listener: Option<UnixListener>, record_store: RecordStore) -> Self {
+    pub fn new(
+        disk: Arc<Disk>,
+        listener: Option<UnixListener>,
+        records: &mut Records,
+        record_store: RecordStore,
+    ) -> Result<Self> {
         let listener = Mutex::new(listener.map(Arc::new));
-        let endpoint = Endpoint { disk, record_store, listener, client: Mutex::default() };
-        Self { endpoint: Arc::new(endpoint), running: Mutex::default(), paused: Mutex::default() }
+        let in_flight = OwnRegion::restore(records, record_store.clone())?;
+        let endpoint =
+            Endpoint { disk, record_store, in_flight, listener, client: Mutex::default() };
+        Ok(Self {
+            endpoint: Arc::new(endpoint),
+            running: Mutex::default(),
+            paused: Mutex::default(),
+        })
     }
 
     /// Serves `first` or a connection that was paused, and then whoever connects.
@@ -165,7 +177,8 @@ impl Backend {
 }
 
 fn connect(at: &Arc<Endpoint>, stream: UnixStream, disk: Arc<Attachment>) -> Result<Connection> {
-    let session = Session::new(disk, Recorder::new(&at.record_store, &stream))
+    let session = at
+        .new_session(disk, Recorder::new(&at.record_store, &stream))
         .inspect_err(|_| PersistedConnection::discard(&at.record_store))?;
     Ok(Connection::new(at, stream, session))
 }
@@ -205,12 +218,20 @@ fn accept(endpoint: &Arc<Endpoint>, listener: &UnixListener) -> Result<Option<Co
 struct Endpoint {
     disk: Arc<Disk>,
     record_store: RecordStore,
+    in_flight: OwnRegion,
     /// Can be replaced while the thread polls it. `None` if the socket was passed in connected.
     listener: Mutex<Option<Arc<UnixListener>>>,
     client: Mutex<Option<Client>>,
 }
 
 impl Endpoint {
+    fn new_session(&self, attachment: Arc<Attachment>, recorder: Recorder) -> Result<Session> {
+        let mut session = Session::new(attachment, recorder)?;
+        session.in_flight =
+            self.disk.completes_out_of_order().then(|| self.in_flight.map()).transpose()?;
+        Ok(session)
+    }
+
     /// For a front end that was connected before anything else could use the disk.
     fn attach_at_once(&self) -> Result<Arc<Attachment>> {
         Attachment::begin(&self.disk, Duration::ZERO).context("the disk is in use")
@@ -269,7 +290,7 @@ impl Connection {
         if crate::sys::test_switch::on(&format!("crash-resuming-{}", at.disk.name())) {
             std::process::abort();
         }
-        let mut session = Session::new(attachment, recorder)?;
+        let mut session = at.new_session(attachment, recorder)?;
         session.restore_state(&mut records)?;
         if is_connected {
             session.restore_vrings(&mut records)?;

@@ -1,16 +1,19 @@
 //! What each vhost-user message does. An error ends the connection, and nothing else.
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use vhost::vhost_user::message::FrontendReq::*;
-use vhost::vhost_user::message::{VhostUserProtocolFeatures as Protocol, *};
+use vhost::vhost_user::message::{VhostUserInflight, VhostUserProtocolFeatures as Protocol, *};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vm_memory::ByteValued;
 
 use super::dirty_log::{DirtyLog, LogSpec};
+use super::in_flight::{IN_FLIGHT, InFlightRegion, REGION_LEN};
 use super::message::{self, IS_REPLY, Message, NEEDS_REPLY, VERSION};
 use super::persist::{CHANNEL, LOG, REGIONS};
 use super::session::Session;
@@ -36,13 +39,15 @@ impl Session {
     pub fn handle(&mut self, message: Message, stream: &UnixStream) -> Result<()> {
         self.has_changed = true;
         let Message { code, flags, .. } = message;
-        let mut outcome = self.apply(message);
+        let mut attached = None;
+        let mut outcome = self.apply(message, &mut attached);
         // This comes before the reply, after which the front end may rewind the guest or leave.
         if outcome.is_ok() && !self.vrings.iter().any(Vring::is_live) {
             outcome = self.note_stop().and(outcome);
         }
         let may_ack = self.state.protocol_features & Protocol::REPLY_ACK.bits() != 0;
-        let reply = |body: &[u8]| message::send(stream, code, VERSION | IS_REPLY, body);
+        let fd = attached.as_ref().map(File::as_fd);
+        let reply = |body: &[u8]| message::send(stream, code, VERSION | IS_REPLY, body, fd);
         if let Ok(Some(body)) = &outcome {
             reply(body)?;
         } else if may_ack && flags & NEEDS_REPLY != 0 {
@@ -51,8 +56,13 @@ impl Session {
         outcome.map(drop)
     }
 
-    /// Returns the reply of a message that has one. A message is checked before it has any effect.
-    fn apply(&mut self, mut message: Message) -> Result<Option<Vec<u8>>> {
+    /// Returns the reply of a message that has one, and sets the file that is `attached` to that. A
+    /// message is checked before it has any effect.
+    fn apply(
+        &mut self,
+        mut message: Message,
+        attached: &mut Option<File>,
+    ) -> Result<Option<Vec<u8>>> {
         let request = message.request()?;
         let mut answer = |word: u64| message.no_body().map(|()| Some(word.to_ne_bytes().into()));
         match request {
@@ -65,8 +75,25 @@ impl Session {
             // QEMU sends this to measure a guest's dirty rate, even if the log was never offered.
             SET_LOG_BASE if message.fds.is_empty() => {}
             SET_LOG_BASE => return self.set_log(message),
+            GET_INFLIGHT_FD if self.in_flight.is_some() => {
+                let VhostUserInflight { num_queues, queue_size, .. } = message.body()?;
+                *attached = Some(InFlightRegion::new_file()?);
+                // The structure has padding, which must not carry our memory out.
+                let mut reply = VhostUserInflight::zeroed();
+                (reply.mmap_size, reply.num_queues, reply.queue_size) =
+                    (REGION_LEN as u64, num_queues, queue_size);
+                return Ok(Some(reply.as_slice().into()));
+            }
+            SET_INFLIGHT_FD if self.in_flight.is_some() => {
+                let (_, file): (VhostUserInflight, File) =
+                    (message.body()?, message.only_fd()?.into());
+                let region = InFlightRegion::map(&file)?;
+                self.stop_all();
+                self.recorder.put(IN_FLIGHT, &(), Some(file.as_fd()));
+                self.in_flight = Some(region);
+            }
             SET_OWNER => message.no_body()?,
-            // A guest may ask for a write cache, and still gets none.
+            // Whether there is a write cache is not for the guest to choose.
             SET_CONFIG => _ = message.config()?,
             SET_FEATURES => self.set_features(message.body::<VhostUserU64>()?.value)?,
             SET_PROTOCOL_FEATURES => {
@@ -156,7 +183,8 @@ impl Session {
     fn protocol_features(&self) -> u64 {
         let basic = Protocol::MQ | Protocol::REPLY_ACK | Protocol::CONFIGURE_MEM_SLOTS;
         let log = if self.attachment.disk.settings.migratable { LOG_SHMFD } else { 0 };
-        (basic | Protocol::CONFIG | Protocol::BACKEND_REQ).bits() | log
+        let in_flight = if self.in_flight.is_some() { Protocol::INFLIGHT_SHMFD.bits() } else { 0 };
+        (basic | Protocol::CONFIG | Protocol::BACKEND_REQ).bits() | log | in_flight
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
@@ -164,6 +192,7 @@ impl Session {
         ensure!(unknown == 0, "the features {unknown:#x} were not offered");
         log::debug!("{}: the front end sets the features {features:#x}", self.name());
         self.stop_all();
+        self.state.lacks_flush = features & 1 << VIRTIO_BLK_F_FLUSH == 0;
         let was_logging = std::mem::replace(&mut self.state.is_logging, features & LOG_ALL != 0);
         if was_logging && !self.state.is_logging && self.log.take().is_some() {
             self.recorder.delete(LOG);

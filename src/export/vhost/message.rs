@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use rustix::event::PollFlags;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
 use vhost::vhost_user::message::*;
 
+use crate::sys::socket;
 use crate::transfer::RegionSpec;
 
 const HEADER_LEN: usize = 12;
@@ -158,9 +159,15 @@ pub fn encode(code: u32, flags: u32, body: &[u8]) -> Vec<u8> {
     [[code, flags, body.len() as u32].map(u32::to_ne_bytes).as_flattened(), body].concat()
 }
 
-pub fn send(stream: &UnixStream, code: u32, flags: u32, body: &[u8]) -> Result<()> {
+pub fn send(
+    stream: &UnixStream,
+    code: u32,
+    flags: u32,
+    body: &[u8],
+    fd: Option<BorrowedFd<'_>>,
+) -> Result<()> {
     let bytes = encode(code, flags, body);
-    let sent = rustix::net::send(stream, &bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+    let sent = socket::send_with(stream, &bytes, fd, SendFlags::DONTWAIT)?;
     ensure!(sent == bytes.len(), "it does not read replies");
     Ok(())
 }

@@ -15,6 +15,7 @@ mod dirty_log;
 #[cfg(feature = "test-hooks")]
 pub mod fuzzing;
 mod handler;
+mod in_flight;
 mod message;
 mod persist;
 mod session;

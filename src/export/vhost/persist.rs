@@ -61,6 +61,8 @@ pub struct SessionState {
     pub protocol_features: u64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_logging: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_flush: bool,
     /// The disk's size as the front end last read it.
     pub known_size: u64,
     pub admission: Admission,

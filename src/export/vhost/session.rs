@@ -13,6 +13,7 @@ use vhost::vhost_user::message::BackendReq;
 
 use super::client::{Client, MEMORY_MISSING, SHARE_MEMORY, find_unshared_memory, vm_name};
 use super::dirty_log::{DirtyLog, LogWriter};
+use super::in_flight::{IN_FLIGHT, InFlightRegion};
 use super::message::{VERSION, send};
 use super::persist::*;
 use super::vring::{Vring, VringState};
@@ -39,6 +40,8 @@ pub struct Session {
     pub memory: GuestMemory,
     pub vrings: Vec<Vring>,
     pub log: Option<DirtyLog>,
+    /// The front end's, or else the disk's own.
+    pub in_flight: Option<InFlightRegion>,
     /// The socket on which we may send messages of our own.
     pub backend_channel: Option<UnixStream>,
     pub pinner: Option<Arc<Pinner>>,
@@ -65,6 +68,7 @@ impl Session {
             state: SessionState::default(),
             memory: GuestMemory::default(),
             log: None,
+            in_flight: None,
             backend_channel: None,
             has_changed: true,
             waiting: None,
@@ -84,6 +88,9 @@ impl Session {
             self.attachment.rejoin();
         }
         self.backend_channel = records.take(CHANNEL)?.and_then(|((), fd)| fd).map(UnixStream::from);
+        if let Some(fd) = records.take_fd(IN_FLIGHT)? {
+            self.in_flight = Some(InFlightRegion::map(&fd.into())?);
+        }
         if let Some((spec, Some(fd))) = records.take(LOG)? {
             self.log = Some(DirtyLog::map(spec, fd.into())?);
         }
@@ -178,11 +185,13 @@ impl Session {
                 layout: state.layout,
                 log: self.active_log().cloned(),
                 log_address: state.log_address,
+                in_flight: self.in_flight.clone(),
+                lacks_flush: self.state.lacks_flush,
                 events: events.clone(),
                 refused,
                 region_deadline: self.region_deadline,
                 signals: Signals::default(),
-                wake: Event::new()?,
+                wake: Event::new()?.into(),
             };
             let replay = if is_resuming { self.attachment.disk.replays.begin() } else { None };
             self.vrings[index].start_worker(setup, replay)?;
@@ -212,7 +221,7 @@ impl Session {
             && self.announced.is_none_or(|(told, at)| told != size || at.elapsed() >= REPEAT_SIZE)
         {
             // A front end that does not read its end misses nothing but repetitions.
-            let _ = send(channel, BackendReq::CONFIG_CHANGE_MSG.into(), VERSION, &[]);
+            let _ = send(channel, BackendReq::CONFIG_CHANGE_MSG.into(), VERSION, &[], None);
             self.announced = Some((size, Instant::now()));
         }
     }

@@ -118,7 +118,7 @@ impl<'m> Virtqueue<'m> {
         ENTRIES + 8 * usize::from(index & (self.size - 1))
     }
 
-    fn used_id(&self, index: u16) -> u32 {
+    pub fn used_id(&self, index: u16) -> u32 {
         u32::from_le(self.used.load(self.used_entry_at(index), Relaxed).unwrap_or(0))
     }
 
@@ -155,6 +155,15 @@ impl<'m> Virtqueue<'m> {
     /// Whether the guest has ever offered a request here, short of its index wrapping to 0.
     pub fn has_had_requests(&self) -> bool {
         load(&self.available, INDEX) != 0
+    }
+
+    pub fn size(&self) -> u16 {
+        self.size
+    }
+
+    /// Whether nothing has ever been completed here.
+    pub fn is_unused(&self) -> bool {
+        self.completions().iter().all(|&byte| byte == 0)
     }
 
     pub fn used_index(&self) -> u16 {

@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
 use super::dirty_log::{DirtyLog, LogWriter};
+use super::in_flight::{InFlightLog, InFlightRegion};
 use super::virtqueue::{Broken, Layout, Virtqueue, Walked, walk};
 use crate::disk::{self, Attachment, BATCH, BATCH_JOBS, IdlePolicy, MAX_IN_FLIGHT, NAP_NS, Pause};
 use crate::export::blk::{Defect, Queue};
@@ -54,6 +55,10 @@ pub struct Setup {
     /// The dirty log, while it is on, and the address that the used ring has in it.
     pub log: Option<DirtyLog>,
     pub log_address: Option<u64>,
+    /// Only for a disk that completes out of order.
+    pub in_flight: Option<InFlightRegion>,
+    /// The guest has not negotiated flushes.
+    pub lacks_flush: bool,
     pub events: Events,
     /// The guest's data is not on this disk, so every request fails.
     pub refused: bool,
@@ -61,7 +66,8 @@ pub struct Setup {
     /// points outside guest memory waits for that.
     pub region_deadline: u64,
     pub signals: Signals,
-    pub wake: Event,
+    /// The end of a job on the disk's file signals this too.
+    pub wake: Arc<Event>,
 }
 
 impl Setup {
@@ -97,6 +103,7 @@ pub struct Worker<'m> {
     virtqueue: Virtqueue<'m>,
     pub queue: Queue<'m>,
     log: Option<Box<LogWriter<'m>>>,
+    in_flight: Option<Box<InFlightLog<'m>>>,
     broken: bool,
     is_limited: bool,
     idle: IdlePolicy,
@@ -108,17 +115,36 @@ impl<'m> Worker<'m> {
     pub fn new(setup: &'m Setup) -> Option<Self> {
         let (disk, memory) = (&setup.attachment.disk, &setup.memory);
         let virtqueue = Virtqueue::new(memory, setup.layout)?;
-        let io = Io::new(&disk.store, disk.settings.engine, setup.pinner.as_deref());
+        let mut io = Io::new(&disk.store, disk.settings.engine, setup.pinner.as_deref());
+        io.wake_by(&setup.wake);
+        if setup.lacks_flush {
+            io.make_writes_durable();
+        }
         let queue = Queue::new(&setup.attachment, setup.index, io);
         let log = setup.log.as_ref().and_then(|log| LogWriter::new(log, memory, setup.log_address));
         let (log, idle) = (log.map(Box::new), IdlePolicy::new(disk));
-        Some(Self { setup, virtqueue, queue, log, broken: false, is_limited: true, idle, delay: 0 })
+        let in_flight =
+            setup.in_flight.as_ref().and_then(|it| it.of_queue(setup.index)).map(Box::new);
+        Some(Self {
+            setup,
+            virtqueue,
+            queue,
+            log,
+            in_flight,
+            broken: false,
+            is_limited: true,
+            idle,
+            delay: 0,
+        })
     }
 
     fn run(&mut self, replay: Option<Running>) {
         // An earlier process may have died between a completion and its interrupt.
         self.setup.signal(EventRole::Call);
         self.want_kicks(false);
+        if let Some(Err(why)) = self.in_flight.as_mut().map(|it| it.recover(&mut self.virtqueue)) {
+            self.give_up(why);
+        }
         if let Some(_until_done) = replay {
             self.replay();
         }
@@ -130,7 +156,7 @@ impl<'m> Worker<'m> {
             if self.step(now, !stopping) {
                 self.idle.note_progress();
             } else if !self.queue.requests.is_idle() {
-                self.idle.wait_for_devices(now);
+                self.wait_for_requests(now, stopping);
             } else if stopping {
                 break;
             } else {
@@ -148,11 +174,28 @@ impl<'m> Worker<'m> {
         self.want_kicks(true);
     }
 
+    /// A file may take long, so the thread sleeps for it, and still wakes for new requests.
+    #[inline]
+    fn wait_for_requests(&mut self, now: u64, is_stopping: bool) {
+        if !self.queue.requests.waits_only_for_file() {
+            return self.idle.wait_for_devices(now);
+        }
+        match self.idle.pause(now, self.delay) {
+            Pause::Over => {}
+            Pause::Watch(_) => std::hint::spin_loop(),
+            Pause::Sleep(timeout) if !is_stopping && self.queue.requests.has_room() => {
+                self.wait_for_kick(timeout)
+            }
+            Pause::Sleep(_) | Pause::Nap(_) => self.sleep(None, Some(NAP_NS)),
+        }
+    }
+
     /// Completes the requests that the last process may have begun, since a kill can leave a sector
     /// half written. They passed the limits then, so neither a limit nor a stop holds them back.
     fn replay(&mut self) {
         let start = self.virtqueue.used_index();
-        let count = self.refresh().min(MAX_IN_FLIGHT);
+        let unfinished = self.in_flight.as_ref().map_or(0, |it| it.unfinished.len());
+        let count = (self.refresh() + unfinished).min(MAX_IN_FLIGHT);
         let mut last_progress = now_ns();
         self.is_limited = self.setup.attachment.disk.limiter.is_suspended();
         let done = |virtqueue: &Virtqueue| usize::from(virtqueue.used_index().wrapping_sub(start));
@@ -180,9 +223,12 @@ impl<'m> Worker<'m> {
     }
 
     fn sleep(&mut self, kick: Option<&Event>, timeout_ns: Option<u64>) {
-        let wake = &self.setup.wake;
+        let wake = &*self.setup.wake;
         let mut fds = [wake, kick.unwrap_or(wake)].map(|event| PollFd::new(event, PollFlags::IN));
         self.queue.requests.io.sleep(|| poll(&mut fds, timeout_ns.map(Duration::from_nanos)));
+        if !fds[0].revents().is_empty() {
+            wake.clear();
+        }
         if let Some(kick) = kick.filter(|_| !fds[1].revents().is_empty()) {
             kick.clear();
             self.setup.signals.was_kicked.store(true, Relaxed);
@@ -218,6 +264,9 @@ impl<'m> Worker<'m> {
         });
         if has_completed {
             let wants_interrupt = self.virtqueue.publish();
+            if let Some(in_flight) = &mut self.in_flight {
+                in_flight.note_completions(&self.virtqueue);
+            }
             if let Some(log) = &self.log {
                 log.mark_used_ring(&self.virtqueue);
             }
@@ -247,6 +296,9 @@ impl<'m> Worker<'m> {
     #[inline]
     fn take_batch(&mut self, now: u64) -> bool {
         self.delay = 0;
+        if self.in_flight.as_ref().is_some_and(|it| !it.unfinished.is_empty()) {
+            return self.take_unfinished(now);
+        }
         let has_room = self.queue.requests.has_room();
         if !has_room || (self.virtqueue.pending() == 0 && self.refresh() == 0) {
             return false;
@@ -260,15 +312,31 @@ impl<'m> Worker<'m> {
             (0..count).for_each(|ahead| table.prefetch_pin(memory, self.virtqueue.head(ahead)));
         }
         let (mut taken, mut jobs) = (0, 0);
-        while taken < count && jobs < BATCH_JOBS && self.take_one(now) {
+        while taken < count && jobs < BATCH_JOBS {
+            let head = self.virtqueue.head(0);
+            if !self.take_one(head, now) {
+                break;
+            }
+            self.virtqueue.advance();
+            if let Some(in_flight) = &self.in_flight {
+                in_flight.set(head, true);
+            }
             taken += 1;
             jobs += self.queue.requests.newest_jobs();
         }
         taken > 0
     }
 
-    #[inline]
-    fn take_one(&mut self, now: u64) -> bool {
+    /// Takes one of the requests that an earlier process had in flight.
+    #[cold]
+    fn take_unfinished(&mut self, now: u64) -> bool {
+        let head = self.in_flight.as_ref().and_then(|it| it.unfinished.last().copied());
+        let is_taken = head.is_some_and(|head| self.take_one(head, now));
+        self.in_flight.as_mut().filter(|_| is_taken).and_then(|it| it.unfinished.pop()).is_some()
+    }
+
+    #[inline(always)]
+    fn take_one(&mut self, head: u16, now: u64) -> bool {
         if self.is_limited {
             let disk = &self.setup.attachment.disk;
             self.delay = disk.limiter.delay(now);
@@ -279,7 +347,6 @@ impl<'m> Worker<'m> {
         if self.delay > 0 || !self.queue.requests.has_room() || self.setup.memory.truncated() {
             return false;
         }
-        let head = self.virtqueue.head(0);
         let (memory, table) = (&self.setup.memory, self.virtqueue.table);
         let walked = walk(memory, table, head, &mut self.queue.chain, |_, _| ());
         if let Ok(Walked { defect: Some(Defect::Unmapped), .. }) | Err(Broken::Unmapped) = walked {
@@ -292,7 +359,6 @@ impl<'m> Worker<'m> {
         match walked {
             Ok(walked) => {
                 let defect = if self.setup.refused { Some(Defect::Refused) } else { walked.defect };
-                self.virtqueue.advance();
                 self.queue.start(&mut self.virtqueue.batch, head, walked.status, defect, now);
                 return true;
             }

@@ -50,11 +50,7 @@ impl Page {
 
     /// How many bytes of a slot it needs.
     fn len(&self) -> usize {
-        match self.compressed {
-            Some(Compressed::Filled(_)) => 0,
-            Some(Compressed::Block { len }) => len,
-            Some(Compressed::Raw { .. }) | None => PAGE,
-        }
+        self.compressed.map_or(PAGE, Compressed::stored_len)
     }
 }
 
@@ -166,7 +162,7 @@ impl Compactor {
             }
         }
         warn_throttled!(
-            "a write fails, since the compressed disk is full: discard some of it, raise its \
+            "a write fails, since the disk is full: discard some of it, raise its \
              limit with `limit --memory-limit`, or free memory on its devices"
         );
         false

@@ -2,18 +2,22 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use super::entry::PageNumber;
+use super::merging;
 use super::reading::Reads;
 use super::shared::Shared;
 use super::writing::{WRITE_JOB, Writes};
 use crate::device::block::PAGE;
 use crate::device::{Engine, Op};
+use crate::store::helpers::Helpers;
 use crate::store::pieces::PieceIo;
 use crate::store::request::{AsyncIo, Progress, Range};
 use crate::sys::now_ns;
-use crate::transfer::{Batch, Data, Pinner, Reader};
+use crate::transfer::{Batch, Data, Pinner, Reader, Step};
 
 /// After this many steps of one request, a queue looks at its other duties.
 const TURN: usize = 256;
+const SECTOR: u64 = 512;
 const SHARE_DEVICE_QUEUES_NS: u64 = 50_000_000;
 
 pub struct PagedIo<'m> {
@@ -21,6 +25,7 @@ pub struct PagedIo<'m> {
     io: PieceIo<'m>,
     reads: Reads<'m>,
     writes: Writes<'m>,
+    pub helpers: Helpers<'m>,
     /// Our part in the slots' grace periods, which keep a slot from reuse while a read is using it.
     reader: Reader,
     /// The epoch to report once the reads that began before it have ended.
@@ -35,6 +40,7 @@ impl<'m> PagedIo<'m> {
             io: PieceIo::new(shared.pieces(), engine, pinner),
             reads: Reads::new(shared),
             writes: Writes::new(shared),
+            helpers: Helpers::default(),
             reader: shared.grace.reader(),
             pending_epoch: None,
             share_device_queues_at: 0,
@@ -52,9 +58,7 @@ impl<'m> PagedIo<'m> {
         jobs: &mut u32,
     ) -> Progress {
         let end = range.offset.saturating_add(range.len);
-        // A source may have been written in sectors. Other stores announce blocks of a whole page.
-        let block = if self.shared.source.is_some() { 512 } else { PAGE as u64 };
-        let is_sound = (range.offset | range.len) & (block - 1) == 0
+        let is_sound = (range.offset | range.len) & (SECTOR - 1) == 0
             && end <= self.shared.size.load(Relaxed)
             && (op == Op::Zero || data.len() as u64 >= range.len);
         if !is_sound {
@@ -66,6 +70,9 @@ impl<'m> PagedIo<'m> {
             }
             let step = match op {
                 Op::Read => self.reads.start(&mut self.io, batch, *range, data, request),
+                _ if !range.offset.is_multiple_of(PAGE as u64) || range.len < PAGE as u64 => {
+                    self.write_part(op, *range, data, request)
+                }
                 _ => self.writes.start(&mut self.io, batch, op, *range, data, request),
             };
             if let Some(stop) = range.advance(step, jobs) {
@@ -73,6 +80,28 @@ impl<'m> PagedIo<'m> {
             }
         }
         if range.len == 0 { Progress::Started } else { Progress::Blocked }
+    }
+
+    /// Starts on the bytes of `range` that lie in its first page.
+    #[cold]
+    fn write_part(&mut self, op: Op, range: Range, data: &mut Data<'m>, request: u32) -> Step {
+        let (shared, page) = (self.shared, (range.offset / PAGE as u64) as PageNumber);
+        if !self.writes.prepare(page..page + 1) {
+            return Step::Failed;
+        }
+        let len = range.len.min(PAGE as u64 - range.offset % PAGE as u64) as usize;
+        let mut part = vec![0; len];
+        if op == Op::Write {
+            data.read_into(&mut part);
+        }
+        self.helpers
+            .start(request, move |end| end.report(merging::write_part(shared, range.offset, part)));
+        Step::Queued(len)
+    }
+
+    /// Whether nothing is running, apart from what the helpers have.
+    pub fn are_devices_idle(&self) -> bool {
+        self.reads.is_idle() && self.writes.is_idle()
     }
 
     #[inline(never)]
@@ -89,8 +118,9 @@ impl<'m> PagedIo<'m> {
         // Only now is the data of those jobs in place.
         progress |= self.reads.finish(&mut ended);
         progress |= self.writes.finish(&mut ended);
+        progress |= self.helpers.reap(&mut ended);
         self.report_to_writers();
-        if self.writes.has_waited() {
+        if self.writes.has_waited() || self.helpers.is_busy() {
             self.share_device_queues();
         }
         progress
@@ -142,9 +172,12 @@ impl Drop for PagedIo<'_> {
     fn drop(&mut self) {
         self.io.transfers.finish(&self.io.reader);
         // Whoever comes next may wipe the disk, and must not see a write arrive afterwards.
-        if let Some(write) = self.writes.abandon() {
-            let PieceIo { transfers, reader, .. } = &mut self.io;
-            self.reader.while_asleep(|| transfers.sleep(reader, || write.succeeded.wait()));
-        }
+        let with_compactor = self.writes.abandon();
+        let wait = || {
+            with_compactor.inspect(|write| _ = write.succeeded.wait());
+            self.helpers.finish();
+        };
+        let PieceIo { transfers, reader, .. } = &mut self.io;
+        self.reader.while_asleep(|| transfers.sleep(reader, wait));
     }
 }

@@ -1,5 +1,4 @@
-//! A store whose pages can lie anywhere. It may compress them, and may have a [`Source`] below it,
-//! which so far only tests give it.
+//! A store whose pages can lie anywhere. It may compress them, and may have a [`Source`] below it.
 //!
 //! The *table* has one word for each page, which says what the page is and where. Device memory is
 //! a heap of pieces, cut into *slabs*, and each slab into *slots* of one size.
@@ -8,7 +7,7 @@
 //! 2. A compressor may later move it into a smaller slot, unless it was overwritten (`compressor`).
 //! 3. A slot that no entry points to is free again after a grace period (`backlog`).
 //! 4. The compactor empties sparse pieces and returns them (`compaction`), and does the writes that
-//!    find no free slot or cover only part of a page (`compactor`).
+//!    find no free slot (`compactor`).
 //!
 //! No slot that an entry points to is ever written, and an entry changes in one atomic step. So
 //! every instant is a valid state to be killed in. The parent holds the table, and the next process
@@ -17,19 +16,21 @@
 //! The record `packed` holds a [`PagedRecord`] and the table's file. The pieces' records are under
 //! `heap/`, so that a release which knows no paged store cannot take them for a linear one.
 
-mod backlog;
-mod compaction;
+pub mod backlog;
+pub mod compaction;
 mod compactor;
 mod compressor;
-mod entry;
+pub mod entry;
 mod io;
+mod merging;
 mod reading;
-mod shared;
+pub mod shared;
 mod slabs;
-mod space;
-mod table;
+pub mod space;
+pub mod table;
 mod writing;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -47,17 +48,18 @@ use self::entry::{Entry, PageNumber};
 use self::shared::Shared;
 use self::slabs::{Slabs, slab_of};
 use self::space::{heap_lens, worst_case};
-use self::table::{LEAF_PAGES, Table};
+use self::table::{LEAF_PAGES, Leaf, Table};
 use super::pieces::{Area, Heap, Inspect, Maintenance, Origins, Pieces, StoreConfig};
 use super::request::Range;
 use crate::device::Engine;
 use crate::device::block::PAGE;
 use crate::records::{Record, RecordStore, Records, is_default};
+use crate::store::source::Source;
 use crate::sys::memory_file;
-use crate::transfer::Pool;
+use crate::transfer::{Grace, Pool};
 
 pub use self::io::PagedIo;
-pub use self::shared::{PagedOptions, Source};
+pub use self::shared::PagedOptions;
 pub use self::table::{FrozenLeaf, LEAF_LEN};
 
 const HEAP: &str = "heap";
@@ -105,9 +107,11 @@ pub struct PagedStore {
 }
 
 impl PagedStore {
+    /// `grace` is for the pieces.
     pub fn create(
         config: &StoreConfig,
         options: PagedOptions,
+        grace: Arc<Grace>,
         pool: &Arc<Pool>,
         record_store: RecordStore,
     ) -> Result<Self> {
@@ -115,7 +119,7 @@ impl PagedStore {
         let file =
             memory_file::create("vram-table", 0).context("cannot make the table of pages")?;
         let heap = Heap::create(config, heap_lens(size, limit), pool, record_store.folder(HEAP))?;
-        let store = Self::new(size, options, file, heap, record_store)?;
+        let store = Self::new(size, options, file, heap, grace, record_store)?;
         store.persist(size, limit)?;
         store.go.get_or_init(|| true);
         Ok(store)
@@ -125,6 +129,7 @@ impl PagedStore {
     pub fn restore(
         records: &mut Records,
         source: Option<Arc<dyn Source>>,
+        grace: Arc<Grace>,
         pool: &Arc<Pool>,
         record_store: RecordStore,
         inspect: Inspect<'_>,
@@ -141,16 +146,18 @@ impl PagedStore {
         )?;
         *pieces.memory_limit.lock() = memory_limit;
         let options = PagedOptions { engine, compresses: !uncompressed, source };
-        Self::new(size, options, file, Heap::new(pieces), record_store)
+        Self::new(size, options, file, Heap::new(pieces), grace, record_store)
     }
 
     fn new(
         size: u64,
         options: PagedOptions,
         file: File,
-        heap: Heap,
+        mut heap: Heap,
+        grace: Arc<Grace>,
         record_store: RecordStore,
     ) -> Result<Self> {
+        heap.pieces.grace = grace;
         let blank = if options.source.is_some() { Entry::Absent } else { Entry::Zeros };
         let (name, count) = if options.compresses {
             ("compressor", compressor::COMPRESSORS)
@@ -238,12 +245,6 @@ impl PagedStore {
         (u64::from(page) * PAGE as u64).min(end).saturating_sub(range.offset)
     }
 
-    /// The piece that holds the page at `offset`, if any does.
-    pub fn piece_at(&self, offset: u64) -> Option<usize> {
-        let slot = self.shared.table.get((offset / PAGE as u64) as PageNumber).slot()?;
-        Some(slot.address.piece())
-    }
-
     /// The heap grows first. If the rest then fails, the disk is as it was.
     pub fn enlarge(
         &self,
@@ -260,9 +261,16 @@ impl PagedStore {
 
     /// Freezes, at one moment, every leaf that may stand for data.
     pub fn freeze(&self, _: &Maintenance<'_>) -> Result<Vec<FrozenLeaf<'_>>> {
+        let mut in_source = BTreeSet::new();
+        let mut offset = 0;
+        while let Some(data) = self.shared.source.as_ref().and_then(|it| it.next_data(offset)) {
+            in_source.insert((data / LEAF_LEN) as Leaf);
+            offset = (data + 1).next_multiple_of(LEAF_LEN);
+        }
+
         // Pause the compactor first, because grace periods do not cover its writes.
         let _paused = self.shared.pause_background();
-        self.shared.table.freeze_all(&self.shared.grace, self.size())
+        self.shared.table.freeze_all(&self.shared.grace, in_source)
     }
 
     /// The pieces that hold those of a leaf's pages which have no checksum.

@@ -1,9 +1,7 @@
 //! What the queues, the compressors and the compactor of one paged store share.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::ops::{Index, IndexMut};
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -19,7 +17,8 @@ use super::table::Table;
 use crate::device::block::{self, PAGE};
 use crate::device::{Engine, Op};
 use crate::store::pieces::{Heap, PieceIo, Pieces};
-use crate::store::request::BlockingIo;
+use crate::store::request::{BlockingIo, Range};
+use crate::store::source::Source;
 use crate::sys::mapping::Mapping;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Data, Grace};
@@ -27,24 +26,6 @@ use crate::transfer::{Data, Grace};
 /// One for each queue, and some for saves and mirrors. Only those in use take memory.
 const BUFFER_SETS: usize = 96;
 const PAGES_A_SET: usize = 64;
-
-/// Where absent pages come from. Its contents must not change.
-pub trait Source: Send + Sync {
-    /// Reads into a `page` of zeros, which stay past the source's end. The caller's queue waits.
-    fn read_page(&self, offset: u64, page: &mut [u8; PAGE]) -> Result<()>;
-}
-
-impl Source for File {
-    fn read_page(&self, offset: u64, page: &mut [u8; PAGE]) -> Result<()> {
-        let mut done = 0;
-        while done < PAGE
-            && let len @ 1.. = self.read_at(&mut page[done..], offset + done as u64)?
-        {
-            done += len;
-        }
-        Ok(())
-    }
-}
 
 pub struct PagedOptions {
     /// How the devices move data while no guest asks them to.
@@ -54,7 +35,7 @@ pub struct PagedOptions {
     pub source: Option<Arc<dyn Source>>,
 }
 
-/// A write for the compactor to do: whole pages that found no free slots, or a part of one page.
+/// A write that has found no free slots, for the compactor to do: whole pages, or a part of one.
 pub struct SlowWrite {
     pub offset: u64,
     pub bytes: Vec<u8>,
@@ -90,6 +71,8 @@ pub struct Shared {
     pub is_full: AtomicBool,
     pub inbox: Mutex<Inbox>,
     pub wake_compactor: Condvar,
+    /// Held through each write of part of a page.
+    pub merging: Mutex<()>,
     background: RwLock<()>,
     /// How many threads are waiting in [`Self::pause_background`].
     pausing: AtomicUsize,
@@ -113,6 +96,7 @@ impl Shared {
             is_full: AtomicBool::new(false),
             inbox: Mutex::default(),
             wake_compactor: Condvar::new(),
+            merging: Mutex::new(()),
             background: RwLock::new(()),
             pausing: AtomicUsize::new(0),
             fetch_buffers: Mapping::anonymous(BUFFER_SETS * PAGES_A_SET * PAGE)?,
@@ -122,6 +106,25 @@ impl Shared {
 
     pub fn pieces(&self) -> &Pieces {
         &self.space.heap.pieces
+    }
+
+    /// Counts a request towards the heat of the piece that has the byte at `offset`. False if none
+    /// has it.
+    pub fn note_use(&self, offset: u64, now_ns: u64) -> bool {
+        let slot = self.table.get((offset / PAGE as u64) as PageNumber).slot();
+        slot.inspect(|slot| self.pieces().note_use(slot.address.piece(), now_ns)).is_some()
+    }
+
+    /// Whether the first page of `range` is absent, and for how many bytes its pages are alike in
+    /// that.
+    #[inline]
+    pub fn first_run(&self, Range { offset, len }: Range) -> (bool, u64) {
+        let is_absent = |at: u64| self.table.get((at / PAGE as u64) as PageNumber) == Entry::Absent;
+        let (first, mut end) = (is_absent(offset), (offset + 1).next_multiple_of(PAGE as u64));
+        while end < offset + len && is_absent(end) == first {
+            end += PAGE as u64;
+        }
+        (first, (end - offset).min(len))
     }
 
     /// To be held during each stretch of compressing or compacting.
@@ -195,8 +198,7 @@ impl Shared {
             Entry::Patterned => fill(self.table.pattern(page)),
             Entry::Buffered(index) => _ = self.table.buffer(index)?.copy_to(&mut bytes),
             Entry::Absent => {
-                let read =
-                    self.source.as_ref()?.read_page(u64::from(page) * PAGE as u64, &mut bytes);
+                let read = self.source.as_ref()?.read(u64::from(page) * PAGE as u64, &mut bytes);
                 read.inspect_err(|why| warn_throttled!("cannot read a disk's source: {why:#}"))
                     .ok()?;
             }

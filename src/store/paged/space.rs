@@ -131,6 +131,11 @@ impl Space {
         self.full_until.iter().for_each(|until| until.store(0, Relaxed));
     }
 
+    /// Lets the primary area take no new piece for so many nanoseconds.
+    pub fn pause_growth(&self, time_ns: u64) {
+        self.full_until[Area::Primary as usize].store(now_ns() + time_ns, Relaxed);
+    }
+
     /// Sees that `area` has more than `leave` free slabs, or at least one piece more than it had.
     #[cold]
     fn grow(&self, area: Area, leave: usize) -> bool {
@@ -147,8 +152,11 @@ impl Space {
                 self.was_refused[area as usize].store(false, Relaxed);
                 return true;
             }
+            Err(error) if self.heap.pieces.is_cache => {
+                log::debug!("a cache cannot grow: {error:#}")
+            }
             Err(error) if !self.was_refused[area as usize].swap(true, Relaxed) => {
-                warn_throttled!("a compressed disk cannot grow: {error:#}");
+                warn_throttled!("a disk cannot grow: {error:#}");
             }
             Ok(None) | Err(_) => {}
         }
@@ -260,7 +268,7 @@ impl Space {
         let empty = self.slabs.lock().remove_empty_pieces(keep);
         for piece in empty {
             if let Err(error) = self.heap.return_piece(maintenance, piece) {
-                warn_throttled!("cannot free a compressed disk's memory: {error:#}");
+                warn_throttled!("cannot free a disk's memory: {error:#}");
             }
             self.forget_refusals();
         }

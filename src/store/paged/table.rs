@@ -5,6 +5,7 @@
 //! which stand for 2 MiB of the disk. Even reading a hole of such a file would fill it, so a bit
 //! for each leaf says whether it exists.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -337,23 +338,20 @@ impl Table {
         self.leaves().flat_map(|leaf| self.entries_of(leaf))
     }
 
-    /// Freezes, at one moment, every leaf that may stand for data in a disk of `size` bytes. Only
-    /// one thread at a time may freeze leaves.
-    pub fn freeze_all(&self, grace: &Grace, size: u64) -> Result<Vec<FrozenLeaf<'_>>> {
-        let mut leaves = Vec::new();
-        if self.blank == Entry::Absent {
-            for leaf in 0..size.div_ceil(LEAF_LEN) as Leaf {
-                leaves.push((leaf, self.map(leaf / WINDOW_LEAVES)?));
-            }
-        }
+    /// Freezes, at one moment, these `leaves` and all that exist. Only one thread at a time may freeze
+    /// leaves.
+    pub fn freeze_all(
+        &self,
+        grace: &Grace,
+        mut leaves: BTreeSet<Leaf>,
+    ) -> Result<Vec<FrozenLeaf<'_>>> {
         self.all_frozen.store(true, SeqCst);
         grace.synchronize();
-        if leaves.is_empty() {
-            leaves.extend(self.leaves_where(|window| &window.exists));
-        }
-        let frozen = leaves.into_iter().map(FrozenLeaf::new).collect();
+        leaves.extend(self.leaves());
+        let freeze = |leaf| Ok(FrozenLeaf::new((leaf, self.map(leaf / WINDOW_LEAVES)?)));
+        let frozen = leaves.into_iter().map(freeze).collect();
         self.all_frozen.store(false, SeqCst);
-        Ok(frozen)
+        frozen
     }
 
     /// Gives back the host memory of the leaves that have become blank. It freezes those.

@@ -89,7 +89,7 @@ impl<'m> Writes<'m> {
         }
     }
 
-    /// Starts on the first pages of a write or a discard. A write's bytes are the front of `data`.
+    /// Starts on the first whole pages of a write or a discard. Any bytes are the front of `data`.
     #[inline]
     pub fn start(
         &mut self,
@@ -102,30 +102,26 @@ impl<'m> Writes<'m> {
     ) -> Step {
         let Range { offset, len } = range;
         let first = (offset / PAGE as u64) as PageNumber;
-        let in_first = len.min(PAGE as u64 - offset % PAGE as u64) as usize;
+
         let whole_pages = (len / PAGE as u64) as usize;
-        if op == Op::Zero && in_first == PAGE {
+        if op == Op::Zero {
             return self.discard(first, whole_pages);
         }
         if self.stalled.is_some() || self.with_compactor.is_some() {
             return Step::Busy;
         }
-        let count = if in_first == PAGE { whole_pages.min(MAX_WRITE_PAGES) } else { 1 };
+        let count = whole_pages.min(MAX_WRITE_PAGES);
         if !self.prepare(first..first + count as u32) {
             return Step::Failed;
         }
-        if in_first < PAGE {
-            return self.pass_on(op, offset, in_first, data, request);
-        }
+
         if self.unused_slots.len() < count {
             let slots = self.take_slots(count);
             self.lacks_slots = slots == Slots::NotYet;
             match slots {
                 Slots::Ready => {}
                 Slots::NotYet => return Step::Busy,
-                Slots::NoRoom => {
-                    return self.pass_on(Op::Write, offset, count * PAGE, data, request);
-                }
+                Slots::NoRoom => return self.pass_on(offset, count * PAGE, data, request),
             }
         }
         let number = self.tasks.begin();
@@ -142,7 +138,7 @@ impl<'m> Writes<'m> {
     }
 
     #[inline]
-    fn prepare(&self, pages: std::ops::Range<PageNumber>) -> bool {
+    pub fn prepare(&self, pages: std::ops::Range<PageNumber>) -> bool {
         let prepared = self.shared.table.prepare(&pages);
         prepared.inspect_err(|error| warn_throttled!("a write fails: {error:#}")).is_ok()
     }
@@ -192,22 +188,17 @@ impl<'m> Writes<'m> {
         enough
     }
 
-    /// Has the compactor do a write that finds no room, or that covers only part of a page.
+    /// Has the compactor do a write that finds no room.
     #[cold]
-    fn pass_on(
-        &mut self,
-        op: Op,
-        offset: u64,
-        len: usize,
-        data: &mut Data<'m>,
-        request: u32,
-    ) -> Step {
+    fn pass_on(&mut self, offset: u64, len: usize, data: &mut Data<'m>, request: u32) -> Step {
         let mut bytes = vec![0; len];
-        if op == Op::Write {
-            data.read_into(&mut bytes);
-        }
+        data.read_into(&mut bytes);
         self.with_compactor = Some((self.shared.ask_compactor(offset, bytes), request));
         Step::Queued(len)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.tasks.running() == 0 && self.with_compactor.is_none()
     }
 
     /// Gives the device what is left of a write.

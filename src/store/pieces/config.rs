@@ -41,6 +41,12 @@ impl FromStr for Share {
     }
 }
 
+impl From<Spec> for Share {
+    fn from(device: Spec) -> Self {
+        Self { device, size: None }
+    }
+}
+
 impl TryFrom<String> for Share {
     type Error = String;
 
@@ -58,7 +64,7 @@ impl From<Share> for String {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct StoreConfig {
     /// Without one, the sum of the shares if all are given.
     pub size: Option<u64>,
@@ -72,8 +78,9 @@ pub struct StoreConfig {
     /// Preallocate room for the whole of a thin or compressed disk, so that no write can fail for
     /// lack of it: in the spill if that is a folder, and otherwise in the daemon's state folder.
     pub reserves_spill: bool,
-    /// For a compressed disk, how its devices move data while no guest asks them to.
-    pub compress_with: Option<Engine>,
+    pub compresses: bool,
+    /// For a paged store, how its devices move data while no guest asks them to.
+    pub engine: Engine,
     /// Make the disk as if it had been parked there, and leave its GPUs alone. `auto` is the daemon's
     /// default place.
     pub parked_on: Option<Spec>,
@@ -102,7 +109,8 @@ pub fn piece_size<'a>(len: u64, destinations: impl IntoIterator<Item = &'a Desti
 }
 
 /// Refuses allocations that cannot fit, before any is made. Each need is a device and its bytes.
-pub fn check_room(needs: &[(Arc<OpenDevice>, u64)]) -> Result<()> {
+/// Caches that are in the way are emptied.
+pub fn check_room(pool: &Pool, needs: &[(Arc<OpenDevice>, u64)]) -> Result<()> {
     for (device, _) in needs.iter().unique_by(|(device, _)| Arc::as_ptr(device)) {
         let OpenDevice { spec, info, .. } = &**device;
         // Two APIs may lead to one card.
@@ -110,7 +118,11 @@ pub fn check_room(needs: &[(Arc<OpenDevice>, u64)]) -> Result<()> {
             |it: &OpenDevice| it.spec == *spec || (info.pci.is_some() && it.info.pci == info.pci);
         let wanted = Size(needs.iter().filter(|(it, _)| is_same_card(it)).map(|it| it.1).sum());
         // Where the driver does not tell what is free, only what exceeds the card can be refused.
-        let free = Size(device.free_memory().unwrap_or(info.total));
+        let free = || Size(device.free_memory().unwrap_or(info.total));
+        if wanted > free() {
+            pool.budget.caches_on(spec).iter().for_each(|cache| cache.reclaim(spec));
+        }
+        let free = free();
         ensure!(wanted <= free, "{spec} ({}) has {free} free, and {wanted} is needed", info.name);
     }
     Ok(())
@@ -176,6 +188,12 @@ impl StoreConfig {
 
     pub fn total_size(&self) -> Result<u64> {
         Ok(self.sizes()?.iter().sum())
+    }
+
+    /// All the memory of the disk's own devices.
+    pub fn memory_of_devices(&self, pool: &Pool) -> Result<u64> {
+        let of_share = |share: &Share| self.destinations(&share.device, pool);
+        self.shares.iter().map(of_share).flatten_ok().map_ok(|(_, total)| total).sum()
     }
 
     /// The places that `spec` means, each with the total memory of its own device.

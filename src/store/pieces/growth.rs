@@ -1,7 +1,6 @@
 //! Where new memory comes from: the targets, the memory limit, the spill and preallocated files.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -16,12 +15,12 @@ use super::records::{
 use super::table::{Maintenance, Pieces};
 use super::targets::{Preallocation, Target, Targets};
 use crate::device::{ExportedMemory, Spec};
-use crate::text::size::Size;
+use crate::text::size::{GIB, Size};
 use crate::transfer::{Allocation, Claim, Contents, OpenDevice};
 
 const RELEASED: &str = "the disk has been released";
-/// How long writes fail at once, after their device did not open.
-const RETRY_OPEN: Duration = Duration::from_secs(1);
+/// Caches leave an eighth of a device free, up to this much.
+const MOST_LEFT_BY_CACHES: u64 = 4 * GIB;
 
 impl Pieces {
     /// Where the last piece of a column is, among the sections of one role.
@@ -104,7 +103,7 @@ impl Pieces {
             (to.device.clone(), self.claim(&to.placement, len).map_or(0, |it| it.granted))
         });
         let needs = needs.collect_vec();
-        check_room(&needs)?;
+        check_room(&self.pool, &needs)?;
         self.pool
             .check_parking_room(section.size - needs.iter().map(|(_, len)| len).sum::<u64>())?;
         for (column, (to, len)) in columns.enumerate().filter(|(_, (_, len))| *len > 0) {
@@ -166,7 +165,7 @@ impl Pieces {
     /// Gives each piece of a new section a [`Preallocation`] in `folder`.
     pub fn preallocate(&self, section: &Section, folder: &Arc<OpenDevice>) -> Result<()> {
         let preallocate = || {
-            check_room(&[(folder.clone(), section.size)])?;
+            check_room(&self.pool, &[(folder.clone(), section.size)])?;
             // Each has a descriptor in both processes. That also covers a piece that uses it.
             check_descriptors(2 * section.indexes().len())?;
             for index in section.indexes() {
@@ -225,6 +224,7 @@ impl Pieces {
             return Ok(());
         }
         let backing = match self.role_of(index) {
+            Role::Columns if self.is_cache => self.place_in_spare_room(&mut targets, index),
             Role::Columns => self.place_in_column(&mut targets, index),
             Role::Spill | Role::PreallocatedSpill => {
                 self.place_at(targets.spill.as_mut(), index).or_else(|error| {
@@ -293,26 +293,36 @@ impl Pieces {
         Ok(())
     }
 
+    /// A cache takes only what nothing else is likely to want, and is never parked.
+    fn place_in_spare_room(&self, targets: &mut Targets, index: usize) -> Result<Backing> {
+        let (column, _) = self.sections.of(index).position(index);
+        let target = targets.columns.get_mut(column).context(RELEASED)?;
+        ensure!(target.placement.parked_from.is_none(), "the disk is parked");
+        let (device, len) = (target.device(&self.pool)?, self.piece_len(index));
+        let claim = self.pool.claim(&device.spec, len);
+        let left_alone = (device.info.total / 8).min(MOST_LEFT_BY_CACHES);
+        let has_room = device.free_memory().is_none_or(|free| free >= len + left_alone);
+        ensure!(has_room && claim.granted == len, "{} has no room to spare", device.spec);
+        self.commit_blank(index, self.allocate(&device, index)?, &target.placement)
+    }
+
     fn place_at(&self, target: Option<&mut Target>, index: usize) -> Result<Backing> {
         let target = target.context(RELEASED)?;
-        if target.device.as_ref().is_err_and(|failed| failed.elapsed() >= RETRY_OPEN) {
-            *target = Target::open(&target.placement, &self.pool);
-        }
-        let Target { placement, device } = &*target;
-        let device = device
-            .as_ref()
-            .ok()
-            .with_context(|| format!("{} is not available", placement.device))?;
-        if self.outlives_process(device) {
+        let (device, placement) = (target.device(&self.pool)?, &target.placement);
+        if self.outlives_process(&device) {
             check_descriptors(1)?;
         }
         let len = self.piece_len(index);
         let claim = self.claim(placement, len);
-        if claim.as_ref().is_none_or(|claim| claim.granted < len) {
-            let (allocation, parked) = self.allocate_parked(len, placement, Contents::Data)?;
-            return self.commit_blank(index, allocation, &parked);
+        if claim.as_ref().is_some_and(|claim| claim.granted == len) {
+            match self.allocate(&device, index) {
+                // A queue cannot wait for a cache to be emptied, so the piece returns after that.
+                Err(_) if !self.pool.budget.caches_on(&device.spec).is_empty() => {}
+                allocation => return self.commit_blank(index, allocation?, placement),
+            }
         }
-        self.commit_blank(index, self.allocate(device, index)?, placement)
+        let (allocation, parked) = self.allocate_parked(len, placement, Contents::Data)?;
+        self.commit_blank(index, allocation, &parked)
     }
 
     /// For a piece that has found no room because it was to be parked. It is better to exceed the

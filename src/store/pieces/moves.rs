@@ -52,8 +52,8 @@ impl Pieces {
             bytes += moves.iter().map(|next| pieces.piece_len(next.index)).sum::<u64>();
             pool = Some(&pieces.pool);
         }
-        check_room(&needs)?;
         if let Some(pool) = pool {
+            check_room(pool, &needs)?;
             check_vram_limit(pool, arrivals)?;
             pool.check_parking_room(bytes - needs.iter().map(|(_, len)| len).sum::<u64>())?;
         }
@@ -201,7 +201,7 @@ impl Pieces {
 
     /// Checks that there is room for the moves, and allocates where that is best done at once.
     fn provide_for(&self, moves: &mut [Move]) -> Result<()> {
-        check_room(&self.needs(moves))?;
+        check_room(&self.pool, &self.needs(moves))?;
         let lacks_descriptor = |index| self.backing(index).is_none_or(|it| it.descriptor.is_none());
         let outlives_process = |next: &Move| match next.device() {
             Some(device) => self.outlives_process(device),

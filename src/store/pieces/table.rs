@@ -56,6 +56,8 @@ pub struct LivePiece {
     pub len: u64,
     pub placement: Placement,
     pub heat: Heat,
+    /// It holds only copies.
+    pub is_cache: bool,
     /// It may share its allocation with other pieces, and then frees no memory by leaving alone.
     pub is_in_bulk: bool,
 }
@@ -83,6 +85,8 @@ pub struct Pieces {
     pub record_store: RecordStore,
     /// Whether pieces get memory only when it is needed.
     pub is_thin: bool,
+    /// Whether they hold only copies. Such pieces are dropped, where others would be moved.
+    pub is_cache: bool,
     /// The most memory that the pieces take outside the spill. It changes only under maintenance.
     pub memory_limit: Mutex<Option<u64>>,
     /// Queue threads take this lock in [`Self::grow`], so no holder may wait for them.
@@ -115,6 +119,7 @@ impl Pieces {
             pool: pool.clone(),
             record_store,
             is_thin: !record.targets.is_empty(),
+            is_cache: false,
             memory_limit: Mutex::new(record.memory_limit),
             targets: Mutex::default(),
             strays: Mutex::default(),
@@ -193,9 +198,15 @@ impl Pieces {
             let is_in_bulk = backing.live().ok()?.device().capabilities.bulk;
             let len = self.piece_len(index);
             let heat = self.sections.of(index).uses(index).heat(len, now);
-            Some(LivePiece { index, len, placement: backing.placement.clone(), heat, is_in_bulk })
+            let (placement, is_cache) = (backing.placement.clone(), self.is_cache);
+            Some(LivePiece { index, len, placement, heat, is_cache, is_in_bulk })
         };
         self.backings().filter_map(describe).collect()
+    }
+
+    /// Counts a request towards the heat of a piece.
+    pub fn note_use(&self, index: usize, now_ns: u64) {
+        self.sections.of(index).uses(index).note(now_ns);
     }
 
     /// Where new pieces would go. Empty if that cannot be told now.
@@ -252,6 +263,10 @@ impl Pieces {
             memory_limit: *self.memory_limit.lock(),
             ..StoreRecord::new(first.record.clone(), first.stripe_size)
         }
+    }
+
+    pub fn record(&self) -> StoreRecord {
+        self.describe(&self.targets.lock())
     }
 
     /// Writes the [`StoreRecord`] with this limit, and then applies the limit.

@@ -1,12 +1,17 @@
 //! The places where a thin store's empty pieces can get memory.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
 
 use super::backing::PersistedDescriptor;
 use super::records::Placement;
 use crate::device::{ExportedMemory, Spec};
 use crate::transfer::{OpenDevice, Pool};
+
+/// How long writes fail at once, after their device did not open.
+const RETRY_OPEN: Duration = Duration::from_secs(1);
 
 /// Where empty pieces get their memory.
 #[derive(Clone)]
@@ -21,6 +26,17 @@ impl Target {
         // The disk lives there already, so a slow test of the device must not hold its guest up.
         let device = pool.open_stored(&placement.device).map_err(|_| Instant::now());
         Self { placement: placement.clone(), device }
+    }
+
+    /// Tries again to open a device that has failed to.
+    pub fn device(&mut self, pool: &Pool) -> Result<Arc<OpenDevice>> {
+        if self.device.as_ref().is_err_and(|failed| failed.elapsed() >= RETRY_OPEN) {
+            *self = Self::open(&self.placement, pool);
+        }
+        self.device
+            .clone()
+            .ok()
+            .with_context(|| format!("{} is not available", self.placement.device))
     }
 }
 

@@ -22,7 +22,7 @@ use serde_json::Value;
 use crate::support::*;
 
 /// Builds a double into the daemon's folder as `name`, and returns its path.
-fn build_double(launch: &Launch, source: &str, name: &str, libraries: &[&str]) -> String {
+pub fn build_double(launch: &Launch, source: &str, name: &str, libraries: &[&str]) -> String {
     let built = launch.folder.path().join(name);
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]).arg(repository(source));

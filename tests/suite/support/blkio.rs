@@ -70,7 +70,7 @@ fn round(
         let (writing, mut offset, mut vector) = (rng.bool(), start, Vec::new());
         for (index, len) in lens.into_iter().enumerate() {
             let at = slot * SLOT + (7 - index) * (SLOT / 8);
-            buffers[at..][..len].copy_from_slice(&data(block as u64, rng.u64(..), len as u64));
+            buffers[at..][..len].copy_from_slice(&data(slot % 2 == 0, rng.u64(..), len as u64));
             if writing {
                 model[offset..][..len].copy_from_slice(&buffers[at..][..len]);
             } else {

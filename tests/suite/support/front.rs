@@ -48,6 +48,7 @@ pub const LOG_ALL: u64 = 1 << 26;
 pub const EVENT_IDX: u64 = 1 << 29;
 pub const PROTOCOL_FEATURES: u64 = 1 << 30;
 pub const VERSION_1: u64 = 1 << 32;
+pub const INFLIGHT_SHMFD: u64 = 1 << 12;
 
 /// Guest memory holds the rings, then a header and a status for simple requests, then data.
 pub const HEADER: u64 = 2 * MIB;

@@ -1,6 +1,6 @@
 //! Random requests in random layouts, checked against a byte array.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use fastrand::Rng;
 
@@ -12,8 +12,13 @@ pub struct Model {
     pub bytes: Vec<u8>,
     pub rng: Rng,
     seed: u64,
-    /// With 4096, the data is of every kind that a compressed disk tells apart.
     pub block: u64,
+    /// The data is of every kind that a compressed disk tells apart, and not just random.
+    pub is_varied: bool,
+    /// The disk may complete requests out of order.
+    pub any_order: bool,
+    /// The completions that have come early, by queue and head.
+    early: HashMap<(usize, u16), u32>,
     /// Bytes whose requests may fail, or `None` if none may.
     pub may_fail: Option<fn(u64) -> bool>,
     /// Sectors of failed writes.
@@ -49,8 +54,8 @@ impl Arena {
     }
 }
 
-pub fn data(block: u64, seed: u64, len: u64) -> Vec<u8> {
-    if block == 512 { random_bytes(seed, len) } else { pages::varied(seed, len) }
+pub fn data(is_varied: bool, seed: u64, len: u64) -> Vec<u8> {
+    if is_varied { pages::varied(seed, len) } else { random_bytes(seed, len) }
 }
 
 impl Model {
@@ -61,6 +66,9 @@ impl Model {
             rng: Rng::with_seed(seed),
             seed,
             block: 512,
+            is_varied: false,
+            any_order: false,
+            early: HashMap::new(),
             may_fail: None,
             unknown: HashSet::new(),
             failures: 0,
@@ -71,16 +79,24 @@ impl Model {
 
     /// Of a blank disk that is compressed.
     pub fn compressed(size: u64, seed: u64) -> Self {
-        Self { block: 4096, ..Self::new(size, seed) }
+        Self { block: 4096, is_varied: true, ..Self::new(size, seed) }
+    }
+
+    /// Of a disk with a cache, which starts as `bytes`.
+    pub fn cached(bytes: Vec<u8>, seed: u64) -> Self {
+        Self { bytes, is_varied: true, any_order: true, ..Self::new(0, seed) }
     }
 
     /// Fills the front end's disk with random data.
     pub fn filled(front: &mut Front, seed: u64) -> Self {
         let block = u32::from_le_bytes(front.config(20, 4).try_into().unwrap()).into();
-        let model =
-            Self { block, bytes: data(block, seed, front.capacity()), ..Self::new(0, seed) };
-        front.write(0, &model.bytes).unwrap();
-        model
+        // Only a disk that takes memory as it needs it may be compressed.
+        let is_varied = front.config(56, 1) == [1];
+        let any_order =
+            front.ask(message::GET_PROTOCOL_FEATURES, &[]).unwrap() & INFLIGHT_SHMFD != 0;
+        let bytes = data(is_varied, seed, front.capacity());
+        front.write(0, &bytes).unwrap();
+        Self { block, is_varied, any_order, bytes, ..Self::new(0, seed) }
     }
 
     pub fn check_all(&self, front: &mut Front) {
@@ -122,7 +138,7 @@ impl Model {
         let kind = [IN, IN, IN, IN, OUT, OUT, OUT, OUT, DISCARD, WRITE_ZEROES, FLUSH]
             [self.rng.usize(..11)];
         let data = match kind {
-            OUT => data(self.block, self.rng.u64(..), len),
+            OUT => data(self.is_varied, self.rng.u64(..), len),
             DISCARD | WRITE_ZEROES => {
                 let (first, unmap) = (
                     self.rng.u64(..=len / self.block) * self.block,
@@ -183,8 +199,12 @@ impl Model {
     fn check(&mut self, front: &mut Front, request: &Posted) {
         let Posted { queue, kind, offset, len, .. } = *request;
         let what = format!("seed {}: kind {kind}, {len} bytes at {offset}", self.seed);
-        let (head, used) = front.wait(queue);
-        assert_eq!(head, request.head, "{what}: out of order");
+        while !self.early.contains_key(&(queue, request.head)) {
+            let (head, used) = front.wait(queue);
+            assert!(head == request.head || self.any_order, "{what}: out of order");
+            self.early.insert((queue, head), used);
+        }
+        let used = self.early.remove(&(queue, request.head)).unwrap();
         let mut incoming = request
             .writable
             .iter()

@@ -287,7 +287,10 @@ fn run_script(disk: &Arc<Disk>, script: &Script, with_restarts: bool) -> Vec<Opt
     stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     let memory = MemoryFile::new(&[script.memory_byte; 4 * REGION as usize]);
     let (front_end, parent) = (FrontEnd { stream, memory }, Arc::new(Parent::default()));
-    let new_backend = || Backend::new(disk.clone(), None, RecordStore::new(parent.clone()));
+    let new_backend = || {
+        Backend::new(disk.clone(), None, &mut Records::default(), RecordStore::new(parent.clone()))
+            .unwrap()
+    };
     let mut backend = new_backend();
     backend.start(Some(theirs)).unwrap();
     let mut replies = Vec::new();

@@ -153,11 +153,13 @@ static FIXTURE: LazyLock<Mutex<Fixture>> = LazyLock::new(|| {
         layout: LAYOUT,
         log: Some(dirty_log.unwrap()),
         log_address: Some(USED),
+        in_flight: None,
+        lacks_flush: false,
         events: Events::default(),
         refused: false,
         region_deadline: 0,
         signals: Signals::default(),
-        wake: Event::new().unwrap(),
+        wake: Event::new().unwrap().into(),
     };
     Mutex::new(Fixture { setup, memory, log, model: None })
 });

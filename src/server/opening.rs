@@ -1,0 +1,86 @@
+//! Opening the image of `--load`, `--base` or `--backing`, and telling its format.
+//!
+//! A client opens the files itself and attaches them, so that the daemon needs no access of its own.
+//! Otherwise the serving process does so, through the file broker if it is confined.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::saving;
+use crate::api::GuestNote;
+use crate::config::DiskConfig;
+use crate::image::{Mark, chain};
+use crate::sys::broker::{Call, Session};
+use crate::sys::file;
+use crate::text::quote::shown;
+
+/// An image's file, the note that lies beside it, and the backing files that it names.
+pub struct OpenedImage {
+    pub file: File,
+    pub note: Option<GuestNote>,
+    pub backing_files: Vec<File>,
+}
+
+impl OpenedImage {
+    /// `path` is the [`DiskConfig::image`].
+    pub fn open(path: &Path, config: &DiskConfig) -> Result<Self> {
+        let is_written = config.backing.is_some() && !config.read_only;
+        let file = if is_written { open_for_writing(path)? } else { saving::open_image(path)? };
+        let mut image = Self { file, note: GuestNote::beside(path)?, backing_files: Vec::new() };
+        if image.is_qcow2(config) {
+            image.backing_files =
+                open_backing_files(path, &image.file, config.trust_backing_names)?;
+        }
+        Ok(image)
+    }
+
+    /// A guest may write anything to its disk, such as another format's header. So only an image of
+    /// unknown origin is judged by its bytes.
+    pub fn is_qcow2(&self, config: &DiskConfig) -> bool {
+        let Ok(len) = self.file.metadata().map(|it| it.len()) else { return false };
+        // A container is not exactly as long as the disk in it.
+        let fills_the_disk = config.load.is_some() && config.size.is_some_and(|size| size.0 == len);
+        let is_raw = config.assume_raw || config.backing.is_some() || fills_the_disk;
+        !is_raw && may_be_qcow2(&self.file, self.note.as_ref())
+    }
+}
+
+fn may_be_qcow2(file: &File, note: Option<&GuestNote>) -> bool {
+    let was_saved =
+        note.zip(file.metadata().ok()).is_some_and(|(note, it)| note.of_length(it.len()).is_some());
+    !was_saved && chain::looks_like_qcow2(file)
+}
+
+/// Opens and locks the file of `--backing`.
+pub(super) fn open_for_writing(path: &Path) -> io::Result<File> {
+    if let Some(broker) = Session::open()? {
+        return broker.ask_for_file(&Call::OpenForWriting(path.into()), None);
+    }
+    let file = file::open_for_writing(path)?;
+    // Whatever header the guest writes, a later `--base` or `--load` must take the file as raw. A
+    // qcow2 image that was named by mistake stays one.
+    if !chain::looks_like_qcow2(&file) {
+        Mark::Raw.set(&file);
+    }
+    Ok(file)
+}
+
+fn open_backing_files(image: &Path, top: &File, trusts_names: bool) -> Result<Vec<File>> {
+    let mut files = Vec::new();
+    while let Some(broker) = Session::open()? {
+        let call = Call::OpenBackingFile { image: image.into(), depth: files.len() };
+        let Some(file) = broker.ask_for_optional_file(&call)? else { return Ok(files) };
+        files.push(file);
+    }
+    chain::open_backing_files(image, top, trusts_names)
+}
+
+/// The broker's side of that. It takes nobody's word for the image's format.
+pub(super) fn backing_files_of(image: &Path, trusts_names: bool) -> Result<Vec<File>> {
+    let top = saving::open_image(image)?;
+    ensure!(may_be_qcow2(&top, GuestNote::beside(image)?.as_ref()), "{} is raw", shown(image));
+    chain::open_backing_files(image, &top, trusts_names)
+}
