@@ -212,6 +212,10 @@ fn origin_and_limit(disk: &DiskStatus) -> String {
 pub fn compression(it: &Compression) -> String {
     let mut text = format!("{} stored in {}", size(it.stored_bytes), size(it.memory_bytes));
     text.extend(it.ratio.map(|ratio| format!(", ratio {ratio:.2}")));
+    for (name, codec) in [("LZ4", it.lz4), ("zstd", it.zstd)] {
+        let stored = size(codec.stored_bytes);
+        text.extend(codec.ratio.map(|ratio| format!("; {name} has {stored} at {ratio:.2}")));
+    }
     if it.spilled_bytes > 0 {
         text += &format!("; {} of that memory is in the spill", size(it.spilled_bytes));
     }

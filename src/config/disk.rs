@@ -99,6 +99,11 @@ pub struct DiskConfig {
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
     pub compress: bool,
+    /// How long a compressed page lies unread before zstd packs it tighter; 0 is never [default: 60]
+    #[arg(long, value_name = "SECONDS")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recompress_after: Option<u32>,
+
     /// The most memory that a thin or compressed disk, or a cache, takes on its devices
     /// [default: none; for a cache, a quarter of the devices' memory]
     #[arg(long, value_name = "SIZE")]
@@ -271,6 +276,7 @@ impl DiskConfig {
                     && !self.thin
                     && matches!(self.spill, Some(Spec::File(_)))),
             compresses: self.compress,
+            recompress_after: self.recompress_after.map(u64::from),
             engine: self.engine,
             parked_on,
         }
@@ -315,6 +321,10 @@ impl DiskConfig {
         );
         ensure!(self.device.len() <= 64, "a disk has at most 64 devices");
         self.validate_file()?;
+        ensure!(
+            self.compress || self.recompress_after.is_none(),
+            "--recompress-after needs --compress"
+        );
         let grows = self.grows();
         ensure!(grows || self.spill.is_none(), "--spill needs --thin, --compress or --base");
         if let Some(limit) = self.memory_limit {

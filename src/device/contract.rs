@@ -63,6 +63,14 @@ impl Job {
         if self.op == Op::Read { (self.disk, self.host) } else { (self.host, self.disk) }
     }
 
+    /// Whether `next` goes on where this job ends, on both sides, so that one copy can do both.
+    #[inline]
+    pub fn is_continued_by(&self, next: &Job) -> bool {
+        self.op == next.op
+            && self.disk.at(self.len) == next.disk
+            && self.host.at(self.len) == next.host
+    }
+
     /// Whether both jobs touch the same byte of the disk.
     pub fn overlaps(&self, other: &Job) -> bool {
         let starts_before_end = |a: &Job, b: &Job| a.disk.address < b.disk.at(b.len).address;
@@ -95,7 +103,7 @@ pub enum CopyUnit {
 }
 
 /// Whether the CPU copies through [`Memory::cpu`] in place of a device queue. That is only for host
-/// memory: a GPU reset can drop a CPU's write across the bus without a trace.
+/// memory. For VRAM, see [`Capabilities::maps`].
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum CpuAccess {
     #[default]
@@ -107,6 +115,8 @@ pub enum CpuAccess {
 #[derive(Clone, Copy, Default)]
 pub struct Capabilities {
     pub cpu: CpuAccess,
+    /// Whether some allocations may be mapped, so that the CPU can copy a lone request itself.
+    pub maps: bool,
     /// The shortest copy that is faster from pinned guest memory than staged, if it can pin.
     pub pin_from: Option<usize>,
     /// The most pins that leave the driver room for the disk's own allocations.
@@ -164,6 +174,11 @@ pub trait Device: Send + Sync {
     /// One allocation for each length, or none. Only [`Capabilities::scrubbed`] memory is zeroed.
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>>;
 
+    /// Like [`Self::allocate`], for memory that will never be exported. Some drivers map no other.
+    fn allocate_private(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
+        self.allocate(lens)
+    }
+
     fn import(&self, _exported: ExportedMemory, _len: usize) -> Result<Box<dyn Memory>> {
         Err(Error::unsupported("this device cannot import memory"))
     }
@@ -206,7 +221,7 @@ pub trait Device: Send + Sync {
 pub trait Memory: Send + Sync {
     fn place(&self) -> Place;
 
-    /// The memory in our address space, where [`Capabilities::cpu`] allows it.
+    /// The memory in our address space, where [`Capabilities::cpu`] or [`Capabilities::maps`] allows it.
     fn cpu(&self) -> Option<usize> {
         None
     }
@@ -288,6 +303,12 @@ pub trait DeviceQueue: Send {
     /// How many of the oldest jobs have finished since the last call. It does not block, and jobs
     /// may need these calls to make progress.
     fn poll(&mut self) -> Result<usize>;
+
+    /// Whether each copy costs so much at present that short writes to consecutive places are better
+    /// staged, for the device queue to do as one. It does not call the driver.
+    fn merges_writes(&self) -> bool {
+        false
+    }
 
     /// Called when no job is running and the thread is about to sleep.
     fn rest(&mut self) {}

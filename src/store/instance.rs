@@ -64,7 +64,9 @@ impl Store {
                 let compresses =
                     config.compresses && !crate::sys::test_switch::on("paged-uncompressed");
                 let source = base.as_ref().map(|it| it.source().clone());
-                let options = PagedOptions { engine: config.engine, compresses, source };
+                let recompress_after = super::paged::recompression_delay(config.recompress_after);
+                let options =
+                    PagedOptions { engine: config.engine, compresses, recompress_after, source };
                 Layout::Paged(
                     PagedStore::create(config, options, grace_over(&base), pool, record_store)?,
                     base,

@@ -1,10 +1,11 @@
 //! Copies and hints for memory that is not in the processor's caches.
 
-#[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{
     __m128i, _MM_HINT_T0, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_store_si128,
     _mm_stream_si128,
 };
+#[cfg(target_arch = "x86_64")]
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 pub const LINE: usize = 64;
 /// A batch of up to this many copies means that a guest is waiting, so its data stays in the cache.
@@ -102,6 +103,55 @@ pub unsafe fn copy_fetching_next(it: Move, next: *const u8, destination: Destina
     let _ = (next, destination);
     // SAFETY: as the caller promises.
     unsafe { to.copy_from_nonoverlapping(from, len) }
+}
+
+/// Fills `bytes` from a device's memory, which ordinary loads would fetch a few bytes at a time.
+///
+/// # Safety
+/// `from` is valid for as many bytes, and both it and their number are multiples of 16.
+pub unsafe fn read_uncached(from: *const u8, bytes: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("sse4.1") {
+        // SAFETY: the processor has the feature, and the caller's promise is the same.
+        return unsafe { stream_loads(from, bytes) };
+    }
+    fence(SeqCst);
+    for (index, part) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+        // SAFETY: as the caller promises.
+        *part = unsafe { from.cast::<u128>().add(index).read_volatile() }.to_ne_bytes();
+    }
+    fence(SeqCst);
+}
+
+/// # Safety
+/// As for [`read_uncached`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "sse4.1")]
+unsafe fn stream_loads(from: *const u8, bytes: &mut [u8]) {
+    use std::arch::x86_64::{_mm_mfence, _mm_storeu_si128, _mm_stream_load_si128};
+    // Only a full fence orders these loads, and drops the lines that earlier ones have buffered.
+    // SAFETY: as the caller promises, and each part is 16 bytes long.
+    unsafe {
+        _mm_mfence();
+        for (index, part) in bytes.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+            _mm_storeu_si128(
+                part.as_mut_ptr().cast(),
+                _mm_stream_load_si128(from.cast::<__m128i>().add(index)),
+            );
+        }
+        _mm_mfence();
+    }
+}
+
+/// Copies to a device's memory, and sends the stores on their way.
+///
+/// # Safety
+/// Both ranges are valid, and do not overlap.
+pub unsafe fn write_uncached(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise is the same.
+    unsafe { copy_fetching_next(Move { from, to, len }, from, Destination::Cold) };
+    finish_streaming();
+    fence(SeqCst);
 }
 
 #[cfg(test)]

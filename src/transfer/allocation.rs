@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::mapped::Mapped;
 use super::queue::{Step, TransferQueue, advance};
 use super::timing::timeout;
 use super::{Data, OpenDevice};
 use crate::device::{
-    ALIGNMENT, CpuAccess, Engine, Error, ErrorKind, ExportedMemory, Job, Memory, Op, Place, Result,
+    ALIGNMENT, CpuAccess, Device, Engine, Error, ErrorKind, ExportedMemory, Job, Memory, Op, Place,
+    Result,
 };
 
 pub struct Allocation {
@@ -24,22 +26,38 @@ pub struct Allocation {
     pub(super) place: Place,
     /// Its address in this process, on a device that the CPU copies for.
     cpu: Option<usize>,
+    /// Where the CPU can reach it in VRAM, if it may.
+    pub(super) mapped: Option<Mapped>,
 }
 
 impl Allocation {
     fn new(device: &Arc<OpenDevice>, memory: Box<dyn Memory>, len: usize) -> Self {
         device.allocated_bytes.fetch_add(len as u64, Relaxed);
         let cpu = memory.cpu().filter(|_| device.capabilities.cpu == CpuAccess::Always);
+        let mapped = memory.cpu().filter(|_| device.capabilities.maps).map(Mapped::new);
         let (place, device) = (memory.place(), device.clone());
-        Self { memory, kept_export: None, device, len, journal_position: 0, place, cpu }
+        Self { memory, kept_export: None, device, len, journal_position: 0, place, cpu, mapped }
     }
 
     /// One allocation of zeros for each length.
     pub fn allocate(device: &Arc<OpenDevice>, lens: &[usize]) -> Result<Vec<Self>> {
+        Self::allocate_by(device, lens, |driver, lens| driver.allocate(lens))
+    }
+
+    /// Like [`Self::allocate`], for memory that will never be exported.
+    pub fn allocate_private(device: &Arc<OpenDevice>, lens: &[usize]) -> Result<Vec<Self>> {
+        Self::allocate_by(device, lens, |driver, lens| driver.allocate_private(lens))
+    }
+
+    fn allocate_by(
+        device: &Arc<OpenDevice>,
+        lens: &[usize],
+        allocate: impl Fn(&dyn Device, &[usize]) -> Result<Vec<Box<dyn Memory>>>,
+    ) -> Result<Vec<Self>> {
         let mut all = Vec::new();
         // The watchdog times each call, so calls are small unless the device gains by a large one.
         for lens in lens.chunks(if device.capabilities.bulk { usize::MAX } else { 1 }) {
-            let memories = device.call(|driver| driver.allocate(lens))?;
+            let memories = device.call(|driver| allocate(driver, lens))?;
             all.extend(memories.into_iter().zip(lens).map(|(it, &len)| Self::new(device, it, len)));
         }
         if !device.capabilities.scrubbed {
@@ -71,6 +89,13 @@ impl Allocation {
             self.kept_export = export.try_clone().ok();
         }
         Ok(Some(export))
+    }
+
+    /// Tells of bytes that nothing ever overwrites, by which the CPU's copies can be checked.
+    pub fn note_marker(&self, offset: usize, marker: [u8; 16]) {
+        if let Some(mapped) = self.mapped.as_ref().filter(|_| self.admits(offset, marker.len())) {
+            mapped.marker.get_or_init(|| (offset, marker));
+        }
     }
 
     /// Whether a transfer stays within the allocation and is aligned as devices need.

@@ -12,6 +12,7 @@ mod data;
 mod grace;
 mod guest;
 mod health;
+mod mapped;
 mod open_device;
 mod pin;
 mod pinner;

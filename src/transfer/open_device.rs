@@ -1,5 +1,6 @@
 //! An open device, which all disks on it share: its driver, its idle queues and its watchdog.
 
+use std::fs::File;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use super::health::{Fault, Health, State, Watched};
 use super::proof::{CopyMethod, Proof, Proved};
 use super::timing::{tick, ticks_to_hang};
-use crate::device::drm::{Card, KeepAwake};
+use crate::device::drm::{Card, KeepAwake, amdgpu_vram_losses};
 use crate::device::{
     Api, Capabilities, Class, Codec, CopyUnit, CpuAccess, Decompressor, Device, DeviceQueue,
     Engine, Error, ErrorKind, Info, Spec,
@@ -43,6 +44,8 @@ pub struct OpenDevice {
     pub health: Health,
     pub proof: Proof,
     card: Option<Card>,
+    /// Stays open once [`Self::has_lost_vram`] has needed it, since opening it is slow.
+    render_node: OnceLock<Option<File>>,
     /// The last answer of [`Self::free_memory`] to `status`. `None` until there has been one.
     last_free_memory: Mutex<Option<Option<u64>>>,
     asking_free_memory: AtomicBool,
@@ -72,6 +75,7 @@ impl OpenDevice {
         let mut capabilities = driver.capabilities();
         capabilities.pin_from =
             capabilities.pin_from.filter(|_| proof.methods.allows(CopyMethod::Pinned));
+        capabilities.maps &= proof.methods.allows(CopyMethod::Mapped);
         let card = Card::behind(&info);
         let awake = card.as_ref().filter(|card| card.evicts_when_idle()).map(KeepAwake::start);
         if let Some(Err(error)) = &awake {
@@ -95,6 +99,7 @@ impl OpenDevice {
             health,
             proof,
             card,
+            render_node: OnceLock::new(),
             last_free_memory: Mutex::default(),
             asking_free_memory: false.into(),
             awake: awake.and_then(Result::ok),
@@ -176,6 +181,14 @@ impl OpenDevice {
             return Some(allocated);
         }
         self.driver.resident_memory().or_else(|| self.card.as_ref()?.resident_bytes(allocated))
+    }
+
+    /// Whether the driver has counted a reset that wiped the VRAM since this context began. A reset
+    /// marker can outlast one.
+    pub(super) fn has_lost_vram(&self) -> bool {
+        let (Some(losses), Some(card)) = (self.vram_losses, &self.card) else { return false };
+        let node = self.render_node.get_or_init(|| card.open_render_node().ok());
+        node.as_ref().and_then(|node| amdgpu_vram_losses(node).ok()) != Some(losses)
     }
 
     /// The error that took the device out of use.

@@ -1,11 +1,13 @@
 //! One thread's jobs on one device, from when they are queued until their data is in place.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::health::{Monitor, Watched};
+use super::mapped::{self, Mapped};
 use super::staging::{Part, StagingRing};
 use super::timing::{back_off, nap};
 use super::{Data, OpenDevice};
@@ -20,6 +22,7 @@ const MAX_BYTES: usize = 128 << 20;
 const TIMED: u32 = 31;
 /// Up to this length, a copy by the CPU spends much of its time on its first cache miss.
 const SHORT_COPY: usize = 16 << 10;
+const _: () = assert!(mapped::LONGEST <= BLOCK);
 
 /// What became of the first bytes of a transfer.
 #[derive(Clone, Copy, PartialEq)]
@@ -63,6 +66,8 @@ pub struct TransferQueue<'m> {
     moves: Vec<Move>,
     /// Jobs to go before the next that is timed.
     untimed: u32,
+    /// The last answer of [`DeviceQueue::merges_writes`].
+    merges_writes: bool,
 }
 
 impl<'m> TransferQueue<'m> {
@@ -80,6 +85,7 @@ impl<'m> TransferQueue<'m> {
             unsubmitted: Vec::new(),
             moves: Vec::new(),
             untimed: 0,
+            merges_writes: false,
         })
     }
 
@@ -159,6 +165,62 @@ impl<'m> TransferQueue<'m> {
         self.driver.monitor.cpu_bytes.add(len as u64);
     }
 
+    /// Has the CPU copy to or from mapped VRAM, if that is quicker than a job. If it returns false,
+    /// nothing of `data` is used up. `position` is the allocation's in the journal.
+    ///
+    /// # Safety
+    /// `bytes` lie in the allocation, and are aligned as a job's are.
+    #[inline(never)]
+    pub unsafe fn copy_mapped(
+        &mut self,
+        (mapped, position): (&Mapped, u64),
+        op: Op,
+        bytes: Range<usize>,
+        data: &mut Data<'m>,
+    ) -> bool {
+        let (offset, len) = (bytes.start, bytes.len());
+        let suits = op != Op::Zero
+            && len <= mapped::LONGEST
+            && self.engine == Engine::Auto
+            && self.in_flight() == 0;
+        if !suits {
+            return false;
+        }
+        let began = self.start_timing();
+        if op == Op::Read {
+            // What a reset has left may be another program's, so the guest gets nothing unchecked.
+            let buffer = &mut [0; mapped::LONGEST][..len];
+            // SAFETY: as the caller promises.
+            if !unsafe { mapped.read(&self.device, offset, buffer) } {
+                return false;
+            }
+            data.write(buffer);
+        } else {
+            let Some(front) = data.front().filter(|it| it.len() >= len) else { return false };
+            // SAFETY: as the caller promises, and both sources are at least `len` long.
+            let write = |from| unsafe { mapped.write(&self.device, offset, from, len) };
+            let mut has_arrived = false;
+            if let Some(journal) = &self.journal {
+                let block = journal.block().ptr_guard_mut().as_ptr();
+                // SAFETY: a block is as long as the longest copy.
+                unsafe { block.copy_from_nonoverlapping(front.as_ptr(), len) };
+                journal.write(position + offset as u64, len, || {
+                    has_arrived = write(block.cast_const())
+                });
+            } else {
+                has_arrived = write(front.as_ptr().cast_const());
+            }
+            if !has_arrived {
+                return false;
+            }
+            data.consume(len, |_, _| ());
+        }
+        Self::end_timing(&self.driver.monitor, began);
+        self.driver.monitor.jobs.add(1);
+        self.driver.monitor.cpu_bytes.add(len as u64);
+        true
+    }
+
     /// Like [`Self::copy_by_cpu`], but it puts a short copy off until `reap`, so that the cache
     /// misses of a batch overlap. `None` if the copy is better done at once.
     ///
@@ -214,6 +276,16 @@ impl<'m> TransferQueue<'m> {
         // SAFETY: those who queued the jobs keep their memory alive, and the staging is ours.
         let taken = driver.call(&device.health, |it| unsafe { it.submit(jobs, *engine) });
         jobs.drain(..taken.unwrap_or(0));
+        self.merges_writes = driver.inner.as_ref().is_some_and(|it| it.merges_writes());
+    }
+
+    /// Whether a short write to `disk` should be staged, since it can then travel with the last one.
+    #[inline]
+    pub fn would_merge(&self, disk: Place, data: &Data<'_>) -> bool {
+        let ends_there = |last: &Job| last.op == Op::Write && last.disk.at(last.len) == disk;
+        self.merges_writes
+            && self.unsubmitted.last().is_some_and(ends_there)
+            && data.front().is_some_and(|it| it.len() <= SHORT_COPY)
     }
 
     /// Reports each job that has ended, with its request and whether it succeeded, and returns

@@ -37,12 +37,14 @@ pub struct Batch {
     /// The stamps of guest memory that were read after these requests were seen.
     stamps: Vec<(FileId, Option<Stamp>)>,
     requests: usize,
+    /// It is one request, of which nothing has been started yet.
+    is_lone: bool,
 }
 
 impl Batch {
     /// A batch that will allocate nothing if the guest's memory lies in one file.
     pub fn with_room() -> Self {
-        Self { stamps: Vec::with_capacity(1), requests: 0 }
+        Self { stamps: Vec::with_capacity(1), requests: 0, is_lone: false }
     }
 
     /// Forgets what was learned before these requests were seen.
@@ -50,6 +52,7 @@ impl Batch {
     pub fn renew(&mut self, requests: usize) {
         self.stamps.clear();
         self.requests = requests;
+        self.is_lone = requests == 1;
     }
 
     /// Whether the load is so light that latency matters more than throughput.
@@ -84,7 +87,7 @@ pub struct Transfers<'m> {
     /// On a plain disk this stays empty.
     decompressors: Vec<InUse<DecompressQueue<'m>>>,
     pinner: Option<&'m Pinner>,
-    /// The disk's journal, for writes to host memory.
+    /// The disk's journal, for the CPU's writes.
     pub journal: Option<&'m Arc<Journal>>,
     engine: Engine,
     /// The epoch to report once the old jobs on every device have ended.
@@ -133,7 +136,7 @@ impl<'m> Transfers<'m> {
             device.health.errors.fetch_add(1, Relaxed);
             return Step::Failed;
         }
-        let pinner = self.pinner;
+        let (pinner, needs_journal) = (self.pinner, self.journal.is_some());
         let Some(queue) = self.queue_on(device) else { return Step::Busy };
         if let Some(job) = allocation.cpu_job(op, offset, len) {
             if !batch.is_sparse()
@@ -146,12 +149,27 @@ impl<'m> Transfers<'m> {
             unsafe { queue.copy_by_cpu(job, data) };
             return Step::Done(len);
         }
+        if std::mem::take(&mut batch.is_lone)
+            && let Some(mapped) = &allocation.mapped
+            && (op == Op::Read || !needs_journal || queue.journal.is_some())
+        {
+            // SAFETY: the range was checked.
+            if unsafe { queue.copy_mapped((mapped, allocation.journal_position), op, bytes, data) }
+            {
+                return Step::Done(len);
+            } else if device.failure().is_some() {
+                return Step::Failed;
+            }
+        }
         if !queue.has_room() {
             return Step::Busy;
         }
         let route = match (op, pinner) {
             (Op::Zero, _) => Route::Pinned(Place::default(), len),
             (_, None) => Route::Staged(len),
+            (Op::Write, _) if queue.would_merge(allocation.place.at(offset), data) => {
+                Route::Staged(len)
+            }
             (_, Some(pinner)) => route(pinner, reader, device, queue.in_flight(), batch, data, len),
         };
         // SAFETY: the allocation and the pin are entries that `reader` has read, and `reap` lets
@@ -225,7 +243,7 @@ impl<'m> Transfers<'m> {
             self.next_queue_ns = now + RETRY_QUEUE_NS;
         });
         let mut queue = opened.ok()?;
-        if device.capabilities.cpu == CpuAccess::Always {
+        if device.capabilities.cpu == CpuAccess::Always || device.capabilities.maps {
             queue.journal = self.journal.and_then(Journal::writer);
         }
         if self.keeps_queues {

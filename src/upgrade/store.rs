@@ -172,7 +172,7 @@ fn add_marker(pieces: &Pieces, index: usize, backing: &Backing) -> Result<()> {
     ensure!(memory.displaced.get().is_some(), "the piece has no room for a reset marker");
     let marker = memory.write_marker()?;
     persist_again(pieces, index, backing, Evidence::Marker(marker))?;
-    memory.marker.get_or_init(|| marker);
+    memory.set_marker(marker);
     *memory.spare_export.lock() = None;
     Ok(())
 }

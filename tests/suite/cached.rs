@@ -306,3 +306,21 @@ fn what_does_not_go_with_them_is_refused_and_the_file_is_left_alone() {
         assert_eq!(fs::read(launch.folder.path().join("image.raw")).unwrap(), [7; 8704]);
     }
 }
+
+#[test]
+#[ignore = "slow"]
+fn bench_holds_each_row_against_its_reference() {
+    let launch = Launch::bare(
+        "bench --cached . --device ram --size 16M --milliseconds 20 --settle 0 --guest-memory 8M --json",
+    );
+    let report: Value = serde_json::from_str(&output_of(&mut launch.command())).unwrap();
+    let figures = report["cached"].as_array().unwrap();
+    assert_eq!(figures.len(), 10);
+    assert!(
+        figures
+            .iter()
+            .all(|it| it["value"].is_f64() && it["reference"]["value"].as_f64() > Some(0.0)),
+        "{report}"
+    );
+    assert_eq!(figures[5]["value"], figures[5]["reference"]["value"], "ten disks share one cache");
+}

@@ -509,7 +509,8 @@ pub fn nothing_costs_a_byte(scene: &Scene) {
         }
     }
     config += "[[disk]]\nsocket-path = 'unsaved.sock'\nsize = '1M'\ndevice = 'ram'\n";
-    let mut launch = Launch::bare("--config disks.toml").file("disks.toml", config);
+    let launch = Launch::bare("--config disks.toml").file("disks.toml", config);
+    let mut launch = launch.hooks("eager-zstd").file("sim:0", "mappable");
     if scene.gpus.contains(&"hsa:0") {
         launch = launch.with_hsa(true);
     }

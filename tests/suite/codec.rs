@@ -116,6 +116,7 @@ fn bench_holds_each_row_of_a_compressed_disk_against_its_reference() {
         let (found, reference) = first_of(row);
         assert!(found > 0.0 && reference > 0.0, "{row}");
     }
+    assert!(output.contains("libzstd, exact lengths"), "{output}");
     let (ratio, of_liblz4) = first_of("ratio");
     assert!((3.0..4.0).contains(&of_liblz4) && ratio > 0.0 && ratio < of_liblz4, "{output}");
     let (held, limit) = first_of("noise");

@@ -1,5 +1,6 @@
 //! Compressed disks: what they take and return, how they fill up, and what they keep through it all.
 
+mod cold;
 mod refilling;
 
 use std::fs;

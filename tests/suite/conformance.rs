@@ -101,6 +101,7 @@ conformance! {
     on_a_base: "--base image.raw --device sim:0 --pin never", "", Staged;
     on_a_base_compressed: "--base image.raw --compress --device ram --memory-limit 8M --spill ram", "", Cpu;
     compressed_files: "--compress --device file:.", "", Staged;
+    recompressing: "--compress --device sim:0 --pin never", "eager-zstd", Staged;
 }
 
 conformance! {
@@ -127,6 +128,7 @@ conformance! {
     svm_mapped: "--device opencl-svm:0", "svm-map", Staged;
     vulkan: "--device vulkan:0", "", PinnedToo;
     vulkan_staged: "--device vulkan:0", "no-host-import", Staged;
+    vulkan_with_a_small_bar: "--device vulkan:0", "small-bar", PinnedToo;
     vulkan_copy_engine: "--device vulkan:0 --engine copy", "", PinnedToo;
     hsa: "--device hsa:0 --device hsa:1", "", PinnedToo;
     hsa_staged: "--device hsa:0 --pin never", "", Staged;

@@ -38,6 +38,9 @@ conformance! {
     cuda_conforms_compressed_and_staged: "--compress --device cuda:0 --engine kernel --pin never", "", Staged;
     cuda_conforms_compressed_and_spilling: "--compress --device cuda:0 --memory-limit 8M --spill ram", "", PinnedToo;
     vulkan_conforms_compressed: "--compress --device vulkan:0 --engine kernel", "", PinnedToo;
+    cuda_conforms_without_batches: "--device cuda:0 --engine copy", "no-batch-call", PinnedToo;
+    cuda_conforms_while_recompressing: "--compress --device cuda:0", "eager-zstd", PinnedToo;
+    vulkan_conforms_while_recompressing_on_mapped_memory: "--compress --device vulkan:0", "eager-zstd,no-export", PinnedToo;
     opencl_conforms_compressed: "--compress --device opencl:gpu", "", PinnedToo;
     mixed_apis_conform_compressed: "--compress --device cuda:0 --device vulkan:0 --device ram --engine kernel", "", PinnedToo;
     cuda_conforms_backed: "--backing image.raw --device cuda:0 --memory-limit 24M", "", PinnedToo;

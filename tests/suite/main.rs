@@ -20,6 +20,7 @@ mod images;
 mod kept;
 mod libvirt;
 mod losses;
+mod mapped;
 mod migration;
 mod mirroring;
 mod moving;

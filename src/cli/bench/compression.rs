@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::compute_job::{self, ComputeJob};
 use super::load::{Buffers, Client, ONE_PAGE, Work, noise};
-use super::plan::{Options, most_queues};
+use super::plan::{Options, four_queues};
 use super::report::Unit::{Bytes, Nanoseconds, PerSecond, Ratio, Share};
 use super::report::{Figure, Measure, RUNS, Report};
 use super::subject::Subject;
@@ -20,8 +20,8 @@ use crate::device::{Op, catalog};
 use crate::store::Compression;
 use crate::text::size::{GIB, MIB, Size};
 
-const ROWS: [&str; 8] =
-    ["ratio", "writes", "reads", "depth1", "neighbour", "recovery", "empty", "noise"];
+const ROWS: [&str; 9] =
+    ["ratio", "writes", "reads", "depth1", "neighbour", "cold", "recovery", "empty", "noise"];
 /// The disk of `recovery` is this many times the size of the others.
 const RECOVERY_SIZES: u64 = 8;
 /// A memory limit is this much more than liblz4 would need for the full disk.
@@ -50,7 +50,9 @@ pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
     let by_default = (8 * GIB).min(device.total / RECOVERY_SIZES);
     let size = (options.size.map_or(by_default, |size| size.0) / MIB).max(1) * MIB;
     let liblz4 = OneCore::measure(&pages, options.run_time())?;
-    let compression = Bench { options, buffers, size, liblz4, cuda_index }.measure()?;
+    let libzstd_ratio = libzstd_ratio(&pages)?;
+    let compression =
+        Bench { options, buffers, size, liblz4, libzstd_ratio, cuda_index }.measure()?;
     let (subject, guest_memory) = (format!("{} ({})", device.spec(), device.name), len as u64);
     Ok(Report { subject, size, guest_memory, compression, left_out, ..Report::default() })
 }
@@ -60,6 +62,7 @@ struct Bench<'a> {
     buffers: Buffers,
     size: u64,
     liblz4: OneCore,
+    libzstd_ratio: f64,
     /// The card's number in CUDA, for the compute job.
     cuda_index: Option<usize>,
 }
@@ -83,6 +86,9 @@ impl<'a> Bench<'a> {
         if self.wants(&["ratio", "writes", "reads", "depth1", "neighbour"]) {
             figures = self.full_disk(&plain)?;
         }
+        if self.wants(&["cold"]) {
+            figures.extend(self.cold().context("the row 'cold'")?);
+        }
         if self.wants(&["recovery"]) {
             figures.push(self.recovery(&plain).context("the row 'recovery'")?);
         }
@@ -102,13 +108,14 @@ impl<'a> Bench<'a> {
         let mut flags = self.options.daemon_flags(Some(Size(size)), &[]);
         if let Some(limit) = memory_limit {
             flags.extend(["--compress".into(), format!("--memory-limit={limit}")]);
+            flags.push("--recompress-after=0".into());
         }
         Subject::start(&flags)
     }
 
     fn start(&self, size: u64, memory_limit: Option<u64>) -> Result<Disk<'a>> {
         let subject = self.daemon(size, memory_limit)?;
-        let client = subject.connect(load(), &self.buffers, self.buffers.filled)?;
+        let client = subject.connect(four_queues(), &self.buffers, self.buffers.filled)?;
         Ok(Disk { client, subject, options: self.options })
     }
 
@@ -131,7 +138,7 @@ impl<'a> Bench<'a> {
             plain.depth1.push((op, disk.runs(ONE_PAGE, op)?));
         }
         if self.wants(&["noise"]) {
-            plain.writes_per_second = disk.runs(load(), Op::Write)?.requests_per_second;
+            plain.writes_per_second = disk.runs(four_queues(), Op::Write)?.requests_per_second;
         }
         if self.wants(&["recovery"]) {
             plain.pause_ns = disk.pause_after_a_kill()?;
@@ -163,7 +170,7 @@ impl<'a> Bench<'a> {
             disk.settle()?;
         }
         if self.wants(&["reads"]) {
-            let reads = disk.runs(load(), Op::Read).context("the row 'reads'")?;
+            let reads = disk.runs(four_queues(), Op::Read).context("the row 'reads'")?;
             figures.extend(under_load("reads", &reads, self.liblz4.decompressions));
         }
         for (op, plain) in &plain.depth1 {
@@ -185,13 +192,70 @@ impl<'a> Bench<'a> {
         let job = ComputeJob::new(cuda_index, self.options.run_time())?;
         let mut figures = Vec::new();
         for op in [Op::Read, Op::Write] {
-            job.during(|| disk.client.run(load(), op, self.options.run_time() * 2))?;
-            let (measure, keeps) = job.during(|| disk.runs(load(), op))?;
+            job.during(|| disk.client.run(four_queues(), op, self.options.run_time() * 2))?;
+            let (measure, keeps) = job.during(|| disk.runs(four_queues(), op))?;
             let (op, rate) = (measure.op, measure.requests_per_second);
             figures.push(Figure::new("neighbour", &format!("{op}s a second"), PerSecond, rate));
             let what = format!("the compute job keeps, beside {op}s");
             figures.push(Figure::new("neighbour", &what, Share, keeps));
         }
+        Ok(figures)
+    }
+
+    /// A disk that zstd takes over. The first half goes while it is idle, and the second under load.
+    fn cold(&self) -> Result<Vec<Figure>> {
+        let of_lz4 = self
+            .start_full(self.size, Some(limit_for(self.size, 1.0)))?
+            .runs(ONE_PAGE, Op::Read)?;
+        let flags = ["--compress", "--recompress-after=2"];
+        let subject = Subject::start(&self.options.daemon_flags(Some(Size(self.size)), &flags))?;
+        let client = subject.connect(four_queues(), &self.buffers, self.buffers.filled)?;
+        let mut disk = Disk { client, subject, options: self.options };
+        disk.client.fill()?;
+        wait_until_compressed(&disk.subject)?;
+
+        let first = disk.await_zstd(1)?;
+        let (began, cpu_before) = (Instant::now(), disk.subject.cpu_ns());
+        let done = disk.await_zstd(self.size / 2)?.saturating_sub(first).max(1);
+        let ns = began.elapsed().as_nanos() as f64;
+        let cpu_ns = disk.subject.cpu_ns().zip(cpu_before).map(|(now, before)| now - before);
+        let mut figures = vec![Figure::new(
+            "cold",
+            "recompressing 1 GiB",
+            Nanoseconds,
+            ns * GIB as f64 / done as f64,
+        )];
+        figures.extend(
+            cpu_ns.map(|cpu| Figure::new("cold", "of one core, meanwhile", Share, cpu as f64 / ns)),
+        );
+
+        // Sweeps get to the end of the disk last, and these reads keep it hot.
+        let hot = (self.size - self.size / 16) / PAGE as u64..self.size / PAGE as u64;
+        let hot_reads = |disk: &mut Disk<'_>, time| {
+            let choose = |rng: &mut fastrand::Rng| rng.u64(hot.clone()) * PAGE as u64;
+            anyhow::Ok(disk.client.run_at(four_queues(), Op::Read, time, choose)?.per_second)
+        };
+        let time = self.options.run_time() * RUNS as u32;
+        hot_reads(&mut disk, self.options.settle_time(false))?;
+        let meanwhile = hot_reads(&mut disk, time)?;
+        let mut last = 0;
+        while std::mem::replace(&mut last, disk.compression()?.zstd.stored_bytes) < last {
+            hot_reads(&mut disk, time)?;
+        }
+        let rate = Figure::new("cold", "hot reads a second, meanwhile", PerSecond, meanwhile);
+        figures.push(rate.against("afterwards", hot_reads(&mut disk, time)?));
+
+        disk.await_zstd(self.size)?;
+        let ratio = disk.at_rest()?.ratio.context("the disk holds nothing")?;
+        let ratio = Figure::new("cold", "stored for each byte of memory", Ratio, ratio);
+        figures.push(ratio.against("libzstd, exact lengths", self.libzstd_ratio));
+        let read = Figure::new(
+            "cold",
+            "median read",
+            Nanoseconds,
+            disk.runs(ONE_PAGE, Op::Read)?.p50_ns as f64,
+        );
+        figures.push(read.against("a page of LZ4's", of_lz4.p50_ns as f64));
         Ok(figures)
     }
 
@@ -241,11 +305,6 @@ fn under_load(row: &'static str, measure: &Measure, core_per_second: f64) -> Vec
     figures
 }
 
-/// Four queues, if there are cores for them.
-fn load() -> Work {
-    Work { queues: most_queues().min(4), depth: 128, ..ONE_PAGE }
-}
-
 /// A daemon and a connection, which is dropped first. Both must be dropped before the buffers.
 struct Disk<'a> {
     client: Client,
@@ -257,11 +316,19 @@ impl Disk<'_> {
     /// Reads for a while, so that the daemon pins the buffers. The disk was filled from the
     /// buffers, so the reads leave the same kind of data in them.
     fn settle(&mut self) -> Result<()> {
-        self.client.run(load(), Op::Read, self.options.settle_time(false)).map(drop)
+        self.client.run(four_queues(), Op::Read, self.options.settle_time(false)).map(drop)
     }
 
     fn compression(&self) -> Result<Compression> {
         self.subject.daemon()?.disk()?.compression.context("the daemon reports no compression")
+    }
+
+    /// Waits until zstd holds `bytes`, or has stopped taking pages. Returns how much it holds.
+    fn await_zstd(&self, bytes: u64) -> Result<u64> {
+        wait_while_falling(2 * REST, || {
+            Ok(bytes.saturating_sub(self.compression()?.zstd.stored_bytes))
+        })?;
+        Ok(self.compression()?.zstd.stored_bytes)
     }
 
     /// Waits until the daemon has stopped giving memory back.
@@ -273,7 +340,7 @@ impl Disk<'_> {
     /// Writes `bytes` at random. The CPU time includes compressing what is left over at the end.
     fn overwrite(&mut self, bytes: u64) -> Result<Measure> {
         let sample = self.subject.with_cpu_time(|| {
-            let sample = self.client.transfer(load(), Op::Write, bytes)?;
+            let sample = self.client.transfer(four_queues(), Op::Write, bytes)?;
             wait_until_compressed(&self.subject).map(|()| sample)
         })?;
         Ok(Measure::of("", Op::Write, PAGE, vec![sample]))
@@ -336,6 +403,15 @@ fn read_pages(path: &Path, most: usize) -> Result<Vec<Page>> {
 }
 
 type Page = [u8; PAGE];
+
+/// At level 1, with no rounding of compressed lengths. A page that does not shrink counts whole.
+fn libzstd_ratio(pages: &[Page]) -> Result<f64> {
+    let (mut compressor, mut stored) = (zstd::bulk::Compressor::new(1)?, 0);
+    for page in pages {
+        stored += compressor.compress(page)?.len().min(PAGE);
+    }
+    Ok((pages.len() * PAGE) as f64 / stored as f64)
+}
 
 /// What one core with liblz4 makes of the pages.
 struct OneCore {

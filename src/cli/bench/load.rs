@@ -33,6 +33,10 @@ pub struct Work {
     pub interrupts: bool,
     /// Between one request's end and the next one's start.
     pub pause: Duration,
+    /// Each request starts where the last has ended, as when a guest swaps out.
+    pub is_sequential: bool,
+    /// Requests from this offset on are left out of the latencies.
+    pub untimed_from: Option<u64>,
 }
 
 impl Work {
@@ -49,6 +53,8 @@ pub const ONE_PAGE: Work = Work {
     depth: 1,
     interrupts: false,
     pause: Duration::ZERO,
+    is_sequential: false,
+    untimed_from: None,
 };
 pub const FILLING: Work = Work { segment_len: 1 << 20, depth: 8, interrupts: true, ..ONE_PAGE };
 
@@ -167,10 +173,15 @@ impl Client {
 
     /// Writes the whole disk once, on all queues.
     pub fn fill(&mut self) -> Result<()> {
-        let (next, capacity) = (AtomicU64::new(0), self.connection.capacity);
-        let next = || Some(next.fetch_add(MIB, Relaxed)).filter(|offset| offset + MIB <= capacity);
+        self.cover(Op::Write, self.connection.capacity)
+    }
+
+    /// Reads or writes each whole MiB of the first `len` bytes once, on all queues.
+    pub fn cover(&mut self, op: Op, len: u64) -> Result<()> {
+        let next = AtomicU64::new(0);
+        let next = || Some(next.fetch_add(MIB, Relaxed)).filter(|offset| offset + MIB <= len);
         let work = Work { queues: self.connection.queues.len(), ..FILLING };
-        self.on_each_queue(work, Op::Write, |_, _| next()).map(drop)
+        self.on_each_queue(work, op, |_, _| next()).map(drop)
     }
 
     /// Writes from the start of the disk until a write fails, and returns how much the disk took.
@@ -187,10 +198,25 @@ impl Client {
     /// Random requests for `duration`, and at least one round of them.
     pub fn run(&mut self, work: Work, op: Op, duration: Duration) -> Result<Sample> {
         let bytes = work.bytes() as u64;
-        let (positions, mut end) = (self.connection.capacity / bytes, None);
+        let (positions, mut last) = (self.connection.capacity / bytes, None);
+        self.run_at(work, op, duration, move |rng| {
+            let following = last.filter(|_| work.is_sequential).map(|last| (last + 1) % positions);
+            *last.insert(following.unwrap_or_else(|| rng.u64(..positions))) * bytes
+        })
+    }
+
+    /// Like [`Self::run`], at the offsets that `choose` gives.
+    pub fn run_at(
+        &mut self,
+        work: Work,
+        op: Op,
+        duration: Duration,
+        mut choose: impl FnMut(&mut Rng) -> u64 + Clone + Sync,
+    ) -> Result<Sample> {
+        let mut end = None;
         self.on_each_queue(work, op, move |rng, now| {
             let end = *end.get_or_insert(now + duration.as_nanos() as u64);
-            (now <= end).then(|| rng.u64(..positions) * bytes)
+            (now <= end).then(|| choose(rng))
         })
     }
 
@@ -227,7 +253,7 @@ fn pump(
 ) -> Result<Sample> {
     let mut room = [const { MaybeUninit::<Completion>::uninit() }; 32];
     let mut free: Vec<_> = (0..work.depth).collect();
-    let mut started = vec![0; work.depth];
+    let mut started = vec![None; work.depth];
     // Each request's segments, which must outlive it.
     let unset = iovec { iov_base: std::ptr::null_mut(), iov_len: work.segment_len };
     let mut vectors = vec![vec![unset; work.segments]; work.depth];
@@ -240,7 +266,7 @@ fn pump(
             && let Some(offset) = next(&mut rng, now)
         {
             free.pop();
-            started[slot] = now;
+            started[slot] = work.untimed_from.is_none_or(|from| offset < from).then_some(now);
             for segment in &mut vectors[slot] {
                 segment.iov_base = (buffers.start + rng.usize(..buffers.len() / len) * len) as _;
             }
@@ -266,7 +292,7 @@ fn pump(
             }
             sample.requests += 1;
             if work.depth == 1 || sample.requests % 61 == 0 {
-                sample.latencies_ns.push(now - started[slot]);
+                sample.latencies_ns.extend(started[slot].map(|started| now - started));
             }
             free.push(slot);
         }

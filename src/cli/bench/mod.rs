@@ -1,8 +1,9 @@
 //! `bench`: measures a real daemon, driven through its socket by libblkio.
 //!
 //! This file runs the rows of the `plan`. Each puts a `load` on a `subject`. `reference` measures
-//! the bare driver for comparison, and `compression` and `sharing` have the rows of their flags.
+//! the bare driver for comparison, and `cached`, `compression` and `sharing` have the rows of their flags.
 
+mod cached;
 mod checked_load;
 mod compression;
 mod compute_job;
@@ -30,10 +31,11 @@ pub use self::plan::Options;
 pub fn run(options: &Options) -> Result<String> {
     super::harness::save_environment();
     // --pages and --compress require each other.
-    let report = match &options.pages {
-        Some(pages) => compression::measure(options, pages)?,
-        None if options.sharing => sharing::measure(options)?,
-        None => measure(options)?,
+    let report = match (&options.pages, &options.cached) {
+        (Some(pages), _) => compression::measure(options, pages)?,
+        (_, Some(folder)) => cached::measure(options, folder)?,
+        _ if options.sharing => sharing::measure(options)?,
+        _ => measure(options)?,
     };
     Ok(if options.json { serde_json::to_string_pretty(&report)? } else { report.text() })
 }
@@ -108,7 +110,11 @@ impl<'a> Runner<'a> {
     }
 
     fn buffers_of(&self, row: &Row) -> usize {
-        if row.large { self.guest_memory * LARGE } else { self.guest_memory }
+        match (row.large, row.reused) {
+            (true, _) => self.guest_memory * LARGE,
+            (_, true) => self.guest_memory.min(16 * MIB as usize),
+            _ => self.guest_memory,
+        }
     }
 
     fn cuda_index(&self) -> Option<usize> {

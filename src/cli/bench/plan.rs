@@ -47,6 +47,11 @@ pub struct Options {
     /// CARD'S MEMORY
     #[arg(long, conflicts_with_all = ["socket_path", "sweep", "op", "compress"])]
     pub sharing: bool,
+    /// Measure instead a cached disk and a base image, on a temporary file in this folder, beside
+    /// qemu-storage-daemon
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["socket_path", "sweep", "op", "compress", "sharing"])]
+    pub cached: Option<PathBuf>,
+
     /// Run only these rows, such as 4k-1q,link
     #[arg(long, value_name = "ROWS", value_delimiter = ',')]
     pub only: Vec<String>,
@@ -176,6 +181,9 @@ pub struct Row {
     pub beside: Option<Beside>,
     pub churn: Option<Churn>,
     pub large: bool,
+    /// Its buffers are few, so that they are used again and again.
+    pub reused: bool,
+
     /// The row that has the same load with `--pin never`.
     pub staged_twin: Option<&'static str>,
 }
@@ -187,7 +195,7 @@ impl Row {
 
     /// Whether this row can use the connection that `last` has left.
     pub fn can_follow(&self, last: &Row) -> bool {
-        let setting = |row: &Row| (row.flags, row.large, row.work.interrupts);
+        let setting = |row: &Row| (row.flags, row.large, row.reused, row.work.interrupts);
         self.start == Start::Settled
             && (last.start == Start::Settled || last.work.queues >= self.work.queues)
             && setting(self) == setting(last)
@@ -197,6 +205,11 @@ impl Row {
 /// The most queues that a row uses. Each takes a core of the client's and one of the daemon's.
 pub fn most_queues() -> usize {
     (host::cpu_count() / 2).clamp(1, 6)
+}
+
+/// Four queues, if there are cores for them.
+pub fn four_queues() -> Work {
+    Work { queues: most_queues().min(4), ..full_load() }
 }
 
 pub fn full_load() -> Work {
@@ -220,6 +233,11 @@ pub fn named_rows() -> Vec<Row> {
         Row::new("4k-1q80", Work { depth: 80, ..ONE_PAGE }),
         Row::new("scattered", Work { segments: 126, ..long }),
         beside(Beside::ComputeJob, Row::new("neighbour", full_load())),
+        beside(Beside::ComputeJob, Row::new("neighbour-4q", four_queues())),
+        beside(
+            Beside::ComputeJob,
+            Row::new("neighbour-sequential", Work { is_sequential: true, ..four_queues() }),
+        ),
         beside(Beside::ComputeJob, Row::new("neighbour-depth1", ONE_PAGE)),
         // This row settles under its own load, since some devices pin only for long transfers.
         Row { work: Work { segment_len: 1 << 20, ..long }, ..recorded("1m") },
@@ -234,6 +252,9 @@ pub fn named_rows() -> Vec<Row> {
         Row { churn: Some(Churn::FreshPages), ..pinned("fresh", "fresh-staged") },
         Row { large: true, ..pinned("large", "large-staged") },
         Row { large: true, flags: &["--pin-limit=1T"], ..pinned("large-pinned", "large-staged") },
+        Row { large: true, flags: &["--pin-limit=1T"], ..Row::new("large-4q", four_queues()) },
+        Row { reused: true, flags: &["--pin-limit=1T"], ..Row::new("reused-4q", four_queues()) },
+        Row { flags: &["--migratable"], ..recorded("migratable") },
         staged("staged"),
         Row { churn: Some(Churn::Holes), ..staged("holes-staged") },
         Row { churn: Some(Churn::FreshPages), ..staged("fresh-staged") },

@@ -27,18 +27,23 @@ pub struct Report {
     /// Likewise for `--sharing`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sharing: Vec<Figure>,
+    /// Likewise for `--cached`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cached: Vec<Figure>,
     /// The rows that this machine cannot run, each with the reason.
     pub left_out: Vec<String>,
 }
 
 impl Report {
     pub fn text(&self) -> String {
-        let rows = if self.compression.is_empty() && self.sharing.is_empty() {
+        let figures =
+            itertools::chain!(&self.compression, &self.sharing, &self.cached).collect_vec();
+        let rows = if figures.is_empty() {
             let head = "WORK|OP|A SECOND|GB/S|P50|P99|CPU EACH|BASELINE|LINK";
             table(head, self.rows.iter().map(|row| self.cells(row)))
         } else {
             let head = "ROW|WHAT|FOUND|REFERENCE|WHICH IS|TIMES";
-            table(head, self.compression.iter().chain(&self.sharing).map(Figure::cells))
+            table(head, figures.into_iter().map(Figure::cells))
         };
         let mut text = format!("{}: {}", self.subject, size(self.size));
         text.extend(self.ready_seconds.map(|seconds| format!(", ready in {seconds:.2} s")));

@@ -84,11 +84,9 @@ impl Subject {
 
     /// Adds to a run the CPU time that all the back end's threads used, if that is visible.
     pub fn with_cpu_time(&self, run: impl FnOnce() -> Result<Sample>) -> Result<Sample> {
-        let processes = self.processes();
-        let cpu_ns = || processes.iter().copied().filter_map(cpu_time_ns).sum1::<u64>();
-        let before = cpu_ns();
+        let before = self.cpu_ns();
         let sample = run()?;
-        let used = cpu_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
+        let used = self.cpu_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
         Ok(Sample { daemon_cpu_ns: used, ..sample })
     }
 

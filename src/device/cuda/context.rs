@@ -1,12 +1,13 @@
 //! One GPU's context, and the host memory through which it controls its kernels.
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use cudarc::driver::sys;
 use cudarc::driver::sys::CUdevice_attribute::*;
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::driver::{Kernel, attribute, cu, device, load_kernel, register};
 use super::sharing::Sharing;
@@ -56,6 +57,8 @@ pub struct Context {
     /// The kernel that copies, or why it did not load.
     pub mover: Result<Kernel>,
     pub sharing: Sharing,
+    /// Held by the device queue that is giving the driver a batch of copies.
+    pub batching: Arc<Mutex<()>>,
     /// The memory of [`Self::control`], and the GPU's address for it.
     host: Mapping,
     pub control_address: sys::CUdeviceptr,
@@ -90,6 +93,7 @@ impl Context {
             each_warp_fences: u32::from(!has_sm_70),
             mover: load_kernel(if has_sm_70 { MOVER_SM_70 } else { MOVER }, c"mover"),
             sharing: Sharing::new(multiprocessors as usize),
+            batching: Arc::default(),
             host,
             control_address: 0,
         };

@@ -1,16 +1,11 @@
 //! One queue's work on a CUDA device: which jobs go to a kernel, and which to the copy engine.
 
 use std::collections::VecDeque;
-use std::ptr::null_mut;
 use std::sync::Arc;
-
-use cudarc::driver::result::event;
-use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
-use cudarc::driver::sys::{self, CUresult};
 
 use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB, Prelaunch, Run};
 use super::context::{Context, JobRing};
-use super::driver::{Stream, check, cu, failed};
+use super::copier::{Copier, EVENTS, WORTH_A_BATCH};
 use super::memory::HostBuffer;
 use crate::device::{CopyUnit, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, Staging};
 use crate::sys::now_ns;
@@ -71,6 +66,8 @@ struct State {
     /// How many batches in a row came close together.
     streak: u32,
     next_copier: usize,
+    /// The last batch was part of a load, and yet went to the copy engine.
+    uses_copy_engine: bool,
     empty_polls: u32,
 }
 
@@ -208,6 +205,7 @@ impl DeviceQueue for CudaDeviceQueue {
             None => engine,
         };
         let kernel = self.wants_kernel(jobs.len(), engine, now);
+        self.state.uses_copy_engine = !kernel && self.state.streak >= STREAK;
         self.state.trickling = engine != Engine::Copy && self.state.streak < STREAK;
         let prelaunch =
             self.prelaunch.as_ref().filter(|_| self.state.trickling && self.marks.is_empty());
@@ -216,6 +214,13 @@ impl DeviceQueue for CudaDeviceQueue {
             self.state.last_progress = now;
             self.marks.extend(jobs.iter().map(|_| Completion::Prelaunched));
             return Ok(jobs.len());
+        }
+        // The driver's own lock is unfair, and keeps some threads waiting for many milliseconds. With
+        // this one they poll meanwhile, and their next batches grow.
+        let takes_turns = !kernel && jobs.len() >= WORTH_A_BATCH;
+        let turn = takes_turns.then(|| self.context.batching.try_lock_arc());
+        if matches!(turn, Some(None)) {
+            return Ok(0);
         }
         let before = self.marks.len();
         for job in jobs {
@@ -261,6 +266,10 @@ impl DeviceQueue for CudaDeviceQueue {
             self.channels.iter().try_for_each(|channel| channel.stream.is_idle().map(drop))?;
         }
         Ok(finished)
+    }
+
+    fn merges_writes(&self) -> bool {
+        self.state.uses_copy_engine
     }
 
     fn rest(&mut self) {
@@ -314,120 +323,5 @@ impl DeviceQueue for CudaDeviceQueue {
 impl Drop for CudaDeviceQueue {
     fn drop(&mut self) {
         let _ = self.context.bind();
-    }
-}
-
-const EVENTS: u32 = 16;
-/// The driver runs a plain copy to the GPU of up to this length on the compute engine, where it
-/// waits 2 ms for a neighbour's time slice. A 2D copy always gets the copy engine.
-const INLINED: usize = 64 << 10;
-
-fn as_two_rows(job: &Job) -> sys::CUDA_MEMCPY2D {
-    let unified = sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED;
-    let row = job.len / 2;
-    sys::CUDA_MEMCPY2D {
-        srcXInBytes: 0,
-        srcY: 0,
-        srcMemoryType: unified,
-        srcHost: std::ptr::null(),
-        srcDevice: job.host.address,
-        srcArray: null_mut(),
-        srcPitch: row,
-        dstXInBytes: 0,
-        dstY: 0,
-        dstMemoryType: unified,
-        dstHost: null_mut(),
-        dstDevice: job.disk.address,
-        dstArray: null_mut(),
-        dstPitch: row,
-        WidthInBytes: row,
-        Height: 2,
-    }
-}
-
-/// A stream of commands for the copy engine, and the events that mark its progress in turn. Its
-/// owner makes the context current before each call.
-struct Copier {
-    stream: Stream,
-    events: Vec<sys::CUevent>,
-    recorded: u32,
-    reached: u32,
-    /// Whether jobs have been started since the last event.
-    open: bool,
-}
-
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Copier {}
-
-impl Copier {
-    fn new() -> Result<Self> {
-        let (stream, events) = (Stream::new()?, Vec::new());
-        let mut copier = Self { stream, events, recorded: 0, reached: 0, open: false };
-        for _ in 0..EVENTS {
-            let event = event::create(CU_EVENT_DISABLE_TIMING).map_err(failed("cuEventCreate"))?;
-            copier.events.push(event);
-        }
-        Ok(copier)
-    }
-
-    fn backlog(&self) -> u32 {
-        self.recorded.wrapping_sub(self.reached)
-    }
-
-    fn has_reached(&self, mark: u32) -> bool {
-        self.reached.wrapping_sub(mark) as i32 >= 0
-    }
-
-    /// Starts a job, and returns its mark for `has_reached`: the number of the next event.
-    ///
-    /// # Safety
-    /// As for `DeviceQueue::submit`.
-    unsafe fn start(&mut self, job: &Job) -> Result<u32> {
-        let (disk, host, stream) = (job.disk.address, job.host.address, self.stream.0);
-        // SAFETY: as the caller promises.
-        unsafe {
-            match job.op {
-                Op::Read => cu!(cuMemcpyDtoDAsync_v2(host, disk, job.len, stream)),
-                Op::Write if job.len <= INLINED => {
-                    cu!(cuMemcpy2DAsync_v2(&as_two_rows(job), stream))
-                }
-                Op::Write => cu!(cuMemcpyDtoDAsync_v2(disk, host, job.len, stream)),
-                Op::Zero => cu!(cuMemsetD32Async(disk, 0, job.len / 4, stream)),
-            }
-        }?;
-        self.open = true;
-        Ok(self.recorded.wrapping_add(1))
-    }
-
-    /// Records an event behind the jobs started so far.
-    fn close(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.open) {
-            let event = self.events[(self.recorded % EVENTS) as usize];
-            // SAFETY: the event and the stream are alive.
-            unsafe { cu!(cuEventRecord(event, self.stream.0)) }?;
-            self.recorded = self.recorded.wrapping_add(1);
-        }
-        Ok(())
-    }
-
-    fn poll(&mut self) -> Result<()> {
-        while self.backlog() > 0 {
-            // SAFETY: the event is alive.
-            match unsafe { sys::cuEventQuery(self.events[(self.reached % EVENTS) as usize]) } {
-                CUresult::CUDA_ERROR_NOT_READY => break,
-                result => check("cuEventQuery", result)?,
-            }
-            self.reached = self.reached.wrapping_add(1);
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Copier {
-    fn drop(&mut self) {
-        for &event in &self.events {
-            // SAFETY: the event is alive, and not used again.
-            unsafe { sys::cuEventDestroy_v2(event) };
-        }
     }
 }

@@ -6,6 +6,7 @@
 mod channel;
 mod codec;
 mod context;
+mod copier;
 mod device_queue;
 mod driver;
 mod memory;

@@ -3,6 +3,8 @@
 mod leftovers;
 mod render_node;
 
+pub use self::render_node::amdgpu_vram_losses;
+
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;

@@ -45,6 +45,7 @@ pub fn nap() {
 /// | `sloppy=PART` | The `kernel`, the `copy-engine`, `zeroing`, the `compressor`, the `decompressor` or `pinned` jobs get their last bytes wrong |
 /// | `crashing=PART` | One of the first five kills the context |
 /// | `stuck=PART` | One of the first five hangs |
+/// | `mappable` | The CPU can reach its memory; with `sloppy=mapping`, at the wrong address |
 /// | `neighbour` | The codec sees another program on the GPU |
 /// | `refaults` | A pin follows the page tables, and faults punched pages back in |
 /// | `leftover-jobs` | Jobs of an earlier process have not finished |

@@ -89,6 +89,11 @@ impl Memory for SimMemory {
         self.inner.place()
     }
 
+    fn cpu(&self) -> Option<usize> {
+        let is_sloppy = self.gpu.faults.has("sloppy=mapping");
+        self.inner.cpu().map(|address| address + if is_sloppy { 16 } else { 0 })
+    }
+
     fn export(&mut self) -> Result<ExportedMemory> {
         self.gpu.step()?;
         self.inner.export()
@@ -117,6 +122,7 @@ impl Device for Sim {
             max_pins: 256,
             batch: 48,
             exports: !self.0.faults.has("no-export"),
+            maps: self.0.faults.has("mappable"),
             has_kernel: true,
             has_codec: !self.0.faults.has("no-codec"),
             ..Default::default()
@@ -235,6 +241,10 @@ impl DeviceQueue for Saboteur {
 
     fn poll(&mut self) -> Result<usize> {
         if self.faults.has("stall") { Ok(0) } else { self.queue.poll() }
+    }
+
+    fn merges_writes(&self) -> bool {
+        self.queue.merges_writes()
     }
 
     fn rest(&mut self) {

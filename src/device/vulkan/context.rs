@@ -168,6 +168,16 @@ impl Physical {
         types.filter(|(_, it)| it.heap_index == self.heap).map(|(index, _)| 1 << index).sum()
     }
 
+    /// Those of [`Self::vram_types`] that the CPU can reach. A small BAR is a heap of its own, so
+    /// then there are none.
+    pub fn mappable_vram_types(&self) -> u32 {
+        let flags = vk::MemoryPropertyFlags::HOST_VISIBLE | vk::MemoryPropertyFlags::HOST_COHERENT;
+        let types = self.memory.memory_types_as_slice().iter().enumerate();
+        let mappable = types
+            .filter(|(_, it)| it.property_flags.contains(flags) && !test_switch::on("small-bar"));
+        self.vram_types() & mappable.map(|(index, _)| 1 << index).sum::<u32>()
+    }
+
     /// What the disk's heap has left for us, if the driver says.
     pub fn free_memory(&self) -> Option<u64> {
         if !self.has(ext::memory_budget::NAME) {

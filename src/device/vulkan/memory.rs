@@ -45,12 +45,31 @@ impl Target {
     }
 }
 
+/// What a new buffer in VRAM must allow.
+#[derive(Clone, Copy)]
+pub struct Vram {
+    pub exports: bool,
+    pub maps: bool,
+}
+
+/// Whether memory that is mapped can go to another process, and be mapped there. NVIDIA's cannot.
+pub fn can_map_exports(context: &Arc<Context>) -> bool {
+    const LEN: usize = 64 << 10;
+    let trial = Buffer::on_device(context, LEN, Vram { exports: true, maps: true })
+        .and_then(|mut buffer| Buffer::import(context, buffer.export()?, LEN))
+        .map(|imported| imported.cpu.is_some());
+    log::debug!("mapping VRAM that is exported: {trial:?}");
+    trial.unwrap_or(false)
+}
+
 pub struct Buffer {
     context: Arc<Context>,
     target: Box<Target>,
     needs: vk::MemoryRequirements,
     memory: vk::DeviceMemory,
     memory_type: u32,
+    /// Its address in this process, if it is mapped.
+    cpu: Option<usize>,
 }
 
 impl Buffer {
@@ -77,6 +96,7 @@ impl Buffer {
             needs: unsafe { context.device.get_buffer_memory_requirements(buffer) },
             memory: vk::DeviceMemory::null(),
             memory_type: 0,
+            cpu: None,
         })
     }
 
@@ -138,18 +158,34 @@ impl Buffer {
         Ok(buffer)
     }
 
-    pub fn on_device(context: &Arc<Context>, len: usize) -> Result<Self> {
+    fn map(&mut self) -> Result<usize> {
+        let plain = vk::MemoryMapFlags::empty();
+        // SAFETY: callers map only memory that is host-visible, and only once. Freeing it unmaps it.
+        let cpu = unsafe { self.context.device.map_memory(self.memory, 0, vk::WHOLE_SIZE, plain) };
+        Ok(*self.cpu.insert(cpu.map_err(failed("vkMapMemory"))? as usize))
+    }
+
+    pub fn on_device(
+        context: &Arc<Context>,
+        len: usize,
+        Vram { exports, maps }: Vram,
+    ) -> Result<Self> {
         // Past its budget a driver may quietly hand out host RAM: RADV lets the kernel put every
         // allocation in either place.
         if let Some(free) = context.physical.free_memory().filter(|&free| free < len as u64) {
             let what = format!("{len} bytes are wanted, and the card has {free} left");
             return Err(Error::new(ErrorKind::OutOfMemory, what));
         }
-        let handle = context.exports.then_some(Handle::OPAQUE_FD);
+        let handle = exports.then_some(Handle::OPAQUE_FD);
         let mut buffer = Self::unbound(context, len, handle)?;
-        let memory_type = buffer.memory_type(context.physical.vram_types(), Flags::DEVICE_LOCAL)?;
+        let physical = &context.physical;
+        let types = if maps { physical.mappable_vram_types() } else { physical.vram_types() };
+        let memory_type = buffer.memory_type(types, Flags::DEVICE_LOCAL)?;
         let mut export = vk::ExportMemoryAllocateInfo::default().handle_types(Handle::OPAQUE_FD);
-        buffer.bind(memory_type, context.exports.then_some(&mut export as _))?;
+        buffer.bind(memory_type, exports.then_some(&mut export as _))?;
+        if maps {
+            buffer.map()?;
+        }
         Ok(buffer)
     }
 
@@ -157,7 +193,12 @@ impl Buffer {
         let buffer = Self::unbound(context, len, Some(Handle::OPAQUE_FD))?;
         let exported_type = 1u32.unbounded_shl(exported.detail as u32);
         let memory_type = buffer.memory_type(exported_type, Flags::empty())?;
-        buffer.bind_imported(memory_type, exported.fd, Handle::OPAQUE_FD)
+        let mut buffer = buffer.bind_imported(memory_type, exported.fd, Handle::OPAQUE_FD)?;
+        if exported_type & context.physical.mappable_vram_types() != 0 {
+            // Without the mapping, the GPU does all copies.
+            let _ = buffer.map();
+        }
+        Ok(buffer)
     }
 
     /// Imports `len` bytes of host memory from a dma-buf. The context must import dma-bufs.
@@ -210,6 +251,10 @@ impl Memory for Buffer {
         Place { handle: &raw const *self.target as u64, address: 0 }
     }
 
+    fn cpu(&self) -> Option<usize> {
+        self.cpu
+    }
+
     fn export(&mut self) -> Result<ExportedMemory> {
         let api = self.context.exports.then_some(&self.context.fd_api);
         let api = api.ok_or_else(|| Error::unsupported("the driver cannot export memory"))?;
@@ -244,10 +289,7 @@ impl HostBuffer {
         let mut buffer = Buffer::unbound(context, len, None)?;
         let cached = buffer.memory_type(!0, MAPPABLE | Flags::HOST_CACHED);
         buffer.bind(cached.or_else(|_| buffer.memory_type(!0, MAPPABLE))?, None)?;
-        let plain = vk::MemoryMapFlags::empty();
-        // SAFETY: the memory is host-visible and not mapped yet. Freeing it unmaps it.
-        let cpu = unsafe { context.device.map_memory(buffer.memory, 0, vk::WHOLE_SIZE, plain) };
-        let cpu = cpu.map_err(failed("vkMapMemory"))? as usize;
+        let cpu = buffer.map()?;
         let staging = Staging { cpu, place: Memory::place(&buffer), len };
         Ok(Self { staging, target: *buffer.target, _buffer: buffer })
     }

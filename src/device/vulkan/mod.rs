@@ -3,8 +3,8 @@
 //! A `device_queue` chooses a Vulkan `queue` for its jobs. There they gather in a `batch`, which a
 //! `submission` sends to the GPU and later checks. The `codec` uses the same batches.
 //!
-//! The CPU never writes to VRAM, even where it is host-visible. A card that is being reset drops
-//! such stores silently, and nothing would prove that they had arrived.
+//! Where the CPU can see all of the VRAM (resizable BAR), allocations are mapped too, unless that
+//! would keep them from being exported.
 
 mod batch;
 mod codec;
@@ -14,14 +14,14 @@ mod memory;
 mod queue;
 mod submission;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use self::codec::VulkanCodec;
 use self::context::Context;
 use self::device_queue::VulkanDeviceQueue;
-use self::memory::{Buffer, Importer};
+use self::memory::{Buffer, Importer, Vram};
 use self::queue::Queue;
 use super::{
     Capabilities, Codec, Device, DeviceQueue, Engine, ExportedMemory, HostRange, Info, Memory, Pin,
@@ -42,6 +42,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
         importer: Importer::choose(&context),
         context,
         device_queues_opened: AtomicUsize::new(0),
+        maps_exports: OnceLock::new(),
     };
     // Without its GPU a driver fails the copy tests, which come before any use of a codec. This
     // switch lets a test compile the codec's shaders all the same.
@@ -60,6 +61,21 @@ struct Vulkan {
     /// The GPU's copy engine, if the driver offers it as a queue. All device queues share it.
     transfer_queue: Option<Arc<Queue>>,
     device_queues_opened: AtomicUsize,
+    maps_exports: OnceLock<bool>,
+}
+
+impl Vulkan {
+    fn allocate_each(&self, lens: &[usize], kind: Vram) -> Result<Vec<Box<dyn Memory>>> {
+        let unmapped = Vram { maps: false, ..kind };
+        let allocate = |&len| {
+            // A driver may have less room to map than to allocate.
+            let buffer = Buffer::on_device(&self.context, len, kind).or_else(|error| {
+                if kind.maps { Buffer::on_device(&self.context, len, unmapped) } else { Err(error) }
+            });
+            Ok(Box::new(buffer?) as _)
+        };
+        lens.iter().map(allocate).collect()
+    }
 }
 
 impl Device for Vulkan {
@@ -70,6 +86,7 @@ impl Device for Vulkan {
             max_pins: Importer::max_pins(self.importer.as_ref().ok(), &self.context),
             batch: 128,
             exports: self.context.exports,
+            maps: self.context.physical.mappable_vram_types() != 0,
             has_kernel: self.context.mover.is_some(),
             has_codec: VulkanCodec::can_run_on(&self.context.physical),
             ..Default::default()
@@ -103,7 +120,14 @@ impl Device for Vulkan {
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
-        lens.iter().map(|&len| Ok(Box::new(Buffer::on_device(&self.context, len)?) as _)).collect()
+        let exports = self.context.exports;
+        let maps =
+            !exports || *self.maps_exports.get_or_init(|| memory::can_map_exports(&self.context));
+        self.allocate_each(lens, Vram { exports, maps })
+    }
+
+    fn allocate_private(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
+        self.allocate_each(lens, Vram { exports: false, maps: true })
     }
 
     fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {

@@ -13,7 +13,7 @@ use super::pages::Cache;
 use crate::device::block::{self, PAGE};
 use crate::device::{Compressed, Op};
 use crate::store::paged::backlog::Changes;
-use crate::store::paged::compaction::{Compaction, Excess};
+use crate::store::paged::compaction::Compaction;
 use crate::store::paged::entry::{Class, Entry, PageNumber, Slot};
 use crate::store::paged::space::RESERVED_SLABS;
 use crate::store::pieces::Area;
@@ -248,8 +248,7 @@ impl Filler<'_> {
             }
             if compresses {
                 // The holes are all of other sizes.
-                Compaction { shared, excess: &mut { Excess::NONE }, is_interruptible: true }
-                    .gain_slabs();
+                Compaction { shared, is_interruptible: true }.gain_slabs();
             }
         }
     }

@@ -83,7 +83,12 @@ impl Cache {
         pieces.open_targets(&record.layout);
         let table = Table::new(memory_file::create("vram-cache-table", 0)?, size, Entry::Absent);
         // Pages are compressed before they are entered, so none is left to compressor threads.
-        let options = PagedOptions { engine: record.engine, compresses: false, source: None };
+        let options = PagedOptions {
+            engine: record.engine,
+            compresses: false,
+            recompress_after: None,
+            source: None,
+        };
         let table = table.context("cannot map the cache's table")?;
         let cache = Arc::new(Self {
             shared: Shared::new(size, options, table, Heap::new(pieces))?,

@@ -26,6 +26,8 @@ pub struct Changes {
     pub retired: Vec<Slot>,
     /// By how many the pages that are not zeros have grown.
     stored: i64,
+    /// Likewise the blocks of LZ4 and of zstd, and the bytes of their slots.
+    blocks: [[i64; 2]; 2],
 }
 
 impl Changes {
@@ -36,6 +38,19 @@ impl Changes {
         }
         if matches!(new, Entry::Uncompressed(_)) {
             self.uncompressed.push(page);
+        }
+        self.count(old, new);
+    }
+
+    /// The part of [`Self::note`] that keeps the figures for `status`.
+    #[inline]
+    pub fn count(&mut self, old: Entry, new: Entry) {
+        for (entry, sign) in [(old, -1), (new, 1)] {
+            if let Entry::Compressed { slot, is_zstd, .. } = entry {
+                let [blocks, bytes] = &mut self.blocks[usize::from(is_zstd)];
+                *blocks += sign;
+                *bytes += sign * slot.class.len() as i64;
+            }
         }
         let count = |entry| i64::from(!matches!(entry, Entry::Zeros | Entry::Absent));
         self.stored += count(new) - count(old);
@@ -48,7 +63,7 @@ impl Changes {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len() == 0 && self.stored == 0
+        self.len() == 0 && self.stored == 0 && self.blocks == [[0; 2]; 2]
     }
 }
 
@@ -62,6 +77,8 @@ struct Lists {
     in_grace: VecDeque<(u64, Vec<Slot>)>,
     /// When the oldest of `waiting` and `retired` was submitted.
     since: Option<Instant>,
+    /// The sum of all [`Changes::blocks`].
+    blocks: [[i64; 2]; 2],
     stopped: bool,
 }
 
@@ -109,6 +126,11 @@ impl Backlog {
         let before = lists.work();
         lists.waiting.extend(changes.uncompressed.drain(..));
         lists.retired.append(&mut changes.retired);
+        for (sum, change) in
+            lists.blocks.as_flattened_mut().iter_mut().zip(changes.blocks.as_flattened_mut())
+        {
+            *sum += std::mem::take(change);
+        }
         self.announce(&mut lists, before);
     }
 
@@ -208,6 +230,7 @@ impl Backlog {
     pub fn clear(&self) {
         self.take_all_retired();
         self.stored.store(0, Relaxed);
+        self.lists.lock().blocks = Default::default();
     }
 
     pub fn stop(&self) {
@@ -223,6 +246,11 @@ impl Backlog {
     pub fn stored_pages(&self) -> u64 {
         // One queue's discard may be submitted before another's write of the same page.
         self.stored.load(Relaxed).max(0) as u64
+    }
+
+    /// How many blocks there are and the bytes of their slots, for LZ4 and for zstd.
+    pub fn blocks(&self) -> [[u64; 2]; 2] {
+        self.lists.lock().blocks.map(|counts| counts.map(|count| count.max(0) as u64))
     }
 
     pub fn activity(&self) -> u64 {

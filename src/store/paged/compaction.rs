@@ -5,6 +5,7 @@
 
 use super::backlog::Changes;
 use super::entry::{Class, Entry, PageNumber, SLAB, Slot};
+use super::excess::Excess;
 use super::shared::Shared;
 use super::slabs::{SlabId, slab_of};
 use super::space::RESERVED_SLABS;
@@ -14,37 +15,10 @@ use crate::store::pieces::Area;
 
 const BATCH: usize = 1024;
 
-/// The bytes that blocks waste in slots that are too large, as they may be on a full disk, by the
-/// class that the blocks need. Overwrites are not taken off, so it is an upper bound.
-pub struct Excess([usize; Class::COUNT]);
-
-impl Excess {
-    pub const NONE: Self = Self([0; Class::COUNT]);
-    /// Moving a class's blocks may take a new slab, so they must give back more than one.
-    const WORTH_MOVING: usize = 2 * SLAB;
-
-    /// The index of the class that a block needs, and the bytes that it wastes.
-    fn of(entry: Entry) -> (usize, usize) {
-        let needed = Class::holding(entry.stored_len());
-        (needed.index(), entry.slot().map_or(0, |it| it.class.len().saturating_sub(needed.len())))
-    }
-
-    #[inline]
-    pub fn count(&mut self, entry: Entry) {
-        let (class, wasted) = Self::of(entry);
-        self.0[class] += wasted;
-    }
-
-    fn is_worth_moving(&self, entry: Entry) -> bool {
-        let (class, wasted) = Self::of(entry);
-        wasted > 0 && self.0[class] >= Self::WORTH_MOVING
-    }
-}
-
 /// Its user holds [`Shared::work_in_background`] or [`Shared::pause_background`].
 pub struct Compaction<'a> {
     pub shared: &'a Shared,
-    pub excess: &'a mut Excess,
+
     /// Whether to stop early when something else is waiting.
     pub is_interruptible: bool,
 }
@@ -52,7 +26,7 @@ pub struct Compaction<'a> {
 impl Compaction<'_> {
     /// Frees slabs by filling the holes of others, and by moving blocks out of slots that are too
     /// large or in the overflow. True if any block has moved.
-    pub fn gain_slabs(&mut self) -> bool {
+    pub fn gain_slabs(&self) -> bool {
         let slabs = &self.shared.space.slabs;
         let mut moved = false;
         for area in Area::ALL {
@@ -72,24 +46,25 @@ impl Compaction<'_> {
         self.empty(closed, |class| space.take(class, &[Area::Primary], RESERVED_SLABS))
     }
 
-    fn refit(&mut self) -> bool {
+    fn refit(&self) -> bool {
         let space = &self.shared.space;
         let has_a_slab = |&area| space.slabs.lock().free_slabs(area) > 0;
-        let pays = self.excess.0.iter().any(|&wasted| wasted >= Excess::WORTH_MOVING);
+        let pays = self.shared.excess.lock().any_is_worth_moving();
         if !pays || !space.areas().iter().any(has_a_slab) {
             return false;
         }
-        *self.excess = Excess::NONE;
+        let mut excess = Excess::NONE;
         for (_, entry) in self.shared.table.entries() {
-            self.excess.count(entry);
+            excess.count(entry);
         }
-        let is_chosen = |entry| self.excess.is_worth_moving(entry);
+        *self.shared.excess.lock() = excess.clone();
+        let is_chosen = |entry| excess.is_worth_moving(entry);
         self.move_blocks(is_chosen, |class| space.take(class, space.areas(), 0))
     }
 
     /// Empties as many pieces as it can while `keep` primary slabs stay free, and brings spilled
     /// blocks back if there is room. True if any block has moved.
-    pub fn empty_pieces(&mut self, keep: usize) -> bool {
+    pub fn empty_pieces(&self, keep: usize) -> bool {
         let space = &self.shared.space;
         let slabs = &space.slabs;
         let is_worthwhile = |area, keep| {

@@ -9,11 +9,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::backlog::Changes;
-use super::compaction::{Compaction, Excess};
+use super::compaction::Compaction;
 use super::entry::{Class, Entry, PageNumber, SLAB, Slot};
 use super::shared::{Paused, Shared, SlowWrite};
 use super::space::RESERVED_SLABS;
-use super::table::BUFFER_PAGES;
+use super::table::{BUFFER_PAGES, Leaf};
+use super::{recompressor, zstd_block};
 use crate::device::block::{self, PAGE};
 use crate::device::{Compressed, Op};
 use crate::store::pieces::Area;
@@ -34,6 +35,7 @@ struct Page {
     bytes: [u8; PAGE],
     /// `None` in a store that does not compress.
     compressed: Option<Compressed>,
+    is_zstd: bool,
     /// What its slot is to hold.
     stored: [u8; PAGE],
     /// Its entry when a place was last sought for it.
@@ -45,7 +47,27 @@ impl Page {
         let mut stored = bytes;
         let compressed =
             shared.backlog.compresses.then(|| block::compress(&bytes, number, &mut stored));
-        Self { number, bytes, compressed, stored, old }
+        Self { number, bytes, compressed, is_zstd: false, stored, old }
+    }
+
+    /// Lets zstd have it, if that makes it shorter.
+    fn recompress(&mut self) {
+        let mut stored = [0; PAGE];
+        let len = zstd_block::compress(&self.bytes, self.number, &mut stored);
+        if let Some(len) = len.filter(|&len| len < self.len()) {
+            (self.compressed, self.is_zstd, self.stored) =
+                (Some(Compressed::Block { len }), true, stored);
+        }
+    }
+
+    fn entry(&self, slot: Slot) -> Entry {
+        match self.compressed {
+            None => Entry::Uncompressed(slot),
+            Some(Compressed::Block { len }) => {
+                Entry::Compressed { slot, len: len as u16, is_zstd: self.is_zstd }
+            }
+            Some(compressed) => Entry::of(compressed, slot),
+        }
     }
 
     /// How many bytes of a slot it needs.
@@ -65,10 +87,12 @@ enum Place {
     Unchanged,
 }
 
+#[derive(Default)]
 pub struct Compactor {
     /// Pages that are still in buffers, since a kill or an error has kept them there.
     pub buffered: Vec<(PageNumber, u16)>,
-    pub excess: Excess,
+    /// Where the search for pages to recompress goes on.
+    next_leaf: Leaf,
 }
 
 impl Compactor {
@@ -117,8 +141,7 @@ impl Compactor {
         space.notice_losses();
         shared.free_retired_slots();
         let keep = slabs_to_keep(shared, recent);
-        let moved = Compaction { shared, excess: &mut self.excess, is_interruptible: true }
-            .empty_pieces(keep);
+        let moved = Compaction { shared, is_interruptible: true }.empty_pieces(keep);
         if backlog.has_stuck_pages() && space.areas().iter().any(|&area| space.finds_room(area)) {
             backlog.retry_stuck();
         }
@@ -135,8 +158,9 @@ impl Compactor {
         let (whole, part) = write.bytes.as_chunks::<PAGE>();
         let page = |(number, bytes): (_, &_)| Page::new(shared, number, *bytes, Entry::Zeros);
         let mut pages: Vec<_> = numbers.clone().zip(whole).map(page).collect();
-        let mut retried_stuck = false;
-        for _ in 0..MOST_ATTEMPTS {
+        let (mut retried_stuck, mut needs_zstd, mut attempts) = (false, false, 0);
+        while attempts < MOST_ATTEMPTS {
+            attempts += 1;
             let paused = settle(shared, &numbers);
             shared.free_retired_slots();
             shared.space.forget_refusals();
@@ -148,15 +172,23 @@ impl Compactor {
                 bytes[write.offset as usize % PAGE..][..part.len()].copy_from_slice(part);
                 pages = vec![Page::new(shared, first, bytes, old)];
             }
+            if needs_zstd {
+                pages.iter_mut().filter(|page| !page.is_zstd).for_each(Page::recompress);
+            }
             if let Some(places) = self.find_places(shared, &paused, &pages) {
                 return self.carry_out(shared, &paused, &mut pages, &places);
             }
-            if (Compaction { shared, excess: &mut self.excess, is_interruptible: false })
-                .gain_slabs()
-            {
+            if (Compaction { shared, is_interruptible: false }).gain_slabs() {
                 retried_stuck = false;
             } else if !retried_stuck && shared.backlog.retry_stuck() {
                 retried_stuck = true;
+            } else if shared.recompress_after.is_none() {
+                break;
+            } else if !needs_zstd {
+                needs_zstd = true;
+            } else if recompressor::make_room(shared, &mut self.next_leaf) {
+                // This ends, since no page is recompressed twice.
+                (retried_stuck, attempts) = (false, 0);
             } else {
                 break;
             }
@@ -249,6 +281,7 @@ impl Compactor {
                         buffer.copy_from(&page.bytes);
                     }
                     if table.replace(page.number, page.old, Entry::Buffered(index)) {
+                        changes.count(page.old, Entry::Buffered(index));
                         self.buffered.push((page.number, index));
                         page.old = Entry::Buffered(index);
                         buffered.push((page, slot));
@@ -268,10 +301,11 @@ impl Compactor {
 
     /// Points a page's entry to the slot that holds its new bytes, or else retires the slot.
     fn enter(&mut self, shared: &Shared, page: &Page, slot: Slot, changes: &mut Changes) {
-        let new = page.compressed.map_or(Entry::Uncompressed(slot), |it| Entry::of(it, slot));
+        let new = page.entry(slot);
         if shared.table.replace(page.number, page.old, new) {
             changes.note(page.number, page.old, new);
-            self.excess.count(new);
+            shared.excess.lock().count(new);
+            shared.table.age(page.number).inspect(|age| age.note_write());
         } else {
             changes.retired.push(slot);
         }
@@ -308,6 +342,10 @@ impl Compactor {
             .filter(|&(page, entry)| shared.table.get(page) == entry)
             .filter_map(|(page, it)| Some(Page::new(shared, page, shared.read_page(page, it)?, it)))
             .collect();
+        if shared.recompress_after.is_some() {
+            // A page may have fitted its slot only that way.
+            pages.iter_mut().for_each(Page::recompress);
+        }
         // Their old slots are free. A slab that is opened for the largest page fits the others too.
         pages.sort_by_key(|page| std::cmp::Reverse(page.len()));
         let placed = pages.iter_mut().filter_map(|page| {

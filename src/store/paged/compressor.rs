@@ -92,6 +92,7 @@ impl Batch<'_> {
         let mut waiting = Vec::with_capacity(pages.len());
         for &page in table.looking_ahead(pages, |&page| page) {
             if let Entry::Uncompressed(slot) = table.get(page) {
+                table.age(page).inspect(|age| age.note_write());
                 waiting.push((page, slot));
             }
         }

@@ -4,11 +4,12 @@
 //! |---|---|---|
 //! | 0 | No slot | Bits 61 and 60: 0 absent, 1 repeated (32: the value), 2 patterned, 3 buffered (16: the index) |
 //! | 1 | Uncompressed | 30: the address in pages |
-//! | 2 | Compressed | 36: the address in grains; 12: the length; 7: the slot's class |
+//! | 2 | Compressed | 36: the address in grains; 12: the length; 7: the slot's class; 1: whether it is zstd's |
 //! | 3 | Raw | 30: the address in pages; 32: the checksum |
 
+use super::zstd_block;
 use crate::device::Compressed;
-use crate::device::block::PAGE;
+use crate::device::block::{self, PAGE};
 use crate::store::pieces::Address;
 use crate::store::request::Range;
 
@@ -81,7 +82,7 @@ pub enum Entry {
     /// As it was written, with no checksum. If the store compresses, a compressor will get to it.
     Uncompressed(Slot),
     /// A block of `len` bytes. On a full disk its slot may be larger than it needs.
-    Compressed { slot: Slot, len: u16 },
+    Compressed { slot: Slot, len: u16, is_zstd: bool },
     /// As it was written, since it does not shrink.
     Raw { slot: Slot, check: u32 },
 }
@@ -106,7 +107,11 @@ impl Entry {
             (2, _) => {
                 let address = Address(bits(word, 0, 36) * GRAIN as u64);
                 let slot = Slot { address, class: Class(bits(word, 48, 7) as u8) };
-                Self::Compressed { slot, len: bits(word, 36, 12) as u16 }
+                Self::Compressed {
+                    slot,
+                    len: bits(word, 36, 12) as u16,
+                    is_zstd: bits(word, 55, 1) == 1,
+                }
             }
             _ => Self::Raw { slot: whole_page(), check: bits(word, 30, 32) as u32 },
         }
@@ -121,9 +126,10 @@ impl Entry {
             Self::Patterned => 2 << 60,
             Self::Buffered(index) => 3 << 60 | u64::from(index),
             Self::Uncompressed(slot) => 1 << 62 | (slot.address.0 / PAGE as u64),
-            Self::Compressed { slot, len } => {
+            Self::Compressed { slot, len, is_zstd } => {
                 let grain = slot.address.0 / GRAIN as u64;
-                2 << 62 | u64::from(slot.class.0) << 48 | u64::from(len) << 36 | grain
+                let class = u64::from(slot.class.0);
+                2 << 62 | u64::from(is_zstd) << 55 | class << 48 | u64::from(len) << 36 | grain
             }
             Self::Raw { slot, check } => {
                 3 << 62 | u64::from(check) << 30 | (slot.address.0 / PAGE as u64)
@@ -145,7 +151,7 @@ impl Entry {
     pub fn of(compressed: Compressed, slot: Slot) -> Self {
         match compressed {
             Compressed::Filled(word) => Self::filled(word),
-            Compressed::Block { len } => Self::Compressed { slot, len: len as u16 },
+            Compressed::Block { len } => Self::Compressed { slot, len: len as u16, is_zstd: false },
             Compressed::Raw { check } => Self::Raw { slot, check },
         }
     }
@@ -175,6 +181,27 @@ impl Entry {
         if let Self::Raw { check, .. } = self { check ^ page } else { page }
     }
 
+    #[inline]
+    pub fn is_zstd(self) -> bool {
+        matches!(self, Self::Compressed { is_zstd: true, .. })
+    }
+
+    /// Restores a compressed or raw page from the start of its slot, and says whether it is intact.
+    /// It spoils `stored`.
+    pub fn decompress(
+        self,
+        page: PageNumber,
+        stored: &mut [u8; PAGE],
+        bytes: &mut [u8; PAGE],
+    ) -> bool {
+        let stored = &mut stored[..self.stored_len()];
+        if self.is_zstd() {
+            zstd_block::decompress(stored, page, bytes)
+        } else {
+            block::decompress(stored, self.key(page), bytes)
+        }
+    }
+
     /// The piece that holds the page, if only its reset marker can tell that the page is intact.
     pub fn unchecked_piece(self) -> Option<usize> {
         if let Self::Uncompressed(slot) = self { Some(slot.address.piece()) } else { None }
@@ -184,7 +211,7 @@ impl Entry {
     pub fn moved_to(self, slot: Slot) -> Self {
         match self {
             Self::Uncompressed(_) => Self::Uncompressed(slot),
-            Self::Compressed { len, .. } => Self::Compressed { slot, len },
+            Self::Compressed { len, is_zstd, .. } => Self::Compressed { slot, len, is_zstd },
             Self::Raw { check, .. } => Self::Raw { slot, check },
             _ => self,
         }
@@ -206,8 +233,14 @@ mod tests {
             (Entry::Patterned, 0x2000_0000_0000_0000),
             (Entry::Buffered(2047), 0x3000_0000_0000_07ff),
             (Entry::Uncompressed(last_page), 0x4000_0000_3fff_ffff),
-            (Entry::Compressed { slot: slot((1 << 42) - 64, 1), len: 21 }, 0x8001_015f_ffff_ffff),
-            (Entry::Compressed { slot: slot(0, 64), len: 3840 }, 0x8040_f000_0000_0000),
+            (
+                Entry::Compressed { slot: slot((1 << 42) - 64, 1), len: 21, is_zstd: false },
+                0x8001_015f_ffff_ffff,
+            ),
+            (
+                Entry::Compressed { slot: slot(0, 64), len: 3840, is_zstd: true },
+                0x80c0_f000_0000_0000,
+            ),
             (Entry::Raw { slot: last_page, check: u32::MAX }, u64::MAX),
             (Entry::Raw { slot: slot(4096, 64), check: 1 }, 0xc000_0000_4000_0001),
         ] {

@@ -5,6 +5,7 @@
 //!
 //! 1. A write goes as it is into a free slot, and its entry then points there (`writing`).
 //! 2. A compressor may later move it into a smaller slot, unless it was overwritten (`compressor`).
+//!    Once the page is cold, it moves again in the same way (`recompressor`).
 //! 3. A slot that no entry points to is free again after a grace period (`backlog`).
 //! 4. The compactor empties sparse pieces and returns them (`compaction`), and does the writes that
 //!    find no free slot (`compactor`).
@@ -16,19 +17,23 @@
 //! The record `packed` holds a [`PagedRecord`] and the table's file. The pieces' records are under
 //! `heap/`, so that a release which knows no paged store cannot take them for a linear one.
 
+mod ages;
 pub mod backlog;
 pub mod compaction;
 mod compactor;
 mod compressor;
 pub mod entry;
+mod excess;
 mod io;
 mod merging;
 mod reading;
+mod recompressor;
 pub mod shared;
 mod slabs;
 pub mod space;
 pub mod table;
 mod writing;
+mod zstd_block;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -42,7 +47,6 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use self::backlog::Changes;
-use self::compaction::Excess;
 use self::compactor::Compactor;
 use self::entry::{Entry, PageNumber};
 use self::shared::Shared;
@@ -57,6 +61,7 @@ use crate::records::{Record, RecordStore, Records, is_default};
 use crate::store::source::Source;
 use crate::sys::memory_file;
 use crate::transfer::{Grace, Pool};
+use std::time::Duration;
 
 pub use self::io::PagedIo;
 pub use self::shared::PagedOptions;
@@ -74,6 +79,9 @@ pub struct PagedRecord {
     uncompressed: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     has_source: bool,
+    /// In seconds, where 0 is never, unless it is the default.
+    #[serde(default)]
+    recompress_after: Option<u64>,
 }
 
 impl Record for PagedRecord {
@@ -96,6 +104,27 @@ pub struct Compression {
     pub host_bytes: u64,
     /// `stored_bytes` for each of `memory_bytes`. `None` while the disk takes no memory.
     pub ratio: Option<f64>,
+    /// The pages that each codec holds. Pages that do not shrink are in neither.
+    #[serde(default)]
+    pub lz4: CodecUse,
+    #[serde(default)]
+    pub zstd: CodecUse,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct CodecUse {
+    pub stored_bytes: u64,
+    /// `stored_bytes` for each byte of their slots.
+    pub ratio: Option<f64>,
+}
+
+/// The setting `--recompress-after` as a time, or `None` for never.
+pub fn recompression_delay(seconds: Option<u64>) -> Option<Duration> {
+    // With this switch, every test of a compressed disk races the recompressor.
+    let is_eager = crate::sys::test_switch::on("eager-zstd");
+    let by_default = if is_eager { Duration::from_millis(20) } else { recompressor::DEFAULT_AFTER };
+    Some(seconds.map_or(by_default, Duration::from_secs)).filter(|time| !time.is_zero())
 }
 
 pub struct PagedStore {
@@ -135,7 +164,9 @@ impl PagedStore {
         inspect: Inspect<'_>,
     ) -> Result<Self> {
         let (record, file) = records.take_record()?.context("the store's record is missing")?;
-        let PagedRecord { size, memory_limit, engine, uncompressed, has_source } = record;
+        let PagedRecord { size, memory_limit, engine, uncompressed, has_source, recompress_after } =
+            record;
+        let recompress_after = recompression_delay(recompress_after);
         ensure!(has_source == source.is_some(), "the disk must keep the source that it had");
         let file = File::from(file.context("the table of pages is missing")?);
         let pieces = Pieces::restore(
@@ -145,7 +176,7 @@ impl PagedStore {
             inspect,
         )?;
         *pieces.memory_limit.lock() = memory_limit;
-        let options = PagedOptions { engine, compresses: !uncompressed, source };
+        let options = PagedOptions { engine, compresses: !uncompressed, recompress_after, source };
         Self::new(size, options, file, Heap::new(pieces), grace, record_store)
     }
 
@@ -170,6 +201,9 @@ impl PagedStore {
         let store = Self { shared, record_store, go: Arc::default(), threads: Mutex::default() };
         store.start_thread("compactor", move |shared| compactor.run(shared))?;
         (0..count).try_for_each(|_| store.start_thread(name, compressor::run))?;
+        if let Some(after) = store.shared.recompress_after {
+            store.start_thread("recompressor", move |shared| recompressor::run(shared, after))?;
+        }
         Ok(store)
     }
 
@@ -188,6 +222,7 @@ impl PagedStore {
         self.go.get_or_init(|| false);
         self.shared.inbox.lock().stop = true;
         self.shared.wake_compactor.notify_one();
+        self.shared.wake_recompressor.notify_one();
         self.shared.backlog.stop();
         self.threads.lock().drain(..).for_each(|thread| _ = thread.join());
     }
@@ -196,7 +231,17 @@ impl PagedStore {
     fn persist(&self, size: u64, memory_limit: Option<u64>) -> Result<()> {
         let Shared { engine, backlog, source, table, .. } = &*self.shared;
         let (uncompressed, has_source) = (!backlog.compresses, source.is_some());
-        let record = PagedRecord { size, memory_limit, engine: *engine, uncompressed, has_source };
+        let delay = self.shared.recompress_after;
+        let recompress_after =
+            (delay != recompression_delay(None)).then(|| delay.map_or(0, |it| it.as_secs()));
+        let record = PagedRecord {
+            size,
+            memory_limit,
+            engine: *engine,
+            uncompressed,
+            has_source,
+            recompress_after,
+        };
         self.record_store.persist(&record, Some(table.file.as_fd()))?;
         *self.shared.pieces().memory_limit.lock() = memory_limit;
         self.shared.size.store(size, SeqCst);
@@ -225,7 +270,16 @@ impl PagedStore {
         let stored_bytes = backlog.stored_pages() * PAGE as u64;
         let spilled_bytes = space.heap.taken(Area::Spill);
         let memory_bytes = space.heap.taken(Area::Primary) + spilled_bytes;
+        let [lz4, zstd] = backlog.blocks().map(|[blocks, bytes]| {
+            let stored_bytes = blocks * PAGE as u64;
+            CodecUse {
+                stored_bytes,
+                ratio: (bytes > 0).then(|| stored_bytes as f64 / bytes as f64),
+            }
+        });
         Compression {
+            lz4,
+            zstd,
             stored_bytes,
             memory_bytes,
             spilled_bytes,
@@ -309,7 +363,8 @@ impl Drop for PagedStore {
 fn scan_table(shared: &Shared) -> Result<Compactor> {
     let heap = &shared.space.heap;
     let mut slabs = shared.space.slabs.lock();
-    let mut compactor = Compactor { buffered: Vec::new(), excess: Excess::NONE };
+    let mut compactor = Compactor::default();
+    let mut excess = shared.excess.lock();
     let mut changes = Changes::default();
     heap.adopt_taken_pieces().for_each(|piece| slabs.add_closed_piece(piece));
     let mut entries = Vec::new();
@@ -321,7 +376,7 @@ fn scan_table(shared: &Shared) -> Result<Compactor> {
         }
         for (page, entry) in entries.drain(..) {
             changes.note(page, Entry::Zeros, entry);
-            compactor.excess.count(entry);
+            excess.count(entry);
             if let Entry::Buffered(index) = entry {
                 compactor.buffered.push((page, index));
             }

@@ -2,14 +2,14 @@
 //!
 //! Under load the GPU decompresses straight into the guest's memory. That takes tens of
 //! microseconds, so for a guest that waits for a few pages, the blocks are fetched and the CPU
-//! decompresses them.
+//! decompresses them. So it does with every block of zstd's.
 
 use vm_memory::VolatileSlice;
 
 use super::entry::{Entry, PageNumber, Slot};
 use super::shared::{BufferSet, Shared, Tasks};
 use crate::device::Op;
-use crate::device::block::{self, PAGE};
+use crate::device::block::PAGE;
 use crate::store::pieces::PieceIo;
 use crate::store::request::{AsyncIo, Progress, Range};
 use crate::text::throttled_log::warn_throttled;
@@ -96,6 +96,7 @@ impl<'m> Reads<'m> {
             self.advance(io, batch, number);
             return Step::Queued(len);
         }
+        self.shared.table.age(page).inspect(|age| age.note_read());
         let pages = self.tasks.running() + range.len as usize / PAGE;
         let block = StoredBlock {
             offset: slot.address.offset(),
@@ -104,6 +105,7 @@ impl<'m> Reads<'m> {
         };
         let step = if (!batch.is_sparse() || pages > FEW_PAGES + 1)
             && len == PAGE
+            && !entry.is_zstd()
             && let Some(allocation) = io.pieces.allocation(&io.reader, slot.address)
             && let Some(step) =
                 io.transfers.decompress(batch, (&io.reader, allocation), block, data, number)
@@ -237,10 +239,9 @@ impl<'m> Reads<'m> {
 
 fn decompress(Fetch { buffer, entry, offset }: Fetch<'_>, destination: &mut Data<'_>) -> bool {
     let mut stored = [0; PAGE];
-    let stored = &mut stored[..entry.stored_len()];
-    buffer.copy_to(stored);
+    buffer.copy_to(&mut stored[..entry.stored_len()]);
     let mut bytes = [0; PAGE];
-    if !block::decompress(stored, entry.key((offset / PAGE as u64) as PageNumber), &mut bytes) {
+    if !entry.decompress((offset / PAGE as u64) as PageNumber, &mut stored, &mut bytes) {
         warn_throttled!("a read fails, since the block at byte {offset} of its disk is damaged");
         return false;
     }

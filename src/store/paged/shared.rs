@@ -12,9 +12,10 @@ use vm_memory::VolatileSlice;
 
 use super::backlog::Backlog;
 use super::entry::{Entry, PageNumber, Slot};
+use super::excess::Excess;
 use super::space::Space;
 use super::table::Table;
-use crate::device::block::{self, PAGE};
+use crate::device::block::PAGE;
 use crate::device::{Engine, Op};
 use crate::store::pieces::{Heap, PieceIo, Pieces};
 use crate::store::request::{BlockingIo, Range};
@@ -22,6 +23,7 @@ use crate::store::source::Source;
 use crate::sys::mapping::Mapping;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Data, Grace};
+use std::time::Duration;
 
 /// One for each queue, and some for saves and mirrors. Only those in use take memory.
 const BUFFER_SETS: usize = 96;
@@ -31,6 +33,8 @@ pub struct PagedOptions {
     /// How the devices move data while no guest asks them to.
     pub engine: Engine,
     pub compresses: bool,
+    /// How long a page lies unread before zstd gets it, if it ever does.
+    pub recompress_after: Option<Duration>,
     /// Without one, absent pages are zeros.
     pub source: Option<Arc<dyn Source>>,
 }
@@ -57,6 +61,7 @@ pub type Paused<'a> = RwLockWriteGuard<'a, ()>;
 pub struct Shared {
     pub size: AtomicU64,
     pub engine: Engine,
+    pub recompress_after: Option<Duration>,
     pub source: Option<Arc<dyn Source>>,
     pub table: Table,
     pub space: Space,
@@ -71,6 +76,8 @@ pub struct Shared {
     pub is_full: AtomicBool,
     pub inbox: Mutex<Inbox>,
     pub wake_compactor: Condvar,
+    pub wake_recompressor: Condvar,
+    pub excess: Mutex<Excess>,
     /// Held through each write of part of a page.
     pub merging: Mutex<()>,
     background: RwLock<()>,
@@ -87,6 +94,9 @@ impl Shared {
         Ok(Self {
             size: AtomicU64::new(size),
             engine: options.engine,
+            recompress_after: options.recompress_after.filter(|_| options.compresses),
+            excess: Mutex::new(Excess::NONE),
+            wake_recompressor: Condvar::new(),
             source: options.source,
             table,
             space: Space::new(heap),
@@ -143,6 +153,13 @@ impl Shared {
     pub fn is_awaited(&self) -> bool {
         let inbox = self.inbox.lock();
         inbox.stop || !inbox.writes.is_empty() || self.pausing.load(SeqCst) > 0
+    }
+
+    /// For the recompressor. False if it is to stop.
+    pub fn sleep(&self, time: Duration) -> bool {
+        let mut inbox = self.inbox.lock();
+        self.wake_recompressor.wait_while_for(&mut inbox, |inbox| !inbox.stop, time);
+        !inbox.stop
     }
 
     /// Frees every retired slot. The caller must be no reader.
@@ -210,8 +227,7 @@ impl Shared {
             Entry::Compressed { slot, .. } | Entry::Raw { slot, .. } => {
                 let (mut stored, len) = ([0; PAGE], entry.stored_len());
                 let was_read = self.copy_blocks(Op::Read, [(slot, len, &mut stored)]) == [true];
-                (was_read && block::decompress(&stored[..len], entry.key(page), &mut bytes))
-                    .then_some(())?;
+                (was_read && entry.decompress(page, &mut stored, &mut bytes)).then_some(())?;
             }
         }
         Some(bytes)

@@ -225,6 +225,10 @@ impl Slabs {
         self.close(ids);
     }
 
+    pub fn area_of(&self, slot: Slot) -> Option<Area> {
+        Some(self.piece(slot.address.piece())?.heap.area)
+    }
+
     pub fn is_lost(&self, slot: Slot) -> bool {
         self.piece(slot.address.piece()).is_none_or(|piece| piece.lost)
     }

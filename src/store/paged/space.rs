@@ -115,6 +115,14 @@ impl Space {
         heap.untaken(area) > 0 && !is_full && !overflow_is_used_up
     }
 
+    /// Whether less than an eighth of the primary area is left, or its device has refused a piece.
+    pub fn is_nearly_full(&self) -> bool {
+        let was_refused = self.was_refused[Area::Primary as usize].load(Relaxed);
+        let untaken = if was_refused { 0 } else { self.heap.untaken(Area::Primary) };
+        let free = untaken + (self.slabs.lock().free_slabs(Area::Primary) * SLAB) as u64;
+        self.heap.taken(Area::Spill) > 0 || free < self.heap.taken(Area::Primary) / 7
+    }
+
     /// The most free slabs that writes leave to the compressors.
     pub fn compressors_slabs(&self, area: Area) -> usize {
         COMPRESSORS_SLABS.min(self.heap.len(area) as usize / SLAB / 8)

@@ -18,6 +18,7 @@ use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use vm_memory::VolatileSlice;
 
+use super::ages::{Age, Ages};
 use super::entry::{Entry, PageNumber};
 use crate::device::block::PAGE;
 use crate::sys::cache::prefetch;
@@ -78,6 +79,7 @@ struct Window {
     frozen: LeafBits,
     /// Something was taken out of these, so they may be blank.
     thinned: LeafBits,
+    ages: Ages,
 }
 
 impl Window {
@@ -180,7 +182,15 @@ impl Table {
         }
         let mapping = Mapping::shared(&self.file, window_offset(number), WINDOW_LEN as usize)?;
         let (exists, frozen, thinned) = Default::default();
-        Ok(cell.get_or_init(|| Box::new(Window { mapping, exists, frozen, thinned })))
+        Ok(cell.get_or_init(|| {
+            Box::new(Window {
+                mapping,
+                exists,
+                frozen,
+                thinned,
+                ages: Ages::new(WINDOW_PAGES as usize),
+            })
+        }))
     }
 
     #[inline]
@@ -239,6 +249,11 @@ impl Table {
     #[inline]
     pub fn has_leaf(&self, page: PageNumber) -> bool {
         self.holding(page).is_some()
+    }
+
+    #[inline]
+    pub fn age(&self, page: PageNumber) -> Option<Age<'_>> {
+        Some(self.window_of(page)?.ages.of((page % WINDOW_PAGES) as usize))
     }
 
     /// The word of a page that is [`Entry::Patterned`].

@@ -156,6 +156,12 @@ impl Memory {
         Ok(marker)
     }
 
+    /// Takes note of the marker that the memory holds.
+    pub fn set_marker(&self, marker: Marker) {
+        self.marker.get_or_init(|| marker);
+        self.allocation.note_marker(self.len_on_device(), marker);
+    }
+
     /// Confirms that earlier reads gave real data. If the marker has gone, it takes the device out
     /// of use.
     pub fn check_marker(&self) -> Result<()> {

@@ -79,6 +79,8 @@ pub struct StoreConfig {
     /// lack of it: in the spill if that is a folder, and otherwise in the daemon's state folder.
     pub reserves_spill: bool,
     pub compresses: bool,
+    /// In seconds, where 0 is never.
+    pub recompress_after: Option<u64>,
     /// For a paged store, how its devices move data while no guest asks them to.
     pub engine: Engine,
     /// Make the disk as if it had been parked there, and leave its GPUs alone. `auto` is the daemon's

@@ -123,7 +123,7 @@ impl Pieces {
         let mut lens = indexes.clone().map(|index| section.piece_len(index)).collect_vec();
         let fits = |len: &&usize| granted.checked_sub(**len).map(|left| granted = left).is_some();
         let parked_lens = lens.split_off(lens.iter().take_while(fits).count());
-        let placed = Allocation::allocate(&to.device, &lens)?;
+        let placed = self.allocate_each(&to.device, &lens)?;
         drop(claim);
         let placed = placed.into_iter().map(|allocation| Ok((allocation, to.placement.clone())));
         let parked = parked_lens.into_iter().map(|len| {

@@ -162,7 +162,7 @@ impl Pieces {
             memory.displaced = self.displaced_pages.get(index, len)?.into();
         }
         if let Evidence::Marker(marker) = record.evidence {
-            memory.marker = marker.into();
+            memory.set_marker(marker);
         }
         Ok(memory)
     }

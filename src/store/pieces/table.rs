@@ -287,10 +287,23 @@ impl Pieces {
         put_export(&self.record_store, &format!("{PIECES}/{index}"), record, export)
     }
 
+    /// Allocations of zeros, which can be exported if the store outlives its process.
+    pub(super) fn allocate_each(
+        &self,
+        device: &Arc<OpenDevice>,
+        lens: &[usize],
+    ) -> Result<Vec<Allocation>, crate::device::Error> {
+        if self.record_store.is_persistent() {
+            Allocation::allocate(device, lens)
+        } else {
+            Allocation::allocate_private(device, lens)
+        }
+    }
+
     /// An allocation of zeros for piece `index`.
     pub(super) fn allocate(&self, device: &Arc<OpenDevice>, index: usize) -> Result<Allocation> {
-        let allocations = Allocation::allocate(device, &[self.piece_len(index) as usize]);
-        allocations
+        let lens = [self.piece_len(index) as usize];
+        self.allocate_each(device, &lens)
             .with_context(|| device.spec.clone())?
             .pop()
             .context("the device returned no memory")
@@ -304,7 +317,7 @@ impl Pieces {
         if memory.device().spec.is_gpu() {
             self.displaced_pages.allocate(index, &self.record_store)?;
             memory.displaced = self.displaced_pages.get(index, memory.allocation.len)?.into();
-            memory.marker = memory.write_marker()?.into();
+            memory.set_marker(memory.write_marker()?);
         }
         Ok(memory)
     }

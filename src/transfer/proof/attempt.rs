@@ -14,6 +14,7 @@ use crate::device::{
     CopyUnit, Device, DeviceQueue, Engine, Error, ErrorKind, ExportedMemory, HostRange, Job,
     MIN_STAGING, Memory, Op, Place,
 };
+use crate::sys::cache::{read_uncached, write_uncached};
 use crate::sys::mapping::Mapping;
 use crate::sys::{memory_file, now_ns};
 use crate::transfer::timing::{back_off, tick};
@@ -208,7 +209,50 @@ impl Prover<'_> {
                 self.check(path)
             }
             CopyMethod::Pinned => self.prove_pinning(so_far),
+            CopyMethod::Mapped => self.prove_mapping(staged(so_far.only_unit())),
         }
+    }
+
+    /// The CPU and the GPU, which goes by `path`, must each see what the other has written. They take
+    /// turns twice, so that a cache on either side has old bytes to offer.
+    fn prove_mapping(&mut self, path: Path) -> Result<(), Failure> {
+        let private = match self.memory.cpu() {
+            Some(_) => None,
+            None => self.driver.allocate_private(&[SCRATCH_LEN]).map_err(Failure::Declined)?.pop(),
+        };
+        let memory = private.as_deref().unwrap_or(self.memory);
+        let unmapped =
+            || Failure::Declined(Error::unsupported("the driver does not map its memory"));
+        let address = memory.cpu().ok_or_else(unmapped)?;
+        let Self { driver, abandoned, .. } = *self;
+        let mut prover = Prover {
+            driver,
+            queue: &mut *self.queue,
+            memory,
+            expected: vec![0; SCRATCH_LEN],
+            abandoned,
+        };
+        for _ in 0..2 {
+            prover.write(path, &LONG_WRITES)?;
+            for range in SHORT_WRITES {
+                let mut bytes = vec![0; range.len()];
+                // SAFETY: the range is aligned and lies in the memory, and no job is running.
+                unsafe { read_uncached((address + range.start) as _, &mut bytes) };
+                let expected = &mut prover.expected[range.clone()];
+                if bytes != expected {
+                    return Err(Failure::WrongBytes(
+                        "the CPU does not see what the GPU wrote".into(),
+                    ));
+                }
+                fastrand::fill(expected);
+                // SAFETY: as above.
+                unsafe {
+                    write_uncached(expected.as_ptr(), (address + range.start) as _, range.len())
+                };
+            }
+            prover.check(path)?;
+        }
+        Ok(())
     }
 
     /// Pins a file like a guest's memory. The CPU uses a mapping of its own, as a guest does, so a

@@ -20,6 +20,8 @@ pub enum CopyMethod {
     Zeroing,
     /// Straight to and from guest memory.
     Pinned,
+    /// By the CPU, through VRAM that is mapped.
+    Mapped,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -78,6 +80,7 @@ impl CopyMethods {
         methods.extend(driver.capabilities().has_kernel.then_some(Kernel));
         methods.extend([Staged, Zeroing]);
         methods.extend(driver.capabilities().pin_from.map(|_| Pinned));
+        methods.extend(driver.capabilities().maps.then_some(CopyMethod::Mapped));
         methods.retain(|&method| self.verdict(method).is_none());
         methods
     }

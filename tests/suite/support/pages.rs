@@ -36,7 +36,9 @@ pub fn varied(seed: u64, len: u64) -> Vec<u8> {
             0 => vec![0; PAGE as usize],
             1 => rng.u32(..).to_le_bytes().repeat(1024),
             2 => rng.u64(..).to_le_bytes().repeat(512),
-            3..6 => page_with_noise(&mut rng, 4096),
+            3 => page_with_noise(&mut rng, 4096),
+            // Only zstd shrinks these.
+            4..6 => (0..PAGE).map(|_| rng.u8(b'a'..=b'p')).collect(),
             _ => {
                 let noise = rng.usize(..4096);
                 page_with_noise(&mut rng, noise)
