@@ -16,6 +16,7 @@ use crate::disk::{DataNeeded, ImageGuest, Limits, OwnershipStatus};
 use crate::mirror::Stage;
 use crate::records::is_default;
 use crate::sharing::CardStatus;
+use crate::text::amount::Amount;
 use crate::text::size::Size;
 
 /// Where `disk` is left out, it means the only disk or, for moves, all. Where `attached` is set,
@@ -41,6 +42,9 @@ pub enum Request {
         /// How many backing files of a qcow2 image are attached after it, from the top down.
         #[serde(default, skip_serializing_if = "is_default")]
         backing_files: usize,
+        /// The disk is removed once the client's process has ended, and no guest needs the data.
+        #[serde(default, skip_serializing_if = "is_default")]
+        while_client_lives: bool,
     },
     Remove {
         disk: String,
@@ -87,7 +91,7 @@ pub enum Request {
         disk: Option<String>,
         max_iops: Option<u64>,
         max_bandwidth: Option<Size>,
-        memory_limit: Option<Size>,
+        memory_limit: Option<Amount>,
     },
     /// Changes those of the daemon's settings for sharing that are given, and moves data to match.
     LimitCards {
@@ -97,7 +101,7 @@ pub enum Request {
     },
     Resize {
         disk: Option<String>,
-        size: Size,
+        size: Amount,
     },
     Reload {
         /// Without it, the file that the daemon was started with.
@@ -130,6 +134,9 @@ pub enum Request {
     Stop {
         #[serde(default, skip_serializing_if = "is_default")]
         discard: bool,
+        /// Stop only a daemon that `run` has started, and that has no disk.
+        #[serde(default, skip_serializing_if = "is_default")]
+        if_unused: bool,
     },
     /// Says what the next signal means, which only the service's unit knows.
     ExpectStop {

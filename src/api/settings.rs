@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::config::{Config, Defaults, DiskConfig, PinMode, Seccomp};
 use crate::device::Spec;
-use crate::disk::{Limits, Settings};
+use crate::disk::{Limits, Process, Settings};
 use crate::records::Record;
 use crate::sharing::SharingSettings;
 
@@ -21,6 +21,7 @@ use crate::sharing::SharingSettings;
 pub struct DaemonRecord {
     pub seccomp: Option<Seccomp>,
     pub lock_memory: bool,
+    pub is_transient: bool,
     pub config_file: Option<PathBuf>,
     /// The [`fixed_settings`] of that file, when the parent read it.
     pub fixed_in_file: Option<BTreeMap<String, Value>>,
@@ -38,6 +39,7 @@ impl DaemonRecord {
         Self {
             seccomp: config.seccomp,
             lock_memory: config.lock_memory,
+            is_transient: config.transient,
             config_file: file.map(|(path, _)| path.into()),
             fixed_in_file: file.map(|(_, file)| fixed_settings(file)),
             park_to_flag: flags.park_to.clone(),
@@ -99,6 +101,9 @@ pub struct DiskSpec {
     pub base: Option<PathBuf>,
     /// The program that added the disk. It can ask to remove only what it owns.
     pub owner: Option<String>,
+    /// The disk is removed once this process has ended, and no guest needs the data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ends_with: Option<Process>,
     #[serde(rename = "origin")]
     pub layout: Layout,
 }
@@ -114,6 +119,8 @@ pub struct Layout {
     pub devices: Vec<Spec>,
     pub stripe_size: u64,
     pub spill: Option<Spec>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recompress_after: Option<u32>,
 }
 
 impl DiskSpec {
@@ -146,7 +153,13 @@ impl DiskSpec {
             backing: config.backing.clone(),
             base: config.base.clone(),
             owner: None,
-            layout: Layout { devices, stripe_size: config.stripe_size.0, spill },
+            ends_with: None,
+            layout: Layout {
+                devices,
+                stripe_size: config.stripe_size.0,
+                spill,
+                recompress_after: config.recompress_after,
+            },
         }
     }
 }

@@ -1,10 +1,10 @@
 //! What commands need to talk to a running daemon: finding its control socket, sending requests,
 //! attaching files, and cancelling on a signal.
 
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
@@ -29,7 +29,7 @@ pub const SERVICE: &str = "/run/vhost-user-vram/control.sock";
 pub const HOST_SERVICE: &str = "/run/vhost-user-vram-host/control.sock";
 const FILE: &str = "control.sock";
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct Daemon {
     /// The daemon's control socket [default: $VHOST_USER_VRAM_CONTROL, your own daemon's, or the
     /// service's]
@@ -40,13 +40,43 @@ pub struct Daemon {
     found: OnceLock<PathBuf>,
 }
 
-#[derive(clap::Args)]
+/// A disk of a daemon. Its name may be an argument, or the value of `--disk`.
 pub struct Target {
-    #[command(flatten)]
     pub daemon: Daemon,
-    /// Which disk [default: the only one; all for status, list, move, park and unpark]
-    #[arg(long, value_name = "NAME")]
     pub disk: Option<String>,
+}
+
+#[derive(clap::Args)]
+struct TargetArguments {
+    /// Which disk [default: the only one; all for status, list, move, park and unpark]
+    #[arg(conflicts_with = "disk")]
+    name: Option<String>,
+    /// The same as NAME
+    #[arg(long, value_name = "NAME")]
+    disk: Option<String>,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+impl clap::Args for Target {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        TargetArguments::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        TargetArguments::augment_args_for_update(command)
+    }
+}
+
+impl clap::FromArgMatches for Target {
+    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
+        let TargetArguments { name, disk, daemon } = TargetArguments::from_arg_matches(matches)?;
+        Ok(Self { daemon, disk: name.or(disk) })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|new| *self = new)
+    }
 }
 
 impl Target {
@@ -63,7 +93,7 @@ impl Daemon {
         Self { control: Some(control), found: OnceLock::new() }
     }
 
-    fn named_socket(&self) -> Option<PathBuf> {
+    pub fn named_socket(&self) -> Option<PathBuf> {
         self.control.clone().or_else(socket_in_environment)
     }
 
@@ -160,7 +190,7 @@ impl Daemon {
     }
 }
 
-fn socket_in_environment() -> Option<PathBuf> {
+pub fn socket_in_environment() -> Option<PathBuf> {
     std::env::var_os("VHOST_USER_VRAM_CONTROL").filter(|it| !it.is_empty()).map(PathBuf::from)
 }
 
@@ -178,13 +208,7 @@ fn trusted_folders() -> impl Iterator<Item = PathBuf> {
 pub fn default_sockets() -> Result<Vec<PathBuf>> {
     let usual = match socket_in_environment() {
         Some(path) => std::path::absolute(path)?,
-        None => {
-            let folder = own_folders().remove(0);
-            let _ = DirBuilder::new().mode(0o700).create(&folder);
-            // In /tmp, someone else may have made it first, to pose as the daemon.
-            ensure!(is_ours_alone(&folder), "{} is not a folder of this user's", shown(&folder));
-            folder.join(FILE)
-        }
+        None => folders::create_for_sockets()?.join(FILE),
     };
     let second = usual.with_file_name(format!("control-{}.sock", std::process::id()));
     Ok(vec![usual, second])
@@ -208,7 +232,9 @@ fn second_sockets() -> impl Iterator<Item = PathBuf> {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("no daemon is running at {0}: start one, or name its socket with --control")]
+#[error(
+    "no daemon is running at {0}: start one, as with `vhost-user-vram --size 2G`, or name its socket with --control"
+)]
 struct NoDaemon(String);
 
 /// The first of the usual sockets that answers.

@@ -9,27 +9,27 @@ use crate::transfer::Pool;
 
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
-struct Entry {
-    spec: Spec,
-    name: String,
-    class: Class,
-    pci: Option<String>,
-    total_bytes: u64,
+pub struct Entry {
+    pub spec: Spec,
+    pub name: String,
+    pub class: Class,
+    pub pci: Option<String>,
+    pub total_bytes: u64,
     /// `None` where the API does not tell.
     free_bytes: Option<u64>,
     max_allocation_bytes: u64,
     survives_crash: bool,
     /// Whether `--device auto` takes this device.
-    auto: bool,
+    pub auto: bool,
     /// Why the device does not open, or why its copy methods fail their checks.
-    problem: Option<String>,
+    pub problem: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Listing {
-    devices: Vec<Entry>,
+pub struct Listing {
+    pub devices: Vec<Entry>,
     /// Why each missing API is missing.
-    missing: Vec<String>,
+    pub missing: Vec<String>,
 }
 
 /// Opens and checks a device as a new disk would, and closes it again.
@@ -50,7 +50,7 @@ fn examine(info: &Info) -> Entry {
     }
 }
 
-pub fn run(json: bool) -> Result<String> {
+pub fn list() -> Result<Listing> {
     let (mut devices, mut missing) = (Vec::new(), Vec::new());
     for api in catalog::gpu_apis().into_iter().chain([Api::Ram]) {
         match catalog::list(api) {
@@ -68,6 +68,11 @@ pub fn run(json: bool) -> Result<String> {
     for entry in &mut devices {
         entry.auto = auto.devices.contains(&entry.spec);
     }
+    Ok(Listing { devices, missing })
+}
+
+pub fn run(json: bool) -> Result<String> {
+    let Listing { devices, missing } = list()?;
     if json {
         return Ok(serde_json::to_string_pretty(&Listing { devices, missing })?);
     }

@@ -123,7 +123,8 @@ impl Drop for PrivateDaemon {
 
 fn stop(mut child: Child, folder: TempDir) -> Result<()> {
     let began = Instant::now();
-    let (path, request) = (&folder.path().join(CONTROL_SOCKET), &Request::Stop { discard: true });
+    let (path, request) =
+        (&folder.path().join(CONTROL_SOCKET), &Request::Stop { discard: true, if_unused: false });
     let call = Call { path, request, files: &[], is_cancelled: &|| began.elapsed() > STOP_TIMEOUT };
     // After a signal the daemon would wait for the disk's front end, which is this process. But a
     // signal will do for a daemon that has no control socket yet.

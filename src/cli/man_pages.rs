@@ -13,13 +13,14 @@ const PROGRAM: &str = "vhost-user-vram";
 /// Each line is what an example does, a colon and its arguments. The example goes on the page of
 /// its subcommand, if it has one.
 const EXAMPLES: &str = "\
-Serve a scratch disk from the best GPU: --socket-path $XDG_RUNTIME_DIR/vram.sock --size 4G
-Serve swap, and keep the next VM from reading it: \
-    --socket-path $XDG_RUNTIME_DIR/swap.sock --size 4G --swap
-Stripe a disk over two unequal cards: \
-    --socket-path $XDG_RUNTIME_DIR/vram.sock --device cuda:0=6G --device vulkan:1=2G
-Hold 10 GiB in at most 4 GiB of VRAM, with no write ever failing: --socket-path \
-    $XDG_RUNTIME_DIR/big.sock --compress --size 10G --memory-limit 4G --spill file:/var/tmp
+Serve a scratch disk on a quarter of the best GPU: --name scratch --size 25%
+Serve swap, and keep the next VM from reading it: --swap --size 4G
+Stripe a disk over two unequal cards: --device cuda:0=6G --device vulkan:1=2G
+Hold 10 GiB in at most 4 GiB of VRAM, with no write ever failing: \
+--compress --size 10G --memory-limit 4G --spill file:/var/tmp
+Give a VM 2 GiB of swap: run --swap --size 2G -- qemu-system-x86_64 -m 4G -drive file=system.qcow2
+Boot a VM from an image that stays unchanged: run --base system.qcow2 -- qemu-system-x86_64 -m 4G
+Write what a bug report needs: doctor --json
 Check a config file and start nothing: --config disks.toml --check
 List the devices, and what to install for each API that is missing: devices
 Prove one card through Vulkan: selftest --device vulkan:0
@@ -30,21 +31,21 @@ Print the XML by which a VM named web gets 4 GiB of swap whenever it starts: \
 Give a script the state of every disk: status --json
 Watch a daemon that has a socket of its own: top --control $XDG_RUNTIME_DIR/control.sock
 List the disks: list
-Add a disk named scratch: add --socket-path $XDG_RUNTIME_DIR/scratch.sock --size 8G --thin
+Add a disk named scratch: add scratch --size 8G --thin
 Remove it, and destroy its contents: remove scratch
-Grow a disk while its guest runs: resize --disk scratch --size 16G
+Grow a disk while its guest runs: resize scratch 16G
 Apply an edited config file: reload --config /etc/vhost-user-vram/config.toml
 Empty one card into another: move --from cuda:0 --to cuda:1
 Give a game the whole card for as long as it runs: park -- steam
 Park in a folder of your choice: park --to file:/var/tmp
 Take the card back: unpark
-Copy a disk to a file while its guest runs: save --disk scratch scratch.img
+Copy a disk to a file while its guest runs: save scratch scratch.img
 Make a disk ready for its guest's migration to the host named other: \
-    mirror --disk swap -- ssh other vhost-user-vram receive --disk swap
+    mirror swap -- ssh other vhost-user-vram receive swap
 Take a disk from a mirror, and let an early guest wait for five minutes: receive --wait 300
-Reserve a swap disk while its guest is saved and restored: hand-over --disk swap
-Blank a disk: wipe --disk scratch
-Limit a disk to 500 MiB a second: limit --disk scratch --max-bandwidth 500M
+Reserve a swap disk while its guest is saved and restored: hand-over swap
+Blank a disk: wipe scratch
+Limit a disk to 500 MiB a second: limit scratch --max-bandwidth 500M
 Let all disks together hold 4 GiB of each card: limit --vram-limit 4G
 Serve with the version that was just installed: restart
 End the daemon, unless a guest needs its data: stop
@@ -77,7 +78,7 @@ Relative paths are relative to the file.
 .PP
 The daemon's own flags come first. The table \fB[defaults]\fR may give \fBsocket\-group\fR,
 \fBdevice\fR, \fBcpus\fR and \fBpoll\fR to every disk that does not set them, also to one that is
-added later. Each \fB[[disk]]\fR then holds one disk's flags, of which \fBsocket\-path\fR is required.
+added later. Each \fB[[disk]]\fR then holds one disk's flags.
 "#;
 
 // In these lists, each line is a term, a colon and what the term means.
@@ -132,7 +133,7 @@ fn further_sections(name: &str) -> String {
         text += &(list("ENVIRONMENT", ".B", ENVIRONMENT) + &list("FILES", ".I", FILES));
     }
     text += &list("\"EXIT STATUS\"", ".B", EXIT_STATUS);
-    if name == "park" {
+    if name == "park" || name == "run" {
         text += ".PP\nOnce it has run a command, it exits with that command's status.\n";
     }
     let examples = entries(EXAMPLES).filter(|(_, arguments)| page_of(arguments) == name);

@@ -15,6 +15,7 @@ use super::client::{Daemon, Target, wait_until};
 use super::output::say;
 use super::render;
 use crate::api::link::Manner;
+use crate::api::status::DiskStatus;
 use crate::api::{self, ErrorCode, Failure, HandOverAction, HandedOver, Reloaded, Request};
 use crate::config::DiskConfig;
 use crate::disk::Process;
@@ -24,6 +25,7 @@ use crate::sharing::CardStatus;
 use crate::sys::file::is_claimed;
 use crate::sys::process::open_without_reading;
 use crate::sys::systemd::Manager;
+use crate::text::amount::Amount;
 use crate::text::quote::{abridged, quoted, shown};
 use crate::text::size::Size;
 
@@ -42,13 +44,21 @@ pub struct View {
 }
 
 impl View {
+    pub fn names_a_disk(&self) -> bool {
+        self.target.disk.is_some()
+    }
+
     /// The reply stays untyped at first, so that `--json` has even fields that this release lacks.
     pub fn show<T: DeserializeOwned>(self, ask: Request, text: fn(T) -> String) -> Result<String> {
         let mut reply: Value = self.target.daemon.ask(&ask)?;
         let disks = if reply.is_array() { &mut reply } else { &mut reply["disks"] };
         if let (Some(name), Some(disks)) = (&self.target.disk, disks.as_array_mut()) {
             disks.retain(|disk| disk["name"] == name.as_str());
-            ensure!(!disks.is_empty(), "there is no disk {}", quoted(name));
+            ensure!(
+                !disks.is_empty(),
+                "there is no disk {}: `vhost-user-vram list` shows them",
+                quoted(name)
+            );
         }
         Ok(if self.json { format!("{reply:#}") } else { text(T::deserialize(reply)?) })
     }
@@ -64,7 +74,13 @@ pub fn check_not_standard_output(image: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-pub fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
+/// With an `owner`, the disk also ends with this process.
+pub fn add(
+    daemon: &Daemon,
+    mut disk: Box<DiskConfig>,
+    owner: Option<String>,
+) -> Result<DiskStatus> {
+    disk.choose_socket(Some(daemon.socket()?))?;
     check_not_standard_output(disk.save_on_exit.as_deref())?;
     disk.anchor(&std::env::current_dir()?);
     disk.validate()?;
@@ -80,8 +96,11 @@ pub fn add(daemon: &Daemon, mut disk: Box<DiskConfig>) -> Result<String> {
         note = image.note;
     }
     let (attached, backing_files) = (!files.is_empty(), files.len().saturating_sub(1));
-    let request = Request::Add { disk, owner: None, attached, note, backing_files };
-    Ok(render::introduction(&[daemon.send(&request, &files)?]))
+    let while_client_lives = owner.is_some();
+    daemon.send(
+        &Request::Add { disk, owner, attached, note, backing_files, while_client_lives },
+        &files,
+    )
 }
 
 pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
@@ -97,8 +116,8 @@ pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
     Ok(format!("Saved {}.", shown(file)))
 }
 
-pub fn remove(target: Target, name: Option<String>, force: bool) -> Result<String> {
-    let name = name.or(target.disk).context("say which disk to remove, with --disk")?;
+pub fn remove(target: Target, force: bool) -> Result<String> {
+    let name = target.disk.context("say which disk: vhost-user-vram remove NAME")?;
     target.daemon.check_is_unambiguous(Some(&name))?;
     target.daemon.tell(&Request::Remove { disk: name.clone(), force, owner: None })?;
     Ok(format!("Removed {name}."))
@@ -132,15 +151,15 @@ pub struct Limit {
     max_bandwidth: Option<Size>,
     /// Raise the most memory that a thin or compressed disk may take
     #[arg(long, value_name = "SIZE")]
-    memory_limit: Option<Size>,
+    memory_limit: Option<Amount>,
     /// For each card: what to keep free once another program grows; 0 turns that off
-    #[arg(long, value_name = "SIZE", conflicts_with = "disk")]
+    #[arg(long, value_name = "SIZE", conflicts_with_all = ["disk", "name"])]
     keep_free: Option<Size>,
     /// For each card: the most that all disks together hold; 0 is no limit
-    #[arg(long, value_name = "SIZE", conflicts_with = "disk")]
+    #[arg(long, value_name = "SIZE", conflicts_with_all = ["disk", "name"])]
     vram_limit: Option<Size>,
     /// For each card: whether to leave it while a compute program is on it
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", conflicts_with = "disk")]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", conflicts_with_all = ["disk", "name"])]
     yield_to_compute: Option<bool>,
     #[command(flatten)]
     target: Target,
@@ -150,12 +169,17 @@ pub fn limit(options: Limit) -> Result<String> {
     let Limit { max_iops, max_bandwidth, memory_limit, target, .. } = options;
     let Limit { keep_free, vram_limit, yield_to_compute, .. } = options;
     let is_for_cards = keep_free.or(vram_limit).is_some() || yield_to_compute.is_some();
-    let is_for_disk = max_iops.is_some() || max_bandwidth.or(memory_limit).is_some();
+    let is_for_disk = max_iops.is_some() || max_bandwidth.is_some() || memory_limit.is_some();
     let mut text = String::new();
     if is_for_disk || !is_for_cards {
         let request = Request::Limit { disk: target.disk, max_iops, max_bandwidth, memory_limit };
         let limits = render::limits(target.daemon.ask(&request)?);
-        let memory = memory_limit.map(|size| format!("The disk may take {size} of memory."));
+        let memory = memory_limit.map(|limit| match limit {
+            Amount::Bytes(size) => format!("The disk may take {size} of memory."),
+            Amount::Percent(percent) => {
+                format!("The disk may take {percent}% of its devices' memory.")
+            }
+        });
         text = format!("Limits: {limits}. {}\n", memory.unwrap_or_default());
     }
     if is_for_cards {
@@ -167,9 +191,12 @@ pub fn limit(options: Limit) -> Result<String> {
     Ok(text)
 }
 
-pub fn resize(Target { daemon, disk }: Target, size: Size) -> Result<String> {
-    let api::Resized { disk: name, .. } = daemon.ask(&Request::Resize { disk, size })?;
-    Ok(format!("'{name}' has {size}. What the guest keeps on it has to be grown there."))
+pub fn resize(Target { daemon, mut disk }: Target, size: Option<Amount>) -> Result<String> {
+    // A lone argument is the size.
+    let size = size.or_else(|| disk.take()?.parse().ok());
+    let size = size.context("say how large, like: vhost-user-vram resize NAME 8G")?;
+    let api::Resized { disk: name, bytes } = daemon.ask(&Request::Resize { disk, size })?;
+    Ok(format!("'{name}' has {bytes}. What the guest keeps on it has to be grown there."))
 }
 
 pub fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result<ExitCode> {
@@ -189,7 +216,7 @@ pub fn reload(daemon: &Daemon, config: Option<PathBuf>, dry_run: bool) -> Result
 /// Returns once the daemon has gone, so that the next daemon can have its sockets.
 pub fn stop(daemon: &Daemon, discard: bool) -> Result<String> {
     daemon.check_is_unambiguous(None)?;
-    let api::Stopped { pid } = daemon.ask(&Request::Stop { discard })?;
+    let api::Stopped { pid } = daemon.ask(&Request::Stop { discard, if_unused: false })?;
     // In another process namespace, the id is not the daemon's.
     let process = Process::with_id(pid).filter(|it| it.started.is_some());
     wait_until(EXIT_TIMEOUT, || process.is_none_or(|it| it.has_ended()));

@@ -1,12 +1,15 @@
 //! The command line, and everything that the user reads.
 //!
-//! A new subcommand is a variant of [`Command`], an arm of [`run`], and an example in
-//! `man_pages`.
+//! A new subcommand is a variant of [`Command`], an arm of [`run`], a name in `help` and an
+//! example in `man_pages`.
 
 mod bench;
+mod child;
 mod client;
 mod devices;
+mod doctor;
 mod harness;
+mod help;
 mod logger;
 mod man_pages;
 mod manage;
@@ -14,10 +17,12 @@ mod migrate;
 mod output;
 mod relocate;
 mod render;
+mod run;
 mod selftest;
 mod serve;
 mod sleep;
 mod snippet;
+mod summary;
 mod top;
 mod vm_hooks;
 
@@ -34,16 +39,12 @@ use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::server::startup;
 use crate::supervisor::{self, Inheritance, run_standby};
-use crate::text::size::Size;
+use crate::text::amount::Amount;
 
 /// Gives a virtual machine a disk kept in GPU memory, over vhost-user-blk
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
-#[command(
-    max_term_width = 100,
-    after_help = "Example: \
-    vhost-user-vram --swap --size 4G --socket-path $XDG_RUNTIME_DIR/vram.sock"
-)]
+#[command(max_term_width = 100, after_help = "Example: vhost-user-vram --swap --size 4G")]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -53,24 +54,41 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run QEMU or cloud-hypervisor with a disk of its own
+    Run(Box<run::Options>),
+    /// Look over this host, and say what to mend
+    Doctor {
+        /// Print JSON, which is what a bug report needs
+        #[arg(long)]
+        json: bool,
+    },
     /// List the devices that can hold a disk
     Devices {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Measure a daemon through its socket, beside the driver's own figures
+    /// Measure a disk, beside the driver's own figures
     Bench(bench::Options),
-    /// Prove in half a minute that a card keeps data, before you trust swap to it
+    /// Prove in half a minute that a card keeps data
     Selftest(selftest::Options),
-    /// Show each disk, device and queue
-    Status(manage::View),
+    /// Show a line for each disk, or all about the one that is named
+    Status {
+        #[command(flatten)]
+        view: manage::View,
+        /// Show all about every disk, device and queue
+        #[arg(short, long)]
+        verbose: bool,
+    },
     /// Watch the disks live
     Top(Daemon),
     /// List the disks
     List(manage::View),
     /// Add a disk to a running daemon
     Add {
+        /// The same as --name
+        #[arg(id = "NAME", conflicts_with = "name")]
+        name: Option<String>,
         #[command(flatten)]
         daemon: Daemon,
         #[command(flatten)]
@@ -78,16 +96,13 @@ enum Command {
     },
     /// Wipe a disk and free its memory
     Remove {
-        /// The same as --disk
-        #[arg(conflicts_with = "disk", required_unless_present = "disk")]
-        name: Option<String>,
         /// Even if a guest or a mirror needs its data
         #[arg(long)]
         force: bool,
         #[command(flatten)]
         target: Target,
     },
-    /// Move live data from one device to another; Ctrl-C cancels safely
+    /// Move live data from one device to another
     Move {
         /// The device to empty; auto means every GPU
         #[arg(long, value_name = "SPEC")]
@@ -98,9 +113,9 @@ enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Move all data off the GPUs until `unpark`, or while a command runs
+    /// Empty the GPUs until `unpark`, or while a command runs
     Park(relocate::Park),
-    /// Move parked data back, unless something else still wants it parked
+    /// Move parked data back, unless something else holds it
     Unpark {
         /// The name that `park` was given [default: user]
         #[arg(long, value_name = "NAME")]
@@ -109,17 +124,18 @@ enum Command {
         target: Target,
     },
     /// Write a point-in-time raw image
+    #[command(allow_missing_positional = true)]
     Save {
-        /// The image. An old file is replaced only by a whole new one
-        file: PathBuf,
         #[command(flatten)]
         target: Target,
+        /// The image. An old file is replaced only by a whole new one
+        file: PathBuf,
     },
-    /// Keep a copy of a disk in another daemon, until its guest has migrated there
+    /// Copy a disk to another host, for its guest to migrate there
     Mirror(migrate::Mirror),
-    /// Fill a disk with the contents that `mirror` sends to standard input
+    /// Fill a disk with what `mirror` sends to standard input
     Receive(migrate::Receive),
-    /// Reserve a disk for its guest, which is about to be saved or to move to another VMM process
+    /// Reserve a disk for a guest that is saved or changes its VMM
     HandOver {
         /// End the reservation for an absent guest or an unfinished mirror. If the guest has left
         /// a disk with --wipe-on-disconnect, this wipes it
@@ -136,17 +152,20 @@ enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Show or change a disk's limits, or change how the cards are shared
+    /// Change a disk's limits, or how the cards are shared
     Limit(manage::Limit),
     /// Grow a disk, also while a guest is using it
     Resize {
-        /// The new size, like 8G
-        #[arg(long)]
-        size: Size,
         #[command(flatten)]
         target: Target,
+        /// The new size, like 8G or 50%
+        #[arg(value_name = "SIZE", conflicts_with = "size")]
+        to: Option<Amount>,
+        /// The same as SIZE
+        #[arg(long)]
+        size: Option<Amount>,
     },
-    /// Apply the config file: new disks, limits and growth, and nothing that destroys data
+    /// Apply the config file, as far as that destroys no data
     Reload {
         /// Read this file [default: the one that the daemon was started with]
         #[arg(long, value_name = "FILE")]
@@ -157,7 +176,7 @@ enum Command {
         #[command(flatten)]
         daemon: Daemon,
     },
-    /// End the daemon, unless a guest needs a disk that would not be saved
+    /// End the daemon, unless a guest would lose data
     Stop {
         /// End it anyway, and even if a save fails
         #[arg(long)]
@@ -165,7 +184,7 @@ enum Command {
         #[command(flatten)]
         daemon: Daemon,
     },
-    /// Run the binary now installed, and apply the config's top keys, keeping disks and connections
+    /// Switch to the installed binary, keeping disks and connections
     Restart {
         /// Use this binary instead
         #[arg(long, value_name = "FILE")]
@@ -175,7 +194,7 @@ enum Command {
     },
     /// Print what to paste to attach a disk to a VM
     Snippet(snippet::Options),
-    /// Delete the host disks of daemons that were killed, and fail the I/O that waits for them
+    /// Delete the host disks of daemons that were killed
     Sweep(serve::Sweep),
     #[command(hide = true)]
     Hook(vm_hooks::Options),
@@ -214,10 +233,15 @@ pub fn run_command_line() -> ExitCode {
         say(r#"{"type": "block", "features": ["read-only"]}"#);
         return ExitCode::SUCCESS;
     }
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     // SAFETY: the process has only just begun, and has started no thread.
     let outcome = unsafe { Inheritance::take() }.and_then(|inheritance| match inheritance {
         // This process replaces the parent of a running daemon, whose flags were read at its start.
         Some(daemon) => supervisor::resume(daemon, serve::CALLBACKS).map(|()| ExitCode::SUCCESS),
+        None if arguments.is_empty() || arguments == ["-h"] => {
+            say(help::short(&Cli::command()));
+            Ok(ExitCode::from(if arguments.is_empty() { 2 } else { 0 }))
+        }
         None => run(Cli::parse()),
     });
     outcome.inspect_err(|error| log::error!("{error:#}")).unwrap_or(ExitCode::FAILURE)
@@ -231,11 +255,20 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Devices { json } => say(devices::run(json)?),
         Command::Bench(options) => say(bench::run(&options)?),
         Command::Selftest(options) => selftest::run(&options)?,
-        Command::Status(view) => say(view.show(Request::Status {}, render::status)?),
+        Command::Run(options) => return run::run(*options),
+        Command::Doctor { json } => return doctor::run(json),
+        Command::Status { view, verbose } => {
+            let text =
+                if verbose || view.names_a_disk() { render::status } else { summary::status };
+            say(view.show(Request::Status {}, text)?);
+        }
         Command::Top(daemon) => top::run(&daemon)?,
         Command::List(view) => say(view.show(Request::List {}, render::list)?),
-        Command::Add { daemon, disk } => say(manage::add(&daemon, disk)?),
-        Command::Remove { name, force, target } => say(manage::remove(target, name, force)?),
+        Command::Add { name, daemon, mut disk } => {
+            disk.name = name.or(disk.name);
+            say(render::introduction(&[manage::add(&daemon, disk, None)?]));
+        }
+        Command::Remove { force, target } => say(manage::remove(target, force)?),
         Command::Move { from, to, target } => say(relocate::move_between(target, from, to)?),
         Command::Park(options) => return relocate::park(options),
         Command::Unpark { hold, target } => say(relocate::unpark(&target, hold)?),
@@ -245,7 +278,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::HandOver { cancel, target } => say(manage::hand_over(target, cancel)?),
         Command::Wipe { force, target } => say(manage::wipe(target, force)?),
         Command::Limit(options) => say(manage::limit(options)?),
-        Command::Resize { size, target } => say(manage::resize(target, size)?),
+        Command::Resize { to, size, target } => say(manage::resize(target, to.or(size))?),
         Command::Reload { config, dry_run, daemon } => {
             return manage::reload(&daemon, config, dry_run);
         }

@@ -31,6 +31,16 @@ pub fn table<const N: usize>(head: &str, rows: impl IntoIterator<Item = [String;
     rows.iter().map(line).collect()
 }
 
+/// Whether a shell takes `word` as it is.
+pub fn is_plain(word: &str) -> bool {
+    !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./,=:@+%".contains(c))
+}
+
+/// A shell keeps the quotes in the result of `$(...)`, and `shlex` would quote each `=` and `,`.
+pub fn for_shell(word: &str) -> anyhow::Result<String> {
+    Ok(if is_plain(word) { word.into() } else { shlex::try_quote(word)?.into() })
+}
+
 pub fn size(bytes: u64) -> String {
     Size(bytes).to_string()
 }

@@ -1,28 +1,20 @@
 //! The subcommands that move data: `move`, `park` and `unpark`.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use rustix::process::{Pid, Signal, kill_process};
 
 use super::client::{Daemon, Signals, Target};
 use super::output::{Progress, remark, say};
-use super::render;
+use super::{child, render};
 use crate::api::status::DiskStatus;
 use crate::api::{Call, Moved, Request};
 use crate::device::Spec;
 use crate::text::quote::quoted;
 use crate::text::size::Size;
-
-/// The statuses that a shell gives for a command that it cannot run, or cannot find.
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 pub struct Park {
@@ -52,14 +44,14 @@ pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -
         say(describe(&move_data(&daemon, &request, signals)?));
         return Ok(ExitCode::SUCCESS);
     };
-    if !program_exists(program) {
-        log::error!("cannot find {}, so nothing is parked", quoted(&program.to_string_lossy()));
-        return Ok(NOT_FOUND.into());
+    // A mistyped name should not cost two moves of all the data.
+    if let Err(status) = child::check(program, "nothing is parked") {
+        return Ok(status.into());
     }
     // Standard output is the command's, so ours goes to standard error.
     if daemon.is_absent() {
         remark("No daemon is running, so nothing has to be parked.");
-        return Ok(run_command(&command, signals).into());
+        return Ok(child::run(child::command(&command), signals).into());
     }
     let hold = Some(hold.unwrap_or(format!("command-{}", std::process::id())));
     let unpark = Request::Unpark { disk: disk.clone(), hold: hold.clone() };
@@ -68,10 +60,13 @@ pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -
     let parked = ask(&daemon, &park, signals, &mut Progress::default());
     let status = parked.map(|moved| {
         remark(&describe(&moved));
-        run_command(&command, signals)
+        child::run(child::command(&command), signals)
     });
     // A signal that was meant for the command must not cancel the unpark.
     signals.take();
+    if daemon.is_absent() {
+        return Ok(status?.into());
+    }
     let unparked = move_data(&daemon, &unpark, signals);
     let status = status?;
     match &unparked {
@@ -170,38 +165,4 @@ fn placement(disk: &DiskStatus) -> Option<String> {
     let parts = disk.homes.iter().filter(|part| part.bytes > 0);
     let parts = parts.map(|part| format!("{} on {}", Size(part.bytes), part.device)).join(" and ");
     (!parts.is_empty()).then(|| format!("'{}' has {parts}", disk.name))
-}
-
-/// A mistyped name should not cost two moves of all the data.
-fn program_exists(program: &OsString) -> bool {
-    if program.as_encoded_bytes().contains(&b'/') {
-        return Path::new(program).exists();
-    }
-    // Without PATH, the C library has a search path of its own.
-    std::env::var_os("PATH").is_none() || which::which(program).is_ok()
-}
-
-/// Returns the status as a shell would give it.
-fn run_command(words: &[OsString], signals: &Signals) -> u8 {
-    let mut child = match Command::new(&words[0]).args(&words[1..]).spawn() {
-        Ok(child) => child,
-        Err(error) => {
-            log::error!("cannot run {}: {error}", quoted(&words[0].to_string_lossy()));
-            return if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
-        }
-    };
-    loop {
-        // The terminal sends SIGINT and SIGQUIT to the command too, and a second might force it.
-        let signal = signals.take().and_then(Signal::from_named_raw);
-        if let Some(signal @ (Signal::TERM | Signal::HUP)) = signal {
-            let _ = kill_process(Pid::from_child(&child), signal);
-        }
-        match child.try_wait() {
-            Ok(None) => std::thread::sleep(Duration::from_millis(50)),
-            Ok(Some(end)) => {
-                return end.code().or(end.signal().map(|n| 128 + n)).unwrap_or(1) as u8;
-            }
-            Err(_) => return 1,
-        }
-    }
 }

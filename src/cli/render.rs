@@ -10,25 +10,27 @@ use crate::store::{CacheStatus, Compression};
 use crate::text::quote::shown;
 use crate::transfer::CopyMethodState;
 
+/// Where a new disk is.
+pub fn description(disk: &DiskStatus) -> String {
+    let mut lines = String::new();
+    if disk.fell_back {
+        lines += "No GPU was found, so this disk is in HOST RAM. ";
+        lines += "`vhost-user-vram devices` says why.\n";
+    }
+    for part in &disk.homes {
+        let fate = if part.survives_crash { "survives a crash" } else { "is LOST in a crash" };
+        lines += &format!("{}: {fate} of the serving process\n", placement(part));
+        lines.extend(part.notes.iter().map(|note| format!("  {note}.\n")));
+    }
+    for part in &disk.cache_homes {
+        lines += &format!("Cached on {} ({})\n", part.device, part.name);
+    }
+    under_headline(disk, &(lines + &origin_and_limit(disk) + &parking(disk)))
+}
+
 /// Where new disks are, and what to do next with the first.
 pub fn introduction(disks: &[DiskStatus]) -> String {
-    let mut text = String::new();
-    for disk in disks {
-        let mut lines = String::new();
-        if disk.fell_back {
-            lines += "No GPU was found, so this disk is in HOST RAM. ";
-            lines += "`vhost-user-vram devices` says why.\n";
-        }
-        for part in &disk.homes {
-            let fate = if part.survives_crash { "survives a crash" } else { "is LOST in a crash" };
-            lines += &format!("{}: {fate} of the serving process\n", placement(part));
-            lines.extend(part.notes.iter().map(|note| format!("  {note}.\n")));
-        }
-        for part in &disk.cache_homes {
-            lines += &format!("Cached on {} ({})\n", part.device, part.name);
-        }
-        text += &under_headline(disk, &(lines + &origin_and_limit(disk) + &parking(disk)));
-    }
+    let text: String = disks.iter().map(description).collect();
     let Some(first) = disks.first() else { return text };
     if let Some(device) = &first.block_device {
         let link = shown(&device.link);

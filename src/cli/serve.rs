@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::client::default_sockets;
-use super::output::say;
+use super::client::{default_sockets, socket_in_environment};
+use super::output::{remark, say};
 use super::{manage, render, sleep};
 use crate::api::link::Manner;
 use crate::config::{Config, DiskConfig};
@@ -27,7 +27,7 @@ pub struct Serve {
     /// Serve the disks of this TOML file, whose keys are the flags' names
     #[arg(long, value_name = "FILE", conflicts_with_all = ["DiskConfig", "fd"])]
     config: Option<PathBuf>,
-    /// Check the settings against this host, print them as JSON and exit
+    /// Check the settings, and that the disks fit this host; print them as JSON and exit
     #[arg(long)]
     check: bool,
     /// Use this inherited Unix socket, listening or connected, in place of --socket-path
@@ -46,10 +46,12 @@ pub fn run(Serve { config, check, fd, mut disk, mut daemon, .. }: Serve) -> Resu
     let (sockets, stored) = inherit(fd)?;
     let here = std::env::current_dir().unwrap_or_default();
     daemon.anchor(&here);
-    if config.is_none() {
-        let has_disk = disk.socket_path.is_some() || fd.is_some() || disk.ublk;
-        ensure!(has_disk || !daemon.host_disks, "--host-disks needs --ublk or --config");
-        ensure!(has_disk, "say where to listen: --socket-path, --fd or --config, or give --ublk");
+    if config.is_none() && !daemon.transient {
+        ensure!(disk.ublk || !daemon.host_disks, "--host-disks needs --ublk or --config");
+        if fd.is_none() {
+            let control = daemon.control.clone().or_else(socket_in_environment);
+            disk.choose_socket(control.as_deref())?;
+        }
         manage::check_not_standard_output(disk.save_on_exit.as_deref())?;
         disk.anchor(&here);
         daemon.disk = vec![disk];
@@ -77,6 +79,7 @@ pub fn run(Serve { config, check, fd, mut disk, mut daemon, .. }: Serve) -> Resu
     let lease = config.serves_host().then(Lease::take).transpose()?;
     if check {
         config.check_host()?;
+        config.check_fit()?.iter().for_each(|verdict| remark(verdict));
         return Ok(serde_json::to_string_pretty(&config).map(say)?);
     }
     // The folder may yet be mounted, and the disks are of use without it.

@@ -3,12 +3,13 @@
 //! Only that goes to standard output. Advice goes to standard error.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::client::Target;
+use super::output::{for_shell, is_plain};
+use super::run::{cloud_hypervisor, qemu};
 use super::vm_hooks::{self, Settings, Vm, WantedDisk};
 use crate::text::quote::{is_invisible, quoted, shown};
 use crate::text::size::{GIB, MIB, Size};
@@ -19,6 +20,8 @@ enum FrontEnd {
     Libvirt,
     Proxmox,
     CloudHypervisor,
+    /// No front end: a script that installs the swap rule, to be run as root in a guest
+    GuestSwap,
 }
 
 #[derive(clap::Args)]
@@ -33,8 +36,8 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", default_value = "4G")]
     memory: Size,
     /// The QEMU that will run the VM, like 7.2 [default: the one that is installed here]
-    #[arg(long, value_name = "VERSION", value_parser = parse_version)]
-    qemu_version: Option<QemuVersion>,
+    #[arg(long, value_name = "VERSION", value_parser = qemu::parse_version)]
+    qemu_version: Option<qemu::Version>,
     /// Attach this socket, without asking a daemon
     #[arg(long, value_name = "PATH", conflicts_with_all = ["disk", "control", "vm"])]
     socket_path: Option<PathBuf>,
@@ -65,54 +68,64 @@ impl Options {
     }
 }
 
-/// Major and minor.
-type QemuVersion = (u32, u32);
-
-fn parse_version(text: &str) -> Result<QemuVersion> {
-    let numbers = text.split(|c: char| !c.is_ascii_digit());
-    numbers.map_while(|it| it.parse().ok()).next_tuple().context("write it like 7.2 or 10.0")
-}
-
-fn installed_version() -> Option<QemuVersion> {
-    let usual = format!("qemu-system-{}", std::env::consts::ARCH);
-    // Red Hat's distributions have only the second.
-    [&usual, "/usr/libexec/qemu-kvm"].into_iter().find_map(|program| {
-        let output = Command::new(program).arg("--version").output().ok()?;
-        parse_version(String::from_utf8_lossy(&output.stdout).split_once("version ")?.1).ok()
-    })
-}
-
 pub fn run(options: &Options) -> Result<String> {
-    let path = std::path::absolute(socket(options)?)?;
-    let socket = path.to_str().filter(|text| !text.chars().any(is_invisible));
-    let socket = socket.with_context(|| format!("the path {} cannot be pasted", shown(&path)))?;
     let memory = options.memory.0;
     let is_whole = memory > 0 && memory.is_multiple_of(MIB);
     ensure!(is_whole, "--memory must be a whole number of MiB, like 4G or 512M");
-    let text = match options.front_end {
+    Ok(match options.front_end {
         FrontEnd::Qemu => {
+            let flags = qemu_flags(&socket_for_shell(options)?, options)?;
             log::info!(
                 "Use these in place of any other -m. If the VM has NUMA nodes, keep their \
                  memory backends and give each share=on."
             );
-            format!("-m {} {}", amount(memory), qemu_flags(socket, options)?)
+            format!("-m {} {flags}", amount(memory))
         }
-        FrontEnd::Libvirt => libvirt(socket, options),
-        FrontEnd::Proxmox => proxmox(socket, options)?,
+        FrontEnd::Libvirt => libvirt(&socket_to_paste(options)?, options),
+        FrontEnd::Proxmox => proxmox(&socket_to_paste(options)?, options)?,
         FrontEnd::CloudHypervisor => {
-            let is_possible = !socket.contains([',', '"']);
-            ensure!(is_possible, "cloud-hypervisor cannot take a path with , or \"");
-            let disk = for_shell(&format!("vhost_user=true,socket={socket}"))?;
+            let disk = for_shell(&cloud_hypervisor::disk(&socket_for_shell(options)?)?)?;
             format!("--memory size={},shared=on --disk {disk}", amount(memory))
         }
-    };
-    let is_for_shell = matches!(options.front_end, FrontEnd::Qemu | FrontEnd::CloudHypervisor);
-    if is_for_shell && !is_plain(socket) {
+        FrontEnd::GuestSwap => guest_swap(),
+    })
+}
+
+/// The folder `examples/guest-swap` as one script, which unpacks and runs it.
+fn guest_swap() -> String {
+    macro_rules! files {
+        ($($name:literal),*) => { [$(($name, include_str!(concat!("../../examples/guest-swap/", $name)))),*] };
+    }
+    let files = files![
+        "90-vram-swap.conf",
+        "90-vram-swap.initramfs",
+        "90-vram-swap.rules",
+        "vram-swap-hibernate.service",
+        "vram-swap@.service",
+        "install"
+    ];
+    let unpack =
+        files.map(|(name, text)| format!("cat >\"$folder/{name}\" <<'END'\n{text}END\n")).concat();
+    format!(
+        "#!/bin/sh\nset -eu\nfolder=$(mktemp -d)\ntrap 'rm -r \"$folder\"' EXIT\n{unpack}\
+         sh \"$folder/install\" </dev/null"
+    )
+}
+
+fn socket_to_paste(options: &Options) -> Result<String> {
+    let path = std::path::absolute(socket(options)?)?;
+    let text = path.to_str().filter(|text| !text.chars().any(is_invisible));
+    Ok(text.with_context(|| format!("the path {} cannot be pasted", shown(&path)))?.into())
+}
+
+fn socket_for_shell(options: &Options) -> Result<String> {
+    let socket = socket_to_paste(options)?;
+    if !is_plain(&socket) {
         log::info!(
             "The path needs its quotes. So paste this, or put `eval` before a command that has $(...)."
         );
     }
-    Ok(text)
+    Ok(socket)
 }
 
 fn socket(options: &Options) -> Result<PathBuf> {
@@ -149,7 +162,10 @@ fn socket(options: &Options) -> Result<PathBuf> {
         disks.retain(|disk| disk.name == *name);
         ensure!(!disks.is_empty(), "there is no disk {} (there are: {names})", quoted(name));
     }
-    ensure!(disks.len() < 2, "the daemon has several disks ({names}): name one with --disk");
+    ensure!(
+        disks.len() < 2,
+        "the daemon has several disks ({names}): name one with --disk"
+    );
     let disk = disks.pop().context("the daemon has no disk: `add` makes one")?;
     if let Some(device) = &disk.block_device {
         bail!("'{}' is a host disk: give the VM {} like any drive", disk.name, shown(&device.link));
@@ -162,34 +178,18 @@ fn amount(bytes: u64) -> String {
     format!("{}{suffix}", bytes / unit)
 }
 
-/// Whether a shell takes `word` as it is.
-fn is_plain(word: &str) -> bool {
-    word.chars().all(|c| c.is_alphanumeric() || "-_./,=:@+%".contains(c))
-}
-
-/// A shell keeps the quotes in the result of `$(...)`, and `shlex` would quote each `=` and `,`.
-fn for_shell(word: &str) -> Result<String> {
-    Ok(if is_plain(word) { word.into() } else { shlex::try_quote(word)?.into() })
-}
-
 fn for_xml(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('\'', "&apos;")
 }
 
 /// The flags are one line, so that they can be pasted, or taken with `$(...)`.
 fn qemu_flags(socket: &str, options: &Options) -> Result<String> {
-    // Named after the socket, so that the flags of several disks can stand side by side.
-    let stem = Path::new(socket).file_stem().unwrap_or_default().to_string_lossy();
-    let id = format!("vram-{}", stem.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
-    let version = options.qemu_version.or_else(installed_version);
+    let version = options.qemu_version.or_else(qemu::installed_version);
     if version.is_none() {
         log::info!("No QEMU was found here. For one that is older than 9.2, give --qemu-version.");
     }
-    // No spelling suits every QEMU: 9.2 added `reconnect-ms`, and 10.2 removed `reconnect`.
-    let is_old = version.is_some_and(|version| version < (9, 2));
-    let reconnect = if is_old { "reconnect=1" } else { "reconnect-ms=200" };
-    let chardev = format!("socket,id={id},path={},{reconnect}", socket.replace(',', ",,"));
-    let (memory, chardev) = (amount(options.memory.0), for_shell(&chardev)?);
+    let (memory, (id, chardev)) = (amount(options.memory.0), qemu::chardev(socket, version));
+    let chardev = for_shell(&chardev)?;
     Ok(format!(
         "-object memory-backend-memfd,id=mem,size={memory},share=on -machine memory-backend=mem \
          -chardev {chardev} -device vhost-user-blk-pci,chardev={id}"

@@ -8,13 +8,14 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::lenient;
-use crate::device::{Engine, Spec};
+use crate::device::{Engine, Spec, catalog};
 use crate::disk::Poll;
 use crate::export::blk::{MAX_QUEUES, SERIAL_LEN};
 use crate::store::{MIN_MEMORY_LIMIT, Share, StoreConfig};
 use crate::sys::file::folder_of;
 use crate::sys::host::{self, CpuList};
-use crate::sys::socket;
+use crate::sys::{folders, socket};
+use crate::text::amount::Amount;
 use crate::text::quote::{quoted, shown};
 use crate::text::size::{GIB, KIB, Size};
 
@@ -32,7 +33,7 @@ pub enum PinMode {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[command(next_help_heading = "Disk")]
 pub struct DiskConfig {
-    /// Where to listen for the front end
+    /// Where to listen for the front end [default: NAME.sock, beside the control socket]
     #[arg(long, value_name = "PATH")]
     pub socket_path: Option<PathBuf>,
     /// Serve a block device on this host through ublk, in place of a socket
@@ -42,13 +43,13 @@ pub struct DiskConfig {
     /// Let this group connect too, such as QEMU's
     #[arg(long, value_name = "GROUP")]
     pub socket_group: Option<String>,
-    /// What control commands call the disk [default: the socket's name]
+    /// What control commands call the disk [default: the socket's name, or else disk or swap]
     #[arg(long, visible_alias = "disk")]
     #[serde(alias = "disk")]
     pub name: Option<String>,
-    /// Like 4G, 1.5GiB or 512M [default: the shares' sum, the loaded image's size, or 2G]
+    /// Like 4G, 512M, or 25% of the card [default: the shares' sum, the loaded image's size, or 2G]
     #[arg(long)]
-    pub size: Option<Size>,
+    pub size: Option<Amount>,
     /// Make it a guest's swap: it gets the swap serial, is private, and has room for every write
     ///
     /// A disk that is named swap, or whose serial starts with vram-swap, is such a disk too.
@@ -108,7 +109,7 @@ pub struct DiskConfig {
     /// [default: none; for a cache, a quarter of the devices' memory]
     #[arg(long, value_name = "SIZE")]
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub memory_limit: Option<Size>,
+    pub memory_limit: Option<Amount>,
     /// Where a thin or compressed disk grows past its limit or a full device, like ram or file:DIR
     /// [default: none; for swap, the daemon's state folder]
     #[arg(long, value_name = "SPEC")]
@@ -217,6 +218,11 @@ impl DiskConfig {
         }
     }
 
+    /// For a disk that has neither a name nor a socket.
+    pub fn default_name(&self) -> &'static str {
+        if self.swap { "swap" } else { "disk" }
+    }
+
     pub fn serial(&self) -> String {
         let by_name = serial_for(&self.name());
         let needs_swap_serial = self.swap && !by_name.starts_with(SWAP_SERIAL);
@@ -248,6 +254,47 @@ impl DiskConfig {
         self.thin || self.compress || self.base.is_some() || self.backing.is_some()
     }
 
+    /// `None` also for a percentage, until [`Self::in_bytes`].
+    pub fn size(&self) -> Option<Size> {
+        self.size?.bytes()
+    }
+
+    /// Likewise.
+    pub fn memory_limit(&self) -> Option<Size> {
+        self.memory_limit?.bytes()
+    }
+
+    /// The same settings without percentages. Looking those up starts the devices' drivers.
+    pub fn in_bytes(&self) -> Result<Self> {
+        let total = || catalog::total_memory(self.shares().iter().map(|share| &share.device));
+        let in_bytes =
+            |amount: Option<Amount>| amount.map(|it| it.of(total).map(Amount::Bytes)).transpose();
+        Ok(Self {
+            size: in_bytes(self.size)?,
+            memory_limit: in_bytes(self.memory_limit)?,
+            ..self.clone()
+        })
+    }
+
+    /// Gives a VM's disk that has no socket one that is named after it, beside the `control` socket
+    /// or else in the user's runtime folder.
+    pub fn choose_socket(&mut self, control: Option<&Path>) -> Result<()> {
+        if self.socket_path.is_some() || self.ublk {
+            return Ok(());
+        }
+        let name = self.name.clone().unwrap_or(self.default_name().into());
+        self.name = Some(name.clone());
+        self.validate()?;
+        ensure!(
+            name != "control" && !name.starts_with("control-"),
+            "the name '{name}' is that of a control socket: choose another, or give --socket-path"
+        );
+        let folder =
+            control.map_or_else(folders::create_for_sockets, |it| Ok(folder_of(it).into()))?;
+        self.socket_path = Some(folder.join(format!("{name}.sock")));
+        Ok(())
+    }
+
     pub fn block_size(&self) -> u64 {
         self.block_size.map_or(512, |size| size.0)
     }
@@ -258,7 +305,7 @@ impl DiskConfig {
 
     /// The store that these settings ask for, when it starts from an image of `image_len` bytes.
     pub fn store_config(&self, image_len: Option<u64>, parked_on: Option<Spec>) -> StoreConfig {
-        let size = match self.size {
+        let size = match self.size() {
             Some(Size(bytes)) => Some(bytes),
             None if self.is_sized_by_shares() => None,
             None => image_len.map(|len| len.next_multiple_of(self.block_size())),
@@ -269,7 +316,7 @@ impl DiskConfig {
             block_size: self.block_size(),
             stripe_size: self.stripe_size.0,
             thin: self.thin,
-            memory_limit: self.memory_limit.map(|limit| limit.0),
+            memory_limit: self.memory_limit().map(|limit| limit.0),
             spill: self.spill.clone(),
             reserves_spill: self.is_swap()
                 || ((self.compress || self.base.is_some())
@@ -327,8 +374,11 @@ impl DiskConfig {
         );
         let grows = self.grows();
         ensure!(grows || self.spill.is_none(), "--spill needs --thin, --compress or --base");
-        if let Some(limit) = self.memory_limit {
-            ensure!(grows, "--memory-limit needs --thin, --compress, --base or --backing");
+        ensure!(
+            grows || self.memory_limit.is_none(),
+            "--memory-limit needs --thin, --compress, --base or --backing"
+        );
+        if let Some(limit) = self.memory_limit() {
             ensure!(
                 limit >= MIN_MEMORY_LIMIT,
                 "the memory limit must be at least {MIN_MEMORY_LIMIT}, not {limit} (sizes take \
@@ -424,7 +474,8 @@ impl DiskConfig {
     /// Warns of settings that are allowed but seldom meant, and says what to write instead.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        let sizes = self.size.into_iter().chain(self.device.iter().filter_map(|share| share.size));
+        let sizes =
+            self.size().into_iter().chain(self.device.iter().filter_map(|share| share.size));
         for size @ Size(bytes) in sizes.filter(|&size| size <= TINY) {
             warnings.push(format!(
                 "a size of {bytes} is only {size}, since a number with no unit is in bytes: did \

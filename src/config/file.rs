@@ -93,7 +93,7 @@ mod tests {
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &utf16] {
             let disk = &read_toml::<Config>(bytes).unwrap().disk[0];
-            assert_eq!((disk.size, disk.block_size()), (Some(Size(GIB * 3 / 2)), 4096));
+            assert_eq!((disk.size(), disk.block_size()), (Some(Size(GIB * 3 / 2)), 4096));
             assert_eq!(disk.device, ["cuda:0=1G".parse().unwrap()]);
             assert_eq!((disk.num_queues, disk.pin_limit), (64, Size(8 * GIB)));
         }
@@ -126,7 +126,7 @@ mod tests {
             "[[disk]]\nmax-iops = '200000'\nnum-queues = ' 4'\nthin = 'True'\nsize = '1\u{a0}G'";
         let disk = &parse::<Config>(text).unwrap().disk[0];
         assert_eq!((disk.max_iops, disk.num_queues, disk.thin), (200_000, 4, true));
-        assert_eq!(disk.size, Some(Size(GIB)));
+        assert_eq!(disk.size(), Some(Size(GIB)));
     }
 
     #[test]

@@ -4,6 +4,7 @@
 
 mod disk;
 mod file;
+mod fit;
 pub mod lenient;
 
 use std::collections::{HashMap, HashSet};
@@ -82,6 +83,11 @@ pub struct Config {
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
     pub host_disks: bool,
+
+    /// For `run`: start with no disk, and end whenever there is none
+    #[arg(long, hide = true, conflicts_with_all = ["config", "DiskConfig"])]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub transient: bool,
     #[arg(skip)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Defaults>,
@@ -131,11 +137,9 @@ impl Config {
         let folder = absolute.parent().unwrap_or(&absolute);
         config.anchor(folder);
         for (number, disk) in (1..).zip(&mut config.disk) {
-            if disk.socket_path.is_none() && !disk.ublk {
-                let path = shown(path);
-                bail!("{path}: [[disk]] number {number} has no socket-path, nor ublk = true");
-            }
             disk.anchor(folder);
+            let which = || format!("{}: [[disk]] number {number}", shown(path));
+            disk.choose_socket(config.control.as_deref()).with_context(which)?;
             config.defaults.iter().for_each(|defaults| defaults.apply(disk));
         }
         Ok(config)
@@ -248,7 +252,7 @@ struct Found<'a> {
 
 impl<'a> Found<'a> {
     fn check_disk(&mut self, disk: &'a DiskConfig) -> Result<()> {
-        if let Some(size) = disk.size {
+        if let Some(size) = disk.size() {
             check_size(size.0, disk.block_size())?;
         }
         for path in disk.socket_path.iter().chain(&disk.save_on_exit) {

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use anyhow::{Context, anyhow, bail};
+use itertools::Itertools;
 
 use super::drm::{self, Card};
 use super::{
@@ -142,6 +143,12 @@ pub fn resolve(spec: &Spec) -> anyhow::Result<Vec<Info>> {
         None => anyhow!("there is no device {spec}: `vhost-user-vram devices` lists them"),
     };
     Ok(vec![found.ok_or_else(missing)?])
+}
+
+/// All the memory of these devices.
+pub fn total_memory<'a>(specs: impl IntoIterator<Item = &'a Spec>) -> anyhow::Result<u64> {
+    let found = specs.into_iter().map(resolve).flatten_ok().collect::<anyhow::Result<Vec<_>>>()?;
+    Ok(found.iter().unique_by(|info| card_of(&info.spec())).map(|info| info.total).sum())
 }
 
 /// The one device that `spec` means; for `auto`, its first.

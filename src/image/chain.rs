@@ -76,7 +76,8 @@ impl Header {
         let (version, cluster_bits) = (number(4, 4)?, number(20, 4)?);
         ensure!(
             matches!(version, 2 | 3),
-            "it is a qcow image of version {version}: copy it with `qemu-img convert -O qcow2`"
+            "it is a qcow image of version {version}: copy it with `qemu-img convert -O qcow2`, \
+             or add --assume-raw if these are the disk's own bytes"
         );
         ensure!(
             (9..=21).contains(&cluster_bits),

@@ -28,7 +28,7 @@ pub struct Builder {
 impl Builder {
     /// Sets the size in bytes.
     pub fn size(mut self, bytes: u64) -> Self {
-        self.config.size = Some(Size(bytes));
+        self.config.size = Some(Size(bytes).into());
         self
     }
 

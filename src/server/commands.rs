@@ -17,11 +17,13 @@ use crate::api::{
     invalid,
 };
 use crate::config::Config;
+use crate::device::catalog;
 use crate::disk::{Action, Force, Limits, Process, Reservation};
 use crate::image::chain::MOST_BACKING_FILES;
 use crate::mirror::{MirrorStatus, Pipe, Stage};
 use crate::sharing::SharingSettings;
 use crate::sys::socket;
+use crate::text::amount::Amount;
 use crate::text::quote::shown;
 use crate::text::size::Size;
 
@@ -39,7 +41,7 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
     match request {
         Request::Status {} => Ok(Response::Status(status::of_daemon(server))),
         Request::List {} => Ok(Response::Disks(status::of_daemon(server).disks)),
-        Request::Add { mut disk, owner, attached, note, backing_files } => {
+        Request::Add { mut disk, owner, attached, note, backing_files, while_client_lives } => {
             let is_exported = disk.socket_path.is_some() || disk.ublk;
             ensure!(is_exported, invalid("the disk needs a socket-path, or ublk"));
             server.changeable.lock().defaults.apply(&mut disk);
@@ -48,8 +50,13 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
             let backing_files =
                 (0..backing_files).map(|_| api::fetch_file(client)).collect::<Result<_>>()?;
             let image = file.map(|file| OpenedImage { file, note, backing_files });
-            let served =
-                membership::add(server, &disk, Start { owner, image, ..Start::default() })?;
+            let ends_with =
+                Process::with_id(socket::peer_pid(client)).filter(|_| while_client_lives);
+            let served = membership::add(
+                server,
+                &disk,
+                Start { owner, ends_with, image, ..Start::default() },
+            )?;
             log::info!("{}: added, with {}", served.name(), Size(served.disk.store.size()));
             Ok(Response::Disk(Box::new(status::of_disk(server, &served))))
         }
@@ -100,8 +107,8 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
         Request::Limit { disk, max_iops, max_bandwidth, memory_limit } => {
             let _membership = server.lock_membership()?;
             let served = one(disk)?;
-            if let Some(Size(bytes)) = memory_limit {
-                served.disk.store.raise_memory_limit(bytes)?;
+            if let Some(limit) = memory_limit {
+                served.disk.store.raise_memory_limit(in_bytes(limit, &served)?.0)?;
             }
             let old = served.disk.limiter.get();
             let bandwidth = max_bandwidth.map_or(old.bandwidth, |it| it.0);
@@ -114,6 +121,7 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
         }
         Request::Resize { disk, size } => {
             let served = one(disk)?;
+            let size = in_bytes(size, &served)?;
             served.resize(size)?;
             Ok(Response::Resized(Resized { disk: served.name().into(), bytes: size }))
         }
@@ -133,6 +141,10 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
         Request::Stop { .. } => bail!("a stop is not carried out among other commands"),
         Request::Restart { .. } => bail!("only the parent process can restart"),
     }
+}
+
+fn in_bytes(amount: Amount, served: &ServedDisk) -> Result<Size> {
+    amount.of(|| catalog::total_memory(&served.spec.layout.devices))
 }
 
 /// Reserves a disk's contents for a guest that will be back in another process, or ends that.

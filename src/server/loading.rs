@@ -206,7 +206,7 @@ impl<'a> Source<'a> {
     fn is_known_raw(&self, image: &Image, config: &DiskConfig) -> bool {
         let saved_here = self.is_own && image.resembles_a_saved_one();
         // A container is not exactly as long as the disk in it.
-        let fills_the_disk = config.size.is_some_and(|size| image.len() == Some(size.0));
+        let fills_the_disk = config.size().is_some_and(|size| image.len() == Some(size.0));
         config.assume_raw
             || image.is_marked()
             || saved_here
@@ -254,7 +254,7 @@ impl<'a> Source<'a> {
         }
         ensure!(
             image.len().is_some()
-                || config.size.is_some()
+                || config.size().is_some()
                 || config.is_sized_by_shares()
                 || config.load.is_none(),
             "it is a pipe, which does not tell its length: add --size"
@@ -296,13 +296,13 @@ impl<'a> Source<'a> {
         let is_whole = |len: u64| len.is_multiple_of(4096);
         let may_be_large = config.compress
             && config.load.iter().chain(&config.save_on_exit).next().is_some()
-            && config.size.map(|size| size.0).or(image.len()).is_some_and(is_whole);
+            && config.size().map(|size| size.0).or(image.len()).is_some_and(is_whole);
         let preferred = given.unwrap_or(if may_be_large && was_saved { 4096 } else { 512 });
         // A guest can write the table of a backing file, and must not keep its disk from starting.
         if config.assume_raw || config.backing.is_some() || saved_with == Some(preferred) {
             return Ok(preferred);
         }
-        match image.partition_table(preferred, saved_with, config.size.map(|size| size.0)) {
+        match image.partition_table(preferred, saved_with, config.size().map(|size| size.0)) {
             Some((_, needed)) if given.is_none() && may_be_large => Ok(needed),
             Some((table, needed)) if needed != preferred => bail!(
                 "its {table} is for blocks of {needed} bytes and the disk has blocks of {preferred}, so a \

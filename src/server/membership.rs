@@ -15,6 +15,7 @@ use crate::disk::{Action, ExclusiveAccess, Force};
 /// Makes a disk and serves it. An image may be slow to load, so only the disk's name is locked
 /// meanwhile. This fills in the socket and the parking place of `start`.
 pub fn add(server: &Server, config: &DiskConfig, start: Start) -> Result<Arc<ServedDisk>> {
+    let config = &config.in_bytes()?;
     config.validate().and(config.validate_for(server.driver.is_some())).map_err(invalid)?;
     let name = config.name();
     let parked_on = claim_name(server, &name, config)?;

@@ -42,7 +42,8 @@ impl OpenedImage {
     pub fn is_qcow2(&self, config: &DiskConfig) -> bool {
         let Ok(len) = self.file.metadata().map(|it| it.len()) else { return false };
         // A container is not exactly as long as the disk in it.
-        let fills_the_disk = config.load.is_some() && config.size.is_some_and(|size| size.0 == len);
+        let fills_the_disk =
+            config.load.is_some() && config.size().is_some_and(|size| size.0 == len);
         let is_raw = config.assume_raw || config.backing.is_some() || fills_the_disk;
         !is_raw && may_be_qcow2(&self.file, self.note.as_ref())
     }

@@ -21,7 +21,7 @@ use super::{commands, detach, membership, parking};
 use crate::api::link::{Manner, News, Order, RESTART_ASKED};
 use crate::api::status::Landlock;
 use crate::api::{self, ErrorCode, OtherUsers, Request, Response, Stopped};
-use crate::disk::{Action, Force};
+use crate::disk::{Action, Force, Process};
 use crate::sys::socket::{Packets, TOO_MANY_FILES};
 use crate::sys::sync::Running;
 use crate::sys::{self, poll, spawn};
@@ -32,6 +32,8 @@ use crate::upgrade;
 /// How often a process that is leaving of its own accord checks whether it stays after all.
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 const HOUSEKEEPING_EVERY: Duration = Duration::from_millis(500);
+/// How long a daemon that `run` has started stays without a disk.
+const LINGER: Duration = Duration::from_secs(2);
 
 /// A descriptor that is held in reserve, and closed to make room for a client's. So a process that
 /// has run out of them can still tell the client that it has.
@@ -152,8 +154,12 @@ impl Command {
         let admitted = other_users.admit(&client)?;
         let unavailable = |why: &str| ErrorCode::Unavailable.error(why);
         let no_thread = |why| unavailable(&format!("cannot start a thread for the command: {why}"));
-        if let Request::Stop { discard } = request {
-            let cause = if discard { Cause::Discard } else { Cause::Request };
+        if let Request::Stop { discard, if_unused } = request {
+            let cause = match (if_unused, discard) {
+                (true, _) => Cause::Unused,
+                (_, true) => Cause::Discard,
+                _ => Cause::Request,
+            };
             let stop = move || {
                 let stopped = Response::Stopped(Stopped { pid: parent_id() });
                 let answer = || api::finish(&client, Ok(stopped));
@@ -187,11 +193,17 @@ impl Command {
 
 pub fn keep_house(server: &Arc<Server>) {
     detach::for_new_settings(server);
-    let mut next_ending = Instant::now();
+    let (mut next_ending, mut last_used) = (Instant::now(), Instant::now());
     loop {
         thread::sleep(HOUSEKEEPING_EVERY);
         parking::end_abandoned_request(server);
         stopping::stop_if_due(server);
+        if !stopping::is_unused(server) {
+            last_used = Instant::now();
+        } else if last_used.elapsed() > LINGER {
+            let Err(error) = stopping::shut_down(server, Cause::Unused, || ());
+            log::debug!("the daemon stays: {error:#}");
+        }
         for served in server.all() {
             let name = served.name();
             if served.export.vhost().is_some_and(|backend| backend.has_ended())
@@ -200,6 +212,16 @@ pub fn keep_house(server: &Arc<Server>) {
                 && let Err(error) = end_with_connection(server, &served)
             {
                 log::error!("{name}: its front end has left: {error:#}");
+                next_ending = Instant::now() + stopping::SAVE_AGAIN;
+            }
+            if served.spec.ends_with.is_some_and(Process::has_ended)
+                && served.disk.may(Action::Remove, Force::No).is_ok()
+                && Instant::now() >= next_ending
+                && let Err(error) = if_idle(server, &served, || {
+                    membership::remove(server, &served, Action::Remove, Force::No)
+                })
+            {
+                log::error!("{name}: the program that has added it has ended: {error:#}");
                 next_ending = Instant::now() + stopping::SAVE_AGAIN;
             }
             served.export.repair();

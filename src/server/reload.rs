@@ -120,6 +120,10 @@ impl Reload<'_> {
                 membership::add(server, config, Start::default()).map(drop)
             });
         };
+        let config = &match config.in_bytes() {
+            Ok(config) => config,
+            Err(error) => return self.outcome.failed.push(format!("'{name}': {error:#}")),
+        };
         let new = DiskSpec::of(config);
         if new.limits != served.disk.limiter.get() {
             self.apply(format!("set the limits of '{name}'"), || {
@@ -140,7 +144,7 @@ impl Reload<'_> {
             let why = format!("shrinking it from {size} to {wanted} would destroy data");
             self.skip(format!("size of '{name}': {why}"));
         }
-        match (store.memory_limit().map(Size), config.memory_limit) {
+        match (store.memory_limit().map(Size), config.memory_limit()) {
             (Some(old), Some(new)) if new > old => {
                 let what = format!("raise the memory limit of '{name}' from {old} to {new}");
                 self.apply(what, || store.raise_memory_limit(new.0));
@@ -164,7 +168,7 @@ impl Reload<'_> {
 fn wanted_size(config: &DiskConfig) -> Option<Size> {
     let shares = config.device.iter().filter_map(|share| share.size);
     let sum = shares.fold(0, |sum: u64, share| sum.saturating_add(share.0));
-    config.size.or(config.is_sized_by_shares().then_some(Size(sum)))
+    config.size().or(config.is_sized_by_shares().then_some(Size(sum)))
 }
 
 /// Lists the keys that differ from a running disk and are fixed for its life: they shape its memory
@@ -180,6 +184,7 @@ fn fixed_differences(served: &ServedDisk, config: &DiskConfig) -> String {
         ("backing", old.backing != new.backing),
         ("base", old.base != new.base),
         ("compress", store.is_compressed() != config.compress),
+        ("recompress-after", old.layout.recompress_after != new.layout.recompress_after),
         ("save-on-exit", old.save_on_exit != new.save_on_exit),
         ("serial", old.settings.serial != new.settings.serial),
         (

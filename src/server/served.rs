@@ -52,6 +52,7 @@ pub struct Shared<'a> {
 pub struct Start {
     /// The program that manages the disk.
     pub owner: Option<String>,
+    pub ends_with: Option<Process>,
     /// A listening or a connected socket. A host disk has none.
     pub socket: Option<OwnedFd>,
     /// The disk's image, if the client has opened it.
@@ -63,7 +64,8 @@ pub struct Start {
 impl ServedDisk {
     /// Makes a new disk from valid settings, and serves it.
     pub fn create(config: &DiskConfig, start: Start, shared: Shared) -> Result<Self> {
-        let mut spec = DiskSpec { owner: start.owner, ..DiskSpec::of(config) };
+        let mut spec =
+            DiskSpec { owner: start.owner, ends_with: start.ends_with, ..DiskSpec::of(config) };
         let (listener, stream) = match start.socket.map(Socket::new).transpose()? {
             None => (None, None),
             Some(Socket::Listening(listener)) => (Some(listener), None),

@@ -38,6 +38,8 @@ pub enum Cause {
     Stow,
     /// It ends whoever needs the data, and even if a save fails.
     Discard,
+    /// `run` has started the daemon, and it has no disk.
+    Unused,
     /// The only disk has lost the only front end that it could have, perhaps through this fault.
     ConnectionEnded(Option<&'static str>),
 }
@@ -107,6 +109,10 @@ pub fn stop_if_due(server: &Server) {
     }
 }
 
+pub fn is_unused(server: &Server) -> bool {
+    server.at_start.is_transient && server.pending.lock().is_empty() && server.all().is_empty()
+}
+
 /// Fails if a stop would still lose data after `timeout`.
 fn await_unneeded(server: &Server, timeout: Duration) -> Result<()> {
     let began = Instant::now();
@@ -128,6 +134,7 @@ pub fn shut_down(server: &Server, cause: Cause, before_exit: impl FnOnce()) -> R
         // A stop that is going to be refused should cancel no move and no mirror.
         await_unneeded(server, EXIT_CLEANED_UP)?;
     }
+    ensure!(cause != Cause::Unused || is_unused(server), "the daemon is in use");
     log::debug!("shutting down, with the cause {cause:?}");
     server.stop.lock().is_stopping = true;
     loading::cancel_loads(true);
@@ -170,6 +177,7 @@ struct Shutdown {
 impl Shutdown {
     /// Makes sure that no data is lost unless `cause` allows that.
     fn secure_data(&mut self, server: &Server, cause: Cause) -> Result<()> {
+        ensure!(cause != Cause::Unused || is_unused(server), "a disk has been added");
         if let Cause::ConnectionEnded(complaint) = cause {
             ensure!(server.all().len() == 1, "a disk has been added");
             self.errors.extend(complaint.map(String::from));
@@ -199,7 +207,7 @@ impl Shutdown {
                     log::error!("{error:#}");
                     stow_data(server, served, &mut self.stowed)?;
                 }
-                Cause::Request | Cause::ConnectionEnded(_) => bail!(
+                Cause::Request | Cause::Unused | Cause::ConnectionEnded(_) => bail!(
                     "{error:#}. The daemon serves on, since '{}' is the only copy: mend that and \
                      stop it again, or `save` the disk elsewhere and run `stop --discard`",
                     served.name()

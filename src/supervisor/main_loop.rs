@@ -432,7 +432,7 @@ impl Supervisor {
                 self.launch.on_signal = manner;
                 answer(&command.client, Ok(Response::Done(Done {})));
             }
-            Some(Ok(Request::Stop { discard: true })) => {
+            Some(Ok(Request::Stop { discard: true, if_unused: false })) => {
                 self.stop_clients.push(command.client.clone());
                 self.begin_stop(Manner::Discard);
             }

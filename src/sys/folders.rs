@@ -56,9 +56,17 @@ pub fn check_runtime_is_in_memory() -> Result<()> {
 
 /// Returns the runtime folder, which is made if it is missing.
 pub fn create_runtime() -> Result<PathBuf> {
-    let folder = runtime();
+    create_private(runtime())
+}
+
+/// Returns the folder for the sockets of a user's own daemon, which is made if it is missing.
+pub fn create_for_sockets() -> Result<PathBuf> {
+    create_private(user_runtime().unwrap_or_else(fallback_runtime))
+}
+
+fn create_private(folder: PathBuf) -> Result<PathBuf> {
     let _ = DirBuilder::new().mode(0o700).create(&folder);
-    // In /tmp, someone else may have made it first.
+    // In /tmp, someone else may have made it first, to pose as the daemon.
     ensure!(is_ours_alone(&folder), "{} is not a folder of this user's", shown(&folder));
     Ok(folder)
 }

@@ -58,18 +58,25 @@ impl fmt::Display for Size {
     }
 }
 
+/// A size in a file or a request, as it would be typed.
+pub(super) fn number_or_text<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<String, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a size such as \"4G\", or a number of bytes")]
+    enum Typed {
+        Bytes(u64),
+        Text(String),
+    }
+    Ok(match Typed::deserialize(deserializer)? {
+        Typed::Bytes(bytes) => bytes.to_string(),
+        Typed::Text(text) => text,
+    })
+}
+
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "expected a size such as \"4G\", or a number of bytes")]
-        enum Typed {
-            Bytes(u64),
-            Text(String),
-        }
-        match Typed::deserialize(deserializer)? {
-            Typed::Bytes(bytes) => Ok(Size(bytes)),
-            Typed::Text(text) => text.parse().map_err(de::Error::custom),
-        }
+        number_or_text(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 

@@ -45,7 +45,7 @@ fn a_bad_setting_gets_one_clear_message_and_leaves_nothing() {
     ] {
         assert_contains(&Launch::new(flags).fails(), message);
     }
-    assert_contains(&Launch::bare("--size 1G").fails(), "say where to listen");
+
     assert_contains(&Launch::bare("--fd 77").fails(), "descriptor 77 was not passed");
     assert_contains(&Launch::bare("--fd 0").fails(), "not a Unix stream socket");
     assert_contains(

@@ -70,7 +70,7 @@ fn memory_follows_what_is_stored_and_all_of_it_comes_back() {
     }
     await_memory(&daemon, 16 * MIB);
     assert_eq!(daemon.disk()["compression"]["ratio"], 3.0);
-    assert_contains(&daemon.run("status"), "Compression: 48 MiB stored in 16 MiB, ratio 3.00");
+    assert_contains(&daemon.run("status -v"), "Compression: 48 MiB stored in 16 MiB, ratio 3.00");
     front.assert_holds(0, &data);
 
     front.zero(DISCARD, &range(0, 48 * MIB, 0)).unwrap();
@@ -111,7 +111,7 @@ fn a_full_disk_fails_a_write_whole_and_takes_what_needs_no_more_room() {
         let fitted = fill_up(&mut front, &data);
         assert!((14 * MIB..15 * MIB).contains(&fitted), "{fitted}");
         assert_eq!(daemon.held_on("sim:0"), 12 * MIB);
-        assert_contains(&daemon.log(), "the compressed disk is full");
+        assert_contains(&daemon.log(), "the disk is full");
         data[fitted as usize..].fill(0);
 
         // Its first pages would fit.
@@ -471,10 +471,10 @@ fn a_disk_can_be_grown_and_have_its_limit_raised_any_number_of_times() {
 #[test]
 fn settings_that_cannot_work_are_refused() {
     for (flags, reason) in [
-        ("--compress --block-size 512", "leave --block-size out"),
-        ("--compress --size 1049088", "4096-byte blocks"),
+        ("--recompress-after 5", "needs --compress"),
+        ("--compress --block-size 4096 --size 1049088", "4096-byte blocks"),
         ("--compress --memory-limit 512", "at least 4 MiB"),
-        ("--memory-limit 1G", "needs --thin or --compress"),
+        ("--memory-limit 1G", "needs --thin, --compress"),
         ("--thin --size 1T --memory-limit 8M", "in pieces of 32 MiB"),
     ] {
         assert_contains(&Launch::new(&format!("--device ram {flags}")).fails(), reason);

@@ -68,7 +68,7 @@ pub fn conform(mut launch: Launch, paths: Paths) {
         (staged, pinned),
         (paths != Paths::Cpu, paths == Paths::PinnedToo),
         "{}",
-        daemon.run("status")
+        daemon.run("status -v")
     );
     assert_eq!(daemon.status()["restarts"], 0);
 }
@@ -147,7 +147,7 @@ conformance! {
 #[ignore = "needs PoCL"]
 fn the_opencl_runs_above_use_the_kernel() {
     let daemon = Daemon::start("--size 4M --device opencl:0 --seccomp off");
-    assert_contains(&daemon.run("status"), "gather/scatter kernel");
+    assert_contains(&daemon.run("status -v"), "gather/scatter kernel");
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn the_opencl_runs_above_use_the_kernel() {
 fn the_vulkan_runs_above_are_validated_and_use_the_shader() {
     let daemon = Daemon::start("--size 4M --device vulkan:0");
     assert_contains(&daemon.proc("maps"), "libVkLayer_khronos_validation");
-    assert_contains(&daemon.run("status"), "compute shader");
+    assert_contains(&daemon.run("status -v"), "compute shader");
 }
 
 /// A software device leaves compression to the CPU unless it is told otherwise, and is slow at it.

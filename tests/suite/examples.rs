@@ -145,11 +145,12 @@ pub fn add_shell_and_package(root: &Path) {
 
 const SWAPS_TO_VDB: &str = "grep -q '^/dev/vdb.*[[:space:]]100$' /proc/swaps";
 
-/// Puts the rule's files where their first lines say, and the whole folder in `/guest-swap`.
+/// Puts the rule's files where their first lines say, and its installer in `/guest-swap`.
 fn add_swap_rule(root: &Path) {
+    put(root, "guest-swap", &output_of(&mut Launch::bare("snippet guest-swap").command()));
     for file in fs::read_dir("examples/guest-swap").unwrap().flatten() {
         let text = fs::read_to_string(file.path()).unwrap();
-        put(root, &format!("guest-swap/{}", file.file_name().display()), &text);
+
         if let Some(place) = text.lines().next().unwrap().strip_prefix("# In the guest: /") {
             put(root, place, &text);
         }
@@ -190,7 +191,7 @@ fn the_swap_rule_formats_no_data_and_leaves_no_page_on_the_disk_in_hibernation()
     };
     let mut vm = machine.boot(&flags);
     vm.shell.until(SWAPS_TO_VDB);
-    vm.sh("ln -s /bin/true /usr/sbin/update-initramfs && sh /guest-swap/install");
+    vm.sh("ln -s /bin/true /usr/sbin/update-initramfs && cat /guest-swap | sh");
     assert_eq!(vm.sh(". /etc/initramfs-tools/conf.d/90-vram-swap; echo $RESUME"), "none");
     assert_contains(&vm.sh("dmesg | grep 'swap on /dev/vdb'"), "Dc");
     for (disk, image) in [("vdc", ext4), ("vdd", raw)] {

@@ -29,7 +29,7 @@ fn assert_only_the_first_fails(daemon: &Daemon, front: &mut Front, model: &mut M
     daemon.replace_child();
     assert_eq!(front.read(0, 512), Err(IOERR));
     model.rounds(front, 5);
-    assert_contains(&daemon.run("status"), "8 MiB LOST");
+    assert_contains(&daemon.run("status -v"), "8 MiB LOST");
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_poisoned_context_is_replaced_without_an_error() {
     model.rounds(&mut front, 10);
     model.check_all(&mut front);
     assert_contains(
-        &daemon.run("status"),
+        &daemon.run("status -v"),
         "1 restarts (last: sim:0: device lost (SIM_ERROR_LOST))",
     );
 }
@@ -105,7 +105,7 @@ fn a_first_hang_or_lack_of_memory_is_cured_by_a_new_process() {
         front.assert_holds(0, &model.bytes[..512]);
         model.rounds(&mut front, 10);
         model.check_all(&mut front);
-        assert_contains(&daemon.run("status"), &format!("1 restarts (last: sim:0: {why}"));
+        assert_contains(&daemon.run("status -v"), &format!("1 restarts (last: sim:0: {why}"));
     }
 }
 

@@ -283,6 +283,6 @@ fn a_buffer_in_memory_that_is_not_shared_fails_and_the_cure_is_named() {
     let daemon = Daemon::start("--size 8M --device ram");
     let mut front = Front::connect(&daemon.socket());
     assert_eq!(front.request(IN, 0, &[writable(1 << 32, 512)]), Err(IOERR));
-    eventually("the status names the cure", || daemon.run("status").contains("share=on"));
+    eventually("the status names the cure", || daemon.run("status -v").contains("share=on"));
     assert_contains(&daemon.log(), "is not shared: give every memory backend share=on");
 }

@@ -219,7 +219,7 @@ fn a_driver_that_refills_holes_gets_no_more_pins() {
         // A sweep may come between a punch and the refill, so there is more than one.
         front.memory.punch(window(spare.next().unwrap()) + MIB, 4096);
         warm(&mut front);
-        daemon.run("status").contains("faults back in the pages") && daemon.pinned() == 0
+        daemon.run("status -v").contains("faults back in the pages") && daemon.pinned() == 0
     });
     let committed = front.memory.committed();
     front.memory.punch(window(0) + LEN * 4, LEN);
@@ -280,7 +280,7 @@ fn pins_stay_within_their_limit() {
     front.memory.fill(DATA, WINDOWS * WINDOW, 1);
     eventually("the limit is met", || {
         warm(&mut front);
-        daemon.run("status").contains("the pin limit of 5 MiB is reached")
+        daemon.run("status -v").contains("the pin limit of 5 MiB is reached")
     });
     assert_eq!(daemon.pinned(), 2 * WINDOW);
 }
@@ -288,7 +288,7 @@ fn pins_stay_within_their_limit() {
 fn all_is_staged(daemon: &Daemon, front: &mut Front, why: &str) {
     let mut model = Model::filled(front, 1);
     model.rounds(front, 10);
-    eventually("the status says why", || daemon.run("status").contains(why));
+    eventually("the status says why", || daemon.run("status -v").contains(why));
     assert_eq!(daemon.traffic("pinned-bytes"), 0);
 }
 

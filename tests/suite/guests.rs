@@ -212,7 +212,7 @@ fn names_the_missing_option(daemon: &Daemon) {
     eventually("the log names share=on", || {
         daemon.log().split("Ready.").last().unwrap().contains("share=on")
     });
-    eventually("status names share=on", || daemon.run("status").contains("share=on"));
+    eventually("status names share=on", || daemon.run("status -v").contains("share=on"));
 }
 
 #[test]
@@ -234,7 +234,7 @@ fn one_private_dimm_is_named_as_the_cause() {
     let daemon = Daemon::start("--size 16M --device ram");
     let mut vm = Vm::on(&daemon.socket());
     vm.sh("exercise disk /dev/vda 1");
-    assert!(!daemon.run("status").contains("share=on"));
+    assert!(!daemon.run("status -v").contains("share=on"));
     plug_in_memory(&mut vm, json!({"qom-type": "memory-backend-ram"}));
     vm.shell.send(USE_NEW_MEMORY);
     names_the_missing_option(&daemon);

@@ -220,7 +220,7 @@ fn our_own_image_or_one_declared_raw_is_never_judged_by_its_bytes() {
     // Overwriting a file keeps its mark.
     fs::remove_file(folder.path().join("saved.raw.guest")).unwrap();
     fs::write(folder.path().join("saved.raw"), &sector).unwrap();
-    assert_contains(&launch("--load", "saved.raw").fails(), "it is a qcow2 image");
+    assert_contains(&launch("--load", "saved.raw").fails(), "it is a qcow image");
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn the_cpu_copies_lone_requests_also_after_a_kill_but_only_once_that_is_proved()
     assert_eq!(cpu_bytes_of_lone_requests(&on_sim("--engine copy", "mappable")), 0);
     let daemon = on_sim("", "mappable sloppy=mapping");
     assert_eq!(cpu_bytes_of_lone_requests(&daemon), 0);
-    assert_contains(&daemon.run("status"), "'mapped' FAILED its proof");
+    assert_contains(&daemon.run("status -v"), "'mapped' FAILED its proof");
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn a_working_guest_moves_back_and_forth_between_unlike_disks() {
 #[test]
 fn a_working_guest_moves_back_and_forth_between_a_compressed_disk_and_a_plain_one() {
     let compressed = PRIVATE.replace("ram", "sim:0 --compress");
-    back_and_forth(Scene::with(&compressed, &format!("{PRIVATE} --block-size 4K")));
+    back_and_forth(Scene::with(&compressed, PRIVATE));
 }
 
 fn back_and_forth(mut scene: Scene) {

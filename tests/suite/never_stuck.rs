@@ -118,7 +118,7 @@ fn an_unmappable_ring_with_a_blocked_error_event_holds_nothing_up() {
         front
     };
     let first = blocked_front();
-    eventually("the status names the cure", || daemon.run("status").contains("share=on"));
+    eventually("the status names the cure", || daemon.run("status -v").contains("share=on"));
     first.stream.shutdown(std::net::Shutdown::Both).unwrap();
     Front::connect(&daemon.socket()).assert_holds(0, &[0; 512]);
     let _second = blocked_front();
@@ -177,7 +177,7 @@ fn a_path_cannot_forge_a_line_or_drive_the_terminal() {
     let refusal = save.arg(format!("{name}/{}", "x".repeat(5000))).output().unwrap().stderr;
     let refusal = String::from_utf8(refusal).unwrap();
     assert!(refusal.lines().count() == 1 && refusal.len() < 2500, "{refusal}");
-    for text in [daemon.run("status"), daemon.run("list"), refusal] {
+    for text in [daemon.run("status -v"), daemon.run("list"), refusal] {
         assert!(!text.contains('\x1b') && !text.contains("\nReady."), "{text}");
     }
 }

@@ -36,7 +36,7 @@ fn a_suspend_does_not_undo_the_users_park_and_one_unpark_undoes_two_parks() {
         daemon.run(words);
     }
     daemon.replace_child();
-    assert_contains(&daemon.run("status"), "PARKED: 8 MiB, held by sleep, user");
+    assert_contains(&daemon.run("status -v"), "PARKED: 8 MiB, held by sleep, user");
     assert_contains(&daemon.run("list"), "ram (parked)");
     assert_contains(&daemon.run("unpark --hold sleep"), "stays parked for 'user'");
     assert_eq!(daemon.held_on("ram"), 8 * MIB);

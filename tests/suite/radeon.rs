@@ -202,7 +202,7 @@ fn the_shader_gives_way_to_a_neighbour_and_returns_when_it_leaves() {
     daemon.fault("neighbour", "");
     eventually("the shader gives way", || {
         model.round(&mut front);
-        daemon.run("status").contains(GIVES_WAY)
+        daemon.run("status -v").contains(GIVES_WAY)
     });
     model.rounds(&mut front, 10);
     fs::remove_file(daemon.path("neighbour")).unwrap();
@@ -210,7 +210,7 @@ fn the_shader_gives_way_to_a_neighbour_and_returns_when_it_leaves() {
         for _ in 0..50 {
             front.assert_holds(0, &model.bytes[..4096]);
         }
-        !daemon.run("status").contains(GIVES_WAY)
+        !daemon.run("status -v").contains(GIVES_WAY)
     });
     model.rounds(&mut front, 5);
     model.check_all(&mut front);
@@ -252,7 +252,7 @@ fn beside_a_neighbour_a_compressed_disk_needs_no_shader() {
     daemon.fault("neighbour", "");
     eventually("the shaders give way", || {
         model.check_all(&mut front);
-        daemon.run("status").contains(GIVES_WAY)
+        daemon.run("status -v").contains(GIVES_WAY)
     });
     // From here on, whatever waits for a shader waits for ever.
     daemon.fault("hog", "");
@@ -269,7 +269,7 @@ fn a_driver_that_refuses_shared_memory_is_asked_once_and_status_says_why() {
     let mut front = Front::connect(&daemon.socket());
     Model::filled(&mut front, 1).rounds(&mut front, 10);
     eventually("the status says why", || {
-        daemon.run("status").contains("imports neither shared memory nor dma-bufs")
+        daemon.run("status -v").contains("imports neither shared memory nor dma-bufs")
     });
     assert_eq!(daemon.traffic("pinned-bytes"), 0);
     assert_eq!(daemon.log().matches("The double refuses an address").count(), 1);
@@ -288,7 +288,7 @@ fn on_intel_the_pins_by_address_are_few() {
             front.request(IN, 0, &[ring::writable(DATA + window * 2 * MIB, LEN)]).unwrap();
         }
         assert!(daemon.pinned() <= 256 * LEN);
-        daemon.run("status").contains("the most pins")
+        daemon.run("status -v").contains("the most pins")
     });
 }
 
@@ -354,7 +354,7 @@ mod in_the_guest {
     #[ignore = "needs /dev/udmabuf: another test runs it in a guest"]
     fn sealed_memory_is_pinned_and_holes_never_give_wrong_data() {
         let daemon = launch().start();
-        assert_contains(&daemon.run("status"), "pins through udmabuf");
+        assert_contains(&daemon.run("status -v"), "pins through udmabuf");
         let mut front = sealed_front(&daemon);
         assert_eq!(guard::wrong_transfers(&daemon, &mut front), 0);
         assert!(daemon.traffic("pinned-bytes") > 0);
@@ -369,7 +369,7 @@ mod in_the_guest {
         let mut model = Model::filled(&mut front, 1);
         eventually("the status says why", || {
             model.round(&mut front);
-            daemon.run("status").contains("memory-backend-memfd")
+            daemon.run("status -v").contains("memory-backend-memfd")
         });
         assert_eq!(daemon.traffic("pinned-bytes"), pinned);
     }
@@ -380,7 +380,7 @@ mod in_the_guest {
         let launch = launch().variable("VULKAN_DOUBLE_IS_INTEL", "1");
         let mut command = launch.command();
         command.env_remove("VULKAN_DOUBLE_REFUSES_ADDRESSES");
-        assert_contains(&launch.start_with(command).run("status"), "pins through udmabuf");
+        assert_contains(&launch.start_with(command).run("status -v"), "pins through udmabuf");
     }
 
     #[test]
@@ -398,7 +398,7 @@ mod in_the_guest {
         let mut model = Model::filled(&mut front, 1);
         eventually("the status says why", || {
             model.round(&mut front);
-            daemon.run("status").contains("give the daemon's user access to it")
+            daemon.run("status -v").contains("give the daemon's user access to it")
         });
         assert_eq!(daemon.traffic("pinned-bytes"), 0);
     }

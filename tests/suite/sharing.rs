@@ -72,7 +72,7 @@ fn by_default_a_disk_gives_way_down_to_nothing_and_returns() {
     during(|| await_on_card(&daemon, 20), || model.round(&mut front));
     let why = "sim:0: 20 MiB is on the card, and 12 MiB is parked, to keep 512 MiB free for other";
     await_log(&daemon, why);
-    eventually("status says why", || daemon.run("status").contains(why));
+    eventually("status says why", || daemon.run("status -v").contains(why));
     let sample = "vram_card_parked_bytes{card=\"sim:0\",reason=\"keep-free\"} 12582912\n";
     eventually("the metrics say why", || crate::cards::metrics(&address).contains(sample));
 
@@ -163,7 +163,7 @@ fn reload_changes_the_settings_except_for_those_of_flags() {
     assert_contains(&daemon.run("reload"), "Done: set keep-free, vram-limit and yield-to-compute");
     await_on_card(&daemon, 4);
     let rules = "shared with keep-free 64 MiB, vram-limit 4 MiB, yield-to-compute";
-    assert_contains(&daemon.run("status"), rules);
+    assert_contains(&daemon.run("status -v"), rules);
     fs::write(daemon.path("config"), disk).unwrap();
     daemon.run("reload");
     await_on_card(&daemon, 16);
@@ -186,7 +186,7 @@ fn a_missing_parking_folder_is_named_at_the_start_and_refused_by_a_reload() {
     daemon.refuses("reload");
     eventually("the log names the folder", || daemon.log().contains("/mistyped: No such file"));
     daemon.run("park");
-    assert_contains(&daemon.run("status"), "/other");
+    assert_contains(&daemon.run("status -v"), "/other");
 }
 
 /// Reads pages all over `mib`, a few times for each piece.

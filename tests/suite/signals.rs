@@ -40,7 +40,7 @@ fn no_signal_to_any_of_its_processes_costs_a_guest_anything() {
     [SIGHUP, SIGPIPE, SIGXFSZ].into_iter().for_each(|signal| send_signal(daemon.parent(), signal));
     signal_is_put_off(&daemon, SIGABRT);
     assert_contains(&daemon.log(), "stop --discard");
-    assert_contains(&daemon.run("status"), "STOPPING");
+    assert_contains(&daemon.run("status -v"), "STOPPING");
     assert!(others.iter().all(|(pid, _)| daemon::is_alive(*pid)));
     model.check_all(&mut front);
 

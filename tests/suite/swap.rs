@@ -115,6 +115,7 @@ fn a_swap_disk_with_a_limit_and_no_spill_takes_every_write() {
 fn a_disk_whose_name_only_begins_like_swap_keeps_the_data_of_its_image() {
     let daemon = Daemon::start("--size 1M --device ram --name swapfiles --save-on-exit image");
     swap_out(&mut Front::connect(&daemon.socket()));
+    daemon.await_vacancy();
     let daemon = daemon.finish().start();
     Stranger::boot(&daemon.socket()).front.assert_holds(0, &[7; 4096]);
 }

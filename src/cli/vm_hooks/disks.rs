@@ -150,7 +150,7 @@ impl Disks<'_> {
             && let Ok(image) = path.metadata()
         {
             // The disk may have been grown while the VM ran.
-            disk.size = disk.size.map(|size| Size(size.0.max(image.len())));
+            disk.size = disk.size().map(|size| Size(size.0.max(image.len())).into());
             disk.load = Some(path);
             disk.assume_raw = true;
             disk.block_size = None;
@@ -159,6 +159,7 @@ impl Disks<'_> {
         }
         let (is_migratable, owner) = (disk.migratable, Some(self.vm.owner.clone()));
         let request = Request::Add {
+            while_client_lives: false,
             disk: Box::new(disk),
             owner,
             attached: false,
@@ -186,7 +187,7 @@ impl Disks<'_> {
             let is_kept = config.zip(self.ownership_of(&disk)?).is_some_and(|(config, state)| {
                 // A disk with an unconfirmed mirror would turn a booting guest away. Its removal is
                 // refused, which fails the start.
-                let suits_a_boot = config.size.is_some_and(|size| size.0 <= disk.size)
+                let suits_a_boot = config.size().is_some_and(|size| size.0 <= disk.size)
                     && !state.is_unconfirmed
                     && disk.client.is_none();
                 state.is_received

@@ -215,14 +215,14 @@ impl Vm {
             unexplained.retain(|socket| Some(*socket) != attached);
             disks.push(DiskConfig {
                 socket_path: attached.or(sockets.first()).cloned(),
-                size: *size,
+                size: size.map(Into::into),
                 base: base.clone(),
                 backing: backing.clone(),
                 block_size: settings.block_size,
                 serial: Some(format!("vram-{name}")),
                 swap: name.starts_with("swap"),
                 compress: settings.compress,
-                memory_limit: settings.memory_limit.filter(|_| grows),
+                memory_limit: settings.memory_limit.filter(|_| grows).map(Into::into),
                 spill: settings.spill.clone().filter(|_| grows && backing.is_none()),
                 // QEMU then refuses to save or migrate the VM, before it begins.
                 migratable: settings.migratable && !wanted.has_file(),

@@ -26,7 +26,7 @@ const DISPLAY_CLASS: &str = "0x03";
 const RESAMPLES: usize = 4;
 
 /// Tests show a made-up host in the folder that `VRAM_TEST_HOST` names.
-fn host_path(path: &str) -> PathBuf {
+pub fn host_path(path: &str) -> PathBuf {
     let made_up = std::env::var_os("VRAM_TEST_HOST").filter(|_| cfg!(feature = "test-hooks"));
     Path::new(&made_up.unwrap_or("/".into())).join(path)
 }
@@ -65,7 +65,8 @@ impl Card {
         cards
     }
 
-    fn attribute(&self, name: &str) -> Option<String> {
+    /// An attribute in sysfs, which `../` takes from the bridge that the card sits behind.
+    pub fn attribute(&self, name: &str) -> Option<String> {
         Some(fs::read_to_string(self.folder.join(name)).ok()?.trim().to_owned())
     }
 

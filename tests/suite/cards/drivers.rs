@@ -66,7 +66,7 @@ fn a_driver_that_keeps_a_shadow_copy_never_gets_guest_memory() {
     assert!(!a_store_is_undone(&daemon, |_, rounds| rounds == 50));
     assert_eq!(daemon.pinned(), 0);
     assert_contains(
-        &daemon.run("status"),
+        &daemon.run("status -v"),
         "staged (the OpenCL driver keeps a copy of host memory)",
     );
 

@@ -118,7 +118,7 @@ fn a_write_that_the_storage_refuses_or_loses_is_an_error() {
         front.write(MIB, &[7; 512]).unwrap();
         daemon.fault(fault, "");
         assert_eq!(front.write(0, &[8; 512]), Err(IOERR));
-        assert_contains(&daemon.run("status"), why);
+        assert_contains(&daemon.run("status -v"), why);
         assert_eq!(daemon.status()["restarts"], 0);
         fs::remove_file(daemon.path(fault)).unwrap();
         daemon.run("restart");
@@ -159,7 +159,7 @@ fn storage_that_hangs_stalls_no_other_disk_and_ends_no_process() {
     eventually("the storage is given up", || {
         model.round(&mut front);
         pause(200);
-        daemon.run("status").contains("FAILED")
+        daemon.run("status -v").contains("FAILED")
     });
     stalled.wait(0);
     assert_eq!(stalled.status(), Err(IOERR));

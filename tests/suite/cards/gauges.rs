@@ -53,7 +53,7 @@ fn a_card_whose_figures_are_hidden_is_said_to_be_unwatched() {
     set_used(&host, 0);
     let daemon = launch.start();
     let why = "NOT WATCHED: its driver tells that only to a process with CAP_PERFMON";
-    eventually("status says so", || daemon.run("status").contains(why));
+    eventually("status says so", || daemon.run("status -v").contains(why));
     assert_contains(&daemon.log(), "cannot tell what other programs use of the card 0000:51:00.0");
 }
 

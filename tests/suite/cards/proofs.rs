@@ -69,7 +69,7 @@ fn a_way_that_moves_wrong_bytes_is_not_used() {
         let daemon = with_fault(&fault).start();
         assert_eq!(doubtful_ways(&first_device(&daemon)), [format!("{way}: failed, unused")]);
         assert_contains(
-            &daemon.run("status"),
+            &daemon.run("status -v"),
             &format!("'{way}' FAILED its proof and is not used"),
         );
         assert_contains(&daemon.log(), "bytes came back wrong");
@@ -97,7 +97,7 @@ fn a_way_that_kills_the_context_or_hangs_costs_only_itself() {
     {
         let daemon = with_fault(fault).hooks("short-timeouts").start();
         assert_eq!(doubtful_ways(&first_device(&daemon)), ["kernel: failed, unused"]);
-        assert_contains(&daemon.run("status"), why);
+        assert_contains(&daemon.run("status -v"), why);
         assert!(carries_data(&daemon), "{fault}");
         assert_eq!(daemon.status()["restarts"], 0);
     }
@@ -115,7 +115,7 @@ fn a_device_with_no_working_way_is_refused_by_name() {
 fn a_driver_that_declines_pins_has_not_failed() {
     let daemon = with_fault("no-pin").start();
     assert_eq!(doubtful_ways(&first_device(&daemon)), ["pinned: unavailable, unused"]);
-    assert_contains(&daemon.run("status"), "guest memory: staged (SIM_ERROR_NO_PIN)");
+    assert_contains(&daemon.run("status -v"), "guest memory: staged (SIM_ERROR_NO_PIN)");
 }
 
 /// Fills a disk, and has a new process take it over with `fault` in force.
@@ -166,7 +166,7 @@ fn a_proof_that_runs_out_of_memory_midway_leaves_the_data_a_fresh_context() {
     let (daemon, model) = taken_over(with_fault(""), "full-once");
     model.check_all(&mut Front::connect(&daemon.socket()));
     assert_eq!(daemon.status()["restarts"], 1);
-    assert_contains(&daemon.run("status"), "skipped: out of memory (SIM_ERROR_FULL)");
+    assert_contains(&daemon.run("status -v"), "skipped: out of memory (SIM_ERROR_FULL)");
 }
 
 #[test]
@@ -175,7 +175,7 @@ fn a_slow_proof_gives_way_to_the_last_verdicts() {
     let (daemon, model) = taken_over(with_fault("sloppy=pinned"), "sloppy=pinned stuck=zeroing");
     model.check_all(&mut Front::connect(&daemon.socket()));
     assert_eq!(doubtful_ways(&first_device(&daemon)), ["pinned: failed, unused"]);
-    assert_contains(&daemon.run("status"), "'zeroing' is proved (by an earlier process");
+    assert_contains(&daemon.run("status -v"), "'zeroing' is proved (by an earlier process");
     daemon.fault("sim:0", "");
 }
 

@@ -20,9 +20,9 @@ fn status_and_metrics_show_what_the_driver_says_is_resident() {
         host.write("proc/self/fdinfo/9", &text);
     };
     set_resident(9000);
-    assert!(!daemon.run("status").contains("NOT IN VRAM"));
+    assert!(!daemon.run("status -v").contains("NOT IN VRAM"));
     set_resident(2048);
-    assert_contains(&daemon.run("status"), "counts 6 MiB of the data as NOT IN VRAM");
+    assert_contains(&daemon.run("status -v"), "counts 6 MiB of the data as NOT IN VRAM");
     assert_contains(&metrics(&address), "vram_device_resident_bytes{device=\"sim:0\"} 2097152\n");
     assert_contains(&metrics(&address), "vram_device_used_bytes{device=\"sim:0\"} 8388608\n");
 }

@@ -120,7 +120,7 @@ fn requests_wait_for_the_jobs_of_a_dead_process_and_other_disks_do_not() {
         front.submit(0, &front.chain(IN, 0, &[ring::writable(DATA, 4096)]));
         daemon.replace_child();
         daemon.fault("sim:0", "leftover-jobs");
-        assert_contains(&daemon.run("status"), "requests wait until those have ended");
+        assert_contains(&daemon.run("status -v"), "requests wait until those have ended");
         other_model.rounds(&mut other, 5);
         assert!(front.rings[0].reap(&front.memory).is_none(), "the read was answered");
 

@@ -123,7 +123,7 @@ fn after_a_kill_of_both_processes_the_image_is_called_stale_and_its_guest_is_ref
     assert_eq!(front.read(0, 4096), Err(IOERR));
     drop(front);
     daemon.replace_child();
-    assert_contains(&daemon.run("status"), STALE);
+    assert_contains(&daemon.run("status -v"), STALE);
     assert_eq!(daemon.finish().start().disk()["started-from"]["is-stale"], false);
 }
 
@@ -376,7 +376,7 @@ fn partitioned(is_gpt: bool, block: u64, end: u64) -> tempfile::NamedTempFile {
 #[test]
 fn an_image_whose_partitions_the_block_size_would_hide_is_refused() {
     for (is_gpt, end) in [(true, 16 * MIB), (false, 16 * MIB), (false, 2 * MIB)] {
-        for (block, wrong) in [(512, "--compress"), (4096, "--block-size 512")] {
+        for (block, wrong) in [(512, "--block-size 4096"), (4096, "--block-size 512")] {
             let image = partitioned(is_gpt, block, end);
             let message = loading(wrong, image.path()).fails();
             assert_contains(&message, &format!("is for blocks of {block} bytes"));

@@ -90,7 +90,7 @@ fn a_serving_process_that_is_broken_into_gets_no_file_that_the_operator_has_not_
         fs::remove_file(daemon.path("intrude")).unwrap();
         assert_contains(&daemon.log(), outcome);
         assert!(reply["ok"].is_object(), "{reply}");
-        assert_contains(&daemon.run("status"), state);
+        assert_contains(&daemon.run("status -v"), state);
     }
 }
 

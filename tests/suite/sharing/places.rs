@@ -76,7 +76,7 @@ fn with_no_room_anywhere_the_data_stays_no_write_fails_and_the_log_says_so() {
     await_log(&daemon, "data stays where it is for now: disk: the host has no RAM to spare, and");
     front.write(8 * MIB, &data[8 << 20..]).unwrap();
     assert_eq!(on_card(&daemon), 16);
-    eventually("status says so", || daemon.run("status").contains("data CANNOT MOVE"));
+    eventually("status says so", || daemon.run("status -v").contains("data CANNOT MOVE"));
     assert_contains(&daemon.refuses("limit --vram-limit 4M"), "data CANNOT MOVE");
     fs::remove_file(state).unwrap();
     await_on_card(&daemon, 0);
