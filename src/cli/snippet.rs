@@ -162,10 +162,7 @@ fn socket(options: &Options) -> Result<PathBuf> {
         disks.retain(|disk| disk.name == *name);
         ensure!(!disks.is_empty(), "there is no disk {} (there are: {names})", quoted(name));
     }
-    ensure!(
-        disks.len() < 2,
-        "the daemon has several disks ({names}): name one with --disk"
-    );
+    ensure!(disks.len() < 2, "the daemon has several disks ({names}): name one with --disk");
     let disk = disks.pop().context("the daemon has no disk: `add` makes one")?;
     if let Some(device) = &disk.block_device {
         bail!("'{}' is a host disk: give the VM {} like any drive", disk.name, shown(&device.link));

@@ -46,6 +46,7 @@ fn row(disk: &DiskStatus) -> [String; 6] {
 pub fn status(mut status: Status) -> String {
     let (version, pid, restarts) = (&status.version, status.pid, status.history.restarts);
     let mut lines = vec![format!("Version {version}, serving process {pid}, {restarts} restarts")];
+    lines.extend(status.history.last_restart.iter().map(|why| format!("Last restart: {why}")));
     lines.extend(status.stop_deferred.then(|| "STOPPING once its guests have gone".into()));
     for device in &status.devices {
         lines.extend(

@@ -19,6 +19,7 @@ use crate::sys::open_without_waiting;
 use crate::text::quote::{quoted, shown};
 
 pub const MOST_BACKING_FILES: usize = 64;
+const FEATURE_NAMES: u64 = 0x6803_f857;
 const MAGIC: &[u8] = b"QFI\xfb";
 const LARGEST_CLUSTER: u64 = 2 << 20;
 /// The header extension that gives the backing file's format.
@@ -44,7 +45,9 @@ pub fn looks_like_qcow2(file: &File) -> bool {
 }
 
 fn has_magic(file: &File) -> bool {
-    read_start(file, MAGIC.len() as u64).is_ok_and(|start| start == MAGIC)
+    // Version 1 has the same magic number, and is another format.
+    let is_qcow2 = |start: Vec<u8>| matches!(start.strip_prefix(MAGIC), Some([0, 0, 0, 2..=255]));
+    read_start(file, 8).is_ok_and(is_qcow2)
 }
 
 /// Up to `len` bytes. The file may be open for direct I/O, by a client's earlier try.
@@ -76,8 +79,7 @@ impl Header {
         let (version, cluster_bits) = (number(4, 4)?, number(20, 4)?);
         ensure!(
             matches!(version, 2 | 3),
-            "it is a qcow image of version {version}: copy it with `qemu-img convert -O qcow2`, \
-             or add --assume-raw if these are the disk's own bytes"
+            "it is a qcow image of version {version}: copy it with `qemu-img convert -O qcow2`"
         );
         ensure!(
             (9..=21).contains(&cluster_bits),
@@ -97,8 +99,13 @@ impl Header {
         let name = (name_at != 0 && name_len != 0).then(|| part(name_at, name_len)).transpose()?;
         let mut backing_format = None;
         let mut offset = if version == 3 { number(100, 4)? } else { 72 };
-        while name.is_some() && offset + 8 <= name_at && number(offset, 4)? != 0 {
+        let has_extensions = version == 3 || name.is_some();
+        let end = if version == 3 { 1 << cluster_bits } else { name_at };
+        while has_extensions && offset + 8 <= end && number(offset, 4)? != 0 {
             let len = number(offset + 4, 4)?;
+            // The crate would panic at a part of an entry.
+            let is_whole = number(offset, 4)? != FEATURE_NAMES || len.is_multiple_of(48);
+            ensure!(is_whole, "it is corrupt: its table of feature names is cut short");
             if number(offset, 4)? == BACKING_FORMAT {
                 backing_format = Some(part(offset + 8, len)?.to_vec());
             }

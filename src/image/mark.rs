@@ -4,8 +4,11 @@
 //! else. On a file system without extended attributes, no image has a mark.
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::XattrFlags;
+
+use super::formats::{Format, SAMPLE};
 
 #[derive(Clone, Copy)]
 pub enum Mark {
@@ -30,6 +33,20 @@ impl Mark {
         let Ok(metadata) = file.metadata() else { return };
         let len = metadata.len().to_string();
         let _ = rustix::fs::fsetxattr(file, self.attribute(), len.as_bytes(), XattrFlags::empty());
+    }
+
+    /// Marks a file that a guest is about to write, so that no header of the guest's is ever believed.
+    /// A container that was named by mistake is left as it is, but a file that has merely been grown
+    /// since it was marked is marked again.
+    pub fn claim_as_raw(file: &File) {
+        let (mut start, mut end) = ([0; SAMPLE], [0; SAMPLE]);
+        let len = file.metadata().map_or(0, |it| it.len());
+        let _ = file.read_exact_at(&mut start, 0);
+        let _ = file.read_exact_at(&mut end, len.saturating_sub(SAMPLE as u64));
+        let was_marked = rustix::fs::fgetxattr(file, Self::Raw.attribute(), &mut [0; 20]).is_ok();
+        if was_marked || Format::of(&start, &end).is_none() {
+            Self::Raw.set(file);
+        }
     }
 
     pub fn clear(self, file: &File) {

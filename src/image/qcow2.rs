@@ -94,9 +94,10 @@ impl Qcow2 {
     }
 
     /// Reads all tables, so that a truncated or corrupt image is refused before a guest runs on it.
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self, is_cancelled: impl Fn() -> bool) -> Result<()> {
         let (mut offset, mut last_compressed) = (0, None);
         while offset < self.chain.size() {
+            ensure!(!is_cancelled(), "the daemon is stopping");
             let found = self.chain.get_mapping(offset, self.chain.size() - offset);
             let (mapping, len) = found.context("it is corrupt")?;
             if let Mapping::Raw { storage, offset: at, .. } = mapping {

@@ -1,6 +1,44 @@
 //! What a serving process writes down, so that the next one can carry on.
 //!
-//! `docs/architecture.md` lists the records. A release must read those of every earlier one.
+//! A release must read the records of every earlier one. These are their keys:
+//!
+//! - `version`, `config`, `history`, `metrics`: the format, the settings at start, restart counts,
+//!   the metrics socket.
+//! - `parent/...`: the parent's own state: its binary, child, settings and control socket.
+//! - `start`, `first-disks`: the disks that a start asks for.
+//! - `stow`, `stow-failure`, `restored-from`, `deferred-stop`: the disks that are to be stowed; why
+//!   that failed; the stow that has been read; a stop that waits for guests.
+//! - `reloaded`, `holds`: settings that `reload` or `limit` has changed; the park requests.
+//! - `most-room`: the most that other programs have ever left of each card.
+//! - `grants`: the files that `vram-files` may open. Each serving process gets it once, before it
+//!   hears from any guest.
+//! - `file-key`: the key of the `file:` devices, in a socket's buffer.
+//! - `cards`: the PCI address of each device's name.
+//! - `needs`, `faults`, `scratch/DEVICE`: the devices that a new binary must open; those that are
+//!   out of use; memory for proofs.
+//! - `lease`: only in a daemon of host disks: its lock on the ublk driver.
+//! - `disk/NAME/config`, `socket`: a disk's settings and socket. A disk without `config` is wiped
+//!   and dropped.
+//! - `disk/NAME/volume`, `piece/N`, `tails`: the layout; each piece's device, reset marker and
+//!   memory; the pages that the markers have displaced.
+//! - `disk/NAME/tier/N`, `reservation/N`, `copy/N/...`: the sections that `resize` has appended,
+//!   past the 100th; the file that is preallocated for a piece; both copies of a piece that is
+//!   moving.
+//! - `disk/NAME/packed`, `heap/...`: in place of those, a compressed disk's table, and the pieces
+//!   of its heap.
+//! - `disk/NAME/journal`: the block that the CPU was writing, so that a kill tears no sector.
+//! - `disk/NAME/guests`: whose data is on the disk: guests and their fingerprints, whether it is
+//!   reserved for a guest, and what a mirror has sent or brought.
+//! - `disk/NAME/written`: the blocks that a mirror's destination has not confirmed.
+//! - `disk/NAME/ublk`: a host disk's device, and whether a recovery is under way.
+//! - `disk/NAME/connection/...`: the socket, what was negotiated, and the guest's memory files,
+//!   events and dirty log.
+//! - `disk/NAME/claim/N`, `exit-image`: the locks on the file of `--save-on-exit`, and the versions
+//!   of it that the disk may replace.
+//! - `disk/NAME/unpark`: pieces were parked for a restart, and should go back.
+//! - `disk/NAME/file/N`, `cache`, `failed-flush`: the files of `--backing` or `--base`; how the
+//!   cache is laid out; that a flush has failed.
+//! - `disk/NAME/in-flight`: the in-flight region, for a front end that brings none.
 
 use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, OwnedFd};

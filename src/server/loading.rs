@@ -235,7 +235,7 @@ impl<'a> Source<'a> {
         let is_cancelled = || LOADS_CANCELLED.load(Relaxed);
         let mut image = if is_qcow2 {
             let qcow2 = Qcow2::new(&layers)?;
-            qcow2.check()?;
+            qcow2.check(is_cancelled)?;
             Image::of_qcow2(file.try_clone()?, qcow2.into(), is_cancelled)?
         } else {
             note.iter().try_for_each(|note| note.check_length(file, self.path))?;

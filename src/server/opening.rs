@@ -61,11 +61,7 @@ pub(super) fn open_for_writing(path: &Path) -> io::Result<File> {
         return broker.ask_for_file(&Call::OpenForWriting(path.into()), None);
     }
     let file = file::open_for_writing(path)?;
-    // Whatever header the guest writes, a later `--base` or `--load` must take the file as raw. A
-    // qcow2 image that was named by mistake stays one.
-    if !chain::looks_like_qcow2(&file) {
-        Mark::Raw.set(&file);
-    }
+    Mark::claim_as_raw(&file);
     Ok(file)
 }
 

@@ -16,7 +16,7 @@ use crate::device::Spec;
 use crate::sys::folders;
 use crate::text::quote::shown;
 
-fn folder_of(device: &Spec) -> Option<PathBuf> {
+fn folder_behind(device: &Spec) -> Option<PathBuf> {
     if let Spec::File(path) = device { Some(path.clone()) } else { None }
 }
 
@@ -24,11 +24,11 @@ pub fn check_request(server: &Server, request: &Request) -> Result<()> {
     match request {
         Request::Save { file, .. } => check(server, [file.clone()]),
         Request::Move { to, .. } | Request::Park { to: Some(to), .. } => {
-            check(server, folder_of(to))
+            check(server, folder_behind(to))
         }
         Request::Park { .. } => check_parking_place(server),
         Request::Add { disk, .. } => {
-            check(server, disk.devices().filter_map(folder_of).chain(disk.save_on_exit.clone()))
+            check(server, disk.devices().filter_map(folder_behind).chain(disk.save_on_exit.clone()))
         }
         _ => Ok(()),
     }
@@ -37,7 +37,7 @@ pub fn check_request(server: &Server, request: &Request) -> Result<()> {
 pub fn check_parking_place(server: &Server) -> Result<()> {
     match server.usual_parking_place() {
         Spec::Auto => check(server, folders::state().ok()),
-        place => check(server, folder_of(&place)),
+        place => check(server, folder_behind(&place)),
     }
 }
 

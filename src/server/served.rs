@@ -1,8 +1,9 @@
 //! One disk in a serving process, with its export and its image, from its start to its end.
 
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -90,8 +91,8 @@ impl ServedDisk {
             if let Contents::Image(guest) = contents {
                 served.disk.note_image(guest)?;
             }
-            if let Some(path) = served.guest_file_socket() {
-                served.disk.recall_guest(path)?;
+            if let Some(path) = served.guest_file_key() {
+                served.disk.recall_guest(&path)?;
             }
             served.change_spec(|_| ())?;
             served.export.vhost().map_or_else(|| served.export.serve(), |it| it.start(stream))
@@ -133,8 +134,8 @@ impl ServedDisk {
 
     /// Carries on where the last process stopped, with the records that [`Self::restore`] has left.
     pub fn resume(&self, mut records: Records, last: LastProcess) -> Result<()> {
-        if let Some(path) = self.guest_file_socket() {
-            self.disk.resume_guest_file(path);
+        if let Some(path) = self.guest_file_key() {
+            self.disk.resume_guest_file(&path);
         }
         let finished = upgrade::store::finish_takeover(&self.disk.store);
         let locked = self.exit_image.iter().try_for_each(ExitImage::finish_takeover);
@@ -157,12 +158,16 @@ impl ServedDisk {
         self.disk.name()
     }
 
-    /// The socket under which a daemon notes the guest whose data would end with it.
-    fn guest_file_socket(&self) -> Option<&Path> {
-        self.spec
-            .socket_path
-            .as_deref()
-            .filter(|_| self.record_store.is_persistent() && !self.disk.store.is_backed())
+    /// What names the file in which a daemon notes the disk's guest for the next daemon. That is the
+    /// socket, unless the data is in a backing file: only that very file may serve the guest again.
+    fn guest_file_key(&self) -> Option<PathBuf> {
+        let socket =
+            self.spec.socket_path.as_deref().filter(|_| self.record_store.is_persistent())?;
+        let Some(backing) = self.disk.store.backing_file() else { return Some(socket.into()) };
+        let file = backing.metadata().ok()?;
+        let identity = format!("{}-{}-{:?}", file.dev(), file.ino(), file.created().ok());
+        // Many guests may read one file, but only the last that wrote it has seen all of it.
+        Some(if self.spec.settings.read_only { socket.join(identity) } else { identity.into() })
     }
 
     /// Records the settings that the next process is to use. The caller keeps out other changes,

@@ -13,10 +13,13 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::sys::sync::Event;
+use crate::text::throttled_log::warn_throttled;
 
 /// The most blocking calls of one queue that run at once.
 const MOST_THREADS: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Long enough for other queues' helpers to end, if they are idle.
+const SPAWN_TRIES: usize = 1200;
 
 type Job<'m> = Box<dyn FnOnce(End<'_>) + Send + 'm>;
 
@@ -86,11 +89,27 @@ impl<'m> Helpers<'m> {
         }
     }
 
+    /// If the host has no thread to give, the job waits for one that exists, and otherwise fails. The
+    /// queue cannot run it itself, since a job may wait for the queue to pass a grace period.
     fn add_thread(&self) {
-        let team = self.team.clone();
-        if crate::sys::spawn("helper", move || team.work(IDLE_TIMEOUT)).is_err() {
-            // It is better to hold up the queue than to fail a request.
-            self.team.work(Duration::ZERO);
+        for _ in 0..SPAWN_TRIES {
+            let team = self.team.clone();
+            if crate::sys::spawn("helper", move || team.work()).is_ok() {
+                return;
+            } else if self.team.state.lock().threads > 1 {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let mut state = self.team.state.lock();
+        state.threads -= 1;
+        while state.threads == 0
+            && let Some((request, _)) = state.waiting.pop_front()
+        {
+            warn_throttled!(
+                "a request fails, since no thread can be started: raise the limit on tasks"
+            );
+            MutexGuard::unlocked(&mut state, || End { team: &self.team, request }.report(false));
         }
     }
 
@@ -129,7 +148,7 @@ impl Drop for Helpers<'_> {
 }
 
 impl Team {
-    fn work(&self, idle_timeout: Duration) {
+    fn work(&self) {
         let mut state = self.state.lock();
         while !state.is_finishing {
             if let Some((request, job)) = state.waiting.pop_front() {
@@ -137,7 +156,7 @@ impl Team {
                 continue;
             }
             state.idle_threads += 1;
-            let timed_out = self.has_work.wait_for(&mut state, idle_timeout).timed_out();
+            let timed_out = self.has_work.wait_for(&mut state, IDLE_TIMEOUT).timed_out();
             state.idle_threads -= 1;
             if timed_out && state.waiting.is_empty() {
                 break;

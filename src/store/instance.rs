@@ -146,6 +146,13 @@ impl Store {
     }
 
     /// Whether the data is in a backing file, and so outlasts the disk.
+    pub fn backing_file(&self) -> Option<&std::fs::File> {
+        match &self.layout {
+            Layout::Backed(cached) => Some(&cached.backing().ok()?.file),
+            _ => None,
+        }
+    }
+
     pub fn is_backed(&self) -> bool {
         matches!(self.layout, Layout::Backed(_))
     }

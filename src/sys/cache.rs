@@ -1,11 +1,12 @@
 //! Copies and hints for memory that is not in the processor's caches.
 
+#[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{
     __m128i, _MM_HINT_T0, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_store_si128,
     _mm_stream_si128,
 };
-#[cfg(target_arch = "x86_64")]
-use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 pub const LINE: usize = 64;
 /// A batch of up to this many copies means that a guest is waiting, so its data stays in the cache.

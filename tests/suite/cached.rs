@@ -324,3 +324,25 @@ fn bench_holds_each_row_against_its_reference() {
     );
     assert_eq!(figures[5]["value"], figures[5]["reference"]["value"], "ten disks share one cache");
 }
+
+#[test]
+fn a_running_guest_carries_on_only_with_its_own_backing_file() {
+    for (next, is_served) in [("image.raw", true), ("other.raw", false)] {
+        let mut daemon =
+            on_image("--backing image.raw", &[1; 8192]).file("other.raw", [2; 8192]).start();
+        let mut front = Front::connect(&daemon.socket());
+        front.write(0, &[3; 512]).unwrap();
+        daemon.kill_all();
+        let mut launch = daemon.into_launch();
+        launch.flags = launch.flags.replace("image.raw", next);
+        let daemon = launch.start();
+        front.reconnect();
+        // This front end keeps no in-flight region, so its queue must start with no request waiting.
+        eventually("the guest is judged", || {
+            let client = daemon.disk()["client"].take();
+            client["orphaned"] == true || (is_served && !daemon.queue_threads().is_empty())
+        });
+        daemon.await_idle_queues();
+        assert_eq!(front.read(0, 512).ok(), is_served.then(|| vec![3; 512]));
+    }
+}

@@ -147,7 +147,7 @@ const SWAPS_TO_VDB: &str = "grep -q '^/dev/vdb.*[[:space:]]100$' /proc/swaps";
 
 /// Puts the rule's files where their first lines say, and its installer in `/guest-swap`.
 fn add_swap_rule(root: &Path) {
-    put(root, "guest-swap", &output_of(&mut Launch::bare("snippet guest-swap").command()));
+    put(root, "guest-swap", output_of(&mut Launch::bare("snippet guest-swap").command()));
     for file in fs::read_dir("examples/guest-swap").unwrap().flatten() {
         let text = fs::read_to_string(file.path()).unwrap();
 
@@ -283,9 +283,9 @@ fn under_systemd_the_swap_rule_and_the_package_work() {
     vm.sh("dpkg -i /package.deb && vhost-user-vram status | grep 'a restart was asked for'");
     vm.sh("echo 1000 >/proc/$(pgrep vram-serve)/oom_score_adj && echo f >/proc/sysrq-trigger");
     vm.shell.until("vhost-user-vram status | grep -q SIGKILL");
-    vm.sh("systemd-run -u nap -p Requires=sleep.target -p After=sleep.target sleep 1000 && vhost-user-vram status | grep '16 MiB on ram'");
+    vm.sh("systemd-run -u nap -p Requires=sleep.target -p After=sleep.target sleep 1000 && vhost-user-vram status -v | grep '16 MiB on ram'");
     vm.sh("systemctl stop nap");
-    vm.shell.until("vhost-user-vram status | grep -q '16 MiB on sim:0'");
+    vm.shell.until("vhost-user-vram status -v | grep -q '16 MiB on sim:0'");
     assert_eq!(vm.sh(contents), before);
     assert_contains(&vm.sh("systemctl show -p Before vhost-user-vram"), "libvirt-guests.service");
     vm.sh("dpkg -r vhost-user-vram && ! pgrep vram-serve");

@@ -120,6 +120,7 @@ on_gpu! {
         gpus: &["cuda:0", "vulkan:0", "sim:0"],
         survives_kills: true,
     });
+    vulkan_lets_the_cpu_copy_where_it_need_not_export: crate::mapped::the_cpu_copies_on_vulkan("no-export");
     cuda_libblkio_sees_no_kill: unseen::libblkio("cuda:0");
     vulkan_libblkio_sees_no_kill: unseen::libblkio("vulkan:0");
     cuda_passes_selftest: passes_selftest("cuda:0", &["kill"]);

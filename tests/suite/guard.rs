@@ -125,7 +125,8 @@ fn punched_holes_never_give_wrong_data() {
 #[test]
 #[ignore = "needs lavapipe"]
 fn the_guard_covers_every_kind_that_pins() {
-    for device in ["--device vulkan:0", "--device opencl:0", "--device hsa:0"] {
+    // Left to itself, Vulkan would have the CPU copy these lone requests, with no pin.
+    for device in ["--device vulkan:0 --engine kernel", "--device opencl:0", "--device hsa:0"] {
         assert_eq!(punch(device, ""), Outcome::default(), "{device}");
         // These stand-ins copy with the CPU, so the control cannot show wrong data. It shows that
         // the guard alone keeps their transfers away from the old pin.

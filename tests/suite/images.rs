@@ -33,7 +33,7 @@ fn an_image_is_sparse_private_readable_by_qemu_and_loads_into_another_layout() {
             .current_dir(daemon.path("")),
     );
     let qcow2 = Launch::new(&format!("--load {}", daemon.path("disk.qcow2").display()));
-    assert_contains(&qcow2.fails(), "convert it with `qemu-img convert -O raw");
+    model.check_all(&mut Front::connect(&qcow2.start().socket()));
     assert_contains(
         &Launch::new(&format!("--size 1M --load {}", path.display())).fails(),
         "and the disk only 1048576",
@@ -220,7 +220,7 @@ fn our_own_image_or_one_declared_raw_is_never_judged_by_its_bytes() {
     // Overwriting a file keeps its mark.
     fs::remove_file(folder.path().join("saved.raw.guest")).unwrap();
     fs::write(folder.path().join("saved.raw"), &sector).unwrap();
-    assert_contains(&launch("--load", "saved.raw").fails(), "it is a qcow image");
+    assert_contains(&launch("--load", "saved.raw").fails(), "it is a qcow2 image");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //!
 //! A block that is marked `sh` runs to its end. One that is marked `sh keep` stands for a terminal of
 //! its own, and runs until the page is done. `sh guest` and `sh system` need a guest, or a host with
-//! systemd and libvirt: here only their syntax is checked, and other modules test what they do.
+//! a GPU, systemd or libvirt: here only their syntax is checked, and other modules test what they do.
 //!
 //! QEMU is the real one, under emulation. It runs the firmware for a moment and is then told to quit.
 

@@ -41,12 +41,19 @@ fn the_cpu_copies_lone_requests_also_after_a_kill_but_only_once_that_is_proved()
     assert_contains(&daemon.run("status -v"), "'mapped' FAILED its proof");
 }
 
+fn on_vulkan(hooks: &str) -> Daemon {
+    Launch::new("--device vulkan:0 --size 8M").hooks(hooks).start()
+}
+
+pub fn the_cpu_copies_on_vulkan(hooks: &str) {
+    assert!(cpu_bytes_of_lone_requests(&on_vulkan(hooks)) > MIB / 2);
+}
+
 #[test]
 #[ignore = "needs lavapipe"]
 fn vulkan_maps_its_memory_unless_the_bar_is_small() {
-    let start = |hooks| Launch::new("--device vulkan:0 --size 8M").hooks(hooks).start();
-    assert!(cpu_bytes_of_lone_requests(&start("")) > MIB / 2);
-    assert_eq!(cpu_bytes_of_lone_requests(&start("small-bar")), 0);
+    the_cpu_copies_on_vulkan("");
+    assert_eq!(cpu_bytes_of_lone_requests(&on_vulkan("small-bar")), 0);
 }
 
 #[test]

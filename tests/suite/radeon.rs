@@ -52,8 +52,10 @@ fn double() -> &'static Path {
     &FOLDER
 }
 
+/// With a small BAR, even lone requests go to the GPU.
 fn on_double(flags: &str) -> Launch {
     Launch::new(&format!("--device vulkan:0 {flags}"))
+        .hooks("small-bar")
         .variable("LD_LIBRARY_PATH", double().to_str().unwrap())
 }
 

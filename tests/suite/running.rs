@@ -184,7 +184,7 @@ fn the_usual_ways_of_giving_memory_are_understood_and_others_start_nothing() {
         ),
         (qemu, &format!("{memfd} -M q35,memory-backend=m"), "memory-backend=m -chardev"),
         (qemu, &format!("{memfd} -numa node,memdev=m"), "memdev=m -chardev"),
-        (qemu, "-M microvm", "reconnect=1 -device vhost-user-blk,chardev=vram-disk"),
+        (qemu, "-M microvm", "reconnect=1 -device vhost-user-blk,chardev=vram-run-"),
         (qemu, "-smp sockets=2,cores=40", ",num-queues=64"),
         (other, "--kernel k", "--memory size=512M,shared=on --disk vhost_user=true,socket=/"),
         (other, "--disk path=a path=b --memory=size=1G", "path=b vhost_user=true,socket=/"),

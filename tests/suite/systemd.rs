@@ -136,7 +136,7 @@ impl Host {
     #[track_caller]
     fn await_swapping(&mut self, Service { command, .. }: &Service) {
         self.until(&format!(
-            "{command} status >/status 2>&1 && ! grep -q file: /status && awk '$1 == \"all\" && $2 > 20 {{ok=1}} END {{exit !ok}}' /status"
+            "{command} status -v >/status 2>&1 && ! grep -q file: /status && awk '$1 == \"all\" && $2 > 20 {{ok=1}} END {{exit !ok}}' /status"
         ));
     }
 
@@ -280,7 +280,7 @@ fn do_everything_to(host: &mut Host) {
     host.sh("printf '[Service]\\nStandardError=append:/dev/console' | install -D /dev/stdin /run/systemd/system/vhost-user-vram.service.d/test.conf");
     host.sh("systemctl daemon-reload && systemctl start vhost-user-vram");
     host.sh(&format!(": >/flag; truncate -s 1M /flag && systemd-run -u guest -p DefaultDependencies=no --slice=-.slice --nice=19 {QEMU}"));
-    host.until("vhost-user-vram status | grep -q 'Client: .*web'");
+    host.until("vhost-user-vram status -v | grep -q 'Client: .*web'");
     host.0.shell.send("systemctl poweroff");
     let began = Instant::now();
     while !host.0.console().contains("reboot: Power down") {

@@ -181,7 +181,7 @@ impl Bench<'_> {
         self.warm(&subject, len)?;
         let of_one = memory_of(&subject)?;
         for number in 1..10 {
-            let socket = self.folder.path().join(format!("{number}.sock"));
+            let socket = self.folder.path().join(format!("disk-{number}.sock"));
             let mut add = Command::new(std::env::current_exe()?);
             add.arg("add")
                 .arg("--socket-path")
@@ -210,6 +210,8 @@ impl Bench<'_> {
         let mut figures = self.medians(Op::Read, &cached, &in_ram)?;
         drop((cached, in_ram));
 
+        // These disks would log each of our connections.
+        log::set_max_level(log::max_level().min(log::LevelFilter::Warn));
         let own_disk = |name: &str, device: &str| {
             let socket = self.folder.path().join(name);
             let disk = crate::Disk::builder(&socket).size(self.size).device(device).start()?;

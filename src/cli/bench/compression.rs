@@ -373,7 +373,8 @@ fn wait_until_compressed(subject: &Subject) -> Result<()> {
 
 /// Polls a figure until it is zero, or has reached no new low for `quiet`. Returns its last value.
 fn wait_while_falling(quiet: Duration, figure: impl Fn() -> Result<u64>) -> Result<u64> {
-    let (mut least, mut since) = (u64::MAX, Instant::now());
+    let began = Instant::now();
+    let (mut least, mut since) = (u64::MAX, began);
     loop {
         let now = figure()?;
         if now < least {
@@ -382,7 +383,8 @@ fn wait_while_falling(quiet: Duration, figure: impl Fn() -> Result<u64>) -> Resu
         if now == 0 || since.elapsed() >= quiet {
             return Ok(now);
         }
-        std::thread::sleep(Duration::from_millis(20));
+        // Each look costs the daemon CPU time, which some rows count.
+        std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(20), REST / 4));
     }
 }
 

@@ -43,7 +43,7 @@ impl Subject {
         // The daemon's log is passed on, without its notes on our many connections, and its warning
         // that we stop it under its guest, which is this process.
         let is_about_us =
-            |line: &str| line.starts_with("disk: ") || line.starts_with("warning: disk: a guest");
+            |line: &str| line.starts_with("disk") || line.starts_with("warning: disk: a guest");
         let passing_on = crate::sys::spawn("log", move || {
             let lines = BufReader::new(log).lines().map_while(Result::ok);
             lines.filter(|line| !is_about_us(line)).for_each(|line| eprintln!("{line}"));

@@ -55,7 +55,9 @@ pub fn run(Options { dry_run, daemon, command, mut disk }: Options) -> Result<Ex
     let turn = take_turn(&control)?;
     choose_name(&daemon, &mut disk);
     disk.anchor(&std::env::current_dir()?);
-    disk.choose_socket(Some(&control))?;
+    // The VMM of an earlier `run` may still be trying its own socket, and must not find this disk.
+    let socket = control.with_file_name(format!("run-{}.sock", std::process::id()));
+    disk.socket_path.get_or_insert(socket);
     disk.validate()?;
     let words = with_disk(command, &disk)?;
     if dry_run {

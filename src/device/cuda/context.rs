@@ -57,8 +57,9 @@ pub struct Context {
     /// The kernel that copies, or why it did not load.
     pub mover: Result<Kernel>,
     pub sharing: Sharing,
-    /// Held by the device queue that is giving the driver a batch of copies.
-    pub batching: Arc<Mutex<()>>,
+    /// A device queue holds one of these while it gives the driver a batch of copies. More threads
+    /// would gain nothing, and would wait so long for the driver's lock that their streams ran dry.
+    pub batch_turns: [Arc<Mutex<()>>; 2],
     /// The memory of [`Self::control`], and the GPU's address for it.
     host: Mapping,
     pub control_address: sys::CUdeviceptr,
@@ -93,7 +94,7 @@ impl Context {
             each_warp_fences: u32::from(!has_sm_70),
             mover: load_kernel(if has_sm_70 { MOVER_SM_70 } else { MOVER }, c"mover"),
             sharing: Sharing::new(multiprocessors as usize),
-            batching: Arc::default(),
+            batch_turns: Default::default(),
             host,
             control_address: 0,
         };

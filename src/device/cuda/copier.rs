@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::driver::{Stream, check, cu, failed, has_symbol};
-use crate::device::{ErrorKind, Job, Op, Result};
+use crate::device::{ErrorKind, Job, Op, Result, Staging};
 
 /// From this many copies on, one call for all is cheaper than a call for each.
 pub const WORTH_A_BATCH: usize = 4;
@@ -100,12 +100,16 @@ impl Copier {
     ///
     /// # Safety
     /// As for `DeviceQueue::submit`.
-    pub unsafe fn start(&mut self, job: &Job) -> Result<u32> {
+    pub unsafe fn start(&mut self, job: &Job, staging: Staging) -> Result<u32> {
+        // The driver refuses a copy that spans two pins, even if they lie side by side.
+        let start = staging.place.address;
+        let may_merge = (start + 1..start + staging.len as u64).contains(&job.host.address);
         self.open = true;
         if job.op == Op::Zero || job.len > INLINED {
             // SAFETY: the caller's promise is the same.
             unsafe { self.start_alone(job) }?;
-        } else if let Some(last) = self.gathered.last_mut().filter(|last| last.is_continued_by(job))
+        } else if let Some(last) =
+            self.gathered.last_mut().filter(|last| may_merge && last.is_continued_by(job))
         {
             last.len += job.len;
         } else {
@@ -117,6 +121,13 @@ impl Copier {
     /// Gives the gathered copies to the driver.
     fn start_gathered(&mut self) -> Result<()> {
         if self.gathered.len() >= WORTH_A_BATCH && *HAS_BATCH_CALL {
+            // The driver gives a batch's writes to the compute engine too, unless it finds the
+            // stream at work on the copy engine. So one write goes ahead, in the way that is sure.
+            if let Some(index) = self.gathered.iter().position(|job| job.op == Op::Write) {
+                let first = self.gathered.swap_remove(index);
+                // SAFETY: the caller of `start` has vouched for it.
+                unsafe { self.start_alone(&first) }?;
+            }
             match self.start_batch() {
                 Err(error) if error.kind == ErrorKind::Unsupported => {}
                 outcome => {

@@ -155,7 +155,9 @@ impl CudaDeviceQueue {
         }
         self.context.bind()?;
         // SAFETY: the caller's promise is the same.
-        self.marks.push_back(Completion::Copier(index as u8, unsafe { copier.start(job) }?));
+        self.marks.push_back(Completion::Copier(index as u8, unsafe {
+            copier.start(job, self.host.data())
+        }?));
         if job.len >= LONG_RUN {
             copier.close()?;
             self.state.next_copier = (index + 1) % COPIERS;
@@ -215,10 +217,10 @@ impl DeviceQueue for CudaDeviceQueue {
             self.marks.extend(jobs.iter().map(|_| Completion::Prelaunched));
             return Ok(jobs.len());
         }
-        // The driver's own lock is unfair, and keeps some threads waiting for many milliseconds. With
-        // this one they poll meanwhile, and their next batches grow.
-        let takes_turns = !kernel && jobs.len() >= WORTH_A_BATCH;
-        let turn = takes_turns.then(|| self.context.batching.try_lock_arc());
+        // While others have the turns, this thread polls, and its next batch grows.
+        let turns = &self.context.batch_turns;
+        let take_turn = || turns.iter().find_map(|turn| turn.try_lock_arc());
+        let turn = (!kernel && jobs.len() >= WORTH_A_BATCH).then(take_turn);
         if matches!(turn, Some(None)) {
             return Ok(0);
         }

@@ -131,7 +131,9 @@ impl Ownership {
             Verdict::Newcomer
         } else if !seen.is_complete {
             Verdict::Undecided
-        } else if shows_use && now.is_backed && known.is_none() && self.contents == Contents::Blank
+        } else if now.is_backed
+            && self.contents == Contents::Blank
+            && self.unaware_of_loss.is_some_and(|guest| seen.is(&guest))
         {
             // The guest ran on an earlier daemon, and all that it wrote there is in the file.
             Verdict::Returning

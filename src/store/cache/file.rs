@@ -196,7 +196,7 @@ impl CachedFile {
         }
     }
 
-    fn backing(&self) -> io::Result<&DirectFile> {
+    pub fn backing(&self) -> io::Result<&DirectFile> {
         match &self.cached.file {
             HostFile::Backing(file) => Ok(file),
             HostFile::Base(..) => Err(io::Error::other("a base is never written")),

@@ -28,6 +28,9 @@ const REST: f64 = 3.6;
 /// The time between sweeps of a disk that is nearly full.
 const HURRIED: Duration = Duration::from_secs(2);
 
+/// How long a write looks for pages that shrink, among those that do not, before it fails.
+const LONGEST_SEARCH: Duration = Duration::from_secs(2);
+
 /// What became of a batch.
 #[derive(PartialEq)]
 enum Outcome {
@@ -95,6 +98,8 @@ fn sweep(shared: &Shared) -> bool {
 /// caller has paused the background, and `resume_at` is its place in the table between calls.
 pub fn make_room(shared: &Shared, resume_at: &mut Leaf) -> bool {
     const BATCHES: usize = 8;
+    // A refill has to fit, however long that takes. A guest's write holds up all others.
+    let give_up = (!shared.space.is_refilling()).then(|| Instant::now() + LONGEST_SEARCH);
     let (table, first) = (&shared.table, *resume_at);
     let (earlier, later): (Vec<_>, Vec<_>) = table.leaves().partition(|&leaf| leaf < first);
     let pages = later.into_iter().chain(earlier).flat_map(|leaf| {
@@ -103,6 +108,9 @@ pub fn make_room(shared: &Shared, resume_at: &mut Leaf) -> bool {
     });
     let mut shrunk = 0;
     for batch in &pages.chunks(BATCH) {
+        if give_up.is_some_and(|at| Instant::now() > at) || shared.inbox.lock().stop {
+            break;
+        }
         // The first blocks need a slab before any is freed, so they may take one of the reserve.
         match recompress(shared, &batch.collect_vec(), RESERVED_SLABS - 1) {
             Outcome::Shrunk => shrunk += 1,

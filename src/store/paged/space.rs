@@ -86,8 +86,12 @@ impl Space {
         outcome
     }
 
+    pub fn is_refilling(&self) -> bool {
+        self.refills.load(Relaxed) > 0
+    }
+
     pub fn may_spill(&self) -> bool {
-        self.heap.has_spill() || self.refills.load(Relaxed) > 0
+        self.heap.has_spill() || self.is_refilling()
     }
 
     /// The areas in which a write may take room, the preferred one first.

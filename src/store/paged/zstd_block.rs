@@ -14,8 +14,15 @@ const LEVEL: i32 = 1;
 const MAGIC: [u8; 4] = zstd::zstd_safe::MAGICNUMBER.to_le_bytes();
 
 thread_local! {
-    static COMPRESSOR: RefCell<Option<Compressor<'static>>> = Compressor::new(LEVEL).ok().into();
+    static COMPRESSOR: RefCell<Option<Compressor<'static>>> = new_compressor().ok().into();
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+}
+
+fn new_compressor() -> std::io::Result<Compressor<'static>> {
+    let mut compressor = Compressor::new(LEVEL)?;
+    // Fewer, longer matches take less time to encode, and cost 1% of the ratio.
+    compressor.set_parameter(zstd::zstd_safe::CParameter::MinMatch(6))?;
+    Ok(compressor)
 }
 
 fn checksum(page: &[u8; PAGE], salt: u32) -> [u8; 4] {

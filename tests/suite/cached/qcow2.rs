@@ -86,6 +86,7 @@ fn what_cannot_be_read_is_refused_with_its_cause() {
         (format!("{create} x 1M; truncate -s 60 x"), "cut short"),
         (format!("{create} x 8T"), "at most 4 TiB"),
         (poke(79, r"\002"), "marked as corrupt"),
+        (poke(119, r"\201"), "feature names"),
         (poke(23, r"\077"), "corrupt"),
         (poke(24, r"\177"), "corrupt"),
         (poke(36, r"\177"), "corrupt"),
@@ -152,6 +153,10 @@ fn a_header_that_a_guest_has_written_never_makes_an_image_qcow2() {
     check("--load saved.raw");
     fs::File::create(daemon.path("unknown.img")).unwrap().write_all_at(&forged, 0).unwrap();
     check("--backing unknown.img");
+    sh(&daemon.path(""), "qemu-img create -qf vmdk other.vmdk 1M");
+    for flag in ["--backing", "--base"] {
+        assert_contains(&daemon.refuses(&format!("add b {flag} other.vmdk")), "qemu-img convert");
+    }
     assert_contains(
         &daemon.refuses("add --socket-path b.sock --backing trap.qcow2"),
         "it is a qcow2 image",

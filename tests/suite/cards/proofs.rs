@@ -50,7 +50,7 @@ fn every_way_of_a_sound_device_is_proved() {
     for (flags, ways) in [
         ("--device sim:0", 5),
         ("--device hsa:0", 4),
-        ("--device vulkan:0", 5),
+        ("--device vulkan:0", 6),
         ("--device opencl:0 --seccomp off", 5),
         ("--device opencl-map:0", 3),
     ] {
