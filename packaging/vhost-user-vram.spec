@@ -7,6 +7,7 @@ License: Apache-2.0
 
 %global debug_package %{nil}
 %global _build_id_links none
+%global __os_install_post %{nil}
 %global _binary_payload w6.gzdio
 %global __requires_exclude_from ^/usr/share/
 

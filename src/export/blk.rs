@@ -120,7 +120,7 @@ impl<'m> Queue<'m> {
     }
 
     /// Starts the request in `chain`, or refuses it if the chain has a `defect`.
-    #[inline]
+    #[inline(always)]
     pub fn start(
         &mut self,
         batch: &mut Batch,
@@ -146,7 +146,7 @@ impl<'m> Queue<'m> {
     /// Reads the header once, checks all of the request (section 5.2.6), and lists the ranges that
     /// it touches. Returns its operation, and how many bytes of data the guest gets back, or `None`
     /// for a flush.
-    #[inline]
+    #[inline(always)]
     fn parse(&mut self) -> Result<Option<(Operation, usize)>, Defect> {
         let Self { disk, chain, requests, .. } = self;
         let header = chain.readable.read().ok_or(Defect::Malformed("its header is short"))?;
@@ -230,6 +230,7 @@ impl<'m> Queue<'m> {
     }
 }
 
+#[inline(always)]
 fn range(disk: &Disk, sector: u64, len: u64) -> Result<Range, Defect> {
     if !len.is_multiple_of(SECTOR) || len > MAX_REQUEST {
         return Err(Defect::Malformed("its length is not whole sectors, or is over 1 GiB"));

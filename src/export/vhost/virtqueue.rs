@@ -304,7 +304,7 @@ pub enum Broken {
 
 /// Fills `chain` with the buffers that start at `head` (section 2.7.5), and shows the guest address
 /// and the length of each writable one to `note_writable`.
-#[inline]
+#[inline(always)]
 pub fn walk<'m>(
     memory: &'m GuestMemory,
     mut table: Table<'m>,
