@@ -20,7 +20,7 @@ use crate::api::{self, ErrorCode, Failure, HandOverAction, HandedOver, Reloaded,
 use crate::config::DiskConfig;
 use crate::disk::Process;
 use crate::export::vhost::Client;
-use crate::server::{OpenedImage, Replacement};
+use crate::server::{OpenedImage, Replacement, is_foreign_qcow2};
 use crate::sharing::CardStatus;
 use crate::sys::file::is_claimed;
 use crate::sys::process::open_without_reading;
@@ -105,7 +105,20 @@ pub fn add(
 
 pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
     check_not_standard_output(Some(file))?;
+    let is_a_name =
+        || daemon.disks().is_ok_and(|all| all.iter().any(|it| file == Path::new(&it.name)));
+    if disk.is_none() && is_a_name() {
+        log::warn!(
+            "{} is taken as the file's name: to choose a disk, write `save NAME FILE`",
+            shown(file)
+        );
+    }
     let path = absolute(file)?;
+    ensure!(
+        !is_foreign_qcow2(&path),
+        "{} is a qcow2 image, and `save` writes raw ones: choose another name, or delete it first",
+        shown(file)
+    );
     // Only the daemon can tell whether it is this disk that has the file for --save-on-exit.
     let new_image = daemon.attach(Some(&*path).filter(|it| !is_claimed(it)), Replacement::begin)?;
     let request = Request::Save { disk, file: path, attached: new_image.is_some() };

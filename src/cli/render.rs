@@ -150,7 +150,7 @@ fn disk_details(disk: &DiskStatus) -> String {
         .map(|it| ("", it))
         .chain(disk.cache_homes.iter().map(|it| ("Cache: ", it)));
     for (label, part @ DiskPart { engine, pin, .. }) in parts {
-        text += &format!("{label}{}\n  engine: {engine}\n  guest memory: {pin}\n", placement(part));
+        text += &format!("{label}{}\n  engine: {engine}\n    pinning: {pin}\n", placement(part));
     }
     let queues = disk.queues.iter().map(|queue| io_row(queue.index.to_string(), &queue.io));
     let head = "QUEUE|READS|READ|WRITES|WRITTEN|DISCARDS|ERRORS|P50|P99|P99.9";
@@ -202,8 +202,11 @@ fn origin_and_limit(disk: &DiskStatus) -> String {
     text.extend(disk.memory_limit.map(|limit| format!("Memory limit: {}\n", size(limit))));
     if disk.can_run_out {
         text += "A write CAN FAIL when memory runs out, since none is set aside.";
-        let remedy = " --spill file:DIR, without --thin, rules that out.\n";
-        text += if disk.compression.is_some() || disk.base.is_some() { remedy } else { "\n" };
+        text += match (&disk.compression, &disk.base) {
+            (Some(_), _) => " --spill file:DIR, without --thin, rules that out.\n",
+            (_, Some(_)) => " --spill file:DIR rules that out.\n",
+            _ => "\n",
+        };
     } else if disk.thin && disk.backing.is_none() {
         text += "No write can fail for lack of memory: the spill holds room for it all.\n";
     }

@@ -64,6 +64,9 @@ pub fn status(mut status: Status) -> String {
         let (used, total) = (size(device.used_bytes), size(device.total_bytes));
         lines.push(format!("{}: the disks use {used} of {total} ({})", device.device, device.name));
     }
+    if status.disks.iter().any(|disk| disk.cache.as_ref().is_some_and(|it| it.disks > 1)) {
+        lines.push("Disks on one base share its cache, which MEMORY counts for each.".into());
+    }
     let name = status.disks.first().map_or("--verbose", |disk| &disk.name);
     let lines = lines.iter().map(|line| {
         if line.chars().count() > WIDTH { abridged(line, WIDTH - 4) } else { line.clone() }

@@ -102,7 +102,10 @@ pub struct DiskConfig {
     pub compress: bool,
     /// How long a compressed page lies unread before zstd packs it tighter; 0 is never [default: 60]
     #[arg(long, value_name = "SECONDS")]
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(
+        deserialize_with = "lenient::optional_number",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub recompress_after: Option<u32>,
 
     /// The most memory that a thin or compressed disk, or a cache, takes on its devices
@@ -420,6 +423,7 @@ impl DiskConfig {
                 "swap",
                 "the file would keep one guest's memory for the next",
             ),
+            (has_base && self.is_swap(), "swap", "swap needs a blank disk of its own"),
             (
                 is_backed && self.wipe_on_disconnect,
                 "--wipe-on-disconnect",

@@ -32,6 +32,12 @@ pub fn number<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<
     parsed(Scalar::deserialize(deserializer)?, "a whole number that fits this setting, like 16")
 }
 
+pub fn optional_number<'de, D: Deserializer<'de>, T: FromStr>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    number(deserializer).map(Some)
+}
+
 pub fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
     parsed(Scalar::deserialize(deserializer)?, "true or false")
 }

@@ -28,6 +28,6 @@ mod stopping;
 pub mod stow;
 mod watcher;
 
-pub use self::opening::OpenedImage;
+pub use self::opening::{OpenedImage, is_foreign_qcow2};
 pub use self::saving::Replacement;
 pub use self::served::{ServedDisk, Shared, Start};

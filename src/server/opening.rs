@@ -55,6 +55,12 @@ fn may_be_qcow2(file: &File, note: Option<&GuestNote>) -> bool {
     !was_saved && chain::looks_like_qcow2(file)
 }
 
+/// Whether there is a qcow2 image at `path`, and not a raw one whose guest has written that header.
+pub fn is_foreign_qcow2(path: &Path) -> bool {
+    let note = GuestNote::beside(path).unwrap_or_default();
+    path.is_file() && File::open(path).is_ok_and(|file| may_be_qcow2(&file, note.as_ref()))
+}
+
 /// Opens and locks the file of `--backing`.
 pub(super) fn open_for_writing(path: &Path) -> io::Result<File> {
     if let Some(broker) = Session::open()? {

@@ -58,7 +58,7 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
                 .store
                 .usage_with_cache()
                 .iter()
-                .all(|it| it.device == Spec::RAM && it.parked_bytes == 0),
+                .all(|it| !it.device.is_gpu() && it.parked_bytes == 0),
         limits: disk.limiter.get(),
         pinned_bytes: disk.pinning.pinned(),
         client: served.export.client(),

@@ -296,6 +296,7 @@ fn what_does_not_go_with_them_is_refused_and_the_file_is_left_alone() {
         ("--backing image.raw --block-size 4096", "truncate -s %4096"),
         ("--backing image.raw --migratable", "saved or migrated"),
         ("--backing /dev/null", "it is empty"),
+        ("--base image.raw --swap", "a blank disk of its own"),
         ("--base image.raw --migratable", "saved or migrated"),
         ("--base image.raw --save-on-exit other.raw", "always starts from that file"),
         ("--base image.raw --size 4096", "and the disk only 4096"),

@@ -41,7 +41,7 @@ pub struct Options {
     #[command(flatten)]
     daemon: Daemon,
     /// QEMU or cloud-hypervisor, with its arguments
-    #[arg(last = true, required = true)]
+    #[arg(trailing_var_arg = true, required = true)]
     command: Vec<String>,
     #[command(flatten)]
     disk: Box<DiskConfig>,

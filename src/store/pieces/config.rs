@@ -121,8 +121,10 @@ pub fn check_room(pool: &Pool, needs: &[(Arc<OpenDevice>, u64)]) -> Result<()> {
         let wanted = Size(needs.iter().filter(|(it, _)| is_same_card(it)).map(|it| it.1).sum());
         // Where the driver does not tell what is free, only what exceeds the card can be refused.
         let free = || Size(device.free_memory().unwrap_or(info.total));
-        if wanted > free() {
-            pool.budget.caches_on(spec).iter().for_each(|cache| cache.reclaim(spec));
+        let (caches, before) = (pool.budget.caches_on(spec), free());
+        let cached: u64 = caches.iter().map(|cache| cache.bytes_on(spec)).sum();
+        if wanted > before && wanted.0 <= before.0 + cached {
+            caches.iter().for_each(|cache| cache.reclaim(spec));
         }
         let free = free();
         ensure!(wanted <= free, "{spec} ({}) has {free} free, and {wanted} is needed", info.name);

@@ -153,6 +153,8 @@ fn a_header_that_a_guest_has_written_never_makes_an_image_qcow2() {
     check("--load saved.raw");
     fs::File::create(daemon.path("unknown.img")).unwrap().write_all_at(&forged, 0).unwrap();
     check("--backing unknown.img");
+    daemon.run("add c --size 1M --device ram");
+    assert_contains(&daemon.refuses("save c trap.qcow2"), "`save` writes raw ones");
     sh(&daemon.path(""), "qemu-img create -qf vmdk other.vmdk 1M");
     for flag in ["--backing", "--base"] {
         assert_contains(&daemon.refuses(&format!("add b {flag} other.vmdk")), "qemu-img convert");

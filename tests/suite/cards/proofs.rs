@@ -115,7 +115,7 @@ fn a_device_with_no_working_way_is_refused_by_name() {
 fn a_driver_that_declines_pins_has_not_failed() {
     let daemon = with_fault("no-pin").start();
     assert_eq!(doubtful_ways(&first_device(&daemon)), ["pinned: unavailable, unused"]);
-    assert_contains(&daemon.run("status -v"), "guest memory: staged (SIM_ERROR_NO_PIN)");
+    assert_contains(&daemon.run("status -v"), "pinning: staged (SIM_ERROR_NO_PIN)");
 }
 
 /// Fills a disk, and has a new process take it over with `fault` in force.
