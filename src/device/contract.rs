@@ -221,7 +221,8 @@ pub trait Device: Send + Sync {
 pub trait Memory: Send + Sync {
     fn place(&self) -> Place;
 
-    /// The memory in our address space, where [`Capabilities::cpu`] or [`Capabilities::maps`] allows it.
+    /// The memory in our address space, where [`Capabilities::cpu`] or [`Capabilities::maps`]
+    /// allows it.
     fn cpu(&self) -> Option<usize> {
         None
     }
@@ -304,8 +305,8 @@ pub trait DeviceQueue: Send {
     /// may need these calls to make progress.
     fn poll(&mut self) -> Result<usize>;
 
-    /// Whether each copy costs so much at present that short writes to consecutive places are better
-    /// staged, for the device queue to do as one. It does not call the driver.
+    /// Whether each copy costs so much at present that short writes to consecutive places are
+    /// better staged, for the device queue to do as one. It does not call the driver.
     fn merges_writes(&self) -> bool {
         false
     }

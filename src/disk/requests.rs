@@ -45,7 +45,8 @@ pub struct Requests<'m, Reply> {
     in_flight: VecDeque<InFlight<Reply>>,
     /// The number of the oldest request.
     first: u32,
-    /// On a disk with a cache, the unfinished requests that later ones have overtaken, by their numbers.
+    /// On a disk with a cache, the unfinished requests that later ones have overtaken, by their
+    /// numbers.
     overtaken: Option<HashMap<u32, InFlight<Reply>>>,
     /// [`MAX_IN_FLIGHT`], less those.
     most_in_flight: usize,
@@ -100,7 +101,7 @@ impl<'m, Reply> Requests<'m, Reply> {
     }
 
     /// Starts a request for `ranges`, which must lie within the disk.
-    #[inline]
+    #[inline(always)]
     pub fn start(
         &mut self,
         batch: &mut Batch,
@@ -235,7 +236,8 @@ impl<'m, Reply> Requests<'m, Reply> {
     }
 
     /// Sets aside the unfinished requests that are older than one that has ended, and puts all that
-    /// have ended at the front. There they borrow the numbers before the oldest, until they are answered.
+    /// have ended at the front. There they borrow the numbers before the oldest, until they are
+    /// answered.
     #[inline(never)]
     fn put_ended_first(&mut self) {
         let Some(overtaken) = &mut self.overtaken else { return };

@@ -155,7 +155,8 @@ impl Export {
         }
     }
 
-    /// Finishes the VMs' requests in flight, and leaves the rest to the next process. The caller exits.
+    /// Finishes the VMs' requests in flight, and leaves the rest to the next process. The caller
+    /// exits.
     ///
     /// A host disk's queues run on until that exit, as in a kill. With threads that ended first,
     /// the next process has hung in Linux 6.12's driver, which has not been seen after a kill.

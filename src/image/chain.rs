@@ -154,8 +154,8 @@ pub fn follow(top: File, mut open: impl FnMut(&Path) -> Result<File>) -> Result<
     Ok(layers)
 }
 
-/// Opens the backing files of the qcow2 image at `path`, which is open as `top`. Unless the operator
-/// `trusts_names`, each must be an ordinary file in the image's own folder.
+/// Opens the backing files of the qcow2 image at `path`, which is open as `top`. Unless the
+/// operator `trusts_names`, each must be an ordinary file in the image's own folder.
 pub fn open_backing_files(path: &Path, top: &File, trusts_names: bool) -> Result<Vec<File>> {
     let own_folder = folder_of(path).canonicalize()?;
     let mut folder = own_folder.clone();

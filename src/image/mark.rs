@@ -35,9 +35,9 @@ impl Mark {
         let _ = rustix::fs::fsetxattr(file, self.attribute(), len.as_bytes(), XattrFlags::empty());
     }
 
-    /// Marks a file that a guest is about to write, so that no header of the guest's is ever believed.
-    /// A container that was named by mistake is left as it is, but a file that has merely been grown
-    /// since it was marked is marked again.
+    /// Marks a file that a guest is about to write, so that no header of the guest's is ever
+    /// believed. A container that was named by mistake is left as it is, but a file that has merely
+    /// been grown since it was marked is marked again.
     pub fn claim_as_raw(file: &File) {
         let (mut start, mut end) = ([0; SAMPLE], [0; SAMPLE]);
         let len = file.metadata().map_or(0, |it| it.len());

@@ -112,7 +112,8 @@ impl Qcow2 {
             ensure!(len > 0, "it is corrupt: its tables end at byte {offset}");
             offset += len;
         }
-        // `qemu-img` writes compressed clusters in order, so a download that was cut short lacks this one.
+        // `qemu-img` writes compressed clusters in order, so a download that was cut short lacks
+        // this one.
         last_compressed
             .map_or(Ok(()), |at| self.read(at, &mut [0]))
             .context("it is truncated or corrupt")

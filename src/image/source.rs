@@ -152,8 +152,8 @@ impl Image {
     }
 
     /// The kind of its partition table, and the block size with which a guest finds the partitions.
-    /// Where several would do, it is the `preferred` one. `saved_with` is the block size of the disk
-    /// that it was saved from, if that is known.
+    /// Where several would do, it is the `preferred` one. `saved_with` is the block size of the
+    /// disk that it was saved from, if that is known.
     pub fn partition_table(
         &mut self,
         preferred: u64,

@@ -215,7 +215,8 @@ impl<'a> Source<'a> {
 
     /// Fails unless the image is whole, at rest and fit for the disk.
     fn examine(&mut self, config: &DiskConfig) -> Result<Examined> {
-        // The image of --save-on-exit is replaced by a raw one, which must not happen to a qcow2 file.
+        // The image of --save-on-exit is replaced by a raw one, which must not happen to a qcow2
+        // file.
         let is_qcow2 = !self.is_own && self.opened.is_qcow2(config);
         let mut backing_files = std::mem::take(&mut self.opened.backing_files).into_iter();
         let OpenedImage { file, note, .. } = &self.opened;
@@ -242,7 +243,8 @@ impl<'a> Source<'a> {
             Image::new(file.try_clone()?, is_cancelled)?
         };
         let described = match note {
-            // Only a copy can serve the guest that was saved with the image, so no other needs its sum.
+            // Only a copy can serve the guest that was saved with the image, so no other needs its
+            // sum.
             Some(note) if config.base.is_some() || config.backing.is_some() => {
                 image.len().and_then(|len| note.of_length(len))
             }

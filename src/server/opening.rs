@@ -1,7 +1,7 @@
 //! Opening the image of `--load`, `--base` or `--backing`, and telling its format.
 //!
-//! A client opens the files itself and attaches them, so that the daemon needs no access of its own.
-//! Otherwise the serving process does so, through the file broker if it is confined.
+//! A client opens the files itself and attaches them, so that the daemon needs no access of its
+//! own. Otherwise the serving process does so, through the file broker if it is confined.
 
 use std::fs::File;
 use std::io;

@@ -158,8 +158,9 @@ impl ServedDisk {
         self.disk.name()
     }
 
-    /// What names the file in which a daemon notes the disk's guest for the next daemon. That is the
-    /// socket, unless the data is in a backing file: only that very file may serve the guest again.
+    /// What names the file in which a daemon notes the disk's guest for the next daemon. That is
+    /// the socket, unless the data is in a backing file: only that very file may serve the guest
+    /// again.
     fn guest_file_key(&self) -> Option<PathBuf> {
         let socket =
             self.spec.socket_path.as_deref().filter(|_| self.record_store.is_persistent())?;

@@ -61,7 +61,8 @@ impl Holdings {
 
     /// The coldest pieces, until they make `excess` bytes.
     pub fn to_park(&self, excess: u64) -> Vec<&Entry> {
-        // Dropping is quick, so caches need no batches. No data moves while a cache has anything left.
+        // Dropping is quick, so caches need no batches. No data moves while a cache has anything
+        // left.
         let cached = self.to_drop(excess);
         let chosen = if cached.is_empty() {
             first_to_cover(&self.on_card, excess.min(BATCH))
@@ -227,8 +228,8 @@ impl<'a> Survey<'a> {
         Ok(moved)
     }
 
-    /// Has the disks grow in the parking place, where they would on a device that `is_left`. True if
-    /// that has changed anything.
+    /// Has the disks grow in the parking place, where they would on a device that `is_left`. True
+    /// if that has changed anything.
     pub fn park_targets(&self, is_left: impl Fn(&Spec) -> bool) -> Result<bool> {
         let parked =
             |at: &Placement| Placement { device: Spec::Auto, parked_from: Some(at.device.clone()) };

@@ -89,8 +89,8 @@ impl<'m> Helpers<'m> {
         }
     }
 
-    /// If the host has no thread to give, the job waits for one that exists, and otherwise fails. The
-    /// queue cannot run it itself, since a job may wait for the queue to pass a grace period.
+    /// If the host has no thread to give, the job waits for one that exists, and otherwise fails.
+    /// The queue cannot run it itself, since a job may wait for the queue to pass a grace period.
     fn add_thread(&self) {
         for _ in 0..SPAWN_TRIES {
             let team = self.team.clone();

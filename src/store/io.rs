@@ -17,8 +17,8 @@ use crate::transfer::{Batch, Data, Pinner};
 /// One queue's I/O on a store.
 ///
 /// All layouts call into `transfer`, so the compiler would not inline those calls by itself, yet it
-/// would inline the paged store into the queue's loop. The `inline` attributes reverse both choices,
-/// so that the linear path stays short.
+/// would inline the paged store into the queue's loop. The `inline` attributes reverse both
+/// choices, so that the linear path stays short.
 pub enum Io<'m> {
     Linear(LinearIo<'m>),
     Paged(Box<PagedIo<'m>>),

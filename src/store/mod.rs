@@ -1,8 +1,8 @@
 //! A disk's bytes. It knows no virtio and no vendor API.
 //!
-//! A store keeps its data in `pieces`, in a `linear` or a `paged` layout, or else in a backing file.
-//! That file, and the base under a paged store, are read through a `cache`. [`Store`], [`Io`] and
-//! a `snapshot` stand for all of these, so little above knows which a disk has.
+//! A store keeps its data in `pieces`, in a `linear` or a `paged` layout, or else in a backing
+//! file. That file, and the base under a paged store, are read through a `cache`. [`Store`], [`Io`]
+//! and a `snapshot` stand for all of these, so little above knows which a disk has.
 
 mod cache;
 mod helpers;

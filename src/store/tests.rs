@@ -316,7 +316,8 @@ fn a_move_does_not_wait_for_a_save_and_the_save_is_whole() {
                 break;
             }
             if !store.is_compressed() {
-                // The move has frozen and thawed the piece, which must leave it frozen for the save.
+                // The move has frozen and thawed the piece, which must leave it frozen for the
+                // save.
                 assert!(!store.pieces().piece(2).gate.admits(|| 0));
             }
             let sink = |at, bytes: &mut [u8]| Ok((&mut saved[at as usize..]).write_all(bytes)?);

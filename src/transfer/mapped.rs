@@ -3,8 +3,8 @@
 //! For a lone request this is quicker than a submission, and it waits for no other program. But
 //! nothing reports such a copy as done: a card that is being reset drops stores and answers loads
 //! with rubbish. So a copy counts only if the allocation's reset marker reads back before and after
-//! it, so close together that no reset can lie between. The second read also pushes a write's stores
-//! out to the card, since PCIe lets no read overtake them.
+//! it, so close together that no reset can lie between. The second read also pushes a write's
+//! stores out to the card, since PCIe lets no read overtake them.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
@@ -16,7 +16,8 @@ use crate::device::{Error, ErrorKind};
 use crate::sys::cache::{read_uncached, write_uncached};
 use crate::sys::now_ns;
 
-/// The CPU reads across the bus at a fraction of a GPU's rate, so longer copies are left to the GPU.
+/// The CPU reads across the bus at a fraction of a GPU's rate, so longer copies are left to the
+/// GPU.
 pub const LONGEST: usize = PAGE;
 /// No reset is over this quickly.
 const TOO_SHORT_FOR_A_RESET_NS: u64 = 5_000_000;
@@ -47,7 +48,8 @@ impl Mapped {
     /// False if the bytes may not have arrived, and the GPU has to do the write.
     ///
     /// # Safety
-    /// The range lies in the allocation and is aligned as a job's is, and `from` is valid for `len`.
+    /// The range lies in the allocation and is aligned as a job's is, and `from` is valid for
+    /// `len`.
     pub unsafe fn write(
         &self,
         device: &OpenDevice,

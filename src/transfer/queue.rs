@@ -242,7 +242,7 @@ impl<'m> TransferQueue<'m> {
     ///
     /// # Safety
     /// The job's device memory stays alive until `reap` has reported the job.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn staged(&mut self, job: Job, data: &mut Data<'m>, request: u32) -> Step {
         let part = self.staging.take(job.op, job.len, data);
         let Some(Part { place: host, len, receivers }) = part else { return Step::Busy };
@@ -279,7 +279,8 @@ impl<'m> TransferQueue<'m> {
         self.merges_writes = driver.inner.as_ref().is_some_and(|it| it.merges_writes());
     }
 
-    /// Whether a short write to `disk` should be staged, since it can then travel with the last one.
+    /// Whether a short write to `disk` should be staged, since it can then travel with the last
+    /// one.
     #[inline]
     pub fn would_merge(&self, disk: Place, data: &Data<'_>) -> bool {
         let ends_there = |last: &Job| last.op == Op::Write && last.disk.at(last.len) == disk;

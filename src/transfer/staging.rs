@@ -87,7 +87,7 @@ impl<'m> StagingRing<'m> {
 
     /// Ends the oldest part, whose job has succeeded. Its data reaches its receivers by the copies
     /// added to `moves`, which must be done before more room is taken.
-    #[inline]
+    #[inline(always)]
     pub fn give_back(&mut self, len: usize, receivers: u32, moves: &mut Vec<Move>) {
         let mut from = (self.buffer.cpu + self.given_back % self.buffer.len) as *const u8;
         for segment in self.receivers.drain(..receivers as usize) {

@@ -27,8 +27,8 @@ const DEVICE_MARKERS: &str = "seal";
 const DEVICE_MARKER_LEN: usize = 4096;
 /// Pieces that get their markers together. Writes to them wait for a few milliseconds.
 const AT_ONCE: usize = 32;
-/// Files are encrypted in turns of this length. Commands for the disk, and the housekeeping of other
-/// disks, wait for a turn to end.
+/// Files are encrypted in turns of this length. Commands for the disk, and the housekeeping of
+/// other disks, wait for a turn to end.
 const TURN: Duration = Duration::from_millis(200);
 
 #[derive(Serialize, Deserialize)]

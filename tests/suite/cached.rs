@@ -338,7 +338,8 @@ fn a_running_guest_carries_on_only_with_its_own_backing_file() {
         launch.flags = launch.flags.replace("image.raw", next);
         let daemon = launch.start();
         front.reconnect();
-        // This front end keeps no in-flight region, so its queue must start with no request waiting.
+        // This front end keeps no in-flight region, so its queue must start with no request
+        // waiting.
         eventually("the guest is judged", || {
             let client = daemon.disk()["client"].take();
             client["orphaned"] == true || (is_served && !daemon.queue_threads().is_empty())

@@ -1,7 +1,8 @@
 //! Everything at once: guests check their disks against a model while the serving process is
-//! killed, stopped and restarted, the parent is signalled, killed and replaced, data is moved, saved
-//! and wiped, disks grow, commands are cancelled, allocations fail, second VMs boot and destructive
-//! commands are tried. None of that may cost a guest a byte or a request, or show its data to another.
+//! killed, stopped and restarted, the parent is signalled, killed and replaced, data is moved,
+//! saved and wiped, disks grow, commands are cancelled, allocations fail, second VMs boot and
+//! destructive commands are tried. None of that may cost a guest a byte or a request, or show its
+//! data to another.
 //!
 //! `VRAM_CHAOS=SECONDS` or `VRAM_CHAOS=SECONDS,SEED` sets its length and seed. The seed fixes what
 //! each thread does, though not how the threads interleave.

@@ -1,4 +1,5 @@
-//! Compressed disks: what they take and return, how they fill up, and what they keep through it all.
+//! Compressed disks: what they take and return, how they fill up, and what they keep through it
+//! all.
 
 mod cold;
 mod refilling;

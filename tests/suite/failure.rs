@@ -101,7 +101,8 @@ fn a_first_hang_or_lack_of_memory_is_cured_by_a_new_process() {
     {
         let (daemon, mut front, mut model) = striped("sim:0");
         daemon.fault("sim:0", fault);
-        // One request alone meets the fault, so that no other device queue reports its consequences first.
+        // One request alone meets the fault, so that no other device queue reports its consequences
+        // first.
         front.assert_holds(0, &model.bytes[..512]);
         model.rounds(&mut front, 10);
         model.check_all(&mut front);

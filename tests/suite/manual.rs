@@ -1,10 +1,12 @@
 //! Runs the commands that the README and the walk-throughs show, a page at a time.
 //!
-//! A block that is marked `sh` runs to its end. One that is marked `sh keep` stands for a terminal of
-//! its own, and runs until the page is done. `sh guest` and `sh system` need a guest, or a host with
-//! a GPU, systemd or libvirt: here only their syntax is checked, and other modules test what they do.
+//! A block that is marked `sh` runs to its end. One that is marked `sh keep` stands for a terminal
+//! of its own, and runs until the page is done. `sh guest` and `sh system` need a guest, or a host
+//! with a GPU, systemd or libvirt: here only their syntax is checked, and other modules test what
+//! they do.
 //!
-//! QEMU is the real one, under emulation. It runs the firmware for a moment and is then told to quit.
+//! QEMU is the real one, under emulation. It runs the firmware for a moment and is then told to
+//! quit.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -186,6 +186,11 @@ fn the_usual_ways_of_giving_memory_are_understood_and_others_start_nothing() {
         (qemu, &format!("{memfd} -numa node,memdev=m"), "memdev=m -chardev"),
         (qemu, "-M microvm", "reconnect=1 -device vhost-user-blk,chardev=vram-run-"),
         (qemu, "-smp sockets=2,cores=40", ",num-queues=64"),
+        (
+            other,
+            "--memory-zone id=a --memory-zone id=b",
+            "id=a,shared=on --memory-zone id=b,shared=on",
+        ),
         (other, "--kernel k", "--memory size=512M,shared=on --disk vhost_user=true,socket=/"),
         (other, "--disk path=a path=b --memory=size=1G", "path=b vhost_user=true,socket=/"),
         (

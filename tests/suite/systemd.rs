@@ -12,10 +12,10 @@ use crate::support::vm::{Machine, Vm, image, initrd_with, once_more_after};
 use crate::support::*;
 use crate::upgrade::released;
 
-/// It checks its memory until its host says so. Our two disks are small, since encryption is slow under
-/// emulation. They come first, so they are always full, and a third takes the rest. Once they are, it
-/// works in short bursts, which leaves its host time to run. It also keeps reading their headers, which
-/// shows at once that it is served.
+/// It checks its memory until its host says so. Our two disks are small, since encryption is slow
+/// under emulation. They come first, so they are always full, and a third takes the rest. Once they
+/// are, it works in short bursts, which leaves its host time to run. It also keeps reading their
+/// headers, which shows at once that it is served.
 const GUEST: &str = r#"
 set -e
 progress() { echo $(cat /proc/uptime) $(grep pswp /proc/vmstat); }

@@ -109,7 +109,8 @@ impl Host {
         self.hook("libvirt", &["unused", "release", "end", reason], domain).unwrap();
     }
 
-    /// A domain whose metadata holds `asks`, and that attaches these sockets of the daemon's folder.
+    /// A domain whose metadata holds `asks`, and that attaches these sockets of the daemon's
+    /// folder.
     fn domain(&self, name: &str, uuid: &str, asks: &str, sockets: &[&str]) -> String {
         let disk = |socket: &&str| {
             let path = self.daemon.path(socket);

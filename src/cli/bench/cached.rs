@@ -200,8 +200,8 @@ impl Bench<'_> {
         Ok(vec![figure.against("for one", of_one)])
     }
 
-    /// One request at a time, on the two kinds of memory that even NVIDIA's driver lets the CPU copy:
-    /// a cache, and a disk that ends with this process.
+    /// One request at a time, on the two kinds of memory that even NVIDIA's driver lets the CPU
+    /// copy: a cache, and a disk that ends with this process.
     fn lone(&self) -> Result<Vec<Figure>> {
         let cached = self.daemon("--backing", 2 * self.size)?;
         self.warm(&cached, self.size)?;

@@ -202,7 +202,8 @@ impl<'a> Bench<'a> {
         Ok(figures)
     }
 
-    /// A disk that zstd takes over. The first half goes while it is idle, and the second under load.
+    /// A disk that zstd takes over. The first half goes while it is idle, and the second under
+    /// load.
     fn cold(&self) -> Result<Vec<Figure>> {
         let of_lz4 = self
             .start_full(self.size, Some(limit_for(self.size, 1.0)))?

@@ -1,7 +1,8 @@
 //! `bench`: measures a real daemon, driven through its socket by libblkio.
 //!
 //! This file runs the rows of the `plan`. Each puts a `load` on a `subject`. `reference` measures
-//! the bare driver for comparison, and `cached`, `compression` and `sharing` have the rows of their flags.
+//! the bare driver for comparison, and `cached`, `compression` and `sharing` have the rows of their
+//! flags.
 
 mod cached;
 mod checked_load;

@@ -1,8 +1,7 @@
 //! What cloud-hypervisor's command line needs for a disk. It reconnects without being asked.
 
-use std::ops::Range;
-
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 
 use crate::text::quote::quoted;
 
@@ -12,10 +11,11 @@ pub fn disk(socket: &str) -> Result<String> {
     Ok(format!("vhost_user=true,socket={socket}"))
 }
 
-/// Where the values are of the last use of `option`, which may be several words.
-fn values(arguments: &[String], option: &str) -> Option<Range<usize>> {
-    let start = arguments.iter().rposition(|it| it == option)? + 1;
-    Some(start..start + arguments[start..].iter().take_while(|it| !it.starts_with('-')).count())
+/// Where the values of `option` are. It may be repeated, and each use may have several.
+fn values(arguments: &[String], option: &str) -> Vec<usize> {
+    let is_value = |at: &usize| !arguments[*at].starts_with('-');
+    let uses = arguments.iter().positions(|it| it == option);
+    uses.flat_map(|at| (at + 1..arguments.len()).take_while(is_value)).collect()
 }
 
 fn property<'a>(value: &'a str, key: &str) -> Option<&'a str> {
@@ -35,12 +35,14 @@ pub fn attach(arguments: &mut Vec<String>, socket: &str) -> Result<()> {
         !arguments.iter().any(|it| it.starts_with("--restore")),
         "a snapshot names its own disks: serve those with `vhost-user-vram --socket-path PATH`"
     );
-    match values(arguments, "--memory-zone").or_else(|| values(arguments, "--memory")) {
-        Some(places) => arguments[places].iter_mut().try_for_each(share)?,
-        None => arguments.extend(["--memory".into(), "size=512M,shared=on".into()]),
+    let zones = values(arguments, "--memory-zone");
+    let memories = if zones.is_empty() { values(arguments, "--memory") } else { zones };
+    memories.iter().try_for_each(|&at| share(&mut arguments[at]))?;
+    if memories.is_empty() {
+        arguments.extend(["--memory".into(), "size=512M,shared=on".into()]);
     }
-    match values(arguments, "--disk") {
-        Some(places) => arguments.insert(places.end, disk(socket)?),
+    match values(arguments, "--disk").last() {
+        Some(last) => arguments.insert(last + 1, disk(socket)?),
         None => arguments.extend(["--disk".into(), disk(socket)?]),
     }
     Ok(())

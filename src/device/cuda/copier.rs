@@ -1,4 +1,5 @@
-//! A stream of commands for the copy engine, which goes on working beside another program's kernels.
+//! A stream of commands for the copy engine, which goes on working beside another program's
+//! kernels.
 
 use std::ptr::null_mut;
 use std::sync::LazyLock;
@@ -96,7 +97,8 @@ impl Copier {
         self.reached.wrapping_sub(mark) as i32 >= 0
     }
 
-    /// Takes a job, which starts by the next `close`, and returns its mark for `has_reached`: the number of the next event.
+    /// Takes a job, which starts by the next `close`, and returns its mark for `has_reached`: the
+    /// number of the next event.
     ///
     /// # Safety
     /// As for `DeviceQueue::submit`.

@@ -160,7 +160,8 @@ impl Buffer {
 
     fn map(&mut self) -> Result<usize> {
         let plain = vk::MemoryMapFlags::empty();
-        // SAFETY: callers map only memory that is host-visible, and only once. Freeing it unmaps it.
+        // SAFETY: callers map only memory that is host-visible, and only once. Freeing it unmaps
+        // it.
         let cpu = unsafe { self.context.device.map_memory(self.memory, 0, vk::WHOLE_SIZE, plain) };
         Ok(*self.cpu.insert(cpu.map_err(failed("vkMapMemory"))? as usize))
     }

@@ -15,8 +15,9 @@
 //! | `ReadOnlyImage` | never  |         |               | force   |         | never*  |
 //! | `Data`          |        |         |               | force   |         |         |
 //!
-//! Without a command, a disk is wiped before a newcomer that may `Boot` ([`Ownership::needs_wipe`]),
-//! and when the guest of `--wipe-on-disconnect` has left ([`Ownership::is_abandoned`]).
+//! Without a command, a disk is wiped before a newcomer that may `Boot`
+//! ([`Ownership::needs_wipe`]), and when the guest of `--wipe-on-disconnect` has left
+//! ([`Ownership::is_abandoned`]).
 //!
 //! Nobody asks here when the matter is settled already: a wipe or a removal that a kill interrupted
 //! is finished, a disk on a connected `--fd` ends with that connection, and a disk of the library

@@ -1,8 +1,8 @@
 //! The in-flight region: which requests a queue has taken and not completed.
 //!
 //! A disk that completes in order needs none, since it can resume at the used index. A disk with a
-//! cache has a flag for each descriptor head here. A front end that knows `INFLIGHT_SHMFD` holds the
-//! region, and brings it to the next daemon. For any other, the parent holds it.
+//! cache has a flag for each descriptor head here. A front end that knows `INFLIGHT_SHMFD` holds
+//! the region, and brings it to the next daemon. For any other, the parent holds it.
 //!
 //! A flag is set before any later request completes, and cleared after its own completion has been
 //! published. The region then notes the used index, so the next process can clear what a kill in

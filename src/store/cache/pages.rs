@@ -76,7 +76,8 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// An empty cache for a file of `size` bytes. It writes no record, and works without its devices.
+    /// An empty cache for a file of `size` bytes. It writes no record, and works without its
+    /// devices.
     pub(super) fn new(record: &CacheRecord, size: u64, pool: &Arc<Pool>) -> Result<Arc<Self>> {
         let mut pieces = Pieces::new(&record.layout, pool, RecordStore::default());
         pieces.is_cache = true;
@@ -168,7 +169,8 @@ impl Cache {
         let is_in_dropped =
             |entry: Entry| entry.slot().is_some_and(|it| is_dropped[it.address.piece()]);
         self.remove(self.shared.table.entries().filter(|it| is_in_dropped(it.1)).map(|it| it.0));
-        // A write may have taken a page out first, and has retired its slot once it lets go of this.
+        // A write may have taken a page out first, and has retired its slot once it lets go of
+        // this.
         drop(self.writes.lock());
         self.shared.free_retired_slots();
         space.return_empty_pieces(&maintenance, 0);

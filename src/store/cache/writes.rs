@@ -1,8 +1,8 @@
 //! Whether a copy of a page is still what the file holds.
 //!
 //! A read from the file notes the *time* before it begins, and a write the time at its end. Either
-//! may enter its bytes in the cache only if no write to the page has been running since. Pages share
-//! a fixed number of counters, so a write to another page now and then costs a fill.
+//! may enter its bytes in the cache only if no write to the page has been running since. Pages
+//! share a fixed number of counters, so a write to another page now and then costs a fill.
 
 use std::ops::Range;
 

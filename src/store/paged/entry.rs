@@ -1,4 +1,5 @@
-//! A page's word in the table, and the slot that it points to. Later releases must read this layout.
+//! A page's word in the table, and the slot that it points to. Later releases must read this
+//! layout.
 //!
 //! | Bits 63 and 62 | Kind | The bits below, from the lowest |
 //! |---|---|---|

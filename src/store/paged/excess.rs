@@ -1,4 +1,5 @@
-//! Counts what blocks waste in slots that are too large, so that a compaction knows when to refit them.
+//! Counts what blocks waste in slots that are too large, so that a compaction knows when to refit
+//! them.
 
 use super::entry::{Class, Entry, SLAB};
 

@@ -1,8 +1,8 @@
 //! The thread that recompresses cold pages with zstd, which is slower than LZ4 and packs tighter.
 //!
 //! Like a compressor, it writes a new slot and then changes the entry, unless the page has been
-//! overwritten. The compactor returns the memory that this frees, and recompresses pages itself when
-//! a write finds no room. A page goes back to LZ4 only when it is written.
+//! overwritten. The compactor returns the memory that this frees, and recompresses pages itself
+//! when a write finds no room. A page goes back to LZ4 only when it is written.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};

@@ -219,11 +219,17 @@ impl Shared {
                 read.inspect_err(|why| warn_throttled!("cannot read a disk's source: {why:#}"))
                     .ok()?;
             }
-            Entry::Uncompressed(slot) => {
+            Entry::Uncompressed(slot) => loop {
                 let origins = self.pieces().origins(entry.unchecked_piece().into_iter());
                 let was_read = self.copy_blocks(Op::Read, [(slot, PAGE, &mut bytes)]) == [true];
-                (was_read && self.pieces().verify(&origins, self.engine).is_ok()).then_some(())?;
-            }
+                if was_read && self.pieces().verify(&origins, self.engine).is_ok() {
+                    break;
+                }
+                // A move loses nothing, but only a read of the new memory can be verified.
+                if !self.pieces().have_moved(&origins) {
+                    return None;
+                }
+            },
             Entry::Compressed { slot, .. } | Entry::Raw { slot, .. } => {
                 let (mut stored, len) = ([0; PAGE], entry.stored_len());
                 let was_read = self.copy_blocks(Op::Read, [(slot, len, &mut stored)]) == [true];

@@ -353,8 +353,8 @@ impl Table {
         self.leaves().flat_map(|leaf| self.entries_of(leaf))
     }
 
-    /// Freezes, at one moment, these `leaves` and all that exist. Only one thread at a time may freeze
-    /// leaves.
+    /// Freezes, at one moment, these `leaves` and all that exist. Only one thread at a time may
+    /// freeze leaves.
     pub fn freeze_all(
         &self,
         grace: &Grace,

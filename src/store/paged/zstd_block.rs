@@ -1,7 +1,7 @@
 //! The format in which a cold page is stored. Only the CPU reads and writes it.
 //!
-//! A block is a standard zstd frame, whose magic number is replaced by the same checksum that an LZ4
-//! block starts with.
+//! A block is a standard zstd frame, whose magic number is replaced by the same checksum that an
+//! LZ4 block starts with.
 
 use std::cell::RefCell;
 

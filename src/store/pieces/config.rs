@@ -83,8 +83,8 @@ pub struct StoreConfig {
     pub recompress_after: Option<u64>,
     /// For a paged store, how its devices move data while no guest asks them to.
     pub engine: Engine,
-    /// Make the disk as if it had been parked there, and leave its GPUs alone. `auto` is the daemon's
-    /// default place.
+    /// Make the disk as if it had been parked there, and leave its GPUs alone. `auto` is the
+    /// daemon's default place.
     pub parked_on: Option<Spec>,
 }
 
@@ -241,7 +241,8 @@ impl StoreConfig {
         let folder = match &self.spill {
             _ if !self.reserves_spill => return Ok(None),
             Some(folder @ Spec::File(_)) => folder.clone(),
-            // Preallocating RAM or a second card would take what a thin disk is meant to leave free.
+            // Preallocating RAM or a second card would take what a thin disk is meant to leave
+            // free.
             _ => Spec::File(folders::create_state()?),
         };
         Ok(self.destinations(&folder, pool)?.into_iter().next().map(|it| it.0))

@@ -60,8 +60,8 @@ impl Pieces {
         Ok(Relocation { bytes, _devices: devices })
     }
 
-    /// Moves these pieces, and returns their bytes. A placement is as a [`Rule`] gives it. Nobody has
-    /// asked for this, so parking fails rather than leave the host short.
+    /// Moves these pieces, and returns their bytes. A placement is as a [`Rule`] gives it. Nobody
+    /// has asked for this, so parking fails rather than leave the host short.
     pub fn move_chosen(&self, chosen: &[(&LivePiece, Placement)], report: Report) -> Result<u64> {
         let Some(lock) = self.lock_moves_soon()? else { return Ok(0) };
         let (mut devices, mut moves) = (Devices::new(), Vec::new());
@@ -76,8 +76,8 @@ impl Pieces {
         self.carry_out(&lock, moves, report)
     }
 
-    /// Changes the places where new pieces go, as a [`Rule`] would, and moves nothing. It also takes
-    /// those whose device did not open. True if any has changed.
+    /// Changes the places where new pieces go, as a [`Rule`] would, and moves nothing. It also
+    /// takes those whose device did not open. True if any has changed.
     pub fn retarget(&self, rule: &dyn Fn(&Placement) -> Option<Placement>) -> Result<bool> {
         let Some(_lock) = self.lock_moves_soon()? else { return Ok(false) };
         let old = self.targets.lock().clone();
@@ -135,8 +135,9 @@ impl Pieces {
         let Some((spill, to)) = old.spill.as_ref().and_then(|it| Some((it, apply(it)?))) else {
             return Ok(new);
         };
-        // Moving spilled data says nothing about where to spill next time. The spill goes along only
-        // to let a GPU be released, and never for good to a device whose excess it is there to take.
+        // Moving spilled data says nothing about where to spill next time. The spill goes along
+        // only to let a GPU be released, and never for good to a device whose excess it is there to
+        // take.
         let parks = to.parked_from.is_some();
         let unparks = spill.placement.parked_from.as_ref() == Some(&to.device);
         let joins_a_column = new.columns.iter().any(|column| column.placement.device == to.device);

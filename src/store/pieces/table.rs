@@ -309,8 +309,8 @@ impl Pieces {
             .context("the device returned no memory")
     }
 
-    /// Gives a new allocation on a GPU its reset marker. The displaced page keeps its contents, since
-    /// the piece's present memory may be using it.
+    /// Gives a new allocation on a GPU its reset marker. The displaced page keeps its contents,
+    /// since the piece's present memory may be using it.
     pub(super) fn prepare(&self, index: usize, mut allocation: Allocation) -> Result<Memory> {
         allocation.journal_position = Address::new(index, 0).0;
         let mut memory = Memory::new(allocation);
@@ -396,6 +396,14 @@ impl Pieces {
         let found =
             indexes.sorted_unstable().dedup().filter_map(|it| Some((it, self.backing(it)?)));
         Origins(found.filter(|(_, backing)| backing.live().is_ok()).collect())
+    }
+
+    /// Whether any of these pieces has been given other memory since `origins` were taken.
+    pub fn have_moved(&self, origins: &Origins) -> bool {
+        origins
+            .0
+            .iter()
+            .any(|(index, then)| self.backing(*index).is_none_or(|now| !Arc::ptr_eq(&now, then)))
     }
 
     /// Confirms that what was read since `origins` were taken is real data. It fails if a piece has

@@ -213,8 +213,8 @@ impl Prover<'_> {
         }
     }
 
-    /// The CPU and the GPU, which goes by `path`, must each see what the other has written. They take
-    /// turns twice, so that a cache on either side has old bytes to offer.
+    /// The CPU and the GPU, which goes by `path`, must each see what the other has written. They
+    /// take turns twice, so that a cache on either side has old bytes to offer.
     fn prove_mapping(&mut self, path: Path) -> Result<(), Failure> {
         let private = match self.memory.cpu() {
             Some(_) => None,
