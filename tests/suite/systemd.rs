@@ -135,8 +135,10 @@ impl Host {
     /// Waits until the guest has read from the present serving process, with its data on the GPU.
     #[track_caller]
     fn await_swapping(&mut self, Service { command, .. }: &Service) {
+        // The last release has no `-v`, and says as much without it.
         self.until(&format!(
-            "{command} status -v >/status 2>&1 && ! grep -q file: /status && awk '$1 == \"all\" && $2 > 20 {{ok=1}} END {{exit !ok}}' /status"
+            "{{ {command} status -v || {command} status; }} >/status 2>&1 && ! grep -q file: /status \
+             && awk '$1 == \"all\" && $2 > 20 {{ok=1}} END {{exit !ok}}' /status"
         ));
     }
 
