@@ -181,7 +181,7 @@ pub fn client(disk: &DiskStatus) -> String {
         (None, None) => return "none".into(),
         (None, Some(client)) => client,
     };
-    let mut text = format!("{}, {} queues running", client.who(), client.queues.len());
+    let mut text = format!("{}, queues running: {}", client.who(), client.queues.len());
     if !client.broken_queues.is_empty() {
         text += &format!(", queues {:?} BROKEN until a reset", client.broken_queues);
     }

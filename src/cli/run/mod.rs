@@ -101,7 +101,9 @@ fn control_socket(daemon: &Daemon) -> Result<PathBuf> {
 }
 
 fn take_turn(control: &Path) -> Result<File> {
-    let folder = File::open(folder_of(control)).with_context(|| shown(folder_of(control)))?;
+    let folder = File::open(folder_of(control)).with_context(|| {
+        format!("cannot open the folder of the control socket {}", shown(control))
+    })?;
     folder.lock()?;
     Ok(folder)
 }
