@@ -234,6 +234,7 @@ fn a_cache_makes_room_on_a_full_card_for_a_new_disk() {
 }
 
 #[test]
+#[ignore = "needs qemu-io"]
 fn both_are_locked_as_qemu_locks_them_and_bypass_the_page_cache() {
     for flag in ["--backing", "--base"] {
         let image = random_bytes(1, 8 * MIB);

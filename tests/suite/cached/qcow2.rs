@@ -46,6 +46,7 @@ fn random_chain(folder: &Path, rng: &mut fastrand::Rng) {
 }
 
 #[test]
+#[ignore = "needs qemu-img"]
 fn seeded_images_read_as_qemu_img_reads_them() {
     let daemon = Daemon::start("--size 1M --device ram");
     for seed in 0..24 {
@@ -67,6 +68,7 @@ fn seeded_images_read_as_qemu_img_reads_them() {
 }
 
 #[test]
+#[ignore = "needs qemu-img"]
 fn what_cannot_be_read_is_refused_with_its_cause() {
     let create = "qemu-img create -qf qcow2";
     let secret = "--object secret,id=s,data=x -o encrypt.format=aes,encrypt.key-secret=s";
@@ -106,6 +108,7 @@ fn what_cannot_be_read_is_refused_with_its_cause() {
 }
 
 #[test]
+#[ignore = "needs qemu-img"]
 fn a_backing_file_elsewhere_needs_the_flag_and_keeps_the_format_that_is_named() {
     let launch = Launch::new("--device ram --base images/top.qcow2");
     // The raw file starts like a qcow2 image, as its guest may have arranged.
@@ -122,6 +125,7 @@ fn a_backing_file_elsewhere_needs_the_flag_and_keeps_the_format_that_is_named() 
 }
 
 #[test]
+#[ignore = "needs qemu-img"]
 fn a_header_that_a_guest_has_written_never_makes_an_image_qcow2() {
     let launch =
         Launch::new("--device ram --backing image.raw").file("image.raw", vec![0; MIB as usize]);
