@@ -27,13 +27,25 @@ impl Compaction<'_> {
     /// Frees slabs by filling the holes of others, and by moving blocks out of slots that are too
     /// large or in the overflow. True if any block has moved.
     pub fn gain_slabs(&self) -> bool {
+        let mut moved = self.fill_holes();
+        if self.refit() {
+            self.fill_holes();
+            moved = true;
+        }
+        moved | self.empty_overflow()
+    }
+
+    /// Frees slabs by filling the holes of others. It must follow whatever takes slabs of the
+    /// reserve, or writes would fill the holes that this leaves, and the reserve would be gone.
+    pub fn fill_holes(&self) -> bool {
         let slabs = &self.shared.space.slabs;
         let mut moved = false;
         for area in Area::ALL {
             let closed = slabs.lock().close_sparse_slabs(area);
-            moved |= self.empty(closed, |class| slabs.lock().take_hole(class, area));
+            // A block whose slot is too large may find a hole only in a slab like its own.
+            moved |= self.empty(closed, |class| slabs.lock().take_any_hole(class, &[area]));
         }
-        moved | self.refit() | self.empty_overflow()
+        moved
     }
 
     /// Empties as much of the overflow as it can, since the overflow keeps writes from taking room.

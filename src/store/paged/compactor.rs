@@ -178,7 +178,8 @@ impl Compactor {
             if let Some(places) = self.find_places(shared, &paused, &pages) {
                 return self.carry_out(shared, &paused, &mut pages, &places);
             }
-            if (Compaction { shared, is_interruptible: false }).gain_slabs() {
+            let compaction = Compaction { shared, is_interruptible: false };
+            if compaction.gain_slabs() {
                 retried_stuck = false;
             } else if !retried_stuck && shared.backlog.retry_stuck() {
                 retried_stuck = true;
@@ -187,6 +188,7 @@ impl Compactor {
             } else if !needs_zstd {
                 needs_zstd = true;
             } else if recompressor::make_room(shared, &mut self.next_leaf) {
+                compaction.fill_holes();
                 // This ends, since no page is recompressed twice.
                 (retried_stuck, attempts) = (false, 0);
             } else {

@@ -63,6 +63,18 @@ fn writes_and_kills_that_race_it_lose_nothing() {
 }
 
 #[test]
+fn a_disk_that_was_filled_in_random_order_is_recompressed_to_the_end() {
+    let (_daemon, mut front) = start("--size 32M --memory-limit 8M --device ram");
+    let data = letters(1, 32 * MIB);
+    let page = |offset: u64| &data[offset as usize..][..PAGE as usize];
+    let mut offsets: Vec<_> = (0..32 * MIB).step_by(PAGE as usize).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut offsets);
+    let held = offsets.iter().take_while(|&&it| front.write(it, page(it)).is_ok()).count();
+    assert!(held as u64 * PAGE > 12 * MIB, "{held} pages");
+    offsets[..held].iter().for_each(|&it| front.assert_holds(it, page(it)));
+}
+
+#[test]
 fn a_full_disk_recompresses_at_once_and_all_that_it_held_fits_again() {
     let flags = "--size 64M --memory-limit 16M --device ram";
     let data = letters(1, 64 * MIB);
