@@ -253,9 +253,18 @@ impl DiskConfig {
         self.load.as_deref().or(self.base.as_deref()).or(self.backing.as_deref())
     }
 
+    /// Whether the disk is served from a base or a backing file, through a cache.
+    pub fn is_cached(&self) -> bool {
+        self.base.is_some() || self.backing.is_some()
+    }
+
+    pub fn writes_backing_file(&self) -> bool {
+        self.backing.is_some() && !self.read_only
+    }
+
     /// Whether the disk takes memory as it is needed.
     pub fn grows(&self) -> bool {
-        self.thin || self.compress || self.base.is_some() || self.backing.is_some()
+        self.thin || self.compress || self.is_cached()
     }
 
     /// `None` also for a percentage, until [`Self::in_bytes`].

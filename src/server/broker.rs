@@ -212,7 +212,7 @@ fn grants_for(disk: &DiskConfig) -> impl Iterator<Item = Grant> + use<> {
     let grants = [
         image.clone().map(Grant::Load),
         image.filter(|_| disk.trust_backing_names).map(Grant::TrustNames),
-        disk.backing.clone().filter(|_| !disk.read_only).map(Grant::Backing),
+        disk.backing.clone().filter(|_| disk.writes_backing_file()).map(Grant::Backing),
         disk.save_on_exit.clone().map(Grant::SaveOnExit),
     ];
     grants.into_iter().flatten()

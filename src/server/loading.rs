@@ -86,7 +86,7 @@ pub fn create_store(
     let failed = || cannot_load(path);
     let Examined { image, layers, guest, block_size } =
         source.examine(config).with_context(failed)?;
-    if config.base.is_some() || config.backing.is_some() {
+    if config.is_cached() {
         check_fits(config, &image, guest, block_size).with_context(failed)?;
         let file = host_files::host_file(&layers, config.backing.is_some()).with_context(failed)?;
         host_files::persist(&layers, record_store)?;
@@ -228,7 +228,7 @@ impl<'a> Source<'a> {
         };
         let file_type = file.metadata()?.file_type();
         if file_type.is_file() || file_type.is_block_device() {
-            let is_written = config.backing.is_some() && !config.read_only;
+            let is_written = config.writes_backing_file();
             let lock = if is_written { Lock::Writer } else { Lock::Shared };
             layers.iter().try_for_each(|layer| file::lock(&layer.file, lock))?;
         }
@@ -245,9 +245,7 @@ impl<'a> Source<'a> {
         let described = match note {
             // Only a copy can serve the guest that was saved with the image, so no other needs its
             // sum.
-            Some(note) if config.base.is_some() || config.backing.is_some() => {
-                image.len().and_then(|len| note.of_length(len))
-            }
+            Some(note) if config.is_cached() => image.len().and_then(|len| note.of_length(len)),
             Some(note) => note.describe(file, is_cancelled)?,
             None => None,
         };
@@ -318,7 +316,7 @@ impl<'a> Source<'a> {
     fn guest_in_doubt(&self, config: &DiskConfig) -> Option<ImageGuest> {
         let OpenedImage { file, note, .. } = &self.opened;
         let (name, path) = (config.name(), shown(self.path));
-        if note.is_some() && config.base.is_none() && config.backing.is_none() {
+        if note.is_some() && !config.is_cached() {
             log::warn!(
                 "{name}: {path} is not the image that the note beside it was written for, so no \
                  running guest can carry on with it"

@@ -27,7 +27,7 @@ pub struct OpenedImage {
 impl OpenedImage {
     /// `path` is the [`DiskConfig::image`].
     pub fn open(path: &Path, config: &DiskConfig) -> Result<Self> {
-        let is_written = config.backing.is_some() && !config.read_only;
+        let is_written = config.writes_backing_file();
         let file = if is_written { open_for_writing(path)? } else { saving::open_image(path)? };
         let mut image = Self { file, note: GuestNote::beside(path)?, backing_files: Vec::new() };
         if image.is_qcow2(config) {

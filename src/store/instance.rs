@@ -145,7 +145,6 @@ impl Store {
         self.cached_file().map(CachedFile::status)
     }
 
-    /// Whether the data is in a backing file, and so outlasts the disk.
     pub fn backing_file(&self) -> Option<&std::fs::File> {
         match &self.layout {
             Layout::Backed(cached) => Some(&cached.backing().ok()?.file),
@@ -153,6 +152,7 @@ impl Store {
         }
     }
 
+    /// Whether the data is in a backing file, and so outlasts the disk.
     pub fn is_backed(&self) -> bool {
         matches!(self.layout, Layout::Backed(_))
     }
