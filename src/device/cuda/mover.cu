@@ -81,10 +81,13 @@ DEVICE void poll(volatile Block& block, u32 lane, const Job* ring, const volatil
   u32 closing = 0, wide_polls = WIDE_POLLS;
   for (u32 round = 1; !closing; round++) {
     u32 number = next + lane, lap = (number / RING + 1) & 0xff;
+    // Nothing starts behind an acquiring load until that has ended. So these come first, and the
+    // two trips over the link overlap.
+    u64 time = now();
+    u32 paused = 0;
+    if (round % 8 == 0) paused = *pause;
     Job job = {~lap, ~lap};
     if (lane < 2 || wide_polls) job = load_job(ring + number % RING);
-    u64 time = now();
-    bool paused = round % 8 == 0 && *pause;
     u32 fresh = leading(ballot((job.from & 0xff) == lap && (job.to & 0xff) == lap));
     if (fresh) {
       if (lane < fresh) {
