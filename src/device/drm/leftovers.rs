@@ -11,7 +11,9 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
+
+use crate::sys::is_ready;
 
 /// Waits until no job uses `memory`, if it is a dma-buf. False if `deadline` comes first.
 pub fn wait_for_leftover_jobs(memory: BorrowedFd<'_>, deadline: Instant) -> bool {
@@ -23,16 +25,13 @@ pub fn wait_for_leftover_jobs(memory: BorrowedFd<'_>, deadline: Instant) -> bool
 
 /// A dma-buf polls as writable once all its fences are signalled.
 fn wait_until_writable(buffer: BorrowedFd<'_>, deadline: Instant) -> bool {
-    loop {
-        let mut fds = [PollFd::new(&buffer, PollFlags::OUT)];
-        crate::sys::poll(&mut fds, Some(deadline.saturating_duration_since(Instant::now())));
-        if !fds[0].revents().is_empty() {
-            return true;
-        }
+    let time_left = || deadline.saturating_duration_since(Instant::now());
+    while !is_ready(buffer, PollFlags::OUT, Some(time_left())) {
         if Instant::now() >= deadline {
             return false;
         }
     }
+    true
 }
 
 #[cfg(test)]

@@ -3,8 +3,6 @@
 mod leftovers;
 mod render_node;
 
-pub use self::render_node::amdgpu_vram_losses;
-
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
@@ -15,9 +13,10 @@ use std::time::Duration;
 use rustix::thread::CapabilitySet;
 
 use super::{Class, Info};
+use crate::text::size::Size;
 
 pub use leftovers::wait_for_leftover_jobs;
-pub use render_node::{Vram, i915_vram, xe_vram};
+pub use render_node::{Vram, amdgpu_vram_losses, i915_vram, xe_vram};
 
 const PCI_DEVICES: &str = "sys/bus/pci/devices";
 const NVIDIA: &str = "0x10de";
@@ -29,6 +28,12 @@ const RESAMPLES: usize = 4;
 pub fn host_path(path: &str) -> PathBuf {
     let made_up = std::env::var_os("VRAM_TEST_HOST").filter(|_| cfg!(feature = "test-hooks"));
     Path::new(&made_up.unwrap_or("/".into())).join(path)
+}
+
+/// The names in `folder`, or none if it cannot be read.
+fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 /// A GPU as sysfs shows it.
@@ -56,11 +61,12 @@ impl Card {
     /// The GPUs that some API should be able to show. Those that are passed through to a guest
     /// are left out, and so are the display chips of servers and virtual machines.
     pub fn all() -> Vec<Self> {
-        let entries = fs::read_dir(host_path(PCI_DEVICES)).into_iter().flatten().flatten();
-        let mut cards = Vec::from_iter(entries.filter_map(|it| Self::at(it.file_name().to_str()?)));
-        let drives_gpus =
-            |name: Option<&str>| matches!(name, Some("amdgpu" | "i915" | "xe" | "nouveau"));
-        cards.retain(|card| drives_gpus(card.driver.as_deref()) || card.expects_cuda());
+        let addresses = names_in(&host_path(PCI_DEVICES));
+        let mut cards = Vec::from_iter(addresses.filter_map(|address| Self::at(&address)));
+        cards.retain(|card| {
+            matches!(card.driver(), Some("amdgpu" | "i915" | "xe" | "nouveau"))
+                || card.expects_cuda()
+        });
         cards.sort_by(|a, b| a.address.cmp(&b.address));
         cards
     }
@@ -75,12 +81,12 @@ impl Card {
     }
 
     pub fn is_amd(&self) -> bool {
-        self.driver.as_deref() == Some("amdgpu")
+        self.driver() == Some("amdgpu")
     }
 
     /// Whether it is an NVIDIA GPU with NVIDIA's driver or, as early in a boot, with none yet.
     pub fn expects_cuda(&self) -> bool {
-        matches!(self.driver.as_deref(), Some("nvidia") | None)
+        matches!(self.driver(), Some("nvidia") | None)
             && self.attribute("vendor").as_deref() == Some(NVIDIA)
             && self.attribute("class").is_some_and(|class| class.starts_with(DISPLAY_CLASS))
     }
@@ -88,7 +94,7 @@ impl Card {
     /// Whether Linux powers it down after a few idle seconds, and first moves all that it holds
     /// to host RAM.
     pub fn evicts_when_idle(&self) -> bool {
-        matches!(self.driver.as_deref(), Some("amdgpu" | "nouveau"))
+        matches!(self.driver(), Some("amdgpu" | "nouveau"))
             && self.attribute("power/control").as_deref() != Some("on")
     }
 
@@ -100,10 +106,8 @@ impl Card {
 
     /// Whether it is powered down right now. Asking does not wake it.
     pub fn is_asleep(&self) -> bool {
-        matches!(
-            self.attribute("power/runtime_status").as_deref(),
-            Some("suspended" | "suspending")
-        )
+        let status = self.attribute("power/runtime_status");
+        matches!(status.as_deref(), Some("suspended" | "suspending"))
     }
 
     /// The command that ends [`Self::sleeps_when_idle`] until the next boot.
@@ -116,18 +120,14 @@ impl Card {
         if !self.is_amd() {
             return None;
         }
-        render_node::amdgpu_vram_losses(&self.open_render_node().ok()?).ok()
+        amdgpu_vram_losses(&self.open_render_node().ok()?).ok()
     }
 
     pub fn open_render_node(&self) -> io::Result<File> {
-        let path = self.render_node().ok_or_else(|| io::Error::other("it has no render node"))?;
+        let name = names_in(&self.folder.join("drm")).find(|name| name.starts_with("renderD"));
+        let name = name.ok_or_else(|| io::Error::other("it has no render node"))?;
+        let path = host_path("dev/dri").join(name);
         File::open(&path).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
-    }
-
-    fn render_node(&self) -> Option<PathBuf> {
-        let nodes = fs::read_dir(self.folder.join("drm")).ok()?.flatten();
-        let mut names = nodes.filter_map(|node| node.file_name().into_string().ok());
-        Some(host_path("dev/dri").join(names.find(|name| name.starts_with("renderD"))?))
     }
 
     /// How much of this process's memory is in the card's VRAM right now, if the driver tells.
@@ -152,7 +152,7 @@ impl Card {
 
     /// The card's free memory, corrected where an API's own figure is known to be wrong.
     pub fn honest_free_memory(&self, from_api: Option<u64>) -> Option<u64> {
-        match self.driver.as_deref() {
+        match self.driver() {
             // ROCr counts only what compute programs use, and OpenCL nothing. sysfs counts all.
             Some("amdgpu") => {
                 self.amdgpu_vram().map(|it| it.free).into_iter().chain(from_api).min()
@@ -178,8 +178,7 @@ impl Card {
 
 /// The processes that have started ROCm, on any AMD GPU.
 pub fn rocm_processes() -> Vec<u32> {
-    let entries = fs::read_dir(host_path("sys/class/kfd/kfd/proc")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    names_in(&host_path("sys/class/kfd/kfd/proc")).filter_map(|pid| pid.parse().ok()).collect()
 }
 
 fn may_watch_others() -> bool {
@@ -227,26 +226,15 @@ fn fdinfo_value<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim()))
 }
 
-fn parse_bytes(value: &str) -> Option<u64> {
-    let (number, unit) = value.split_once(' ').unwrap_or((value, ""));
-    let scale = match unit {
-        "" => 1,
-        "KiB" => 1 << 10,
-        "MiB" => 1 << 20,
-        _ => return None,
-    };
-    number.parse::<u64>().ok()?.checked_mul(scale)
-}
-
 /// The VRAM that the descriptors with these `fdinfo` texts hold on the card at `address`. `None`
 /// if none of them says. Linux's `drm-usage-stats.rst` has the format.
 fn resident_vram(texts: impl Iterator<Item = String>, address: &str) -> Option<u64> {
     // Duplicates of a descriptor show the same client, which must count once.
     let mut clients = HashMap::new();
     for text in texts.filter(|text| fdinfo_value(text, "drm-pdev") == Some(address)) {
+        let size = |key: &&str| fdinfo_value(&text, key)?.parse::<Size>().ok();
         if let Some(client) = fdinfo_value(&text, "drm-client-id")
-            && let Some(vram) =
-                VRAM_KEYS.iter().find_map(|key| parse_bytes(fdinfo_value(&text, key)?))
+            && let Some(Size(vram)) = VRAM_KEYS.iter().find_map(size)
         {
             clients.insert(client.to_owned(), vram);
         }
