@@ -39,14 +39,11 @@ impl Gauge {
         self.simulated().is_some()
     }
 
-    #[cfg(feature = "test-hooks")]
     fn simulated(&self) -> Option<(Vram, bool)> {
-        super::sim::read_gauge(&self.device)
-    }
-
-    #[cfg(not(feature = "test-hooks"))]
-    fn simulated(&self) -> Option<(Vram, bool)> {
-        None
+        cfg_select! {
+            feature = "test-hooks" => super::sim::read_gauge(&self.device),
+            _ => None,
+        }
     }
 
     /// A card that is asleep must not be read, since that may wake it.
