@@ -15,12 +15,12 @@ use io_uring::{IoUring, opcode, types};
 use parking_lot::{Mutex, RwLock};
 use rustix::mm::{self, Advice};
 
-use crate::device::{Error, ErrorKind, Job, Op, Pin, Place, Result, Spec};
+use crate::device::{Error, ErrorKind, Info, Job, Op, Pin, Place, Result, Spec};
 use crate::sys::memory_file;
 
 /// Waits a moment before the faults are read again.
 pub fn nap() {
-    std::thread::sleep(std::time::Duration::from_millis(5));
+    std::thread::sleep(Duration::from_millis(5));
 }
 
 /// The file in which a test lists a device's faults.
@@ -40,7 +40,6 @@ pub fn nap() {
 /// | `amnesia` | Imported memory is blank |
 /// | `executes-nothing` | Jobs are reported as finished, and do nothing |
 /// | `executes-nothing-after=N` | Likewise, once this process has run N jobs on the device |
-/// | `reset-wipes-from=N` | Importing blanks, for good, each allocation of N bytes or more |
 /// | `reset-wipes-every=N` | Importing blanks, for good, every Nth allocation |
 /// | `sloppy=PART` | The `kernel`, the `copy-engine`, `zeroing`, the `compressor`, the `decompressor` or `pinned` jobs get their last bytes wrong |
 /// | `crashing=PART` | One of the first five kills the context |
@@ -107,8 +106,10 @@ pub fn full() -> Error {
     Error::new(ErrorKind::OutOfMemory, "SIM_ERROR_FULL")
 }
 
+/// One context on a simulated GPU.
 #[derive(Default)]
 pub struct Gpu {
+    pub index: usize,
     pub faults: Faults,
     /// Held for reading while a job runs.
     pub halted: RwLock<bool>,
@@ -121,8 +122,8 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    pub fn open(device: &Spec) -> Result<Self> {
-        let gpu = Self { faults: Faults::of(device), ..Self::default() };
+    pub fn open(info: &Info) -> Result<Self> {
+        let gpu = Self { index: info.index, faults: Faults::of(&info.spec()), ..Self::default() };
         if gpu.faults.has("absent") {
             return Err(Error::lost("SIM_ERROR_ABSENT"));
         }
@@ -147,7 +148,7 @@ impl Gpu {
             faults = self.faults.read();
         }
         for word in faults.split_whitespace() {
-            if word == "lost-once" {
+            if matches!(word, "lost-once" | "full-once") {
                 self.faults.remove(word);
             }
             match word {
@@ -155,7 +156,6 @@ impl Gpu {
                 "lost" | "lost-once" => return Err(Error::lost("SIM_ERROR_LOST")),
                 "ecc" => return Err(Error::new(ErrorKind::Ecc, "SIM_ERROR_ECC")),
                 "full-once" => {
-                    self.faults.remove(word);
                     self.crashed.store(true, Relaxed);
                     return Err(full());
                 }
@@ -178,10 +178,9 @@ impl Gpu {
     }
 
     /// A Radeon's reset wipes the allocations that are in VRAM, but not those in host memory.
-    pub fn was_wiped_by_a_reset(&self, len: usize) -> bool {
+    pub fn was_wiped_by_a_reset(&self) -> bool {
         let number = self.imports.fetch_add(1, Relaxed) + 1;
-        self.faults.number("reset-wipes-from=").is_some_and(|least| len as u64 >= least)
-            || self.faults.number("reset-wipes-every=").is_some_and(|n| number.is_multiple_of(n))
+        self.faults.number("reset-wipes-every=").is_some_and(|n| number.is_multiple_of(n))
     }
 
     /// Counts `jobs`, and says whether the GPU skips them.

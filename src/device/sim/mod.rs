@@ -22,6 +22,8 @@ use crate::sys::test_switch;
 use crate::text::size::GIB;
 
 const COUNT: usize = 4;
+/// Each GPU's memory, unless its faults give a capacity.
+const CAPACITY: u64 = 4 * GIB;
 
 /// With this switch the simulated GPUs are discrete cards, which `auto` tries first.
 pub fn plays_cards() -> bool {
@@ -35,14 +37,14 @@ pub fn list() -> Vec<Info> {
         name: "simulated GPU".into(),
         pci: plays_cards().then(|| format!("0000:51:0{index}.0")),
         class: if plays_cards() { Class::Discrete } else { Class::Host },
-        total: 4 * GIB,
+        total: CAPACITY,
         max_allocation: GIB,
     };
     (0..COUNT).map(info).collect()
 }
 
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
-    Ok(Box::new(Sim(Arc::new(Gpu::open(&info.spec())?), info.index)))
+    Ok(Box::new(Sim(Arc::new(Gpu::open(info)?))))
 }
 
 pub fn wait_for_leftover_jobs(device: &Spec, deadline: Instant) -> bool {
@@ -64,12 +66,11 @@ pub fn read_gauge(device: &Spec) -> Option<(Vram, bool)> {
     let Spec::Index(Api::Sim, index) = device else { return None };
     let faults = Faults::of(device);
     let used = faults.number("others=")? + ALLOCATED.get(*index)?.load(Relaxed);
-    let total = faults.number("capacity=").unwrap_or(4 * GIB);
+    let total = faults.number("capacity=").unwrap_or(CAPACITY);
     Some((Vram { total, free: total.saturating_sub(used) }, faults.has("compute-program")))
 }
 
-/// A context, and the index of its GPU.
-struct Sim(Arc<Gpu>, usize);
+struct Sim(Arc<Gpu>);
 
 impl Drop for Sim {
     fn drop(&mut self) {
@@ -80,7 +81,6 @@ impl Drop for Sim {
 struct SimMemory {
     inner: Box<dyn Memory>,
     gpu: Arc<Gpu>,
-    index: usize,
     len: u64,
 }
 
@@ -103,15 +103,15 @@ impl Memory for SimMemory {
 impl Drop for SimMemory {
     fn drop(&mut self) {
         self.gpu.allocated.fetch_sub(self.len, Relaxed);
-        ALLOCATED[self.index].fetch_sub(self.len, Relaxed);
+        ALLOCATED[self.gpu.index].fetch_sub(self.len, Relaxed);
     }
 }
 
 impl Sim {
     fn counted(&self, inner: Box<dyn Memory>, len: usize) -> Box<dyn Memory> {
         self.0.allocated.fetch_add(len as u64, Relaxed);
-        ALLOCATED[self.1].fetch_add(len as u64, Relaxed);
-        Box::new(SimMemory { inner, gpu: self.0.clone(), index: self.1, len: len as u64 })
+        ALLOCATED[self.0.index].fetch_add(len as u64, Relaxed);
+        Box::new(SimMemory { inner, gpu: self.0.clone(), len: len as u64 })
     }
 }
 
@@ -143,7 +143,7 @@ impl Device for Sim {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        let capacity = self.0.faults.number("capacity=").unwrap_or(4 * GIB);
+        let capacity = self.0.faults.number("capacity=").unwrap_or(CAPACITY);
         let others = self.0.faults.number("others=").unwrap_or(0);
         Some(capacity.saturating_sub(others + self.0.allocated.load(Relaxed)))
     }
@@ -166,7 +166,7 @@ impl Device for Sim {
         let blank = self.0.faults.has("amnesia");
         let memory =
             if blank { Box::new(RamMemory::new(len)?) } else { Ram.import(exported, len)? };
-        if self.0.was_wiped_by_a_reset(len) {
+        if self.0.was_wiped_by_a_reset() {
             // SAFETY: the memory was just mapped, with this length.
             unsafe { (memory.place().address as *mut u8).write_bytes(0, len) };
         }

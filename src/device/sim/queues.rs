@@ -45,21 +45,27 @@ fn run(gpu: &Gpu, mut batch: Vec<RoutedJob>) -> Result<usize> {
         |part| faults.split_whitespace().any(|word| word.strip_prefix("sloppy=") == Some(part));
     let halted = gpu.halted.read();
     for (mut job, part) in batch.into_iter().filter(|_| !*halted) {
-        // SAFETY: whoever submitted the job keeps its pin alive.
-        let pin = unsafe { (job.host.handle as *const SimPin).as_ref() };
-        let pin = pin.filter(|_| job.op != Op::Zero);
-        if is_sloppy(part) || (pin.is_some() && is_sloppy("pinned")) {
+        let is_pinned = job.op != Op::Zero && job.host.handle != 0;
+        if is_sloppy(part) || (is_pinned && is_sloppy("pinned")) {
             job.len -= 8;
         }
-        // SAFETY: whoever submitted the job keeps its memory alive.
-        unsafe {
-            match pin {
-                Some(pin) => pin.run(&job)?,
-                None => copy_by_cpu(job.op, job.disk.address as _, job.host.address as _, job.len),
-            }
-        }
+        // SAFETY: whoever submitted the job keeps its memory and its pin alive.
+        unsafe { run_job(&job) }?;
     }
     Ok(count)
+}
+
+/// # Safety
+/// The job's memory is alive, and so is its pin if it has one.
+unsafe fn run_job(job: &Job) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe {
+        match (job.host.handle as *const SimPin).as_ref() {
+            Some(pin) if job.op != Op::Zero => pin.run(job)?,
+            _ => copy_by_cpu(job.op, job.disk.address as _, job.host.address as _, job.len),
+        }
+    }
+    Ok(())
 }
 
 impl DeviceQueue for SimDeviceQueue {
@@ -159,16 +165,9 @@ unsafe fn decompress(job: &DecompressJob, sloppy: bool) -> Result<bool> {
         return Ok(false);
     }
     page[PAGE - 1] ^= u8::from(sloppy);
+    let disk = Place::flat(page.as_mut_ptr() as u64);
     // SAFETY: as the caller promises.
-    unsafe {
-        match (job.host.handle as *const SimPin).as_ref() {
-            Some(pin) => {
-                let disk = Place::flat(page.as_mut_ptr() as u64);
-                pin.run(&Job { op: Op::Read, disk, host: job.host, len: PAGE })?;
-            }
-            None => (job.host.address as *mut [u8; PAGE]).write(page),
-        }
-    }
+    unsafe { run_job(&Job { op: Op::Read, disk, host: job.host, len: PAGE }) }?;
     Ok(true)
 }
 
