@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 use cudarc::driver::sys::CUdevice_attribute::*;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use super::driver::{Kernel, attribute, cu, device, load_kernel, register};
+use super::driver::{Handle, Kernel, attribute, cu, device, load_kernel, register};
 use super::sharing::Sharing;
 use crate::device::{Error, Result};
 use crate::sys::mapping::Mapping;
@@ -45,7 +45,7 @@ pub struct Control {
 /// Destroyed when the last user drops it, or earlier by `halt`.
 pub struct Context {
     pub device: sys::CUdevice,
-    raw: sys::CUcontext,
+    raw: Handle<sys::CUcontext>,
     /// Locked for reading during each driver call, except for the calls of device queues.
     destroyed: RwLock<bool>,
     pub exports: bool,
@@ -65,11 +65,6 @@ pub struct Context {
     pub control_address: sys::CUdeviceptr,
 }
 
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
-
 impl Context {
     pub fn new(index: usize) -> Result<Self> {
         let device = device(index)?;
@@ -85,7 +80,7 @@ impl Context {
         unsafe { cu!(cuCtxCreate_v2(&mut raw, sys::CUctx_flags::CU_CTX_MAP_HOST as u32, device)) }?;
         let mut context = Self {
             device,
-            raw,
+            raw: Handle(raw),
             destroyed: RwLock::new(false),
             exports: has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
                 && has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
@@ -129,7 +124,7 @@ impl Context {
     pub fn bind(&self) -> Result<()> {
         self.open_gate();
         // SAFETY: the context is alive.
-        unsafe { cu!(cuCtxSetCurrent(self.raw)) }
+        unsafe { cu!(cuCtxSetCurrent(self.raw.0)) }
     }
 
     /// Makes the context current, and keeps it alive while the guard is held.
@@ -165,7 +160,7 @@ impl Context {
         self.open_gate();
         !std::mem::replace(&mut *destroyed, true)
             // SAFETY: this runs once, and the lock keeps other calls out.
-            && self.without_kernels(|| unsafe { cu!(cuCtxDestroy_v2(self.raw)) }).is_ok()
+            && self.without_kernels(|| unsafe { cu!(cuCtxDestroy_v2(self.raw.0)) }).is_ok()
     }
 }
 

@@ -6,9 +6,10 @@ use std::sync::LazyLock;
 
 use cudarc::driver::result::event;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+use cudarc::driver::sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_INVALID;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::driver::{Stream, check, cu, failed, has_symbol};
+use super::driver::{Handle, Stream, check, cu, failed, has_symbol};
 use crate::device::{ErrorKind, Job, Op, Result, Staging};
 
 /// From this many copies on, one call for all is cheaper than a call for each.
@@ -51,40 +52,31 @@ fn as_two_rows(job: &Job) -> sys::CUDA_MEMCPY2D {
 /// owner makes the context current before each call.
 pub struct Copier {
     pub stream: Stream,
-    events: Vec<sys::CUevent>,
+    events: Vec<Handle<sys::CUevent>>,
     recorded: u32,
     reached: u32,
     /// Whether jobs have been started since the last event.
     open: bool,
-    /// Short copies that are not with the driver yet.
-    gathered: Vec<Job>,
+    gathered: Gathered,
+}
+
+/// Short copies that are not with the driver yet.
+#[derive(Default)]
+struct Gathered {
+    jobs: Vec<Job>,
     /// The arguments of a batch, which are kept for their memory.
     destinations: Vec<sys::CUdeviceptr>,
     sources: Vec<sys::CUdeviceptr>,
     lens: Vec<usize>,
 }
 
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Copier {}
-
 impl Copier {
     pub fn new() -> Result<Self> {
-        let (stream, events) = (Stream::new()?, Vec::new());
-        let (gathered, destinations, sources, lens) = Default::default();
-        let mut copier = Self {
-            stream,
-            events,
-            recorded: 0,
-            reached: 0,
-            open: false,
-            gathered,
-            destinations,
-            sources,
-            lens,
-        };
+        let (stream, events, gathered) = (Stream::new()?, Vec::new(), Gathered::default());
+        let mut copier = Self { stream, events, recorded: 0, reached: 0, open: false, gathered };
         for _ in 0..EVENTS {
             let event = event::create(CU_EVENT_DISABLE_TIMING).map_err(failed("cuEventCreate"))?;
-            copier.events.push(event);
+            copier.events.push(Handle(event));
         }
         Ok(copier)
     }
@@ -110,69 +102,51 @@ impl Copier {
         if job.op == Op::Zero || job.len > INLINED {
             // SAFETY: the caller's promise is the same.
             unsafe { self.start_alone(job) }?;
-        } else if let Some(last) =
-            self.gathered.last_mut().filter(|last| may_merge && last.is_continued_by(job))
-        {
-            last.len += job.len;
         } else {
-            self.gathered.push(*job);
+            match self.gathered.jobs.last_mut() {
+                Some(last) if may_merge && last.is_continued_by(job) => last.len += job.len,
+                _ => self.gathered.jobs.push(*job),
+            }
         }
         Ok(self.recorded.wrapping_add(1))
     }
 
     /// Gives the gathered copies to the driver.
     fn start_gathered(&mut self) -> Result<()> {
-        if self.gathered.len() >= WORTH_A_BATCH && *HAS_BATCH_CALL {
+        if self.gathered.jobs.len() >= WORTH_A_BATCH && *HAS_BATCH_CALL {
             // The driver gives a batch's writes to the compute engine too, unless it finds the
             // stream at work on the copy engine. So one write goes ahead, in the way that is sure.
-            if let Some(index) = self.gathered.iter().position(|job| job.op == Op::Write) {
-                let first = self.gathered.swap_remove(index);
+            if let Some(index) = self.gathered.jobs.iter().position(|job| job.op == Op::Write) {
+                let first = self.gathered.jobs.swap_remove(index);
                 // SAFETY: the caller of `start` has vouched for it.
                 unsafe { self.start_alone(&first) }?;
             }
             match self.start_batch() {
                 Err(error) if error.kind == ErrorKind::Unsupported => {}
-                outcome => {
-                    self.gathered.clear();
-                    return outcome;
-                }
+                outcome => return outcome,
             }
         }
         // SAFETY: the caller of `start` has vouched for each.
-        let outcome = self.gathered.iter().try_for_each(|job| unsafe { self.start_alone(job) });
-        self.gathered.clear();
-        outcome
+        self.gathered.jobs.iter().try_for_each(|job| unsafe { self.start_alone(job) })
     }
 
     fn start_batch(&mut self) -> Result<()> {
-        let Self { gathered, destinations, sources, lens, .. } = self;
-        destinations.splice(.., gathered.iter().map(|job| job.ends().1.address));
-        sources.splice(.., gathered.iter().map(|job| job.ends().0.address));
-        lens.splice(.., gathered.iter().map(|job| job.len));
-        let anywhere = sys::CUmemLocation {
-            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_INVALID,
-            id: 0,
-        };
-        let mut attributes = sys::CUmemcpyAttributes {
+        let Gathered { jobs, destinations, sources, lens } = &mut self.gathered;
+        destinations.splice(.., jobs.iter().map(|job| job.ends().1.address));
+        sources.splice(.., jobs.iter().map(|job| job.ends().0.address));
+        lens.splice(.., jobs.iter().map(|job| job.len));
+        let anywhere = sys::CUmemLocation { type_: CU_MEM_LOCATION_TYPE_INVALID, id: 0 };
+        let attributes = &mut sys::CUmemcpyAttributes {
             srcAccessOrder: sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
             srcLocHint: anywhere,
             dstLocHint: anywhere,
             flags: 0,
         };
-        let (to, from, count) = (destinations.as_mut_ptr(), sources.as_mut_ptr(), lens.len());
+        let (to, from) = (destinations.as_mut_ptr(), sources.as_mut_ptr());
+        let (count, lens, stream) = (lens.len(), lens.as_mut_ptr(), self.stream.0);
         // SAFETY: the lists are equally long, and the caller of `start` has vouched for each copy.
         unsafe {
-            cu!(cuMemcpyBatchAsync(
-                to,
-                from,
-                lens.as_mut_ptr(),
-                count,
-                &mut attributes,
-                &mut 0,
-                1,
-                &mut 0,
-                self.stream.0
-            ))
+            cu!(cuMemcpyBatchAsync(to, from, lens, count, attributes, &mut 0, 1, &mut 0, stream))
         }
     }
 
@@ -196,8 +170,10 @@ impl Copier {
     /// Records an event behind the jobs started so far.
     pub fn close(&mut self) -> Result<()> {
         if std::mem::take(&mut self.open) {
-            self.start_gathered()?;
-            let event = self.events[(self.recorded % EVENTS) as usize];
+            let started = self.start_gathered();
+            self.gathered.jobs.clear();
+            started?;
+            let Handle(event) = self.events[(self.recorded % EVENTS) as usize];
             // SAFETY: the event and the stream are alive.
             unsafe { cu!(cuEventRecord(event, self.stream.0)) }?;
             self.recorded = self.recorded.wrapping_add(1);
@@ -207,8 +183,9 @@ impl Copier {
 
     pub fn poll(&mut self) -> Result<()> {
         while self.backlog() > 0 {
+            let Handle(event) = self.events[(self.reached % EVENTS) as usize];
             // SAFETY: the event is alive.
-            match unsafe { sys::cuEventQuery(self.events[(self.reached % EVENTS) as usize]) } {
+            match unsafe { sys::cuEventQuery(event) } {
                 CUresult::CUDA_ERROR_NOT_READY => break,
                 result => check("cuEventQuery", result)?,
             }
@@ -220,7 +197,7 @@ impl Copier {
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        for &event in &self.events {
+        for &Handle(event) in &self.events {
             // SAFETY: the event is alive, and not used again.
             unsafe { sys::cuEventDestroy_v2(event) };
         }

@@ -155,9 +155,8 @@ impl CudaDeviceQueue {
         }
         self.context.bind()?;
         // SAFETY: the caller's promise is the same.
-        self.marks.push_back(Completion::Copier(index as u8, unsafe {
-            copier.start(job, self.host.data())
-        }?));
+        let mark = unsafe { copier.start(job, self.host.data()) }?;
+        self.marks.push_back(Completion::Copier(index as u8, mark));
         if job.len >= LONG_RUN {
             copier.close()?;
             self.state.next_copier = (index + 1) % COPIERS;

@@ -86,14 +86,17 @@ pub fn attribute(device: sys::CUdevice, attribute: Attribute) -> u32 {
     unsafe { result::device::get_attribute(device, attribute) }.unwrap_or(0) as u32
 }
 
-/// A kernel, which stays loaded until its context is destroyed.
+/// One of the driver's pointers, in a form that threads can share.
 #[derive(Clone, Copy)]
-pub struct Kernel(sys::CUfunction);
+pub struct Handle<P>(pub P);
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Kernel {}
+unsafe impl<T> Send for Handle<*mut T> {}
 // SAFETY: as above.
-unsafe impl Sync for Kernel {}
+unsafe impl<T> Sync for Handle<*mut T> {}
+
+/// A kernel, which stays loaded until its context is destroyed.
+pub type Kernel = Handle<sys::CUfunction>;
 
 /// Compiles `ptx`, which ends in NUL, into the current context.
 pub fn load_kernel(ptx: &str, name: &CStr) -> Result<Kernel> {
@@ -104,7 +107,7 @@ pub fn load_kernel(ptx: &str, name: &CStr) -> Result<Kernel> {
         cu!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
         cu!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
     }
-    Ok(Kernel(function))
+    Ok(Handle(function))
 }
 
 /// Pins host memory in the current context, and returns the GPU's address for it.
@@ -140,7 +143,7 @@ impl Stream {
     /// The arguments have the kernel's types, and the memory that they lead to outlives its run.
     pub unsafe fn launch<const N: usize>(
         &self,
-        Kernel(kernel): Kernel,
+        Handle(kernel): Kernel,
         blocks: u32,
         threads: u32,
         arguments: [&dyn Any; N],
