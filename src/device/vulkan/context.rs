@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use ash::vk::{
     self, BufferUsageFlags as Usage, ExternalMemoryFeatureFlags as Can,
-    ExternalMemoryHandleTypeFlags as Handle, QueueFlags as Work,
+    ExternalMemoryHandleTypeFlags as Handle, MemoryPropertyFlags as Flags, QueueFlags as Work,
 };
 use ash::{ext, khr};
 use parking_lot::{Mutex, RwLock};
@@ -162,20 +162,22 @@ impl Physical {
         has(&self.extensions, extension)
     }
 
-    /// The memory types of the disk's heap, one bit for each.
-    pub fn vram_types(&self) -> u32 {
+    /// The memory types that pass `test`, one bit for each.
+    pub fn types_where(&self, test: impl Fn(&vk::MemoryType) -> bool) -> u32 {
         let types = self.memory.memory_types_as_slice().iter().enumerate();
-        types.filter(|(_, it)| it.heap_index == self.heap).map(|(index, _)| 1 << index).sum()
+        types.filter(|(_, it)| test(it)).map(|(index, _)| 1 << index).sum()
+    }
+
+    /// The memory types of the disk's heap.
+    pub fn vram_types(&self) -> u32 {
+        self.types_where(|it| it.heap_index == self.heap)
     }
 
     /// Those of [`Self::vram_types`] that the CPU can reach. A small BAR is a heap of its own, so
     /// then there are none.
     pub fn mappable_vram_types(&self) -> u32 {
-        let flags = vk::MemoryPropertyFlags::HOST_VISIBLE | vk::MemoryPropertyFlags::HOST_COHERENT;
-        let types = self.memory.memory_types_as_slice().iter().enumerate();
-        let mappable = types
-            .filter(|(_, it)| it.property_flags.contains(flags) && !test_switch::on("small-bar"));
-        self.vram_types() & mappable.map(|(index, _)| 1 << index).sum::<u32>()
+        let mappable = self.types_where(|it| it.property_flags.contains(MAPPABLE));
+        if test_switch::on("small-bar") { 0 } else { self.vram_types() & mappable }
     }
 
     /// What the disk's heap has left for us, if the driver says.
@@ -193,6 +195,8 @@ impl Physical {
 }
 
 pub const COMPUTE: vk::ShaderStageFlags = vk::ShaderStageFlags::COMPUTE;
+pub const MAPPABLE: Flags =
+    Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
 pub const NVIDIA: u32 = 0x10de;
 pub const INTEL: u32 = 0x8086;
 const MAX_COMPUTE_QUEUES: u32 = 8;

@@ -11,14 +11,11 @@ use ash::vk::{
 };
 use rustix::fs::SealFlags;
 
-use super::context::{Context, INTEL, NVIDIA, failed};
+use super::context::{Context, INTEL, MAPPABLE, NVIDIA, failed};
 use crate::device::{
     Error, ErrorKind, ExportedMemory, HostRange, Memory, Pin, Place, Result, Staging,
 };
 use crate::sys::memory_file;
-
-const MAPPABLE: Flags =
-    Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
 
 /// The buffer that a [`Place`]'s `handle` points to. The place's `address` is an offset in it.
 #[derive(Clone, Copy, Default)]
@@ -102,11 +99,11 @@ impl Buffer {
 
     /// The first memory type among `allowed` that suits the buffer and has `flags`.
     fn memory_type(&self, allowed: u32, flags: Flags) -> Result<u32> {
-        let types = (0..).zip(self.context.physical.memory.memory_types_as_slice());
-        let mut suited =
-            types.filter(|(index, _)| allowed & self.needs.memory_type_bits & 1 << index != 0);
-        let found = suited.find(|(_, it)| it.property_flags.contains(flags));
-        found.map(|(index, _)| index).ok_or_else(|| Error::unsupported("no memory type fits"))
+        let with_flags = self.context.physical.types_where(|it| it.property_flags.contains(flags));
+        match allowed & self.needs.memory_type_bits & with_flags {
+            0 => Err(Error::unsupported("no memory type fits")),
+            suited => Ok(suited.trailing_zeros()),
+        }
     }
 
     fn bind(&mut self, memory_type: u32, extra: Option<&mut dyn Extension>) -> Result<()> {
@@ -160,26 +157,21 @@ impl Buffer {
 
     fn map(&mut self) -> Result<usize> {
         let plain = vk::MemoryMapFlags::empty();
-        // SAFETY: callers map only memory that is host-visible, and only once. Freeing it unmaps
-        // it.
+        // SAFETY: callers map only host-visible memory, and only once. Freeing it unmaps it.
         let cpu = unsafe { self.context.device.map_memory(self.memory, 0, vk::WHOLE_SIZE, plain) };
         Ok(*self.cpu.insert(cpu.map_err(failed("vkMapMemory"))? as usize))
     }
 
-    pub fn on_device(
-        context: &Arc<Context>,
-        len: usize,
-        Vram { exports, maps }: Vram,
-    ) -> Result<Self> {
+    pub fn on_device(context: &Arc<Context>, len: usize, kind: Vram) -> Result<Self> {
+        let Vram { exports, maps } = kind;
+        let physical = &context.physical;
         // Past its budget a driver may quietly hand out host RAM: RADV lets the kernel put every
         // allocation in either place.
-        if let Some(free) = context.physical.free_memory().filter(|&free| free < len as u64) {
+        if let Some(free) = physical.free_memory().filter(|&free| free < len as u64) {
             let what = format!("{len} bytes are wanted, and the card has {free} left");
             return Err(Error::new(ErrorKind::OutOfMemory, what));
         }
-        let handle = exports.then_some(Handle::OPAQUE_FD);
-        let mut buffer = Self::unbound(context, len, handle)?;
-        let physical = &context.physical;
+        let mut buffer = Self::unbound(context, len, exports.then_some(Handle::OPAQUE_FD))?;
         let types = if maps { physical.mappable_vram_types() } else { physical.vram_types() };
         let memory_type = buffer.memory_type(types, Flags::DEVICE_LOCAL)?;
         let mut export = vk::ExportMemoryAllocateInfo::default().handle_types(Handle::OPAQUE_FD);
