@@ -69,11 +69,10 @@ impl HsaDeviceQueue {
     /// # Safety
     /// As for `DeviceQueue::submit`, and the last copy that used `signal` has ended.
     unsafe fn start(&self, job: &Job, signal: Signal) -> Result<()> {
-        let api = self.gpu.api;
-        let disk = (job.disk.address as *mut c_void, self.gpu.agent);
-        let host = (job.host.address as *mut c_void, self.gpu.cpu);
-        let (to, from) = if job.op == Op::Read { (host, disk) } else { (disk, host) };
-        let ((to, receiver), (from, sender), len) = (to, from, job.len);
+        let Gpu { api, agent: gpu, cpu, .. } = self.gpu;
+        let (sender, receiver) = if job.op == Op::Read { (gpu, cpu) } else { (cpu, gpu) };
+        let (from, to) = job.ends();
+        let (from, to, len) = (from.address as *const c_void, to.address as *mut c_void, job.len);
         // SAFETY: as the caller promises.
         unsafe {
             if job.op == Op::Zero {
