@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::policy::{Allowance, Observation, Policy};
 use super::settings::SharingSettings;
 use super::status::{CardStatus, Reason};
-use super::survey::{Holdings, Survey, bytes};
+use super::survey::{Entry, Holdings, Survey, bytes};
 use crate::device::gauge::Gauge;
 use crate::device::{Api, Class, Spec, catalog};
 use crate::store::Report;
@@ -87,8 +87,8 @@ impl Card {
 
     /// Whether data has to leave, or the context has to be closed.
     fn is_over_allowance(&self) -> bool {
-        let is_open = self.seen.cost_of_opening.is_none();
-        self.allowance.excess(self.seen.held) > 0 || (self.allowance.must_leave && is_open)
+        let Self { allowance, seen, .. } = self;
+        allowance.excess(seen.held) > 0 || (allowance.must_leave && seen.is_open())
     }
 
     /// A return fails just when another program takes the memory, which must not delay leaving.
@@ -104,8 +104,7 @@ impl Card {
     /// Renews the allowance, if a reading is due.
     pub fn observe(&mut self, pool: &Pool, settings: SharingSettings) {
         let (now, is_asleep) = (Instant::now(), self.gauge.is_asleep());
-        let own_use = || (pool.held_on(&self.name), pool.devices_of(&self.name).pop());
-        let (held, open) = own_use();
+        let (held, open) = (pool.held_on(&self.name), pool.devices_of(&self.name).pop());
         let cost_of_opening = open.is_none().then_some(self.cost_of_opening);
         let mut seen = Observation { held, cost_of_opening, ..Observation::default() };
         let is_as_before = (held, cost_of_opening) == (self.seen.held, self.seen.cost_of_opening);
@@ -116,12 +115,7 @@ impl Card {
         if is_read {
             let outcome = self.read(settings, &mut seen);
             // A piece that came or went meanwhile would be counted twice, or not at all.
-            let is_open_now = !pool.devices_of(&self.name).is_empty();
-            if (pool.held_on(&self.name), is_open_now) != (held, open.is_some()) {
-                seen.held = seen.held.min(pool.held_on(&self.name));
-                seen.cost_of_opening =
-                    cost_of_opening.or((!is_open_now).then_some(self.cost_of_opening));
-            }
+            seen.held = held.min(pool.held_on(&self.name));
             self.note_gauge_error(outcome.err());
         } else if !settings.needs_gauge() {
             self.why_unwatched = None;
@@ -147,9 +141,8 @@ impl Card {
 
     fn read(&mut self, settings: SharingSettings, seen: &mut Observation) -> Result<()> {
         seen.vram = Some(self.gauge.vram()?);
-        let is_open = seen.cost_of_opening.is_none();
         seen.has_compute_program =
-            settings.yields_to_compute() && self.gauge.has_compute_program(is_open)?;
+            settings.yields_to_compute() && self.gauge.has_compute_program(seen.is_open())?;
         Ok(())
     }
 
@@ -195,28 +188,30 @@ impl Card {
     fn try_step(&self, survey: &Survey, may_exchange: bool, report: Report) -> Result<Option<u64>> {
         let holdings = &survey.cards[&self.name];
         let is_ours = |device: &Spec| device.is_gpu() && catalog::card_of(device) == self.name;
+        let park = |entries: &[&Entry]| survey.move_to(entries, Some(&Spec::Auto), report);
+        let bring_back = |entries: &[&Entry]| survey.move_to(entries, None, report);
+        let Allowance { spare, must_leave, .. } = self.allowance;
         let leaving = holdings.to_park(self.allowance.excess(self.seen.held));
         if !leaving.is_empty() {
-            return survey.move_to(&leaving, Some(&Spec::Auto), report).map(Some);
+            return park(&leaving).map(Some);
         }
-        if self.allowance.must_leave {
+        if must_leave {
             return Ok((holdings.has_target && survey.park_targets(is_ours)?).then_some(0));
         }
-        let in_the_way =
-            holdings.to_drop(bytes(&holdings.parked).saturating_sub(self.allowance.spare));
+        let in_the_way = holdings.to_drop(bytes(&holdings.parked).saturating_sub(spare));
         if !in_the_way.is_empty() {
-            return survey.move_to(&in_the_way, Some(&Spec::Auto), report).map(Some);
+            return park(&in_the_way).map(Some);
         }
         // A card that could be read before, and now cannot, may have been given to a VM.
         let is_unreadable = self.policy.most_room.is_some() && self.why_unwatched.is_some();
         let is_gone = holdings.has_left() && is_unreadable;
-        if self.policy.may_return(Instant::now()) && self.allowance.spare > 0 && !is_gone {
+        if self.policy.may_return(Instant::now()) && spare > 0 && !is_gone {
             if holdings.has_parked_target {
                 survey.unpark_targets(is_ours)?;
             }
-            let arriving = holdings.to_return(self.allowance.spare);
+            let arriving = holdings.to_return(spare);
             if !arriving.is_empty() {
-                return survey.move_to(&arriving, None, report).map(Some);
+                return bring_back(&arriving).map(Some);
             }
         }
         if !may_exchange {
@@ -226,8 +221,7 @@ impl Card {
         if arriving.is_empty() {
             return Ok(None);
         }
-        let moved = survey.move_to(&leaving, Some(&Spec::Auto), report)?;
-        Ok(Some(moved + survey.move_to(&arriving, None, report)?))
+        Ok(Some(park(&leaving)? + bring_back(&arriving)?))
     }
 
     pub fn status(&self, holdings: &Holdings, settings: SharingSettings) -> CardStatus {

@@ -22,6 +22,13 @@ pub struct Observation {
     pub cost_of_opening: Option<u64>,
 }
 
+impl Observation {
+    /// Whether we have a context on the card.
+    pub fn is_open(&self) -> bool {
+        self.cost_of_opening.is_none()
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Allowance {
     /// The most that other programs leave the disks. `None` while they want nothing.
@@ -98,7 +105,7 @@ impl Policy {
     fn keep_free(&mut self, settings: SharingSettings, vram: Vram, seen: Observation) -> Allowance {
         let room = (vram.free + seen.held).saturating_sub(seen.cost_of_opening.unwrap_or(0));
         // The cost of opening is a guess, which must not become the measure.
-        if seen.cost_of_opening.is_none() {
+        if seen.is_open() {
             self.most_room = self.most_room.max(Some(room));
         }
         let headroom = settings.headroom(vram.total);
@@ -147,9 +154,8 @@ mod tests {
 
     impl Card {
         fn with(sizes: &[u64], others: u64) -> Self {
-            let now = Instant::now();
-            let mut card =
-                Self { settings: SharingSettings::default(), daemons: Vec::new(), others, now };
+            let settings = SharingSettings::default();
+            let mut card = Self { settings, daemons: Vec::new(), others, now: Instant::now() };
             for &size in sizes {
                 let policy = Policy::new(None, 100 * TICK, card.now);
                 card.daemons.push(Daemon { policy, size, held: size, is_open: true });
