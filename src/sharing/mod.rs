@@ -19,15 +19,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use parking_lot::{Mutex, MutexGuard};
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 
 use self::card::Card;
 use self::survey::Survey;
 use crate::device::Spec;
 use crate::records::{RecordStore, Records};
 use crate::store::Report;
-use crate::sys::host;
 use crate::text::size::MIB;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::Pool;
@@ -52,9 +51,20 @@ struct Cards {
     most_room: BTreeMap<String, u64>,
 }
 
+impl Cards {
+    /// Watches exactly the cards of the survey.
+    fn follow(&mut self, survey: &Survey) {
+        self.watched.retain(|name, _| survey.cards.contains_key(name));
+        for (name, holdings) in &survey.cards {
+            let new = || Card::new(name, &holdings.devices[0], self.most_room.get(name).copied());
+            self.watched.entry(name.clone()).or_insert_with(new);
+        }
+    }
+}
+
 pub struct Sharing {
     pool: Arc<Pool>,
-    record_store: RecordStore,
+    records: RecordStore,
     settings: Mutex<SharingSettings>,
     cards: Mutex<Cards>,
     /// Apart from `cards`, so that `status` waits for no move and no driver.
@@ -64,15 +74,11 @@ pub struct Sharing {
 }
 
 impl Sharing {
-    pub fn restore(
-        records: &mut Records,
-        pool: Arc<Pool>,
-        record_store: RecordStore,
-    ) -> Result<Self> {
-        let most_room = records.take_value(KEY)?.unwrap_or_default();
+    pub fn restore(earlier: &mut Records, pool: Arc<Pool>, records: RecordStore) -> Result<Self> {
+        let most_room = earlier.take_value(KEY)?.unwrap_or_default();
         let cards = Mutex::new(Cards { most_room, ..Cards::default() });
         let (settings, statuses) = Default::default();
-        Ok(Self { pool, record_store, settings, cards, statuses, is_stale: true.into() })
+        Ok(Self { pool, records, settings, cards, statuses, is_stale: true.into() })
     }
 
     /// New allocations follow the settings at once, and the data at the next step.
@@ -138,28 +144,9 @@ impl Sharing {
         let allowance =
             |(name, card): (&String, &Card)| Some((name.clone(), card.allowance.beside_others?));
         *self.pool.budget.allowances.lock() = watched.iter().filter_map(allowance).collect();
-        if is_worth_recording && let Err(error) = self.record_store.put(KEY, &*most_room, None) {
+        if is_worth_recording && let Err(error) = self.records.put(KEY, &*most_room, None) {
             warn_throttled!("cannot record how much room the cards have had: {error:#}");
         }
-    }
-
-    /// Watches exactly the cards of the survey, and brings their figures up to date.
-    fn take_in(
-        &self,
-        survey: &Survey,
-        prepare: impl FnMut(&mut Card),
-    ) -> Option<MutexGuard<'_, Cards>> {
-        let mut cards = self.cards.try_lock_for(LOCK_TIMEOUT)?;
-        let Cards { watched, most_room } = &mut *cards;
-        watched.retain(|name, _| survey.cards.contains_key(name));
-        for (name, holdings) in &survey.cards {
-            let new = || Card::new(name, &holdings.devices[0], most_room.get(name).copied());
-            watched.entry(name.clone()).or_insert_with(new);
-        }
-        watched.values_mut().for_each(prepare);
-        self.observe(&mut cards);
-        self.publish(&cards, survey);
-        Some(cards)
     }
 
     fn publish(&self, cards: &Cards, survey: &Survey) {
@@ -175,18 +162,18 @@ impl Sharing {
     pub fn step(&self, tenants: &[Tenant], may_exchange: bool, report: Report) -> Option<u64> {
         self.is_stale.store(false, Relaxed);
         let survey = Survey::of(tenants);
-        let mut cards = self.take_in(&survey, |_| ())?;
-        let steps =
-            cards.watched.values_mut().filter_map(|it| it.step(&survey, may_exchange, report));
-        let moved = steps.reduce(|one, other| one + other);
+        let mut cards = self.cards.try_lock_for(LOCK_TIMEOUT)?;
+        cards.follow(&survey);
+        self.observe(&mut cards);
+        self.publish(&cards, &survey);
+        let step = |card: &mut Card| card.step(&survey, may_exchange, report);
+        let moved = cards.watched.values_mut().filter_map(step).reduce(|one, other| one + other);
         if moved.is_none() {
             self.publish(&cards, &survey);
             // The figures of a card that is at rest are worth a line in the log.
-            cards
-                .watched
-                .values_mut()
-                .zip(self.statuses())
-                .for_each(|(card, status)| card.log(&status));
+            for (card, status) in cards.watched.values_mut().zip(self.statuses()) {
+                card.log(&status);
+            }
         }
         drop(cards);
         moved.or_else(|| self.balance_ram(&survey, report).inspect_err(warn).ok()?)
@@ -197,16 +184,13 @@ impl Sharing {
         if self.pool.budget.park_to.lock().is_some() {
             return Ok(None);
         }
-        let (cold, hot) =
-            (survey.to_demote(host::memory_shortage), survey.to_promote(host::spare_memory));
+        let cold = survey.to_demote();
         if !cold.is_empty() {
             let (folder, len) = (self.pool.state_folder()?, survey::bytes(cold.iter().copied()));
-            anyhow::ensure!(
-                self.pool.spare_room_in_state_folder() >= len,
-                "{folder} has no room to spare"
-            );
+            ensure!(self.pool.spare_room_in_state_folder() >= len, "{folder} has no room to spare");
             return survey.move_to(&cold, Some(&folder), report).map(Some);
         }
+        let hot = survey.to_promote();
         (!hot.is_empty()).then(|| survey.move_to(&hot, Some(&Spec::RAM), report)).transpose()
     }
 
@@ -214,8 +198,13 @@ impl Sharing {
     /// next steps bring back what fits.
     pub fn crowded_cards(&self, tenants: &[Tenant]) -> Vec<String> {
         let survey = Survey::of(tenants);
-        let Some(mut cards) = self.take_in(&survey, Card::hurry) else { return Vec::new() };
-        // The caller moves the others' data itself. If it is cancelled, that data rests a while.
+        let Some(mut cards) = self.cards.try_lock_for(LOCK_TIMEOUT) else { return Vec::new() };
+        cards.follow(&survey);
+        cards.watched.values_mut().for_each(Card::hurry);
+        self.observe(&mut cards);
+        self.publish(&cards, &survey);
+        // The caller itself brings data back to the cards that have room. If the caller is
+        // cancelled, that data stays parked for a while.
         let mut crowded = Vec::new();
         for ((name, card), status) in cards.watched.iter_mut().zip(self.statuses()) {
             if status.reason.is_none_or(|reason| reason == Reason::Returning) {

@@ -41,7 +41,7 @@ pub struct CardStatus {
     pub devices: Vec<Spec>,
     /// What all disks hold on it.
     pub held_bytes: u64,
-    /// What belongs on it and is parked, apart from the disks that have a hold.
+    /// What belongs on it and is parked, apart from the disks that have a park request.
     pub parked_bytes: u64,
     /// `None` while the daemon is on the card with all of that data.
     pub reason: Option<Reason>,
@@ -60,19 +60,20 @@ pub struct CardStatus {
 impl fmt::Display for CardStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (held, parked) = (Size(self.held_bytes), Size(self.parked_bytes));
-        match self.reason {
-            None => return write!(f, "all data is on the card ({held})"),
-            Some(_) if self.has_left => {
-                write!(f, "the daemon has left the card, and {parked} is parked")?
-            }
-            Some(_) => write!(f, "{held} is on the card, and {parked} is parked")?,
+        let Some(reason) = self.reason else {
+            return write!(f, "all data is on the card ({held})");
+        };
+        if self.has_left {
+            write!(f, "the daemon has left the card, and {parked} is parked")?;
+        } else {
+            write!(f, "{held} is on the card, and {parked} is parked")?;
         }
         let [keep_free, limit] = [self.keep_free, self.vram_limit].map(|it| Size(it.unwrap_or(0)));
-        match self.reason {
-            Some(Reason::KeepFree) => write!(f, ", to keep {keep_free} free for other programs"),
-            Some(Reason::VramLimit) => write!(f, ", since --vram-limit is {limit}"),
-            Some(Reason::ComputeProgram) => write!(f, ", since a compute program is running"),
-            Some(Reason::Returning) | None => write!(f, ", and waits to return"),
+        match reason {
+            Reason::KeepFree => write!(f, ", to keep {keep_free} free for other programs"),
+            Reason::VramLimit => write!(f, ", since --vram-limit is {limit}"),
+            Reason::ComputeProgram => write!(f, ", since a compute program is running"),
+            Reason::Returning => write!(f, ", and waits to return"),
         }
     }
 }

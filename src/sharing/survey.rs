@@ -8,6 +8,7 @@ use itertools::Itertools;
 use crate::device::{Spec, catalog};
 use crate::store::pieces::Pieces;
 use crate::store::{Cache, LivePiece, Placement, Report};
+use crate::sys::host;
 use crate::text::size::MIB;
 
 /// The most that moves between two looks at a card. A `park` or a restart may wait for that much.
@@ -61,15 +62,12 @@ impl Holdings {
 
     /// The coldest pieces, until they make `excess` bytes.
     pub fn to_park(&self, excess: u64) -> Vec<&Entry> {
-        // Dropping is quick, so caches need no batches. No data moves while a cache has anything
-        // left.
+        // Dropping is quick, so caches need no batches. No data moves until the caches are empty.
         let cached = self.to_drop(excess);
-        let chosen = if cached.is_empty() {
-            first_to_cover(&self.on_card, excess.min(BATCH))
-        } else {
-            cached
-        };
-        // Such pieces free their memory only together. Those that fit will return.
+        let coldest = || first_to_cover(&self.on_card, excess.min(BATCH));
+        let chosen = if cached.is_empty() { coldest() } else { cached };
+        // Pieces that were allocated in bulk free their memory only together, so all of a disk's
+        // leave. Those that fit will return.
         let in_bulk =
             chosen.iter().filter(|it| it.piece.is_in_bulk).map(|it| it.tenant).collect_vec();
         let others = self.on_card[chosen.len()..].iter();
@@ -129,15 +127,15 @@ fn first_within<'a>(entries: impl IntoIterator<Item = &'a Entry>, len: u64) -> V
 
 pub struct Survey<'a> {
     tenants: &'a [Tenant<'a>],
-    /// By the card's name. A card whose disks are all parked under a hold is not among them.
+    /// By the card's name. A card whose disks are all parked on request is not among them.
     pub cards: BTreeMap<String, Holdings>,
-    /// The parked pieces of the disks that have a hold.
-    held: Vec<Entry>,
+    /// The parked pieces of the disks that have a park request.
+    on_request: Vec<Entry>,
 }
 
 impl<'a> Survey<'a> {
     pub fn of(tenants: &'a [Tenant<'a>]) -> Self {
-        let mut survey = Self { tenants, cards: BTreeMap::new(), held: Vec::new() };
+        let mut survey = Self { tenants, cards: BTreeMap::new(), on_request: Vec::new() };
         for (position, tenant) in tenants.iter().enumerate() {
             // Of pieces that are equally cold, those at a disk's end are the least likely in use.
             for piece in tenant.pieces.live_pieces().into_iter().rev() {
@@ -166,7 +164,7 @@ impl<'a> Survey<'a> {
         match (home.is_gpu(), is_parked) {
             (false, _) => {}
             (true, false) => self.holdings_of(&home).on_card.push(entry),
-            (true, true) if self.tenants[entry.tenant].is_held => self.held.push(entry),
+            (true, true) if self.tenants[entry.tenant].is_held => self.on_request.push(entry),
             (true, true) => self.holdings_of(&home).parked.push(entry),
         }
     }
@@ -180,28 +178,26 @@ impl<'a> Survey<'a> {
     }
 
     /// The parked pieces that the daemon may move between RAM and its state folder, coldest first.
-    fn parked_as_we_like(&self) -> Vec<&Entry> {
-        let parked = self.cards.values().flat_map(|it| &it.parked).chain(&self.held);
+    fn in_default_place(&self) -> Vec<&Entry> {
+        let parked = self.cards.values().flat_map(|it| &it.parked).chain(&self.on_request);
         let ours = parked.filter(|it| !self.tenants[it.tenant].has_named_place);
         ours.sorted_by(|one, other| colder_first(one, other)).collect()
     }
 
-    /// The coldest pieces in RAM, until they make what `shortage` says.
-    pub fn to_demote(&self, shortage: impl FnOnce() -> u64) -> Vec<&Entry> {
-        let mut in_ram = self.parked_as_we_like();
+    /// The coldest pieces in RAM, until they make up for the host's shortage.
+    pub fn to_demote(&self) -> Vec<&Entry> {
+        let mut in_ram = self.in_default_place();
         in_ram.retain(|it| it.piece.placement.device == Spec::RAM);
-        if in_ram.is_empty() { in_ram } else { first_to_cover(in_ram, shortage().min(BATCH)) }
+        let shortage = if in_ram.is_empty() { 0 } else { host::memory_shortage() };
+        first_to_cover(in_ram, shortage.min(BATCH))
     }
 
-    /// The hottest of the busy pieces in files, as far as they fit in what `spare` says.
-    pub fn to_promote(&self, spare: impl FnOnce() -> u64) -> Vec<&Entry> {
-        let mut busy = self.parked_as_we_like();
+    /// The hottest of the busy pieces in files, as far as the host has RAM to spare for them.
+    pub fn to_promote(&self) -> Vec<&Entry> {
+        let mut busy = self.in_default_place();
         busy.retain(|it| it.piece.placement.device != Spec::RAM && it.piece.heat.is_busy);
-        if busy.is_empty() {
-            busy
-        } else {
-            first_within(busy.into_iter().rev(), spare().min(BATCH))
-        }
+        let spare = if busy.is_empty() { 0 } else { host::spare_memory() };
+        first_within(busy.into_iter().rev(), spare.min(BATCH))
     }
 
     /// Parks the pieces on `place`, or without one brings them back. Returns the bytes moved. A
@@ -236,7 +232,7 @@ impl<'a> Survey<'a> {
         retarget(self.tenants.iter(), &|at| is_left(&at.device).then(|| parked(at)))
     }
 
-    /// Undoes that for the disks that have no hold.
+    /// Undoes that for the disks that have no park request.
     pub fn unpark_targets(&self, is_back: impl Fn(&Spec) -> bool) -> Result<bool> {
         let tenants = self.tenants.iter().filter(|it| !it.is_held);
         retarget(tenants, &|at| at.parked_from.clone().filter(&is_back).map(Placement::from))
