@@ -135,10 +135,8 @@ unsafe fn stream_loads(from: *const u8, bytes: &mut [u8]) {
     unsafe {
         _mm_mfence();
         for (index, part) in bytes.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-            _mm_storeu_si128(
-                part.as_mut_ptr().cast(),
-                _mm_stream_load_si128(from.cast::<__m128i>().add(index)),
-            );
+            let loaded = _mm_stream_load_si128(from.cast::<__m128i>().add(index));
+            _mm_storeu_si128(part.as_mut_ptr().cast(), loaded);
         }
         _mm_mfence();
     }

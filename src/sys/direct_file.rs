@@ -108,8 +108,8 @@ impl DirectFile {
     fn rewrite(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let _alone = self.writing.write();
         let within = offset as usize % BLOCK;
-        let (start, mut blocks) =
-            (offset - within as u64, AlignedBuffer::new(within + bytes.len()));
+        let start = offset - within as u64;
+        let mut blocks = AlignedBuffer::new(within + bytes.len());
         self.read_blocks(start, &mut blocks)?;
         blocks[within..][..bytes.len()].copy_from_slice(bytes);
         self.file.write_all_at(&blocks, start)?;

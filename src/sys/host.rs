@@ -137,11 +137,8 @@ pub fn spare_memory() -> u64 {
 /// How much this process should give back. That begins well after [`spare_memory`] has run out, so
 /// that what is given back is not taken again at once.
 pub fn memory_shortage() -> u64 {
-    Memory::all()
-        .iter()
-        .map(|it| (it.reserve() / 2).saturating_sub(it.available))
-        .max()
-        .unwrap_or(0)
+    let shortage = |it: &Memory| (it.reserve() / 2).saturating_sub(it.available);
+    Memory::all().iter().map(shortage).max().unwrap_or(0)
 }
 
 #[cfg(test)]

@@ -125,9 +125,9 @@ impl JournalWriter {
 
     /// Runs `copy`, which must put the block's first `len` bytes at what `position` stands for.
     #[inline]
-    pub fn write(&self, position: u64, len: usize, copy: impl FnOnce()) {
+    pub fn write<T>(&self, position: u64, len: usize, copy: impl FnOnce() -> T) -> T {
         debug_assert!(len <= BLOCK);
-        self.noted(position, len, 0, copy);
+        self.noted(position, len, 0, copy)
     }
 
     /// Runs `fill`, which must put `len` zeros, fewer than 4 GiB, at what `position` stands for.
@@ -137,17 +137,18 @@ impl JournalWriter {
     }
 
     #[inline]
-    fn noted(&self, position: u64, len: usize, kind: u64, work: impl FnOnce()) {
+    fn noted<T>(&self, position: u64, len: usize, kind: u64, work: impl FnOnce() -> T) -> T {
         let note = self.journal.note(self.slot);
         note.position.store(position, Relaxed);
         compiler_fence(SeqCst);
         note.len.store(kind + len as u64, Relaxed);
         compiler_fence(SeqCst);
-        work();
+        let result = work();
         compiler_fence(SeqCst);
         // This comes before the write is reported, so no later write is ever undone by a repeat.
         note.len.store(0, Relaxed);
         compiler_fence(SeqCst);
+        result
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::ptr::null_mut;
@@ -132,29 +133,24 @@ impl Mapping {
     /// Whether the page table has an entry for every page of a range. False if it cannot be told.
     pub fn has_entries(&self, offset: usize, len: usize) -> bool {
         let mut all = true;
-        self.read_page_map(offset, len, |present| all &= present).is_ok() && all
+        self.read_page_map(offset..offset + len, |present| all &= present).is_ok() && all
     }
 
     /// For each page, whether the page table has an entry for it.
     pub fn entries(&self) -> io::Result<Vec<bool>> {
         let mut entries = Vec::new();
-        self.read_page_map(0, self.len, |present| entries.push(present))?;
+        self.read_page_map(0..self.len, |present| entries.push(present))?;
         Ok(entries)
     }
 
-    fn read_page_map(
-        &self,
-        offset: usize,
-        len: usize,
-        mut each: impl FnMut(bool),
-    ) -> io::Result<()> {
+    fn read_page_map(&self, bytes: Range<usize>, mut each: impl FnMut(bool)) -> io::Result<()> {
         const AT_ONCE: usize = 512;
         let pagemap = open_pagemap().ok_or(io::ErrorKind::PermissionDenied)?;
         let page = rustix::param::page_size();
-        let start = self.address + offset;
-        let end_page = (start + len).div_ceil(page);
+        let start_page = (self.address + bytes.start) / page;
+        let end_page = (self.address + bytes.end).div_ceil(page);
         let mut entries = [[0u8; 8]; AT_ONCE];
-        for first_page in (start / page..end_page).step_by(AT_ONCE) {
+        for first_page in (start_page..end_page).step_by(AT_ONCE) {
             let entries = &mut entries[..(end_page - first_page).min(AT_ONCE)];
             pagemap.read_exact_at(entries.as_flattened_mut(), first_page as u64 * 8)?;
             for entry in entries {

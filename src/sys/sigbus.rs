@@ -126,10 +126,8 @@ extern "C" fn handle(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut c_void)
     for entry in &ENTRIES[..USED.load(SeqCst)] {
         let version = entry.version.load(SeqCst);
         let (start, len) = (entry.start.load(SeqCst), entry.len.load(SeqCst));
-        if version % 2 == 0 || address.wrapping_sub(start) >= len {
-            continue;
-        }
-        if entry.version.load(SeqCst) != version {
+        let is_hit = version % 2 == 1 && address.wrapping_sub(start) < len;
+        if !is_hit || entry.version.load(SeqCst) != version {
             continue;
         }
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;

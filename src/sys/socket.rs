@@ -173,7 +173,7 @@ impl Packets {
     }
 
     pub fn send(&self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        send_bytes(&self.0, &serde_json::to_vec(message)?, fd)
+        send_with(&self.0, &serde_json::to_vec(message)?, fd, SendFlags::empty()).map(drop)
     }
 
     /// Waits until this socket or `other` is readable. True if this socket is.
@@ -220,10 +220,6 @@ impl Packets {
     }
 }
 
-fn send_bytes(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
-    send_with(socket, bytes, fd, SendFlags::empty()).map(drop)
-}
-
 /// Returns how many of the bytes were sent.
 pub fn send_with(
     socket: impl AsFd,
@@ -265,7 +261,7 @@ fn receive_bytes(
 
 /// Sends a descriptor over a stream, with the one byte that it needs to travel on.
 pub fn send_descriptor(stream: impl AsFd, fd: BorrowedFd<'_>) -> io::Result<()> {
-    send_bytes(stream, b"\n", Some(fd))
+    send_with(stream, b"\n", Some(fd), SendFlags::empty()).map(drop)
 }
 
 pub fn receive_descriptor(stream: impl AsFd) -> io::Result<OwnedFd> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
-use rustix::io::{Errno, ReadWriteFlags};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 #[derive(Default)]
 struct State {
@@ -118,9 +118,7 @@ impl Event {
     pub fn clear(&self) {
         let mut count = [0; 8];
         let buffers = &mut [IoSliceMut::new(&mut count)];
-        if rustix::io::preadv2(&self.0, buffers, u64::MAX, ReadWriteFlags::NOWAIT)
-            == Err(Errno::OPNOTSUPP)
-        {
+        if preadv2(&self.0, buffers, u64::MAX, ReadWriteFlags::NOWAIT) == Err(Errno::OPNOTSUPP) {
             let _ = rustix::io::read(&self.0, &mut count);
         }
     }
