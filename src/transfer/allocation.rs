@@ -9,8 +9,7 @@ use super::queue::{Step, TransferQueue, advance};
 use super::timing::timeout;
 use super::{Data, OpenDevice};
 use crate::device::{
-    ALIGNMENT, CpuAccess, Device, Engine, Error, ErrorKind, ExportedMemory, Job, Memory, Op, Place,
-    Result,
+    ALIGNMENT, CpuAccess, Device, Engine, ExportedMemory, Job, Memory, Op, Place, Result,
 };
 
 pub struct Allocation {
@@ -162,12 +161,7 @@ impl Allocation {
     pub fn expect(&self, offset: usize, expected: &[u8]) -> Result<()> {
         let mut found = vec![0; expected.len()];
         self.read(offset, &mut found)?;
-        if found == expected {
-            return Ok(());
-        }
-        let error = Error::new(ErrorKind::Lost, "memory has lost its contents, as after a reset");
-        self.device.health.fail(&error);
-        Err(error)
+        if found == expected { Ok(()) } else { Err(self.device.health.note_lost_contents()) }
     }
 
     /// Fills the first `len` bytes with zeros.

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::stats::{Counter, Histogram, Latencies};
-use crate::device::{Error, ErrorKind, Result};
+use crate::device::{Error, Result, Spec};
 
 /// What the owner of the devices is told, before any request fails.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,14 +34,15 @@ pub enum State {
     Halted,
 }
 
-pub type FaultHandler = Box<dyn Fn(&Error, Fault) + Send + Sync>;
+pub type FaultHandler = Arc<dyn Fn(&Spec, &Error, Fault) + Send + Sync>;
 
 /// One device's state and monitors.
 pub struct Health {
+    spec: Spec,
     state: AtomicU8,
     /// The error that took the device out of use.
     pub failure: OnceLock<Error>,
-    pub on_fault: FaultHandler,
+    on_fault: Option<FaultHandler>,
     monitors: Mutex<Vec<Arc<Monitor>>>,
     /// How many transfers have failed.
     pub errors: AtomicU64,
@@ -58,9 +59,9 @@ pub struct Traffic {
 }
 
 impl Health {
-    pub fn new(on_fault: FaultHandler) -> Self {
+    pub fn new(spec: Spec, on_fault: Option<FaultHandler>) -> Self {
         let (state, failure) = (AtomicU8::new(State::Good as u8), OnceLock::new());
-        Self { state, failure, on_fault, monitors: Mutex::default(), errors: 0.into() }
+        Self { spec, state, failure, on_fault, monitors: Mutex::default(), errors: 0.into() }
     }
 
     #[inline]
@@ -85,8 +86,15 @@ impl Health {
 
     /// The error to give for work that the device has refused or dropped.
     pub fn last_error(&self) -> Error {
-        let out_of_use = || Error::new(ErrorKind::Lost, "the device is out of use");
-        self.failure.get().cloned().unwrap_or_else(out_of_use)
+        self.failure.get().cloned().unwrap_or_else(|| Error::lost("the device is out of use"))
+    }
+
+    /// Tells the handler of a fault. Without a handler, the fault is only logged.
+    pub fn report(&self, error: &Error, fault: Fault) {
+        match &self.on_fault {
+            Some(on_fault) => on_fault(&self.spec, error, fault),
+            None => log::error!("{} has failed: {error}", self.spec),
+        }
     }
 
     /// Takes the device out of use. The handler hears of the first error only. Every caller waits
@@ -94,10 +102,18 @@ impl Health {
     /// then no request must have failed.
     pub fn fail(&self, error: &Error) {
         self.failure.get_or_init(|| {
-            (self.on_fault)(error, Fault::Failed);
+            self.report(error, Fault::Failed);
             error.clone()
         });
         self.advance_to(State::Failed);
+    }
+
+    /// Takes the device out of use because a reset marker has not read back, and returns the error.
+    #[cold]
+    pub fn note_lost_contents(&self) -> Error {
+        let error = Error::lost("memory has lost its contents, as after a reset");
+        self.fail(&error);
+        error
     }
 
     /// A monitor that `counts_traffic` stays for the device's life, so that its counts outlast its

@@ -1,7 +1,7 @@
 //! An open device, which all disks on it share: its driver, its idle queues and its watchdog.
 
 use std::fs::File;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
@@ -48,7 +48,8 @@ pub struct OpenDevice {
     render_node: OnceLock<Option<File>>,
     /// The last answer of [`Self::free_memory`] to `status`. `None` until there has been one.
     last_free_memory: Mutex<Option<Option<u64>>>,
-    asking_free_memory: AtomicBool,
+    /// Locked while a thread asks the driver for that figure.
+    asking_free_memory: Arc<Mutex<()>>,
     awake: Option<KeepAwake>,
     pub(super) allocated_bytes: AtomicU64,
     /// Dropped last, so it tells the pool when the driver has let the device go.
@@ -73,8 +74,7 @@ impl OpenDevice {
     pub(super) fn new(info: Info, proved: Proved, health: Health) -> Self {
         let Proved { driver, queue, proof } = proved;
         let mut capabilities = driver.capabilities();
-        capabilities.pin_from =
-            capabilities.pin_from.filter(|_| proof.methods.allows(CopyMethod::Pinned));
+        capabilities.pin_from.take_if(|_| !proof.methods.allows(CopyMethod::Pinned));
         capabilities.maps &= proof.methods.allows(CopyMethod::Mapped);
         let card = Card::behind(&info);
         let awake = card.as_ref().filter(|card| card.evicts_when_idle()).map(KeepAwake::start);
@@ -101,7 +101,7 @@ impl OpenDevice {
             card,
             render_node: OnceLock::new(),
             last_free_memory: Mutex::default(),
-            asking_free_memory: false.into(),
+            asking_free_memory: Arc::default(),
             awake: awake.and_then(Result::ok),
             allocated_bytes: 0.into(),
             context: Arc::default(),
@@ -150,20 +150,16 @@ impl OpenDevice {
     /// Like [`Self::free_memory`], but for `status`, which must answer even while the driver does
     /// not. One thread at a time asks the driver, and if that is slow the last figure is given.
     pub fn recent_free_memory(self: &Arc<Self>) -> Option<u64> {
-        if !self.asking_free_memory.swap(true, Acquire) {
-            let (answered, wait) = mpsc::channel();
+        if let Some(turn) = self.asking_free_memory.try_lock_arc() {
+            // The wait ends when the sender is dropped, also if the thread cannot start.
+            let (sender, wait) = mpsc::channel::<()>();
             let device = self.clone();
-            let started = spawn("room", move || {
+            let _ = spawn("room", move || {
                 let free = device.free_memory();
                 *device.last_free_memory.lock() = Some(free);
-                device.asking_free_memory.store(false, Release);
-                drop(device);
-                let _ = answered.send(());
+                drop((turn, device, sender));
             });
-            match started {
-                Ok(_) => _ = wait.recv_timeout(FREE_MEMORY_TIMEOUT),
-                Err(_) => self.asking_free_memory.store(false, Release),
-            }
+            let _ = wait.recv_timeout(FREE_MEMORY_TIMEOUT);
         }
         self.last_free_memory.lock().flatten()
     }
@@ -177,7 +173,7 @@ impl OpenDevice {
     pub fn resident_memory(&self) -> Option<u64> {
         self.health.check().ok()?;
         let allocated = self.allocated_bytes.load(Relaxed);
-        if self.driver.capabilities().never_evicts {
+        if self.capabilities.never_evicts {
             return Some(allocated);
         }
         self.driver.resident_memory().or_else(|| self.card.as_ref()?.resident_bytes(allocated))
@@ -291,7 +287,7 @@ pub fn watchdog(device: &Weak<OpenDevice>) {
         std::thread::sleep(tick());
         let Some(device) = device.upgrade() else { return };
         device.driver.tick();
-        if device.health.tick() >= ticks_to_hang(&*device.driver) {
+        if device.health.tick() >= ticks_to_hang(device.capabilities) {
             return halt(&device);
         }
     }
@@ -301,8 +297,8 @@ pub fn watchdog(device: &Weak<OpenDevice>) {
 /// until the context is destroyed or, if it cannot be, until the process has ended and the next one
 /// has waited for the jobs that outlive it.
 fn halt(device: &Arc<OpenDevice>) {
-    let waited = tick() * ticks_to_hang(&*device.driver);
-    let error = Error::new(ErrorKind::Lost, format!("no copy finished in {waited:?}"));
+    let waited = tick() * ticks_to_hang(device.capabilities);
+    let error = Error::lost(format!("no copy finished in {waited:?}"));
     device.health.fail(&error);
     device.health.advance_to(State::Halting);
     // This gets a thread of its own, since a driver in this state may never return.
@@ -313,14 +309,14 @@ fn halt(device: &Arc<OpenDevice>) {
         }
     }
     if device.health.state() != State::Halted {
-        (device.health.on_fault)(&error, Fault::Unstoppable);
+        device.health.report(&error, Fault::Unstoppable);
     }
 }
 
 fn destroy_context(device: &OpenDevice) {
     let is_proving = || device.proof.late.as_ref().is_some_and(|thread| !thread.is_finished());
     // A call to storage may never return, and must not cost the other disks their process.
-    while !device.driver.capabilities().is_storage && (device.health.is_in_call() || is_proving()) {
+    while !device.capabilities.is_storage && (device.health.is_in_call() || is_proving()) {
         std::thread::sleep(tick() / 8);
     }
     // SAFETY: no call is in progress where that matters, `Monitor::call` starts none in this

@@ -8,12 +8,10 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::budget::Budget;
-use super::health::{Fault, Health};
+use super::health::{Fault, FaultHandler, Health};
 use super::open_device::{OpenDevice, watchdog};
 use super::proof::{CopyMethodState, Purpose, ScratchStore, Verdict, open_and_prove};
 use crate::device::{Api, CpuAccess, Error, Info, LOST_IN_A_CRASH, Spec, catalog};
-
-type FaultHandler = Arc<dyn Fn(&Spec, &Error, Fault) + Send + Sync>;
 
 struct Entry {
     device: Weak<OpenDevice>,
@@ -34,7 +32,6 @@ pub struct Pool {
     /// Devices that an earlier process has lost, and that this process tries again.
     retried: Vec<Spec>,
     scratch: Arc<ScratchStore>,
-    /// Without a handler, faults are only logged.
     on_fault: Option<FaultHandler>,
 }
 
@@ -85,11 +82,8 @@ impl Pool {
         }
         let selection = catalog::select(|info| {
             let device = self.open_found(info.clone())?;
-            let spec = &device.spec;
-            ensure!(
-                device.capabilities.exports,
-                "{LOST_IN_A_CRASH}; accept that with --device {spec}"
-            );
+            let (spec, exports) = (&device.spec, device.capabilities.exports);
+            ensure!(exports, "{LOST_IN_A_CRASH}; accept that with --device {spec}");
             Ok(device)
         })?;
         selection.passed_over.iter().for_each(|sentence| log::warn!("{sentence}"));
@@ -119,11 +113,9 @@ impl Pool {
 
     /// The device if it is open, or an error if it has failed.
     fn find_usable(&self, spec: &Spec) -> Result<Option<Arc<OpenDevice>>> {
-        if let Some(why) = self.banned.get(spec) {
-            bail!("{spec} has failed: {why}");
-        }
         let device = self.find(spec);
-        if let Some(why) = device.as_ref().and_then(|device| device.failure()) {
+        let failure = || Some(device.as_ref()?.failure()?.to_string());
+        if let Some(why) = self.banned.get(spec).cloned().or_else(failure) {
             bail!("{spec} has failed: {why}");
         }
         Ok(device)
@@ -144,14 +136,10 @@ impl Pool {
 
     fn start(&self, purpose: Purpose, info: Info) -> Result<Arc<OpenDevice>> {
         let proved = open_and_prove(&info, purpose, &self.scratch)?;
-        let (spec, on_fault) = (info.spec(), self.on_fault.clone());
-        log::debug!("opened {spec}, whose proofs took {:?}", proved.proof.took);
-        let health = Health::new(Box::new(move |error, fault| match &on_fault {
-            Some(on_fault) => on_fault(&spec, error, fault),
-            None => log::error!("{spec} has failed: {error}"),
-        }));
+        log::debug!("opened {}, whose proofs took {:?}", info.spec(), proved.proof.took);
+        let health = Health::new(info.spec(), self.on_fault.clone());
         let device = Arc::new(OpenDevice::new(info, proved, health));
-        if self.retried.contains(&device.spec) && device.driver.capabilities().has_codec {
+        if self.retried.contains(&device.spec) && device.capabilities.has_codec {
             let why = "the device was lost under an earlier process; `restart` tries again";
             let _ = device.codec.verdict.set(Err(why.into()));
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::device::Device;
+use crate::device::Capabilities;
 use crate::sys::test_switch;
 
 /// A device that makes no progress for this many ticks has hung. Time is counted in ticks rather
@@ -10,8 +10,8 @@ use crate::sys::test_switch;
 const TICKS_TO_HANG: u32 = 40;
 
 /// Storage gets longer than a GPU. Linux itself waits 30 s for a disk, and then tries again.
-pub fn ticks_to_hang(driver: &dyn Device) -> u32 {
-    if driver.capabilities().is_storage { 6 * TICKS_TO_HANG } else { TICKS_TO_HANG }
+pub fn ticks_to_hang(capabilities: Capabilities) -> u32 {
+    if capabilities.is_storage { 6 * TICKS_TO_HANG } else { TICKS_TO_HANG }
 }
 
 pub fn tick() -> Duration {

@@ -8,8 +8,8 @@ use vm_memory::VolatileSlice;
 
 use crate::device::block::{MAX_BLOCK, PAGE};
 use crate::device::{
-    ALIGNMENT, Codec, CompressJob, Compressed, Compressor, Engine, Error, ErrorKind, Job,
-    MAX_COMPRESS_JOBS, Op, Result, Staging,
+    ALIGNMENT, Codec, CompressJob, Compressed, Compressor, Engine, Error, Job, MAX_COMPRESS_JOBS,
+    Op, Result, Staging,
 };
 use crate::sys::now_ns;
 use crate::transfer::health::{State, Watched};
@@ -80,7 +80,7 @@ impl CompressQueue {
             Compressed::Filled(_) | Compressed::Raw { .. } => false,
         };
         let Some(outcome) = outcomes.iter().find(is_impossible) else { return Ok(()) };
-        let error = Error::new(ErrorKind::Other, format!("its codec reports {outcome:?}"));
+        let error = Error::other(format!("its codec reports {outcome:?}"));
         health.fail(&error);
         outcomes.clear();
         Err(error)

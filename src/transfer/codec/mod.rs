@@ -64,7 +64,7 @@ fn once_proved(device: &Arc<OpenDevice>, engine: Engine) -> Option<&dyn Codec> {
 fn may_have_codec(device: &OpenDevice, engine: Engine) -> bool {
     // A GPU that cannot be trusted with a kernel that copies is not asked to run a codec.
     let trusted = || device.proof.methods.only_unit() != Some(CopyUnit::CopyEngine);
-    device.wants_codec(engine) && device.driver.capabilities().has_codec && trusted()
+    device.wants_codec(engine) && device.capabilities.has_codec && trusted()
 }
 
 #[cold]

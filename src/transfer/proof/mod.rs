@@ -75,11 +75,12 @@ pub fn open_and_prove(info: &Info, purpose: Purpose, store: &Arc<ScratchStore>) 
     // Each round has a new context. One that does not end the loop adds a verdict, so they are few.
     let (driver, (queue, scratch)) = loop {
         let driver: Arc<dyn Device> = catalog::open(info)?.into();
-        if driver.capabilities().cpu == CpuAccess::Always {
+        let capabilities = driver.capabilities();
+        if capabilities.cpu == CpuAccess::Always {
             return Ok(Proved { driver, queue: None, proof });
         }
         let scratch = earlier.as_ref().and_then(|earlier| earlier.export.try_clone().ok());
-        let ticks = if can_fall_back { TICKS_TO_FALL_BACK } else { ticks_to_hang(&*driver) };
+        let ticks = if can_fall_back { TICKS_TO_FALL_BACK } else { ticks_to_hang(capabilities) };
         let began = Instant::now();
         let outcome = attempt(&driver, scratch, &mut proof.methods, ticks)?;
         proof.took += began.elapsed();
