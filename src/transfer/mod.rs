@@ -14,6 +14,7 @@ mod guest;
 mod health;
 mod mapped;
 mod open_device;
+mod pacing;
 mod pin;
 mod pinner;
 mod pool;
