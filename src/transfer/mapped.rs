@@ -6,18 +6,17 @@
 //! it, so close together that no reset can lie between. The second read also pushes a write's
 //! stores out to the card, since PCIe lets no read overtake them.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::open_device::OpenDevice;
 use crate::device::block::PAGE;
-use crate::device::{Error, ErrorKind};
 use crate::sys::cache::{read_uncached, write_uncached};
 use crate::sys::now_ns;
 
-/// The CPU reads across the bus at a fraction of a GPU's rate, so longer copies are left to the
-/// GPU.
+/// The CPU reads across the bus at a fraction of a GPU's rate, so the GPU does longer copies.
 pub const LONGEST: usize = PAGE;
 /// No reset is over this quickly.
 const TOO_SHORT_FOR_A_RESET_NS: u64 = 5_000_000;
@@ -48,17 +47,11 @@ impl Mapped {
     /// False if the bytes may not have arrived, and the GPU has to do the write.
     ///
     /// # Safety
-    /// The range lies in the allocation and is aligned as a job's is, and `from` is valid for
-    /// `len`.
-    pub unsafe fn write(
-        &self,
-        device: &OpenDevice,
-        offset: usize,
-        from: *const u8,
-        len: usize,
-    ) -> bool {
+    /// `to` lies in the allocation and is aligned as a job's range is, and `from` is as long.
+    pub unsafe fn write(&self, device: &OpenDevice, to: Range<usize>, from: *const u8) -> bool {
+        let start = (self.address + to.start) as *mut u8;
         // SAFETY: as the caller promises.
-        self.verified(device, || unsafe { write_uncached(from, (self.address + offset) as _, len) })
+        self.verified(device, || unsafe { write_uncached(from, start, to.len()) })
     }
 
     fn verified(&self, device: &OpenDevice, copy: impl FnOnce()) -> bool {
@@ -86,10 +79,7 @@ impl Mapped {
         // SAFETY: `Allocation::note_marker` has checked the range.
         unsafe { read_uncached((self.address + offset) as _, &mut found) };
         if found != *marker {
-            device.health.fail(&Error::new(
-                ErrorKind::Lost,
-                "memory has lost its contents, as after a reset",
-            ));
+            device.health.note_lost_contents();
         }
         found == *marker
     }

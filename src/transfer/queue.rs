@@ -12,7 +12,7 @@ use super::staging::{Part, StagingRing};
 use super::timing::{back_off, nap};
 use super::{Data, OpenDevice};
 use crate::device::{DeviceQueue, Engine, Job, MAX_JOBS, Op, Place, Result, copy_by_cpu};
-use crate::sys::cache::{self, Destination, Move};
+use crate::sys::cache::{self, Destination, Move, copy_fetching_next};
 use crate::sys::journal::{BLOCK, JournalWriter};
 use crate::sys::now_ns;
 
@@ -173,17 +173,15 @@ impl<'m> TransferQueue<'m> {
     #[inline(never)]
     pub unsafe fn copy_mapped(
         &mut self,
-        (mapped, position): (&Mapped, u64),
+        mapped: &Mapped,
+        position: u64,
         op: Op,
         bytes: Range<usize>,
         data: &mut Data<'m>,
     ) -> bool {
         let (offset, len) = (bytes.start, bytes.len());
-        let suits = op != Op::Zero
-            && len <= mapped::LONGEST
-            && self.engine == Engine::Auto
-            && self.in_flight() == 0;
-        if !suits {
+        let is_short_copy = op != Op::Zero && len <= mapped::LONGEST;
+        if !is_short_copy || self.engine != Engine::Auto || self.in_flight() > 0 {
             return false;
         }
         let began = self.start_timing();
@@ -198,18 +196,15 @@ impl<'m> TransferQueue<'m> {
         } else {
             let Some(front) = data.front().filter(|it| it.len() >= len) else { return false };
             // SAFETY: as the caller promises, and both sources are at least `len` long.
-            let write = |from| unsafe { mapped.write(&self.device, offset, from, len) };
-            let mut has_arrived = false;
-            if let Some(journal) = &self.journal {
+            let write = |from| unsafe { mapped.write(&self.device, bytes, from) };
+            let has_arrived = if let Some(journal) = &self.journal {
                 let block = journal.block().ptr_guard_mut().as_ptr();
                 // SAFETY: a block is as long as the longest copy.
                 unsafe { block.copy_from_nonoverlapping(front.as_ptr(), len) };
-                journal.write(position + offset as u64, len, || {
-                    has_arrived = write(block.cast_const())
-                });
+                journal.write(position + offset as u64, len, || write(block.cast_const()))
             } else {
-                has_arrived = write(front.as_ptr().cast_const());
-            }
+                write(front.as_ptr().cast_const())
+            };
             if !has_arrived {
                 return false;
             }
@@ -279,8 +274,7 @@ impl<'m> TransferQueue<'m> {
         self.merges_writes = driver.inner.as_ref().is_some_and(|it| it.merges_writes());
     }
 
-    /// Whether a short write to `disk` should be staged, since it can then travel with the last
-    /// one.
+    /// Whether a short write to `disk` should be staged, so that it travels with the last write.
     #[inline]
     pub fn would_merge(&self, disk: Place, data: &Data<'_>) -> bool {
         let ends_there = |last: &Job| last.op == Op::Write && last.disk.at(last.len) == disk;
@@ -399,9 +393,7 @@ unsafe fn put_block(journal: &JournalWriter, disk: Place, len: usize, next: Opti
     // SAFETY: as the caller promises, and the block lies in no disk.
     journal.write(disk.handle, len, || unsafe {
         match next {
-            Some(next) => {
-                cache::copy_fetching_next(Move { from, to, len }, next, Destination::Cold)
-            }
+            Some(next) => copy_fetching_next(Move { from, to, len }, next, Destination::Cold),
             None => to.copy_from_nonoverlapping(from, len),
         }
     });

@@ -154,8 +154,7 @@ impl<'m> Transfers<'m> {
             && (op == Op::Read || !needs_journal || queue.journal.is_some())
         {
             // SAFETY: the range was checked.
-            if unsafe { queue.copy_mapped((mapped, allocation.journal_position), op, bytes, data) }
-            {
+            if unsafe { queue.copy_mapped(mapped, allocation.journal_position, op, bytes, data) } {
                 return Step::Done(len);
             } else if device.failure().is_some() {
                 return Step::Failed;

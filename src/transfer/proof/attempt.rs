@@ -127,7 +127,7 @@ fn obtain_scratch(
     {
         return Ok((memory, Some(export)));
     }
-    let none = || Error::new(ErrorKind::Other, "the device returned no memory");
+    let none = || Error::other("the device returned no memory");
     let mut memory = driver.allocate(&[SCRATCH_LEN])?.pop().ok_or_else(none)?;
     let export = if driver.capabilities().exports { Some(memory.export()?) } else { None };
     Ok((memory, export))
@@ -190,6 +190,7 @@ impl Prover<'_> {
     fn prove(&mut self, method: CopyMethod, so_far: &CopyMethods) -> Result<(), Failure> {
         let staging = self.queue.staging();
         let staged = |unit| Path { unit, cpu: staging.cpu as *mut u8, place: staging.place };
+        let by_any_unit = staged(so_far.only_unit());
         match method {
             CopyMethod::CopyEngine => self.round_trip(staged(Some(CopyUnit::CopyEngine))),
             CopyMethod::Kernel => {
@@ -200,16 +201,15 @@ impl Prover<'_> {
                 }
                 Ok(())
             }
-            CopyMethod::Staged => self.round_trip(staged(so_far.only_unit())),
+            CopyMethod::Staged => self.round_trip(by_any_unit),
             CopyMethod::Zeroing => {
-                let path = staged(so_far.only_unit());
-                self.write(path, &LONG_WRITES)?;
-                self.run(Op::Zero, path, &ZEROED)?;
+                self.write(by_any_unit, &LONG_WRITES)?;
+                self.run(Op::Zero, by_any_unit, &ZEROED)?;
                 ZEROED.into_iter().for_each(|range| self.expected[range].fill(0));
-                self.check(path)
+                self.check(by_any_unit)
             }
             CopyMethod::Pinned => self.prove_pinning(so_far),
-            CopyMethod::Mapped => self.prove_mapping(staged(so_far.only_unit())),
+            CopyMethod::Mapped => self.prove_mapping(by_any_unit),
         }
     }
 
@@ -221,34 +221,25 @@ impl Prover<'_> {
             None => self.driver.allocate_private(&[SCRATCH_LEN]).map_err(Failure::Declined)?.pop(),
         };
         let memory = private.as_deref().unwrap_or(self.memory);
-        let unmapped =
-            || Failure::Declined(Error::unsupported("the driver does not map its memory"));
-        let address = memory.cpu().ok_or_else(unmapped)?;
-        let Self { driver, abandoned, .. } = *self;
-        let mut prover = Prover {
-            driver,
-            queue: &mut *self.queue,
-            memory,
-            expected: vec![0; SCRATCH_LEN],
-            abandoned,
-        };
+        let unmapped = || Error::unsupported("the driver does not map its memory");
+        let address = memory.cpu().ok_or_else(unmapped).map_err(Failure::Declined)?;
+        let expected = vec![0; SCRATCH_LEN];
+        let mut prover = Prover { queue: &mut *self.queue, memory, expected, ..*self };
         for _ in 0..2 {
             prover.write(path, &LONG_WRITES)?;
             for range in SHORT_WRITES {
+                let start = (address + range.start) as *mut u8;
                 let mut bytes = vec![0; range.len()];
                 // SAFETY: the range is aligned and lies in the memory, and no job is running.
-                unsafe { read_uncached((address + range.start) as _, &mut bytes) };
-                let expected = &mut prover.expected[range.clone()];
+                unsafe { read_uncached(start, &mut bytes) };
+                let expected = &mut prover.expected[range];
                 if bytes != expected {
-                    return Err(Failure::WrongBytes(
-                        "the CPU does not see what the GPU wrote".into(),
-                    ));
+                    let why = "the CPU does not see what the GPU wrote";
+                    return Err(Failure::WrongBytes(why.into()));
                 }
                 fastrand::fill(expected);
                 // SAFETY: as above.
-                unsafe {
-                    write_uncached(expected.as_ptr(), (address + range.start) as _, range.len())
-                };
+                unsafe { write_uncached(expected.as_ptr(), start, expected.len()) };
             }
             prover.check(path)?;
         }
