@@ -253,6 +253,12 @@ impl DiskConfig {
         self.load.as_deref().or(self.base.as_deref()).or(self.backing.as_deref())
     }
 
+    /// The image, unless it is also the file of `--save-on-exit`, which is the daemon's own and
+    /// need not exist yet.
+    pub fn required_image(&self) -> Option<&Path> {
+        self.image().filter(|&path| Some(path) != self.save_on_exit.as_deref())
+    }
+
     /// Whether the disk is served from a base or a backing file, through a cache.
     pub fn is_cached(&self) -> bool {
         self.base.is_some() || self.backing.is_some()
@@ -272,7 +278,7 @@ impl DiskConfig {
         self.size?.bytes()
     }
 
-    /// Likewise.
+    /// `None` also for a percentage, like [`Self::size`].
     pub fn memory_limit(&self) -> Option<Size> {
         self.memory_limit?.bytes()
     }
@@ -280,13 +286,10 @@ impl DiskConfig {
     /// The same settings without percentages. Looking those up starts the devices' drivers.
     pub fn in_bytes(&self) -> Result<Self> {
         let total = || catalog::total_memory(self.shares().iter().map(|share| &share.device));
-        let in_bytes =
-            |amount: Option<Amount>| amount.map(|it| it.of(total).map(Amount::Bytes)).transpose();
-        Ok(Self {
-            size: in_bytes(self.size)?,
-            memory_limit: in_bytes(self.memory_limit)?,
-            ..self.clone()
-        })
+        let in_bytes = |amount: Amount| amount.of(total).map(Amount::Bytes);
+        let size = self.size.map(in_bytes).transpose()?;
+        let memory_limit = self.memory_limit.map(in_bytes).transpose()?;
+        Ok(Self { size, memory_limit, ..self.clone() })
     }
 
     /// Gives a VM's disk that has no socket one that is named after it, beside the `control` socket
@@ -323,6 +326,8 @@ impl DiskConfig {
             None if self.is_sized_by_shares() => None,
             None => image_len.map(|len| len.next_multiple_of(self.block_size())),
         };
+        let spills_to_file = matches!(self.spill, Some(Spec::File(_)));
+        let asks_for_room = (self.compress || self.base.is_some()) && !self.thin;
         StoreConfig {
             size,
             shares: self.shares(),
@@ -331,10 +336,7 @@ impl DiskConfig {
             thin: self.thin,
             memory_limit: self.memory_limit().map(|limit| limit.0),
             spill: self.spill.clone(),
-            reserves_spill: self.is_swap()
-                || ((self.compress || self.base.is_some())
-                    && !self.thin
-                    && matches!(self.spill, Some(Spec::File(_)))),
+            reserves_spill: self.is_swap() || (spills_to_file && asks_for_room),
             compresses: self.compress,
             recompress_after: self.recompress_after.map(u64::from),
             engine: self.engine,
@@ -358,9 +360,8 @@ impl DiskConfig {
         let (len, unfit) = (name.len(), name.chars().find(|&c| !fit_for_name(c)));
         let name = quoted(&name);
         if let Some(c) = unfit.map(|c| quoted(&c.to_string())) {
-            bail!(
-                "the name {name} has {c} in it: use only a to z, A to Z, digits, '-', '_' and '.'"
-            );
+            let cure = "use only a to z, A to Z, digits, '-', '_' and '.'";
+            bail!("the name {name} has {c} in it: {cure}");
         }
         ensure!(
             (1..=LONGEST_NAME).contains(&len),
@@ -412,47 +413,34 @@ impl DiskConfig {
 
     /// Checks the flags that do not go with `--backing` or `--base`.
     fn validate_file(&self) -> Result<()> {
-        let (is_backed, has_base) = (self.backing.is_some(), self.base.is_some());
-        let has_share = self.device.iter().any(|share| share.size.is_some());
-        let conflicts = [
-            (is_backed && has_base, "--base", "a disk has one file"),
-            (self.load.is_some(), "--load", "the disk starts from that file already"),
-            (
-                self.save_on_exit.is_some(),
-                "--save-on-exit",
-                "the disk always starts from that file",
-            ),
-            (
-                self.migratable,
-                "--migratable",
-                "such a disk cannot follow a VM that is saved or migrated",
-            ),
-            (self.ublk, "--ublk", "only a VM's disk can have a cache"),
-            (
-                is_backed && self.is_swap(),
-                "swap",
-                "the file would keep one guest's memory for the next",
-            ),
-            (has_base && self.is_swap(), "swap", "swap needs a blank disk of its own"),
-            (
-                is_backed && self.wipe_on_disconnect,
-                "--wipe-on-disconnect",
-                "the file is never wiped",
-            ),
-            (is_backed && self.spill.is_some(), "--spill", "a full cache only drops pages"),
-            (
-                is_backed && has_share,
-                "a device's share",
-                "--memory-limit sets the size of the cache",
-            ),
-        ];
-        if let Some((_, other, why)) = conflicts.iter().find(|it| it.0 && (is_backed || has_base)) {
-            bail!(
-                "{} does not go with {other}, since {why}",
-                if is_backed { "--backing" } else { "--base" }
-            );
+        if !self.is_cached() {
+            return Ok(());
         }
-        Ok(())
+        let is_backed = self.backing.is_some();
+        let conflict = if is_backed && self.base.is_some() {
+            "--base, since a disk has one file"
+        } else if self.load.is_some() {
+            "--load, since the disk starts from that file already"
+        } else if self.save_on_exit.is_some() {
+            "--save-on-exit, since the disk always starts from that file"
+        } else if self.migratable {
+            "--migratable, since such a disk cannot follow a VM that is saved or migrated"
+        } else if self.ublk {
+            "--ublk, since only a VM's disk can have a cache"
+        } else if is_backed && self.is_swap() {
+            "swap, since the file would keep one guest's memory for the next"
+        } else if self.is_swap() {
+            "swap, since swap needs a blank disk of its own"
+        } else if is_backed && self.wipe_on_disconnect {
+            "--wipe-on-disconnect, since the file is never wiped"
+        } else if is_backed && self.spill.is_some() {
+            "--spill, since a full cache only drops pages"
+        } else if is_backed && self.device.iter().any(|share| share.size.is_some()) {
+            "a device's share, since --memory-limit sets the size of the cache"
+        } else {
+            return Ok(());
+        };
+        bail!("{} does not go with {conflict}", if is_backed { "--backing" } else { "--base" })
     }
 
     /// Checks that the disk is of the kind that a daemon serves.

@@ -1,10 +1,11 @@
 //! Settings as users type them. One definition serves flags, the config file and control requests.
 //!
-//! `disk.rs` has the settings of one disk, and `file.rs` reads the config file.
+//! `disk.rs` has the settings of one disk, `file.rs` reads the config file, and `check.rs` compares
+//! the settings with the host.
 
+mod check;
 mod disk;
 mod file;
-mod fit;
 pub mod lenient;
 
 use std::collections::{HashMap, HashSet};
@@ -15,13 +16,12 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{Spec, catalog};
+use crate::device::Spec;
 use crate::disk::Poll;
 use crate::sharing::SharingSettings;
-use crate::store::{Share, check_size};
-use crate::sys::file::folder_of;
+use crate::store::Share;
 use crate::sys::host::CpuList;
-use crate::sys::{folders, socket};
+use crate::sys::socket;
 use crate::text::quote::{quoted, shown};
 use crate::text::size::Size;
 
@@ -216,73 +216,8 @@ impl Config {
         }
         self.disk.iter().try_for_each(|it| check(it, &it.name()).with_context(|| label(it)))
     }
-
-    /// Fails at the first folder, image, group or device that this host lacks. Nothing is made,
-    /// opened for use or allocated.
-    pub fn check_host(&self) -> Result<()> {
-        self.control.iter().try_for_each(|path| check_folder_of(path))?;
-        let mut found = Found::default();
-        found.check(&self.control_group, []).context("control-group")?;
-        found.check(&None, &self.park_to).context("park-to")?;
-        if let Some(defaults) = &self.defaults {
-            let devices = defaults.device.iter().map(|share| &share.device);
-            found.check(&defaults.socket_group, devices).context("[defaults]")?;
-        }
-        self.disk.iter().try_for_each(|disk| found.check_disk(disk).with_context(|| label(disk)))
-    }
 }
 
 fn label(disk: &DiskConfig) -> String {
     format!("disk {}", quoted(&disk.name()))
-}
-
-fn check_folder_of(path: &Path) -> Result<()> {
-    let folder = folder_of(path);
-    let missing = || format!("the folder {} is needed for {}", shown(folder), shown(path));
-    ensure!(folder.metadata().with_context(missing)?.is_dir(), "{}: it is no folder", missing());
-    Ok(())
-}
-
-/// The devices and groups that exist. Looking for a device starts its driver, which is slow.
-#[derive(Default)]
-struct Found<'a> {
-    devices: HashSet<&'a Spec>,
-    groups: HashSet<&'a String>,
-}
-
-impl<'a> Found<'a> {
-    fn check_disk(&mut self, disk: &'a DiskConfig) -> Result<()> {
-        if let Some(size) = disk.size() {
-            check_size(size.0, disk.block_size())?;
-        }
-        for path in disk.socket_path.iter().chain(&disk.save_on_exit) {
-            check_folder_of(path)?;
-        }
-        // A disk's own image need not exist yet.
-        if let Some(path) = disk.image().filter(|&it| Some(it) != disk.save_on_exit.as_deref()) {
-            path.metadata().with_context(|| format!("cannot load {}", shown(path)))?;
-        }
-        // Swap that grows preallocates room in the state folder, unless it names another folder.
-        if disk.is_swap() && disk.grows() && !matches!(disk.spill, Some(Spec::File(_))) {
-            folders::state()?;
-        }
-        self.check(&disk.socket_group, disk.devices())
-    }
-
-    fn check(
-        &mut self,
-        group: &'a Option<String>,
-        devices: impl IntoIterator<Item = &'a Spec>,
-    ) -> Result<()> {
-        if let Some(group) = group.as_ref().filter(|group| self.groups.insert(group)) {
-            socket::group_id(group)?;
-        }
-        for spec in devices {
-            // `auto` always finds something, if only RAM.
-            if *spec != Spec::Auto && self.devices.insert(spec) {
-                catalog::resolve(spec)?;
-            }
-        }
-        Ok(())
-    }
 }
