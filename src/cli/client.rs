@@ -40,14 +40,9 @@ pub struct Daemon {
     found: OnceLock<PathBuf>,
 }
 
-/// A disk of a daemon. Its name may be an argument, or the value of `--disk`.
-pub struct Target {
-    pub daemon: Daemon,
-    pub disk: Option<String>,
-}
-
+// A disk of a daemon. Its name may be an argument, or the value of `--disk`.
 #[derive(clap::Args)]
-struct TargetArguments {
+pub struct Target {
     /// Which disk [default: the only one; all for status, list, move, park and unpark]
     #[arg(conflicts_with = "disk")]
     name: Option<String>,
@@ -55,35 +50,19 @@ struct TargetArguments {
     #[arg(long, value_name = "NAME")]
     disk: Option<String>,
     #[command(flatten)]
-    daemon: Daemon,
-}
-
-impl clap::Args for Target {
-    fn augment_args(command: clap::Command) -> clap::Command {
-        TargetArguments::augment_args(command)
-    }
-
-    fn augment_args_for_update(command: clap::Command) -> clap::Command {
-        TargetArguments::augment_args_for_update(command)
-    }
-}
-
-impl clap::FromArgMatches for Target {
-    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
-        let TargetArguments { name, disk, daemon } = TargetArguments::from_arg_matches(matches)?;
-        Ok(Self { daemon, disk: name.or(disk) })
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|new| *self = new)
-    }
+    pub daemon: Daemon,
 }
 
 impl Target {
-    /// The disk that `--disk` names, or all disks without that flag.
+    /// The disk's name, if one is given.
+    pub fn disk(&self) -> Option<String> {
+        self.name.clone().or(self.disk.clone())
+    }
+
+    /// The disk that is named, or else all disks.
     pub fn disks(&self) -> Result<Vec<DiskStatus>> {
         let mut disks = self.daemon.disks()?;
-        disks.retain(|disk| self.disk.as_ref().is_none_or(|name| *name == disk.name));
+        disks.retain(|disk| self.disk().is_none_or(|name| name == disk.name));
         Ok(disks)
     }
 }
@@ -121,9 +100,9 @@ impl Daemon {
 
     /// Sends `files` with a request that says that they are attached.
     pub fn send<T: DeserializeOwned, F: AsFd>(&self, request: &Request, files: &[F]) -> Result<T> {
-        let (files, mut progress) =
-            (files.iter().map(AsFd::as_fd).collect_vec(), Progress::default());
-        Call { path: self.socket()?, request, files: &files, is_cancelled: &|| false }
+        let files = &files.iter().map(AsFd::as_fd).collect_vec();
+        let mut progress = Progress::default();
+        Call { path: self.socket()?, request, files, is_cancelled: &|| false }
             .make(|done, total| progress.show(done, total))
     }
 

@@ -45,14 +45,14 @@ pub struct View {
 
 impl View {
     pub fn names_a_disk(&self) -> bool {
-        self.target.disk.is_some()
+        self.target.disk().is_some()
     }
 
     /// The reply stays untyped at first, so that `--json` has even fields that this release lacks.
     pub fn show<T: DeserializeOwned>(self, ask: Request, text: fn(T) -> String) -> Result<String> {
         let mut reply: Value = self.target.daemon.ask(&ask)?;
         let disks = if reply.is_array() { &mut reply } else { &mut reply["disks"] };
-        if let (Some(name), Some(disks)) = (&self.target.disk, disks.as_array_mut()) {
+        if let (Some(name), Some(disks)) = (&self.target.disk(), disks.as_array_mut()) {
             disks.retain(|disk| disk["name"] == name.as_str());
             ensure!(
                 !disks.is_empty(),
@@ -85,25 +85,22 @@ pub fn add(
     disk.anchor(&std::env::current_dir()?);
     disk.validate()?;
     disk.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-    // The file of --save-on-exit is the daemon's own, and need not exist yet.
-    let path = disk.image().filter(|&path| Some(path) != disk.save_on_exit.as_deref());
     let open = |path: &Path| {
         OpenedImage::open(path, &disk).with_context(|| format!("cannot load {}", shown(path)))
     };
     let (mut files, mut note) = (Vec::new(), None);
-    if let Some(image) = daemon.attach(path, open)? {
+    if let Some(image) = daemon.attach(disk.required_image(), open)? {
         files = [image.file].into_iter().chain(image.backing_files).collect();
         note = image.note;
     }
     let (attached, backing_files) = (!files.is_empty(), files.len().saturating_sub(1));
     let while_client_lives = owner.is_some();
-    daemon.send(
-        &Request::Add { disk, owner, attached, note, backing_files, while_client_lives },
-        &files,
-    )
+    let request = Request::Add { disk, owner, attached, note, backing_files, while_client_lives };
+    daemon.send(&request, &files)
 }
 
-pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
+pub fn save(target: Target, file: &Path) -> Result<String> {
+    let (daemon, disk) = (&target.daemon, target.disk());
     check_not_standard_output(Some(file))?;
     let is_a_name =
         || daemon.disks().is_ok_and(|all| all.iter().any(|it| file == Path::new(&it.name)));
@@ -130,18 +127,19 @@ pub fn save(Target { daemon, disk }: Target, file: &Path) -> Result<String> {
 }
 
 pub fn remove(target: Target, force: bool) -> Result<String> {
-    let name = target.disk.context("say which disk: vhost-user-vram remove NAME")?;
+    let name = target.disk().context("say which disk: vhost-user-vram remove NAME")?;
     target.daemon.check_is_unambiguous(Some(&name))?;
     target.daemon.tell(&Request::Remove { disk: name.clone(), force, owner: None })?;
     Ok(format!("Removed {name}."))
 }
 
-pub fn wipe(Target { daemon, disk }: Target, force: bool) -> Result<String> {
-    daemon.check_is_unambiguous(disk.as_deref())?;
-    daemon.tell(&Request::Wipe { disk, force }).map(|()| "Wiped.".into())
+pub fn wipe(target: Target, force: bool) -> Result<String> {
+    target.daemon.check_is_unambiguous(target.disk().as_deref())?;
+    target.daemon.tell(&Request::Wipe { disk: target.disk(), force }).map(|()| "Wiped.".into())
 }
 
-pub fn hand_over(Target { daemon, disk }: Target, cancel: bool) -> Result<String> {
+pub fn hand_over(target: Target, cancel: bool) -> Result<String> {
+    let (daemon, disk) = (&target.daemon, target.disk());
     if !cancel {
         let announced = daemon.tell(&Request::HandOver { disk, action: HandOverAction::Announce });
         return announced.map(|()| "The disk is kept for its guest, until that is back.".into());
@@ -185,15 +183,14 @@ pub fn limit(options: Limit) -> Result<String> {
     let is_for_disk = max_iops.is_some() || max_bandwidth.is_some() || memory_limit.is_some();
     let mut text = String::new();
     if is_for_disk || !is_for_cards {
-        let request = Request::Limit { disk: target.disk, max_iops, max_bandwidth, memory_limit };
+        let request = Request::Limit { disk: target.disk(), max_iops, max_bandwidth, memory_limit };
         let limits = render::limits(target.daemon.ask(&request)?);
-        let memory = memory_limit.map(|limit| match limit {
-            Amount::Bytes(size) => format!("The disk may take {size} of memory."),
-            Amount::Percent(percent) => {
-                format!("The disk may take {percent}% of its devices' memory.")
-            }
-        });
-        text = format!("Limits: {limits}. {}\n", memory.unwrap_or_default());
+        let memory = match memory_limit {
+            Some(Amount::Bytes(size)) => format!("The disk may take {size} of memory."),
+            Some(Amount::Percent(it)) => format!("The disk may take {it}% of its devices' memory."),
+            None => String::new(),
+        };
+        text = format!("Limits: {limits}. {memory}\n");
     }
     if is_for_cards {
         let request = Request::LimitCards { keep_free, vram_limit, yield_to_compute };
@@ -204,11 +201,12 @@ pub fn limit(options: Limit) -> Result<String> {
     Ok(text)
 }
 
-pub fn resize(Target { daemon, mut disk }: Target, size: Option<Amount>) -> Result<String> {
+pub fn resize(target: Target, size: Option<Amount>) -> Result<String> {
+    let mut disk = target.disk();
     // A lone argument is the size.
     let size = size.or_else(|| disk.take()?.parse().ok());
     let size = size.context("say how large, like: vhost-user-vram resize NAME 8G")?;
-    let api::Resized { disk: name, bytes } = daemon.ask(&Request::Resize { disk, size })?;
+    let api::Resized { disk: name, bytes } = target.daemon.ask(&Request::Resize { disk, size })?;
     Ok(format!("'{name}' has {bytes}. What the guest keeps on it has to be grown there."))
 }
 

@@ -7,11 +7,12 @@ use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::num::NonZeroU64;
 use std::os::fd::AsFd;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::child;
 use super::client::{Signals, Target, wait_until};
 use super::output::{Progress, say};
 use crate::api::{Call, News, Request, Streamed};
@@ -61,8 +62,8 @@ pub fn receive(Receive { wait, force, target }: Receive) -> Result<ExitCode> {
          vhost-user-vram mirror -- ssh -T HOST vhost-user-vram receive"
     );
     // The transport shows our errors among those of `mirror`, so they say where they arose.
-    target.daemon.check_is_unambiguous(target.disk.as_deref()).context("at the destination")?;
-    let request = &Request::Receive { disk: target.disk, wait, force };
+    target.daemon.check_is_unambiguous(target.disk().as_deref()).context("at the destination")?;
+    let request = &Request::Receive { disk: target.disk(), wait, force };
     let files = &[input.as_fd(), output.as_fd()];
     let call = Call { path: target.daemon.socket()?, request, files, is_cancelled: &|| false };
     if stream(call, |_| ()).context("at the destination")? {
@@ -84,7 +85,7 @@ pub fn mirror(options: &Mirror) -> Result<String> {
     // Ctrl-C reaches the transport too, so the daemon may have seen only a broken pipe. SIGHUP
     // means that the terminal has gone, which is an accident and no wish to cancel.
     if signals.take().is_some_and(|signal| signal != libc::SIGHUP) {
-        target.daemon.tell(&Request::CancelMirror { disk: target.disk.clone() })?;
+        target.daemon.tell(&Request::CancelMirror { disk: target.disk() })?;
         error = anyhow!("cancelled");
     }
     let mirror = target.disks().unwrap_or_default().first().and_then(|disk| disk.mirror);
@@ -98,7 +99,7 @@ pub fn mirror(options: &Mirror) -> Result<String> {
 
 fn mirror_to_the_end(options: &Mirror, signals: &Signals) -> Result<()> {
     let run = NonZeroU64::new(fastrand::u64(1..));
-    let request = Request::Mirror { disk: options.target.disk.clone(), run };
+    let request = Request::Mirror { disk: options.target.disk(), run };
     let mut tries = 0;
     loop {
         let began = Instant::now();
@@ -114,10 +115,9 @@ fn mirror_to_the_end(options: &Mirror, signals: &Signals) -> Result<()> {
 /// Runs the transport once. Returns false if a serving process has cut the stream short.
 fn mirror_once(options: &Mirror, request: &Request, signals: &Signals) -> Result<bool> {
     let path = options.target.daemon.socket()?;
-    let program = &options.command[0];
-    let mut command = Command::new(program);
-    command.args(&options.command[1..]).stdin(Stdio::piped()).stdout(Stdio::piped());
-    let cannot_run = || format!("cannot run {}", quoted(&program.to_string_lossy()));
+    let mut command = child::command(&options.command);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped());
+    let cannot_run = || format!("cannot run {}", quoted(&options.command[0].to_string_lossy()));
     let mut transport = command.spawn().with_context(cannot_run)?;
     let pipes = transport.stdout.take().zip(transport.stdin.take());
     let pipes = pipes.context("the transport has no pipes")?;

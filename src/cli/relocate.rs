@@ -31,13 +31,14 @@ pub struct Park {
     command: Vec<OsString>,
 }
 
-pub fn move_between(Target { daemon, disk }: Target, from: Spec, to: Spec) -> Result<String> {
-    let request = Request::Move { disk, from: anchored(from)?, to: anchored(to)? };
-    move_data(&daemon, &request, &Signals::catch()?).map(|moved| describe(&moved))
+pub fn move_between(target: Target, from: Spec, to: Spec) -> Result<String> {
+    let request = Request::Move { disk: target.disk(), from: anchored(from)?, to: anchored(to)? };
+    move_data(&target.daemon, &request, &Signals::catch()?).map(|moved| describe(&moved))
 }
 
 /// With a command, this unparks however the command ends, and returns the command's status.
-pub fn park(Park { to, hold, target: Target { daemon, disk }, command }: Park) -> Result<ExitCode> {
+pub fn park(Park { to, hold, target, command }: Park) -> Result<ExitCode> {
+    let (disk, daemon) = (target.disk(), target.daemon);
     let (to, signals) = (to.map(anchored).transpose()?, &Signals::catch()?);
     let Some(program) = command.first() else {
         let request = Request::Park { disk, to, hold, while_client_lives: false };
@@ -81,7 +82,7 @@ pub fn unpark(target: &Target, hold: Option<String>) -> Result<String> {
     let disks = target.disks()?;
     // A daemon with no disk may still have a park request, for the disks that are added later.
     let is_known = |name| disks.is_empty() || disks.iter().any(|it| it.life.holds.contains(name));
-    let request = Request::Unpark { disk: target.disk.clone(), hold: hold.clone() };
+    let request = Request::Unpark { disk: target.disk(), hold: hold.clone() };
     let moved = move_data(&target.daemon, &request, &Signals::catch()?)?;
     if let Some(name) = hold.as_ref().filter(|name| moved.bytes == 0 && !is_known(name)) {
         bail!("no disk is parked under the name {}: `status` lists the names", quoted(name));

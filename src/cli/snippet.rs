@@ -129,36 +129,15 @@ fn socket_for_shell(options: &Options) -> Result<String> {
 }
 
 fn socket(options: &Options) -> Result<PathBuf> {
-    let Target { daemon, disk: name } = &options.target;
     if let Some(path) = &options.socket_path {
         return Ok(path.clone());
     }
-    if let (Some(vm), Some(name)) = (&options.vm, name) {
-        for file in options.base.iter().chain(&options.backing) {
-            let is_one_word =
-                !file.chars().any(|c| c.is_whitespace() || is_invisible(c) || c == '%');
-            let can_be_pasted = is_one_word || matches!(options.front_end, FrontEnd::Libvirt);
-            ensure!(
-                file.starts_with('/') && can_be_pasted,
-                "{} must be an absolute path, with no space or % for Proxmox",
-                quoted(file)
-            );
-        }
-        let vm = match options.front_end {
-            FrontEnd::Libvirt => Vm::called(vm)?,
-            FrontEnd::Proxmox => {
-                Vm::in_proxmox(vm.parse().ok().context("a Proxmox ID is a number")?, None)
-            }
-            _ => bail!("--vm is for libvirt and Proxmox, which have hooks"),
-        };
-        let settings = Settings::read(Path::new(vm_hooks::DEFAULT_FILE))?;
-        return Ok(vm
-            .sockets(&WantedDisk::new(name, options.properties())?.name, &settings)
-            .remove(0));
+    if let (Some(vm), Some(name)) = (&options.vm, options.target.disk()) {
+        return socket_of_hook(vm, &name, options);
     }
-    let mut disks = daemon.disks()?;
+    let mut disks = options.target.daemon.disks()?;
     let names = disks.iter().map(|disk| &disk.name).join(", ");
-    if let Some(name) = name {
+    if let Some(name) = &options.target.disk() {
         disks.retain(|disk| disk.name == *name);
         ensure!(!disks.is_empty(), "there is no disk {} (there are: {names})", quoted(name));
     }
@@ -168,6 +147,29 @@ fn socket(options: &Options) -> Result<PathBuf> {
         bail!("'{}' is a host disk: give the VM {} like any drive", disk.name, shown(&device.link));
     }
     disk.socket_path.context("the disk's socket was passed with --fd, and has no path")
+}
+
+/// Where the hook of `vm` will serve the disk `name`.
+fn socket_of_hook(vm: &str, name: &str, options: &Options) -> Result<PathBuf> {
+    for file in options.base.iter().chain(&options.backing) {
+        let is_one_word = !file.chars().any(|c| c.is_whitespace() || is_invisible(c) || c == '%');
+        let can_be_pasted = is_one_word || matches!(options.front_end, FrontEnd::Libvirt);
+        ensure!(
+            file.starts_with('/') && can_be_pasted,
+            "{} must be an absolute path, with no space or % for Proxmox",
+            quoted(file)
+        );
+    }
+    let vm = match options.front_end {
+        FrontEnd::Libvirt => Vm::called(vm)?,
+        FrontEnd::Proxmox => {
+            Vm::in_proxmox(vm.parse().ok().context("a Proxmox ID is a number")?, None)
+        }
+        _ => bail!("--vm is for libvirt and Proxmox, which have hooks"),
+    };
+    let settings = Settings::read(Path::new(vm_hooks::DEFAULT_FILE))?;
+    let disk = WantedDisk::new(name, options.properties())?;
+    Ok(vm.sockets(&disk.name, &settings).remove(0))
 }
 
 fn amount(bytes: u64) -> String {
@@ -195,12 +197,10 @@ fn qemu_flags(socket: &str, options: &Options) -> Result<String> {
 
 fn libvirt(socket: &str, options: &Options) -> String {
     let mut metadata = String::new();
-    if let (Some(name), Some(_)) = (&options.target.disk, &options.vm) {
+    if let (Some(name), Some(_)) = (options.target.disk(), &options.vm) {
         let namespace = vm_hooks::NAMESPACE;
-        let rest = options
-            .properties()
-            .map(|(key, value)| format!("{key}='{}'", for_xml(value)))
-            .join(" ");
+        let attribute = |(key, value)| format!("{key}='{}'", for_xml(value));
+        let rest = options.properties().map(attribute).join(" ");
         metadata = format!(
             "<metadata>\n  <vram:disks xmlns:vram='{namespace}'>\n    \
              <vram:disk name='{name}' {rest}/>\n  </vram:disks>\n</metadata>\n"
@@ -228,7 +228,7 @@ fn proxmox(socket: &str, options: &Options) -> Result<String> {
          leave -object and -machine out of args."
     );
     let mut hook = String::new();
-    if let (Some(name), Some(_)) = (&options.target.disk, &options.vm) {
+    if let (Some(name), Some(_)) = (options.target.disk(), &options.vm) {
         log::info!(
             "First copy /usr/share/vhost-user-vram/proxmox-hookscript to \
              /var/lib/vz/snippets/vhost-user-vram."
