@@ -1,15 +1,17 @@
-//! Running the user's own program in the foreground, for `run` and `park`.
+//! The programs that commands start: the user's own in the foreground, and daemons.
 
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
+use std::io::{self, BufRead, BufReader, ErrorKind, PipeWriter};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{ChildStdout, Command};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpgrp, kill_process};
 
 use super::client::Signals;
+use super::output::remark;
 use crate::text::quote::quoted;
 
 /// The statuses that a shell gives for a program that it cannot run, or cannot find.
@@ -68,4 +70,17 @@ pub fn run(mut command: Command, signals: &Signals) -> u8 {
 fn has_the_terminal() -> bool {
     let terminal = std::fs::File::open("/dev/tty");
     terminal.is_ok_and(|it| rustix::termios::tcgetpgrp(it) == Ok(getpgrp()))
+}
+
+/// A pipe for a daemon's log, and the thread that shows the wanted lines until the pipe is closed.
+pub fn pass_on_log(is_wanted: fn(&str) -> bool) -> io::Result<(PipeWriter, JoinHandle<()>)> {
+    let (log, writer) = io::pipe()?;
+    let lines = BufReader::new(log).lines().map_while(Result::ok);
+    let pass_on = move || lines.filter(|line| is_wanted(line)).for_each(|line| remark(&line));
+    Ok((writer, crate::sys::spawn("log", pass_on)?))
+}
+
+/// Waits until a daemon says on its `output` that it serves. False if the daemon ends first.
+pub fn await_ready(output: ChildStdout) -> bool {
+    BufReader::new(output).lines().map_while(Result::ok).any(|line| line == "Ready.")
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
@@ -22,6 +21,7 @@ use serde::de::IgnoredAny;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tempfile::TempDir;
 
+use super::child::await_ready;
 use super::client::wait_until;
 use crate::api::status::{DiskStatus, Status};
 use crate::api::{self, Call, Request};
@@ -71,10 +71,8 @@ impl PrivateDaemon {
         let [socket, control] = ["disk.sock", CONTROL_SOCKET].map(|name| folder.path().join(name));
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("--socket-path").arg(&socket).arg("--control").arg(&control).args(flags);
-        command
-            .env_clear()
-            .envs(save_environment().iter().cloned())
-            .envs(variables.iter().copied());
+        command.env_clear().envs(save_environment().iter().cloned());
+        command.envs(variables.iter().copied());
         // Its own process group keeps Ctrl-C away from it, so that it is stopped once, by us.
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).process_group(0);
         process::end_with_this_thread(&mut command);
@@ -85,9 +83,8 @@ impl PrivateDaemon {
         running.insert(daemon.pid, (child, folder));
         drop(running);
 
-        let output = BufReader::new(output.context("the daemon has no output")?);
-        let ready = output.lines().map_while(Result::ok).any(|line| line == "Ready.");
-        ensure!(ready, "the daemon did not start");
+        let is_ready = await_ready(output.context("the daemon has no output")?);
+        ensure!(is_ready, "the daemon did not start");
         Ok(daemon)
     }
 

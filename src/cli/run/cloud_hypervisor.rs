@@ -1,6 +1,6 @@
 //! What cloud-hypervisor's command line needs for a disk. It reconnects without being asked.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use crate::text::quote::quoted;
@@ -52,12 +52,9 @@ fn share(memory: &mut String) -> Result<()> {
     let shared = property(memory, "shared");
     if !matches!(shared, Some("on" | "true")) {
         // Sharing a file would have the guest's memory written to it, which nobody has asked for.
-        let is_free = shared.is_none() && property(memory, "file").is_none();
-        ensure!(
-            is_free,
-            "the daemon cannot reach the memory {}: give it shared=on",
-            quoted(memory)
-        );
+        if shared.is_some() || property(memory, "file").is_some() {
+            bail!("the daemon cannot reach the memory {}: give it shared=on", quoted(memory));
+        }
         memory.push_str(",shared=on");
     }
     Ok(())

@@ -9,7 +9,6 @@ pub mod qemu;
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -81,17 +80,16 @@ pub fn run(Options { dry_run, daemon, command, mut disk }: Options) -> Result<Ex
     let _turn = take_turn(&control);
     stop_if_unused(&daemon);
     match removed {
-        Ok(()) => Ok(status.into()),
         // The VMM has gone into the background, or has saved its guest.
         Err(error) if ErrorCode::of(&error) == ErrorCode::DataNeeded => {
             remark(&format!("The disk stays for as long as it is needed: {error:#}"));
-            Ok(status.into())
         }
-        Err(error) => Err(error),
+        removed => removed?,
     }
+    Ok(status.into())
 }
 
-/// The socket at which other commands will look first, among those that may add a disk.
+/// The first of the control sockets that other commands try, among those where we may add a disk.
 fn control_socket(daemon: &Daemon) -> Result<PathBuf> {
     if let Some(path) = daemon.named_socket() {
         return Ok(std::path::absolute(path)?);
@@ -100,10 +98,10 @@ fn control_socket(daemon: &Daemon) -> Result<PathBuf> {
     Ok(if has_service { SERVICE.into() } else { default_sockets()?.remove(0) })
 }
 
+/// Locks the control socket's folder, until the result is dropped.
 fn take_turn(control: &Path) -> Result<File> {
-    let folder = File::open(folder_of(control)).with_context(|| {
-        format!("cannot open the folder of the control socket {}", shown(control))
-    })?;
+    let cannot_open = || format!("cannot open the folder of the control socket {}", shown(control));
+    let folder = File::open(folder_of(control)).with_context(cannot_open)?;
     folder.lock()?;
     Ok(folder)
 }
@@ -124,11 +122,8 @@ fn choose_name(daemon: &Daemon, disk: &mut DiskConfig) {
 
 /// The VMM's command line, with the disk. Words before the VMM, such as `taskset 3`, stay.
 fn with_disk(mut words: Vec<String>, disk: &DiskConfig) -> Result<Vec<String>> {
-    let socket = disk
-        .socket_path
-        .as_deref()
-        .and_then(Path::to_str)
-        .context("the socket's path is not UTF-8")?;
+    let socket = disk.socket_path.as_deref().and_then(Path::to_str);
+    let socket = socket.context("the socket's path is not UTF-8")?;
     let name = |word: &str| word.rsplit('/').next().unwrap_or_default().to_owned();
     let is_qemu = |word: &str| {
         name(word).starts_with("qemu-system-")
@@ -159,44 +154,24 @@ fn add(daemon: &Daemon, disk: Box<DiskConfig>, owner: &str) -> Result<DiskStatus
     attempt().or_else(|error| {
         // A daemon whose last `run` was killed may have been about to end.
         let is_leaving = ErrorCode::of(&error) == ErrorCode::Unavailable || daemon.is_absent();
-        if is_leaving && wait_until(EXIT_NOTICED, || daemon.is_absent()) {
-            attempt()
-        } else {
-            Err(error)
-        }
+        let has_left = is_leaving && wait_until(EXIT_NOTICED, || daemon.is_absent());
+        if has_left { attempt() } else { Err(error) }
     })
 }
 
 fn start_daemon(control: &Path) -> Result<()> {
-    let (log, log_writer) = std::io::pipe()?;
-    let mut command = Command::new(std::env::current_exe()?);
-    command
-        .arg("--transient")
-        .arg("--control")
-        .arg(control)
-        .current_dir("/")
-        .env_remove("NOTIFY_SOCKET");
-    // It may outlive this command, so it gets neither our terminal's signals nor our output.
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log_writer).process_group(0);
-    let output = command
-        .spawn()
-        .context("cannot start a daemon")?
-        .stdout
-        .context("the daemon has no output")?;
-    drop(command);
-    let passing_on = crate::sys::spawn("log", move || {
-        let is_wanted = |line: &String| {
-            line.starts_with("warning: ")
-                || line.starts_with("error: ")
-                || std::env::var_os("RUST_LOG").is_some()
-        };
-        BufReader::new(log)
-            .lines()
-            .map_while(Result::ok)
-            .filter(is_wanted)
-            .for_each(|line| remark(&line));
+    let (log, passing_on) = child::pass_on_log(|line| {
+        let is_trouble = line.starts_with("warning: ") || line.starts_with("error: ");
+        is_trouble || std::env::var_os("RUST_LOG").is_some()
     })?;
-    if !BufReader::new(output).lines().map_while(Result::ok).any(|line| line == "Ready.") {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["--transient", "--control"]).arg(control);
+    command.current_dir("/").env_remove("NOTIFY_SOCKET");
+    // It may outlive this command, so it gets neither our terminal's signals nor our output.
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).process_group(0);
+    let daemon = command.spawn().context("cannot start a daemon")?;
+    drop(command);
+    if !child::await_ready(daemon.stdout.context("the daemon has no output")?) {
         let _ = passing_on.join();
         anyhow::bail!("the daemon did not start: `vhost-user-vram doctor` may say why");
     }
@@ -218,8 +193,8 @@ fn remove(daemon: &Daemon, name: &str, owner: &str) -> Result<()> {
 }
 
 fn stop_if_unused(daemon: &Daemon) {
-    if let Ok(api::Stopped { pid }) = daemon.ask(&Request::Stop { discard: false, if_unused: true })
-    {
+    let request = Request::Stop { discard: false, if_unused: true };
+    if let Ok(api::Stopped { pid }) = daemon.ask(&request) {
         wait_until(EXIT_NOTICED, || Process::with_id(pid).is_none_or(|it| it.started.is_none()));
     }
 }

@@ -134,11 +134,7 @@ fn share_memory(arguments: &mut Vec<String>, machine: &HashMap<String, String>) 
         );
         backend = format!("memory-backend-file,{common},mem-path={}", path.replace(',', ",,"));
     }
-    arguments.extend([
-        "-object".into(),
-        backend,
-        "-machine".into(),
-        "memory-backend=vram-memory".into(),
-    ]);
+    arguments.extend(["-object".into(), backend]);
+    arguments.extend(["-machine".into(), "memory-backend=vram-memory".into()]);
     Ok(())
 }
