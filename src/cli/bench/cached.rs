@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use super::load::{Buffers, Client, ONE_PAGE, Work, noise};
 use super::plan::{Options, four_queues};
 use super::report::Unit::{Bytes, Nanoseconds, PerSecond};
-use super::report::{Figure, Measure, RUNS, Report};
+use super::report::{Figure, Measure, RUNS, Report, label_with_row};
 use super::subject::Subject;
 use crate::cli::client::wait_until;
 use crate::device::block::PAGE;
@@ -29,18 +29,17 @@ const QEMU: &str = "qemu-storage-daemon";
 const FILE: &str = "disk.raw";
 /// A cache of this size holds so little of the file that nearly all reads miss.
 const SMALL_CACHE: u64 = 8 * MIB;
-const RAM: &str = "a disk in RAM";
 
 pub fn measure(options: &Options, folder: &Path) -> Result<Report> {
     options.check_rows(&ROWS)?;
     let device = catalog::resolve_one(options.first_device())?;
-    let size = (options.size.map_or(2 * GIB, |size| size.0) / MIB).max(8) * MIB;
+    let size = options.size_or(2 * GIB).max(8 * MIB);
     let folder =
         tempfile::tempdir_in(std::path::absolute(folder)?).with_context(|| shown(folder))?;
     let (mut file, data) = (std::fs::File::create(folder.path().join(FILE))?, noise(MIB as usize));
     (0..size / MIB).try_for_each(|_| file.write_all(&data))?;
     file.sync_all()?;
-    let len = options.guest_memory(crate::sys::host::available_memory().unwrap_or(u64::MAX))?;
+    let len = options.guest_memory()?;
     let mut buffers = Buffers::new(len)?;
     buffers.fill(len);
 
@@ -49,13 +48,13 @@ pub fn measure(options: &Options, folder: &Path) -> Result<Report> {
     for row in ROWS.into_iter().filter(|row| options.wants(row)) {
         let figures = match row {
             "hits" => bench.hits(),
-            "misses" => bench.uncached(row, Op::Read),
-            "writes" => bench.uncached(row, Op::Write),
+            "misses" => bench.uncached("reads a second", Op::Read),
+            "writes" => bench.uncached("writes a second", Op::Write),
             "mixed" => bench.mixed(),
             "base" => bench.base(),
             _ => bench.lone(),
         };
-        cached.extend(figures.context(format!("the row '{row}'"))?);
+        cached.extend(label_with_row(row, figures)?);
     }
     let subject = format!("{} ({})", device.spec(), device.name);
     Ok(Report { subject, size, guest_memory: len as u64, cached, ..Report::default() })
@@ -83,18 +82,19 @@ impl Bench<'_> {
     fn daemon(&self, flag: &str, limit: u64) -> Result<Subject> {
         let file = format!("{flag}={}", self.folder.path().join(FILE).display());
         let limit = format!("--memory-limit={}", limit.max(SMALL_CACHE));
-        Subject::start(&self.options.daemon_flags(None, &[&file, &limit]))
+        Subject::start(self.options, None, &[&file, &limit])
     }
 
     fn connect(&self, subject: &Subject, work: Work) -> Result<Client> {
         subject.connect(work, &self.buffers, self.buffers.filled)
     }
 
-    /// The usual runs, on a new connection that has settled.
-    fn runs(&self, subject: &Subject, work: Work, op: Op) -> Result<Measure> {
-        let mut client = self.connect(subject, work)?;
+    /// Random requests a second on four queues, once a new connection has settled.
+    fn rate(&self, subject: Subject, op: Op) -> Result<f64> {
+        let work = four_queues();
+        let mut client = self.connect(&subject, work)?;
         client.run(work, op, self.options.settle_time(false))?;
-        subject.runs(&mut client, work, op, self.options.run_time())
+        Ok(subject.runs(&mut client, work, op, self.options.run_time())?.requests_per_second)
     }
 
     /// Reads the first `len` bytes until the cache holds them all.
@@ -115,42 +115,34 @@ impl Bench<'_> {
         let file = format!("file,node-name=file,filename={FILE},cache.direct=on,aio=native");
         let export = "vhost-user-blk,id=disk,node-name=file,writable=on,num-queues=4,addr.type=unix,addr.path=qemu.sock";
         let mut command = Command::new(QEMU);
-        command
-            .args(["--blockdev", &file, "--export", export])
-            .current_dir(&self.folder)
-            .stdin(Stdio::null());
+        command.args(["--blockdev", &file, "--export", export]);
+        command.current_dir(&self.folder).stdin(Stdio::null());
         process::end_with_this_thread(&mut command);
         let _daemon = StorageDaemon(command.spawn().context(format!("cannot run {QEMU}"))?);
         let listens = wait_until(Duration::from_secs(10), || UnixStream::connect(&socket).is_ok());
         ensure!(listens, "{QEMU} did not start");
-        Ok(self.runs(&Subject::existing(&socket, true)?, four_queues(), op)?.requests_per_second)
+        self.rate(Subject::existing(&socket, true)?, op)
+    }
+
+    /// A daemon whose cache holds all of the file.
+    fn all_cached(&self) -> Result<Subject> {
+        let subject = self.daemon("--backing", 2 * self.size)?;
+        self.warm(&subject, self.size).map(|()| subject)
     }
 
     fn hits(&self) -> Result<Vec<Figure>> {
-        let rate =
-            |subject| anyhow::Ok(self.runs(&subject, four_queues(), Op::Read)?.requests_per_second);
-        let plain = Subject::start(&self.options.daemon_flags(Some(Size(self.size)), &[]))?;
+        let plain = Subject::start(self.options, Some(Size(self.size)), &[])?;
         plain.fill(&self.buffers)?;
-        let plain = rate(plain)?;
-        let cached = self.daemon("--backing", 2 * self.size)?;
-        self.warm(&cached, self.size)?;
-        let ours = rate(cached)?;
-        let figure = || Figure::new("hits", "reads a second", PerSecond, ours);
-        Ok(vec![
-            figure().against("a plain disk", plain),
-            figure().against(QEMU, self.rate_of_qemu(Op::Read)?),
-        ])
+        let plain = self.rate(plain, Op::Read)?;
+        let ours = self.rate(self.all_cached()?, Op::Read)?;
+        let qemu = self.rate_of_qemu(Op::Read)?;
+        let figure = || Figure::new("reads a second", PerSecond, ours);
+        Ok(vec![figure().against("a plain disk", plain), figure().against(QEMU, qemu)])
     }
 
-    fn uncached(&self, row: &'static str, op: Op) -> Result<Vec<Figure>> {
-        let ours = self.runs(&self.daemon("--backing", SMALL_CACHE)?, four_queues(), op)?;
-        let figure = Figure::new(
-            row,
-            &format!("{}s a second", ours.op),
-            PerSecond,
-            ours.requests_per_second,
-        );
-        Ok(vec![figure.against(QEMU, self.rate_of_qemu(op)?)])
+    fn uncached(&self, what: &str, op: Op) -> Result<Vec<Figure>> {
+        let ours = self.rate(self.daemon("--backing", SMALL_CACHE)?, op)?;
+        Ok(vec![Figure::new(what, PerSecond, ours).against(QEMU, self.rate_of_qemu(op)?)])
     }
 
     /// Hits on the first eighth of the disk, with and without reads of the rest among them.
@@ -171,7 +163,7 @@ impl Bench<'_> {
         };
         p99(0, self.options.settle_time(false) / RUNS as u32)?;
         let (alone, mixed) = (p99(0, self.options.run_time())?, p99(5, self.options.run_time())?);
-        let figure = Figure::new("mixed", "the hits' p99, with 5% cold reads", Nanoseconds, mixed);
+        let figure = Figure::new("the hits' p99, with 5% cold reads", Nanoseconds, mixed);
         Ok(vec![figure.against("with none", alone)])
     }
 
@@ -183,29 +175,24 @@ impl Bench<'_> {
         for number in 1..10 {
             let socket = self.folder.path().join(format!("disk-{number}.sock"));
             let mut add = Command::new(std::env::current_exe()?);
-            add.arg("add")
-                .arg("--socket-path")
-                .arg(&socket)
-                .arg("--base")
-                .arg(self.folder.path().join(FILE));
-            add.args(self.options.daemon_flags(None, &[]))
-                .arg("--control")
-                .arg(&subject.daemon()?.control);
+            add.args(["add", "--socket-path"]).arg(&socket);
+            add.arg("--base").arg(self.folder.path().join(FILE));
+            add.args(self.options.daemon_flags(None, &[]));
+            add.arg("--control").arg(&subject.daemon()?.control);
             ensure!(add.stdout(Stdio::null()).status()?.success(), "cannot add a disk");
-            self.connect(&Subject::existing(&socket, false)?, four_queues())?
-                .cover(Op::Read, len)?;
+            let disk = Subject::existing(&socket, false)?;
+            self.connect(&disk, four_queues())?.cover(Op::Read, len)?;
         }
-        let figure =
-            Figure::new("base", "the devices' memory for ten disks", Bytes, memory_of(&subject)?);
+        let figure = Figure::new("the devices' memory for ten disks", Bytes, memory_of(&subject)?);
         Ok(vec![figure.against("for one", of_one)])
     }
 
     /// One request at a time, on the two kinds of memory that even NVIDIA's driver lets the CPU
     /// copy: a cache, and a disk that ends with this process.
     fn lone(&self) -> Result<Vec<Figure>> {
-        let cached = self.daemon("--backing", 2 * self.size)?;
-        self.warm(&cached, self.size)?;
-        let in_ram = Subject::start(&["--device=ram".into(), format!("--size={}", self.size)])?;
+        let cached = self.all_cached()?;
+        let flags = ["--device=ram".into(), format!("--size={}", self.size)];
+        let in_ram = Subject::start_with(&flags, &[])?;
         in_ram.fill(&self.buffers)?;
         let mut figures = self.medians(Op::Read, &cached, &in_ram)?;
         drop((cached, in_ram));
@@ -233,13 +220,9 @@ impl Bench<'_> {
                 subject.runs(&mut self.connect(subject, work)?, work, op, self.options.run_time())
             };
             let (ours, in_ram) = (median(ours)?, median(in_ram)?);
-            let figure = Figure::new(
-                "lone",
-                &format!("median {}, {what}", ours.op),
-                Nanoseconds,
-                ours.p50_ns as f64,
-            );
-            figures.push(figure.against(RAM, in_ram.p50_ns as f64));
+            let what = format!("median {}, {what}", ours.op);
+            let figure = Figure::new(what, Nanoseconds, ours.p50_ns as f64);
+            figures.push(figure.against("a disk in RAM", in_ram.p50_ns as f64));
         }
         Ok(figures)
     }

@@ -48,7 +48,7 @@ impl CheckedLoad {
     }
 
     /// Sends random requests for `pages` while another thread does `work`. If `writes`, a quarter of
-    /// them are writes. Returns what the work has, and the longest time that a batch took.
+    /// them are writes. Returns the work's result, and the longest time that a batch took.
     pub fn during<T: Send>(
         &mut self,
         pages: Range<usize>,
@@ -79,13 +79,9 @@ impl CheckedLoad {
     /// One page of the buffers.
     fn buffer(&mut self, number: usize) -> &mut [u64] {
         assert!(number < DEPTH * FILLING_PAGES);
+        let start = self.memory.mapping.as_ptr().wrapping_add(number * PAGE);
         // SAFETY: the page is mapped and aligned, and no request is using it between batches.
-        unsafe {
-            std::slice::from_raw_parts_mut(
-                self.memory.mapping.as_ptr().add(number * PAGE).cast(),
-                WORDS,
-            )
-        }
+        unsafe { std::slice::from_raw_parts_mut(start.cast(), WORDS) }
     }
 
     /// Does requests of `count` pages each, at once. Returns how long the last one took.

@@ -12,7 +12,7 @@ use super::compute_job::{self, ComputeJob};
 use super::load::{Buffers, Client, ONE_PAGE, Work, noise};
 use super::plan::{Options, four_queues};
 use super::report::Unit::{Bytes, Nanoseconds, PerSecond, Ratio, Share};
-use super::report::{Figure, Measure, RUNS, Report};
+use super::report::{Figure, Measure, RUNS, Report, label_with_row};
 use super::subject::Subject;
 use crate::device::block::PAGE;
 use crate::device::liblz4::Liblz4;
@@ -36,7 +36,7 @@ const PLAIN: &str = "a plain disk";
 
 pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
     options.check_rows(&ROWS)?;
-    let len = options.guest_memory(crate::sys::host::available_memory().unwrap_or(u64::MAX))?;
+    let len = options.guest_memory()?;
     let pages = read_pages(pages, len)?;
     let device = catalog::resolve_one(options.first_device())?;
     let cuda_index = compute_job::cuda_index(device.pci.as_deref());
@@ -47,8 +47,7 @@ pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
     let mut buffers = Buffers::new(len)?;
     buffers.repeat(pages.as_flattened(), 0..len);
     // The largest disk should fit the device even if its pages shrink only by half.
-    let by_default = (8 * GIB).min(device.total / RECOVERY_SIZES);
-    let size = (options.size.map_or(by_default, |size| size.0) / MIB).max(1) * MIB;
+    let size = options.size_or((8 * GIB).min(device.total / RECOVERY_SIZES));
     let liblz4 = OneCore::measure(&pages, options.run_time())?;
     let libzstd_ratio = libzstd_ratio(&pages)?;
     let compression =
@@ -87,18 +86,18 @@ impl<'a> Bench<'a> {
             figures = self.full_disk(&plain)?;
         }
         if self.wants(&["cold"]) {
-            figures.extend(self.cold().context("the row 'cold'")?);
+            figures.extend(label_with_row("cold", self.cold())?);
         }
         if self.wants(&["recovery"]) {
-            figures.push(self.recovery(&plain).context("the row 'recovery'")?);
+            figures.extend(label_with_row("recovery", self.recovery(&plain))?);
         }
         if self.wants(&["empty"]) {
-            figures.push(self.empty().context("the row 'empty'")?);
+            figures.extend(label_with_row("empty", self.empty())?);
         }
         // This comes last, since it takes the sample out of the buffers.
         if self.wants(&["noise"]) {
             self.buffers.repeat(&noise(1 << 20), 0..self.buffers.filled);
-            figures.extend(self.noise(&plain).context("the row 'noise'")?);
+            figures.extend(label_with_row("noise", self.noise(&plain))?);
         }
         Ok(figures)
     }
@@ -110,18 +109,17 @@ impl<'a> Bench<'a> {
             flags.extend(["--compress".into(), format!("--memory-limit={limit}")]);
             flags.push("--recompress-after=0".into());
         }
-        Subject::start(&flags)
+        Subject::start_with(&flags, &[])
     }
 
-    fn start(&self, size: u64, memory_limit: Option<u64>) -> Result<Disk<'a>> {
-        let subject = self.daemon(size, memory_limit)?;
+    fn connect(&self, subject: Subject) -> Result<Disk<'a>> {
         let client = subject.connect(four_queues(), &self.buffers, self.buffers.filled)?;
         Ok(Disk { client, subject, options: self.options })
     }
 
     /// A disk that is filled from the buffers, and has compressed all of that.
     fn start_full(&self, size: u64, memory_limit: Option<u64>) -> Result<Disk<'a>> {
-        let mut disk = self.start(size, memory_limit)?;
+        let mut disk = self.connect(self.daemon(size, memory_limit)?)?;
         let filled = disk.client.fill().and_then(|()| wait_until_compressed(&disk.subject));
         let within = Size(memory_limit.unwrap_or(size));
         filled.context(format!("cannot fill the disk within {within}")).map(|()| disk)
@@ -163,9 +161,10 @@ impl<'a> Bench<'a> {
             let stored = found.stored_bytes as f64;
             let ratio = stored / found.memory_bytes as f64;
             let host = found.host_bytes as f64 / stored;
-            let ratio = Figure::new("ratio", "stored for each byte of memory", Ratio, ratio);
-            figures.push(ratio.against("liblz4, exact lengths", self.liblz4.ratio));
-            figures.push(Figure::new("ratio", "host memory, of what is stored", Share, host));
+            let ratio = Figure::new("stored for each byte of memory", Ratio, ratio);
+            let ratio = ratio.against("liblz4, exact lengths", self.liblz4.ratio);
+            let host = Figure::new("host memory, of what is stored", Share, host);
+            figures.extend([ratio, host].map(|figure| figure.in_row("ratio")));
             // Under Vulkan, a card lowers its clock while the disk comes to rest.
             disk.settle()?;
         }
@@ -175,13 +174,14 @@ impl<'a> Bench<'a> {
         }
         for (op, plain) in &plain.depth1 {
             let ours = disk.runs(ONE_PAGE, *op).context("the row 'depth1'")?;
-            let time =
-                |what, ns| Figure::new("depth1", &format!("{what} {}", ours.op), Nanoseconds, ns);
-            figures.push(time("median", ours.p50_ns as f64).against(PLAIN, plain.p50_ns as f64));
-            figures.push(time("p99", ours.p99_ns as f64).against(PLAIN, plain.p99_ns as f64));
+            let times = [("median", ours.p50_ns, plain.p50_ns), ("p99", ours.p99_ns, plain.p99_ns)];
+            for (what, ns, plain_ns) in times {
+                let figure = Figure::new(format!("{what} {}", ours.op), Nanoseconds, ns as f64);
+                figures.push(figure.against(PLAIN, plain_ns as f64).in_row("depth1"));
+            }
         }
         if let Some(index) = self.cuda_index.filter(|_| self.wants(&["neighbour"])) {
-            figures.extend(self.neighbour(&mut disk, index).context("the row 'neighbour'")?);
+            figures.extend(label_with_row("neighbour", self.neighbour(&mut disk, index))?);
         }
         Ok(figures)
     }
@@ -195,9 +195,9 @@ impl<'a> Bench<'a> {
             job.during(|| disk.client.run(four_queues(), op, self.options.run_time() * 2))?;
             let (measure, keeps) = job.during(|| disk.runs(four_queues(), op))?;
             let (op, rate) = (measure.op, measure.requests_per_second);
-            figures.push(Figure::new("neighbour", &format!("{op}s a second"), PerSecond, rate));
+            figures.push(Figure::new(format!("{op}s a second"), PerSecond, rate));
             let what = format!("the compute job keeps, beside {op}s");
-            figures.push(Figure::new("neighbour", &what, Share, keeps));
+            figures.push(Figure::new(what, Share, keeps));
         }
         Ok(figures)
     }
@@ -205,30 +205,22 @@ impl<'a> Bench<'a> {
     /// A disk that zstd takes over. The first half goes while it is idle, and the second under
     /// load.
     fn cold(&self) -> Result<Vec<Figure>> {
-        let of_lz4 = self
-            .start_full(self.size, Some(limit_for(self.size, 1.0)))?
-            .runs(ONE_PAGE, Op::Read)?;
+        let limit = limit_for(self.size, 1.0);
+        let of_lz4 = self.start_full(self.size, Some(limit))?.runs(ONE_PAGE, Op::Read)?;
         let flags = ["--compress", "--recompress-after=2"];
-        let subject = Subject::start(&self.options.daemon_flags(Some(Size(self.size)), &flags))?;
-        let client = subject.connect(four_queues(), &self.buffers, self.buffers.filled)?;
-        let mut disk = Disk { client, subject, options: self.options };
+        let mut disk =
+            self.connect(Subject::start(self.options, Some(Size(self.size)), &flags)?)?;
         disk.client.fill()?;
         wait_until_compressed(&disk.subject)?;
 
         let first = disk.await_zstd(1)?;
-        let (began, cpu_before) = (Instant::now(), disk.subject.cpu_ns());
-        let done = disk.await_zstd(self.size / 2)?.saturating_sub(first).max(1);
+        let began = Instant::now();
+        let (held, cpu_ns) = disk.subject.cpu_ns_during(|| disk.await_zstd(self.size / 2));
         let ns = began.elapsed().as_nanos() as f64;
-        let cpu_ns = disk.subject.cpu_ns().zip(cpu_before).map(|(now, before)| now - before);
-        let mut figures = vec![Figure::new(
-            "cold",
-            "recompressing 1 GiB",
-            Nanoseconds,
-            ns * GIB as f64 / done as f64,
-        )];
-        figures.extend(
-            cpu_ns.map(|cpu| Figure::new("cold", "of one core, meanwhile", Share, cpu as f64 / ns)),
-        );
+        let gib = held?.saturating_sub(first).max(1) as f64 / GIB as f64;
+        let mut figures = vec![Figure::new("recompressing 1 GiB", Nanoseconds, ns / gib)];
+        let of_core = cpu_ns.map(|cpu_ns| cpu_ns as f64 / ns);
+        figures.extend(of_core.map(|share| Figure::new("of one core, meanwhile", Share, share)));
 
         // Sweeps get to the end of the disk last, and these reads keep it hot.
         let hot = (self.size - self.size / 16) / PAGE as u64..self.size / PAGE as u64;
@@ -243,49 +235,47 @@ impl<'a> Bench<'a> {
         while std::mem::replace(&mut last, disk.compression()?.zstd.stored_bytes) < last {
             hot_reads(&mut disk, time)?;
         }
-        let rate = Figure::new("cold", "hot reads a second, meanwhile", PerSecond, meanwhile);
+        let rate = Figure::new("hot reads a second, meanwhile", PerSecond, meanwhile);
         figures.push(rate.against("afterwards", hot_reads(&mut disk, time)?));
 
         disk.await_zstd(self.size)?;
         let ratio = disk.at_rest()?.ratio.context("the disk holds nothing")?;
-        let ratio = Figure::new("cold", "stored for each byte of memory", Ratio, ratio);
+        let ratio = Figure::new("stored for each byte of memory", Ratio, ratio);
         figures.push(ratio.against("libzstd, exact lengths", self.libzstd_ratio));
-        let read = Figure::new(
-            "cold",
-            "median read",
-            Nanoseconds,
-            disk.runs(ONE_PAGE, Op::Read)?.p50_ns as f64,
-        );
+        let of_zstd = disk.runs(ONE_PAGE, Op::Read)?;
+        let read = Figure::new("median read", Nanoseconds, of_zstd.p50_ns as f64);
         figures.push(read.against("a page of LZ4's", of_lz4.p50_ns as f64));
         Ok(figures)
     }
 
-    fn recovery(&self, plain: &Plain) -> Result<Figure> {
+    fn recovery(&self, plain: &Plain) -> Result<Vec<Figure>> {
         let size = self.size * RECOVERY_SIZES;
         let mut disk = self.start_full(size, Some(limit_for(size, self.liblz4.ratio)))?;
         let what = format!("pause after a kill, {} stored", Size(disk.compression()?.stored_bytes));
-        let figure = Figure::new("recovery", &what, Nanoseconds, disk.pause_after_a_kill()?);
-        Ok(figure.against("a plain disk of --size", plain.pause_ns))
+        let figure = Figure::new(what, Nanoseconds, disk.pause_after_a_kill()?);
+        Ok(vec![figure.against("a plain disk of --size", plain.pause_ns)])
     }
 
-    fn empty(&self) -> Result<Figure> {
+    fn empty(&self) -> Result<Vec<Figure>> {
         let used = |size| self.daemon(size, Some(LEAST_LIMIT))?.resident_bytes();
         let what = "the daemon's host memory, at 1 TiB";
-        let figure = Figure::new("empty", what, Bytes, used(1024 * GIB)? as f64);
-        Ok(figure.against("the same at 1 GiB", used(GIB)? as f64))
+        let figure = Figure::new(what, Bytes, used(1024 * GIB)? as f64);
+        Ok(vec![figure.against("the same at 1 GiB", used(GIB)? as f64)])
     }
 
-    fn noise(&self, plain: &Plain) -> Result<[Figure; 2]> {
+    fn noise(&self, plain: &Plain) -> Result<Vec<Figure>> {
         let limit = self.size.next_multiple_of(LEAST_LIMIT);
-        let taken = self.start(2 * limit, Some(limit))?.client.fill_until_refused()?;
-        let capacity = Figure::new("noise", "held until a write fails", Bytes, taken as f64);
+        let taken =
+            self.connect(self.daemon(2 * limit, Some(limit))?)?.client.fill_until_refused()?;
+        let capacity = Figure::new("held until a write fails", Bytes, taken as f64);
+        let capacity = capacity.against(PLAIN, limit as f64);
 
         let size = (self.size / 2).next_multiple_of(MIB);
         let mut disk = self.start_full(size, Some(limit_for(size, 1.0)))?;
         disk.settle()?;
         let per_second = disk.overwrite(4 * limit_for(size, 1.0))?.requests_per_second;
-        let rate = Figure::new("noise", "writes a second", PerSecond, per_second);
-        Ok([capacity.against(PLAIN, limit as f64), rate.against(PLAIN, plain.writes_per_second)])
+        let rate = Figure::new("writes a second", PerSecond, per_second);
+        Ok(vec![capacity, rate.against(PLAIN, plain.writes_per_second)])
     }
 }
 
@@ -296,14 +286,14 @@ fn limit_for(size: u64, ratio: f64) -> u64 {
 
 /// The rate and the CPU time of a full load, beside one core that does `core_per_second`.
 fn under_load(row: &'static str, measure: &Measure, core_per_second: f64) -> Vec<Figure> {
-    let rate = Figure::new(row, &format!("{row} a second"), PerSecond, measure.requests_per_second);
+    let rate = Figure::new(format!("{row} a second"), PerSecond, measure.requests_per_second);
     let mut figures = vec![rate.against("one core, liblz4", core_per_second)];
     if let Some(ns) = measure.daemon_cpu_ns {
-        let cpu = Figure::new(row, "the daemon's CPU for each", Nanoseconds, ns);
+        let cpu = Figure::new("the daemon's CPU for each", Nanoseconds, ns);
         figures.push(cpu.against("one core, liblz4", 1e9 / core_per_second));
     }
-    figures.push(Figure::new(row, "p99", Nanoseconds, measure.p99_ns as f64));
-    figures
+    figures.push(Figure::new("p99", Nanoseconds, measure.p99_ns as f64));
+    figures.into_iter().map(|figure| figure.in_row(row)).collect()
 }
 
 /// A daemon and a connection, which is dropped first. Both must be dropped before the buffers.
@@ -326,10 +316,9 @@ impl Disk<'_> {
 
     /// Waits until zstd holds `bytes`, or has stopped taking pages. Returns how much it holds.
     fn await_zstd(&self, bytes: u64) -> Result<u64> {
-        wait_while_falling(2 * REST, || {
-            Ok(bytes.saturating_sub(self.compression()?.zstd.stored_bytes))
-        })?;
-        Ok(self.compression()?.zstd.stored_bytes)
+        let held = || self.compression().map(|it| it.zstd.stored_bytes);
+        wait_while_falling(2 * REST, || Ok(bytes.saturating_sub(held()?)))?;
+        held()
     }
 
     /// Waits until the daemon has stopped giving memory back.

@@ -56,10 +56,10 @@ fn measure(options: &Options) -> Result<Report> {
         // The references come first, so that this process has left the GPU before the daemon runs.
         let device = device.insert(catalog::resolve_one(options.first_device())?);
         report.rows = reference::measure(device, options)?;
-        Subject::start(&options.daemon_flags(options.size, &[]))?
+        Subject::start(options, options.size, &[])?
     };
-    let available = crate::sys::host::available_memory().unwrap_or(u64::MAX);
-    let guest_memory = options.guest_memory(available)?;
+    let available = plan::available_memory();
+    let guest_memory = options.guest_memory()?;
     let mut buffers = Buffers::new(guest_memory * LARGE)?;
     buffers.fill(MIB as usize);
     report.size = plain.fill(&buffers)?;
@@ -131,8 +131,7 @@ impl<'a> Runner<'a> {
             let shared = self.settled.take().filter(|(_, last)| row.can_follow(last));
             self.special.take_if(|(_, first)| first.flags != row.flags);
             if !row.flags.is_empty() && self.special.is_none() {
-                let flags = self.options.daemon_flags(self.options.size, row.flags);
-                let subject = Subject::start(&flags)?;
+                let subject = Subject::start(self.options, self.options.size, row.flags)?;
                 subject.fill(&self.buffers)?;
                 self.special = Some((subject, row));
             }
@@ -164,7 +163,8 @@ impl<'a> Runner<'a> {
         match row.beside {
             Some(Beside::RamDisk) if self.device.is_some() => {
                 let flags = ["--device=ram", "--size=256M"].iter().chain(row.flags);
-                let ram_disk = Subject::start(&flags.map(|it| it.to_string()).collect::<Vec<_>>())?;
+                let flags: Vec<_> = flags.map(|it| it.to_string()).collect();
+                let ram_disk = Subject::start_with(&flags, &[])?;
                 ram_disk.fill(&self.buffers)?;
                 let (mut ram_client, _) = self.connect(&ram_disk, row, op)?;
                 let (mut ours, mut theirs) = (Vec::new(), Vec::new());

@@ -132,12 +132,18 @@ impl Options {
         Duration::from_millis(self.settle.unwrap_or(runs * self.milliseconds))
     }
 
-    /// In whole MiB. `available` is the host's free memory.
-    pub fn guest_memory(&self, available: u64) -> Result<usize> {
+    /// `--size`, in whole MiB.
+    pub fn size_or(&self, by_default: u64) -> u64 {
+        whole_mib(self.size, by_default)
+    }
+
+    /// In whole MiB.
+    pub fn guest_memory(&self) -> Result<usize> {
+        let available = available_memory();
         // A fast link moves about this much in a millisecond.
         let within_reach = self.milliseconds * 48 * MIB;
         let by_default = (4 * GIB).min(within_reach).min(available / 4);
-        let bytes = (self.guest_memory.map_or(by_default, |size| size.0) / MIB).max(1) * MIB;
+        let bytes = whole_mib(self.guest_memory, by_default);
         let (need, free) = (Size(bytes), Size(available));
         ensure!(
             need <= free,
@@ -145,6 +151,14 @@ impl Options {
         );
         Ok(bytes as usize)
     }
+}
+
+fn whole_mib(given: Option<Size>, by_default: u64) -> u64 {
+    (given.map_or(by_default, |size| size.0) / MIB).max(1) * MIB
+}
+
+pub fn available_memory() -> u64 {
+    host::available_memory().unwrap_or(u64::MAX)
 }
 
 /// The `large` rows have this many times the guest memory of the others.
@@ -225,28 +239,26 @@ pub fn named_rows() -> Vec<Row> {
     let recorded = |name| Row { start: Start::Recorded, ..Row::new(name, full_load()) };
     let pinned = |name, twin| Row { staged_twin: Some(twin), ..recorded(name) };
     let staged = |name| Row { flags: &[STAGED], ..recorded(name) };
-    let beside = |other, row| Row { beside: Some(other), ..row };
+    let beside_job = |name, work| Row { beside: Some(Beside::ComputeJob), ..Row::new(name, work) };
+    let beside_ram = |name, work| Row { beside: Some(Beside::RamDisk), ..Row::new(name, work) };
     vec![
         pinned("4k-multi", "staged"),
         Row::new("4k-depth1", ONE_PAGE),
         Row::new("4k-1q", deep),
         Row::new("4k-1q80", Work { depth: 80, ..ONE_PAGE }),
         Row::new("scattered", Work { segments: 126, ..long }),
-        beside(Beside::ComputeJob, Row::new("neighbour", full_load())),
-        beside(Beside::ComputeJob, Row::new("neighbour-4q", four_queues())),
-        beside(
-            Beside::ComputeJob,
-            Row::new("neighbour-sequential", Work { is_sequential: true, ..four_queues() }),
-        ),
-        beside(Beside::ComputeJob, Row::new("neighbour-depth1", ONE_PAGE)),
+        beside_job("neighbour", full_load()),
+        beside_job("neighbour-4q", four_queues()),
+        beside_job("neighbour-sequential", Work { is_sequential: true, ..four_queues() }),
+        beside_job("neighbour-depth1", ONE_PAGE),
         // This row settles under its own load, since some devices pin only for long transfers.
         Row { work: Work { segment_len: 1 << 20, ..long }, ..recorded("1m") },
         Row::new("4k-depth1-irq", one_irq),
         Row::new("4k-1q-irq", Work { interrupts: true, ..deep }),
         Row::new("4k-multi-irq", Work { interrupts: true, ..full_load() }),
         Row::new("1ms", every(1)),
-        beside(Beside::RamDisk, Row::new("trickle", every(10))),
-        beside(Beside::ComputeJob, Row::new("neighbour-trickle", every(10))),
+        beside_ram("trickle", every(10)),
+        beside_job("neighbour-trickle", every(10)),
         Row { start: Start::Cold, ..Row::new("4k-depth1-cold", one_irq) },
         Row { churn: Some(Churn::Holes), ..pinned("holes", "holes-staged") },
         Row { churn: Some(Churn::FreshPages), ..pinned("fresh", "fresh-staged") },
@@ -259,7 +271,7 @@ pub fn named_rows() -> Vec<Row> {
         Row { churn: Some(Churn::Holes), ..staged("holes-staged") },
         Row { churn: Some(Churn::FreshPages), ..staged("fresh-staged") },
         Row { large: true, ..staged("large-staged") },
-        Row { flags: &[POLLING], ..beside(Beside::RamDisk, Row::new("1ms-poll", every(1))) },
+        Row { flags: &[POLLING], ..beside_ram("1ms-poll", every(1)) },
     ]
 }
 

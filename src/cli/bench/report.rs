@@ -190,7 +190,7 @@ pub enum Unit {
     Watts,
 }
 
-/// One finding of `--compress` or `--sharing`.
+/// One finding of `--compress`, `--sharing` or `--cached`.
 #[derive(Serialize)]
 pub struct Figure {
     row: &'static str,
@@ -208,8 +208,13 @@ struct Reference {
 }
 
 impl Figure {
-    pub fn new(row: &'static str, what: &str, unit: Unit, value: f64) -> Self {
-        Self { row, what: what.into(), unit, value, reference: None }
+    /// It belongs to no row until [`Self::in_row`].
+    pub fn new(what: impl Into<String>, unit: Unit, value: f64) -> Self {
+        Self { row: "", what: what.into(), unit, value, reference: None }
+    }
+
+    pub fn in_row(self, row: &'static str) -> Self {
+        Self { row, ..self }
     }
 
     pub fn against(self, what: &'static str, value: f64) -> Self {
@@ -236,6 +241,12 @@ impl Figure {
         };
         [self.row.into(), self.what.clone(), quantity(self.value), reference, of, times]
     }
+}
+
+/// Names `row` in each of its figures, or in its error.
+pub fn label_with_row(row: &'static str, figures: Result<Vec<Figure>>) -> Result<Vec<Figure>> {
+    let figures = figures.context(format!("the row '{row}'"))?;
+    Ok(figures.into_iter().map(|figure| figure.in_row(row)).collect())
 }
 
 #[cfg(test)]

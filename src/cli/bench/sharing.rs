@@ -11,7 +11,7 @@ use super::compute_job::{self, CudaContext};
 use super::load::Buffers;
 use super::plan::{Options, full_load};
 use super::report::Unit::{Bytes, BytesPerSecond, Nanoseconds, PerSecond, Share, Watts};
-use super::report::{Figure, Report};
+use super::report::{Figure, Report, label_with_row};
 use super::subject::Subject;
 use crate::api::status::DeviceStatus;
 use crate::api::{self, Request};
@@ -36,25 +36,18 @@ pub fn measure(options: &Options) -> Result<Report> {
     options.check_rows(&ROWS)?;
     // A daemon looks for the device. Had this process loaded Vulkan, NVIDIA's driver would list it
     // as a graphics program, and it could no longer play a compute program.
-    let probe = Subject::start(&options.daemon_flags(Some(Size(4 * MIB)), &[]))?;
+    let probe = Subject::start(options, Some(Size(4 * MIB)), &[])?;
     let device = probe.daemon()?.status()?.devices.pop().context("the daemon has no device")?;
     drop(probe);
-    let by_default = (8 * GIB).min(device.total_bytes / 2);
-    let size = (options.size.map_or(by_default, |size| size.0) / MIB).max(1) * MIB;
+    let size = options.size_or((8 * GIB).min(device.total_bytes / 2));
     let subject = format!("{} ({})", device.device, device.name);
-    let guest_memory =
-        options.guest_memory(crate::sys::host::available_memory().unwrap_or(u64::MAX))?;
-    let bench = Bench {
-        options,
-        size,
-        guest_memory,
-        cuda_index: compute_job::cuda_index(device.pci.as_deref()),
-        device,
-    };
+    let guest_memory = options.guest_memory()?;
+    let cuda_index = compute_job::cuda_index(device.pci.as_deref());
+    let bench = Bench { options, device, size, guest_memory, cuda_index };
     let mut report =
         Report { subject, size, guest_memory: guest_memory as u64, ..Report::default() };
     for row in ROWS.into_iter().filter(|row| options.wants(row)) {
-        if NEED_NVIDIA.contains(&row) && bench.cuda_index.is_none() {
+        if NEED_NVIDIA.contains(&row) && cuda_index.is_none() {
             report.left_out.push(options.leave_out(row, "it needs a --device that CUDA can use")?);
             continue;
         }
@@ -67,7 +60,7 @@ pub fn measure(options: &Options) -> Result<Report> {
             "withheld" => bench.withheld(),
             _ => bench.yielding(),
         };
-        report.sharing.extend(figures.context(format!("the row '{row}'"))?);
+        report.sharing.extend(label_with_row(row, figures)?);
     }
     Ok(report)
 }
@@ -81,14 +74,10 @@ struct Bench<'a> {
 }
 
 fn set_limit(daemon: &PrivateDaemon, bytes: u64) -> Result<CardStatus> {
-    let request = Request::LimitCards {
-        keep_free: None,
-        vram_limit: Some(Size(bytes)),
-        yield_to_compute: None,
-    };
-    let card = api::call::<Vec<CardStatus>>(&daemon.control, &request)?
-        .pop()
-        .context("the disk is on no GPU")?;
+    let vram_limit = Some(Size(bytes));
+    let request = Request::LimitCards { keep_free: None, vram_limit, yield_to_compute: None };
+    let mut cards: Vec<CardStatus> = api::call(&daemon.control, &request)?;
+    let card = cards.pop().context("the disk is on no GPU")?;
     ensure!(card.held_bytes <= bytes, "{card}: {}", card.why_stuck.as_deref().unwrap_or_default());
     Ok(card)
 }
@@ -104,13 +93,13 @@ fn traffic(daemon: &PrivateDaemon) -> Result<(u64, u64)> {
     Ok((all, on_gpus))
 }
 
-fn wait_figure(row: &'static str, longest: Duration) -> Figure {
-    Figure::new(row, "the longest wait of a request", Nanoseconds, longest.as_nanos() as f64)
+fn wait_figure(longest: Duration) -> Figure {
+    Figure::new("the longest wait of a request", Nanoseconds, longest.as_nanos() as f64)
 }
 
 impl Bench<'_> {
     fn start(&self, flags: &[&str]) -> Result<Subject> {
-        Subject::start(&self.options.daemon_flags(Some(Size(self.size)), flags))
+        Subject::start(self.options, Some(Size(self.size)), flags)
     }
 
     fn start_full(&self, flags: &[&str]) -> Result<(Subject, CheckedLoad)> {
@@ -119,7 +108,7 @@ impl Bench<'_> {
         Ok((subject, load))
     }
 
-    /// The usual run time is 300 ms.
+    /// The time of `count` runs, which by default take 300 ms each.
     fn runs(&self, count: u32) -> Duration {
         self.options.run_time() * count
     }
@@ -138,7 +127,7 @@ impl Bench<'_> {
         };
         let without = watts_at_rest()?;
         let (_subject, _load) = self.start_full(&[])?;
-        let figure = Figure::new("power", "the card, with an idle disk", Watts, watts_at_rest()?);
+        let figure = Figure::new("the card, with an idle disk", Watts, watts_at_rest()?);
         Ok(vec![figure.against("with no disk", without)])
     }
 
@@ -156,8 +145,7 @@ impl Bench<'_> {
         let flags = self.options.daemon_flags(Some(Size(self.size)), &[]);
         let boosted =
             self.peak_rate(&Subject::start_with(&flags, &[("CUDA_DISABLE_PERF_BOOST", "0")])?)?;
-        let figure =
-            Figure::new("boost", "4 KiB reads", PerSecond, self.peak_rate(&self.start(&[])?)?);
+        let figure = Figure::new("4 KiB reads", PerSecond, self.peak_rate(&self.start(&[])?)?);
         Ok(vec![figure.against("at the top clock", boosted)])
     }
 
@@ -165,20 +153,15 @@ impl Bench<'_> {
         let costs = |flags: &[&str]| {
             let subject = self.start(flags)?;
             sleep(self.runs(5));
-            let (before, began) = (subject.cpu_ns(), Instant::now());
-            sleep(self.runs(20));
-            let used = subject.cpu_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
-            let idle = used.context("the daemon's CPU time is hidden")? as f64
-                / began.elapsed().as_nanos() as f64;
-            anyhow::Ok((idle, self.peak_rate(&subject)?))
+            let began = Instant::now();
+            let ((), used) = subject.cpu_ns_during(|| sleep(self.runs(20)));
+            let used = used.context("the daemon's CPU time is hidden")? as f64;
+            anyhow::Ok((used / began.elapsed().as_nanos() as f64, self.peak_rate(&subject)?))
         };
         let ((idle_unwatched, rate_unwatched), (idle, rate)) = (costs(&[UNWATCHED])?, costs(&[])?);
-        Ok(vec![
-            Figure::new("watching", "4 KiB reads", PerSecond, rate)
-                .against(UNWATCHED, rate_unwatched),
-            Figure::new("watching", "a core, by the idle daemon", Share, idle)
-                .against(UNWATCHED, idle_unwatched),
-        ])
+        let rate = Figure::new("4 KiB reads", PerSecond, rate);
+        let idle = Figure::new("a core, by the idle daemon", Share, idle);
+        Ok(vec![rate.against(UNWATCHED, rate_unwatched), idle.against(UNWATCHED, idle_unwatched)])
     }
 
     fn moving(&self) -> Result<Vec<Figure>> {
@@ -196,8 +179,8 @@ impl Bench<'_> {
         };
         let (rate, longest) = load.during(all, true, move_off)?;
         Ok(vec![
-            Figure::new("moving", "moved off the card and freed", BytesPerSecond, rate),
-            wait_figure("moving", longest).against("with no move", at_rest.as_nanos() as f64),
+            Figure::new("moved off the card and freed", BytesPerSecond, rate),
+            wait_figure(longest).against("with no move", at_rest.as_nanos() as f64),
         ])
     }
 
@@ -211,12 +194,11 @@ impl Bench<'_> {
         };
         load.during(pages / 2..pages, false, lower_the_limit)?;
         let share_on_card = |time| {
-            let before = traffic(daemon)?;
+            let (all_before, on_gpus_before) = traffic(daemon)?;
             sleep(time);
-            let after = traffic(daemon)?;
-            anyhow::Ok(
-                after.1.saturating_sub(before.1) as f64 / after.0.saturating_sub(before.0) as f64,
-            )
+            let (all, on_gpus) = traffic(daemon)?;
+            let on_gpus = on_gpus.saturating_sub(on_gpus_before);
+            anyhow::Ok(on_gpus as f64 / all.saturating_sub(all_before) as f64)
         };
         let first_and_last = || {
             let first = share_on_card(self.runs(1))?;
@@ -225,7 +207,7 @@ impl Bench<'_> {
         };
         let ((first, last), _) = load.during(0..pages / 4, false, first_and_last)?;
         let what = format!("served from the card after {:.0?}", self.runs(100));
-        Ok(vec![Figure::new("hot-set", &what, Share, last).against("at first", first)])
+        Ok(vec![Figure::new(what, Share, last).against("at first", first)])
     }
 
     fn withheld(&self) -> Result<Vec<Figure>> {
@@ -246,8 +228,8 @@ impl Bench<'_> {
             Ok(most.saturating_sub(taken))
         };
         let (withheld, longest) = load.during(0..load.pages(), true, grow)?;
-        let figure = Figure::new("withheld", "from a program that grows", Bytes, withheld as f64);
-        Ok(vec![figure.against("the disk", self.size as f64), wait_figure("withheld", longest)])
+        let figure = Figure::new("from a program that grows", Bytes, withheld as f64);
+        Ok(vec![figure.against("the disk", self.size as f64), wait_figure(longest)])
     }
 
     fn yielding(&self) -> Result<Vec<Figure>> {
@@ -259,21 +241,13 @@ impl Bench<'_> {
             let has_left =
                 || daemon.status().is_ok_and(|it| it.cards.iter().all(|card| card.has_left));
             ensure!(wait_until(PATIENCE, has_left), "the daemon did not leave the card");
-            let took = began.elapsed();
+            let took_ns = began.elapsed().as_nanos() as f64;
             sleep(self.runs(5));
-            Ok((took, program.free_memory()?.saturating_sub(at_first)))
+            Ok((took_ns, program.free_memory()?.saturating_sub(at_first)))
         };
-        let ((took, missed), longest) = load.during(0..load.pages(), true, arrive)?;
-        Ok(vec![
-            Figure::new(
-                "yield",
-                "from a program's context to a free card",
-                Nanoseconds,
-                took.as_nanos() as f64,
-            ),
-            Figure::new("yield", "missed by a program that looks at once", Bytes, missed as f64)
-                .against("the disk", self.size as f64),
-            wait_figure("yield", longest),
-        ])
+        let ((took_ns, missed), longest) = load.during(0..load.pages(), true, arrive)?;
+        let took = Figure::new("from a program's context to a free card", Nanoseconds, took_ns);
+        let missed = Figure::new("missed by a program that looks at once", Bytes, missed as f64);
+        Ok(vec![took, missed.against("the disk", self.size as f64), wait_figure(longest)])
     }
 }

@@ -1,6 +1,5 @@
 //! The back end under test: a daemon started for the purpose, or one that is running.
 
-use std::io::{BufRead, BufReader};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -9,10 +8,13 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::load::{Buffers, Client, FILLING, Work};
+use super::plan::Options;
 use super::report::{Measure, RUNS, Sample};
+use crate::cli::child::pass_on_log;
 use crate::cli::harness::{Connection, PrivateDaemon};
 use crate::device::Op;
 use crate::sys::process::cpu_time_ns;
+use crate::text::size::Size;
 
 #[derive(Default)]
 pub struct Subject {
@@ -32,24 +34,21 @@ impl Subject {
         Ok(Self { socket: socket.into(), writable, description, pid, ..Self::default() })
     }
 
-    /// Starts a daemon with these flags.
-    pub fn start(flags: &[String]) -> Result<Self> {
-        Self::start_with(flags, &[])
+    /// Starts a daemon as `options` say, with a disk of `size` and the `extra` flags.
+    pub fn start(options: &Options, size: Option<Size>, extra: &[&str]) -> Result<Self> {
+        Self::start_with(&options.daemon_flags(size, extra), &[])
     }
 
+    /// Starts a daemon with just these flags, and with more variables in its environment.
     pub fn start_with(flags: &[String], variables: &[(&str, &str)]) -> Result<Self> {
         let began = Instant::now();
-        let (log, log_writer) = std::io::pipe()?;
         // The daemon's log is passed on, without its notes on our many connections, and its warning
         // that we stop it under its guest, which is this process.
-        let is_about_us =
-            |line: &str| line.starts_with("disk") || line.starts_with("warning: disk: a guest");
-        let passing_on = crate::sys::spawn("log", move || {
-            let lines = BufReader::new(log).lines().map_while(Result::ok);
-            lines.filter(|line| !is_about_us(line)).for_each(|line| eprintln!("{line}"));
+        let (log, passing_on) = pass_on_log(|line| {
+            !line.starts_with("disk") && !line.starts_with("warning: disk: a guest")
         })?;
         // If it fails, the daemon's own reason must be out before this process ends.
-        let daemon = PrivateDaemon::start(flags, variables, log_writer.into());
+        let daemon = PrivateDaemon::start(flags, variables, log.into());
         let daemon = daemon.inspect_err(|_| drop(passing_on.join()))?;
         let ready_seconds = Some(began.elapsed().as_secs_f64());
         let parts = daemon.disk()?.homes;
@@ -82,17 +81,18 @@ impl Subject {
         Ok(Measure::of("", op, work.bytes(), runs.try_collect()?))
     }
 
-    /// Adds to a run the CPU time that all the back end's threads used, if that is visible.
+    /// Adds to a run the CPU time that the back end used.
     pub fn with_cpu_time(&self, run: impl FnOnce() -> Result<Sample>) -> Result<Sample> {
-        let before = self.cpu_ns();
-        let sample = run()?;
-        let used = self.cpu_ns().zip(before).map(|(now, then)| now.saturating_sub(then));
-        Ok(Sample { daemon_cpu_ns: used, ..sample })
+        let (sample, daemon_cpu_ns) = self.cpu_ns_during(run);
+        Ok(Sample { daemon_cpu_ns, ..sample? })
     }
 
-    /// The CPU time that the back end has used so far, if that is visible.
-    pub fn cpu_ns(&self) -> Option<u64> {
-        self.processes().into_iter().filter_map(cpu_time_ns).sum1()
+    /// Also returns the CPU time that all the back end's threads used meanwhile, if it is visible.
+    pub fn cpu_ns_during<T>(&self, work: impl FnOnce() -> T) -> (T, Option<u64>) {
+        let so_far = || self.processes().into_iter().filter_map(cpu_time_ns).sum1::<u64>();
+        let before = so_far();
+        let result = work();
+        (result, so_far().zip(before).map(|(now, then)| now.saturating_sub(then)))
     }
 
     /// The host memory that the back end's processes have in use, a driver's included.
