@@ -39,22 +39,28 @@ pub fn introduction(disks: &[DiskStatus]) -> String {
     text + "To attach a disk: vhost-user-vram snippet qemu|libvirt|proxmox|cloud-hypervisor\n"
 }
 
+/// The devices that hold a disk or its cache.
+pub fn devices(disk: &DiskStatus) -> String {
+    disk.homes.iter().chain(&disk.cache_homes).map(|part| &part.device).unique().join(",")
+}
+
 pub fn list(disks: Vec<DiskStatus>) -> String {
     let row = |disk: &DiskStatus| {
-        let devices =
-            disk.homes.iter().chain(&disk.cache_homes).map(|part| &part.device).unique().join(",");
         let client = disk.client.as_ref().map_or("-".into(), |client| client.pid.to_string());
         let link = disk.block_device.as_ref().map(|device| &device.link);
         let socket = disk.socket_path.as_ref().or(link).map_or("-".into(), |path| shown(path));
         let parked = if is_parked(disk) { " (parked)" } else { "" };
-        [disk.name.clone(), size(disk.size), devices + parked, client, socket]
+        [disk.name.clone(), size(disk.size), devices(disk) + parked, client, socket]
     };
     table("NAME|SIZE|DEVICES|CLIENT|SOCKET", disks.iter().map(row))
 }
 
+pub fn version_and_restarts(Status { version, pid, history, .. }: &Status) -> String {
+    format!("Version {version}, serving process {pid}, {} restarts", history.restarts)
+}
+
 pub fn status(status: Status) -> String {
-    let (version, pid, restarts) = (&status.version, status.pid, status.history.restarts);
-    let mut text = format!("Version {version}, serving process {pid}, {restarts} restarts");
+    let mut text = version_and_restarts(&status);
     text += &status.history.last_restart.map_or("\n".into(), |why| format!(" (last: {why})\n"));
     text.extend(status.landlock.map(|state| format!("Landlock: {}\n", landlock(state))));
     if status.stop_deferred {
@@ -144,12 +150,9 @@ fn disk_details(disk: &DiskStatus) -> String {
         bytes => format!("Mirror: {}, {} left\n", mirror.stage, size(bytes)),
     }));
     text += &parking(disk);
-    let parts = disk
-        .homes
-        .iter()
-        .map(|it| ("", it))
-        .chain(disk.cache_homes.iter().map(|it| ("Cache: ", it)));
-    for (label, part @ DiskPart { engine, pin, .. }) in parts {
+    let homes = disk.homes.iter().map(|it| ("", it));
+    let cache_homes = disk.cache_homes.iter().map(|it| ("Cache: ", it));
+    for (label, part @ DiskPart { engine, pin, .. }) in homes.chain(cache_homes) {
         text += &format!("{label}{}\n  engine: {engine}\n    pinning: {pin}\n", placement(part));
     }
     let queues = disk.queues.iter().map(|queue| io_row(queue.index.to_string(), &queue.io));
@@ -229,10 +232,8 @@ pub fn compression(it: &Compression) -> String {
 
 pub fn cache(it: &CacheStatus) -> String {
     let [cached, memory, limit] = [it.cached_bytes, it.memory_bytes, it.limit_bytes].map(size);
-    let mut text = format!(
-        "{} hits, {} misses, {cached} cached in {memory} of at most {limit}",
-        it.hits, it.misses
-    );
+    let mut text = format!("{} hits, {} misses, ", it.hits, it.misses);
+    text += &format!("{cached} cached in {memory} of at most {limit}");
     if it.disks > 1 {
         text += &format!(", shared by {} disks", it.disks);
     }
@@ -259,6 +260,11 @@ fn parking(disk: &DiskStatus) -> String {
 pub fn placement(part: &DiskPart) -> String {
     let text = format!("{} on {} ({})", size(part.bytes), part.device, part.name);
     if part.lost_bytes > 0 { format!("{text}, and {} LOST", size(part.lost_bytes)) } else { text }
+}
+
+/// Why a device has failed, if it has.
+pub fn failure(device: &DeviceStatus) -> Option<String> {
+    device.failure.as_ref().map(|why| format!("{} has FAILED: {why}", device.device))
 }
 
 fn device_row(it: &DeviceStatus) -> [String; 13] {

@@ -33,26 +33,20 @@ fn row(disk: &DiskStatus) -> [String; 6] {
         None if disk.fell_back => "ok, no GPU",
         None => "ok",
     };
-    let parts = || disk.homes.iter().chain(&disk.cache_homes);
-    let devices = parts().map(|part| &part.device).unique().join(",");
+    let devices = render::devices(disk);
     let client = match (&disk.block_device, &disk.client) {
         (Some(_), _) => "host".into(),
         (_, client) => client.as_ref().map_or("-".into(), |it| it.pid.to_string()),
     };
-    let memory = size(parts().map(|part| part.bytes).sum());
+    let memory = size(disk.homes.iter().chain(&disk.cache_homes).map(|part| part.bytes).sum());
     [abridged(&disk.name, 14), size(disk.size), memory, abridged(&devices, 8), client, state.into()]
 }
 
 pub fn status(mut status: Status) -> String {
-    let (version, pid, restarts) = (&status.version, status.pid, status.history.restarts);
-    let mut lines = vec![format!("Version {version}, serving process {pid}, {restarts} restarts")];
+    let mut lines = vec![render::version_and_restarts(&status)];
     lines.extend(status.history.last_restart.iter().map(|why| format!("Last restart: {why}")));
     lines.extend(status.stop_deferred.then(|| "STOPPING once its guests have gone".into()));
-    for device in &status.devices {
-        lines.extend(
-            device.failure.as_ref().map(|why| format!("{} has FAILED: {why}", device.device)),
-        );
-    }
+    lines.extend(status.devices.iter().filter_map(render::failure));
     lines.extend(status.cards.iter().flat_map(render::card_remarks));
 
     status.disks.sort_by_key(|disk| trouble(disk).is_none());

@@ -158,10 +158,7 @@ fn device_lines(devices: &[DeviceStatus]) -> Vec<Line<'static>> {
         [it.device.to_string(), size(it.used_bytes), used, free, size(it.total_bytes)]
     };
     let mut lines = table_lines(table("DEVICE|DISKS|USED|FREE|TOTAL", devices.iter().map(row)));
-    for device in devices {
-        let Some(why) = &device.failure else { continue };
-        lines.push(Line::from(format!("{} has FAILED: {why}", device.device)).red());
-    }
+    lines.extend(devices.iter().filter_map(render::failure).map(|it| Line::from(it).red()));
     lines
 }
 
