@@ -36,7 +36,8 @@ pub fn is_plain(word: &str) -> bool {
     !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./,=:@+%".contains(c))
 }
 
-/// A shell keeps the quotes in the result of `$(...)`, and `shlex` would quote each `=` and `,`.
+/// Quotes `word` only if it must be, since a shell keeps the quotes in the result of `$(...)`.
+/// `shlex` alone would quote each `=` and `,`.
 pub fn for_shell(word: &str) -> anyhow::Result<String> {
     Ok(if is_plain(word) { word.into() } else { shlex::try_quote(word)?.into() })
 }

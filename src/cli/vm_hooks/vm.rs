@@ -41,15 +41,10 @@ impl WantedDisk {
             quoted(name)
         );
         let mut disk = Self { name: name.into(), size: None, base: None, backing: None };
+        let bad_size = |why| anyhow!("the size of the disk '{name}': {why}");
         for (key, value) in properties {
             match key {
-                "size" => {
-                    disk.size = Some(
-                        value
-                            .parse()
-                            .map_err(|why| anyhow!("the size of the disk '{name}': {why}"))?,
-                    )
-                }
+                "size" => disk.size = Some(value.parse().map_err(bad_size)?),
                 "base" => disk.base = Some(value.into()),
                 "backing" => disk.backing = Some(value.into()),
                 _ => bail!(
@@ -82,13 +77,9 @@ impl WantedDisk {
                 shown(file)
             );
         }
-        let is_unbounded =
-            settings.max_size.is_some() && self.base.is_some() && self.size.is_none();
-        ensure!(
-            !is_unbounded,
-            "the disk '{}' needs a size, since the host has a max-size",
-            self.name
-        );
+        if settings.max_size.is_some() && self.base.is_some() && self.size.is_none() {
+            bail!("the disk '{}' needs a size, since the host has a max-size", self.name);
+        }
         Ok(())
     }
 }
@@ -193,14 +184,8 @@ impl Vm {
         if let Some(name) = wants.disks.iter().map(|disk| &disk.name).duplicates().next() {
             bail!("it asks for two disks named '{name}'");
         }
-        let total = Size(
-            wants
-                .disks
-                .iter()
-                .filter_map(|disk| disk.size)
-                .map(|size| size.0)
-                .fold(0, u64::saturating_add),
-        );
+        let sizes = wants.disks.iter().filter_map(|disk| disk.size);
+        let total = Size(sizes.map(|size| size.0).fold(0, u64::saturating_add));
         if let Some(cap) = settings.max_size {
             ensure!(total <= cap, "it asks for {total}, and the host's max-size is {cap}");
         }
@@ -251,7 +236,7 @@ pub struct Settings {
     pub max_size: Option<Size>,
     pub device: Option<Spec>,
     pub block_size: Option<Size>,
-    /// The files that a VM may name as a base, and the folders whose files it may.
+    /// The files that a VM may name as a base, and the folders in which it may name any file.
     pub bases: Vec<PathBuf>,
     /// The same for backing files, which the VM can write.
     pub backings: Vec<PathBuf>,
@@ -318,9 +303,7 @@ impl Settings {
     fn anchor(&mut self, folder: &Path) {
         let paths = [&mut self.control, &mut self.images, &mut self.proxmox_nodes];
         let libvirts = [&mut self.managed_saves, &mut self.libvirt_domains, &mut self.libvirt_logs];
-        for path in
-            paths.into_iter().chain(libvirts).chain(&mut self.bases).chain(&mut self.backings)
-        {
+        for path in itertools::chain!(paths, libvirts, &mut self.bases, &mut self.backings) {
             *path = folder.join(&path);
         }
         for device in self.device.iter_mut().chain(&mut self.spill) {
