@@ -58,9 +58,18 @@ pub struct History {
     pub restarts: u64,
     /// Why the last child ended, in words.
     pub last_restart: Option<String>,
-    /// Parents of versions 0.1 and 0.2 record only the words.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<Reason>,
+}
+
+impl History {
+    /// Reads the reason from the words. A parent that kills a child itself gives words of its own,
+    /// which count as a failure.
+    pub fn last_reason(&self) -> Option<Reason> {
+        Some(match self.last_restart.as_deref()? {
+            RESTART_ASKED | SETTINGS_CHANGED | DISKS_PARKED | DISKS_STOWED => Reason::Requested,
+            why if why.contains("(SIGKILL)") => Reason::Killed,
+            _ => Reason::Failed,
+        })
+    }
 }
 
 // What a child says when it leaves on purpose. Old parents know these words, so they cannot change.
@@ -94,8 +103,7 @@ impl Manner {
 }
 
 /// Why a serving process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reason {
     /// An upgrade, or another `restart`.
     Requested,

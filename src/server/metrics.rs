@@ -17,7 +17,6 @@ use prometheus_client::registry::{Metric, Registry};
 use crate::api::link::Reason;
 use crate::api::status::{DeviceStatus, DiskStatus, Percentiles, QueueStatus, Status};
 use crate::sharing::{self, CardStatus};
-use crate::upgrade;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -71,7 +70,7 @@ fn render(status: &Status) -> String {
     let mut page = Page::default();
     let mut all = Samples { page: &mut page, labels: Vec::new() };
     all.counter("restarts", "Serving processes that have ended.", status.history.restarts);
-    let last = upgrade::last_reason(&status.history);
+    let last = status.history.last_reason();
     for reason in [Reason::Requested, Reason::Killed, Reason::Failed] {
         let mut it = all.with("reason", format!("{reason:?}").to_lowercase());
         let help = "1 for the reason why the last serving process ended.";

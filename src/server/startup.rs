@@ -275,7 +275,7 @@ fn take_over(
     }
     let nodes: Vec<_> = disks.iter().filter_map(|(it, _)| it.export.block_device()?.node).collect();
     delete_stray_devices(server, &nodes);
-    let was_killed = upgrade::last_reason(&server.history) == Some(Reason::Killed);
+    let was_killed = server.history.last_reason() == Some(Reason::Killed);
     let last = if was_killed { LastProcess::Killed } else { LastProcess::Ended };
     // Some disk has lost the only front end that it could have.
     let mut is_connection_lost = false;

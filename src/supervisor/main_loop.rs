@@ -29,7 +29,6 @@ use crate::api::{self, Done, ErrorCode, Request, Response, Restarted, Stopped};
 use crate::sys::socket::Packets;
 use crate::sys::sync::Activity;
 use crate::sys::{now_ns, spawn};
-use crate::upgrade;
 
 const BINARY_KEY: &str = "parent/binary";
 /// When a serving process was killed. The record stands until the next process serves.
@@ -391,7 +390,7 @@ impl Supervisor {
         if self.stop == Some(Manner::Detach) {
             return;
         }
-        if upgrade::last_reason(&self.history) == Some(Reason::Requested) {
+        if self.history.last_reason() == Some(Reason::Requested) {
             return log::info!("{why}; starting a new serving process");
         }
         self.crashes = if served_for > Some(STABLE) { 1 } else { self.crashes + 1 };

@@ -10,7 +10,7 @@ pub mod store;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, from_value};
 
-use crate::api::link::{self, History, Manner, Reason};
+use crate::api::link::Manner;
 use crate::api::{DaemonRecord, DiskSpec};
 use crate::config::{Defaults, DiskConfig, is_marked_as_swap};
 use crate::records::{FORMAT, RecordStore, Records, with_format};
@@ -31,17 +31,6 @@ pub fn daemon_record(value: Value) -> Result<DaemonRecord> {
         record.changeable.defaults = Defaults::implied_by(&Vec::from_iter(disks.iter().map(group)));
     }
     Ok(record)
-}
-
-/// Why the last serving process ended. An old parent records only words, so these are read. A
-/// parent that kills a child itself gives its own reason, which counts as a failure.
-pub fn last_reason(history: &History) -> Option<Reason> {
-    history.reason.or(Some(match history.last_restart.as_deref()? {
-        link::RESTART_ASKED | link::SETTINGS_CHANGED => Reason::Requested,
-        link::DISKS_PARKED | link::DISKS_STOWED => Reason::Requested,
-        why if why.contains("(SIGKILL)") => Reason::Killed,
-        _ => Reason::Failed,
-    }))
 }
 
 /// How to stop for an old parent, whose order names no manner. `expected` is from `expect-stop`.
