@@ -127,10 +127,18 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
             grants.lock().check_read(&path)?;
             send_file(&saving::open_image(&path)?)
         }
-        Call::OpenBackingFile { image, depth } => {
+        Call::OpenBackingFile { image, mut depth } => {
             grants.lock().check_read(&image)?;
             let trusts_names = grants.lock().has(&Grant::TrustNames(image.clone()));
-            reply(session, (), opening::backing_files_of(&image, trusts_names)?.get(depth))
+            let files = opening::backing_files_of(&image, trusts_names)?;
+            // The session goes on to ask for the other files, so the chain is opened only once.
+            loop {
+                reply(session, (), files.get(depth))?;
+                match session.receive()? {
+                    Some((Call::OpenBackingFile { depth: next, .. }, _)) => depth = next,
+                    _ => return Ok(()),
+                }
+            }
         }
         Call::OpenForWriting(path) => {
             ensure!(grants.lock().has(&Grant::Backing(path.clone())), not_named(&path));

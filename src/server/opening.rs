@@ -72,16 +72,18 @@ pub(super) fn open_for_writing(path: &Path) -> io::Result<File> {
 }
 
 fn open_backing_files(image: &Path, top: &File, trusts_names: bool) -> Result<Vec<File>> {
+    let Some(broker) = Session::open()? else {
+        return chain::open_backing_files(image, top, trusts_names);
+    };
+    let call = |depth| Call::OpenBackingFile { image: image.into(), depth };
     let mut files = Vec::new();
-    while let Some(broker) = Session::open()? {
-        let call = Call::OpenBackingFile { image: image.into(), depth: files.len() };
-        let Some(file) = broker.ask_for_optional_file(&call)? else { return Ok(files) };
+    while let Some(file) = broker.ask_for_optional_file(&call(files.len()))? {
         files.push(file);
     }
-    chain::open_backing_files(image, top, trusts_names)
+    Ok(files)
 }
 
-/// The broker's side of that. It takes nobody's word for the image's format.
+/// The broker's side of [`open_backing_files`]. It takes nobody's word for the image's format.
 pub(super) fn backing_files_of(image: &Path, trusts_names: bool) -> Result<Vec<File>> {
     let top = saving::open_image(image)?;
     ensure!(may_be_qcow2(&top, GuestNote::beside(image)?.as_ref()), "{} is raw", shown(image));
