@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::device::{ExportedMemory, Spec};
@@ -62,14 +62,9 @@ pub fn restore(
         let spec = &piece.placement.device;
         let lacks_marker = spec.is_gpu() && !matches!(piece.evidence, Evidence::Marker(_));
         if lacks_marker {
-            let check = || {
-                check_device_marker(device, markers.remove(spec)).map_err(|it| format!("{it:#}"))
-            };
-            verdicts
-                .entry(spec.clone())
-                .or_insert_with(check)
-                .clone()
-                .map_err(anyhow::Error::msg)?;
+            let check = || check_device_marker(device, markers.remove(spec));
+            let verdict = verdicts.entry(spec.clone()).or_insert_with(check);
+            verdict.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         }
         let lacks_count =
             spec.is_gpu() && piece.vram_losses.is_none() && device.vram_losses.is_some();
@@ -123,9 +118,8 @@ fn complete_records(store: &Store) -> Result<()> {
     // the marker overwrites it, and the marker is there before a later process looks for it.
     for group in unmarked().collect::<Vec<_>>().chunks(AT_ONCE) {
         let gates = group.iter().map(|(index, _)| &pieces.piece(*index).gate);
-        for ((index, backing), _frozen) in
-            group.iter().zip(WriteGate::freeze_all(gates, &pieces.grace))
-        {
+        let frozen = WriteGate::freeze_all(gates, &pieces.grace);
+        for ((index, backing), _frozen) in group.iter().zip(frozen) {
             first_error = first_error.and(displace_page(pieces, *index, backing));
         }
         // A read that began before its piece's page was displaced must not find the marker.
@@ -231,11 +225,10 @@ pub fn tidy(store: &Store) {
 fn encrypt_files(pieces: &Pieces, maintenance: &Maintenance<'_>) -> Result<bool> {
     let began = Instant::now();
     for (index, backing) in pieces.backings() {
-        let Some(memory) =
-            backing.live().ok().filter(|it| it.allocation.memory.is_unencrypted_file())
-        else {
+        let Ok(memory) = backing.live() else { continue };
+        if !memory.allocation.memory.is_unencrypted_file() {
             continue;
-        };
+        }
         if began.elapsed() >= TURN {
             return Ok(false);
         }
@@ -263,9 +256,8 @@ mod tests {
         let put = |key: &str, value, bytes: &mut [u8]| {
             let mut allocation = Allocation::allocate(&device, &[bytes.len()]).unwrap().remove(0);
             allocation.write(0, bytes).unwrap();
-            records
-                .put(key, &value, Some(allocation.export().unwrap().unwrap().fd.as_fd()))
-                .unwrap();
+            let export = allocation.export().unwrap().unwrap();
+            records.put(key, &value, Some(export.fd.as_fd())).unwrap();
         };
         let placement = json!({ "device": "sim:0", "parked_from": null });
         let mut contents = vec![0; 8193 << 10];
@@ -273,11 +265,8 @@ mod tests {
         for (index, bytes) in contents.chunks_mut(4 << 20).enumerate() {
             put(&format!("piece/{index}"), json!({ "detail": 0, "placement": placement }), bytes);
         }
-        put(
-            "seal/sim:0",
-            json!({ "detail": 0, "token": vec![7; 16] }),
-            &mut [7; DEVICE_MARKER_LEN],
-        );
+        let marker = json!({ "detail": 0, "token": vec![7; 16] });
+        put("seal/sim:0", marker, &mut [7; DEVICE_MARKER_LEN]);
         let volume = json!({
             "columns": [contents.len()], "piece_size": 4 << 20, "stripe_size": 1 << 20,
             "targets": [placement],
