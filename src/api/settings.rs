@@ -4,7 +4,7 @@
 //! flags can change without touching what a running daemon has stored.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -31,23 +31,6 @@ pub struct DaemonRecord {
     pub changeable: Changeable,
     /// A `restart` replaces the parent too, which then reads its own settings again.
     pub is_parent_replaced: bool,
-}
-
-impl DaemonRecord {
-    /// `config` is what is in force: the `file`, if there is one, with the `flags` on top.
-    pub fn new(config: &Config, file: Option<(&Path, &Config)>, flags: &Config) -> Self {
-        Self {
-            seccomp: config.seccomp,
-            lock_memory: config.lock_memory,
-            is_transient: config.transient,
-            config_file: file.map(|(path, _)| path.into()),
-            fixed_in_file: file.map(|(_, file)| fixed_settings(file)),
-            park_to_flag: flags.park_to.clone(),
-            sharing_flags: flags.sharing(),
-            changeable: Changeable::of(config),
-            is_parent_replaced: true,
-        }
-    }
 }
 
 /// The daemon's settings that `reload` cannot change, by their keys in the config file.
@@ -142,8 +125,12 @@ impl DiskSpec {
             is_swap: config.is_swap(),
             is_saved_on_exit: config.save_on_exit.is_some(),
         };
-        let devices = config.shares().into_iter().map(|share| share.device).collect();
-        let spill = config.spill.clone();
+        let layout = Layout {
+            devices: config.shares().into_iter().map(|share| share.device).collect(),
+            stripe_size: config.stripe_size.0,
+            spill: config.spill.clone(),
+            recompress_after: config.recompress_after,
+        };
         Self {
             settings,
             limits: Limits { iops: config.max_iops, bandwidth: config.max_bandwidth.0 },
@@ -154,12 +141,7 @@ impl DiskSpec {
             base: config.base.clone(),
             owner: None,
             ends_with: None,
-            layout: Layout {
-                devices,
-                stripe_size: config.stripe_size.0,
-                spill,
-                recompress_after: config.recompress_after,
-            },
+            layout,
         }
     }
 }

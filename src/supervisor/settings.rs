@@ -11,7 +11,7 @@ use super::record_table::RecordTable;
 use crate::api::link::{
     CONFIG_KEY, FIRST_DISKS_KEY, GRANTS_KEY, LEASE_KEY, METRICS_KEY, Manner, START_KEY,
 };
-use crate::api::{Changeable, DaemonRecord};
+use crate::api::{Changeable, DaemonRecord, fixed_settings};
 use crate::config::Config;
 use crate::records::Record;
 use crate::server::broker::{add_lasting_grants, new_lasting_grants};
@@ -53,6 +53,36 @@ impl Applied {
     pub fn from_records(records: &RecordTable) -> Self {
         records.get(APPLIED_KEY).unwrap_or_default()
     }
+
+    /// Applies one key of `config` after the other, and notes each once it is in force.
+    fn update(&mut self, config: &Config, launch: &Launch, records: &RecordTable) -> Result<()> {
+        if config.lock_memory {
+            lock_memory(records)?;
+        }
+        self.lock_memory = config.lock_memory;
+        if config.metrics != self.metrics {
+            if let Some(address) = &config.metrics {
+                let listener = std::net::TcpListener::bind(address).with_context(|| {
+                    format!("cannot serve metrics at '{address}' (write it like 127.0.0.1:9477)")
+                })?;
+                records.put(METRICS_KEY, (), Some(listener.into()))?;
+            } else {
+                records.delete(METRICS_KEY);
+            }
+            self.metrics = config.metrics.clone();
+        }
+        match &config.control {
+            Some(path) => {
+                records.listen(CONTROL_KEY, Some(path), config.control_group.as_deref())?;
+                self.control = Some(path.clone());
+            }
+            None if self.is_default_control => {}
+            None => self.control = launch.open_default_control(records),
+        }
+        self.is_default_control = config.control.is_none();
+        self.has_control_group = config.control_group.is_some();
+        Ok(())
+    }
 }
 
 /// Call it after an `exec` or a new start, which begin with no memory locked.
@@ -85,9 +115,18 @@ impl Launch {
         let in_file = self.config_file.as_deref().map(Config::read).transpose()?;
         let flags = || self.flags.clone();
         let config = in_file.clone().map_or_else(flags, |in_file| in_file.overridden_by(flags()));
-        let file = self.config_file.as_deref().zip(in_file.as_ref());
-        let record = DaemonRecord::new(&config, file, &self.flags);
         config.validate()?;
+        let record = DaemonRecord {
+            seccomp: config.seccomp,
+            lock_memory: config.lock_memory,
+            is_transient: config.transient,
+            config_file: self.config_file.clone(),
+            fixed_in_file: in_file.as_ref().map(fixed_settings),
+            park_to_flag: self.flags.park_to.clone(),
+            sharing_flags: self.flags.sharing(),
+            changeable: Changeable::of(&config),
+            is_parent_replaced: true,
+        };
         Ok((config, record))
     }
 
@@ -100,7 +139,7 @@ impl Launch {
             "a daemon serves either VMs or the host, and cannot change that: start another"
         );
         let mut applied = Applied::from_records(records);
-        let outcome = self.apply_each(config, &mut applied, records);
+        let outcome = applied.update(config, self, records);
         records.put(APPLIED_KEY, &applied, None)?;
         outcome?;
         records.put(CONFIG_KEY, new, None)
@@ -115,40 +154,6 @@ impl Launch {
         let (config, mut new) = self.read()?;
         new.changeable = serde_json::from_value(old["changeable"].clone())?;
         self.apply(&config, &new, records).with_context(|| path.display().to_string())
-    }
-
-    fn apply_each(
-        &self,
-        config: &Config,
-        applied: &mut Applied,
-        records: &RecordTable,
-    ) -> Result<()> {
-        if config.lock_memory {
-            lock_memory(records)?;
-        }
-        applied.lock_memory = config.lock_memory;
-        if config.metrics != applied.metrics {
-            if let Some(address) = &config.metrics {
-                let listener = std::net::TcpListener::bind(address).with_context(|| {
-                    format!("cannot serve metrics at '{address}' (write it like 127.0.0.1:9477)")
-                })?;
-                records.put(METRICS_KEY, (), Some(listener.into()))?;
-            } else {
-                records.delete(METRICS_KEY);
-            }
-            applied.metrics = config.metrics.clone();
-        }
-        match &config.control {
-            Some(path) => {
-                records.listen(CONTROL_KEY, Some(path), config.control_group.as_deref())?;
-                applied.control = Some(path.clone());
-            }
-            None if applied.is_default_control => {}
-            None => applied.control = self.open_default_control(records),
-        }
-        applied.is_default_control = config.control.is_none();
-        applied.has_control_group = config.control_group.is_some();
-        Ok(())
     }
 
     /// Nobody asked for this socket, so failing to open it never stops a start.
