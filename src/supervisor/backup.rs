@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use anyhow::Result;
+use itertools::Itertools;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -81,6 +82,9 @@ pub struct Entry {
     mapping: Option<Arc<Mapping>>,
 }
 
+/// By key.
+pub type Entries = BTreeMap<String, Entry>;
+
 /// A line of the log. `Delete` covers the key and every key under it.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -109,7 +113,7 @@ struct Log {
 }
 
 pub struct Backup {
-    entries: BTreeMap<String, Entry>,
+    entries: Entries,
     /// Each descriptor and how many entries use it, keyed by file and number. systemd takes only
     /// one copy of an open file, so entries share a descriptor where they can.
     descriptors: BTreeMap<(FileId, u64), (Arc<Descriptor>, usize)>,
@@ -152,7 +156,7 @@ impl Backup {
         Ok(backup)
     }
 
-    pub fn entries(&self) -> &BTreeMap<String, Entry> {
+    pub fn entries(&self) -> &Entries {
         &self.entries
     }
 
@@ -222,7 +226,7 @@ impl Backup {
     /// Starts a standby. If the previous standby still runs, `earlier` is the socket to it.
     pub fn start_standby(&mut self, earlier: Option<Packets>, events: Sender<Event>) -> Result<()> {
         self.holder = Holder::Nobody;
-        let standby = Holder::start_standby(&self.held(), earlier.as_ref(), events);
+        let standby = Holder::standby(&self.held(), earlier.as_ref(), events);
         // If the new standby fails, the earlier one must not take a closed socket for our death.
         let _ = earlier.map(|earlier| earlier.send(&Message::Dismiss, None));
         self.holder = standby?;
@@ -292,8 +296,7 @@ impl Backup {
     }
 
     fn write_new_log(&mut self) -> Result<()> {
-        let text: String =
-            self.entries.iter().map(|(key, it)| Change::put(key, it).line()).collect();
+        let text = self.entries.iter().map(|(key, it)| Change::put(key, it).line()).join("");
         let mut file = memory_file::create("vram-records", 0)?;
         rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
         file.write_all(text.as_bytes())?;
@@ -307,15 +310,12 @@ impl Backup {
     }
 }
 
-fn remove_under(entries: &mut BTreeMap<String, Entry>, key: &str) -> Vec<Entry> {
+fn remove_under(entries: &mut Entries, key: &str) -> Vec<Entry> {
     let own = entries.remove(key);
     own.into_iter().chain(entries.extract_if(keys_under(key), |_, _| true).map(|it| it.1)).collect()
 }
 
-fn replay(
-    log: &File,
-    descriptors: &BTreeMap<u64, Arc<Descriptor>>,
-) -> Result<BTreeMap<String, Entry>> {
+fn replay(log: &File, descriptors: &BTreeMap<u64, Arc<Descriptor>>) -> Result<Entries> {
     let mut text = vec![0; log.metadata()?.len() as usize];
     log.read_exact_at(&mut text, 0)?;
     let mut entries = BTreeMap::new();

@@ -19,7 +19,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_se
 use sd_notify::NotifyState::{Custom, FdName, FdStore, FdStoreRemove};
 use serde::{Deserialize, Serialize};
 
-use super::binary::{self, Cause};
+use super::binary::{self, Cause, Held};
 use super::intake::Event;
 use crate::sys::signals::EndRequests;
 use crate::sys::socket::Packets;
@@ -51,11 +51,9 @@ pub enum Message {
 pub enum Holder {
     /// Its descriptor store lasts through a restart of the service, and through a kill.
     Systemd,
-    Standby {
-        pid: u32,
-        pidfd: OwnedFd,
-        socket: Packets,
-    },
+    /// When `socket` closes, the standby takes the parent for dead.
+    Standby { pid: u32, pidfd: OwnedFd, socket: Packets },
+    /// The parent's death is the daemon's end.
     Nobody,
 }
 
@@ -65,11 +63,7 @@ impl Holder {
     }
 
     /// Starts a standby that holds `held`, in the place of the standby behind `earlier`.
-    pub fn start_standby(
-        held: &[(String, BorrowedFd<'_>)],
-        earlier: Option<&Packets>,
-        events: Sender<Event>,
-    ) -> Result<Self> {
+    pub fn standby(held: &Held, earlier: Option<&Packets>, events: Sender<Event>) -> Result<Self> {
         let (socket, theirs) = Packets::pair()?;
         set_socket_timeout(&socket.0, Timeout::Send, Some(STANDBY_TIMEOUT))?;
         let mut command = Command::new("/proc/self/exe");

@@ -37,9 +37,8 @@ const GROUP_FIELDS: [&str; 4] = ["command", "disk", "hold", "while-client-lives"
 /// What the parent's other threads tell its main loop.
 pub enum Event {
     /// A signal has asked the daemon to end.
-    Signal {
-        is_host_shutting_down: bool,
-    },
+    Signal { is_host_shutting_down: bool },
+    /// A client has sent its whole request.
     Command(Command),
     /// The binary that a `restart` names has been asked whether it can take over.
     Checked(Result<Binary>),
@@ -48,6 +47,7 @@ pub enum Event {
     News(News, Sender<()>),
     /// There is no status for a serving process that an earlier parent has started.
     Exited(Option<ExitStatus>),
+    /// The standby with this process id has ended.
     StandbyExited(u32),
 }
 

@@ -1,7 +1,6 @@
 //! The parent's table of records, which holds exported memory and listening sockets too, and its
 //! answers to a serving process's calls.
 
-use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -11,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::backup::{Backup, Entry};
+use super::backup::{Backup, Entries, Entry};
 use super::holder::Holder;
 use crate::api::link::{Answer, CONFIG_KEY, Call, GRANTS_KEY, LEASE_KEY, LIFELINE_KEY, News};
 use crate::export::vhost::PersistedConnection;
@@ -26,6 +25,15 @@ const INHERITED: &str = "parent/inherited";
 
 fn is_own(key: &str) -> bool {
     key.split('/').next() == Some(OWN)
+}
+
+/// Some records decide how the next serving process is confined, so no call may touch them.
+fn check_allowed(call: &Call) -> Result<()> {
+    if let Call::Put { key, .. } | Call::Delete { key } | Call::Listen { key, .. } = call {
+        let confines = [CONFIG_KEY, GRANTS_KEY, LEASE_KEY].contains(&key.as_str());
+        ensure!(!is_own(key) && !confines, "the record '{key}' is the parent's own");
+    }
+    Ok(())
 }
 
 pub struct RecordTable(Mutex<Backup>);
@@ -59,7 +67,7 @@ impl RecordTable {
         if self.has(LEASE_KEY) { Role::Host } else { Role::Guests }
     }
 
-    fn snapshot(&self) -> BTreeMap<String, Entry> {
+    fn snapshot(&self) -> Entries {
         self.lock().entries().clone()
     }
 
@@ -155,41 +163,24 @@ impl RecordTable {
         while calls.is_readable_before(pidfd) {
             let Some(message) = calls.receive().transpose() else { return };
             let lifeline = lifeline.take();
-            let outcome = message
-                .map_err(Into::into)
-                .and_then(|(call, fd)| self.answer(calls, call, fd, lifeline, &on_news));
-            let _ = match outcome {
+            let answer = |(call, fd)| {
+                check_allowed(&call)?;
+                match call {
+                    Call::Records => self.send_records(calls, lifeline)?,
+                    Call::Put { key, value } => self.put(&key, value, fd)?,
+                    Call::Delete { key } => self.delete(&key),
+                    Call::Listen { key, path, group } => {
+                        return self.listen(&key, path.as_deref(), group.as_deref()).map(Some);
+                    }
+                    Call::Tell(news) => on_news(news),
+                }
+                Ok(None)
+            };
+            let _ = match message.map_err(Into::into).and_then(answer) {
                 Ok(fd) => calls.send(&Answer::Done, fd.as_ref().map(AsFd::as_fd)),
                 Err(error) => calls.send(&Answer::Failed(format!("{error:#}")), None),
             };
         }
-    }
-
-    fn answer(
-        &self,
-        calls: &Packets,
-        call: Call,
-        fd: Option<OwnedFd>,
-        lifeline: Option<OwnedFd>,
-        on_news: impl Fn(News),
-    ) -> Result<Option<OwnedFd>> {
-        // These records decide how the next serving process is confined, so no call may touch them.
-        if let Call::Put { key, .. } | Call::Delete { key } | Call::Listen { key, .. } = &call {
-            ensure!(
-                !is_own(key) && ![CONFIG_KEY, GRANTS_KEY, LEASE_KEY].contains(&key.as_str()),
-                "the record '{key}' is the parent's own"
-            );
-        }
-        match call {
-            Call::Records => self.send_records(calls, lifeline)?,
-            Call::Put { key, value } => self.put(&key, value, fd)?,
-            Call::Delete { key } => self.delete(&key),
-            Call::Listen { key, path, group } => {
-                return self.listen(&key, path.as_deref(), group.as_deref()).map(Some);
-            }
-            Call::Tell(news) => on_news(news),
-        }
-        Ok(None)
     }
 
     fn send_records(&self, calls: &Packets, lifeline: Option<OwnedFd>) -> Result<()> {

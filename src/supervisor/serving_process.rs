@@ -135,8 +135,8 @@ impl ServingProcess {
 
     /// Records a change of `state` for the next parent.
     pub fn persist(&self, records: &RecordTable) {
-        let _ =
-            self.pidfd.try_clone().map(|pidfd| records.put(STATE_KEY, &self.state, Some(pidfd)));
+        let Ok(pidfd) = self.pidfd.try_clone() else { return };
+        let _ = records.put(STATE_KEY, &self.state, Some(pidfd));
     }
 
     /// Whether it was serving, and exits within `timeout` without having said why.
