@@ -9,6 +9,7 @@ mod commands;
 mod detach;
 mod faults;
 mod host_files;
+mod housekeeping;
 mod loading;
 mod membership;
 mod metrics;

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::broker::Broker;
 use super::faults::Faults;
+use super::housekeeping::keep_house;
 use super::park_requests::USER;
 use super::served::{SOCKET, ServedDisk, Start};
 use super::state::{Server, StopState};
@@ -167,7 +168,7 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
         spawn("leftover-jobs", move || detach::after_leftover_jobs(&server))?;
     }
     let shared = server.clone();
-    spawn("housekeeping", move || orders::keep_house(&shared))?;
+    spawn("housekeeping", move || keep_house(&shared))?;
     let shared = server.clone();
     spawn("watcher", move || watcher::watch_cards(&shared))?;
     Ok(server)
