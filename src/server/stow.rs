@@ -53,12 +53,6 @@ const EXIT_IMAGE: &str = "exit-image";
 /// The disks to stow, each with the process after whose end nobody needs it, if there is one.
 pub type Plan = BTreeMap<String, Option<Process>>;
 
-/// The disks in `plan` that somebody may still need.
-fn needed(plan: &Plan) -> Vec<String> {
-    let needed = plan.iter().filter(|(_, process)| !process.is_some_and(Process::has_ended));
-    needed.map(|(name, _)| name.clone()).collect()
-}
-
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct Manifest {
@@ -117,11 +111,14 @@ impl Stow {
         folder.into_iter().flat_map(|folder| stows_in(&folder)).filter_map(Self::lock)
     }
 
-    /// `None` if it was never finished.
+    /// `None` if the stow was never finished. The disks that nobody needs any more are left out.
     fn manifest(&self) -> Result<Option<Manifest>> {
         let path = self.path.join(MANIFEST);
         let Ok(file) = File::open(&path) else { return Ok(None) };
-        serde_json::from_reader(BufReader::new(file)).with_context(|| shown(&path))
+        let read = serde_json::from_reader(BufReader::new(file));
+        let mut manifest: Manifest = read.with_context(|| shown(&path))?;
+        manifest.disks.retain(|_, process| !process.is_some_and(Process::has_ended));
+        Ok(Some(manifest))
     }
 
     /// The manifest goes first, since without the key in it the data is noise.
@@ -156,7 +153,7 @@ pub fn delete_unneeded() -> bool {
     let mut is_waiting = false;
     for stow in Stow::all() {
         match stow.manifest() {
-            Ok(Some(Manifest { disks, .. })) if !needed(&disks).is_empty() => {
+            Ok(Some(Manifest { disks, .. })) if !disks.is_empty() => {
                 is_waiting |= disks.values().all(Option::is_some);
             }
             Ok(_) => stow.delete(),
@@ -178,7 +175,8 @@ pub fn write_and_exit(
 ) -> ! {
     let control = records.0.remove("control").and_then(|(_, socket)| socket::bound_path(socket?));
     let addresses = control.into_iter().chain(config_file).collect();
-    if let Err(error) = write(plan.clone(), records, addresses, grants) {
+    let manifest = Manifest { addresses, disks: plan.clone(), ..Manifest::default() };
+    if let Err(error) = manifest.write(records, grants) {
         let _ = parent.put(FAILURE_KEY.into(), format!("{error:#}").into(), None);
         let _ = parent.delete(link::STOW_KEY.into());
         parent.tell(News::Leaving(link::RESTART_ASKED.into()));
@@ -191,27 +189,21 @@ pub fn write_and_exit(
     process::exit_now(0)
 }
 
-fn write(
-    disks: Plan,
-    records: Records,
-    addresses: Vec<PathBuf>,
-    grants: Option<&File>,
-) -> Result<()> {
-    let name = format!("{PREFIX}{:016x}", fastrand::u64(..));
-    let path = folders::create_runtime()?.join(&name);
-    let data_folder = folders::create_state()?.join(name);
-    DirBuilder::new().mode(0o700).create(&path).with_context(|| shown(&path))?;
-    let stow = Stow::lock(path).context("cannot lock the runtime folder")?;
-    let mut manifest = Manifest { addresses, disks, data_folder, ..Manifest::default() };
-    let written = manifest.fill(&stow.path, records, grants).and_then(|()| {
-        let mut file = tempfile::NamedTempFile::new_in(&stow.path)?;
-        file.write_all(&serde_json::to_vec(&manifest)?)?;
-        Ok(file.persist(stow.path.join(MANIFEST)).map(drop)?)
-    });
-    written.inspect_err(|_| stow.delete())
-}
-
 impl Manifest {
+    fn write(mut self, records: Records, grants: Option<&File>) -> Result<()> {
+        let name = format!("{PREFIX}{:016x}", fastrand::u64(..));
+        let path = folders::create_runtime()?.join(&name);
+        self.data_folder = folders::create_state()?.join(name);
+        DirBuilder::new().mode(0o700).create(&path).with_context(|| shown(&path))?;
+        let stow = Stow::lock(path).context("cannot lock the runtime folder")?;
+        let written = self.fill(&stow.path, records, grants).and_then(|()| {
+            let mut file = tempfile::NamedTempFile::new_in(&stow.path)?;
+            file.write_all(&serde_json::to_vec(&self)?)?;
+            Ok(file.persist(stow.path.join(MANIFEST)).map(drop)?)
+        });
+        written.inspect_err(|_| stow.delete())
+    }
+
     fn fill(&mut self, folder: &Path, mut records: Records, grants: Option<&File>) -> Result<()> {
         self.format = records.take_value(VERSION_KEY)?.context("there are no records")?;
         DirBuilder::new().mode(0o700).create(&self.data_folder)?;
@@ -289,6 +281,26 @@ impl Manifest {
         Ok(Stored::Data(name))
     }
 
+    fn put_records(&self, folder: &Path, parent: &Parent, grants: Option<&File>) -> Result<()> {
+        upgrade::check_format(self.format)?;
+        for (key, (value, stored)) in &self.records {
+            if disk_and_part(key).is_none_or(|(disk, _)| self.disks.contains_key(disk)) {
+                let fd = stored.as_ref().map(|stored| self.open(stored, folder)).transpose()?;
+                parent.put(key.clone(), value.clone(), fd.as_ref().map(AsFd::as_fd))?;
+            }
+        }
+        if let Some(mut grants) = grants.map(Grants::read).transpose()? {
+            for image in &self.exit_images {
+                grants.make_lasting(Grant::SaveOnExit(image.clone()))?;
+            }
+        }
+        parent.put(RESTORED_KEY.into(), serde_json::to_value(folder)?, None)?;
+        // With this record the parent keeps the disks, whatever becomes of this process.
+        parent.put(VERSION_KEY.into(), self.format.into(), None)?;
+        ensure!(parent.is_there(), "the parent process has gone");
+        Ok(())
+    }
+
     fn open(&self, stored: &Stored, folder: &Path) -> Result<OwnedFd> {
         match stored {
             Stored::Data(name) => {
@@ -361,41 +373,16 @@ pub fn restore(
         if let Ok(Some(manifest)) = stow.manifest()
             && manifest.addresses.iter().any(|address| addresses.contains(address))
         {
-            let names = put_records(&manifest, &stow.path, parent, grants).with_context(|| {
+            manifest.put_records(&stow.path, parent, grants).with_context(|| {
                 let folder = shown(&stow.path);
                 format!("cannot take up the disks in {folder}: delete that folder to give them up")
             })?;
             stow.delete();
-            return parent.delete(RESTORED_KEY.into()).map(|()| names);
+            parent.delete(RESTORED_KEY.into())?;
+            return Ok(manifest.disks.into_keys().collect());
         }
     }
     Ok(Vec::new())
-}
-
-fn put_records(
-    manifest: &Manifest,
-    folder: &Path,
-    parent: &Parent,
-    grants: Option<&File>,
-) -> Result<Vec<String>> {
-    upgrade::check_format(manifest.format)?;
-    let names = needed(&manifest.disks);
-    for (key, (value, stored)) in &manifest.records {
-        if disk_and_part(key).is_none_or(|(disk, _)| names.iter().any(|name| name == disk)) {
-            let fd = stored.as_ref().map(|stored| manifest.open(stored, folder)).transpose()?;
-            parent.put(key.clone(), value.clone(), fd.as_ref().map(AsFd::as_fd))?;
-        }
-    }
-    if let Some(mut grants) = grants.map(Grants::read).transpose()? {
-        for image in &manifest.exit_images {
-            grants.make_lasting(Grant::SaveOnExit(image.clone()))?;
-        }
-    }
-    parent.put(RESTORED_KEY.into(), serde_json::to_value(folder)?, None)?;
-    // With this record the parent keeps the disks, whatever becomes of this process.
-    parent.put(VERSION_KEY.into(), manifest.format.into(), None)?;
-    ensure!(parent.is_there(), "the parent process has gone");
-    Ok(names)
 }
 
 /// Deletes the stow that a killed process had restored. Its records are out of date once a guest is
