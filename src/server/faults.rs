@@ -118,9 +118,8 @@ impl Faults {
 
     /// Keeps `disk` from taking requests in this process, if leftover jobs may concern it.
     pub fn suspend_if_jobs_are_left(&self, disk: &Disk) {
-        if let Some(it) =
-            disk.store.usage_with_cache().iter().find(|it| self.busy.contains_key(&it.device))
-        {
+        let usage = disk.store.usage_with_cache();
+        if let Some(it) = usage.iter().find(|it| self.busy.contains_key(&it.device)) {
             log::error!("{}: on {}, {STILL_RUNNING}", disk.name(), it.device);
             disk.limiter.suspend();
         }

@@ -69,18 +69,14 @@ pub fn create_store(
     let create = |image_len, block_size, file| {
         let config = DiskConfig { block_size: Some(Size(block_size)), ..config.clone() };
         let config = config.store_config(image_len, parked_on.clone());
-        Store::create(&config, file, pool, record_store.clone())
+        let store = Store::create(&config, file, pool, record_store.clone())?;
+        Ok(NewStore { store, contents: Contents::Blank, block_size })
     };
     let Some(mut source) = Source::find(config, attached, exit_image.as_ref())? else {
         if exit_image.is_some() {
             log::info!("{name}: its image does not exist yet, so it starts blank");
         }
-        let block_size = config.block_size();
-        return Ok(NewStore {
-            store: create(None, block_size, None)?,
-            contents: Contents::Blank,
-            block_size,
-        });
+        return create(None, config.block_size(), None);
     };
     let path = source.path;
     let failed = || cannot_load(path);
@@ -90,11 +86,10 @@ pub fn create_store(
         check_fits(config, &image, guest, block_size).with_context(failed)?;
         let file = host_files::host_file(&layers, config.backing.is_some()).with_context(failed)?;
         host_files::persist(&layers, record_store)?;
-        let store = create(image.len(), block_size, Some(file))?;
-        return Ok(NewStore { store, contents: Contents::Blank, block_size });
+        return create(image.len(), block_size, Some(file));
     }
 
-    let store = create(image.len(), block_size, None)?;
+    let NewStore { store, .. } = create(image.len(), block_size, None)?;
     let fill = || {
         let Some(exit_image) = exit_image.as_mut().filter(|_| source.is_own) else {
             image::load(&store, image)?;
@@ -194,11 +189,8 @@ impl<'a> Source<'a> {
             note.check_length(&file, path)?;
         }
         let holds_data = file.metadata()?.len() > 0;
-        Ok(holds_data.then_some(Self {
-            path,
-            opened: OpenedImage { file, note, backing_files: Vec::new() },
-            is_own: true,
-        }))
+        let opened = OpenedImage { file, note, backing_files: Vec::new() };
+        Ok(holds_data.then_some(Self { path, opened, is_own: true }))
     }
 
     /// A guest may write anything to its disk, such as another format's signature. So only an image
@@ -215,15 +207,13 @@ impl<'a> Source<'a> {
 
     /// Fails unless the image is whole, at rest and fit for the disk.
     fn examine(&mut self, config: &DiskConfig) -> Result<Examined> {
-        // The image of --save-on-exit is replaced by a raw one, which must not happen to a qcow2
-        // file.
+        // A qcow2 file is refused for --save-on-exit, which would replace it with a raw image.
         let is_qcow2 = !self.is_own && self.opened.is_qcow2(config);
         let mut backing_files = std::mem::take(&mut self.opened.backing_files).into_iter();
         let OpenedImage { file, note, .. } = &self.opened;
+        let next_file = |_: &Path| backing_files.next().context("it is not attached");
         let layers = match is_qcow2 {
-            true => chain::follow(file.try_clone()?, |_| {
-                backing_files.next().context("it is not attached")
-            })?,
+            true => chain::follow(file.try_clone()?, next_file)?,
             false => vec![Layer { file: file.try_clone()?, is_qcow2 }],
         };
         let file_type = file.metadata()?.file_type();
@@ -243,8 +233,7 @@ impl<'a> Source<'a> {
             Image::new(file.try_clone()?, is_cancelled)?
         };
         let described = match note {
-            // Only a copy can serve the guest that was saved with the image, so no other needs its
-            // sum.
+            // Only a copy can serve the guest that was saved, so only a copy needs the checksum.
             Some(note) if config.is_cached() => image.len().and_then(|len| note.of_length(len)),
             Some(note) => note.describe(file, is_cancelled)?,
             None => None,
@@ -252,35 +241,26 @@ impl<'a> Source<'a> {
         if !is_qcow2 && described.is_none() && !self.is_known_raw(&image, config) {
             self.check_raw(&image, config)?;
         }
+        let has_size = image.len().is_some() || config.size().is_some();
         ensure!(
-            image.len().is_some()
-                || config.size().is_some()
-                || config.is_sized_by_shares()
-                || config.load.is_none(),
+            has_size || config.is_sized_by_shares() || config.load.is_none(),
             "it is a pipe, which does not tell its length: add --size"
         );
-        let block_size =
-            self.block_size(&mut image, described.and_then(|it| it.block_size), config)?;
+        let saved_with = described.and_then(|it| it.block_size);
+        let block_size = self.block_size(&mut image, saved_with, config)?;
         let guest = described.map(|it| it.guest).or_else(|| self.guest_in_doubt(config));
         Ok(Examined { image, layers, guest, block_size })
     }
 
     /// A backing file is raw whatever is in it, so only its name can show that it is a mistake.
     fn check_raw(&self, image: &Image, config: &DiskConfig) -> Result<()> {
-        let checked = image.check_raw(&shown(self.path));
+        let Err(why) = image.check_raw(&shown(self.path)) else { return Ok(()) };
         let extension = self.path.extension().unwrap_or_default().to_ascii_lowercase();
-        match checked {
-            Err(why)
-                if config.backing.is_some() && !CONTAINERS.iter().any(|it| extension == *it) =>
-            {
-                log::warn!(
-                    "{}: its backing file is served as raw bytes, although {why}",
-                    config.name()
-                );
-                Ok(())
-            }
-            checked => checked,
+        if config.backing.is_none() || CONTAINERS.iter().any(|it| extension == *it) {
+            return Err(why);
         }
+        log::warn!("{}: its backing file is served as raw bytes, although {why}", config.name());
+        Ok(())
     }
 
     /// An image keeps the block size that it was `saved_with`, unless the settings give one.
@@ -293,16 +273,16 @@ impl<'a> Source<'a> {
         let given = config.block_size.map(|size| size.0).or(saved_with);
         // Version 0.2 noted no block size, and gave every compressed disk 4096.
         let was_saved = self.is_own || image.is_marked() || self.opened.note.is_some();
-        let is_whole = |len: u64| len.is_multiple_of(4096);
+        let size = config.size().map(|size| size.0);
         let may_be_large = config.compress
-            && config.load.iter().chain(&config.save_on_exit).next().is_some()
-            && config.size().map(|size| size.0).or(image.len()).is_some_and(is_whole);
+            && (config.load.is_some() || config.save_on_exit.is_some())
+            && size.or(image.len()).is_some_and(|len| len.is_multiple_of(4096));
         let preferred = given.unwrap_or(if may_be_large && was_saved { 4096 } else { 512 });
         // A guest can write the table of a backing file, and must not keep its disk from starting.
         if config.assume_raw || config.backing.is_some() || saved_with == Some(preferred) {
             return Ok(preferred);
         }
-        match image.partition_table(preferred, saved_with, config.size().map(|size| size.0)) {
+        match image.partition_table(preferred, saved_with, size) {
             Some((_, needed)) if given.is_none() && may_be_large => Ok(needed),
             Some((table, needed)) if needed != preferred => bail!(
                 "its {table} is for blocks of {needed} bytes and the disk has blocks of {preferred}, so a \

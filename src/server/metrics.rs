@@ -110,17 +110,11 @@ fn add_disk(mut it: Samples, disk: &DiskStatus) {
     if let Some(cache) = disk.cache {
         it.counter("cache_hits", "Pages of 4 KiB that were read from the cache.", cache.hits);
         it.counter("cache_misses", "Pages that were read from the file.", cache.misses);
-        it.gauge(
-            "cache_cached_bytes",
-            "Cached pages that are not zeros, at their full size.",
-            cache.cached_bytes,
-        );
+        let help = "Cached pages that are not zeros, at their full size.";
+        it.gauge("cache_cached_bytes", help, cache.cached_bytes);
         it.gauge("cache_memory_bytes", "The memory that they take.", cache.memory_bytes);
-        it.flag(
-            "cache_failed_flush",
-            "1 once a flush of the backing file has failed.",
-            cache.has_failed_flush,
-        );
+        let help = "1 once a flush of the backing file has failed.";
+        it.flag("cache_failed_flush", help, cache.has_failed_flush);
     }
     for part in &disk.homes {
         let mut it = it.with("device", &part.device);
@@ -161,12 +155,9 @@ fn add_device(mut it: Samples, device: &DeviceStatus) {
     it.gauge("device_free_bytes", "Memory that no program uses, where known.", device.free_bytes);
     it.gauge("device_resident_bytes", "Our memory in VRAM, where known.", device.resident_bytes);
     for method in &device.ways {
+        let help = "1 if the method is used.";
         let mut it = it.with("way", method.way);
-        it.with("state", method.state).flag(
-            "device_way_used",
-            "1 if the method is used.",
-            method.used,
-        );
+        it.with("state", method.state).flag("device_way_used", help, method.used);
     }
     it.counter("device_errors", "Transfers that failed.", device.errors);
     let help = "Latency of a sample of the transfers.";

@@ -175,6 +175,7 @@ fn wanted_size(config: &DiskConfig) -> Option<Size> {
 /// or name its files, or a running guest counts on them.
 fn fixed_differences(served: &ServedDisk, config: &DiskConfig) -> String {
     let (old, new, store) = (&served.spec, DiskSpec::of(config), &served.disk.store);
+    let (has, wants) = (&old.settings, &new.settings);
     let keys = [
         ("socket-path", old.socket_path != new.socket_path),
         ("device", old.layout.devices != new.layout.devices),
@@ -186,18 +187,15 @@ fn fixed_differences(served: &ServedDisk, config: &DiskConfig) -> String {
         ("compress", store.is_compressed() != config.compress),
         ("recompress-after", old.layout.recompress_after != new.layout.recompress_after),
         ("save-on-exit", old.save_on_exit != new.save_on_exit),
-        ("serial", old.settings.serial != new.settings.serial),
-        (
-            "block-size",
-            config.block_size.is_some() && old.settings.block_size != new.settings.block_size,
-        ),
-        ("read-only", old.settings.read_only != new.settings.read_only),
-        ("num-queues", old.settings.queues != new.settings.queues),
-        ("engine", store.is_compressed() && old.settings.engine != new.settings.engine),
-        ("migratable", old.settings.migratable && !new.settings.migratable),
-        ("ublk", old.settings.ublk != new.settings.ublk),
-        ("swap", old.settings.is_swap != new.settings.is_swap),
-        ("wipe-on-disconnect", old.settings.wipe_on_disconnect != new.settings.wipe_on_disconnect),
+        ("serial", has.serial != wants.serial),
+        ("block-size", config.block_size.is_some() && has.block_size != wants.block_size),
+        ("read-only", has.read_only != wants.read_only),
+        ("num-queues", has.queues != wants.queues),
+        ("engine", store.is_compressed() && has.engine != wants.engine),
+        ("migratable", has.migratable && !wants.migratable),
+        ("ublk", has.ublk != wants.ublk),
+        ("swap", has.is_swap != wants.is_swap),
+        ("wipe-on-disconnect", has.wipe_on_disconnect != wants.wipe_on_disconnect),
     ];
     keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).join(", ")
 }

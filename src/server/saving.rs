@@ -230,7 +230,7 @@ impl AsFd for Replacement {
     }
 }
 
-/// Its descriptor is the locked file.
+/// The record's descriptor is the locked image.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct ExitRecord {
@@ -242,6 +242,7 @@ impl Record for ExitRecord {
     const KEY: &str = "exit-image";
 }
 
+/// What keeps other disks and programs from an exit image.
 #[derive(Default)]
 struct Held {
     claim: Vec<OwnedFd>,

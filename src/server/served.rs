@@ -65,26 +65,21 @@ pub struct Start {
 impl ServedDisk {
     /// Makes a new disk from valid settings, and serves it.
     pub fn create(config: &DiskConfig, start: Start, shared: Shared) -> Result<Self> {
-        let mut spec =
-            DiskSpec { owner: start.owner, ends_with: start.ends_with, ..DiskSpec::of(config) };
-        let (listener, stream) = match start.socket.map(Socket::new).transpose()? {
+        let Start { owner, ends_with, socket, image, parked_on } = start;
+        let Shared { pool, record_store, .. } = &shared;
+        let mut spec = DiskSpec { owner, ends_with, ..DiskSpec::of(config) };
+        let (listener, stream) = match socket.map(Socket::new).transpose()? {
             None => (None, None),
             Some(Socket::Listening(listener)) => (Some(listener), None),
             Some(Socket::Connected(stream)) => {
                 // The export records it as a connection instead.
-                shared.record_store.delete(SOCKET)?;
+                record_store.delete(SOCKET)?;
                 (None, Some(stream))
             }
         };
-        let mut exit_image = ExitImage::create(&spec, &shared.record_store)?;
-        let NewStore { store, contents, block_size } = loading::create_store(
-            config,
-            start.image,
-            start.parked_on,
-            &mut exit_image,
-            shared.pool,
-            &shared.record_store,
-        )?;
+        let mut exit_image = ExitImage::create(&spec, record_store)?;
+        let NewStore { store, contents, block_size } =
+            loading::create_store(config, image, parked_on, &mut exit_image, pool, record_store)?;
         spec.settings.block_size = block_size as u32;
         let served = Self::new(spec, store, exit_image, listener, &mut Records::default(), shared)?;
         let serve = || {
@@ -158,9 +153,8 @@ impl ServedDisk {
         self.disk.name()
     }
 
-    /// What names the file in which a daemon notes the disk's guest for the next daemon. That is
-    /// the socket, unless the data is in a backing file: only that very file may serve the guest
-    /// again.
+    /// The key of the file in which a daemon notes the disk's guest for the next daemon. It is the
+    /// socket, unless the data is in a backing file: only that very file may serve the guest again.
     fn guest_file_key(&self) -> Option<PathBuf> {
         let socket =
             self.spec.socket_path.as_deref().filter(|_| self.record_store.is_persistent())?;

@@ -48,13 +48,11 @@ pub enum Cause {
 pub fn for_signal(server: &Server, manner: Manner, attendance: Attendance) -> String {
     match manner {
         Manner::Wait => {
-            if let Err(need) = await_unneeded(server, EXIT_NOTICED) {
-                defer(server, Some(attendance));
-                return format!(
-                    "the daemon serves on, and stops once its guests have gone: {need:#}"
-                );
-            }
-            shut_down_or_defer(server, Cause::Request, attendance)
+            let Err(need) = await_unneeded(server, EXIT_NOTICED) else {
+                return shut_down_or_defer(server, Cause::Request, attendance);
+            };
+            defer(server, Some(attendance));
+            format!("the daemon serves on, and stops once its guests have gone: {need:#}")
         }
         Manner::Detach => {
             let Err(error) = detach(server, RESTART_ASKED, &|_, _| true);
