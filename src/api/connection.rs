@@ -145,7 +145,7 @@ pub fn progress_to(client: &UnixStream) -> impl Fn(u64, u64) -> bool + Sync {
         if due && try_send(client, &Reply::Progress { done, total }) {
             *last = Some(Instant::now());
         }
-        !has_hung_up(client)
+        !is_gone(client)
     }
 }
 
@@ -158,7 +158,8 @@ fn try_send(client: &UnixStream, reply: &Reply<()>) -> bool {
     events(client, PollFlags::OUT, Duration::ZERO) == PollFlags::OUT && send(client, reply).is_ok()
 }
 
-pub fn has_hung_up(client: &UnixStream) -> bool {
+/// A client that has closed only its writing half is not gone, since it still reads the answer.
+pub fn is_gone(client: &UnixStream) -> bool {
     events(client, PollFlags::OUT, Duration::ZERO).contains(PollFlags::HUP)
 }
 

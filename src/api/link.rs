@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::records::{Persistence, Records};
+use super::settings::DiskSpec;
+use crate::records::{Persistence, Records, WithFd};
 use crate::sys::socket::Packets;
 use crate::sys::{spawn, systemd};
 
@@ -132,19 +133,13 @@ pub struct Restarted {
 pub enum Call {
     /// Answered by every record, and then `Done`.
     Records,
-    Put {
-        key: String,
-        value: Value,
-    },
-    Delete {
-        key: String,
-    },
+    /// May come with a descriptor, which becomes part of the record.
+    Put { key: String, value: Value },
+    /// Covers `key` and every key under it.
+    Delete { key: String },
     /// Answered with a socket, which is kept under `key`. Without a path it is that of `--fd`.
-    Listen {
-        key: String,
-        path: Option<PathBuf>,
-        group: Option<String>,
-    },
+    Listen { key: String, path: Option<PathBuf>, group: Option<String> },
+    /// Answered once the parent has acted on the news.
     Tell(News),
 }
 
@@ -153,13 +148,13 @@ pub enum Call {
 pub enum News {
     /// The status of a new disk. Only a start's first child sends it, to a parent of its release.
     Introducing(Value),
-    /// It serves.
+    /// The child serves.
     Ready(Restarted),
-    /// It is about to exit for this reason.
+    /// The child is about to exit for this reason.
     Leaving(String),
-    /// It cannot detach, and serves on.
+    /// The child cannot detach, and serves on.
     Staying(String),
-    /// It cannot shut down without losing data, and serves on.
+    /// The child cannot shut down without losing data, and serves on.
     NotStopped,
     /// Everything is wiped and the daemon may exit, perhaps with this error.
     Finished(Option<String>),
@@ -229,7 +224,7 @@ impl Parent {
     }
 
     /// Returns the records and the descriptor that came with the answer.
-    fn call(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result<(Records, Option<OwnedFd>)> {
+    fn call(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result<WithFd<Records>> {
         let Sockets { calls, successors } = &mut *self.0.lock();
         loop {
             match exchange(calls.as_ref().ok_or(Gone)?, call, fd) {
@@ -253,12 +248,9 @@ impl Parent {
         Ok(self.call(&Call::Records, None)?.0)
     }
 
-    pub fn listen(
-        &self,
-        key: String,
-        path: Option<PathBuf>,
-        group: Option<String>,
-    ) -> Result<OwnedFd> {
+    /// Has the parent make the socket of the disk `spec`, and keep it under `key`.
+    pub fn listen(&self, key: String, spec: &DiskSpec) -> Result<OwnedFd> {
+        let (path, group) = (spec.socket_path.clone(), spec.socket_group.clone());
         self.call(&Call::Listen { key, path, group }, None)?.1.context("no socket came")
     }
 
@@ -267,11 +259,7 @@ impl Parent {
     }
 }
 
-fn exchange(
-    socket: &Packets,
-    call: &Call,
-    fd: Option<BorrowedFd<'_>>,
-) -> Result<(Records, Option<OwnedFd>)> {
+fn exchange(socket: &Packets, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result<WithFd<Records>> {
     match socket.send(call, fd) {
         Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => bail!(Gone),
         sent => sent?,

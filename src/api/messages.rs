@@ -29,7 +29,9 @@ use crate::text::size::Size;
     deny_unknown_fields
 )]
 pub enum Request {
+    /// Asks about the daemon, its disks and its devices.
     Status {},
+    /// Asks about the disks alone.
     List {},
     Add {
         disk: Box<DiskConfig>,
@@ -53,11 +55,8 @@ pub enum Request {
         /// Remove the disk only if it was added with this owner. Otherwise do nothing.
         owner: Option<String>,
     },
-    Move {
-        disk: Option<String>,
-        from: Spec,
-        to: Spec,
-    },
+    /// Moves data to another device for good.
+    Move { disk: Option<String>, from: Spec, to: Spec },
     Park {
         disk: Option<String>,
         to: Option<Spec>,
@@ -67,10 +66,8 @@ pub enum Request {
         #[serde(default, skip_serializing_if = "is_default")]
         while_client_lives: bool,
     },
-    Unpark {
-        disk: Option<String>,
-        hold: Option<String>,
-    },
+    /// Ends the park request that `hold` names.
+    Unpark { disk: Option<String>, hold: Option<String> },
     Save {
         disk: Option<String>,
         file: PathBuf,
@@ -87,6 +84,7 @@ pub enum Request {
         #[serde(default, skip_serializing_if = "is_default")]
         force: bool,
     },
+    /// Changes those of a disk's limits that are given.
     Limit {
         disk: Option<String>,
         max_iops: Option<u64>,
@@ -94,15 +92,9 @@ pub enum Request {
         memory_limit: Option<Amount>,
     },
     /// Changes those of the daemon's settings for sharing that are given, and moves data to match.
-    LimitCards {
-        keep_free: Option<Size>,
-        vram_limit: Option<Size>,
-        yield_to_compute: Option<bool>,
-    },
-    Resize {
-        disk: Option<String>,
-        size: Amount,
-    },
+    LimitCards { keep_free: Option<Size>, vram_limit: Option<Size>, yield_to_compute: Option<bool> },
+    /// Grows a disk.
+    Resize { disk: Option<String>, size: Amount },
     Reload {
         /// Without it, the file that the daemon was started with.
         config: Option<PathBuf>,
@@ -120,9 +112,7 @@ pub enum Request {
         run: Option<NonZeroU64>,
     },
     /// Ends a stopped mirror's claim on the disk, if the guest is still running here.
-    CancelMirror {
-        disk: Option<String>,
-    },
+    CancelMirror { disk: Option<String> },
     /// The client attaches two descriptors: the stream from the source, then the one to it.
     Receive {
         disk: Option<String>,
@@ -139,9 +129,7 @@ pub enum Request {
         if_unused: bool,
     },
     /// Says what the next signal means, which only the service's unit knows.
-    ExpectStop {
-        manner: Manner,
-    },
+    ExpectStop { manner: Manner },
     /// Asks what parking would take, without waking any GPU.
     ParkingCost {},
     Restart {
@@ -230,7 +218,8 @@ pub(super) enum Reply<T> {
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Response {
-    Done(Done),
+    /// There is nothing to report.
+    Done {},
     Status(Status),
     Disks(Vec<DiskStatus>),
     Disk(Box<DiskStatus>),
@@ -246,10 +235,6 @@ pub enum Response {
     Stopped(Stopped),
     Restarted(Restarted),
 }
-
-/// The result of a request that has nothing to report.
-#[derive(Serialize, Deserialize)]
-pub struct Done {}
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -118,15 +118,15 @@ impl RecordStore {
     }
 }
 
-/// The records that an earlier process left, by key. Each may have a descriptor.
+/// A value, and the descriptor that goes with it if there is one.
+pub type WithFd<T> = (T, Option<OwnedFd>);
+
+/// The records that an earlier process left, by key.
 #[derive(Default)]
-pub struct Records(pub BTreeMap<String, (Value, Option<OwnedFd>)>);
+pub struct Records(pub BTreeMap<String, WithFd<Value>>);
 
 impl Records {
-    pub fn take<T: DeserializeOwned>(
-        &mut self,
-        name: &str,
-    ) -> Result<Option<(T, Option<OwnedFd>)>> {
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<WithFd<T>>> {
         let Some((value, fd)) = self.0.remove(name) else { return Ok(None) };
         let value = serde_json::from_value(value);
         Ok(Some((value.with_context(|| format!("cannot read the record '{name}'"))?, fd)))
@@ -141,7 +141,7 @@ impl Records {
         Ok(self.take(name)?.and_then(|((), fd)| fd))
     }
 
-    pub fn take_record<R: Record>(&mut self) -> Result<Option<(R, Option<OwnedFd>)>> {
+    pub fn take_record<R: Record>(&mut self) -> Result<Option<WithFd<R>>> {
         let Some((value, fd)) = self.0.remove(R::KEY) else { return Ok(None) };
         Ok(Some((read_record(value)?, fd)))
     }

@@ -173,11 +173,8 @@ pub fn open_config(path: &Path, attached: bool, client: &UnixStream) -> Result<F
     if let Some(broker) = Session::open()? {
         return Ok(broker.ask_for_file(&Call::OpenConfig, Some(client.as_fd()))?);
     }
-    let file = if attached {
-        api::fetch_file(client)?
-    } else {
-        open_without_waiting(path).with_context(|| shown(path))?
-    };
+    let open = || open_without_waiting(path).with_context(|| shown(path));
+    let file = if attached { api::fetch_file(client)? } else { open()? };
     // Reading a pipe could take for ever, and a shutdown waits for this command.
     ensure!(file.metadata()?.is_file(), "{} is not an ordinary file", shown(path));
     Ok(file)
@@ -199,7 +196,7 @@ fn open_and_grant_config(client: &UnixStream, grants: &Mutex<Grants>) -> Result<
     Ok(file)
 }
 
-/// Later releases read the lasting ones, so no variant may change.
+/// A right to a file. Later releases read the lasting grants, so no variant may change.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Grant {
@@ -208,10 +205,10 @@ pub enum Grant {
     Load(PathBuf),
     /// The backing files of this image may be in any folder.
     TrustNames(PathBuf),
-    /// A guest writes to it.
+    /// The file of `--backing`, which a guest writes to.
     Backing(PathBuf),
     Save(PathBuf),
-    /// It becomes lasting when it is first used, since the disk is saved at any later time.
+    /// This grant becomes lasting when it is first used, since the disk is saved at any later time.
     SaveOnExit(PathBuf),
 }
 
@@ -288,7 +285,7 @@ impl Grants {
 
     /// Forgets the commands that have ended, and grants what the unread order names.
     fn note_next_order(&mut self, orders: &Packets) {
-        self.commands.retain(|command| !api::has_hung_up(&command.client));
+        self.commands.retain(|command| !api::is_gone(&command.client));
         if let Some(Packet { message, fd: Some(client), .. }) = orders.peek()
             && let Ok(Order::Command(request)) = message
             && let Ok(request) = api::parse(request)
@@ -325,8 +322,8 @@ impl Grants {
     }
 
     fn has(&self, grant: &Grant) -> bool {
-        let grants_it = |it: &Command| it.grants.contains(grant) && !api::has_hung_up(&it.client);
-        self.lasting.contains(grant) || self.commands.iter().any(grants_it)
+        let grants_it = |it: &Command| it.grants.contains(grant) && !api::is_gone(&it.client);
+        self.is_lasting(grant) || self.commands.iter().any(grants_it)
     }
 
     fn check_read(&mut self, image: &Path) -> Result<()> {
@@ -338,8 +335,7 @@ impl Grants {
         if self.has(&on_exit) {
             return self.make_lasting(on_exit);
         }
-        let is_named = self.has(&Grant::Save(image.into()));
-        ensure!(is_named, not_named(image));
+        ensure!(self.has(&Grant::Save(image.into())), not_named(image));
         Ok(())
     }
 }

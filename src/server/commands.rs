@@ -13,8 +13,7 @@ use super::served::{ServedDisk, Start};
 use super::state::Server;
 use super::{broker, membership, own_disks, parking, reload, saving, status};
 use crate::api::{
-    self, Done, ErrorCode, HandOverAction, HandedOver, Request, Resized, Response, Streamed,
-    invalid,
+    self, ErrorCode, HandOverAction, HandedOver, Request, Resized, Response, Streamed, invalid,
 };
 use crate::config::Config;
 use crate::device::catalog;
@@ -31,13 +30,14 @@ use crate::text::size::Size;
 /// enough to run `mirror` again, and where Linux begins to report tasks as hung.
 const USUAL_WAIT_SECONDS: u32 = 120;
 
-const DONE: Response = Response::Done(Done {});
+const DONE: Response = Response::Done {};
 
 pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result<Response> {
     own_disks::check_request(server, &request)?;
     let report = &api::progress_to(client);
     let fetch = |attached: bool| attached.then(|| api::fetch_file(client)).transpose();
     let one = |disk: Option<String>| server.one(disk.as_deref());
+    let client_process = || Process::with_id(socket::peer_pid(client));
     match request {
         Request::Status {} => Ok(Response::Status(status::of_daemon(server))),
         Request::List {} => Ok(Response::Disks(status::of_daemon(server).disks)),
@@ -50,13 +50,9 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
             let backing_files =
                 (0..backing_files).map(|_| api::fetch_file(client)).collect::<Result<_>>()?;
             let image = file.map(|file| OpenedImage { file, note, backing_files });
-            let ends_with =
-                Process::with_id(socket::peer_pid(client)).filter(|_| while_client_lives);
-            let served = membership::add(
-                server,
-                &disk,
-                Start { owner, ends_with, image, ..Start::default() },
-            )?;
+            let ends_with = client_process().filter(|_| while_client_lives);
+            let start = Start { owner, ends_with, image, ..Start::default() };
+            let served = membership::add(server, &disk, start)?;
             log::info!("{}: added, with {}", served.name(), Size(served.disk.store.size()));
             Ok(Response::Disk(Box::new(status::of_disk(server, &served))))
         }
@@ -74,7 +70,7 @@ pub fn execute(server: &Server, request: Request, client: &UnixStream) -> Result
             parking::move_between(server, &disks, &from, &to, report).map(Response::Moved)
         }
         Request::Park { disk, to, hold, while_client_lives } => {
-            let process = Process::with_id(socket::peer_pid(client)).filter(|_| while_client_lives);
+            let process = client_process().filter(|_| while_client_lives);
             let name = hold.as_deref().unwrap_or(USER);
             parking::park(server, name, disk.as_deref(), to, process, report).map(Response::Moved)
         }
@@ -181,7 +177,7 @@ impl Stream<'_> {
     /// A stream can last for hours, so it must end for whatever would otherwise wait for it.
     fn check_may_go_on(&self) -> Result<()> {
         ensure!(!self.server.changes.is_closed(), "the serving process is leaving");
-        ensure!(!api::has_hung_up(self.client), "its command has been stopped");
+        ensure!(!api::is_gone(self.client), "its command has been stopped");
         Ok(())
     }
 

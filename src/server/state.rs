@@ -225,7 +225,7 @@ impl Server {
     /// Has the parent make a disk's socket, and keep it.
     pub fn listen(&self, spec: &DiskSpec) -> Result<OwnedFd> {
         let key = self.shared_with(&spec.settings.name).record_store.key(SOCKET);
-        self.parent.listen(key, spec.socket_path.clone(), spec.socket_group.clone())
+        self.parent.listen(key, spec)
     }
 
     /// Records the devices that a new binary must be able to open.

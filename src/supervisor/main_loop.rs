@@ -25,7 +25,7 @@ use super::restart::{self, Restart, Step, at_step};
 use super::serving_process::{PROCESS_FOLDER, ServingProcess};
 use super::settings::{Applied, CONTROL_KEY, Launch};
 use crate::api::link::{HISTORY_KEY, History, Manner, News, Order, Reason, STOW_KEY, VERSION_KEY};
-use crate::api::{self, Done, ErrorCode, Request, Response, Restarted, Stopped};
+use crate::api::{self, ErrorCode, Request, Response, Restarted, Stopped};
 use crate::sys::socket::Packets;
 use crate::sys::sync::Activity;
 use crate::sys::{now_ns, spawn};
@@ -225,8 +225,8 @@ impl Supervisor {
             self.asked_for_time = Some(Instant::now());
             notify_systemd(NotifyState::ExtendTimeoutUsec(MORE_TIME.as_micros() as u32));
         }
-        let longest =
-            if self.next_standby.is_some() || self.intake.is_closed() { RETRY } else { TICK };
+        let must_poll = self.next_standby.is_some() || self.intake.is_closed();
+        let longest = if must_poll { RETRY } else { TICK };
         let Some(process) = &mut self.process else {
             let why = self.history.last_restart.as_deref().unwrap_or_default();
             let why = format!("no serving process is running, and the memory is kept: {why}");
@@ -272,12 +272,11 @@ impl Supervisor {
     }
 
     fn on_standby_exit(&mut self, pid: u32) {
-        if self.records.lock().holder.standby_pid() == Some(pid) {
-            log::warn!(
-                "the process that stands by for the parent has ended, so another is started"
-            );
-            self.next_standby = Some(Instant::now() + STANDBY_INTERVAL);
+        if self.records.lock().holder.standby_pid() != Some(pid) {
+            return;
         }
+        log::warn!("the process that stands by for the parent has ended, so another is started");
+        self.next_standby = Some(Instant::now() + STANDBY_INTERVAL);
     }
 
     fn start_process(&mut self) -> Result<()> {
@@ -401,9 +400,8 @@ impl Supervisor {
         if let Some(manner) = self.stop {
             // With no serving process to ask, any connected front end counts as needing its disk.
             if manner == Manner::Discard || !self.records.release_departed_guests() {
-                let error =
-                    anyhow!("{why}; the disks' memory is freed without being saved or wiped");
-                self.outcome = Some(Err(error));
+                let loss = "the disks' memory is freed without being saved or wiped";
+                self.outcome = Some(Err(anyhow!("{why}; {loss}")));
                 return;
             }
             log::error!(
@@ -429,7 +427,7 @@ impl Supervisor {
         match is_for_parent.then(|| api::parse(command.request.clone())) {
             Some(Ok(Request::ExpectStop { manner })) => {
                 self.launch.on_signal = manner;
-                answer(&command.client, Ok(Response::Done(Done {})));
+                answer(&command.client, Ok(Response::Done {}));
             }
             Some(Ok(Request::Stop { discard: true, if_unused: false })) => {
                 self.stop_clients.push(command.client.clone());
@@ -501,10 +499,9 @@ impl Supervisor {
         let (records, events) = (self.records.clone(), self.events.clone());
         let check = move || restart::check(&path, sender.as_deref(), &records);
         spawn("check", move || drop(events.send(Event::Checked(check()))))?;
-        let (client, binary, reply) =
-            (by.client.clone(), self.binary.clone(), Restarted::default());
-        self.restart =
-            Some(Restart { client, step: Step::Checking, binary, reply, old_config: None });
+        let (client, binary, step) = (by.client.clone(), self.binary.clone(), Step::Checking);
+        let reply = Restarted::default();
+        self.restart = Some(Restart { client, step, binary, reply, old_config: None });
         Ok(())
     }
 
