@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use super::park_requests::DEFAULT_PLACE;
 use super::parking::{self, unexported_devices};
 use super::served::ServedDisk;
 use super::state::Server;
@@ -52,9 +53,9 @@ fn exit(server: &Server, why: &str) -> ! {
     process::exit_now(0)
 }
 
-/// If this fails, the memory is put back.
+/// Moves the data that would die with this process. If that fails, the data is moved back.
 fn park_unexported_memory(server: &Server, report: Report<'_>) -> Result<()> {
-    let place = server.usual_parking_place();
+    let place = server.park_to().unwrap_or(DEFAULT_PLACE);
     let rule = |at: &Placement, device: &OpenDevice| {
         if device.capabilities.exports { None } else { parking::parked(at, &place) }
     };
@@ -82,7 +83,7 @@ pub fn after_leftover_jobs(server: &Server) {
 }
 
 /// While disks are parked, their card may be given to a VM, and it returns with new nodes in
-/// `/dev`. Under Landlock only a new process can open those. It gets the order that is unread.
+/// `/dev`. Under Landlock only a new process can open those, and it gets the unread order.
 pub fn for_new_device_nodes(server: &Server) {
     if is_away(server)
         && sandbox::has_new_devices()

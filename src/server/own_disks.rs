@@ -35,9 +35,9 @@ pub fn check_request(server: &Server, request: &Request) -> Result<()> {
 }
 
 pub fn check_parking_place(server: &Server) -> Result<()> {
-    match server.usual_parking_place() {
-        Spec::Auto => check(server, folders::state().ok()),
-        place => check(server, folder_behind(&place)),
+    match server.park_to() {
+        None => check(server, folders::state().ok()),
+        Some(place) => check(server, folder_behind(&place)),
     }
 }
 

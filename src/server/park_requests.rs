@@ -17,6 +17,8 @@ use crate::text::quote::quoted;
 
 /// The request of a `park` that names none.
 pub const USER: &str = "user";
+/// In a request or a placement, stands for RAM and then the state folder. The store picks which.
+pub const DEFAULT_PLACE: Spec = Spec::Auto;
 /// The request that the package takes before a suspend.
 const SLEEP: &str = "sleep";
 const MOST_REQUESTS: usize = 32;
@@ -25,12 +27,10 @@ const LONGEST_NAME: usize = 40;
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum Disks {
+    /// By name.
     Only(BTreeSet<String>),
-    /// Also those that are added meanwhile, which start on `place`.
-    All {
-        place: Spec,
-        except: BTreeSet<String>,
-    },
+    /// Also the disks that are added meanwhile, which start on `place`.
+    All { place: Spec, except: BTreeSet<String> },
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -38,8 +38,8 @@ struct ParkRequest {
     disks: Disks,
     /// The request ends with this process.
     process: Option<Process>,
-    /// The data is not in the default parking place, and so stays exactly where it is. An earlier
-    /// release's request does not say, and is taken to.
+    /// The data is not in [`DEFAULT_PLACE`], and so stays exactly where it is. That is assumed of
+    /// an earlier release's request, which does not say.
     #[serde(default = "yes")]
     names_a_place: bool,
 }
@@ -90,7 +90,7 @@ impl ParkRequests {
         let new =
             ParkRequest { disks: Disks::Only(BTreeSet::new()), process, names_a_place: false };
         let request = self.0.entry(name.into()).or_insert(new);
-        request.names_a_place |= *to != Spec::Auto;
+        request.names_a_place |= *to != DEFAULT_PLACE;
         // Repeating a request may make it last longer, and never shorter.
         request.process.take_if(|earlier| Some(*earlier) != process);
         match (&mut request.disks, disk) {
@@ -127,6 +127,10 @@ impl ParkRequests {
 
     fn drop_empty(&mut self) {
         self.0.retain(|_, request| request.disks != Disks::Only(BTreeSet::new()));
+    }
+
+    pub fn cover(&self, disk: &str) -> bool {
+        self.0.values().any(|request| request.covers(disk))
     }
 
     /// The names of the requests that cover `disk`.

@@ -8,13 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::own_disks;
+use super::park_requests::DEFAULT_PLACE;
 use super::served::ServedDisk;
 use super::state::Server;
 use crate::api::{Moved, ParkingCost, invalid};
 use crate::device::{Spec, catalog};
 use crate::disk::Process;
 use crate::sharing::{CardStatus, SharingSettings};
-use crate::store::{Placement, Report, Rule, Store};
+use crate::store::{Placement, Report, Rule, Store, Usage};
 use crate::sys::sync::Running;
 use crate::sys::{host, spawn};
 use crate::text::size::Size;
@@ -76,9 +77,9 @@ pub fn cost(server: &Server) -> ParkingCost {
     }
     let room = host::available_memory().unwrap_or(u64::MAX);
     let beyond_ram = bytes.saturating_sub(host::spare_memory());
-    let to_files = match server.usual_parking_place() {
-        Spec::File(_) => bytes,
-        Spec::Auto if beyond_ram > 0 => beyond_ram.min(server.pool.spare_room_in_state_folder()),
+    let to_files = match server.park_to() {
+        Some(Spec::File(_)) => bytes,
+        None if beyond_ram > 0 => beyond_ram.min(server.pool.spare_room_in_state_folder()),
         _ => 0,
     };
     let to_ram = bytes - to_files;
@@ -100,9 +101,8 @@ pub fn park(
     if let Some(gpu) = to.as_ref().filter(|to| to.is_gpu()) {
         bail!(invalid(format!("data is parked on ram or file:DIR. For {gpu}, use `move`")));
     }
-    let named = to.or(Some(server.usual_parking_place()).filter(|it| *it != Spec::Auto));
-    let opened = named.map(|place| server.pool.open(&place)).transpose()?;
-    let place = opened.as_ref().map_or(&Spec::Auto, |device| &device.spec);
+    let opened = to.or(server.park_to()).map(|place| server.pool.open(&place)).transpose()?;
+    let place = opened.as_ref().map_or(&DEFAULT_PLACE, |device| &device.spec);
     server.locks.waiting_parks.fetch_add(1, Relaxed);
     let _parking = server.locks.parking.lock();
     server.locks.waiting_parks.fetch_sub(1, Relaxed);
@@ -135,7 +135,7 @@ pub fn unpark(server: &Server, name: &str, disk: Option<&str>, report: Report) -
     drop(membership);
     let requests = server.park_requests();
     let holds = disks.iter().flat_map(|it| requests.names_on(it.name())).sorted().dedup().collect();
-    disks.retain(|served| requests.names_on(served.name()).is_empty());
+    disks.retain(|served| !requests.cover(served.name()));
     let (began, crowded) = (Instant::now(), crowded_cards(server));
     let rule = |at: &Placement, _: &OpenDevice| unparked(at, &crowded);
     let mut moved = Moved { holds, ..relocate(server, &disks, &rule, report)? };
@@ -184,7 +184,7 @@ pub fn step(server: &Server, may_exchange: bool, report: Report) -> Option<u64> 
     server.with_tenants(|tenants| server.sharing.step(tenants, may_exchange, &report))
 }
 
-/// Does for a new disk the `park` or `unpark` that has come since it began on `began_on`.
+/// Has a new disk follow a `park` or `unpark` that came while it was being made on `began_on`.
 pub fn catch_up(server: &Server, served: &ServedDisk, began_on: Option<Spec>) {
     if server.park_requests().place_for_new_disks() == began_on {
         return;
@@ -205,9 +205,10 @@ pub fn park_for_next_process(served: &ServedDisk, rule: Rule, report: Report) ->
     served.disk.store.relocate(rule, report).map(drop)
 }
 
+/// Undoes [`park_for_next_process`], unless a park request covers the disk.
 pub fn bring_back(server: &Server, served: &ServedDisk) {
     let _parking = server.locks.parking.lock();
-    let stays = !server.park_requests().names_on(served.name()).is_empty();
+    let stays = server.park_requests().cover(served.name());
     let moved = if stays { Ok(0) } else { unpark_one(server, served) };
     if let Err(error) = moved.and_then(|_| served.record_store.delete(UNPARK)) {
         log::warn!("{}: some data stays parked for now: {error:#}", served.name());
@@ -289,14 +290,11 @@ pub fn move_between(
         ((is_source(device) && at.device != *to) || has_given_way(at)).then(|| to.clone().into())
     };
     let moved = relocate(server, disks, &rule, report)?;
-    match disks
-        .iter()
-        .flat_map(|it| it.disk.store.usage())
-        .find(|it| it.lost_bytes > 0 && sources.contains(&it.device))
-    {
-        Some(lost) => bail!("the data on {} is lost, and was not moved", lost.device),
-        None => Ok(moved),
+    let mut left = disks.iter().flat_map(|served| served.disk.store.usage());
+    if let Some(lost) = left.find(|it| it.lost_bytes > 0 && sources.contains(&it.device)) {
+        bail!("the data on {} is lost, and was not moved", lost.device);
     }
+    Ok(moved)
 }
 
 /// Applies `rule` to all `disks`, if there is room for all. Progress is of the whole.
@@ -331,10 +329,8 @@ fn relocate(server: &Server, disks: &Disks, rule: Rule, report: Report) -> Resul
 
 /// A disk's devices that cannot export their memory to the parent, so it dies with this process.
 pub fn unexported_devices(served: &ServedDisk) -> Vec<Spec> {
-    let usage = served.disk.store.usage().into_iter();
-    let unexported =
-        usage.filter(|it| it.open.as_ref().is_some_and(|open| !open.capabilities.exports));
-    unexported.map(|it| it.device).collect()
+    let is_unexported = |it: &Usage| it.open.as_ref().is_some_and(|it| !it.capabilities.exports);
+    served.disk.store.usage().into_iter().filter(is_unexported).map(|it| it.device).collect()
 }
 
 /// Where a disk's data is, for the log.

@@ -162,9 +162,9 @@ impl Server {
         self.driver.is_some() && self.at_start.lock_memory
     }
 
-    /// Where data is parked unless a command says otherwise. `auto` is RAM and the state folder.
-    pub fn usual_parking_place(&self) -> Spec {
-        self.pool.budget.park_to.lock().clone().unwrap_or(Spec::Auto)
+    /// The `park-to` setting. Without it, data is parked in RAM and then in the state folder.
+    pub fn park_to(&self) -> Option<Spec> {
+        self.pool.budget.park_to.lock().clone()
     }
 
     pub fn configure_sharing(&self, Changeable { sharing, park_to, .. }: &Changeable) {
@@ -201,7 +201,7 @@ impl Server {
                 name,
                 pieces,
                 cache,
-                is_held: !requests.names_on(name).is_empty(),
+                is_held: requests.cover(name),
                 has_named_place: requests.name_a_place_for(name),
             };
             tenants.extend((!store.is_backed()).then(|| tenant(store.pieces(), None)));

@@ -32,6 +32,8 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
     let ServedDisk { disk, spec, .. } = served;
     let (failed, usage) = (server.faults.failed(), disk.store.usage());
     let is_automatic = spec.layout.devices.iter().all(|device| *device == Spec::Auto);
+    let holds = server.park_requests().names_on(disk.name());
+    let lives_off_gpus = |it: &Usage| !it.device.is_gpu() && it.parked_bytes == 0;
     let of_cache = disk.store.cache().map(|cache| cache.pieces().usage()).unwrap_or_default();
     let parts = |usage: &[Usage]| {
         usage.iter().map(|it| of_part(disk, it, failed.get(&it.device))).collect()
@@ -53,12 +55,8 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
         memory_limit: disk.store.memory_limit(),
         can_run_out: disk.store.can_run_out(),
         fell_back: is_automatic
-            && server.park_requests().names_on(disk.name()).is_empty()
-            && disk
-                .store
-                .usage_with_cache()
-                .iter()
-                .all(|it| !it.device.is_gpu() && it.parked_bytes == 0),
+            && holds.is_empty()
+            && usage.iter().chain(&of_cache).all(lives_off_gpus),
         limits: disk.limiter.get(),
         pinned_bytes: disk.pinning.pinned(),
         client: served.export.client(),
@@ -69,7 +67,7 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
         life: DiskLife {
             owner: spec.owner.clone(),
             refused_guests: disk.refusals.get(),
-            holds: server.park_requests().names_on(disk.name()),
+            holds,
             parked_bytes: usage.iter().map(|it| it.parked_bytes).sum(),
         },
         io: of_queues(&disk.queues),
