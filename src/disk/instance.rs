@@ -243,7 +243,7 @@ impl Disk {
     pub fn note_image(&self, mut guest: Option<ImageGuest>) -> Result<()> {
         let mut ownership = self.ownership.lock();
         let is_saved_on_exit = self.settings.is_saved_on_exit;
-        // Earlier releases did not mark the images of swap disks as private.
+        // Earlier releases did not note that the images of swap disks are private.
         if ownership.now.privacy == Privacy::Private && (guest.is_some() || is_saved_on_exit) {
             guest.get_or_insert_default().is_private = true;
         }
@@ -291,26 +291,27 @@ impl Disk {
         (fingerprint.is_some() || is_private).then_some(guest)
     }
 
-    // Destroying the contents. `ownership/gate.rs` has the rules.
+    // Destroying the contents. `ownership/rules.rs` has the rules.
 
     /// Fails if `action` would destroy data that somebody needs.
     pub fn may(&self, action: Action, force: Force) -> Result<()> {
-        self.gate(&self.ownership.lock(), action, force)
+        self.check(&self.ownership.lock(), action, force)
     }
 
-    pub(super) fn gate(&self, state: &LiveOwnership, action: Action, force: Force) -> Result<()> {
+    /// Like [`Self::may`], for a caller that holds the ownership lock.
+    pub(super) fn check(&self, state: &LiveOwnership, action: Action, force: Force) -> Result<()> {
         let Err(objection) = state.may(action, force, state.now) else { return Ok(()) };
         let guest = state.last_name.as_ref().map(|name| format!(". Its last guest is {name}"));
         bail!(DataNeeded(format!("'{}' {objection}{}", self.name(), guest.unwrap_or_default())))
     }
 
-    /// The error for a front end that has not started a guest, and so is unknown to the gate.
+    /// The error for a front end that has not started a guest, and so is unknown to the rules.
     pub(super) fn front_end_objects(&self, action: Action) -> DataNeeded {
         DataNeeded(format!("'{}' {}", self.name(), Objection { action, need: Need::Connected }))
     }
 
     /// Makes [`Self::access_for`] give a guest that may have lost its connection a moment to come
-    /// back. A guest whose process is visible needs no such wait, since the gate checks the
+    /// back. A guest whose process is visible needs no such wait, since the rules check the
     /// process.
     pub fn expect_return(&self) {
         let ownership = self.ownership.lock();
@@ -320,7 +321,7 @@ impl Disk {
         }
     }
 
-    /// Asks the gate, and keeps front ends out while the result lives, so the answer stays true.
+    /// Checks the rules, and keeps front ends out while the result lives, so the answer stays true.
     pub fn access_for(&self, action: Action) -> Result<ExclusiveAccess> {
         let expected_until = *self.expected_until.lock();
         std::thread::sleep(expected_until.saturating_duration_since(Instant::now()));
@@ -342,10 +343,10 @@ impl Disk {
         self.ownership.lock().is_wiping()
     }
 
-    /// Blanks the disk, if the gate allows it.
+    /// Blanks the disk, if the rules allow it.
     pub fn wipe(&self, access: &ExclusiveAccess, force: Force) -> Result<()> {
         let ownership = self.ownership.lock();
-        self.gate(&ownership, Action::Wipe, force)?;
+        self.check(&ownership, Action::Wipe, force)?;
         self.erase(ownership, access)
     }
 

@@ -88,7 +88,7 @@ fn check_replaceable(disk: &Disk, ownership: &LiveOwnership, force: Force) -> Re
     if is_irreplaceable && ownership.awaits_guest() && disk.access.is_locked() {
         bail!(disk.front_end_objects(Action::Receive));
     }
-    disk.gate(ownership, Action::Receive, force)
+    disk.check(ownership, Action::Receive, force)
 }
 
 impl<'a> Receiving<'a> {
@@ -118,7 +118,7 @@ impl<'a> Receiving<'a> {
         if self.has_begun {
             self.check_untouched(&ownership)?;
         } else {
-            // A guest may have come since the gate was asked. The check must ignore this mirror.
+            // A guest may have come since the last check. This one must ignore this mirror.
             ownership.now.has_receiver = false;
             let checked = check_replaceable(self.disk, &ownership, self.force);
             ownership.now.has_receiver = true;

@@ -1,5 +1,5 @@
 //! A disk, however it is exported: its store, limits and counts, who is using it, and whose data is
-//! on it. `ownership/gate.rs` says when a disk may be wiped.
+//! on it. `ownership/rules.rs` says when a disk may be wiped.
 //!
 //! An export takes an [`Attachment`], shows what it knows of its guest, and is told whether to
 //! serve. Each of its queues then runs [`Requests`].

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::gate::Circumstances;
+use super::rules::Circumstances;
 use super::state::{Event, Ownership};
 use crate::disk::guest::{DependentGuest, Fingerprint};
 use crate::records::RecordStore;

@@ -8,17 +8,17 @@
 //! stopped, it may be saved, moved or rewound, and so it is known by its fingerprint instead.
 //! Contents that come from an image or a mirror bring such a fingerprint with them.
 //!
-//! `state.rs` has the states, their diagrams and every transition. `gate.rs` decides when a disk
+//! `state.rs` has the states, their diagrams and every transition. `rules.rs` decides when a disk
 //! may be wiped, and `verdict.rs` whether it may serve a guest.
 
-mod gate;
 mod lock;
+mod rules;
 mod state;
 #[cfg(test)]
 pub mod tests;
 mod verdict;
 
-pub use self::gate::{Action, Circumstances, DataNeeded, Force, Need, Objection, Privacy};
 pub use self::lock::{LiveOwnership, Presence};
+pub use self::rules::{Action, Circumstances, DataNeeded, Force, Need, Objection, Privacy};
 pub use self::state::{Contents, Event, ImageGuest, IncomingMirror, Reservation};
 pub use self::verdict::{Refusal, Verdict};

@@ -22,7 +22,7 @@ pub const fn file(inode: u64, born: u64) -> FileIdentity {
     FileIdentity { device: 1, inode, born: Some(born) }
 }
 
-/// A guest that has just booted, in a process that the gate takes to have ended. Every guest also
+/// A guest that has just booted, in a process that the rules take to have ended. Every guest also
 /// has [`SHARED_REGION`].
 pub fn booted(pid: u32, memory: FileIdentity) -> ObservedGuest {
     ObservedGuest {

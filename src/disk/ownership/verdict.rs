@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::gate::Privacy::{self, Private, Shared, WipedOnDisconnect};
-use super::gate::{Action, Circumstances, Force, Need, Objection};
+use super::rules::Privacy::{self, Private, Shared, WipedOnDisconnect};
+use super::rules::{Action, Circumstances, Force, Need, Objection};
 use super::state::{Contents, KnownGuest, Ownership};
 use crate::disk::guest::ObservedGuest;
 

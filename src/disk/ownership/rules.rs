@@ -1,4 +1,4 @@
-//! The gate: the one place that decides when a disk may be wiped, removed or overwritten.
+//! The rules for when a disk may be wiped, removed or overwritten. Nothing else decides that.
 //!
 //! The table says what each [`Action`] takes while a [`Need`] holds. An empty cell allows it,
 //! `force` takes `--force`, `saved` takes that or `--save-on-exit`, and `never` refuses it.
