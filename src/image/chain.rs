@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::mark::Mark;
+use super::attribute::Attribute;
 use crate::sys::direct_file::AlignedBuffer;
 use crate::sys::file::{folder_of, is_same_file};
 use crate::sys::open_without_waiting;
@@ -41,7 +41,7 @@ pub struct Layer {
 
 /// Whether the file starts like a qcow2 image, and is not one that a guest may have written.
 pub fn looks_like_qcow2(file: &File) -> bool {
-    has_magic(file) && !Mark::Raw.is_on(file)
+    has_magic(file) && !Attribute::Raw.is_on(file)
 }
 
 fn has_magic(file: &File) -> bool {
@@ -133,7 +133,7 @@ pub fn follow(top: File, mut open: impl FnMut(&Path) -> Result<File>) -> Result<
                     "the chain is a loop"
                 );
             }
-            ensure!(!Mark::Private.is_on(&file), "it was saved from a private disk");
+            ensure!(!Attribute::Private.is_on(&file), "it was saved from a private disk");
             let is_qcow2 = match header.backing_format.as_deref() {
                 Some(b"raw") => false,
                 Some(b"qcow2") => true,

@@ -2,14 +2,14 @@
 //! read first. A qcow2 image can be loaded too, or be a base: `chain.rs` finds its files, and
 //! `qcow2.rs` reads them.
 
+mod attribute;
 pub mod chain;
 mod copy;
 mod formats;
-mod mark;
 mod qcow2;
 mod source;
 
+pub use self::attribute::Attribute as Mark;
 pub use self::copy::{load, save};
-pub use self::mark::Mark;
 pub use self::qcow2::Qcow2;
 pub use self::source::Image;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags};
 
+use super::attribute::Attribute;
 use super::formats::{Format, SAMPLE, TABLES_LEN, Table};
-use super::mark::Mark;
 use super::qcow2::Qcow2;
 use crate::store::{Source, is_zero};
 use crate::sys::direct_file;
@@ -125,13 +125,13 @@ impl Image {
         }
     }
 
-    /// Whether it bears the mark that `save` puts on an image.
+    /// Whether it has the attribute that `save` sets on an image.
     pub fn is_marked(&self) -> bool {
-        Mark::Raw.is_on(&self.file)
+        Attribute::Raw.is_on(&self.file)
     }
 
-    /// Whether `save` may have written it, where no mark could be kept: it is whole sectors, and
-    /// for its owner alone.
+    /// Whether `save` may have written it, on a file system without attributes: it is whole
+    /// sectors, and for its owner alone.
     pub fn resembles_a_saved_one(&self) -> bool {
         let private = self.file.metadata().is_ok_and(|metadata| metadata.mode() & 0o077 == 0);
         private && self.len().is_some_and(|len| len.is_multiple_of(512))

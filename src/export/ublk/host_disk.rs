@@ -158,9 +158,9 @@ impl HostDisk {
         attachment: &Arc<Attachment>,
     ) -> Result<Option<Threads>> {
         let (driver, id) = (&self.driver, device.id);
-        let mark_recovering = |recovering| {
-            let marked = *self.device.lock().insert(DeviceRecord { recovering, ..device });
-            self.record_store.persist(&marked, None)
+        let record_recovering = |recovering| {
+            let record = *self.device.lock().insert(DeviceRecord { recovering, ..device });
+            self.record_store.persist(&record, None)
         };
         let Some(info) = self.info(device)? else { return Ok(None) };
         log::debug!("{}: recovering ublk device {id}, in state {}", self.disk.name(), info.state);
@@ -174,7 +174,7 @@ impl HostDisk {
             drop(open(id)?);
             std::thread::sleep(SETTLE);
         }
-        mark_recovering(true)?;
+        record_recovering(true)?;
         if let Err(error) = once_released(|| driver.tell(UBLK_U_CMD_START_USER_RECOVERY, id, 0)) {
             // A kill within the last step of a recovery can leave Linux 6.12 believing for good
             // that the device is served. Its I/O had better fail than wait for ever.
@@ -186,7 +186,7 @@ impl HostDisk {
             return Ok(None);
         }
         let threads = Threads::start(setup, open(id)?, true)?;
-        mark_recovering(false)?;
+        record_recovering(false)?;
         if info.flags & UBLK_F_UPDATE_SIZE != 0 {
             // A kill may have come between the disk's growth and the device's.
             self.announce_size(id)?;
@@ -311,7 +311,7 @@ impl HostDisk {
 }
 
 /// The device has no write cache, since a write is in the GPU's memory before it completes. It is
-/// not marked as rotational.
+/// not rotational.
 fn parameters(disk: &Disk) -> ublk_params {
     const PAGE_SHIFT: u8 = 12;
     let basic = ublk_param_basic {

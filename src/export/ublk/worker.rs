@@ -142,7 +142,7 @@ pub fn fill_empty_queues(setup: &Setup, device: &File) -> Result<()> {
 
 /// Makes a `save` wait while a queue may be doing again what a killed process left half done.
 ///
-/// The kernel does not mark such requests. But they come at once, and each tag has at most one.
+/// The kernel does not say which these are. But they come at once, and each tag has at most one.
 struct Replay {
     _running: Running,
     answered: u16,

@@ -104,7 +104,7 @@ impl Session {
                 self.stop_all();
                 for index in 0..self.vrings.len() {
                     self.leave_nonce(index)?;
-                    self.vrings[index].mark_stopped(&self.memory);
+                    self.vrings[index].set_stopped(&self.memory);
                     self.vrings[index].state.enabled = false;
                 }
             }
@@ -252,7 +252,7 @@ impl Session {
         if let Some(virtqueue) = vring.mapped(&self.memory) {
             vring.state.base = virtqueue.used_index();
         }
-        vring.mark_stopped(&self.memory);
+        vring.set_stopped(&self.memory);
         vring.events[EventRole::Kick as usize] = None;
         Ok(VhostUserVringState::new(index, vring.state.base.into()).as_slice().into())
     }

@@ -21,7 +21,7 @@ use crate::transfer::{Batch, GuestMemory};
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
 const ENTRIES: usize = 4;
-/// Marks the `id` of a used entry that holds a nonce. No descriptor has so high an index.
+/// Is set in the `id` of a used entry that holds a nonce. No descriptor has so high an index.
 const NONCE_BIT: u32 = 1 << 31;
 /// Windows sends indirect chains far longer than `seg_max`.
 const MAX_DESCRIPTORS: usize = 2048;

@@ -70,7 +70,7 @@ impl Vring {
     }
 
     /// The worker must have ended. After this we may not read the rings.
-    pub fn mark_stopped(&mut self, memory: &GuestMemory) {
+    pub fn set_stopped(&mut self, memory: &GuestMemory) {
         self.state.left_as = self.digest(memory);
         // A ring that was served and cannot be read stays examined, which says that it is lost.
         self.state.examined &= self.state.left_as.is_none();
