@@ -43,12 +43,12 @@ pub struct Requests<'m, Reply> {
     /// call [`Self::start`] or [`Self::refuse`].
     pub ranges: Vec<Range>,
     in_flight: VecDeque<InFlight<Reply>>,
-    /// The number of the oldest request.
+    /// The number of the oldest request. Requests are numbered in the order taken.
     first: u32,
     /// On a disk with a cache, the unfinished requests that later ones have overtaken, by their
     /// numbers.
     overtaken: Option<HashMap<u32, InFlight<Reply>>>,
-    /// [`MAX_IN_FLIGHT`], less those.
+    /// [`MAX_IN_FLIGHT`], less the overtaken requests.
     most_in_flight: usize,
     /// With `--migratable`, the ranges being written, by their requests' numbers. They are noted
     /// even if the disk has no write observer, since one may come while they are in flight.
@@ -94,6 +94,11 @@ impl<'m, Reply> Requests<'m, Reply> {
         self.ranges.is_empty() && self.in_flight.len() < self.most_in_flight
     }
 
+    #[inline]
+    fn next_number(&self) -> u32 {
+        self.first.wrapping_add(self.in_flight.len() as u32)
+    }
+
     /// The unfinished jobs of the newest request.
     #[inline]
     pub fn newest_jobs(&self) -> u32 {
@@ -115,8 +120,8 @@ impl<'m, Reply> Requests<'m, Reply> {
                 warn_throttled!("{}: a write is refused: {error:#}", self.disk.name());
                 return self.refuse(reply, now);
             }
+            let number = self.next_number();
             if let Some(unreported) = &mut self.unreported {
-                let number = self.first.wrapping_add(self.in_flight.len() as u32);
                 for &range in &self.ranges {
                     unreported.push_back((number, range));
                 }
@@ -133,8 +138,7 @@ impl<'m, Reply> Requests<'m, Reply> {
     #[cold]
     fn take_sample(&mut self, operation: Operation, now: u64) {
         if let (Operation::Read | Operation::Write, [range, ..]) = (operation, &self.ranges[..]) {
-            let number = self.first.wrapping_add(self.in_flight.len() as u32);
-            self.samples.push_back((number, range.offset));
+            self.samples.push_back((self.next_number(), range.offset));
             self.next_sample = now + SAMPLE_EVERY_NS;
         }
     }
@@ -142,8 +146,7 @@ impl<'m, Reply> Requests<'m, Reply> {
     /// Starts a flush, which has no ranges.
     #[cold]
     pub fn flush(&mut self, reply: Reply, now: u64) {
-        let number = self.first.wrapping_add(self.in_flight.len() as u32);
-        let jobs = self.io.flush(number);
+        let jobs = self.io.flush(self.next_number());
         self.push(reply, Outcome { operation: Operation::Other, bytes: 0, succeeded: true }, now);
         if let Some(request) = self.in_flight.back_mut() {
             request.jobs = jobs;
@@ -167,7 +170,7 @@ impl<'m, Reply> Requests<'m, Reply> {
     /// was started.
     #[inline]
     pub fn resume(&mut self, batch: &mut Batch, data: &mut Data<'m>) -> bool {
-        let number = self.first.wrapping_add(self.in_flight.len() as u32).wrapping_sub(1);
+        let number = self.next_number().wrapping_sub(1);
         let Some(request) = self.in_flight.back_mut() else { return false };
         let before = self.ranges.last().copied();
         while let Some(range) = self.ranges.last_mut() {
@@ -242,11 +245,10 @@ impl<'m, Reply> Requests<'m, Reply> {
     fn put_ended_first(&mut self) {
         let Some(overtaken) = &mut self.overtaken else { return };
         let has_ended = |request: &InFlight<Reply>| request.jobs == 0;
-        let mut ended: Vec<_> =
-            overtaken.extract_if(|_, it| has_ended(it)).map(|it| it.1).collect();
+        let mut ended = Vec::from_iter(overtaken.extract_if(|_, it| has_ended(it)).map(|it| it.1));
         let started = self.in_flight.len() - usize::from(!self.ranges.is_empty());
-        let up_to_last =
-            self.in_flight.range(..started).rposition(has_ended).map_or(0, |it| it + 1);
+        let last_ended = self.in_flight.range(..started).rposition(has_ended);
+        let up_to_last = last_ended.map_or(0, |position| position + 1);
         if !self.in_flight.range(..up_to_last).all(has_ended) {
             for request in self.in_flight.drain(..up_to_last) {
                 if has_ended(&request) {
