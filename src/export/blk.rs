@@ -235,9 +235,14 @@ fn range(disk: &Disk, sector: u64, len: u64) -> Result<Range, Defect> {
     if !len.is_multiple_of(SECTOR) || len > MAX_REQUEST {
         return Err(Defect::Malformed("its length is not whole sectors, or is over 1 GiB"));
     }
-    let inside = |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= disk.store.size());
-    let range = sector.checked_mul(SECTOR).filter(inside).map(|offset| Range { offset, len });
-    range.ok_or(Defect::Malformed("it lies beyond the end of the disk"))
+    range_within(disk, sector, len).ok_or(Defect::Malformed("it lies beyond the end of the disk"))
+}
+
+/// The `len` bytes from `sector`, if they all lie within the disk.
+#[inline(always)]
+pub fn range_within(disk: &Disk, sector: u64, len: u64) -> Option<Range> {
+    let offset = sector.checked_mul(SECTOR)?;
+    (offset.checked_add(len)? <= disk.store.size()).then_some(Range { offset, len })
 }
 
 /// Splits the header of a request, or one range of a discard, into its two halves.

@@ -18,8 +18,8 @@ use super::nodes;
 use crate::disk::{
     self, Attachment, BATCH, BATCH_JOBS, Disk, IdlePolicy, Operation, Pause, Requests,
 };
-use crate::export::blk::SECTOR;
-use crate::store::{Io, Range};
+use crate::export::blk::{SECTOR, range_within};
+use crate::store::Io;
 use crate::sys::sync::{Event, Running};
 use crate::sys::{now_ns, poll, spawn, test_switch};
 use crate::transfer::{Batch, Data};
@@ -91,7 +91,7 @@ impl Threads {
             })?);
             outcome.recv()?.with_context(|| format!("cannot start queue {queue}"))?;
             if is_recovery && test_switch::on("pause-between-queues") {
-                std::thread::sleep(std::time::Duration::from_secs(1));
+                std::thread::sleep(Duration::from_secs(1));
             }
         }
         let code = if is_recovery { UBLK_U_CMD_END_USER_RECOVERY } else { UBLK_U_CMD_START_DEV };
@@ -294,15 +294,12 @@ impl<'m> Worker<'m> {
         if operation != Operation::Read && self.disk.settings.read_only {
             return None;
         }
-        let offset = descriptor.start_sector.checked_mul(SECTOR)?;
         let len = u64::from(descriptor.nr_sectors) * SECTOR;
-        if offset.checked_add(len)? > self.disk.store.size() {
-            return None;
-        }
+        let range = range_within(self.disk, descriptor.start_sector, len)?;
         if operation != Operation::Zero {
             self.data.push(self.setup.buffers.of(self.commands.queue, tag, len as usize)?);
         }
-        self.requests.ranges.push(Range { offset, len });
+        self.requests.ranges.push(range);
         Some(operation)
     }
 }
