@@ -1,6 +1,7 @@
 //! A disk's socket, and the thread that serves one front end after another on it: accepting or
 //! resuming a connection, and reading its messages until the front end leaves or we do.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 
 use super::client::Client;
-use super::in_flight::OwnRegion;
+use super::in_flight::{IN_FLIGHT, InFlightRegion};
 use super::message::Message;
 use super::persist::{IN_MESSAGE, LastProcess, PersistedConnection, Recorder};
 use super::session::Session;
@@ -75,20 +76,17 @@ impl Backend {
         record_store: RecordStore,
     ) -> Result<Self> {
         let listener = Mutex::new(listener.map(Arc::new));
-        let in_flight = OwnRegion::restore(records, record_store.clone())?;
-        let endpoint =
-            Endpoint { disk, record_store, in_flight, listener, client: Mutex::default() };
-        Ok(Self {
-            endpoint: Arc::new(endpoint),
-            running: Mutex::default(),
-            paused: Mutex::default(),
-        })
+        let in_flight = Mutex::new(records.take_fd(IN_FLIGHT)?.map(File::from));
+        let client = Mutex::default();
+        let endpoint = Arc::new(Endpoint { disk, record_store, in_flight, listener, client });
+        Ok(Self { endpoint, running: Mutex::default(), paused: Mutex::default() })
     }
 
     /// Serves `first` or a connection that was paused, and then whoever connects.
     pub fn start(&self, first: Option<UnixStream>) -> Result<()> {
+        let endpoint = &self.endpoint;
         let connection = match first {
-            Some(stream) => Some(connect(&self.endpoint, stream, self.endpoint.attach_at_once()?)?),
+            Some(stream) => Some(Connection::open(endpoint, stream, endpoint.attach_at_once()?)?),
             None => self.paused.lock().take(),
         };
         self.spawn(connection)
@@ -176,13 +174,6 @@ impl Backend {
     }
 }
 
-fn connect(at: &Arc<Endpoint>, stream: UnixStream, disk: Arc<Attachment>) -> Result<Connection> {
-    let session = at
-        .new_session(disk, Recorder::new(&at.record_store, &stream))
-        .inspect_err(|_| PersistedConnection::discard(&at.record_store))?;
-    Ok(Connection::new(at, stream, session))
-}
-
 fn run(endpoint: &Arc<Endpoint>, first: Option<Connection>, mail: &Mailbox) -> Option<Connection> {
     let mut paused = first.and_then(|connection| connection.serve(mail));
     while mail.stop.get().is_none() {
@@ -210,7 +201,7 @@ fn accept(endpoint: &Arc<Endpoint>, listener: &UnixListener) -> Result<Option<Co
     let Some(attachment) = Attachment::begin(&endpoint.disk, RETRY) else { return Ok(None) };
     match listener.accept() {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-        accepted => connect(endpoint, accepted?.0, attachment).map(Some),
+        accepted => Connection::open(endpoint, accepted?.0, attachment).map(Some),
     }
 }
 
@@ -218,7 +209,8 @@ fn accept(endpoint: &Arc<Endpoint>, listener: &UnixListener) -> Result<Option<Co
 struct Endpoint {
     disk: Arc<Disk>,
     record_store: RecordStore,
-    in_flight: OwnRegion,
+    /// The in-flight region for front ends that bring none. It is made when the first needs it.
+    in_flight: Mutex<Option<File>>,
     /// Can be replaced while the thread polls it. `None` if the socket was passed in connected.
     listener: Mutex<Option<Arc<UnixListener>>>,
     client: Mutex<Option<Client>>,
@@ -227,9 +219,20 @@ struct Endpoint {
 impl Endpoint {
     fn new_session(&self, attachment: Arc<Attachment>, recorder: Recorder) -> Result<Session> {
         let mut session = Session::new(attachment, recorder)?;
-        session.in_flight =
-            self.disk.completes_out_of_order().then(|| self.in_flight.map()).transpose()?;
+        if self.disk.completes_out_of_order() {
+            session.in_flight = Some(self.map_in_flight()?);
+        }
         Ok(session)
+    }
+
+    fn map_in_flight(&self) -> Result<InFlightRegion> {
+        let mut file = self.in_flight.lock();
+        if let Some(file) = &*file {
+            return InFlightRegion::map(file);
+        }
+        let new = InFlightRegion::new_file()?;
+        self.record_store.put(IN_FLIGHT, &(), Some(new.as_fd()))?;
+        InFlightRegion::map(file.insert(new))
     }
 
     /// For a front end that was connected before anything else could use the disk.
@@ -274,6 +277,13 @@ impl Connection {
         *endpoint.client.lock() = Some(session.client());
         let (endpoint, last_message) = (endpoint.clone(), Instant::now());
         Self { stream, session, endpoint, last_message, partial_since: None, backlog_since: None }
+    }
+
+    /// For a front end from which nothing has been read.
+    fn open(at: &Arc<Endpoint>, stream: UnixStream, attachment: Arc<Attachment>) -> Result<Self> {
+        let session = at.new_session(attachment, Recorder::new(&at.record_store, &stream));
+        let session = session.inspect_err(|_| PersistedConnection::discard(&at.record_store))?;
+        Ok(Self::new(at, stream, session))
     }
 
     /// Waits a moment for the queues to finish their pending requests. So if the connection's state

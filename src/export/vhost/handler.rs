@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use vhost::vhost_user::message::FrontendReq::*;
-use vhost::vhost_user::message::{VhostUserInflight, VhostUserProtocolFeatures as Protocol, *};
+use vhost::vhost_user::message::{VhostUserProtocolFeatures as Protocol, *};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vm_memory::ByteValued;
@@ -80,13 +80,13 @@ impl Session {
                 *attached = Some(InFlightRegion::new_file()?);
                 // The structure has padding, which must not carry our memory out.
                 let mut reply = VhostUserInflight::zeroed();
-                (reply.mmap_size, reply.num_queues, reply.queue_size) =
-                    (REGION_LEN as u64, num_queues, queue_size);
+                reply.mmap_size = REGION_LEN as u64;
+                (reply.num_queues, reply.queue_size) = (num_queues, queue_size);
                 return Ok(Some(reply.as_slice().into()));
             }
             SET_INFLIGHT_FD if self.in_flight.is_some() => {
-                let (_, file): (VhostUserInflight, File) =
-                    (message.body()?, message.only_fd()?.into());
+                message.body::<VhostUserInflight>()?;
+                let file = File::from(message.only_fd()?);
                 let region = InFlightRegion::map(&file)?;
                 self.stop_all();
                 self.recorder.put(IN_FLIGHT, &(), Some(file.as_fd()));

@@ -9,18 +9,15 @@
 //! between has left. Later releases must read this layout.
 
 use std::fs::File;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use anyhow::{Context, Result, ensure};
-use parking_lot::Mutex;
+use anyhow::{Result, ensure};
 use rustix::fs::SealFlags;
 use vm_memory::{Bytes, VolatileSlice};
 
 use super::virtqueue::Virtqueue;
 use crate::export::blk::MAX_QUEUES;
-use crate::records::{RecordStore, Records};
 use crate::sys::mapping::Mapping;
 use crate::sys::memory_file;
 
@@ -34,6 +31,9 @@ const FLAGS: usize = 4096;
 /// With a flag for each head of the largest ring. Only the pages that are used take memory.
 const PART_LEN: usize = FLAGS + 32768;
 pub const REGION_LEN: usize = PART_LEN * MAX_QUEUES as usize;
+
+const NO_REGION: &str = "its front end has no in-flight region, and so nothing tells which \
+    requests the last daemon left unfinished";
 
 #[derive(Clone)]
 pub struct InFlightRegion(Arc<Mapping>);
@@ -58,28 +58,6 @@ impl InFlightRegion {
     }
 }
 
-/// A disk's region for the front ends that bring none. It is made when the first needs it.
-pub struct OwnRegion {
-    file: Mutex<Option<File>>,
-    record_store: RecordStore,
-}
-
-impl OwnRegion {
-    pub fn restore(records: &mut Records, record_store: RecordStore) -> Result<Self> {
-        Ok(Self { file: records.take_fd(IN_FLIGHT)?.map(File::from).into(), record_store })
-    }
-
-    pub fn map(&self) -> Result<InFlightRegion> {
-        let mut file = self.file.lock();
-        if file.is_none() {
-            let new = InFlightRegion::new_file()?;
-            self.record_store.put(IN_FLIGHT, &(), Some(new.as_fd()))?;
-            *file = Some(new);
-        }
-        InFlightRegion::map(file.as_ref().context("there is no in-flight region")?)
-    }
-}
-
 /// One queue's part of a region. A front end can write there, so nothing in it is trusted.
 pub struct InFlightLog<'m> {
     part: VolatileSlice<'m>,
@@ -94,26 +72,25 @@ impl InFlightLog<'_> {
     pub fn recover(&mut self, virtqueue: &mut Virtqueue<'_>) -> Result<(), &'static str> {
         let (size, open) = (virtqueue.size(), virtqueue.refresh()?);
         self.noted = self.part.load(USED_INDEX, Relaxed).unwrap_or(0);
-        let is_known = self.part.load(IS_KNOWN, Relaxed).is_ok_and(|it: u8| it == 1)
-            && virtqueue.used_index().wrapping_sub(self.noted) <= size;
+        let is_known =
+            self.byte(IS_KNOWN) == 1 && virtqueue.used_index().wrapping_sub(self.noted) <= size;
         // Nothing has been overtaken on a ring that is new, or that an earlier daemon has stopped.
         if open == 0 || virtqueue.is_unused() || (!is_known && virtqueue.has_nonce()) {
             (0..size).for_each(|head| self.set(head, false));
             self.noted = virtqueue.used_index();
         } else if !is_known {
-            return Err(
-                "its front end has no in-flight region, and so nothing tells which requests \
-                        the last daemon left unfinished",
-            );
+            return Err(NO_REGION);
         }
         self.note_completions(virtqueue);
         let _ = self.part.store(1u8, IS_KNOWN, Release);
-        let is_set = |&head: &u16| {
-            self.part.load(FLAGS + usize::from(head), Relaxed).is_ok_and(|it: u8| it != 0)
-        };
+        let is_set = |&head: &u16| self.byte(FLAGS + usize::from(head)) != 0;
         self.unfinished = (0..size).filter(is_set).take(open).collect();
         self.unfinished.iter().for_each(|_| virtqueue.advance());
         Ok(())
+    }
+
+    fn byte(&self, offset: usize) -> u8 {
+        self.part.load(offset, Relaxed).unwrap_or(0)
     }
 
     #[inline]

@@ -122,7 +122,7 @@ pub enum LastProcess {
 pub struct Recorder {
     /// The disk's folder, while the connection is persisted.
     disk: Option<RecordStore>,
-    /// The front end.
+    /// The front end's process.
     pub process: Option<Process>,
     pub recorded: StateRecord,
     /// A crash now would count against this connection.

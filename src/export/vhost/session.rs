@@ -40,7 +40,7 @@ pub struct Session {
     pub memory: GuestMemory,
     pub vrings: Vec<Vring>,
     pub log: Option<DirtyLog>,
-    /// The front end's, or else the disk's own.
+    /// The front end's region, or else the disk's own. `None` if the disk completes in order.
     pub in_flight: Option<InFlightRegion>,
     /// The socket on which we may send messages of our own.
     pub backend_channel: Option<UnixStream>,
@@ -87,7 +87,7 @@ impl Session {
         if self.state.has_joined {
             self.attachment.rejoin();
         }
-        self.backend_channel = records.take(CHANNEL)?.and_then(|((), fd)| fd).map(UnixStream::from);
+        self.backend_channel = records.take_fd(CHANNEL)?.map(UnixStream::from);
         if let Some(fd) = records.take_fd(IN_FLIGHT)? {
             self.in_flight = Some(InFlightRegion::map(&fd.into())?);
         }
