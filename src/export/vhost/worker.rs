@@ -66,7 +66,7 @@ pub struct Setup {
     /// points outside guest memory waits for that.
     pub region_deadline: u64,
     pub signals: Signals,
-    /// The end of a job on the disk's file signals this too.
+    /// Wakes the worker, for a stop or at the end of a job on the disk's file.
     pub wake: Arc<Event>,
 }
 
@@ -120,20 +120,17 @@ impl<'m> Worker<'m> {
         if setup.lacks_flush {
             io.make_writes_durable();
         }
-        let queue = Queue::new(&setup.attachment, setup.index, io);
         let log = setup.log.as_ref().and_then(|log| LogWriter::new(log, memory, setup.log_address));
-        let (log, idle) = (log.map(Box::new), IdlePolicy::new(disk));
-        let in_flight =
-            setup.in_flight.as_ref().and_then(|it| it.of_queue(setup.index)).map(Box::new);
+        let in_flight = setup.in_flight.as_ref().and_then(|region| region.of_queue(setup.index));
         Some(Self {
             setup,
             virtqueue,
-            queue,
-            log,
-            in_flight,
+            queue: Queue::new(&setup.attachment, setup.index, io),
+            log: log.map(Box::new),
+            in_flight: in_flight.map(Box::new),
             broken: false,
             is_limited: true,
-            idle,
+            idle: IdlePolicy::new(disk),
             delay: 0,
         })
     }
@@ -296,8 +293,8 @@ impl<'m> Worker<'m> {
     #[inline]
     fn take_batch(&mut self, now: u64) -> bool {
         self.delay = 0;
-        if self.in_flight.as_ref().is_some_and(|it| !it.unfinished.is_empty()) {
-            return self.take_unfinished(now);
+        if let Some(&head) = self.in_flight.as_ref().and_then(|it| it.unfinished.last()) {
+            return self.take_unfinished(head, now);
         }
         let has_room = self.queue.requests.has_room();
         if !has_room || (self.virtqueue.pending() == 0 && self.refresh() == 0) {
@@ -327,12 +324,14 @@ impl<'m> Worker<'m> {
         taken > 0
     }
 
-    /// Takes one of the requests that an earlier process had in flight.
+    /// Takes the last of the requests that an earlier process had in flight.
     #[cold]
-    fn take_unfinished(&mut self, now: u64) -> bool {
-        let head = self.in_flight.as_ref().and_then(|it| it.unfinished.last().copied());
-        let is_taken = head.is_some_and(|head| self.take_one(head, now));
-        self.in_flight.as_mut().filter(|_| is_taken).and_then(|it| it.unfinished.pop()).is_some()
+    fn take_unfinished(&mut self, head: u16, now: u64) -> bool {
+        let is_taken = self.take_one(head, now);
+        if is_taken && let Some(in_flight) = &mut self.in_flight {
+            in_flight.unfinished.pop();
+        }
+        is_taken
     }
 
     #[inline(always)]
