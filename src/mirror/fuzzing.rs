@@ -15,49 +15,41 @@ use super::protocol::{
 };
 use super::receiving::Destination;
 use crate::disk::{Disk, Force};
-use crate::export::vhost::fuzzing::{DISK_SIZE as SIZE, start_disk};
+use crate::export::vhost::fuzzing::{DISK_SIZE as SIZE, Input, start_disk};
 
 const SECTOR: u64 = 512;
 
-struct Recipe<'a>(&'a [u8]);
-
-impl Recipe<'_> {
-    fn byte(&mut self) -> u8 {
-        self.0.split_off_first().copied().unwrap_or(0)
+/// Blocks that are mostly within the disk, and then perhaps with a byte of the table changed.
+fn blocks(recipe: &mut Input<'_>) -> Vec<u8> {
+    let (mut runs, mut end) = (Vec::new(), 0);
+    for _ in 0..recipe.below(5) {
+        let offset = end + recipe.below(24) * SECTOR;
+        let len = (recipe.below(24) + 1) * SECTOR;
+        runs.push(Run::new(offset, len, recipe.byte() >= 64));
+        end = offset + len;
     }
+    let (mut body, data_len) = (vec![0; SIZE as usize], data_len(&runs));
+    fastrand::Rng::with_seed(recipe.byte().into()).fill(&mut body[..data_len]);
+    let len = append_table(&mut body, &runs);
+    if recipe.byte() >= 224 {
+        body[data_len + usize::from(recipe.byte()) % (len - data_len)] = recipe.byte();
+    }
+    body[..len].to_vec()
+}
 
-    /// Blocks that are mostly within the disk, and then perhaps with a byte of the table changed.
-    fn blocks(&mut self) -> Vec<u8> {
-        let (mut runs, mut end) = (Vec::new(), 0);
-        for _ in 0..self.byte() % 5 {
-            let offset = end + u64::from(self.byte() % 24) * SECTOR;
-            let len = u64::from(self.byte() % 24 + 1) * SECTOR;
-            runs.push(Run::new(offset, len, self.byte() >= 64));
-            end = offset + len;
+fn frame(recipe: &mut Input<'_>, encoder: &mut Encoder) -> Vec<u8> {
+    let message = match recipe.below(32) {
+        choice @ (0 | 1) => {
+            let bytes = Vec::from_iter((0..recipe.byte()).map(|_| recipe.byte()));
+            return encoder.frame([Kind::Message, Kind::Blocks][choice as usize], &bytes);
         }
-        let (mut body, data_len) = (vec![0; SIZE as usize], data_len(&runs));
-        fastrand::Rng::with_seed(self.byte().into()).fill(&mut body[..data_len]);
-        let len = append_table(&mut body, &runs);
-        if self.byte() >= 224 {
-            body[data_len + usize::from(self.byte()) % (len - data_len)] = self.byte();
-        }
-        body[..len].to_vec()
-    }
-
-    fn frame(&mut self, encoder: &mut Encoder) -> Vec<u8> {
-        let message = match self.byte() % 32 {
-            choice @ (0 | 1) => {
-                let bytes = Vec::from_iter((0..self.byte()).map(|_| self.byte()));
-                return encoder.frame([Kind::Message, Kind::Blocks][usize::from(choice)], &bytes);
-            }
-            2 => json!("end"),
-            3 => json!("ping"),
-            4 | 5 => json!("unseal"),
-            6..10 => json!({ "seal": { "rings": self.byte(), "digest": self.byte() } }),
-            _ => return encoder.frame(Kind::Blocks, &self.blocks()),
-        };
-        encoder.frame(Kind::Message, message.to_string().as_bytes())
-    }
+        2 => json!("end"),
+        3 => json!("ping"),
+        4 | 5 => json!("unseal"),
+        6..10 => json!({ "seal": { "rings": recipe.byte(), "digest": recipe.byte() } }),
+        _ => return encoder.frame(Kind::Blocks, &blocks(recipe)),
+    };
+    encoder.frame(Kind::Message, message.to_string().as_bytes())
 }
 
 /// What an accepted body means, worked out without the parser.
@@ -88,9 +80,9 @@ fn contents(disk: &Disk) -> Vec<u8> {
 /// Returns how many frames were accepted.
 fn receive(disk: &Disk, mut stream: &[u8]) -> usize {
     let offer = Offer { size: SIZE, block_size: SECTOR as u32, new: 1, ..Offer::default() };
-    let (mut destination, answer) =
+    let mut destination =
         Destination::accept(disk, offer, Duration::ZERO, Force::Yes).expect("a vacant disk");
-    assert_eq!(answer, Answer::Blank);
+    assert_eq!(destination.answer, Answer::Blank);
     let mut model = vec![0; SIZE as usize];
     let (mut is_committed, mut accepted) = (false, 0);
     let mut decoder = Decoder::new();
@@ -121,9 +113,9 @@ pub fn stream(input: &[u8]) -> usize {
         LazyLock::new(|| Mutex::new(start_disk(&["ram=20K", "sim:0=8K", "ram"])));
     let disk = DISK.lock();
     receive(&disk, input);
-    let (mut recipe, mut encoder, mut stream) = (Recipe(input), Encoder::default(), Vec::new());
+    let (mut recipe, mut encoder, mut stream) = (Input(input), Encoder::default(), Vec::new());
     while !recipe.0.is_empty() {
-        stream.extend(recipe.frame(&mut encoder));
+        stream.extend(frame(&mut recipe, &mut encoder));
     }
     receive(&disk, &stream)
 }

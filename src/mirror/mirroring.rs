@@ -148,12 +148,13 @@ impl Mirroring {
             running.incoming.is_some() && running.incoming == offer.earlier
         });
         let _lock = self.begin_stream(Stage::Receiving)?;
-        let (destination, answer) = Destination::accept(&self.disk, offer, wait, force)?;
+        let destination = Destination::accept(&self.disk, offer, wait, force)?;
+        let answer = &destination.answer;
         log::debug!("{}: a mirror's offer gets the answer {answer:?}", self.disk.name());
         if let Some(running) = &mut *self.running.lock() {
-            running.incoming = if answer == Blank { Some(offer.new) } else { offer.earlier };
+            running.incoming = if *answer == Blank { Some(offer.new) } else { offer.earlier };
         }
-        destination.run(&answer, pipe, &|| self.report(status, watcher))
+        destination.run(pipe, &|| self.report(status, watcher))
     }
 
     fn is_unconfirmed(&self) -> bool {

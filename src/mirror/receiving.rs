@@ -15,6 +15,7 @@ use crate::text::size::Size;
 pub struct Destination<'a> {
     disk: &'a Disk,
     offer: Offer,
+    pub answer: Answer,
     /// `None` if the guest runs here already.
     receiving: Option<Receiving<'a>>,
 }
@@ -26,20 +27,14 @@ fn lost_bytes(disk: &Disk) -> u64 {
 
 impl<'a> Destination<'a> {
     /// A refusal leaves the disk as it was. A guest that comes before its data waits for `timeout`.
-    pub fn accept(
-        disk: &'a Disk,
-        offer: Offer,
-        timeout: Duration,
-        force: Force,
-    ) -> Result<(Self, Answer)> {
+    pub fn accept(disk: &'a Disk, offer: Offer, timeout: Duration, force: Force) -> Result<Self> {
         let (name, size, block_size) = (disk.name(), disk.store.size(), disk.settings.block_size);
+        let (here, there) = (Size(size), Size(offer.size));
         ensure!(
             offer.size == size,
-            "'{name}' has {size} bytes ({}), and the source's disk {} ({}): \
+            "'{name}' has {size} bytes ({here}), and the source's disk {} ({there}): \
              `resize` the smaller one",
-            Size(size),
-            offer.size,
-            Size(offer.size)
+            offer.size
         );
         ensure!(
             offer.block_size == block_size,
@@ -49,17 +44,17 @@ impl<'a> Destination<'a> {
         );
         let is_private = offer.is_private;
         let begin = |id| Receiving::begin(disk, IncomingMirror { id, timeout, is_private }, force);
-        let with = |receiving| Self { disk, offer, receiving };
+        let accepted = |answer, receiving| Ok(Self { disk, offer, answer, receiving });
         if let Some(earlier) = offer.earlier {
             // If the disk is unavailable, the attempt at a new mirror below reports why.
             if let Ok(receiving) = begin(earlier)
                 && receiving.has_begun
                 && lost_bytes(disk) == 0
             {
-                return Ok((with(Some(receiving)), Answer::Continues));
+                return accepted(Answer::Continues, Some(receiving));
             }
             if offer.stopped_at.is_some_and(|guest| disk.has_served(guest)) {
-                return Ok((with(None), Answer::HasTheGuest));
+                return accepted(Answer::HasTheGuest, None);
             }
         }
         // Until it is blank, the disk has an id that no source knows, so none can continue with it.
@@ -76,16 +71,16 @@ impl<'a> Destination<'a> {
         drop(receiving);
         let mut receiving = begin(offer.new)?;
         receiving.open()?;
-        Ok((with(Some(receiving)), Answer::Blank))
+        accepted(Answer::Blank, Some(receiving))
     }
 
-    /// Gives the offer its `first` answer, and follows the stream to its end.
-    pub fn run(mut self, first: &Answer, pipe: &mut Pipe, check: CheckAbort) -> Result<()> {
+    /// Answers the offer, and follows the stream to its end.
+    pub fn run(mut self, pipe: &mut Pipe, check: CheckAbort) -> Result<()> {
         let has_revision = self.offer.revision > 0;
         if has_revision {
             answer(pipe, &Answer::Revision(REVISION), check)?;
         }
-        answer(pipe, first, check)?;
+        answer(pipe, &self.answer, check)?;
         while with_next_frame(pipe, check, |frame| self.apply(frame, check))? {
             answer(pipe, &Answer::Done, check)?;
         }

@@ -146,7 +146,7 @@ impl Script {
             ADD_MEM_REG, REM_MEM_REG,
         ];
         let memory_byte = input.below(2) as u8;
-        let junk = (0..input.below(16)).map(|_| input.below(256) as u8).collect();
+        let junk = (0..input.below(16)).map(|_| input.byte()).collect();
         let mut script = Self { memory_byte, junk, steps: Vec::new(), is_corrupt: false };
         if !input.once_in(8) {
             script.add(input, &[SET_PROTOCOL_FEATURES, SET_FEATURES, SET_MEM_TABLE], 0);
@@ -193,7 +193,7 @@ impl Step {
             _ if self.body.is_empty() => {}
             _ => {
                 let at = input.below(self.body.len() as u64) as usize;
-                self.body[at] = input.below(256) as u8;
+                self.body[at] = input.byte();
             }
         }
     }

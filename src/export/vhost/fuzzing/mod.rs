@@ -21,13 +21,17 @@ use crate::transfer::{GuestMemory, RegionSpec};
 pub(crate) const DISK_SIZE: u64 = 64 << 10;
 
 /// A fuzzer's bytes, read as a series of choices.
-struct Input<'a>(&'a [u8]);
+pub(crate) struct Input<'a>(pub &'a [u8]);
 
 impl Input<'_> {
     /// A number below `limit`, which is at most 65536. Once the input has run out, it is 0.
-    fn below(&mut self, limit: u64) -> u64 {
-        let mut next = || u64::from(self.0.split_off_first().copied().unwrap_or(0));
+    pub fn below(&mut self, limit: u64) -> u64 {
+        let mut next = || u64::from(self.byte());
         (if limit <= 256 { next() } else { next() | next() << 8 }) % limit
+    }
+
+    pub fn byte(&mut self) -> u8 {
+        self.0.split_off_first().copied().unwrap_or(0)
     }
 
     fn one_of<T: Copy>(&mut self, choices: &[T]) -> T {

@@ -120,7 +120,7 @@ fn load(memory: &MemoryFile, input: &[u8]) -> Option<Vec<Request>> {
     for _ in 0..corruptions {
         let (start, len) = guest.input.one_of(&areas);
         let address = start + guest.input.below(len);
-        guest.bytes[address as usize] = guest.input.below(256) as u8;
+        guest.bytes[address as usize] = guest.input.byte();
     }
     memory.write(0, &guest.bytes);
     (corruptions == 0).then_some(requests)
