@@ -311,8 +311,7 @@ impl Disk {
     }
 
     /// Makes [`Self::access_for`] give a guest that may have lost its connection a moment to come
-    /// back. A guest whose process is visible needs no such wait, since the rules check the
-    /// process.
+    /// back. No wait is needed if its process is visible, since the rules then check that.
     pub fn expect_return(&self) {
         let ownership = self.ownership.lock();
         let is_hidden = ownership.is_in_use() && ownership.last_process().is_none();

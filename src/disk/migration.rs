@@ -96,10 +96,8 @@ impl<'a> Receiving<'a> {
     pub fn begin(disk: &'a Disk, mirror: IncomingMirror, force: Force) -> Result<Self> {
         let name = disk.name();
         ensure!(!disk.settings.ublk, "'{name}' is a disk of this host, and not a VM's");
-        ensure!(
-            disk.store.cache().is_none(),
-            "'{name}' has --backing or --base, and takes no mirror"
-        );
+        let has_file = disk.store.cache().is_some();
+        ensure!(!has_file, "'{name}' has --backing or --base, and takes no mirror");
         disk.finish_recovery()?;
         let mut ownership = disk.ownership.lock();
         ensure!(!ownership.now.has_receiver, "'{name}' is receiving another mirror already");

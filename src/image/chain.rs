@@ -19,11 +19,12 @@ use crate::sys::open_without_waiting;
 use crate::text::quote::{quoted, shown};
 
 pub const MOST_BACKING_FILES: usize = 64;
-const FEATURE_NAMES: u64 = 0x6803_f857;
 const MAGIC: &[u8] = b"QFI\xfb";
 const LARGEST_CLUSTER: u64 = 2 << 20;
 /// The header extension that gives the backing file's format.
 const BACKING_FORMAT: u64 = 0xe279_2aca;
+/// The header extension that names the feature bits, in entries of 48 bytes.
+const FEATURE_NAMES: u64 = 0x6803_f857;
 /// What each bit of `incompatible_features` means, and how to be rid of it.
 const INCOMPATIBLE: [&str; 5] = [
     "it was not closed cleanly: run `qemu-img check -r all` on it",
@@ -41,13 +42,9 @@ pub struct Layer {
 
 /// Whether the file starts like a qcow2 image, and is not one that a guest may have written.
 pub fn looks_like_qcow2(file: &File) -> bool {
-    has_magic(file) && !Attribute::Raw.is_on(file)
-}
-
-fn has_magic(file: &File) -> bool {
+    let start = read_start(file, 8).unwrap_or_default();
     // Version 1 has the same magic number, and is another format.
-    let is_qcow2 = |start: Vec<u8>| matches!(start.strip_prefix(MAGIC), Some([0, 0, 0, 2..=255]));
-    read_start(file, 8).is_ok_and(is_qcow2)
+    matches!(start.strip_prefix(MAGIC), Some([0, 0, 0, 2..=255])) && !Attribute::Raw.is_on(file)
 }
 
 /// Up to `len` bytes. The file may be open for direct I/O, by a client's earlier try.
@@ -81,10 +78,8 @@ impl Header {
             matches!(version, 2 | 3),
             "it is a qcow image of version {version}: copy it with `qemu-img convert -O qcow2`"
         );
-        ensure!(
-            (9..=21).contains(&cluster_bits),
-            "it is corrupt: its clusters would have 2^{cluster_bits} bytes"
-        );
+        let is_allowed = (9..=21).contains(&cluster_bits);
+        ensure!(is_allowed, "it is corrupt: its clusters would have 2^{cluster_bits} bytes");
         ensure!(number(32, 4)? == 0, "it is encrypted: make a clear copy with `qemu-img convert`");
         let features = if version == 3 { number(72, 8)? } else { 0 };
         if features != 0 {
@@ -102,11 +97,11 @@ impl Header {
         let has_extensions = version == 3 || name.is_some();
         let end = if version == 3 { 1 << cluster_bits } else { name_at };
         while has_extensions && offset + 8 <= end && number(offset, 4)? != 0 {
-            let len = number(offset + 4, 4)?;
+            let (kind, len) = (number(offset, 4)?, number(offset + 4, 4)?);
             // The crate would panic at a part of an entry.
-            let is_whole = number(offset, 4)? != FEATURE_NAMES || len.is_multiple_of(48);
+            let is_whole = kind != FEATURE_NAMES || len.is_multiple_of(48);
             ensure!(is_whole, "it is corrupt: its table of feature names is cut short");
-            if number(offset, 4)? == BACKING_FORMAT {
+            if kind == BACKING_FORMAT {
                 backing_format = Some(part(offset + 8, len)?.to_vec());
             }
             offset += 8 + len.next_multiple_of(8);
@@ -122,16 +117,12 @@ pub fn follow(top: File, mut open: impl FnMut(&Path) -> Result<File>) -> Result<
     let mut layers = vec![Layer { file: top, is_qcow2: true }];
     while let Some(name) = header.backing_name.take() {
         let mut descend = || {
-            ensure!(
-                layers.len() <= MOST_BACKING_FILES,
-                "a chain may have {MOST_BACKING_FILES} backing files"
-            );
+            let has_room = layers.len() <= MOST_BACKING_FILES;
+            ensure!(has_room, "a chain may have {MOST_BACKING_FILES} backing files");
             let file = open(&name)?;
             for above in &layers {
-                ensure!(
-                    !is_same_file(&above.file.metadata()?, &file.metadata()?),
-                    "the chain is a loop"
-                );
+                let is_repeated = is_same_file(&above.file.metadata()?, &file.metadata()?);
+                ensure!(!is_repeated, "the chain is a loop");
             }
             ensure!(!Attribute::Private.is_on(&file), "it was saved from a private disk");
             let is_qcow2 = match header.backing_format.as_deref() {
@@ -167,17 +158,13 @@ pub fn open_backing_files(path: &Path, top: &File, trusts_names: bool) -> Result
             trusts_names || (kind.is_file() && real.parent() == Some(&own_folder)),
             "it is not a file in the image's own folder. If you trust the image, add --trust-backing-names"
         );
-        ensure!(
-            kind.is_file() || kind.is_block_device(),
-            "it is neither a file nor a block device"
-        );
+        let is_seekable = kind.is_file() || kind.is_block_device();
+        ensure!(is_seekable, "it is neither a file nor a block device");
         folder = folder_of(&named).into();
         // A link that has taken the file's place since the check is not followed.
         let file = open_without_waiting(&real)?;
-        ensure!(
-            is_same_file(&file.metadata()?, &real.symlink_metadata()?),
-            "it has just been replaced"
-        );
+        let is_as_checked = is_same_file(&file.metadata()?, &real.symlink_metadata()?);
+        ensure!(is_as_checked, "it has just been replaced");
         Ok(file)
     })?;
     Ok(layers.into_iter().skip(1).map(|layer| layer.file).collect())

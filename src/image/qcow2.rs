@@ -12,6 +12,8 @@ use crate::device::block::PAGE;
 use crate::store::{Source, check_size};
 use crate::sys::direct_file::DirectFile;
 
+const PAST_THE_END: &str = "a table points past the end of the file";
+
 /// One file of the chain, as `imago` wants it.
 #[derive(Debug)]
 struct ImageFile {
@@ -34,7 +36,7 @@ impl Storage for ImageFile {
 
     unsafe fn pure_readv(&self, buffers: IoVectorMut<'_>, mut offset: u64) -> io::Result<()> {
         if self.is_qcow2 && offset >= self.file.len && !buffers.is_empty() {
-            return Err(io::Error::other("a table points past the end of the file"));
+            return Err(io::Error::other(PAST_THE_END));
         }
         for mut buffer in buffers.into_inner() {
             self.file.read(offset, &mut buffer)?;
@@ -66,7 +68,7 @@ impl Storage for ImageFile {
 
 pub struct Qcow2 {
     chain: FormatAccess<ImageFile>,
-    /// The largest in the chain.
+    /// The largest cluster size in the chain.
     cluster_size: u64,
 }
 
@@ -102,10 +104,7 @@ impl Qcow2 {
             let (mapping, len) = found.context("it is corrupt")?;
             if let Mapping::Raw { storage, offset: at, .. } = mapping {
                 let end = storage.file.len.next_multiple_of(self.cluster_size);
-                ensure!(
-                    at + len <= end,
-                    "it is truncated or corrupt: a table points past the end of the file"
-                );
+                ensure!(at + len <= end, "it is truncated or corrupt: {PAST_THE_END}");
             } else if let Mapping::Special { .. } = mapping {
                 last_compressed = Some(offset + len.saturating_sub(1));
             }
@@ -113,10 +112,9 @@ impl Qcow2 {
             offset += len;
         }
         // `qemu-img` writes compressed clusters in order, so a download that was cut short lacks
-        // this one.
-        last_compressed
-            .map_or(Ok(()), |at| self.read(at, &mut [0]))
-            .context("it is truncated or corrupt")
+        // the last of them.
+        let Some(offset) = last_compressed else { return Ok(()) };
+        self.read(offset, &mut [0]).context("it is truncated or corrupt")
     }
 }
 

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 
 use super::attribute::Attribute;
 use super::formats::{Format, SAMPLE, TABLES_LEN, Table};
 use super::qcow2::Qcow2;
 use crate::store::{Source, is_zero};
-use crate::sys::direct_file;
+use crate::sys::{direct_file, is_ready, test_switch};
 
 const CHANGED: &str = "it changed while it was being read";
 
@@ -42,7 +42,7 @@ enum Kind {
 
 /// How long a pipe may be silent. While `add` waits for it, no other disk can be added.
 fn pipe_timeout() -> Duration {
-    Duration::from_secs(if crate::sys::test_switch::on("short-timeouts") { 1 } else { 60 })
+    Duration::from_secs(if test_switch::on("short-timeouts") { 1 } else { 60 })
 }
 
 /// Waits until a pipe has data or has ended.
@@ -50,9 +50,7 @@ fn wait_for(pipe: &File, cancelled: Cancelled) -> Result<()> {
     let deadline = Instant::now() + pipe_timeout();
     while Instant::now() < deadline {
         ensure!(!cancelled(), "cancelled");
-        let mut fds = [PollFd::new(pipe, PollFlags::IN)];
-        crate::sys::poll(&mut fds, Some(Duration::from_millis(100)));
-        if !fds[0].revents().is_empty() {
+        if is_ready(pipe, PollFlags::IN, Some(Duration::from_millis(100))) {
             return Ok(());
         }
     }
@@ -137,7 +135,7 @@ impl Image {
         private && self.len().is_some_and(|len| len.is_multiple_of(512))
     }
 
-    /// Fails if it looks like a container or a compressed file. `name` is how to call it.
+    /// Fails if it looks like a container or a compressed file. `name` is its path, as shown.
     pub fn check_raw(&self, name: &str) -> Result<()> {
         let mut end = [0; SAMPLE];
         if let Some(offset) = self.len().and_then(|len| len.checked_sub(SAMPLE as u64)) {
