@@ -15,7 +15,7 @@ use crate::device::{Compressed, Op};
 use crate::store::paged::backlog::Changes;
 use crate::store::paged::compaction::Compaction;
 use crate::store::paged::entry::{Class, Entry, PageNumber, Slot};
-use crate::store::paged::space::RESERVED_SLABS;
+use crate::store::paged::space::COMPACTION_SLABS;
 use crate::store::pieces::Area;
 use crate::store::request::is_zero;
 use crate::sys::direct_file::AlignedBuffer;
@@ -229,7 +229,11 @@ impl Filler<'_> {
         let shared = &self.cache.shared;
         let compresses = self.cache.compresses;
         let take = || {
-            shared.space.take(class, &[Area::Primary], if compresses { RESERVED_SLABS } else { 0 })
+            shared.space.take(
+                class,
+                &[Area::Primary],
+                if compresses { COMPACTION_SLABS } else { 0 },
+            )
         };
         loop {
             if let Some(slot) = take() {

@@ -90,8 +90,8 @@ impl LinearStore {
     ) -> Result<Self> {
         let store = Self::new(Pieces::restore(records, pool, record_store, inspect)?);
         for (index, _) in store.pieces.backings() {
-            // The mark of a discard was lost with the old process.
-            store.pieces.piece(index).trimmed.store(true, Relaxed);
+            // Only the old process knew which pieces had seen a discard.
+            store.pieces.piece(index).may_be_blank.store(true, Relaxed);
         }
         if let Some(((), Some(file))) = records.take(JOURNAL)? {
             let journal = Journal::recover(file, |write| {
@@ -172,9 +172,9 @@ impl LinearStore {
     /// Frees the pieces of a thin disk that discards have emptied.
     pub fn free_blank_pieces(&self, maintenance: &Maintenance<'_>) -> Result<()> {
         for index in 0..self.pieces.sections.piece_count() {
-            let trimmed = &self.pieces.piece(index).trimmed;
+            let may_be_blank = &self.pieces.piece(index).may_be_blank;
             // Looking before swapping leaves the cache line alone, which queues are reading.
-            if trimmed.load(Relaxed) && trimmed.swap(false, Relaxed) {
+            if may_be_blank.load(Relaxed) && may_be_blank.swap(false, Relaxed) {
                 self.free_if_blank(maintenance, index)?;
             }
         }
@@ -276,7 +276,7 @@ impl<'m> LinearIo<'m> {
         };
         let Some(memory) = &backing.memory else { return Step::Failed };
         if op == Op::Zero {
-            piece.trimmed.store(true, Relaxed);
+            piece.may_be_blank.store(true, Relaxed);
         }
         let mut bytes = run.offset..run.offset + run.len;
         if let Some(page) = memory.displaced.get().filter(|page| bytes.end > page.start) {

@@ -1,7 +1,7 @@
 //! Which pages have lain unread. This is a hint, and a new process starts it afresh.
 //!
-//! A sweep marks each page that it passes as *idle*, and a read or a write clears the mark. A page
-//! that the next sweep finds marked is cold.
+//! A sweep flags each page that it passes as *idle*, and a read or a write clears the flag. A page
+//! that the next sweep finds still idle is cold.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -56,12 +56,12 @@ impl Age<'_> {
         self.clear(IDLE | TRIED);
     }
 
-    /// Marks the page as idle, and says whether it was already.
-    pub fn mark_idle(self) -> bool {
+    /// Flags the page as idle, and says whether it was already.
+    pub fn set_idle(self) -> bool {
         self.word.fetch_or(IDLE << self.shift, Relaxed) & IDLE << self.shift != 0
     }
 
-    pub fn mark_tried(self) {
+    pub fn set_tried(self) {
         self.word.fetch_or(TRIED << self.shift, Relaxed);
     }
 

@@ -8,7 +8,7 @@ use super::entry::{Class, Entry, PageNumber, SLAB, Slot};
 use super::excess::Excess;
 use super::shared::Shared;
 use super::slabs::{SlabId, slab_of};
-use super::space::RESERVED_SLABS;
+use super::space::COMPACTION_SLABS;
 use crate::device::Op;
 use crate::device::block::PAGE;
 use crate::store::pieces::Area;
@@ -35,8 +35,8 @@ impl Compaction<'_> {
         moved | self.empty_overflow()
     }
 
-    /// Frees slabs by filling the holes of others. It must follow whatever takes slabs of the
-    /// reserve, or writes would fill the holes that this leaves, and the reserve would be gone.
+    /// Frees slabs by filling the holes of others. It must follow whatever takes any of the
+    /// [`COMPACTION_SLABS`], or writes would fill the holes first, and those slabs would be gone.
     pub fn fill_holes(&self) -> bool {
         let slabs = &self.shared.space.slabs;
         let mut moved = false;
@@ -55,7 +55,7 @@ impl Compaction<'_> {
             return false;
         }
         let closed = space.slabs.lock().close_emptiest_pieces(Area::Spill, 0, |_, _| 0);
-        self.empty(closed, |class| space.take(class, &[Area::Primary], RESERVED_SLABS))
+        self.empty(closed, |class| space.take(class, &[Area::Primary], COMPACTION_SLABS))
     }
 
     fn refit(&self) -> bool {
@@ -102,7 +102,7 @@ impl Compaction<'_> {
             slabs.lock().reopen(&closed);
         } else {
             moved |=
-                self.empty(closed, |class| space.take(class, &[Area::Primary], RESERVED_SLABS));
+                self.empty(closed, |class| space.take(class, &[Area::Primary], COMPACTION_SLABS));
         }
 
         for (area, keep) in [(Area::Primary, keep), (Area::Spill, 0)] {

@@ -12,7 +12,7 @@ use super::backlog::Changes;
 use super::compaction::Compaction;
 use super::entry::{Class, Entry, PageNumber, SLAB, Slot};
 use super::shared::{Paused, Shared, SlowWrite};
-use super::space::RESERVED_SLABS;
+use super::space::COMPACTION_SLABS;
 use super::table::{BUFFER_PAGES, Leaf};
 use super::{recompressor, zstd_block};
 use crate::device::block::{self, PAGE};
@@ -224,7 +224,7 @@ impl Compactor {
             } else if let Some(old) = old.filter(|old| old.class >= class) {
                 fitting.push((index, class, old));
             } else if gives_more_room
-                && let Some(slot) = take_fitting(shared, class, areas, RESERVED_SLABS)
+                && let Some(slot) = take_fitting(shared, class, areas, COMPACTION_SLABS)
             {
                 places[index] = Some(Place::New(slot));
             } else if matches!(page.old, Entry::Compressed { .. })
@@ -242,7 +242,7 @@ impl Compactor {
         let mut buffers =
             (0..BUFFER_PAGES).filter(|it| self.buffered.iter().all(|used| used.1 != *it));
         for (index, class, old) in fitting {
-            let new = space.take(class, areas, RESERVED_SLABS).map(Place::New);
+            let new = space.take(class, areas, COMPACTION_SLABS).map(Place::New);
             places[index] = new.or_else(|| Some(Place::Old(old, buffers.next()?)));
         }
         if places.contains(&None) {
@@ -376,7 +376,7 @@ fn slabs_to_keep(Shared { space, .. }: &Shared, recent: usize) -> usize {
     }
     let in_use = space.heap.taken(Area::Primary) as usize;
     let for_writes = (recent * PAGE).min(2 * space.most_waiting_pages() * PAGE + in_use / 8);
-    RESERVED_SLABS + FOR_A_LONE_WRITE + for_writes / SLAB
+    COMPACTION_SLABS + FOR_A_LONE_WRITE + for_writes / SLAB
 }
 
 /// Waits until no queue holds a slot, the compressors are done, and no save holds `pages` back.

@@ -384,7 +384,7 @@ fn scan_table(shared: &Shared) -> Result<Compactor> {
             if !slabs.has_piece(slot.address.piece()) {
                 slabs.add_closed_piece(heap.adopt_piece(slot.address.piece())?);
             }
-            slabs.claim(slot)?;
+            slabs.adopt(slot)?;
         }
     }
     slabs.reopen_all();

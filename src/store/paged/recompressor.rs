@@ -12,7 +12,7 @@ use itertools::Itertools;
 use super::backlog::Changes;
 use super::entry::{Class, Entry, PageNumber, Slot};
 use super::shared::Shared;
-use super::space::RESERVED_SLABS;
+use super::space::COMPACTION_SLABS;
 use super::table::{Leaf, Table};
 use super::zstd_block;
 use crate::device::Op;
@@ -64,7 +64,7 @@ fn can_shrink(entry: Entry) -> bool {
     matches!(entry, Entry::Compressed { is_zstd: false, .. } | Entry::Raw { .. })
 }
 
-/// Recompresses the cold pages, and marks the others. False if it has found no candidate.
+/// Recompresses the cold pages, and flags the others as idle. False if it finds no candidate.
 fn sweep(shared: &Shared) -> bool {
     let table = &shared.table;
     let (mut cold, mut has_candidates) = (Vec::new(), false);
@@ -74,7 +74,7 @@ fn sweep(shared: &Shared) -> bool {
             // A wipe may not clear the table while it is read.
             let _working = shared.work_in_background();
             let found = candidates(table, leaf).inspect(|_| has_candidates = true);
-            cold.extend(found.filter(|&page| table.age(page).is_some_and(|it| it.mark_idle())));
+            cold.extend(found.filter(|&page| table.age(page).is_some_and(|it| it.set_idle())));
         }
         if cold.len() < BATCH && leaves.peek().is_some() {
             continue;
@@ -84,7 +84,7 @@ fn sweep(shared: &Shared) -> bool {
             let working = shared.work_in_background();
             // On a full disk the compactor needs every slot, and recompresses what it must.
             let goes_on = !shared.is_full.load(SeqCst)
-                && recompress(shared, pages, RESERVED_SLABS) != Outcome::NoRoom;
+                && recompress(shared, pages, COMPACTION_SLABS) != Outcome::NoRoom;
             drop(working);
             if !goes_on || !shared.sleep(began.elapsed().mul_f64(REST)) {
                 return true;
@@ -111,8 +111,8 @@ pub fn make_room(shared: &Shared, resume_at: &mut Leaf) -> bool {
         if give_up.is_some_and(|at| Instant::now() > at) || shared.inbox.lock().stop {
             break;
         }
-        // The first blocks need a slab before any is freed, so they may take one of the reserve.
-        match recompress(shared, &batch.collect_vec(), RESERVED_SLABS - 1) {
+        // The first blocks need a slab before any is freed, so they may take a compaction's.
+        match recompress(shared, &batch.collect_vec(), COMPACTION_SLABS - 1) {
             Outcome::Shrunk => shrunk += 1,
             Outcome::NothingToGain => continue,
             Outcome::NoRoom => break,
@@ -145,7 +145,7 @@ fn recompress(shared: &Shared, pages: &[PageNumber], leave: usize) -> Outcome {
         let is_intact = was_read && old.decompress(page, buffer, &mut bytes);
         let len = is_intact.then(|| zstd_block::compress(&bytes, page, buffer)).flatten();
         let Some(len) = len.filter(|&len| Class::holding(len) < old_slot.class) else {
-            table.age(page).inspect(|age| age.mark_tried());
+            table.age(page).inspect(|age| age.set_tried());
             continue;
         };
         match take_smaller(shared, Class::holding(len), old_slot, leave) {

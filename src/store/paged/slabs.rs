@@ -38,7 +38,7 @@ impl Taken {
         Self { first: [0; Self::FIRST_WORDS], rest: rest.into() }
     }
 
-    /// Marks slot `number`, and says whether that has changed anything.
+    /// Sets or clears the bit of slot `number`, and says whether that has changed anything.
     #[inline]
     fn set(&mut self, number: usize, is_taken: bool) -> bool {
         let word = match (number / 64).checked_sub(Self::FIRST_WORDS) {
@@ -323,9 +323,9 @@ impl Slabs {
         });
     }
 
-    /// Marks a slot as in use that an earlier process took. All slabs must be closed meanwhile.
+    /// Counts a slot as in use that an earlier process took. All slabs must be closed meanwhile.
     #[inline]
-    pub fn claim(&mut self, slot: Slot) -> Result<()> {
+    pub fn adopt(&mut self, slot: Slot) -> Result<()> {
         let id = slab_of(slot);
         let within = slot.address.offset() % SLAB;
         let is_sound = (Class(1)..=Class::WHOLE_PAGE).contains(&slot.class)
@@ -488,8 +488,8 @@ mod tests {
                 rebuilt.add_closed_piece(piece);
             }
             for &slot in &live {
-                rebuilt.claim(slot).unwrap();
-                assert!(rebuilt.claim(slot).is_err());
+                rebuilt.adopt(slot).unwrap();
+                assert!(rebuilt.adopt(slot).is_err());
             }
             rebuilt.reopen_all();
             for class in Class::all() {

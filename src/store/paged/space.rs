@@ -22,7 +22,7 @@ use crate::text::throttled_log::warn_throttled;
 
 /// Free slabs that only a compaction may take. On a full disk, pages that have shrunk could
 /// otherwise never leave their old slots, and what they have saved could never be used.
-pub const RESERVED_SLABS: usize = 2;
+pub const COMPACTION_SLABS: usize = 2;
 /// A batch of blocks may need a new slab for each class.
 const COMPRESSORS_SLABS: usize = 64;
 /// How long an area counts as full after it could not grow.
@@ -176,10 +176,10 @@ impl Space {
         false
     }
 
-    /// Whether `area` has a free slab beyond the reserve, for which it grows if it must.
+    /// Whether `area` has more free slabs than [`COMPACTION_SLABS`]. It grows if it must.
     pub fn finds_room(&self, area: Area) -> bool {
-        let has_room = self.slabs.lock().free_slabs(area) > RESERVED_SLABS;
-        has_room || self.grow(area, RESERVED_SLABS)
+        let has_room = self.slabs.lock().free_slabs(area) > COMPACTION_SLABS;
+        has_room || self.grow(area, COMPACTION_SLABS)
     }
 
     /// Adds whole pages of `area` to `slots` until it has the most that is `wanted`, and grows the
@@ -194,7 +194,7 @@ impl Space {
         // Leave one free slab per uncompressed page, up to a cap, so that compression can finish on
         // a full card.
         let compressors_slabs = self.compressors_slabs(area);
-        let leave = |taken: usize| RESERVED_SLABS + compressors_slabs.min(waiting + taken + 1);
+        let leave = |taken: usize| COMPACTION_SLABS + compressors_slabs.min(waiting + taken + 1);
         loop {
             let mut slabs = self.slabs.lock();
             slabs.prefetch_holes(Class::WHOLE_PAGE, area, wanted.end().saturating_sub(slots.len()));
@@ -244,11 +244,11 @@ impl Space {
             for class in Class::all() {
                 slabs.prefetch_holes(class, Area::Primary, counts[class.index()]);
             }
-            slots.extend(classes.iter().map(|&it| slabs.take(it, Area::Primary, RESERVED_SLABS)));
+            slots.extend(classes.iter().map(|&it| slabs.take(it, Area::Primary, COMPACTION_SLABS)));
             drop(slabs);
             for (slot, &class) in slots[first..].iter_mut().zip(classes) {
                 if slot.is_none() {
-                    *slot = self.take(class, areas, RESERVED_SLABS);
+                    *slot = self.take(class, areas, COMPACTION_SLABS);
                 }
             }
         }
@@ -267,7 +267,7 @@ impl Space {
     /// Stops giving out the slots of pieces whose device has failed.
     #[cold]
     pub fn notice_losses(&self) {
-        // With this lock, no piece is replaced by a good one between the look and the mark.
+        // With this lock, no good piece takes the place of one that is about to be counted as lost.
         let _alone = self.growing.lock();
         let pieces = self.slabs.lock().usable_pieces();
         for piece in pieces.into_iter().filter(|piece| !self.heap.is_live(piece.index)) {

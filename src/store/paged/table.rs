@@ -77,8 +77,8 @@ struct Window {
     exists: LeafBits,
     /// No write may change the contents that these leaves stand for.
     frozen: LeafBits,
-    /// Something was taken out of these, so they may be blank.
-    thinned: LeafBits,
+    /// Something was taken out of these.
+    may_be_blank: LeafBits,
     ages: Ages,
 }
 
@@ -157,7 +157,7 @@ impl Table {
                         + (position % WINDOW_LEN / PAGE as u64) as u32;
                     let window = table.map(leaf / WINDOW_LEAVES)?;
                     window.exists.set(leaf);
-                    window.thinned.set(leaf);
+                    window.may_be_blank.set(leaf);
                 }
             }
         }
@@ -181,16 +181,9 @@ impl Table {
             return Ok(window);
         }
         let mapping = Mapping::shared(&self.file, window_offset(number), WINDOW_LEN as usize)?;
-        let (exists, frozen, thinned) = Default::default();
-        Ok(cell.get_or_init(|| {
-            Box::new(Window {
-                mapping,
-                exists,
-                frozen,
-                thinned,
-                ages: Ages::new(WINDOW_PAGES as usize),
-            })
-        }))
+        let (exists, frozen, may_be_blank) = Default::default();
+        let ages = Ages::new(WINDOW_PAGES as usize);
+        Ok(cell.get_or_init(|| Box::new(Window { mapping, exists, frozen, may_be_blank, ages })))
     }
 
     #[inline]
@@ -287,7 +280,7 @@ impl Table {
         let window = self.window_of(page)?;
         window.exists.set(page / LEAF_PAGES);
         if new == self.blank {
-            window.thinned.set(page / LEAF_PAGES);
+            window.may_be_blank.set(page / LEAF_PAGES);
         }
         Some(window.entry(page))
     }
@@ -372,9 +365,9 @@ impl Table {
     /// Gives back the host memory of the leaves that have become blank. It freezes those.
     pub fn drop_blank_leaves(&self, grace: &Grace) {
         let is_blank = |leaf: Leaf| self.entries_of(leaf).next().is_none();
-        let thinned = self.leaves_where(|window| &window.thinned);
-        let thinned = thinned.inspect(|(leaf, window)| window.thinned.clear(*leaf));
-        let blank: Vec<_> = thinned.filter(|(leaf, _)| is_blank(*leaf)).collect();
+        let candidates = self.leaves_where(|window| &window.may_be_blank);
+        let candidates = candidates.inspect(|(leaf, window)| window.may_be_blank.clear(*leaf));
+        let blank: Vec<_> = candidates.filter(|(leaf, _)| is_blank(*leaf)).collect();
         if blank.is_empty() {
             return;
         }

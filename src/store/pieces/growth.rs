@@ -143,7 +143,7 @@ impl Pieces {
     }
 
     /// Claims up to `len` bytes at `placement`. `None` for RAM that is part of the daemon's parking
-    /// place, which has its own reserve to keep.
+    /// place, which sees for itself that the host keeps enough free.
     fn claim(&self, placement: &Placement, len: u64) -> Option<Claim<'_>> {
         let is_parked_in_ram = placement.parked_from.is_some() && placement.device == Spec::RAM;
         let parks_in_ram = !matches!(*self.pool.budget.park_to.lock(), Some(Spec::File(_)));
@@ -326,7 +326,7 @@ impl Pieces {
     }
 
     /// For a piece that has found no room because it was to be parked. It is better to exceed the
-    /// card's budget, or to take from the host's reserve of RAM, than to fail a write. A card that
+    /// card's budget, or to leave the host short of RAM, than to fail a write. A card that
     /// is parked from is never used, since the host may be about to sleep.
     fn place_as_last_resort(&self, target: Option<&Target>, index: usize) -> Option<Backing> {
         let mut placement = target?.placement.clone();

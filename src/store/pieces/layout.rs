@@ -48,7 +48,7 @@ pub struct Piece {
     pub backing: Rcu<Backing>,
     pub gate: WriteGate,
     /// Something was discarded, so the piece may be all zeros.
-    pub trimmed: AtomicBool,
+    pub may_be_blank: AtomicBool,
 }
 
 impl Piece {
@@ -323,7 +323,7 @@ mod tests {
     }
 
     #[test]
-    fn a_run_marks_each_part_that_it_touches() {
+    fn a_run_has_a_bit_for_each_part_that_it_touches() {
         let layout = section(vec![1 << 20], 4096, 1 << 20);
         let parts = |offset, len| layout.parts_of(&Run { piece: 0, offset, len });
         assert_eq!([parts(0, 16384), parts(16383, 2), parts(32768, 32769)], [1, 0b11, 0b11100]);
