@@ -46,7 +46,7 @@ impl<'m> AsyncIo<'m> for Io<'m> {
     #[inline]
     fn reap(&mut self, more: bool, ended: impl FnMut(u32, bool)) -> bool {
         match self {
-            Self::Linear(linear) => linear.io.reap(more, ended),
+            Self::Linear(linear) => linear.reap(more, ended),
             Self::Paged(paged) => paged.reap(more, ended),
             Self::Cached(cached) => cached.reap(more, ended),
         }
@@ -83,7 +83,7 @@ impl<'m> Io<'m> {
 
     /// Runs `sleep`. If no job is running, nobody has to wait for this queue meanwhile.
     pub fn sleep<T>(&mut self, sleep: impl FnOnce() -> T) -> T {
-        self.pause(|io| io.transfers.sleep(&mut io.reader, sleep))
+        self.pause(|io| io.sleep(sleep))
     }
 
     /// Lets go of devices that were not used since the last call. True if any remain.

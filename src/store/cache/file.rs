@@ -15,7 +15,7 @@ use super::pages::{Cache, CacheRecord};
 use crate::device::block::PAGE;
 use crate::records::{RecordStore, Records};
 use crate::store::helpers::End;
-use crate::store::paged::entry::PageNumber;
+use crate::store::paged::entry::{PageNumber, page_at};
 use crate::store::pieces::{Area, StoreConfig};
 use crate::store::request::Range;
 use crate::store::source::Source;
@@ -218,7 +218,7 @@ impl CachedFile {
         }
         end.report(succeeded);
         if succeeded {
-            let first = (start / PAGE as u64) as PageNumber;
+            let first = page_at(start);
             self.cached.fills.offer(Fill::new(cache, first, pages, time, pages_of(range)));
         }
     }
@@ -273,7 +273,7 @@ impl Drop for CachedFile {
 }
 
 pub(super) fn pages_of(Range { offset, len }: Range) -> std::ops::Range<PageNumber> {
-    (offset / PAGE as u64) as PageNumber..(offset + len).div_ceil(PAGE as u64) as PageNumber
+    page_at(offset)..(offset + len).div_ceil(PAGE as u64) as PageNumber
 }
 
 fn has_succeeded(action: &str, outcome: io::Result<()>) -> bool {

@@ -10,9 +10,10 @@ use super::file::{CachedFile, pages_of};
 use crate::device::{Engine, Op};
 use crate::store::helpers::Helpers;
 use crate::store::paged::PagedIo;
-use crate::store::paged::shared::{Shared, Tasks};
+use crate::store::paged::shared::Shared;
+use crate::store::paged::tasks::{Task, Tasks};
 use crate::store::pieces::PieceIo;
-use crate::store::request::{Progress, Range};
+use crate::store::request::{AsyncIo, Progress, Range};
 use crate::sys::sync::Event;
 use crate::transfer::{Batch, Data, Pinner, Step};
 
@@ -22,14 +23,11 @@ const LONGEST_RUN: u64 = 1 << 20;
 /// The read of consecutive pages that were in the cache. If it fails, it is done again as a miss.
 #[derive(Default)]
 struct Hit<'m> {
-    request: u32,
     range: Range,
     data: Data<'m>,
     /// What of those two is still to be started.
     range_left: Range,
     data_left: Data<'m>,
-    jobs: u32,
-    failed: bool,
 }
 
 pub struct CachedIo<'m> {
@@ -39,36 +37,13 @@ pub struct CachedIo<'m> {
     cache: PagedIo<'m>,
     helpers: Helpers<'m>,
     hits: Tasks<Hit<'m>>,
-    /// A hit of which the device could not take all. No other starts before it has.
-    stalled: Option<u32>,
-    /// Hits whose jobs have all ended.
-    arrived: Vec<u32>,
     /// The guest sends no flushes, so each write has to be durable when it ends.
     pub writes_are_durable: bool,
 }
 
-impl<'m> CachedIo<'m> {
-    pub fn new(
-        file: &'m CachedFile,
-        overlay: Option<&'m Shared>,
-        engine: Engine,
-        pinner: Option<&'m Pinner>,
-    ) -> Self {
-        Self {
-            file,
-            file_size: file.source().size(),
-            overlay: overlay.map(|shared| (shared, PagedIo::new(shared, engine, pinner))),
-            cache: PagedIo::new(&file.cache().shared, engine, pinner),
-            helpers: Helpers::default(),
-            hits: Tasks::default(),
-            stalled: None,
-            arrived: Vec::new(),
-            writes_are_durable: false,
-        }
-    }
-
+impl<'m> AsyncIo<'m> for CachedIo<'m> {
     #[inline(never)]
-    pub fn start(
+    fn start(
         &mut self,
         batch: &mut Batch,
         op: Op,
@@ -104,6 +79,55 @@ impl<'m> CachedIo<'m> {
         Progress::Started
     }
 
+    #[inline(never)]
+    fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
+        if let Some(number) = self.hits.stalled.take() {
+            self.advance(&mut Batch::default(), number);
+        }
+        let mut progress =
+            self.cache.reap(more, |job, succeeded| self.hits.job_ended(job, succeeded));
+        let mut pages_hit = 0;
+        while let Some(number) = self.hits.arrived.pop_back() {
+            let Task { request, failed, work: Hit { range, .. }, .. } = self.hits[number];
+            if failed {
+                let data = std::mem::take(&mut self.hits[number].work.data);
+                self.read_file(range, data, request);
+            } else {
+                pages_hit += pages_of(range).len() as u64;
+                ended(request, true);
+            }
+            self.hits.end(number);
+        }
+        if pages_hit > 0 {
+            self.file.hits.fetch_add(pages_hit, Relaxed);
+            progress = true;
+        }
+        progress |= self.helpers.reap(&mut ended);
+        if let Some((_, overlay)) = &mut self.overlay {
+            progress |= overlay.reap(more, ended);
+        }
+        progress
+    }
+}
+
+impl<'m> CachedIo<'m> {
+    pub fn new(
+        file: &'m CachedFile,
+        overlay: Option<&'m Shared>,
+        engine: Engine,
+        pinner: Option<&'m Pinner>,
+    ) -> Self {
+        Self {
+            file,
+            file_size: file.source().size(),
+            overlay: overlay.map(|shared| (shared, PagedIo::new(shared, engine, pinner))),
+            cache: PagedIo::new(&file.cache().shared, engine, pinner),
+            helpers: Helpers::default(),
+            hits: Tasks::default(),
+            writes_are_durable: false,
+        }
+    }
+
     /// Starts on the first bytes of `range`, which no overlay has.
     fn read(
         &mut self,
@@ -125,13 +149,13 @@ impl<'m> CachedIo<'m> {
             self.read_file(range, data.take_front(len), request);
             return Step::Queued(len);
         }
-        if self.stalled.is_some() {
+        if self.hits.stalled.is_some() {
             return Step::Busy;
         }
         pages_of(range).for_each(|page| cache.states.note_hit(page));
-        let number = self.hits.begin();
-        let hit = &mut self.hits[number];
-        (hit.request, hit.range, hit.range_left, hit.failed) = (request, range, range, false);
+        let number = self.hits.begin(request);
+        let hit = &mut self.hits[number].work;
+        (hit.range, hit.range_left) = (range, range);
         data.move_front(len, &mut hit.data);
         hit.data_left.set_to_copy_of(&hit.data);
         self.advance(batch, number);
@@ -140,14 +164,9 @@ impl<'m> CachedIo<'m> {
 
     /// Gives the device what is left of a hit.
     fn advance(&mut self, batch: &mut Batch, number: u32) {
-        let Hit { range_left, data_left, jobs, failed, .. } = &mut self.hits[number];
+        let Task { work: Hit { range_left, data_left, .. }, jobs, .. } = &mut self.hits[number];
         let progress = self.cache.start(batch, Op::Read, range_left, data_left, number, jobs);
-        *failed |= progress == Progress::Failed;
-        if progress == Progress::Blocked {
-            self.stalled = Some(number);
-        } else if *jobs == 0 {
-            self.arrived.push(number);
-        }
+        self.hits.note_progress(number, progress);
     }
 
     fn read_file(&mut self, range: Range, data: Data<'m>, request: u32) {
@@ -157,8 +176,8 @@ impl<'m> CachedIo<'m> {
     }
 
     fn write(&mut self, range: Range, data: &mut Data<'m>, request: u32) -> Step {
-        let (file, is_durable, data) =
-            (self.file, self.writes_are_durable, data.take_front(range.len as usize));
+        let (file, is_durable) = (self.file, self.writes_are_durable);
+        let data = data.take_front(range.len as usize);
         self.helpers.start(request, move |end| file.write(range, data, is_durable, end));
         Step::Queued(range.len as usize)
     }
@@ -179,42 +198,6 @@ impl<'m> CachedIo<'m> {
         1
     }
 
-    #[inline(never)]
-    pub fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
-        if let Some(number) = self.stalled.take() {
-            self.advance(&mut Batch::default(), number);
-        }
-        let mut progress = self.cache.reap(more, |number, succeeded| {
-            let hit = &mut self.hits[number];
-            hit.jobs -= 1;
-            hit.failed |= !succeeded;
-            if hit.jobs == 0 && self.stalled != Some(number) {
-                self.arrived.push(number);
-            }
-        });
-        let mut pages_hit = 0;
-        while let Some(number) = self.arrived.pop() {
-            let Hit { request, range, failed, .. } = self.hits[number];
-            if failed {
-                let data = std::mem::take(&mut self.hits[number].data);
-                self.read_file(range, data, request);
-            } else {
-                pages_hit += pages_of(range).len() as u64;
-                ended(request, true);
-            }
-            self.hits.end(number);
-        }
-        if pages_hit > 0 {
-            self.file.hits.fetch_add(pages_hit, Relaxed);
-            progress = true;
-        }
-        progress |= self.helpers.reap(&mut ended);
-        if let Some((_, overlay)) = &mut self.overlay {
-            progress |= overlay.reap(more, ended);
-        }
-        progress
-    }
-
     /// Whether nothing is running, apart from what helpers have.
     pub fn are_devices_idle(&self) -> bool {
         self.hits.running() == 0 && self.overlay.iter().all(|(_, it)| it.are_devices_idle())
@@ -228,7 +211,7 @@ impl<'m> CachedIo<'m> {
     /// Runs `pause` for the cache, while the overlay sleeps.
     pub fn pause<T>(&mut self, pause: impl FnOnce(&mut PieceIo<'m>) -> T) -> T {
         let Some((_, overlay)) = &mut self.overlay else { return self.cache.pause(pause) };
-        overlay.pause(|io| io.transfers.sleep(&mut io.reader, || self.cache.pause(pause)))
+        overlay.pause(|io| io.sleep(|| self.cache.pause(pause)))
     }
 
     pub fn trim(&mut self) -> bool {
@@ -241,10 +224,10 @@ impl Drop for CachedIo<'_> {
     /// Storage may take long, and no grace period must wait for it.
     fn drop(&mut self) {
         let mut helpers = std::mem::take(&mut self.helpers);
-        self.pause(|io| io.transfers.sleep(&mut io.reader, || helpers.finish()));
+        self.pause(|io| io.sleep(|| helpers.finish()));
         // The overlay waits for its own helpers, which may need a grace period of the cache's.
         if let Some(overlay) = self.overlay.take() {
-            self.cache.pause(|io| io.transfers.sleep(&mut io.reader, || drop(overlay)));
+            self.cache.pause(|io| io.sleep(|| drop(overlay)));
         }
     }
 }

@@ -19,7 +19,7 @@ use super::pieces::{
     Address, DisplacedPage, Inspect, Maintenance, Memory, PersistedDescriptor, PieceIo, Pieces,
     Role, SMALLEST_PIECE, SectionRecord, StoreConfig, StoreRecord, divide, piece_size,
 };
-use super::request::{Progress, Range};
+use super::request::{AsyncIo, Progress, Range};
 use crate::device::{Engine, Op};
 use crate::records::{RecordStore, Records};
 use crate::sys::journal::{Journal, JournalWriter, Unfinished};
@@ -215,17 +215,9 @@ pub struct LinearIo<'m> {
     journal: Option<JournalWriter>,
 }
 
-impl<'m> LinearIo<'m> {
-    pub fn new(store: &'m LinearStore, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
-        let mut io = PieceIo::new(&store.pieces, engine, pinner);
-        if !crate::sys::test_switch::on("no-journal") {
-            io.transfers.journal = store.journal.get().map(|(journal, _)| journal);
-        }
-        Self { journal: io.transfers.journal.and_then(Journal::writer), io, wanted: &store.wanted }
-    }
-
+impl<'m> AsyncIo<'m> for LinearIo<'m> {
     #[inline(always)]
-    pub fn start(
+    fn start(
         &mut self,
         batch: &mut Batch,
         op: Op,
@@ -248,6 +240,21 @@ impl<'m> LinearIo<'m> {
             }
         }
         Progress::Started
+    }
+
+    #[inline]
+    fn reap(&mut self, more: bool, ended: impl FnMut(u32, bool)) -> bool {
+        self.io.reap(more, ended)
+    }
+}
+
+impl<'m> LinearIo<'m> {
+    pub fn new(store: &'m LinearStore, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
+        let mut io = PieceIo::new(&store.pieces, engine, pinner);
+        if !crate::sys::test_switch::on("no-journal") {
+            io.transfers.journal = store.journal.get().map(|(journal, _)| journal);
+        }
+        Self { journal: io.transfers.journal.and_then(Journal::writer), io, wanted: &store.wanted }
     }
 
     #[inline(always)]
@@ -285,14 +292,8 @@ impl<'m> LinearIo<'m> {
             }
             bytes.end = page.start;
         }
-        self.io.transfers.start(
-            batch,
-            (&self.io.reader, &memory.allocation),
-            op,
-            bytes,
-            data,
-            request,
-        )
+        let on_device = (&self.io.reader, &memory.allocation);
+        self.io.transfers.start(batch, on_device, op, bytes, data, request)
     }
 
     /// Does a transfer in a piece's displaced page.

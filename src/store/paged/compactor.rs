@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Changes;
 use super::compaction::Compaction;
-use super::entry::{Class, Entry, PageNumber, SLAB, Slot};
+use super::entry::{Class, Entry, PageNumber, SLAB, Slot, page_at};
 use super::shared::{Paused, Shared, SlowWrite};
 use super::space::COMPACTION_SLABS;
 use super::table::{BUFFER_PAGES, Leaf};
@@ -153,7 +153,7 @@ impl Compactor {
 
     /// Does all of a write, or none of it. [`Shared::is_full`] must be set.
     fn write(&mut self, shared: &Shared, write: &SlowWrite) -> bool {
-        let first = (write.offset / PAGE as u64) as PageNumber;
+        let first = page_at(write.offset);
         let numbers = first..first + write.bytes.len().div_ceil(PAGE) as u32;
         let (whole, part) = write.bytes.as_chunks::<PAGE>();
         let page = |(number, bytes): (_, &_)| Page::new(shared, number, *bytes, Entry::Zeros);

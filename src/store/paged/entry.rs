@@ -68,6 +68,12 @@ impl Slot {
 /// A page's position on the disk, in pages. It is also the salt of its checksum.
 pub type PageNumber = u32;
 
+/// The page that has the byte at `offset` of the disk.
+#[inline]
+pub fn page_at(offset: u64) -> PageNumber {
+    (offset / PAGE as u64) as PageNumber
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Entry {
     /// The source has the page. In a store without a source, this word stands for `Zeros`.

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::entry::PageNumber;
+use super::entry::page_at;
 use super::merging;
 use super::reading::Reads;
 use super::shared::Shared;
@@ -33,22 +33,9 @@ pub struct PagedIo<'m> {
     share_device_queues_at: u64,
 }
 
-impl<'m> PagedIo<'m> {
-    pub fn new(shared: &'m Shared, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
-        Self {
-            shared,
-            io: PieceIo::new(shared.pieces(), engine, pinner),
-            reads: Reads::new(shared),
-            writes: Writes::new(shared),
-            helpers: Helpers::default(),
-            reader: shared.grace.reader(),
-            pending_epoch: None,
-            share_device_queues_at: 0,
-        }
-    }
-
+impl<'m> AsyncIo<'m> for PagedIo<'m> {
     #[inline(never)]
-    pub fn start(
+    fn start(
         &mut self,
         batch: &mut Batch,
         op: Op,
@@ -82,37 +69,15 @@ impl<'m> PagedIo<'m> {
         if range.len == 0 { Progress::Started } else { Progress::Blocked }
     }
 
-    /// Starts on the bytes of `range` that lie in its first page.
-    #[cold]
-    fn write_part(&mut self, op: Op, range: Range, data: &mut Data<'m>, request: u32) -> Step {
-        let (shared, page) = (self.shared, (range.offset / PAGE as u64) as PageNumber);
-        if !self.writes.prepare(page..page + 1) {
-            return Step::Failed;
-        }
-        let len = range.len.min(PAGE as u64 - range.offset % PAGE as u64) as usize;
-        let mut part = vec![0; len];
-        if op == Op::Write {
-            data.read_into(&mut part);
-        }
-        self.helpers
-            .start(request, move |end| end.report(merging::write_part(shared, range.offset, part)));
-        Step::Queued(len)
-    }
-
-    /// Whether nothing is running, apart from what the helpers have.
-    pub fn are_devices_idle(&self) -> bool {
-        self.reads.is_idle() && self.writes.is_idle()
-    }
-
     #[inline(never)]
-    pub fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
+    fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
         self.reads.resume(&mut self.io);
         self.writes.resume(&mut self.io);
         let mut progress = self.io.reap(more, |job, succeeded| {
             if job & WRITE_JOB == 0 {
-                self.reads.job_ended(job, succeeded);
+                self.reads.tasks.job_ended(job, succeeded);
             } else {
-                self.writes.job_ended(job, succeeded);
+                self.writes.tasks.job_ended(job & !WRITE_JOB, succeeded);
             }
         });
         // Only now is the data of those jobs in place.
@@ -124,6 +89,43 @@ impl<'m> PagedIo<'m> {
             self.share_device_queues();
         }
         progress
+    }
+}
+
+impl<'m> PagedIo<'m> {
+    pub fn new(shared: &'m Shared, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
+        Self {
+            shared,
+            io: PieceIo::new(shared.pieces(), engine, pinner),
+            reads: Reads::new(shared),
+            writes: Writes::new(shared),
+            helpers: Helpers::default(),
+            reader: shared.grace.reader(),
+            pending_epoch: None,
+            share_device_queues_at: 0,
+        }
+    }
+
+    /// Starts on the bytes of `range` that lie in its first page.
+    #[cold]
+    fn write_part(&mut self, op: Op, range: Range, data: &mut Data<'m>, request: u32) -> Step {
+        let (shared, page) = (self.shared, page_at(range.offset));
+        if !self.writes.prepare(page..page + 1) {
+            return Step::Failed;
+        }
+        let len = range.len.min(PAGE as u64 - range.offset % PAGE as u64) as usize;
+        let mut part = vec![0; len];
+        if op == Op::Write {
+            data.read_into(&mut part);
+        }
+        let write = move || merging::write_part(shared, range.offset, part);
+        self.helpers.start(request, move |end| end.report(write()));
+        Step::Queued(len)
+    }
+
+    /// Whether nothing is running, apart from what the helpers have.
+    pub fn are_devices_idle(&self) -> bool {
+        self.reads.is_idle() && self.writes.is_idle()
     }
 
     /// On a full card, the threads that a write is waiting for may need this device queue.
@@ -177,7 +179,6 @@ impl Drop for PagedIo<'_> {
             with_compactor.inspect(|write| _ = write.succeeded.wait());
             self.helpers.finish();
         };
-        let PieceIo { transfers, reader, .. } = &mut self.io;
-        self.reader.while_asleep(|| transfers.sleep(reader, wait));
+        self.reader.while_asleep(|| self.io.sleep(wait));
     }
 }

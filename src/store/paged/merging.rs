@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::backlog::Changes;
-use super::entry::{Entry, PageNumber};
+use super::entry::{Entry, page_at};
 use super::shared::Shared;
 use crate::device::Op;
 use crate::device::block::PAGE;
@@ -22,7 +22,7 @@ enum Attempt {
 
 /// Writes `part`, which lies in one page that has been prepared. It blocks.
 pub fn write_part(shared: &Shared, offset: u64, part: Vec<u8>) -> bool {
-    let page = (offset / PAGE as u64) as PageNumber;
+    let page = page_at(offset);
     // The source may be slow, so it is read before anything else has to wait for this thread.
     let mut from_source = None;
     if shared.table.get(page) == Entry::Absent {
@@ -40,7 +40,7 @@ pub fn write_part(shared: &Shared, offset: u64, part: Vec<u8>) -> bool {
 
 fn attempt(shared: &Shared, offset: u64, part: &[u8], from_source: Option<[u8; PAGE]>) -> Attempt {
     let Shared { table, space, backlog, .. } = shared;
-    let page = (offset / PAGE as u64) as PageNumber;
+    let page = page_at(offset);
     // Each thread that copies takes a device queue, and a guest could ask for hundreds at once.
     let _alone = shared.merging.lock();
     // With this, an entry that is found again still stands for the same bytes.

@@ -32,6 +32,7 @@ pub mod shared;
 mod slabs;
 pub mod space;
 pub mod table;
+pub mod tasks;
 mod writing;
 mod zstd_block;
 
@@ -41,6 +42,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -48,7 +50,7 @@ use serde::{Deserialize, Serialize};
 
 use self::backlog::Changes;
 use self::compactor::Compactor;
-use self::entry::{Entry, PageNumber};
+use self::entry::{Entry, page_at};
 use self::shared::Shared;
 use self::slabs::{Slabs, slab_of};
 use self::space::{heap_lens, worst_case};
@@ -61,7 +63,6 @@ use crate::records::{Record, RecordStore, Records, is_default};
 use crate::store::source::Source;
 use crate::sys::memory_file;
 use crate::transfer::{Grace, Pool};
-use std::time::Duration;
 
 pub use self::io::PagedIo;
 pub use self::shared::PagedOptions;
@@ -292,7 +293,7 @@ impl PagedStore {
     pub fn blank_len(&self, range: Range) -> u64 {
         let table = &self.shared.table;
         let end = range.offset.saturating_add(range.len).min(self.size());
-        let mut page = (range.offset.min(end) / PAGE as u64) as PageNumber;
+        let mut page = page_at(range.offset.min(end));
         while u64::from(page) * (PAGE as u64) < end && table.get(page) == Entry::Zeros {
             page = (page + 1).next_multiple_of(if table.has_leaf(page) { 1 } else { LEAF_PAGES });
         }

@@ -6,12 +6,13 @@
 
 use vm_memory::VolatileSlice;
 
-use super::entry::{Entry, PageNumber, Slot};
-use super::shared::{BufferSet, Shared, Tasks};
+use super::entry::{Entry, PageNumber, Slot, page_at};
+use super::shared::{BufferSet, Shared};
+use super::tasks::{Task, Tasks};
 use crate::device::Op;
 use crate::device::block::PAGE;
 use crate::store::pieces::PieceIo;
-use crate::store::request::{AsyncIo, Progress, Range};
+use crate::store::request::{AsyncIo, Range};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Batch, Data, Step, StoredBlock};
 
@@ -29,15 +30,12 @@ struct Fetch<'m> {
 
 /// The read of one block, or of uncompressed pages that lie side by side.
 #[derive(Default)]
-struct Read<'m> {
-    request: u32,
+pub struct Read<'m> {
     /// Which of the two counts of running reads it is in.
     generation: usize,
     /// What is still to be started, and where that goes.
     range: Range,
     target: Data<'m>,
-    jobs: u32,
-    failed: bool,
     fetch: Option<Fetch<'m>>,
     /// With `fetch`, the guest's buffer.
     destination: Data<'m>,
@@ -45,11 +43,7 @@ struct Read<'m> {
 
 pub struct Reads<'m> {
     shared: &'m Shared,
-    tasks: Tasks<Read<'m>>,
-    /// A read of which the device could not take all. No other starts before it has.
-    stalled: Option<u32>,
-    /// Reads whose jobs have all ended.
-    arrived: Vec<u32>,
+    pub tasks: Tasks<Read<'m>>,
     buffers: Option<BufferSet<'m>>,
     generation: usize,
     running: [usize; 2],
@@ -57,8 +51,8 @@ pub struct Reads<'m> {
 
 impl<'m> Reads<'m> {
     pub fn new(shared: &'m Shared) -> Self {
-        let (tasks, stalled, arrived, buffers, generation, running) = Default::default();
-        Self { shared, tasks, stalled, arrived, buffers, generation, running }
+        let (tasks, buffers, generation, running) = Default::default();
+        Self { shared, tasks, buffers, generation, running }
     }
 
     /// Starts on the first pages of `range`, whose bytes go to the front of `data`.
@@ -71,10 +65,10 @@ impl<'m> Reads<'m> {
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        if self.stalled.is_some() {
+        if self.tasks.stalled.is_some() {
             return Step::Busy;
         }
-        let page = (range.offset / PAGE as u64) as PageNumber;
+        let page = page_at(range.offset);
         let within = range.offset as usize % PAGE;
         let mut len = range.len.min((PAGE - within) as u64) as usize;
         let entry = self.shared.table.get(page);
@@ -91,18 +85,16 @@ impl<'m> Reads<'m> {
         if let Entry::Uncompressed(_) = entry {
             let address = slot.address.0 + within as u64;
             len += self.adjacent_pages(page, slot, (range.len as usize - len) / PAGE) * PAGE;
-            self.tasks[number].range = Range { offset: address, len: len as u64 };
-            data.move_front(len, &mut self.tasks[number].target);
+            let read = &mut self.tasks[number].work;
+            read.range = Range { offset: address, len: len as u64 };
+            data.move_front(len, &mut read.target);
             self.advance(io, batch, number);
             return Step::Queued(len);
         }
         self.shared.table.age(page).inspect(|age| age.note_read());
         let pages = self.tasks.running() + range.len as usize / PAGE;
-        let block = StoredBlock {
-            offset: slot.address.offset(),
-            len: entry.stored_len(),
-            key: entry.key(page),
-        };
+        let (offset, key) = (slot.address.offset(), entry.key(page));
+        let block = StoredBlock { offset, len: entry.stored_len(), key };
         let step = if (!batch.is_sparse() || pages > FEW_PAGES + 1)
             && len == PAGE
             && !entry.is_zstd()
@@ -113,7 +105,7 @@ impl<'m> Reads<'m> {
             self.tasks[number].jobs = 1;
             step
         } else if let Some(buffer) = self.take_buffer() {
-            let read = &mut self.tasks[number];
+            let read = &mut self.tasks[number].work;
             read.fetch = Some(Fetch { buffer, entry, offset: range.offset });
             read.range = slot.range(entry.stored_len());
             read.target.set_to(buffer);
@@ -142,20 +134,15 @@ impl<'m> Reads<'m> {
 
     #[inline]
     fn begin(&mut self, request: u32) -> u32 {
-        let number = self.tasks.begin();
-        let read = &mut self.tasks[number];
-        read.request = request;
-        read.generation = self.generation;
-        read.range = Range::default();
-        read.jobs = 0;
-        read.failed = false;
+        let number = self.tasks.begin(request);
+        self.tasks[number].work.generation = self.generation;
         self.running[self.generation] += 1;
         number
     }
 
     #[inline]
     fn end(&mut self, number: u32) {
-        self.running[self.tasks[number].generation] -= 1;
+        self.running[self.tasks[number].work.generation] -= 1;
         self.tasks.end(number);
     }
 
@@ -169,53 +156,31 @@ impl<'m> Reads<'m> {
     /// Gives the device what is left of a read.
     #[inline]
     fn advance(&mut self, io: &mut PieceIo<'m>, batch: &mut Batch, number: u32) {
-        let read = &mut self.tasks[number];
-        match io.start(batch, Op::Read, &mut read.range, &mut read.target, number, &mut read.jobs) {
-            Progress::Started => {}
-            Progress::Blocked => {
-                self.stalled = Some(number);
-                return;
-            }
-            Progress::Failed => {
-                read.failed = true;
-                read.range.len = 0;
-            }
-        }
-        if read.jobs == 0 {
-            self.arrived.push(number);
-        }
+        let Task { work: read, jobs, .. } = &mut self.tasks[number];
+        let progress = io.start(batch, Op::Read, &mut read.range, &mut read.target, number, jobs);
+        self.tasks.note_progress(number, progress);
     }
 
     #[inline]
     pub fn resume(&mut self, io: &mut PieceIo<'m>) {
-        if let Some(number) = self.stalled.take() {
+        if let Some(number) = self.tasks.stalled.take() {
             self.advance(io, &mut Batch::default(), number);
-        }
-    }
-
-    #[inline]
-    pub fn job_ended(&mut self, number: u32, succeeded: bool) {
-        let read = &mut self.tasks[number];
-        read.jobs -= 1;
-        read.failed |= !succeeded;
-        if read.jobs == 0 && read.range.len == 0 {
-            self.arrived.push(number);
         }
     }
 
     /// Reports the reads whose data has arrived. False if there are none.
     #[inline]
     pub fn finish(&mut self, ended: &mut impl FnMut(u32, bool)) -> bool {
-        let any = !self.arrived.is_empty();
-        while let Some(number) = self.arrived.pop() {
-            let read = &mut self.tasks[number];
+        let any = !self.tasks.arrived.is_empty();
+        while let Some(number) = self.tasks.arrived.pop_back() {
+            let Task { work: read, request, failed, .. } = &mut self.tasks[number];
             if let Some(fetch) = read.fetch.take() {
-                read.failed = read.failed || !decompress(fetch, &mut read.destination);
+                *failed = *failed || !decompress(fetch, &mut read.destination);
                 if let Some(set) = &mut self.buffers {
                     set.free.push(fetch.buffer);
                 }
             }
-            ended(read.request, !read.failed);
+            ended(*request, !*failed);
             self.end(number);
         }
         any
@@ -241,7 +206,7 @@ fn decompress(Fetch { buffer, entry, offset }: Fetch<'_>, destination: &mut Data
     let mut stored = [0; PAGE];
     buffer.copy_to(&mut stored[..entry.stored_len()]);
     let mut bytes = [0; PAGE];
-    if !entry.decompress((offset / PAGE as u64) as PageNumber, &mut stored, &mut bytes) {
+    if !entry.decompress(page_at(offset), &mut stored, &mut bytes) {
         warn_throttled!("a read fails, since the block at byte {offset} of its disk is damaged");
         return false;
     }

@@ -1,17 +1,17 @@
 //! What the queues, the compressors and the compactor of one paged store share.
 
 use std::collections::VecDeque;
-use std::ops::{Index, IndexMut};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use vm_memory::VolatileSlice;
 
 use super::backlog::Backlog;
-use super::entry::{Entry, PageNumber, Slot};
+use super::entry::{Entry, PageNumber, Slot, page_at};
 use super::excess::Excess;
 use super::space::Space;
 use super::table::Table;
@@ -23,7 +23,6 @@ use crate::store::source::Source;
 use crate::sys::mapping::Mapping;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Data, Grace};
-use std::time::Duration;
 
 /// One for each queue, and some for saves and mirrors. Only those in use take memory.
 const BUFFER_SETS: usize = 96;
@@ -121,7 +120,7 @@ impl Shared {
     /// Counts a request towards the heat of the piece that has the byte at `offset`. False if none
     /// has it.
     pub fn note_use(&self, offset: u64, now_ns: u64) -> bool {
-        let slot = self.table.get((offset / PAGE as u64) as PageNumber).slot();
+        let slot = self.table.get(page_at(offset)).slot();
         slot.inspect(|slot| self.pieces().note_use(slot.address.piece(), now_ns)).is_some()
     }
 
@@ -129,7 +128,7 @@ impl Shared {
     /// that.
     #[inline]
     pub fn first_run(&self, Range { offset, len }: Range) -> (bool, u64) {
-        let is_absent = |at: u64| self.table.get((at / PAGE as u64) as PageNumber) == Entry::Absent;
+        let is_absent = |at: u64| self.table.get(page_at(at)) == Entry::Absent;
         let (first, mut end) = (is_absent(offset), (offset + 1).next_multiple_of(PAGE as u64));
         while end < offset + len && is_absent(end) == first {
             end += PAGE as u64;
@@ -257,51 +256,5 @@ pub struct BufferSet<'m> {
 impl Drop for BufferSet<'_> {
     fn drop(&mut self) {
         self.owner.free_buffer_sets.lock().push(self.number);
-    }
-}
-
-/// A queue's unfinished reads or writes, by number. They are reused, so their buffers are too.
-#[derive(Default)]
-pub struct Tasks<T> {
-    /// Every task, whether it is running or not.
-    pub all: Vec<T>,
-    unused: Vec<u32>,
-}
-
-impl<T: Default> Tasks<T> {
-    /// The number of a task that holds whatever its last use left in it.
-    #[inline]
-    pub fn begin(&mut self) -> u32 {
-        self.unused.pop().unwrap_or_else(|| {
-            self.all.push(T::default());
-            self.all.len() as u32 - 1
-        })
-    }
-
-    #[inline]
-    pub fn end(&mut self, number: u32) {
-        self.unused.push(number);
-    }
-
-    /// How many have begun and not ended.
-    #[inline]
-    pub fn running(&self) -> usize {
-        self.all.len() - self.unused.len()
-    }
-}
-
-impl<T> Index<u32> for Tasks<T> {
-    type Output = T;
-
-    #[inline]
-    fn index(&self, number: u32) -> &T {
-        &self.all[number as usize]
-    }
-}
-
-impl<T> IndexMut<u32> for Tasks<T> {
-    #[inline]
-    fn index_mut(&mut self, number: u32) -> &mut T {
-        &mut self.all[number as usize]
     }
 }

@@ -3,15 +3,15 @@
 //! A write has all its slots before any byte moves, and changes its entries only when every byte
 //! has arrived. So a write that fails leaves the old data.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::backlog::Changes;
-use super::entry::{Entry, PageNumber, Slot};
-use super::shared::{Shared, SlowWrite, Tasks};
+use super::entry::{Entry, PageNumber, Slot, page_at};
+use super::shared::{Shared, SlowWrite};
 use super::space::MAX_WRITE_PAGES;
 use super::table::LEAF_PAGES;
+use super::tasks::{Task, Tasks};
 use crate::device::Op;
 use crate::device::block::PAGE;
 use crate::store::pieces::{Area, PieceIo};
@@ -34,8 +34,7 @@ const WORTH_WAITING_FOR: usize = 256;
 const WAIT_FOR_ROOM_NS: u64 = 20_000_000;
 
 #[derive(Default)]
-struct Write<'m> {
-    request: u32,
+pub struct Write<'m> {
     first_page: PageNumber,
     /// One for each page.
     slots: Vec<Slot>,
@@ -44,8 +43,24 @@ struct Write<'m> {
     /// What is still to be started of some slots that lie side by side.
     run: Range,
     data: Data<'m>,
-    jobs: u32,
-    failed: bool,
+}
+
+impl Write<'_> {
+    /// Once `run` is used up, makes it the next slots that lie side by side. False if none is left.
+    #[inline]
+    fn find_run(&mut self) -> bool {
+        if self.run.len == 0 {
+            let Some(first) = self.slots.get(self.next) else { return false };
+            self.run.offset = first.address.0;
+            while let Some(slot) = self.slots.get(self.next)
+                && slot.address.0 == self.run.offset + self.run.len
+            {
+                self.run.len += PAGE as u64;
+                self.next += 1;
+            }
+        }
+        true
+    }
 }
 
 #[derive(PartialEq)]
@@ -57,11 +72,7 @@ enum Slots {
 
 pub struct Writes<'m> {
     shared: &'m Shared,
-    tasks: Tasks<Write<'m>>,
-    /// A write of which the device could not take all. No other starts before it has.
-    stalled: Option<u32>,
-    /// Writes whose jobs have all ended, the oldest first.
-    arrived: VecDeque<u32>,
+    pub tasks: Tasks<Write<'m>>,
     /// Free slots that this queue has taken ahead.
     unused_slots: Vec<Slot>,
     changes: Changes,
@@ -74,19 +85,9 @@ pub struct Writes<'m> {
 
 impl<'m> Writes<'m> {
     pub fn new(shared: &'m Shared) -> Self {
-        let (tasks, stalled, arrived, unused_slots, changes) = Default::default();
+        let (tasks, unused_slots, changes) = Default::default();
         let (no_room_since, lacks_slots, with_compactor) = Default::default();
-        Self {
-            shared,
-            tasks,
-            stalled,
-            arrived,
-            unused_slots,
-            changes,
-            no_room_since,
-            lacks_slots,
-            with_compactor,
-        }
+        Self { shared, tasks, unused_slots, changes, no_room_since, lacks_slots, with_compactor }
     }
 
     /// Starts on the first whole pages of a write or a discard. Any bytes are the front of `data`.
@@ -100,14 +101,11 @@ impl<'m> Writes<'m> {
         data: &mut Data<'m>,
         request: u32,
     ) -> Step {
-        let Range { offset, len } = range;
-        let first = (offset / PAGE as u64) as PageNumber;
-
-        let whole_pages = (len / PAGE as u64) as usize;
+        let (first, whole_pages) = (page_at(range.offset), range.len as usize / PAGE);
         if op == Op::Zero {
             return self.discard(first, whole_pages);
         }
-        if self.stalled.is_some() || self.with_compactor.is_some() {
+        if self.tasks.stalled.is_some() || self.with_compactor.is_some() {
             return Step::Busy;
         }
         let count = whole_pages.min(MAX_WRITE_PAGES);
@@ -121,17 +119,15 @@ impl<'m> Writes<'m> {
             match slots {
                 Slots::Ready => {}
                 Slots::NotYet => return Step::Busy,
-                Slots::NoRoom => return self.pass_on(offset, count * PAGE, data, request),
+                Slots::NoRoom => return self.pass_on(range.offset, count * PAGE, data, request),
             }
         }
-        let number = self.tasks.begin();
-        let write = &mut self.tasks[number];
-        write.request = request;
+        let number = self.tasks.begin(request);
+        let write = &mut self.tasks[number].work;
         write.first_page = first;
         write.slots.extend(self.unused_slots.drain(self.unused_slots.len() - count..));
         write.next = 0;
         write.run = Range::default();
-        write.failed = false;
         data.move_front(count * PAGE, &mut write.data);
         self.advance(io, batch, number);
         Step::Queued(count * PAGE)
@@ -173,18 +169,14 @@ impl<'m> Writes<'m> {
     }
 
     fn take_from(&mut self, area: Area, count: usize) -> bool {
+        let Shared { space, backlog, lent, .. } = self.shared;
         let before = self.unused_slots.len();
-        let ahead = (self.shared.space.most_waiting_pages() / WAITING_PER_AHEAD).max(LEAST_AHEAD);
+        let ahead = (space.most_waiting_pages() / WAITING_PER_AHEAD).max(LEAST_AHEAD);
         // The spill is slow, so no later write should go there just because this one had to.
         let wanted = if area == Area::Primary { count + ahead } else { count };
-        let waiting = self.shared.backlog.waiting_pages();
-        let enough = self.shared.space.take_whole_pages(
-            area,
-            &mut self.unused_slots,
-            count..=wanted,
-            waiting,
-        );
-        self.shared.lent.fetch_add(self.unused_slots.len() - before, SeqCst);
+        let waiting = backlog.waiting_pages();
+        let enough = space.take_whole_pages(area, &mut self.unused_slots, count..=wanted, waiting);
+        lent.fetch_add(self.unused_slots.len() - before, SeqCst);
         enough
     }
 
@@ -204,47 +196,19 @@ impl<'m> Writes<'m> {
     /// Gives the device what is left of a write.
     #[inline]
     fn advance(&mut self, io: &mut PieceIo<'m>, batch: &mut Batch, number: u32) {
-        let write = &mut self.tasks[number];
-        while !write.failed && (write.run.len > 0 || write.next < write.slots.len()) {
-            if write.run.len == 0 {
-                write.run.offset = write.slots[write.next].address.0;
-                while let Some(slot) = write.slots.get(write.next)
-                    && slot.address.0 == write.run.offset + write.run.len
-                {
-                    write.run.len += PAGE as u64;
-                    write.next += 1;
-                }
-            }
-            let Write { run, data, jobs, .. } = write;
-            match io.start(batch, Op::Write, run, data, number | WRITE_JOB, jobs) {
-                Progress::Started => {}
-                Progress::Blocked => {
-                    self.stalled = Some(number);
-                    return;
-                }
-                Progress::Failed => write.failed = true,
-            }
+        let Task { work: write, jobs, failed, .. } = &mut self.tasks[number];
+        let mut progress = Progress::Started;
+        while !*failed && progress == Progress::Started && write.find_run() {
+            let Write { run, data, .. } = write;
+            progress = io.start(batch, Op::Write, run, data, number | WRITE_JOB, jobs);
         }
-        if write.jobs == 0 {
-            self.arrived.push_back(number);
-        }
+        self.tasks.note_progress(number, progress);
     }
 
     #[inline]
     pub fn resume(&mut self, io: &mut PieceIo<'m>) {
-        if let Some(number) = self.stalled.take() {
+        if let Some(number) = self.tasks.stalled.take() {
             self.advance(io, &mut Batch::default(), number);
-        }
-    }
-
-    #[inline]
-    pub fn job_ended(&mut self, job: u32, succeeded: bool) {
-        let number = job & !WRITE_JOB;
-        let write = &mut self.tasks[number];
-        write.jobs -= 1;
-        write.failed |= !succeeded;
-        if write.jobs == 0 && self.stalled != Some(number) {
-            self.arrived.push_back(number);
         }
     }
 
@@ -253,15 +217,14 @@ impl<'m> Writes<'m> {
     pub fn finish(&mut self, ended: &mut impl FnMut(u32, bool)) -> bool {
         let table = &self.shared.table;
         let mut any = false;
-        while let Some(&number) = self.arrived.front() {
-            let write = &mut self.tasks[number];
+        while let Some(&number) = self.tasks.arrived.front() {
+            let Task { request, failed, .. } = self.tasks[number];
+            let write = &mut self.tasks[number].work;
             let pages = write.first_page..write.first_page + write.slots.len() as u32;
-            if !write.failed && !table.admits(&pages) {
+            if !failed && !table.admits(&pages) {
                 break;
             }
-            let request = write.request;
-            let succeeded = !write.failed;
-            if succeeded {
+            if !failed {
                 for (page, slot) in pages.zip(write.slots.drain(..)) {
                     let new = Entry::Uncompressed(slot);
                     self.changes.note(page, table.swap(page, new), new);
@@ -271,8 +234,8 @@ impl<'m> Writes<'m> {
                 self.shared.space.notice_losses();
                 self.give_back();
             }
-            ended(request, succeeded);
-            self.arrived.pop_front();
+            ended(request, !failed);
+            self.tasks.arrived.pop_front();
             self.tasks.end(number);
             any = true;
         }
@@ -335,8 +298,8 @@ impl<'m> Writes<'m> {
     /// Drops the writes that have not been reported. No job may be running. A write that the
     /// compactor has cannot be taken back, so it is returned.
     pub fn abandon(&mut self) -> Option<Arc<SlowWrite>> {
-        for write in &mut self.tasks.all {
-            self.unused_slots.append(&mut write.slots);
+        for task in &mut self.tasks.all {
+            self.unused_slots.append(&mut task.work.slots);
         }
         self.submit();
         self.give_back();

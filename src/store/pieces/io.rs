@@ -17,6 +17,11 @@ impl<'m> PieceIo<'m> {
     pub fn new(pieces: &'m Pieces, engine: Engine, pinner: Option<&'m Pinner>) -> Self {
         Self { pieces, transfers: Transfers::new(engine, pinner), reader: pieces.grace.reader() }
     }
+
+    /// Runs `sleep`. If no job is running, no move of a piece waits for this thread meanwhile.
+    pub fn sleep<T>(&mut self, sleep: impl FnOnce() -> T) -> T {
+        self.transfers.sleep(&mut self.reader, sleep)
+    }
 }
 
 impl Pieces {
