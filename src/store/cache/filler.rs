@@ -15,6 +15,7 @@ use crate::device::{Compressed, Op};
 use crate::store::paged::backlog::Changes;
 use crate::store::paged::compaction::Compaction;
 use crate::store::paged::entry::{Class, Entry, PageNumber, Slot};
+use crate::store::paged::shared::Shared;
 use crate::store::paged::space::COMPACTION_SLABS;
 use crate::store::pieces::Area;
 use crate::store::request::is_zero;
@@ -154,11 +155,7 @@ impl Filler<'_> {
     fn fill(&mut self, fills: &mut [Fill]) {
         let shared = &self.cache.shared;
         let _working = shared.work_in_background();
-        shared
-            .backlog
-            .take_expired(&shared.grace)
-            .iter()
-            .for_each(|slots| shared.space.free(slots));
+        shared.free_expired_slots();
         if self.eviction.listed() > MOST_LISTED_PER_PAGE * self.cache.limit() as usize / PAGE {
             self.evict(BATCH);
         }
@@ -178,13 +175,8 @@ impl Filler<'_> {
                     let Some(slot) = slot else { continue };
                     blocks.push((slot, len, bytes));
                 }
-                arrivals.push(Arrival {
-                    page,
-                    form,
-                    slot,
-                    time: *time,
-                    was_requested: requested.contains(&page),
-                });
+                let was_requested = requested.contains(&page);
+                arrivals.push(Arrival { page, form, slot, time: *time, was_requested });
             }
         }
         if shared.copy_blocks(Op::Write, blocks).contains(&false) {
@@ -195,46 +187,36 @@ impl Filler<'_> {
 
     /// Enters the pages that are still what the file holds.
     fn enter(&mut self, arrivals: Vec<Arrival>) {
-        let shared = &self.cache.shared;
+        let Shared { table, backlog, space, .. } = &self.cache.shared;
         let (mut changes, mut unused) = (Changes::default(), Vec::new());
         let writes = self.cache.writes.lock();
         for Arrival { page, form, slot, time, was_requested } in arrivals {
-            let new = match (form, slot) {
-                (Some(Compressed::Filled(word)), _) => Entry::filled(word),
-                (Some(form), Some(slot)) => Entry::of(form, slot),
-                (None, Some(slot)) => Entry::Uncompressed(slot),
-                (_, None) => continue,
+            let mut enter = || match (form, slot) {
+                (Some(Compressed::Filled(word)), _) => {
+                    changes.fill(table, page, Entry::Absent, word)
+                }
+                (_, Some(slot)) => {
+                    let new = form.map_or(Entry::Uncompressed(slot), |form| Entry::of(form, slot));
+                    changes.replace(table, page, Entry::Absent, new)
+                }
+                (_, None) => false,
             };
-            let is_entered = writes.is_current(page, time)
-                && match form {
-                    Some(Compressed::Filled(word)) => {
-                        shared.table.replace_with_filled(page, Entry::Absent, word)
-                    }
-                    _ => shared.table.replace(page, Entry::Absent, new),
-                };
-            if is_entered {
-                changes.note(page, Entry::Absent, new);
+            if writes.is_current(page, time) && enter() {
                 self.eviction.admit(page, was_requested);
             } else {
                 unused.extend(slot);
             }
         }
         drop(writes);
-        shared.backlog.submit(&mut changes);
-        shared.space.free(&unused);
+        backlog.submit(&mut changes);
+        space.free(&unused);
     }
 
     /// `None` if the cache has no memory, and can get none.
     fn find_slot(&mut self, class: Class) -> Option<Slot> {
         let shared = &self.cache.shared;
-        let compresses = self.cache.compresses;
-        let take = || {
-            shared.space.take(
-                class,
-                &[Area::Primary],
-                if compresses { COMPACTION_SLABS } else { 0 },
-            )
-        };
+        let leave = if self.cache.compresses { COMPACTION_SLABS } else { 0 };
+        let take = || shared.space.take(class, &[Area::Primary], leave);
         loop {
             if let Some(slot) = take() {
                 return Some(slot);
@@ -250,7 +232,7 @@ impl Filler<'_> {
             if !has_evicted {
                 return None;
             }
-            if compresses {
+            if self.cache.compresses {
                 // The holes are all of other sizes.
                 Compaction { shared, is_interruptible: true }.gain_slabs();
             }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::entry::{Entry, PageNumber, Slot};
+use super::table::Table;
 use crate::transfer::Grace;
 
 /// This much work is worth a launch on the GPU at once.
@@ -31,6 +32,25 @@ pub struct Changes {
 }
 
 impl Changes {
+    /// Does [`Table::replace`], and notes the change if there is one.
+    #[inline]
+    pub fn replace(&mut self, table: &Table, page: PageNumber, old: Entry, new: Entry) -> bool {
+        let is_replaced = table.replace(page, old, new);
+        if is_replaced {
+            self.note(page, old, new);
+        }
+        is_replaced
+    }
+
+    /// Likewise, for a page that is `word` all over.
+    pub fn fill(&mut self, table: &Table, page: PageNumber, old: Entry, word: u64) -> bool {
+        let is_replaced = table.replace_with_filled(page, old, word);
+        if is_replaced {
+            self.note(page, old, Entry::filled(word));
+        }
+        is_replaced
+    }
+
     #[inline]
     pub fn note(&mut self, page: PageNumber, old: Entry, new: Entry) {
         if let Some(slot) = old.slot().filter(|&slot| new.slot() != Some(slot)) {
@@ -126,10 +146,9 @@ impl Backlog {
         let before = lists.work();
         lists.waiting.extend(changes.uncompressed.drain(..));
         lists.retired.append(&mut changes.retired);
-        for (sum, change) in
-            lists.blocks.as_flattened_mut().iter_mut().zip(changes.blocks.as_flattened_mut())
-        {
-            *sum += std::mem::take(change);
+        let blocks = std::mem::take(&mut changes.blocks);
+        for (sum, change) in lists.blocks.as_flattened_mut().iter_mut().zip(blocks.as_flattened()) {
+            *sum += change;
         }
         self.announce(&mut lists, before);
     }

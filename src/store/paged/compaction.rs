@@ -15,10 +15,12 @@ use crate::store::pieces::Area;
 
 const BATCH: usize = 1024;
 
+/// Gives a block of this class its new slot.
+type TakeSlot<'a> = &'a dyn Fn(Class) -> Option<Slot>;
+
 /// Its user holds [`Shared::work_in_background`] or [`Shared::pause_background`].
 pub struct Compaction<'a> {
     pub shared: &'a Shared,
-
     /// Whether to stop early when something else is waiting.
     pub is_interruptible: bool,
 }
@@ -43,7 +45,7 @@ impl Compaction<'_> {
         for area in Area::ALL {
             let closed = slabs.lock().close_sparse_slabs(area);
             // A block whose slot is too large may find a hole only in a slab like its own.
-            moved |= self.empty(closed, |class| slabs.lock().take_any_hole(class, &[area]));
+            moved |= self.empty(closed, &|class| slabs.lock().take_any_hole(class, &[area]));
         }
         moved
     }
@@ -55,9 +57,10 @@ impl Compaction<'_> {
             return false;
         }
         let closed = space.slabs.lock().close_emptiest_pieces(Area::Spill, 0, |_, _| 0);
-        self.empty(closed, |class| space.take(class, &[Area::Primary], COMPACTION_SLABS))
+        self.empty_into_primary(closed)
     }
 
+    /// Moves blocks out of slots that are too large for them, if that is worth a pass.
     fn refit(&self) -> bool {
         let space = &self.shared.space;
         let has_a_slab = |&area| space.slabs.lock().free_slabs(area) > 0;
@@ -71,7 +74,7 @@ impl Compaction<'_> {
         }
         *self.shared.excess.lock() = excess.clone();
         let is_chosen = |entry| excess.is_worth_moving(entry);
-        self.move_blocks(is_chosen, |class| space.take(class, space.areas(), 0))
+        self.move_blocks(is_chosen, &|class| space.take(class, space.areas(), 0))
     }
 
     /// Empties as many pieces as it can while `keep` primary slabs stay free, and brings spilled
@@ -101,21 +104,25 @@ impl Compaction<'_> {
         if closed.is_empty() || !space.finds_room(Area::Primary) {
             slabs.lock().reopen(&closed);
         } else {
-            moved |=
-                self.empty(closed, |class| space.take(class, &[Area::Primary], COMPACTION_SLABS));
+            moved |= self.empty_into_primary(closed);
         }
 
         for (area, keep) in [(Area::Primary, keep), (Area::Spill, 0)] {
             let room = slabs.lock().free_slabs(area).saturating_sub(keep);
             // A piece's free slabs go with it, and its other slabs need as many elsewhere.
             let closed = slabs.lock().close_emptiest_pieces(area, room, |all, _| all);
-            moved |= self.empty(closed, |class| slabs.lock().take(class, area, 0));
+            moved |= self.empty(closed, &|class| slabs.lock().take(class, area, 0));
         }
         moved
     }
 
+    fn empty_into_primary(&self, closed: Vec<SlabId>) -> bool {
+        let space = &self.shared.space;
+        self.empty(closed, &|class| space.take(class, &[Area::Primary], COMPACTION_SLABS))
+    }
+
     /// Moves the blocks out of `closed` slabs, and opens those again.
-    fn empty(&self, closed: Vec<SlabId>, take: impl Fn(Class) -> Option<Slot>) -> bool {
+    fn empty(&self, closed: Vec<SlabId>, take: TakeSlot<'_>) -> bool {
         let slabs = &self.shared.space.slabs;
         let in_use = slabs.lock().in_use(&closed);
         let mut moved = false;
@@ -133,11 +140,7 @@ impl Compaction<'_> {
     }
 
     /// Moves each block that `is_chosen`, if `take` has a slot for it, and frees its old slot.
-    fn move_blocks(
-        &self,
-        is_chosen: impl Fn(Entry) -> bool,
-        take: impl Fn(Class) -> Option<Slot>,
-    ) -> bool {
+    fn move_blocks(&self, is_chosen: impl Fn(Entry) -> bool, take: TakeSlot<'_>) -> bool {
         let table = &self.shared.table;
         // A page that awaits compression is about to leave its slot anyway.
         let compresses = self.shared.backlog.compresses;
@@ -148,7 +151,7 @@ impl Compaction<'_> {
         while let Some(leaf) = leaves.next() {
             chosen.extend(table.entries_of(leaf).filter(|&(_, it)| stays(it) && is_chosen(it)));
             if chosen.len() >= BATCH || leaves.peek().is_none() {
-                moved |= self.move_batch(&chosen, &take);
+                moved |= self.move_batch(&chosen, take);
                 chosen.clear();
                 if self.is_interruptible && self.shared.is_awaited() {
                     break;
@@ -159,11 +162,7 @@ impl Compaction<'_> {
         moved
     }
 
-    fn move_batch(
-        &self,
-        chosen: &[(PageNumber, Entry)],
-        take: &impl Fn(Class) -> Option<Slot>,
-    ) -> bool {
+    fn move_batch(&self, chosen: &[(PageNumber, Entry)], take: TakeSlot<'_>) -> bool {
         let shared = self.shared;
         // An entry that is read again from here on points to a slot that keeps its contents.
         let _no_slot_is_reused = shared.grace.reader();
@@ -188,11 +187,8 @@ impl Compaction<'_> {
         let mut changes = Changes::default();
         let mut unused = Vec::new();
         for (index, (page, old, _, to)) in moves.into_iter().enumerate() {
-            let new = old.moved_to(to);
             let is_copied = are_intact && were_read[index] && were_written[index];
-            if is_copied && shared.table.replace(page, old, new) {
-                changes.note(page, old, new);
-            } else {
+            if !is_copied || !changes.replace(&shared.table, page, old, old.moved_to(to)) {
                 unused.push(to);
             }
         }

@@ -55,8 +55,8 @@ impl Page {
         let mut stored = [0; PAGE];
         let len = zstd_block::compress(&self.bytes, self.number, &mut stored);
         if let Some(len) = len.filter(|&len| len < self.len()) {
-            (self.compressed, self.is_zstd, self.stored) =
-                (Some(Compressed::Block { len }), true, stored);
+            self.compressed = Some(Compressed::Block { len });
+            (self.is_zstd, self.stored) = (true, stored);
         }
     }
 
@@ -85,6 +85,14 @@ enum Place {
     Old(Slot, u16),
     /// The disk holds these very bytes already.
     Unchanged,
+}
+
+/// What has been tried for a write that finds no room.
+#[derive(Default)]
+struct Attempts {
+    count: usize,
+    has_retried_stuck_pages: bool,
+    uses_zstd: bool,
 }
 
 #[derive(Default)]
@@ -158,9 +166,9 @@ impl Compactor {
         let (whole, part) = write.bytes.as_chunks::<PAGE>();
         let page = |(number, bytes): (_, &_)| Page::new(shared, number, *bytes, Entry::Zeros);
         let mut pages: Vec<_> = numbers.clone().zip(whole).map(page).collect();
-        let (mut retried_stuck, mut needs_zstd, mut attempts) = (false, false, 0);
-        while attempts < MOST_ATTEMPTS {
-            attempts += 1;
+        let mut attempts = Attempts::default();
+        while attempts.count < MOST_ATTEMPTS {
+            attempts.count += 1;
             let paused = settle(shared, &numbers);
             shared.free_retired_slots();
             shared.space.forget_refusals();
@@ -172,26 +180,13 @@ impl Compactor {
                 bytes[write.offset as usize % PAGE..][..part.len()].copy_from_slice(part);
                 pages = vec![Page::new(shared, first, bytes, old)];
             }
-            if needs_zstd {
+            if attempts.uses_zstd {
                 pages.iter_mut().filter(|page| !page.is_zstd).for_each(Page::recompress);
             }
             if let Some(places) = self.find_places(shared, &paused, &pages) {
                 return self.carry_out(shared, &paused, &mut pages, &places);
             }
-            let compaction = Compaction { shared, is_interruptible: false };
-            if compaction.gain_slabs() {
-                retried_stuck = false;
-            } else if !retried_stuck && shared.backlog.retry_stuck() {
-                retried_stuck = true;
-            } else if shared.recompress_after.is_none() {
-                break;
-            } else if !needs_zstd {
-                needs_zstd = true;
-            } else if recompressor::make_room(shared, &mut self.next_leaf) {
-                compaction.fill_holes();
-                // This ends, since no page is recompressed twice.
-                (retried_stuck, attempts) = (false, 0);
-            } else {
+            if !self.seek_room(shared, &paused, &mut attempts) {
                 break;
             }
         }
@@ -202,15 +197,28 @@ impl Compactor {
         false
     }
 
+    /// Takes the cheapest step that may let a write fit. False if none is left.
+    fn seek_room(&mut self, shared: &Shared, _: &Paused<'_>, attempts: &mut Attempts) -> bool {
+        let compaction = Compaction { shared, is_interruptible: false };
+        if compaction.gain_slabs() {
+            attempts.has_retried_stuck_pages = false;
+        } else if !attempts.has_retried_stuck_pages && shared.backlog.retry_stuck() {
+            attempts.has_retried_stuck_pages = true;
+        } else if shared.recompress_after.is_some() && !attempts.uses_zstd {
+            attempts.uses_zstd = true;
+        } else if attempts.uses_zstd && recompressor::make_room(shared, &mut self.next_leaf) {
+            // This ends, since no page is recompressed twice.
+            *attempts = Attempts { uses_zstd: true, ..Attempts::default() };
+        } else {
+            return false;
+        }
+        true
+    }
+
     /// A place for every page, or for none.
-    fn find_places(
-        &mut self,
-        shared: &Shared,
-        _: &Paused<'_>,
-        pages: &[Page],
-    ) -> Option<Vec<Place>> {
+    fn find_places(&mut self, shared: &Shared, _: &Paused, pages: &[Page]) -> Option<Vec<Place>> {
         let space = &shared.space;
-        self.buffered.retain(|&(page, index)| shared.table.get(page) == Entry::Buffered(index));
+        self.prune_buffered(shared);
         let areas = space.areas();
         let gives_more_room = !space.has_overflowed();
         // The pages that have outgrown their slots choose first, since the others can do without.
@@ -224,7 +232,7 @@ impl Compactor {
             } else if let Some(old) = old.filter(|old| old.class >= class) {
                 fitting.push((index, class, old));
             } else if gives_more_room
-                && let Some(slot) = take_fitting(shared, class, areas, COMPACTION_SLABS)
+                && let Some(slot) = space.take_fitting(class, areas, COMPACTION_SLABS)
             {
                 places[index] = Some(Place::New(slot));
             } else if matches!(page.old, Entry::Compressed { .. })
@@ -273,9 +281,7 @@ impl Compactor {
         for (page, place) in pages.iter_mut().zip(places) {
             match *place {
                 Place::InTable(word) => {
-                    if table.replace_with_filled(page.number, page.old, word) {
-                        changes.note(page.number, page.old, Entry::filled(word));
-                    }
+                    changes.fill(table, page.number, page.old, word);
                 }
                 Place::New(slot) => self.enter(shared, page, slot, &mut changes),
                 Place::Old(slot, index) => {
@@ -304,8 +310,7 @@ impl Compactor {
     /// Points a page's entry to the slot that holds its new bytes, or else retires the slot.
     fn enter(&mut self, shared: &Shared, page: &Page, slot: Slot, changes: &mut Changes) {
         let new = page.entry(slot);
-        if shared.table.replace(page.number, page.old, new) {
-            changes.note(page.number, page.old, new);
+        if changes.replace(&shared.table, page.number, page.old, new) {
             shared.excess.lock().count(new);
             shared.table.age(page.number).inspect(|age| age.note_write());
         } else {
@@ -329,21 +334,27 @@ impl Compactor {
                 changes.retired.push(slot);
             }
         }
-        self.buffered.retain(|&(page, index)| shared.table.get(page) == Entry::Buffered(index));
+        self.prune_buffered(shared);
         if self.buffered.is_empty() {
             shared.grace.synchronize();
             shared.table.clear_buffers();
         }
     }
 
+    /// Forgets the buffered pages that have been stored or discarded meanwhile.
+    fn prune_buffered(&mut self, shared: &Shared) {
+        self.buffered.retain(|&(page, index)| shared.table.get(page) == Entry::Buffered(index));
+    }
+
     /// Finds slots for the pages that were left in buffers.
     fn place_buffered(&mut self, shared: &Shared) {
         let _paused = shared.pause_background();
-        let entries = self.buffered.iter().map(|&(page, index)| (page, Entry::Buffered(index)));
-        let mut pages: Vec<_> = entries
-            .filter(|&(page, entry)| shared.table.get(page) == entry)
-            .filter_map(|(page, it)| Some(Page::new(shared, page, shared.read_page(page, it)?, it)))
-            .collect();
+        self.prune_buffered(shared);
+        let read = |&(page, index): &(PageNumber, u16)| {
+            let old = Entry::Buffered(index);
+            Some(Page::new(shared, page, shared.read_page(page, old)?, old))
+        };
+        let mut pages: Vec<_> = self.buffered.iter().filter_map(read).collect();
         if shared.recompress_after.is_some() {
             // A page may have fitted its slot only that way.
             pages.iter_mut().for_each(Page::recompress);
@@ -353,7 +364,7 @@ impl Compactor {
         let placed = pages.iter_mut().filter_map(|page| {
             let class = Class::holding(page.len());
             let hole = shared.space.slabs.lock().take_any_hole(class, &Area::ALL);
-            Some((page, hole.or_else(|| take_fitting(shared, class, &Area::ALL, 0))?))
+            Some((page, hole.or_else(|| shared.space.take_fitting(class, &Area::ALL, 0))?))
         });
         let mut changes = Changes::default();
         self.store_buffered(shared, placed.collect(), &mut changes);
@@ -394,12 +405,6 @@ fn settle<'a>(shared: &'a Shared, pages: &Range<PageNumber>) -> Paused<'a> {
         shared.backlog.hurry();
         std::thread::sleep(POLL);
     }
-}
-
-/// A slot of `class`, or failing that a larger one.
-fn take_fitting(shared: &Shared, class: Class, areas: &[Area], leave: usize) -> Option<Slot> {
-    let exact = shared.space.take(class, areas, leave);
-    exact.or_else(|| shared.space.slabs.lock().take_any_hole(class, areas))
 }
 
 fn free_new_slots<'a>(shared: &Shared, places: impl IntoIterator<Item = &'a Place>) {

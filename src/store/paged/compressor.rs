@@ -60,9 +60,7 @@ pub fn run(shared: &Shared) {
         }
         let must_wait = !batch.again.is_empty();
         shared.backlog.end_batch(pages.len(), batch.again, batch.stuck);
-        for slots in shared.backlog.take_expired(&shared.grace) {
-            shared.space.free(&slots);
-        }
+        shared.free_expired_slots();
         drop(working);
         if must_wait {
             std::thread::sleep(RETRY);
@@ -117,10 +115,8 @@ impl Batch<'_> {
         }
         let mut left = Vec::new();
         for here in by_device {
-            let is_worthwhile = here.len() >= WORTH_A_LAUNCH;
-            let Some(queue) =
-                is_worthwhile.then(|| queue_on(shared, gpus, &here[0].1.device)).flatten()
-            else {
+            let device = (here.len() >= WORTH_A_LAUNCH).then(|| &here[0].1.device);
+            let Some(queue) = device.and_then(|device| queue_on(shared, gpus, device)) else {
                 left.extend(here.iter().map(|it| it.0));
                 continue;
             };
@@ -150,9 +146,7 @@ impl Batch<'_> {
             for &(index, slot) in blocks {
                 let is_admitted = pieces.admits_write(reader, slot.range(slot.class.len()));
                 let allocation = pieces.allocation(reader, slot.address).filter(|_| is_admitted);
-                writes.extend(
-                    allocation.map(|allocation| (index, allocation, slot.address.offset())),
-                );
+                writes.extend(allocation.map(|it| (index, it, slot.address.offset())));
                 stored.push(allocation.is_some());
             }
             if queue.store(&writes).is_err() {
@@ -202,17 +196,13 @@ impl Batch<'_> {
         let mut classes = Vec::with_capacity(pages.len());
         for (index, &(page, slot)) in table.looking_ahead(pages, |it| it.0).enumerate() {
             let (old, new) = (Entry::Uncompressed(slot), Entry::of(compressed[index], slot));
-            let replaced = match compressed[index] {
-                Compressed::Filled(word) => table.replace_with_filled(page, old, word),
-                Compressed::Raw { .. } => table.replace(page, old, new),
+            match compressed[index] {
+                Compressed::Filled(word) => _ = self.changes.fill(table, page, old, word),
+                Compressed::Raw { .. } => _ = self.changes.replace(table, page, old, new),
                 Compressed::Block { len } => {
                     indexes.push(index);
                     classes.push(Class::holding(len));
-                    false
                 }
-            };
-            if replaced {
-                self.changes.note(page, old, new);
             }
         }
         let mut blocks = Vec::with_capacity(indexes.len());
@@ -231,9 +221,7 @@ impl Batch<'_> {
         for (&(index, slot), is_stored) in blocks.zip(stored) {
             let (page, old_slot) = pages[index];
             let (old, new) = (Entry::Uncompressed(old_slot), Entry::of(compressed[index], slot));
-            if is_stored && table.replace(page, old, new) {
-                self.changes.note(page, old, new);
-            } else {
+            if !is_stored || !self.changes.replace(table, page, old, new) {
                 unused.push(slot);
                 self.again.extend((!is_stored).then_some(page));
             }

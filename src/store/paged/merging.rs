@@ -11,9 +11,9 @@ use crate::device::block::PAGE;
 use crate::store::pieces::Area;
 
 enum Attempt {
-    Ended {
-        succeeded: bool,
-    },
+    Written,
+    Failed,
+    /// Another write has replaced the page meanwhile.
     Overtaken,
     /// The disk is full or is being saved, or the page is in a state that only the compactor can
     /// replace safely.
@@ -31,7 +31,8 @@ pub fn write_part(shared: &Shared, offset: u64, part: Vec<u8>) -> bool {
     }
     loop {
         match attempt(shared, offset, &part, from_source) {
-            Attempt::Ended { succeeded } => return succeeded,
+            Attempt::Written => return true,
+            Attempt::Failed => return false,
             Attempt::Overtaken => {}
             Attempt::NeedsCompactor => return *shared.ask_compactor(offset, part).succeeded.wait(),
         }
@@ -54,10 +55,10 @@ fn attempt(shared: &Shared, offset: u64, part: &[u8], from_source: Option<[u8; P
         return Attempt::NeedsCompactor;
     }
     let old_bytes = if old == Entry::Absent { from_source } else { shared.read_page(page, old) };
-    let Some(mut bytes) = old_bytes else { return Attempt::Ended { succeeded: false } };
+    let Some(mut bytes) = old_bytes else { return Attempt::Failed };
     let changed = &mut bytes[offset as usize % PAGE..][..part.len()];
     if changed == part {
-        return Attempt::Ended { succeeded: true };
+        return Attempt::Written;
     }
     changed.copy_from_slice(part);
 
@@ -67,12 +68,11 @@ fn attempt(shared: &Shared, offset: u64, part: &[u8], from_source: Option<[u8; P
     }
     let new = Entry::Uncompressed(slots[0]);
     let is_written = shared.copy_blocks(Op::Write, [(slots[0], PAGE, &mut bytes)]) == [true];
-    if !is_written || !table.replace(page, old, new) {
-        space.free(&slots);
-        return if is_written { Attempt::Overtaken } else { Attempt::Ended { succeeded: false } };
-    }
     let mut changes = Changes::default();
-    changes.note(page, old, new);
+    if !is_written || !changes.replace(table, page, old, new) {
+        space.free(&slots);
+        return if is_written { Attempt::Overtaken } else { Attempt::Failed };
+    }
     backlog.submit(&mut changes);
-    Attempt::Ended { succeeded: true }
+    Attempt::Written
 }

@@ -7,9 +7,10 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 
 use super::backlog::Changes;
+use super::compaction::Compaction;
 use super::entry::{Class, Entry, PageNumber, Slot};
 use super::shared::Shared;
 use super::space::COMPACTION_SLABS;
@@ -27,7 +28,6 @@ const BATCH: usize = 256;
 const REST: f64 = 3.6;
 /// The time between sweeps of a disk that is nearly full.
 const HURRIED: Duration = Duration::from_secs(2);
-
 /// How long a write looks for pages that shrink, among those that do not, before it fails.
 const LONGEST_SEARCH: Duration = Duration::from_secs(2);
 
@@ -122,6 +122,9 @@ pub fn make_room(shared: &Shared, resume_at: &mut Leaf) -> bool {
             break;
         }
     }
+    if shrunk > 0 {
+        Compaction { shared, is_interruptible: false }.fill_holes();
+    }
     shrunk > 0
 }
 
@@ -138,9 +141,7 @@ fn recompress(shared: &Shared, pages: &[PageNumber], leave: usize) -> Outcome {
     let were_read = shared.copy_blocks(Op::Read, reads);
 
     let (mut moves, mut writes, mut outcome) = (Vec::new(), Vec::new(), Outcome::NothingToGain);
-    for (&(page, old, old_slot), buffer, was_read) in
-        itertools::izip!(&entries, &mut buffers, were_read)
-    {
+    for (&(page, old, old_slot), buffer, was_read) in izip!(&entries, &mut buffers, were_read) {
         let mut bytes = [0; PAGE];
         let is_intact = was_read && old.decompress(page, buffer, &mut bytes);
         let len = is_intact.then(|| zstd_block::compress(&bytes, page, buffer)).flatten();
@@ -159,8 +160,7 @@ fn recompress(shared: &Shared, pages: &[PageNumber], leave: usize) -> Outcome {
 
     let (mut changes, were_written) = (Changes::default(), shared.copy_blocks(Op::Write, writes));
     for ((page, old, new), was_written) in moves.into_iter().zip(were_written) {
-        if was_written && table.replace(page, old, new) {
-            changes.note(page, old, new);
+        if was_written && changes.replace(table, page, old, new) {
             shared.excess.lock().count(new);
             outcome = Outcome::Shrunk;
         } else {
@@ -176,8 +176,7 @@ fn take_smaller(shared: &Shared, class: Class, old: Slot, leave: usize) -> Optio
     let space = &shared.space;
     let is_spilled = space.slabs.lock().area_of(old) == Some(Area::Spill);
     let areas = if is_spilled { &Area::ALL[..] } else { &[Area::Primary] };
-    let exact = space.take(class, areas, leave);
-    let slot = exact.or_else(|| space.slabs.lock().take_any_hole(class, areas))?;
+    let slot = space.take_fitting(class, areas, leave)?;
     if slot.class >= old.class {
         space.free(&[slot]);
         return None;

@@ -161,6 +161,11 @@ impl Shared {
         !inbox.stop
     }
 
+    /// Frees the retired slots whose grace period has ended, and starts one for the others.
+    pub fn free_expired_slots(&self) {
+        self.backlog.take_expired(&self.grace).iter().for_each(|slots| self.space.free(slots));
+    }
+
     /// Frees every retired slot. The caller must be no reader.
     pub fn free_retired_slots(&self) {
         let retired = self.backlog.take_all_retired();

@@ -200,12 +200,11 @@ impl Slabs {
     /// Adds a piece that gives no slots until it is reopened.
     pub fn add_closed_piece(&mut self, heap: HeapPiece) {
         let closed = |_| Slab { closed: true, ..Slab::default() };
-        let piece =
-            Piece { heap, slabs: (0..heap.len.div_ceil(SLAB)).map(closed).collect(), lost: false };
+        let slabs = (0..heap.len.div_ceil(SLAB)).map(closed).collect();
         if self.pieces.len() <= heap.index {
             self.pieces.resize_with(heap.index + 1, || None);
         }
-        self.pieces[heap.index] = Some(piece);
+        self.pieces[heap.index] = Some(Piece { heap, slabs, lost: false });
     }
 
     pub fn has_piece(&self, index: usize) -> bool {
@@ -290,15 +289,11 @@ impl Slabs {
         Some(Slot { address: Address(address_of(id).0 + (number * class.len()) as u64), class })
     }
 
-    /// A slot of `class` in a slab that is in use already.
-    pub fn take_hole(&mut self, class: Class, area: Area) -> Option<Slot> {
-        self.take(class, area, usize::MAX)
-    }
-
-    /// The smallest hole in `areas` of `class` or a larger one.
+    /// The smallest hole in `areas` of `class` or a larger one. It opens no free slab.
     pub fn take_any_hole(&mut self, class: Class, areas: &[Area]) -> Option<Slot> {
         let fitting = Class::all().filter(|&other| other >= class);
-        fitting.cartesian_product(areas).find_map(|(class, &area)| self.take_hole(class, area))
+        let take_hole = |(class, &area)| self.take(class, area, usize::MAX);
+        fitting.cartesian_product(areas).find_map(take_hole)
     }
 
     #[inline]

@@ -228,10 +228,14 @@ impl Space {
         None
     }
 
+    /// Like [`Self::take`], but failing that a hole of a larger class.
+    pub fn take_fitting(&self, class: Class, areas: &[Area], leave: usize) -> Option<Slot> {
+        self.take(class, areas, leave).or_else(|| self.slabs.lock().take_any_hole(class, areas))
+    }
+
     /// A slot for each of `classes`, in the primary area if there is room.
     pub fn take_each(&self, classes: &[Class]) -> Vec<Option<Slot>> {
-        // While the overflow has pieces, a guest's writes go to the compactor, so
-        // these pages are a refill's.
+        // A guest's writes go to the compactor while the overflow has pieces, so this is a refill.
         let areas = if self.has_overflow_pieces() { &Area::ALL } else { self.areas() };
         let mut slots = Vec::with_capacity(classes.len());
         for classes in classes.chunks(AT_ONCE) {
