@@ -53,14 +53,15 @@ impl CacheRecord {
         let shares = config.shares.iter().cloned().map(|share| share.device.into()).collect();
         let parked_on = config.parked_on.clone();
         let StoreConfig { stripe_size, engine, compresses, .. } = *config;
-        let layout =
+        let devices =
             StoreConfig { shares, block_size: 512, stripe_size, parked_on, ..Default::default() };
         let limit = match config.memory_limit {
             Some(limit) => limit,
-            None => (layout.memory_of_devices(pool)? / 4).max(MIN_MEMORY_LIMIT.0),
+            None => (devices.memory_of_devices(pool)? / 4).max(MIN_MEMORY_LIMIT.0),
         };
-        let heap = Heap::create(&layout, heap_lens(size, limit), pool, RecordStore::default())?;
-        Ok(Self { layout: heap.pieces.record(), limit, compresses, engine })
+        let (columns, shares) = devices.columns(pool)?;
+        let layout = Heap::first_record(heap_lens(size, limit).primary, &shares, &columns)?;
+        Ok(Self { layout, limit, compresses, engine })
     }
 }
 
@@ -169,8 +170,7 @@ impl Cache {
         let is_in_dropped =
             |entry: Entry| entry.slot().is_some_and(|it| is_dropped[it.address.piece()]);
         self.remove(self.shared.table.entries().filter(|it| is_in_dropped(it.1)).map(|it| it.0));
-        // A write may have taken a page out first, and has retired its slot once it lets go of
-        // this.
+        // A write may have taken a page out first. It retires the slot before it unlocks `writes`.
         drop(self.writes.lock());
         self.shared.free_retired_slots();
         space.return_empty_pieces(&maintenance, 0);
@@ -188,7 +188,6 @@ impl Cache {
         for page in pages.filter(|&page| table.get(page) != Entry::Absent) {
             changes.note(page, table.swap(page, Entry::Absent), Entry::Absent);
         }
-
         if !changes.is_empty() {
             self.shared.backlog.submit(&mut changes);
         }

@@ -11,15 +11,13 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
-use rustix::process::{Pid, Resource};
 use vm_memory::VolatileSlice;
 
+use super::descriptors::PersistedDescriptor;
 use super::records::{DISPLACED_PAGES, Evidence, Marker, PieceRecord, Placement};
 use crate::device::{Engine, ExportedMemory};
 use crate::records::RecordStore;
@@ -92,11 +90,8 @@ impl Memory {
             (Some(_), None) => Evidence::PageDisplaced,
             (Some(_), Some(marker)) => Evidence::Marker(*marker),
         };
-        PieceRecord {
-            placement: placement.clone(),
-            evidence,
-            vram_losses: self.device().vram_losses,
-        }
+        let vram_losses = self.device().vram_losses;
+        PieceRecord { placement: placement.clone(), evidence, vram_losses }
     }
 
     /// Divides `buffer`, which stands for the bytes at `offset`, where the displaced page starts.
@@ -252,58 +247,4 @@ impl DisplacedPages {
                 memory_file::punch_hole(file, (index * DISPLACED_LEN) as u64, DISPLACED_LEN as u64);
         }
     }
-}
-
-/// How many descriptors the parent holds for all stores.
-static PERSISTED: AtomicU64 = AtomicU64::new(0);
-
-/// Counts one descriptor that the parent holds, for as long as it lives.
-///
-/// A new serving process receives them all at once, and then opens all that this one has open. A
-/// disk that grew past that point could never be taken over, so it stops growing before.
-pub struct PersistedDescriptor(());
-
-impl PersistedDescriptor {
-    pub fn new() -> Self {
-        PERSISTED.fetch_add(1, Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for PersistedDescriptor {
-    fn drop(&mut self) {
-        PERSISTED.fetch_sub(1, Relaxed);
-    }
-}
-
-/// The lower of our own limit and the parent's, which the next serving process will inherit.
-fn descriptor_limit() -> u64 {
-    let parent = Pid::as_raw(rustix::process::getppid());
-    let limits = std::fs::read_to_string(format!("/proc/{parent}/limits")).unwrap_or_default();
-    let line = limits.lines().find_map(|line| line.strip_prefix("Max open files"));
-    let parents = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
-    let own = rustix::process::getrlimit(Resource::Nofile).current;
-    own.into_iter().chain(parents).min().unwrap_or(u64::MAX)
-}
-
-/// How many more descriptors may be taken for good.
-pub fn spare_descriptors() -> u64 {
-    // Listing them takes a descriptor too, so this fails when none is free.
-    let Ok(open) = std::fs::read_dir("/proc/self/fd") else { return 0 };
-    let limit = descriptor_limit();
-    // For front ends and commands that come later, and for starting a process.
-    let headroom = (limit / 4).clamp(32, 1024);
-    limit.saturating_sub(open.count() as u64 + PERSISTED.load(Relaxed) + headroom)
-}
-
-/// Fails unless the parent can hold the descriptors of that many more `pieces`.
-pub fn check_descriptors(pieces: usize) -> Result<()> {
-    let spare = if pieces == 0 { 0 } else { spare_descriptors() };
-    ensure!(
-        pieces as u64 <= spare,
-        "the limit of {} open files leaves room for {spare} more pieces of memory, and {pieces} \
-         would be needed: raise it (ulimit -Hn, or LimitNOFILE=)",
-        descriptor_limit()
-    );
-    Ok(())
 }

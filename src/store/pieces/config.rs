@@ -94,12 +94,18 @@ pub struct Destination {
     pub device: Arc<OpenDevice>,
     /// The most that can be allocated at once there, and where the pieces are parked from.
     pub max_allocation: u64,
+    /// All the memory of the pieces' own device, even if they are parked.
+    total: u64,
 }
 
 impl Destination {
+    fn new(placement: Placement, device: Arc<OpenDevice>) -> Self {
+        let (max_allocation, total) = (device.info.max_allocation, device.info.total);
+        Self { placement, device, max_allocation, total }
+    }
+
     pub fn open(placement: Placement, pool: &Pool) -> Result<Self> {
-        let device = pool.open(&placement.device)?;
-        Ok(Self { max_allocation: device.info.max_allocation, placement, device })
+        pool.open(&placement.device).map(|device| Self::new(placement, device))
     }
 }
 
@@ -197,28 +203,24 @@ impl StoreConfig {
     /// All the memory of the disk's own devices.
     pub fn memory_of_devices(&self, pool: &Pool) -> Result<u64> {
         let of_share = |share: &Share| self.destinations(&share.device, pool);
-        self.shares.iter().map(of_share).flatten_ok().map_ok(|(_, total)| total).sum()
+        self.shares.iter().map(of_share).flatten_ok().map_ok(|it| it.total).sum()
     }
 
-    /// The places that `spec` means, each with the total memory of its own device.
-    fn destinations(&self, spec: &Spec, pool: &Pool) -> Result<Vec<(Destination, u64)>> {
-        let mut all = Vec::new();
+    /// The places that `spec` means.
+    fn destinations(&self, spec: &Spec, pool: &Pool) -> Result<Vec<Destination>> {
         let Some(parking) = &self.parked_on else {
-            for device in pool.open_all(spec)? {
-                let (total, max_allocation) = (device.info.total, device.info.max_allocation);
-                let placement = Placement::from(device.spec.clone());
-                all.push((Destination { placement, device, max_allocation }, total));
-            }
-            return Ok(all);
+            let devices = pool.open_all(spec)?.into_iter();
+            return Ok(devices.map(|it| Destination::new(it.spec.clone().into(), it)).collect());
         };
         let parking = if *parking == Spec::Auto { &Spec::RAM } else { parking };
+        let mut all = Vec::new();
         for info in catalog::resolve(spec)? {
             let own = info.spec();
             let parked_from = Some(own.clone()).filter(Spec::is_gpu);
             let device = pool.open(if parked_from.is_some() { parking } else { &own })?;
             let placement = Placement { device: device.spec.clone(), parked_from };
             let max_allocation = info.max_allocation.min(device.info.max_allocation);
-            all.push((Destination { placement, device, max_allocation }, info.total));
+            all.push(Destination { placement, device, max_allocation, total: info.total });
         }
         Ok(all)
     }
@@ -229,9 +231,9 @@ impl StoreConfig {
         let mut columns = Vec::new();
         for (share, size) in self.shares.iter().zip(self.sizes()?) {
             let found = self.destinations(&share.device, pool)?;
-            let weights: Vec<_> = found.iter().map(|(_, total)| (*total).max(1)).collect();
+            let weights: Vec<_> = found.iter().map(|it| it.total.max(1)).collect();
             let lengths = divide(size, &weights, self.stripe_size);
-            columns.extend(found.into_iter().map(|it| it.0).zip(lengths).filter(|it| it.1 > 0));
+            columns.extend(found.into_iter().zip(lengths).filter(|(_, len)| *len > 0));
         }
         Ok(columns.into_iter().unzip())
     }
@@ -241,16 +243,15 @@ impl StoreConfig {
         let folder = match &self.spill {
             _ if !self.reserves_spill => return Ok(None),
             Some(folder @ Spec::File(_)) => folder.clone(),
-            // Preallocating RAM or a second card would take what a thin disk is meant to leave
-            // free.
+            // Preallocating RAM or a second card would take what a thin disk is to leave free.
             _ => Spec::File(folders::create_state()?),
         };
-        Ok(self.destinations(&folder, pool)?.into_iter().next().map(|it| it.0))
+        Ok(self.destinations(&folder, pool)?.into_iter().next())
     }
 
     pub fn spill(&self, pool: &Pool) -> Result<Option<Destination>> {
         let Some(spec) = &self.spill else { return Ok(None) };
-        Ok(self.destinations(spec, pool)?.into_iter().next().map(|it| it.0))
+        Ok(self.destinations(spec, pool)?.into_iter().next())
     }
 }
 

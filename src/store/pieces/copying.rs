@@ -109,8 +109,8 @@ impl Pieces {
             new.allocation.export()?;
         }
         for (side, memory, placement) in [("old", old.live()?, &old.placement), ("new", new, to)] {
-            if let Some((&marker, export)) =
-                memory.marker.get().zip(memory.allocation.kept_export.as_ref())
+            if let Some(&marker) = memory.marker.get()
+                && let Some(export) = &memory.allocation.kept_export
             {
                 let record = CopyRecord { placement: placement.clone(), marker };
                 let key = format!("{COPIES}/{index}/{side}");

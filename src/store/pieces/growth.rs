@@ -5,8 +5,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::backing::{Backing, PersistedDescriptor, check_descriptors};
+use super::backing::Backing;
 use super::config::{Destination, cannot_preallocate, check_room};
+use super::descriptors::check_descriptors;
 use super::layout::Section;
 use super::records::{
     LISTED_SECTIONS, PIECES, PREALLOCATIONS, Placement, PreallocationRecord, Role, SECTIONS, STORE,
@@ -14,7 +15,7 @@ use super::records::{
 };
 use super::table::{Maintenance, Pieces};
 use super::targets::{Preallocation, Target, Targets};
-use crate::device::{ExportedMemory, Spec};
+use crate::device::Spec;
 use crate::text::size::{GIB, Size};
 use crate::transfer::{Allocation, Claim, Contents, OpenDevice};
 
@@ -99,13 +100,14 @@ impl Pieces {
     /// which a card's budget has no room start parked.
     pub fn allocate_section(&self, section: &Section, destinations: &[Destination]) -> Result<()> {
         let columns = destinations.iter().zip(section.record.columns.iter().copied());
-        let needs = columns.clone().map(|(to, len)| {
-            (to.device.clone(), self.claim(&to.placement, len).map_or(0, |it| it.granted))
-        });
-        let needs = needs.collect_vec();
+        let mut needs = Vec::new();
+        for (to, len) in columns.clone() {
+            let granted = self.claim(&to.placement, len).map_or(0, |claim| claim.granted);
+            needs.push((to.device.clone(), granted));
+        }
         check_room(&self.pool, &needs)?;
-        self.pool
-            .check_parking_room(section.size - needs.iter().map(|(_, len)| len).sum::<u64>())?;
+        let placed: u64 = needs.iter().map(|(_, len)| len).sum();
+        self.pool.check_parking_room(section.size - placed)?;
         for (column, (to, len)) in columns.enumerate().filter(|(_, (_, len))| *len > 0) {
             self.allocate_column(section, column, to)
                 .with_context(|| format!("cannot reserve {} on {}", Size(len), to.device.spec))?;
@@ -175,22 +177,12 @@ impl Pieces {
                 let record = PreallocationRecord { folder: folder.spec.clone() };
                 let key = format!("{PREALLOCATIONS}/{index}");
                 put_export(&self.record_store, &key, &record, Some(&file))?;
-                self.add_preallocation(index, record.folder, file, Some(folder.clone()));
+                let new = Preallocation::new(record.folder, file, Some(folder.clone()));
+                self.preallocations.lock().insert(index, new);
             }
             anyhow::Ok(())
         };
         preallocate().with_context(|| cannot_preallocate(section.size, &folder.spec))
-    }
-
-    pub(super) fn add_preallocation(
-        &self,
-        index: usize,
-        folder: Spec,
-        file: ExportedMemory,
-        _device: Option<Arc<OpenDevice>>,
-    ) {
-        let new = Preallocation { folder, file, _device, _descriptor: PersistedDescriptor::new() };
-        self.preallocations.lock().insert(index, new);
     }
 
     fn preallocation_folder(&self) -> Option<Spec> {
@@ -243,10 +235,10 @@ impl Pieces {
     fn place_in_column(&self, targets: &mut Targets, index: usize) -> Result<Backing> {
         let folder = self.preallocation_folder();
         let (column, _) = self.sections.of(index).position(index);
-        let within_limit = self.check_limit(targets, folder.as_ref(), index);
-        let is_within_limit = within_limit.is_ok();
+        let checked = self.check_limit(targets, folder.as_ref(), index);
+        let is_within_limit = checked.is_ok();
         let mut outcome =
-            within_limit.and_then(|()| self.place_at(targets.columns.get_mut(column), index));
+            checked.and_then(|()| self.place_at(targets.columns.get_mut(column), index));
         // Where the spill has sections of its own, only their pieces go there.
         let is_for_spill =
             |it: &Section| matches!(it.record.role, Role::Spill | Role::PreallocatedSpill);
@@ -263,14 +255,10 @@ impl Pieces {
             let placement = allocation.device.spec.clone().into();
             outcome = self.commit_blank(index, allocation, &placement);
         }
-        outcome.or_else(|error| {
-            let targets =
-                [targets.columns.get(column).filter(|_| is_within_limit), targets.spill.as_ref()];
-            targets
-                .into_iter()
-                .find_map(|target| self.place_as_last_resort(target, index))
-                .ok_or(error)
-        })
+        let own = targets.columns.get(column).filter(|_| is_within_limit);
+        let last_resort = |target| self.place_as_last_resort(target, index);
+        let spill = targets.spill.as_ref();
+        outcome.or_else(|error| last_resort(own).or_else(|| last_resort(spill)).ok_or(error))
     }
 
     /// Fails unless the memory limit leaves room for piece `index`. Pieces that have spilled, or

@@ -100,6 +100,13 @@ impl Heap {
         Self { pieces, taken: Mutex::default(), taken_bytes: Default::default(), lens }
     }
 
+    /// The record of a new heap of `len` bytes, which `columns` hold in proportion to `shares`.
+    pub fn first_record(len: u64, shares: &[u64], columns: &[Destination]) -> Result<StoreRecord> {
+        let first = section_record(Role::Columns, len, shares, columns)?;
+        let targets = columns.iter().map(|it| it.placement.clone()).collect();
+        Ok(StoreRecord { targets, ..StoreRecord::new(first, GRAIN) })
+    }
+
     pub fn create(
         config: &StoreConfig,
         lens: HeapLens,
@@ -107,11 +114,10 @@ impl Heap {
         record_store: RecordStore,
     ) -> Result<Self> {
         let (columns, shares) = config.columns(pool)?;
-        let first = section_record(Role::Columns, lens.primary, &shares, &columns)?;
+        let mut record = Self::first_record(lens.primary, &shares, &columns)?;
         let spill = config.spill(pool)?;
         let folder = config.preallocation_folder(pool)?;
-        let mut record = StoreRecord::new(first, GRAIN);
-        record.targets = columns.iter().chain(&spill).map(|it| it.placement.clone()).collect();
+        record.targets.extend(spill.iter().map(|it| it.placement.clone()));
         let heap = Self::new(Pieces::new(&record, pool, record_store));
         heap.pieces.open_targets(&record);
         heap.pieces.persist(None)?;

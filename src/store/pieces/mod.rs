@@ -9,6 +9,7 @@
 mod backing;
 mod config;
 mod copying;
+mod descriptors;
 mod gate;
 mod growth;
 mod heap;
@@ -21,11 +22,12 @@ mod restore;
 mod table;
 mod targets;
 
-pub use self::backing::{Backing, DisplacedPage, Memory, PersistedDescriptor, spare_descriptors};
+pub use self::backing::{Backing, DisplacedPage, Memory};
 pub use self::config::{
     MIN_MEMORY_LIMIT, SMALLEST_PIECE, Share, StoreConfig, check_size, divide, piece_size,
 };
 pub use self::copying::{Goal, Move};
+pub use self::descriptors::{PersistedDescriptor, spare_descriptors};
 pub use self::gate::{Frozen, WriteGate};
 pub use self::heap::{Area, Heap, HeapLens, HeapPiece};
 pub use self::io::PieceIo;

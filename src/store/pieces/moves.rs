@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::backing::check_descriptors;
 use super::config::check_room;
 use super::copying::{Goal, Move};
+use super::descriptors::check_descriptors;
 use super::records::{Placement, STORE};
 use super::table::{LivePiece, MoveLock, Pieces, Report};
 use super::targets::{Target, Targets};
@@ -179,9 +179,8 @@ impl Pieces {
     fn plan(&self, rule: Rule<'_>, devices: &mut Devices) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
         for (index, backing) in self.backings() {
-            if let Some(to) =
-                backing.live().ok().and_then(|it| rule(&backing.placement, it.device()))
-            {
+            let Ok(memory) = backing.live() else { continue };
+            if let Some(to) = rule(&backing.placement, memory.device()) {
                 moves.push(Move { index, goal: self.goal(to, true, devices)?, allocation: None });
             }
         }
@@ -225,12 +224,7 @@ impl Pieces {
     }
 
     /// Does the moves on several threads until one fails, and returns the bytes moved.
-    fn carry_out(
-        &self,
-        lock: &MoveLock<'_>,
-        mut moves: Vec<Move>,
-        report: Report<'_>,
-    ) -> Result<u64> {
+    fn carry_out(&self, lock: &MoveLock, mut moves: Vec<Move>, report: Report) -> Result<u64> {
         self.provide_for(&mut moves)?;
         let total = moves.iter().map(|next| self.piece_len(next.index)).sum();
         log::debug!("moving {} pieces, which have {}", moves.len(), Size(total));

@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::backing::{Backing, Memory, PersistedDescriptor};
+use super::backing::{Backing, Memory};
+use super::descriptors::PersistedDescriptor;
 use super::layout::Address;
 use super::records::{
     COPIES, DISPLACED_PAGES, Evidence, PIECES, PREALLOCATIONS, PieceRecord, PreallocationRecord,
     StoreRecord, take_exports,
 };
 use super::table::Pieces;
+use super::targets::Preallocation;
 use crate::device::{Engine, ExportedMemory, Spec};
 use crate::records::{RecordStore, Records};
 use crate::text::size::Size;
@@ -41,15 +43,15 @@ fn open_with_retries(pool: &Pool, spec: &Spec) -> Result<Arc<OpenDevice>> {
 
 /// Replaces each memory whose marker does not read back by the reason for its loss.
 fn check_markers(spec: &Spec, memories: &mut [Result<Memory, String>]) {
-    let is_marked = |it: &Result<Memory, _>| it.as_ref().is_ok_and(|it| it.marker.get().is_some());
-    let marked: Vec<_> = memories.iter().filter(|it| is_marked(it)).flatten().collect();
-    let are_intact = Memory::are_intact(&marked, Engine::Copy);
+    let has_marker = |it: &Result<Memory, _>| it.as_ref().is_ok_and(|it| it.marker.get().is_some());
+    let with_marker: Vec<_> = memories.iter().filter(|it| has_marker(it)).flatten().collect();
+    let are_intact = Memory::are_intact(&with_marker, Engine::Copy);
     // The control of the test for this: any marker that reads back counts for the rest.
     let one_is_enough = crate::sys::test_switch::on("one-marker");
-    for (number, memory) in memories.iter_mut().filter(|it| is_marked(it)).enumerate() {
+    for (number, memory) in memories.iter_mut().filter(|it| has_marker(it)).enumerate() {
         match &are_intact {
-            Ok(intact) if intact[number] || (one_is_enough && intact[..number].contains(&true)) => {
-            }
+            Ok(intact) if intact[number] => {}
+            Ok(intact) if one_is_enough && intact[..number].contains(&true) => {}
             Ok(_) => *memory = Err(format!("{spec} has lost its contents, as after a reset")),
             Err(error) => *memory = Err(format!("{spec}: {error}")),
         }
@@ -69,7 +71,7 @@ impl Pieces {
         let record = StoreRecord::take(records)?;
         let pieces = Self::new(&record, pool, record_store);
         let count = pieces.sections.piece_count();
-        if let Some(((), Some(fd))) = records.take(DISPLACED_PAGES)? {
+        if let Some(fd) = records.take_fd(DISPLACED_PAGES)? {
             pieces.displaced_pages.adopt(fd).context("cannot map the displaced pages")?;
         }
         let mut stored = take_exports::<PieceRecord>(records, PIECES)?;
@@ -83,11 +85,11 @@ impl Pieces {
         pieces.open_targets(&record);
 
         let mut device = None;
-        for (index, PreallocationRecord { folder }, file) in take_exports(records, PREALLOCATIONS)?
-        {
-            let Some(file) = file else { continue };
+        for (index, record, file) in take_exports(records, PREALLOCATIONS)? {
+            let (PreallocationRecord { folder }, Some(file)) = (record, file) else { continue };
             let device = device.get_or_insert_with(|| pool.open_stored(&folder).ok());
-            pieces.add_preallocation(index, folder, file, device.clone());
+            let preallocation = Preallocation::new(folder, file, device.clone());
+            pieces.preallocations.lock().insert(index, preallocation);
             pieces.strays.lock().extend((index >= count).then_some(index));
         }
         for (index, record, export) in take_exports(records, COPIES)? {

@@ -16,7 +16,8 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::backing::{Backing, DisplacedPages, Memory, PersistedDescriptor};
+use super::backing::{Backing, DisplacedPages, Memory};
+use super::descriptors::PersistedDescriptor;
 use super::gate::Frozen;
 use super::heat::Heat;
 use super::layout::{Address, Piece, Section, Sections};
@@ -41,9 +42,7 @@ pub struct Maintenance<'a> {
 
 /// Keeps out all maintenance but moves, which do not change what a piece holds. A save keeps only
 /// this lock for its whole length, so that a card can be freed meanwhile.
-pub struct ContentsLock<'a> {
-    _guard: MutexGuard<'a, ()>,
-}
+pub type ContentsLock<'a> = MutexGuard<'a, ()>;
 
 /// The sole right to move the pieces of a store that has not been released.
 pub struct MoveLock<'a> {
@@ -217,12 +216,11 @@ impl Pieces {
     }
 
     pub fn maintain(&self) -> Result<Maintenance<'_>> {
-        let contents = ContentsLock { _guard: self.contents.lock() };
-        Ok(Maintenance { contents, moves: self.lock_moves()? })
+        Ok(Maintenance { contents: self.contents.lock(), moves: self.lock_moves()? })
     }
 
     pub fn try_maintain(&self) -> Option<Maintenance<'_>> {
-        let contents = ContentsLock { _guard: self.contents.try_lock()? };
+        let contents = self.contents.try_lock()?;
         let moves = MoveLock { _is_released: self.moves.try_lock().filter(|it| !**it)? };
         Some(Maintenance { contents, moves })
     }
@@ -302,11 +300,9 @@ impl Pieces {
 
     /// An allocation of zeros for piece `index`.
     pub(super) fn allocate(&self, device: &Arc<OpenDevice>, index: usize) -> Result<Allocation> {
-        let lens = [self.piece_len(index) as usize];
-        self.allocate_each(device, &lens)
-            .with_context(|| device.spec.clone())?
-            .pop()
-            .context("the device returned no memory")
+        let allocated = self.allocate_each(device, &[self.piece_len(index) as usize]);
+        let allocation = allocated.with_context(|| device.spec.clone())?.pop();
+        allocation.context("the device returned no memory")
     }
 
     /// Gives a new allocation on a GPU its reset marker. The displaced page keeps its contents,
@@ -399,26 +395,21 @@ impl Pieces {
     }
 
     /// Whether any of these pieces has been given other memory since `origins` were taken.
-    pub fn have_moved(&self, origins: &Origins) -> bool {
-        origins
-            .0
-            .iter()
-            .any(|(index, then)| self.backing(*index).is_none_or(|now| !Arc::ptr_eq(&now, then)))
+    pub fn have_moved(&self, Origins(origins): &Origins) -> bool {
+        let has_moved =
+            |index, then| self.backing(index).is_none_or(|now| !Arc::ptr_eq(&now, then));
+        origins.iter().any(|(index, then)| has_moved(*index, then))
     }
 
     /// Confirms that what was read since `origins` were taken is real data. It fails if a piece has
     /// moved meanwhile, or has lost its contents, in which case its device is taken out of use.
     pub fn verify(&self, origins: &Origins, engine: Engine) -> Result<()> {
         // A piece that is found in its place is not scrubbed before this reader has left.
-        let reader = self.grace.reader();
-        let mut marked = Vec::new();
-        for (index, backing) in &origins.0 {
-            let present = self.piece(*index).backing.get(&reader);
-            ensure!(present.is_some_and(|it| std::ptr::eq(it, &**backing)), "a piece has moved");
-            marked.extend(Some(backing.live()?).filter(|memory| memory.marker.get().is_some()));
-        }
-        for memories in marked.into_iter().into_group_map_by(|it| Arc::as_ptr(it.device())).values()
-        {
+        let _reader = self.grace.reader();
+        ensure!(!self.have_moved(origins), "a piece has moved");
+        let memories: Vec<_> = origins.0.iter().map(|(_, backing)| backing.live()).try_collect()?;
+        let with_marker = memories.into_iter().filter(|memory| memory.marker.get().is_some());
+        for memories in with_marker.into_group_map_by(|it| Arc::as_ptr(it.device())).values() {
             for (memory, is_intact) in memories.iter().zip(Memory::are_intact(memories, engine)?) {
                 if !is_intact {
                     memory.check_marker()?;
@@ -475,9 +466,7 @@ impl Pieces {
                 continue;
             }
             let allocation = self.pool.open_stored(device).and_then(|it| self.allocate(&it, index));
-            match allocation
-                .and_then(|allocation| self.commit_blank(index, allocation, &lost.placement))
-            {
+            match allocation.and_then(|it| self.commit_blank(index, it, &lost.placement)) {
                 Ok(blank) => self.switch(index, self.freeze(maintenance, index), Some(blank)),
                 Err(why) => _ = refusals.insert(device.clone(), (why, self.piece_len(index))),
             }
@@ -505,9 +494,8 @@ impl Pieces {
             let own_marker = backing.as_ref().and_then(|it| it.memory.as_ref()?.marker.get());
             let scrub = || {
                 let device = self.pool.open_stored(&record.placement.device)?;
-                let allocation =
-                    Allocation::import(&device, export, self.piece_len(index) as usize)?;
-                anyhow::Ok(allocation.zero_front(allocation.len)?)
+                let len = self.piece_len(index) as usize;
+                anyhow::Ok(Allocation::import(&device, export, len)?.zero_front(len)?)
             };
             if own_marker != Some(&record.marker)
                 && let Err(error) = scrub()
@@ -525,7 +513,7 @@ impl Pieces {
     /// later. Dropping the pieces does not wipe them, since the next process may need them.
     pub fn release(&self) {
         self.interrupted.store(true, Relaxed);
-        let contents = ContentsLock { _guard: self.contents.lock() };
+        let contents = self.contents.lock();
         let mut is_released = self.moves.lock();
         *is_released = true;
         let maintenance = Maintenance { contents, moves: MoveLock { _is_released: is_released } };

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::backing::PersistedDescriptor;
+use super::descriptors::PersistedDescriptor;
 use super::records::Placement;
 use crate::device::{ExportedMemory, Spec};
 use crate::transfer::{OpenDevice, Pool};
@@ -33,10 +33,8 @@ impl Target {
         if self.device.as_ref().is_err_and(|failed| failed.elapsed() >= RETRY_OPEN) {
             *self = Self::open(&self.placement, pool);
         }
-        self.device
-            .clone()
-            .ok()
-            .with_context(|| format!("{} is not available", self.placement.device))
+        let device = self.device.clone().ok();
+        device.with_context(|| format!("{} is not available", self.placement.device))
     }
 }
 
@@ -64,6 +62,12 @@ pub(super) struct Preallocation {
     pub folder: Spec,
     pub file: ExportedMemory,
     /// Keeps the folder's device open, since opening it takes room too.
-    pub _device: Option<Arc<OpenDevice>>,
-    pub _descriptor: PersistedDescriptor,
+    _device: Option<Arc<OpenDevice>>,
+    _descriptor: PersistedDescriptor,
+}
+
+impl Preallocation {
+    pub fn new(folder: Spec, file: ExportedMemory, device: Option<Arc<OpenDevice>>) -> Self {
+        Self { folder, file, _device: device, _descriptor: PersistedDescriptor::new() }
+    }
 }
