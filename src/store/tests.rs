@@ -288,11 +288,9 @@ fn a_store_matches_its_model_over_any_file_and_after_a_takeover() {
         exercise(&store, &mut model, 512, &mut rng);
         drop(store);
 
+        let mut left = parent.copy_records();
         let store =
-            Store::restore(&mut parent.copy_records(), file, &pool, records, &mut |_, _, _| {
-                Ok(None)
-            })
-            .unwrap();
+            Store::restore(&mut left, file, &pool, records, &mut |_, _, _| Ok(None)).unwrap();
         store.finish_takeover().unwrap();
         assert!(read_all(&store) == model);
         exercise(&store, &mut model, 512, &mut rng);

@@ -59,11 +59,10 @@ impl LinearStore {
         let limit = config.memory_limit.unwrap_or(u64::MAX);
         let all = destinations.iter().chain(&spill);
         let piece_size = piece_size(limit.min(size).max(size / FINEST), all.clone());
+        let (piece, limit) = (Size(piece_size), Size(limit));
         ensure!(
-            piece_size <= limit,
-            "the disk takes memory in pieces of {}, so its memory limit cannot be {}",
-            Size(piece_size),
-            Size(limit)
+            piece <= limit,
+            "the disk takes memory in pieces of {piece}, so its memory limit cannot be {limit}"
         );
         let first = SectionRecord { columns, piece_size, role: Role::Columns };
         let mut record = StoreRecord::new(first, config.stripe_size);
@@ -93,7 +92,7 @@ impl LinearStore {
             // Only the old process knew which pieces had seen a discard.
             store.pieces.piece(index).may_be_blank.store(true, Relaxed);
         }
-        if let Some(((), Some(file))) = records.take(JOURNAL)? {
+        if let Some(file) = records.take_fd(JOURNAL)? {
             let journal = Journal::recover(file, |write| {
                 if let Err(error) = store.finish_write(write) {
                     log::warn!("a write that a crash cut short cannot be finished: {error:#}");
@@ -110,10 +109,8 @@ impl LinearStore {
         ensure!(address.piece() < self.pieces.sections.piece_count(), "it is past the disk's end");
         let backing = self.pieces.backing(address.piece()).context("its piece is empty")?;
         let memory = backing.live()?;
-        ensure!(
-            address.offset() + write.bytes.len() <= memory.allocation.len,
-            "it exceeds its piece"
-        );
+        let end = address.offset() + write.bytes.len();
+        ensure!(end <= memory.allocation.len, "it exceeds its piece");
         memory.write(address.offset(), &mut write.bytes)
     }
 
@@ -162,9 +159,9 @@ impl LinearStore {
         while done < piece_len {
             let found = section.disk_offset(index, done as usize);
             let (offset, contiguous) = found.context("the layout is broken")?;
-            done += ranges
-                .push_mut(Range { offset, len: contiguous.min(piece_len - done).min(longest) })
-                .len;
+            let len = contiguous.min(piece_len - done).min(longest);
+            ranges.push(Range { offset, len });
+            done += len;
         }
         Ok(ranges)
     }
@@ -306,11 +303,8 @@ impl<'m> LinearIo<'m> {
         bytes: std::ops::Range<usize>,
         data: &mut Data<'_>,
     ) -> Step {
-        let is_complete = op == Op::Zero || data.len() >= bytes.len();
-        if memory.device().failure().is_some()
-            || !bytes.len().is_multiple_of(SECTOR)
-            || !is_complete
-        {
+        let has_data = op == Op::Zero || data.len() >= bytes.len();
+        if memory.device().failure().is_some() || !bytes.len().is_multiple_of(SECTOR) || !has_data {
             return Step::Failed;
         }
         for offset in bytes.clone().step_by(SECTOR) {
@@ -329,11 +323,8 @@ impl<'m> LinearIo<'m> {
             match &self.journal {
                 Some(journal) => {
                     journal.block().copy_from(&sector);
-                    journal.write(
-                        memory.allocation.journal_position + offset as u64,
-                        SECTOR,
-                        store,
-                    );
+                    let position = memory.allocation.journal_position + offset as u64;
+                    journal.write(position, SECTOR, store);
                 }
                 None => store(),
             }
