@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::cache::{Cache, CacheStatus, CachedFile, HostFile};
 use super::linear::LinearStore;
-use super::paged::{Compression, PagedOptions, PagedRecord, PagedStore};
+use super::paged::{Compression, PagedRecord, PagedStore};
 use super::pieces::{Inspect, Pieces, Relocation, Report, Rule, StoreConfig, Usage, check_size};
 use super::request::Range;
 use crate::device::{Engine, Spec};
@@ -51,27 +51,15 @@ impl Store {
         pool: &Arc<Pool>,
         record_store: RecordStore,
     ) -> Result<Self> {
-        let is_backed = matches!(file, Some(HostFile::Backing(_)));
-        let file = file
-            .map(|it| CachedFile::create(it, config, pool, record_store.clone()))
-            .transpose()?;
+        let cached = |file| CachedFile::create(file, config, pool, record_store.clone());
+        let file = file.map(cached).transpose()?;
+        let base = file.as_ref().map(CachedFile::as_base);
         Ok(Self::new(match file {
-            Some(file) if is_backed => Layout::Backed(file),
+            Some(file) if file.backing().is_ok() => Layout::Backed(file),
             None if !config.compresses => {
                 Layout::Linear(LinearStore::create(config, pool, record_store)?.into())
             }
-            base => {
-                let compresses =
-                    config.compresses && !crate::sys::test_switch::on("paged-uncompressed");
-                let source = base.as_ref().map(|it| it.source().clone());
-                let recompress_after = super::paged::recompression_delay(config.recompress_after);
-                let options =
-                    PagedOptions { engine: config.engine, compresses, recompress_after, source };
-                Layout::Paged(
-                    PagedStore::create(config, options, grace_over(&base), pool, record_store)?,
-                    base,
-                )
-            }
+            file => Layout::Paged(PagedStore::create(config, base, pool, record_store)?, file),
         }))
     }
 
@@ -84,28 +72,17 @@ impl Store {
         record_store: RecordStore,
         inspect: Inspect<'_>,
     ) -> Result<Self> {
-        let is_backed = matches!(file, Some(HostFile::Backing(_)));
-        let file = file
-            .map(|it| CachedFile::restore(it, records, pool, record_store.clone()))
-            .transpose()?;
+        let cached = |file| CachedFile::restore(file, records, pool, record_store.clone());
+        let file = file.map(cached).transpose()?;
+        let base = file.as_ref().map(CachedFile::as_base);
         Ok(Self::new(match file {
-            Some(file) if is_backed => Layout::Backed(file),
+            Some(file) if file.backing().is_ok() => Layout::Backed(file),
             None if !records.0.contains_key(PagedRecord::KEY) => {
                 Layout::Linear(LinearStore::restore(records, pool, record_store, inspect)?.into())
             }
-            base => {
-                let source = base.as_ref().map(|it| it.source().clone());
-                Layout::Paged(
-                    PagedStore::restore(
-                        records,
-                        source,
-                        grace_over(&base),
-                        pool,
-                        record_store,
-                        inspect,
-                    )?,
-                    base,
-                )
+            file => {
+                let paged = PagedStore::restore(records, base, pool, record_store, inspect)?;
+                Layout::Paged(paged, file)
             }
         }))
     }
@@ -128,7 +105,7 @@ impl Store {
         self.layout.pieces()
     }
 
-    pub(super) fn cached_file(&self) -> Option<&CachedFile> {
+    fn cached_file(&self) -> Option<&CachedFile> {
         match &self.layout {
             Layout::Linear(_) => None,
             Layout::Paged(_, base) => base.as_ref(),
@@ -146,10 +123,7 @@ impl Store {
     }
 
     pub fn backing_file(&self) -> Option<&std::fs::File> {
-        match &self.layout {
-            Layout::Backed(cached) => Some(&cached.backing().ok()?.file),
-            _ => None,
-        }
+        Some(&self.cached_file()?.backing().ok()?.file)
     }
 
     /// Whether the data is in a backing file, and so outlasts the disk.
@@ -268,10 +242,8 @@ impl Store {
         stores: impl IntoIterator<Item = &'a Self>,
         rule: Rule<'_>,
     ) -> Result<Relocation> {
-        Pieces::check_relocation(
-            stores.into_iter().filter(|it| !it.is_backed()).map(Self::pieces),
-            rule,
-        )
+        let with_data = stores.into_iter().filter(|it| !it.is_backed());
+        Pieces::check_relocation(with_data.map(Self::pieces), rule)
     }
 
     /// Moves data as `rule` says, and returns the bytes moved. What is cached is dropped instead.
@@ -286,13 +258,8 @@ impl Store {
     }
 
     fn thin_linear(&self) -> Option<&LinearStore> {
-        if let Layout::Linear(linear) = &self.layout
-            && self.is_thin()
-        {
-            Some(linear)
-        } else {
-            None
-        }
+        let Layout::Linear(linear) = &self.layout else { return None };
+        self.is_thin().then_some(linear)
     }
 
     /// Frees what discards have emptied, unless the disk is being moved or saved. A paged store
@@ -318,11 +285,8 @@ impl Store {
     /// Runs `write`, which puts in what another disk has held. A compressed disk has a little more
     /// room for that than it gives a guest, so no guest may be writing meanwhile.
     pub fn refill<T>(&self, write: impl FnOnce() -> T) -> T {
-        if let Layout::Paged(paged, _) = &self.layout {
-            paged.shared.space.refill(write)
-        } else {
-            write()
-        }
+        let Layout::Paged(paged, _) = &self.layout else { return write() };
+        paged.shared.space.refill(write)
     }
 
     /// Counts a request that has ended towards the heat of the piece that has its first byte.
@@ -373,11 +337,6 @@ impl Layout {
     pub fn engine(&self) -> Engine {
         if let Self::Paged(paged, _) = self { paged.shared.engine } else { Engine::Copy }
     }
-}
-
-/// A queue reads its pins under the overlay's grace and under the base's, so the two must be one.
-fn grace_over(base: &Option<CachedFile>) -> Arc<Grace> {
-    base.as_ref().map_or_else(Grace::new, |base| base.cache().pieces().grace.clone())
 }
 
 fn check_is_raised(old: u64, new: u64) -> Result<()> {

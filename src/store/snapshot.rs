@@ -23,15 +23,13 @@ impl Store {
             Layout::Linear(linear) => {
                 let gates = (0..pieces.sections.piece_count()).map(|it| &pieces.piece(it).gate);
                 let frozen = WriteGate::freeze_all(gates, &self.grace).into_iter().enumerate();
-                let with_data = frozen.filter(|(index, _)| pieces.backing(*index).is_some());
-                with_data
-                    .map(|(index, _frozen)| (index, Region::Piece { linear, _frozen }))
-                    .collect()
+                let region = |(index, _frozen)| (index, Region::Piece { linear, _frozen });
+                frozen.filter(|(index, _)| pieces.backing(*index).is_some()).map(region).collect()
             }
             Layout::Backed(_) => bail!("the disk's data is in its backing file already: copy that"),
             Layout::Paged(paged, _) => {
                 let leaves = paged.freeze(&maintenance)?.into_iter();
-                leaves.map(|leaf| (leaf.0 as usize, Region::Leaf(paged, leaf))).collect()
+                leaves.map(|leaf| (leaf.number as usize, Region::Leaf(paged, leaf))).collect()
             }
         };
         let left = regions.iter().map(|(&number, region)| region.len(number)).sum();

@@ -15,6 +15,7 @@ use super::pages::{Cache, CacheRecord};
 use crate::device::block::PAGE;
 use crate::records::{RecordStore, Records};
 use crate::store::helpers::End;
+use crate::store::paged::Base;
 use crate::store::paged::entry::{PageNumber, page_at};
 use crate::store::pieces::{Area, StoreConfig};
 use crate::store::request::Range;
@@ -86,18 +87,20 @@ struct Cached {
 impl Cached {
     fn new(file: HostFile, record: &CacheRecord, pool: &Arc<Pool>) -> Result<Arc<Self>> {
         let source = file.source();
-        let (cache, fills) =
-            (Cache::new(record, source.size(), pool)?, Arc::<FillQueue>::default());
+        let cache = Cache::new(record, source.size(), pool)?;
+        let fills = Arc::<FillQueue>::default();
         let theirs = (cache.clone(), fills.clone());
         let filler = crate::sys::spawn("cache-filler", move || filler::run(&theirs.0, &theirs.1))?;
         Ok(Arc::new(Self { file, source, cache, fills, filler: Some(filler).into() }))
     }
 
-    fn is_base(&self, file: &HostFile, pool: &Arc<Pool>) -> bool {
-        let is_same = matches!((&self.file, file), (HostFile::Base(_, ours), HostFile::Base(_, theirs)) if ours == theirs);
-        is_same
-            && Arc::ptr_eq(&self.cache.pieces().pool, pool)
-            && !self.cache.users.lock().is_empty()
+    /// Whether a new disk on `file` can share this cache.
+    fn serves(&self, file: &HostFile, pool: &Arc<Pool>) -> bool {
+        let (HostFile::Base(_, ours), HostFile::Base(_, theirs)) = (&self.file, file) else {
+            return false;
+        };
+        let is_same = ours == theirs && Arc::ptr_eq(&self.cache.pieces().pool, pool);
+        is_same && !self.cache.users.lock().is_empty()
     }
 }
 
@@ -150,8 +153,8 @@ impl CachedFile {
     ) -> Result<Self> {
         let mut bases = BASES.lock();
         bases.retain(|it| it.strong_count() > 0);
-        let cached = match bases.iter().filter_map(Weak::upgrade).find(|it| it.is_base(&file, pool))
-        {
+        let found = bases.iter().filter_map(Weak::upgrade).find(|it| it.serves(&file, pool));
+        let cached = match found {
             Some(cached) => cached,
             None => Cached::new(file, record, pool).inspect(|it| bases.push(Arc::downgrade(it)))?,
         };
@@ -181,6 +184,10 @@ impl CachedFile {
 
     pub fn source(&self) -> &Arc<dyn Source> {
         &self.cached.source
+    }
+
+    pub fn as_base(&self) -> Base {
+        Base { source: self.source().clone(), grace: self.cache().pieces().grace.clone() }
     }
 
     pub fn status(&self) -> CacheStatus {
@@ -218,8 +225,7 @@ impl CachedFile {
         }
         end.report(succeeded);
         if succeeded {
-            let first = page_at(start);
-            self.cached.fills.offer(Fill::new(cache, first, pages, time, pages_of(range)));
+            self.cached.fills.offer(Fill::new(cache, page_at(start), pages, time, pages_of(range)));
         }
     }
 

@@ -83,15 +83,11 @@ impl Cache {
         let mut pieces = Pieces::new(&record.layout, pool, RecordStore::default());
         pieces.is_cache = true;
         pieces.open_targets(&record.layout);
-        let table = Table::new(memory_file::create("vram-cache-table", 0)?, size, Entry::Absent);
-        // Pages are compressed before they are entered, so none is left to compressor threads.
-        let options = PagedOptions {
-            engine: record.engine,
-            compresses: false,
-            recompress_after: None,
-            source: None,
-        };
-        let table = table.context("cannot map the cache's table")?;
+        let file = memory_file::create("vram-cache-table", 0)?;
+        let table =
+            Table::new(file, size, Entry::Absent).context("cannot map the cache's table")?;
+        // Pages are compressed before they are entered, so `options` leave that off.
+        let options = PagedOptions { engine: record.engine, ..Default::default() };
         let cache = Arc::new(Self {
             shared: Shared::new(size, options, table, Heap::new(pieces))?,
             compresses: record.compresses,

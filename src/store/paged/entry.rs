@@ -114,11 +114,8 @@ impl Entry {
             (2, _) => {
                 let address = Address(bits(word, 0, 36) * GRAIN as u64);
                 let slot = Slot { address, class: Class(bits(word, 48, 7) as u8) };
-                Self::Compressed {
-                    slot,
-                    len: bits(word, 36, 12) as u16,
-                    is_zstd: bits(word, 55, 1) == 1,
-                }
+                let (len, is_zstd) = (bits(word, 36, 12) as u16, bits(word, 55, 1) == 1);
+                Self::Compressed { slot, len, is_zstd }
             }
             _ => Self::Raw { slot: whole_page(), check: bits(word, 30, 32) as u32 },
         }

@@ -1,4 +1,4 @@
-//! A store whose pages can lie anywhere. It may compress them, and may have a [`Source`] below it.
+//! A store whose pages can lie anywhere. It may compress them, and may have a [`Base`] below it.
 //!
 //! The *table* has one word for each page, which says what the page is and where. Device memory is
 //! a heap of pieces, cut into *slabs*, and each slab into *slots* of one size.
@@ -60,12 +60,11 @@ use super::request::Range;
 use crate::device::Engine;
 use crate::device::block::PAGE;
 use crate::records::{Record, RecordStore, Records, is_default};
-use crate::store::source::Source;
 use crate::sys::memory_file;
-use crate::transfer::{Grace, Pool};
+use crate::transfer::Pool;
 
 pub use self::io::PagedIo;
-pub use self::shared::PagedOptions;
+pub use self::shared::{Base, PagedOptions};
 pub use self::table::{FrozenLeaf, LEAF_LEN};
 
 const HEAP: &str = "heap";
@@ -121,7 +120,7 @@ pub struct CodecUse {
 }
 
 /// The setting `--recompress-after` as a time, or `None` for never.
-pub fn recompression_delay(seconds: Option<u64>) -> Option<Duration> {
+fn recompression_delay(seconds: Option<u64>) -> Option<Duration> {
     // With this switch, every test of a compressed disk races the recompressor.
     let is_eager = crate::sys::test_switch::on("eager-zstd");
     let by_default = if is_eager { Duration::from_millis(20) } else { recompressor::DEFAULT_AFTER };
@@ -137,19 +136,20 @@ pub struct PagedStore {
 }
 
 impl PagedStore {
-    /// `grace` is for the pieces.
     pub fn create(
         config: &StoreConfig,
-        options: PagedOptions,
-        grace: Arc<Grace>,
+        base: Option<Base>,
         pool: &Arc<Pool>,
         record_store: RecordStore,
     ) -> Result<Self> {
+        let compresses = config.compresses && !crate::sys::test_switch::on("paged-uncompressed");
+        let recompress_after = recompression_delay(config.recompress_after);
+        let options = PagedOptions { engine: config.engine, compresses, recompress_after, base };
         let (size, limit) = (config.total_size()?, config.memory_limit);
         let file =
             memory_file::create("vram-table", 0).context("cannot make the table of pages")?;
         let heap = Heap::create(config, heap_lens(size, limit), pool, record_store.folder(HEAP))?;
-        let store = Self::new(size, options, file, heap, grace, record_store)?;
+        let store = Self::new(size, options, file, heap, record_store)?;
         store.persist(size, limit)?;
         store.go.get_or_init(|| true);
         Ok(store)
@@ -158,39 +158,31 @@ impl PagedStore {
     /// Changes neither a record nor the table until [`Self::finish_takeover`].
     pub fn restore(
         records: &mut Records,
-        source: Option<Arc<dyn Source>>,
-        grace: Arc<Grace>,
+        base: Option<Base>,
         pool: &Arc<Pool>,
         record_store: RecordStore,
         inspect: Inspect<'_>,
     ) -> Result<Self> {
         let (record, file) = records.take_record()?.context("the store's record is missing")?;
-        let PagedRecord { size, memory_limit, engine, uncompressed, has_source, recompress_after } =
-            record;
-        let recompress_after = recompression_delay(recompress_after);
-        ensure!(has_source == source.is_some(), "the disk must keep the source that it had");
+        let PagedRecord { size, engine, uncompressed, has_source, recompress_after, .. } = record;
+        ensure!(has_source == base.is_some(), "the disk must keep the source that it had");
         let file = File::from(file.context("the table of pages is missing")?);
-        let pieces = Pieces::restore(
-            &mut records.take_folder(HEAP),
-            pool,
-            record_store.folder(HEAP),
-            inspect,
-        )?;
-        *pieces.memory_limit.lock() = memory_limit;
-        let options = PagedOptions { engine, compresses: !uncompressed, recompress_after, source };
-        Self::new(size, options, file, Heap::new(pieces), grace, record_store)
+        let mut of_heap = records.take_folder(HEAP);
+        let pieces = Pieces::restore(&mut of_heap, pool, record_store.folder(HEAP), inspect)?;
+        *pieces.memory_limit.lock() = record.memory_limit;
+        let recompress_after = recompression_delay(recompress_after);
+        let options = PagedOptions { engine, compresses: !uncompressed, recompress_after, base };
+        Self::new(size, options, file, Heap::new(pieces), record_store)
     }
 
     fn new(
         size: u64,
         options: PagedOptions,
         file: File,
-        mut heap: Heap,
-        grace: Arc<Grace>,
+        heap: Heap,
         record_store: RecordStore,
     ) -> Result<Self> {
-        heap.pieces.grace = grace;
-        let blank = if options.source.is_some() { Entry::Absent } else { Entry::Zeros };
+        let blank = if options.base.is_some() { Entry::Absent } else { Entry::Zeros };
         let (name, count) = if options.compresses {
             ("compressor", compressor::COMPRESSORS)
         } else {
@@ -230,19 +222,13 @@ impl PagedStore {
 
     /// Writes the store's record with this size and limit, and then applies them.
     fn persist(&self, size: u64, memory_limit: Option<u64>) -> Result<()> {
-        let Shared { engine, backlog, source, table, .. } = &*self.shared;
+        let Shared { backlog, source, table, .. } = &*self.shared;
         let (uncompressed, has_source) = (!backlog.compresses, source.is_some());
-        let delay = self.shared.recompress_after;
+        let (engine, delay) = (self.shared.engine, self.shared.recompress_after);
         let recompress_after =
             (delay != recompression_delay(None)).then(|| delay.map_or(0, |it| it.as_secs()));
-        let record = PagedRecord {
-            size,
-            memory_limit,
-            engine: *engine,
-            uncompressed,
-            has_source,
-            recompress_after,
-        };
+        let record =
+            PagedRecord { size, memory_limit, engine, uncompressed, has_source, recompress_after };
         self.record_store.persist(&record, Some(table.file.as_fd()))?;
         *self.shared.pieces().memory_limit.lock() = memory_limit;
         self.shared.size.store(size, SeqCst);
@@ -271,12 +257,10 @@ impl PagedStore {
         let stored_bytes = backlog.stored_pages() * PAGE as u64;
         let spilled_bytes = space.heap.taken(Area::Spill);
         let memory_bytes = space.heap.taken(Area::Primary) + spilled_bytes;
+        let ratio = |stored: u64, bytes: u64| (bytes > 0).then(|| stored as f64 / bytes as f64);
         let [lz4, zstd] = backlog.blocks().map(|[blocks, bytes]| {
             let stored_bytes = blocks * PAGE as u64;
-            CodecUse {
-                stored_bytes,
-                ratio: (bytes > 0).then(|| stored_bytes as f64 / bytes as f64),
-            }
+            CodecUse { stored_bytes, ratio: ratio(stored_bytes, bytes) }
         });
         Compression {
             lz4,
@@ -286,7 +270,7 @@ impl PagedStore {
             spilled_bytes,
             waiting_bytes: (backlog.waiting_pages() * PAGE) as u64,
             host_bytes: table.host_bytes() + space.slabs.lock().host_bytes(),
-            ratio: (memory_bytes > 0).then(|| stored_bytes as f64 / memory_bytes as f64),
+            ratio: ratio(stored_bytes, memory_bytes),
         }
     }
 
@@ -322,7 +306,6 @@ impl PagedStore {
             in_source.insert((data / LEAF_LEN) as Leaf);
             offset = (data + 1).next_multiple_of(LEAF_LEN);
         }
-
         // Pause the compactor first, because grace periods do not cover its writes.
         let _paused = self.shared.pause_background();
         self.shared.table.freeze_all(&self.shared.grace, in_source)
@@ -330,7 +313,7 @@ impl PagedStore {
 
     /// The pieces that hold those of a leaf's pages which have no checksum.
     pub fn origins(&self, leaf: &FrozenLeaf<'_>) -> Origins {
-        let entries = self.shared.table.entries_of(leaf.0);
+        let entries = self.shared.table.entries_of(leaf.number);
         self.shared.pieces().origins(entries.filter_map(|(_, entry)| entry.unchecked_piece()))
     }
 

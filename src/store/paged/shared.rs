@@ -28,6 +28,15 @@ use crate::transfer::{Data, Grace};
 const BUFFER_SETS: usize = 96;
 const PAGES_A_SET: usize = 64;
 
+/// What lies below an overlay.
+pub struct Base {
+    pub source: Arc<dyn Source>,
+    /// The grace of the base's cache. The overlay's pieces use it too, since a queue reads its pins
+    /// under both.
+    pub grace: Arc<Grace>,
+}
+
+#[derive(Default)]
 pub struct PagedOptions {
     /// How the devices move data while no guest asks them to.
     pub engine: Engine,
@@ -35,7 +44,7 @@ pub struct PagedOptions {
     /// How long a page lies unread before zstd gets it, if it ever does.
     pub recompress_after: Option<Duration>,
     /// Without one, absent pages are zeros.
-    pub source: Option<Arc<dyn Source>>,
+    pub base: Option<Base>,
 }
 
 /// A write that has found no free slots, for the compactor to do: whole pages, or a part of one.
@@ -89,14 +98,17 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(size: u64, options: PagedOptions, table: Table, heap: Heap) -> Result<Self> {
+    pub fn new(size: u64, options: PagedOptions, table: Table, mut heap: Heap) -> Result<Self> {
+        if let Some(base) = &options.base {
+            heap.pieces.grace = base.grace.clone();
+        }
         Ok(Self {
             size: AtomicU64::new(size),
             engine: options.engine,
             recompress_after: options.recompress_after.filter(|_| options.compresses),
             excess: Mutex::new(Excess::NONE),
             wake_recompressor: Condvar::new(),
-            source: options.source,
+            source: options.base.map(|base| base.source),
             table,
             space: Space::new(heap),
             backlog: Backlog::new(options.compresses),

@@ -108,23 +108,22 @@ pub struct Table {
 }
 
 /// The contents that a leaf stands for do not change until this is dropped.
-pub struct FrozenLeaf<'a>(pub Leaf, &'a Window);
+pub struct FrozenLeaf<'a> {
+    pub number: Leaf,
+    window: &'a Window,
+}
 
 impl<'a> FrozenLeaf<'a> {
-    fn new((leaf, window): (Leaf, &'a Window)) -> Self {
-        window.frozen.set(leaf);
-        Self(leaf, window)
+    fn new(number: Leaf, window: &'a Window) -> Self {
+        window.frozen.set(number);
+        Self { number, window }
     }
 }
 
 impl Drop for FrozenLeaf<'_> {
     fn drop(&mut self) {
-        self.1.frozen.clear(self.0);
+        self.window.frozen.clear(self.number);
     }
-}
-
-pub fn pages_of(leaf: Leaf) -> Range<PageNumber> {
-    leaf * LEAF_PAGES..(leaf + 1) * LEAF_PAGES
 }
 
 fn window_offset(window: u32) -> u64 {
@@ -336,7 +335,8 @@ impl Table {
     /// The pages of a leaf that are not blank.
     pub fn entries_of(&self, leaf: Leaf) -> impl Iterator<Item = (PageNumber, Entry)> {
         self.holding(leaf * LEAF_PAGES).into_iter().flat_map(move |window| {
-            let words = pages_of(leaf).map(|page| (page, window.entry(page).load(Acquire)));
+            let pages = leaf * LEAF_PAGES..(leaf + 1) * LEAF_PAGES;
+            let words = pages.map(|page| (page, window.entry(page).load(Acquire)));
             words.filter(|(_, word)| *word != 0).map(|(page, word)| (page, Entry::from_word(word)))
         })
     }
@@ -356,7 +356,7 @@ impl Table {
         self.all_frozen.store(true, SeqCst);
         grace.synchronize();
         leaves.extend(self.leaves());
-        let freeze = |leaf| Ok(FrozenLeaf::new((leaf, self.map(leaf / WINDOW_LEAVES)?)));
+        let freeze = |leaf| Ok(FrozenLeaf::new(leaf, self.map(leaf / WINDOW_LEAVES)?));
         let frozen = leaves.into_iter().map(freeze).collect();
         self.all_frozen.store(false, SeqCst);
         frozen
@@ -371,11 +371,11 @@ impl Table {
         if blank.is_empty() {
             return;
         }
-        let frozen: Vec<_> = blank.into_iter().map(FrozenLeaf::new).collect();
+        let frozen: Vec<_> = blank.iter().map(|&(leaf, it)| FrozenLeaf::new(leaf, it)).collect();
         grace.synchronize();
         // A write may have come behind the first look, so only the second decides.
-        for frozen in frozen.into_iter().filter(|frozen| is_blank(frozen.0)) {
-            let FrozenLeaf(leaf, window) = frozen;
+        for frozen in frozen.into_iter().filter(|frozen| is_blank(frozen.number)) {
+            let (leaf, window) = (frozen.number, frozen.window);
             window.exists.clear(leaf);
             let within = u64::from(leaf % WINDOW_LEAVES) * PAGE as u64;
             let entries = window_offset(leaf / WINDOW_LEAVES) + within;
