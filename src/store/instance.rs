@@ -100,7 +100,7 @@ impl Store {
         })
     }
 
-    /// Over a backing file, these are the cache's.
+    /// A disk on a backing file has only its cache's pieces.
     pub fn pieces(&self) -> &Pieces {
         self.layout.pieces()
     }
@@ -165,7 +165,7 @@ impl Store {
         }
     }
 
-    /// It also raises the limit of a cache that has a lower one.
+    /// Also raises the limit of the disk's cache, if that is lower.
     pub fn raise_memory_limit(&self, limit: u64) -> Result<()> {
         if let Some(cache) = self.cache() {
             let is_only_limit = self.is_backed() || self.memory_limit().is_none();

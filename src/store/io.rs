@@ -114,7 +114,7 @@ impl<'m> Io<'m> {
         }
     }
 
-    /// Whether every job that is running will signal that event, so that nothing has to be polled.
+    /// Whether every running job will signal the event of [`Self::wake_by`], and needs no polling.
     #[inline]
     pub fn needs_no_polling(&self) -> bool {
         matches!(self, Self::Cached(cached) if cached.are_devices_idle())

@@ -22,7 +22,7 @@ pub struct Range {
 pub enum Progress {
     /// All of the range is done or queued.
     Started,
-    /// The rest has to wait.
+    /// What is left of the range has to wait.
     Blocked,
     Failed,
 }

@@ -168,7 +168,7 @@ impl CachedFile {
     pub fn leave(&self) {
         let bases = BASES.lock();
         let mut users = self.cache().users.lock();
-        users.retain(|folder| !Arc::ptr_eq(folder, &self.record_store));
+        users.retain(|user| !Arc::ptr_eq(user, &self.record_store));
         let filler = self.cached.filler.lock().take_if(|_| users.is_empty());
         drop((users, bases));
         if let Some(filler) = filler {
@@ -255,7 +255,7 @@ impl CachedFile {
     pub fn flush(&self) -> bool {
         let begun_before = self.flushes.load(SeqCst);
         let _alone = self.flushing.lock();
-        // One that has begun since this call has covered the same writes.
+        // A flush that has begun since this call has covered the same writes.
         let is_covered = self.flushes.load(SeqCst) > begun_before;
         if !is_covered && !self.has_failed_flush.load(Relaxed) {
             self.flushes.fetch_add(1, SeqCst);

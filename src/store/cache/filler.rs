@@ -102,7 +102,7 @@ impl FillQueue {
         self.has_fills.notify_one();
     }
 
-    /// It is empty after a while without fills, and `None` once the filler is to stop.
+    /// Waits for fills. Empty after a while without any, and `None` once the filler is to stop.
     fn next_batch(&self) -> Option<Vec<Fill>> {
         let mut waiting = self.waiting.lock();
         for (enough, timeout) in [(1, TIDY_EVERY), (BATCH, GATHERING)] {

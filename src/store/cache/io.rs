@@ -25,7 +25,7 @@ const LONGEST_RUN: u64 = 1 << 20;
 struct Hit<'m> {
     range: Range,
     data: Data<'m>,
-    /// What of those two is still to be started.
+    /// What is still to be started of `range` and `data`.
     range_left: Range,
     data_left: Data<'m>,
 }

@@ -5,7 +5,7 @@
 //! wanted only empties it.
 //!
 //! - `io` is a queue's side. It serves hits, and gives the rest to helper threads.
-//! - `file` is what those do for one disk: reading, writing through and flushing.
+//! - `file` is what the helpers do for one disk: reading, writing through and flushing.
 //! - `filler` is the one thread that enters pages, and `eviction` chooses those that make room.
 //! - `writes` keeps a page that was read before a write from being entered after it.
 

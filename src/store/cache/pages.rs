@@ -72,7 +72,7 @@ pub struct Cache {
     /// Held while pages are entered, and while a write takes pages out.
     pub(super) writes: Mutex<Writes>,
     limit: AtomicU64,
-    /// The folders of the disks that use the cache. Each has its record.
+    /// The record stores of the disks that use the cache. Each holds a [`CacheRecord`].
     pub(super) users: Mutex<Vec<Arc<RecordStore>>>,
 }
 
@@ -83,11 +83,11 @@ impl Cache {
         let mut pieces = Pieces::new(&record.layout, pool, RecordStore::default());
         pieces.is_cache = true;
         pieces.open_targets(&record.layout);
-        let file = memory_file::create("vram-cache-table", 0)?;
-        let table =
-            Table::new(file, size, Entry::Absent).context("cannot map the cache's table")?;
-        // Pages are compressed before they are entered, so `options` leave that off.
-        let options = PagedOptions { engine: record.engine, ..Default::default() };
+        let table = Table::new(memory_file::create("vram-cache-table", 0)?, size, Entry::Absent);
+        let table = table.context("cannot map the cache's table")?;
+        // Pages are compressed before they are entered, so none is left to compressor threads.
+        let engine = record.engine;
+        let options = PagedOptions { engine, compresses: false, ..Default::default() };
         let cache = Arc::new(Self {
             shared: Shared::new(size, options, table, Heap::new(pieces))?,
             compresses: record.compresses,
@@ -115,7 +115,7 @@ impl Cache {
         let users = self.users.lock();
         let (layout, limit, engine) = (self.pieces().record(), self.limit(), self.shared.engine);
         let record = CacheRecord { layout, limit, compresses: self.compresses, engine };
-        users.iter().try_for_each(|folder| folder.persist(&record, None))
+        users.iter().try_for_each(|user| user.persist(&record, None))
     }
 
     /// Does nothing if the limit is that high already.
@@ -126,7 +126,7 @@ impl Cache {
         self.persist()
     }
 
-    /// As [`Pieces::retarget`].
+    /// Does [`Pieces::retarget`], and records the new targets for each disk.
     pub fn retarget(&self, rule: &dyn Fn(&Placement) -> Option<Placement>) -> Result<bool> {
         let has_changed = self.pieces().retarget(rule)?;
         if has_changed {

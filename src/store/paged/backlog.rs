@@ -27,7 +27,7 @@ pub struct Changes {
     pub retired: Vec<Slot>,
     /// By how many the pages that are not zeros have grown.
     stored: i64,
-    /// Likewise the blocks of LZ4 and of zstd, and the bytes of their slots.
+    /// For LZ4 and for zstd: by how many the blocks have grown, and the bytes of their slots.
     blocks: [[i64; 2]; 2],
 }
 
@@ -42,7 +42,7 @@ impl Changes {
         is_replaced
     }
 
-    /// Likewise, for a page that is `word` all over.
+    /// Like [`Self::replace`], for a page that is `word` all over.
     pub fn fill(&mut self, table: &Table, page: PageNumber, old: Entry, word: u64) -> bool {
         let is_replaced = table.replace_with_filled(page, old, word);
         if is_replaced {

@@ -18,7 +18,7 @@ const BATCH: usize = 1024;
 /// Gives a block of this class its new slot.
 type TakeSlot<'a> = &'a dyn Fn(Class) -> Option<Slot>;
 
-/// Its user holds [`Shared::work_in_background`] or [`Shared::pause_background`].
+/// The caller holds [`Shared::work_in_background`] or [`Shared::pause_background`].
 pub struct Compaction<'a> {
     pub shared: &'a Shared,
     /// Whether to stop early when something else is waiting.

@@ -84,8 +84,8 @@ fn queue_on<'a>(
 impl Batch<'_> {
     fn compress(&mut self, gpus: &mut Gpus, pages: &[PageNumber]) {
         let table = &self.shared.table;
-        // Without this, a page could be overwritten twice and get the same slot again, and its old
-        // contents would pass for the new.
+        // Without this reader, a page could be overwritten twice and get the same slot again, and
+        // its old contents would pass for the new.
         let _no_slot_is_reused = self.shared.grace.reader();
         let mut waiting = Vec::with_capacity(pages.len());
         for &page in table.looking_ahead(pages, |&page| page) {

@@ -44,7 +44,7 @@ fn attempt(shared: &Shared, offset: u64, part: &[u8], from_source: Option<[u8; P
     let page = page_at(offset);
     // Each thread that copies takes a device queue, and a guest could ask for hundreds at once.
     let _alone = shared.merging.lock();
-    // With this, an entry that is found again still stands for the same bytes.
+    // While this reader lives, an entry that is found again still stands for the same bytes.
     let _no_slot_is_reused = shared.grace.reader();
     let old = table.get(page);
     let is_full = shared.is_full.load(SeqCst) || space.has_overflow_pieces();

@@ -2,7 +2,7 @@
 //!
 //! Under load the GPU decompresses straight into the guest's memory. That takes tens of
 //! microseconds, so for a guest that waits for a few pages, the blocks are fetched and the CPU
-//! decompresses them. So it does with every block of zstd's.
+//! decompresses them. The CPU also decompresses every zstd block.
 
 use vm_memory::VolatileSlice;
 

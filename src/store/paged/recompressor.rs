@@ -131,7 +131,7 @@ pub fn make_room(shared: &Shared, resume_at: &mut Leaf) -> bool {
 /// Moves each of `pages` that zstd shrinks into a smaller slot, and leaves `leave` slabs free.
 fn recompress(shared: &Shared, pages: &[PageNumber], leave: usize) -> Outcome {
     let table = &shared.table;
-    // With this, an entry that is found again still stands for the same bytes.
+    // While this reader lives, an entry that is found again still stands for the same bytes.
     let _no_slot_is_reused = shared.grace.reader();
     let entries = pages.iter().map(|&page| (page, table.get(page))).filter(|it| can_shrink(it.1));
     let entries = entries.filter_map(|(page, it)| Some((page, it, it.slot()?))).collect_vec();

@@ -251,7 +251,6 @@ impl Slabs {
         removed
     }
 
-    /// Gets a slab's cache line moving.
     #[inline]
     pub fn prefetch(&self, id: SlabId) {
         let address = address_of(id);
@@ -261,7 +260,7 @@ impl Slabs {
         }
     }
 
-    /// Does the same for the slabs that the next `count` slots of `class` may come from.
+    /// Prefetches the slabs that the next `count` slots of `class` may come from.
     pub fn prefetch_holes(&self, class: Class, area: Area, count: usize) {
         for &id in self.rooms[area as usize].holes[class.index()].slabs.iter().rev().take(count) {
             self.prefetch(id);

@@ -148,7 +148,7 @@ impl Space {
         self.full_until[Area::Primary as usize].store(now_ns() + time_ns, Relaxed);
     }
 
-    /// Sees that `area` has more than `leave` free slabs, or at least one piece more than it had.
+    /// Adds a piece to `area`, unless that has more than `leave` free slabs. False if it cannot.
     #[cold]
     fn grow(&self, area: Area, leave: usize) -> bool {
         if !self.can_grow(area) {

@@ -243,8 +243,8 @@ impl DisplacedPages {
     /// Blanks a page that nothing writes to any more, and gives its memory back.
     pub fn discard(&self, index: usize) {
         if let Some((file, _)) = &*self.0.lock() {
-            let _ =
-                memory_file::punch_hole(file, (index * DISPLACED_LEN) as u64, DISPLACED_LEN as u64);
+            let len = DISPLACED_LEN as u64;
+            let _ = memory_file::punch_hole(file, index as u64 * len, len);
         }
     }
 }

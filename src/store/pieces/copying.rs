@@ -25,8 +25,8 @@ const FILE_CHUNK: usize = 2 << 20;
 /// Where a piece is to go.
 pub enum Goal {
     Device(Placement, Arc<OpenDevice>),
-    /// The daemon's parking place. If that has nothing to spare, then any RAM that there is, or
-    /// else nowhere.
+    /// The daemon's parking place. If that has nothing to spare, the move fails, or with
+    /// `or_any_ram` takes whatever RAM there is.
     ParkingPlace {
         or_any_ram: bool,
     },

@@ -51,9 +51,9 @@ impl Area {
 #[derive(Clone, Copy)]
 pub struct HeapLens {
     pub primary: u64,
-    /// If the heap has a spill. A spill on demand and a preallocated one each get this much.
+    /// For a heap with a spill. A spill on demand and a preallocated one each get this much.
     pub spill: u64,
-    /// In place of a spill.
+    /// For a heap without a spill.
     pub overflow: u64,
 }
 
@@ -91,7 +91,7 @@ fn section_record(
 }
 
 impl Heap {
-    /// The store must then adopt the pieces that it had.
+    /// No piece counts as taken until the store adopts it.
     pub fn new(pieces: Pieces) -> Self {
         let lens: [AtomicU64; _] = Default::default();
         for section in pieces.sections.iter() {
@@ -198,7 +198,7 @@ impl Heap {
         self.lens[role as usize].load(Relaxed)
     }
 
-    /// If not, [`Area::Spill`] is the overflow.
+    /// Without a spill, [`Area::Spill`] is the overflow.
     pub fn has_spill(&self) -> bool {
         self.len_of(Role::Spill) + self.len_of(Role::PreallocatedSpill) > 0
     }

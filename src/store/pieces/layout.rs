@@ -19,7 +19,7 @@ use super::records::SectionRecord;
 use crate::text::size::MIB;
 use crate::transfer::Rcu;
 
-/// The most that a move holds writes back for. Stored addresses depend on it.
+/// A move holds back the writes to at most this much. Stored addresses depend on it.
 pub const LARGEST_PIECE: u64 = 32 * MIB;
 
 /// A piece's number times [`LARGEST_PIECE`], plus an offset in the piece.
@@ -76,7 +76,7 @@ pub struct Section {
     start: u64,
     first_piece: usize,
     pieces: Box<[Piece]>,
-    /// Apart from `pieces`, since queues write these and read those for every request.
+    /// Kept out of `pieces`, since queues write to `uses` but read `pieces` for every request.
     uses: Box<[Uses]>,
     zones: Vec<Zone>,
     /// Where each column starts in `pieces`, and then the number of pieces.

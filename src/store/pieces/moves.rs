@@ -76,8 +76,8 @@ impl Pieces {
         self.carry_out(&lock, moves, report)
     }
 
-    /// Changes the places where new pieces go, as a [`Rule`] would, and moves nothing. It also
-    /// takes those whose device did not open. True if any has changed.
+    /// Changes the targets, as a [`Rule`] would, and moves nothing. It also changes those whose
+    /// device did not open. True if any target has changed.
     pub fn retarget(&self, rule: &dyn Fn(&Placement) -> Option<Placement>) -> Result<bool> {
         let Some(_lock) = self.lock_moves_soon()? else { return Ok(false) };
         let old = self.targets.lock().clone();

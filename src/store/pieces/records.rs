@@ -40,7 +40,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// Where it is when it is not parked.
+    /// The device that it is on when it is not parked.
     pub fn own_device(&self) -> &Spec {
         self.parked_from.as_ref().unwrap_or(&self.device)
     }

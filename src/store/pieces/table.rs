@@ -55,7 +55,7 @@ pub struct LivePiece {
     pub len: u64,
     pub placement: Placement,
     pub heat: Heat,
-    /// It holds only copies.
+    /// It holds only copies of a file's pages.
     pub is_cache: bool,
     /// It may share its allocation with other pieces, and then frees no memory by leaving alone.
     pub is_in_bulk: bool,
@@ -72,7 +72,7 @@ pub struct Usage {
     pub lost_bytes: u64,
 }
 
-/// Pieces that something is about to be read from, each with the memory that it has.
+/// Pieces that are about to be read, each with its memory, for [`Pieces::verify`] afterwards.
 pub struct Origins(Vec<(usize, Arc<Backing>)>);
 
 pub struct Pieces {
@@ -395,10 +395,9 @@ impl Pieces {
     }
 
     /// Whether any of these pieces has been given other memory since `origins` were taken.
-    pub fn have_moved(&self, Origins(origins): &Origins) -> bool {
-        let has_moved =
-            |index, then| self.backing(index).is_none_or(|now| !Arc::ptr_eq(&now, then));
-        origins.iter().any(|(index, then)| has_moved(*index, then))
+    pub fn have_moved(&self, origins: &Origins) -> bool {
+        let mut pieces = origins.0.iter();
+        pieces.any(|(index, then)| self.backing(*index).is_none_or(|now| !Arc::ptr_eq(&now, then)))
     }
 
     /// Confirms that what was read since `origins` were taken is real data. It fails if a piece has
