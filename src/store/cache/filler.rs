@@ -193,7 +193,7 @@ impl Filler<'_> {
         for Arrival { page, form, slot, time, was_requested } in arrivals {
             let mut enter = || match (form, slot) {
                 (Some(Compressed::Filled(word)), _) => {
-                    changes.fill(table, page, Entry::Absent, word)
+                    changes.set_filled(table, page, Entry::Absent, word)
                 }
                 (_, Some(slot)) => {
                     let new = form.map_or(Entry::Uncompressed(slot), |form| Entry::of(form, slot));

@@ -43,7 +43,7 @@ impl Changes {
     }
 
     /// Like [`Self::replace`], for a page that is `word` all over.
-    pub fn fill(&mut self, table: &Table, page: PageNumber, old: Entry, word: u64) -> bool {
+    pub fn set_filled(&mut self, table: &Table, page: PageNumber, old: Entry, word: u64) -> bool {
         let is_replaced = table.replace_with_filled(page, old, word);
         if is_replaced {
             self.note(page, old, Entry::filled(word));

@@ -281,7 +281,7 @@ impl Compactor {
         for (page, place) in pages.iter_mut().zip(places) {
             match *place {
                 Place::InTable(word) => {
-                    changes.fill(table, page.number, page.old, word);
+                    changes.set_filled(table, page.number, page.old, word);
                 }
                 Place::New(slot) => self.enter(shared, page, slot, &mut changes),
                 Place::Old(slot, index) => {

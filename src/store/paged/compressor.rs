@@ -197,7 +197,7 @@ impl Batch<'_> {
         for (index, &(page, slot)) in table.looking_ahead(pages, |it| it.0).enumerate() {
             let (old, new) = (Entry::Uncompressed(slot), Entry::of(compressed[index], slot));
             match compressed[index] {
-                Compressed::Filled(word) => _ = self.changes.fill(table, page, old, word),
+                Compressed::Filled(word) => _ = self.changes.set_filled(table, page, old, word),
                 Compressed::Raw { .. } => _ = self.changes.replace(table, page, old, new),
                 Compressed::Block { len } => {
                     indexes.push(index);
