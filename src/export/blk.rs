@@ -131,7 +131,10 @@ impl<'m> Queue<'m> {
     ) {
         let error = VIRTIO_BLK_S_IOERR as u8;
         let reply = Reply { head, status, data_len: 0, error, error_len: 1 };
-        let (operation, data_len) = match defect.map_or_else(|| self.parse(), Err) {
+        if let Some(defect) = defect {
+            return self.refuse(reply, defect, now);
+        }
+        let (operation, data_len) = match self.parse() {
             Ok(Some(parsed)) => parsed,
             Ok(None) => return self.requests.flush(reply, now),
             Err(defect) => return self.refuse(reply, defect, now),

@@ -71,11 +71,12 @@ impl<'m> Data<'m> {
     /// Removes the last byte.
     #[inline]
     pub fn drop_last_byte(&mut self) {
-        if self.len > 0
-            && let Some(last) = self.segments.pop()
-        {
-            self.len -= last.len();
-            self.push(last.part(0, last.len() - 1));
+        let Some(last) = self.segments[self.first..].last_mut() else { return };
+        self.len -= 1;
+        if last.len() > 1 {
+            *last = last.part(0, last.len() - 1);
+        } else {
+            self.segments.pop();
         }
     }
 

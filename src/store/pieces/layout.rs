@@ -172,7 +172,7 @@ impl Section {
     }
 
     /// The first run of `len` bytes at `offset`, and its piece. `None` past the section's end.
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, offset: u64, len: u64) -> Option<(Run, &Piece)> {
         let offset = offset - self.start;
         // Zones are in order, so the subtraction cannot overflow before the right one is found.
