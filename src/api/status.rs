@@ -214,7 +214,8 @@ pub struct DiskPart {
 /// A copy method, and the result of its self-test.
 #[derive(Serialize, Deserialize)]
 pub struct CopyMethodStatus {
-    pub way: CopyMethod,
+    #[serde(rename = "way")]
+    pub method: CopyMethod,
     pub state: CopyMethodState,
     pub used: bool,
     pub why: Option<String>,
@@ -252,8 +253,8 @@ pub struct DeviceStatus {
     /// The driver's name and version.
     pub driver: Option<String>,
     /// Empty where the CPU does all the copying.
-    #[serde(default)]
-    pub ways: Vec<CopyMethodStatus>,
+    #[serde(default, rename = "ways")]
+    pub methods: Vec<CopyMethodStatus>,
     #[serde(default)]
     pub proof_ns: u64,
     /// `None` until a compressed disk has wanted it, and on a device that has none.

@@ -281,14 +281,14 @@ fn device_row(it: &DeviceStatus) -> [String; 13] {
 /// The copy methods that have not passed their check, and the data that has left the card.
 fn device_remarks(device: &DeviceStatus) -> Vec<String> {
     let mut remarks = Vec::new();
-    for method in &device.ways {
+    for method in &device.methods {
         let Some(why) = &method.why else { continue };
         let state = match &method.state {
             CopyMethodState::Failed => "FAILED its proof".into(),
             state => format!("is {state}"),
         };
         let used = if method.used { "" } else { " and is not used" };
-        remarks.push(format!("the copy method '{}' {state}{used} ({why})", method.way));
+        remarks.push(format!("the copy method '{}' {state}{used} ({why})", method.method));
     }
     if let Some(why) = device.codec.as_ref().and_then(|codec| codec.why_unused.as_ref()) {
         remarks.push(format!("the CPU compresses in the GPU's place ({why})"));

@@ -199,7 +199,7 @@ fn serial_for(name: &str) -> String {
 }
 
 /// Whether a disk's name or serial makes it a swap disk, without `--swap`.
-pub fn is_marked_as_swap(name: &str, serial: &str, has_image: bool) -> bool {
+pub fn is_named_as_swap(name: &str, serial: &str, has_image: bool) -> bool {
     // A name like "swapfiles" gets the swap serial by accident. If such a disk has an image, its
     // data is meant to last, and must not be wiped for the next guest.
     let is_another_word =
@@ -235,7 +235,7 @@ impl DiskConfig {
 
     pub fn is_swap(&self) -> bool {
         let has_image = self.image().is_some() || self.save_on_exit.is_some();
-        self.swap || is_marked_as_swap(&self.name(), &self.serial(), has_image)
+        self.swap || is_named_as_swap(&self.name(), &self.serial(), has_image)
     }
 
     /// The devices to stripe over, with the default filled in.
@@ -336,7 +336,7 @@ impl DiskConfig {
             thin: self.thin,
             memory_limit: self.memory_limit().map(|limit| limit.0),
             spill: self.spill.clone(),
-            reserves_spill: self.is_swap() || (spills_to_file && asks_for_room),
+            preallocates: self.is_swap() || (spills_to_file && asks_for_room),
             compresses: self.compress,
             recompress_after: self.recompress_after.map(u64::from),
             engine: self.engine,

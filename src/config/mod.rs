@@ -25,7 +25,7 @@ use crate::sys::socket;
 use crate::text::quote::{quoted, shown};
 use crate::text::size::Size;
 
-pub use self::disk::{DiskConfig, PinMode, fit_for_name, is_marked_as_swap};
+pub use self::disk::{DiskConfig, PinMode, fit_for_name, is_named_as_swap};
 pub use self::file::read_toml;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]

@@ -240,7 +240,7 @@ impl DependentGuest {
     /// Reads the guest file for `socket`, if its guest may still be running.
     pub fn read(socket: &Path) -> Result<Option<Self>> {
         if let Some(broker) = Session::open()? {
-            return Ok(broker.ask(&Call::ReadMark(socket.into()))?);
+            return Ok(broker.ask(&Call::ReadGuestFile(socket.into()))?);
         }
         let folder = Some(folders::runtime()).filter(|it| folders::is_ours_alone(it));
         let guest = folder.and_then(|folder| Self::from_file(&guest_file(&folder, socket)));
@@ -250,7 +250,9 @@ impl DependentGuest {
     /// Replaces or deletes the guest file for `socket`.
     pub fn write(socket: &Path, guest: Option<Self>) -> Result<()> {
         if let Some(broker) = Session::open()? {
-            return Ok(broker.ask(&Call::WriteMark(socket.into(), serde_json::to_value(guest)?))?);
+            return Ok(
+                broker.ask(&Call::WriteGuestFile(socket.into(), serde_json::to_value(guest)?))?
+            );
         }
         let folder = folders::create_runtime()?;
         let Some(guest) = guest else {

@@ -9,7 +9,7 @@ mod formats;
 mod qcow2;
 mod source;
 
-pub use self::attribute::Attribute as Mark;
+pub use self::attribute::Attribute;
 pub use self::copy::{load, save};
 pub use self::qcow2::Qcow2;
 pub use self::source::Image;

@@ -124,7 +124,7 @@ impl Image {
     }
 
     /// Whether it has the attribute that `save` sets on an image.
-    pub fn is_marked(&self) -> bool {
+    pub fn has_raw_attribute(&self) -> bool {
         Attribute::Raw.is_on(&self.file)
     }
 

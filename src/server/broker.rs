@@ -116,9 +116,9 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
         // Such a file reveals nothing and cannot be given a name, so any folder will do.
         Call::UnnamedFile(folder) => send_file(&unnamed_file(&folder)?),
         Call::MakeStateFolder => reply(session, folders::create_state()?, None),
-        Call::ReadMark(socket) => reply(session, DependentGuest::read(&socket)?, None),
-        Call::WriteMark(socket, mark) => {
-            reply(session, DependentGuest::write(&socket, serde_json::from_value(mark)?)?, None)
+        Call::ReadGuestFile(socket) => reply(session, DependentGuest::read(&socket)?, None),
+        Call::WriteGuestFile(socket, guest) => {
+            reply(session, DependentGuest::write(&socket, serde_json::from_value(guest)?)?, None)
         }
         Call::OpenConfig => {
             send_file(&open_and_grant_config(&fd.context("no client came")?.into(), grants)?)
@@ -152,9 +152,9 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
             grants.lock().check_replace(&path)?;
             send_file(&saving::claim(&path)?)
         }
-        Call::MarkInUse { image, is_in_use } => {
+        Call::SetInUse { image, is_in_use } => {
             grants.lock().check_replace(&image)?;
-            saving::mark_in_use(&image, is_in_use)?;
+            saving::set_in_use(&image, is_in_use)?;
             reply(session, (), None)
         }
         Call::NewImage { path, is_only_copy } => {

@@ -19,7 +19,7 @@ use crate::device::Spec;
 use crate::disk::ImageGuest;
 use crate::image;
 use crate::image::chain::{self, Layer};
-use crate::image::{Image, Mark, Qcow2};
+use crate::image::{Attribute, Image, Qcow2};
 use crate::records::RecordStore;
 use crate::store::Store;
 use crate::sys::file::{self, Lock};
@@ -200,7 +200,7 @@ impl<'a> Source<'a> {
         // A container is not exactly as long as the disk in it.
         let fills_the_disk = config.size().is_some_and(|size| image.len() == Some(size.0));
         config.assume_raw
-            || image.is_marked()
+            || image.has_raw_attribute()
             || saved_here
             || (fills_the_disk && config.base.is_none())
     }
@@ -272,7 +272,7 @@ impl<'a> Source<'a> {
     ) -> Result<u64> {
         let given = config.block_size.map(|size| size.0).or(saved_with);
         // Version 0.2 noted no block size, and gave every compressed disk 4096.
-        let was_saved = self.is_own || image.is_marked() || self.opened.note.is_some();
+        let was_saved = self.is_own || image.has_raw_attribute() || self.opened.note.is_some();
         let size = config.size().map(|size| size.0);
         let may_be_large = config.compress
             && (config.load.is_some() || config.save_on_exit.is_some())
@@ -302,7 +302,7 @@ impl<'a> Source<'a> {
                  running guest can carry on with it"
             );
         }
-        let is_private = note.iter().any(GuestNote::is_private) || Mark::Private.is_on(file);
+        let is_private = note.iter().any(GuestNote::is_private) || Attribute::Private.is_on(file);
         if is_private {
             log::warn!(
                 "{name}: {path} was saved from a private disk, so a guest that boots finds the disk \

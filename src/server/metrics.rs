@@ -154,9 +154,9 @@ fn add_device(mut it: Samples, device: &DeviceStatus) {
     it.gauge("device_used_bytes", "Memory that disks hold on the device.", device.used_bytes);
     it.gauge("device_free_bytes", "Memory that no program uses, where known.", device.free_bytes);
     it.gauge("device_resident_bytes", "Our memory in VRAM, where known.", device.resident_bytes);
-    for method in &device.ways {
+    for method in &device.methods {
         let help = "1 if the method is used.";
-        let mut it = it.with("way", method.way);
+        let mut it = it.with("way", method.method);
         it.with("state", method.state).flag("device_way_used", help, method.used);
     }
     it.counter("device_errors", "Transfers that failed.", device.errors);

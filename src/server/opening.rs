@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use super::saving;
 use crate::api::GuestNote;
 use crate::config::DiskConfig;
-use crate::image::{Mark, chain};
+use crate::image::{Attribute, chain};
 use crate::sys::broker::{Call, Session};
 use crate::sys::file;
 use crate::text::quote::shown;
@@ -67,7 +67,7 @@ pub(super) fn open_for_writing(path: &Path) -> io::Result<File> {
         return broker.ask_for_file(&Call::OpenForWriting(path.into()), None);
     }
     let file = file::open_for_writing(path)?;
-    Mark::claim_as_raw(&file);
+    Attribute::claim_as_raw(&file);
     Ok(file)
 }
 

@@ -185,7 +185,7 @@ mod tests {
     }
 
     #[test]
-    fn a_removed_disk_leaves_no_mark_on_the_next_of_its_name() {
+    fn a_removed_disk_leaves_no_trace_on_the_next_of_its_name() {
         let mut requests = ParkRequests::default();
         requests.add(USER, Some("a"), &Spec::RAM, None);
         requests.add("all", None, &Spec::RAM, None);

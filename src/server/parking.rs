@@ -22,7 +22,7 @@ use crate::text::size::Size;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::OpenDevice;
 
-/// The record that marks a disk whose parked pieces go back as soon as a new process serves.
+/// The record of a disk whose parked pieces go back as soon as a new process serves.
 pub const UNPARK: &str = "unpark";
 /// Bytes a second that parking reaches even on a narrow link, and on slow storage.
 const RATE_TO_RAM: f64 = 1.5e9;

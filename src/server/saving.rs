@@ -17,7 +17,7 @@ use crate::api::status::StartedFrom;
 use crate::api::{Description, DiskSpec, GuestNote, Saved};
 use crate::disk::{Disk, ImageGuest};
 use crate::image;
-use crate::image::Mark;
+use crate::image::Attribute;
 use crate::records::{Record, RecordStore, Records};
 use crate::store::Report;
 use crate::sys::broker::{Call, Session};
@@ -93,16 +93,16 @@ pub fn claim(path: &Path) -> io::Result<File> {
     }
 }
 
-pub fn mark_in_use(path: &Path, is_in_use: bool) -> io::Result<()> {
+pub fn set_in_use(path: &Path, is_in_use: bool) -> io::Result<()> {
     if let Some(broker) = Session::open()? {
-        return broker.ask(&Call::MarkInUse { image: path.into(), is_in_use });
+        return broker.ask(&Call::SetInUse { image: path.into(), is_in_use });
     }
     let image = open_without_waiting(path)?;
     match is_in_use {
-        true => Mark::InUse.set(&image),
-        false => Mark::InUse.clear(&image),
+        true => Attribute::InUse.set(&image),
+        false => Attribute::InUse.clear(&image),
     }
-    // The mark must outlast a power cut, and so must its removal.
+    // The attribute must outlast a power cut, and so must its removal.
     image.sync_all()
 }
 
@@ -167,10 +167,10 @@ impl NewImage {
             Self::AtBroker(_, broker) => return Ok(broker.ask(&description)?),
         };
         let (path, image) = (new.target().to_owned(), new.file.try_clone()?);
-        Mark::Raw.set(&image);
+        Attribute::Raw.set(&image);
         let is_private = description.guest.is_private;
         if is_private {
-            Mark::Private.set(&image);
+            Attribute::Private.set(&image);
         }
         new.inherit(if is_private { Readers::OnlyTheOwner } else { Readers::AsBefore })?;
         // Writing in place would keep the links, and a kill would then leave half an image.
@@ -316,13 +316,13 @@ impl ExitImage {
     /// The new disk has been filled from `file`, which is this image.
     pub fn note_loaded(&mut self, file: &File) -> Result<()> {
         let saved_at = file.metadata()?.mtime().max(0) as u64;
-        let is_stale = Mark::InUse.is_on(file);
+        let is_stale = Attribute::InUse.is_on(file);
         let from = StartedFrom { path: self.path.clone(), saved_at, is_stale };
         let level = if is_stale { log::Level::Warn } else { log::Level::Info };
         log::log!(level, "{}: loaded from {from}", self.disk);
         self.started_from = Some(from);
         self.record(&self.held.lock())?;
-        let _ = mark_in_use(&self.path, true);
+        let _ = set_in_use(&self.path, true);
         Ok(())
     }
 
@@ -391,7 +391,7 @@ impl ExitImage {
         };
         commit().with_context(failed)?;
         let _ = self.hold(held);
-        let _ = mark_in_use(path, true);
+        let _ = set_in_use(path, true);
         Ok(())
     }
 
@@ -415,7 +415,7 @@ impl ExitImage {
     pub fn release(&self) {
         let held = std::mem::take(&mut *self.held.lock());
         if held.lock.0.is_some() {
-            let _ = mark_in_use(&self.path, false);
+            let _ = set_in_use(&self.path, false);
         }
     }
 }

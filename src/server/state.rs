@@ -201,14 +201,14 @@ impl Server {
                 name,
                 pieces,
                 cache,
-                is_held: requests.cover(name),
+                has_park_request: requests.cover(name),
                 has_named_place: requests.name_a_place_for(name),
             };
             tenants.extend((!store.is_backed()).then(|| tenant(store.pieces(), None)));
             caches.extend(store.cache().map(|cache| tenant(cache.pieces(), Some(&**cache))));
         }
         // A cache that disks share stays parked only while all of them are.
-        caches.sort_by_key(|cache| cache.is_held);
+        caches.sort_by_key(|cache| cache.has_park_request);
         tenants.extend(caches.into_iter().unique_by(|cache| std::ptr::from_ref(cache.pieces)));
         work(&tenants)
     }

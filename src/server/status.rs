@@ -117,9 +117,9 @@ fn of_device(server: &Server, device: &Arc<OpenDevice>, disks: &[DiskStatus]) ->
     let traffic = device.health.traffic();
     let free_bytes = device.recent_free_memory();
     let method = |verdict: &Verdict| CopyMethodStatus {
-        way: verdict.way,
+        method: verdict.method,
         state: verdict.state,
-        used: device.proof.methods.allows(verdict.way),
+        used: device.proof.methods.allows(verdict.method),
         why: verdict.why.clone(),
     };
     DeviceStatus {
@@ -137,7 +137,7 @@ fn of_device(server: &Server, device: &Arc<OpenDevice>, disks: &[DiskStatus]) ->
         latency: Percentiles::of(&traffic.latencies),
         latency_buckets: traffic.latencies.buckets(),
         driver: device.driver_version.clone(),
-        ways: device.proof.methods.verdicts.iter().map(method).collect(),
+        methods: device.proof.methods.verdicts.iter().map(method).collect(),
         proof_ns: device.proof.took.as_nanos() as u64,
         codec: codec_failure.map(|why_unused| CodecStatus { why_unused }),
         resident_bytes: device.resident_memory(),

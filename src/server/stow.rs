@@ -274,7 +274,7 @@ impl Manifest {
             let copy = new_file(&path)?;
             match rustix::fs::fallocate(&copy, FallocateFlags::empty(), 0, file.metadata()?.len()) {
                 Ok(()) | Err(Errno::OPNOTSUPP) => copy_data(file, &copy)?,
-                Err(error) => bail!("cannot reserve space for {}: {error}", shown(&path)),
+                Err(error) => bail!("cannot preallocate space for {}: {error}", shown(&path)),
             }
             copy.sync_data()?;
         }

@@ -21,7 +21,7 @@ pub struct Tenant<'a> {
     /// The cache that has those pieces, if one does.
     pub cache: Option<&'a Cache>,
     /// A park request covers it, so its data does not return.
-    pub is_held: bool,
+    pub has_park_request: bool,
     /// That request has named a place, so the data stays there.
     pub has_named_place: bool,
 }
@@ -143,7 +143,7 @@ impl<'a> Survey<'a> {
             }
             for target in tenant.pieces.target_placements() {
                 let is_parked = target.parked_from.is_some();
-                if target.own_device().is_gpu() && !(is_parked && tenant.is_held) {
+                if target.own_device().is_gpu() && !(is_parked && tenant.has_park_request) {
                     let holdings = survey.holdings_of(target.own_device());
                     holdings.has_target |= !is_parked;
                     holdings.has_parked_target |= is_parked;
@@ -164,7 +164,9 @@ impl<'a> Survey<'a> {
         match (home.is_gpu(), is_parked) {
             (false, _) => {}
             (true, false) => self.holdings_of(&home).on_card.push(entry),
-            (true, true) if self.tenants[entry.tenant].is_held => self.on_request.push(entry),
+            (true, true) if self.tenants[entry.tenant].has_park_request => {
+                self.on_request.push(entry)
+            }
             (true, true) => self.holdings_of(&home).parked.push(entry),
         }
     }
@@ -234,7 +236,7 @@ impl<'a> Survey<'a> {
 
     /// Undoes that for the disks that have no park request.
     pub fn unpark_targets(&self, is_back: impl Fn(&Spec) -> bool) -> Result<bool> {
-        let tenants = self.tenants.iter().filter(|it| !it.is_held);
+        let tenants = self.tenants.iter().filter(|it| !it.has_park_request);
         retarget(tenants, &|at| at.parked_from.clone().filter(&is_back).map(Placement::from))
     }
 }

@@ -31,9 +31,9 @@ pub enum Notice {
 pub enum Call {
     UnnamedFile(PathBuf),
     MakeStateFolder,
-    /// The mark of the guest at this socket.
-    ReadMark(PathBuf),
-    WriteMark(PathBuf, serde_json::Value),
+    /// The file that names the guest who depends on the disk at this socket.
+    ReadGuestFile(PathBuf),
+    WriteGuestFile(PathBuf, serde_json::Value),
     /// Comes with the connection of the client that has sent `reload`.
     OpenConfig,
     OpenImage(PathBuf),
@@ -45,7 +45,7 @@ pub enum Call {
     OpenForWriting(PathBuf),
     ReadNote(PathBuf),
     ClaimImage(PathBuf),
-    MarkInUse {
+    SetInUse {
         image: PathBuf,
         is_in_use: bool,
     },

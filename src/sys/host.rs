@@ -115,7 +115,7 @@ impl Memory {
     }
 
     /// What is left for other programs to grow into.
-    fn reserve(&self) -> u64 {
+    fn headroom(&self) -> u64 {
         (self.total / 4).min(16 * GIB)
     }
 }
@@ -131,13 +131,13 @@ pub fn available_memory() -> Option<u64> {
 
 /// What this process can take, and still leave plenty.
 pub fn spare_memory() -> u64 {
-    Memory::all().iter().map(|it| it.available.saturating_sub(it.reserve())).min().unwrap_or(0)
+    Memory::all().iter().map(|it| it.available.saturating_sub(it.headroom())).min().unwrap_or(0)
 }
 
 /// How much this process should give back. That begins well after [`spare_memory`] has run out, so
 /// that what is given back is not taken again at once.
 pub fn memory_shortage() -> u64 {
-    let shortage = |it: &Memory| (it.reserve() / 2).saturating_sub(it.available);
+    let shortage = |it: &Memory| (it.headroom() / 2).saturating_sub(it.available);
     Memory::all().iter().map(shortage).max().unwrap_or(0)
 }
 

@@ -147,7 +147,7 @@ impl Pool {
             let watched = Arc::downgrade(&device);
             crate::sys::spawn("watchdog", move || watchdog(&watched))?;
         }
-        for Verdict { way: method, state, why } in &device.proof.methods.verdicts {
+        for Verdict { method, state, why } in &device.proof.methods.verdicts {
             let what = match state {
                 CopyMethodState::Failed => "failed its proof and is not used",
                 CopyMethodState::Unproved => "is unproved",

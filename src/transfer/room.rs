@@ -25,8 +25,8 @@ pub enum Contents {
 
 /// What a folder can take. Some of its file system stays free for the host.
 fn spare_room_in(folder: &OpenDevice) -> u64 {
-    let reserve = (folder.info.total / 10).min(4 * GIB);
-    folder.free_memory().unwrap_or(0).saturating_sub(reserve)
+    let headroom = (folder.info.total / 10).min(4 * GIB);
+    folder.free_memory().unwrap_or(0).saturating_sub(headroom)
 }
 
 impl Pool {

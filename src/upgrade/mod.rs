@@ -12,7 +12,7 @@ use serde_json::{Value, from_value};
 
 use crate::api::link::Manner;
 use crate::api::{DaemonRecord, DiskSpec};
-use crate::config::{Defaults, DiskConfig, is_marked_as_swap};
+use crate::config::{Defaults, DiskConfig, is_named_as_swap};
 use crate::records::{FORMAT, RecordStore, Records, with_format};
 use crate::store::Store;
 
@@ -99,8 +99,7 @@ fn migrate_settings(format: u64, value: Value) -> Result<Value> {
     };
     let has_image = spec.save_on_exit.is_some();
     spec.settings.is_saved_on_exit = has_image;
-    spec.settings.is_swap =
-        is_marked_as_swap(&spec.settings.name, &spec.settings.serial, has_image);
+    spec.settings.is_swap = is_named_as_swap(&spec.settings.name, &spec.settings.serial, has_image);
     Ok(serde_json::to_value(spec)?)
 }
 

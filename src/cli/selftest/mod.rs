@@ -249,8 +249,8 @@ impl Trial<'_> {
 
     /// Why the daemon does not move data by `method`, if it does not.
     fn why_unused(&self, method: CopyMethod) -> Result<Option<String>> {
-        let methods = self.device_status()?.ways;
-        let Some(status) = methods.into_iter().find(|it| it.way == method) else {
+        let methods = self.device_status()?.methods;
+        let Some(status) = methods.into_iter().find(|it| it.method == method) else {
             return Ok(Some(format!("this device has no {method} path")));
         };
         let why = status.why.unwrap_or_default();
@@ -272,8 +272,8 @@ impl Trial<'_> {
 /// Each copy method has passed the daemon's own test, and a new disk has no old data of the card's.
 fn start(trial: &mut Trial<'_>) -> Result<Outcome> {
     let (mut proved, mut unused) = (Vec::new(), String::new());
-    for status in trial.device_status()?.ways {
-        let (method, why) = (status.way, status.why.unwrap_or_default());
+    for status in trial.device_status()?.methods {
+        let (method, why) = (status.method, status.why.unwrap_or_default());
         match status.state {
             State::Proved => proved.push(method.to_string()),
             State::Unavailable => unused += &format!("; {method} is unavailable ({why})"),

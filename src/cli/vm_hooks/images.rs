@@ -24,9 +24,9 @@ use crate::text::quote::shown;
 const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A domain's UUID comes early in its definition, and in the XML at the start of a save file.
 const HEAD: u64 = 16 << 10;
-/// The extension of a *mark*: an empty file beside a domain's images, whose time says when the
+/// The extension of an empty file beside a domain's images, whose time says when the
 /// domain was last seen defined. A transient domain has none, so its images are kept.
-const MARK: &str = "defined";
+const LAST_SEEN: &str = "defined";
 
 /// How a VM was saved. Each kind has images of its own.
 #[derive(Clone, Copy, PartialEq)]
@@ -103,16 +103,16 @@ pub fn prune_libvirt(busy: Option<&Vm>, settings: &Settings) -> Result<()> {
         let saved = stems_in(&settings.managed_saves, "save");
         let saved = saved.context(shown(&settings.managed_saves))?;
         for Image { path, stem, save } in found {
-            let mark = settings.images.join(&stem).with_extension(MARK);
+            let last_seen = settings.images.join(&stem).with_extension(LAST_SEEN);
             let stem = Some(stem);
             if save == Save::ToFile && defined.contains(&stem) {
-                touch(&mark).with_context(|| format!("cannot write {}", shown(&mark)))?;
+                touch(&last_seen).with_context(|| format!("cannot write {}", shown(&last_seen)))?;
             }
             // A file that shows no UUID may be any domain's.
             let may_be_in = |stems: &[_]| stems.contains(&None) || stems.contains(&stem);
             let is_unwanted = match save {
                 Save::Managed => !may_be_in(&saved),
-                Save::ToFile => has_expired(&path, &mark).unwrap_or(false),
+                Save::ToFile => has_expired(&path, &last_seen).unwrap_or(false),
             };
             if is_unwanted && !may_be_in(&defined) && busy.map(Vm::image_stem) != stem {
                 delete_orphan(&path)?;
@@ -122,8 +122,8 @@ pub fn prune_libvirt(busy: Option<&Vm>, settings: &Settings) -> Result<()> {
     let left: Vec<_> = images(settings).map(|image| image.stem).collect();
     for file in files_in(&settings.images).unwrap_or_default() {
         let stem = file.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let is_mark = file.extension().is_some_and(|it| it == MARK) && is_libvirts(&stem);
-        if is_mark && !left.contains(&stem) {
+        let is_last_seen = file.extension().is_some_and(|it| it == LAST_SEEN) && is_libvirts(&stem);
+        if is_last_seen && !left.contains(&stem) {
             remove_file(&file)?;
         }
     }
@@ -151,10 +151,10 @@ fn touch(path: &Path) -> io::Result<()> {
     file.set_modified(SystemTime::now())
 }
 
-fn has_expired(image: &Path, mark: &Path) -> io::Result<bool> {
+fn has_expired(image: &Path, last_seen: &Path) -> io::Result<bool> {
     let saved_at = image.symlink_metadata()?.modified()?;
-    let seen_at = mark.symlink_metadata()?.modified()?;
-    // An image that is newer than the mark was saved from a domain that had become transient.
+    let seen_at = last_seen.symlink_metadata()?.modified()?;
+    // An image that is newer than `last_seen` was saved from a domain that had become transient.
     Ok(saved_at <= seen_at && seen_at.elapsed().is_ok_and(|time| time > RETENTION))
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use cudarc::driver::sys;
 use parking_lot::Mutex;
 
-use super::context::{Context, Control, GATE_CLOSED, GATE_OPEN, JobRing, RING};
+use super::context::{Context, Control, JobRing, LATCH_CLOSED, LATCH_OPEN, RING};
 use super::driver::{Stream, cu, has_symbol};
 use super::sharing::{LIFE_NS, Lease, StartWatch};
 use crate::device::block::PAGE;
@@ -89,8 +89,8 @@ impl Channel {
         self.backlog() as usize + job.len.div_ceil(PAGE) <= RING as usize
     }
 
-    pub fn has_reached(&self, mark: u32) -> bool {
-        self.state.done.wrapping_sub(mark) as i32 >= 0
+    pub fn has_reached(&self, ticket: u32) -> bool {
+        self.state.done.wrapping_sub(ticket) as i32 >= 0
     }
 
     /// Takes or renews a lease, and returns whether this channel may now have a resident kernel.
@@ -103,7 +103,7 @@ impl Channel {
         self.state.running || self.backlog() > 0
     }
 
-    /// Queues a read or write for which there is room, and returns the mark for `has_reached`.
+    /// Queues a read or write for which there is room, and returns the ticket for `has_reached`.
     #[inline]
     pub fn post(&mut self, job: &Job) -> u32 {
         let (from, to) = job.ends();
@@ -183,7 +183,7 @@ impl Channel {
     }
 }
 
-/// The watchdog opens a gate that has been closed for this many of its ticks.
+/// The watchdog opens a latch that has been closed for this many of its ticks.
 const TICKS_CLOSED: u8 = 2;
 /// The most pages that a kernel launched ahead of time is given.
 const MAX_PAGES: usize = 64;
@@ -198,17 +198,17 @@ const EXIT_NS: u64 = 20_000;
 /// A kernel launched ahead of time, for the first request after a pause.
 ///
 /// On a CPU that has slept, one driver call takes 40 to 100 µs. So a queue that goes to sleep
-/// leaves a launch waiting behind a *gate*, a word in host memory, and the next request only writes
+/// leaves a launch waiting behind a *latch*, a word in host memory, and the next request only writes
 /// that word. Until then no kernel runs, and other programs have the GPU.
 ///
 /// Other work of the context may have to wait for that launch. So whoever calls the driver or
-/// waits for the GPU opens the gate, and the kernel then finds nothing and exits. The watchdog
+/// waits for the GPU opens the latch, and the kernel then finds nothing and exits. The watchdog
 /// opens it too, so that nothing can wait there for more than half a second.
 ///
 /// A context has one, which its device queues share.
 pub struct Prelaunch {
     context: Arc<Context>,
-    /// The watchdog's ticks since the gate was last closed.
+    /// The watchdog's ticks since the latch was last closed.
     ticks: AtomicU8,
     /// `None` while a device queue has taken the `Run` for its jobs, and for good after an error.
     idle: Mutex<Option<Run>>,
@@ -237,15 +237,15 @@ impl Prelaunch {
     }
 
     pub fn tick(&self) {
-        if self.context.gate_is_closed() && self.ticks.fetch_add(1, SeqCst) >= TICKS_CLOSED - 1 {
-            self.context.open_gate();
+        if self.context.latch_is_closed() && self.ticks.fetch_add(1, SeqCst) >= TICKS_CLOSED - 1 {
+            self.context.open_latch();
         }
     }
 
-    /// Queues a launch behind the gate, unless one is there or the backoff has not ended.
+    /// Queues a launch behind the latch, unless one is there or the backoff has not ended.
     pub fn prepare(&self) {
         let context = &*self.context;
-        let Some(mut idle) = self.idle.try_lock().filter(|_| !context.gate_is_closed()) else {
+        let Some(mut idle) = self.idle.try_lock().filter(|_| !context.latch_is_closed()) else {
             return;
         };
         let now = now_ns();
@@ -258,16 +258,16 @@ impl Prelaunch {
         }
         let Some(_alone) = context.enter_alone() else { return };
         self.ticks.store(0, SeqCst);
-        context.control().gate.store(GATE_CLOSED, SeqCst);
-        let gate = context.control_address + offset_of!(Control, gate) as u64;
+        context.control().latch.store(LATCH_CLOSED, SeqCst);
+        let latch = context.control_address + offset_of!(Control, latch) as u64;
         let (stream, at_least) = (run.channel.stream.0, 0);
-        // SAFETY: the stream is alive, and the gate is pinned.
-        let waits = unsafe { cu!(cuStreamWaitValue32_v2(stream, gate, GATE_OPEN, at_least)) };
+        // SAFETY: the stream is alive, and the latch is pinned.
+        let waits = unsafe { cu!(cuStreamWaitValue32_v2(stream, latch, LATCH_OPEN, at_least)) };
         let launched = waits.and_then(|()| run.channel.launch(context, KernelPolicy::default()));
-        // Under CUDA_LAUNCH_BLOCKING or a profiler, the launch itself waits at the gate. If the
+        // Under CUDA_LAUNCH_BLOCKING or a profiler, the launch itself waits at the latch. If the
         // context is dead, the next job finds out.
         if launched.is_err() || self.ticks.load(SeqCst) >= TICKS_CLOSED {
-            context.open_gate();
+            context.open_latch();
             *idle = None;
             log::debug!("CUDA kernels will not be launched ahead of time: {launched:?}");
         }
@@ -278,19 +278,19 @@ impl Prelaunch {
     pub fn start(&self, jobs: &[Job], now: u64) -> Option<Run> {
         let pages = || jobs.iter().map(|job| job.len.div_ceil(PAGE)).sum::<usize>();
         let zeroes = || jobs.iter().any(|job| job.op == Op::Zero);
-        if !self.context.gate_is_closed() || pages() > MAX_PAGES || zeroes() {
+        if !self.context.latch_is_closed() || pages() > MAX_PAGES || zeroes() {
             return None;
         }
         let mut run = self.idle.try_lock()?.take()?;
         for job in jobs {
             run.channel.post(job);
         }
-        self.context.open_gate();
+        self.context.open_latch();
         Some(Run { began: now, ..run })
     }
 
     /// Drives the run in `slot`, and takes it back once its jobs are finished. If another thread
-    /// opened the gate too early for them, this launches a kernel again.
+    /// opened the latch too early for them, this launches a kernel again.
     pub fn poll(&self, slot: &mut Option<Run>) -> Result<()> {
         if let Some(run) = slot {
             run.channel.drive(&self.context, KernelPolicy::default())?;

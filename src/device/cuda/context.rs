@@ -19,8 +19,8 @@ const MOVER: &str = concat!(include_str!("mover.ptx"), "\0");
 const MOVER_SM_70: &str = concat!(include_str!("mover.sm_70.ptx"), "\0");
 
 pub const RING: u32 = 512;
-pub const GATE_CLOSED: u32 = 0;
-pub const GATE_OPEN: u32 = 1;
+pub const LATCH_CLOSED: u32 = 0;
+pub const LATCH_OPEN: u32 = 1;
 
 /// The memory that the host and one copying kernel share. `mover.cu` defines the layout.
 #[repr(C, align(4096))]
@@ -37,9 +37,9 @@ pub struct JobRing {
 pub struct Control {
     /// The number of threads that want every kernel to exit.
     pub pause_count: AtomicU32,
-    /// The ring and the gate of the kernel that `Prelaunch` launches ahead of time.
+    /// The ring and the latch of the kernel that `Prelaunch` launches ahead of time.
     pub prelaunch_ring: JobRing,
-    pub gate: AtomicU32,
+    pub latch: AtomicU32,
 }
 
 /// Destroyed when the last user drops it, or earlier by `halt`.
@@ -93,7 +93,7 @@ impl Context {
             host,
             control_address: 0,
         };
-        context.control().gate.store(GATE_OPEN, SeqCst);
+        context.control().latch.store(LATCH_OPEN, SeqCst);
         // SAFETY: the memory is new, and is unmapped only after the context is destroyed.
         context.control_address = unsafe { register(context.host.as_ptr(), context.host.len()) }?;
         Ok(context)
@@ -106,15 +106,15 @@ impl Context {
     }
 
     #[inline]
-    pub fn gate_is_closed(&self) -> bool {
-        self.control().gate.load(Relaxed) == GATE_CLOSED
+    pub fn latch_is_closed(&self) -> bool {
+        self.control().latch.load(Relaxed) == LATCH_CLOSED
     }
 
     /// Lets a kernel that was launched ahead of time run, since other work may be stuck behind it.
     #[inline]
-    pub fn open_gate(&self) {
-        if self.gate_is_closed() {
-            self.control().gate.store(GATE_OPEN, SeqCst);
+    pub fn open_latch(&self) {
+        if self.latch_is_closed() {
+            self.control().latch.store(LATCH_OPEN, SeqCst);
         }
     }
 
@@ -122,7 +122,7 @@ impl Context {
     /// promises that none of them runs during or after `destroy`.
     #[inline]
     pub fn bind(&self) -> Result<()> {
-        self.open_gate();
+        self.open_latch();
         // SAFETY: the context is alive.
         unsafe { cu!(cuCtxSetCurrent(self.raw.0)) }
     }
@@ -157,7 +157,7 @@ impl Context {
     /// Destroys the context. False if that fails, or was tried before.
     pub fn destroy(&self) -> bool {
         let mut destroyed = self.destroyed.write();
-        self.open_gate();
+        self.open_latch();
         !std::mem::replace(&mut *destroyed, true)
             // SAFETY: this runs once, and the lock keeps other calls out.
             && self.without_kernels(|| unsafe { cu!(cuCtxDestroy_v2(self.raw.0)) }).is_ok()

@@ -48,7 +48,7 @@ fn as_two_rows(job: &Job) -> sys::CUDA_MEMCPY2D {
     }
 }
 
-/// A stream of commands for the copy engine, and the events that mark its progress in turn. Its
+/// A stream of commands for the copy engine, and the events that show its progress in turn. Its
 /// owner makes the context current before each call.
 pub struct Copier {
     pub stream: Stream,
@@ -85,11 +85,11 @@ impl Copier {
         self.recorded.wrapping_sub(self.reached)
     }
 
-    pub fn has_reached(&self, mark: u32) -> bool {
-        self.reached.wrapping_sub(mark) as i32 >= 0
+    pub fn has_reached(&self, ticket: u32) -> bool {
+        self.reached.wrapping_sub(ticket) as i32 >= 0
     }
 
-    /// Takes a job, which starts by the next `close`, and returns its mark for `has_reached`: the
+    /// Takes a job, which starts by the next `close`, and returns its ticket for `has_reached`: the
     /// number of the next event.
     ///
     /// # Safety

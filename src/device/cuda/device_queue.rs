@@ -45,7 +45,7 @@ pub struct CudaDeviceQueue {
     host: HostBuffer<[JobRing; CHANNELS]>,
     context: Arc<Context>,
     prelaunch: Option<Arc<Prelaunch>>,
-    marks: VecDeque<Completion>,
+    completions: VecDeque<Completion>,
     state: State,
 }
 
@@ -86,14 +86,14 @@ impl CudaDeviceQueue {
             host,
             context: context.clone(),
             prelaunch,
-            marks: VecDeque::with_capacity(MAX_JOBS),
+            completions: VecDeque::with_capacity(MAX_JOBS),
             state: State::default(),
         })
     }
 
     /// Whether a batch of `jobs` should go to a kernel.
     fn wants_kernel(&mut self, jobs: usize, engine: Engine, now: u64) -> bool {
-        let close = !self.marks.is_empty() || now - self.state.last_active < CLOSE_NS;
+        let close = !self.completions.is_empty() || now - self.state.last_active < CLOSE_NS;
         self.state.streak = if close { self.state.streak.saturating_add(1) } else { 0 };
         self.state.last_active = now;
         let gives_way = engine == Engine::Auto;
@@ -133,11 +133,11 @@ impl CudaDeviceQueue {
             if !channel.has_room(&part) {
                 return false;
             }
-            let mark = channel.post(&part);
+            let ticket = channel.post(&part);
             self.state.partly_posted += len;
             if self.state.partly_posted == job.len {
                 self.state.partly_posted = 0;
-                self.marks.push_back(Completion::Channel(index as u8, mark));
+                self.completions.push_back(Completion::Channel(index as u8, ticket));
                 return true;
             }
         }
@@ -155,8 +155,8 @@ impl CudaDeviceQueue {
         }
         self.context.bind()?;
         // SAFETY: the caller's promise is the same.
-        let mark = unsafe { copier.start(job, self.host.data()) }?;
-        self.marks.push_back(Completion::Copier(index as u8, mark));
+        let ticket = unsafe { copier.start(job, self.host.data()) }?;
+        self.completions.push_back(Completion::Copier(index as u8, ticket));
         if job.len >= LONG_RUN {
             copier.close()?;
             self.state.next_copier = (index + 1) % COPIERS;
@@ -209,11 +209,11 @@ impl DeviceQueue for CudaDeviceQueue {
         self.state.uses_copy_engine = !kernel && self.state.streak >= STREAK;
         self.state.trickling = engine != Engine::Copy && self.state.streak < STREAK;
         let prelaunch =
-            self.prelaunch.as_ref().filter(|_| self.state.trickling && self.marks.is_empty());
+            self.prelaunch.as_ref().filter(|_| self.state.trickling && self.completions.is_empty());
         if let Some(run) = prelaunch.and_then(|prelaunch| prelaunch.start(jobs, now)) {
             self.state.prelaunched = Some(run);
             self.state.last_progress = now;
-            self.marks.extend(jobs.iter().map(|_| Completion::Prelaunched));
+            self.completions.extend(jobs.iter().map(|_| Completion::Prelaunched));
             return Ok(jobs.len());
         }
         // While others have the turns, this thread polls, and its next batch grows.
@@ -223,7 +223,7 @@ impl DeviceQueue for CudaDeviceQueue {
         if matches!(turn, Some(None)) {
             return Ok(0);
         }
-        let before = self.marks.len();
+        let before = self.completions.len();
         for job in jobs {
             let taken = if kernel && self.suits_a_kernel(job) {
                 self.post(job, now)
@@ -237,14 +237,14 @@ impl DeviceQueue for CudaDeviceQueue {
         }
         self.copiers[self.state.next_copier].close()?;
         self.drive_channels()?;
-        if self.marks.len() > before {
+        if self.completions.len() > before {
             self.state.last_progress = now;
         }
-        Ok(self.marks.len() - before)
+        Ok(self.completions.len() - before)
     }
 
     fn poll(&mut self) -> Result<usize> {
-        self.context.open_gate();
+        self.context.open_latch();
         if let (Some(_), Some(prelaunch)) = (&self.state.prelaunched, &self.prelaunch) {
             prelaunch.poll(&mut self.state.prelaunched)?;
         }
@@ -253,13 +253,17 @@ impl DeviceQueue for CudaDeviceQueue {
             self.context.bind()?;
             copier.poll()?;
         }
-        let reached = |mark: &&Completion| match **mark {
-            Completion::Channel(index, mark) => self.channels[usize::from(index)].has_reached(mark),
-            Completion::Copier(index, mark) => self.copiers[usize::from(index)].has_reached(mark),
+        let reached = |it: &&Completion| match **it {
+            Completion::Channel(index, ticket) => {
+                self.channels[usize::from(index)].has_reached(ticket)
+            }
+            Completion::Copier(index, ticket) => {
+                self.copiers[usize::from(index)].has_reached(ticket)
+            }
             Completion::Prelaunched => self.state.prelaunched.is_none(),
         };
-        let finished = self.marks.iter().take_while(reached).count();
-        self.marks.drain(..finished);
+        let finished = self.completions.iter().take_while(reached).count();
+        self.completions.drain(..finished);
         let State { empty_polls, last_progress, .. } = &mut self.state;
         *empty_polls = if finished == 0 { (*empty_polls + 1) % POLLS_PER_CHECK } else { 0 };
         if *empty_polls == POLLS_PER_CHECK - 1 && now_ns() - *last_progress > SUSPICIOUS_NS {

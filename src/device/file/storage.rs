@@ -58,7 +58,8 @@ impl Storage {
             Err(Errno::OPNOTSUPP) => write_zeros(&file, 0, len).and_then(|()| flush(&file)),
             result => result.map_err(io::Error::from),
         };
-        outcome.map_err(failed(format_args!("cannot reserve space in {}", folder.display())))?;
+        outcome
+            .map_err(failed(format_args!("cannot preallocate space in {}", folder.display())))?;
         Self::open(file, Some(Cipher::for_new_file()?), len)
     }
 

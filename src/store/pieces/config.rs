@@ -77,7 +77,7 @@ pub struct StoreConfig {
     pub spill: Option<Spec>,
     /// Preallocate room for the whole of a thin or compressed disk, so that no write can fail for
     /// lack of it: in the spill if that is a folder, and otherwise in the daemon's state folder.
-    pub reserves_spill: bool,
+    pub preallocates: bool,
     pub compresses: bool,
     /// In seconds, where 0 is never.
     pub recompress_after: Option<u64>,
@@ -241,7 +241,7 @@ impl StoreConfig {
     /// The folder in which a thin or compressed disk preallocates its room, if it does.
     pub fn preallocation_folder(&self, pool: &Pool) -> Result<Option<Destination>> {
         let folder = match &self.spill {
-            _ if !self.reserves_spill => return Ok(None),
+            _ if !self.preallocates => return Ok(None),
             Some(folder @ Spec::File(_)) => folder.clone(),
             // Preallocating RAM or a second card would take what a thin disk is to leave free.
             _ => Spec::File(folders::create_state()?),

@@ -110,7 +110,7 @@ impl Pieces {
         self.pool.check_parking_room(section.size - placed)?;
         for (column, (to, len)) in columns.enumerate().filter(|(_, (_, len))| *len > 0) {
             self.allocate_column(section, column, to)
-                .with_context(|| format!("cannot reserve {} on {}", Size(len), to.device.spec))?;
+                .with_context(|| format!("cannot allocate {} on {}", Size(len), to.device.spec))?;
         }
         Ok(())
     }

@@ -97,7 +97,7 @@ fn prove_each(
             break;
         }
         let verdict = match prover.prove(method, &methods) {
-            Ok(()) => Verdict { way: method, state: Proved, why: None },
+            Ok(()) => Verdict { method, state: Proved, why: None },
             Err(Failure::WrongBytes(why)) => Verdict::new(method, Failed, why),
             Err(Failure::Declined(error)) if error.kind != ErrorKind::Lost => {
                 Verdict::new(method, Unavailable, error.detail())

@@ -51,14 +51,15 @@ impl fmt::Display for CopyMethodState {
 /// The result of one copy method's proof.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verdict {
-    pub way: CopyMethod,
+    #[serde(rename = "way")]
+    pub method: CopyMethod,
     pub state: CopyMethodState,
     pub why: Option<String>,
 }
 
 impl Verdict {
     pub(super) fn new(method: CopyMethod, state: CopyMethodState, why: impl ToString) -> Self {
-        Self { way: method, state, why: Some(why.to_string()) }
+        Self { method, state, why: Some(why.to_string()) }
     }
 }
 
@@ -71,7 +72,7 @@ pub struct CopyMethods {
 
 impl CopyMethods {
     pub fn verdict(&self, method: CopyMethod) -> Option<&Verdict> {
-        self.verdicts.iter().find(|verdict| verdict.way == method)
+        self.verdicts.iter().find(|verdict| verdict.method == method)
     }
 
     /// The methods that `driver` has and that lack a verdict, in the order of their proofs.
@@ -111,7 +112,7 @@ impl CopyMethods {
         let failed = |it| self.verdict(it).is_some_and(|it| it.state == CopyMethodState::Failed);
         let has_kernel = driver.capabilities().has_kernel && !failed(Kernel);
         let has_unit = has_kernel || !failed(CopyEngine);
-        let reason = |it: &Verdict| Some(format!("{}: {}", it.way, it.why.as_ref()?));
+        let reason = |it: &Verdict| Some(format!("{}: {}", it.method, it.why.as_ref()?));
         (failed(Staged) || !has_unit).then(|| self.verdicts.iter().filter_map(reason).join("; "))
     }
 

@@ -121,7 +121,9 @@ pub fn open_and_prove(info: &Info, purpose: Purpose, store: &Arc<ScratchStore>) 
         match store.persist(&info.spec(), Scratch { export, methods: proof.methods.clone() }) {
             Ok(claim) => proof._scratch = Some(claim),
             Err(error) if !holds_data => return Err(error),
-            Err(error) => log::warn!("cannot reserve scratch memory on {}: {error:#}", info.spec()),
+            Err(error) => {
+                log::warn!("cannot allocate scratch memory on {}: {error:#}", info.spec())
+            }
         }
     }
     Ok(Proved { driver, queue, proof })

@@ -1,7 +1,7 @@
 //! The `file:` device.
 
 mod encrypted;
-mod reserved;
+mod preallocated;
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -43,17 +43,18 @@ fn cached_bytes(file: &File) -> u64 {
 }
 
 #[test]
-fn files_are_unnamed_private_reserved_and_not_cached() {
+fn files_are_unnamed_private_preallocated_and_not_cached() {
     let (folder, device) = storage();
     let daemon = Daemon::start(&format!("--size 32M --device {device}"));
     let files = held_files(daemon.child(), &folder);
-    let reserved = || files.iter().map(|file| file.metadata().unwrap().blocks() * 512).sum::<u64>();
-    assert!(reserved() >= 32 * MIB);
+    let preallocated =
+        || files.iter().map(|file| file.metadata().unwrap().blocks() * 512).sum::<u64>();
+    assert!(preallocated() >= 32 * MIB);
     let mut front = Front::with_queues(&daemon.socket(), 3);
     let mut model = Model::filled(&mut front, 1);
     model.rounds(&mut front, 10);
     model.check_all(&mut front);
-    assert!(reserved() >= 32 * MIB, "discards gave space away");
+    assert!(preallocated() >= 32 * MIB, "discards gave space away");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
     assert!(files.iter().all(|file| file.metadata().unwrap().mode() & 0o077 == 0));
     let cached: u64 = files.iter().map(cached_bytes).sum();

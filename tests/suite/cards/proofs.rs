@@ -129,7 +129,7 @@ fn taken_over(launch: Launch, fault: &str) -> (Daemon, Model) {
 
 #[test]
 #[ignore = "needs root, to pin memory without a limit"]
-fn on_a_card_that_a_game_has_filled_the_reserved_scratch_memory_is_used() {
+fn on_a_card_that_a_game_has_filled_the_preallocated_scratch_memory_is_used() {
     let (daemon, model) = taken_over(with_fault(""), "capacity=0");
     model.check_all(&mut Front::connect(&daemon.socket()));
     let device = first_device(&daemon);

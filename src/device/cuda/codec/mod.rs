@@ -273,7 +273,7 @@ impl Decompressor for CudaDecompressor {
     }
 
     fn poll(&mut self, intact: &mut Vec<bool>) -> Result<()> {
-        self.codec.context.open_gate();
+        self.codec.context.open_latch();
         let now = now_ns();
         let finished_before = self.state.finished;
         while let Some(verdict) = self.oldest_verdict() {

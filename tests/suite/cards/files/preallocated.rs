@@ -120,7 +120,7 @@ fn a_swap_disk_that_spills_to_a_device_has_its_room_in_the_state_folder() {
 }
 
 #[test]
-fn a_piece_that_returns_to_its_reserved_file_finds_none_of_its_old_data() {
+fn a_piece_that_returns_to_its_preallocated_file_finds_none_of_its_old_data() {
     let (_folder, device) = storage();
     let daemon = swap_disk(("--thin", "capacity=1000000"), &format!("--spill {device}")).start();
     let mut front = Front::connect(&daemon.socket());

@@ -1,5 +1,5 @@
-//! What destroys data is refused while somebody needs that data. The gate has its own table of every
-//! action in every state.
+//! What destroys data is refused while somebody needs that data. The unit tests of `disk/ownership`
+//! try every action in every state.
 
 use std::fs;
 
