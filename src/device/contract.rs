@@ -102,19 +102,12 @@ pub enum CopyUnit {
     CopyEngine,
 }
 
-/// Whether the CPU copies through [`Memory::cpu`] in place of a device queue. That is only for host
-/// memory. For VRAM, see [`Capabilities::maps`].
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum CpuAccess {
-    #[default]
-    Never,
-    Always,
-}
-
 /// What an open device can do, and how it wants to be used.
 #[derive(Clone, Copy, Default)]
 pub struct Capabilities {
-    pub cpu: CpuAccess,
+    /// Whether the CPU copies through [`Memory::cpu`] in place of a device queue. That is only for
+    /// host memory. For VRAM, see `maps`.
+    pub cpu_copies: bool,
     /// Whether some allocations may be mapped, so that the CPU can copy a lone request itself.
     pub maps: bool,
     /// The shortest copy that is faster from pinned guest memory than staged, if it can pin.

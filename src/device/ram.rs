@@ -4,8 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use super::{
-    Api, Capabilities, Class, CpuAccess, Device, DeviceQueue, Engine, Error, ErrorKind,
-    ExportedMemory, Info, Memory, Op, Place, Result,
+    Api, Capabilities, Class, Device, DeviceQueue, Engine, Error, ErrorKind, ExportedMemory, Info,
+    Memory, Op, Place, Result,
 };
 use crate::sys::mapping::Mapping;
 use crate::sys::{host, memory_file};
@@ -65,8 +65,8 @@ impl Memory for RamMemory {
 
 impl Device for Ram {
     fn capabilities(&self) -> Capabilities {
-        let cpu = CpuAccess::Always;
-        Capabilities { cpu, batch: 1, exports: true, scrubbed: true, ..Default::default() }
+        let cpu_copies = true;
+        Capabilities { cpu_copies, batch: 1, exports: true, scrubbed: true, ..Default::default() }
     }
 
     fn describe(&self, _: Engine) -> String {

@@ -58,6 +58,9 @@ pub enum Spec {
 
 impl Spec {
     pub const RAM: Spec = Spec::Index(Api::Ram, 0);
+    /// As a place to park on, stands for the daemon's `park-to`, or else for RAM and then the state
+    /// folder. The store picks one for each piece.
+    pub const PARKING_PLACE: Spec = Spec::Auto;
 
     /// False for host RAM and for files: places that no reset wipes, and that a disk is parked on.
     pub fn is_gpu(&self) -> bool {

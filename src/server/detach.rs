@@ -8,14 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::park_requests::DEFAULT_PLACE;
 use super::parking::{self, unexported_devices};
 use super::served::ServedDisk;
 use super::state::Server;
 use crate::api::link::{DISKS_PARKED, News, RESTART_ASKED, SETTINGS_CHANGED};
-use crate::device::drm;
+use crate::device::{Spec, drm};
 use crate::export::Export;
-use crate::store::{Placement, Report};
+use crate::store::{NO_REPORT, Placement, Report};
 use crate::sys::{process, sandbox};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::OpenDevice;
@@ -55,7 +54,7 @@ fn exit(server: &Server, why: &str) -> ! {
 
 /// Moves the data that would die with this process. If that fails, the data is moved back.
 fn park_unexported_memory(server: &Server, report: Report<'_>) -> Result<()> {
-    let place = server.park_to().unwrap_or(DEFAULT_PLACE);
+    let place = server.park_to().unwrap_or(Spec::PARKING_PLACE);
     let rule = |at: &Placement, device: &OpenDevice| {
         if device.capabilities.exports { None } else { parking::parked(at, &place) }
     };
@@ -69,7 +68,7 @@ fn park_unexported_memory(server: &Server, report: Report<'_>) -> Result<()> {
 /// Detaches if a disk's record has settings that this process does not use.
 pub fn for_new_settings(server: &Server) {
     if server.has_new_settings.swap(false, Relaxed) {
-        let Err(error) = detach(server, SETTINGS_CHANGED, &|_, _| true);
+        let Err(error) = detach(server, SETTINGS_CHANGED, NO_REPORT);
         log::warn!("the new settings wait for a `restart`: {error:#}");
     }
 }
@@ -78,7 +77,7 @@ pub fn for_new_settings(server: &Server) {
 pub fn after_leftover_jobs(server: &Server) {
     let device = server.faults.wait_for_leftover_jobs();
     log::info!("the copies that were left on {device} have ended");
-    let Err(error) = detach(server, RESTART_ASKED, &|_, _| true);
+    let Err(error) = detach(server, RESTART_ASKED, NO_REPORT);
     log::error!("requests for {device} wait for a `restart`: {error:#}");
 }
 
@@ -92,7 +91,7 @@ pub fn for_new_device_nodes(server: &Server) {
         && server.all().iter().all(|served| keeps_its_connection(served))
     {
         log::info!("a GPU has new nodes in /dev, so a new serving process takes over");
-        let Err(error) = detach(server, RESTART_ASKED, &|_, _| true);
+        let Err(error) = detach(server, RESTART_ASKED, NO_REPORT);
         warn_throttled!("{error:#}");
     }
 }

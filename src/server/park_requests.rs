@@ -17,8 +17,6 @@ use crate::text::quote::quoted;
 
 /// The request of a `park` that names none.
 pub const USER: &str = "user";
-/// In a request or a placement, stands for RAM and then the state folder. The store picks which.
-pub const DEFAULT_PLACE: Spec = Spec::Auto;
 /// The request that the package takes before a suspend.
 const SLEEP: &str = "sleep";
 const MOST_REQUESTS: usize = 32;
@@ -38,7 +36,7 @@ struct ParkRequest {
     disks: Disks,
     /// The request ends with this process.
     process: Option<Process>,
-    /// The data is not in [`DEFAULT_PLACE`], and so stays exactly where it is. That is assumed of
+    /// The data is not in [`Spec::PARKING_PLACE`], and so stays exactly where it is. That is assumed of
     /// an earlier release's request, which does not say.
     #[serde(default = "yes")]
     names_a_place: bool,
@@ -90,7 +88,7 @@ impl ParkRequests {
         let new =
             ParkRequest { disks: Disks::Only(BTreeSet::new()), process, names_a_place: false };
         let request = self.0.entry(name.into()).or_insert(new);
-        request.names_a_place |= *to != DEFAULT_PLACE;
+        request.names_a_place |= *to != Spec::PARKING_PLACE;
         // Repeating a request may make it last longer, and never shorter.
         request.process.take_if(|earlier| Some(*earlier) != process);
         match (&mut request.disks, disk) {

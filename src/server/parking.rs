@@ -8,14 +8,13 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::own_disks;
-use super::park_requests::DEFAULT_PLACE;
 use super::served::ServedDisk;
 use super::state::Server;
 use crate::api::{Moved, ParkingCost, invalid};
 use crate::device::{Spec, catalog};
 use crate::disk::Process;
 use crate::sharing::{CardStatus, SharingSettings};
-use crate::store::{Placement, Report, Rule, Store, Usage};
+use crate::store::{NO_REPORT, Placement, Report, Rule, Store, Usage};
 use crate::sys::sync::Running;
 use crate::sys::{host, spawn};
 use crate::text::size::Size;
@@ -60,7 +59,7 @@ fn crowded_cards(server: &Server) -> Vec<String> {
 /// Unparks a disk that has no park request. What a card has no room for returns by itself later.
 fn unpark_one(server: &Server, served: &ServedDisk) -> Result<u64> {
     let crowded = crowded_cards(server);
-    served.disk.store.relocate(&|at, _| unparked(at, &crowded), &|_, _| true)
+    served.disk.store.relocate(&|at, _| unparked(at, &crowded), NO_REPORT)
 }
 
 pub fn cost(server: &Server) -> ParkingCost {
@@ -102,7 +101,7 @@ pub fn park(
         bail!(invalid(format!("data is parked on ram or file:DIR. For {gpu}, use `move`")));
     }
     let opened = to.or(server.park_to()).map(|place| server.pool.open(&place)).transpose()?;
-    let place = opened.as_ref().map_or(&DEFAULT_PLACE, |device| &device.spec);
+    let place = opened.as_ref().map_or(&Spec::PARKING_PLACE, |device| &device.spec);
     server.locks.waiting_parks.fetch_add(1, Relaxed);
     let _parking = server.locks.parking.lock();
     server.locks.waiting_parks.fetch_sub(1, Relaxed);
@@ -191,7 +190,7 @@ pub fn catch_up(server: &Server, served: &ServedDisk, began_on: Option<Spec>) {
     }
     let _parking = server.locks.parking.lock();
     let moved = match server.park_requests().place_for_new_disks() {
-        Some(place) => served.disk.store.relocate(&|at, _| parked(at, &place), &|_, _| true),
+        Some(place) => served.disk.store.relocate(&|at, _| parked(at, &place), NO_REPORT),
         None => unpark_one(server, served),
     };
     if let Err(error) = moved {
@@ -223,7 +222,7 @@ pub fn end_abandoned_request(server: &Arc<Server>) {
     {
         let _ = unpark_in_background(server, Some(changing), move |server| {
             log::info!("the process that parked the disks as '{name}' has gone, so that hold ends");
-            if let Err(error) = unpark(server, &name, None, &|_, _| true) {
+            if let Err(error) = unpark(server, &name, None, NO_REPORT) {
                 log::warn!("some data stays parked for now: {error:#}");
             }
         });

@@ -19,7 +19,7 @@ use crate::disk::{Disk, ImageGuest};
 use crate::image;
 use crate::image::Attribute;
 use crate::records::{Record, RecordStore, Records};
-use crate::store::Report;
+use crate::store::{NO_REPORT, Report};
 use crate::sys::broker::{Call, Session};
 use crate::sys::file::{
     self, Lock, NewFile, Readers, Version, folder_of, follow_links, is_same_file,
@@ -361,7 +361,7 @@ impl ExitImage {
         if disk.ownership_status().is_incomplete {
             log::warn!("{name}: holds only part of a mirror's copy, so {path} stays as it was");
         } else {
-            self.replace(disk, Occasion::Exit, &|_, _| true)?;
+            self.replace(disk, Occasion::Exit, NO_REPORT)?;
             log::info!("{name}: saved to {path}");
         }
         Ok(())

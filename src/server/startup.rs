@@ -58,12 +58,8 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
     // Only the parent decides when to stop: systemd signals every process of a unit.
     signals::ignore();
     let _ = rustix::thread::set_name(c"vram-serve");
-    // A thread that panics would leave its queue hanging; a new process does better. The message
-    // goes through the log, which never blocks.
-    std::panic::set_hook(Box::new(|panic| {
-        log::error!("the serving process {}", panic.to_string().replace('\n', " "));
-        process::exit_now(101)
-    }));
+    // A thread that panics would leave its queue hanging; a new process does better.
+    process::exit_on_panic("the serving process");
     if std::env::var_os(NO_PERF_BOOST).is_none() {
         // SAFETY: the process has only just begun, and has started no thread.
         unsafe { std::env::set_var(NO_PERF_BOOST, "1") };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::served::ServedDisk;
 use super::state::Server;
 use crate::api::status::*;
-use crate::device::{Class, CpuAccess, Spec};
+use crate::device::{Class, Spec};
 use crate::disk::{Disk, QueueStats};
 use crate::store::Usage;
 use crate::text::size::Size;
@@ -159,7 +159,7 @@ fn notes(device: &Arc<OpenDevice>) -> Vec<String> {
 }
 
 fn pin_mode(device: &OpenDevice, pinning: &Pinning) -> String {
-    if device.capabilities.cpu == CpuAccess::Always {
+    if device.capabilities.cpu_copies {
         "not needed".into()
     } else if pinning.limit == 0 {
         "staged (pinning is turned off)".into()

@@ -15,7 +15,7 @@ use super::{loading, membership, parking, stow};
 use crate::api::link::{DEFERRED_STOP_KEY, DISKS_STOWED, Manner, News, RESTART_ASKED, STOW_KEY};
 use crate::device::Spec;
 use crate::disk::{Action, ExclusiveAccess, Force};
-use crate::store::Rule;
+use crate::store::{NO_REPORT, Rule};
 use crate::sys::{folders, process};
 
 /// How soon a save that has failed is tried again, where no operator can ask for that.
@@ -55,7 +55,7 @@ pub fn for_signal(server: &Server, manner: Manner, attendance: Attendance) -> St
             format!("the daemon serves on, and stops once its guests have gone: {need:#}")
         }
         Manner::Detach => {
-            let Err(error) = detach(server, RESTART_ASKED, &|_, _| true);
+            let Err(error) = detach(server, RESTART_ASKED, NO_REPORT);
             log::warn!("{error:#}");
             for_signal(server, Manner::Stow, attendance)
         }
@@ -268,5 +268,5 @@ fn stow_data(server: &Server, served: &Arc<ServedDisk>, stowed: &mut Stowed) -> 
     let place = server.pool.open(&Spec::File(folders::create_state()?))?;
     stowed.insert(name.into(), served.clone());
     let rule: Rule = &|at, _| parking::parked_from_anywhere(at, &place.spec);
-    parking::park_for_next_process(served, rule, &|_, _| true).with_context(|| format!("'{name}'"))
+    parking::park_for_next_process(served, rule, NO_REPORT).with_context(|| format!("'{name}'"))
 }

@@ -11,7 +11,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, DirBuilder, File};
 use std::io::{BufReader, Read, Seek, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -30,7 +30,7 @@ use crate::api::link::{self, News, Parent, VERSION_KEY};
 use crate::disk::{DependentGuest, Process};
 use crate::records::{Persistence, Record, Records, read_record};
 use crate::sys::file::{self, Lock, Version};
-use crate::sys::{folders, memory_file, process, socket};
+use crate::sys::{folders, memory_file, path_of, process, socket};
 use crate::text::quote::shown;
 use crate::upgrade;
 
@@ -263,7 +263,7 @@ impl Manifest {
             return Ok(Stored::Waiting(bytes));
         }
         ensure!(kind.is_file(), "it is still on a GPU");
-        let own_path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let own_path = path_of(file);
         if fs::read_link(&own_path)?.as_os_str().as_encoded_bytes().starts_with(b"/memfd:") {
             copy_data(file, &new_file(&folder.join(&name))?)?;
             return Ok(Stored::Memory(name));
@@ -332,7 +332,7 @@ impl Manifest {
 
 /// How to open a user's own file again. The kernel gives its path, since no record is trusted.
 fn by_name(file: &File) -> Result<Stored> {
-    let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    let path = fs::read_link(path_of(file))?;
     let is_written = rustix::fs::fcntl_getfl(file)?.contains(OFlags::RDWR);
     let again = File::options().read(true).write(is_written).open(&path);
     let again = again.with_context(|| format!("the daemon cannot open {} itself", shown(&path)))?;

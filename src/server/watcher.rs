@@ -7,6 +7,7 @@ use parking_lot::MutexGuard;
 use super::state::Server;
 use super::{detach, parking};
 use crate::api::status::Landlock;
+use crate::store::NO_REPORT;
 
 /// A program that takes 2 GiB a second gets through 200 MiB of headroom in this time.
 const READING_EVERY: Duration = Duration::from_millis(100);
@@ -38,7 +39,7 @@ pub fn watch_cards(server: &Server) {
 /// True if there may be more to do. A command that waits for the lock gets it between two steps.
 fn step(server: &Server, may_exchange: bool) -> bool {
     let Some(lock) = server.locks.parking.try_lock() else { return false };
-    let moved = parking::step(server, may_exchange, &|_, _| true);
+    let moved = parking::step(server, may_exchange, NO_REPORT);
     if moved.is_some() {
         let _ = server.record_needs();
     }

@@ -188,7 +188,7 @@ impl Card {
     fn try_step(&self, survey: &Survey, may_exchange: bool, report: Report) -> Result<Option<u64>> {
         let holdings = &survey.cards[&self.name];
         let is_ours = |device: &Spec| device.is_gpu() && catalog::card_of(device) == self.name;
-        let park = |entries: &[&Entry]| survey.move_to(entries, Some(&Spec::Auto), report);
+        let park = |entries: &[&Entry]| survey.move_to(entries, Some(&Spec::PARKING_PLACE), report);
         let bring_back = |entries: &[&Entry]| survey.move_to(entries, None, report);
         let Allowance { spare, must_leave, .. } = self.allowance;
         let leaving = holdings.to_park(self.allowance.excess(self.seen.held));

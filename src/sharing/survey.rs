@@ -229,8 +229,10 @@ impl<'a> Survey<'a> {
     /// Has the disks grow in the parking place, where they would on a device that `is_left`. True
     /// if that has changed anything.
     pub fn park_targets(&self, is_left: impl Fn(&Spec) -> bool) -> Result<bool> {
-        let parked =
-            |at: &Placement| Placement { device: Spec::Auto, parked_from: Some(at.device.clone()) };
+        let parked = |at: &Placement| Placement {
+            device: Spec::PARKING_PLACE,
+            parked_from: Some(at.device.clone()),
+        };
         retarget(self.tenants.iter(), &|at| is_left(&at.device).then(|| parked(at)))
     }
 

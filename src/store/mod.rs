@@ -22,7 +22,8 @@ pub use self::instance::{Leftovers, Store};
 pub use self::io::Io;
 pub use self::paged::Compression;
 pub use self::pieces::{
-    LivePiece, MIN_MEMORY_LIMIT, Placement, Report, Rule, Share, StoreConfig, Usage, check_size,
+    LivePiece, MIN_MEMORY_LIMIT, NO_REPORT, Placement, Report, Rule, Share, StoreConfig, Usage,
+    check_size,
 };
 pub use self::request::{AsyncIo, Progress, Range, is_zero};
 pub use self::source::Source;

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::*;
 use crate::device::{Op, Spec};
 use crate::records::{Persistence, RecordStore, Records};
+use crate::store::NO_REPORT;
 use crate::sys::direct_file::DirectFile;
 use crate::text::size::{GIB, MIB};
 use crate::transfer::Pool;
@@ -199,7 +200,7 @@ fn a_disk_that_starts_and_grows_parked_opens_no_gpu_until_it_is_unparked() {
 
     let unpark = |at: &Placement, _: &_| at.parked_from.clone().map(Placement::from);
     assert_eq!(Store::check_relocation([&store], &unpark).unwrap().bytes, 12 * MIB);
-    store.relocate(&unpark, &|_, _| true).unwrap();
+    store.relocate(&unpark, NO_REPORT).unwrap();
     assert_eq!(held(&store), [("sim:0".into(), 12, 0), ("ram".into(), 6, 0)]);
     assert!(read_all(&store) == contents);
 }
@@ -236,7 +237,7 @@ fn a_released_store_writes_no_record_and_gives_no_snapshot() {
     store.release();
     store.interrupt();
     let before = parent.text();
-    assert_eq!(store.relocate(&|_, _| Some(Spec::RAM.into()), &|_, _| true).unwrap(), 0);
+    assert_eq!(store.relocate(&|_, _| Some(Spec::RAM.into()), NO_REPORT).unwrap(), 0);
     assert!(store.resize(8 * MIB).is_err() && store.wipe().is_err());
     assert!(store.snapshot().is_err());
     assert_eq!(parent.text(), before);
@@ -309,7 +310,7 @@ fn a_move_does_not_wait_for_a_save_and_the_save_is_whole() {
         let mut snapshot = store.snapshot().unwrap();
         for device in ["ram", "sim:1"].into_iter().cycle() {
             let to = Placement::from(device.parse::<Spec>().unwrap());
-            assert!(store.relocate(&|_, _| Some(to.clone()), &|_, _| true).unwrap() >= 12 * MIB);
+            assert!(store.relocate(&|_, _| Some(to.clone()), NO_REPORT).unwrap() >= 12 * MIB);
             if snapshot.left == 0 {
                 break;
             }

@@ -19,7 +19,7 @@ use serde_json::Value;
 use crate::api::link::{CAN_BE_PARENT, CAN_TAKE, KNOWS_HOST_DISKS, SUBCOMMAND};
 use crate::sys::process::{self, Role};
 use crate::sys::socket::Packets;
-use crate::sys::{memory_file, signals};
+use crate::sys::{memory_file, path_of, signals};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 /// The variable that names the descriptor of a memory file with the [`Manifest`].
@@ -44,7 +44,7 @@ impl Binary {
     }
 
     pub fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
+        path_of(&self.file)
     }
 
     fn command(&self) -> Command {

@@ -35,10 +35,7 @@ impl Parent {
     pub fn new(held: Vec<(String, OwnedFd)>) -> Result<Self> {
         signals::block();
         // A parent with a thread missing would hang, so a panic makes way for the next parent.
-        std::panic::set_hook(Box::new(|panic| {
-            log::error!("the parent process {}", panic.to_string().replace('\n', " "));
-            process::exit_now(101)
-        }));
+        process::exit_on_panic("the parent process");
         process::raise_limit(Resource::Nofile);
         process::harden()?;
         let mut records = RecordTable::new(held, Holder::at_start())?;

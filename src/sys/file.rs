@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::broker::{Call, Session};
-use super::open_without_waiting;
+use super::{open_without_waiting, path_of};
 
 const PREFIX: &str = ".vhost-user-vram-";
 /// The most symbolic links in a row that are followed, as in Linux.
@@ -133,7 +133,7 @@ impl NewFile {
     /// Makes the contents durable, then puts them in the target's place.
     pub fn commit(self) -> io::Result<()> {
         self.file.sync_all()?;
-        let unnamed = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+        let unnamed = path_of(&self.file);
         let link = |name: &Path| {
             Ok(rustix::fs::linkat(CWD, &unnamed, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
         };

@@ -17,7 +17,8 @@ pub mod socket;
 pub mod sync;
 pub mod systemd;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -50,6 +51,11 @@ pub fn is_ready(fd: impl AsFd, events: PollFlags, timeout: Option<Duration>) -> 
     !fds[0].revents().is_empty()
 }
 
+/// The path by which this process can name or reopen what `fd` refers to.
+pub fn path_of(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
 /// Starts a named thread.
 pub fn spawn<T: Send + 'static>(
     name: &str,
@@ -59,7 +65,7 @@ pub fn spawn<T: Send + 'static>(
 }
 
 /// Opens a file for reading. A plain open of a pipe that has no writer would wait for ever.
-pub fn open_without_waiting(path: &std::path::Path) -> std::io::Result<std::fs::File> {
+pub fn open_without_waiting(path: &Path) -> std::io::Result<std::fs::File> {
     use std::os::unix::fs::OpenOptionsExt;
     std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }

@@ -115,6 +115,15 @@ pub fn exit_now(code: i32) -> ! {
     unsafe { libc::_exit(code) }
 }
 
+/// Makes a panic on any thread end the process, which is called `name` in the message. That goes
+/// through the log, which never blocks.
+pub fn exit_on_panic(name: &'static str) {
+    std::panic::set_hook(Box::new(move |panic| {
+        log::error!("{name} {}", panic.to_string().replace('\n', " "));
+        exit_now(101)
+    }));
+}
+
 /// Has `command` sent SIGTERM when the calling thread ends, however that happens.
 pub fn end_with_this_thread(command: &mut Command) {
     let arrange = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);

@@ -1,7 +1,7 @@
 //! What threads wait for: a count of running work, and eventfds.
 
 use std::io::{self, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +9,8 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
+
+use super::path_of;
 
 #[derive(Default)]
 struct State {
@@ -92,7 +94,7 @@ impl Event {
     /// Takes a descriptor from a front end. Any other kind of file could block, or stay ready
     /// for ever, so it is refused.
     pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
-        let name = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()))?;
+        let name = std::fs::read_link(path_of(&fd))?;
         if name.as_os_str() != "anon_inode:[eventfd]" {
             return Err(io::Error::other(format!("{} is not an eventfd", name.display())));
         }

@@ -9,7 +9,7 @@ use super::queue::{Step, TransferQueue, advance};
 use super::timing::timeout;
 use super::{Data, OpenDevice};
 use crate::device::{
-    ALIGNMENT, CpuAccess, Device, Engine, ExportedMemory, Job, Memory, Op, Place, Result,
+    ALIGNMENT, Device, Engine, Error, ExportedMemory, Job, Memory, Op, Place, Result,
 };
 
 pub struct Allocation {
@@ -32,7 +32,7 @@ pub struct Allocation {
 impl Allocation {
     fn new(device: &Arc<OpenDevice>, memory: Box<dyn Memory>, len: usize) -> Self {
         device.allocated_bytes.fetch_add(len as u64, Relaxed);
-        let cpu = memory.cpu().filter(|_| device.capabilities.cpu == CpuAccess::Always);
+        let cpu = memory.cpu().filter(|_| device.capabilities.cpu_copies);
         let mapped = memory.cpu().filter(|_| device.capabilities.maps).map(Mapped::new);
         let (place, device) = (memory.place(), device.clone());
         Self { memory, kept_export: None, device, len, journal_position: 0, place, cpu, mapped }
@@ -41,6 +41,12 @@ impl Allocation {
     /// One allocation of zeros for each length.
     pub fn allocate(device: &Arc<OpenDevice>, lens: &[usize]) -> Result<Vec<Self>> {
         Self::allocate_by(device, lens, |driver, lens| driver.allocate(lens))
+    }
+
+    pub fn allocate_one(device: &Arc<OpenDevice>, len: usize) -> Result<Self> {
+        Self::allocate(device, &[len])?
+            .pop()
+            .ok_or_else(|| Error::other("the device returned no memory"))
     }
 
     /// Like [`Self::allocate`], for memory that will never be exported.

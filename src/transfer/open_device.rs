@@ -13,8 +13,8 @@ use super::proof::{CopyMethod, Proof, Proved};
 use super::timing::{tick, ticks_to_hang};
 use crate::device::drm::{Card, KeepAwake, amdgpu_vram_losses};
 use crate::device::{
-    Api, Capabilities, Class, Codec, CopyUnit, CpuAccess, Decompressor, Device, DeviceQueue,
-    Engine, Error, ErrorKind, Info, Spec,
+    Api, Capabilities, Class, Codec, CopyUnit, Decompressor, Device, DeviceQueue, Engine, Error,
+    ErrorKind, Info, Spec,
 };
 use crate::sys::{now_ns, spawn};
 
@@ -246,7 +246,7 @@ impl OpenDevice {
         if let Some(idle) = self.idle_queues.lock().pop() {
             return Ok(idle);
         }
-        if self.capabilities.cpu == CpuAccess::Always {
+        if self.capabilities.cpu_copies {
             return Ok(self.prepare(None));
         }
         let queue = self.call(|driver| driver.open_device_queue());

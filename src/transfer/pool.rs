@@ -11,7 +11,7 @@ use super::budget::Budget;
 use super::health::{Fault, FaultHandler, Health};
 use super::open_device::{OpenDevice, watchdog};
 use super::proof::{CopyMethodState, Purpose, ScratchStore, Verdict, open_and_prove};
-use crate::device::{Api, CpuAccess, Error, Info, LOST_IN_A_CRASH, Spec, catalog};
+use crate::device::{Api, Error, Info, LOST_IN_A_CRASH, Spec, catalog};
 
 struct Entry {
     device: Weak<OpenDevice>,
@@ -143,7 +143,7 @@ impl Pool {
             let why = "the device was lost under an earlier process; `restart` tries again";
             let _ = device.codec.verdict.set(Err(why.into()));
         }
-        if device.capabilities.cpu != CpuAccess::Always {
+        if !device.capabilities.cpu_copies {
             let watched = Arc::downgrade(&device);
             crate::sys::spawn("watchdog", move || watchdog(&watched))?;
         }

@@ -115,8 +115,7 @@ impl Pool {
             ensure!(spare_room_in(&device) >= len, "{place} has no room to spare");
             None
         };
-        let allocations = Allocation::allocate(&device, &[len as usize]);
-        let mut allocations = allocations.with_context(|| format!("{} on {place}", Size(len)))?;
-        allocations.pop().context("the device returned no memory")
+        let allocation = Allocation::allocate_one(&device, len as usize);
+        allocation.with_context(|| format!("{} on {place}", Size(len)))
     }
 }

@@ -12,7 +12,7 @@ use super::pin::{Stamp, WINDOW};
 use super::queue::{Step, TransferQueue};
 use super::{Allocation, Data, OpenDevice, Pinner, Reader};
 use crate::device::block::PAGE;
-use crate::device::{ALIGNMENT, Codec, CpuAccess, Engine, Job, Op, Place};
+use crate::device::{ALIGNMENT, Codec, Engine, Job, Op, Place};
 use crate::sys::journal::Journal;
 use crate::sys::now_ns;
 use crate::text::throttled_log::warn_throttled;
@@ -242,7 +242,7 @@ impl<'m> Transfers<'m> {
             self.next_queue_ns = now + RETRY_QUEUE_NS;
         });
         let mut queue = opened.ok()?;
-        if device.capabilities.cpu == CpuAccess::Always || device.capabilities.maps {
+        if device.capabilities.cpu_copies || device.capabilities.maps {
             queue.journal = self.journal.and_then(Journal::writer);
         }
         if self.keeps_queues {

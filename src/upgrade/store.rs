@@ -254,7 +254,7 @@ mod tests {
         let records = RecordStore::new(parent.clone());
         let device = Pool::default().open(&"sim:0".parse().unwrap()).unwrap();
         let put = |key: &str, value, bytes: &mut [u8]| {
-            let mut allocation = Allocation::allocate(&device, &[bytes.len()]).unwrap().remove(0);
+            let mut allocation = Allocation::allocate_one(&device, bytes.len()).unwrap();
             allocation.write(0, bytes).unwrap();
             let export = allocation.export().unwrap().unwrap();
             records.put(key, &value, Some(export.fd.as_fd())).unwrap();

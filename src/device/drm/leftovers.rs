@@ -8,17 +8,17 @@
 //! xe files its fences as bookkeeping, which polling ignores. But xe cancels a process's queues as
 //! the process ends, and since Linux 6.15 it also waits for their jobs then (`xe_vm_close`).
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use rustix::event::PollFlags;
 
-use crate::sys::is_ready;
+use crate::sys::{is_ready, path_of};
 
 /// Waits until no job uses `memory`, if it is a dma-buf. False if `deadline` comes first.
 pub fn wait_for_leftover_jobs(memory: BorrowedFd<'_>, deadline: Instant) -> bool {
     // This asks `/proc` rather than the file, which may be on storage that hangs.
-    let target = std::fs::read_link(format!("/proc/self/fd/{}", memory.as_raw_fd()));
+    let target = std::fs::read_link(path_of(memory));
     let is_dma_buf = target.is_ok_and(|target| target.to_string_lossy().starts_with("/dmabuf:"));
     !is_dma_buf || wait_until_writable(memory, deadline)
 }

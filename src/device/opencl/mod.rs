@@ -13,8 +13,7 @@ use std::sync::{Arc, OnceLock};
 use self::context::{Access, Context};
 use self::memory::HostBuffer;
 use super::{
-    Capabilities, CpuAccess, Device, DeviceQueue, Engine, HostRange, Info, Job, Memory, Op, Pin,
-    Place, Result,
+    Capabilities, Device, DeviceQueue, Engine, HostRange, Info, Job, Memory, Op, Pin, Place, Result,
 };
 
 pub use self::context::list;
@@ -33,7 +32,7 @@ impl Device for OpenCl {
     fn capabilities(&self) -> Capabilities {
         let access = self.context.access;
         Capabilities {
-            cpu: if access == Access::Direct { CpuAccess::Always } else { CpuAccess::Never },
+            cpu_copies: access == Access::Direct,
             // One copy command costs as much as staging this many bytes.
             pin_from: (access == Access::Copy).then_some(32 << 10),
             max_pins: 2048,

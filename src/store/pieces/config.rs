@@ -212,7 +212,7 @@ impl StoreConfig {
             let devices = pool.open_all(spec)?.into_iter();
             return Ok(devices.map(|it| Destination::new(it.spec.clone().into(), it)).collect());
         };
-        let parking = if *parking == Spec::Auto { &Spec::RAM } else { parking };
+        let parking = if *parking == Spec::PARKING_PLACE { &Spec::RAM } else { parking };
         let mut all = Vec::new();
         for info in catalog::resolve(spec)? {
             let own = info.spec();

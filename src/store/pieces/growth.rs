@@ -131,8 +131,7 @@ impl Pieces {
         let parked = parked_lens.into_iter().map(|len| {
             match self.allocate_parked(len as u64, &to.placement, Contents::Blank) {
                 Err(_) if !to.device.spec.is_gpu() => {
-                    let allocation = Allocation::allocate(&to.device, &[len])?.pop();
-                    Ok((allocation.context("there is no memory")?, to.placement.clone()))
+                    Ok((Allocation::allocate_one(&to.device, len)?, to.placement.clone()))
                 }
                 outcome => outcome,
             }
@@ -171,8 +170,7 @@ impl Pieces {
             // Each has a descriptor in both processes. That also covers a piece that uses it.
             check_descriptors(2 * section.indexes().len())?;
             for index in section.indexes() {
-                let allocation = Allocation::allocate(folder, &[section.piece_len(index)])?.pop();
-                let mut allocation = allocation.context("the folder gave no file")?;
+                let mut allocation = Allocation::allocate_one(folder, section.piece_len(index))?;
                 let file = allocation.export()?.context("the file cannot be kept")?;
                 let record = PreallocationRecord { folder: folder.spec.clone() };
                 let key = format!("{PREALLOCATIONS}/{index}");

@@ -37,4 +37,6 @@ pub use self::records::{
     Evidence, Marker, PieceRecord, Placement, Role, SectionRecord, StoreRecord,
 };
 pub use self::restore::Inspect;
-pub use self::table::{ContentsLock, LivePiece, Maintenance, Origins, Pieces, Report, Usage};
+pub use self::table::{
+    ContentsLock, LivePiece, Maintenance, NO_REPORT, Origins, Pieces, Report, Usage,
+};

@@ -23,8 +23,8 @@ use crate::transfer::{Allocation, OpenDevice, Pool};
 /// A thread spends most of its time on page faults and CPU copies, so a move takes half the cores.
 const THREADS: RangeInclusive<usize> = 4..=8;
 
-/// Says where something on a device should go, or `None` to leave it. The device `auto` stands for
-/// the daemon's parking place, in which each piece finds its own room.
+/// Says where something on a device should go, or `None` to leave it. It may name
+/// [`Spec::PARKING_PLACE`].
 pub type Rule<'a> = &'a dyn Fn(&Placement, &OpenDevice) -> Option<Placement>;
 
 /// The devices that a move leads to, which stay open while this lives.
@@ -121,7 +121,7 @@ impl Pieces {
     ) -> Result<Targets> {
         let apply = |target: &Target| {
             let mut to = rule(target)?;
-            if to.device == Spec::Auto {
+            if to.device == Spec::PARKING_PLACE {
                 to.device = self.pool.budget.park_to.lock().clone().unwrap_or(Spec::RAM);
             }
             Some(to)
@@ -169,7 +169,7 @@ impl Pieces {
     }
 
     fn goal(&self, to: Placement, or_any_ram: bool, devices: &mut Devices) -> Result<Goal> {
-        if to.device == Spec::Auto {
+        if to.device == Spec::PARKING_PLACE {
             return Ok(Goal::ParkingPlace { or_any_ram });
         }
         let device = self.open(&to.device, devices)?;

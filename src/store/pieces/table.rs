@@ -34,6 +34,9 @@ use crate::transfer::{Allocation, Grace, OpenDevice, Pool};
 /// Is told the bytes done and the total, and returns false to cancel.
 pub type Report<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
 
+/// For work that nobody watches or cancels.
+pub const NO_REPORT: Report<'static> = &|_, _| true;
+
 /// The sole right to move, free, save or wipe the pieces of a store that has not been released.
 pub struct Maintenance<'a> {
     pub contents: ContentsLock<'a>,

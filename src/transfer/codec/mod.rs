@@ -115,7 +115,7 @@ fn load_and_prove(device: &Arc<OpenDevice>, loaded: &mut Option<Loaded>) -> Resu
 }
 
 fn filled_with(device: &Arc<OpenDevice>, pages: &mut [Page]) -> Result<Allocation> {
-    let allocation = Allocation::allocate(device, &[pages.len() * PAGE])?.remove(0);
+    let allocation = Allocation::allocate_one(device, pages.len() * PAGE)?;
     allocation.write(0, pages.as_flattened_mut())?;
     Ok(allocation)
 }

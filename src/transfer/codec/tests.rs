@@ -151,7 +151,7 @@ fn damaged_blocks_stay_in_their_page(device: &Arc<OpenDevice>, count: usize) {
 /// Blocks lie end to end, so that one that is stored too long spoils the next.
 fn blocks_are_stored_on_any_device(device: &Arc<OpenDevice>, count: usize) {
     let targets = [device.clone(), open("sim:1"), open("ram")]
-        .map(|device| Allocation::allocate(&device, &[count * PAGE]).unwrap().remove(0));
+        .map(|device| Allocation::allocate_one(&device, count * PAGE).unwrap());
     let mut expected = [const { Vec::new() }; 3];
     compress(device, count, |queue, batch| {
         let mut stores = Vec::new();

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, bail};
 use self::attempt::{Outcome, attempt};
 use self::scratch::{Claim, Scratch};
 use super::timing::{tick, ticks_to_hang};
-use crate::device::{CpuAccess, Device, DeviceQueue, Info, catalog};
+use crate::device::{Device, DeviceQueue, Info, catalog};
 
 pub use self::methods::{CopyMethod, CopyMethodState, CopyMethods, Verdict};
 pub use self::scratch::ScratchStore;
@@ -76,7 +76,7 @@ pub fn open_and_prove(info: &Info, purpose: Purpose, store: &Arc<ScratchStore>) 
     let (driver, (queue, scratch)) = loop {
         let driver: Arc<dyn Device> = catalog::open(info)?.into();
         let capabilities = driver.capabilities();
-        if capabilities.cpu == CpuAccess::Always {
+        if capabilities.cpu_copies {
             return Ok(Proved { driver, queue: None, proof });
         }
         let scratch = earlier.as_ref().and_then(|earlier| earlier.export.try_clone().ok());
