@@ -132,8 +132,8 @@ impl Reload<'_> {
                 server.one(Some(&name))?.set_limits(new.limits)
             });
         }
-        if let Some(spec) = retuned(&served, &new) {
-            self.apply(format!("change how '{name}' is served"), || retune(server, spec));
+        if retuned(&served, &new).is_some() {
+            self.apply(format!("change how '{name}' is served"), || retune(server, &new));
         }
         let store = &served.disk.store;
         let size = Size(store.size());
@@ -216,10 +216,12 @@ fn retuned(served: &ServedDisk, new: &DiskSpec) -> Option<DiskSpec> {
     differs.then(|| DiskSpec { settings, socket_group: new.socket_group.clone(), ..old.clone() })
 }
 
-/// Records `spec` for the next serving process, and asks for one.
-fn retune(server: &Server, spec: DiskSpec) -> Result<()> {
+/// Records the [`retuned`] settings for the next serving process, and asks for one.
+fn retune(server: &Server, new: &DiskSpec) -> Result<()> {
     let _membership = server.lock_membership()?;
-    let served = server.one(Some(&spec.settings.name))?;
+    // Until now another disk could take the name, and it must keep its own socket and images.
+    let served = server.one(Some(&new.settings.name))?;
+    let Some(spec) = retuned(&served, new) else { return Ok(()) };
     if spec.socket_group != served.spec.socket_group {
         let is_parent_new = server.at_start.is_parent_replaced;
         ensure!(is_parent_new, "socket-group changes only when the daemon starts");
