@@ -33,6 +33,14 @@ struct InFlight<Reply> {
     began: u64,
 }
 
+/// A request that counts towards heat. It counts once it has ended, since only then does a write to
+/// a compressed disk have a piece.
+struct Sample {
+    number: u32,
+    offset: u64,
+    began: u64,
+}
+
 /// `Reply` is whatever the front end needs to answer a request. Each is returned exactly once.
 pub struct Requests<'m, Reply> {
     attachment: &'m Attachment,
@@ -53,9 +61,7 @@ pub struct Requests<'m, Reply> {
     /// With `--migratable`, the ranges being written, by their requests' numbers. They are noted
     /// even if the disk has no write observer, since one may come while they are in flight.
     unreported: Option<VecDeque<(u32, Range)>>,
-    /// The numbers and offsets of the requests that count towards heat. They count once they have
-    /// ended, since only then does a write to a compressed disk have a piece.
-    samples: VecDeque<(u32, u64)>,
+    samples: VecDeque<Sample>,
     next_sample: u64,
 }
 
@@ -138,7 +144,11 @@ impl<'m, Reply> Requests<'m, Reply> {
     #[cold]
     fn take_sample(&mut self, operation: Operation, now: u64) {
         if let (Operation::Read | Operation::Write, [range, ..]) = (operation, &self.ranges[..]) {
-            self.samples.push_back((self.next_number(), range.offset));
+            self.samples.push_back(Sample {
+                number: self.next_number(),
+                offset: range.offset,
+                began: now,
+            });
             self.next_sample = now + SAMPLE_EVERY_NS;
         }
     }
@@ -215,6 +225,10 @@ impl<'m, Reply> Requests<'m, Reply> {
     /// Counts and answers the oldest requests that have ended. True if there were any.
     #[inline]
     pub fn complete(&mut self, mut answer: impl FnMut(Reply, Outcome)) -> bool {
+        // These were answered by an earlier call, so no request waits for the counting.
+        while let Some(sample) = self.samples.pop_front_if(|it| is_before(it.number, self.first)) {
+            self.disk.store.note_use(sample.offset, sample.began);
+        }
         if self.overtaken.is_some() {
             self.put_ended_first();
         }
@@ -231,9 +245,7 @@ impl<'m, Reply> Requests<'m, Reply> {
             self.stats.count(request.outcome, now - request.began);
             answer(request.reply, request.outcome);
         }
-        if let Some(now) = clock.filter(|_| !self.samples.is_empty()) {
-            self.count_samples(now);
-        }
+
         self.report_writes();
         self.first != before
     }
@@ -264,20 +276,12 @@ impl<'m, Reply> Requests<'m, Reply> {
         self.most_in_flight = MAX_IN_FLIGHT - overtaken.len();
     }
 
-    fn count_samples(&mut self, now: u64) {
-        let first = self.first;
-        let has_ended = |sample: &mut (u32, u64)| sample.0.wrapping_sub(first).cast_signed() < 0;
-        while let Some((_, offset)) = self.samples.pop_front_if(has_ended) {
-            self.disk.store.note_use(offset, now);
-        }
-    }
-
     /// Tells the disk's write observer of the writes that have ended.
     #[inline]
     fn report_writes(&mut self) {
         let Some(unreported) = &mut self.unreported else { return };
         let first = self.first;
-        let has_ended = |write: &mut (u32, Range)| write.0.wrapping_sub(first).cast_signed() < 0;
+        let has_ended = |write: &mut (u32, Range)| is_before(write.0, first);
         if unreported.front_mut().is_some_and(has_ended) {
             // Either we see an observer that has just come, or its first copy sees our data.
             fence(SeqCst);
@@ -289,6 +293,12 @@ impl<'m, Reply> Requests<'m, Reply> {
             }
         }
     }
+}
+
+/// Compares the numbers of two requests, which wrap around.
+#[inline]
+fn is_before(number: u32, other: u32) -> bool {
+    number.wrapping_sub(other).cast_signed() < 0
 }
 
 #[cold]
