@@ -127,18 +127,11 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
             grants.lock().check_read(&path)?;
             send_file(&saving::open_image(&path)?)
         }
-        Call::OpenBackingFile { image, mut depth } => {
+        Call::OpenBackingFiles(image) => {
             grants.lock().check_read(&image)?;
             let trusts_names = grants.lock().has(&Grant::TrustNames(image.clone()));
-            let files = opening::backing_files_of(&image, trusts_names)?;
-            // The session goes on to ask for the other files, so the chain is opened only once.
-            loop {
-                reply(session, (), files.get(depth))?;
-                match session.receive()? {
-                    Some((Call::OpenBackingFile { depth: next, .. }, _)) => depth = next,
-                    _ => return Ok(()),
-                }
-            }
+            opening::backing_files_of(&image, trusts_names)?.iter().try_for_each(send_file)?;
+            reply(session, (), None)
         }
         Call::OpenForWriting(path) => {
             ensure!(grants.lock().has(&Grant::Backing(path.clone())), not_named(&path));

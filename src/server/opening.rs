@@ -75,12 +75,7 @@ fn open_backing_files(image: &Path, top: &File, trusts_names: bool) -> Result<Ve
     let Some(broker) = Session::open()? else {
         return chain::open_backing_files(image, top, trusts_names);
     };
-    let call = |depth| Call::OpenBackingFile { image: image.into(), depth };
-    let mut files = Vec::new();
-    while let Some(file) = broker.ask_for_optional_file(&call(files.len()))? {
-        files.push(file);
-    }
-    Ok(files)
+    Ok(broker.ask_for_files(&Call::OpenBackingFiles(image.into()))?)
 }
 
 /// The broker's side of [`open_backing_files`]. It takes nobody's word for the image's format.

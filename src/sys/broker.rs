@@ -37,11 +37,8 @@ pub enum Call {
     /// Comes with the connection of the client that has sent `reload`.
     OpenConfig,
     OpenImage(PathBuf),
-    /// The backing file at this depth under a qcow2 image, from 0 on. None comes past the last.
-    OpenBackingFile {
-        image: PathBuf,
-        depth: usize,
-    },
+    /// The backing files under a qcow2 image. Each comes in a reply, and a last reply has none.
+    OpenBackingFiles(PathBuf),
     OpenForWriting(PathBuf),
     ReadNote(PathBuf),
     ClaimImage(PathBuf),
@@ -99,6 +96,10 @@ impl Session {
         fd: Option<BorrowedFd<'_>>,
     ) -> io::Result<(T, Option<OwnedFd>)> {
         self.0.send(message, fd).map_err(|_| gone())?;
+        self.next_reply()
+    }
+
+    fn next_reply<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
         match self.0.receive()?.ok_or_else(gone)? {
             (Ok(value), fd) => Ok((value, fd)),
             (Err(Failure::Errno(number)), _) => Err(io::Error::from_raw_os_error(number)),
@@ -115,8 +116,13 @@ impl Session {
         Ok(file.ok_or_else(gone)?.into())
     }
 
-    pub fn ask_for_optional_file(&self, call: &Call) -> io::Result<Option<File>> {
-        Ok(self.exchange::<()>(call, None)?.1.map(File::from))
+    pub fn ask_for_files(&self, call: &Call) -> io::Result<Vec<File>> {
+        self.0.send(call, None).map_err(|_| gone())?;
+        let mut files = Vec::new();
+        while let ((), Some(file)) = self.next_reply()? {
+            files.push(file.into());
+        }
+        Ok(files)
     }
 }
 
