@@ -59,18 +59,8 @@ pub struct History {
     pub restarts: u64,
     /// Why the last child ended, in words.
     pub last_restart: Option<String>,
-}
-
-impl History {
-    /// Reads the reason from the words. A parent that kills a child itself gives words of its own,
-    /// which count as a failure.
-    pub fn last_reason(&self) -> Option<Reason> {
-        Some(match self.last_restart.as_deref()? {
-            RESTART_ASKED | SETTINGS_CHANGED | DISKS_PARKED | DISKS_STOWED => Reason::Requested,
-            why if why.contains("(SIGKILL)") => Reason::Killed,
-            _ => Reason::Failed,
-        })
-    }
+    /// The same for programs. A parent of an earlier release records only the words.
+    pub last_reason: Option<Reason>,
 }
 
 // What a child says when it leaves on purpose. Old parents know these words, so they cannot change.
@@ -104,7 +94,8 @@ impl Manner {
 }
 
 /// Why a serving process ended.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Reason {
     /// An upgrade, or another `restart`.
     Requested,
@@ -112,6 +103,17 @@ pub enum Reason {
     Killed,
     /// It crashed, could not start, or left because of a device.
     Failed,
+}
+
+impl Reason {
+    /// `given` is what the child has said as it left, or the parent as it killed the child.
+    pub fn of(given: Option<&str>, is_killed: bool) -> Self {
+        match given {
+            Some(RESTART_ASKED | SETTINGS_CHANGED | DISKS_PARKED | DISKS_STOWED) => Self::Requested,
+            None if is_killed => Self::Killed,
+            _ => Self::Failed,
+        }
+    }
 }
 
 /// The result of `restart`. The child fills in the first two fields, and the parent the others.

@@ -16,7 +16,7 @@ use super::output::say;
 use super::render;
 use crate::api::link::Manner;
 use crate::api::status::DiskStatus;
-use crate::api::{self, ErrorCode, Failure, HandOverAction, HandedOver, Reloaded, Request};
+use crate::api::{self, ErrorCode, HandOverAction, HandedOver, Reloaded, Request};
 use crate::config::DiskConfig;
 use crate::disk::Process;
 use crate::export::vhost::Client;
@@ -28,6 +28,7 @@ use crate::sys::systemd::Manager;
 use crate::text::amount::Amount;
 use crate::text::quote::{abridged, quoted, shown};
 use crate::text::size::Size;
+use crate::upgrade;
 
 /// How long a daemon whose disks are wiped may take to exit.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -266,9 +267,7 @@ pub fn restart(mut daemon: Daemon, binary: Option<PathBuf>) -> Result<String> {
     let file = daemon.attach(binary.as_deref(), open)?;
     let request = |attached| Request::Restart { binary: binary.clone(), attached };
     let mut outcome = daemon.send(&request(file.is_some()), file.as_slice());
-    // Only an earlier release sends no error code, and a parent of version 0.1 takes no file.
-    let failure = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Failure>());
-    if file.is_some() && failure.is_some_and(|it| it.code.is_none()) {
+    if file.is_some() && outcome.as_ref().is_err_and(upgrade::may_have_refused_a_file) {
         log::debug!("an earlier release has refused, so it is asked again with no file attached");
         outcome = daemon.ask(&request(false));
     }

@@ -66,6 +66,7 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
         };
         let number = before.split('\n').count();
         let line = text.lines().nth(number - 1).unwrap_or_default();
+        // toml has no kinds of error. If it changes its words, the message is merely less helpful.
         let cause = if message.starts_with("unknown field") && toml::from_str::<T>(line).is_ok() {
             "this key belongs at the top of the file, before [defaults] and [[disk]]".into()
         } else {

@@ -17,7 +17,6 @@ use crate::api::GuestNote;
 use crate::config::DiskConfig;
 use crate::device::Spec;
 use crate::disk::ImageGuest;
-use crate::image;
 use crate::image::chain::{self, Layer};
 use crate::image::{Attribute, Image, Qcow2};
 use crate::records::RecordStore;
@@ -26,6 +25,7 @@ use crate::sys::file::{self, Lock};
 use crate::text::quote::shown;
 use crate::text::size::Size;
 use crate::transfer::Pool;
+use crate::{image, upgrade};
 
 /// The extensions of files that are not raw.
 const CONTAINERS: [&str; 7] = ["qcow2", "qcow", "qed", "vmdk", "vdi", "vhd", "vhdx"];
@@ -271,12 +271,10 @@ impl<'a> Source<'a> {
         config: &DiskConfig,
     ) -> Result<u64> {
         let given = config.block_size.map(|size| size.0).or(saved_with);
-        // Version 0.2 noted no block size, and gave every compressed disk 4096.
+
         let was_saved = self.is_own || image.has_raw_attribute() || self.opened.note.is_some();
         let size = config.size().map(|size| size.0);
-        let may_be_large = config.compress
-            && (config.load.is_some() || config.save_on_exit.is_some())
-            && size.or(image.len()).is_some_and(|len| len.is_multiple_of(4096));
+        let may_be_large = upgrade::may_have_had_large_blocks(config, size.or(image.len()));
         let preferred = given.unwrap_or(if may_be_large && was_saved { 4096 } else { 512 });
         // A guest can write the table of a backing file, and must not keep its disk from starting.
         if config.assume_raw || config.backing.is_some() || saved_with == Some(preferred) {
@@ -286,7 +284,8 @@ impl<'a> Source<'a> {
             Some((_, needed)) if given.is_none() && may_be_large => Ok(needed),
             Some((table, needed)) if needed != preferred => bail!(
                 "its {table} is for blocks of {needed} bytes and the disk has blocks of {preferred}, so a \
-             guest would not find its partitions: use --block-size {needed}, or add --assume-raw to load it anyway"
+                 guest would not find its partitions: use --block-size {needed}, or add \
+                 --assume-raw to load it anyway"
             ),
             _ => Ok(preferred),
         }

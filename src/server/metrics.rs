@@ -70,7 +70,7 @@ fn render(status: &Status) -> String {
     let mut page = Page::default();
     let mut all = Samples { page: &mut page, labels: Vec::new() };
     all.counter("restarts", "Serving processes that have ended.", status.history.restarts);
-    let last = status.history.last_reason();
+    let last = status.history.last_reason;
     for reason in [Reason::Requested, Reason::Killed, Reason::Failed] {
         let mut it = all.with("reason", format!("{reason:?}").to_lowercase());
         let help = "1 for the reason why the last serving process ended.";

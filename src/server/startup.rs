@@ -136,7 +136,7 @@ fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
         faults,
         parent: parent.clone(),
         record_store,
-        history: records.take_value(link::HISTORY_KEY)?.unwrap_or_default(),
+        history: upgrade::history(records.take_value(link::HISTORY_KEY)?.unwrap_or_default()),
         landlock,
         changeable: changeable.into(),
         sharing,
@@ -272,7 +272,7 @@ fn take_over(
     }
     let nodes: Vec<_> = disks.iter().filter_map(|(it, _)| it.export.block_device()?.node).collect();
     delete_stray_devices(server, &nodes);
-    let was_killed = server.history.last_reason() == Some(Reason::Killed);
+    let was_killed = server.history.last_reason == Some(Reason::Killed);
     let last = if was_killed { LastProcess::Killed } else { LastProcess::Ended };
     // Some disk has lost the only front end that it could have.
     let mut is_connection_lost = false;

@@ -181,7 +181,11 @@ impl Supervisor {
                 None if self.outcome.is_some() || self.stop == Some(Manner::Detach) => break,
                 None if Instant::now() >= self.next_start => {
                     if let Err(error) = self.start_process() {
-                        self.plan_next_process(format!("it cannot be started: {error:#}"), None);
+                        self.plan_next_process(
+                            Reason::Failed,
+                            format!("it cannot be started: {error:#}"),
+                            None,
+                        );
                     }
                 }
                 _ => self.handle_next_event(),
@@ -349,7 +353,8 @@ impl Supervisor {
     fn on_exit(&mut self, status: Option<ExitStatus>) {
         let Some(process) = self.process.take() else { return };
         let is_killed = status.and_then(|status| status.signal()) == Some(libc::SIGKILL);
-        if is_killed && process.state.exit_reason.is_none() {
+        let reason = Reason::of(process.state.exit_reason.as_deref(), is_killed);
+        if reason == Reason::Killed {
             let _ = self.records.put(KILLED_AT_KEY, now_ns(), None);
         }
         self.records.delete(PROCESS_FOLDER);
@@ -357,19 +362,21 @@ impl Supervisor {
         let how = status.map(|status| format!(" ({status})")).unwrap_or_default();
         let why = process.state.exit_reason.unwrap_or(format!("the serving process ended{how}"));
         if self.outcome.is_none() {
-            self.plan_next_process(why, process.state.is_ready.then(|| process.since.elapsed()));
+            let served_for = process.state.is_ready.then(|| process.since.elapsed());
+            self.plan_next_process(reason, why, served_for);
         }
     }
 
     /// Decides when the next serving process starts, or that the daemon ends. `served_for` is
     /// `None` if the last process never became ready.
-    fn plan_next_process(&mut self, why: String, served_for: Option<Duration>) {
+    fn plan_next_process(&mut self, reason: Reason, why: String, served_for: Option<Duration>) {
         if !self.records.has(VERSION_KEY) {
             self.outcome = Some(Err(anyhow!(why)));
             return;
         }
         self.history.restarts += 1;
         self.history.last_restart = Some(why.clone());
+        self.history.last_reason = Some(reason);
         let _ = self.records.put(HISTORY_KEY, &self.history, None);
         self.next_start = Instant::now();
         match &mut self.restart {
@@ -389,7 +396,7 @@ impl Supervisor {
         if self.stop == Some(Manner::Detach) {
             return;
         }
-        if self.history.last_reason() == Some(Reason::Requested) {
+        if reason == Reason::Requested {
             return log::info!("{why}; starting a new serving process");
         }
         self.crashes = if served_for > Some(STABLE) { 1 } else { self.crashes + 1 };

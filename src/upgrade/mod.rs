@@ -3,6 +3,13 @@
 //! Version 0.1 wrote records of format 1, and 0.2 of format 2. They are converted in memory,
 //! and written back only once the parent has heard that this process serves. Until then the older
 //! binary can take the disks back.
+//!
+//! The folders below this one cannot call it, so they keep what an upgrade leaves in a live disk:
+//!
+//! - `disk::InodeList`, by which format 1 knew its guests, and `store::Leftovers`.
+//! - Defaults for what an earlier release did not record: that a session has joined its disk, that
+//!   a park request names a place, and that a swap disk's image is private.
+//! - A compressed disk's heap, which grows to this release's lengths at a takeover.
 
 mod guests;
 pub mod store;
@@ -10,8 +17,8 @@ pub mod store;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, from_value};
 
-use crate::api::link::Manner;
-use crate::api::{DaemonRecord, DiskSpec};
+use crate::api::link::{History, Manner, Reason};
+use crate::api::{DaemonRecord, DiskSpec, Failure};
 use crate::config::{Defaults, DiskConfig, is_named_as_swap};
 use crate::records::{FORMAT, RecordStore, Records, with_format};
 use crate::store::Store;
@@ -31,6 +38,30 @@ pub fn daemon_record(value: Value) -> Result<DaemonRecord> {
         record.changeable.defaults = Defaults::implied_by(&Vec::from_iter(disks.iter().map(group)));
     }
     Ok(record)
+}
+
+/// Fills in why the last serving process ended, which an old parent has recorded only in words.
+pub fn history(recorded: History) -> History {
+    let from_words = |why: &str| {
+        let is_killed = why.contains("(SIGKILL)");
+        Reason::of(Some(why).filter(|_| !is_killed), is_killed)
+    };
+    let last_reason = recorded.last_reason.or(recorded.last_restart.as_deref().map(from_words));
+    History { last_reason, ..recorded }
+}
+
+/// Version 0.2 gave every compressed disk blocks of 4096 bytes, and noted no block size beside its
+/// images. This says whether a disk of `len` bytes may be starting from such an image.
+pub fn may_have_had_large_blocks(config: &DiskConfig, len: Option<u64>) -> bool {
+    config.compress
+        && (config.load.is_some() || config.save_on_exit.is_some())
+        && len.is_some_and(|len| len.is_multiple_of(4096))
+}
+
+/// Whether a `restart` with an attached file should be sent again without one. A parent of version
+/// 0.1 takes no file, and all that tells an old parent's failure from ours is that it has no code.
+pub fn may_have_refused_a_file(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Failure>().is_some_and(|failure| failure.code.is_none())
 }
 
 /// How to stop for an old parent, whose order names no manner. `expected` is from `expect-stop`.
@@ -129,6 +160,21 @@ mod tests {
         assert_eq!((&*settings.serial, settings.is_swap), ("vram-swap_of_the_fir", true));
         assert_eq!((settings.pin_limit, limits.iops), (0, 7));
         assert!(convert("disk/a/config", value).unwrap().1.0.is_empty());
+    }
+
+    #[test]
+    fn the_words_of_an_old_parent_say_why_a_process_ended() {
+        let reason = |record| history(from_value(record).unwrap()).last_reason;
+        for (words, expected) in [
+            ("a restart was asked for", Reason::Requested),
+            ("the serving process ended (signal: 9 (SIGKILL))", Reason::Killed),
+            ("the serving process ended (exit status: 101)", Reason::Failed),
+        ] {
+            assert_eq!(reason(json!({"restarts": 1, "last-restart": words})), Some(expected));
+        }
+        assert_eq!(reason(json!({"restarts": 0})), None);
+        let typed = json!({"restarts": 1, "last-restart": "(SIGKILL)", "last-reason": "failed"});
+        assert_eq!(reason(typed), Some(Reason::Failed));
     }
 
     #[test]
