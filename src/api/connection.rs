@@ -130,6 +130,7 @@ pub fn fetch_file(client: &UnixStream) -> Result<File> {
 /// Sends the last line to a client.
 pub fn finish(client: &UnixStream, outcome: Result<Response>) {
     let reply = outcome.map(Reply::Ok).unwrap_or_else(|error| {
+        log::debug!("a request has failed: {error:#}");
         Reply::Error(Failure { error: format!("{error:#}"), code: Some(ErrorCode::of(&error)) })
     });
     let _ = send(client, &reply);

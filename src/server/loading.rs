@@ -248,6 +248,8 @@ impl<'a> Source<'a> {
         );
         let saved_with = described.and_then(|it| it.block_size);
         let block_size = self.block_size(&mut image, saved_with, config)?;
+        let format = if is_qcow2 { "qcow2" } else { "raw" };
+        log::debug!("{} is {format}, with blocks of {block_size} bytes", shown(self.path));
         let guest = described.map(|it| it.guest).or_else(|| self.guest_in_doubt(config));
         Ok(Examined { image, layers, guest, block_size })
     }

@@ -142,6 +142,7 @@ impl Command {
     /// Runs and answers the command on a thread of its own.
     fn start(self, server: Arc<Server>, request: Value, other_users: &OtherUsers) -> Result<()> {
         let Self { client, mut changing, answering } = self;
+        log::debug!("request: {request}");
         let request = api::parse(request)?;
         let admitted = other_users.admit(&client)?;
         let unavailable = |why: &str| ErrorCode::Unavailable.error(why);

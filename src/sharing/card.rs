@@ -123,7 +123,15 @@ impl Card {
         if seen != self.seen {
             (self.seen, self.changed_at) = (seen, now);
         }
-        self.allowance = self.policy.decide(settings, seen, now);
+        let before =
+            std::mem::replace(&mut self.allowance, self.policy.decide(settings, seen, now));
+        if self.allowance.most != before.most {
+            log::debug!(
+                "{}: the disks may take {:?}, since {seen:?}",
+                self.name,
+                self.allowance.most
+            );
+        }
         let pause = if is_read { self.pause(open.as_deref()) } else { Duration::ZERO };
         if !is_read || !pause.is_zero() {
             self.gauge.close();

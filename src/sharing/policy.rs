@@ -12,7 +12,7 @@ use crate::device::drm::Vram;
 use crate::text::size::MIB;
 
 /// What is known of a card at one moment.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Observation {
     /// `None` if the card is not watched, or is asleep.
     pub vram: Option<Vram>,

@@ -109,7 +109,7 @@ struct I915Region {
 }
 
 /// A card's own memory, in bytes.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Vram {
     pub total: u64,
     /// What no program uses.

@@ -64,6 +64,7 @@ impl Session {
         attached: &mut Option<File>,
     ) -> Result<Option<Vec<u8>>> {
         let request = message.request()?;
+        log::debug!("{}: the front end sends {request:?}", self.attachment.disk.name());
         let mut answer = |word: u64| message.no_body().map(|()| Some(word.to_ne_bytes().into()));
         match request {
             GET_FEATURES => return answer(self.features()),
