@@ -100,7 +100,7 @@ pub struct DiskConfig {
     #[arg(long)]
     #[serde(deserialize_with = "lenient::switch", skip_serializing_if = "std::ops::Not::not")]
     pub compress: bool,
-    /// How long a compressed page lies unread before zstd packs it tighter; 0 is never
+    /// How long a compressed page lies unread before zstd recompresses it; 0 is never
     /// [default: 60]
     #[arg(long, value_name = "SECONDS")]
     #[serde(

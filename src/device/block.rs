@@ -39,7 +39,7 @@ pub fn compress(page: &[u8; PAGE], salt: u32, block: &mut [u8; PAGE]) -> Compres
                 block[len..len.next_multiple_of(super::ALIGNMENT)].fill(0);
                 Compressed::Block { len }
             }
-            _ => Compressed::Raw { check },
+            _ => Compressed::Incompressible { check },
         }
     })
 }
@@ -87,7 +87,7 @@ mod tests {
 
         let mut noise = [0; PAGE];
         fastrand::Rng::with_seed(1).fill(&mut noise);
-        let Compressed::Raw { check } = compress(&noise, 9, &mut block) else {
+        let Compressed::Incompressible { check } = compress(&noise, 9, &mut block) else {
             panic!("noise shrank")
         };
         assert!(decompress(&noise, check ^ 9, &mut page) && page == noise);

@@ -1,4 +1,4 @@
-//! The one place that names every kind of device: finding, choosing and opening them.
+//! Finding, choosing and opening devices of every kind.
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;

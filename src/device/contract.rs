@@ -214,7 +214,7 @@ pub trait Device: Send + Sync {
 pub trait Memory: Send + Sync {
     fn place(&self) -> Place;
 
-    /// The memory in our address space, where [`Capabilities::cpu`] or [`Capabilities::maps`]
+    /// The memory in our address space, where [`Capabilities::cpu_copies`] or [`Capabilities::maps`]
     /// allows it.
     fn cpu(&self) -> Option<usize> {
         None
@@ -350,7 +350,7 @@ pub enum Compressed {
     /// multiple of [`ALIGNMENT`], so a job can store it as it is.
     Block { len: usize },
     /// The page is to be kept as it is. `check` is its CRC-32 XORed with the salt.
-    Raw { check: u32 },
+    Incompressible { check: u32 },
 }
 
 impl Compressed {
@@ -359,7 +359,7 @@ impl Compressed {
         match self {
             Self::Filled(_) => 0,
             Self::Block { len } => len,
-            Self::Raw { .. } => super::block::PAGE,
+            Self::Incompressible { .. } => super::block::PAGE,
         }
     }
 }

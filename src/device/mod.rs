@@ -17,6 +17,7 @@ mod error;
 mod file;
 pub mod gauge;
 mod hsa;
+mod job_thread;
 #[cfg(any(test, feature = "command"))]
 pub mod liblz4;
 pub mod numbering;
@@ -26,7 +27,6 @@ mod ram;
 mod sim;
 mod spec;
 mod vulkan;
-mod worker;
 
 pub use catalog::LOST_IN_A_CRASH;
 pub use contract::*;

@@ -198,7 +198,7 @@ impl Disk {
         let mut ownership = self.ownership.lock();
         ensure!(
             reservation == Reservation::Always || ownership.has_guests(),
-            "'{}' has no guest to hand over: announce that before the guest leaves",
+            "'{}' has no guest to be reserved for: run `hand-over` before the guest leaves",
             self.name()
         );
         ownership.apply(Event::Reserves(reservation))

@@ -150,7 +150,7 @@ fn change_reservation(served: &ServedDisk, action: HandOverAction) -> Result<Han
     match action {
         HandOverAction::Announce => {
             disk.reserve(Reservation::Once)?;
-            log::info!("{}: its guest is about to be handed over", disk.name());
+            log::info!("{}: it is reserved for its guest", disk.name());
         }
         HandOverAction::Always => disk.reserve(Reservation::Always)?,
         HandOverAction::Cancel => {

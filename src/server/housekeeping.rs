@@ -1,4 +1,4 @@
-//! The thread that does what no command asks for: it ends what has been abandoned, and repairs.
+//! The thread that does what no command asks for: it removes disks whose user has ended, and repairs.
 
 use std::io::ErrorKind::NotFound;
 use std::path::Path;
@@ -36,7 +36,7 @@ pub fn keep_house(server: &Arc<Server>) {
         for served in server.all() {
             let name = served.name();
             if Instant::now() >= next_ending
-                && let Err(error) = end_if_abandoned(server, &served)
+                && let Err(error) = remove_if_its_user_has_ended(server, &served)
             {
                 log::error!("{name}: {error:#}");
                 next_ending = Instant::now() + stopping::SAVE_AGAIN;
@@ -53,7 +53,7 @@ pub fn keep_house(server: &Arc<Server>) {
     }
 }
 
-fn end_if_abandoned(server: &Server, served: &ServedDisk) -> Result<()> {
+fn remove_if_its_user_has_ended(server: &Server, served: &ServedDisk) -> Result<()> {
     let ServedDisk { disk, export, spec, .. } = served;
     if export.vhost().is_some_and(|backend| backend.has_ended()) && !disk.is_needed() {
         end_with_connection(server, served).context("its front end has left")?;

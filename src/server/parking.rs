@@ -270,9 +270,9 @@ pub fn move_between(
         }
         _ => home == from,
     };
-    let has_no_hold = server.park_requests().is_empty();
+    let has_no_request = server.park_requests().is_empty();
     let has_given_way = |at: &Placement| {
-        has_no_hold
+        has_no_request
             && at.parked_from.as_ref().is_some_and(|home| home != to && is_source_card(home))
     };
     let mut pieces = disks.iter().flat_map(|served| served.disk.store.pieces().live_pieces());

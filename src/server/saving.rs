@@ -244,7 +244,7 @@ impl Record for ExitRecord {
 
 /// What keeps other disks and programs from an exit image.
 #[derive(Default)]
-struct Held {
+struct Exclusion {
     claim: Vec<OwnedFd>,
     lock: PathLock,
     /// The images that the disk started from or saved, and so may replace. There are two during a
@@ -268,7 +268,7 @@ pub struct ExitImage {
     disk: String,
     path: PathBuf,
     pub started_from: Option<StartedFrom>,
-    held: Mutex<Held>,
+    exclusion: Mutex<Exclusion>,
     record_store: RecordStore,
 }
 
@@ -278,7 +278,7 @@ impl ExitImage {
         let image = Self::restore(spec, &mut Records::default(), record_store)?;
         if let Some(image @ Self { path, .. }) = &image {
             check_lasts(path)?;
-            image.hold(&mut image.held.lock()).with_context(|| cannot_save(path))?;
+            image.exclude_others(&mut image.exclusion.lock()).with_context(|| cannot_save(path))?;
             NewImage::create(path, false).with_context(|| cannot_save(path))?;
         }
         Ok(image)
@@ -292,25 +292,25 @@ impl ExitImage {
     ) -> Result<Option<Self>> {
         let Some(path) = spec.save_on_exit.clone() else { return Ok(None) };
         let claim = records.take_folder(CLAIM).0.into_values().filter_map(|(_, fd)| fd).collect();
-        let (mut held, mut started_from) = (Held { claim, ..Held::default() }, None);
+        let (mut exclusion, mut started_from) = (Exclusion { claim, ..Exclusion::default() }, None);
         if let Some((record, file)) = records.take_record::<ExitRecord>()? {
-            (held.own, started_from) = (Some(record.own), record.started_from);
-            held.lock = PathLock(file.map(File::from));
+            (exclusion.own, started_from) = (Some(record.own), record.started_from);
+            exclusion.lock = PathLock(file.map(File::from));
         }
         let (disk, record_store) = (spec.settings.name.clone(), record_store.clone());
-        Ok(Some(Self { disk, path, started_from, held: Mutex::new(held), record_store }))
+        Ok(Some(Self { disk, path, started_from, exclusion: Mutex::new(exclusion), record_store }))
     }
 
     /// Takes the claim and the lock, if the earlier process was of a release that did not, or was
     /// killed during a save.
     pub fn finish_takeover(&self) -> Result<()> {
-        self.hold(&mut self.held.lock()).with_context(|| cannot_save(&self.path))?;
+        self.exclude_others(&mut self.exclusion.lock()).with_context(|| cannot_save(&self.path))?;
         check_lasts(&self.path)
     }
 
     /// The file, if it exists. This descriptor is the one that has the lock.
     pub fn file(&self) -> io::Result<Option<File>> {
-        self.held.lock().lock.0.as_ref().map(File::try_clone).transpose()
+        self.exclusion.lock().lock.0.as_ref().map(File::try_clone).transpose()
     }
 
     /// The new disk has been filled from `file`, which is this image.
@@ -321,27 +321,29 @@ impl ExitImage {
         let level = if is_stale { log::Level::Warn } else { log::Level::Info };
         log::log!(level, "{}: loaded from {from}", self.disk);
         self.started_from = Some(from);
-        self.record(&self.held.lock())?;
+        self.record(&self.exclusion.lock())?;
         let _ = set_in_use(&self.path, true);
         Ok(())
     }
 
-    fn hold(&self, held: &mut Held) -> Result<()> {
-        held.own.get_or_insert_with(|| Vec::from_iter(self.path.metadata().map(Version::from)));
-        if held.claim.is_empty() {
+    fn exclude_others(&self, exclusion: &mut Exclusion) -> Result<()> {
+        exclusion
+            .own
+            .get_or_insert_with(|| Vec::from_iter(self.path.metadata().map(Version::from)));
+        if exclusion.claim.is_empty() {
             let claim = claim(&self.path)?;
             self.record_store.folder(CLAIM).put("0", &(), Some(claim.as_fd()))?;
-            held.claim.push(claim.into());
+            exclusion.claim.push(claim.into());
         }
-        let locked = held.lock.renew(&self.path);
-        self.record(held)?;
+        let locked = exclusion.lock.renew(&self.path);
+        self.record(exclusion)?;
         Ok(locked?)
     }
 
-    fn record(&self, held: &Held) -> Result<()> {
-        let own = held.own.clone().unwrap_or_default();
+    fn record(&self, exclusion: &Exclusion) -> Result<()> {
+        let own = exclusion.own.clone().unwrap_or_default();
         let record = ExitRecord { own, started_from: self.started_from.clone() };
-        self.record_store.persist(&record, held.lock.0.as_ref().map(File::as_fd))
+        self.record_store.persist(&record, exclusion.lock.0.as_ref().map(File::as_fd))
     }
 
     /// Whether `path` names this file, which need not exist.
@@ -371,8 +373,8 @@ impl ExitImage {
         let path = &self.path;
         check_lasts(path)?;
         let failed = || cannot_save(path);
-        let held = &mut *self.held.lock();
-        self.make_ready(held, occasion).with_context(failed)?;
+        let exclusion = &mut *self.exclusion.lock();
+        self.make_ready(exclusion, occasion).with_context(failed)?;
         let image = NewImage::create(path, occasion == Occasion::Exit).with_context(failed)?;
         let guest = save_to(disk, image.file(), path, report)?;
         let commit = || {
@@ -380,41 +382,41 @@ impl ExitImage {
             let description = Description::of(image.file(), guest, block_size)?;
             // A file server sets the time of a write when the data arrives.
             image.file().sync_all()?;
-            self.make_ready(held, occasion)?;
+            self.make_ready(exclusion, occasion)?;
             let present = path.metadata().ok().map(Version::from);
-            let own = held.own.get_or_insert_default();
+            let own = exclusion.own.get_or_insert_default();
             own.retain(|&version| Some(version) == present);
             own.push(image.file().metadata()?.into());
             // The disk must be saved even if the parent has gone, so this record may fail.
-            let _ = self.record(held);
+            let _ = self.record(exclusion);
             image.commit(description)
         };
         commit().with_context(failed)?;
-        let _ = self.hold(held);
+        let _ = self.exclude_others(exclusion);
         let _ = set_in_use(path, true);
         Ok(())
     }
 
     /// Fails unless the file that is at the path now may be replaced.
-    fn make_ready(&self, held: &mut Held, occasion: Occasion) -> Result<()> {
+    fn make_ready(&self, exclusion: &mut Exclusion, occasion: Occasion) -> Result<()> {
         let present = self.path.metadata().ok().filter(|file| file.is_file() && file.len() > 0);
-        let is_own = |file: Version| held.own.iter().flatten().any(|own| *own == file);
+        let is_own = |file: Version| exclusion.own.iter().flatten().any(|own| *own == file);
         ensure!(
             occasion == Occasion::Command || present.map(Version::from).is_none_or(is_own),
             "the file was written or replaced while the disk ran, so it is not the image that \
              '{}' started from: move it away, or replace it with `save`",
             self.disk
         );
-        let locked = held.lock.renew(&self.path);
+        let locked = exclusion.lock.renew(&self.path);
         // This makes the parent close a file that the user has deleted to make room.
-        let _ = self.record(held);
+        let _ = self.record(exclusion);
         Ok(locked?)
     }
 
     /// Closes this process's copies of the claim and the lock. The parent's go with the records.
     pub fn release(&self) {
-        let held = std::mem::take(&mut *self.held.lock());
-        if held.lock.0.is_some() {
+        let exclusion = std::mem::take(&mut *self.exclusion.lock());
+        if exclusion.lock.0.is_some() {
             let _ = set_in_use(&self.path, false);
         }
     }

@@ -45,9 +45,9 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 struct Cards {
-    /// Those that hold data, or that data may return to.
+    /// The cards that hold data, or that data may return to.
     watched: BTreeMap<String, Card>,
-    /// As on record, also for the cards that are not watched now.
+    /// The most room that each card has had, as on record, also if it is not watched now.
     most_room: BTreeMap<String, u64>,
 }
 

@@ -218,7 +218,7 @@ impl Store {
 
     /// How many bytes at the start of `range` are known to be zeros without reading them.
     pub fn blank_len(&self, range: Range) -> u64 {
-        let is_empty = |&(index, _): &(usize, u64)| self.pieces().backing(index).is_none();
+        let is_empty = |&(index, _): &(usize, u64)| self.pieces().location(index).is_none();
         match &self.layout {
             Layout::Linear(linear) => linear.runs(range).take_while(is_empty).map(|it| it.1).sum(),
             Layout::Paged(paged, _) => paged.blank_len(range),

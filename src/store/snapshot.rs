@@ -24,7 +24,7 @@ impl Store {
                 let gates = (0..pieces.sections.piece_count()).map(|it| &pieces.piece(it).gate);
                 let frozen = WriteGate::freeze_all(gates, &self.grace).into_iter().enumerate();
                 let region = |(index, _frozen)| (index, Region::Piece { linear, _frozen });
-                frozen.filter(|(index, _)| pieces.backing(*index).is_some()).map(region).collect()
+                frozen.filter(|(index, _)| pieces.location(*index).is_some()).map(region).collect()
             }
             Layout::Backed(_) => bail!("the disk's data is in its backing file already: copy that"),
             Layout::Paged(paged, _) => {
@@ -102,10 +102,10 @@ impl Snapshot<'_> {
                 && (!is_last || pieces.verify(&origins, store.layout.engine()).is_ok());
             if !is_intact
                 && matches!(store.layout, Layout::Linear(_))
-                && let Some(backing) = pieces.backing(number)
+                && let Some(location) = pieces.location(number)
             {
                 // This error names the device.
-                backing.live()?;
+                location.live()?;
             }
             let Range { offset, len } = range;
             ensure!(is_intact, "some of the {} at byte {offset} are lost or damaged", Size(len));

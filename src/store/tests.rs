@@ -212,8 +212,8 @@ fn displaced_pages_keep_their_bytes_when_their_file_grows() {
     store.resize(64 * GIB).unwrap();
     let pieces = [0, 2000, 300];
     let end_of = |store: &Store, index: usize, bytes: &mut [u8], write: bool| {
-        let backing = store.pieces().backing(index).unwrap();
-        let memory = backing.live().unwrap();
+        let location = store.pieces().location(index).unwrap();
+        let memory = location.live().unwrap();
         let offset = memory.allocation.len - bytes.len();
         if write { memory.write(offset, bytes) } else { memory.read(offset, bytes) }.unwrap();
     };

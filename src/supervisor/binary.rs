@@ -121,10 +121,15 @@ struct Manifest {
 }
 
 /// The descriptors of a backup, by name.
-pub type Held<'a> = [(String, BorrowedFd<'a>)];
+pub type BackupDescriptors<'a> = [(String, BorrowedFd<'a>)];
 
 /// Runs `binary` in this process, as the next parent, with the descriptors in `held`.
-pub fn exec(binary: &Path, argv: &[OsString], held: &Held, cause: Cause) -> Result<Infallible> {
+pub fn exec(
+    binary: &Path,
+    argv: &[OsString],
+    held: &BackupDescriptors,
+    cause: Cause,
+) -> Result<Infallible> {
     let (name, arguments) = argv.split_first().context("the daemon has no name")?;
     let descriptors = held.iter().map(|(name, fd)| (name.clone(), fd.as_raw_fd())).collect();
     let mut file = memory_file::create("vram-manifest", 0)?;

@@ -19,7 +19,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_se
 use sd_notify::NotifyState::{Custom, FdName, FdStore, FdStoreRemove};
 use serde::{Deserialize, Serialize};
 
-use super::binary::{self, Cause, Held};
+use super::binary::{self, BackupDescriptors, Cause};
 use super::intake::Event;
 use crate::sys::signals::EndRequests;
 use crate::sys::socket::Packets;
@@ -63,7 +63,11 @@ impl Holder {
     }
 
     /// Starts a standby that holds `held`, in the place of the standby behind `earlier`.
-    pub fn standby(held: &Held, earlier: Option<&Packets>, events: Sender<Event>) -> Result<Self> {
+    pub fn standby(
+        held: &BackupDescriptors,
+        earlier: Option<&Packets>,
+        events: Sender<Event>,
+    ) -> Result<Self> {
         let (socket, theirs) = Packets::pair()?;
         set_socket_timeout(&socket.0, Timeout::Send, Some(STANDBY_TIMEOUT))?;
         let mut command = Command::new("/proc/self/exe");

@@ -106,7 +106,7 @@ impl Memory {
         Some(Self { total, available: (total + cache).saturating_sub(used) })
     }
 
-    /// The host's, and that of each limited group that this process is in.
+    /// The memory of the host, and of each limited control group that this process is in.
     fn all() -> Vec<Self> {
         let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
         let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();

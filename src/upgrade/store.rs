@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::device::{ExportedMemory, Spec};
 use crate::records::{RecordStore, Records};
 use crate::store::pieces::{
-    Backing, Evidence, Goal, Maintenance, Marker, Memory, Move, PieceRecord, Pieces, WriteGate,
+    Evidence, Goal, Location, Maintenance, Marker, Memory, Move, PieceRecord, Pieces, WriteGate,
     spare_descriptors,
 };
 use crate::store::{HostFile, Leftovers, Store};
@@ -112,27 +112,27 @@ fn lacks_marker(memory: &Memory) -> bool {
 fn complete_records(store: &Store) -> Result<()> {
     let pieces = store.pieces();
     let maintenance = pieces.maintain()?;
-    let unmarked = || pieces.backings().filter(|(_, it)| it.live().is_ok_and(lacks_marker));
+    let unmarked = || pieces.locations().filter(|(_, it)| it.live().is_ok_and(lacks_marker));
     let mut first_error = Ok(());
     // Each step is on record before the next begins: a piece's last page is in host memory before
     // the marker overwrites it, and the marker is there before a later process looks for it.
     for group in unmarked().collect::<Vec<_>>().chunks(AT_ONCE) {
         let gates = group.iter().map(|(index, _)| &pieces.piece(*index).gate);
         let frozen = WriteGate::freeze_all(gates, &pieces.grace);
-        for ((index, backing), _frozen) in group.iter().zip(frozen) {
-            first_error = first_error.and(displace_page(pieces, *index, backing));
+        for ((index, location), _frozen) in group.iter().zip(frozen) {
+            first_error = first_error.and(displace_page(pieces, *index, location));
         }
         // A read that began before its piece's page was displaced must not find the marker.
         pieces.grace.synchronize();
-        for (index, backing) in group {
-            first_error = first_error.and(add_marker(pieces, *index, backing));
+        for (index, location) in group {
+            first_error = first_error.and(add_marker(pieces, *index, location));
         }
     }
     prune_device_markers(store, &maintenance)?;
-    for (index, backing) in pieces.backings() {
-        let Ok(memory) = backing.live() else { continue };
+    for (index, location) in pieces.locations() {
+        let Ok(memory) = location.live() else { continue };
         if !lacks_marker(memory) && memory.spare_export.lock().is_some() {
-            persist_again(pieces, index, &backing, memory.record(&backing.placement).evidence)?;
+            persist_again(pieces, index, &location, memory.record(&location.placement).evidence)?;
             *memory.spare_export.lock() = None;
         }
     }
@@ -145,8 +145,8 @@ fn complete_records(store: &Store) -> Result<()> {
     })
 }
 
-fn displace_page(pieces: &Pieces, index: usize, backing: &Backing) -> Result<()> {
-    let memory = backing.live()?;
+fn displace_page(pieces: &Pieces, index: usize, location: &Location) -> Result<()> {
+    let memory = location.live()?;
     if memory.displaced.get().is_some() {
         // An earlier process got this far.
         return Ok(());
@@ -156,16 +156,16 @@ fn displace_page(pieces: &Pieces, index: usize, backing: &Backing) -> Result<()>
     let mut bytes = vec![0; page.len];
     memory.allocation.read(page.start, &mut bytes)?;
     page.bytes(page.start, page.len)?.copy_from(&bytes);
-    persist_again(pieces, index, backing, Evidence::PageDisplaced)?;
+    persist_again(pieces, index, location, Evidence::PageDisplaced)?;
     memory.displaced.get_or_init(|| page);
     Ok(())
 }
 
-fn add_marker(pieces: &Pieces, index: usize, backing: &Backing) -> Result<()> {
-    let memory = backing.live()?;
+fn add_marker(pieces: &Pieces, index: usize, location: &Location) -> Result<()> {
+    let memory = location.live()?;
     ensure!(memory.displaced.get().is_some(), "the piece has no room for a reset marker");
     let marker = memory.write_marker()?;
-    persist_again(pieces, index, backing, Evidence::Marker(marker))?;
+    persist_again(pieces, index, location, Evidence::Marker(marker))?;
     memory.set_marker(marker);
     *memory.spare_export.lock() = None;
     Ok(())
@@ -175,25 +175,25 @@ fn add_marker(pieces: &Pieces, index: usize, backing: &Backing) -> Result<()> {
 fn persist_again(
     pieces: &Pieces,
     index: usize,
-    backing: &Backing,
+    location: &Location,
     evidence: Evidence,
 ) -> Result<()> {
-    let memory = backing.live()?;
+    let memory = location.live()?;
     let export = memory.spare_export.lock();
     ensure!(
         export.is_some() || !pieces.outlives_process(memory.device()),
         "too many files are open: raise the limit (ulimit -Hn, or LimitNOFILE=)"
     );
-    let record = PieceRecord { evidence, ..memory.record(&backing.placement) };
+    let record = PieceRecord { evidence, ..memory.record(&location.placement) };
     pieces.persist_piece(index, &record, export.as_ref())
 }
 
 /// Frees the device markers that no piece relies on any more.
 fn prune_device_markers(store: &Store, _: &Maintenance<'_>) -> Result<()> {
     let relies =
-        |it: &Backing| it.is_out_of_reach() || it.memory.as_ref().is_some_and(lacks_marker);
+        |it: &Location| it.is_out_of_reach() || it.memory.as_ref().is_some_and(lacks_marker);
     let is_unused = |device: &mut Spec| {
-        !store.pieces().backings().any(|(_, it)| it.placement.device == *device && relies(&it))
+        !store.pieces().locations().any(|(_, it)| it.placement.device == *device && relies(&it))
     };
     for device in store.leftovers.lock().device_markers.extract_if(.., is_unused) {
         store.pieces().record_store.delete(&format!("{DEVICE_MARKERS}/{device}"))?;
@@ -224,15 +224,15 @@ pub fn tidy(store: &Store) {
 /// The move overwrites each old file before it lets it go.
 fn encrypt_files(pieces: &Pieces, maintenance: &Maintenance<'_>) -> Result<bool> {
     let began = Instant::now();
-    for (index, backing) in pieces.backings() {
-        let Ok(memory) = backing.live() else { continue };
+    for (index, location) in pieces.locations() {
+        let Ok(memory) = location.live() else { continue };
         if !memory.allocation.memory.is_unencrypted_file() {
             continue;
         }
         if began.elapsed() >= TURN {
             return Ok(false);
         }
-        let goal = Goal::Device(backing.placement.clone(), memory.device().clone());
+        let goal = Goal::Device(location.placement.clone(), memory.device().clone());
         pieces.move_piece(&maintenance.moves, Move { index, goal, allocation: None })?;
     }
     Ok(true)
@@ -300,7 +300,7 @@ mod tests {
         let (parent, contents) = old_store();
         let store = parent.take_over();
         store.pieces().persist(None).unwrap();
-        let first = store.pieces().backing(0).unwrap();
+        let first = store.pieces().location(0).unwrap();
         displace_page(store.pieces(), 0, &first).unwrap();
         first.live().unwrap().write_marker().unwrap();
         parent.expect(&[&contents]);

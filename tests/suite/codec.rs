@@ -103,7 +103,7 @@ fn bench(flags: &str, pages: &[u8]) -> Launch {
 #[test]
 #[ignore = "needs ROCr's headers and the other stand-ins for GPUs"]
 fn bench_holds_each_row_of_a_compressed_disk_against_its_reference() {
-    // The zeros must not count. Each other page packs to a little over a quarter.
+    // The zeros must not count. Each other page compresses to a little over a quarter.
     let pages = [with_noise(1, MIB, 1024), vec![0; MIB as usize]].concat();
     let output = output_of(&mut bench("--device ram --size 8M --json", &pages).command());
     let report: Value = serde_json::from_str(&output).unwrap();

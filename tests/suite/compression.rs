@@ -18,7 +18,7 @@ pub fn figure(daemon: &Daemon, name: &str) -> u64 {
 
 /// Queues hand their writes in when they go to sleep, so only that shows that none is on its way.
 pub fn await_compressors(daemon: &Daemon) {
-    eventually("all pages are packed", || {
+    eventually("all pages are compressed", || {
         let waiting = || figure(daemon, "waiting-bytes");
         waiting() == 0 && {
             pause(50);
@@ -269,7 +269,7 @@ fn with_a_spill_to_a_file_no_write_fails_though_the_card_is_full() {
 
 #[test]
 #[ignore = "slow"]
-fn a_move_or_a_park_carries_the_packed_bytes_and_images_are_raw() {
+fn a_move_or_a_park_carries_the_compressed_bytes_and_images_are_raw() {
     let (daemon, mut front) = start("--size 64M --device sim:0");
     let mut data = with_noise(1, 64 * MIB, 600);
     data[MIB as usize..9 << 20].fill(0);
@@ -318,7 +318,7 @@ fn a_damaged_block_gives_an_error_and_its_neighbours_do_not() {
     let data = [with_noise(1, MIB, 1500), random_bytes(2, MIB)].concat();
     front.write(0, &data).unwrap();
     await_compressors(&daemon);
-    // A block starts with its page's first bytes, whether the page is packed or not.
+    // A block starts with its page's first bytes, whether the page is compressed or not.
     let damaged = [7, 300];
     let mut hits = 0;
     for file in piece_files(&daemon) {
@@ -333,7 +333,7 @@ fn a_damaged_block_gives_an_error_and_its_neighbours_do_not() {
         }
     }
     assert!(hits >= 2);
-    // The CPU unpacks from RAM, and the simulated GPU under load.
+    // The CPU decompresses from RAM, and the simulated GPU under load.
     for moved in [false, true] {
         for (page, expected) in data.chunks(PAGE as usize).enumerate() {
             let expected = if damaged.contains(&page) { Err(IOERR) } else { Ok(expected.to_vec()) };

@@ -161,7 +161,7 @@ fn the_vulkan_runs_above_are_validated_and_use_the_shader() {
 /// A software device leaves compression to the CPU unless it is told otherwise, and is slow at it.
 #[test]
 #[ignore = "needs lavapipe"]
-fn the_vulkan_shaders_pack_and_unpack_a_disk() {
+fn the_vulkan_shaders_compress_and_decompress_a_disk() {
     let daemon = Daemon::start("--size 4M --compress --device vulkan:0 --engine kernel");
     let mut front = Front::connect(&daemon.socket());
     let mut model = Model::filled(&mut front, 1);

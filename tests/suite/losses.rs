@@ -42,7 +42,7 @@ fn a_reset_that_spares_some_allocations_costs_exactly_the_others() {
 }
 
 #[test]
-fn control_one_token_for_a_device_serves_wiped_memory() {
+fn control_one_marker_for_a_device_serves_wiped_memory() {
     assert_eq!(after_a_reset_of_every_third_allocation("one-marker"), [4, 0, 2]);
 }
 

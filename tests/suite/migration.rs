@@ -33,7 +33,7 @@ fn migrate(mut vm: Vm, from: &Daemon, to: &Daemon) -> Vm {
     next
 }
 
-/// The first try is cancelled when the guest has stopped, and the destination has been sealed.
+/// The first try is cancelled when the guest has stopped, and the destination has committed.
 fn migrate_after_a_cancel(mut vm: Vm, from: &Daemon, to: &Daemon) -> Vm {
     let pause_before_switching = |vm: &mut Vm, state: bool| {
         let capability = json!({"capability": "pause-before-switchover", "state": state});

@@ -202,7 +202,7 @@ fn a_migration_that_is_cancelled_in_its_last_stage_can_be_tried_again() {
 fn a_guest_that_outran_its_data_is_held_until_mirror_runs_again_and_sends_the_rest() {
     let mut scene = Scene::new();
     let mut mirror = scene.mirror_over(Link::default()).in_step();
-    // The destination is sealed for this pause, and never hears that the guest has run on.
+    // The destination has committed for this pause, and never hears that the guest has run on.
     scene.front.stop_rings();
     eventually("the destination has it all", || {
         let mut replies = scene.destination.send(r#"{"command": "hand-over", "action": "show"}"#);
@@ -419,7 +419,7 @@ fn a_destination_that_has_lost_what_it_confirmed_is_filled_anew() {
 }
 
 #[test]
-fn a_destination_whose_device_has_failed_confirms_no_seal() {
+fn a_destination_whose_device_has_failed_confirms_no_commit() {
     let scene = Scene::with(PRIVATE, "--size 8M --device sim:0 --migratable");
     let receive = receive_on(&scene.destination) + " --disk disk";
     let mut mirror = Mirror::with_transport(&scene.source, &receive).in_step();

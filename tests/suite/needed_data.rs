@@ -66,8 +66,8 @@ fn a_guest_that_is_saved_or_handed_over_keeps_its_data() {
     ] {
         let daemon = Daemon::start(&format!("{DISK} {flags}"));
         let guest = save_guest(&daemon, is_announced);
-        assert_commands_refused(&daemon, "saved or handed over");
-        assert_boot_refused(&daemon, "saved or handed over");
+        assert_commands_refused(&daemon, "is reserved for a guest");
+        assert_boot_refused(&daemon, "is reserved for a guest");
         guest.restore(&daemon.socket()).assert_holds(0, &[7; 4096]);
     }
 }
@@ -87,11 +87,11 @@ fn a_saved_guests_claim_goes_with_the_image_of_a_stop_and_with_a_mirror() {
     let daemon = Daemon::start(&format!("{DISK} --save-on-exit image"));
     let guest = save_guest(&daemon, false);
     let source = daemon.finish().start();
-    assert_boot_refused(&source, "saved or handed over");
+    assert_boot_refused(&source, "is reserved for a guest");
     let destination = Daemon::start(DISK);
     Mirror::between(&source, &destination).succeeds();
-    assert_commands_refused(&destination, "saved or handed over");
-    assert_boot_refused(&destination, "saved or handed over");
+    assert_commands_refused(&destination, "is reserved for a guest");
+    assert_boot_refused(&destination, "is reserved for a guest");
     guest.restore(&destination.socket()).assert_holds(0, &[7; 4096]);
     source.run("wipe");
 }

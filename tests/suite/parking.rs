@@ -165,7 +165,7 @@ fn a_kill_in_the_middle_of_a_move_leaves_no_copy_on_a_card() {
 }
 
 #[test]
-fn a_command_does_not_run_if_the_data_cannot_be_parked_and_no_hold_stays() {
+fn a_command_does_not_run_if_the_data_cannot_be_parked_and_no_park_request_stays() {
     let daemon = Daemon::start("--size 8M --device sim:0");
     assert_contains(&daemon.refuses("park --to sim:1"), "use `move`");
     assert_contains(&daemon.refuses("park --hold a/b"), "a hold's name");

@@ -218,8 +218,8 @@ fn the_shader_gives_way_to_a_neighbour_and_returns_when_it_leaves() {
     model.check_all(&mut front);
 }
 
-/// A compressed disk that is full of packed pages, on a device whose codec is in use.
-fn packed_on_double(flags: &str) -> (Daemon, Front, Model) {
+/// A compressed disk that is full of compressed pages, on a device whose codec is in use.
+fn compressed_on_double(flags: &str) -> (Daemon, Front, Model) {
     // A software driver's codec would be passed over for the CPU's own.
     let launch = on_double(&format!("--compress --size 2M {flags}"));
     let daemon = launch.variable("VULKAN_DOUBLE_IS_DISCRETE", "1").start();
@@ -235,8 +235,8 @@ fn packed_on_double(flags: &str) -> (Daemon, Front, Model) {
 
 #[test]
 #[ignore = "needs Mesa's Vulkan drivers"]
-fn after_a_silent_reset_no_page_counts_as_unpacked() {
-    let (daemon, mut front, model) = packed_on_double("--engine kernel");
+fn after_a_silent_reset_no_page_counts_as_decompressed() {
+    let (daemon, mut front, model) = compressed_on_double("--engine kernel");
     // This leaves pages in the staging buffer, and good verdicts in the table.
     model.check_all(&mut front);
     daemon.fault("reset", "");
@@ -250,7 +250,7 @@ fn after_a_silent_reset_no_page_counts_as_unpacked() {
 #[test]
 #[ignore = "needs Mesa's Vulkan drivers"]
 fn beside_a_neighbour_a_compressed_disk_needs_no_shader() {
-    let (daemon, mut front, model) = packed_on_double("");
+    let (daemon, mut front, model) = compressed_on_double("");
     daemon.fault("neighbour", "");
     eventually("the shaders give way", || {
         model.check_all(&mut front);

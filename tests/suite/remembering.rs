@@ -258,7 +258,7 @@ fn is_blank(daemon: &Daemon) -> bool {
 #[test]
 fn an_announced_hand_over_spares_a_private_disk_once() {
     let daemon = Daemon::start(PRIVATE);
-    assert_contains(&daemon.refuses("hand-over"), "has no guest to hand over");
+    assert_contains(&daemon.refuses("hand-over"), "has no guest to be reserved for");
     let front = guest_on(&daemon);
     daemon.run("hand-over");
     daemon.replace_child();
@@ -279,7 +279,7 @@ fn an_announced_hand_over_spares_a_private_disk_once() {
 
 #[test]
 #[ignore = "slow"]
-fn a_spared_disk_is_for_its_guest_alone_even_through_an_image() {
+fn a_reserved_disk_is_for_its_guest_alone_even_through_an_image() {
     for through_image in [false, true] {
         let mut daemon = Daemon::start(PRIVATE);
         let mut front = guest_on(&daemon);

@@ -148,7 +148,7 @@ fn a_device_that_stops_executing_later_fails() {
 /// The daemon serves well without the faulty way, but its owner should hear of such a card.
 #[test]
 #[ignore = "slow"]
-fn a_way_that_fails_its_proof_fails_though_the_others_work() {
+fn a_copy_method_that_fails_its_proof_fails_though_the_others_work() {
     let findings = Findings::of(selftest("--device sim:0").file("sim:0", "sloppy=pinned"));
     assert_eq!(findings.named("failed"), ["start"]);
     assert_contains(&findings.says("start"), "the pinned path failed its proof");

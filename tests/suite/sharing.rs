@@ -244,7 +244,7 @@ fn only_with_the_flag_does_a_compute_program_have_the_card_to_itself() {
 }
 
 #[test]
-fn a_hold_keeps_data_off_and_unpark_leaves_a_program_its_headroom() {
+fn a_park_request_keeps_data_off_and_unpark_leaves_a_program_its_headroom() {
     let daemon = watching(launch("--size 64M --device sim:0", 0));
     daemon.run("park");
     assert_stays("the disk stays off", A_WHILE, || on_card(&daemon) == 0);

@@ -80,7 +80,7 @@ fn a_signal_waits_for_a_saved_guest_and_for_a_mirror() {
     let guest = front.save();
     source.see_off(front);
     signal_is_put_off(&source, libc::SIGTERM);
-    assert_contains(&source.log(), "saved or handed over");
+    assert_contains(&source.log(), "is reserved for a guest");
 
     let front = guest.restore(&source.socket());
     Mirror::over(Link::default(), &source, &receive_on(&destination)).in_step().break_pipe();

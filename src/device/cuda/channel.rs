@@ -10,8 +10,8 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::context::{Context, Control, JobRing, LATCH_CLOSED, LATCH_OPEN, RING};
+use super::core_sharing::{LIFE_NS, Lease, StartWatch};
 use super::driver::{Stream, cu, has_symbol};
-use super::sharing::{LIFE_NS, Lease, StartWatch};
 use crate::device::block::PAGE;
 use crate::device::{Job, Op, Result};
 use crate::sys::now_ns;
@@ -95,7 +95,7 @@ impl Channel {
 
     /// Takes or renews a lease, and returns whether this channel may now have a resident kernel.
     pub fn leased(&mut self, context: &Context, now: u64) -> bool {
-        self.state.lease = context.sharing.lease(self.state.lease, self.extra, now);
+        self.state.lease = context.cores.lease(self.state.lease, self.extra, now);
         self.state.lease.is_some()
     }
 
@@ -132,12 +132,12 @@ impl Channel {
         if let Some(now) = asked_at
             && self.state.start.look(now, is_over || self.state.done != done_before)
         {
-            context.sharing.preempted(now);
+            context.cores.preempted(now);
         }
         if self.state.running && is_over {
             self.state.running = false;
             if exited & 1 != 0 {
-                context.sharing.preempted(now_ns());
+                context.cores.preempted(now_ns());
             }
         }
         !self.state.running
@@ -156,7 +156,7 @@ impl Channel {
     /// Launches the next kernel. The last one must have exited, and the context must be current.
     pub fn launch(&mut self, context: &Context, policy: KernelPolicy) -> Result<()> {
         let now = now_ns();
-        let unwelcome = policy.gives_way && context.sharing.is_yielding(now);
+        let unwelcome = policy.gives_way && context.cores.is_yielding(now);
         let resident = policy.linger != Linger::No && !unwelcome && self.leased(context, now);
         let longest_life = if context.preempts { LIFE_NS as u32 } else { UNPREEMPTIBLE_LIFE_NS };
         self.state.launches = self.state.launches.wrapping_add(1);

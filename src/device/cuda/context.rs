@@ -9,8 +9,8 @@ use cudarc::driver::sys;
 use cudarc::driver::sys::CUdevice_attribute::*;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use super::core_sharing::CoreSharing;
 use super::driver::{Handle, Kernel, attribute, cu, device, load_kernel, register};
-use super::sharing::Sharing;
 use crate::device::{Error, Result};
 use crate::sys::mapping::Mapping;
 
@@ -56,7 +56,7 @@ pub struct Context {
     pub each_warp_fences: u32,
     /// The kernel that copies, or why it did not load.
     pub mover: Result<Kernel>,
-    pub sharing: Sharing,
+    pub cores: CoreSharing,
     /// A device queue holds one of these while it gives the driver a batch of copies. More threads
     /// would gain nothing, and would wait so long for the driver's lock that their streams ran dry.
     pub batch_turns: [Arc<Mutex<()>>; 2],
@@ -88,7 +88,7 @@ impl Context {
             preempts: has(CU_DEVICE_ATTRIBUTE_COMPUTE_PREEMPTION_SUPPORTED) && !acts_old,
             each_warp_fences: u32::from(!has_sm_70),
             mover: load_kernel(if has_sm_70 { MOVER_SM_70 } else { MOVER }, c"mover"),
-            sharing: Sharing::new(multiprocessors as usize),
+            cores: CoreSharing::new(multiprocessors as usize),
             batch_turns: Default::default(),
             host,
             control_address: 0,

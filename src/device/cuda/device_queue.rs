@@ -104,7 +104,7 @@ impl CudaDeviceQueue {
             _ if self.context.mover.is_err() => false,
             Engine::Copy => false,
             Engine::Kernel => true,
-            Engine::Auto if self.context.sharing.is_yielding(now) => false,
+            Engine::Auto if self.context.cores.is_yielding(now) => false,
             Engine::Auto => under_load || jobs >= WORTH_A_LAUNCH,
         }
     }
@@ -279,7 +279,7 @@ impl DeviceQueue for CudaDeviceQueue {
 
     fn rest(&mut self) {
         if std::mem::take(&mut self.state.trickling)
-            && !self.context.sharing.is_yielding(now_ns())
+            && !self.context.cores.is_yielding(now_ns())
             && let Some(prelaunch) = &self.prelaunch
         {
             prelaunch.prepare();
@@ -291,14 +291,14 @@ impl DeviceQueue for CudaDeviceQueue {
         let context = &*self.context;
         let gives_way = engine == Engine::Auto;
         let channel = &mut self.channels[0];
-        // This also reports to `Sharing` if another program has preempted the last kernel.
+        // This also reports to `CoreSharing` if another program has preempted the last kernel.
         let needs_launch = channel.has_exited(context);
         // On a GPU that cannot preempt, a resident kernel would never notice another program.
         if context.mover.is_err()
             || !context.preempts
             || engine == Engine::Copy
             || self.state.only == Some(CopyUnit::CopyEngine)
-            || (gives_way && context.sharing.is_yielding(now))
+            || (gives_way && context.cores.is_yielding(now))
         {
             return Ok(());
         }

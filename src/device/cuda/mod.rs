@@ -1,16 +1,16 @@
 //! NVIDIA GPUs through the CUDA driver API.
 //!
 //! A `device_queue` posts short jobs to a `channel`, from which a resident kernel takes them, and
-//! gives long ones to the copy engine. `sharing` says when to leave the cores to another program.
+//! gives long ones to the copy engine. `core_sharing` says when to leave the cores to another program.
 
 mod channel;
 mod codec;
 mod context;
 mod copier;
+mod core_sharing;
 mod device_queue;
 mod driver;
 mod memory;
-mod sharing;
 
 use std::sync::Arc;
 
@@ -87,7 +87,7 @@ impl Device for Cuda {
             (_, Engine::Copy) => "copy engine (--engine copy)".into(),
             (Err(why), _) => format!("copy engine (the kernel did not load: {why})"),
             (_, Engine::Kernel) => "resident kernel (--engine kernel)".into(),
-            _ if self.context.sharing.is_yielding(crate::sys::now_ns()) => {
+            _ if self.context.cores.is_yielding(crate::sys::now_ns()) => {
                 "copy engine (another program is using the cores)".into()
             }
             _ => "resident kernel under load, else single launches (no other GPU work seen)".into(),

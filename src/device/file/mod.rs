@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, ensure};
 
 use self::storage::{FileJob, Storage};
-use super::worker::Worker;
+use super::job_thread::JobThread;
 use super::{
     Api, Capabilities, Class, Device, DeviceQueue, Engine, Error, ExportedMemory, Info, Job,
     Memory, Result, Staging,
@@ -83,7 +83,7 @@ impl Device for Folder {
     /// Each queue gets a thread, so that slow storage holds up nothing else.
     fn open_device_queue(&self) -> Result<Box<dyn DeviceQueue>> {
         let (halted, mut scratch) = (self.halted.clone(), Vec::new());
-        Ok(Box::new(Worker::spawn("file-io", STAGING, move |batch| {
+        Ok(Box::new(JobThread::spawn("file-io", STAGING, move |batch| {
             if halted.load(Relaxed) {
                 return Err(Error::lost("the storage was given up"));
             }
@@ -98,7 +98,7 @@ impl Device for Folder {
     }
 }
 
-impl DeviceQueue for Worker<FileJob, usize> {
+impl DeviceQueue for JobThread<FileJob, usize> {
     fn staging(&self) -> Staging {
         self.staging
     }

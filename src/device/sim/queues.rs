@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::gpu::{Gpu, SimPin, full};
 use crate::device::block::{self, PAGE};
-use crate::device::worker::Worker;
+use crate::device::job_thread::JobThread;
 use crate::device::{
     Codec, CompressJob, Compressed, Compressor, CopyUnit, DecompressJob, Decompressor, DeviceQueue,
     Engine, Error, Job, MIN_STAGING, Op, Place, Result, Staging, copy_by_cpu,
@@ -22,15 +22,15 @@ type RoutedJob = (Job, &'static str);
 
 pub struct SimDeviceQueue {
     gpu: Arc<Gpu>,
-    worker: Worker<RoutedJob, usize>,
+    thread: JobThread<RoutedJob, usize>,
     only: Option<CopyUnit>,
 }
 
 impl SimDeviceQueue {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let engine = gpu.clone();
-        let worker = Worker::spawn("sim-engine", MIN_STAGING, move |batch| run(&engine, batch))?;
-        Ok(Self { gpu: gpu.clone(), worker, only: None })
+        let thread = JobThread::spawn("sim-engine", MIN_STAGING, move |batch| run(&engine, batch))?;
+        Ok(Self { gpu: gpu.clone(), thread, only: None })
     }
 }
 
@@ -70,17 +70,17 @@ unsafe fn run_job(job: &Job) -> Result<()> {
 
 impl DeviceQueue for SimDeviceQueue {
     fn staging(&self) -> Staging {
-        self.worker.staging
+        self.thread.staging
     }
 
     fn restrict(&mut self, only: Option<CopyUnit>) {
-        assert_eq!(self.worker.pending, 0, "a queue was restricted while jobs were running");
+        assert_eq!(self.thread.pending, 0, "a queue was restricted while jobs were running");
         self.only = only;
     }
 
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
         self.gpu.faults.wait_while("stuck-call");
-        if jobs.is_empty() || self.worker.pending == PENDING_BATCHES {
+        if jobs.is_empty() || self.thread.pending == PENDING_BATCHES {
             return Ok(0);
         }
         let route = |&job: &Job| match self.only {
@@ -89,15 +89,15 @@ impl DeviceQueue for SimDeviceQueue {
             None if engine != Engine::Copy && job.len < LONG_RUN => (job, "kernel"),
             _ => (job, "copy-engine"),
         };
-        self.worker.send(jobs.iter().take(JOBS_IN_A_BATCH).map(route).collect())
+        self.thread.send(jobs.iter().take(JOBS_IN_A_BATCH).map(route).collect())
     }
 
     fn poll(&mut self) -> Result<usize> {
-        self.worker.finished().sum()
+        self.thread.finished().sum()
     }
 
     fn settle(&mut self) {
-        self.worker.wait();
+        self.thread.wait();
     }
 }
 
@@ -107,8 +107,8 @@ impl Codec for Arc<Gpu> {
     }
 
     fn open_compressor(&self) -> Result<Box<dyn Compressor>> {
-        let worker = spawn_codec(self, "compressor", PAGES_TO_COMPRESS * PAGE, compress)?;
-        Ok(Box::new(SimCompressor { worker, outcomes: Vec::new() }))
+        let thread = spawn_codec(self, "compressor", PAGES_TO_COMPRESS * PAGE, compress)?;
+        Ok(Box::new(SimCompressor { thread, outcomes: Vec::new() }))
     }
 
     fn open_decompressor(&self) -> Result<Box<dyn Decompressor>> {
@@ -116,18 +116,18 @@ impl Codec for Arc<Gpu> {
     }
 }
 
-/// `part` is the worker's name in `Faults`. `work` does one job, and spoils it if passed `true`.
+/// `part` is the thread's name in `Faults`. `work` does one job, and spoils it if passed `true`.
 fn spawn_codec<J: Send + 'static, R: Send + 'static>(
     gpu: &Arc<Gpu>,
     part: &'static str,
     staging_len: usize,
     work: unsafe fn(&J, bool) -> Result<R>,
-) -> Result<Worker<J, Vec<R>>> {
+) -> Result<JobThread<J, Vec<R>>> {
     if gpu.faults.has(&format!("no-{part}")) {
         return Err(full());
     }
     let gpu = gpu.clone();
-    Worker::spawn("sim-codec", staging_len, move |batch| {
+    JobThread::spawn("sim-codec", staging_len, move |batch| {
         gpu.inject_faults(|used| used == part)?;
         let halted = gpu.halted.read();
         if *halted || gpu.skips(batch.len()) {
@@ -172,27 +172,27 @@ unsafe fn decompress(job: &DecompressJob, sloppy: bool) -> Result<bool> {
 }
 
 struct SimCompressor {
-    worker: Worker<Compressing, Vec<Compressed>>,
+    thread: JobThread<Compressing, Vec<Compressed>>,
     outcomes: Vec<Compressed>,
 }
 
 impl Compressor for SimCompressor {
     fn output(&self) -> Staging {
-        self.worker.staging
+        self.thread.staging
     }
 
     unsafe fn start(&mut self, jobs: &[CompressJob], _: Engine) -> Result<()> {
-        assert!(self.worker.pending == 0 && jobs.len() <= PAGES_TO_COMPRESS);
+        assert!(self.thread.pending == 0 && jobs.len() <= PAGES_TO_COMPRESS);
         self.outcomes.clear();
         let outputs = (self.output().cpu..).step_by(PAGE);
-        self.worker.send(jobs.iter().copied().zip(outputs).collect()).map(drop)
+        self.thread.send(jobs.iter().copied().zip(outputs).collect()).map(drop)
     }
 
     fn poll(&mut self) -> Result<bool> {
-        if let Some(outcomes) = self.worker.finished().next() {
+        if let Some(outcomes) = self.thread.finished().next() {
             self.outcomes = outcomes?;
         }
-        Ok(self.worker.pending == 0)
+        Ok(self.thread.pending == 0)
     }
 
     fn outcome(&self, index: usize) -> Compressed {
@@ -200,11 +200,11 @@ impl Compressor for SimCompressor {
     }
 
     fn settle(&mut self) {
-        self.worker.wait();
+        self.thread.wait();
     }
 }
 
-impl Decompressor for Worker<DecompressJob, Vec<bool>> {
+impl Decompressor for JobThread<DecompressJob, Vec<bool>> {
     fn staging(&self) -> Staging {
         self.staging
     }

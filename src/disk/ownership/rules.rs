@@ -1,8 +1,9 @@
-//! The rules for when a disk may be wiped, removed or overwritten. Nothing else decides that.
+//! The rules for when a disk may be wiped, removed or overwritten. Receiving a mirror adds checks of
+//! its own, in `disk/migration.rs` and `mirror/receiving.rs`. Nothing else decides any of that.
 //!
-//! The table says what each [`Action`] takes while a [`Need`] holds. An empty cell allows it,
-//! `force` takes `--force`, `saved` takes that or `--save-on-exit`, and `never` refuses it.
-//! `forbids` has the exceptions (*).
+//! The table says what each [`Action`] requires while a [`Need`] holds. An empty cell requires
+//! nothing. `force` requires `--force`, or for a stop `--discard`. `saved` requires the same, unless
+//! the disk has `--save-on-exit`. `never` is always refused. `forbids` has the exceptions (*).
 //!
 //! | Need            | Wipe   | Remove  | RemoveByOwner | Receive | Stop    | Boot    |
 //! |-----------------|--------|---------|---------------|---------|---------|---------|
@@ -17,7 +18,8 @@
 //!
 //! Without a command, a disk is wiped before a newcomer that may `Boot`
 //! ([`Ownership::needs_wipe`]), and when the guest of `--wipe-on-disconnect` has left
-//! ([`Ownership::is_abandoned`]).
+//! ([`Ownership::is_abandoned`]). If `Remove` is allowed, a disk is also removed when the program
+//! that added it ends, and when a start finds that its fixed settings have changed.
 //!
 //! Nobody asks here when the matter is settled already: a wipe or a removal that a kill interrupted
 //! is finished, a disk on a connected `--fd` ends with that connection, and a disk of the library
@@ -54,7 +56,7 @@ pub enum Need {
          run `mirror` again"
     )]
     Unconfirmed,
-    #[error("is kept for a guest that was saved or handed over: restore that guest")]
+    #[error("is reserved for a guest that was saved or is changing its VMM: restore that guest")]
     Reserved,
     #[error(
         "is in use by a guest that has lost its connection, in process {}: let it reconnect, or \
@@ -205,7 +207,7 @@ impl Ownership {
                 let looks_like_a_boot = self.fingerprint().is_some_and(|it| !it.shows_use());
                 self.reservation != Some(Reservation::Always) && !looks_like_a_boot
             }
-            // A process with new memory has replaced its own guest.
+            // If the same VMM process has booted anew, its old guest is gone.
             (Boot(newcomer), Disconnected(process)) => !newcomer.is_some_and(|it| it.is(process)),
             // Private data is wiped before a newcomer sees the disk.
             (Boot(_), ReadOnlyImage) => self.has_private_data(now.privacy),

@@ -122,7 +122,7 @@ fn each_action_is_refused_exactly_where_it_would_lose_data() {
         ("saved, and back", wrote(&[save, Leaves, Joins(&a), stop, Leaves]), idle, "V", "V"),
         ("saved, and given up", wrote(&[save, Leaves, given_up]), idle, "V", "V"),
         ("saved between two drivers", wrote(&[Stops { at: rings(&[0]), is_migrating: true }, Leaves]), idle, "WRVS", "WV"),
-        ("handed over", wrote(&[Reserves(Reservation::Once), stop, Leaves]), idle, "WRVSB", "WVB"),
+        ("reserved", wrote(&[Reserves(Reservation::Once), stop, Leaves]), idle, "WRVSB", "WVB"),
         ("a hook's new disk", after(&[Reserves(Reservation::Always)]), idle, "", ""),
         ("kept by a hook", wrote(&[Reserves(Reservation::Always), save, Leaves]), idle, "WRVS", "WV"),
         ("mirrored before any guest", after(&[SendingBegins]), sending, "WROVS", "WROV"),

@@ -150,7 +150,7 @@ impl<'a> CommandRing<'a> {
         !submissions.is_empty() || submissions.taskrun()
     }
 
-    /// The kernel copies data during this call: that of answered reads, and that of new writes.
+    /// During this call the kernel copies the data of answered reads and of new writes.
     #[inline]
     pub fn flush(&mut self) {
         if self.needs_flush() {

@@ -156,7 +156,8 @@ impl Cache {
         let Ok(maintenance) = pieces.maintain() else { return };
         let _paused = self.shared.pause_background();
         let mut is_dropped = vec![false; pieces.sections.piece_count()];
-        for (index, _) in pieces.backings().filter(|(index, it)| is_chosen(*index, &it.placement)) {
+        for (index, _) in pieces.locations().filter(|(index, it)| is_chosen(*index, &it.placement))
+        {
             is_dropped[index] = true;
             space.slabs.lock().lose_piece(index);
         }
@@ -206,7 +207,7 @@ impl Cache {
 
 impl Reclaimable for Cache {
     fn bytes_on(&self, device: &Spec) -> u64 {
-        let there = self.pieces().backings().filter(|(_, it)| it.placement.device == *device);
+        let there = self.pieces().locations().filter(|(_, it)| it.placement.device == *device);
         there.map(|(index, _)| self.pieces().piece_len(index)).sum()
     }
 

@@ -88,7 +88,7 @@ impl LinearStore {
         inspect: Inspect<'_>,
     ) -> Result<Self> {
         let store = Self::new(Pieces::restore(records, pool, record_store, inspect)?);
-        for (index, _) in store.pieces.backings() {
+        for (index, _) in store.pieces.locations() {
             // Only the old process knew which pieces had seen a discard.
             store.pieces.piece(index).may_be_blank.store(true, Relaxed);
         }
@@ -107,8 +107,8 @@ impl LinearStore {
     fn finish_write(&self, mut write: Unfinished) -> Result<()> {
         let address = Address(write.position);
         ensure!(address.piece() < self.pieces.sections.piece_count(), "it is past the disk's end");
-        let backing = self.pieces.backing(address.piece()).context("its piece is empty")?;
-        let memory = backing.live()?;
+        let location = self.pieces.location(address.piece()).context("its piece is empty")?;
+        let memory = location.live()?;
         let end = address.offset() + write.bytes.len();
         ensure!(end <= memory.allocation.len, "it exceeds its piece");
         memory.write(address.offset(), &mut write.bytes)
@@ -179,8 +179,8 @@ impl LinearStore {
     }
 
     fn free_if_blank(&self, maintenance: &Maintenance<'_>, index: usize) -> Result<()> {
-        let Some(backing) = self.pieces.backing(index) else { return Ok(()) };
-        let Ok(memory) = backing.live() else { return Ok(()) };
+        let Some(location) = self.pieces.location(index) else { return Ok(()) };
+        let Ok(memory) = location.live() else { return Ok(()) };
         // Most discards leave something in the piece, so a first look holds no write back. The
         // discard itself must have finished for that look to mean anything.
         self.pieces.grace.synchronize();
@@ -270,7 +270,7 @@ impl<'m> LinearIo<'m> {
         if op != Op::Read && !piece.gate.admits(|| section.parts_of(&run)) {
             return self.wait_for(run.piece);
         }
-        let Some(backing) = piece.backing.get(&self.io.reader) else {
+        let Some(location) = piece.location.get(&self.io.reader) else {
             match op {
                 Op::Read => data.write_zeros(run.len),
                 Op::Zero => {}
@@ -278,7 +278,7 @@ impl<'m> LinearIo<'m> {
             }
             return Step::Done(run.len);
         };
-        let Some(memory) = &backing.memory else { return Step::Failed };
+        let Some(memory) = &location.memory else { return Step::Failed };
         if op == Op::Zero {
             piece.may_be_blank.store(true, Relaxed);
         }

@@ -198,7 +198,9 @@ impl Batch<'_> {
             let (old, new) = (Entry::Uncompressed(slot), Entry::of(compressed[index], slot));
             match compressed[index] {
                 Compressed::Filled(word) => _ = self.changes.set_filled(table, page, old, word),
-                Compressed::Raw { .. } => _ = self.changes.replace(table, page, old, new),
+                Compressed::Incompressible { .. } => {
+                    _ = self.changes.replace(table, page, old, new)
+                }
                 Compressed::Block { len } => {
                     indexes.push(index);
                     classes.push(Class::holding(len));

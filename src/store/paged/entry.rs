@@ -6,7 +6,7 @@
 //! | 0 | No slot | Bits 61 and 60: 0 absent, 1 repeated (32: the value), 2 patterned, 3 buffered (16: the index) |
 //! | 1 | Uncompressed | 30: the address in pages |
 //! | 2 | Compressed | 36: the address in grains; 12: the length; 7: the slot's class; 1: whether it is zstd's |
-//! | 3 | Raw | 30: the address in pages; 32: the checksum |
+//! | 3 | Incompressible | 30: the address in pages; 32: the checksum |
 
 use super::zstd_block;
 use crate::device::Compressed;
@@ -91,7 +91,7 @@ pub enum Entry {
     /// A block of `len` bytes. On a full disk its slot may be larger than it needs.
     Compressed { slot: Slot, len: u16, is_zstd: bool },
     /// As it was written, since it does not shrink.
-    Raw { slot: Slot, check: u32 },
+    Incompressible { slot: Slot, check: u32 },
 }
 
 #[inline]
@@ -117,7 +117,7 @@ impl Entry {
                 let (len, is_zstd) = (bits(word, 36, 12) as u16, bits(word, 55, 1) == 1);
                 Self::Compressed { slot, len, is_zstd }
             }
-            _ => Self::Raw { slot: whole_page(), check: bits(word, 30, 32) as u32 },
+            _ => Self::Incompressible { slot: whole_page(), check: bits(word, 30, 32) as u32 },
         }
     }
 
@@ -135,7 +135,7 @@ impl Entry {
                 let class = u64::from(slot.class.0);
                 2 << 62 | u64::from(is_zstd) << 55 | class << 48 | u64::from(len) << 36 | grain
             }
-            Self::Raw { slot, check } => {
+            Self::Incompressible { slot, check } => {
                 3 << 62 | u64::from(check) << 30 | (slot.address.0 / PAGE as u64)
             }
         }
@@ -156,14 +156,14 @@ impl Entry {
         match compressed {
             Compressed::Filled(word) => Self::filled(word),
             Compressed::Block { len } => Self::Compressed { slot, len: len as u16, is_zstd: false },
-            Compressed::Raw { check } => Self::Raw { slot, check },
+            Compressed::Incompressible { check } => Self::Incompressible { slot, check },
         }
     }
 
     #[inline]
     pub fn slot(self) -> Option<Slot> {
         match self {
-            Self::Uncompressed(slot) | Self::Raw { slot, .. } => Some(slot),
+            Self::Uncompressed(slot) | Self::Incompressible { slot, .. } => Some(slot),
             Self::Compressed { slot, .. } => Some(slot),
             _ => None,
         }
@@ -174,7 +174,7 @@ impl Entry {
     pub fn stored_len(self) -> usize {
         match self {
             Self::Compressed { len, .. } => len.into(),
-            Self::Uncompressed(_) | Self::Raw { .. } => PAGE,
+            Self::Uncompressed(_) | Self::Incompressible { .. } => PAGE,
             _ => 0,
         }
     }
@@ -182,7 +182,7 @@ impl Entry {
     /// What `block::decompress` checks this page's bytes against.
     #[inline]
     pub fn key(self, page: PageNumber) -> u32 {
-        if let Self::Raw { check, .. } = self { check ^ page } else { page }
+        if let Self::Incompressible { check, .. } = self { check ^ page } else { page }
     }
 
     #[inline]
@@ -216,7 +216,7 @@ impl Entry {
         match self {
             Self::Uncompressed(_) => Self::Uncompressed(slot),
             Self::Compressed { len, is_zstd, .. } => Self::Compressed { slot, len, is_zstd },
-            Self::Raw { check, .. } => Self::Raw { slot, check },
+            Self::Incompressible { check, .. } => Self::Incompressible { slot, check },
             _ => self,
         }
     }
@@ -245,8 +245,8 @@ mod tests {
                 Entry::Compressed { slot: slot(0, 64), len: 3840, is_zstd: true },
                 0x80c0_f000_0000_0000,
             ),
-            (Entry::Raw { slot: last_page, check: u32::MAX }, u64::MAX),
-            (Entry::Raw { slot: slot(4096, 64), check: 1 }, 0xc000_0000_4000_0001),
+            (Entry::Incompressible { slot: last_page, check: u32::MAX }, u64::MAX),
+            (Entry::Incompressible { slot: slot(4096, 64), check: 1 }, 0xc000_0000_4000_0001),
         ] {
             assert_eq!((entry.to_word(), Entry::from_word(word)), (word, entry));
         }

@@ -311,7 +311,7 @@ impl PagedStore {
         self.shared.table.freeze_all(&self.shared.grace, in_source)
     }
 
-    /// The pieces that hold those of a leaf's pages which have no checksum.
+    /// The pieces in which a leaf has pages without a checksum.
     pub fn origins(&self, leaf: &FrozenLeaf<'_>) -> Origins {
         let entries = self.shared.table.entries_of(leaf.number);
         self.shared.pieces().origins(entries.filter_map(|(_, entry)| entry.unchecked_piece()))

@@ -1,4 +1,4 @@
-//! The thread that recompresses cold pages with zstd, which is slower than LZ4 and packs tighter.
+//! The thread that recompresses cold pages with zstd, which is slower than LZ4 and saves more.
 //!
 //! Like a compressor, it writes a new slot and then changes the entry, unless the page has been
 //! overwritten. The compactor returns the memory that this frees, and recompresses pages itself
@@ -61,7 +61,7 @@ fn candidates(table: &Table, leaf: Leaf) -> impl Iterator<Item = PageNumber> {
 }
 
 fn can_shrink(entry: Entry) -> bool {
-    matches!(entry, Entry::Compressed { is_zstd: false, .. } | Entry::Raw { .. })
+    matches!(entry, Entry::Compressed { is_zstd: false, .. } | Entry::Incompressible { .. })
 }
 
 /// Recompresses the cold pages, and flags the others as idle. False if it finds no candidate.

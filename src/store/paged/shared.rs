@@ -246,7 +246,7 @@ impl Shared {
                     return None;
                 }
             },
-            Entry::Compressed { slot, .. } | Entry::Raw { slot, .. } => {
+            Entry::Compressed { slot, .. } | Entry::Incompressible { slot, .. } => {
                 let (mut stored, len) = ([0; PAGE], entry.stored_len());
                 let was_read = self.copy_blocks(Op::Read, [(slot, len, &mut stored)]) == [true];
                 (was_read && entry.decompress(page, &mut stored, &mut bytes)).then_some(())?;

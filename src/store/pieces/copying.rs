@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::backing::{Backing, DISPLACED_LEN, Memory};
 use super::gate::{Frozen, Tracked};
+use super::memory::{DISPLACED_LEN, Location, Memory};
 use super::records::{COPIES, CopyRecord, Placement, put_export};
 use super::table::{MoveLock, Pieces};
 use crate::device::Spec;
@@ -50,7 +50,7 @@ impl Pieces {
     pub fn move_piece(&self, _: &MoveLock<'_>, planned: Move) -> Result<()> {
         let index = planned.index;
         let move_it = || {
-            let old = self.backing(index).context("the piece has gone")?;
+            let old = self.location(index).context("the piece has gone")?;
             let tracked = self.piece(index).gate.track(&self.grace);
             let zeros =
                 old.live()?.leading_zeros().with_context(|| old.placement.device.clone())?;
@@ -63,11 +63,11 @@ impl Pieces {
             let frozen = copied.inspect_err(|_| new.allocation.scrub())?;
             // The table's own reference must be the last, so that `switch` frees the old memory.
             drop(old);
-            let backing = self.commit(index, new, &to)?;
+            let location = self.commit(index, new, &to)?;
             if crate::sys::test_switch::on("die-before-scrub") {
                 crate::sys::process::exit_now(1);
             }
-            self.switch(index, frozen, Some(backing));
+            self.switch(index, frozen, Some(location));
             anyhow::Ok(())
         };
         move_it().and(self.record_store.delete(&format!("{COPIES}/{index}")))
@@ -101,7 +101,7 @@ impl Pieces {
     fn persist_copies(
         &self,
         index: usize,
-        old: &Backing,
+        old: &Location,
         new: &mut Memory,
         to: &Placement,
     ) -> Result<()> {
@@ -127,7 +127,7 @@ impl Pieces {
         index: usize,
         tracked: Tracked<'a>,
         zeros: usize,
-        old: &Backing,
+        old: &Location,
         new: &Memory,
     ) -> Result<Frozen<'a>> {
         let old = old.live()?;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::backing::Backing;
 use super::config::{Destination, cannot_preallocate, check_room};
 use super::descriptors::check_descriptors;
 use super::layout::Section;
+use super::memory::Location;
 use super::records::{
     LISTED_SECTIONS, PIECES, PREALLOCATIONS, Placement, PreallocationRecord, Role, SECTIONS, STORE,
     put_export,
@@ -28,8 +28,8 @@ impl Pieces {
     pub(super) fn last_destination(&self, role: Role, column: usize) -> Result<Destination> {
         let sections = self.sections.iter().filter(|section| section.record.role == role);
         let last = sections.filter_map(|section| section.indexes_of(column).last()).last();
-        let backing = last.and_then(|index| self.backing(index)).context(RELEASED)?;
-        Destination::open(backing.placement.clone(), &self.pool)
+        let location = last.and_then(|index| self.location(index)).context(RELEASED)?;
+        Destination::open(location.placement.clone(), &self.pool)
     }
 
     /// Where a new section would get its memory: at the targets, or else where each column ends.
@@ -209,11 +209,11 @@ impl Pieces {
     /// Gives a piece memory if it is empty, wherever its section's role allows and there is room.
     pub fn grow(&self, index: usize) -> Result<()> {
         let mut targets = self.targets.lock();
-        if self.backing(index).is_some() {
+        if self.location(index).is_some() {
             // Another queue was first.
             return Ok(());
         }
-        let backing = match self.role_of(index) {
+        let location = match self.role_of(index) {
             Role::Columns if self.is_cache => self.place_in_spare_room(&mut targets, index),
             Role::Columns => self.place_in_column(&mut targets, index),
             Role::Spill | Role::PreallocatedSpill => {
@@ -225,12 +225,12 @@ impl Pieces {
                 self.place_at(Some(&mut Target::open(&Spec::RAM.into(), &self.pool)), index)
             }
         };
-        self.piece(index).fill(backing?);
+        self.piece(index).fill(location?);
         Ok(())
     }
 
     /// Tries the column's device, the spill and the piece's preallocated file, in that order.
-    fn place_in_column(&self, targets: &mut Targets, index: usize) -> Result<Backing> {
+    fn place_in_column(&self, targets: &mut Targets, index: usize) -> Result<Location> {
         let folder = self.preallocation_folder();
         let (column, _) = self.sections.of(index).position(index);
         let checked = self.check_limit(targets, folder.as_ref(), index);
@@ -263,14 +263,14 @@ impl Pieces {
     /// are in the preallocation's `folder`, do not count. Parking does not change which ones do.
     fn check_limit(&self, targets: &Targets, folder: Option<&Spec>, index: usize) -> Result<()> {
         let Some(limit) = *self.memory_limit.lock() else { return Ok(()) };
-        let counts = |(index, backing): &(usize, Arc<Backing>)| {
-            let device = backing.placement.own_device();
+        let counts = |(index, location): &(usize, Arc<Location>)| {
+            let device = location.placement.own_device();
             let is_there = |target: &Target| target.placement.own_device() == device;
             let is_in_spill = targets.spill.iter().any(is_there) || folder == Some(device);
             self.role_of(*index) == Role::Columns
                 && (!is_in_spill || targets.columns.iter().any(is_there))
         };
-        let used: u64 = self.backings().filter(counts).map(|it| self.piece_len(it.0)).sum();
+        let used: u64 = self.locations().filter(counts).map(|it| self.piece_len(it.0)).sum();
         ensure!(
             used + self.piece_len(index) <= limit,
             "the disk has reached its memory limit of {}: raise that, or give it a --spill",
@@ -280,7 +280,7 @@ impl Pieces {
     }
 
     /// A cache takes only what nothing else is likely to want, and is never parked.
-    fn place_in_spare_room(&self, targets: &mut Targets, index: usize) -> Result<Backing> {
+    fn place_in_spare_room(&self, targets: &mut Targets, index: usize) -> Result<Location> {
         let (column, _) = self.sections.of(index).position(index);
         let target = targets.columns.get_mut(column).context(RELEASED)?;
         ensure!(target.placement.parked_from.is_none(), "the disk is parked");
@@ -292,7 +292,7 @@ impl Pieces {
         self.commit_blank(index, self.allocate(&device, index)?, &target.placement)
     }
 
-    fn place_at(&self, target: Option<&mut Target>, index: usize) -> Result<Backing> {
+    fn place_at(&self, target: Option<&mut Target>, index: usize) -> Result<Location> {
         let target = target.context(RELEASED)?;
         let (device, placement) = (target.device(&self.pool)?, &target.placement);
         if self.outlives_process(&device) {
@@ -314,7 +314,7 @@ impl Pieces {
     /// For a piece that has found no room because it was to be parked. It is better to exceed the
     /// card's budget, or to leave the host short of RAM, than to fail a write. A card that
     /// is parked from is never used, since the host may be about to sleep.
-    fn place_as_last_resort(&self, target: Option<&Target>, index: usize) -> Option<Backing> {
+    fn place_as_last_resort(&self, target: Option<&Target>, index: usize) -> Option<Location> {
         let mut placement = target?.placement.clone();
         if placement.parked_from.is_some() {
             placement.device = Spec::RAM;

@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
-use super::backing::DISPLACED_LEN;
 use super::config::{Destination, StoreConfig, cannot_preallocate, divide, piece_size};
 use super::layout::Section;
+use super::memory::DISPLACED_LEN;
 use super::records::{Role, SectionRecord, StoreRecord};
 use super::table::{Maintenance, Pieces};
 use crate::device::Spec;
@@ -223,7 +223,7 @@ impl Heap {
     }
 
     pub fn is_live(&self, index: usize) -> bool {
-        self.pieces.backing(index).is_some_and(|backing| backing.live().is_ok())
+        self.pieces.location(index).is_some_and(|location| location.live().is_ok())
     }
 
     /// Counts a piece as taken.
@@ -240,7 +240,7 @@ impl Heap {
 
     /// Adopts the pieces that have memory only because an earlier process had taken them.
     pub fn adopt_taken_pieces(&self) -> impl Iterator<Item = HeapPiece> {
-        let taken = self.pieces.backings().filter(|(index, _)| !self.pieces.is_permanent(*index));
+        let taken = self.pieces.locations().filter(|(index, _)| !self.pieces.is_permanent(*index));
         taken.filter_map(|(index, _)| self.adopt_piece(index).ok())
     }
 
@@ -260,7 +260,7 @@ impl Heap {
     /// The next piece of each column, in the order in which to try them.
     fn candidates(&self, role: Role) -> Vec<usize> {
         let taken = self.taken.lock();
-        let is_lost = |index| self.pieces.backing(index).is_some_and(|it| it.live().is_err());
+        let is_lost = |index| self.pieces.location(index).is_some_and(|it| it.live().is_err());
         let mut candidates = Vec::new();
         for column in 0..self.pieces.sections.first.record.columns.len() {
             let runs = || self.sections_of(role).map(|section| section.indexes_of(column));

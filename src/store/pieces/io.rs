@@ -32,7 +32,7 @@ impl Pieces {
         reader: &'r Reader,
         address: Address,
     ) -> Option<&'r Allocation> {
-        Some(&self.piece(address.piece()).backing.get(reader)?.live().ok()?.allocation)
+        Some(&self.piece(address.piece()).location.get(reader)?.live().ok()?.allocation)
     }
 
     /// Whether a write to these addresses may start now. If not, their piece is being moved.

@@ -12,9 +12,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
-use super::backing::Backing;
 use super::gate::WriteGate;
 use super::heat::Uses;
+use super::memory::Location;
 use super::records::SectionRecord;
 use crate::text::size::MIB;
 use crate::transfer::Rcu;
@@ -45,16 +45,16 @@ impl Address {
 #[derive(Default)]
 pub struct Piece {
     /// `None` while the piece is empty: it then has no memory, and stands for zeros.
-    pub backing: Rcu<Backing>,
+    pub location: Rcu<Location>,
     pub gate: WriteGate,
     /// Something was discarded, so the piece may be all zeros.
     pub may_be_blank: AtomicBool,
 }
 
 impl Piece {
-    /// Gives an empty piece its first backing.
-    pub fn fill(&self, backing: Backing) {
-        let _empty = self.backing.replace(Some(Arc::new(backing)));
+    /// Gives an empty piece its first location.
+    pub fn fill(&self, location: Location) {
+        let _empty = self.location.replace(Some(Arc::new(location)));
     }
 }
 

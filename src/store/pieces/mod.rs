@@ -6,7 +6,6 @@
 //! Either way, memory is taken in `Pieces::grow`, moved in `Pieces::move_piece` and given back in
 //! `Pieces::free`.
 
-mod backing;
 mod config;
 mod copying;
 mod descriptors;
@@ -16,13 +15,13 @@ mod heap;
 mod heat;
 mod io;
 mod layout;
+mod memory;
 mod moves;
 mod records;
 mod restore;
 mod table;
 mod targets;
 
-pub use self::backing::{Backing, DisplacedPage, Memory};
 pub use self::config::{
     MIN_MEMORY_LIMIT, SMALLEST_PIECE, Share, StoreConfig, check_size, divide, piece_size,
 };
@@ -32,6 +31,7 @@ pub use self::gate::{Frozen, WriteGate};
 pub use self::heap::{Area, Heap, HeapLens, HeapPiece};
 pub use self::io::PieceIo;
 pub use self::layout::Address;
+pub use self::memory::{DisplacedPage, Location, Memory};
 pub use self::moves::{Relocation, Rule};
 pub use self::records::{
     Evidence, Marker, PieceRecord, Placement, Role, SectionRecord, StoreRecord,

@@ -67,8 +67,8 @@ impl Pieces {
         let (mut devices, mut moves) = (Devices::new(), Vec::new());
         for (LivePiece { index, placement, .. }, to) in chosen {
             // The piece may have been freed, lost or moved since it was chosen.
-            let backing = self.backing(*index);
-            if backing.is_some_and(|it| it.placement == *placement && it.live().is_ok()) {
+            let location = self.location(*index);
+            if location.is_some_and(|it| it.placement == *placement && it.live().is_ok()) {
                 let goal = self.goal(to.clone(), false, &mut devices)?;
                 moves.push(Move { index: *index, goal, allocation: None });
             }
@@ -178,9 +178,9 @@ impl Pieces {
 
     fn plan(&self, rule: Rule<'_>, devices: &mut Devices) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
-        for (index, backing) in self.backings() {
-            let Ok(memory) = backing.live() else { continue };
-            if let Some(to) = rule(&backing.placement, memory.device()) {
+        for (index, location) in self.locations() {
+            let Ok(memory) = location.live() else { continue };
+            if let Some(to) = rule(&location.placement, memory.device()) {
                 moves.push(Move { index, goal: self.goal(to, true, devices)?, allocation: None });
             }
         }
@@ -195,14 +195,15 @@ impl Pieces {
     /// The card that a move brings data to from elsewhere, and the bytes.
     fn arrival(&self, next: &Move) -> Option<(String, u64)> {
         let card = catalog::card_of(&next.device().filter(|it| it.spec.is_gpu())?.spec);
-        let from = catalog::card_of(&self.backing(next.index)?.placement.device);
+        let from = catalog::card_of(&self.location(next.index)?.placement.device);
         (card != from).then(|| (card, self.piece_len(next.index)))
     }
 
     /// Checks that there is room for the moves, and allocates where that is best done at once.
     fn provide_for(&self, moves: &mut [Move]) -> Result<()> {
         check_room(&self.pool, &self.needs(moves))?;
-        let lacks_descriptor = |index| self.backing(index).is_none_or(|it| it.descriptor.is_none());
+        let lacks_descriptor =
+            |index| self.location(index).is_none_or(|it| it.descriptor.is_none());
         let outlives_process = |next: &Move| match next.device() {
             Some(device) => self.outlives_process(device),
             None => self.record_store.is_persistent(),
@@ -246,7 +247,7 @@ impl Pieces {
         std::thread::scope(|scope| {
             for _ in 1..(cores / 2).clamp(*THREADS.start(), *THREADS.end()) {
                 // If a thread cannot be started, the others do its share.
-                let _ = std::thread::Builder::new().name("mover".into()).spawn_scoped(scope, work);
+                let _ = std::thread::Builder::new().name("move".into()).spawn_scoped(scope, work);
             }
             work();
         });

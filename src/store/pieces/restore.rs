@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::backing::{Backing, Memory};
 use super::descriptors::PersistedDescriptor;
 use super::layout::Address;
+use super::memory::{Location, Memory};
 use super::records::{
     COPIES, DISPLACED_PAGES, Evidence, PIECES, PREALLOCATIONS, PieceRecord, PreallocationRecord,
     StoreRecord, take_exports,
@@ -108,8 +108,9 @@ impl Pieces {
         let mut fill = |index, record: PieceRecord, memory: Result<Memory, String>, descriptor| {
             let memory =
                 memory.map_err(|why| *losses.entry(why).or_default() += self.piece_len(index));
-            let backing = Backing { placement: record.placement, memory: memory.ok(), descriptor };
-            self.piece(index).fill(backing);
+            let location =
+                Location { placement: record.placement, memory: memory.ok(), descriptor };
+            self.piece(index).fill(location);
         };
         let mut by_device: HashMap<Spec, (Vec<_>, Vec<_>)> = HashMap::new();
         for (index, record, export) in stored {

@@ -16,11 +16,11 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::backing::{Backing, DisplacedPages, Memory};
 use super::descriptors::PersistedDescriptor;
 use super::gate::Frozen;
 use super::heat::Heat;
 use super::layout::{Address, Piece, Section, Sections};
+use super::memory::{DisplacedPages, Location, Memory};
 use super::records::{
     COPIES, CopyRecord, Evidence, LISTED_SECTIONS, PIECES, PieceRecord, Placement, Role, STORE,
     StoreRecord, put_export,
@@ -76,7 +76,7 @@ pub struct Usage {
 }
 
 /// Pieces that are about to be read, each with its memory, for [`Pieces::verify`] afterwards.
-pub struct Origins(Vec<(usize, Arc<Backing>)>);
+pub struct Origins(Vec<(usize, Arc<Location>)>);
 
 pub struct Pieces {
     pub sections: Sections,
@@ -149,13 +149,13 @@ impl Pieces {
     }
 
     /// `None` if the piece is empty.
-    pub fn backing(&self, index: usize) -> Option<Arc<Backing>> {
-        self.piece(index).backing.snapshot()
+    pub fn location(&self, index: usize) -> Option<Arc<Location>> {
+        self.piece(index).location.snapshot()
     }
 
     /// The pieces that are not empty, with their numbers.
-    pub fn backings(&self) -> impl Iterator<Item = (usize, Arc<Backing>)> {
-        (0..self.sections.piece_count()).filter_map(|index| Some((index, self.backing(index)?)))
+    pub fn locations(&self) -> impl Iterator<Item = (usize, Arc<Location>)> {
+        (0..self.sections.piece_count()).filter_map(|index| Some((index, self.location(index)?)))
     }
 
     pub(super) fn role_of(&self, index: usize) -> Role {
@@ -174,12 +174,12 @@ impl Pieces {
 
     /// One entry for each device that holds a piece, or that is a target.
     pub fn usage(&self) -> Vec<Usage> {
-        let backings: Vec<_> = self.backings().collect();
+        let locations: Vec<_> = self.locations().collect();
         let targets = self.target_placements();
-        let placements = backings.iter().map(|(_, it)| &it.placement).chain(&targets);
+        let placements = locations.iter().map(|(_, it)| &it.placement).chain(&targets);
         let usage_of = |device: &Spec| {
             let (mut bytes, mut parked_bytes, mut lost_bytes) = (0, 0, 0);
-            for (index, it) in backings.iter().filter(|(_, it)| it.placement.device == *device) {
+            for (index, it) in locations.iter().filter(|(_, it)| it.placement.device == *device) {
                 let len = self.piece_len(*index);
                 if it.live().is_ok() {
                     bytes += len;
@@ -196,14 +196,14 @@ impl Pieces {
 
     pub fn live_pieces(&self) -> Vec<LivePiece> {
         let now = crate::sys::now_ns();
-        let describe = |(index, backing): (usize, Arc<Backing>)| {
-            let is_in_bulk = backing.live().ok()?.device().capabilities.bulk;
+        let describe = |(index, location): (usize, Arc<Location>)| {
+            let is_in_bulk = location.live().ok()?.device().capabilities.bulk;
             let len = self.piece_len(index);
             let heat = self.sections.of(index).uses(index).heat(len, now);
-            let (placement, is_cache) = (backing.placement.clone(), self.is_cache);
+            let (placement, is_cache) = (location.placement.clone(), self.is_cache);
             Some(LivePiece { index, len, placement, heat, is_cache, is_in_bulk })
         };
-        self.backings().filter_map(describe).collect()
+        self.locations().filter_map(describe).collect()
     }
 
     /// Counts a request towards the heat of a piece.
@@ -328,7 +328,7 @@ impl Pieces {
         index: usize,
         mut memory: Memory,
         at: &Placement,
-    ) -> Result<Backing> {
+    ) -> Result<Location> {
         let mut persist = || {
             let is_persistent = self.record_store.is_persistent();
             let export = if is_persistent { memory.allocation.export()? } else { None };
@@ -336,7 +336,7 @@ impl Pieces {
             anyhow::Ok(export.map(|_| PersistedDescriptor::new()))
         };
         let descriptor = persist().inspect_err(|_| memory.allocation.scrub())?;
-        Ok(Backing { placement: at.clone(), memory: Some(memory), descriptor })
+        Ok(Location { placement: at.clone(), memory: Some(memory), descriptor })
     }
 
     /// Makes an allocation of zeros the memory of a piece that is empty or lost.
@@ -345,7 +345,7 @@ impl Pieces {
         index: usize,
         allocation: Allocation,
         at: &Placement,
-    ) -> Result<Backing> {
+    ) -> Result<Location> {
         // A kill may have left the displaced page of the piece's last memory behind.
         self.displaced_pages.discard(index);
         self.commit(index, self.prepare(index, allocation)?, at)
@@ -356,10 +356,10 @@ impl Pieces {
     }
 
     /// Changes a piece's entry and thaws it. The old memory is wiped once no job can be using it.
-    pub(super) fn switch(&self, index: usize, frozen: Frozen<'_>, backing: Option<Backing>) {
-        let emptied = backing.is_none();
-        let keeps_page = backing.as_ref().is_some_and(Backing::has_displaced_page);
-        let retired = self.piece(index).backing.replace(backing.map(Arc::new));
+    pub(super) fn switch(&self, index: usize, frozen: Frozen<'_>, location: Option<Location>) {
+        let emptied = location.is_none();
+        let keeps_page = location.as_ref().is_some_and(Location::has_displaced_page);
+        let retired = self.piece(index).location.replace(location.map(Arc::new));
         if emptied {
             // Once an empty piece has thawed, a write may use its displaced page at any moment.
             self.displaced_pages.discard(index);
@@ -379,8 +379,8 @@ impl Pieces {
     /// Empties a piece whose contents are not needed, and gives its memory back.
     pub fn free(&self, index: usize, frozen: Frozen<'_>) -> Result<()> {
         // Once the record has gone, a kill would free the memory as it is.
-        if let Some(backing) = self.backing(index)
-            && let Ok(memory) = backing.live()
+        if let Some(location) = self.location(index)
+            && let Ok(memory) = location.live()
             && !memory.device().capabilities.scrubbed
         {
             let _ = memory.zero();
@@ -393,14 +393,14 @@ impl Pieces {
     /// The memory that these pieces have now, as far as it is not lost already.
     pub fn origins(&self, indexes: impl Iterator<Item = usize>) -> Origins {
         let found =
-            indexes.sorted_unstable().dedup().filter_map(|it| Some((it, self.backing(it)?)));
-        Origins(found.filter(|(_, backing)| backing.live().is_ok()).collect())
+            indexes.sorted_unstable().dedup().filter_map(|it| Some((it, self.location(it)?)));
+        Origins(found.filter(|(_, location)| location.live().is_ok()).collect())
     }
 
     /// Whether any of these pieces has been given other memory since `origins` were taken.
     pub fn have_moved(&self, origins: &Origins) -> bool {
         let mut pieces = origins.0.iter();
-        pieces.any(|(index, then)| self.backing(*index).is_none_or(|now| !Arc::ptr_eq(&now, then)))
+        pieces.any(|(index, then)| self.location(*index).is_none_or(|now| !Arc::ptr_eq(&now, then)))
     }
 
     /// Confirms that what was read since `origins` were taken is real data. It fails if a piece has
@@ -409,7 +409,8 @@ impl Pieces {
         // A piece that is found in its place is not scrubbed before this reader has left.
         let _reader = self.grace.reader();
         ensure!(!self.have_moved(origins), "a piece has moved");
-        let memories: Vec<_> = origins.0.iter().map(|(_, backing)| backing.live()).try_collect()?;
+        let memories: Vec<_> =
+            origins.0.iter().map(|(_, location)| location.live()).try_collect()?;
         let with_marker = memories.into_iter().filter(|memory| memory.marker.get().is_some());
         for memories in with_marker.into_group_map_by(|it| Arc::as_ptr(it.device())).values() {
             for (memory, is_intact) in memories.iter().zip(Memory::are_intact(memories, engine)?) {
@@ -426,12 +427,12 @@ impl Pieces {
     /// They then read as zeros. A lost piece gets new memory if its device has any to give, and
     /// otherwise goes on giving I/O errors, which is no reason for the wipe to fail.
     pub fn wipe(&self, maintenance: &Maintenance<'_>) -> Result<()> {
-        for (index, backing) in self.backings() {
+        for (index, location) in self.locations() {
             if !self.is_permanent(index) {
                 self.free(index, self.freeze(maintenance, index))?;
-            } else if backing.live().and_then(Memory::zero).is_err() {
-                self.give_up(maintenance, index, &backing)?;
-            } else if !backing.has_displaced_page() {
+            } else if location.live().and_then(Memory::zero).is_err() {
+                self.give_up(maintenance, index, &location)?;
+            } else if !location.has_displaced_page() {
                 // A move to a GPU that never finished may have left a copy there.
                 self.displaced_pages.discard(index);
             }
@@ -445,14 +446,14 @@ impl Pieces {
     }
 
     /// Lets go of memory that cannot be blanked, so that no later process serves it.
-    fn give_up(&self, maintenance: &Maintenance<'_>, index: usize, old: &Backing) -> Result<()> {
+    fn give_up(&self, maintenance: &Maintenance<'_>, index: usize, old: &Location) -> Result<()> {
         let placement = old.placement.clone();
         let record = PieceRecord { placement, evidence: Evidence::None, vram_losses: None };
         self.persist_piece(index, &record, None)?;
         self.displaced_pages.discard(index);
         // A device that has failed stays in the table. That keeps it open, and so known as failed.
         if old.memory.as_ref().is_none_or(|memory| memory.device().failure().is_none()) {
-            let lost = Backing { placement: record.placement, memory: None, descriptor: None };
+            let lost = Location { placement: record.placement, memory: None, descriptor: None };
             self.switch(index, self.freeze(maintenance, index), Some(lost));
         }
         Ok(())
@@ -461,7 +462,7 @@ impl Pieces {
     fn replace_lost_pieces(&self, maintenance: &Maintenance<'_>) {
         // Each device's first refusal, and the bytes that stay lost on it.
         let mut refusals = HashMap::new();
-        for (index, lost) in self.backings().filter(|(_, backing)| backing.live().is_err()) {
+        for (index, lost) in self.locations().filter(|(_, location)| location.live().is_err()) {
             let device = &lost.placement.device;
             if let Some((_, bytes)) = refusals.get_mut(device) {
                 *bytes += self.piece_len(index);
@@ -487,13 +488,13 @@ impl Pieces {
     pub fn scrub_stale_copies(&self) {
         let mut settled = Vec::new();
         for (index, record, export) in std::mem::take(&mut *self.stale_copies.lock()) {
-            let backing = self.backing(index);
-            if backing.as_ref().is_some_and(|it| it.is_out_of_reach()) {
+            let location = self.location(index);
+            if location.as_ref().is_some_and(|it| it.is_out_of_reach()) {
                 // This process does not know the piece's marker, so a later one has to decide.
                 continue;
             }
             settled.push(index);
-            let own_marker = backing.as_ref().and_then(|it| it.memory.as_ref()?.marker.get());
+            let own_marker = location.as_ref().and_then(|it| it.memory.as_ref()?.marker.get());
             let scrub = || {
                 let device = self.pool.open_stored(&record.placement.device)?;
                 let len = self.piece_len(index) as usize;
@@ -522,7 +523,7 @@ impl Pieces {
         *self.targets.lock() = Targets::default();
         self.preallocations.lock().clear();
         self.scrub_stale_copies();
-        for (index, _) in self.backings() {
+        for (index, _) in self.locations() {
             self.switch(index, self.freeze(&maintenance, index), None);
         }
     }

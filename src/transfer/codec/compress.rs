@@ -77,7 +77,7 @@ impl CompressQueue {
         // Lengths come from the GPU, and bound what the CPU reads and what `store` overwrites.
         let is_impossible = |outcome: &&Compressed| match outcome {
             Compressed::Block { len } => !(1..=MAX_BLOCK).contains(len),
-            Compressed::Filled(_) | Compressed::Raw { .. } => false,
+            Compressed::Filled(_) | Compressed::Incompressible { .. } => false,
         };
         let Some(outcome) = outcomes.iter().find(is_impossible) else { return Ok(()) };
         let error = Error::other(format!("its codec reports {outcome:?}"));

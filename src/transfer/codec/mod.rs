@@ -142,8 +142,12 @@ fn prove_compressing(
             let is_right = match (found, expected) {
                 (Compressed::Filled(_), _) | (_, Compressed::Filled(_)) => found == expected,
                 // Encoders differ, but none may miss this much.
-                (Compressed::Raw { .. }, Compressed::Block { len }) if len < PAGE / 2 => false,
-                (Compressed::Raw { check }, _) => check == crc32fast::hash(page) ^ salt,
+                (Compressed::Incompressible { .. }, Compressed::Block { len })
+                    if len < PAGE / 2 =>
+                {
+                    false
+                }
+                (Compressed::Incompressible { check }, _) => check == crc32fast::hash(page) ^ salt,
                 (Compressed::Block { len }, _) => {
                     let (block, padding) = queue.padded_block(index).split_at(len);
                     let decodes = block::decompress(block, salt, &mut buffer) && buffer == *page;

@@ -57,7 +57,7 @@ fn liblz4_reads_what_it_compresses(device: &Arc<OpenDevice>, count: usize) {
         for (index, page) in batch.iter().enumerate() {
             match queue.outcomes[index] {
                 Compressed::Filled(_) => filled += 1,
-                Compressed::Raw { .. } => raw += 1,
+                Compressed::Incompressible { .. } => raw += 1,
                 Compressed::Block { len } => {
                     let mut buffer = [0; PAGE];
                     let found = liblz4.decompress(&queue.padded_block(index)[4..len], &mut buffer);

@@ -13,7 +13,7 @@ fn with_fault(fault: &str) -> Launch {
 }
 
 /// Each way that is not both proved and used, as "way: state, used or unused".
-fn doubtful_ways(device: &Value) -> Vec<String> {
+fn doubtful_methods(device: &Value) -> Vec<String> {
     let ways = device["ways"].as_array().unwrap();
     assert!(ways.len() >= 3, "{device}");
     let describe = |way: &Value| {
@@ -46,7 +46,7 @@ fn carries_data(daemon: &Daemon) -> bool {
 
 #[test]
 #[ignore = "needs ROCr's headers and the other stand-ins for GPUs"]
-fn every_way_of_a_sound_device_is_proved() {
+fn every_copy_method_of_a_sound_device_is_proved() {
     for (flags, ways) in [
         ("--device sim:0", 5),
         ("--device hsa:0", 4),
@@ -55,7 +55,7 @@ fn every_way_of_a_sound_device_is_proved() {
         ("--device opencl-map:0", 3),
     ] {
         let device = first_device(&Daemon::start(&format!("--size 4M {flags}")));
-        assert_eq!(doubtful_ways(&device), [""; 0], "{device}");
+        assert_eq!(doubtful_methods(&device), [""; 0], "{device}");
         assert_eq!(device["ways"].as_array().unwrap().len(), ways, "{device}");
         assert!(device["driver"].is_string(), "{device}");
     }
@@ -63,11 +63,11 @@ fn every_way_of_a_sound_device_is_proved() {
 
 #[test]
 #[ignore = "needs root, to pin memory without a limit"]
-fn a_way_that_moves_wrong_bytes_is_not_used() {
+fn a_copy_method_that_moves_wrong_bytes_is_not_used() {
     for way in ["kernel", "copy-engine", "zeroing", "pinned"] {
         let fault = format!("sloppy={way}");
         let daemon = with_fault(&fault).start();
-        assert_eq!(doubtful_ways(&first_device(&daemon)), [format!("{way}: failed, unused")]);
+        assert_eq!(doubtful_methods(&first_device(&daemon)), [format!("{way}: failed, unused")]);
         assert_contains(
             &daemon.run("status -v"),
             &format!("'{way}' FAILED its proof and is not used"),
@@ -91,12 +91,12 @@ fn without_a_fill_command_new_memory_is_still_blank() {
 
 #[test]
 #[ignore = "needs root, to pin memory without a limit"]
-fn a_way_that_kills_the_context_or_hangs_costs_only_itself() {
+fn a_copy_method_that_kills_the_context_or_hangs_costs_only_itself() {
     for (fault, why) in
         [("crashing=kernel", "SIM_ERROR_CRASHED"), ("stuck=kernel", "did not finish")]
     {
         let daemon = with_fault(fault).hooks("short-timeouts").start();
-        assert_eq!(doubtful_ways(&first_device(&daemon)), ["kernel: failed, unused"]);
+        assert_eq!(doubtful_methods(&first_device(&daemon)), ["kernel: failed, unused"]);
         assert_contains(&daemon.run("status -v"), why);
         assert!(carries_data(&daemon), "{fault}");
         assert_eq!(daemon.status()["restarts"], 0);
@@ -104,7 +104,7 @@ fn a_way_that_kills_the_context_or_hangs_costs_only_itself() {
 }
 
 #[test]
-fn a_device_with_no_working_way_is_refused_by_name() {
+fn a_device_with_no_working_copy_method_is_refused_by_name() {
     for fault in ["executes-nothing", "sloppy=kernel sloppy=copy-engine", "error", "hang"] {
         let message = with_fault(fault).hooks("short-timeouts").fails();
         assert_contains(&message, "sim:0: simulated GPU has no working copy method");
@@ -114,7 +114,7 @@ fn a_device_with_no_working_way_is_refused_by_name() {
 #[test]
 fn a_driver_that_declines_pins_has_not_failed() {
     let daemon = with_fault("no-pin").start();
-    assert_eq!(doubtful_ways(&first_device(&daemon)), ["pinned: unavailable, unused"]);
+    assert_eq!(doubtful_methods(&first_device(&daemon)), ["pinned: unavailable, unused"]);
     assert_contains(&daemon.run("status -v"), "pinning: staged (SIM_ERROR_NO_PIN)");
 }
 
@@ -133,7 +133,7 @@ fn on_a_card_that_a_game_has_filled_the_preallocated_scratch_memory_is_used() {
     let (daemon, model) = taken_over(with_fault(""), "capacity=0");
     model.check_all(&mut Front::connect(&daemon.socket()));
     let device = first_device(&daemon);
-    assert_eq!(doubtful_ways(&device), [""; 0]);
+    assert_eq!(doubtful_methods(&device), [""; 0]);
     assert!(!device.to_string().contains("earlier process"), "{device}");
 }
 
@@ -147,7 +147,7 @@ fn a_proof_that_cannot_run_condemns_no_data_and_admits_no_new_disk() {
         "zeroing: unproved, unused",
         "pinned: unproved, unused",
     ];
-    assert_eq!(doubtful_ways(&first_device(&daemon)), expected);
+    assert_eq!(doubtful_methods(&first_device(&daemon)), expected);
     let mut front = Front::connect(&daemon.socket());
     model.rounds(&mut front, 10);
     model.check_all(&mut front);
@@ -174,7 +174,7 @@ fn a_proof_that_runs_out_of_memory_midway_leaves_the_data_a_fresh_context() {
 fn a_slow_proof_gives_way_to_the_last_verdicts() {
     let (daemon, model) = taken_over(with_fault("sloppy=pinned"), "sloppy=pinned stuck=zeroing");
     model.check_all(&mut Front::connect(&daemon.socket()));
-    assert_eq!(doubtful_ways(&first_device(&daemon)), ["pinned: failed, unused"]);
+    assert_eq!(doubtful_methods(&first_device(&daemon)), ["pinned: failed, unused"]);
     assert_contains(&daemon.run("status -v"), "'zeroing' is proved (by an earlier process");
     daemon.fault("sim:0", "");
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::support::*;
 
 /// Without the folder of simulated faults, which a test's daemon may otherwise use freely.
-fn sealed(launch: Launch) -> Launch {
+fn confined(launch: Launch) -> Launch {
     launch.variable("VRAM_TEST_FAULTS", "")
 }
 
@@ -79,7 +79,7 @@ fn a_serving_process_that_is_broken_into_gets_no_file_that_the_operator_has_not_
         ),
         ("off", "Landlock: off", "read=1 write=1 list=1 create=1 rename=1\n"),
     ] {
-        let launch = sealed(Launch::new(&format!("--size 1M --device ram --seccomp {seccomp}")))
+        let launch = confined(Launch::new(&format!("--size 1M --device ram --seccomp {seccomp}")))
             .variable("LD_PRELOAD", library.to_str().unwrap());
         let launch = ["secret", "spare", "base"].iter().fold(launch, |it, name| it.file(name, "x"));
         let daemon = launch.start();
@@ -97,7 +97,7 @@ fn a_serving_process_that_is_broken_into_gets_no_file_that_the_operator_has_not_
 #[test]
 fn files_that_are_named_later_work_also_in_the_next_serving_process() {
     let first = "control = 'control.sock'\n[[disk]]\nsocket-path = 'disk.sock'\nsize = '4M'\ndevice = 'sim:0'\n";
-    let mut daemon = sealed(Launch::bare("--config config").file("config", first)).start();
+    let mut daemon = confined(Launch::bare("--config config").file("config", first)).start();
     let mut front = Front::connect(&daemon.socket());
     let model = Model::filled(&mut front, 1);
     fs::create_dir(daemon.path("folder")).unwrap();
@@ -127,7 +127,7 @@ fn files_that_are_named_later_work_also_in_the_next_serving_process() {
 
 #[test]
 fn a_disk_is_saved_though_the_parent_and_its_standby_have_been_killed() {
-    let mut daemon = sealed(Launch::new("--size 1M --device ram --save-on-exit image")).start();
+    let mut daemon = confined(Launch::new("--size 1M --device ram --save-on-exit image")).start();
     let model = Model::filled(&mut Front::connect(&daemon.socket()), 1);
     eventually("the guest has left", || daemon.disk()["client"].is_null());
     daemon::signal(daemon.parent(), Signal::STOP);
@@ -140,7 +140,7 @@ fn a_disk_is_saved_though_the_parent_and_its_standby_have_been_killed() {
 #[test]
 #[ignore = "needs a kernel with Landlock"]
 fn a_restart_replaces_a_file_broker_that_was_killed() {
-    let daemon = sealed(Launch::new("--size 1M --device ram --save-on-exit image")).start();
+    let daemon = confined(Launch::new("--size 1M --device ram --save-on-exit image")).start();
     let child = daemon.child();
     let is_broker = |pid: &u32| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();

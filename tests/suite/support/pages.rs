@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 pub const PAGE: u64 = 4096;
 
-/// A page that packs to about `noise` bytes, since the rest repeats what has come before.
+/// A page that compresses to about `noise` bytes, since the rest repeats what has come before.
 pub fn page_with_noise(rng: &mut Rng, noise: usize) -> Vec<u8> {
     let mut page = vec![0; PAGE as usize];
     let mut done = 0;
@@ -21,7 +21,7 @@ pub fn page_with_noise(rng: &mut Rng, noise: usize) -> Vec<u8> {
     page
 }
 
-/// Pages that each pack to about `noise` bytes.
+/// Pages that each compress to about `noise` bytes.
 pub fn with_noise(seed: u64, len: u64, noise: usize) -> Vec<u8> {
     let mut rng = Rng::with_seed(seed);
     (0..len / PAGE).map(|_| page_with_noise(&mut rng, noise)).collect::<Vec<_>>().concat()

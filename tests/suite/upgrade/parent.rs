@@ -96,7 +96,7 @@ fn keep(calls: &OwnedFd, mut records: Records, folder: &Path, news: &Sender<Valu
 pub struct ServingProcess {
     process: Child,
     orders: OwnedFd,
-    keeper: JoinHandle<Records>,
+    record_thread: JoinHandle<Records>,
 }
 
 impl ServingProcess {
@@ -117,10 +117,10 @@ impl ServingProcess {
             .unwrap();
         let (news, inbox) = channel();
         let folder = folder.to_owned();
-        let keeper = std::thread::spawn(move || keep(&calls, records, &folder, &news));
+        let record_thread = std::thread::spawn(move || keep(&calls, records, &folder, &news));
         let told = inbox.recv_timeout(PATIENCE).unwrap();
         assert!(told.get("ready").is_some(), "{told}");
-        Self { process, orders, keeper }
+        Self { process, orders, record_thread }
     }
 
     /// Passes a control request on, and returns its result.
@@ -138,6 +138,6 @@ impl ServingProcess {
     pub fn kill(mut self) -> Records {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
-        self.keeper.join().unwrap()
+        self.record_thread.join().unwrap()
     }
 }

@@ -187,7 +187,7 @@ DEVICE void prepare_decoder() {
 }
 
 // Restores this thread's slice of the page that is stored at `address`. `len` and `key` are those
-// of `block::unpack`. It returns the same to all threads: whether the page is intact.
+// of `block::decompress`. It returns the same to all threads: whether the page is intact.
 DEVICE bool decode(u64 address, u32 len, u32 key, Slice& page) {
   u32 thread = thread_index();
   Slice stored = {};

@@ -1,5 +1,5 @@
-//! Compresses and decompresses pages with the kernels in this folder. `pack.cu` defines the layout
-//! of a compressor's [`Batch`], and `unpack.cu` that of a decompressor's [`Ring`].
+//! Compresses and decompresses pages with the kernels in this folder. `compress.cu` defines the layout
+//! of a compressor's [`Batch`], and `decompress.cu` that of a decompressor's [`Ring`].
 
 use std::any::Any;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use cudarc::driver::sys;
 
 use super::context::Context;
+use super::core_sharing::StartWatch;
 use super::driver::{Kernel, Stream, cu, load_kernel};
 use super::memory::{self, HostBuffer};
-use super::sharing::StartWatch;
 use crate::device::block::PAGE;
 use crate::device::{
     Codec, CompressJob, Compressed, Compressor, DecompressJob, Decompressor, Engine, Error,
@@ -19,8 +19,8 @@ use crate::device::{
 };
 use crate::sys::now_ns;
 
-const COMPRESS: &str = concat!(include_str!("pack.ptx"), "\0");
-const DECOMPRESS: &str = concat!(include_str!("unpack.ptx"), "\0");
+const COMPRESS: &str = concat!(include_str!("compress.ptx"), "\0");
+const DECOMPRESS: &str = concat!(include_str!("decompress.ptx"), "\0");
 /// The threads that work on one page, as in `page.cuh`.
 const THREADS: u32 = 256;
 
@@ -34,15 +34,15 @@ pub struct CudaCodec {
 impl CudaCodec {
     pub fn load(context: &Arc<Context>) -> Result<Self> {
         let _entered = context.enter()?;
-        let compress = load_kernel(COMPRESS, c"pack")?;
-        let decompress = load_kernel(DECOMPRESS, c"unpack")?;
+        let compress = load_kernel(COMPRESS, c"compress")?;
+        let decompress = load_kernel(DECOMPRESS, c"decompress")?;
         Ok(Self { context: context.clone(), compress, decompress })
     }
 }
 
 impl Codec for CudaCodec {
     fn has_neighbour(&self, now_ns: u64) -> bool {
-        self.context.sharing.is_yielding(now_ns)
+        self.context.cores.is_yielding(now_ns)
     }
 
     fn open_compressor(&self) -> Result<Box<dyn Compressor>> {
@@ -137,7 +137,7 @@ impl Compressor for CudaCompressor {
         match kind {
             FILLED => Compressed::Filled(u64::from(high) << 32 | u64::from(low)),
             BLOCK => Compressed::Block { len: low as usize },
-            _ => Compressed::Raw { check: low },
+            _ => Compressed::Incompressible { check: low },
         }
     }
 
@@ -223,7 +223,7 @@ impl CudaDecompressor {
             if closed as u32 & !1 == self.state.launches << 1 {
                 self.state.first_untaken = Some((closed >> 32) as u32);
                 if closed & 1 != 0 && self.state.gives_way {
-                    self.codec.context.sharing.preempted(now_ns());
+                    self.codec.context.cores.preempted(now_ns());
                 }
             }
         }
@@ -282,7 +282,7 @@ impl Decompressor for CudaDecompressor {
         }
         let made_progress = self.state.finished != finished_before;
         if self.state.start.look(now, made_progress) {
-            self.codec.context.sharing.preempted(now);
+            self.codec.context.cores.preempted(now);
         }
         if made_progress {
             self.state.last_sign_of_life = now;

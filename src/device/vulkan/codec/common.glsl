@@ -1,4 +1,4 @@
-// What `pack.comp` and `unpack.comp` share. `device/block.rs` defines the format.
+// What `compress.comp` and `decompress.comp` share. `device/block.rs` defines the format.
 //
 // One work-group does one page, and each invocation owns one *segment* of 16 bytes. Invocations meet
 // only in shared memory and at barriers, so the size of a subgroup does not matter. Both shaders

@@ -62,8 +62,8 @@ impl VulkanCodec {
                  invocations with {SHARED_MEMORY} bytes of shared memory"
             )));
         }
-        let compress = context.build_pipeline(include_bytes!("pack.spv"))?;
-        let decompress = context.build_pipeline(include_bytes!("unpack.spv"))?;
+        let compress = context.build_pipeline(include_bytes!("compress.spv"))?;
+        let decompress = context.build_pipeline(include_bytes!("decompress.spv"))?;
         Ok(Self { context: context.clone(), compress, decompress, queue })
     }
 
@@ -186,7 +186,7 @@ impl Drop for Tasks {
     }
 }
 
-/// Feeds one thread's pages to `pack.comp`, a slice for each of the queue's batches.
+/// Feeds one thread's pages to `compress.comp`, a slice for each of the queue's batches.
 struct VulkanCompressor {
     tasks: Tasks,
     /// The jobs that are in none of the queue's batches yet. The range ends with the last job.
@@ -233,7 +233,7 @@ impl Compressor for VulkanCompressor {
             self.outcomes.push(match verdict {
                 FILLED => Compressed::Filled(value),
                 BLOCK if value <= MAX_BLOCK as u64 => Compressed::Block { len: value as usize },
-                RAW => Compressed::Raw { check: value as u32 },
+                RAW => Compressed::Incompressible { check: value as u32 },
                 _ => return Err(entry.invalid()),
             });
         }
@@ -249,7 +249,7 @@ impl Compressor for VulkanCompressor {
     }
 }
 
-/// Feeds one queue's blocks to `unpack.comp`, through a table that it uses as a ring.
+/// Feeds one queue's blocks to `decompress.comp`, through a table that it uses as a ring.
 struct VulkanDecompressor {
     tasks: Tasks,
     /// The entry of the oldest unfinished job, and the number of unfinished jobs.

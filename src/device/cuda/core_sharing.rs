@@ -14,7 +14,7 @@ const SHORTEST_BACKOFF_NS: u64 = 50_000_000;
 const LONGEST_BACKOFF_NS: u64 = 800_000_000;
 
 #[derive(Default)]
-pub struct Sharing {
+pub struct CoreSharing {
     /// When each [`Lease`] runs out. Leases lapse rather than being returned, since a queue
     /// may be asleep when its kernel exits.
     leases: Box<[AtomicU64]>,
@@ -30,7 +30,7 @@ pub struct Lease {
     until: u64,
 }
 
-impl Sharing {
+impl CoreSharing {
     pub fn new(multiprocessors: usize) -> Self {
         // Half the card stays free for queues without a lease, whose kernels come and go.
         let leases = (multiprocessors / 2).clamp(1, MAX_RESIDENT);
@@ -121,12 +121,12 @@ mod tests {
 
     #[test]
     fn a_small_card_keeps_half_its_multiprocessors_free() {
-        let sharing = Sharing::new(6);
-        let leases: Vec<_> = (0..64).filter_map(|_| sharing.lease(None, false, MS)).collect();
+        let cores = CoreSharing::new(6);
+        let leases: Vec<_> = (0..64).filter_map(|_| cores.lease(None, false, MS)).collect();
         assert_eq!(leases.len(), 3);
-        assert!(sharing.lease(Some(leases[1]), false, 2 * MS).is_some());
-        assert!(sharing.lease(Some(leases[1]), false, 3 * MS).is_none(), "the lease was renewed");
-        assert!(sharing.lease(None, false, 100 * MS).is_some());
+        assert!(cores.lease(Some(leases[1]), false, 2 * MS).is_some());
+        assert!(cores.lease(Some(leases[1]), false, 3 * MS).is_none(), "the lease was renewed");
+        assert!(cores.lease(None, false, 100 * MS).is_some());
     }
 
     #[test]
@@ -144,14 +144,14 @@ mod tests {
 
     #[test]
     fn repeated_preemption_gives_way_for_a_growing_but_bounded_time() {
-        let sharing = Sharing::new(6);
-        sharing.preempted(1000 * MS);
-        assert!(!sharing.is_yielding(1001 * MS));
+        let cores = CoreSharing::new(6);
+        cores.preempted(1000 * MS);
+        assert!(!cores.is_yielding(1001 * MS));
         let mut now = 1004 * MS;
         for backoff in [50, 100, 200, 400, 800, 800] {
-            sharing.preempted(now);
-            assert!(sharing.is_yielding(now + (backoff - 1) * MS));
-            assert!(!sharing.is_yielding(now + backoff * MS));
+            cores.preempted(now);
+            assert!(cores.is_yielding(now + (backoff - 1) * MS));
+            assert!(!cores.is_yielding(now + backoff * MS));
             now += (backoff + 4) * MS;
         }
     }

@@ -92,7 +92,7 @@ DEVICE bool await_job(const volatile Relay* relay, u32 number, u32 launch, Job& 
 // Serves jobs from number `first` on. It takes no more after `linger_ns` without one, after
 // `life_ns` in any case, and when it finds that it shares the GPU. Before sm_70 one warp's fence
 // does not cover the stores of another, so `each_warp_fences`.
-KERNEL(THREADS, 5) void unpack(volatile Ring* ring, Relay* relay, u32 first, u32 launch,
+KERNEL(THREADS, 5) void decompress(volatile Ring* ring, Relay* relay, u32 first, u32 launch,
                                u32 linger_ns, u32 life_ns, u32 each_warp_fences) {
   SHARED u32 ticket;
   SHARED Job job;

@@ -1,4 +1,4 @@
-// Packs pages of VRAM into blocks in host memory, a page with each thread block. `mod.rs` is the
+// Compresses pages of VRAM into blocks in host memory, a page with each thread block. `mod.rs` is the
 // host's side.
 //
 // An LZ4 encoder is usually one serial walk. Here every position first looks for a match by itself.
@@ -302,8 +302,8 @@ DEVICE u32 encode(const Match (&matches)[MATCHES_PER_SLICE], u32 check) {
   return len;
 }
 
-// Packs one page into the host memory at `output`, and returns the outcome.
-DEVICE Slice pack_page(u64 page, u32 salt, u64 output) {
+// Compresses one page into the host memory at `output`, and returns the outcome.
+DEVICE Slice compress_page(u64 page, u32 salt, u64 output) {
   u32 thread = thread_index();
   // The page is read only once, so the block is consistent even if the page is changing.
   Slice slice = load_slice(page + thread * SLICE);
@@ -335,12 +335,12 @@ DEVICE Slice pack_page(u64 page, u32 salt, u64 output) {
 }
 
 // Block N does job N. All three arrays are in host memory.
-KERNEL(THREADS, 5) void pack(const Job* jobs, u64 outcomes, u64 blocks) {
+KERNEL(THREADS, 5) void compress(const Job* jobs, u64 outcomes, u64 blocks) {
   // Every read of host memory crosses the link, so one thread makes it for all.
   SHARED Job job;
   u32 index = block_index();
   if (thread_index() == 0) load_pair(&jobs[index].page, job.page, job.salt);
   barrier();
-  Slice outcome = pack_page(job.page, job.salt, blocks + (u64)index * PAGE);
+  Slice outcome = compress_page(job.page, job.salt, blocks + (u64)index * PAGE);
   if (thread_index() == 0) store_slice(outcomes + index * SLICE, outcome);
 }

@@ -31,7 +31,8 @@ pub const DISPLACED_LEN: usize = 4096;
 /// How much of a piece is read at a time, to see whether it is blank.
 const LONGEST_LOOK: usize = 1 << 20;
 
-pub struct Backing {
+/// Where a piece is, and the memory that it has there.
+pub struct Location {
     pub placement: Placement,
     /// `None` if the piece is lost.
     pub memory: Option<Memory>,
@@ -39,7 +40,7 @@ pub struct Backing {
     pub descriptor: Option<PersistedDescriptor>,
 }
 
-impl Backing {
+impl Location {
     /// The memory, unless it has gone or its device has failed.
     pub fn live(&self) -> Result<&Memory> {
         match &self.memory {

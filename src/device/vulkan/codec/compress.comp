@@ -1,4 +1,4 @@
-// Packs pages into LZ4 blocks, one work-group each.
+// Compresses pages into LZ4 blocks, one work-group each.
 //
 // A match is sought for every position at once. That gives each position a successor, the end of its
 // match or the next byte, and the block is the chain of successors from position 0. Only following
@@ -187,7 +187,7 @@ void clear_scratch() {
   for (uint word = segment; word < scratch.length(); word += SEGMENTS) scratch[word] = 0;
 }
 
-void pack(uint check) {
+void compress(uint check) {
   find_matches();
   clear_scratch();
   link_segment();
@@ -226,5 +226,5 @@ void main() {
   if (bytes != first_word.xyxy) atomicAdd(unlike_segments, 1);
   uint check = page_crc(bytes) ^ task.key;
   if (unlike_segments == 0) report(FILLED, first_word);
-  else pack(check);
+  else compress(check);
 }

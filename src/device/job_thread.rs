@@ -6,7 +6,7 @@ use super::{Error, Place, Result, Staging};
 use crate::sys::mapping::Mapping;
 
 /// Turns batches of jobs `J` into results `R`.
-pub struct Worker<J, R> {
+pub struct JobThread<J, R> {
     pub staging: Staging,
     /// The batches whose results have not been taken yet.
     pub pending: usize,
@@ -14,7 +14,7 @@ pub struct Worker<J, R> {
     results: Receiver<Result<R>>,
 }
 
-impl<J: Send + 'static, R: Send + 'static> Worker<J, R> {
+impl<J: Send + 'static, R: Send + 'static> JobThread<J, R> {
     pub fn spawn(
         name: &str,
         staging_len: usize,
