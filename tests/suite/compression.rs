@@ -19,11 +19,8 @@ pub fn figure(daemon: &Daemon, name: &str) -> u64 {
 /// Queues hand their writes in when they go to sleep, so only that shows that none is on its way.
 pub fn await_compressors(daemon: &Daemon) {
     eventually("all pages are compressed", || {
-        let waiting = || figure(daemon, "waiting-bytes");
-        waiting() == 0 && {
-            pause(50);
-            waiting() == 0
-        }
+        let are_queues_asleep = daemon.queue_threads().iter().all(|it| it.contains("State:\tS"));
+        are_queues_asleep && figure(daemon, "waiting-bytes") == 0
     });
 }
 

@@ -147,8 +147,10 @@ fn a_stopped_process_blames_no_device() {
     let (daemon, mut front, mut model) = striped("sim:0");
     let child = daemon.child();
     daemon.fault("sim:0", "slow");
+    let writes = || daemon.disk()["io"]["writes"].clone();
+    let before = writes();
     let freeze = || {
-        pause(50);
+        eventually("requests are running", || writes() != before);
         daemon::signal(child, rustix::process::Signal::STOP);
         pause(2500);
         daemon::signal(child, rustix::process::Signal::CONT);

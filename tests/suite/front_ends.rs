@@ -25,7 +25,11 @@ fn quiet_between(stop: impl Fn(&Front), resume: impl Fn(&Front)) {
     front.write(0, &[7; 4096]).unwrap();
     post_reads(&mut front, 128);
     front.rings[0].kick();
-    pause(2);
+    // This spins, since the other requests must still be in flight at the stop.
+    let began = std::time::Instant::now();
+    while front.rings[0].used_index(&front.memory) == 1 {
+        assert!(began.elapsed() < PATIENCE, "no read has completed");
+    }
     stop(&front);
     fired(&front.rings[0].call);
     post_reads(&mut front, 128);

@@ -34,8 +34,8 @@ pub fn balloon_while_swapping(daemon: &Daemon) {
         });
     }
     vm.shell.end();
-    // What that program freed is now reported and punched, and the next one reuses it.
-    vm.sh("sleep 3; exercise memory 230 1");
+    eventually("what that program has freed is punched", || vm.backed_memory() < 192 * MIB);
+    vm.sh("exercise memory 230 1");
     vm.shell.assert_no_errors();
 }
 

@@ -185,13 +185,20 @@ fn a_mirror_that_is_refused_leaves_both_disks_as_they_were() {
     assert_contains(&source.refuses("receive"), "through pipes or Unix sockets");
 }
 
+fn await_commit(destination: &Daemon) {
+    eventually("the destination has it all", || {
+        let mut replies = destination.send(r#"{"command": "hand-over", "action": "show"}"#);
+        replies.next().unwrap()["ok"]["awaits-guest"] == true
+    });
+}
+
 #[test]
 fn a_migration_that_is_cancelled_in_its_last_stage_can_be_tried_again() {
     let mut scene = Scene::new();
     let mirror = scene.mirror().in_step();
     for _ in 0..5 {
         scene.front.stop_rings();
-        pause(20);
+        await_commit(&scene.destination);
         scene.front.start_rings().unwrap();
         scene.work(2);
     }
@@ -204,10 +211,7 @@ fn a_guest_that_outran_its_data_is_held_until_mirror_runs_again_and_sends_the_re
     let mut mirror = scene.mirror_over(Link::default()).in_step();
     // The destination has committed for this pause, and never hears that the guest has run on.
     scene.front.stop_rings();
-    eventually("the destination has it all", || {
-        let mut replies = scene.destination.send(r#"{"command": "hand-over", "action": "show"}"#);
-        replies.next().unwrap()["ok"]["awaits-guest"] == true
-    });
+    await_commit(&scene.destination);
     mirror.link.is_stalled.store(true, SeqCst);
     scene.front.start_rings().unwrap();
     scene.write(0, 64 * KIB);

@@ -1,4 +1,6 @@
 //! Random multi-segment I/O through libblkio, checked against a byte array.
+//!
+//! It shares no code with `bench` and `selftest`, since it is what checks the daemon independently.
 
 use std::mem::MaybeUninit;
 use std::path::Path;

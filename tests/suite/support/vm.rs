@@ -1,6 +1,7 @@
 //! A real QEMU guest under emulation, with a shell and QMP.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
@@ -289,6 +290,17 @@ impl Vm {
         self.begin_migration(to);
         self.await_migration("completed");
         eventually("the guest runs on", || to.qmp("query-status", json!({}))["running"] == true);
+    }
+
+    /// How much of the guest's memory the host has provided, and not taken back.
+    pub fn backed_memory(&self) -> u64 {
+        let descriptors =
+            std::fs::read_dir(format!("/proc/{}/fd", self.process.qemu.id())).unwrap();
+        let is_memory = |path: &PathBuf| {
+            path.read_link().is_ok_and(|it| it.to_string_lossy().contains("memory-backend-memfd"))
+        };
+        let memory = descriptors.flatten().map(|it| it.path()).find(is_memory).unwrap();
+        memory.metadata().unwrap().blocks() * 512
     }
 
     pub fn console(&self) -> String {
