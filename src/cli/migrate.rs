@@ -42,7 +42,7 @@ pub struct Receive {
     /// How long a guest that arrives before its data waits, until it gets I/O errors [default: 120]
     #[arg(long, value_name = "SECONDS")]
     wait: Option<u32>,
-    /// Overwrite the data that the disk holds, even if it is kept for a guest
+    /// Overwrite the data that the disk holds, even if it is reserved for a guest
     #[arg(long)]
     force: bool,
     #[command(flatten)]

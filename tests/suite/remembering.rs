@@ -347,7 +347,7 @@ fn no_mirror_overwrites_the_only_copy_of_a_guest_that_is_away_or_has_come_paused
     let guest = saved(&front);
     source.run("hand-over");
     source.see_off(front);
-    assert_contains(&Mirror::between(&stranger, &source).fails(), "is kept for a guest");
+    assert_contains(&Mirror::between(&stranger, &source).fails(), "is reserved for a guest");
 
     source.run("save image");
     let loaded = Daemon::start(&format!("{MIGRATABLE} --load {}", source.path("image").display()));
