@@ -3,6 +3,8 @@
 //! Nothing records which page a slot belongs to, as that would double the host memory. Instead
 //! many slabs are closed at once, and one pass over the table finds their blocks.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use super::backlog::Changes;
 use super::entry::{Class, Entry, PageNumber, SLAB, Slot};
 use super::excess::Excess;
@@ -63,7 +65,7 @@ impl Compaction<'_> {
     /// Moves blocks out of slots that are too large for them, if that is worth a pass.
     fn refit(&self) -> bool {
         let space = &self.shared.space;
-        let has_a_slab = |&area| space.slabs.lock().free_slabs(area) > 0;
+        let has_a_slab = |&area| space.slabs.lock().free_slabs(area) > 1;
         let pays = self.shared.excess.lock().any_is_worth_moving();
         if !pays || !space.areas().iter().any(has_a_slab) {
             return false;
@@ -74,7 +76,7 @@ impl Compaction<'_> {
         }
         *self.shared.excess.lock() = excess.clone();
         let is_chosen = |entry| excess.is_worth_moving(entry);
-        self.move_blocks(is_chosen, &|class| space.take(class, space.areas(), 0))
+        self.move_blocks(is_chosen, &|class| space.take(class, space.areas(), 1))
     }
 
     /// Empties as many pieces as it can while `keep` primary slabs stay free, and brings spilled
@@ -142,9 +144,10 @@ impl Compaction<'_> {
     /// Moves each block that `is_chosen`, if `take` has a slot for it, and frees its old slot.
     fn move_blocks(&self, is_chosen: impl Fn(Entry) -> bool, take: TakeSlot<'_>) -> bool {
         let table = &self.shared.table;
-        // A page that awaits compression is about to leave its slot anyway.
-        let compresses = self.shared.backlog.compresses;
-        let stays = |entry| !(compresses && matches!(entry, Entry::Uncompressed(_)));
+        // A page that awaits compression is about to leave its slot anyway, unless the disk is full.
+        // Then the page is stuck, and would keep its slab from ever being freed.
+        let are_leaving = self.shared.backlog.compresses && !self.shared.is_full.load(SeqCst);
+        let stays = |entry| !(are_leaving && matches!(entry, Entry::Uncompressed(_)));
         let mut chosen = Vec::new();
         let mut moved = false;
         let mut leaves = table.leaves().peekable();

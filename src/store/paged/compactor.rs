@@ -13,7 +13,7 @@ use super::compaction::Compaction;
 use super::entry::{Class, Entry, PageNumber, SLAB, Slot, page_at};
 use super::shared::{Paused, Shared, SlowWrite};
 use super::space::COMPACTION_SLABS;
-use super::table::{BUFFER_PAGES, Leaf};
+use super::table::BUFFER_PAGES;
 use super::{recompressor, zstd_block};
 use crate::device::block::{self, PAGE};
 use crate::device::{Compressed, Op};
@@ -99,8 +99,6 @@ struct Attempts {
 pub struct Compactor {
     /// Pages that are still in buffers, since a kill or an error has kept them there.
     pub buffered: Vec<(PageNumber, u16)>,
-    /// Where the search for pages to recompress goes on.
-    next_leaf: Leaf,
 }
 
 impl Compactor {
@@ -206,7 +204,7 @@ impl Compactor {
             attempts.has_retried_stuck_pages = true;
         } else if shared.recompress_after.is_some() && !attempts.uses_zstd {
             attempts.uses_zstd = true;
-        } else if attempts.uses_zstd && recompressor::make_room(shared, &mut self.next_leaf) {
+        } else if attempts.uses_zstd && recompressor::make_room(shared) {
             // This ends, since no page is recompressed twice.
             *attempts = Attempts { uses_zstd: true, ..Attempts::default() };
         } else {

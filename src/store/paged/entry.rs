@@ -42,6 +42,11 @@ impl Class {
     }
 
     #[inline]
+    pub fn slots_in_a_slab(self) -> usize {
+        SLAB / self.len()
+    }
+
+    #[inline]
     pub fn index(self) -> usize {
         self.0.into()
     }

@@ -4,6 +4,7 @@
 //! overwritten. The compactor returns the memory that this frees, and recompresses pages itself
 //! when a write finds no room. A page goes back to LZ4 only when it is written.
 
+use std::cmp::Reverse;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -30,13 +31,18 @@ const REST: f64 = 3.6;
 const HURRIED: Duration = Duration::from_secs(2);
 /// How long a write looks for pages that shrink, among those that do not, before it fails.
 const LONGEST_SEARCH: Duration = Duration::from_secs(2);
+/// This many pages are recompressed for a write that finds no room, so that later writes find some.
+const FOR_ONE_WRITE: usize = 8 * BATCH;
+/// Choosing pages for that takes a pass over the table. This many passes choose all of them.
+const PASSES: usize = 64;
 
-/// What became of a batch.
-#[derive(PartialEq)]
-enum Outcome {
-    Shrunk,
-    NothingToGain,
-    NoRoom,
+/// A page that zstd has made smaller, and that is still in its old slot.
+struct Block {
+    page: PageNumber,
+    old: Entry,
+    old_slot: Slot,
+    bytes: [u8; PAGE],
+    len: usize,
 }
 
 /// Recompresses the pages that lie unread for about `after`.
@@ -83,8 +89,7 @@ fn sweep(shared: &Shared) -> bool {
             let began = Instant::now();
             let working = shared.work_in_background();
             // On a full disk the compactor needs every slot, and recompresses what it must.
-            let goes_on = !shared.is_full.load(SeqCst)
-                && recompress(shared, pages, COMPACTION_SLABS) != Outcome::NoRoom;
+            let goes_on = !shared.is_full.load(SeqCst) && recompress_cold(shared, pages);
             drop(working);
             if !goes_on || !shared.sleep(began.elapsed().mul_f64(REST)) {
                 return true;
@@ -94,45 +99,77 @@ fn sweep(shared: &Shared) -> bool {
     has_candidates
 }
 
+/// False if some pages have shrunk, and none of them has found room.
+fn recompress_cold(shared: &Shared, pages: &[PageNumber]) -> bool {
+    let _no_slot_is_reused = shared.grace.reader();
+    let blocks = shrink(shared, pages);
+    blocks.is_empty() || store(shared, blocks, COMPACTION_SLABS) > 0
+}
+
 /// Recompresses some pages, however young, for a write that finds no room. False if it cannot. The
-/// caller has paused the background, and `resume_at` is its place in the table between calls.
-pub fn make_room(shared: &Shared, resume_at: &mut Leaf) -> bool {
-    const BATCHES: usize = 8;
+/// caller has paused the background.
+pub fn make_room(shared: &Shared) -> bool {
     // A refill has to fit, however long that takes. A guest's write holds up all others.
-    let give_up = (!shared.space.is_refilling()).then(|| Instant::now() + LONGEST_SEARCH);
-    let (table, first) = (&shared.table, *resume_at);
-    let (earlier, later): (Vec<_>, Vec<_>) = table.leaves().partition(|&leaf| leaf < first);
-    let pages = later.into_iter().chain(earlier).flat_map(|leaf| {
-        *resume_at = leaf;
-        candidates(table, leaf)
-    });
-    let mut shrunk = 0;
-    for batch in &pages.chunks(BATCH) {
-        if give_up.is_some_and(|at| Instant::now() > at) || shared.inbox.lock().stop {
+    let (is_for_a_guest, began) = (!shared.space.is_refilling(), Instant::now());
+    let (mut shrunk, mut last_choice) = (0, Vec::new());
+    'search: while shrunk == 0 {
+        // The choice differs from the last if that had pages which do not shrink.
+        let choice = largest_candidates(shared);
+        if choice == last_choice {
             break;
         }
-        // The first blocks need a slab before any is freed, so they may take a compaction's.
-        match recompress(shared, &batch.collect_vec(), COMPACTION_SLABS - 1) {
-            Outcome::Shrunk => shrunk += 1,
-            Outcome::NothingToGain => continue,
-            Outcome::NoRoom => break,
+        let by_class = choice.chunk_by(|(one, _), (other, _)| one.class == other.class);
+        for batch in by_class.flat_map(|all| all.chunks(all[0].0.class.slots_in_a_slab())) {
+            let is_enough = shrunk >= FOR_ONE_WRITE || began.elapsed() > LONGEST_SEARCH;
+            if (is_for_a_guest && is_enough) || shared.inbox.lock().stop {
+                break 'search;
+            }
+            if recompress_when_full(shared, batch) {
+                shrunk += batch.len();
+            }
         }
-        shared.free_retired_slots();
-        if shrunk == BATCHES {
-            break;
-        }
-    }
-    if shrunk > 0 {
-        Compaction { shared, is_interruptible: false }.fill_holes();
+        last_choice = choice;
     }
     shrunk > 0
 }
 
-/// Moves each of `pages` that zstd shrinks into a smaller slot, and leaves `leave` slabs free.
-fn recompress(shared: &Shared, pages: &[PageNumber], leave: usize) -> Outcome {
+/// Recompresses blocks of one class. True if any has shrunk.
+///
+/// A slab's worth of them may borrow one of the [`COMPACTION_SLABS`], since they all fit that slab,
+/// and the slots that they leave amount to another. Fewer might never give it back.
+fn recompress_when_full(shared: &Shared, batch: &[(Slot, PageNumber)]) -> bool {
+    let free_slabs = || shared.space.slabs.lock().free_slabs(Area::Primary);
+    let (free_before, slabs_worth) = (free_slabs(), batch[0].0.class.slots_in_a_slab());
+    if batch.len() < slabs_worth && free_before <= COMPACTION_SLABS {
+        return false;
+    }
+    let no_slot_is_reused = shared.grace.reader();
+    let blocks = shrink(shared, &batch.iter().map(|&(_, page)| page).collect_vec());
+    let may_borrow = blocks.len() == slabs_worth && free_before <= COMPACTION_SLABS;
+    let leave = if may_borrow { free_before.saturating_sub(1) } else { COMPACTION_SLABS };
+    let moved = store(shared, blocks, leave);
+    drop(no_slot_is_reused);
+    shared.free_retired_slots();
+    if free_slabs() < free_before.min(COMPACTION_SLABS) {
+        Compaction { shared, is_interruptible: false }.fill_holes();
+    }
+    moved > 0
+}
+
+/// The candidates in the largest slots, slab by slab. In that order the slots that they leave add up
+/// to free slabs. In the table's order they would be scattered over all classes.
+fn largest_candidates(shared: &Shared) -> Vec<(Slot, PageNumber)> {
     let table = &shared.table;
-    // While this reader lives, an entry that is found again still stands for the same bytes.
-    let _no_slot_is_reused = shared.grace.reader();
+    let pages = table.leaves().flat_map(|leaf| candidates(table, leaf));
+    let blocks = pages.filter_map(|page| Some((table.get(page).slot()?, page)));
+    let count = FOR_ONE_WRITE.max(shared.backlog.stored_pages() as usize / PASSES);
+    blocks.k_smallest_by_key(count, |(slot, _)| (Reverse(slot.class), slot.address.0)).collect()
+}
+
+/// Recompresses `pages`, and returns those that then need a smaller slot. The caller is a reader
+/// until it has stored them, so that an entry which is found again stands for the same bytes.
+fn shrink(shared: &Shared, pages: &[PageNumber]) -> Vec<Block> {
+    let table = &shared.table;
     let entries = pages.iter().map(|&page| (page, table.get(page))).filter(|it| can_shrink(it.1));
     let entries = entries.filter_map(|(page, it)| Some((page, it, it.slot()?))).collect_vec();
     let mut buffers = vec![[0; PAGE]; entries.len()];
@@ -140,35 +177,41 @@ fn recompress(shared: &Shared, pages: &[PageNumber], leave: usize) -> Outcome {
     let reads = reads.map(|(&(_, entry, slot), buffer)| (slot, entry.stored_len(), buffer));
     let were_read = shared.copy_blocks(Op::Read, reads);
 
-    let (mut moves, mut writes, mut outcome) = (Vec::new(), Vec::new(), Outcome::NothingToGain);
-    for (&(page, old, old_slot), buffer, was_read) in izip!(&entries, &mut buffers, were_read) {
-        let mut bytes = [0; PAGE];
-        let is_intact = was_read && old.decompress(page, buffer, &mut bytes);
-        let len = is_intact.then(|| zstd_block::compress(&bytes, page, buffer)).flatten();
-        let Some(len) = len.filter(|&len| Class::holding(len) < old_slot.class) else {
-            table.age(page).inspect(|age| age.set_tried());
-            continue;
-        };
-        match take_smaller(shared, Class::holding(len), old_slot, leave) {
-            Some(slot) => {
-                moves.push((page, old, Entry::Compressed { slot, len: len as u16, is_zstd: true }));
-                writes.push((slot, len, buffer));
-            }
-            None => outcome = Outcome::NoRoom,
+    let mut blocks = Vec::with_capacity(entries.len());
+    for ((page, old, old_slot), mut bytes, was_read) in izip!(entries, buffers, were_read) {
+        let mut whole = [0; PAGE];
+        let is_intact = was_read && old.decompress(page, &mut bytes, &mut whole);
+        let len = is_intact.then(|| zstd_block::compress(&whole, page, &mut bytes)).flatten();
+        match len.filter(|&len| Class::holding(len) < old_slot.class) {
+            Some(len) => blocks.push(Block { page, old, old_slot, bytes, len }),
+            None => _ = table.age(page).inspect(|age| age.set_tried()),
         }
     }
+    blocks
+}
 
-    let (mut changes, were_written) = (Changes::default(), shared.copy_blocks(Op::Write, writes));
-    for ((page, old, new), was_written) in moves.into_iter().zip(were_written) {
-        if was_written && changes.replace(table, page, old, new) {
+/// Moves those of `blocks` that find a slot while `leave` slabs stay free, and returns their number.
+fn store(shared: &Shared, mut blocks: Vec<Block>, leave: usize) -> usize {
+    // If only one slab can be opened, the longest block opens it, so that all others fit its slots.
+    let longest_first = blocks.iter_mut().sorted_by_key(|block| Reverse(block.len));
+    let take =
+        |block: &Block| take_smaller(shared, Class::holding(block.len), block.old_slot, leave);
+    let mut placed = longest_first.filter_map(|block| Some((take(block)?, block))).collect_vec();
+    let writes = placed.iter_mut().map(|(slot, block)| (*slot, block.len, &mut block.bytes));
+    let were_written = shared.copy_blocks(Op::Write, writes);
+
+    let (mut changes, mut moved) = (Changes::default(), 0);
+    for ((slot, block), was_written) in placed.into_iter().zip(were_written) {
+        let new = Entry::Compressed { slot, len: block.len as u16, is_zstd: true };
+        if was_written && changes.replace(&shared.table, block.page, block.old, new) {
             shared.excess.lock().count(new);
-            outcome = Outcome::Shrunk;
+            moved += 1;
         } else {
-            shared.space.free(new.slot().as_slice());
+            shared.space.free(&[slot]);
         }
     }
     shared.backlog.submit(&mut changes);
-    outcome
+    moved
 }
 
 /// A slot for a block of `class` that is smaller than `old`. No block leaves the card for this.

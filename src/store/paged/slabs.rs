@@ -352,7 +352,7 @@ impl Slabs {
     /// How many more slabs would be free if their blocks went into the holes of others.
     pub fn gainable_slabs(&self, area: Area) -> usize {
         let room = &self.rooms[area as usize];
-        Class::all().map(|class| room.holes[class.index()].count / (SLAB / class.len())).sum()
+        Class::all().map(|class| room.holes[class.index()].count / class.slots_in_a_slab()).sum()
     }
 
     /// The fewest slabs that any of the area's pieces has.

@@ -22,7 +22,10 @@ use crate::text::throttled_log::warn_throttled;
 
 /// Free slabs that only a compaction may take. On a full disk, pages that have shrunk could
 /// otherwise never leave their old slots, and what they have saved could never be used.
-pub const COMPACTION_SLABS: usize = 2;
+///
+/// Refitting such pages may use all but one, and does not always give them back. The last is for
+/// recompression, which does.
+pub const COMPACTION_SLABS: usize = 3;
 /// A batch of blocks may need a new slab for each class.
 const COMPRESSORS_SLABS: usize = 64;
 /// How long an area counts as full after it could not grow.

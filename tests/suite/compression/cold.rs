@@ -90,3 +90,25 @@ fn a_full_disk_recompresses_at_once_and_all_that_it_held_fits_again() {
         start(&format!("{flags} --load {}", daemon.path("image.raw").display()));
     front.assert_holds(0, &data[..held as usize]);
 }
+
+#[test]
+#[ignore = "slow"]
+fn a_full_disk_is_recompressed_whatever_the_sizes_of_its_blocks_and_fits_again() {
+    let flags = "--size 256M --memory-limit 64M --device ram";
+    let (daemon, mut front) = start(flags);
+    let page = |offset: u64| {
+        let mut page = letters(offset, fastrand::Rng::with_seed(!offset).u64(512..=PAGE));
+        page.resize(PAGE as usize, 0);
+        page
+    };
+    let mut offsets: Vec<_> = (0..256 * MIB).step_by(PAGE as usize).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut offsets);
+    let held = offsets.iter().take_while(|&&it| front.write(it, &page(it)).is_ok()).count();
+    // LZ4 alone makes it hold about 105 MiB, and zstd about 200.
+    assert!((185 * MIB..256 * MIB).contains(&(held as u64 * PAGE)), "{held} pages");
+    daemon.run("save image.raw");
+
+    let (_loaded, mut front) =
+        start(&format!("{flags} --load {}", daemon.path("image.raw").display()));
+    offsets[..held].iter().for_each(|&it| front.assert_holds(it, &page(it)));
+}
