@@ -242,7 +242,7 @@ impl Shared {
                     break;
                 }
                 // A move loses nothing, but only a read of the new memory can be verified.
-                if !self.pieces().have_moved(&origins) {
+                if !self.pieces().have_moved(&self.pieces().grace.reader(), &origins) {
                     return None;
                 }
             },

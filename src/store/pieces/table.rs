@@ -29,7 +29,7 @@ use super::targets::{Preallocation, Target, Targets};
 use crate::device::{Engine, ExportedMemory, Spec};
 use crate::records::RecordStore;
 use crate::text::size::Size;
-use crate::transfer::{Allocation, Grace, OpenDevice, Pool};
+use crate::transfer::{Allocation, Grace, OpenDevice, Pool, Reader};
 
 /// Is told the bytes done and the total, and returns false to cancel.
 pub type Report<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
@@ -398,21 +398,22 @@ impl Pieces {
     }
 
     /// Whether any of these pieces has been given other memory since `origins` were taken.
-    pub fn have_moved(&self, origins: &Origins) -> bool {
-        let mut pieces = origins.0.iter();
-        pieces.any(|(index, then)| self.location(*index).is_none_or(|now| !Arc::ptr_eq(&now, then)))
+    pub fn have_moved(&self, reader: &Reader, origins: &Origins) -> bool {
+        origins.0.iter().any(|(index, then)| {
+            self.piece(*index).location.get(reader).is_none_or(|now| !std::ptr::eq(now, &**then))
+        })
     }
 
     /// Confirms that what was read since `origins` were taken is real data. It fails if a piece has
     /// moved meanwhile, or has lost its contents, in which case its device is taken out of use.
     pub fn verify(&self, origins: &Origins, engine: Engine) -> Result<()> {
         // A piece that is found in its place is not scrubbed before this reader has left.
-        let _reader = self.grace.reader();
-        ensure!(!self.have_moved(origins), "a piece has moved");
-        let memories: Vec<_> =
-            origins.0.iter().map(|(_, location)| location.live()).try_collect()?;
-        let with_marker = memories.into_iter().filter(|memory| memory.marker.get().is_some());
-        for memories in with_marker.into_group_map_by(|it| Arc::as_ptr(it.device())).values() {
+        let reader = self.grace.reader();
+        ensure!(!self.have_moved(&reader, origins), "a piece has moved");
+        let mut memories: Vec<_> = origins.0.iter().map(|(_, it)| it.live()).try_collect()?;
+        memories.retain(|memory| memory.marker.get().is_some());
+        memories.sort_by_key(|memory| Arc::as_ptr(memory.device()));
+        for memories in memories.chunk_by(|one, other| Arc::ptr_eq(one.device(), other.device())) {
             for (memory, is_intact) in memories.iter().zip(Memory::are_intact(memories, engine)?) {
                 if !is_intact {
                     memory.check_marker()?;
