@@ -1,4 +1,5 @@
-//! The thread that does what no command asks for: it removes disks whose user has ended, and repairs.
+//! The thread that does what no command asks for: it removes disks whose user has ended, and
+//! repairs.
 
 use std::io::ErrorKind::NotFound;
 use std::path::Path;

@@ -36,8 +36,8 @@ struct ParkRequest {
     disks: Disks,
     /// The request ends with this process.
     process: Option<Process>,
-    /// The data is not in [`Spec::PARKING_PLACE`], and so stays exactly where it is. That is assumed of
-    /// an earlier release's request, which does not say.
+    /// The data is not in [`Spec::PARKING_PLACE`], and so stays exactly where it is. That is
+    /// assumed of an earlier release's request, which does not say.
     #[serde(default = "yes")]
     names_a_place: bool,
 }

@@ -54,7 +54,8 @@ fn has_left_all_cards(server: &Server) -> bool {
 
 fn attend_to_device_nodes(server: &Server, had_left_before: bool) {
     if !had_left_before && server.pool.has_opened_a_gpu() {
-        // A context takes long to destroy. Now guests are served meanwhile, and in an exit they wait.
+        // A context takes long to destroy. Now guests are served meanwhile, and in an exit they
+        // wait.
         let devices = server.sharing.statuses().into_iter().flat_map(|card| card.devices);
         parking::await_release(server, devices.collect());
         if let Some(_answering) = server.answers.begin() {

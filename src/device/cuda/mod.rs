@@ -1,7 +1,8 @@
 //! NVIDIA GPUs through the CUDA driver API.
 //!
 //! A `device_queue` posts short jobs to a `channel`, from which a resident kernel takes them, and
-//! gives long ones to the copy engine. `core_sharing` says when to leave the cores to another program.
+//! gives long ones to the copy engine. `core_sharing` says when to leave the cores to another
+//! program.
 
 mod channel;
 mod codec;

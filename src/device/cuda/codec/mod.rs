@@ -1,5 +1,5 @@
-//! Compresses and decompresses pages with the kernels in this folder. `compress.cu` defines the layout
-//! of a compressor's [`Batch`], and `decompress.cu` that of a decompressor's [`Ring`].
+//! Compresses and decompresses pages with the kernels in this folder. `compress.cu` defines the
+//! layout of a compressor's [`Batch`], and `decompress.cu` that of a decompressor's [`Ring`].
 
 use std::any::Any;
 use std::sync::Arc;
