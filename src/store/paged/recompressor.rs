@@ -118,8 +118,9 @@ pub fn make_room(shared: &Shared) -> bool {
         if choice == last_choice {
             break;
         }
-        let by_class = choice.chunk_by(|(one, _), (other, _)| one.class == other.class);
-        for batch in by_class.flat_map(|all| all.chunks(all[0].0.class.slots_in_a_slab())) {
+        let kind = |slot: Slot| (slot.class, area_of(shared, slot));
+        let by_kind = choice.chunk_by(|&(one, _), &(other, _)| kind(one) == kind(other));
+        for batch in by_kind.flat_map(|all| all.chunks(all[0].0.class.slots_in_a_slab())) {
             let is_enough = shrunk >= FOR_ONE_WRITE || began.elapsed() > LONGEST_SEARCH;
             if (is_for_a_guest && is_enough) || shared.inbox.lock().stop {
                 break 'search;
@@ -133,12 +134,13 @@ pub fn make_room(shared: &Shared) -> bool {
     shrunk > 0
 }
 
-/// Recompresses blocks of one class. True if any has shrunk.
+/// Recompresses blocks of one class, in one area. True if any has shrunk.
 ///
 /// A slab's worth of them may borrow one of the [`COMPACTION_SLABS`], since they all fit that slab,
 /// and the slots that they leave amount to another. Fewer might never give it back.
 fn recompress_when_full(shared: &Shared, batch: &[(Slot, PageNumber)]) -> bool {
-    let free_slabs = || shared.space.slabs.lock().free_slabs(Area::Primary);
+    let area = area_of(shared, batch[0].0);
+    let free_slabs = || shared.space.slabs.lock().free_slabs(area);
     let (free_before, slabs_worth) = (free_slabs(), batch[0].0.class.slots_in_a_slab());
     if batch.len() < slabs_worth && free_before <= COMPACTION_SLABS {
         return false;
@@ -214,12 +216,15 @@ fn store(shared: &Shared, mut blocks: Vec<Block>, leave: usize) -> usize {
     moved
 }
 
-/// A slot for a block of `class` that is smaller than `old`. No block leaves the card for this.
+fn area_of(shared: &Shared, slot: Slot) -> Area {
+    shared.space.slabs.lock().area_of(slot).unwrap_or(Area::Primary)
+}
+
+/// A slot for a block of `class` that is smaller than `old`. It is in the same area, so that no block
+/// leaves the card for this, and a borrowed slab returns to the area that has lent it.
 fn take_smaller(shared: &Shared, class: Class, old: Slot, leave: usize) -> Option<Slot> {
     let space = &shared.space;
-    let is_spilled = space.slabs.lock().area_of(old) == Some(Area::Spill);
-    let areas = if is_spilled { &Area::ALL[..] } else { &[Area::Primary] };
-    let slot = space.take_fitting(class, areas, leave)?;
+    let slot = space.take_fitting(class, &[area_of(shared, old)], leave)?;
     if slot.class >= old.class {
         space.free(&[slot]);
         return None;
