@@ -57,6 +57,12 @@ fn plain_cause(line: &str, at_error: &str) -> Option<String> {
     })
 }
 
+/// Whether `line`, at which `text` has failed, sets a key that would be right outside any table.
+fn is_misplaced<T: DeserializeOwned>(text: &str, line: &str) -> bool {
+    let sets_a_key = !line.trim_start().starts_with('[');
+    sets_a_key && toml::from_str::<T>(line).is_ok() && text.parse::<toml::Table>().is_ok()
+}
+
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     toml::from_str(text).map_err(|error| {
         let message = abridged(error.message(), LONGEST_MESSAGE);
@@ -66,8 +72,7 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
         };
         let number = before.split('\n').count();
         let line = text.lines().nth(number - 1).unwrap_or_default();
-        // toml has no kinds of error. If it changes its words, the message is merely less helpful.
-        let cause = if message.starts_with("unknown field") && toml::from_str::<T>(line).is_ok() {
+        let cause = if is_misplaced::<T>(text, line) {
             "this key belongs at the top of the file, before [defaults] and [[disk]]".into()
         } else {
             plain_cause(line, rest).unwrap_or(message)
@@ -116,6 +121,7 @@ mod tests {
             ("[[disk]]\n\nszie = '1G'", "line 3 (`szie = '1G'`): unknown field `szie`"),
             ("[[disk]]\nsize = '1Q'", "line 2 (`size = '1Q'`): '1Q' is not a size"),
             ("[[disk]]\nsize = 4G", "line 2"),
+            ("control = 'a'\ncontrol = 'b'", "line 2 (`control = 'b'`): duplicate key"),
         ] {
             assert!(complaint(text).starts_with(start), "{text:?}: {}", complaint(text));
         }
