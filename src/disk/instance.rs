@@ -172,11 +172,9 @@ impl Disk {
     }
 
     /// Whether a mirror or a guest that is away still needs the contents.
-    pub fn is_needed(&self) -> bool {
-        use Need::{Awaited, Mirroring, Reserved, Unconfirmed};
+    pub fn is_needed_later(&self) -> bool {
         let ownership = self.ownership.lock();
-        let mut needs = ownership.needs(ownership.now);
-        needs.any(|need| matches!(need, Mirroring | Unconfirmed | Reserved | Awaited))
+        ownership.is_needed_later(ownership.now)
     }
 
     /// Whether a mirror has brought this guest's data, and the guest has arrived and used it.

@@ -56,7 +56,7 @@ pub fn keep_house(server: &Arc<Server>) {
 
 fn remove_if_its_user_has_ended(server: &Server, served: &ServedDisk) -> Result<()> {
     let ServedDisk { disk, export, spec, .. } = served;
-    if export.vhost().is_some_and(|backend| backend.has_ended()) && !disk.is_needed() {
+    if export.vhost().is_some_and(|backend| backend.has_ended()) && !disk.is_needed_later() {
         end_with_connection(server, served).context("its front end has left")?;
     }
     let is_unneeded = || disk.may(Action::Remove, Force::No).is_ok();

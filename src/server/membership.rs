@@ -71,15 +71,15 @@ pub fn remove(server: &Server, served: &ServedDisk, action: Action, force: Force
     // whether the data is still needed.
     let over_mirrors = if action == Action::RemoveByOwner { Force::No } else { force };
     let lockout = served.mirroring.lock_out_streams(over_mirrors)?;
-    let occupied = served.withdraw(action, force)?;
+    let access = served.withdraw(action, force)?;
     served.disk.store.interrupt();
-    if let Err(error) = served.save_on_exit(occupied.as_ref()) {
-        drop(occupied);
+    if let Err(error) = served.save_on_exit(access.as_ref()) {
+        drop(access);
         served.export.serve()?;
         return Err(error.context("the disk is kept"));
     }
     lockout.for_good();
-    destroy(server, served, occupied)?;
+    destroy(server, served, access)?;
     log::info!("{}: wiped and removed", served.name());
     Ok(())
 }
@@ -88,11 +88,11 @@ pub fn remove(server: &Server, served: &ServedDisk, action: Action, force: Force
 pub fn destroy(
     server: &Server,
     served: &ServedDisk,
-    occupied: Option<ExclusiveAccess>,
+    access: Option<ExclusiveAccess>,
 ) -> Result<()> {
-    let occupied = occupied.unwrap_or_else(|| served.hang_up());
+    let access = access.unwrap_or_else(|| served.hang_up());
     server.disks.lock().remove(served.name());
-    served.release(Some(occupied));
+    served.release(Some(access));
     server.delete_records_of(served.name())?;
     server.change_park_requests(|requests| requests.forget(served.name()))
 }

@@ -211,7 +211,7 @@ impl ServedDisk {
 
     /// The process whose end would leave nobody in need of the data, if there is one.
     pub fn only_dependent(&self) -> Option<Process> {
-        if self.exit_image.is_some() || self.disk.is_needed() {
+        if self.exit_image.is_some() || self.disk.is_needed_later() {
             return None;
         }
         self.disk.running_process().or_else(|| Process::with_id(self.export.client()?.pid))
@@ -235,11 +235,11 @@ impl ServedDisk {
         Ok(self.disk.is_wiping().then(|| self.hang_up()))
     }
 
-    /// Writes the image of `--save-on-exit`, if any. `occupied` is from [`Self::withdraw`].
-    pub fn save_on_exit(&self, occupied: Option<&ExclusiveAccess>) -> Result<()> {
+    /// Writes the image of `--save-on-exit`, if any. `access` is from [`Self::withdraw`].
+    pub fn save_on_exit(&self, access: Option<&ExclusiveAccess>) -> Result<()> {
         let Some(image) = &self.exit_image else { return Ok(()) };
-        if let Some(occupied) = occupied {
-            self.disk.finish_wipe(occupied)?;
+        if let Some(access) = access {
+            self.disk.finish_wipe(access)?;
         }
         image.save_on_exit(&self.disk)
     }
@@ -256,11 +256,11 @@ impl ServedDisk {
         wiped.and(self.export.serve())
     }
 
-    /// Wipes and frees the disk. Without `occupied` it first hangs up.
-    pub fn release(&self, occupied: Option<ExclusiveAccess>) {
+    /// Wipes and frees the disk. Without `access` it first hangs up.
+    pub fn release(&self, access: Option<ExclusiveAccess>) {
         // A command that is waiting for the disk would write records for it, and by then its name
         // may be another disk's.
-        occupied.unwrap_or_else(|| self.hang_up()).for_good();
+        access.unwrap_or_else(|| self.hang_up()).for_good();
         // From here on no process may serve it, or save it over a good image.
         let _ = self.record_store.delete(DiskSpec::KEY);
         self.disk.store.release();

@@ -280,7 +280,8 @@ fn take_over(
         let goes_back = records.0.contains_key(parking::UNPARK);
         server.faults.suspend_if_jobs_are_left(&served.disk);
         served.resume(records, last)?;
-        is_connection_lost |= !served.export.outlives_the_process() && !served.disk.is_needed();
+        is_connection_lost |=
+            !served.export.outlives_the_process() && !served.disk.is_needed_later();
         server.disks.lock().insert(served.name().into(), served.clone());
         if goes_back {
             let bring_back = move |server: &Server| parking::bring_back(server, &served);

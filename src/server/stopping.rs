@@ -197,8 +197,8 @@ impl Shutdown {
                 self.withdrawn.push((served.clone(), served.withdraw(Action::Stop, force)?));
             }
         }
-        for (served, occupied) in &self.withdrawn {
-            let Err(error) = served.save_on_exit(occupied.as_ref()) else { continue };
+        for (served, access) in &self.withdrawn {
+            let Err(error) = served.save_on_exit(access.as_ref()) else { continue };
             match cause {
                 Cause::Discard => self.errors.push(format!("{error:#}")),
                 Cause::Stow => {
@@ -216,8 +216,8 @@ impl Shutdown {
     }
 
     fn undo(self, server: &Server) {
-        for (served, occupied) in self.withdrawn {
-            drop(occupied);
+        for (served, access) in self.withdrawn {
+            drop(access);
             if let Err(error) = served.export.serve() {
                 log::error!("{}: {error:#}", served.name());
             }
@@ -233,12 +233,12 @@ impl Shutdown {
         // A `status` changes nothing, but its client was promised an answer too.
         server.answers.close();
         server.answers.wait_for(LAST_ANSWERS);
-        let destroy = |served: &ServedDisk, occupied| {
+        let destroy = |served: &ServedDisk, access| {
             if !stowed.contains_key(served.name()) {
-                let _ = membership::destroy(server, served, occupied);
+                let _ = membership::destroy(server, served, access);
             }
         };
-        withdrawn.into_iter().for_each(|(served, occupied)| destroy(&served, occupied));
+        withdrawn.into_iter().for_each(|(served, access)| destroy(&served, access));
         server.all().iter().for_each(|served| destroy(served, None));
         if stowed.is_empty() {
             // The parent reports only the last error, since a message has no room for hundreds.

@@ -1,29 +1,34 @@
-//! The rules for when a disk may be wiped, removed or overwritten. Receiving a mirror adds checks of
-//! its own, in `disk/migration.rs` and `mirror/receiving.rs`. Nothing else decides any of that.
+//! The rules for when a disk may be wiped, removed or overwritten.
 //!
 //! The table says what each [`Action`] requires while a [`Need`] holds. An empty cell requires
-//! nothing. `force` requires `--force`, or for a stop `--discard`. `saved` requires the same, unless
-//! the disk has `--save-on-exit`. `never` is always refused. `forbids` has the exceptions (*).
+//! nothing. "force" is `--force`, or for a stop `--discard`. "save" is `--save-on-exit`. A boot
+//! cannot be forced. `forbids` has the exceptions (*).
 //!
-//! | Need            | Wipe   | Remove  | RemoveByOwner | Receive | Stop    | Boot    |
-//! |-----------------|--------|---------|---------------|---------|---------|---------|
-//! | `Connected`     | force  | force   | force         | never   | saved   |         |
-//! | `Mirroring`     | force  | force   | never         | never   | saved*  |         |
-//! | `Unconfirmed`   | force  | force   | never         | force   | saved   | never*  |
-//! | `Reserved`      | force  | saved   |               | force   | saved   | never*  |
-//! | `Disconnected`  | force  | force   |               | force   | saved   | never*  |
-//! | `Awaited`       | force  | saved   |               | force   | saved   |         |
-//! | `ReadOnlyImage` | never  |         |               | force   |         | never*  |
-//! | `Data`          |        |         |               | force   |         |         |
+//! |Need           |Wipe   |Remove       |RemoveByOwner|Receive|Stop          |Boot    |
+//! |---------------|-------|-------------|-------------|-------|--------------|--------|
+//! |`Connected`    |force  |force        |force        |refused|force or save |        |
+//! |`Mirroring`    |force  |force        |refused      |refused|force or save*|        |
+//! |`Unconfirmed`  |force  |force        |refused      |force  |force or save |refused*|
+//! |`Reserved`     |force  |force or save|             |force  |force or save |refused*|
+//! |`Disconnected` |force  |force        |             |force  |force or save |refused*|
+//! |`Awaited`      |force  |force or save|             |force  |force or save |        |
+//! |`ReadOnlyImage`|refused|             |             |force  |              |refused*|
+//! |`Data`         |       |             |             |force  |              |        |
 //!
 //! Without a command, a disk is wiped before a newcomer that may `Boot`
 //! ([`Ownership::needs_wipe`]), and when the guest of `--wipe-on-disconnect` has left
 //! ([`Ownership::is_abandoned`]). If `Remove` is allowed, a disk is also removed when the program
-//! that added it ends, and when a start finds that its fixed settings have changed.
+//! that added it ends, and when a start finds that its fixed settings have changed. A disk on a
+//! connected `--fd` ends with that connection, unless [`Ownership::is_needed_later`].
+//!
+//! What these rules allow may still be refused, for users that they know nothing of:
+//!
+//! - `Disk::access_for` refuses while any front end is connected, even one that has no guest yet.
+//! - `Export::hang_up_for` and `Export::check_unused` refuse while the host uses a host disk.
+//! - `disk/migration.rs` and `mirror/receiving.rs` check a mirror against what it would replace.
 //!
 //! Nobody asks here when the matter is settled already: a wipe or a removal that a kill interrupted
-//! is finished, a disk on a connected `--fd` ends with that connection, and a disk of the library
-//! ends when its owner drops it.
+//! is finished, and a disk of the library ends when its owner drops it.
 
 use std::fmt;
 
@@ -143,6 +148,12 @@ impl Ownership {
             && self.last_guest == LastGuest::Left
             && self.reservation.is_none()
             && !self.is_unconfirmed()
+    }
+
+    /// Whether a mirror, or a guest that is away, needs the contents after the front end has gone.
+    pub fn is_needed_later(&self, now: Circumstances) -> bool {
+        use Need::{Awaited, Mirroring, Reserved, Unconfirmed};
+        self.needs(now).any(|need| matches!(need, Mirroring | Unconfirmed | Reserved | Awaited))
     }
 
     /// The privacy of the contents, on a disk whose settings give it `privacy`.

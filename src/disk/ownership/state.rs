@@ -73,7 +73,7 @@ pub enum Contents {
 ///   any state ── Joins ──▶ Present ── Stops, with the dirty log on ──▶ Migrating
 ///                             │ Leaves                                    │ Leaves
 ///                             ▼                                           ▼
-///                           Left ◀───────── Delivered, Released ──────── Saved
+///                           Left ◀───────── Delivered, Released ─────── LivesOn
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -85,7 +85,8 @@ pub enum LastGuest {
     /// Its rings have stopped while its memory was being saved or migrated.
     Migrating,
     /// Its front end has hung up while `Migrating`, so it lives on in a file or on another host.
-    Saved,
+    #[serde(rename = "saved")]
+    LivesOn,
     /// Its front end has hung up, with no sign that the guest lives on.
     Left,
 }
@@ -112,10 +113,11 @@ pub enum Outgoing {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reservation {
-    /// Until another process has taken the guest over.
+    /// Until another process has taken the guest over. The contents are then `Need::Reserved`.
     Once,
     /// For the disk's life. A VM manager's hook learns of a save only after the guest has gone.
-    /// The hook also decides when a guest may boot on the disk.
+    /// The hook also decides when a guest may boot on the disk, so this alone makes the contents
+    /// only `Need::Awaited`, which lets another guest boot.
     Always,
 }
 
@@ -244,7 +246,7 @@ impl Ownership {
 
     /// Whether the last guest's rings stopped while its memory was being saved or migrated.
     pub fn was_migrating(&self) -> bool {
-        matches!(self.last_guest, LastGuest::Migrating | LastGuest::Saved)
+        matches!(self.last_guest, LastGuest::Migrating | LastGuest::LivesOn)
     }
 
     pub fn is_delivered(&self) -> bool {
@@ -302,7 +304,7 @@ impl Ownership {
             }
             Event::Leaves => match self.last_guest {
                 LastGuest::Present => next.last_guest = LastGuest::Left,
-                LastGuest::Migrating => next.last_guest = LastGuest::Saved,
+                LastGuest::Migrating => next.last_guest = LastGuest::LivesOn,
                 _ => {}
             },
             Event::WipeBegins => next = self.replaced_by(Contents::Wiping),
