@@ -49,7 +49,9 @@ pub fn list(api: Api) -> anyhow::Result<Vec<Info>> {
         Api::OpenCl | Api::OpenClSvm | Api::OpenClMap => {
             "ocl-icd-libopencl1 and your GPU's OpenCL driver"
         }
-        _ => "its driver",
+        Api::Ram | Api::File => "its driver",
+        #[cfg(feature = "test-hooks")]
+        Api::Sim => "its driver",
     };
     bail!("{} is not available: {why}; to use it, install {advice}", api.name())
 }

@@ -33,10 +33,13 @@ fn shortened_in_tests(time: Duration) -> Duration {
 
 /// A cautious guess at the VRAM that a context takes.
 fn cost_of_opening(device: &Spec) -> u64 {
-    match device {
-        Spec::Index(api, _) if *api == Api::Cuda || api.is_opencl() => 600 * MIB,
-        Spec::Index(Api::Vulkan | Api::Hsa, _) => 64 * MIB,
-        _ => 0,
+    let Spec::Index(api, _) = device else { return 0 };
+    match api {
+        Api::Cuda | Api::OpenCl | Api::OpenClSvm | Api::OpenClMap => 600 * MIB,
+        Api::Vulkan | Api::Hsa => 64 * MIB,
+        Api::Ram | Api::File => 0,
+        #[cfg(feature = "test-hooks")]
+        Api::Sim => 0,
     }
 }
 
