@@ -2,6 +2,8 @@
 //!
 //! ublk needs root and io_uring. A process that guests can talk to must have neither, so a daemon
 //! serves only one kind of export. The library has no ublk at all.
+//!
+//! To follow a request, start at `vhost/worker.rs` or `ublk/worker.rs`. `blk.rs` is virtio-blk.
 
 pub mod blk;
 #[cfg(feature = "command")]

@@ -1,6 +1,7 @@
 //! What a serving process writes down, so that the next one can carry on.
 //!
-//! A release must read the records of every earlier one. These are their keys:
+//! A release must read the records of every earlier one. So the keys stay as they are, even where
+//! the code has since changed its words:
 //!
 //! - `version`, `config`, `history`, `metrics`: the format, the settings at start, restart counts,
 //!   the metrics socket.

@@ -302,8 +302,8 @@ impl Store {
         }
     }
 
-    /// Makes sure that nothing which the disk held can ever be read again. No queue may be running.
-    /// A base shows through again, and a backing file only loses its cache.
+    /// Makes sure that nothing in the disk's memory can ever be read again. No queue may be running.
+    /// No file is changed: a base shows through again, and a backing file keeps its data.
     pub fn wipe(&self) -> Result<()> {
         match &self.layout {
             Layout::Linear(linear) => linear.pieces.wipe(&linear.pieces.maintain()?)?,

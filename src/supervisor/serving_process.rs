@@ -116,7 +116,7 @@ impl ServingProcess {
             orders: Packets(records.descriptor(ORDERS_KEY)?),
             unread_orders: Packets(records.descriptor(UNREAD_ORDERS_KEY)?),
         };
-        spawn("store", move || {
+        spawn("records", move || {
             records.serve(&calls, pidfd.as_fd(), lifeline, |news| {
                 let (handled, until_handled) = channel();
                 let _ = events.send(Event::News(news, handled));

@@ -1,9 +1,9 @@
 //! Moves bytes between guest memory and devices: what every kind of device needs, done once.
 //!
-//! A *job* is one copy between device memory and host memory. It reaches guest memory directly
-//! where that is pinned. Otherwise it is *staged*: it goes through a buffer that the device can
-//! always reach. To follow a request, start at `transfers.rs` and go on to `queue.rs`. To see how a
-//! device opens, start at `pool.rs`.
+//! A *job* is a part of a request, most often one copy between device memory and host memory. It
+//! reaches guest memory directly where that is pinned. Otherwise it is *staged*: it goes through a
+//! buffer that the device can always reach. To follow a request, start at `transfers.rs` and go on
+//! to `queue.rs`. To see how a device opens, start at `pool.rs`.
 
 mod allocation;
 mod budget;

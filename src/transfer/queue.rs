@@ -38,7 +38,7 @@ pub enum Step {
 
 /// What is to be done when a job ends.
 struct Pending {
-    request: u32,
+    tag: u32,
     len: u32,
     /// For a staged job, how many segments receive its data.
     receivers: Option<u32>,
@@ -222,7 +222,7 @@ impl<'m> TransferQueue<'m> {
     /// # Safety
     /// The job lies in an allocation of this device, which lives until `reap` has reported it.
     #[inline(always)]
-    pub unsafe fn defer(&mut self, job: Job, data: &mut Data<'m>, request: u32) -> Option<Step> {
+    pub unsafe fn defer(&mut self, job: Job, data: &mut Data<'m>, tag: u32) -> Option<Step> {
         if job.op == Op::Zero || job.len > SHORT_COPY || !self.has_room() {
             return None;
         }
@@ -230,7 +230,7 @@ impl<'m> TransferQueue<'m> {
         data.consume(job.len, |_, _| ());
         self.driver.monitor.cpu_bytes.add(job.len as u64);
         // SAFETY: as the caller promises, and `data` lives for `'m`.
-        Some(unsafe { self.push(Job { host, ..job }, request, None) })
+        Some(unsafe { self.push(Job { host, ..job }, tag, None) })
     }
 
     /// Queues `job`, or its first part, with the staging buffer as its host side.
@@ -238,12 +238,12 @@ impl<'m> TransferQueue<'m> {
     /// # Safety
     /// The job's device memory stays alive until `reap` has reported the job.
     #[inline(always)]
-    pub unsafe fn staged(&mut self, job: Job, data: &mut Data<'m>, request: u32) -> Step {
+    pub unsafe fn staged(&mut self, job: Job, data: &mut Data<'m>, tag: u32) -> Step {
         let part = self.staging.take(job.op, job.len, data);
         let Some(Part { place: host, len, receivers }) = part else { return Step::Busy };
         self.driver.monitor.staged_bytes.add(len as u64);
         // SAFETY: as the caller promises, and the staging buffer is ours.
-        unsafe { self.push(Job { host, len, ..job }, request, Some(receivers)) }
+        unsafe { self.push(Job { host, len, ..job }, tag, Some(receivers)) }
     }
 
     /// Queues a job. `receivers` is `None` unless [`Self::staged`] is calling.
@@ -251,9 +251,9 @@ impl<'m> TransferQueue<'m> {
     /// # Safety
     /// The job's memory stays alive until `reap` has reported it.
     #[inline]
-    pub unsafe fn push(&mut self, job: Job, request: u32, receivers: Option<u32>) -> Step {
+    pub unsafe fn push(&mut self, job: Job, tag: u32, receivers: Option<u32>) -> Step {
         let began = self.start_timing();
-        self.pending.push_back(Pending { request, len: job.len as u32, receivers, began });
+        self.pending.push_back(Pending { tag, len: job.len as u32, receivers, began });
         self.pending_bytes += job.len;
         self.unsubmitted.push(job);
         Step::Queued(job.len)
@@ -283,7 +283,7 @@ impl<'m> TransferQueue<'m> {
             && data.front().is_some_and(|it| it.len() <= SHORT_COPY)
     }
 
-    /// Reports each job that has ended, with its request and whether it succeeded, and returns
+    /// Reports each job that has ended, with its tag and whether it succeeded, and returns
     /// their number. Their data is in place once this returns.
     #[inline]
     pub fn reap(&mut self, mut ended: impl FnMut(u32, bool)) -> usize {
@@ -308,7 +308,7 @@ impl<'m> TransferQueue<'m> {
             }
             self.pending_bytes -= job.len as usize;
             Self::end_timing(monitor, job.began);
-            ended(job.request, !broken);
+            ended(job.tag, !broken);
         }
         // SAFETY: each is from `defer`, whose caller vouches for it, or from a part of the
         // staging buffer that a job has filled for that segment and no new job has taken.

@@ -30,8 +30,9 @@ const SECTOR: usize = 512;
 /// driver, and with it the next requests. So such a transfer does not ask for a pin.
 const WORTH_A_PIN_ALONE: usize = 32 << 10;
 
-/// The requests that a thread found in one poll of its ring, and the stamps that it has read since.
-/// Starting a transfer needs the batch, and each poll renews it, so no request uses an older stamp.
+/// What a thread knows of its last poll of the ring: how many requests it found, and the change
+/// times of the guest's memory files (each a [`Stamp`]) that it has read since. Starting a transfer
+/// needs the batch, and each poll renews it, so no request uses an older stamp.
 #[derive(Default)]
 pub struct Batch {
     /// The stamps of guest memory that were read after these requests were seen.
@@ -118,7 +119,8 @@ impl<'m> Transfers<'m> {
     }
 
     /// Starts on the first bytes of a transfer. The allocation comes with the reader that has read
-    /// it from a table, and so keeps it alive.
+    /// it from a table, and so keeps it alive. A job is only queued here: [`Self::reap`] submits it,
+    /// and reports its end with `tag`.
     #[inline(always)]
     pub fn start<'r>(
         &mut self,
@@ -127,7 +129,7 @@ impl<'m> Transfers<'m> {
         op: Op,
         bytes: Range<usize>,
         data: &mut Data<'m>,
-        request: u32,
+        tag: u32,
     ) -> Step {
         let (offset, len) = (bytes.start, bytes.len());
         let device = &allocation.device;
@@ -141,7 +143,7 @@ impl<'m> Transfers<'m> {
         if let Some(job) = allocation.cpu_job(op, offset, len) {
             if !batch.is_sparse()
                 // SAFETY: the range was checked, and the allocation lives as for any job below.
-                && let Some(step) = unsafe { queue.defer(job, data, request) }
+                && let Some(step) = unsafe { queue.defer(job, data, tag) }
             {
                 return step;
             }
@@ -175,13 +177,13 @@ impl<'m> Transfers<'m> {
         // the reader move on only once this job has ended.
         unsafe {
             match route {
-                Route::Staged(len) => queue.staged(allocation.job(op, offset, len), data, request),
+                Route::Staged(len) => queue.staged(allocation.job(op, offset, len), data, tag),
                 Route::Pinned(host, len) => {
                     if op != Op::Zero {
                         data.consume(len, |_, _| ());
                         queue.driver.monitor.pinned_bytes.add(len as u64);
                     }
-                    queue.push(Job { host, ..allocation.job(op, offset, len) }, request, None)
+                    queue.push(Job { host, ..allocation.job(op, offset, len) }, tag, None)
                 }
             }
         }
@@ -198,7 +200,7 @@ impl<'m> Transfers<'m> {
         (reader, allocation): (&'r Reader, &'r Allocation),
         block: StoredBlock,
         data: &mut Data<'m>,
-        request: u32,
+        tag: u32,
     ) -> Option<Step> {
         let device = &allocation.device;
         let codec = codec::without_waiting(device, self.engine)?;
@@ -212,7 +214,7 @@ impl<'m> Transfers<'m> {
             _ => None,
         };
         // SAFETY: the allocation and the pin live as for a job of `start`.
-        Some(unsafe { queue.push(allocation, block, pinned, data, request) })
+        Some(unsafe { queue.push(allocation, block, pinned, data, tag) })
     }
 
     /// `None` while this thread has no device queue there, or is giving it up.
@@ -293,9 +295,9 @@ impl<'m> Transfers<'m> {
         for InUse { queue, old_jobs, .. } in &mut self.decompressors {
             queue.flush(more);
             let mut failed = 0;
-            let count = queue.reap(|request, intact| {
+            let count = queue.reap(|tag, intact| {
                 failed += u64::from(!intact);
-                ended(request, intact);
+                ended(tag, intact);
             });
             if failed > 0 {
                 note_failed_reads(&queue.device, failed);

@@ -81,9 +81,10 @@ pub fn page_at(offset: u64) -> PageNumber {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Entry {
-    /// The source has the page. In a store without a source, this word stands for `Zeros`.
+    /// Only the file below has the page: a base image, or the file that a cache is for. In a store
+    /// with no file below, this word stands for `Zeros`.
     Absent,
-    /// Over a source, it is stored as a repeated 0.
+    /// Over a file, it is stored as a repeated 0.
     Zeros,
     /// These four bytes all over.
     Repeated(u32),

@@ -27,7 +27,8 @@ pub struct PagedIo<'m> {
     writes: Writes<'m>,
     pub helpers: Helpers<'m>,
     /// Our part in the slots' grace periods, which keep a slot from reuse while a read is using it.
-    reader: Reader,
+    /// The pieces have grace periods of their own, for which `io` has the reader.
+    slot_reader: Reader,
     /// The epoch to report once the reads that began before it have ended.
     pending_epoch: Option<u64>,
     share_device_queues_at: u64,
@@ -73,11 +74,11 @@ impl<'m> AsyncIo<'m> for PagedIo<'m> {
     fn reap(&mut self, more: bool, mut ended: impl FnMut(u32, bool)) -> bool {
         self.reads.resume(&mut self.io);
         self.writes.resume(&mut self.io);
-        let mut progress = self.io.reap(more, |job, succeeded| {
-            if job & WRITE_JOB == 0 {
-                self.reads.tasks.job_ended(job, succeeded);
+        let mut progress = self.io.reap(more, |tag, succeeded| {
+            if tag & WRITE_JOB == 0 {
+                self.reads.tasks.job_ended(tag, succeeded);
             } else {
-                self.writes.tasks.job_ended(job & !WRITE_JOB, succeeded);
+                self.writes.tasks.job_ended(tag & !WRITE_JOB, succeeded);
             }
         });
         // Only now is the data of those jobs in place.
@@ -100,7 +101,7 @@ impl<'m> PagedIo<'m> {
             reads: Reads::new(shared),
             writes: Writes::new(shared),
             helpers: Helpers::default(),
-            reader: shared.grace.reader(),
+            slot_reader: shared.grace.reader(),
             pending_epoch: None,
             share_device_queues_at: 0,
         }
@@ -138,12 +139,12 @@ impl<'m> PagedIo<'m> {
         }
     }
 
-    /// Takes part in a grace period. The compactor relies on each queue then also handing in its
-    /// changes, and its spare slots if the disk is full.
+    /// Takes part in a grace period of the slots. The compactor relies on each queue then also
+    /// handing in its changes, and its spare slots if the disk is full.
     #[inline]
     fn report_to_writers(&mut self) {
         if self.pending_epoch.is_none() {
-            self.pending_epoch = self.reader.behind();
+            self.pending_epoch = self.slot_reader.behind();
             if self.pending_epoch.is_none() {
                 return;
             }
@@ -154,7 +155,7 @@ impl<'m> PagedIo<'m> {
             }
         }
         if let Some(epoch) = self.pending_epoch.take_if(|_| !self.reads.has_old_reads()) {
-            self.reader.reach(epoch);
+            self.slot_reader.reach(epoch);
         }
     }
 
@@ -166,7 +167,7 @@ impl<'m> PagedIo<'m> {
             return pause(&mut self.io);
         }
         self.pending_epoch = None;
-        self.reader.while_asleep(|| pause(&mut self.io))
+        self.slot_reader.while_asleep(|| pause(&mut self.io))
     }
 }
 
@@ -179,6 +180,6 @@ impl Drop for PagedIo<'_> {
             with_compactor.inspect(|write| _ = write.succeeded.wait());
             self.helpers.finish();
         };
-        self.reader.while_asleep(|| self.io.sleep(wait));
+        self.slot_reader.while_asleep(|| self.io.sleep(wait));
     }
 }

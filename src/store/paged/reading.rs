@@ -2,7 +2,8 @@
 //!
 //! Under load the GPU decompresses straight into the guest's memory. That takes tens of
 //! microseconds, so for a guest that waits for a few pages, the blocks are fetched and the CPU
-//! decompresses them. The CPU also decompresses every zstd block.
+//! decompresses them. The CPU also takes every zstd block, part of a page, and whatever a device's
+//! codec does not take.
 
 use vm_memory::VolatileSlice;
 
@@ -92,12 +93,13 @@ impl<'m> Reads<'m> {
             return Step::Queued(len);
         }
         self.shared.table.age(page).inspect(|age| age.note_read());
-        let pages = self.tasks.running() + range.len as usize / PAGE;
+        // The pages that the guest is waiting for: the other reads, and the rest of this request.
+        let pages = self.tasks.running() - 1 + range.len as usize / PAGE;
+        let suits_gpu =
+            (!batch.is_sparse() || pages > FEW_PAGES) && len == PAGE && !entry.is_zstd();
         let (offset, key) = (slot.address.offset(), entry.key(page));
         let block = StoredBlock { offset, len: entry.stored_len(), key };
-        let step = if (!batch.is_sparse() || pages > FEW_PAGES + 1)
-            && len == PAGE
-            && !entry.is_zstd()
+        let step = if suits_gpu
             && let Some(allocation) = io.pieces.allocation(&io.reader, slot.address)
             && let Some(step) =
                 io.transfers.decompress(batch, (&io.reader, allocation), block, data, number)

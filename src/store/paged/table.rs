@@ -95,7 +95,7 @@ impl Window {
 
 pub struct Table {
     pub file: File,
-    /// What an empty word means: `Absent` over a source, and otherwise `Zeros`.
+    /// What an empty word means: `Absent` over a file, and otherwise `Zeros`.
     pub blank: Entry,
     buffers: Mapping,
     windows: Box<[OnceLock<Box<Window>>]>,

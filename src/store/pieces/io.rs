@@ -1,4 +1,5 @@
-//! One thread's transfers to and from pieces. Both layouts do their I/O through this.
+//! One thread's transfers to and from pieces. Both layouts have a [`PieceIo`]. A paged store calls
+//! its `start`, while a linear one finds each piece itself, and goes straight to the transfers.
 
 use super::layout::{Address, Run};
 use super::table::Pieces;
@@ -45,7 +46,8 @@ impl Pieces {
     }
 }
 
-/// A range holds [`Address`]es of one piece, short of its displaced page.
+/// A range holds [`Address`]es of one piece, short of its displaced page. For a paged store, a
+/// request here is one of its tasks, of which a guest's request may have many.
 impl<'m> AsyncIo<'m> for PieceIo<'m> {
     #[inline]
     fn start(

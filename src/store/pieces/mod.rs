@@ -4,7 +4,7 @@
 //! Memory comes in *pieces* of 4 to 32 MiB, each of which is one allocation. A linear store asks
 //! [`Pieces`] for the piece that an offset falls in. A paged store asks the [`Heap`] for any piece.
 //! Either way, memory is taken in `Pieces::grow`, moved in `Pieces::move_piece` and given back in
-//! `Pieces::free`.
+//! `Pieces::free`. Read `layout.rs` first, and then `table.rs`.
 
 mod config;
 mod copying;

@@ -25,7 +25,7 @@ pub struct StoredBlock {
 }
 
 struct Pending {
-    request: u32,
+    tag: u32,
     /// For a staged job, how many segments receive its page.
     receivers: Option<u32>,
 }
@@ -83,7 +83,7 @@ impl<'m> DecompressQueue<'m> {
         block: StoredBlock,
         pinned: Option<Place>,
         data: &mut Data<'m>,
-        request: u32,
+        tag: u32,
     ) -> Step {
         let StoredBlock { offset, len, key } = block;
         // The device may read up to the next multiple of the alignment.
@@ -106,7 +106,7 @@ impl<'m> DecompressQueue<'m> {
         };
         let block = allocation.place.at(offset);
         self.unsubmitted.push(DecompressJob { block, len: len as u32, key, host });
-        self.pending.push_back(Pending { request, receivers });
+        self.pending.push_back(Pending { tag, receivers });
         Step::Queued(PAGE)
     }
 
@@ -123,7 +123,7 @@ impl<'m> DecompressQueue<'m> {
         jobs.drain(..taken.unwrap_or(0));
     }
 
-    /// Reports each job that has ended, with its request and whether it succeeded, and returns
+    /// Reports each job that has ended, with its tag and whether it succeeded, and returns
     /// their number. Their pages are in place once this returns.
     #[inline]
     pub fn reap(&mut self, mut ended: impl FnMut(u32, bool)) -> usize {
@@ -149,7 +149,7 @@ impl<'m> DecompressQueue<'m> {
                 // The staging buffer still holds an earlier page, perhaps another disk's.
                 self.moves.truncate(earlier_moves);
             }
-            ended(job.request, intact);
+            ended(job.tag, intact);
         }
         // SAFETY: each is from a part of the staging buffer that a job has filled for that segment
         // and no new job has taken.
