@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use crate::device::{Spec, catalog};
-use crate::store::pieces::Pieces;
+use crate::store::pieces::{self, Pieces};
 use crate::store::{Cache, LivePiece, Placement, Report};
 use crate::sys::host;
 use crate::text::size::MIB;
@@ -221,7 +221,8 @@ impl<'a> Survey<'a> {
                 }
             };
             let chosen = entries.iter().map(|it| (&it.piece, goal(&it.piece))).collect_vec();
-            moved += pieces.move_chosen(&chosen, report).with_context(|| name.to_owned())?;
+            moved +=
+                pieces::move_chosen(pieces, &chosen, report).with_context(|| name.to_owned())?;
         }
         Ok(moved)
     }
@@ -249,7 +250,8 @@ fn retarget<'a>(
 ) -> Result<bool> {
     let mut has_changed = false;
     for Tenant { name, pieces, cache, .. } in tenants {
-        let outcome = cache.map_or_else(|| pieces.retarget(rule), |cache| cache.retarget(rule));
+        let outcome =
+            cache.map_or_else(|| pieces::retarget(pieces, rule), |cache| cache.retarget(rule));
         has_changed |= outcome.with_context(|| name.to_string())?;
     }
     Ok(has_changed)

@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 use super::cache::{Cache, CacheStatus, CachedFile, HostFile};
 use super::linear::LinearStore;
 use super::paged::{Compression, PagedRecord, PagedStore};
-use super::pieces::{Inspect, Pieces, Relocation, Report, Rule, StoreConfig, Usage, check_size};
+use super::pieces::{
+    self, Inspect, Pieces, Relocation, Report, Rule, StoreConfig, Usage, check_size,
+};
 use super::request::Range;
 use crate::device::{Engine, Spec};
 use crate::records::{Record, RecordStore, Records};
@@ -243,13 +245,13 @@ impl Store {
         rule: Rule<'_>,
     ) -> Result<Relocation> {
         let with_data = stores.into_iter().filter(|it| !it.is_backed());
-        Pieces::check_relocation(with_data.map(Self::pieces), rule)
+        pieces::check_relocation(with_data.map(Self::pieces), rule)
     }
 
     /// Moves data as `rule` says, and returns the bytes moved. What is cached is dropped instead.
     pub fn relocate(&self, rule: Rule<'_>, report: Report<'_>) -> Result<u64> {
         self.cache().map(|cache| cache.relocate(rule)).transpose()?;
-        if self.is_backed() { Ok(0) } else { self.pieces().relocate(rule, report) }
+        if self.is_backed() { Ok(0) } else { pieces::relocate(self.pieces(), rule, report) }
     }
 
     /// Cancels the move or save that is running, and waits for its end.

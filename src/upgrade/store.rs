@@ -16,7 +16,7 @@ use crate::device::{ExportedMemory, Spec};
 use crate::records::{RecordStore, Records};
 use crate::store::pieces::{
     Evidence, Goal, Location, Maintenance, Marker, Memory, Move, PieceRecord, Pieces, WriteGate,
-    spare_descriptors,
+    move_piece, spare_descriptors,
 };
 use crate::store::{HostFile, Leftovers, Store};
 use crate::text::size::Size;
@@ -233,7 +233,7 @@ fn encrypt_files(pieces: &Pieces, maintenance: &Maintenance<'_>) -> Result<bool>
             return Ok(false);
         }
         let goal = Goal::Device(location.placement.clone(), memory.device().clone());
-        pieces.move_piece(&maintenance.moves, Move { index, goal, allocation: None })?;
+        move_piece(pieces, &maintenance.moves, Move { index, goal, allocation: None })?;
     }
     Ok(true)
 }

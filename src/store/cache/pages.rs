@@ -21,7 +21,7 @@ use crate::store::paged::shared::Shared;
 use crate::store::paged::space::worst_case;
 use crate::store::paged::table::Table;
 use crate::store::pieces::{
-    Heap, HeapLens, MIN_MEMORY_LIMIT, Pieces, Placement, Rule, StoreConfig, StoreRecord,
+    self, Heap, HeapLens, MIN_MEMORY_LIMIT, Pieces, Placement, Rule, StoreConfig, StoreRecord,
 };
 use crate::sys::memory_file;
 use crate::transfer::{Pool, Reclaimable};
@@ -128,7 +128,7 @@ impl Cache {
 
     /// Does [`Pieces::retarget`], and records the new targets for each disk.
     pub fn retarget(&self, rule: &dyn Fn(&Placement) -> Option<Placement>) -> Result<bool> {
-        let has_changed = self.pieces().retarget(rule)?;
+        let has_changed = pieces::retarget(self.pieces(), rule)?;
         if has_changed {
             self.shared.space.forget_refusals();
             self.persist()?;

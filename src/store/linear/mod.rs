@@ -16,8 +16,8 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 
 use super::pieces::{
-    Address, DisplacedPage, Inspect, Maintenance, Memory, PersistedDescriptor, PieceIo, Pieces,
-    Role, SMALLEST_PIECE, SectionRecord, StoreConfig, StoreRecord, divide, piece_size,
+    self, Address, DisplacedPage, Inspect, Maintenance, Memory, PersistedDescriptor, PieceIo,
+    Pieces, Role, SMALLEST_PIECE, SectionRecord, StoreConfig, StoreRecord, divide, piece_size,
 };
 use super::request::{AsyncIo, Progress, Range};
 use crate::device::{Engine, Op};
@@ -87,7 +87,7 @@ impl LinearStore {
         record_store: RecordStore,
         inspect: Inspect<'_>,
     ) -> Result<Self> {
-        let store = Self::new(Pieces::restore(records, pool, record_store, inspect)?);
+        let store = Self::new(pieces::restore(records, pool, record_store, inspect)?);
         for (index, _) in store.pieces.locations() {
             // Only the old process knew which pieces had seen a discard.
             store.pieces.piece(index).may_be_blank.store(true, Relaxed);

@@ -55,7 +55,7 @@ use self::shared::Shared;
 use self::slabs::{Slabs, slab_of};
 use self::space::{heap_lens, worst_case};
 use self::table::{LEAF_PAGES, Leaf, Table};
-use super::pieces::{Area, Heap, Inspect, Maintenance, Origins, Pieces, StoreConfig};
+use super::pieces::{self, Area, Heap, Inspect, Maintenance, Origins, StoreConfig};
 use super::request::Range;
 use crate::device::Engine;
 use crate::device::block::PAGE;
@@ -168,7 +168,7 @@ impl PagedStore {
         ensure!(has_source == base.is_some(), "the disk must keep the source that it had");
         let file = File::from(file.context("the table of pages is missing")?);
         let mut of_heap = records.take_folder(HEAP);
-        let pieces = Pieces::restore(&mut of_heap, pool, record_store.folder(HEAP), inspect)?;
+        let pieces = pieces::restore(&mut of_heap, pool, record_store.folder(HEAP), inspect)?;
         *pieces.memory_limit.lock() = record.memory_limit;
         let recompress_after = recompression_delay(recompress_after);
         let options = PagedOptions { engine, compresses: !uncompressed, recompress_after, base };

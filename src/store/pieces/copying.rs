@@ -46,121 +46,118 @@ impl Move {
     }
 }
 
-impl Pieces {
-    pub fn move_piece(&self, _: &MoveLock<'_>, planned: Move) -> Result<()> {
-        let index = planned.index;
-        let move_it = || {
-            let old = self.location(index).context("the piece has gone")?;
-            let tracked = self.piece(index).gate.track(&self.grace);
-            let zeros =
-                old.live()?.leading_zeros().with_context(|| old.placement.device.clone())?;
-            let is_blank = zeros == self.piece_len(index) as usize;
-            let contents = if is_blank { Contents::Blank } else { Contents::Data };
-            let (allocation, to) = self.allocate_for(planned, &old.placement, contents)?;
-            let mut new = self.prepare(index, allocation).with_context(|| to.device.clone())?;
-            self.persist_copies(index, &old, &mut new, &to)?;
-            let copied = self.copy_twice(index, tracked, zeros, &old, &new);
-            let frozen = copied.inspect_err(|_| new.allocation.scrub())?;
-            // The table's own reference must be the last, so that `switch` frees the old memory.
-            drop(old);
-            let location = self.commit(index, new, &to)?;
-            if crate::sys::test_switch::on("die-before-scrub") {
-                crate::sys::process::exit_now(1);
-            }
-            self.switch(index, frozen, Some(location));
-            anyhow::Ok(())
-        };
-        move_it().and(self.record_store.delete(&format!("{COPIES}/{index}")))
-    }
+pub fn move_piece(pieces: &Pieces, _: &MoveLock<'_>, planned: Move) -> Result<()> {
+    let index = planned.index;
+    let move_it = || {
+        let old = pieces.location(index).context("the piece has gone")?;
+        let tracked = pieces.piece(index).gate.track(&pieces.grace);
+        let zeros = old.live()?.leading_zeros().with_context(|| old.placement.device.clone())?;
+        let is_blank = zeros == pieces.piece_len(index) as usize;
+        let contents = if is_blank { Contents::Blank } else { Contents::Data };
+        let (allocation, to) = allocate_for(pieces, planned, &old.placement, contents)?;
+        let mut new = pieces.prepare(index, allocation).with_context(|| to.device.clone())?;
+        persist_copies(pieces, index, &old, &mut new, &to)?;
+        let copied = copy_twice(pieces, index, tracked, zeros, &old, &new);
+        let frozen = copied.inspect_err(|_| new.allocation.scrub())?;
+        // The table's own reference must be the last, so that `switch` frees the old memory.
+        drop(old);
+        let location = pieces.commit(index, new, &to)?;
+        if crate::sys::test_switch::on("die-before-scrub") {
+            crate::sys::process::exit_now(1);
+        }
+        pieces.switch(index, frozen, Some(location));
+        anyhow::Ok(())
+    };
+    move_it().and(pieces.record_store.delete(&format!("{COPIES}/{index}")))
+}
 
-    /// Blank memory at the move's goal, for a piece that is `at` some other place.
-    fn allocate_for(
-        &self,
-        Move { index, goal, allocation }: Move,
-        at: &Placement,
-        contents: Contents,
-    ) -> Result<(Allocation, Placement)> {
-        match goal {
-            Goal::Device(to, device) => {
-                Ok((allocation.map_or_else(|| self.allocate(&device, index), Ok)?, to))
-            }
-            Goal::ParkingPlace { or_any_ram } => {
-                match self.allocate_parked(self.piece_len(index), at, contents) {
-                    Err(_) if or_any_ram => {
-                        let allocation = self.allocate(&self.pool.open(&Spec::RAM)?, index)?;
-                        let parked_from = Some(at.own_device().clone());
-                        Ok((allocation, Placement { device: Spec::RAM, parked_from }))
-                    }
-                    outcome => outcome,
+/// Blank memory at the move's goal, for a piece that is `at` some other place.
+fn allocate_for(
+    pieces: &Pieces,
+    Move { index, goal, allocation }: Move,
+    at: &Placement,
+    contents: Contents,
+) -> Result<(Allocation, Placement)> {
+    match goal {
+        Goal::Device(to, device) => {
+            Ok((allocation.map_or_else(|| pieces.allocate(&device, index), Ok)?, to))
+        }
+        Goal::ParkingPlace { or_any_ram } => {
+            match pieces.allocate_parked(pieces.piece_len(index), at, contents) {
+                Err(_) if or_any_ram => {
+                    let allocation = pieces.allocate(&pieces.pool.open(&Spec::RAM)?, index)?;
+                    let parked_from = Some(at.own_device().clone());
+                    Ok((allocation, Placement { device: Spec::RAM, parked_from }))
                 }
+                outcome => outcome,
             }
         }
     }
+}
 
-    /// Records those of a moving piece's two memories that are on GPUs.
-    fn persist_copies(
-        &self,
-        index: usize,
-        old: &Location,
-        new: &mut Memory,
-        to: &Placement,
-    ) -> Result<()> {
-        if self.record_store.is_persistent() && !new.device().capabilities.scrubbed {
-            new.allocation.export()?;
-        }
-        for (side, memory, placement) in [("old", old.live()?, &old.placement), ("new", new, to)] {
-            if let Some(&marker) = memory.marker.get()
-                && let Some(export) = &memory.allocation.kept_export
-            {
-                let record = CopyRecord { placement: placement.clone(), marker };
-                let key = format!("{COPIES}/{index}/{side}");
-                put_export(&self.record_store, &key, record, Some(export))?;
-            }
-        }
-        Ok(())
+/// Records those of a moving piece's two memories that are on GPUs.
+fn persist_copies(
+    pieces: &Pieces,
+    index: usize,
+    old: &Location,
+    new: &mut Memory,
+    to: &Placement,
+) -> Result<()> {
+    if pieces.record_store.is_persistent() && !new.device().capabilities.scrubbed {
+        new.allocation.export()?;
     }
+    for (side, memory, placement) in [("old", old.live()?, &old.placement), ("new", new, to)] {
+        if let Some(&marker) = memory.marker.get()
+            && let Some(export) = &memory.allocation.kept_export
+        {
+            let record = CopyRecord { placement: placement.clone(), marker };
+            let key = format!("{COPIES}/{index}/{side}");
+            put_export(&pieces.record_store, &key, record, Some(export))?;
+        }
+    }
+    Ok(())
+}
 
-    /// Leaves the piece frozen, and `new` equal to it. The first `zeros` bytes were found blank
-    /// while the piece was `tracked`.
-    fn copy_twice<'a>(
-        &self,
-        index: usize,
-        tracked: Tracked<'a>,
-        zeros: usize,
-        old: &Location,
-        new: &Memory,
-    ) -> Result<Frozen<'a>> {
-        let old = old.live()?;
-        // Two memories that both have a displaced page have the same one. Copying it onto itself
-        // could undo a write that comes in between.
-        let len = old.len_on_device().max(new.len_on_device());
-        // A part is small enough to stay in the CPU's cache between being read and written.
-        let part_len = self.sections.of(index).part_len();
-        let chunk = if is_file(old) || is_file(new) { FILE_CHUNK } else { part_len };
-        let mut buffer = vec![0; chunk];
-        // New memory is blank, except for its displaced page.
-        let start = zeros.min(old.allocation.len.saturating_sub(DISPLACED_LEN));
-        for offset in (start..len).step_by(chunk) {
-            let part = &mut buffer[..(len - offset).min(chunk)];
+/// Leaves the piece frozen, and `new` equal to it. The first `zeros` bytes were found blank
+/// while the piece was `tracked`.
+fn copy_twice<'a>(
+    pieces: &Pieces,
+    index: usize,
+    tracked: Tracked<'a>,
+    zeros: usize,
+    old: &Location,
+    new: &Memory,
+) -> Result<Frozen<'a>> {
+    let old = old.live()?;
+    // Two memories that both have a displaced page have the same one. Copying it onto itself
+    // could undo a write that comes in between.
+    let len = old.len_on_device().max(new.len_on_device());
+    // A part is small enough to stay in the CPU's cache between being read and written.
+    let part_len = pieces.sections.of(index).part_len();
+    let chunk = if is_file(old) || is_file(new) { FILE_CHUNK } else { part_len };
+    let mut buffer = vec![0; chunk];
+    // New memory is blank, except for its displaced page.
+    let start = zeros.min(old.allocation.len.saturating_sub(DISPLACED_LEN));
+    for offset in (start..len).step_by(chunk) {
+        let part = &mut buffer[..(len - offset).min(chunk)];
+        read(old, offset, part)?;
+        if offset + part.len() > new.len_on_device() || !is_zero(part) {
+            write(new, offset, part)?;
+        }
+    }
+    let (frozen, written) = tracked.freeze(&pieces.grace);
+    for (number, offset) in (0..len).step_by(part_len).enumerate() {
+        if written & (1 << number) != 0 {
+            let part = &mut buffer[..(len - offset).min(part_len)];
             read(old, offset, part)?;
-            if offset + part.len() > new.len_on_device() || !is_zero(part) {
-                write(new, offset, part)?;
-            }
+            write(new, offset, part)?;
         }
-        let (frozen, written) = tracked.freeze(&self.grace);
-        for (number, offset) in (0..len).step_by(part_len).enumerate() {
-            if written & (1 << number) != 0 {
-                let part = &mut buffer[..(len - offset).min(part_len)];
-                read(old, offset, part)?;
-                write(new, offset, part)?;
-            }
-        }
-        // Neither side may have been blanked by a reset on the way.
-        for memory in [old, new] {
-            memory.check_marker().with_context(|| memory.device().spec.clone())?;
-        }
-        Ok(frozen)
     }
+    // Neither side may have been blanked by a reset on the way.
+    for memory in [old, new] {
+        memory.check_marker().with_context(|| memory.device().spec.clone())?;
+    }
+    Ok(frozen)
 }
 
 fn is_file(memory: &Memory) -> bool {

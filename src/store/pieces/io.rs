@@ -1,11 +1,11 @@
 //! One thread's transfers to and from pieces. Both layouts have a [`PieceIo`]. A paged store calls
 //! its `start`, while a linear one finds each piece itself, and goes straight to the transfers.
 
-use super::layout::{Address, Run};
+use super::layout::Address;
 use super::table::Pieces;
 use crate::device::{Engine, Op};
 use crate::store::request::{AsyncIo, Progress, Range};
-use crate::transfer::{Allocation, Batch, Data, Pinner, Reader, Transfers};
+use crate::transfer::{Batch, Data, Pinner, Reader, Transfers};
 
 pub struct PieceIo<'m> {
     pub pieces: &'m Pieces,
@@ -22,27 +22,6 @@ impl<'m> PieceIo<'m> {
     /// Runs `sleep`. If no job is running, no move of a piece waits for this thread meanwhile.
     pub fn sleep<T>(&mut self, sleep: impl FnOnce() -> T) -> T {
         self.transfers.sleep(&mut self.reader, sleep)
-    }
-}
-
-impl Pieces {
-    /// The memory at `address`, unless it is lost. `reader` holds up a move of its piece.
-    #[inline]
-    pub fn allocation<'r>(
-        &'r self,
-        reader: &'r Reader,
-        address: Address,
-    ) -> Option<&'r Allocation> {
-        Some(&self.piece(address.piece()).location.get(reader)?.live().ok()?.allocation)
-    }
-
-    /// Whether a write to these addresses may start now. If not, their piece is being moved.
-    #[inline]
-    pub fn admits_write(&self, _: &Reader, range: Range) -> bool {
-        let address = Address(range.offset);
-        let run = Run { piece: address.piece(), offset: address.offset(), len: range.len as usize };
-        let section = self.sections.of(run.piece);
-        section.piece(run.piece).gate.admits(|| section.parts_of(&run))
     }
 }
 

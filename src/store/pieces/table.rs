@@ -19,7 +19,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::descriptors::PersistedDescriptor;
 use super::gate::Frozen;
 use super::heat::Heat;
-use super::layout::{Address, Piece, Section, Sections};
+use super::layout::{Address, Piece, Run, Section, Sections};
 use super::memory::{DisplacedPages, Location, Memory};
 use super::records::{
     COPIES, CopyRecord, Evidence, LISTED_SECTIONS, PIECES, PieceRecord, Placement, Role, STORE,
@@ -28,6 +28,7 @@ use super::records::{
 use super::targets::{Preallocation, Target, Targets};
 use crate::device::{Engine, ExportedMemory, Spec};
 use crate::records::RecordStore;
+use crate::store::request::Range;
 use crate::text::size::Size;
 use crate::transfer::{Allocation, Grace, OpenDevice, Pool, Reader};
 
@@ -156,6 +157,25 @@ impl Pieces {
     /// The pieces that are not empty, with their numbers.
     pub fn locations(&self) -> impl Iterator<Item = (usize, Arc<Location>)> {
         (0..self.sections.piece_count()).filter_map(|index| Some((index, self.location(index)?)))
+    }
+
+    /// The memory at `address`, unless it is lost. `reader` holds up a move of its piece.
+    #[inline]
+    pub fn allocation<'r>(
+        &'r self,
+        reader: &'r Reader,
+        address: Address,
+    ) -> Option<&'r Allocation> {
+        Some(&self.piece(address.piece()).location.get(reader)?.live().ok()?.allocation)
+    }
+
+    /// Whether a write to these addresses may start now. If not, their piece is being moved.
+    #[inline]
+    pub fn admits_write(&self, _: &Reader, range: Range) -> bool {
+        let address = Address(range.offset);
+        let run = Run { piece: address.piece(), offset: address.offset(), len: range.len as usize };
+        let section = self.sections.of(run.piece);
+        section.piece(run.piece).gate.admits(|| section.parts_of(&run))
     }
 
     pub(super) fn role_of(&self, index: usize) -> Role {

@@ -49,7 +49,7 @@ fn write_twice(piece: &Piece, grace: &Arc<Grace>) -> u64 {
     acknowledged
 }
 
-/// The steps of `Pieces::move_piece`.
+/// The steps of `copying::move_piece`.
 fn move_piece(piece: &Piece, grace: &Grace, omitted: Omitted) {
     // A grace period among no readers waits for nothing.
     let nobody = Grace::new();
