@@ -231,3 +231,73 @@ fn take_smaller(shared: &Shared, class: Class, old: Slot, leave: usize) -> Optio
     }
     Some(slot)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::device::Spec;
+    use crate::records::RecordStore;
+    use crate::store::paged::{PagedIo, PagedStore};
+    use crate::store::request::BlockingIo;
+    use crate::store::{Range, StoreConfig};
+    use crate::text::size::MIB;
+
+    /// Half a page of letters, which zstd shrinks and LZ4 does not, and then zeros.
+    fn contents(page: PageNumber) -> [u8; PAGE] {
+        let mut rng = fastrand::Rng::with_seed(page.into());
+        std::array::from_fn(|at| if at < PAGE / 2 { rng.u8(b'a'..=b'p') } else { 0 })
+    }
+
+    fn write(shared: &Shared, page: PageNumber) {
+        let mut bytes = contents(page);
+        let mut io = BlockingIo::new(PagedIo::new(shared, shared.engine, None), &|_| Ok(()));
+        let range = Range { offset: u64::from(page) * PAGE as u64, len: PAGE as u64 };
+        io.submit(Op::Write, range, &mut bytes.as_mut_slice().into()).unwrap();
+        io.finish().unwrap();
+        assert!(!io.has_failed);
+    }
+
+    #[test]
+    fn blocks_of_the_overflow_take_no_slab_of_the_full_card() {
+        let config = StoreConfig {
+            size: Some(64 * MIB),
+            memory_limit: Some(4 * MIB),
+            shares: vec![Spec::RAM.into()],
+            block_size: 512,
+            stripe_size: MIB,
+            compresses: true,
+            recompress_after: Some(0),
+            ..StoreConfig::default()
+        };
+        let store = PagedStore::create(&config, None, &Arc::default(), RecordStore::default());
+        let shared = &*store.as_ref().unwrap().shared;
+        // In LZ4 these pages take more than the limit.
+        let pages = 0..2300;
+        shared.space.refill(|| {
+            pages.clone().for_each(|page| write(shared, page));
+            let began = Instant::now();
+            while shared.backlog.waiting_pages() > 0 {
+                assert!(began.elapsed().as_secs() < 60, "the compressors never finish");
+                std::thread::yield_now();
+            }
+            let _paused = shared.pause_background();
+            let blocks = pages.map(|page| (shared.table.get(page).slot().unwrap(), page));
+            let overflowed = blocks.filter(|&(slot, _)| area_of(shared, slot) == Area::Spill);
+            let by_class = overflowed.into_group_map_by(|(slot, _)| slot.class.index());
+            let mut batch = by_class.into_values().max_by_key(Vec::len).unwrap();
+            batch.truncate(batch[0].0.class.slots_in_a_slab());
+            let free_slabs = || shared.space.slabs.lock().free_slabs(Area::Primary);
+            let before = free_slabs();
+
+            assert!(recompress_when_full(shared, &batch));
+            assert!(free_slabs() >= before);
+            for (_, page) in batch {
+                let entry = shared.table.get(page);
+                assert!(entry.is_zstd() && area_of(shared, entry.slot().unwrap()) == Area::Spill);
+                assert_eq!(shared.read_page(page, entry), Some(contents(page)));
+            }
+        });
+    }
+}
