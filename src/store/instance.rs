@@ -304,7 +304,7 @@ impl Store {
         }
     }
 
-    /// Makes sure that nothing in the disk's memory can ever be read again. No queue may be running.
+    /// Makes sure that nothing in the disk's memory can be read again. No queue may be running.
     /// No file is changed: a base shows through again, and a backing file keeps its data.
     pub fn wipe(&self) -> Result<()> {
         match &self.layout {

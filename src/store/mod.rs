@@ -3,7 +3,7 @@
 //! A store keeps its data in `pieces`, in a `linear` or a `paged` layout, or else in a backing
 //! file. That file, and the base under a paged store, are read through a `cache`. [`Store`], [`Io`]
 //! and a `snapshot` stand for all of these, so little above knows which a disk has.
-//! To follow a request, start at `io.rs`. To see a store made or taken over, start at `instance.rs`.
+//! To follow a request, start at `io.rs`. To see how a store is made, start at `instance.rs`.
 
 mod cache;
 mod helpers;

@@ -119,8 +119,8 @@ impl<'m> Transfers<'m> {
     }
 
     /// Starts on the first bytes of a transfer. The allocation comes with the reader that has read
-    /// it from a table, and so keeps it alive. A job is only queued here: [`Self::reap`] submits it,
-    /// and reports its end with `tag`.
+    /// it from a table, and so keeps it alive. A job is only queued here: [`Self::reap`] submits
+    /// it, and reports its end with `tag`.
     #[inline(always)]
     pub fn start<'r>(
         &mut self,

@@ -220,8 +220,8 @@ fn area_of(shared: &Shared, slot: Slot) -> Area {
     shared.space.slabs.lock().area_of(slot).unwrap_or(Area::Primary)
 }
 
-/// A slot for a block of `class` that is smaller than `old`. It is in the same area, so that no block
-/// leaves the card for this, and a borrowed slab returns to the area that has lent it.
+/// A slot for a block of `class` that is smaller than `old`. It is in the same area, so that no
+/// block leaves the card for this, and a borrowed slab returns to the area that has lent it.
 fn take_smaller(shared: &Shared, class: Class, old: Slot, leave: usize) -> Option<Slot> {
     let space = &shared.space;
     let slot = space.take_fitting(class, &[area_of(shared, old)], leave)?;
