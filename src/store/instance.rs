@@ -305,7 +305,7 @@ impl Store {
     }
 
     /// Makes sure that nothing in the disk's memory can be read again. No queue may be running.
-    /// No file is changed: a base shows through again, and a backing file keeps its data.
+    /// A base shows through again, and a backing file keeps its data.
     pub fn wipe(&self) -> Result<()> {
         match &self.layout {
             Layout::Linear(linear) => linear.pieces.wipe(&linear.pieces.maintain()?)?,

@@ -126,7 +126,7 @@ impl Cache {
         self.persist()
     }
 
-    /// Does [`Pieces::retarget`], and records the new targets for each disk.
+    /// Does [`pieces::retarget`], and records the new targets for each disk.
     pub fn retarget(&self, rule: &dyn Fn(&Placement) -> Option<Placement>) -> Result<bool> {
         let has_changed = pieces::retarget(self.pieces(), rule)?;
         if has_changed {

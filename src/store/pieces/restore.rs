@@ -124,14 +124,14 @@ fn take_over_memory(
     }
     for (spec, (records, exports)) in by_device {
         let device = open_with_retries(&pieces.pool, &spec).map_err(|why| format!("{why:#}"));
-        let import = |((index, record), export): (&(usize, PieceRecord), ExportedMemory)| {
+        let take_over = |((index, record), export): (&(usize, PieceRecord), ExportedMemory)| {
             let device = device.as_ref().map_err(String::clone)?;
             let spare = inspect(device, record, &export).map_err(|why| format!("{why:#}"))?;
             let memory = import(pieces, device, *index, record, export);
             let memory = memory.map_err(|why| format!("{spec}: {why:#}"))?;
             Ok(Memory { spare_export: spare.into(), ..memory })
         };
-        let mut memories: Vec<_> = records.iter().zip(exports).map(import).collect();
+        let mut memories: Vec<_> = records.iter().zip(exports).map(take_over).collect();
         check_markers(&spec, &mut memories);
         for ((index, record), memory) in records.into_iter().zip(memories) {
             fill(index, record, memory, Some(PersistedDescriptor::new()));
