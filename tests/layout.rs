@@ -1,4 +1,5 @@
-//! The source keeps its shape: no folder has an import circle, and only the crate's roots lie loose.
+//! The source keeps its shape: no folder has an import circle, only the crate's roots lie loose,
+//! and a type's name has one meaning.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -15,6 +16,8 @@ struct Mentions {
     /// What a `pub use` offers, by the name that it offers it under.
     offered: BTreeMap<String, Name>,
     used: Vec<Name>,
+    /// The types and traits that it defines for other files.
+    types: Vec<String>,
 }
 
 fn is_for_tests(attributes: &[syn::Attribute]) -> bool {
@@ -33,6 +36,18 @@ fn leaves(tree: &syn::UseTree, prefix: &[String]) -> Vec<(String, Name)> {
 }
 
 impl Visit<'_> for Mentions {
+    fn visit_item(&mut self, item: &syn::Item) {
+        if let syn::Item::Struct(syn::ItemStruct { vis, ident, .. })
+        | syn::Item::Enum(syn::ItemEnum { vis, ident, .. })
+        | syn::Item::Trait(syn::ItemTrait { vis, ident, .. })
+        | syn::Item::Type(syn::ItemType { vis, ident, .. }) = item
+            && !matches!(vis, syn::Visibility::Inherited)
+        {
+            self.types.push(ident.to_string());
+        }
+        visit::visit_item(self, item);
+    }
+
     fn visit_item_mod(&mut self, module: &syn::ItemMod) {
         if !is_for_tests(&module.attrs) {
             visit::visit_item_mod(self, module);
@@ -130,4 +145,22 @@ fn only_the_roots_of_the_crate_lie_loose() {
     let entries = fs::read_dir("src").unwrap().map(|entry| entry.unwrap().path());
     let files: BTreeSet<_> = entries.filter(|path| path.is_file()).collect();
     assert_eq!(files, ["src/lib.rs", "src/main.rs"].map(Into::into).into());
+}
+
+#[test]
+fn types_that_share_a_name_share_its_meaning() {
+    /// Each names the same thing for another GPU API, export or command.
+    const COUNTERPARTS: [&str; 6] = ["Context", "Driver", "Gpu", "HostBuffer", "Options", "Setup"];
+    let mut modules = BTreeMap::new();
+    read_modules(Path::new("src"), &[], &mut modules);
+    // The library's names are its users', who see none of the others.
+    modules.remove(&vec!["library".to_owned()]);
+    let mut definers = BTreeMap::<&str, Vec<String>>::new();
+    for (module, mentions) in &modules {
+        for name in &mentions.types {
+            definers.entry(name).or_default().push(module.join("::"));
+        }
+    }
+    definers.retain(|_, modules| modules.len() > 1);
+    assert_eq!(Vec::from_iter(definers.keys().copied()), COUNTERPARTS, "{definers:#?}");
 }

@@ -47,7 +47,7 @@ pub fn call<T: DeserializeOwned>(path: &Path, request: &Request) -> Result<T> {
 }
 
 /// What a daemon says before its answer.
-pub enum News {
+pub enum InterimReply {
     Progress { done: u64, total: u64 },
     Stage(Stage),
 }
@@ -65,7 +65,7 @@ impl Call<'_> {
     pub fn make<T: DeserializeOwned>(&self, mut progress: impl FnMut(u64, u64)) -> Result<T> {
         let tries = if self.request.may_repeat() { TRIES } else { 1 };
         let mut on_news = |news| {
-            if let News::Progress { done, total } = news {
+            if let InterimReply::Progress { done, total } = news {
                 progress(done, total);
             }
         };
@@ -83,7 +83,7 @@ impl Call<'_> {
     /// `None` if the connection was closed before the answer.
     pub fn try_once<T: DeserializeOwned>(
         &self,
-        on_news: &mut impl FnMut(News),
+        on_news: &mut impl FnMut(InterimReply),
     ) -> Result<Option<T>> {
         let stream = UnixStream::connect(self.path).with_context(|| {
             format!("cannot reach the daemon's control socket at {}", shown(self.path))
@@ -102,8 +102,8 @@ impl Call<'_> {
                 return Ok(None);
             }
             match serde_json::from_str(&line).context("the reply is not understood")? {
-                Reply::Progress { done, total } => on_news(News::Progress { done, total }),
-                Reply::Stage(stage) => on_news(News::Stage(stage)),
+                Reply::Progress { done, total } => on_news(InterimReply::Progress { done, total }),
+                Reply::Stage(stage) => on_news(InterimReply::Stage(stage)),
                 Reply::SendFile {} => {
                     let file =
                         *files.next().context("the daemon asks for a file, and there is none")?;

@@ -60,7 +60,7 @@ pub struct History {
     /// Why the last child ended, in words.
     pub last_restart: Option<String>,
     /// The same for programs. A parent of an earlier release records only the words.
-    pub last_reason: Option<Reason>,
+    pub last_reason: Option<ExitReason>,
 }
 
 // What a child says when it leaves on purpose. Old parents know these words, so they cannot change.
@@ -96,7 +96,7 @@ impl Manner {
 /// Why a serving process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Reason {
+pub enum ExitReason {
     /// An upgrade, or another `restart`.
     Requested,
     /// By an operator, or for lack of memory.
@@ -105,7 +105,7 @@ pub enum Reason {
     Failed,
 }
 
-impl Reason {
+impl ExitReason {
     /// `given` is what the child has said as it left, or the parent as it killed the child.
     pub fn of(given: Option<&str>, is_killed: bool) -> Self {
         match given {
@@ -132,7 +132,7 @@ pub struct Restarted {
 /// From the child. Each is answered before the next is sent.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Call {
+pub enum LinkCall {
     /// Answered by every record, and then `Done`.
     Records,
     /// May come with a descriptor, which becomes part of the record.
@@ -164,7 +164,7 @@ pub enum News {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Answer {
+pub enum LinkAnswer {
     Record { key: String, value: Value },
     Done,
     Failed(String),
@@ -184,7 +184,7 @@ pub enum Order {
 }
 
 /// The child's end of the link.
-pub struct Parent(Mutex<Sockets>);
+pub struct ParentLink(Mutex<Sockets>);
 
 struct Sockets {
     /// `None` once the parent has gone for good.
@@ -198,7 +198,7 @@ struct Sockets {
 #[error("the parent process has gone")]
 struct Gone;
 
-impl Parent {
+impl ParentLink {
     pub fn new(socket: Packets) -> Self {
         Self(Mutex::new(Sockets { calls: Some(socket), successors: None }))
     }
@@ -226,7 +226,7 @@ impl Parent {
     }
 
     /// Returns the records and the descriptor that came with the answer.
-    fn call(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result<WithFd<Records>> {
+    fn call(&self, call: &LinkCall, fd: Option<BorrowedFd<'_>>) -> Result<WithFd<Records>> {
         let Sockets { calls, successors } = &mut *self.0.lock();
         loop {
             match exchange(calls.as_ref().ok_or(Gone)?, call, fd) {
@@ -239,7 +239,7 @@ impl Parent {
     }
 
     /// With no parent no process comes after this one, so there is nothing to record.
-    fn record(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result<()> {
+    fn record(&self, call: &LinkCall, fd: Option<BorrowedFd<'_>>) -> Result<()> {
         match self.call(call, fd) {
             Err(error) if !error.is::<Gone>() => Err(error),
             _ => Ok(()),
@@ -247,21 +247,25 @@ impl Parent {
     }
 
     pub fn records(&self) -> Result<Records> {
-        Ok(self.call(&Call::Records, None)?.0)
+        Ok(self.call(&LinkCall::Records, None)?.0)
     }
 
     /// Has the parent make the socket of the disk `spec`, and keep it under `key`.
     pub fn listen(&self, key: String, spec: &DiskSpec) -> Result<OwnedFd> {
         let (path, group) = (spec.socket_path.clone(), spec.socket_group.clone());
-        self.call(&Call::Listen { key, path, group }, None)?.1.context("no socket came")
+        self.call(&LinkCall::Listen { key, path, group }, None)?.1.context("no socket came")
     }
 
     pub fn tell(&self, news: News) {
-        let _ = self.record(&Call::Tell(news), None);
+        let _ = self.record(&LinkCall::Tell(news), None);
     }
 }
 
-fn exchange(socket: &Packets, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result<WithFd<Records>> {
+fn exchange(
+    socket: &Packets,
+    call: &LinkCall,
+    fd: Option<BorrowedFd<'_>>,
+) -> Result<WithFd<Records>> {
     match socket.send(call, fd) {
         Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => bail!(Gone),
         sent => sent?,
@@ -269,19 +273,19 @@ fn exchange(socket: &Packets, call: &Call, fd: Option<BorrowedFd<'_>>) -> Result
     let mut records = Records::default();
     loop {
         match socket.receive()?.ok_or(Gone)? {
-            (Answer::Record { key, value }, fd) => drop(records.0.insert(key, (value, fd))),
-            (Answer::Done, fd) => return Ok((records, fd)),
-            (Answer::Failed(why), _) => bail!(why),
+            (LinkAnswer::Record { key, value }, fd) => drop(records.0.insert(key, (value, fd))),
+            (LinkAnswer::Done, fd) => return Ok((records, fd)),
+            (LinkAnswer::Failed(why), _) => bail!(why),
         }
     }
 }
 
-impl Persistence for Parent {
+impl Persistence for ParentLink {
     fn put(&self, key: String, value: Value, fd: Option<BorrowedFd<'_>>) -> Result<()> {
-        self.record(&Call::Put { key, value }, fd)
+        self.record(&LinkCall::Put { key, value }, fd)
     }
 
     fn delete(&self, key: String) -> Result<()> {
-        self.record(&Call::Delete { key }, None)
+        self.record(&LinkCall::Delete { key }, None)
     }
 }

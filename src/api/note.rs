@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::disk::ImageGuest;
 use crate::store::is_zero;
-use crate::sys::broker::{Call, Session};
+use crate::sys::broker::{BrokerCall, BrokerSession};
 use crate::sys::file::{self, NewFile, Readers, follow_links};
 use crate::sys::{direct_file, open_without_waiting};
 use crate::text::quote::shown;
@@ -76,8 +76,8 @@ impl GuestNote {
 
     /// A note that cannot be read is an error, since it may say that the data is private.
     pub fn beside(image: &Path) -> Result<Option<Self>> {
-        if let Some(broker) = Session::open()? {
-            return Ok(broker.ask(&Call::ReadNote(image.into()))?);
+        if let Some(broker) = BrokerSession::open()? {
+            return Ok(broker.ask(&BrokerCall::ReadNote(image.into()))?);
         }
         let path = Self::path_for(image);
         let read = || {

@@ -88,7 +88,7 @@ pub struct DiskSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ends_with: Option<Process>,
     #[serde(rename = "origin")]
-    pub layout: Layout,
+    pub layout: RequestedLayout,
 }
 
 impl Record for DiskSpec {
@@ -98,7 +98,7 @@ impl Record for DiskSpec {
 /// Where the user asked for the disk to be. The store's own records say where it is.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Layout {
+pub struct RequestedLayout {
     pub devices: Vec<Spec>,
     pub stripe_size: u64,
     pub spill: Option<Spec>,
@@ -125,7 +125,7 @@ impl DiskSpec {
             is_swap: config.is_swap(),
             is_saved_on_exit: config.save_on_exit.is_some(),
         };
-        let layout = Layout {
+        let layout = RequestedLayout {
             devices: config.shares().into_iter().map(|share| share.device).collect(),
             stripe_size: config.stripe_size.0,
             spill: config.spill.clone(),

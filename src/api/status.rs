@@ -94,7 +94,7 @@ pub struct DiskStatus {
     /// Like `homes`, for its cache.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cache_homes: Vec<DiskPart>,
-    pub io: Io,
+    pub io: IoCounts,
     /// The queues that have ever had a request.
     pub queues: Vec<QueueStatus>,
     /// The requests so far by latency: the nanoseconds that they stayed under, and their number.
@@ -108,7 +108,7 @@ pub struct DiskStatus {
 #[derive(Serialize, Deserialize)]
 pub struct QueueStatus {
     pub index: usize,
-    pub io: Io,
+    pub io: IoCounts,
 }
 
 /// A disk's place in the daemon: who made it, and what keeps it parked.
@@ -157,7 +157,7 @@ impl fmt::Display for StartedFrom {
 /// Counts since the serving process started.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Io {
+pub struct IoCounts {
     pub reads: u64,
     pub read_bytes: u64,
     pub writes: u64,
@@ -170,7 +170,7 @@ pub struct Io {
     pub latency: Percentiles,
 }
 
-impl Io {
+impl IoCounts {
     pub fn requests(&self) -> u64 {
         self.reads + self.writes + self.discards + self.others + self.errors
     }

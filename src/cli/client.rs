@@ -18,7 +18,7 @@ use rustix::process::geteuid;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-use super::output::Progress;
+use super::output::ProgressMeter;
 use crate::api::status::DiskStatus;
 use crate::api::{self, Call, Request};
 use crate::sys::folders::{self, is_ours_alone};
@@ -101,7 +101,7 @@ impl Daemon {
     /// Sends `files` with a request that says that they are attached.
     pub fn send<T: DeserializeOwned, F: AsFd>(&self, request: &Request, files: &[F]) -> Result<T> {
         let files = &files.iter().map(AsFd::as_fd).collect_vec();
-        let mut progress = Progress::default();
+        let mut progress = ProgressMeter::default();
         Call { path: self.socket()?, request, files, is_cancelled: &|| false }
             .make(|done, total| progress.show(done, total))
     }

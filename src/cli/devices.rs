@@ -9,7 +9,7 @@ use crate::transfer::Pool;
 
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Entry {
+pub struct ListedDevice {
     pub spec: Spec,
     pub name: String,
     pub class: Class,
@@ -27,16 +27,16 @@ pub struct Entry {
 
 #[derive(Serialize)]
 pub struct Listing {
-    pub devices: Vec<Entry>,
+    pub devices: Vec<ListedDevice>,
     /// Why each missing API is missing.
     pub missing: Vec<String>,
 }
 
 /// Opens and checks a device as a new disk would, and closes it again.
-fn examine(info: &Info) -> Entry {
+fn examine(info: &Info) -> ListedDevice {
     let opened = Pool::default().open_found(info.clone());
     let device = opened.as_ref().ok();
-    Entry {
+    ListedDevice {
         spec: info.spec(),
         name: info.describe(),
         class: info.class,
@@ -76,7 +76,7 @@ pub fn run(json: bool) -> Result<String> {
     if json {
         return Ok(serde_json::to_string_pretty(&Listing { devices, missing })?);
     }
-    let row = |entry: Entry| {
+    let row = |entry: ListedDevice| {
         [
             format!("{}{}", entry.spec, if entry.auto { " *" } else { "" }),
             entry.pci.unwrap_or("-".into()),

@@ -11,12 +11,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::client::Daemon;
-use super::devices::{self, Entry, Listing};
+use super::devices::{self, ListedDevice, Listing};
 use super::output::{say, size};
 use super::run::qemu;
 use crate::api::Request;
 use crate::device::Class;
-use crate::device::drm::{Card, host_path};
+use crate::device::drm::{DrmCard, host_path};
 
 const NAME: &str = "vhost-user-vram";
 
@@ -58,7 +58,7 @@ pub fn run(json: bool) -> Result<ExitCode> {
     let (mut doctor, listing) = (Doctor::default(), devices::list()?);
     doctor.drivers(&listing);
     doctor.permissions();
-    for card in Card::all() {
+    for card in DrmCard::all() {
         doctor.link(&card);
         doctor.bar(&card, &listing);
     }
@@ -105,7 +105,7 @@ impl Doctor {
 
     fn drivers(&mut self, listing: &Listing) {
         let gpus = || listing.devices.iter().filter(|it| it.class != Class::Host);
-        for Entry { spec, name, total_bytes, auto, problem, .. } in gpus() {
+        for ListedDevice { spec, name, total_bytes, auto, problem, .. } in gpus() {
             if let Some(why) = problem {
                 self.mend("drivers", format!("{spec} ({name}) does not work: {why}"));
             } else if *auto {
@@ -114,7 +114,7 @@ impl Doctor {
             }
         }
         if !gpus().any(|it| it.auto) {
-            let state = if Card::all().is_empty() { State::Note } else { State::Mend };
+            let state = if DrmCard::all().is_empty() { State::Note } else { State::Mend };
             self.find("drivers", state, "no GPU can be used, so disks go to host RAM");
             listing.missing.iter().for_each(|why| self.note("drivers", why));
         }
@@ -140,18 +140,18 @@ impl Doctor {
         if !exists("dev/kvm") {
             self.note("permissions", "there is no /dev/kvm, so guests are emulated: turn virtualization on in the firmware");
         }
-        let cards = Card::all();
-        if cards.iter().any(Card::is_amd) && !exists("dev/udmabuf") {
+        let cards = DrmCard::all();
+        if cards.iter().any(DrmCard::is_amd) && !exists("dev/udmabuf") {
             self.note("drivers", "without /dev/udmabuf a Radeon needs an extra copy for each request: use a kernel with CONFIG_UDMABUF");
         }
-        if cards.iter().any(Card::expects_cuda) && !exists("dev/nvidia-uvm") {
+        if cards.iter().any(DrmCard::expects_cuda) && !exists("dev/nvidia-uvm") {
             let text = "CUDA has no /dev/nvidia-uvm: run `nvidia-modprobe -u -c 0` at boot";
             self.mend("drivers", text);
         }
     }
 
     /// An idle card lowers its link's speed, so what counts is the most that both ends can do.
-    fn link(&mut self, card: &Card) {
+    fn link(&mut self, card: &DrmCard) {
         let address = &card.address;
         let number = |name: &str| {
             card.attribute(name)?.split(' ').next()?.parse::<f64>().ok().filter(|&it| it > 0.0)
@@ -171,7 +171,7 @@ impl Doctor {
         }
     }
 
-    fn bar(&mut self, card: &Card, listing: &Listing) {
+    fn bar(&mut self, card: &DrmCard, listing: &Listing) {
         let from_hex = |it: &str| u64::from_str_radix(it.trim_start_matches("0x"), 16).ok();
         let len = |line: &str| {
             let (start, end) = line.split(' ').map(from_hex).next_tuple()?;

@@ -157,12 +157,12 @@ fn clean_up_on_signals() -> Result<()> {
 }
 
 /// Memory that a back end can map, as it maps a guest's.
-pub struct GuestMemory {
+pub struct SharedMemory {
     pub mapping: Mapping,
     pub file: File,
 }
 
-impl GuestMemory {
+impl SharedMemory {
     /// A page takes no host memory until it is written.
     pub fn new(len: usize) -> Result<Self> {
         let file = create_sealed("guest", len as u64)?;
@@ -208,7 +208,7 @@ impl Connection {
     }
 
     /// Has the back end map the first `len` bytes of `memory`.
-    pub fn share(&mut self, memory: &GuestMemory, len: usize) -> Result<()> {
+    pub fn share(&mut self, memory: &SharedMemory, len: usize) -> Result<()> {
         let (addr, fd) = (memory.mapping.as_ptr() as usize, memory.file.as_raw_fd());
         let region = MemoryRegion { addr, iova: 0, len, fd, fd_offset: 0, flags: 0 };
         Ok(self.blkio.map_mem_region(&region)?)

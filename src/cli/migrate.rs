@@ -14,8 +14,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::child;
 use super::client::{Signals, Target, wait_until};
-use super::output::{Progress, say};
-use crate::api::{Call, News, Request, Streamed};
+use super::output::{ProgressMeter, say};
+use crate::api::{Call, InterimReply, Request, Streamed};
 use crate::mirror::Stage;
 use crate::text::quote::quoted;
 
@@ -50,7 +50,7 @@ pub struct Receive {
 }
 
 /// Returns false if the serving process has left before the stream's end.
-fn stream(call: Call<'_>, mut on_news: impl FnMut(News)) -> Result<bool> {
+fn stream(call: Call<'_>, mut on_news: impl FnMut(InterimReply)) -> Result<bool> {
     Ok(call.try_once::<Streamed>(&mut on_news)?.is_some_and(|it| it.finished))
 }
 
@@ -123,7 +123,7 @@ fn mirror_once(options: &Mirror, request: &Request, signals: &Signals) -> Result
     let pipes = pipes.context("the transport has no pipes")?;
     let files = &[pipes.0.as_fd(), pipes.1.as_fd()];
     let call = Call { path, request, files, is_cancelled: &|| signals.is_pending() };
-    let mut progress = Progress::default();
+    let mut progress = ProgressMeter::default();
     let outcome = stream(call, move |news| show(news, &mut progress));
     drop(pipes);
 
@@ -140,10 +140,10 @@ fn mirror_once(options: &Mirror, request: &Request, signals: &Signals) -> Result
     }
 }
 
-fn show(news: News, progress: &mut Progress) {
+fn show(news: InterimReply, progress: &mut ProgressMeter) {
     let stage = match news {
-        News::Progress { done, total } => return progress.show(done, total),
-        News::Stage(stage) => stage,
+        InterimReply::Progress { done, total } => return progress.show(done, total),
+        InterimReply::Stage(stage) => stage,
     };
     let text = match stage {
         Stage::InStep => "In step: migrate the guest now. This ends when the guest has left.",
@@ -152,6 +152,6 @@ fn show(news: News, progress: &mut Progress) {
         _ => return,
     };
     // This ends the line of the bar.
-    *progress = Progress::default();
+    *progress = ProgressMeter::default();
     say(text);
 }

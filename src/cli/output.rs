@@ -65,13 +65,13 @@ pub fn duration(ns: u64) -> String {
 /// Shows on standard error how far a copy has come: as a bar, or without a terminal as a line for
 /// each tenth.
 #[derive(Default)]
-pub struct Progress {
+pub struct ProgressMeter {
     bar: Option<ProgressBar>,
     /// When the first report came, and how much was done by then.
     first: Option<(Instant, u64)>,
 }
 
-impl Progress {
+impl ProgressMeter {
     /// Whether the daemon has reported any progress.
     pub fn has_begun(&self) -> bool {
         self.first.is_some()

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 
 use super::client::{Daemon, Signals, Target};
-use super::output::{Progress, remark, say};
+use super::output::{ProgressMeter, remark, say};
 use super::{child, render};
 use crate::api::status::DiskStatus;
 use crate::api::{Call, Moved, Request};
@@ -58,7 +58,7 @@ pub fn park(Park { to, hold, target, command }: Park) -> Result<ExitCode> {
     let unpark = Request::Unpark { disk: disk.clone(), hold: hold.clone() };
     let park = Request::Park { disk, to, hold, while_client_lives: true };
     // The unpark below also runs if the park fails, since part of the data may have moved.
-    let parked = ask(&daemon, &park, signals, &mut Progress::default());
+    let parked = ask(&daemon, &park, signals, &mut ProgressMeter::default());
     let status = parked.map(|moved| {
         remark(&describe(&moved));
         child::run(child::command(&command), signals)
@@ -117,7 +117,12 @@ fn describe(moved: &Moved) -> String {
 }
 
 /// Makes a request that moves data, and waits until the GPUs that it has released are closed.
-fn ask(daemon: &Daemon, request: &Request, cancel: &Signals, bar: &mut Progress) -> Result<Moved> {
+fn ask(
+    daemon: &Daemon,
+    request: &Request,
+    cancel: &Signals,
+    bar: &mut ProgressMeter,
+) -> Result<Moved> {
     let is_cancelled = &|| cancel.take().is_some();
     let call = Call { path: daemon.socket()?, request, files: &[], is_cancelled };
     // A serving process may exit in order to close a GPU's device nodes, and then only its
@@ -127,7 +132,7 @@ fn ask(daemon: &Daemon, request: &Request, cancel: &Signals, bar: &mut Progress)
 
 /// Like [`ask`], with an error that says where the data is.
 fn move_data(daemon: &Daemon, request: &Request, signals: &Signals) -> Result<Moved> {
-    let (before, mut progress) = (daemon.disks()?, Progress::default());
+    let (before, mut progress) = (daemon.disks()?, ProgressMeter::default());
     let outcome = ask(daemon, request, signals, &mut progress);
     let Err(error) = outcome else { return outcome };
     let has_begun = progress.has_begun();

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::output::{duration, size, table};
-use crate::api::status::{DeviceStatus, DiskPart, DiskStatus, Io, Landlock, Status};
+use crate::api::status::{DeviceStatus, DiskPart, DiskStatus, IoCounts, Landlock, Status};
 use crate::disk::Limits;
 use crate::sharing::CardStatus;
 use crate::store::{CacheStatus, Compression};
@@ -160,7 +160,7 @@ fn disk_details(disk: &DiskStatus) -> String {
     text + &table(head, queues.chain([io_row("all".into(), &disk.io)]))
 }
 
-fn io_row(label: String, io: &Io) -> [String; 10] {
+fn io_row(label: String, io: &IoCounts) -> [String; 10] {
     let counts = [io.reads, io.writes, io.discards, io.errors];
     let [reads, writes, discards, errors] = counts.map(|count| count.to_string());
     let [read, written] = [io.read_bytes, io.written_bytes].map(size);

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::client::Target;
 use super::output::{for_shell, is_plain};
 use super::run::{cloud_hypervisor, qemu};
-use super::vm_hooks::{self, Settings, Vm, WantedDisk};
+use super::vm_hooks::{self, HookSettings, Vm, WantedDisk};
 use crate::text::quote::{is_invisible, quoted, shown};
 use crate::text::size::{GIB, MIB, Size};
 
@@ -167,7 +167,7 @@ fn socket_of_hook(vm: &str, name: &str, options: &Options) -> Result<PathBuf> {
         }
         _ => bail!("--vm is for libvirt and Proxmox, which have hooks"),
     };
-    let settings = Settings::read(Path::new(vm_hooks::DEFAULT_FILE))?;
+    let settings = HookSettings::read(Path::new(vm_hooks::DEFAULT_FILE))?;
     let disk = WantedDisk::new(name, options.properties())?;
     Ok(vm.sockets(&disk.name, &settings).remove(0))
 }

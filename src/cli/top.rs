@@ -16,7 +16,7 @@ use super::client::Daemon;
 use super::output::{count, duration, size, table};
 use super::render;
 use crate::api::Request;
-use crate::api::status::{DeviceStatus, DiskStatus, Io, Status};
+use crate::api::status::{DeviceStatus, DiskStatus, IoCounts, Status};
 use crate::transfer::Latencies;
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -130,7 +130,7 @@ impl History {
         let (oldest, _) = earlier.clone().next().unwrap_or((disk, now));
         let (previous, then) = earlier.next_back().unwrap_or((disk, now));
         let seconds = (now - then).as_secs_f64().max(1e-3);
-        let row = |name: String, old: &Io, new: &Io, [p50, p99]: [String; 2]| {
+        let row = |name: String, old: &IoCounts, new: &IoCounts, [p50, p99]: [String; 2]| {
             let [reads, read, writes, written] = rates(old, new, seconds);
             [name, reads, read, writes, written, new.errors.to_string(), p50, p99]
         };
@@ -180,8 +180,8 @@ fn disk_lines(disk: &DiskStatus) -> Vec<Line<'static>> {
 }
 
 /// Reads and writes a second, in requests and in bytes, between two counts.
-fn rates(old: &Io, new: &Io, seconds: f64) -> [String; 4] {
-    let rate = |of: fn(&Io) -> u64| of(new).saturating_sub(of(old)) as f64 / seconds;
+fn rates(old: &IoCounts, new: &IoCounts, seconds: f64) -> [String; 4] {
+    let rate = |of: fn(&IoCounts) -> u64| of(new).saturating_sub(of(old)) as f64 / seconds;
     let (read, written) = (rate(|io| io.read_bytes) as u64, rate(|io| io.written_bytes) as u64);
     [count(rate(|io| io.reads)), size(read), count(rate(|io| io.writes)), size(written)]
 }
@@ -223,7 +223,7 @@ mod tests {
 
     #[test]
     fn rates_come_from_two_counts_and_are_never_negative() {
-        let io = |reads| Io { reads, read_bytes: reads * 4096, ..Io::default() };
+        let io = |reads| IoCounts { reads, read_bytes: reads * 4096, ..IoCounts::default() };
         assert_eq!(rates(&io(500), &io(2548), 2.0)[..2], ["1024", "4 MiB"]);
         assert_eq!(rates(&io(2548), &io(7), 1.0)[..2], ["0", "0 B"]);
     }

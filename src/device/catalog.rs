@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, anyhow, bail};
 use itertools::Itertools;
 
-use super::drm::{self, Card};
+use super::drm::{self, DrmCard};
 use super::{
     Api, Class, Device, Error, ErrorKind, Info, Result, Spec, cuda, file, hsa, numbering, opencl,
     ram, vulkan,
@@ -109,12 +109,12 @@ pub fn gpu_apis() -> Vec<Api> {
 
 /// What `auto` takes on this host, among the devices that `open` accepts.
 pub fn select<T>(open: impl FnMut(&Info) -> anyhow::Result<T>) -> anyhow::Result<Selection<T>> {
-    select_among(&gpu_apis(), &Card::all(), discover, open)
+    select_among(&gpu_apis(), &DrmCard::all(), discover, open)
 }
 
 /// The card at `address`, through the fastest API that shows it. Slower APIs are not started.
 fn find_card(address: &str) -> Option<Info> {
-    let card = Card::all().into_iter().find(|card| card.address == address);
+    let card = DrmCard::all().into_iter().find(|card| card.address == address);
     let expects_cuda = card.is_some_and(|card| card.expects_cuda());
     gpu_apis().into_iter().find_map(|api| match discover(api) {
         Err(error) if api == Api::Cuda && expects_cuda => {
@@ -180,13 +180,13 @@ pub struct Selection<T> {
 /// the host's GPUs. OpenCL is never taken, since its memory ends with the process.
 fn select_among<T>(
     apis: &[Api],
-    cards: &[Card],
+    cards: &[DrmCard],
     mut list: impl FnMut(Api) -> Result<Vec<Info>>,
     mut open: impl FnMut(&Info) -> anyhow::Result<T>,
 ) -> anyhow::Result<Selection<T>> {
     // Merely listing HSA's devices starts ROCr, which may end the process when any AMD GPU is
     // reset, even one that the process does not use. So beside such a GPU it is the last resort.
-    let avoids_rocr = cards.iter().any(Card::is_amd) && !test_switch::on("always-start-rocr");
+    let avoids_rocr = cards.iter().any(DrmCard::is_amd) && !test_switch::on("always-start-rocr");
     let apis = apis.iter().filter(|api| !api.is_opencl());
     let (mut last_resort, mut to_list): (Vec<Api>, Vec<Api>) =
         apis.partition(|&&api| avoids_rocr && api == Api::Hsa);
@@ -200,7 +200,7 @@ fn select_among<T>(
             // CUDA is the first choice for its cards, so say why it is missing if it was expected.
             if api == Api::Cuda
                 && let Err(error) = &listed
-                && (error.kind != ErrorKind::Unsupported || cards.iter().any(Card::expects_cuda))
+                && (error.kind != ErrorKind::Unsupported || cards.iter().any(DrmCard::expects_cuda))
             {
                 passed_over.push(why_cuda_is_missing(error));
             }
@@ -255,7 +255,7 @@ fn why_cuda_is_missing(error: &Error) -> String {
     format!("CUDA is passed over: {}; to use it, {advice}", error.detail())
 }
 
-fn why_card_is_missing(card: &Card, avoided_rocr: bool) -> String {
+fn why_card_is_missing(card: &DrmCard, avoided_rocr: bool) -> String {
     let address = &card.address;
     if avoided_rocr {
         format!(

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail};
 use nvml_wrapper::Nvml;
 
-use super::drm::{self, Card, Vram};
+use super::drm::{self, DrmCard, VramUsage};
 use super::{Api, Spec, catalog};
 
 const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
@@ -30,8 +30,8 @@ impl Gauge {
         Self { device: device.clone(), address, nvml: None, render_node: None }
     }
 
-    fn card(&self) -> Option<Card> {
-        Card::at(self.address.as_ref()?)
+    fn card(&self) -> Option<DrmCard> {
+        DrmCard::at(self.address.as_ref()?)
     }
 
     /// Whether the device is a stand-in that a test has given a gauge.
@@ -39,7 +39,7 @@ impl Gauge {
         self.simulated().is_some()
     }
 
-    fn simulated(&self) -> Option<(Vram, bool)> {
+    fn simulated(&self) -> Option<(VramUsage, bool)> {
         cfg_select! {
             feature = "test-hooks" => super::sim::read_gauge(&self.device),
             _ => None,
@@ -62,7 +62,7 @@ impl Gauge {
         self.render_node = None;
     }
 
-    pub fn vram(&mut self) -> Result<Vram> {
+    pub fn vram(&mut self) -> Result<VramUsage> {
         if let Some((vram, _)) = self.simulated() {
             return Ok(vram);
         }
@@ -75,7 +75,7 @@ impl Gauge {
             // A container may have NVIDIA's driver, and not show the card in sysfs.
             Some((_, "nvidia")) | None => {
                 let memory = self.through_nvml()?.memory_info().context("NVML")?;
-                Ok(Vram { total: memory.total, free: memory.free })
+                Ok(VramUsage { total: memory.total, free: memory.free })
             }
             Some((_, driver)) => bail!("it is bound to {driver}"),
         }
@@ -88,7 +88,7 @@ impl Gauge {
             return Ok(has_one);
         }
         let own = std::process::id();
-        let (processes, is_own_listed) = match self.card().as_ref().and_then(Card::driver) {
+        let (processes, is_own_listed) = match self.card().as_ref().and_then(DrmCard::driver) {
             Some("amdgpu") => {
                 let processes = drm::rocm_processes();
                 let is_own_listed = processes.contains(&own);
@@ -111,7 +111,7 @@ impl Gauge {
         Ok(strangers > usize::from(computes_too && !is_own_listed))
     }
 
-    fn render_node(&mut self, card: &Card) -> Result<&File> {
+    fn render_node(&mut self, card: &DrmCard) -> Result<&File> {
         let node = self.render_node.take().map_or_else(|| card.open_render_node(), Ok)?;
         Ok(self.render_node.insert(node))
     }

@@ -17,7 +17,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::sys::broker::{Call, Session};
+use crate::sys::broker::{BrokerCall, BrokerSession};
 use crate::sys::folders;
 use crate::sys::process::start_time;
 
@@ -239,8 +239,8 @@ impl DependentGuest {
 
     /// Reads the guest file for `socket`, if its guest may still be running.
     pub fn read(socket: &Path) -> Result<Option<Self>> {
-        if let Some(broker) = Session::open()? {
-            return Ok(broker.ask(&Call::ReadGuestFile(socket.into()))?);
+        if let Some(broker) = BrokerSession::open()? {
+            return Ok(broker.ask(&BrokerCall::ReadGuestFile(socket.into()))?);
         }
         let folder = Some(folders::runtime()).filter(|it| folders::is_ours_alone(it));
         let guest = folder.and_then(|folder| Self::from_file(&guest_file(&folder, socket)));
@@ -249,10 +249,9 @@ impl DependentGuest {
 
     /// Replaces or deletes the guest file for `socket`.
     pub fn write(socket: &Path, guest: Option<Self>) -> Result<()> {
-        if let Some(broker) = Session::open()? {
-            return Ok(
-                broker.ask(&Call::WriteGuestFile(socket.into(), serde_json::to_value(guest)?))?
-            );
+        if let Some(broker) = BrokerSession::open()? {
+            return Ok(broker
+                .ask(&BrokerCall::WriteGuestFile(socket.into(), serde_json::to_value(guest)?))?);
         }
         let folder = folders::create_runtime()?;
         let Some(guest) = guest else {

@@ -20,7 +20,7 @@ use super::settings::Settings;
 use crate::records::{RecordStore, Records};
 use crate::store::{Range, Store};
 use crate::sys::sync::Activity;
-use crate::text::throttled_log::Allowance;
+use crate::text::throttled_log::LogAllowance;
 use crate::transfer::{Counter, Pinning};
 
 /// Front ends retry a lost connection at least this often.
@@ -46,7 +46,7 @@ pub struct Disk {
     write_observer: OnceLock<Arc<dyn WriteObserver>>,
     /// Until then, a front end that lost its connection may be on its way back.
     expected_until: Mutex<Instant>,
-    visits_logged: Allowance,
+    visits_logged: LogAllowance,
 }
 
 /// Keeps every other user out of the disk until it is dropped.
@@ -117,7 +117,7 @@ impl Disk {
             ownership: LiveOwnership::new(state, circumstances, record_store).into(),
             write_observer: OnceLock::new(),
             expected_until: Mutex::new(Instant::now()),
-            visits_logged: Allowance::new(),
+            visits_logged: LogAllowance::new(),
             settings,
         }))
     }

@@ -94,7 +94,7 @@ pub enum Defect {
 }
 
 /// What completes a request. Completing it consumes this, so nothing completes twice.
-pub struct Reply<'m> {
+pub struct GuestReply<'m> {
     head: u16,
     status: VolatileSlice<'m>,
     /// The bytes that the request writes to its buffers, if it succeeds.
@@ -107,7 +107,7 @@ pub struct Reply<'m> {
 /// One virtqueue's requests.
 pub struct Queue<'m> {
     disk: &'m Disk,
-    pub requests: Requests<'m, Reply<'m>>,
+    pub requests: Requests<'m, GuestReply<'m>>,
     /// The newest request's buffers. Fill it only while `requests` has room.
     pub chain: Chain<'m>,
     newest_is_read: bool,
@@ -130,7 +130,7 @@ impl<'m> Queue<'m> {
         now: u64,
     ) {
         let error = VIRTIO_BLK_S_IOERR as u8;
-        let reply = Reply { head, status, data_len: 0, error, error_len: 1 };
+        let reply = GuestReply { head, status, data_len: 0, error, error_len: 1 };
         if let Some(defect) = defect {
             return self.refuse(reply, defect, now);
         }
@@ -142,7 +142,7 @@ impl<'m> Queue<'m> {
         self.newest_is_read = operation == Read;
         let Chain { readable, writable } = &mut self.chain;
         let data = if self.newest_is_read { writable } else { readable };
-        let reply = Reply { data_len: data_len as u32, ..reply };
+        let reply = GuestReply { data_len: data_len as u32, ..reply };
         self.requests.start(batch, reply, operation, data, now);
     }
 
@@ -196,7 +196,7 @@ impl<'m> Queue<'m> {
     }
 
     #[cold]
-    fn refuse(&mut self, mut reply: Reply<'m>, defect: Defect, now: u64) {
+    fn refuse(&mut self, mut reply: GuestReply<'m>, defect: Defect, now: u64) {
         match defect {
             Defect::Malformed(why) => warn_throttled!("a request is refused: {why}"),
             // It is not logged, since drivers probe for what is supported.

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Result, ensure};
 use rustix::fs::OFlags;
 
-use super::source::Image;
+use super::reading::Image;
 use crate::device::Op;
 use crate::store::{Range, Report, Store, is_zero};
 use crate::text::size::Size;

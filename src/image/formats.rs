@@ -83,14 +83,14 @@ const PROTECTIVE: u8 = 0xee;
 
 /// A partition table counts in blocks and does not say how large they are. On a disk with the other
 /// size, a guest finds no GPT at all, and looks for an MBR's partitions in the wrong place.
-pub enum Table {
+pub enum PartitionTable {
     /// Its header is the second block, so there is a header at each size that the table suits.
     Gpt { block_sizes: Vec<u64> },
     /// The first block of its first partition, and the block after its last partition.
     Mbr { start: u64, end: u64 },
 }
 
-impl Table {
+impl PartitionTable {
     /// The table in the first bytes of a disk of `len` bytes, if there is one.
     pub fn find(bytes: &[u8], len: u64) -> Option<Self> {
         if bytes.get(510..512)? != [0x55, 0xaa] {

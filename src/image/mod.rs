@@ -7,9 +7,9 @@ pub mod chain;
 mod copy;
 mod formats;
 mod qcow2;
-mod source;
+mod reading;
 
 pub use self::attribute::Attribute;
 pub use self::copy::{load, save};
 pub use self::qcow2::Qcow2;
-pub use self::source::Image;
+pub use self::reading::Image;

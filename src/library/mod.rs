@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use crate::config::DiskConfig;
 use crate::records::RecordStore;
-use crate::server::{ServedDisk, Shared, Start};
+use crate::server::{Resources, ServedDisk, Start};
 use crate::sys::socket::{self, SocketFile};
 use crate::text::size::Size;
 use crate::transfer::Pool;
@@ -60,7 +60,8 @@ impl Builder {
             self.config.validate()?;
             let (listener, file) = socket::listen(&self.socket_path, None)?;
             let start = Start { socket: Some(listener.try_clone()?), ..Start::default() };
-            let shared = Shared { pool: &POOL, driver: None, record_store: RecordStore::default() };
+            let shared =
+                Resources { pool: &POOL, driver: None, record_store: RecordStore::default() };
             let served = ServedDisk::create(&self.config, start, shared);
             anyhow::Ok(Disk { served: served.inspect_err(|_| file.remove())?, socket: file })
         };

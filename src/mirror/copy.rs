@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::protocol::Run;
+use super::protocol::BlockRun;
 use super::tracker::BLOCK;
 use crate::device::Op;
 use crate::disk::Disk;
@@ -29,7 +29,7 @@ fn transfer(
 }
 
 /// Appends a run, or lengthens the last if they are alike and touch.
-pub fn push_run(runs: &mut Vec<Run>, run: Run) {
+pub fn push_run(runs: &mut Vec<BlockRun>, run: BlockRun) {
     let Range { offset, len } = run.range;
     match runs.last_mut().filter(|last| last.has_data == run.has_data) {
         _ if len == 0 => {}
@@ -40,7 +40,12 @@ pub fn push_run(runs: &mut Vec<Run>, run: Run) {
 
 /// Reads those of `runs` that may have data into the start of `buffer`. Returns the runs that it
 /// then holds, in which every block that turned out to be zeros has become a run without data.
-pub fn read(disk: &Disk, runs: &[Run], buffer: &mut [u8], check: CheckAbort) -> Result<Vec<Run>> {
+pub fn read(
+    disk: &Disk,
+    runs: &[BlockRun],
+    buffer: &mut [u8],
+    check: CheckAbort,
+) -> Result<Vec<BlockRun>> {
     let steps = runs.iter().filter(|run| run.has_data).map(|run| (Op::Read, run.range));
     ensure!(transfer(disk, steps, buffer, check)?, "'{}' {IO_ERRORS}", disk.name());
     let mut result = Vec::new();
@@ -61,13 +66,13 @@ pub fn read(disk: &Disk, runs: &[Run], buffer: &mut [u8], check: CheckAbort) -> 
                 }
                 kept += block.len();
             }
-            push_run(&mut result, Run::new(offset, block.len() as u64, has_data));
+            push_run(&mut result, BlockRun::new(offset, block.len() as u64, has_data));
         }
     }
     Ok(result)
 }
 
-pub fn write(disk: &Disk, runs: &[Run], data: &mut [u8], check: CheckAbort) -> Result<()> {
+pub fn write(disk: &Disk, runs: &[BlockRun], data: &mut [u8], check: CheckAbort) -> Result<()> {
     let steps = runs.iter().map(|run| (if run.has_data { Op::Write } else { Op::Zero }, run.range));
     let mut write_all = || disk.store.refill(|| transfer(disk, steps.clone(), data, check));
     if write_all()? {

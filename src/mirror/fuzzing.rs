@@ -11,9 +11,9 @@ use serde_json::json;
 
 use super::copy;
 use super::protocol::{
-    Answer, Decoder, Encoder, Frame, Kind, Message, Offer, Run, append_table, data_len,
+    Answer, BlockRun, Decoder, Encoder, Frame, Kind, MirrorMessage, Offer, append_table, data_len,
 };
-use super::receiving::Destination;
+use super::receiving::DestinationEnd;
 use crate::disk::{Disk, Force};
 use crate::export::vhost::fuzzing::{DISK_SIZE as SIZE, Input, start_disk};
 
@@ -25,7 +25,7 @@ fn blocks(recipe: &mut Input<'_>) -> Vec<u8> {
     for _ in 0..recipe.below(5) {
         let offset = end + recipe.below(24) * SECTOR;
         let len = (recipe.below(24) + 1) * SECTOR;
-        runs.push(Run::new(offset, len, recipe.byte() >= 64));
+        runs.push(BlockRun::new(offset, len, recipe.byte() >= 64));
         end = offset + len;
     }
     let (mut body, data_len) = (vec![0; SIZE as usize], data_len(&runs));
@@ -68,7 +68,7 @@ fn apply_to_model(body: &[u8], model: &mut [u8]) {
 }
 
 fn contents(disk: &Disk) -> Vec<u8> {
-    let whole = Run::new(0, SIZE, true);
+    let whole = BlockRun::new(0, SIZE, true);
     let mut body = vec![0; 2 * SIZE as usize];
     let runs = copy::read(disk, &[whole], &mut body, &|| Ok(())).expect("a readable disk");
     let len = append_table(&mut body, &runs);
@@ -81,7 +81,7 @@ fn contents(disk: &Disk) -> Vec<u8> {
 fn receive(disk: &Disk, mut stream: &[u8]) -> usize {
     let offer = Offer { size: SIZE, block_size: SECTOR as u32, new: 1, ..Offer::default() };
     let mut destination =
-        Destination::accept(disk, offer, Duration::ZERO, Force::Yes).expect("a vacant disk");
+        DestinationEnd::accept(disk, offer, Duration::ZERO, Force::Yes).expect("a vacant disk");
     assert_eq!(destination.answer, Answer::Blank);
     let mut model = vec![0; SIZE as usize];
     let (mut is_committed, mut accepted) = (false, 0);
@@ -89,8 +89,8 @@ fn receive(disk: &Disk, mut stream: &[u8]) -> usize {
     while let Ok(Some(frame)) = decoder.read(&mut stream) {
         let body = if let Frame::Blocks(body) = &frame { Some(body.to_vec()) } else { None };
         let committed_after = match &frame {
-            Frame::Message(Message::Commit(_)) => true,
-            Frame::Message(Message::Reopen) | Frame::Blocks(_) => false,
+            Frame::Message(MirrorMessage::Commit(_)) => true,
+            Frame::Message(MirrorMessage::Reopen) | Frame::Blocks(_) => false,
             Frame::Message(_) => is_committed,
         };
         if !matches!(destination.apply(frame, &|| Ok(())), Ok(true)) {

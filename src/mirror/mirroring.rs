@@ -9,8 +9,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::pipe::Pipe;
 use super::protocol::Answer::Blank;
-use super::receiving::{Destination, read_offer};
-use super::sending::{Source, Stream};
+use super::receiving::{DestinationEnd, read_offer};
+use super::sending::{SourceEnd, StreamState};
 use super::status::{MirrorStatus, Stage, Watcher};
 use super::tracker::Tracker;
 use crate::disk::{Disk, Force, Sending};
@@ -118,8 +118,16 @@ impl Mirroring {
         let sending = Sending::begin(disk)?;
         tracker.dirty.set_mirror_id(earlier.filter(|_| sending.continues));
         let watcher = &|status| self.report(status, watcher);
-        Source { disk, sending, tracker, pipe, watcher, command_id, stream: Stream::default() }
-            .run()
+        SourceEnd {
+            disk,
+            sending,
+            tracker,
+            pipe,
+            watcher,
+            command_id,
+            stream: StreamState::default(),
+        }
+        .run()
     }
 
     /// The user has stopped a mirror. Its disk stays unconfirmed if its guest may have migrated.
@@ -148,7 +156,7 @@ impl Mirroring {
             running.incoming.is_some() && running.incoming == offer.earlier
         });
         let _lock = self.begin_stream(Stage::Receiving)?;
-        let destination = Destination::accept(&self.disk, offer, wait, force)?;
+        let destination = DestinationEnd::accept(&self.disk, offer, wait, force)?;
         let answer = &destination.answer;
         log::debug!("{}: a mirror's offer gets the answer {answer:?}", self.disk.name());
         if let Some(running) = &mut *self.running.lock() {

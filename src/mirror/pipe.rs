@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::protocol::{Answer, Decoder, Encoder, Frame, HEADER, Kind, MAX_BODY, write_message};
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::sys::{poll, spawn};
 
 /// An end that has heard nothing for this long gives up.
@@ -49,7 +49,7 @@ pub struct Pipe {
 
 struct Output {
     file: File,
-    has_returned_buffer: Event,
+    has_returned_buffer: EventFd,
     is_ending: AtomicBool,
 }
 
@@ -82,7 +82,7 @@ impl Pipe {
             // A socket has no such size, and a smaller pipe only costs speed.
             let _ = rustix::pipe::fcntl_setpipe_size(file, PIPE_SIZE);
         }
-        let (has_returned_buffer, is_ending) = (Event::new()?, AtomicBool::new(false));
+        let (has_returned_buffer, is_ending) = (EventFd::new()?, AtomicBool::new(false));
         let output = Arc::new(Output { file: output, has_returned_buffer, is_ending });
         let (to_write, frames) = channel::<(Vec<u8>, usize)>();
         let (give_back, written) = channel();

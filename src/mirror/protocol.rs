@@ -33,7 +33,7 @@ use crate::text::quote::quoted;
 const MAGIC: &[u8; 4] = b"VRAM";
 const VERSION: u16 = 1;
 /// What both ends may count on within one version of the stream. From revision 1, the destination
-/// keeps private data private, and answers [`Message::End`].
+/// keeps private data private, and answers [`MirrorMessage::End`].
 pub const REVISION: u32 = 1;
 pub const HEADER: usize = 20;
 /// The part of a header that its own checksum covers.
@@ -72,7 +72,7 @@ pub struct Offer {
 /// From the source.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Message {
+pub enum MirrorMessage {
     Offer(Offer),
     /// The blocks so far are the whole disk, as the guest with this fingerprint last saw it.
     #[serde(rename = "seal")]
@@ -241,23 +241,23 @@ impl Decoder {
 
 /// Neighbouring blocks that either all have data in the frame, or are all zeros.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Run {
+pub struct BlockRun {
     pub range: Range,
     pub has_data: bool,
 }
 
-impl Run {
+impl BlockRun {
     pub fn new(offset: u64, len: u64, has_data: bool) -> Self {
         Self { range: Range { offset, len }, has_data }
     }
 }
 
-pub fn data_len(runs: &[Run]) -> usize {
+pub fn data_len(runs: &[BlockRun]) -> usize {
     runs.iter().filter(|run| run.has_data).map(|run| run.range.len as usize).sum()
 }
 
 /// Puts the table behind the runs' data, which begins `body`. Returns the body's length.
-pub fn append_table(body: &mut [u8], runs: &[Run]) -> usize {
+pub fn append_table(body: &mut [u8], runs: &[BlockRun]) -> usize {
     let mut end = data_len(runs);
     let mut append = |bytes: &[u8]| {
         body[end..][..bytes.len()].copy_from_slice(bytes);
@@ -273,7 +273,7 @@ pub fn append_table(body: &mut [u8], runs: &[Run]) -> usize {
 }
 
 /// Checks all of a body of blocks against a disk of this `size` and `block_size`.
-pub fn parse_table(body: &[u8], size: u64, block_size: u64) -> Result<Vec<Run>> {
+pub fn parse_table(body: &[u8], size: u64, block_size: u64) -> Result<Vec<BlockRun>> {
     let (rest, count) = body.split_last_chunk::<4>().context("it has no table")?;
     let table_len = (number(count) as usize).saturating_mul(RUN_LEN);
     let data_end = rest.len().checked_sub(table_len).context("its table is longer than itself")?;
@@ -291,7 +291,7 @@ pub fn parse_table(body: &[u8], size: u64, block_size: u64) -> Result<Vec<Run>> 
         ensure!(last_end <= size, "{len} bytes at {offset} lie beyond the disk's {size}");
         covered += len;
         ensure!(covered <= MAX_COVERED, "it covers more than {MAX_COVERED} bytes");
-        runs.push(Run::new(offset, len, kind == 1));
+        runs.push(BlockRun::new(offset, len, kind == 1));
     }
     let wanted = data_len(&runs);
     ensure!(wanted == data_end, "it has {data_end} bytes of data for runs of {wanted}");
@@ -355,7 +355,7 @@ mod tests {
         }
     }
 
-    fn parsed(runs: &[Run], cut: usize) -> Result<Vec<Run>> {
+    fn parsed(runs: &[BlockRun], cut: usize) -> Result<Vec<BlockRun>> {
         let mut body = vec![0; 1 << 16];
         let len = append_table(&mut body, runs);
         parse_table(&body[cut..len], 1 << 30, 4096)
@@ -363,15 +363,15 @@ mod tests {
 
     #[test]
     fn a_table_comes_back_as_it_was_written() {
-        let last = Run::new((1 << 30) - 8192, 8192, true);
-        let runs = [Run::new(0, 4096, true), Run::new(4096, 1 << 20, false), last];
+        let last = BlockRun::new((1 << 30) - 8192, 8192, true);
+        let runs = [BlockRun::new(0, 4096, true), BlockRun::new(4096, 1 << 20, false), last];
         assert_eq!(parsed(&runs, 0).unwrap(), runs);
         assert_eq!(parsed(&[], 0).unwrap(), []);
     }
 
     #[test]
     fn each_kind_of_bad_table_is_refused_with_its_reason() {
-        let run = Run::new;
+        let run = BlockRun::new;
         for (runs, cut, reason) in [
             (vec![], 1, "no table"),
             (vec![run(0, 4096, false)], 1, "longer than itself"),

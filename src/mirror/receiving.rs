@@ -7,12 +7,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::copy::{self, CheckAbort};
 use super::pipe::{LONGEST_SILENCE, Pipe};
-use super::protocol::{Answer, Frame, Message, Offer, REVISION, parse_table};
+use super::protocol::{Answer, Frame, MirrorMessage, Offer, REVISION, parse_table};
 use crate::disk::{Disk, Force, IncomingMirror, Receiving};
 use crate::text::size::Size;
 
 /// A disk that has accepted an offer.
-pub struct Destination<'a> {
+pub struct DestinationEnd<'a> {
     disk: &'a Disk,
     offer: Offer,
     pub answer: Answer,
@@ -25,7 +25,7 @@ fn lost_bytes(disk: &Disk) -> u64 {
     disk.store.usage().iter().map(|usage| usage.lost_bytes).sum()
 }
 
-impl<'a> Destination<'a> {
+impl<'a> DestinationEnd<'a> {
     /// A refusal leaves the disk as it was. A guest that comes before its data waits for `timeout`.
     pub fn accept(disk: &'a Disk, offer: Offer, timeout: Duration, force: Force) -> Result<Self> {
         let (name, size, block_size) = (disk.name(), disk.store.size(), disk.settings.block_size);
@@ -92,7 +92,7 @@ impl<'a> Destination<'a> {
     }
 
     /// Does what a frame says. False if it is the last.
-    pub fn apply(&mut self, frame: Frame<'_, Message>, check: CheckAbort) -> Result<bool> {
+    pub fn apply(&mut self, frame: Frame<'_, MirrorMessage>, check: CheckAbort) -> Result<bool> {
         let Self { disk, offer, .. } = *self;
         let receiving = self.receiving.as_mut().context("the guest runs here already");
         match frame {
@@ -102,7 +102,7 @@ impl<'a> Destination<'a> {
                 receiving?.open()?;
                 copy::write(disk, &runs, body, check)?;
             }
-            Frame::Message(Message::Commit(fingerprint)) => {
+            Frame::Message(MirrorMessage::Commit(fingerprint)) => {
                 let name = disk.name();
                 ensure!(disk.store.size() == offer.size, "'{name}' has grown meanwhile");
                 // The source wipes its copy once we have confirmed.
@@ -110,13 +110,13 @@ impl<'a> Destination<'a> {
                 ensure!(lost == 0, "{} of '{name}' has been lost with its device", Size(lost));
                 receiving?.commit(fingerprint)?;
             }
-            Frame::Message(Message::Reopen) => receiving?.open()?,
-            Frame::Message(Message::Ping) => {}
-            Frame::Message(Message::End) => {
+            Frame::Message(MirrorMessage::Reopen) => receiving?.open()?,
+            Frame::Message(MirrorMessage::Ping) => {}
+            Frame::Message(MirrorMessage::End) => {
                 self.receiving.as_ref().map_or(Ok(()), |it| it.finish(offer.is_reserved))?;
                 return Ok(false);
             }
-            Frame::Message(Message::Offer(_)) => bail!("the stream has a second offer"),
+            Frame::Message(MirrorMessage::Offer(_)) => bail!("the stream has a second offer"),
         }
         Ok(true)
     }
@@ -124,7 +124,7 @@ impl<'a> Destination<'a> {
 
 pub fn read_offer(pipe: &mut Pipe, check: CheckAbort) -> Result<Offer> {
     with_next_frame(pipe, check, |frame| match frame {
-        Frame::Message(Message::Offer(offer)) => Ok(offer),
+        Frame::Message(MirrorMessage::Offer(offer)) => Ok(offer),
         _ => bail!("the stream does not begin with an offer"),
     })
 }
@@ -132,7 +132,7 @@ pub fn read_offer(pipe: &mut Pipe, check: CheckAbort) -> Result<Offer> {
 fn with_next_frame<T>(
     pipe: &mut Pipe,
     check: CheckAbort,
-    handle: impl FnOnce(Frame<'_, Message>) -> Result<T>,
+    handle: impl FnOnce(Frame<'_, MirrorMessage>) -> Result<T>,
 ) -> Result<T> {
     let began = Instant::now();
     loop {

@@ -10,7 +10,7 @@ use anyhow::{Result, bail, ensure};
 use super::copy::{self, push_run};
 use super::pipe::{LONGEST_SILENCE, Pipe, TICK};
 use super::protocol::{
-    Answer, Frame, Kind, MAX_BODY, MAX_COVERED, Message, Offer, REVISION, RUN_LEN, Run,
+    Answer, BlockRun, Frame, Kind, MAX_BODY, MAX_COVERED, MirrorMessage, Offer, REVISION, RUN_LEN,
     append_table,
 };
 use super::status::{MirrorStatus, Stage, Watcher};
@@ -37,7 +37,7 @@ const MAX_FRAME_GROUPS: u64 = MAX_COVERED / GROUP;
 const MAX_TABLE: usize = MAX_FRAME_GROUPS as usize * 65 * RUN_LEN + size_of::<u32>();
 const _: () = assert!((FULL_FRAME + GROUP) as usize + MAX_TABLE <= MAX_BODY);
 
-pub struct Source<'a> {
+pub struct SourceEnd<'a> {
     pub disk: &'a Disk,
     pub pipe: Pipe,
     pub sending: Sending<'a>,
@@ -45,19 +45,19 @@ pub struct Source<'a> {
     pub watcher: Watcher<'a>,
     /// The number by which the client knows its `mirror` command, through all of its streams.
     pub command_id: Option<NonZeroU64>,
-    pub stream: Stream,
+    pub stream: StreamState,
 }
 
 /// How far a stream has come.
 #[derive(Default)]
-pub struct Stream {
+pub struct StreamState {
     stage: Stage,
     /// The disk's size, as it was offered.
     size: u64,
     /// The destination's [`REVISION`], once it has said so.
     peer_revision: u32,
     /// `Commit` or `Reopen`: the state of the destination once it has all that was sent, if known.
-    destination: Option<Message>,
+    destination: Option<MirrorMessage>,
     began_blank: bool,
     next_group: u64,
     has_done_a_pass: bool,
@@ -77,7 +77,7 @@ struct SentFrame {
     len: u64,
 }
 
-impl Source<'_> {
+impl SourceEnd<'_> {
     /// Returns once the guest has left, and the destination has confirmed all that it wrote.
     pub fn run(mut self) -> Result<()> {
         let (offer, answer) = match self.offer() {
@@ -89,7 +89,7 @@ impl Source<'_> {
         match answer {
             Answer::Blank => {
                 self.tracker.start(offer.new, offer.size);
-                self.stream.destination = Some(Message::Reopen);
+                self.stream.destination = Some(MirrorMessage::Reopen);
                 self.stream.began_blank = true;
             }
             Answer::Continues if offer.earlier.is_some() => {}
@@ -120,7 +120,7 @@ impl Source<'_> {
             is_private: self.sending.is_private,
             is_reserved: self.sending.is_reserved,
         };
-        self.pipe.send(&Message::Offer(offer))?;
+        self.pipe.send(&MirrorMessage::Offer(offer))?;
         let answer = loop {
             (self.watcher)(Stage::Connecting.into())?;
             match self.next_answer()? {
@@ -167,16 +167,19 @@ impl Source<'_> {
             let is_active = !before.has_left && before.stopped_at.is_none();
             // If the guest has stood still while no block was dirty, all its writes are sent.
             let stood_still = !is_active && self.disk.presence() == before;
-            let state =
-                if is_active { Message::Reopen } else { Message::Commit(before.stopped_at) };
-            let Stream { destination, unanswered, last_sent, .. } = &mut self.stream;
+            let state = if is_active {
+                MirrorMessage::Reopen
+            } else {
+                MirrorMessage::Commit(before.stopped_at)
+            };
+            let StreamState { destination, unanswered, last_sent, .. } = &mut self.stream;
             if (is_active || stood_still) && *destination != Some(state) {
                 *destination = Some(state);
                 self.send_message(state)?;
             } else if stood_still && before.has_left && unanswered.iter().all(|it| it.is_ping) {
                 return Ok(before);
             } else if unanswered.is_empty() && now_ns() - *last_sent >= PING_EVERY_NS {
-                self.send_message(Message::Ping)?;
+                self.send_message(MirrorMessage::Ping)?;
             } else {
                 self.pipe.wait(FAST_TICK);
             }
@@ -209,7 +212,7 @@ impl Source<'_> {
 
     /// Sets the throttle and the stage, and tells the watcher.
     fn update_status(&mut self) -> Result<()> {
-        let Stream { stage, has_done_a_pass, ref link, ref unanswered, .. } = self.stream;
+        let StreamState { stage, has_done_a_pass, ref link, ref unanswered, .. } = self.stream;
         let now = now_ns();
         let silent_for = unanswered.front().map_or(0, |oldest| link.silent_for(oldest.began, now));
         let is_alive = Duration::from_nanos(silent_for) < LONGEST_SILENCE;
@@ -248,8 +251,8 @@ impl Source<'_> {
             sent.covered += group.bytes();
             for range in group.ranges(stream.size) {
                 let blank = self.disk.store.blank_len(range);
-                push_run(&mut runs, Run::new(range.offset, blank, false));
-                push_run(&mut runs, Run::new(range.offset + blank, range.len - blank, true));
+                push_run(&mut runs, BlockRun::new(range.offset, blank, false));
+                push_run(&mut runs, BlockRun::new(range.offset + blank, range.len - blank, true));
                 to_read += range.len - blank;
             }
         }
@@ -259,7 +262,7 @@ impl Source<'_> {
             return if began_at == 0 { Ok(false) } else { self.send_blocks() };
         }
         stream.bytes_in_flight += sent.covered;
-        stream.destination = Some(Message::Reopen);
+        stream.destination = Some(MirrorMessage::Reopen);
         let needs_zeros = stream.has_done_a_pass || !stream.began_blank;
         let status = self.status();
         let len = self.pipe.send_with(Kind::Blocks, |body| {
@@ -271,9 +274,9 @@ impl Source<'_> {
         Ok(true)
     }
 
-    fn send_message(&mut self, message: Message) -> Result<()> {
+    fn send_message(&mut self, message: MirrorMessage) -> Result<()> {
         self.pipe.send(&message)?;
-        let is_ping = message == Message::Ping;
+        let is_ping = message == MirrorMessage::Ping;
         self.note_sent(SentFrame { began: now_ns(), is_ping, ..SentFrame::default() });
         Ok(())
     }
@@ -285,7 +288,7 @@ impl Source<'_> {
 
     /// Tells the destination that the last commit is final, and waits until that is on its record.
     fn end_stream(&mut self) -> Result<()> {
-        self.pipe.send_last(&Message::End);
+        self.pipe.send_last(&MirrorMessage::End);
         let deadline = Instant::now() + LONGEST_SILENCE;
         // Any pings are answered first.
         let mut answers_due = self.stream.unanswered.len() + 1;

@@ -27,7 +27,7 @@ use crate::api::link::Order;
 use crate::api::{self, GuestNote, Request};
 use crate::config::{Config, DiskConfig};
 use crate::disk::DependentGuest;
-use crate::sys::broker::{Call, Failure, Notice, Session};
+use crate::sys::broker::{BrokerCall, BrokerFailure, BrokerSession, Notice};
 use crate::sys::file::unnamed_file;
 use crate::sys::socket::{Packet, Packets};
 use crate::sys::{self, folders, memory_file, open_without_waiting, process, spawn};
@@ -99,14 +99,14 @@ fn serve(session: &Packets, grants: &Mutex<Grants>) {
     let Err(error) = answer(session, grants) else { return };
     let errno = error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error);
     let failure = match errno {
-        Some(number) if error.chain().count() == 1 => Failure::Errno(number),
-        _ => Failure::Message(format!("{error:#}")),
+        Some(number) if error.chain().count() == 1 => BrokerFailure::Errno(number),
+        _ => BrokerFailure::Message(format!("{error:#}")),
     };
     let _ = session.send(&Err::<(), _>(failure), None);
 }
 
 fn reply(session: &Packets, value: impl Serialize, file: Option<&File>) -> Result<()> {
-    Ok(session.send(&Ok::<_, Failure>(value), file.map(File::as_fd))?)
+    Ok(session.send(&Ok::<_, BrokerFailure>(value), file.map(File::as_fd))?)
 }
 
 fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
@@ -114,43 +114,43 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
     let send_file = |file: &File| reply(session, (), Some(file));
     match call {
         // Such a file reveals nothing and cannot be given a name, so any folder will do.
-        Call::UnnamedFile(folder) => send_file(&unnamed_file(&folder)?),
-        Call::MakeStateFolder => reply(session, folders::create_state()?, None),
-        Call::ReadGuestFile(socket) => reply(session, DependentGuest::read(&socket)?, None),
-        Call::WriteGuestFile(socket, guest) => {
+        BrokerCall::UnnamedFile(folder) => send_file(&unnamed_file(&folder)?),
+        BrokerCall::MakeStateFolder => reply(session, folders::create_state()?, None),
+        BrokerCall::ReadGuestFile(socket) => reply(session, DependentGuest::read(&socket)?, None),
+        BrokerCall::WriteGuestFile(socket, guest) => {
             reply(session, DependentGuest::write(&socket, serde_json::from_value(guest)?)?, None)
         }
-        Call::OpenConfig => {
+        BrokerCall::OpenConfig => {
             send_file(&open_and_grant_config(&fd.context("no client came")?.into(), grants)?)
         }
-        Call::OpenImage(path) => {
+        BrokerCall::OpenImage(path) => {
             grants.lock().check_read(&path)?;
             send_file(&saving::open_image(&path)?)
         }
-        Call::OpenBackingFiles(image) => {
+        BrokerCall::OpenBackingFiles(image) => {
             grants.lock().check_read(&image)?;
             let trusts_names = grants.lock().has(&Grant::TrustNames(image.clone()));
             opening::backing_files_of(&image, trusts_names)?.iter().try_for_each(send_file)?;
             reply(session, (), None)
         }
-        Call::OpenForWriting(path) => {
+        BrokerCall::OpenForWriting(path) => {
             ensure!(grants.lock().has(&Grant::Backing(path.clone())), not_named(&path));
             send_file(&opening::open_for_writing(&path)?)
         }
-        Call::ReadNote(image) => {
+        BrokerCall::ReadNote(image) => {
             grants.lock().check_read(&image)?;
             reply(session, GuestNote::beside(&image)?, None)
         }
-        Call::ClaimImage(path) => {
+        BrokerCall::ClaimImage(path) => {
             grants.lock().check_replace(&path)?;
             send_file(&saving::claim(&path)?)
         }
-        Call::SetInUse { image, is_in_use } => {
+        BrokerCall::SetInUse { image, is_in_use } => {
             grants.lock().check_replace(&image)?;
             saving::set_in_use(&image, is_in_use)?;
             reply(session, (), None)
         }
-        Call::NewImage { path, is_only_copy } => {
+        BrokerCall::NewImage { path, is_only_copy } => {
             grants.lock().check_replace(&path)?;
             let image = NewImage::create(&path, is_only_copy)?;
             send_file(image.file())?;
@@ -163,8 +163,8 @@ fn answer(session: &Packets, grants: &Mutex<Grants>) -> Result<()> {
 
 /// Opens the file at `path` for a `reload`, or gets it from `client` if that has `attached` it.
 pub fn open_config(path: &Path, attached: bool, client: &UnixStream) -> Result<File> {
-    if let Some(broker) = Session::open()? {
-        return Ok(broker.ask_for_file(&Call::OpenConfig, Some(client.as_fd()))?);
+    if let Some(broker) = BrokerSession::open()? {
+        return Ok(broker.ask_for_file(&BrokerCall::OpenConfig, Some(client.as_fd()))?);
     }
     let open = || open_without_waiting(path).with_context(|| shown(path));
     let file = if attached { api::fetch_file(client)? } else { open()? };

@@ -16,7 +16,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::api::link::{NEEDS_KEY, News, Parent};
+use crate::api::link::{NEEDS_KEY, News, ParentLink};
 use crate::device::{Error, ErrorKind, Spec, catalog, numbering};
 use crate::disk::Disk;
 use crate::records::{RecordStore, Records};
@@ -59,7 +59,7 @@ pub struct Faults {
     busy: HashMap<Spec, OwnedFd>,
     pub scratch: Arc<ScratchStore>,
     record_store: RecordStore,
-    parent: Arc<Parent>,
+    parent: Arc<ParentLink>,
     /// Set once start-up is over. Before that, a new process would only meet the same fault.
     pub replaceable: AtomicBool,
 }
@@ -67,7 +67,7 @@ pub struct Faults {
 impl Faults {
     /// Picks up after the last process. No device can be opened, and so no disk served, before
     /// this has waited for leftover jobs, even on devices that are out of use.
-    pub fn restore(records: &mut Records, parent: &Arc<Parent>) -> Result<Arc<Self>> {
+    pub fn restore(records: &mut Records, parent: &Arc<ParentLink>) -> Result<Arc<Self>> {
         let timeout =
             if test_switch::on("short-timeouts") { Duration::ZERO } else { WAIT_AT_START };
         let deadline = Instant::now() + timeout;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::served::ServedDisk;
 use super::state::Server;
-use super::stopping::{self, Cause};
+use super::stopping::{self, StopCause};
 use super::{detach, membership, parking};
 use crate::disk::{Action, Force, Process};
 use crate::text::quote::shown;
@@ -31,7 +31,7 @@ pub fn keep_house(server: &Arc<Server>) {
         if !stopping::is_unused(server) {
             last_used = Instant::now();
         } else if last_used.elapsed() > LINGER {
-            let Err(error) = stopping::shut_down(server, Cause::Unused, || ());
+            let Err(error) = stopping::shut_down(server, StopCause::Unused, || ());
             log::debug!("the daemon stays: {error:#}");
         }
         for served in server.all() {
@@ -70,7 +70,7 @@ fn remove_if_its_user_has_ended(server: &Server, served: &ServedDisk) -> Result<
 /// The disk of a connected `--fd` ends with its front end, and the daemon with its only disk.
 fn end_with_connection(server: &Server, served: &ServedDisk) -> Result<()> {
     if server.all().len() == 1 && server.pending.lock().is_empty() {
-        match stopping::shut_down(server, Cause::ConnectionEnded(None), || ())? {}
+        match stopping::shut_down(server, StopCause::ConnectionEnded(None), || ())? {}
     }
     if_idle(server, served, || membership::remove(server, served, Action::Remove, Force::Yes))
 }

@@ -38,14 +38,14 @@ pub fn cancel_loads(are_cancelled: bool) {
 }
 
 /// Where a new disk's contents have come from.
-pub enum Contents {
+pub enum Origin {
     Blank,
     Image(Option<ImageGuest>),
 }
 
 pub struct NewStore {
     pub store: Store,
-    pub contents: Contents,
+    pub contents: Origin,
     pub block_size: u64,
 }
 
@@ -70,18 +70,18 @@ pub fn create_store(
         let config = DiskConfig { block_size: Some(Size(block_size)), ..config.clone() };
         let config = config.store_config(image_len, parked_on.clone());
         let store = Store::create(&config, file, pool, record_store.clone())?;
-        Ok(NewStore { store, contents: Contents::Blank, block_size })
+        Ok(NewStore { store, contents: Origin::Blank, block_size })
     };
-    let Some(mut source) = Source::find(config, attached, exit_image.as_ref())? else {
+    let Some(mut initial) = InitialImage::find(config, attached, exit_image.as_ref())? else {
         if exit_image.is_some() {
             log::info!("{name}: its image does not exist yet, so it starts blank");
         }
         return create(None, config.block_size(), None);
     };
-    let path = source.path;
+    let path = initial.path;
     let failed = || cannot_load(path);
     let Examined { image, layers, guest, block_size } =
-        source.examine(config).with_context(failed)?;
+        initial.examine(config).with_context(failed)?;
     if config.is_cached() {
         check_fits(config, &image, guest, block_size).with_context(failed)?;
         let file = host_files::host_file(&layers, config.backing.is_some()).with_context(failed)?;
@@ -91,7 +91,7 @@ pub fn create_store(
 
     let NewStore { store, .. } = create(image.len(), block_size, None)?;
     let fill = || {
-        let Some(exit_image) = exit_image.as_mut().filter(|_| source.is_own) else {
+        let Some(exit_image) = exit_image.as_mut().filter(|_| initial.is_own) else {
             image::load(&store, image)?;
             log::info!("{name}: loaded from {}", shown(path));
             return Ok(());
@@ -102,10 +102,10 @@ pub fn create_store(
             log::warn!("{name}: it starts with the {} that it was saved with", Size(len));
         }
         image::load(&store, image)?;
-        exit_image.note_loaded(&source.opened.file)
+        exit_image.note_loaded(&initial.opened.file)
     };
     fill().inspect_err(|_| store.release()).with_context(failed)?;
-    Ok(NewStore { store, contents: Contents::Image(guest), block_size })
+    Ok(NewStore { store, contents: Origin::Image(guest), block_size })
 }
 
 /// Checks an image that is to be served in place, as a base or a backing file.
@@ -143,14 +143,14 @@ fn cannot_load(path: &Path) -> String {
 }
 
 /// The image that a new disk starts from.
-struct Source<'a> {
+struct InitialImage<'a> {
     path: &'a Path,
     opened: OpenedImage,
     /// It is the file of `--save-on-exit`.
     is_own: bool,
 }
 
-impl<'a> Source<'a> {
+impl<'a> InitialImage<'a> {
     /// A disk that is saved on exit starts from that file, or the next exit would replace what was
     /// saved with something else.
     fn find(

@@ -14,7 +14,7 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::{Metric, Registry};
 
-use crate::api::link::Reason;
+use crate::api::link::ExitReason;
 use crate::api::status::{DeviceStatus, DiskStatus, Percentiles, QueueStatus, Status};
 use crate::sharing::{self, CardStatus};
 
@@ -71,7 +71,7 @@ fn render(status: &Status) -> String {
     let mut all = Samples { page: &mut page, labels: Vec::new() };
     all.counter("restarts", "Serving processes that have ended.", status.history.restarts);
     let last = status.history.last_reason;
-    for reason in [Reason::Requested, Reason::Killed, Reason::Failed] {
+    for reason in [ExitReason::Requested, ExitReason::Killed, ExitReason::Failed] {
         let mut it = all.with("reason", format!("{reason:?}").to_lowercase());
         let help = "1 for the reason why the last serving process ended.";
         it.flag("last_restart", help, last == Some(reason));

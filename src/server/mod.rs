@@ -31,4 +31,4 @@ mod watcher;
 
 pub use self::opening::{OpenedImage, is_foreign_qcow2};
 pub use self::saving::Replacement;
-pub use self::served::{ServedDisk, Shared, Start};
+pub use self::served::{Resources, ServedDisk, Start};

@@ -13,7 +13,7 @@ use super::saving;
 use crate::api::GuestNote;
 use crate::config::DiskConfig;
 use crate::image::{Attribute, chain};
-use crate::sys::broker::{Call, Session};
+use crate::sys::broker::{BrokerCall, BrokerSession};
 use crate::sys::file;
 use crate::text::quote::shown;
 
@@ -63,8 +63,8 @@ pub fn is_foreign_qcow2(path: &Path) -> bool {
 
 /// Opens and locks the file of `--backing`.
 pub(super) fn open_for_writing(path: &Path) -> io::Result<File> {
-    if let Some(broker) = Session::open()? {
-        return broker.ask_for_file(&Call::OpenForWriting(path.into()), None);
+    if let Some(broker) = BrokerSession::open()? {
+        return broker.ask_for_file(&BrokerCall::OpenForWriting(path.into()), None);
     }
     let file = file::open_for_writing(path)?;
     Attribute::claim_as_raw(&file);
@@ -72,10 +72,10 @@ pub(super) fn open_for_writing(path: &Path) -> io::Result<File> {
 }
 
 fn open_backing_files(image: &Path, top: &File, trusts_names: bool) -> Result<Vec<File>> {
-    let Some(broker) = Session::open()? else {
+    let Some(broker) = BrokerSession::open()? else {
         return chain::open_backing_files(image, top, trusts_names);
     };
-    Ok(broker.ask_for_files(&Call::OpenBackingFiles(image.into()))?)
+    Ok(broker.ask_for_files(&BrokerCall::OpenBackingFiles(image.into()))?)
 }
 
 /// The broker's side of [`open_backing_files`]. It takes nobody's word for the image's format.

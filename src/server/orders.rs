@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::state::Attendance::{Attended, Unattended};
 use super::state::Server;
-use super::stopping::{self, Cause};
+use super::stopping::{self, StopCause};
 use super::{commands, detach};
 use crate::api::link::{Manner, News, Order, RESTART_ASKED};
 use crate::api::status::Landlock;
@@ -149,9 +149,9 @@ impl Command {
         let no_thread = |why| unavailable(&format!("cannot start a thread for the command: {why}"));
         if let Request::Stop { discard, if_unused } = request {
             let cause = match (if_unused, discard) {
-                (true, _) => Cause::Unused,
-                (_, true) => Cause::Discard,
-                _ => Cause::Request,
+                (true, _) => StopCause::Unused,
+                (_, true) => StopCause::Discard,
+                _ => StopCause::Request,
             };
             let stop = move || {
                 let stopped = Response::Stopped(Stopped { pid: parent_id() });

@@ -20,9 +20,9 @@ use crate::image;
 use crate::image::Attribute;
 use crate::records::{Record, RecordStore, Records};
 use crate::store::{NO_REPORT, Report};
-use crate::sys::broker::{Call, Session};
+use crate::sys::broker::{BrokerCall, BrokerSession};
 use crate::sys::file::{
-    self, Lock, NewFile, Readers, Version, folder_of, follow_links, is_same_file,
+    self, FileVersion, Lock, NewFile, Readers, folder_of, follow_links, is_same_file,
 };
 use crate::sys::{open_without_waiting, process, systemd, test_switch};
 use crate::text::quote::shown;
@@ -79,23 +79,23 @@ fn cannot_save(path: &Path) -> String {
 }
 
 pub fn open_image(path: &Path) -> io::Result<File> {
-    match Session::open()? {
-        Some(broker) => broker.ask_for_file(&Call::OpenImage(path.into()), None),
+    match BrokerSession::open()? {
+        Some(broker) => broker.ask_for_file(&BrokerCall::OpenImage(path.into()), None),
         None => open_without_waiting(path),
     }
 }
 
 /// Keeps other disks from saving to `path`, until the result is closed.
 pub fn claim(path: &Path) -> io::Result<File> {
-    match Session::open()? {
-        Some(broker) => broker.ask_for_file(&Call::ClaimImage(path.into()), None),
+    match BrokerSession::open()? {
+        Some(broker) => broker.ask_for_file(&BrokerCall::ClaimImage(path.into()), None),
         None => file::claim(path),
     }
 }
 
 pub fn set_in_use(path: &Path, is_in_use: bool) -> io::Result<()> {
-    if let Some(broker) = Session::open()? {
-        return broker.ask(&Call::SetInUse { image: path.into(), is_in_use });
+    if let Some(broker) = BrokerSession::open()? {
+        return broker.ask(&BrokerCall::SetInUse { image: path.into(), is_in_use });
     }
     let image = open_without_waiting(path)?;
     match is_in_use {
@@ -133,15 +133,15 @@ impl PathLock {
 /// Dropping it leaves nothing behind.
 pub enum NewImage {
     Here(NewFile),
-    AtBroker(File, Session),
+    AtBroker(File, BrokerSession),
 }
 
 impl NewImage {
     /// The only copy of a disk that is ending is saved even if the old file has meanwhile been
     /// write-protected or given to another user.
     pub fn create(path: &Path, is_only_copy: bool) -> io::Result<Self> {
-        if let Some(broker) = Session::open()? {
-            let call = Call::NewImage { path: path.into(), is_only_copy };
+        if let Some(broker) = BrokerSession::open()? {
+            let call = BrokerCall::NewImage { path: path.into(), is_only_copy };
             return Ok(Self::AtBroker(broker.ask_for_file(&call, None)?, broker));
         }
         let new = NewFile::create(path)?;
@@ -234,7 +234,7 @@ impl AsFd for Replacement {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct ExitRecord {
-    own: Vec<Version>,
+    own: Vec<FileVersion>,
     started_from: Option<StartedFrom>,
 }
 
@@ -249,7 +249,7 @@ struct Exclusion {
     lock: PathLock,
     /// The images that the disk started from or saved, and so may replace. There are two during a
     /// save. `None` until the file has been looked at.
-    own: Option<Vec<Version>>,
+    own: Option<Vec<FileVersion>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -329,7 +329,7 @@ impl ExitImage {
     fn exclude_others(&self, exclusion: &mut Exclusion) -> Result<()> {
         exclusion
             .own
-            .get_or_insert_with(|| Vec::from_iter(self.path.metadata().map(Version::from)));
+            .get_or_insert_with(|| Vec::from_iter(self.path.metadata().map(FileVersion::from)));
         if exclusion.claim.is_empty() {
             let claim = claim(&self.path)?;
             self.record_store.folder(CLAIM).put("0", &(), Some(claim.as_fd()))?;
@@ -383,7 +383,7 @@ impl ExitImage {
             // A file server sets the time of a write when the data arrives.
             image.file().sync_all()?;
             self.make_ready(exclusion, occasion)?;
-            let present = path.metadata().ok().map(Version::from);
+            let present = path.metadata().ok().map(FileVersion::from);
             let own = exclusion.own.get_or_insert_default();
             own.retain(|&version| Some(version) == present);
             own.push(image.file().metadata()?.into());
@@ -400,9 +400,9 @@ impl ExitImage {
     /// Fails unless the file that is at the path now may be replaced.
     fn make_ready(&self, exclusion: &mut Exclusion, occasion: Occasion) -> Result<()> {
         let present = self.path.metadata().ok().filter(|file| file.is_file() && file.len() > 0);
-        let is_own = |file: Version| exclusion.own.iter().flatten().any(|own| *own == file);
+        let is_own = |file: FileVersion| exclusion.own.iter().flatten().any(|own| *own == file);
         ensure!(
-            occasion == Occasion::Command || present.map(Version::from).is_none_or(is_own),
+            occasion == Occasion::Command || present.map(FileVersion::from).is_none_or(is_own),
             "the file was written or replaced while the disk ran, so it is not the image that \
              '{}' started from: move it away, or replace it with `save`",
             self.disk

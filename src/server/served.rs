@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use parking_lot::Mutex;
 
 use super::host_files;
-use super::loading::{self, Contents, NewStore};
+use super::loading::{self, NewStore, Origin};
 use super::opening::OpenedImage;
 use super::saving::ExitImage;
 use crate::api::{DiskSpec, invalid};
@@ -42,7 +42,7 @@ pub struct ServedDisk {
 }
 
 /// What a disk gets from the process that serves it.
-pub struct Shared<'a> {
+pub struct Resources<'a> {
     pub pool: &'a Arc<Pool>,
     pub driver: Option<Arc<Driver>>,
     pub record_store: RecordStore,
@@ -64,9 +64,9 @@ pub struct Start {
 
 impl ServedDisk {
     /// Makes a new disk from valid settings, and serves it.
-    pub fn create(config: &DiskConfig, start: Start, shared: Shared) -> Result<Self> {
+    pub fn create(config: &DiskConfig, start: Start, shared: Resources) -> Result<Self> {
         let Start { owner, ends_with, socket, image, parked_on } = start;
-        let Shared { pool, record_store, .. } = &shared;
+        let Resources { pool, record_store, .. } = &shared;
         let mut spec = DiskSpec { owner, ends_with, ..DiskSpec::of(config) };
         let (listener, stream) = match socket.map(Socket::new).transpose()? {
             None => (None, None),
@@ -83,7 +83,7 @@ impl ServedDisk {
         spec.settings.block_size = block_size as u32;
         let served = Self::new(spec, store, exit_image, listener, &mut Records::default(), shared)?;
         let serve = || {
-            if let Contents::Image(guest) = contents {
+            if let Origin::Image(guest) = contents {
                 served.disk.note_image(guest)?;
             }
             if let Some(path) = served.guest_file_key() {
@@ -102,7 +102,7 @@ impl ServedDisk {
         spec: DiskSpec,
         listener: Option<UnixListener>,
         records: &mut Records,
-        shared: Shared,
+        shared: Resources,
     ) -> Result<Self> {
         let file = host_files::restore(records, spec.backing.is_some())?;
         let store =
@@ -117,7 +117,7 @@ impl ServedDisk {
         exit_image: Option<ExitImage>,
         listener: Option<UnixListener>,
         records: &mut Records,
-        Shared { driver, record_store, .. }: Shared,
+        Resources { driver, record_store, .. }: Resources,
     ) -> Result<Self> {
         let settings = spec.settings.clone();
         let disk = Disk::new(settings, spec.limits, store, records, record_store.clone())?;

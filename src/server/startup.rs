@@ -16,11 +16,11 @@ use super::housekeeping::keep_house;
 use super::park_requests::USER;
 use super::served::{SOCKET, ServedDisk, Start};
 use super::state::{Server, StopState};
-use super::stopping::{self, Cause};
+use super::stopping::{self, StopCause};
 use super::{
     detach, host_files, membership, metrics, orders, parking, reload, status, stow, watcher,
 };
-use crate::api::link::{self, News, Parent, Reason};
+use crate::api::link::{self, ExitReason, News, ParentLink};
 use crate::api::status::Landlock;
 use crate::api::{Changeable, DaemonRecord, DiskSpec, Restarted};
 use crate::config::{DiskConfig, Seccomp};
@@ -66,7 +66,7 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
     }
     // SAFETY: the process has only just begun, and has started no thread.
     let (broker, calls) = unsafe { Broker::fork(calls, &orders) }?;
-    let parent = Arc::new(Parent::new(calls));
+    let parent = Arc::new(ParentLink::new(calls));
     match start(&parent, broker) {
         Ok(server) => orders::obey(&server, &orders),
         Err(error) => {
@@ -76,7 +76,7 @@ pub fn run(calls: RawFd, orders: RawFd) -> Result<Infallible> {
     }
 }
 
-fn start(parent: &Arc<Parent>, broker: Broker) -> Result<Arc<Server>> {
+fn start(parent: &Arc<ParentLink>, broker: Broker) -> Result<Arc<Server>> {
     let mut records = parent.records()?;
     let config = records.take_value(link::CONFIG_KEY)?.context("there is no configuration")?;
     let daemon = upgrade::daemon_record(config).context("cannot read the daemon's settings")?;
@@ -272,7 +272,7 @@ fn take_over(
     }
     let nodes: Vec<_> = disks.iter().filter_map(|(it, _)| it.export.block_device()?.node).collect();
     delete_stray_devices(server, &nodes);
-    let was_killed = server.history.last_reason == Some(Reason::Killed);
+    let was_killed = server.history.last_reason == Some(ExitReason::Killed);
     let last = if was_killed { LastProcess::Killed } else { LastProcess::Ended };
     // Some disk has lost the only front end that it could have.
     let mut is_connection_lost = false;
@@ -300,7 +300,7 @@ fn take_over(
     }
     log::info!("version {VERSION} has taken over, as process {}", std::process::id());
     if is_connection_lost && server.all().len() == 1 {
-        let cause = Cause::ConnectionEnded(Some("the connection of --fd was lost in a crash"));
+        let cause = StopCause::ConnectionEnded(Some("the connection of --fd was lost in a crash"));
         let Err(error) = stopping::shut_down(server, cause, || ());
         log::error!("{error:#}");
     }

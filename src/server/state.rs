@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::faults::Faults;
 use super::park_requests::ParkRequests;
-use super::served::{SOCKET, ServedDisk, Shared};
-use crate::api::link::{self, DISKS_KEY, History, Manner, Parent};
+use super::served::{Resources, SOCKET, ServedDisk};
+use crate::api::link::{self, DISKS_KEY, History, Manner, ParentLink};
 use crate::api::status::Landlock;
 use crate::api::{Changeable, DaemonRecord, DiskSpec, ErrorCode, invalid};
 use crate::device::{Spec, numbering};
@@ -37,7 +37,7 @@ pub struct Server {
     /// Only a daemon of host disks has the ublk driver.
     pub driver: Option<Arc<Driver>>,
     pub faults: Arc<Faults>,
-    pub parent: Arc<Parent>,
+    pub parent: Arc<ParentLink>,
     pub record_store: RecordStore,
     pub history: History,
     pub landlock: Landlock,
@@ -213,9 +213,9 @@ impl Server {
         work(&tenants)
     }
 
-    pub fn shared_with(&self, disk: &str) -> Shared<'_> {
+    pub fn shared_with(&self, disk: &str) -> Resources<'_> {
         let record_store = self.record_store.folder(DISKS_KEY).folder(disk);
-        Shared { pool: &self.pool, driver: self.driver.clone(), record_store }
+        Resources { pool: &self.pool, driver: self.driver.clone(), record_store }
     }
 
     pub fn delete_records_of(&self, disk: &str) -> Result<()> {

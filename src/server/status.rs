@@ -9,7 +9,7 @@ use crate::device::{Class, Spec};
 use crate::disk::{Disk, QueueStats};
 use crate::store::Usage;
 use crate::text::size::Size;
-use crate::transfer::{CopyMethod, Latencies, OpenDevice, Pinning, Verdict};
+use crate::transfer::{CopyMethod, Latencies, MethodVerdict, OpenDevice, Pinning};
 
 pub fn of_daemon(server: &Server) -> Status {
     let disks: Vec<_> = server.all().iter().map(|served| of_disk(server, served)).collect();
@@ -76,9 +76,9 @@ pub fn of_disk(server: &Server, served: &ServedDisk) -> DiskStatus {
     }
 }
 
-fn of_queues(queues: &[QueueStats]) -> Io {
+fn of_queues(queues: &[QueueStats]) -> IoCounts {
     let sum = |count: fn(&QueueStats) -> u64| queues.iter().map(count).sum();
-    Io {
+    IoCounts {
         reads: sum(|it| it.reads.requests.get()),
         read_bytes: sum(|it| it.reads.bytes.get()),
         writes: sum(|it| it.writes.requests.get()),
@@ -116,7 +116,7 @@ fn of_device(server: &Server, device: &Arc<OpenDevice>, disks: &[DiskStatus]) ->
     let codec_failure = device.codec_verdict().map(|verdict| verdict.err().map(String::from));
     let traffic = device.health.traffic();
     let free_bytes = device.recent_free_memory();
-    let method = |verdict: &Verdict| CopyMethodStatus {
+    let method = |verdict: &MethodVerdict| CopyMethodStatus {
         method: verdict.method,
         state: verdict.state,
         used: device.proof.methods.allows(verdict.method),

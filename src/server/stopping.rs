@@ -31,7 +31,7 @@ const EXIT_CLEANED_UP: Duration = Duration::from_secs(2);
 
 /// Why the daemon is to end.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cause {
+pub enum StopCause {
     /// `stop`, or a signal. It is refused if it would lose data.
     Request,
     /// What would be lost goes to files that the next start finds: see [`stow`].
@@ -49,7 +49,7 @@ pub fn for_signal(server: &Server, manner: Manner, attendance: Attendance) -> St
     match manner {
         Manner::Wait => {
             let Err(need) = await_unneeded(server, EXIT_NOTICED) else {
-                return shut_down_or_defer(server, Cause::Request, attendance);
+                return shut_down_or_defer(server, StopCause::Request, attendance);
             };
             defer(server, Some(attendance));
             format!("the daemon serves on, and stops once its guests have gone: {need:#}")
@@ -63,19 +63,19 @@ pub fn for_signal(server: &Server, manner: Manner, attendance: Attendance) -> St
             let failure = server.stop.lock().stow_failure.take();
             let why = failure.unwrap_or_else(|| {
                 let _ = await_unneeded(server, EXIT_NOTICED);
-                let Err(error) = shut_down(server, Cause::Stow, || ());
+                let Err(error) = shut_down(server, StopCause::Stow, || ());
                 format!("{error:#}")
             });
             let _ = server.record_store.delete(stow::FAILURE_KEY);
             log::error!("cannot put the disks away for their guests: {why}");
             for_signal(server, Manner::Wait, attendance)
         }
-        Manner::Discard => shut_down_or_defer(server, Cause::Discard, attendance),
+        Manner::Discard => shut_down_or_defer(server, StopCause::Discard, attendance),
     }
 }
 
 /// Ends the daemon, or returns why it serves on.
-fn shut_down_or_defer(server: &Server, cause: Cause, attendance: Attendance) -> String {
+fn shut_down_or_defer(server: &Server, cause: StopCause, attendance: Attendance) -> String {
     let Err(error) = shut_down(server, cause, || ());
     if attendance == Attendance::Attended {
         // Each try pauses the guests and may fill a file system, so retrying is left to the user.
@@ -102,7 +102,7 @@ pub fn stop_if_due(server: &Server) {
     drop(stop);
     if let Some(attendance) = due.filter(|_| await_unneeded(server, Duration::ZERO).is_ok()) {
         log::info!("no guest needs the daemon any more, so it stops");
-        let why = shut_down_or_defer(server, Cause::Request, attendance);
+        let why = shut_down_or_defer(server, StopCause::Request, attendance);
         log::warn!("{why}");
     }
 }
@@ -124,15 +124,19 @@ fn await_unneeded(server: &Server, timeout: Duration) -> Result<()> {
 
 /// Saves and wipes every disk, calls `before_exit`, and ends the daemon. If that would lose data,
 /// it returns why, and every disk is served as before.
-pub fn shut_down(server: &Server, cause: Cause, before_exit: impl FnOnce()) -> Result<Infallible> {
+pub fn shut_down(
+    server: &Server,
+    cause: StopCause,
+    before_exit: impl FnOnce(),
+) -> Result<Infallible> {
     // A second caller would cancel the first one's save.
     static FIRST: Mutex<()> = Mutex::new(());
     let _first = FIRST.lock();
-    if cause == Cause::Request {
+    if cause == StopCause::Request {
         // A stop that is going to be refused should cancel no move and no mirror.
         await_unneeded(server, EXIT_CLEANED_UP)?;
     }
-    ensure!(cause != Cause::Unused || is_unused(server), "the daemon is in use");
+    ensure!(cause != StopCause::Unused || is_unused(server), "the daemon is in use");
     log::debug!("shutting down, with the cause {cause:?}");
     server.stop.lock().is_stopping = true;
     loading::cancel_loads(true);
@@ -174,22 +178,22 @@ struct Shutdown {
 
 impl Shutdown {
     /// Makes sure that no data is lost unless `cause` allows that.
-    fn secure_data(&mut self, server: &Server, cause: Cause) -> Result<()> {
-        ensure!(cause != Cause::Unused || is_unused(server), "a disk has been added");
-        if let Cause::ConnectionEnded(complaint) = cause {
+    fn secure_data(&mut self, server: &Server, cause: StopCause) -> Result<()> {
+        ensure!(cause != StopCause::Unused || is_unused(server), "a disk has been added");
+        if let StopCause::ConnectionEnded(complaint) = cause {
             ensure!(server.all().len() == 1, "a disk has been added");
             self.errors.extend(complaint.map(String::from));
         }
         for served in server.all() {
             let is_needed = || served.check_unneeded().is_err();
-            if cause == Cause::Discard && served.export.vhost().is_some() && is_needed() {
+            if cause == StopCause::Discard && served.export.vhost().is_some() && is_needed() {
                 log::warn!("{}: a guest still needs it, and its data is discarded", served.name());
-            } else if cause == Cause::Stow && is_needed() {
+            } else if cause == StopCause::Stow && is_needed() {
                 // Stowing is slow, and guests run on meanwhile, so it comes before any is paused.
                 stow_data(server, &served, &mut self.stowed)?;
             }
         }
-        let force = if cause == Cause::Request { Force::No } else { Force::Yes };
+        let force = if cause == StopCause::Request { Force::No } else { Force::Yes };
         for served in server.all() {
             // A disk that can neither refuse the stop nor be saved is served to the last.
             let has_a_say = force == Force::No || served.exit_image.is_some();
@@ -200,12 +204,12 @@ impl Shutdown {
         for (served, access) in &self.withdrawn {
             let Err(error) = served.save_on_exit(access.as_ref()) else { continue };
             match cause {
-                Cause::Discard => self.errors.push(format!("{error:#}")),
-                Cause::Stow => {
+                StopCause::Discard => self.errors.push(format!("{error:#}")),
+                StopCause::Stow => {
                     log::error!("{error:#}");
                     stow_data(server, served, &mut self.stowed)?;
                 }
-                Cause::Request | Cause::Unused | Cause::ConnectionEnded(_) => bail!(
+                StopCause::Request | StopCause::Unused | StopCause::ConnectionEnded(_) => bail!(
                     "{error:#}. The daemon serves on, since '{}' is the only copy: mend that and \
                      stop it again, or `save` the disk elsewhere and run `stop --discard`",
                     served.name()

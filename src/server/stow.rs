@@ -26,10 +26,10 @@ use serde_json::Value;
 use super::broker::{Grant, Grants};
 use super::host_files;
 use crate::api::DiskSpec;
-use crate::api::link::{self, News, Parent, VERSION_KEY};
+use crate::api::link::{self, News, ParentLink, VERSION_KEY};
 use crate::disk::{DependentGuest, Process};
 use crate::records::{Persistence, Record, Records, read_record};
-use crate::sys::file::{self, Lock, Version};
+use crate::sys::file::{self, FileVersion, Lock};
 use crate::sys::{folders, memory_file, path_of, process, socket};
 use crate::text::quote::shown;
 use crate::upgrade;
@@ -79,7 +79,7 @@ enum Stored {
     /// A backing file, which is opened again.
     Written(PathBuf),
     /// A file that is opened again for reading, and must not have changed.
-    Read(PathBuf, Version),
+    Read(PathBuf, FileVersion),
 }
 
 /// What a stow knows a disk by: its socket, or the name of a host disk.
@@ -170,7 +170,7 @@ pub fn write_and_exit(
     plan: Plan,
     mut records: Records,
     config_file: Option<PathBuf>,
-    parent: &Parent,
+    parent: &ParentLink,
     grants: Option<&File>,
 ) -> ! {
     let control = records.0.remove("control").and_then(|(_, socket)| socket::bound_path(socket?));
@@ -281,7 +281,7 @@ impl Manifest {
         Ok(Stored::Data(name))
     }
 
-    fn put_records(&self, folder: &Path, parent: &Parent, grants: Option<&File>) -> Result<()> {
+    fn put_records(&self, folder: &Path, parent: &ParentLink, grants: Option<&File>) -> Result<()> {
         upgrade::check_format(self.format)?;
         for (key, (value, stored)) in &self.records {
             if disk_and_part(key).is_none_or(|(disk, _)| self.disks.contains_key(disk)) {
@@ -318,7 +318,11 @@ impl Manifest {
             Stored::Read(path, version) => {
                 let file = File::open(path).with_context(|| shown(path))?;
                 file::lock(&file, Lock::Shared).with_context(|| shown(path))?;
-                ensure!(Version::from(file.metadata()?) == *version, "{} has changed", shown(path));
+                ensure!(
+                    FileVersion::from(file.metadata()?) == *version,
+                    "{} has changed",
+                    shown(path)
+                );
                 Ok(file.into())
             }
             Stored::Waiting(bytes) => {
@@ -365,7 +369,7 @@ fn copy_data(mut from: &File, mut to: &File) -> Result<()> {
 /// Returns the names of its disks. After an error the stow is as it was.
 pub fn restore(
     addresses: &[PathBuf],
-    parent: &Parent,
+    parent: &ParentLink,
     grants: Option<&File>,
 ) -> Result<Vec<String>> {
     delete_unneeded();
@@ -387,7 +391,7 @@ pub fn restore(
 
 /// Deletes the stow that a killed process had restored. Its records are out of date once a guest is
 /// served.
-pub fn finish_restoring(records: &mut Records, parent: &Parent) -> Result<()> {
+pub fn finish_restoring(records: &mut Records, parent: &ParentLink) -> Result<()> {
     let Some(path) = records.take_value::<PathBuf>(RESTORED_KEY)? else { return Ok(()) };
     // A process that has heard from guests can write any record, so this deletes nothing else.
     Stow::all().filter(|stow| stow.path == path).for_each(Stow::delete);

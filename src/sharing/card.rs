@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::policy::{Allowance, Observation, Policy};
 use super::settings::SharingSettings;
 use super::status::{CardStatus, Reason};
-use super::survey::{Entry, Holdings, Survey, bytes};
+use super::survey::{Holdings, Survey, TenantPiece, bytes};
 use crate::device::gauge::Gauge;
 use crate::device::{Api, Class, Spec, catalog};
 use crate::store::Report;
@@ -199,8 +199,9 @@ impl Card {
     fn try_step(&self, survey: &Survey, may_exchange: bool, report: Report) -> Result<Option<u64>> {
         let holdings = &survey.cards[&self.name];
         let is_ours = |device: &Spec| device.is_gpu() && catalog::card_of(device) == self.name;
-        let park = |entries: &[&Entry]| survey.move_to(entries, Some(&Spec::PARKING_PLACE), report);
-        let bring_back = |entries: &[&Entry]| survey.move_to(entries, None, report);
+        let park =
+            |entries: &[&TenantPiece]| survey.move_to(entries, Some(&Spec::PARKING_PLACE), report);
+        let bring_back = |entries: &[&TenantPiece]| survey.move_to(entries, None, report);
         let Allowance { spare, must_leave, .. } = self.allowance;
         let leaving = holdings.to_park(self.allowance.excess(self.seen.held));
         if !leaving.is_empty() {

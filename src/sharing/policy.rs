@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use super::settings::SharingSettings;
 use super::status::Reason;
-use crate::device::drm::Vram;
+use crate::device::drm::VramUsage;
 use crate::text::size::MIB;
 
 /// What is known of a card at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Observation {
     /// `None` if the card is not watched, or is asleep.
-    pub vram: Option<Vram>,
+    pub vram: Option<VramUsage>,
     pub has_compute_program: bool,
     pub held: u64,
     /// While we have no context on the card, what one would take.
@@ -102,7 +102,12 @@ impl Policy {
         allowance
     }
 
-    fn keep_free(&mut self, settings: SharingSettings, vram: Vram, seen: Observation) -> Allowance {
+    fn keep_free(
+        &mut self,
+        settings: SharingSettings,
+        vram: VramUsage,
+        seen: Observation,
+    ) -> Allowance {
         let room = (vram.free + seen.held).saturating_sub(seen.cost_of_opening.unwrap_or(0));
         // The cost of opening is a guess, which must not become the measure.
         if seen.is_open() {
@@ -178,7 +183,7 @@ mod tests {
             let mut moved = 0;
             for _ in 0..ticks {
                 self.now += TICK;
-                let vram = Some(Vram { total: TOTAL, free: self.free() });
+                let vram = Some(VramUsage { total: TOTAL, free: self.free() });
                 for Daemon { policy, size, held, is_open } in &mut self.daemons {
                     let cost_of_opening = (!*is_open).then_some(CONTEXT + 100 * MIB);
                     let seen =

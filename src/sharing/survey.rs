@@ -26,13 +26,13 @@ pub struct Tenant<'a> {
     pub has_named_place: bool,
 }
 
-pub struct Entry {
+pub struct TenantPiece {
     /// A position among the tenants.
     tenant: usize,
     pub piece: LivePiece,
 }
 
-pub fn bytes<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> u64 {
+pub fn bytes<'a>(entries: impl IntoIterator<Item = &'a TenantPiece>) -> u64 {
     entries.into_iter().map(|it| it.piece.len).sum()
 }
 
@@ -41,9 +41,9 @@ pub fn bytes<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> u64 {
 pub struct Holdings {
     pub devices: Vec<Spec>,
     /// The caches' pieces first, and then the coldest.
-    pub on_card: Vec<Entry>,
+    pub on_card: Vec<TenantPiece>,
     /// Hottest first.
-    pub parked: Vec<Entry>,
+    pub parked: Vec<TenantPiece>,
     /// Whether a thin or compressed disk would grow on the card.
     pub has_target: bool,
     /// Whether one would, if we had not left the card.
@@ -56,12 +56,12 @@ impl Holdings {
     }
 
     /// The caches' coldest pieces, until they make `len` bytes.
-    pub fn to_drop(&self, len: u64) -> Vec<&Entry> {
+    pub fn to_drop(&self, len: u64) -> Vec<&TenantPiece> {
         first_to_cover(self.on_card.iter().filter(|it| it.piece.is_cache), len)
     }
 
     /// The coldest pieces, until they make `excess` bytes.
-    pub fn to_park(&self, excess: u64) -> Vec<&Entry> {
+    pub fn to_park(&self, excess: u64) -> Vec<&TenantPiece> {
         // Dropping is quick, so caches need no batches. No data moves until the caches are empty.
         let cached = self.to_drop(excess);
         let coldest = || first_to_cover(&self.on_card, excess.min(BATCH));
@@ -77,14 +77,14 @@ impl Holdings {
 
     /// The hottest pieces that fit in `spare` bytes. Beyond the first, they take only half of that,
     /// since another daemon may be counting on the same memory.
-    pub fn to_return(&self, spare: u64) -> Vec<&Entry> {
+    pub fn to_return(&self, spare: u64) -> Vec<&TenantPiece> {
         let fitting = self.parked.iter().filter(|it| it.piece.len <= spare);
         let first = fitting.clone().next().map_or(0, |it| it.piece.len);
         first_within(fitting, (spare / 2).min(BATCH).max(first))
     }
 
     /// Cold pieces on the card, and much hotter parked ones that fit in their place.
-    pub fn to_exchange(&self) -> (Vec<&Entry>, Vec<&Entry>) {
+    pub fn to_exchange(&self) -> (Vec<&TenantPiece>, Vec<&TenantPiece>) {
         let (mut leaving, mut arriving) = (Vec::new(), Vec::new());
         let (mut freed, mut needed) = (0, 0);
         for hot in &self.parked {
@@ -92,7 +92,7 @@ impl Holdings {
             let next = &self.on_card[leaving.len()..];
             let cold = first_to_cover(next, needed.saturating_sub(freed));
             freed += bytes(cold.iter().copied());
-            let pays = |it: &&Entry| {
+            let pays = |it: &&TenantPiece| {
                 hot.piece.heat.is_much_hotter_than(it.piece.heat) && !it.piece.is_in_bulk
             };
             if needed > freed.min(BATCH) || !hot.piece.heat.is_busy || !cold.iter().all(pays) {
@@ -106,9 +106,12 @@ impl Holdings {
 }
 
 /// The first entries, until they make `len` bytes or more.
-fn first_to_cover<'a>(entries: impl IntoIterator<Item = &'a Entry>, len: u64) -> Vec<&'a Entry> {
+fn first_to_cover<'a>(
+    entries: impl IntoIterator<Item = &'a TenantPiece>,
+    len: u64,
+) -> Vec<&'a TenantPiece> {
     let mut taken = 0;
-    let is_needed = |it: &&Entry| {
+    let is_needed = |it: &&TenantPiece| {
         taken += it.piece.len;
         taken - it.piece.len < len
     };
@@ -116,9 +119,12 @@ fn first_to_cover<'a>(entries: impl IntoIterator<Item = &'a Entry>, len: u64) ->
 }
 
 /// The first entries, as far as they make no more than `len` bytes.
-fn first_within<'a>(entries: impl IntoIterator<Item = &'a Entry>, len: u64) -> Vec<&'a Entry> {
+fn first_within<'a>(
+    entries: impl IntoIterator<Item = &'a TenantPiece>,
+    len: u64,
+) -> Vec<&'a TenantPiece> {
     let mut taken = 0;
-    let fits = |it: &&Entry| {
+    let fits = |it: &&TenantPiece| {
         taken += it.piece.len;
         taken <= len
     };
@@ -130,7 +136,7 @@ pub struct Survey<'a> {
     /// By the card's name. A card whose disks are all parked on request is not among them.
     pub cards: BTreeMap<String, Holdings>,
     /// The parked pieces of the disks that have a park request.
-    on_request: Vec<Entry>,
+    on_request: Vec<TenantPiece>,
 }
 
 impl<'a> Survey<'a> {
@@ -139,7 +145,7 @@ impl<'a> Survey<'a> {
         for (position, tenant) in tenants.iter().enumerate() {
             // Of pieces that are equally cold, those at a disk's end are the least likely in use.
             for piece in tenant.pieces.live_pieces().into_iter().rev() {
-                survey.add(Entry { tenant: position, piece });
+                survey.add(TenantPiece { tenant: position, piece });
             }
             for target in tenant.pieces.target_placements() {
                 let is_parked = target.parked_from.is_some();
@@ -158,7 +164,7 @@ impl<'a> Survey<'a> {
         survey
     }
 
-    fn add(&mut self, entry: Entry) {
+    fn add(&mut self, entry: TenantPiece) {
         let placement = &entry.piece.placement;
         let (home, is_parked) = (placement.own_device().clone(), placement.parked_from.is_some());
         match (home.is_gpu(), is_parked) {
@@ -180,14 +186,14 @@ impl<'a> Survey<'a> {
     }
 
     /// The parked pieces that the daemon may move between RAM and its state folder, coldest first.
-    fn in_default_place(&self) -> Vec<&Entry> {
+    fn in_default_place(&self) -> Vec<&TenantPiece> {
         let parked = self.cards.values().flat_map(|it| &it.parked).chain(&self.on_request);
         let ours = parked.filter(|it| !self.tenants[it.tenant].has_named_place);
         ours.sorted_by(|one, other| colder_first(one, other)).collect()
     }
 
     /// The coldest pieces in RAM, until they make up for the host's shortage.
-    pub fn to_demote(&self) -> Vec<&Entry> {
+    pub fn to_demote(&self) -> Vec<&TenantPiece> {
         let mut in_ram = self.in_default_place();
         in_ram.retain(|it| it.piece.placement.device == Spec::RAM);
         let shortage = if in_ram.is_empty() { 0 } else { host::memory_shortage() };
@@ -195,7 +201,7 @@ impl<'a> Survey<'a> {
     }
 
     /// The hottest of the busy pieces in files, as far as the host has RAM to spare for them.
-    pub fn to_promote(&self) -> Vec<&Entry> {
+    pub fn to_promote(&self) -> Vec<&TenantPiece> {
         let mut busy = self.in_default_place();
         busy.retain(|it| it.piece.placement.device != Spec::RAM && it.piece.heat.is_busy);
         let spare = if busy.is_empty() { 0 } else { host::spare_memory() };
@@ -204,7 +210,12 @@ impl<'a> Survey<'a> {
 
     /// Parks the pieces on `place`, or without one brings them back. Returns the bytes moved. A
     /// cache's pieces are dropped instead.
-    pub fn move_to(&self, entries: &[&Entry], place: Option<&Spec>, report: Report) -> Result<u64> {
+    pub fn move_to(
+        &self,
+        entries: &[&TenantPiece],
+        place: Option<&Spec>,
+        report: Report,
+    ) -> Result<u64> {
         let mut moved = 0;
         for (tenant, entries) in entries.iter().into_group_map_by(|it| it.tenant) {
             let Tenant { name, pieces, cache, .. } = self.tenants[tenant];
@@ -257,7 +268,7 @@ fn retarget<'a>(
     Ok(has_changed)
 }
 
-fn colder_first(one: &Entry, other: &Entry) -> std::cmp::Ordering {
+fn colder_first(one: &TenantPiece, other: &TenantPiece) -> std::cmp::Ordering {
     let (one, other) = (&one.piece, &other.piece);
     other.is_cache.cmp(&one.is_cache).then(one.heat.density.total_cmp(&other.heat.density))
 }

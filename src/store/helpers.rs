@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::text::throttled_log::warn_throttled;
 
 /// The most blocking calls of one queue that run at once.
@@ -31,7 +31,7 @@ struct State {
     threads: usize,
     idle_threads: usize,
     is_finishing: bool,
-    wake_queue: Option<Arc<Event>>,
+    wake_queue: Option<Arc<EventFd>>,
 }
 
 #[derive(Default)]
@@ -70,7 +70,7 @@ pub struct Helpers<'m> {
 
 impl<'m> Helpers<'m> {
     /// Has `event` signalled whenever [`Self::reap`] has something new to report.
-    pub fn wake_by(&self, event: &Arc<Event>) {
+    pub fn wake_by(&self, event: &Arc<EventFd>) {
         self.team.state.lock().wake_queue = Some(event.clone());
     }
 

@@ -11,7 +11,7 @@ use super::paged::PagedIo;
 use super::pieces::PieceIo;
 use super::request::{AsyncIo, BlockingIo, OnLongWait, Progress, Range};
 use crate::device::{Engine, Op};
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::transfer::{Batch, Data, Pinner};
 
 /// One queue's I/O on a store.
@@ -108,7 +108,7 @@ impl<'m> Io<'m> {
     }
 
     /// Has `event` signalled when a job on the disk's file ends.
-    pub fn wake_by(&self, event: &Arc<Event>) {
+    pub fn wake_by(&self, event: &Arc<EventFd>) {
         if let Self::Cached(cached) = self {
             cached.wake_by(event);
         }

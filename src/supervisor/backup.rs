@@ -21,9 +21,9 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::binary::{self, Cause};
-use super::holder::{Holder, Message, STANDBY};
-use super::intake::Event;
+use super::binary::{self, ExecCause};
+use super::holder::{Holder, HolderMessage, STANDBY};
+use super::intake::ParentEvent;
 use crate::records::keys_under;
 use crate::sys::mapping::Mapping;
 use crate::sys::process::is_same_open_file;
@@ -73,7 +73,7 @@ impl Descriptor {
 
 /// One record. Dropping it may free much memory, so that is done with no lock held.
 #[derive(Clone)]
-pub struct Entry {
+pub struct StoredRecord {
     pub value: Value,
     pub descriptor: Option<Arc<Descriptor>>,
     /// For a socket that the parent has made.
@@ -83,7 +83,7 @@ pub struct Entry {
 }
 
 /// By key.
-pub type Entries = BTreeMap<String, Entry>;
+pub type Entries = BTreeMap<String, StoredRecord>;
 
 /// A line of the log. `Delete` covers the key and every key under it.
 #[derive(Serialize, Deserialize)]
@@ -94,8 +94,8 @@ enum Change {
 }
 
 impl Change {
-    fn put(key: &str, entry: &Entry) -> Self {
-        let Entry { value, descriptor, file, .. } = entry.clone();
+    fn put(key: &str, entry: &StoredRecord) -> Self {
+        let StoredRecord { value, descriptor, file, .. } = entry.clone();
         Self::Put { key: key.into(), value, descriptor: descriptor.map(|it| it.number), file }
     }
 
@@ -152,7 +152,7 @@ impl Backup {
             Self { entries, descriptors, log: None, next_number, maps_memory_files: false, holder };
         // The old log may end in half a line.
         backup.write_new_log()?;
-        unused.into_iter().for_each(|name| backup.holder.send(Message::Remove(name), None));
+        unused.into_iter().for_each(|name| backup.holder.send(HolderMessage::Remove(name), None));
         Ok(backup)
     }
 
@@ -183,11 +183,11 @@ impl Backup {
         value: Value,
         fd: Option<OwnedFd>,
         file: Option<SocketFile>,
-    ) -> Vec<Entry> {
+    ) -> Vec<StoredRecord> {
         let descriptor = fd.map(|fd| self.share(fd));
         let mapping =
             descriptor.as_ref().filter(|_| self.maps_memory_files).and_then(|it| it.map());
-        let entry = Entry { value, descriptor, file, mapping };
+        let entry = StoredRecord { value, descriptor, file, mapping };
         let change = Change::put(key, &entry);
         let old = Vec::from_iter(self.entries.insert(key.into(), entry));
         self.commit(&change, &old);
@@ -195,7 +195,7 @@ impl Backup {
     }
 
     /// Takes out `key` and everything under it.
-    pub fn delete(&mut self, key: &str) -> Vec<Entry> {
+    pub fn delete(&mut self, key: &str) -> Vec<StoredRecord> {
         let old = remove_under(&mut self.entries, key);
         if !old.is_empty() {
             self.commit(&Change::Delete { key: key.into() }, &old);
@@ -210,7 +210,7 @@ impl Backup {
         std::mem::replace(&mut self.holder, Holder::Nobody).dismiss(names);
     }
 
-    pub fn clear(&mut self) -> Vec<Entry> {
+    pub fn clear(&mut self) -> Vec<StoredRecord> {
         self.abandon();
         self.descriptors.clear();
         std::mem::take(&mut self.entries).into_values().collect()
@@ -224,11 +224,15 @@ impl Backup {
     }
 
     /// Starts a standby. If the previous standby still runs, `earlier` is the socket to it.
-    pub fn start_standby(&mut self, earlier: Option<Packets>, events: Sender<Event>) -> Result<()> {
+    pub fn start_standby(
+        &mut self,
+        earlier: Option<Packets>,
+        events: Sender<ParentEvent>,
+    ) -> Result<()> {
         self.holder = Holder::Nobody;
         let standby = Holder::standby(&self.held(), earlier.as_ref(), events);
         // If the new standby fails, the earlier one must not take a closed socket for our death.
-        let _ = earlier.map(|earlier| earlier.send(&Message::Dismiss, None));
+        let _ = earlier.map(|earlier| earlier.send(&HolderMessage::Dismiss, None));
         self.holder = standby?;
         Ok(())
     }
@@ -239,7 +243,7 @@ impl Backup {
         if let Holder::Standby { socket, .. } = &self.holder {
             held.push((STANDBY.into(), socket.0.as_fd()));
         }
-        let cause = Cause::Upgrade { standby: self.holder.standby_pid() };
+        let cause = ExecCause::Upgrade { standby: self.holder.standby_pid() };
         binary::exec(binary, &Vec::from_iter(std::env::args_os()), &held, cause)
     }
 
@@ -258,14 +262,14 @@ impl Backup {
             }
         }
         let descriptor = Arc::new(Descriptor { number: self.take_number(), fd });
-        self.holder.send(Message::Store(descriptor.name()), Some(descriptor.fd.as_fd()));
+        self.holder.send(HolderMessage::Store(descriptor.name()), Some(descriptor.fd.as_fd()));
         self.descriptors.insert((id, descriptor.number), (descriptor.clone(), 1));
         descriptor
     }
 
     /// Logs a change that is in `entries` already, and then has the holder close the descriptors
     /// that only the `removed` entries used.
-    fn commit(&mut self, change: &Change, removed: &[Entry]) {
+    fn commit(&mut self, change: &Change, removed: &[StoredRecord]) {
         if let Err(error) = self.append(&change.line()) {
             log::error!("the disks will not outlive the parent process: {error:#}");
             self.abandon();
@@ -277,7 +281,7 @@ impl Backup {
             *users -= 1;
             if *users == 0 {
                 self.descriptors.remove(&key);
-                self.holder.send(Message::Remove(descriptor.name()), None);
+                self.holder.send(HolderMessage::Remove(descriptor.name()), None);
             }
         }
     }
@@ -301,16 +305,16 @@ impl Backup {
         rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
         file.write_all(text.as_bytes())?;
         let name = format!("{LOG_PREFIX}{}", self.take_number());
-        self.holder.send(Message::Store(name.clone()), Some(file.as_fd()));
+        self.holder.send(HolderMessage::Store(name.clone()), Some(file.as_fd()));
         let log = Log { name, file, len: text.len(), first_len: text.len() };
         if let Some(old) = self.log.replace(log) {
-            self.holder.send(Message::Remove(old.name), None);
+            self.holder.send(HolderMessage::Remove(old.name), None);
         }
         Ok(())
     }
 }
 
-fn remove_under(entries: &mut Entries, key: &str) -> Vec<Entry> {
+fn remove_under(entries: &mut Entries, key: &str) -> Vec<StoredRecord> {
     let own = entries.remove(key);
     own.into_iter().chain(entries.extract_if(keys_under(key), |_, _| true).map(|it| it.1)).collect()
 }
@@ -325,7 +329,7 @@ fn replay(log: &File, descriptors: &BTreeMap<u64, Arc<Descriptor>>) -> Result<En
         match change {
             Change::Put { key, value, descriptor, file } => {
                 let descriptor = descriptor.and_then(|number| descriptors.get(&number).cloned());
-                entries.insert(key, Entry { value, descriptor, file, mapping: None });
+                entries.insert(key, StoredRecord { value, descriptor, file, mapping: None });
             }
             Change::Delete { key } => drop(remove_under(&mut entries, &key)),
         }
@@ -338,7 +342,7 @@ mod tests {
     use super::*;
 
     fn contents(backup: &Backup) -> Vec<(String, Value, Option<FileId>)> {
-        let file_of = |entry: &Entry| entry.descriptor.as_ref().map(|it| file_id(&it.fd));
+        let file_of = |entry: &StoredRecord| entry.descriptor.as_ref().map(|it| file_id(&it.fd));
         let entries = backup.entries.iter();
         entries.map(|(key, it)| (key.clone(), it.value.clone(), file_of(it))).collect()
     }

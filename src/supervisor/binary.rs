@@ -105,7 +105,7 @@ impl Binary {
 /// Why a process becomes the parent through an `exec`.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Cause {
+pub enum ExecCause {
     /// The parent has replaced itself, in a `restart`.
     Upgrade { standby: Option<u32> },
     /// The parent has died, and this process was its standby.
@@ -116,7 +116,7 @@ pub enum Cause {
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     #[serde(rename = "occasion")]
-    cause: Cause,
+    cause: ExecCause,
     descriptors: Vec<(String, RawFd)>,
 }
 
@@ -128,7 +128,7 @@ pub fn exec(
     binary: &Path,
     argv: &[OsString],
     held: &BackupDescriptors,
-    cause: Cause,
+    cause: ExecCause,
 ) -> Result<Infallible> {
     let (name, arguments) = argv.split_first().context("the daemon has no name")?;
     let descriptors = held.iter().map(|(name, fd)| (name.clone(), fd.as_raw_fd())).collect();
@@ -146,7 +146,7 @@ pub fn exec(
 
 /// What [`exec`] has passed to this process.
 pub struct Inheritance {
-    pub(super) cause: Cause,
+    pub(super) cause: ExecCause,
     pub(super) held: Vec<(String, OwnedFd)>,
 }
 

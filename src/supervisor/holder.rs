@@ -19,8 +19,8 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_se
 use sd_notify::NotifyState::{Custom, FdName, FdStore, FdStoreRemove};
 use serde::{Deserialize, Serialize};
 
-use super::binary::{self, BackupDescriptors, Cause};
-use super::intake::Event;
+use super::binary::{self, BackupDescriptors, ExecCause};
+use super::intake::ParentEvent;
 use crate::sys::signals::EndRequests;
 use crate::sys::socket::Packets;
 use crate::sys::{is_ready, process, spawn, systemd};
@@ -36,7 +36,7 @@ const BARRIER_TIMEOUT: Duration = Duration::from_secs(1);
 /// From the parent to a holder. The standby of an earlier release must understand `Dismiss`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Message {
+pub enum HolderMessage {
     Store(String),
     Remove(String),
     /// Comes with a descriptor, which the holder closes to show that it has handled all earlier
@@ -66,7 +66,7 @@ impl Holder {
     pub fn standby(
         held: &BackupDescriptors,
         earlier: Option<&Packets>,
-        events: Sender<Event>,
+        events: Sender<ParentEvent>,
     ) -> Result<Self> {
         let (socket, theirs) = Packets::pair()?;
         set_socket_timeout(&socket.0, Timeout::Send, Some(STANDBY_TIMEOUT))?;
@@ -79,12 +79,15 @@ impl Holder {
         let standby = Self::Standby { pid: child.id(), pidfd, socket };
         spawn("standby", move || {
             let _ = child.wait();
-            let _ = events.send(Event::StandbyExited(child.id()));
+            let _ = events.send(ParentEvent::StandbyExited(child.id()));
         })?;
         for (name, fd) in held {
-            standby.send(Message::Store(name.clone()), Some(*fd));
+            standby.send(HolderMessage::Store(name.clone()), Some(*fd));
         }
-        standby.send(Message::Ready(std::env::args_os().collect()), earlier.map(|it| it.0.as_fd()));
+        standby.send(
+            HolderMessage::Ready(std::env::args_os().collect()),
+            earlier.map(|it| it.0.as_fd()),
+        );
         Ok(standby)
     }
 
@@ -92,15 +95,15 @@ impl Holder {
         if let Self::Standby { pid, .. } = self { Some(*pid) } else { None }
     }
 
-    pub fn send(&self, message: Message, fd: Option<BorrowedFd<'_>>) {
+    pub fn send(&self, message: HolderMessage, fd: Option<BorrowedFd<'_>>) {
         match self {
             Self::Systemd => {
                 let states: &[_] = match &message {
                     // systemd would otherwise drop a socket whose other end has hung up.
-                    Message::Store(name) => &[FdStore, FdName(name), Custom("FDPOLL=0")],
-                    Message::Remove(name) => &[FdStoreRemove, FdName(name)],
-                    Message::Barrier => &[Custom("BARRIER=1")],
-                    Message::Ready(_) | Message::Dismiss => return,
+                    HolderMessage::Store(name) => &[FdStore, FdName(name), Custom("FDPOLL=0")],
+                    HolderMessage::Remove(name) => &[FdStoreRemove, FdName(name)],
+                    HolderMessage::Barrier => &[Custom("BARRIER=1")],
+                    HolderMessage::Ready(_) | HolderMessage::Dismiss => return,
                 };
                 if let Err(error) = sd_notify::notify_with_fds(false, states, fd.as_slice()) {
                     warn_throttled!("cannot reach systemd's descriptor store: {error}");
@@ -119,7 +122,7 @@ impl Holder {
     /// Waits until the holder has closed what was removed, which may be memory or a lock.
     pub fn catch_up(&self) {
         let Ok((reader, writer)) = std::io::pipe() else { return };
-        self.send(Message::Barrier, Some(writer.as_fd()));
+        self.send(HolderMessage::Barrier, Some(writer.as_fd()));
         drop(writer);
         is_ready(reader, PollFlags::HUP, Some(BARRIER_TIMEOUT));
     }
@@ -130,7 +133,7 @@ impl Holder {
             let _ = pidfd_send_signal(pidfd, Signal::KILL);
             is_ready(pidfd, PollFlags::IN, Some(STANDBY_TIMEOUT));
         } else {
-            names.into_iter().for_each(|name| self.send(Message::Remove(name), None));
+            names.into_iter().for_each(|name| self.send(HolderMessage::Remove(name), None));
             self.catch_up();
         }
     }
@@ -157,18 +160,18 @@ pub fn run_standby() -> Result<()> {
             continue;
         }
         match socket.receive()? {
-            Some((Message::Store(name), fd)) => held.extend(fd.map(|fd| (name, fd))),
-            Some((Message::Remove(name), _)) => drop(held.remove(&name)),
-            Some((Message::Barrier, _)) => {}
-            Some((Message::Ready(parents_arguments), earlier)) => {
+            Some((HolderMessage::Store(name), fd)) => held.extend(fd.map(|fd| (name, fd))),
+            Some((HolderMessage::Remove(name), _)) => drop(held.remove(&name)),
+            Some((HolderMessage::Barrier, _)) => {}
+            Some((HolderMessage::Ready(parents_arguments), earlier)) => {
                 arguments = Some(parents_arguments);
-                let _ = earlier.map(|earlier| Packets(earlier).send(&Message::Dismiss, None));
+                let _ = earlier.map(|earlier| Packets(earlier).send(&HolderMessage::Dismiss, None));
             }
-            Some((Message::Dismiss, _)) => return Ok(()),
+            Some((HolderMessage::Dismiss, _)) => return Ok(()),
             None => break,
         }
     }
     let Some(arguments) = arguments else { return Ok(()) };
     let held: Vec<_> = held.iter().map(|(name, fd)| (name.clone(), fd.as_fd())).collect();
-    binary::exec(Path::new("/proc/self/exe"), &arguments, &held, Cause::Death).map(drop)
+    binary::exec(Path::new("/proc/self/exe"), &arguments, &held, ExecCause::Death).map(drop)
 }

@@ -35,7 +35,7 @@ const GROUP_COMMANDS: [&str; 4] = ["status", "list", "park", "unpark"];
 const GROUP_FIELDS: [&str; 4] = ["command", "disk", "hold", "while-client-lives"];
 
 /// What the parent's other threads tell its main loop.
-pub enum Event {
+pub enum ParentEvent {
     /// A signal has asked the daemon to end.
     Signal { is_host_shutting_down: bool },
     /// A client has sent its whole request.
@@ -95,17 +95,21 @@ fn watch<T: AsFd + Send + 'static>(
     Ok(())
 }
 
-pub fn watch_signals(intake: Arc<Activity>, events: Sender<Event>) -> Result<()> {
+pub fn watch_signals(intake: Arc<Activity>, events: Sender<ParentEvent>) -> Result<()> {
     watch("signals", EndRequests::new()?, intake, move |signals, _running| {
         if signals.take() {
             let is_host_shutting_down = Manager::System.is_shutting_down();
-            let _ = events.send(Event::Signal { is_host_shutting_down });
+            let _ = events.send(ParentEvent::Signal { is_host_shutting_down });
         }
         Ok(())
     })
 }
 
-pub fn watch_commands(socket: OwnedFd, intake: Arc<Activity>, events: Sender<Event>) -> Result<()> {
+pub fn watch_commands(
+    socket: OwnedFd,
+    intake: Arc<Activity>,
+    events: Sender<ParentEvent>,
+) -> Result<()> {
     let (listener, others) = (UnixListener::from(socket), OtherUsers::default());
     listener.set_nonblocking(true)?;
     watch("control", listener, intake, move |listener, running| {
@@ -120,7 +124,9 @@ pub fn watch_commands(socket: OwnedFd, intake: Arc<Activity>, events: Sender<Eve
         let events = events.clone();
         spawn("control", move || {
             match api::read_request(&client) {
-                Ok(request) => drop(events.send(Event::Command(Command::new(client, request)))),
+                Ok(request) => {
+                    drop(events.send(ParentEvent::Command(Command::new(client, request))))
+                }
                 Err(error) => api::finish(&client, Err(error)),
             }
             drop((admitted, running));
@@ -131,14 +137,14 @@ pub fn watch_commands(socket: OwnedFd, intake: Arc<Activity>, events: Sender<Eve
 
 /// Who may send which command.
 #[derive(Default)]
-pub struct Access {
+pub struct CommandPolicy {
     /// The socket is open to a group. Without a group, whoever can open it may do anything.
     pub has_group: bool,
     /// The ids of the serving processes, the newest first.
     serving_pids: VecDeque<u32>,
 }
 
-impl Access {
+impl CommandPolicy {
     pub fn add_serving_process(&mut self, pid: u32) {
         self.serving_pids.truncate(FORMER_PROCESSES);
         self.serving_pids.push_front(pid);

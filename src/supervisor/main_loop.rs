@@ -17,14 +17,16 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use sd_notify::NotifyState;
 use serde_json::Value;
 
-use super::binary::{Binary, Cause};
+use super::binary::{Binary, ExecCause};
 use super::holder::Holder;
-use super::intake::{Access, Command, Event, answer, watch_commands, watch_signals};
+use super::intake::{Command, CommandPolicy, ParentEvent, answer, watch_commands, watch_signals};
 use super::record_table::RecordTable;
-use super::restart::{self, Restart, Step, at_step};
+use super::restart::{self, Restart, RestartStep, at_step};
 use super::serving_process::{PROCESS_FOLDER, ServingProcess};
 use super::settings::{Applied, CONTROL_KEY, Launch};
-use crate::api::link::{HISTORY_KEY, History, Manner, News, Order, Reason, STOW_KEY, VERSION_KEY};
+use crate::api::link::{
+    ExitReason, HISTORY_KEY, History, Manner, News, Order, STOW_KEY, VERSION_KEY,
+};
 use crate::api::{self, ErrorCode, Request, Response, Restarted, Stopped};
 use crate::sys::socket::Packets;
 use crate::sys::sync::Activity;
@@ -76,10 +78,10 @@ pub struct Supervisor {
     records: Arc<RecordTable>,
     launch: Launch,
     callbacks: Callbacks,
-    events: Sender<Event>,
-    inbox: Receiver<Event>,
+    events: Sender<ParentEvent>,
+    inbox: Receiver<ParentEvent>,
     intake: Arc<Activity>,
-    access: Access,
+    access: CommandPolicy,
     /// The commands that no serving process has been given yet, the oldest first.
     waiting: VecDeque<Command>,
     /// The binary that last served. It is run after a crash, whatever is installed by then.
@@ -130,7 +132,7 @@ impl Supervisor {
             events,
             inbox,
             intake: Arc::default(),
-            access: Access::default(),
+            access: CommandPolicy::default(),
             waiting: VecDeque::new(),
             binary: Binary::new(records.descriptor(BINARY_KEY)?.into())?,
             first_start,
@@ -182,7 +184,7 @@ impl Supervisor {
                 None if Instant::now() >= self.next_start => {
                     if let Err(error) = self.start_process() {
                         self.plan_next_process(
-                            Reason::Failed,
+                            ExitReason::Failed,
                             format!("it cannot be started: {error:#}"),
                             None,
                         );
@@ -207,14 +209,16 @@ impl Supervisor {
         let is_intake_idle = self.intake.is_closed() && self.intake.count() == 0;
         let timeout = self.do_what_is_due();
         match self.inbox.recv_timeout(if is_intake_idle { Duration::ZERO } else { timeout }) {
-            Ok(Event::Signal { is_host_shutting_down }) => self.on_signal(is_host_shutting_down),
-            Ok(Event::Command(command)) => {
+            Ok(ParentEvent::Signal { is_host_shutting_down }) => {
+                self.on_signal(is_host_shutting_down)
+            }
+            Ok(ParentEvent::Command(command)) => {
                 self.on_command(&command).unwrap_or_else(|it| answer(&command.client, Err(it)));
             }
-            Ok(Event::Checked(binary)) => self.on_checked(binary),
-            Ok(Event::News(news, _handled)) => self.on_news(news),
-            Ok(Event::Exited(status)) => self.on_exit(status),
-            Ok(Event::StandbyExited(pid)) => self.on_standby_exit(pid),
+            Ok(ParentEvent::Checked(binary)) => self.on_checked(binary),
+            Ok(ParentEvent::News(news, _handled)) => self.on_news(news),
+            Ok(ParentEvent::Exited(status)) => self.on_exit(status),
+            Ok(ParentEvent::StandbyExited(pid)) => self.on_standby_exit(pid),
             Err(_) if is_intake_idle => self.upgrade_parent(),
             Err(_) => {}
         }
@@ -251,13 +255,13 @@ impl Supervisor {
         if !process.state.is_ready {
             return longest;
         }
-        if let Some(restart) = at_step(&mut self.restart, Step::Asking) {
+        if let Some(restart) = at_step(&mut self.restart, RestartStep::Asking) {
             if process.order(&Order::Detach, Some(&restart.client)).is_err() {
                 return RETRY;
             }
-            restart.step = Step::AwaitingExit;
+            restart.step = RestartStep::AwaitingExit;
         }
-        let is_leaving = at_step(&mut self.restart, Step::AwaitingExit).is_some();
+        let is_leaving = at_step(&mut self.restart, RestartStep::AwaitingExit).is_some();
         process.deliver(&mut self.waiting, is_leaving);
         if self.waiting.is_empty() { longest } else { RETRY }
     }
@@ -285,7 +289,8 @@ impl Supervisor {
 
     fn start_process(&mut self) -> Result<()> {
         self.records.put(HISTORY_KEY, &self.history, None)?;
-        let binary = at_step(&mut self.restart, Step::Trying).map_or(&self.binary, |it| &it.binary);
+        let binary =
+            at_step(&mut self.restart, RestartStep::Trying).map_or(&self.binary, |it| &it.binary);
         let reads_stdin = self.first_start.as_ref().is_some_and(|first| first.reads_stdin);
         let stdin = if reads_stdin { Stdio::inherit() } else { Stdio::null() };
         let process = ServingProcess::start(binary, stdin, &self.records, &self.events)?;
@@ -306,7 +311,7 @@ impl Supervisor {
             News::Ready(about) => {
                 // The binary goes on record first. A parent that adopts a ready process lets it
                 // convert the records, which the old binary may then be unable to read.
-                if let Some(restart) = at_step(&mut self.restart, Step::Trying) {
+                if let Some(restart) = at_step(&mut self.restart, RestartStep::Trying) {
                     self.binary = restart.binary.clone();
                     let _ = persist_binary(&self.binary, &self.records);
                 }
@@ -322,7 +327,7 @@ impl Supervisor {
                 process.persist(&self.records);
             }
             News::Staying(why) => {
-                if at_step(&mut self.restart, Step::AwaitingExit).is_some() {
+                if at_step(&mut self.restart, RestartStep::AwaitingExit).is_some() {
                     self.fail_restart(anyhow!(why));
                 }
             }
@@ -353,8 +358,8 @@ impl Supervisor {
     fn on_exit(&mut self, status: Option<ExitStatus>) {
         let Some(process) = self.process.take() else { return };
         let is_killed = status.and_then(|status| status.signal()) == Some(libc::SIGKILL);
-        let reason = Reason::of(process.state.exit_reason.as_deref(), is_killed);
-        if reason == Reason::Killed {
+        let reason = ExitReason::of(process.state.exit_reason.as_deref(), is_killed);
+        if reason == ExitReason::Killed {
             let _ = self.records.put(KILLED_AT_KEY, now_ns(), None);
         }
         self.records.delete(PROCESS_FOLDER);
@@ -369,7 +374,7 @@ impl Supervisor {
 
     /// Decides when the next serving process starts, or that the daemon ends. `served_for` is
     /// `None` if the last process never became ready.
-    fn plan_next_process(&mut self, reason: Reason, why: String, served_for: Option<Duration>) {
+    fn plan_next_process(&mut self, reason: ExitReason, why: String, served_for: Option<Duration>) {
         if !self.records.has(VERSION_KEY) {
             self.outcome = Some(Err(anyhow!(why)));
             return;
@@ -380,11 +385,14 @@ impl Supervisor {
         let _ = self.records.put(HISTORY_KEY, &self.history, None);
         self.next_start = Instant::now();
         match &mut self.restart {
-            Some(Restart { step: step @ (Step::Asking | Step::AwaitingExit), .. }) => {
-                *step = Step::Trying;
+            Some(Restart {
+                step: step @ (RestartStep::Asking | RestartStep::AwaitingExit),
+                ..
+            }) => {
+                *step = RestartStep::Trying;
                 return;
             }
-            Some(Restart { step: Step::Trying, old_config, .. }) => {
+            Some(Restart { step: RestartStep::Trying, old_config, .. }) => {
                 let what = match old_config {
                     None => "the new binary did not start, so the old one serves again",
                     Some(_) => "the new settings did not work, so the old ones stay",
@@ -396,7 +404,7 @@ impl Supervisor {
         if self.stop == Some(Manner::Detach) {
             return;
         }
-        if reason == Reason::Requested {
+        if reason == ExitReason::Requested {
             return log::info!("{why}; starting a new serving process");
         }
         self.crashes = if served_for > Some(STABLE) { 1 } else { self.crashes + 1 };
@@ -505,8 +513,9 @@ impl Supervisor {
         let sender = attached.then(|| by.client.clone());
         let (records, events) = (self.records.clone(), self.events.clone());
         let check = move || restart::check(&path, sender.as_deref(), &records);
-        spawn("check", move || drop(events.send(Event::Checked(check()))))?;
-        let (client, binary, step) = (by.client.clone(), self.binary.clone(), Step::Checking);
+        spawn("check", move || drop(events.send(ParentEvent::Checked(check()))))?;
+        let (client, binary, step) =
+            (by.client.clone(), self.binary.clone(), RestartStep::Checking);
         let reply = Restarted::default();
         self.restart = Some(Restart { client, step, binary, reply, old_config: None });
         Ok(())
@@ -519,7 +528,8 @@ impl Supervisor {
             Ok(_) if self.stop.is_some() => self.fail_restart(anyhow!(STOPPING)),
             Ok(binary) => {
                 restart.binary = binary;
-                restart.step = if self.process.is_some() { Step::Asking } else { Step::Trying };
+                restart.step =
+                    if self.process.is_some() { RestartStep::Asking } else { RestartStep::Trying };
                 // A new binary is the cure for a crash loop, and need not wait out the delay.
                 self.next_start = Instant::now();
             }
@@ -528,10 +538,10 @@ impl Supervisor {
 
     /// A new serving process is ready. `about` has its version and its process id.
     fn continue_restart(&mut self, about: Restarted) {
-        let Some(restart) = at_step(&mut self.restart, Step::Trying) else { return };
+        let Some(restart) = at_step(&mut self.restart, RestartStep::Trying) else { return };
         (restart.reply.version, restart.reply.pid) = (about.version, about.pid);
         if restart.binary.can_be_parent && restart.old_config.is_none() {
-            restart.step = Step::Upgrading;
+            restart.step = RestartStep::Upgrading;
             self.intake.close();
         } else if let Some(Restart { client, reply, .. }) = self.restart.take() {
             answer(&client, Ok(Response::Restarted(reply)));
@@ -551,13 +561,13 @@ impl Supervisor {
         if !is_serving || !self.waiting.is_empty() {
             return std::thread::sleep(RETRY / 10);
         }
-        let Some(restart) = at_step(&mut self.restart, Step::Upgrading) else { return };
+        let Some(restart) = at_step(&mut self.restart, RestartStep::Upgrading) else { return };
         let Err(error) = restart.exec_parent(&self.records);
         self.fail_restart(error.context("the new binary serves, but cannot replace the parent"));
     }
 
     /// Carries on with the `restart` that has made this process the parent, if there is one.
-    pub fn finish_restart(&mut self, cause: Cause) {
+    pub fn finish_restart(&mut self, cause: ExecCause) {
         self.restart = Restart::resume(cause, &self.launch, &self.binary, &self.records);
     }
 

@@ -10,9 +10,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::backup::{Backup, Entries, Entry};
+use super::backup::{Backup, Entries, StoredRecord};
 use super::holder::Holder;
-use crate::api::link::{Answer, CONFIG_KEY, Call, GRANTS_KEY, LEASE_KEY, LIFELINE_KEY, News};
+use crate::api::link::{
+    CONFIG_KEY, GRANTS_KEY, LEASE_KEY, LIFELINE_KEY, LinkAnswer, LinkCall, News,
+};
 use crate::export::vhost::PersistedConnection;
 use crate::records::keys_under;
 use crate::sys::process::Role;
@@ -28,8 +30,10 @@ fn is_own(key: &str) -> bool {
 }
 
 /// Some records decide how the next serving process is confined, so no call may touch them.
-fn check_allowed(call: &Call) -> Result<()> {
-    if let Call::Put { key, .. } | Call::Delete { key } | Call::Listen { key, .. } = call {
+fn check_allowed(call: &LinkCall) -> Result<()> {
+    if let LinkCall::Put { key, .. } | LinkCall::Delete { key } | LinkCall::Listen { key, .. } =
+        call
+    {
         let confines = [CONFIG_KEY, GRANTS_KEY, LEASE_KEY].contains(&key.as_str());
         ensure!(!is_own(key) && !confines, "the record '{key}' is the parent's own");
     }
@@ -88,7 +92,7 @@ impl RecordTable {
     }
 
     /// `change` returns the entries that it has removed, which are closed here.
-    fn change(&self, key: &str, change: impl FnOnce(&mut Backup) -> Vec<Entry>) {
+    fn change(&self, key: &str, change: impl FnOnce(&mut Backup) -> Vec<StoredRecord>) {
         let mut backup = self.lock();
         let removed = change(&mut backup);
         // A connection's descriptors change at every pause of its guest, and nobody waits for them.
@@ -166,32 +170,32 @@ impl RecordTable {
             let answer = |(call, fd)| {
                 check_allowed(&call)?;
                 match call {
-                    Call::Records => self.send_records(calls, lifeline)?,
-                    Call::Put { key, value } => self.put(&key, value, fd)?,
-                    Call::Delete { key } => self.delete(&key),
-                    Call::Listen { key, path, group } => {
+                    LinkCall::Records => self.send_records(calls, lifeline)?,
+                    LinkCall::Put { key, value } => self.put(&key, value, fd)?,
+                    LinkCall::Delete { key } => self.delete(&key),
+                    LinkCall::Listen { key, path, group } => {
                         return self.listen(&key, path.as_deref(), group.as_deref()).map(Some);
                     }
-                    Call::Tell(news) => on_news(news),
+                    LinkCall::Tell(news) => on_news(news),
                 }
                 Ok(None)
             };
             let _ = match message.map_err(Into::into).and_then(answer) {
-                Ok(fd) => calls.send(&Answer::Done, fd.as_ref().map(AsFd::as_fd)),
-                Err(error) => calls.send(&Answer::Failed(format!("{error:#}")), None),
+                Ok(fd) => calls.send(&LinkAnswer::Done, fd.as_ref().map(AsFd::as_fd)),
+                Err(error) => calls.send(&LinkAnswer::Failed(format!("{error:#}")), None),
             };
         }
     }
 
     fn send_records(&self, calls: &Packets, lifeline: Option<OwnedFd>) -> Result<()> {
-        for (key, Entry { value, descriptor, .. }) in self.snapshot() {
+        for (key, StoredRecord { value, descriptor, .. }) in self.snapshot() {
             if !is_own(&key) && (key != GRANTS_KEY || lifeline.is_some()) {
                 let fd = descriptor.as_ref().map(|it| it.fd.as_fd());
-                calls.send(&Answer::Record { key, value }, fd)?;
+                calls.send(&LinkAnswer::Record { key, value }, fd)?;
             }
         }
         if let Some(lifeline) = lifeline {
-            let record = Answer::Record { key: LIFELINE_KEY.into(), value: Value::Null };
+            let record = LinkAnswer::Record { key: LIFELINE_KEY.into(), value: Value::Null };
             calls.send(&record, Some(lifeline.as_fd()))?;
         }
         Ok(())
@@ -201,11 +205,11 @@ impl RecordTable {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::link::Parent;
+    use crate::api::link::ParentLink;
     use crate::records::Persistence;
 
     /// A table with each kind of record that is the parent's own, and a serving process's link.
-    fn table_and_link() -> (&'static RecordTable, Parent) {
+    fn table_and_link() -> (&'static RecordTable, ParentLink) {
         let table = &*Box::leak(Box::new(RecordTable::new(Vec::new(), Holder::Nobody).unwrap()));
         for key in [CONFIG_KEY, GRANTS_KEY, "parent/binary"] {
             table.put(key, true, None).unwrap();
@@ -216,7 +220,7 @@ mod tests {
             let copy = lifeline.try_clone().unwrap();
             table.serve(&ours, never_ready.as_fd(), Some(copy.into()), |_| ());
         });
-        (table, Parent::new(theirs))
+        (table, ParentLink::new(theirs))
     }
 
     #[test]

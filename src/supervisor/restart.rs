@@ -2,7 +2,7 @@
 //!
 //! It replaces the serving process first, since the parent can fall back from one that fails. The
 //! parent then runs the same binary, and reads its own settings again. If they have changed, a
-//! second round replaces the serving process again, beginning at [`Step::Asking`].
+//! second round replaces the serving process again, beginning at [`RestartStep::Asking`].
 
 use std::convert::Infallible;
 use std::os::unix::net::UnixStream;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use serde_json::Value;
 
-use super::binary::{Binary, Cause};
+use super::binary::{Binary, ExecCause};
 use super::intake::answer;
 use super::record_table::RecordTable;
 use super::settings::{Applied, Launch};
@@ -23,7 +23,7 @@ use crate::api::{self, Response, Restarted};
 const RESTART_KEY: &str = "parent/restart";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Step {
+pub enum RestartStep {
     /// The new binary is being asked whether it can take over.
     Checking,
     /// The old serving process is to be told to exit, unless it is busy or still starting.
@@ -37,7 +37,7 @@ pub enum Step {
 
 pub struct Restart {
     pub client: Arc<UnixStream>,
-    pub step: Step,
+    pub step: RestartStep,
     /// The new binary, once it has passed the check.
     pub binary: Binary,
     pub reply: Restarted,
@@ -45,7 +45,7 @@ pub struct Restart {
     pub old_config: Option<Value>,
 }
 
-pub fn at_step(restart: &mut Option<Restart>, step: Step) -> Option<&mut Restart> {
+pub fn at_step(restart: &mut Option<Restart>, step: RestartStep) -> Option<&mut Restart> {
     restart.as_mut().filter(|restart| restart.step == step)
 }
 
@@ -80,7 +80,7 @@ impl Restart {
     /// Carries on with the `restart` that has made this process the parent, if there is one.
     /// Returns it if it needs a second round.
     pub fn resume(
-        cause: Cause,
+        cause: ExecCause,
         launch: &Launch,
         binary: &Binary,
         records: &RecordTable,
@@ -88,7 +88,7 @@ impl Restart {
         let (reply, client) = (records.get(RESTART_KEY), records.descriptor(RESTART_KEY));
         records.delete(RESTART_KEY);
         let (reply, client) = (reply?, Arc::new(UnixStream::from(client.ok()?)));
-        if cause == Cause::Death {
+        if cause == ExecCause::Death {
             let error = anyhow!("the new binary serves, but the parent has died in its upgrade");
             answer(&client, Err(error));
             return None;
@@ -106,7 +106,13 @@ impl Restart {
             return None;
         }
         let binary = binary.clone();
-        Some(Self { client, step: Step::Asking, binary, reply, old_config: Some(old_config) })
+        Some(Self {
+            client,
+            step: RestartStep::Asking,
+            binary,
+            reply,
+            old_config: Some(old_config),
+        })
     }
 
     /// Puts the old settings back, and tells the client.

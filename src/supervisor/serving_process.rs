@@ -21,7 +21,7 @@ use rustix::process::{
 use serde::{Deserialize, Serialize};
 
 use super::binary::Binary;
-use super::intake::{Command, Event, answer};
+use super::intake::{Command, ParentEvent, answer};
 use super::record_table::RecordTable;
 use crate::api::link::Order;
 use crate::sys::socket::Packets;
@@ -37,7 +37,7 @@ const LIFELINE_KEY: &str = "parent/child/lifeline";
 /// What is on record of the process, together with its pidfd.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct State {
+pub struct ProcessRecord {
     pub pid: u32,
     pub is_ready: bool,
     /// Why it is ending, if that is known.
@@ -46,7 +46,7 @@ pub struct State {
 }
 
 pub struct ServingProcess {
-    pub state: State,
+    pub state: ProcessRecord,
     /// When it became ready, or until then, when it was started.
     pub since: Instant,
     pub has_stop_order: bool,
@@ -62,7 +62,7 @@ impl ServingProcess {
         binary: &Binary,
         stdin: Stdio,
         records: &Arc<RecordTable>,
-        events: &Sender<Event>,
+        events: &Sender<ParentEvent>,
     ) -> Result<Self> {
         let (calls, their_calls) = Packets::pair()?;
         let (orders, their_orders) = Packets::pair()?;
@@ -76,7 +76,7 @@ impl ServingProcess {
         let mut child = binary.start(&their_calls, &their_orders, stdin)?;
         // It can do nothing before its first call is answered, and by then it is on record.
         let watch = || {
-            let state = State { pid: child.id(), is_ready: false, exit_reason: None };
+            let state = ProcessRecord { pid: child.id(), is_ready: false, exit_reason: None };
             let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
             records.put(STATE_KEY, &state, Some(pidfd))?;
             Self::watch(state, calls, Some(their_lifeline.0), records.clone(), events.clone())
@@ -88,7 +88,7 @@ impl ServingProcess {
     }
 
     /// Carries on with the serving process of an earlier parent, if it had one. It may have ended.
-    pub fn adopt(records: &Arc<RecordTable>, events: &Sender<Event>) -> Result<Option<Self>> {
+    pub fn adopt(records: &Arc<RecordTable>, events: &Sender<ParentEvent>) -> Result<Option<Self>> {
         let Some(state) = records.get(STATE_KEY) else { return Ok(None) };
         let (calls, their_calls) = Packets::pair()?;
         let mut process = Self::watch(state, calls, None, records.clone(), events.clone())?;
@@ -101,11 +101,11 @@ impl ServingProcess {
 
     /// Starts a thread that answers the calls of the process on record, and reports its exit.
     fn watch(
-        state: State,
+        state: ProcessRecord,
         calls: Packets,
         lifeline: Option<OwnedFd>,
         records: Arc<RecordTable>,
-        events: Sender<Event>,
+        events: Sender<ParentEvent>,
     ) -> Result<Self> {
         let (pid, pidfd) = (Pid::from_raw(state.pid as i32), records.descriptor(STATE_KEY)?);
         let process = Self {
@@ -119,14 +119,14 @@ impl ServingProcess {
         spawn("records", move || {
             records.serve(&calls, pidfd.as_fd(), lifeline, |news| {
                 let (handled, until_handled) = channel();
-                let _ = events.send(Event::News(news, handled));
+                let _ = events.send(ParentEvent::News(news, handled));
                 let _ = until_handled.recv();
             });
             // Its transfers end only with its exit, so no other process may start before then.
             while !is_ready(&pidfd, PollFlags::IN, None) {}
             let status = pid.and_then(|pid| waitpid(Some(pid), WaitOptions::NOHANG).ok()?);
             let status = status.map(|(_, status)| ExitStatus::from_raw(status.as_raw()));
-            let _ = events.send(Event::Exited(status));
+            let _ = events.send(ParentEvent::Exited(status));
             // As the first process of a container, the parent must reap the file broker too.
             let _ = pid.map(|pid| waitpgid(pid, WaitOptions::empty()));
         })?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use rustix::process::Resource;
 
-use super::binary::{Cause, Inheritance};
+use super::binary::{ExecCause, Inheritance};
 use super::holder::{self, Holder, STANDBY};
 use super::main_loop::{Callbacks, FirstStart, Supervisor};
 use super::record_table::RecordTable;
@@ -132,13 +132,13 @@ pub fn resume(inheritance: Inheritance, callbacks: Callbacks) -> Result<()> {
         let launch = Launch::from_records(records)?;
         let mut supervisor = Supervisor::new(records, &launch, callbacks, None, standby)?;
         match cause {
-            Cause::Upgrade { standby } => standby.into_iter().for_each(holder::reap_standby),
-            Cause::Death if supervisor.were_both_killed() => {
+            ExecCause::Upgrade { standby } => standby.into_iter().for_each(holder::reap_standby),
+            ExecCause::Death if supervisor.were_both_killed() => {
                 log::debug!("both processes were killed, so the daemon ends");
                 records.clear();
                 return Ok(());
             }
-            Cause::Death => log::warn!(
+            ExecCause::Death => log::warn!(
                 "the parent process has died, and process {} has taken its place",
                 std::process::id()
             ),

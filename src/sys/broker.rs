@@ -21,14 +21,14 @@ static BROKER: OnceLock<Packets> = OnceLock::new();
 pub enum Notice {
     /// Comes first, with the file of lasting grants.
     Start,
-    /// Comes with a socket for one [`Call`]. Each gets a thread, since storage may hang.
+    /// Comes with a socket for one [`BrokerCall`]. Each gets a thread, since storage may hang.
     Session,
     /// The broker is to look at the parent's next order, and to answer when it has.
     NextOrder,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Call {
+pub enum BrokerCall {
     UnnamedFile(PathBuf),
     MakeStateFolder,
     /// The file that names the guest who depends on the disk at this socket.
@@ -55,7 +55,7 @@ pub enum Call {
 
 /// An error on its way from the broker.
 #[derive(Serialize, Deserialize)]
-pub enum Failure {
+pub enum BrokerFailure {
     Errno(i32),
     Message(String),
 }
@@ -79,9 +79,9 @@ fn gone() -> io::Error {
     io::Error::other("the daemon's file broker has ended: `restart` starts a new one")
 }
 
-pub struct Session(Packets);
+pub struct BrokerSession(Packets);
 
-impl Session {
+impl BrokerSession {
     /// `None` in a process that opens its own files.
     pub fn open() -> io::Result<Option<Self>> {
         let Some(broker) = BROKER.get() else { return Ok(None) };
@@ -102,8 +102,8 @@ impl Session {
     fn next_reply<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
         match self.0.receive()?.ok_or_else(gone)? {
             (Ok(value), fd) => Ok((value, fd)),
-            (Err(Failure::Errno(number)), _) => Err(io::Error::from_raw_os_error(number)),
-            (Err(Failure::Message(message)), _) => Err(io::Error::other(message)),
+            (Err(BrokerFailure::Errno(number)), _) => Err(io::Error::from_raw_os_error(number)),
+            (Err(BrokerFailure::Message(message)), _) => Err(io::Error::other(message)),
         }
     }
 
@@ -111,12 +111,12 @@ impl Session {
         Ok(self.exchange(message, None)?.0)
     }
 
-    pub fn ask_for_file(&self, call: &Call, fd: Option<BorrowedFd<'_>>) -> io::Result<File> {
+    pub fn ask_for_file(&self, call: &BrokerCall, fd: Option<BorrowedFd<'_>>) -> io::Result<File> {
         let ((), file) = self.exchange(call, fd)?;
         Ok(file.ok_or_else(gone)?.into())
     }
 
-    pub fn ask_for_files(&self, call: &Call) -> io::Result<Vec<File>> {
+    pub fn ask_for_files(&self, call: &BrokerCall) -> io::Result<Vec<File>> {
         self.0.send(call, None).map_err(|_| gone())?;
         let mut files = Vec::new();
         while let ((), Some(file)) = self.next_reply()? {
@@ -126,7 +126,7 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for BrokerSession {
     /// Waits until the broker has closed its copies of the files, which may hold locks.
     fn drop(&mut self) {
         let _ = rustix::net::shutdown(&self.0.0, rustix::net::Shutdown::Write);

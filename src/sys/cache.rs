@@ -25,7 +25,7 @@ pub fn prefetch(address: *const u8) {
 }
 
 #[derive(Clone, Copy)]
-pub struct Move {
+pub struct CpuCopy {
     pub from: *const u8,
     pub to: *mut u8,
     pub len: usize,
@@ -33,7 +33,7 @@ pub struct Move {
 
 /// Where the bytes of some copies go.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Destination {
+pub enum Locality {
     /// A buffer that is used over and over, and so is in the cache.
     Cached,
     /// Memory that is not worth reading into the cache only to overwrite it.
@@ -45,7 +45,7 @@ pub enum Destination {
 /// # Safety
 /// Each copy's two ranges are valid, and do not overlap.
 #[inline]
-pub unsafe fn copy_all(moves: &[Move], destination: Destination) {
+pub unsafe fn copy_all(moves: &[CpuCopy], destination: Locality) {
     if moves.len() <= FEW {
         for it in moves {
             // SAFETY: as the caller promises.
@@ -82,8 +82,8 @@ pub fn finish_streaming() {
 /// # Safety
 /// The copy's two ranges are valid, and do not overlap.
 #[inline(always)]
-pub unsafe fn copy_fetching_next(it: Move, next: *const u8, destination: Destination) {
-    let Move { from, to, len } = it;
+pub unsafe fn copy_fetching_next(it: CpuCopy, next: *const u8, destination: Locality) {
+    let CpuCopy { from, to, len } = it;
     #[cfg(target_arch = "x86_64")]
     if (to as usize | len).is_multiple_of(LINE) {
         for line in (0..len).step_by(LINE) {
@@ -93,8 +93,8 @@ pub unsafe fn copy_fetching_next(it: Move, next: *const u8, destination: Destina
                 for at in (line..line + LINE).step_by(size_of::<__m128i>()) {
                     let bytes = _mm_loadu_si128(from.add(at).cast());
                     match destination {
-                        Destination::Cached => _mm_store_si128(to.add(at).cast(), bytes),
-                        Destination::Cold => _mm_stream_si128(to.add(at).cast(), bytes),
+                        Locality::Cached => _mm_store_si128(to.add(at).cast(), bytes),
+                        Locality::Cold => _mm_stream_si128(to.add(at).cast(), bytes),
                     }
                 }
             }
@@ -148,7 +148,7 @@ unsafe fn stream_loads(from: *const u8, bytes: &mut [u8]) {
 /// Both ranges are valid, and do not overlap.
 pub unsafe fn write_uncached(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the same.
-    unsafe { copy_fetching_next(Move { from, to, len }, from, Destination::Cold) };
+    unsafe { copy_fetching_next(CpuCopy { from, to, len }, from, Locality::Cold) };
     finish_streaming();
     fence(SeqCst);
 }
@@ -165,8 +165,9 @@ mod tests {
         for (start, (len, times)) in (0..2 * LINE).flat_map(|at| shapes.map(|it| (at, it))) {
             let (mut found, mut wanted, from) = ([0; 1024], [0; 1024], rng.usize(..512));
             wanted[start..][..len].copy_from_slice(&source[from..][..len]);
-            let it = Move { from: source[from..].as_ptr(), to: found[start..].as_mut_ptr(), len };
-            let destination = if rng.bool() { Destination::Cached } else { Destination::Cold };
+            let it =
+                CpuCopy { from: source[from..].as_ptr(), to: found[start..].as_mut_ptr(), len };
+            let destination = if rng.bool() { Locality::Cached } else { Locality::Cold };
             // SAFETY: both ranges lie in their arrays.
             unsafe { copy_all(&vec![it; times], destination) };
             assert_eq!(found, wanted);

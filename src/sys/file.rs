@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::broker::{Call, Session};
+use super::broker::{BrokerCall, BrokerSession};
 use super::{open_without_waiting, path_of};
 
 const PREFIX: &str = ".vhost-user-vram-";
@@ -60,8 +60,8 @@ pub fn follow_links(path: &Path) -> io::Result<PathBuf> {
 
 /// A file that only its descriptors lead to, and that only its owner could open anyway.
 pub fn unnamed_file(folder: &Path) -> io::Result<File> {
-    if let Some(broker) = Session::open()? {
-        return broker.ask_for_file(&Call::UnnamedFile(folder.into()), None);
+    if let Some(broker) = BrokerSession::open()? {
+        return broker.ask_for_file(&BrokerCall::UnnamedFile(folder.into()), None);
     }
     // Any temporary name goes at once, while the file is still empty.
     Ok(create_private(folder)?.0)
@@ -297,13 +297,13 @@ pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
 
 /// Changes whenever a file is replaced or written to.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Version {
+pub struct FileVersion {
     inode: u64,
     len: u64,
     modified: (i64, i64),
 }
 
-impl From<Metadata> for Version {
+impl From<Metadata> for FileVersion {
     fn from(file: Metadata) -> Self {
         Self { inode: file.ino(), len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
     }

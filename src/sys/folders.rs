@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::process::geteuid;
 
-use super::broker::{Call, Session};
+use super::broker::{BrokerCall, BrokerSession};
 use crate::text::quote::shown;
 
 const SERVICE_RUNTIME: &str = "/run/vhost-user-vram";
@@ -85,8 +85,8 @@ pub fn state() -> Result<PathBuf> {
 
 /// Returns the state folder, which is made if it is missing.
 pub fn create_state() -> Result<PathBuf> {
-    if let Some(broker) = Session::open()? {
-        return Ok(broker.ask(&Call::MakeStateFolder)?);
+    if let Some(broker) = BrokerSession::open()? {
+        return Ok(broker.ask(&BrokerCall::MakeStateFolder)?);
     }
     let folder = state()?;
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);

@@ -8,9 +8,9 @@ const BURST: u32 = 5;
 const PERIOD: Duration = Duration::from_secs(10);
 
 /// The allowance of one call site: when its period began, and the calls since.
-pub struct Allowance(Mutex<Option<(Instant, u32)>>);
+pub struct LogAllowance(Mutex<Option<(Instant, u32)>>);
 
-impl Allowance {
+impl LogAllowance {
     pub const fn new() -> Self {
         Self(Mutex::new(None))
     }
@@ -32,7 +32,8 @@ impl Allowance {
 /// Like `log::warn!`, at most five times in ten seconds from each place.
 macro_rules! warn_throttled {
     ($($message:tt)*) => {{
-        static ALLOWANCE: $crate::text::throttled_log::Allowance = $crate::text::throttled_log::Allowance::new();
+        static ALLOWANCE: $crate::text::throttled_log::LogAllowance =
+            $crate::text::throttled_log::LogAllowance::new();
         if let Some(suffix) = ALLOWANCE.take() {
             log::warn!("{}{suffix}", format_args!($($message)*));
         }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::health::{Fault, Health, State, Watched};
 use super::proof::{CopyMethod, Proof, Proved};
 use super::timing::{tick, ticks_to_hang};
-use crate::device::drm::{Card, KeepAwake, amdgpu_vram_losses};
+use crate::device::drm::{DrmCard, KeepAwake, amdgpu_vram_losses};
 use crate::device::{
     Api, Capabilities, Class, Codec, CopyUnit, Decompressor, Device, DeviceQueue, Engine, Error,
     ErrorKind, Info, Spec,
@@ -43,7 +43,7 @@ pub struct OpenDevice {
     pub(super) driver: Arc<dyn Device>,
     pub health: Health,
     pub proof: Proof,
-    card: Option<Card>,
+    card: Option<DrmCard>,
     /// Stays open once [`Self::has_lost_vram`] has needed it, since opening it is slow.
     render_node: OnceLock<Option<File>>,
     /// The last answer of [`Self::free_memory`] to `status`. `None` until there has been one.
@@ -76,7 +76,7 @@ impl OpenDevice {
         let mut capabilities = driver.capabilities();
         capabilities.pin_from.take_if(|_| !proof.methods.allows(CopyMethod::Pinned));
         capabilities.maps &= proof.methods.allows(CopyMethod::Mapped);
-        let card = Card::behind(&info);
+        let card = DrmCard::behind(&info);
         let awake = card.as_ref().filter(|card| card.evicts_when_idle()).map(KeepAwake::start);
         if let Some(Err(error)) = &awake {
             log::warn!(
@@ -90,7 +90,7 @@ impl OpenDevice {
             info,
             capabilities,
             driver_version: driver.driver(),
-            vram_losses: card.as_ref().and_then(Card::vram_losses),
+            vram_losses: card.as_ref().and_then(DrmCard::vram_losses),
             idle_queues: Mutex::default(),
             idle_decompressors: Mutex::default(),
             queue_wanted: false.into(),
@@ -133,7 +133,7 @@ impl OpenDevice {
     /// For a card that nothing keeps from powering down: what that costs, and how to prevent it.
     pub fn sleep_cost(&self) -> Option<String> {
         // An idle cost means that something already keeps the card awake.
-        let sleeps = |card: &&Card| card.sleeps_when_idle() && self.idle_cost().is_none();
+        let sleeps = |card: &&DrmCard| card.sleeps_when_idle() && self.idle_cost().is_none();
         let command = self.card.as_ref().filter(sleeps)?.command_to_stay_awake();
         Some(format!(
             "The card powers down while the disk is idle, and the next request waits for it to \

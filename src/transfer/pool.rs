@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::budget::Budget;
 use super::health::{Fault, FaultHandler, Health};
 use super::open_device::{OpenDevice, watchdog};
-use super::proof::{CopyMethodState, Purpose, ScratchStore, Verdict, open_and_prove};
+use super::proof::{CopyMethodState, MethodVerdict, Purpose, ScratchStore, open_and_prove};
 use crate::device::{Api, Error, Info, LOST_IN_A_CRASH, Spec, catalog};
 
 struct Entry {
@@ -147,7 +147,7 @@ impl Pool {
             let watched = Arc::downgrade(&device);
             crate::sys::spawn("watchdog", move || watchdog(&watched))?;
         }
-        for Verdict { method, state, why } in &device.proof.methods.verdicts {
+        for MethodVerdict { method, state, why } in &device.proof.methods.verdicts {
             let what = match state {
                 CopyMethodState::Failed => "failed its proof and is not used",
                 CopyMethodState::Unproved => "is unproved",

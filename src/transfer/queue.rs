@@ -12,7 +12,7 @@ use super::staging::{Part, StagingRing};
 use super::timing::{back_off, nap};
 use super::{Data, OpenDevice};
 use crate::device::{DeviceQueue, Engine, Job, MAX_JOBS, Op, Place, Result, copy_by_cpu};
-use crate::sys::cache::{self, Destination, Move, copy_fetching_next};
+use crate::sys::cache::{self, CpuCopy, Locality, copy_fetching_next};
 use crate::sys::journal::{BLOCK, JournalWriter};
 use crate::sys::now_ns;
 
@@ -63,7 +63,7 @@ pub struct TransferQueue<'m> {
     /// The newest pending jobs, which the device queue has not taken yet.
     unsubmitted: Vec<Job>,
     /// The CPU's copies during one `reap`.
-    moves: Vec<Move>,
+    moves: Vec<CpuCopy>,
     /// Jobs to go before the next that is timed.
     untimed: u32,
     /// The last answer of [`DeviceQueue::merges_writes`].
@@ -312,7 +312,7 @@ impl<'m> TransferQueue<'m> {
         }
         // SAFETY: each is from `defer`, whose caller vouches for it, or from a part of the
         // staging buffer that a job has filled for that segment and no new job has taken.
-        unsafe { cache::copy_all(&self.moves, Destination::Cold) };
+        unsafe { cache::copy_all(&self.moves, Locality::Cold) };
         self.moves.clear();
         monitor.jobs.add(count as u64);
         if self.pending.is_empty() {
@@ -332,7 +332,7 @@ impl<'m> TransferQueue<'m> {
         }
         self.moves.extend(self.unsubmitted.drain(..).map(|job| {
             let (from, to) = job.ends();
-            Move { from: from.address as _, to: to.address as _, len: job.len }
+            CpuCopy { from: from.address as _, to: to.address as _, len: job.len }
         }));
         count
     }
@@ -393,7 +393,7 @@ unsafe fn put_block(journal: &JournalWriter, disk: Place, len: usize, next: Opti
     // SAFETY: as the caller promises, and the block lies in no disk.
     journal.write(disk.handle, len, || unsafe {
         match next {
-            Some(next) => copy_fetching_next(Move { from, to, len }, next, Destination::Cold),
+            Some(next) => copy_fetching_next(CpuCopy { from, to, len }, next, Locality::Cold),
             None => to.copy_from_nonoverlapping(from, len),
         }
     });

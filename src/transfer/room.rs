@@ -18,7 +18,7 @@ use crate::text::size::{GIB, Size};
 
 /// What a piece that is being parked holds.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Contents {
+pub enum PieceContents {
     Blank,
     Data,
 }
@@ -91,7 +91,7 @@ impl Pool {
     }
 
     /// Blank memory in the parking place, unless that would leave the host short.
-    pub fn allocate_parked(&self, len: u64, contents: Contents) -> Result<Allocation> {
+    pub fn allocate_parked(&self, len: u64, contents: PieceContents) -> Result<Allocation> {
         let park_to = self.budget.park_to.lock().clone();
         if let Some(place) = park_to {
             return self.allocate_spare(&place, len);
@@ -99,8 +99,8 @@ impl Pool {
         let in_ram = || self.allocate_spare(&Spec::RAM, len);
         let in_file = || self.allocate_spare(&self.state_folder()?, len);
         let places: [&dyn Fn() -> Result<Allocation>; 2] = match contents {
-            Contents::Data => [&in_ram, &in_file],
-            Contents::Blank => [&in_file, &in_ram],
+            PieceContents::Data => [&in_ram, &in_file],
+            PieceContents::Blank => [&in_file, &in_ram],
         };
         places[0]().or_else(|first| places[1]().or_else(|last| bail!("{first:#}, and {last:#}")))
     }

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use super::data::Data;
 use super::guest::Segment;
 use crate::device::{ALIGNMENT, Op, Place, Staging};
-use crate::sys::cache::{self, Destination, Move};
+use crate::sys::cache::{self, CpuCopy, Locality};
 
 /// Short enough that the CPU's copy overlaps the device's.
 const MAX_PART: usize = 128 << 10;
@@ -29,7 +29,7 @@ pub struct StagingRing<'m> {
     taken: usize,
     given_back: usize,
     /// The copies that must fill the parts of writes before those are submitted.
-    unfilled: Vec<Move>,
+    unfilled: Vec<CpuCopy>,
     /// Where the data of reads goes, the oldest first.
     receivers: VecDeque<Segment<'m>>,
 }
@@ -69,7 +69,7 @@ impl<'m> StagingRing<'m> {
                 receivers += 1;
             } else {
                 let to = (self.buffer.cpu + offset + within) as *mut u8;
-                self.unfilled.push(Move { from: segment.as_ptr(), to, len: segment.len() });
+                self.unfilled.push(CpuCopy { from: segment.as_ptr(), to, len: segment.len() });
             }
         });
         Some(Part { place: self.buffer.place.at(offset), len, receivers })
@@ -80,7 +80,7 @@ impl<'m> StagingRing<'m> {
     pub fn fill(&mut self) {
         if !self.unfilled.is_empty() {
             // SAFETY: each copy is from a segment that lives for `'m` to room that its job has.
-            unsafe { cache::copy_all(&self.unfilled, Destination::Cached) };
+            unsafe { cache::copy_all(&self.unfilled, Locality::Cached) };
             self.unfilled.clear();
         }
     }
@@ -88,10 +88,10 @@ impl<'m> StagingRing<'m> {
     /// Ends the oldest part, whose job has succeeded. Its data reaches its receivers by the copies
     /// added to `moves`, which must be done before more room is taken.
     #[inline(always)]
-    pub fn give_back(&mut self, len: usize, receivers: u32, moves: &mut Vec<Move>) {
+    pub fn give_back(&mut self, len: usize, receivers: u32, moves: &mut Vec<CpuCopy>) {
         let mut from = (self.buffer.cpu + self.given_back % self.buffer.len) as *const u8;
         for segment in self.receivers.drain(..receivers as usize) {
-            moves.push(Move { from, to: segment.as_ptr(), len: segment.len() });
+            moves.push(CpuCopy { from, to: segment.as_ptr(), len: segment.len() });
             from = from.wrapping_add(segment.len());
         }
         self.given_back += len;

@@ -17,7 +17,7 @@ pub mod store;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, from_value};
 
-use crate::api::link::{History, Manner, Reason};
+use crate::api::link::{ExitReason, History, Manner};
 use crate::api::{DaemonRecord, DiskSpec, Failure};
 use crate::config::{Defaults, DiskConfig, is_named_as_swap};
 use crate::records::{FORMAT, RecordStore, Records, with_format};
@@ -44,7 +44,7 @@ pub fn daemon_record(value: Value) -> Result<DaemonRecord> {
 pub fn history(recorded: History) -> History {
     let from_words = |why: &str| {
         let is_killed = why.contains("(SIGKILL)");
-        Reason::of(Some(why).filter(|_| !is_killed), is_killed)
+        ExitReason::of(Some(why).filter(|_| !is_killed), is_killed)
     };
     let last_reason = recorded.last_reason.or(recorded.last_restart.as_deref().map(from_words));
     History { last_reason, ..recorded }
@@ -166,15 +166,15 @@ mod tests {
     fn the_words_of_an_old_parent_say_why_a_process_ended() {
         let reason = |record| history(from_value(record).unwrap()).last_reason;
         for (words, expected) in [
-            ("a restart was asked for", Reason::Requested),
-            ("the serving process ended (signal: 9 (SIGKILL))", Reason::Killed),
-            ("the serving process ended (exit status: 101)", Reason::Failed),
+            ("a restart was asked for", ExitReason::Requested),
+            ("the serving process ended (signal: 9 (SIGKILL))", ExitReason::Killed),
+            ("the serving process ended (exit status: 101)", ExitReason::Failed),
         ] {
             assert_eq!(reason(json!({"restarts": 1, "last-restart": words})), Some(expected));
         }
         assert_eq!(reason(json!({"restarts": 0})), None);
         let typed = json!({"restarts": 1, "last-restart": "(SIGKILL)", "last-reason": "failed"});
-        assert_eq!(reason(typed), Some(Reason::Failed));
+        assert_eq!(reason(typed), Some(ExitReason::Failed));
     }
 
     #[test]

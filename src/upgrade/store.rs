@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::device::{ExportedMemory, Spec};
 use crate::records::{RecordStore, Records};
 use crate::store::pieces::{
-    Evidence, Goal, Location, Maintenance, Marker, Memory, Move, PieceRecord, Pieces, WriteGate,
-    move_piece, spare_descriptors,
+    Evidence, Goal, Location, Maintenance, Marker, Move, PieceMemory, PieceRecord, Pieces,
+    WriteGate, move_piece, spare_descriptors,
 };
 use crate::store::{HostFile, Leftovers, Store};
 use crate::text::size::Size;
@@ -104,7 +104,7 @@ pub fn finish_takeover(store: &Store) -> Result<()> {
     converted.and_then(|()| complete_records(store)).and(finished)
 }
 
-fn lacks_marker(memory: &Memory) -> bool {
+fn lacks_marker(memory: &PieceMemory) -> bool {
     memory.device().spec.is_gpu() && memory.marker.get().is_none()
 }
 

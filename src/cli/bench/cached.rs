@@ -11,10 +11,10 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use tempfile::TempDir;
 
-use super::load::{Buffers, Client, ONE_PAGE, Work, noise};
+use super::load::{Buffers, LoadClient, ONE_PAGE, Work, noise};
 use super::plan::{Options, four_queues};
 use super::report::Unit::{Bytes, Nanoseconds, PerSecond};
-use super::report::{Figure, Measure, RUNS, Report, label_with_row};
+use super::report::{BenchReport, Figure, Measure, RUNS, label_with_row};
 use super::subject::Subject;
 use crate::cli::client::wait_until;
 use crate::device::block::PAGE;
@@ -30,7 +30,7 @@ const FILE: &str = "disk.raw";
 /// A cache of this size holds so little of the file that nearly all reads miss.
 const SMALL_CACHE: u64 = 8 * MIB;
 
-pub fn measure(options: &Options, folder: &Path) -> Result<Report> {
+pub fn measure(options: &Options, folder: &Path) -> Result<BenchReport> {
     options.check_rows(&ROWS)?;
     let device = catalog::resolve_one(options.first_device())?;
     let size = options.size_or(2 * GIB).max(8 * MIB);
@@ -57,7 +57,7 @@ pub fn measure(options: &Options, folder: &Path) -> Result<Report> {
         cached.extend(label_with_row(row, figures)?);
     }
     let subject = format!("{} ({})", device.spec(), device.name);
-    Ok(Report { subject, size, guest_memory: len as u64, cached, ..Report::default() })
+    Ok(BenchReport { subject, size, guest_memory: len as u64, cached, ..BenchReport::default() })
 }
 
 /// QEMU's own back end, with direct I/O on the file. Dropping it kills it.
@@ -85,7 +85,7 @@ impl Bench<'_> {
         Subject::start(self.options, None, &[&file, &limit])
     }
 
-    fn connect(&self, subject: &Subject, work: Work) -> Result<Client> {
+    fn connect(&self, subject: &Subject, work: Work) -> Result<LoadClient> {
         subject.connect(work, &self.buffers, self.buffers.filled)
     }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use blkio::{Completion, ReqFlags};
 use itertools::Itertools;
 
-use crate::cli::harness::{Connection, GuestMemory, complete};
+use crate::cli::harness::{Connection, SharedMemory, complete};
 use crate::device::Op;
 use crate::device::block::PAGE;
 
@@ -22,7 +22,7 @@ const WORDS: usize = PAGE / 8;
 pub struct CheckedLoad {
     // It is dropped before the memory that it has shared.
     connection: Connection,
-    memory: GuestMemory,
+    memory: SharedMemory,
     /// How often each page of the disk has been overwritten.
     versions: Vec<u32>,
 }
@@ -31,7 +31,7 @@ impl CheckedLoad {
     /// Connects, and fills the disk. Its size is a whole number of MiB.
     pub fn start(socket: &Path) -> Result<Self> {
         let len = DEPTH * FILLING_PAGES * PAGE;
-        let (memory, mut connection) = (GuestMemory::new(len)?, Connection::open(socket, true)?);
+        let (memory, mut connection) = (SharedMemory::new(len)?, Connection::open(socket, true)?);
         connection.start(1, true)?;
         connection.share(&memory, len)?;
         let versions = vec![0; connection.capacity as usize / PAGE];

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::compute_job::{self, ComputeJob};
-use super::load::{Buffers, Client, ONE_PAGE, Work, noise};
+use super::load::{Buffers, LoadClient, ONE_PAGE, Work, noise};
 use super::plan::{Options, four_queues};
 use super::report::Unit::{Bytes, Nanoseconds, PerSecond, Ratio, Share};
-use super::report::{Figure, Measure, RUNS, Report, label_with_row};
+use super::report::{BenchReport, Figure, Measure, RUNS, label_with_row};
 use super::subject::Subject;
 use crate::device::block::PAGE;
 use crate::device::liblz4::Liblz4;
@@ -34,7 +34,7 @@ const REST: Duration = Duration::from_secs(2);
 const STALL: Duration = Duration::from_secs(30);
 const PLAIN: &str = "a plain disk";
 
-pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
+pub fn measure(options: &Options, pages: &Path) -> Result<BenchReport> {
     options.check_rows(&ROWS)?;
     let len = options.guest_memory()?;
     let pages = read_pages(pages, len)?;
@@ -53,7 +53,7 @@ pub fn measure(options: &Options, pages: &Path) -> Result<Report> {
     let compression =
         Bench { options, buffers, size, liblz4, libzstd_ratio, cuda_index }.measure()?;
     let (subject, guest_memory) = (format!("{} ({})", device.spec(), device.name), len as u64);
-    Ok(Report { subject, size, guest_memory, compression, left_out, ..Report::default() })
+    Ok(BenchReport { subject, size, guest_memory, compression, left_out, ..BenchReport::default() })
 }
 
 struct Bench<'a> {
@@ -298,7 +298,7 @@ fn under_load(row: &'static str, measure: &Measure, core_per_second: f64) -> Vec
 
 /// A daemon and a connection, which is dropped first. Both must be dropped before the buffers.
 struct Disk<'a> {
-    client: Client,
+    client: LoadClient,
     subject: Subject,
     options: &'a Options,
 }

@@ -13,7 +13,7 @@ use blkio::{Blkioq, Completion, ReqFlags, iovec};
 use fastrand::Rng;
 
 use super::report::Sample;
-use crate::cli::harness::{Connection, GuestMemory, complete};
+use crate::cli::harness::{Connection, SharedMemory, complete};
 use crate::device::block::PAGE;
 use crate::device::{HostRange, Op};
 use crate::sys::{host, now_ns};
@@ -89,7 +89,7 @@ pub fn alongside<W, B: Send>(
 }
 
 pub struct Buffers {
-    memory: GuestMemory,
+    memory: SharedMemory,
     /// How many bytes of buffers exist so far.
     pub filled: usize,
 }
@@ -97,7 +97,7 @@ pub struct Buffers {
 impl Buffers {
     /// Reserves addresses for up to `most` bytes of buffers.
     pub fn new(most: usize) -> Result<Self> {
-        Ok(Self { memory: GuestMemory::new(SPARE + most)?, filled: 0 })
+        Ok(Self { memory: SharedMemory::new(SPARE + most)?, filled: 0 })
     }
 
     /// Makes sure that the first `len` bytes of buffers exist. New ones get random data.
@@ -155,13 +155,13 @@ impl Buffers {
 }
 
 /// A connection that sends random requests. It must be dropped before its buffers.
-pub struct Client {
+pub struct LoadClient {
     pub connection: Connection,
     /// The addresses at which requests' buffers may lie.
     buffers: Range<usize>,
 }
 
-impl Client {
+impl LoadClient {
     /// Starts the queues that `work` needs. Requests use the first `len` bytes of `buffers`.
     pub fn new(mut disk: Connection, work: Work, buffers: &Buffers, len: usize) -> Result<Self> {
         ensure!(disk.capacity >= MIB, "the disk is smaller than 1 MiB");

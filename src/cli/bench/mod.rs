@@ -20,9 +20,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use self::compute_job::ComputeJob;
-use self::load::{Buffers, Client, Work, alongside};
-use self::plan::{Beside, LARGE, POLLING, Row, Start, full_load};
-use self::report::{Measure, RUNS, Report};
+use self::load::{Buffers, LoadClient, Work, alongside};
+use self::plan::{Beside, LARGE, POLLING, Row, RowStart, full_load};
+use self::report::{BenchReport, Measure, RUNS};
 use self::subject::Subject;
 use crate::device::{Info, Op, catalog};
 use crate::text::size::{MIB, Size};
@@ -41,7 +41,7 @@ pub fn run(options: &Options) -> Result<String> {
     Ok(if options.json { serde_json::to_string_pretty(&report)? } else { report.text() })
 }
 
-fn measure(options: &Options) -> Result<Report> {
+fn measure(options: &Options) -> Result<BenchReport> {
     let mut rows = plan::named_rows();
     let sweep = if options.sweep { plan::sweep_rows() } else { Vec::new() };
     let ours = rows.iter().chain(&sweep).map(|row| row.name.as_str());
@@ -49,7 +49,7 @@ fn measure(options: &Options) -> Result<Report> {
     rows.retain(|row| options.wants(&row.name));
     rows.extend(sweep);
 
-    let (mut report, mut device) = (Report::default(), None);
+    let (mut report, mut device) = (BenchReport::default(), None);
     let plain = &if let Some(path) = &options.socket_path {
         Subject::existing(path, options.allow_writes)?
     } else {
@@ -78,7 +78,7 @@ fn measure(options: &Options) -> Result<Report> {
         measure.worst_against_staged = staged.map(|staged| measure.worst_against(staged));
     }
     let (subject, ready_seconds) = (plain.description.clone(), plain.ready_seconds);
-    Ok(Report { subject, guest_memory: guest_memory as u64, ready_seconds, ..report })
+    Ok(BenchReport { subject, guest_memory: guest_memory as u64, ready_seconds, ..report })
 }
 
 /// Runs rows, and keeps the daemon and the connection that the next row may share.
@@ -88,7 +88,7 @@ struct Runner<'a> {
     /// `None` for a back end that was running already.
     device: Option<Info>,
     /// The last row's connection. It is dropped before its daemon and its buffers.
-    settled: Option<(Client, &'a Row)>,
+    settled: Option<(LoadClient, &'a Row)>,
     /// The daemon of a row that has flags of its own.
     special: Option<(Subject, &'a Row)>,
     buffers: Buffers,
@@ -148,7 +148,7 @@ impl<'a> Runner<'a> {
                 Ok(client)
             };
             let (client, ()) = alongside(churn, work).context(format!("the row '{}'", row.name))?;
-            self.settled = (row.start != Start::Cold).then_some((client, row));
+            self.settled = (row.start != RowStart::Cold).then_some((client, row));
         }
         Ok(measures)
     }
@@ -158,7 +158,12 @@ impl<'a> Runner<'a> {
     }
 
     /// The row's runs, and those of the `ram` disk if it has one beside it.
-    fn runs(&self, row: &Row, op: Op, client: &mut Client) -> Result<(Measure, Option<Measure>)> {
+    fn runs(
+        &self,
+        row: &Row,
+        op: Op,
+        client: &mut LoadClient,
+    ) -> Result<(Measure, Option<Measure>)> {
         let (subject, work, time) = (self.subject(), row.work, self.options.run_time());
         match row.beside {
             Some(Beside::RamDisk) if self.device.is_some() => {
@@ -195,18 +200,18 @@ impl<'a> Runner<'a> {
     }
 
     /// A new connection as `row` needs it, and the requests in each whole second of its settling.
-    fn connect(&self, subject: &Subject, row: &Row, op: Op) -> Result<(Client, Vec<u64>)> {
+    fn connect(&self, subject: &Subject, row: &Row, op: Op) -> Result<(LoadClient, Vec<u64>)> {
         // Each idle queue of a polling daemon would spin, and swell the row's CPU time.
         let queues = if row.flags == [POLLING] { 1 } else { full_load().queues };
         let full = Work { queues, interrupts: row.work.interrupts, ..full_load() };
-        let load = if row.start == Start::Settled { full } else { row.work };
+        let load = if row.start == RowStart::Settled { full } else { row.work };
         let settle_time = self.options.settle_time(row.large);
-        let time = if row.start == Start::Cold { Duration::ZERO } else { settle_time };
+        let time = if row.start == RowStart::Cold { Duration::ZERO } else { settle_time };
         let mut client = subject.connect(load, &self.buffers, self.buffers_of(row))?;
         // One request waits out whatever the back end still has to do for the last connection.
         client.run(Work { queues: 1, depth: 1, ..load }, op, Duration::ZERO)?;
         let mut seconds = client.run(load, op, time)?.seconds;
-        seconds.truncate(if row.start == Start::Recorded { time.as_secs() as usize } else { 0 });
+        seconds.truncate(if row.start == RowStart::Recorded { time.as_secs() as usize } else { 0 });
         Ok((client, seconds))
     }
 }

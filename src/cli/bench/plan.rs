@@ -166,7 +166,7 @@ pub const LARGE: usize = 4;
 
 /// How a row's connection begins.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Start {
+pub enum RowStart {
     /// Full load has run for a while, so the back end has pinned what it wants to.
     #[default]
     Settled,
@@ -191,7 +191,7 @@ pub struct Row {
     pub work: Work,
     /// What its daemon needs beyond the flags of the command line.
     pub flags: &'static [&'static str],
-    pub start: Start,
+    pub start: RowStart,
     pub beside: Option<Beside>,
     pub churn: Option<Churn>,
     pub large: bool,
@@ -210,8 +210,8 @@ impl Row {
     /// Whether this row can use the connection that `last` has left.
     pub fn can_follow(&self, last: &Row) -> bool {
         let setting = |row: &Row| (row.flags, row.large, row.reused, row.work.interrupts);
-        self.start == Start::Settled
-            && (last.start == Start::Settled || last.work.queues >= self.work.queues)
+        self.start == RowStart::Settled
+            && (last.start == RowStart::Settled || last.work.queues >= self.work.queues)
             && setting(self) == setting(last)
     }
 }
@@ -236,7 +236,7 @@ pub fn named_rows() -> Vec<Row> {
     let long = Work { depth: 8, queues: most_queues().min(2), ..ONE_PAGE };
     let one_irq = Work { interrupts: true, ..ONE_PAGE };
     let every = |milliseconds| Work { pause: Duration::from_millis(milliseconds), ..one_irq };
-    let recorded = |name| Row { start: Start::Recorded, ..Row::new(name, full_load()) };
+    let recorded = |name| Row { start: RowStart::Recorded, ..Row::new(name, full_load()) };
     let pinned = |name, twin| Row { staged_twin: Some(twin), ..recorded(name) };
     let staged = |name| Row { flags: &[STAGED], ..recorded(name) };
     let beside_job = |name, work| Row { beside: Some(Beside::ComputeJob), ..Row::new(name, work) };
@@ -259,7 +259,7 @@ pub fn named_rows() -> Vec<Row> {
         Row::new("1ms", every(1)),
         beside_ram("trickle", every(10)),
         beside_job("neighbour-trickle", every(10)),
-        Row { start: Start::Cold, ..Row::new("4k-depth1-cold", one_irq) },
+        Row { start: RowStart::Cold, ..Row::new("4k-depth1-cold", one_irq) },
         Row { churn: Some(Churn::Holes), ..pinned("holes", "holes-staged") },
         Row { churn: Some(Churn::FreshPages), ..pinned("fresh", "fresh-staged") },
         Row { large: true, ..pinned("large", "large-staged") },

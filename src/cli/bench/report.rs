@@ -14,7 +14,7 @@ pub const RUNS: usize = 3;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Report {
+pub struct BenchReport {
     pub subject: String,
     pub size: u64,
     /// The memory in which the buffers lie.
@@ -34,7 +34,7 @@ pub struct Report {
     pub left_out: Vec<String>,
 }
 
-impl Report {
+impl BenchReport {
     pub fn text(&self) -> String {
         let figures =
             itertools::chain!(&self.compression, &self.sharing, &self.cached).collect_vec();

@@ -11,7 +11,7 @@ use super::compute_job::{self, CudaContext};
 use super::load::Buffers;
 use super::plan::{Options, full_load};
 use super::report::Unit::{Bytes, BytesPerSecond, Nanoseconds, PerSecond, Share, Watts};
-use super::report::{Figure, Report, label_with_row};
+use super::report::{BenchReport, Figure, label_with_row};
 use super::subject::Subject;
 use crate::api::status::DeviceStatus;
 use crate::api::{self, Request};
@@ -32,7 +32,7 @@ const RUN_UP: u64 = 8 * GIB;
 const PATIENCE: Duration = Duration::from_secs(30);
 const UNWATCHED: &str = "--keep-free=0";
 
-pub fn measure(options: &Options) -> Result<Report> {
+pub fn measure(options: &Options) -> Result<BenchReport> {
     options.check_rows(&ROWS)?;
     // A daemon looks for the device. Had this process loaded Vulkan, NVIDIA's driver would list it
     // as a graphics program, and it could no longer play a compute program.
@@ -45,7 +45,7 @@ pub fn measure(options: &Options) -> Result<Report> {
     let cuda_index = compute_job::cuda_index(device.pci.as_deref());
     let bench = Bench { options, device, size, guest_memory, cuda_index };
     let mut report =
-        Report { subject, size, guest_memory: guest_memory as u64, ..Report::default() };
+        BenchReport { subject, size, guest_memory: guest_memory as u64, ..BenchReport::default() };
     for row in ROWS.into_iter().filter(|row| options.wants(row)) {
         if NEED_NVIDIA.contains(&row) && cuda_index.is_none() {
             report.left_out.push(options.leave_out(row, "it needs a --device that CUDA can use")?);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::load::{Buffers, Client, FILLING, Work};
+use super::load::{Buffers, FILLING, LoadClient, Work};
 use super::plan::Options;
 use super::report::{Measure, RUNS, Sample};
 use crate::cli::child::pass_on_log;
@@ -62,8 +62,8 @@ impl Subject {
     }
 
     /// The client's requests use the first `len` bytes of `buffers`.
-    pub fn connect(&self, work: Work, buffers: &Buffers, len: usize) -> Result<Client> {
-        Client::new(Connection::open(&self.socket, self.writable)?, work, buffers, len)
+    pub fn connect(&self, work: Work, buffers: &Buffers, len: usize) -> Result<LoadClient> {
+        LoadClient::new(Connection::open(&self.socket, self.writable)?, work, buffers, len)
     }
 
     /// Fills the disk from the first MiB of `buffers`, if it is writable. Returns its size.
@@ -76,7 +76,13 @@ impl Subject {
     }
 
     /// The usual runs, of `time` each. The result has no name yet.
-    pub fn runs(&self, client: &mut Client, work: Work, op: Op, time: Duration) -> Result<Measure> {
+    pub fn runs(
+        &self,
+        client: &mut LoadClient,
+        work: Work,
+        op: Op,
+        time: Duration,
+    ) -> Result<Measure> {
         let runs = (0..RUNS).map(|_| self.with_cpu_time(|| client.run(work, op, time)));
         Ok(Measure::of("", op, work.bytes(), runs.try_collect()?))
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use blkio::{ReqFlags, iovec};
 use fastrand::Rng;
 
-use crate::cli::harness::{Connection, GuestMemory, complete};
+use crate::cli::harness::{Connection, SharedMemory, complete};
 
 pub const QUEUES: usize = 4;
 /// The requests of one round, which are all in flight together.
@@ -52,10 +52,10 @@ impl Request {
 #[error("a request for {} bytes at offset {} got an I/O error", .0.len(), .0.start)]
 pub struct IoError(Range<usize>);
 
-pub struct Guest {
+pub struct FakeGuest {
     // The connection is declared first, so that it ends before its memory.
     connection: Connection,
-    memory: GuestMemory,
+    memory: SharedMemory,
     /// What the disk must hold.
     expected: Vec<u8>,
     /// Whether to write data that shrinks, in place of random bytes.
@@ -80,10 +80,10 @@ fn make_compressible(bytes: &mut [u8]) {
     }
 }
 
-impl Guest {
+impl FakeGuest {
     /// Connects to a new disk, which must be blank.
     pub fn connect(socket: &Path) -> Result<Self> {
-        let memory = GuestMemory::new(MEMORY)?;
+        let memory = SharedMemory::new(MEMORY)?;
         memory.file.write_all_at(&vec![0; MEMORY], 0)?;
         let mut connection = Connection::open(socket, true)?;
         connection.start(QUEUES, true)?;

@@ -14,7 +14,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use self::Outcome::{Failed, Passed, Skipped};
-use self::guest::{Guest, IoError, MEMORY, QUEUES};
+use self::guest::{FakeGuest, IoError, MEMORY, QUEUES};
 use super::client::wait_until;
 use super::harness::{self, PrivateDaemon};
 use super::output::{say, size};
@@ -172,7 +172,8 @@ fn run_check(
         let log = tempfile::tempfile().context("cannot make a temporary file (see TMPDIR)")?;
         let daemon = &PrivateDaemon::start(&flags, &[], log_file.insert(log).try_clone()?.into())?;
         daemon_started = true;
-        let mut trial = Trial { device, daemon, guest: Guest::connect(&daemon.socket)?, kills: 0 };
+        let mut trial =
+            Trial { device, daemon, guest: FakeGuest::connect(&daemon.socket)?, kills: 0 };
         let outcome = check(&mut trial)?;
         trial.finish().and_then(|()| daemon.stop()).map(|()| outcome)
     };
@@ -218,7 +219,7 @@ enum Outcome {
 struct Trial<'a> {
     device: &'a Info,
     daemon: &'a PrivateDaemon,
-    guest: Guest,
+    guest: FakeGuest,
     /// How often the check has killed the serving process. Any other restart is a failure.
     kills: u64,
 }

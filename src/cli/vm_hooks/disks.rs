@@ -7,7 +7,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::images::{self, Save};
 use super::managers::KEYWORD;
-use super::vm::{Name, Settings, Vm, Wants};
+use super::vm::{HookSettings, Name, Vm, Wants};
 use crate::api::status::{DiskStatus, Status};
 use crate::api::{self, HandOverAction, HandedOver, Request, Saved};
 use crate::config::DiskConfig;
@@ -42,7 +42,7 @@ pub enum StopReason {
 /// The disks of one VM.
 pub struct Disks<'a> {
     pub vm: &'a Vm,
-    pub settings: &'a Settings,
+    pub settings: &'a HookSettings,
 }
 
 impl Disks<'_> {

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::managers::proxmox_vm;
-use super::vm::{Settings, Vm, is_uuid};
+use super::vm::{HookSettings, Vm, is_uuid};
 use crate::api::GuestNote;
 use crate::sys::open_without_waiting;
 use crate::text::quote::shown;
@@ -46,12 +46,12 @@ impl Save {
     }
 
     /// The path has the VM's identity, since another VM may get its name, and so its disks' names.
-    pub fn image(self, vm: &Vm, disk: &str, settings: &Settings) -> PathBuf {
+    pub fn image(self, vm: &Vm, disk: &str, settings: &HookSettings) -> PathBuf {
         settings.images.join(format!("{}.{disk}{}", vm.image_stem(), self.suffix()))
     }
 }
 
-pub fn delete_all(vm: &Vm, disk: &str, settings: &Settings) -> Result<()> {
+pub fn delete_all(vm: &Vm, disk: &str, settings: &HookSettings) -> Result<()> {
     Save::ALL.into_iter().try_for_each(|save| delete(&save.image(vm, disk, settings)))
 }
 
@@ -79,7 +79,7 @@ fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
 }
 
-fn images(settings: &Settings) -> impl Iterator<Item = Image> {
+fn images(settings: &HookSettings) -> impl Iterator<Item = Image> {
     files_in(&settings.images).unwrap_or_default().into_iter().filter_map(|path| {
         let name = path.file_name()?.to_str()?;
         let save = Save::ALL.into_iter().find(|save| name.ends_with(save.suffix()))?;
@@ -92,7 +92,7 @@ fn delete_orphan(image: &Path) -> Result<()> {
 }
 
 /// Leaves the images of `busy`, the VM that is starting or stopping.
-pub fn prune_libvirt(busy: Option<&Vm>, settings: &Settings) -> Result<()> {
+pub fn prune_libvirt(busy: Option<&Vm>, settings: &HookSettings) -> Result<()> {
     let is_libvirts = |stem: &str| stem.strip_prefix("libvirt-").is_some_and(is_uuid);
     let found: Vec<_> = images(settings).filter(|image| is_libvirts(&image.stem)).collect();
     if !found.is_empty() {
@@ -158,7 +158,7 @@ fn has_expired(image: &Path, last_seen: &Path) -> io::Result<bool> {
     Ok(saved_at <= seen_at && seen_at.elapsed().is_ok_and(|time| time > RETENTION))
 }
 
-pub fn prune_proxmox(settings: &Settings) -> Result<()> {
+pub fn prune_proxmox(settings: &HookSettings) -> Result<()> {
     let nodes = &settings.proxmox_nodes;
     for Image { path, stem, .. } in images(settings) {
         let id = stem.strip_prefix("proxmox-").and_then(|rest| rest.split('-').next());

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use percent_encoding::percent_decode_str;
 use roxmltree::{Document, Node};
 
-use super::vm::{Settings, Vm, WantedDisk, Wants, is_uuid};
+use super::vm::{HookSettings, Vm, WantedDisk, Wants, is_uuid};
 use crate::sys::open_without_waiting;
 use crate::text::quote::quoted;
 
@@ -65,7 +65,7 @@ fn wanted_disk(disk: Node<'_, '_>) -> Result<WantedDisk> {
 
 /// Why the domain has stopped. libvirt logs that before it calls a hook, and tells the hook itself
 /// only from version 10.5.
-pub fn logged_reason(name: &str, settings: &Settings) -> Option<String> {
+pub fn logged_reason(name: &str, settings: &HookSettings) -> Option<String> {
     let log = open_without_waiting(&settings.libvirt_logs.join(format!("{name}.log"))).ok()?;
     let mut tail = vec![0; LOG_TAIL as usize];
     let len = log.read_at(&mut tail, log.metadata().ok()?.len().saturating_sub(LOG_TAIL)).ok()?;

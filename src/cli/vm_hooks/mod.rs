@@ -2,7 +2,7 @@
 //!
 //! This runs as root, on a description that the VM's owner wrote. So `managers` takes from it only
 //! names, sizes and images, `vm` checks those and derives every other path,
-//! and `disks` asks the daemon. Everything else comes from the operator's [`Settings`].
+//! and `disks` asks the daemon. Everything else comes from the operator's [`HookSettings`].
 
 mod disks;
 mod images;
@@ -20,7 +20,7 @@ use self::images::Save;
 use self::vm::Name;
 
 pub use self::managers::{KEYWORD, NAMESPACE};
-pub use self::vm::{DEFAULT_FILE, Settings, Vm, WantedDisk};
+pub use self::vm::{DEFAULT_FILE, HookSettings, Vm, WantedDisk};
 
 /// libvirt's own limit for a domain's XML is lower.
 const MAX_DESCRIPTION: u64 = 16 << 20;
@@ -60,7 +60,8 @@ pub struct Options {
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let has_images = Settings::read(&options.settings).is_ok_and(|settings| settings.migratable);
+    let has_images =
+        HookSettings::read(&options.settings).is_ok_and(|settings| settings.migratable);
     let deadline = if has_images { DEADLINE_WITH_IMAGES } else { DEADLINE };
     let (done, outcome) = std::sync::mpsc::channel();
     crate::sys::spawn("hook", move || done.send(act(&options)).is_ok())?;
@@ -96,7 +97,7 @@ fn start(vm: &Vm, description: &str, options: &Options) -> Result<()> {
         Manager::Libvirt => (managers::libvirt_wants(description)?, StartReason::Unknown),
         Manager::Proxmox => (managers::proxmox_wants(description)?, StartReason::NoRestore),
     };
-    let settings = Settings::read(&options.settings);
+    let settings = HookSettings::read(&options.settings);
     if wants.disks.is_empty() {
         // A mistake in the rules must not stop a VM that they do not apply to.
         let Ok(settings) = &settings else { return Ok(()) };
@@ -111,7 +112,7 @@ fn start(vm: &Vm, description: &str, options: &Options) -> Result<()> {
 
 /// What the VM asks for plays no part here, since that can be edited while it runs.
 fn stop(vm: &Vm, description: &str, options: &Options) -> Result<()> {
-    let settings = &Settings::read(&options.settings)?;
+    let settings = &HookSettings::read(&options.settings)?;
     let reason = match &vm.name {
         // A managed save also remains after a restore that has failed.
         _ if has_managed_save(vm, description, settings) => StopReason::Saved(Save::Managed),
@@ -130,7 +131,7 @@ fn stop(vm: &Vm, description: &str, options: &Options) -> Result<()> {
     released.context("the VM's disks were not freed: see `vhost-user-vram list`")
 }
 
-fn has_managed_save(vm: &Vm, description: &str, settings: &Settings) -> bool {
+fn has_managed_save(vm: &Vm, description: &str, settings: &HookSettings) -> bool {
     match &vm.name {
         Name::Libvirt(name) => settings.managed_saves.join(format!("{name}.save")).is_file(),
         Name::Proxmox(_) => managers::is_hibernated(description),
@@ -138,7 +139,7 @@ fn has_managed_save(vm: &Vm, description: &str, settings: &Settings) -> bool {
 }
 
 fn prune(busy: Option<&Vm>, options: &Options) -> Result<()> {
-    let settings = Settings::read(&options.settings)?;
+    let settings = HookSettings::read(&options.settings)?;
     let pruned = match options.manager {
         Manager::Libvirt => images::prune_libvirt(busy, &settings),
         Manager::Proxmox => images::prune_proxmox(&settings),

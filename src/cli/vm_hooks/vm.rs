@@ -62,7 +62,7 @@ impl WantedDisk {
     }
 
     /// Fails unless the operator has allowed the disk's file. Nothing is opened to find that out.
-    fn check_file(&self, settings: &Settings) -> Result<()> {
+    fn check_file(&self, settings: &HookSettings) -> Result<()> {
         for (file, allowed, key) in [
             (&self.base, &settings.bases, "bases"),
             (&self.backing, &settings.backings, "backings"),
@@ -159,7 +159,7 @@ impl Vm {
     }
 
     /// Where a disk of this VM may have its socket, the usual place first.
-    pub fn sockets(&self, disk: &str, settings: &Settings) -> Vec<PathBuf> {
+    pub fn sockets(&self, disk: &str, settings: &HookSettings) -> Vec<PathBuf> {
         // A disk's name has no dot, so a file's name says exactly which VM and disk it is for.
         let path = |prefix| settings.socket_folder().join(format!("{prefix}.{disk}.sock"));
         self.prefixes.iter().map(path).collect()
@@ -178,7 +178,7 @@ impl Vm {
     }
 
     /// The settings of the disks that the VM asks for, if it may have them.
-    pub fn disks(&self, wants: &Wants, settings: &Settings) -> Result<Vec<DiskConfig>> {
+    pub fn disks(&self, wants: &Wants, settings: &HookSettings) -> Result<Vec<DiskConfig>> {
         let count = wants.disks.len();
         ensure!(count <= MAX_DISKS, "it asks for {count} disks, and may have {MAX_DISKS}");
         if let Some(name) = wants.disks.iter().map(|disk| &disk.name).duplicates().next() {
@@ -230,7 +230,7 @@ impl Vm {
 /// The operator's rules.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Settings {
+pub struct HookSettings {
     pub control: PathBuf,
     /// The most that one VM's disks may have together.
     pub max_size: Option<Size>,
@@ -260,7 +260,7 @@ pub struct Settings {
     pub proxmox_nodes: PathBuf,
 }
 
-impl Default for Settings {
+impl Default for HookSettings {
     fn default() -> Self {
         Self {
             control: SERVICE.into(),
@@ -282,7 +282,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl HookSettings {
     /// A missing file means the defaults. An unreadable one does not, since it may hold a cap.
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {

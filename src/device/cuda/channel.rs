@@ -10,7 +10,7 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::context::{Context, Control, JobRing, LATCH_CLOSED, LATCH_OPEN, RING};
-use super::core_sharing::{LIFE_NS, Lease, StartWatch};
+use super::core_sharing::{KernelLease, LIFE_NS, StartWatch};
 use super::driver::{Stream, cu, has_symbol};
 use crate::device::block::PAGE;
 use crate::device::{Job, Op, Result};
@@ -57,7 +57,7 @@ pub struct Channel {
 
 #[derive(Default)]
 struct State {
-    lease: Option<Lease>,
+    lease: Option<KernelLease>,
     /// The total numbers of pages posted and copied. Both wrap around.
     posted: u32,
     done: u32,
@@ -210,12 +210,12 @@ pub struct Prelaunch {
     context: Arc<Context>,
     /// The watchdog's ticks since the latch was last closed.
     ticks: AtomicU8,
-    /// `None` while a device queue has taken the `Run` for its jobs, and for good after an error.
-    idle: Mutex<Option<Run>>,
+    /// `None` while a device queue has taken the kernel for its jobs, and for good after an error.
+    idle: Mutex<Option<WaitingKernel>>,
 }
 
 /// The channel of the waiting kernel, and the timing of its last run.
-pub struct Run {
+pub struct WaitingKernel {
     /// Its stream is destroyed with the context.
     pub channel: ManuallyDrop<Channel>,
     began: u64,
@@ -232,7 +232,12 @@ impl Prelaunch {
         let address = context.control_address + offset_of!(Control, prelaunch_ring) as u64;
         // SAFETY: the ring is zeroed, pinned there and used nowhere else, and we hold its context.
         let channel = unsafe { Channel::new(&context.control().prelaunch_ring, address, false) }?;
-        let run = Run { channel: ManuallyDrop::new(channel), began: 0, backoff: 0, not_before: 0 };
+        let run = WaitingKernel {
+            channel: ManuallyDrop::new(channel),
+            began: 0,
+            backoff: 0,
+            not_before: 0,
+        };
         Ok(Some(Self { context: context.clone(), ticks: 0.into(), idle: Mutex::new(Some(run)) }))
     }
 
@@ -275,7 +280,7 @@ impl Prelaunch {
 
     /// Starts all of `jobs`, if they are few and a launch is waiting.
     #[inline]
-    pub fn start(&self, jobs: &[Job], now: u64) -> Option<Run> {
+    pub fn start(&self, jobs: &[Job], now: u64) -> Option<WaitingKernel> {
         let pages = || jobs.iter().map(|job| job.len.div_ceil(PAGE)).sum::<usize>();
         let zeroes = || jobs.iter().any(|job| job.op == Op::Zero);
         if !self.context.latch_is_closed() || pages() > MAX_PAGES || zeroes() {
@@ -286,12 +291,12 @@ impl Prelaunch {
             run.channel.post(job);
         }
         self.context.open_latch();
-        Some(Run { began: now, ..run })
+        Some(WaitingKernel { began: now, ..run })
     }
 
     /// Drives the run in `slot`, and takes it back once its jobs are finished. If another thread
     /// opened the latch too early for them, this launches a kernel again.
-    pub fn poll(&self, slot: &mut Option<Run>) -> Result<()> {
+    pub fn poll(&self, slot: &mut Option<WaitingKernel>) -> Result<()> {
         if let Some(run) = slot {
             run.channel.drive(&self.context, KernelPolicy::default())?;
         }

@@ -15,7 +15,7 @@ const LONGEST_BACKOFF_NS: u64 = 800_000_000;
 
 #[derive(Default)]
 pub struct CoreSharing {
-    /// When each [`Lease`] runs out. Leases lapse rather than being returned, since a queue
+    /// When each [`KernelLease`] runs out. Leases lapse rather than being returned, since a queue
     /// may be asleep when its kernel exits.
     leases: Box<[AtomicU64]>,
     last_preemption: AtomicU64,
@@ -25,7 +25,7 @@ pub struct CoreSharing {
 
 /// The right to keep one kernel resident.
 #[derive(Clone, Copy)]
-pub struct Lease {
+pub struct KernelLease {
     index: usize,
     until: u64,
 }
@@ -38,11 +38,11 @@ impl CoreSharing {
     }
 
     /// Renews `old` or takes a lapsed lease. A queue's `extra` kernels get only half of them.
-    pub fn lease(&self, old: Option<Lease>, extra: bool, now: u64) -> Option<Lease> {
+    pub fn lease(&self, old: Option<KernelLease>, extra: bool, now: u64) -> Option<KernelLease> {
         let until = now + LIFE_NS + LIFE_NS / 4;
         let take = |index: usize, from: u64| {
             let taken = self.leases[index].compare_exchange(from, until, Relaxed, Relaxed);
-            taken.is_ok().then_some(Lease { index, until })
+            taken.is_ok().then_some(KernelLease { index, until })
         };
         let first = if extra { self.leases.len().div_ceil(2) } else { 0 };
         old.and_then(|old| take(old.index, old.until)).or_else(|| {

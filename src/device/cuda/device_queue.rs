@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB, Prelaunch, Run};
+use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB, Prelaunch, WaitingKernel};
 use super::context::{Context, JobRing};
 use super::copier::{Copier, EVENTS, WORTH_A_BATCH};
 use super::memory::HostBuffer;
@@ -51,7 +51,7 @@ pub struct CudaDeviceQueue {
 
 #[derive(Default)]
 struct State {
-    prelaunched: Option<Run>,
+    prelaunched: Option<WaitingKernel>,
     /// The last batch was part of a trickle, and no kernel has been launched ahead of time since.
     trickling: bool,
     /// See [`DeviceQueue::restrict`].

@@ -16,7 +16,7 @@ use super::{Class, Info};
 use crate::text::size::Size;
 
 pub use leftovers::wait_for_leftover_jobs;
-pub use render_node::{Vram, amdgpu_vram_losses, i915_vram, xe_vram};
+pub use render_node::{VramUsage, amdgpu_vram_losses, i915_vram, xe_vram};
 
 const PCI_DEVICES: &str = "sys/bus/pci/devices";
 const NVIDIA: &str = "0x10de";
@@ -38,14 +38,14 @@ fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
 
 /// A GPU as sysfs shows it.
 #[derive(Clone)]
-pub struct Card {
+pub struct DrmCard {
     pub address: String,
     /// The kernel driver that is bound to it, such as `amdgpu`.
     driver: Option<String>,
     folder: PathBuf,
 }
 
-impl Card {
+impl DrmCard {
     pub fn at(address: &str) -> Option<Self> {
         let folder = host_path(PCI_DEVICES).join(address);
         let link = fs::read_link(folder.join("driver")).ok();
@@ -169,10 +169,10 @@ impl Card {
     }
 
     /// Reading these figures leaves the card asleep, and does not keep it awake.
-    pub fn amdgpu_vram(&self) -> Option<Vram> {
+    pub fn amdgpu_vram(&self) -> Option<VramUsage> {
         let number = |name| self.attribute(name)?.parse::<u64>().ok();
         let total = number("mem_info_vram_total")?;
-        Some(Vram { total, free: total.saturating_sub(number("mem_info_vram_used")?) })
+        Some(VramUsage { total, free: total.saturating_sub(number("mem_info_vram_used")?) })
     }
 }
 
@@ -206,7 +206,7 @@ pub struct KeepAwake {
 impl KeepAwake {
     /// The drivers suspend a card 5 s after its last ioctl, even if a node is open. The ioctls get
     /// a thread of their own, because they block while the card resets.
-    pub fn start(card: &Card) -> io::Result<Self> {
+    pub fn start(card: &DrmCard) -> io::Result<Self> {
         let node = card.open_render_node()?;
         let (sender, stopped) = channel();
         crate::sys::spawn("keep-awake", move || {

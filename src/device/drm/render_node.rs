@@ -110,7 +110,7 @@ struct I915Region {
 
 /// A card's own memory, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Vram {
+pub struct VramUsage {
     pub total: u64,
     /// What no program uses.
     pub free: u64,
@@ -150,7 +150,7 @@ pub fn amdgpu_vram_losses(node: &File) -> io::Result<u32> {
 
 /// `None` if xe reports no use at all: that is how older kernels hide the figure from a process
 /// without `CAP_PERFMON`, since the driver itself always uses some.
-pub fn xe_vram(node: &File) -> Option<Vram> {
+pub fn xe_vram(node: &File) -> Option<VramUsage> {
     let mut query = XeQuery { query: XE_QUERY_MEM_REGIONS, ..XeQuery::default() };
     // SAFETY: with a size of zero, the driver only fills in the size of its answer.
     unsafe { ask(node, XE_DEVICE_QUERY, &mut query) }.ok()?;
@@ -163,11 +163,12 @@ pub fn xe_vram(node: &File) -> Option<Vram> {
     unsafe { ask(node, XE_DEVICE_QUERY, &mut query) }.ok()?;
     let mut regions = answer.regions.iter().take(answer.count as usize);
     let vram = regions.find(|region| region.class == XE_REGION_CLASS_VRAM)?;
-    (vram.used > 0).then(|| Vram { total: vram.total, free: vram.total.saturating_sub(vram.used) })
+    (vram.used > 0)
+        .then(|| VramUsage { total: vram.total, free: vram.total.saturating_sub(vram.used) })
 }
 
 /// Like [`xe_vram`]. Every version of i915 hides the figure in that way.
-pub fn i915_vram(node: &File) -> Option<Vram> {
+pub fn i915_vram(node: &File) -> Option<VramUsage> {
     let mut answer = I915Regions::default();
     let (length, data) = (size_of::<I915Regions>() as i32, &raw mut answer as u64);
     let mut item = I915Item { query: I915_QUERY_MEMORY_REGIONS, length, flags: 0, data };
@@ -176,5 +177,5 @@ pub fn i915_vram(node: &File) -> Option<Vram> {
     unsafe { ask(node, I915_QUERY, &mut query) }.ok().filter(|()| item.length > 0)?;
     let mut regions = answer.regions.iter().take(answer.count as usize);
     let vram = regions.find(|region| region.class == I915_MEMORY_CLASS_DEVICE)?;
-    (vram.free < vram.total).then_some(Vram { total: vram.total, free: vram.free })
+    (vram.free < vram.total).then_some(VramUsage { total: vram.total, free: vram.free })
 }

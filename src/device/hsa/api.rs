@@ -18,8 +18,8 @@ macro_rules! handles {
 }
 handles!(Agent, Pool, Signal);
 
-pub type Status = u32;
-pub type Visitor<T> = unsafe extern "C" fn(T, *mut c_void) -> Status;
+pub type HsaStatus = u32;
+pub type Visitor<T> = unsafe extern "C" fn(T, *mut c_void) -> HsaStatus;
 
 macro_rules! constants {
     ($($name:ident = $value:expr,)*) => {
@@ -59,17 +59,18 @@ pub const HSA_AMD_AGENT_INFO_MEMORY_AVAIL: u32 = 0xA015;
 pub const HSA_AMD_AGENT_INFO_MEMORY_PROPERTIES: u32 = 0xA114;
 /// ROCr calls it `AGENT_IS_APU = 1`, which is the bit's index and not its mask.
 pub const MEMORY_PROPERTY_APU_MASK: u64 = 1 << 1;
-pub type ExportDmabuf = unsafe extern "C" fn(*const c_void, usize, *mut c_int, *mut u64) -> Status;
+pub type ExportDmabuf =
+    unsafe extern "C" fn(*const c_void, usize, *mut c_int, *mut u64) -> HsaStatus;
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        pub struct Api {
+        pub struct Functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
             pub hsa_amd_portable_export_dmabuf: Option<ExportDmabuf>,
             _library: Library,
         }
 
-        impl Api {
+        impl Functions {
             /// # Safety
             /// `library` is ROCr.
             unsafe fn bind(library: Library) -> std::result::Result<Self, libloading::Error> {
@@ -93,26 +94,26 @@ macro_rules! functions {
 }
 
 functions! {
-    hsa_init() -> Status;
-    hsa_status_string(Status, *mut *const c_char) -> Status;
-    hsa_iterate_agents(Visitor<Agent>, *mut c_void) -> Status;
-    hsa_agent_get_info(Agent, u32, *mut c_void) -> Status;
-    hsa_memory_copy(*mut c_void, *const c_void, usize) -> Status;
-    hsa_signal_create(i64, u32, *const Agent, *mut Signal) -> Status;
-    hsa_signal_destroy(Signal) -> Status;
+    hsa_init() -> HsaStatus;
+    hsa_status_string(HsaStatus, *mut *const c_char) -> HsaStatus;
+    hsa_iterate_agents(Visitor<Agent>, *mut c_void) -> HsaStatus;
+    hsa_agent_get_info(Agent, u32, *mut c_void) -> HsaStatus;
+    hsa_memory_copy(*mut c_void, *const c_void, usize) -> HsaStatus;
+    hsa_signal_create(i64, u32, *const Agent, *mut Signal) -> HsaStatus;
+    hsa_signal_destroy(Signal) -> HsaStatus;
     hsa_signal_load_scacquire(Signal) -> i64;
     hsa_signal_store_screlease(Signal, i64) -> ();
-    hsa_amd_agent_iterate_memory_pools(Agent, Visitor<Pool>, *mut c_void) -> Status;
-    hsa_amd_memory_pool_get_info(Pool, u32, *mut c_void) -> Status;
-    hsa_amd_memory_pool_allocate(Pool, usize, u32, *mut *mut c_void) -> Status;
-    hsa_amd_memory_pool_free(*mut c_void) -> Status;
-    hsa_amd_agents_allow_access(u32, *const Agent, *const u32, *const c_void) -> Status;
-    hsa_amd_memory_lock(*mut c_void, usize, *mut Agent, c_int, *mut *mut c_void) -> Status;
-    hsa_amd_memory_unlock(*mut c_void) -> Status;
-    hsa_amd_memory_fill(*mut c_void, u32, usize) -> Status;
-    hsa_amd_memory_async_copy(*mut c_void, Agent, *const c_void, Agent, usize, u32, *const Signal, Signal) -> Status;
-    hsa_amd_interop_map_buffer(u32, *mut Agent, c_int, u32, *mut usize, *mut *mut c_void, *mut usize, *mut *const c_void) -> Status;
-    hsa_amd_interop_unmap_buffer(*mut c_void) -> Status;
+    hsa_amd_agent_iterate_memory_pools(Agent, Visitor<Pool>, *mut c_void) -> HsaStatus;
+    hsa_amd_memory_pool_get_info(Pool, u32, *mut c_void) -> HsaStatus;
+    hsa_amd_memory_pool_allocate(Pool, usize, u32, *mut *mut c_void) -> HsaStatus;
+    hsa_amd_memory_pool_free(*mut c_void) -> HsaStatus;
+    hsa_amd_agents_allow_access(u32, *const Agent, *const u32, *const c_void) -> HsaStatus;
+    hsa_amd_memory_lock(*mut c_void, usize, *mut Agent, c_int, *mut *mut c_void) -> HsaStatus;
+    hsa_amd_memory_unlock(*mut c_void) -> HsaStatus;
+    hsa_amd_memory_fill(*mut c_void, u32, usize) -> HsaStatus;
+    hsa_amd_memory_async_copy(*mut c_void, Agent, *const c_void, Agent, usize, u32, *const Signal, Signal) -> HsaStatus;
+    hsa_amd_interop_map_buffer(u32, *mut Agent, c_int, u32, *mut usize, *mut *mut c_void, *mut usize, *mut *const c_void) -> HsaStatus;
+    hsa_amd_interop_unmap_buffer(*mut c_void) -> HsaStatus;
 }
 
 /// Calls ROCr and names the call in its error.
@@ -123,10 +124,10 @@ macro_rules! hsa {
 }
 pub(super) use hsa;
 
-impl Api {
+impl Functions {
     /// The initialised runtime, which stays up for the life of the process.
-    pub fn get() -> Result<&'static Api> {
-        static API: OnceLock<Result<Api>> = OnceLock::new();
+    pub fn get() -> Result<&'static Functions> {
+        static API: OnceLock<Result<Functions>> = OnceLock::new();
         static STARTED: OnceLock<Result<()>> = OnceLock::new();
         let load = || {
             let names = [LIBRARY, "/opt/rocm/lib/libhsa-runtime64.so.1"];
@@ -135,7 +136,8 @@ impl Api {
             let library =
                 library.ok_or_else(|| Error::unsupported("libhsa-runtime64.so.1 was not found"))?;
             // SAFETY: a library of that name is ROCr.
-            unsafe { Api::bind(library) }.map_err(|error| Error::unsupported(error.to_string()))
+            unsafe { Functions::bind(library) }
+                .map_err(|error| Error::unsupported(error.to_string()))
         };
         let api = API.get_or_init(load).as_ref().map_err(Error::clone)?;
         // SAFETY: it takes no arguments.
@@ -162,7 +164,7 @@ impl Api {
         (status == HSA_STATUS_SUCCESS).then_some(value)
     }
 
-    pub fn check(&self, call: &str, status: Status) -> Result<()> {
+    pub fn check(&self, call: &str, status: HsaStatus) -> Result<()> {
         let kind = match status {
             HSA_STATUS_SUCCESS => return Ok(()),
             HSA_STATUS_ERROR_OUT_OF_RESOURCES => ErrorKind::OutOfMemory,
@@ -199,7 +201,7 @@ mod tests {
             "()" | "c_void" => "void",
             "c_char" => "char",
             "c_int" => "int",
-            "u32" | "Status" => "uint32_t",
+            "u32" | "HsaStatus" => "uint32_t",
             "i64" => "int64_t",
             "usize" => "size_t",
             "Agent" => "hsa_agent_t",

@@ -5,7 +5,7 @@ use std::ptr::null;
 use std::sync::Arc;
 
 use super::api::{Signal, hsa};
-use super::gpu::{Gpu, Locked, Vram};
+use super::gpu::{Gpu, HsaMemory, Locked};
 use crate::device::completion_check::{CompletionCheck, SAMPLE_LEN};
 use crate::device::{DeviceQueue, Engine, Error, Job, Memory, Op, Pin, Result, Staging};
 use crate::sys::mapping::Mapping;
@@ -16,7 +16,7 @@ const JOB_SIGNALS: usize = 48;
 
 pub struct HsaDeviceQueue {
     gpu: Gpu,
-    check: Arc<CompletionCheck<Vram>>,
+    check: Arc<CompletionCheck<HsaMemory>>,
     // Unlocked before it is unmapped.
     locked: Locked,
     /// The staging buffer, then a page for the completion check's sample.
@@ -37,7 +37,7 @@ struct Progress {
 }
 
 impl HsaDeviceQueue {
-    pub fn new(gpu: Gpu, check: &Arc<CompletionCheck<Vram>>) -> Result<Self> {
+    pub fn new(gpu: Gpu, check: &Arc<CompletionCheck<HsaMemory>>) -> Result<Self> {
         let host = Mapping::anonymous(STAGING + 4096)?;
         // SAFETY: the lock is dropped before the mapping.
         let locked = unsafe { Locked::new(&gpu, host.as_ptr(), host.len()) }?;

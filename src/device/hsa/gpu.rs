@@ -13,12 +13,12 @@ use parking_lot::Mutex;
 
 use super::api::*;
 use crate::device::spec::pci_address;
-use crate::device::{self, Class, Error, ExportedMemory, Info, Memory, Pin, Place, Result};
+use crate::device::{self, Api, Class, Error, ExportedMemory, Info, Memory, Pin, Place, Result};
 
 /// A GPU agent with the pool that holds its VRAM.
 #[derive(Clone, Copy)]
 pub struct Gpu {
-    pub api: &'static Api,
+    pub api: &'static Functions,
     pub agent: Agent,
     /// The agent that stands for host memory in a copy.
     pub cpu: Agent,
@@ -27,14 +27,14 @@ pub struct Gpu {
     pub granule: usize,
 }
 
-unsafe extern "C" fn collect<T>(item: T, list: *mut c_void) -> Status {
+unsafe extern "C" fn collect<T>(item: T, list: *mut c_void) -> HsaStatus {
     // SAFETY: every caller passes a live Vec<T>.
     unsafe { &mut *list.cast::<Vec<T>>() }.push(item);
     HSA_STATUS_SUCCESS
 }
 
 /// The agent's coarse-grained global pool, if we may allocate from it with our alignment.
-fn vram_pool(api: &Api, agent: Agent) -> Option<Pool> {
+fn vram_pool(api: &Functions, agent: Agent) -> Option<Pool> {
     let mut pools: Vec<Pool> = Vec::new();
     let list = (&raw mut pools).cast();
     // SAFETY: the callback gets the list that it expects.
@@ -49,7 +49,12 @@ fn vram_pool(api: &Api, agent: Agent) -> Option<Pool> {
     })
 }
 
-fn describe(api: &'static Api, agent: Agent, cpu: Agent, index: usize) -> Option<(Gpu, Info)> {
+fn describe(
+    api: &'static Functions,
+    agent: Agent,
+    cpu: Agent,
+    index: usize,
+) -> Option<(Gpu, Info)> {
     let pool = vram_pool(api, agent)?;
     let number = |name| api.agent_number(agent, name);
     let total = api.pool_number(pool, HSA_AMD_MEMORY_POOL_INFO_SIZE)?;
@@ -64,7 +69,7 @@ fn describe(api: &'static Api, agent: Agent, cpu: Agent, index: usize) -> Option
     let name = api.agent_attribute(agent, HSA_AMD_AGENT_INFO_PRODUCT_NAME)?.map(u64::to_ne_bytes);
     let name = name.as_flattened().split(|&byte| byte == 0).next()?;
     let info = Info {
-        api: device::Api::Hsa,
+        api: Api::Hsa,
         index,
         name: String::from_utf8_lossy(name).into(),
         pci: number(HSA_AMD_AGENT_INFO_BDFID).map(address),
@@ -76,7 +81,7 @@ fn describe(api: &'static Api, agent: Agent, cpu: Agent, index: usize) -> Option
 }
 
 pub fn gpus() -> Result<Vec<(Gpu, Info)>> {
-    let api = Api::get()?;
+    let api = Functions::get()?;
     handle_resets_if_started();
     let mut agents: Vec<Agent> = Vec::new();
     // SAFETY: the callback gets the list that it expects.
@@ -101,15 +106,15 @@ struct Event {
 const MEMORY_FAULT: u32 = 0;
 const RESET: u32 = 1;
 
-type Handler = unsafe extern "C" fn(*const Event, *mut c_void) -> Status;
-type Register = unsafe extern "C" fn(Handler, *mut c_void) -> Status;
+type Handler = unsafe extern "C" fn(*const Event, *mut c_void) -> HsaStatus;
+type Register = unsafe extern "C" fn(Handler, *mut c_void) -> HsaStatus;
 
 // ROCr delivers only the first event of each kind, and none for resets before version 6.0. So
 // the device queues do not rely on these, and run a completion check too.
 static FAULTED: OnceLock<Agent> = OnceLock::new();
 static WAS_RESET: OnceLock<Agent> = OnceLock::new();
 
-unsafe extern "C" fn handle_event(event: *const Event, _: *mut c_void) -> Status {
+unsafe extern "C" fn handle_event(event: *const Event, _: *mut c_void) -> HsaStatus {
     // SAFETY: ROCr passes a live event.
     let event = unsafe { &*event };
     let noted = match event.kind {
@@ -155,15 +160,15 @@ impl Gpu {
     }
 }
 
-pub struct Vram {
-    api: &'static Api,
+pub struct HsaMemory {
+    api: &'static Functions,
     base: usize,
     /// Where an imported allocation starts in its dma-buf.
     imported_at: Option<usize>,
     len: usize,
 }
 
-impl Vram {
+impl HsaMemory {
     pub fn new(gpu: &Gpu, len: usize) -> Result<Self> {
         let (api, len, mut base) = (gpu.api, len.next_multiple_of(gpu.granule), null_mut());
         // SAFETY: the pointers are to live values, and access is granted to what was just made.
@@ -191,7 +196,7 @@ impl Vram {
     }
 }
 
-impl Memory for Vram {
+impl Memory for HsaMemory {
     fn place(&self) -> Place {
         Place::flat(self.base as u64).at(self.imported_at.unwrap_or(0))
     }
@@ -209,7 +214,7 @@ impl Memory for Vram {
     }
 }
 
-impl Drop for Vram {
+impl Drop for HsaMemory {
     fn drop(&mut self) {
         let free = match self.imported_at {
             Some(_) => self.api.hsa_amd_interop_unmap_buffer,
@@ -222,7 +227,7 @@ impl Drop for Vram {
 
 /// Host memory that is locked, which is ROCr's word for pinned.
 pub struct Locked {
-    api: &'static Api,
+    api: &'static Functions,
     host: usize,
     /// The GPU's address for the memory, which may differ from the host's.
     agent_address: u64,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use self::api::hsa;
 use self::device_queue::HsaDeviceQueue;
-use self::gpu::{Gpu, Locked, Vram, gpus};
+use self::gpu::{Gpu, HsaMemory, Locked, gpus};
 use super::completion_check::CompletionCheck;
 use super::{
     Capabilities, Device, DeviceQueue, Engine, Error, ExportedMemory, HostRange, Info, Memory, Op,
@@ -26,7 +26,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let &(gpu, _) = gpus()?.get(info.index).ok_or_else(|| Error::lost("the device has gone"))?;
     gpu.check_events()?;
     let mut check = CompletionCheck::new(|pattern| {
-        let vram = Vram::new(&gpu, pattern.len())?;
+        let vram = HsaMemory::new(&gpu, pattern.len())?;
         let (to, from) = (vram.place().address as *mut c_void, pattern.as_ptr().cast());
         // SAFETY: both ranges have that length, and the call blocks.
         unsafe { hsa!(gpu.api, hsa_memory_copy(to, from, pattern.len())) }.map(|()| vram)
@@ -39,7 +39,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
 
 struct Hsa {
     gpu: Gpu,
-    check: Arc<CompletionCheck<Vram>>,
+    check: Arc<CompletionCheck<HsaMemory>>,
     exports: bool,
 }
 
@@ -65,11 +65,11 @@ impl Device for Hsa {
     }
 
     fn allocate(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
-        lens.iter().map(|&len| Ok(Box::new(Vram::new(&self.gpu, len)?) as _)).collect()
+        lens.iter().map(|&len| Ok(Box::new(HsaMemory::new(&self.gpu, len)?) as _)).collect()
     }
 
     fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Vram::import(&self.gpu, &exported, len)?))
+        Ok(Box::new(HsaMemory::import(&self.gpu, &exported, len)?))
     }
 
     unsafe fn pin(&self, range: HostRange<'_>) -> Result<Box<dyn Pin>> {

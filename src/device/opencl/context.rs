@@ -86,7 +86,7 @@ pub fn list(api: Api) -> Result<Vec<Info>> {
 
 /// How data reaches the device's memory: by commands, by mapping it, or by plain CPU copies.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Access {
+pub enum MemoryAccess {
     Copy,
     Map,
     Direct,
@@ -103,29 +103,29 @@ pub struct Context {
     pub device: Device,
     pub info: Info,
     pub svm: bool,
-    pub access: Access,
+    pub access: MemoryAccess,
     pub allocated: AtomicU64,
     /// Held while ranges are mapped. OpenCL forbids overlapping maps for writing, which two queues
     /// of a guest could ask for.
     mapping: Mutex<()>,
 }
 
-fn choose_access(info: &Info, device: &Device) -> Result<Access> {
+fn choose_access(info: &Info, device: &Device) -> Result<MemoryAccess> {
     let svm = if test_switch::on("no-svm") { 0 } else { device.svm_mem_capability() };
     // On a discrete card, fine-grained memory is the host's and mapping is a detour.
     let avoids_copies = info.class != Class::Discrete && !test_switch::on("svm-copy");
     let is_fine_grained = svm & CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0;
     Ok(match info.api {
-        Api::OpenClMap => Access::Map,
+        Api::OpenClMap => MemoryAccess::Map,
         Api::OpenClSvm if svm & CL_DEVICE_SVM_COARSE_GRAIN_BUFFER == 0 => {
             let (name, index) = (&info.name, info.index);
             let why = format!("{name} has no shared virtual memory: use opencl:{index}");
             return Err(Error::unsupported(why));
         }
-        Api::OpenClSvm if test_switch::on("svm-map") => Access::Map,
-        Api::OpenClSvm if avoids_copies && is_fine_grained => Access::Direct,
-        Api::OpenClSvm if avoids_copies => Access::Map,
-        _ => Access::Copy,
+        Api::OpenClSvm if test_switch::on("svm-map") => MemoryAccess::Map,
+        Api::OpenClSvm if avoids_copies && is_fine_grained => MemoryAccess::Direct,
+        Api::OpenClSvm if avoids_copies => MemoryAccess::Map,
+        _ => MemoryAccess::Copy,
     })
 }
 
@@ -139,7 +139,7 @@ impl Context {
         let device = device.ok_or_else(|| Error::lost("the device has gone"))?;
         let access = choose_access(info, &device)?;
         let raw = RawContext::from_device(&device).map_err(failed("clCreateContext"))?;
-        let program = if access != Access::Copy {
+        let program = if access != MemoryAccess::Copy {
             Err("no kernel is needed".into())
         } else if info.class == Class::Host && crate::sys::sandbox::has_system_call_filter() {
             // PoCL aborts the process when it cannot run its linker.
@@ -152,7 +152,7 @@ impl Context {
         // OpenCL has no notion of a reset, and Rusticl reports a command as complete when amdgpu
         // has skipped it. But a CPU is never reset, and NVIDIA's driver fails every later call.
         let can_fail_silently = info.class != Class::Host && !is_nvidia(&device);
-        let needs_check = access != Access::Direct
+        let needs_check = access != MemoryAccess::Direct
             && (can_fail_silently || test_switch::on("force-completion-check"));
         let check = needs_check.then(|| CompletionCheck::new(|bytes| upload(&raw, &queue, bytes)));
         let (check, info, svm) = (check.transpose()?, info.clone(), info.api == Api::OpenClSvm);

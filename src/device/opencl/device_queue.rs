@@ -9,7 +9,7 @@ use opencl3::event::Event;
 use opencl3::memory::Buffer;
 use opencl3::types::CL_NON_BLOCKING;
 
-use super::context::{Access, Context, failed, finished, new_queue, upload};
+use super::context::{Context, MemoryAccess, failed, finished, new_queue, upload};
 use super::gather::{Gatherer, table_size};
 use super::memory::HostBuffer;
 use crate::device::completion_check::SAMPLE_LEN;
@@ -144,7 +144,7 @@ impl DeviceQueue for OpenClDeviceQueue {
         // SAFETY: the caller's promise is the same.
         unsafe {
             match self.context.access {
-                Access::Map => batch.jobs = self.context.run_mapped(&self.queue, jobs)?,
+                MemoryAccess::Map => batch.jobs = self.context.run_mapped(&self.queue, jobs)?,
                 _ => self.enqueue(jobs, engine, &mut batch)?,
             }
         }

@@ -13,7 +13,7 @@ use opencl3::memory::{
 };
 use opencl3::types::CL_BLOCKING;
 
-use super::context::{Access, Context, failed};
+use super::context::{Context, MemoryAccess, failed};
 use crate::device::{ALIGNMENT, Error, ErrorKind, Job, Memory, Op, Pin, Place, Result};
 use crate::sys::mapping::Mapping;
 use crate::sys::memory_file;
@@ -54,7 +54,8 @@ impl Slab {
             let detail = format!("{} wanted, at most {} left", Size(len as u64), Size(room));
             return Err(Error::new(ErrorKind::OutOfMemory, detail));
         }
-        let fine = if context.access == Access::Direct { CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 };
+        let fine =
+            if context.access == MemoryAccess::Direct { CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 };
         let (raw, flags) = (context.raw.get(), CL_MEM_READ_WRITE | fine);
         // SAFETY: the context is alive, and no host pointer is passed.
         let handle = unsafe {
@@ -125,7 +126,7 @@ impl Memory for Part {
     }
 
     fn cpu(&self) -> Option<usize> {
-        (self.slab.context.access == Access::Direct).then_some(self.slab.handle + self.offset)
+        (self.slab.context.access == MemoryAccess::Direct).then_some(self.slab.handle + self.offset)
     }
 }
 

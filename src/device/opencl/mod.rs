@@ -10,7 +10,7 @@ mod memory;
 
 use std::sync::{Arc, OnceLock};
 
-use self::context::{Access, Context};
+use self::context::{Context, MemoryAccess};
 use self::memory::HostBuffer;
 use super::{
     Capabilities, Device, DeviceQueue, Engine, HostRange, Info, Job, Memory, Op, Pin, Place, Result,
@@ -32,9 +32,9 @@ impl Device for OpenCl {
     fn capabilities(&self) -> Capabilities {
         let access = self.context.access;
         Capabilities {
-            cpu_copies: access == Access::Direct,
+            cpu_copies: access == MemoryAccess::Direct,
             // One copy command costs as much as staging this many bytes.
-            pin_from: (access == Access::Copy).then_some(32 << 10),
+            pin_from: (access == MemoryAccess::Copy).then_some(32 << 10),
             max_pins: 2048,
             // Pins are slow to make, but gain so much that delaying them costs more than a stall.
             pins_without_stalling: true,
@@ -47,8 +47,8 @@ impl Device for OpenCl {
 
     fn describe(&self, engine: Engine) -> String {
         match (self.context.access, &self.context.program) {
-            (Access::Direct, _) => "CPU copies (fine-grained shared memory)".into(),
-            (Access::Map, _) => "map, CPU copy, unmap".into(),
+            (MemoryAccess::Direct, _) => "CPU copies (fine-grained shared memory)".into(),
+            (MemoryAccess::Map, _) => "map, CPU copy, unmap".into(),
             _ if engine == Engine::Copy => "copy commands (--engine copy)".into(),
             (_, Err(why)) => format!("copy commands ({why})"),
             _ => "a gather/scatter kernel for each batch, copy commands for long runs".into(),

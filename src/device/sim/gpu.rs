@@ -55,9 +55,9 @@ pub fn nap() {
 /// | `compute-program` | The gauge sees one |
 /// | `fail-step=N` | The Nth allocation of any kind fails |
 #[derive(Default)]
-pub struct Faults(Option<PathBuf>);
+pub struct FaultFile(Option<PathBuf>);
 
-impl Faults {
+impl FaultFile {
     pub fn of(device: &Spec) -> Self {
         let folder = std::env::var_os("VRAM_TEST_FAULTS").map(PathBuf::from);
         Self(folder.map(|folder| folder.join(device.to_string())))
@@ -110,7 +110,7 @@ pub fn full() -> Error {
 #[derive(Default)]
 pub struct Gpu {
     pub index: usize,
-    pub faults: Faults,
+    pub faults: FaultFile,
     /// Held for reading while a job runs.
     pub halted: RwLock<bool>,
     steps: AtomicU64,
@@ -123,7 +123,8 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn open(info: &Info) -> Result<Self> {
-        let gpu = Self { index: info.index, faults: Faults::of(&info.spec()), ..Self::default() };
+        let gpu =
+            Self { index: info.index, faults: FaultFile::of(&info.spec()), ..Self::default() };
         if gpu.faults.has("absent") {
             return Err(Error::lost("SIM_ERROR_ABSENT"));
         }

@@ -1,7 +1,7 @@
 //! A simulated GPU for tests: asynchronous, out of order, with pins that go stale, and faults.
 //!
 //! `sim:N` reads its fault from the file `sim:N` in the folder that `VRAM_TEST_FAULTS` names.
-//! [`Faults`] lists the words.
+//! [`FaultFile`] lists the words.
 
 mod gpu;
 mod queues;
@@ -11,8 +11,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use self::gpu::{Faults, Gpu, full, nap};
-use super::drm::Vram;
+use self::gpu::{FaultFile, Gpu, full, nap};
+use super::drm::VramUsage;
 use super::ram::{Ram, RamMemory};
 use super::{
     Api, Capabilities, Class, Codec, CopyUnit, Device, DeviceQueue, Engine, Error, ExportedMemory,
@@ -48,7 +48,7 @@ pub fn open(info: &Info) -> Result<Box<dyn Device>> {
 }
 
 pub fn wait_for_leftover_jobs(device: &Spec, deadline: Instant) -> bool {
-    while Faults::of(device).has("leftover-jobs") {
+    while FaultFile::of(device).has("leftover-jobs") {
         if Instant::now() >= deadline {
             return false;
         }
@@ -62,12 +62,12 @@ static ALLOCATED: [AtomicU64; COUNT] = [const { AtomicU64::new(0) }; COUNT];
 
 /// The card's memory, and whether a compute program is on it. `None` unless its faults say what
 /// other programs use.
-pub fn read_gauge(device: &Spec) -> Option<(Vram, bool)> {
+pub fn read_gauge(device: &Spec) -> Option<(VramUsage, bool)> {
     let Spec::Index(Api::Sim, index) = device else { return None };
-    let faults = Faults::of(device);
+    let faults = FaultFile::of(device);
     let used = faults.number("others=")? + ALLOCATED.get(*index)?.load(Relaxed);
     let total = faults.number("capacity=").unwrap_or(CAPACITY);
-    Some((Vram { total, free: total.saturating_sub(used) }, faults.has("compute-program")))
+    Some((VramUsage { total, free: total.saturating_sub(used) }, faults.has("compute-program")))
 }
 
 struct Sim(Arc<Gpu>);
@@ -208,7 +208,7 @@ impl Device for Sim {
 /// which sends one kernel to an address that is not mapped, or `stall`, which hides completions.
 pub fn sabotage(queue: Box<dyn DeviceQueue>, info: &Info) -> Box<dyn DeviceQueue> {
     if test_switch::on("sabotage") {
-        Box::new(Saboteur { queue, faults: Faults::of(&info.spec()) })
+        Box::new(Saboteur { queue, faults: FaultFile::of(&info.spec()) })
     } else {
         queue
     }
@@ -216,7 +216,7 @@ pub fn sabotage(queue: Box<dyn DeviceQueue>, info: &Info) -> Box<dyn DeviceQueue
 
 struct Saboteur {
     queue: Box<dyn DeviceQueue>,
-    faults: Faults,
+    faults: FaultFile,
 }
 
 impl DeviceQueue for Saboteur {

@@ -17,7 +17,7 @@ const PENDING_BATCHES: usize = 4;
 const JOBS_IN_A_BATCH: usize = 100;
 const PAGES_TO_COMPRESS: usize = 256;
 
-/// A job, with the name that `Faults` uses for the part of the GPU that does it.
+/// A job, with the name that `FaultFile` uses for the part of the GPU that does it.
 type RoutedJob = (Job, &'static str);
 
 pub struct SimDeviceQueue {
@@ -116,7 +116,7 @@ impl Codec for Arc<Gpu> {
     }
 }
 
-/// `part` is the thread's name in `Faults`. `work` does one job, and spoils it if passed `true`.
+/// `part` is the thread's name in `FaultFile`. `work` does one job, and spoils it if passed `true`.
 fn spawn_codec<J: Send + 'static, R: Send + 'static>(
     gpu: &Arc<Gpu>,
     part: &'static str,

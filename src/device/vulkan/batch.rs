@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ash::vk::Pipeline;
 
-use super::memory::Target;
+use super::memory::BufferHandle;
 use crate::device::block::PAGE;
 use crate::device::{ALIGNMENT, Job, Op};
 
@@ -19,7 +19,7 @@ const MAX_DISPATCHES: usize = 128;
 /// An entry of the shader's table, as in `mover.comp`. One of all zeros moves nothing.
 #[derive(Default)]
 #[repr(C)]
-pub struct Run {
+pub struct ShaderRun {
     from: u64,
     to: u64,
     /// The length, in units of 16 bytes.
@@ -36,15 +36,15 @@ pub struct Dispatch {
 
 /// How much of a batch a device queue may fill. The value divides the batch's limits.
 #[derive(Clone, Copy)]
-pub enum Share {
+pub enum Portion {
     Whole = 1,
     /// For a device queue that has unfinished jobs, so that it cannot crowd out one that has none.
     Half = 2,
 }
 
-pub struct Batch {
+pub struct JobBatch {
     /// For the copying shader. There are at most [`MAX_RUNS`].
-    pub runs: Vec<Run>,
+    pub runs: Vec<ShaderRun>,
     pub dispatches: Vec<Dispatch>,
     /// The bytes in the runs and the dispatches.
     pub shader_bytes: usize,
@@ -52,7 +52,7 @@ pub struct Batch {
     pub commands: Vec<Job>,
 }
 
-impl Batch {
+impl JobBatch {
     pub fn new() -> Self {
         Self {
             runs: Vec::with_capacity(MAX_RUNS),
@@ -98,7 +98,7 @@ impl Batch {
     }
 
     /// False if the job has to wait for the next batch.
-    pub fn add_command(&mut self, job: &Job, share: Share) -> bool {
+    pub fn add_command(&mut self, job: &Job, share: Portion) -> bool {
         // A move reads what a guest may be writing, and Vulkan forbids two commands to race.
         let races = |it: &Job| (it.op != Op::Read || job.op != Op::Read) && it.overlaps(job);
         if self.commands.len() >= MAX_COMMANDS / share as usize || self.commands.iter().any(races) {
@@ -112,17 +112,17 @@ impl Batch {
     ///
     /// # Safety
     /// The job's ranges are in live buffers.
-    pub unsafe fn add_runs(&mut self, job: &Job, share: Share) -> bool {
+    pub unsafe fn add_runs(&mut self, job: &Job, share: Portion) -> bool {
         let run_len = job.len.div_ceil(MAX_RUNS_PER_JOB).next_multiple_of(RUN).max(RUN);
         if self.runs.len() + MAX_RUNS_PER_JOB > MAX_RUNS / share as usize {
             return false;
         }
         let (from, to) = job.ends();
         // SAFETY: the caller vouches for both ends.
-        let (from, to) = unsafe { (Target::address_of(from), Target::address_of(to)) };
+        let (from, to) = unsafe { (BufferHandle::address_of(from), BufferHandle::address_of(to)) };
         for offset in (0..job.len).step_by(run_len) {
             let units = ((job.len - offset).min(run_len) / ALIGNMENT) as u64;
-            self.runs.push(Run { from: from + offset as u64, to: to + offset as u64, units });
+            self.runs.push(ShaderRun { from: from + offset as u64, to: to + offset as u64, units });
         }
         self.shader_bytes += job.len;
         true
@@ -141,7 +141,7 @@ mod tests {
             entries: first * 40..(first + pages) * 40,
             pages: pages as usize,
         };
-        let mut batch = Batch::new();
+        let mut batch = JobBatch::new();
         let added =
             [of(0, 3), of(100, 2), of(3, 9), of(102, 1)].map(|it| batch.add_dispatch(&it, 10));
         assert_eq!(added, [3, 2, 5, 0]);
@@ -151,13 +151,13 @@ mod tests {
 
     #[test]
     fn runs_cover_a_job_of_any_length_exactly_and_never_overflow_the_table() {
-        let target = Target { address: 1 << 40, ..Target::default() };
+        let target = BufferHandle { address: 1 << 40, ..BufferHandle::default() };
         let start = Place { handle: &raw const target as u64, address: 0 };
         for len in [16, RUN, RUN + 16, 4 << 20, (4 << 20) + 16, (32 << 20) + 4096, 128 << 20] {
             let job = Job { op: Op::Read, disk: start, host: start.at(1 << 30), len };
-            let mut batch = Batch::new();
+            let mut batch = JobBatch::new();
             // SAFETY: the target outlives the batch.
-            assert!(unsafe { batch.add_runs(&job, Share::Half) });
+            assert!(unsafe { batch.add_runs(&job, Portion::Half) });
             let mut next = target.address;
             for run in &batch.runs {
                 assert_eq!((run.from, run.to), (next, next + (1 << 30)));
@@ -165,7 +165,7 @@ mod tests {
             }
             assert_eq!(next, target.address + len as u64);
             // SAFETY: as above.
-            while unsafe { batch.add_runs(&job, Share::Whole) } {}
+            while unsafe { batch.add_runs(&job, Portion::Whole) } {}
             assert!(batch.runs.len() <= MAX_RUNS);
         }
     }

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::batch::Share;
+use super::batch::Portion;
 use super::context::Context;
 use super::memory::HostBuffer;
-use super::queue::Queue;
+use super::queue::SharedQueue;
 use crate::device::{CopyUnit, DeviceQueue, Engine, Job, MAX_JOBS, Op, Result, Staging};
 
 const STAGING: usize = 512 << 10;
@@ -15,8 +15,8 @@ const STAGING: usize = 512 << 10;
 const FEW_JOBS: usize = 2;
 
 pub struct VulkanDeviceQueue {
-    compute: Arc<Queue>,
-    transfer: Option<Arc<Queue>>,
+    compute: Arc<SharedQueue>,
+    transfer: Option<Arc<SharedQueue>>,
     has_shader: bool,
     restriction: Option<CopyUnit>,
     host: HostBuffer,
@@ -38,8 +38,8 @@ struct Group {
 impl VulkanDeviceQueue {
     pub fn new(
         context: &Arc<Context>,
-        compute: Arc<Queue>,
-        transfer: Option<Arc<Queue>>,
+        compute: Arc<SharedQueue>,
+        transfer: Option<Arc<SharedQueue>>,
     ) -> Result<Self> {
         Ok(Self {
             compute,
@@ -53,7 +53,7 @@ impl VulkanDeviceQueue {
         })
     }
 
-    fn queue(&self, unit: CopyUnit) -> &Queue {
+    fn queue(&self, unit: CopyUnit) -> &SharedQueue {
         match (unit, &self.transfer) {
             (CopyUnit::CopyEngine, Some(transfer)) => transfer,
             _ => &self.compute,
@@ -103,7 +103,7 @@ impl DeviceQueue for VulkanDeviceQueue {
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
         let chosen = self.choose_unit(jobs.len(), engine);
         let unit_of = |job: &Job| if job.op == Op::Zero { CopyUnit::CopyEngine } else { chosen };
-        let share = if self.groups.is_empty() { Share::Whole } else { Share::Half };
+        let share = if self.groups.is_empty() { Portion::Whole } else { Portion::Half };
         let mut taken = 0;
         while let Some(first) = jobs.get(taken) {
             let unit = unit_of(first);

@@ -21,8 +21,8 @@ use std::sync::{Arc, OnceLock};
 use self::codec::VulkanCodec;
 use self::context::Context;
 use self::device_queue::VulkanDeviceQueue;
-use self::memory::{Buffer, Importer, Vram};
-use self::queue::Queue;
+use self::memory::{Buffer, Importer, VramNeeds};
+use self::queue::SharedQueue;
 use super::{
     Capabilities, Codec, Device, DeviceQueue, Engine, ExportedMemory, HostRange, Info, Memory, Pin,
     Result,
@@ -34,7 +34,7 @@ pub use context::list;
 pub fn open(info: &Info) -> Result<Box<dyn Device>> {
     let context = Arc::new(Context::new(info.index)?);
     // SAFETY: the device has each of these queues, and each is taken once.
-    let queue = |family, index| unsafe { Queue::new(&context, family, index) }.map(Arc::new);
+    let queue = |family, index| unsafe { SharedQueue::new(&context, family, index) }.map(Arc::new);
     let compute_queues = (0..context.compute.queue_count).map(|at| queue(context.compute, at));
     let device = Vulkan {
         compute_queues: compute_queues.collect::<Result<_>>()?,
@@ -57,16 +57,16 @@ struct Vulkan {
     /// How guest memory is pinned, or why it cannot be.
     importer: Result<Importer>,
     /// Device queues take these in turn. There are few, so several may share one.
-    compute_queues: Vec<Arc<Queue>>,
+    compute_queues: Vec<Arc<SharedQueue>>,
     /// The GPU's copy engine, if the driver offers it as a queue. All device queues share it.
-    transfer_queue: Option<Arc<Queue>>,
+    transfer_queue: Option<Arc<SharedQueue>>,
     device_queues_opened: AtomicUsize,
     maps_exports: OnceLock<bool>,
 }
 
 impl Vulkan {
-    fn allocate_each(&self, lens: &[usize], kind: Vram) -> Result<Vec<Box<dyn Memory>>> {
-        let unmapped = Vram { maps: false, ..kind };
+    fn allocate_each(&self, lens: &[usize], kind: VramNeeds) -> Result<Vec<Box<dyn Memory>>> {
+        let unmapped = VramNeeds { maps: false, ..kind };
         let allocate = |&len| {
             // A driver may have less room to map than to allocate.
             let buffer = Buffer::on_device(&self.context, len, kind).or_else(|error| {
@@ -123,11 +123,11 @@ impl Device for Vulkan {
         let exports = self.context.exports;
         let maps =
             !exports || *self.maps_exports.get_or_init(|| memory::can_map_exports(&self.context));
-        self.allocate_each(lens, Vram { exports, maps })
+        self.allocate_each(lens, VramNeeds { exports, maps })
     }
 
     fn allocate_private(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
-        self.allocate_each(lens, Vram { exports: false, maps: true })
+        self.allocate_each(lens, VramNeeds { exports: false, maps: true })
     }
 
     fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use ash::vk;
 use parking_lot::Mutex;
 
-use super::batch::{Batch, Run};
+use super::batch::{JobBatch, ShaderRun};
 use super::context::{Context, Family};
 use super::submission::Submission;
 use crate::device::{Error, Result};
@@ -22,7 +22,7 @@ const IN_FLIGHT: u64 = 2;
 /// The bandwidth of the fastest link, PCIe 5 x16. No batch finishes sooner than that allows.
 const MOST_BYTES_PER_NS: u64 = 64;
 
-pub struct Queue {
+pub struct SharedQueue {
     context: Arc<Context>,
     gathering: Mutex<Gathering>,
     submitter: Mutex<Submitter>,
@@ -34,7 +34,7 @@ pub struct Queue {
 
 /// The next batch.
 struct Gathering {
-    batch: Batch,
+    batch: JobBatch,
     number: u64,
 }
 
@@ -44,7 +44,7 @@ struct Submitter {
     submissions: Vec<Submission>,
     /// Empty between submissions. It is swapped with the gathered batch, so that device queues can
     /// go on adding while the driver is called.
-    batch: Batch,
+    batch: JobBatch,
     submitted: u64,
     /// A batch that failed held other device queues' jobs too, so all must hear of it.
     failure: Option<Error>,
@@ -74,7 +74,7 @@ impl Submitter {
     }
 }
 
-impl Queue {
+impl SharedQueue {
     /// # Safety
     /// The device has this queue, and nothing else uses it.
     pub unsafe fn new(context: &Arc<Context>, family: Family, index: u32) -> Result<Self> {
@@ -84,7 +84,7 @@ impl Queue {
             // SAFETY: as the caller promises.
             raw: unsafe { context.device.get_device_queue(family.index, index) },
             submissions: submissions.collect::<Result<_>>()?,
-            batch: Batch::new(),
+            batch: JobBatch::new(),
             submitted: 0,
             failure: None,
             neighbours: can_give_way.then_some(Neighbours::NONE),
@@ -93,7 +93,7 @@ impl Queue {
         };
         Ok(Self {
             context: context.clone(),
-            gathering: Mutex::new(Gathering { batch: Batch::new(), number: 0 }),
+            gathering: Mutex::new(Gathering { batch: JobBatch::new(), number: 0 }),
             submitter: Mutex::new(submitter),
             finished: AtomicU64::new(0),
             idle: AtomicBool::new(true),
@@ -107,7 +107,7 @@ impl Queue {
     /// # Safety
     /// All that the work uses stays alive until that batch has finished or is settled. It uses a
     /// shader only if there is one, and this queue's family can compute.
-    pub unsafe fn add(&self, add: impl FnOnce(&mut Batch) -> usize) -> Option<(u64, usize)> {
+    pub unsafe fn add(&self, add: impl FnOnce(&mut JobBatch) -> usize) -> Option<(u64, usize)> {
         let mut gathering = self.gathering.try_lock()?;
         let added = add(&mut gathering.batch);
         (added > 0).then_some((gathering.number, added))
@@ -143,7 +143,7 @@ impl Queue {
             && gathering.batch.is_empty()
         {
             // This run starts the shader, and moves nothing.
-            gathering.batch.runs.push(Run::default());
+            gathering.batch.runs.push(ShaderRun::default());
         }
         self.drive(&mut submitter)
     }

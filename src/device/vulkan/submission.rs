@@ -14,9 +14,9 @@ use ash::vk::{
     self, AccessFlags as Access, CommandBufferUsageFlags as Usage, PipelineStageFlags as Stage,
 };
 
-use super::batch::{Batch, Dispatch, MAX_RUNS, Run};
+use super::batch::{Dispatch, JobBatch, MAX_RUNS, ShaderRun};
 use super::context::{COMPUTE, Context, Family, failed};
-use super::memory::{HostBuffer, Target};
+use super::memory::{BufferHandle, HostBuffer};
 use crate::device::{Error, Job, Op, Result};
 use crate::sys::test_switch;
 
@@ -51,7 +51,7 @@ impl Submission {
         let mut new = Self {
             context: context.clone(),
             family,
-            host: HostBuffer::new(context, TABLE_OFFSET + MAX_RUNS * size_of::<Run>())?,
+            host: HostBuffer::new(context, TABLE_OFFSET + MAX_RUNS * size_of::<ShaderRun>())?,
             pool: vk::CommandPool::null(),
             ready: Vec::new(),
             blank: vk::CommandBuffer::null(),
@@ -88,14 +88,14 @@ impl Submission {
     /// The last batch has finished. `queue` is of this family, and no other thread is using it. The
     /// batch has runs and dispatches only if shaders can run there, and all that they and its jobs
     /// use stays alive until it has finished.
-    pub unsafe fn start(&mut self, queue: vk::Queue, batch: &Batch) -> Result<()> {
-        let Batch { runs, dispatches, commands: jobs, .. } = batch;
+    pub unsafe fn start(&mut self, queue: vk::Queue, batch: &JobBatch) -> Result<()> {
+        let JobBatch { runs, dispatches, commands: jobs, .. } = batch;
         let has_only_runs = jobs.is_empty() && dispatches.is_empty();
         let mut ready = self.ready.iter().copied().zip(READY_SIZES);
         let ready = ready.find(|&(_, size)| has_only_runs && size >= runs.len());
         let (commands, entries) = ready.unwrap_or((self.blank, runs.len()));
         let device = &self.context.device;
-        let table = (self.host.staging.cpu + TABLE_OFFSET) as *mut Run;
+        let table = (self.host.staging.cpu + TABLE_OFFSET) as *mut ShaderRun;
         // SAFETY: as the caller promises, so the GPU is not using the commands, the fence or the
         // host buffer. The table has room for as many entries as any commands read.
         unsafe {
@@ -176,12 +176,17 @@ impl Submission {
             device.begin_command_buffer(commands, &info).map_err(failed("vkBeginCommandBuffer"))?;
             for job in jobs {
                 let ((from, to), size) = (job.ends(), job.len as u64);
-                let (target, dst_offset) = (Target::of(to).buffer, to.address);
+                let (target, dst_offset) = (BufferHandle::of(to).buffer, to.address);
                 if job.op == Op::Zero {
                     device.cmd_fill_buffer(commands, target, dst_offset, size, 0);
                 } else {
                     let region = vk::BufferCopy { src_offset: from.address, dst_offset, size };
-                    device.cmd_copy_buffer(commands, Target::of(from).buffer, target, &[region]);
+                    device.cmd_copy_buffer(
+                        commands,
+                        BufferHandle::of(from).buffer,
+                        target,
+                        &[region],
+                    );
                 }
             }
             if runs > 0 {

@@ -11,16 +11,16 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::param::page_size;
 
 use super::abi::*;
-use super::driver::{DEPTH, Info};
+use super::driver::{DEPTH, UblkInfo};
 use crate::disk::Disk;
 use crate::sys::mapping::Mapping;
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::sys::{memory_file, poll};
 use crate::transfer::{GuestMemory, Pinner, RegionSpec, Segment};
 
 /// One buffer for each tag of each queue, to and from which the kernel copies requests' data. To a
 /// GPU they are like a guest's memory that never has a hole, so they are pinned once.
-pub struct Buffers {
+pub struct TagBuffers {
     pub pinner: Option<Pinner>,
     memory: GuestMemory,
     /// `--lock-memory` exempts a guest's memory, but not this second mapping of it.
@@ -28,8 +28,8 @@ pub struct Buffers {
     each: usize,
 }
 
-impl Buffers {
-    pub fn new(disk: &Disk, device: &Info) -> Result<Self> {
+impl TagBuffers {
+    pub fn new(disk: &Disk, device: &UblkInfo) -> Result<Self> {
         let each = device.max_io_buf_bytes as usize;
         let len = usize::from(device.nr_hw_queues) * usize::from(DEPTH) * each;
         let file = memory_file::create_guest_like(len)?;
@@ -83,13 +83,18 @@ pub struct CommandRing<'a> {
     ring: &'a mut IoUring,
     pub device: &'a File,
     pub queue: u16,
-    buffers: &'a Buffers,
+    buffers: &'a TagBuffers,
     /// The tags that will bring no more requests.
     pub aborted: u16,
 }
 
 impl<'a> CommandRing<'a> {
-    pub fn new(ring: &'a mut IoUring, device: &'a File, queue: u16, buffers: &'a Buffers) -> Self {
+    pub fn new(
+        ring: &'a mut IoUring,
+        device: &'a File,
+        queue: u16,
+        buffers: &'a TagBuffers,
+    ) -> Self {
         Self { ring, device, queue, buffers, aborted: 0 }
     }
 
@@ -160,7 +165,7 @@ impl<'a> CommandRing<'a> {
     }
 
     /// Sleeps until a command ends, `wake` is signalled or the time is over.
-    pub fn wait(&mut self, wake: &Event, timeout: Option<Duration>) {
+    pub fn wait(&mut self, wake: &EventFd, timeout: Option<Duration>) {
         if !self.needs_flush() {
             // SAFETY: the ring keeps its descriptor open for as long as it is borrowed.
             let ring = unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) };

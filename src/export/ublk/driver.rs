@@ -21,7 +21,7 @@ use super::nodes;
 use crate::text::quote::shown;
 use crate::text::throttled_log::warn_throttled;
 
-pub type Info = ublksrv_ctrl_dev_info;
+pub type UblkInfo = ublksrv_ctrl_dev_info;
 
 /// The number of tags in a queue.
 pub const DEPTH: u16 = 128;
@@ -123,8 +123,8 @@ impl Driver {
     }
 
     /// `None` if there is no such device.
-    pub fn info(&self, id: u32) -> io::Result<Option<Info>> {
-        match self.exchange(UBLK_U_CMD_GET_DEV_INFO, id, Info::default()) {
+    pub fn info(&self, id: u32) -> io::Result<Option<UblkInfo>> {
+        match self.exchange(UBLK_U_CMD_GET_DEV_INFO, id, UblkInfo::default()) {
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
             outcome => outcome.map(Some),
         }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::abi::*;
-use super::driver::{ANY, DEPTH, Driver, Info};
+use super::driver::{ANY, DEPTH, Driver, UblkInfo};
 use super::nodes;
 use super::worker::{Setup, Threads, fill_empty_queues};
 use crate::disk::{Attachment, DataNeeded, Disk, ExclusiveAccess, Force};
@@ -124,7 +124,7 @@ impl HostDisk {
     fn create(&self, attachment: &Arc<Attachment>) -> Result<Threads> {
         let driver = &self.driver;
         let label = driver.lease.new_label()?;
-        let wanted = Info {
+        let wanted = UblkInfo {
             dev_id: ANY,
             // The kernel cuts this down to the number of CPUs.
             nr_hw_queues: self.disk.settings.queues.min(MAX_QUEUES),
@@ -132,10 +132,11 @@ impl HostDisk {
             max_io_buf_bytes: MAX_REQUEST,
             flags: driver.flags,
             ublksrv_flags: label,
-            ..Info::default()
+            ..UblkInfo::default()
         };
         let added = driver.exchange(UBLK_U_CMD_ADD_DEV, ANY, wanted);
-        let info @ Info { dev_id: id, .. } = added.context("the kernel makes no ublk device")?;
+        let info @ UblkInfo { dev_id: id, .. } =
+            added.context("the kernel makes no ublk device")?;
         let start = || {
             driver.check_room(info.nr_hw_queues.into())?;
             nodes::create_link(self.disk.name(), id)?;
@@ -195,7 +196,7 @@ impl HostDisk {
     }
 
     /// `None` if the device is gone.
-    fn info(&self, device: DeviceRecord) -> Result<Option<Info>> {
+    fn info(&self, device: DeviceRecord) -> Result<Option<UblkInfo>> {
         Ok(self.driver.info(device.id)?.filter(|it| it.ublksrv_flags == device.label))
     }
 

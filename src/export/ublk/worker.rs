@@ -12,15 +12,15 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::thread::CapabilitySet;
 
 use super::abi::*;
-use super::command_ring::{Buffers, CommandRing, Descriptors};
-use super::driver::{DEPTH, Driver, Info};
+use super::command_ring::{CommandRing, Descriptors, TagBuffers};
+use super::driver::{DEPTH, Driver, UblkInfo};
 use super::nodes;
 use crate::disk::{
     self, Attachment, BATCH, BATCH_JOBS, Disk, IdlePolicy, Operation, Pause, Requests,
 };
 use crate::export::blk::{SECTOR, range_within};
 use crate::store::Io;
-use crate::sys::sync::{Event, Running};
+use crate::sys::sync::{EventFd, Running};
 use crate::sys::{now_ns, poll, spawn, test_switch};
 use crate::transfer::{Batch, Data};
 
@@ -32,22 +32,23 @@ const REISSUE_NS: u64 = 100_000_000;
 pub struct Setup {
     driver: Arc<Driver>,
     attachment: Arc<Attachment>,
-    pub info: Info,
-    buffers: Buffers,
+    pub info: UblkInfo,
+    buffers: TagBuffers,
     /// The device is being stopped. The kernel waits for the requests that it has issued, so no
     /// limit holds them back. Then it aborts every tag.
     drain: AtomicBool,
     /// Finish what has been started, and leave the rest to the next process.
     leave: AtomicBool,
     /// Wakes the workers after `leave` has been set.
-    wake: Event,
+    wake: EventFd,
 }
 
 impl Setup {
-    pub fn new(driver: Arc<Driver>, attachment: Arc<Attachment>, info: Info) -> Result<Self> {
+    pub fn new(driver: Arc<Driver>, attachment: Arc<Attachment>, info: UblkInfo) -> Result<Self> {
         ensure!(info.queue_depth == DEPTH, "its queues are {} deep", info.queue_depth);
-        let (drain, leave, wake) = (false.into(), false.into(), Event::new()?);
-        let buffers = Buffers::new(&attachment.disk, &info).context("cannot make its buffers")?;
+        let (drain, leave, wake) = (false.into(), false.into(), EventFd::new()?);
+        let buffers =
+            TagBuffers::new(&attachment.disk, &info).context("cannot make its buffers")?;
         Ok(Self { driver, attachment, info, buffers, drain, leave, wake })
     }
 }

@@ -21,7 +21,7 @@ use super::session::Session;
 use super::vring::Vring;
 use crate::disk::{Attachment, Disk};
 use crate::records::{RecordStore, Records};
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::sys::{poll, socket, spawn};
 use crate::text::throttled_log::warn_throttled;
 
@@ -105,7 +105,7 @@ impl Backend {
     }
 
     fn spawn(&self, first: Option<Connection>) -> Result<()> {
-        let mailbox = Arc::new(Mailbox { stop: OnceLock::new(), wake: Event::new()? });
+        let mailbox = Arc::new(Mailbox { stop: OnceLock::new(), wake: EventFd::new()? });
         let (endpoint, theirs) = (self.endpoint.clone(), mailbox.clone());
         let thread = spawn("vhost-user", move || run(&endpoint, first, &theirs))?;
         *self.running.lock() = Some((mailbox, thread));
@@ -254,7 +254,7 @@ enum Stop {
 struct Mailbox {
     stop: OnceLock<Stop>,
     /// Wakes the thread, which then checks whether to stop and what else has changed.
-    wake: Event,
+    wake: EventFd,
 }
 
 fn readable(fd: &impl AsFd) -> PollFd<'_> {
@@ -406,7 +406,7 @@ impl Connection {
     }
 
     /// Sleeps until something happens or is due, and turns other front ends away.
-    fn wait(&mut self, wake: &Event) -> Result<()> {
+    fn wait(&mut self, wake: &EventFd) -> Result<()> {
         let listener = self.endpoint.listener.lock().clone();
         let mut fds = vec![readable(&self.stream), readable(wake)];
         fds.extend(listener.iter().filter(|_| self.backlog_since.is_none()).map(readable));

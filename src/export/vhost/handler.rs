@@ -21,7 +21,7 @@ use super::vring::Vring;
 use super::worker::EventRole;
 use crate::export::blk;
 use crate::sys::socket;
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::transfer::MAX_REGIONS;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
@@ -234,7 +234,7 @@ impl Session {
     fn set_event(&mut self, role: EventRole, mut message: Message) -> Result<()> {
         let word = message.body::<VhostUserU64>()?.value;
         let fd = (word & VRING_NO_FD == 0).then(|| message.only_fd()).transpose()?;
-        let event = fd.map(Event::adopt).transpose().map_err(|error| message.malformed(error))?;
+        let event = fd.map(EventFd::adopt).transpose().map_err(|error| message.malformed(error))?;
         let index = (word & VRING_INDEX_MASK) as usize;
         self.idle_vring(index as u32)?;
         self.recorder.event(index, role, event.as_ref());

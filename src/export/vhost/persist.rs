@@ -16,7 +16,7 @@ use super::vring::VringState;
 use super::worker::EventRole;
 use crate::disk::{Fingerprint, Process};
 use crate::records::{Record, RecordStore, Records};
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::RegionSpec;
 
@@ -206,7 +206,7 @@ impl Recorder {
         self.delete(&format!("{REGIONS}/{:x}", spec.guest_address));
     }
 
-    pub fn event(&mut self, ring: usize, role: EventRole, event: Option<&Event>) {
+    pub fn event(&mut self, ring: usize, role: EventRole, event: Option<&EventFd>) {
         let key = format!("{EVENTS}/{ring}-{role:?}");
         match event {
             Some(event) => self.put(&key, &EventRecord { ring, role }, Some(event.as_fd())),

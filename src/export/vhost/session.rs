@@ -17,11 +17,11 @@ use super::in_flight::{IN_FLIGHT, InFlightRegion};
 use super::message::{VERSION, send};
 use super::persist::*;
 use super::vring::{Vring, VringState};
-use super::worker::{Setup, Signals};
+use super::worker::{Setup, WorkerFlags};
 use crate::disk::Attachment;
 use crate::records::Records;
 use crate::sys::now_ns;
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{GuestMemory, Pinner, back_off};
 
@@ -107,7 +107,7 @@ impl Session {
         }
         for (EventRecord { ring, role }, fd) in with_descriptors(records.take_folder(EVENTS))? {
             let vring = self.vrings.get_mut(ring).context("it has too many rings")?;
-            vring.events[role as usize] = Some(Arc::new(Event::adopt(fd)?));
+            vring.events[role as usize] = Some(Arc::new(EventFd::adopt(fd)?));
         }
         // A kill may have come between a write to a used ring and its mark in the dirty log.
         for vring in &self.vrings {
@@ -190,8 +190,8 @@ impl Session {
                 events: events.clone(),
                 refused,
                 region_deadline: self.region_deadline,
-                signals: Signals::default(),
-                wake: Event::new()?.into(),
+                signals: WorkerFlags::default(),
+                wake: EventFd::new()?.into(),
             };
             let replay = if is_resuming { self.attachment.disk.replays.begin() } else { None };
             self.vrings[index].start_worker(setup, replay)?;

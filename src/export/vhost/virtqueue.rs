@@ -30,7 +30,7 @@ const DESCRIPTOR: usize = size_of::<Descriptor>();
 /// Where a virtqueue is. The addresses are the front end's own, not the guest's.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Layout {
+pub struct RingLayout {
     /// A power of two.
     pub size: u16,
     pub descriptors: u64,
@@ -40,7 +40,7 @@ pub struct Layout {
 }
 
 pub struct Virtqueue<'m> {
-    pub table: Table<'m>,
+    pub table: DescriptorTable<'m>,
     /// The batch is renewed by the only call that shows new requests, [`Self::refresh`].
     pub batch: Batch,
     available: VolatileSlice<'m>,
@@ -69,7 +69,7 @@ fn store(slice: &VolatileSlice<'_>, offset: usize, value: u16) {
 impl<'m> Virtqueue<'m> {
     /// `None` unless all three parts are in guest memory. It resumes at the used index, whatever
     /// base the front end sent: some send the available index, which would skip requests.
-    pub fn new(memory: &'m GuestMemory, layout: Layout) -> Option<Self> {
+    pub fn new(memory: &'m GuestMemory, layout: RingLayout) -> Option<Self> {
         if !layout.size.is_power_of_two() {
             return None;
         }
@@ -82,7 +82,7 @@ impl<'m> Virtqueue<'m> {
         let used = part(layout.used, ENTRIES + 8 * size + event, 4)?;
         let start = load(&used, INDEX);
         Some(Self {
-            table: Table(part(layout.descriptors, 16 * size, 16)?),
+            table: DescriptorTable(part(layout.descriptors, 16 * size, 16)?),
             batch: Batch::default(),
             available: part(layout.available, ENTRIES + 2 * size + event, 2)?,
             used,
@@ -247,9 +247,9 @@ impl<'m> Virtqueue<'m> {
 
 /// A descriptor table: the virtqueue's own, or an indirect one.
 #[derive(Clone, Copy)]
-pub struct Table<'m>(VolatileSlice<'m>);
+pub struct DescriptorTable<'m>(VolatileSlice<'m>);
 
-impl Table<'_> {
+impl DescriptorTable<'_> {
     #[inline]
     fn get(&self, index: u16) -> Option<Descriptor> {
         Some(self.0.get_ref(usize::from(index) * DESCRIPTOR).ok()?.load())
@@ -279,7 +279,9 @@ impl Table<'_> {
     pub fn prefetch_pin(&self, memory: &GuestMemory, head: u16) {
         let Some(first) = self.get(head) else { return };
         let data = if first.refers_to_indirect_table() {
-            memory.whole(first.addr().0, 2 * DESCRIPTOR).and_then(|it| Table(it.bytes).get(1))
+            memory
+                .whole(first.addr().0, 2 * DESCRIPTOR)
+                .and_then(|it| DescriptorTable(it.bytes).get(1))
         } else {
             self.get(first.next())
         };
@@ -307,7 +309,7 @@ pub enum Broken {
 #[inline(always)]
 pub fn walk<'m>(
     memory: &'m GuestMemory,
-    mut table: Table<'m>,
+    mut table: DescriptorTable<'m>,
     head: u16,
     chain: &mut Chain<'m>,
     mut note_writable: impl FnMut(u64, usize),
@@ -332,7 +334,7 @@ pub fn walk<'m>(
             if indirect || descriptor.has_next() || !len.is_multiple_of(DESCRIPTOR) {
                 return Err(Because("an indirect descriptor is malformed"));
             }
-            table = Table(memory.whole(address, len).ok_or(Unmapped)?.bytes);
+            table = DescriptorTable(memory.whole(address, len).ok_or(Unmapped)?.bytes);
             (index, indirect, steps) = (0, true, 0);
             continue;
         }

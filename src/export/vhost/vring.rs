@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::virtqueue::{Layout, Virtqueue};
-use super::worker::{self, Events, Setup, Signals};
+use super::virtqueue::{RingLayout, Virtqueue};
+use super::worker::{self, Events, Setup, WorkerFlags};
 use crate::disk::RingDigest;
 use crate::sys::spawn;
 use crate::sys::sync::Running;
@@ -23,7 +23,7 @@ const REGION_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct VringState {
     #[serde(rename = "spec")]
-    pub layout: Layout,
+    pub layout: RingLayout,
     /// The index that the front end gave. See [`Virtqueue::new`] for why it is not used.
     pub base: u16,
     /// Between `SET_VRING_KICK` and `GET_VRING_BASE`.
@@ -97,7 +97,7 @@ impl Vring {
         Ok(())
     }
 
-    pub fn signals(&self) -> Option<&Signals> {
+    pub fn signals(&self) -> Option<&WorkerFlags> {
         self.worker.as_ref().map(|(_, setup)| &setup.signals)
     }
 

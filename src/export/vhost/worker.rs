@@ -11,18 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use super::dirty_log::{DirtyLog, LogWriter};
 use super::in_flight::{InFlightLog, InFlightRegion};
-use super::virtqueue::{Broken, Layout, Virtqueue, Walked, walk};
+use super::virtqueue::{Broken, RingLayout, Virtqueue, Walked, walk};
 use crate::disk::{self, Attachment, BATCH, BATCH_JOBS, IdlePolicy, MAX_IN_FLIGHT, NAP_NS, Pause};
 use crate::export::blk::{Defect, Queue};
 use crate::store::Io;
-use crate::sys::sync::{Event, Running};
+use crate::sys::sync::{EventFd, Running};
 use crate::sys::{now_ns, poll};
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{GuestMemory, Pinner, back_off};
 
 /// How the session and a worker talk.
 #[derive(Default)]
-pub struct Signals {
+pub struct WorkerFlags {
     /// The session sets this, and then signals [`Setup::wake`].
     pub stop: AtomicBool,
     /// The worker has given the queue up.
@@ -43,7 +43,7 @@ pub enum EventRole {
 }
 
 /// A vring's eventfds, by [`EventRole`]. Without one for kicks, the available ring is polled.
-pub type Events = [Option<Arc<Event>>; 3];
+pub type Events = [Option<Arc<EventFd>>; 3];
 
 /// Everything that a worker runs on. When any of it changes, the worker is replaced.
 pub struct Setup {
@@ -51,7 +51,7 @@ pub struct Setup {
     pub index: usize,
     pub memory: GuestMemory,
     pub pinner: Option<Arc<Pinner>>,
-    pub layout: Layout,
+    pub layout: RingLayout,
     /// The dirty log, while it is on, and the address that the used ring has in it.
     pub log: Option<DirtyLog>,
     pub log_address: Option<u64>,
@@ -65,9 +65,9 @@ pub struct Setup {
     /// To change a region, QEMU removes it and adds it again. Until this time, a request that
     /// points outside guest memory waits for that.
     pub region_deadline: u64,
-    pub signals: Signals,
+    pub signals: WorkerFlags,
     /// Wakes the worker, for a stop or at the end of a job on the disk's file.
-    pub wake: Arc<Event>,
+    pub wake: Arc<EventFd>,
 }
 
 impl Setup {
@@ -219,7 +219,7 @@ impl<'m> Worker<'m> {
         self.idle.woke();
     }
 
-    fn sleep(&mut self, kick: Option<&Event>, timeout_ns: Option<u64>) {
+    fn sleep(&mut self, kick: Option<&EventFd>, timeout_ns: Option<u64>) {
         let wake = &*self.setup.wake;
         let mut fds = [wake, kick.unwrap_or(wake)].map(|event| PollFd::new(event, PollFlags::IN));
         self.queue.requests.io.sleep(|| poll(&mut fds, timeout_ns.map(Duration::from_nanos)));

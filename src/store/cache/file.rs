@@ -21,7 +21,7 @@ use crate::store::pieces::{Area, StoreConfig};
 use crate::store::request::Range;
 use crate::store::source::Source;
 use crate::sys::direct_file::{AlignedBuffer, DirectFile};
-use crate::sys::file::Version;
+use crate::sys::file::FileVersion;
 use crate::text::throttled_log::warn_throttled;
 use crate::transfer::{Data, Pool};
 
@@ -44,7 +44,7 @@ pub enum HostFile {
 #[derive(Clone, PartialEq)]
 pub struct BasePart {
     pub device: u64,
-    pub version: Version,
+    pub version: FileVersion,
     pub is_qcow2: bool,
 }
 

@@ -14,7 +14,7 @@ use crate::device::block::{self, PAGE};
 use crate::device::{Compressed, Op};
 use crate::store::paged::backlog::Changes;
 use crate::store::paged::compaction::Compaction;
-use crate::store::paged::entry::{Class, Entry, PageNumber, Slot};
+use crate::store::paged::entry::{Entry, PageNumber, SizeClass, Slot};
 use crate::store::paged::shared::Shared;
 use crate::store::paged::space::COMPACTION_SLABS;
 use crate::store::pieces::Area;
@@ -41,7 +41,7 @@ pub struct Fill {
     stored: AlignedBuffer,
     /// For each page, `None` if it stays as it is.
     forms: Vec<Option<Compressed>>,
-    /// When the file held these bytes, as `Writes` counts.
+    /// When the file held these bytes, as `WriteCounters` counts.
     time: u64,
     /// The pages that a request has asked for. The others came along.
     requested: Range<PageNumber>,
@@ -170,7 +170,7 @@ impl Filler<'_> {
                 let len = form.map_or(PAGE, Compressed::stored_len);
                 let mut slot = None;
                 if len > 0 {
-                    slot = has_room.then(|| self.find_slot(Class::holding(len))).flatten();
+                    slot = has_room.then(|| self.find_slot(SizeClass::holding(len))).flatten();
                     has_room = slot.is_some();
                     let Some(slot) = slot else { continue };
                     blocks.push((slot, len, bytes));
@@ -213,7 +213,7 @@ impl Filler<'_> {
     }
 
     /// `None` if the cache has no memory, and can get none.
-    fn find_slot(&mut self, class: Class) -> Option<Slot> {
+    fn find_slot(&mut self, class: SizeClass) -> Option<Slot> {
         let shared = &self.cache.shared;
         let leave = if self.cache.compresses { COMPACTION_SLABS } else { 0 };
         let take = || shared.space.take(class, &[Area::Primary], leave);

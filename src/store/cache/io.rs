@@ -14,7 +14,7 @@ use crate::store::paged::shared::Shared;
 use crate::store::paged::tasks::{Task, Tasks};
 use crate::store::pieces::PieceIo;
 use crate::store::request::{AsyncIo, Progress, Range};
-use crate::sys::sync::Event;
+use crate::sys::sync::EventFd;
 use crate::transfer::{Batch, Data, Pinner, Step};
 
 /// The most that one helper reads or writes at once, which bounds its buffer.
@@ -203,7 +203,7 @@ impl<'m> CachedIo<'m> {
         self.hits.running() == 0 && self.overlay.iter().all(|(_, it)| it.are_devices_idle())
     }
 
-    pub fn wake_by(&self, event: &Arc<Event>) {
+    pub fn wake_by(&self, event: &Arc<EventFd>) {
         self.helpers.wake_by(event);
         self.overlay.iter().for_each(|(_, overlay)| overlay.helpers.wake_by(event));
     }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::eviction::PageStates;
-use super::writes::Writes;
+use super::writes::WriteCounters;
 use crate::device::block::PAGE;
 use crate::device::{Engine, Spec};
 use crate::records::{Record, RecordStore};
@@ -19,7 +19,7 @@ use crate::store::paged::backlog::Changes;
 use crate::store::paged::entry::{Entry, PageNumber};
 use crate::store::paged::shared::Shared;
 use crate::store::paged::space::worst_case;
-use crate::store::paged::table::Table;
+use crate::store::paged::table::PageTable;
 use crate::store::pieces::{
     self, Heap, HeapLens, MIN_MEMORY_LIMIT, Pieces, Placement, Rule, StoreConfig, StoreRecord,
 };
@@ -70,7 +70,7 @@ pub struct Cache {
     pub compresses: bool,
     pub(super) states: PageStates,
     /// Held while pages are entered, and while a write takes pages out.
-    pub(super) writes: Mutex<Writes>,
+    pub(super) writes: Mutex<WriteCounters>,
     limit: AtomicU64,
     /// The record stores of the disks that use the cache. Each holds a [`CacheRecord`].
     pub(super) users: Mutex<Vec<Arc<RecordStore>>>,
@@ -83,7 +83,8 @@ impl Cache {
         let mut pieces = Pieces::new(&record.layout, pool, RecordStore::default());
         pieces.is_cache = true;
         pieces.open_targets(&record.layout);
-        let table = Table::new(memory_file::create("vram-cache-table", 0)?, size, Entry::Absent);
+        let table =
+            PageTable::new(memory_file::create("vram-cache-table", 0)?, size, Entry::Absent);
         let table = table.context("cannot map the cache's table")?;
         // Pages are compressed before they are entered, so none is left to compressor threads.
         let engine = record.engine;

@@ -21,7 +21,7 @@ struct Counter {
 
 /// Empty until the first write.
 #[derive(Default)]
-pub struct Writes {
+pub struct WriteCounters {
     counters: Vec<Counter>,
     pub now: u64,
 }
@@ -30,7 +30,7 @@ fn indexes(pages: Range<PageNumber>) -> impl Iterator<Item = usize> {
     pages.take(COUNTERS as usize).map(|page| (page % COUNTERS) as usize)
 }
 
-impl Writes {
+impl WriteCounters {
     pub fn begin(&mut self, pages: Range<PageNumber>) {
         self.counters.resize(COUNTERS as usize, Counter::default());
         for index in indexes(pages) {
@@ -62,7 +62,7 @@ impl Writes {
 
 #[test]
 fn only_bytes_that_no_write_has_crossed_are_current() {
-    let mut writes = Writes::default();
+    let mut writes = WriteCounters::default();
     let before = writes.now;
     writes.begin(0..2);
     let during = writes.now;

@@ -16,8 +16,9 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 
 use super::pieces::{
-    self, Address, DisplacedPage, Inspect, Maintenance, Memory, PersistedDescriptor, PieceIo,
-    Pieces, Role, SMALLEST_PIECE, SectionRecord, StoreConfig, StoreRecord, divide, piece_size,
+    self, Address, DisplacedPage, Inspect, Maintenance, PersistedDescriptor, PieceIo, PieceMemory,
+    Pieces, SMALLEST_PIECE, SectionRecord, SectionRole, StoreConfig, StoreRecord, divide,
+    piece_size,
 };
 use super::request::{AsyncIo, Progress, Range};
 use crate::device::{Engine, Op};
@@ -64,7 +65,7 @@ impl LinearStore {
             piece <= limit,
             "the disk takes memory in pieces of {piece}, so its memory limit cannot be {limit}"
         );
-        let first = SectionRecord { columns, piece_size, role: Role::Columns };
+        let first = SectionRecord { columns, piece_size, role: SectionRole::Columns };
         let mut record = StoreRecord::new(first, config.stripe_size);
         record.targets = all.filter(|_| config.thin).map(|it| it.placement.clone()).collect();
         let store = Self::new(Pieces::new(&record, pool, record_store));
@@ -137,7 +138,7 @@ impl LinearStore {
         }
         let columns = divide(len, &first.record.columns, first.stripe_size);
         let section =
-            pieces.sections.next(SectionRecord { columns, piece_size, role: Role::Columns });
+            pieces.sections.next(SectionRecord { columns, piece_size, role: SectionRole::Columns });
         pieces.append(maintenance, section, (!pieces.is_thin).then_some(&destinations))
     }
 
@@ -195,7 +196,7 @@ impl LinearStore {
     }
 }
 
-fn holds_only_zeros(memory: &Memory) -> Result<bool> {
+fn holds_only_zeros(memory: &PieceMemory) -> Result<bool> {
     if memory.leading_zeros()? < memory.allocation.len {
         return Ok(false);
     }
@@ -298,7 +299,7 @@ impl<'m> LinearIo<'m> {
     fn copy_displaced(
         &self,
         op: Op,
-        memory: &Memory,
+        memory: &PieceMemory,
         page: &DisplacedPage,
         bytes: std::ops::Range<usize>,
         data: &mut Data<'_>,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::entry::{Entry, PageNumber, Slot};
-use super::table::Table;
+use super::table::PageTable;
 use crate::transfer::Grace;
 
 /// This much work is worth a launch on the GPU at once.
@@ -32,9 +32,9 @@ pub struct Changes {
 }
 
 impl Changes {
-    /// Does [`Table::replace`], and notes the change if there is one.
+    /// Does [`PageTable::replace`], and notes the change if there is one.
     #[inline]
-    pub fn replace(&mut self, table: &Table, page: PageNumber, old: Entry, new: Entry) -> bool {
+    pub fn replace(&mut self, table: &PageTable, page: PageNumber, old: Entry, new: Entry) -> bool {
         let is_replaced = table.replace(page, old, new);
         if is_replaced {
             self.note(page, old, new);
@@ -43,7 +43,13 @@ impl Changes {
     }
 
     /// Like [`Self::replace`], for a page that is `word` all over.
-    pub fn set_filled(&mut self, table: &Table, page: PageNumber, old: Entry, word: u64) -> bool {
+    pub fn set_filled(
+        &mut self,
+        table: &PageTable,
+        page: PageNumber,
+        old: Entry,
+        word: u64,
+    ) -> bool {
         let is_replaced = table.replace_with_filled(page, old, word);
         if is_replaced {
             self.note(page, old, Entry::filled(word));

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::backlog::Changes;
-use super::entry::{Class, Entry, PageNumber, SLAB, Slot};
+use super::entry::{Entry, PageNumber, SLAB, SizeClass, Slot};
 use super::excess::Excess;
 use super::shared::Shared;
 use super::slabs::{SlabId, slab_of};
@@ -18,7 +18,7 @@ use crate::store::pieces::Area;
 const BATCH: usize = 1024;
 
 /// Gives a block of this class its new slot.
-type TakeSlot<'a> = &'a dyn Fn(Class) -> Option<Slot>;
+type TakeSlot<'a> = &'a dyn Fn(SizeClass) -> Option<Slot>;
 
 /// The caller holds [`Shared::work_in_background`] or [`Shared::pause_background`].
 pub struct Compaction<'a> {
@@ -172,7 +172,7 @@ impl Compaction<'_> {
         let mut moves = Vec::new();
         for &(page, entry) in chosen.iter().filter(|(page, it)| shared.table.get(*page) == *it) {
             if let Some(from) = entry.slot()
-                && let Some(to) = take(Class::holding(entry.stored_len()))
+                && let Some(to) = take(SizeClass::holding(entry.stored_len()))
             {
                 moves.push((page, entry, from, to));
             }

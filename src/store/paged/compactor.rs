@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Changes;
 use super::compaction::Compaction;
-use super::entry::{Class, Entry, PageNumber, SLAB, Slot, page_at};
+use super::entry::{Entry, PageNumber, SLAB, SizeClass, Slot, page_at};
 use super::shared::{Paused, Shared, SlowWrite};
 use super::space::COMPACTION_SLABS;
 use super::table::BUFFER_PAGES;
@@ -223,7 +223,7 @@ impl Compactor {
         let mut places = vec![None; pages.len()];
         let mut fitting = Vec::new();
         for (index, page) in pages.iter().enumerate() {
-            let class = Class::holding(page.len());
+            let class = SizeClass::holding(page.len());
             let old = page.old.slot().filter(|&old| !space.slabs.lock().is_lost(old));
             if let Some(Compressed::Filled(word)) = page.compressed {
                 places[index] = Some(Place::InTable(word));
@@ -360,7 +360,7 @@ impl Compactor {
         // Their old slots are free. A slab that is opened for the largest page fits the others too.
         pages.sort_by_key(|page| std::cmp::Reverse(page.len()));
         let placed = pages.iter_mut().filter_map(|page| {
-            let class = Class::holding(page.len());
+            let class = SizeClass::holding(page.len());
             let hole = shared.space.slabs.lock().take_any_hole(class, &Area::ALL);
             Some((page, hole.or_else(|| shared.space.take_fitting(class, &Area::ALL, 0))?))
         });

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use super::backlog::Changes;
-use super::entry::{Class, Entry, PageNumber, Slot};
+use super::entry::{Entry, PageNumber, SizeClass, Slot};
 use super::shared::Shared;
 use crate::device::block::{self, PAGE};
 use crate::device::{Compressed, Op};
@@ -37,7 +37,7 @@ type Waiting = (PageNumber, Slot);
 type Gpus = Vec<(CompressQueue, Instant)>;
 
 /// What becomes of a batch. A page that ends up in none of its lists was overwritten, or is lost.
-struct Batch<'a> {
+struct PageBatch<'a> {
     shared: &'a Shared,
     changes: Changes,
     again: Vec<PageNumber>,
@@ -53,7 +53,8 @@ pub fn run(shared: &Shared) {
             if gpus.is_empty() { (CPU_BATCH, FOR_EVER) } else { (GPU_BATCH, LOOK_AT_GPUS) };
         let Some(pages) = shared.backlog.next_batch(most, timeout) else { return };
         let working = shared.work_in_background();
-        let mut batch = Batch { shared, changes: Changes::default(), again: vec![], stuck: vec![] };
+        let mut batch =
+            PageBatch { shared, changes: Changes::default(), again: vec![], stuck: vec![] };
         if !pages.is_empty() {
             batch.compress(&mut gpus, &pages);
             shared.backlog.submit(&mut batch.changes);
@@ -81,7 +82,7 @@ fn queue_on<'a>(
     queue.is_usable().then_some(queue)
 }
 
-impl Batch<'_> {
+impl PageBatch<'_> {
     fn compress(&mut self, gpus: &mut Gpus, pages: &[PageNumber]) {
         let table = &self.shared.table;
         // Without this reader, a page could be overwritten twice and get the same slot again, and
@@ -203,7 +204,7 @@ impl Batch<'_> {
                 }
                 Compressed::Block { len } => {
                     indexes.push(index);
-                    classes.push(Class::holding(len));
+                    classes.push(SizeClass::holding(len));
                 }
             }
         }

@@ -21,9 +21,9 @@ pub const SLAB: usize = 64 << 10;
 
 /// A size of slot, in grains.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Eq, Ord)]
-pub struct Class(pub u8);
+pub struct SizeClass(pub u8);
 
-impl Class {
+impl SizeClass {
     /// For uncompressed pages, and for those that do not shrink.
     pub const WHOLE_PAGE: Self = Self((PAGE / GRAIN) as u8);
 
@@ -59,7 +59,7 @@ impl Class {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Slot {
     pub address: Address,
-    pub class: Class,
+    pub class: SizeClass,
 }
 
 impl Slot {
@@ -108,8 +108,10 @@ fn bits(word: u64, lowest: u32, count: u32) -> u64 {
 impl Entry {
     #[inline]
     pub fn from_word(word: u64) -> Self {
-        let whole_page =
-            || Slot { address: Address(bits(word, 0, 30) * PAGE as u64), class: Class::WHOLE_PAGE };
+        let whole_page = || Slot {
+            address: Address(bits(word, 0, 30) * PAGE as u64),
+            class: SizeClass::WHOLE_PAGE,
+        };
         match (bits(word, 62, 2), bits(word, 60, 2)) {
             (0, 0) => Self::Absent,
             (0, 1) if word as u32 == 0 => Self::Zeros,
@@ -119,7 +121,7 @@ impl Entry {
             (1, _) => Self::Uncompressed(whole_page()),
             (2, _) => {
                 let address = Address(bits(word, 0, 36) * GRAIN as u64);
-                let slot = Slot { address, class: Class(bits(word, 48, 7) as u8) };
+                let slot = Slot { address, class: SizeClass(bits(word, 48, 7) as u8) };
                 let (len, is_zstd) = (bits(word, 36, 12) as u16, bits(word, 55, 1) == 1);
                 Self::Compressed { slot, len, is_zstd }
             }
@@ -234,7 +236,7 @@ mod tests {
 
     #[test]
     fn each_kind_keeps_its_stored_form_even_at_the_heaps_end() {
-        let slot = |address, class| Slot { address: Address(address), class: Class(class) };
+        let slot = |address, class| Slot { address: Address(address), class: SizeClass(class) };
         let last_page = slot((1 << 42) - 4096, 64);
         for (entry, word) in [
             (Entry::Absent, 0),

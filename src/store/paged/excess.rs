@@ -1,21 +1,21 @@
 //! Counts what blocks waste in slots that are too large, so that a compaction knows when to refit
 //! them.
 
-use super::entry::{Class, Entry, SLAB};
+use super::entry::{Entry, SLAB, SizeClass};
 
 /// The bytes that blocks waste in slots that are too large, as they may be on a full disk, by the
 /// class that the blocks need. Overwrites are not taken off, so it is an upper bound.
 #[derive(Clone)]
-pub struct Excess([usize; Class::COUNT]);
+pub struct Excess([usize; SizeClass::COUNT]);
 
 impl Excess {
-    pub const NONE: Self = Self([0; Class::COUNT]);
+    pub const NONE: Self = Self([0; SizeClass::COUNT]);
     /// Moving a class's blocks may take a new slab, so they must give back more than one.
     const WORTH_MOVING: usize = 2 * SLAB;
 
     /// The index of the class that a block needs, and the bytes that it wastes.
     fn of(entry: Entry) -> (usize, usize) {
-        let needed = Class::holding(entry.stored_len());
+        let needed = SizeClass::holding(entry.stored_len());
         (needed.index(), entry.slot().map_or(0, |it| it.class.len().saturating_sub(needed.len())))
     }
 

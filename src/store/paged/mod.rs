@@ -54,7 +54,7 @@ use self::entry::{Entry, page_at};
 use self::shared::Shared;
 use self::slabs::{Slabs, slab_of};
 use self::space::{heap_lens, worst_case};
-use self::table::{LEAF_PAGES, Leaf, Table};
+use self::table::{LEAF_PAGES, Leaf, PageTable};
 use super::pieces::{self, Area, Heap, Inspect, Maintenance, Origins, StoreConfig};
 use super::request::Range;
 use crate::device::Engine;
@@ -188,7 +188,7 @@ impl PagedStore {
         } else {
             ("slot-freer", 1)
         };
-        let table = Table::new(file, size, blank).context("cannot map the table of pages")?;
+        let table = PageTable::new(file, size, blank).context("cannot map the table of pages")?;
         let shared = Arc::new(Shared::new(size, options, table, heap)?);
         let compactor = scan_table(&shared).context("the table of pages is damaged")?;
         let store = Self { shared, record_store, go: Arc::default(), threads: Mutex::default() };

@@ -12,10 +12,10 @@ use itertools::{Itertools, izip};
 
 use super::backlog::Changes;
 use super::compaction::Compaction;
-use super::entry::{Class, Entry, PageNumber, Slot};
+use super::entry::{Entry, PageNumber, SizeClass, Slot};
 use super::shared::Shared;
 use super::space::COMPACTION_SLABS;
-use super::table::{Leaf, Table};
+use super::table::{Leaf, PageTable};
 use super::zstd_block;
 use crate::device::Op;
 use crate::device::block::PAGE;
@@ -61,7 +61,7 @@ pub fn run(shared: &Shared, after: Duration) {
 }
 
 /// The pages of a leaf that zstd may shrink.
-fn candidates(table: &Table, leaf: Leaf) -> impl Iterator<Item = PageNumber> {
+fn candidates(table: &PageTable, leaf: Leaf) -> impl Iterator<Item = PageNumber> {
     let entries = table.entries_of(leaf).filter(|(_, entry)| can_shrink(*entry));
     entries.map(|(page, _)| page).filter(|&page| table.age(page).is_some_and(|it| !it.was_tried()))
 }
@@ -184,7 +184,7 @@ fn shrink(shared: &Shared, pages: &[PageNumber]) -> Vec<Block> {
         let mut whole = [0; PAGE];
         let is_intact = was_read && old.decompress(page, &mut bytes, &mut whole);
         let len = is_intact.then(|| zstd_block::compress(&whole, page, &mut bytes)).flatten();
-        match len.filter(|&len| Class::holding(len) < old_slot.class) {
+        match len.filter(|&len| SizeClass::holding(len) < old_slot.class) {
             Some(len) => blocks.push(Block { page, old, old_slot, bytes, len }),
             None => _ = table.age(page).inspect(|age| age.set_tried()),
         }
@@ -197,7 +197,7 @@ fn store(shared: &Shared, mut blocks: Vec<Block>, leave: usize) -> usize {
     // If only one slab can be opened, the longest block opens it, so that all others fit its slots.
     let longest_first = blocks.iter_mut().sorted_by_key(|block| Reverse(block.len));
     let take =
-        |block: &Block| take_smaller(shared, Class::holding(block.len), block.old_slot, leave);
+        |block: &Block| take_smaller(shared, SizeClass::holding(block.len), block.old_slot, leave);
     let mut placed = longest_first.filter_map(|block| Some((take(block)?, block))).collect_vec();
     let writes = placed.iter_mut().map(|(slot, block)| (*slot, block.len, &mut block.bytes));
     let were_written = shared.copy_blocks(Op::Write, writes);
@@ -222,7 +222,7 @@ fn area_of(shared: &Shared, slot: Slot) -> Area {
 
 /// A slot for a block of `class` that is smaller than `old`. It is in the same area, so that no
 /// block leaves the card for this, and a borrowed slab returns to the area that has lent it.
-fn take_smaller(shared: &Shared, class: Class, old: Slot, leave: usize) -> Option<Slot> {
+fn take_smaller(shared: &Shared, class: SizeClass, old: Slot, leave: usize) -> Option<Slot> {
     let space = &shared.space;
     let slot = space.take_fitting(class, &[area_of(shared, old)], leave)?;
     if slot.class >= old.class {

@@ -14,7 +14,7 @@ use super::backlog::Backlog;
 use super::entry::{Entry, PageNumber, Slot, page_at};
 use super::excess::Excess;
 use super::space::Space;
-use super::table::Table;
+use super::table::PageTable;
 use crate::device::block::PAGE;
 use crate::device::{Engine, Op};
 use crate::store::pieces::{Heap, PieceIo, Pieces};
@@ -71,7 +71,7 @@ pub struct Shared {
     pub engine: Engine,
     pub recompress_after: Option<Duration>,
     pub source: Option<Arc<dyn Source>>,
-    pub table: Table,
+    pub table: PageTable,
     pub space: Space,
     pub backlog: Backlog,
     /// Tells when nobody is using what an old entry pointed to. The pieces have a grace of their
@@ -98,7 +98,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(size: u64, options: PagedOptions, table: Table, mut heap: Heap) -> Result<Self> {
+    pub fn new(size: u64, options: PagedOptions, table: PageTable, mut heap: Heap) -> Result<Self> {
         if let Some(base) = &options.base {
             heap.pieces.grace = base.grace.clone();
         }

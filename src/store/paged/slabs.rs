@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::entry::{Class, SLAB, Slot};
+use super::entry::{SLAB, SizeClass, Slot};
 use crate::store::pieces::{Address, Area, HeapPiece};
 use crate::sys::cache::prefetch;
 
@@ -65,7 +65,7 @@ impl Taken {
 #[repr(align(64))]
 struct Slab {
     /// `None` while the slab is free.
-    class: Option<Class>,
+    class: Option<SizeClass>,
     capacity: u16,
     used: u16,
     /// Its place in its class's list of slabs with holes, while it is there.
@@ -110,7 +110,7 @@ struct Room {
 
 impl Default for Room {
     fn default() -> Self {
-        Self { free: BTreeSet::new(), holes: vec![Holes::default(); Class::COUNT] }
+        Self { free: BTreeSet::new(), holes: vec![Holes::default(); SizeClass::COUNT] }
     }
 }
 
@@ -180,7 +180,7 @@ impl Slabs {
     }
 
     /// Cuts a free slab into slots.
-    fn open(&mut self, id: SlabId, class: Class) {
+    fn open(&mut self, id: SlabId, class: SizeClass) {
         let address = address_of(id);
         let Some(piece) = self.piece(address.piece()) else { return };
         let capacity = piece.heap.len.saturating_sub(address.offset()).min(SLAB) / class.len();
@@ -261,7 +261,7 @@ impl Slabs {
     }
 
     /// Prefetches the slabs that the next `count` slots of `class` may come from.
-    pub fn prefetch_holes(&self, class: Class, area: Area, count: usize) {
+    pub fn prefetch_holes(&self, class: SizeClass, area: Area, count: usize) {
         for &id in self.rooms[area as usize].holes[class.index()].slabs.iter().rev().take(count) {
             self.prefetch(id);
         }
@@ -269,7 +269,7 @@ impl Slabs {
 
     /// A slot of `class`. It opens a free slab only if more than `leave` are there.
     #[inline]
-    pub fn take(&mut self, class: Class, area: Area, leave: usize) -> Option<Slot> {
+    pub fn take(&mut self, class: SizeClass, area: Area, leave: usize) -> Option<Slot> {
         let room = &self.rooms[area as usize];
         if room.holes[class.index()].slabs.is_empty() {
             let &free = room.free.first().filter(|_| room.free.len() > leave)?;
@@ -289,8 +289,8 @@ impl Slabs {
     }
 
     /// The smallest hole in `areas` of `class` or a larger one. It opens no free slab.
-    pub fn take_any_hole(&mut self, class: Class, areas: &[Area]) -> Option<Slot> {
-        let fitting = Class::all().filter(|&other| other >= class);
+    pub fn take_any_hole(&mut self, class: SizeClass, areas: &[Area]) -> Option<Slot> {
+        let fitting = SizeClass::all().filter(|&other| other >= class);
         let take_hole = |(class, &area)| self.take(class, area, usize::MAX);
         fitting.cartesian_product(areas).find_map(take_hole)
     }
@@ -322,7 +322,7 @@ impl Slabs {
     pub fn adopt(&mut self, slot: Slot) -> Result<()> {
         let id = slab_of(slot);
         let within = slot.address.offset() % SLAB;
-        let is_sound = (Class(1)..=Class::WHOLE_PAGE).contains(&slot.class)
+        let is_sound = (SizeClass(1)..=SizeClass::WHOLE_PAGE).contains(&slot.class)
             && within.is_multiple_of(slot.class.len());
         ensure!(is_sound, "{slot:?} is no slot");
         if self.find(id).is_some_and(|(slab, _)| slab.class.is_none()) {
@@ -352,7 +352,9 @@ impl Slabs {
     /// How many more slabs would be free if their blocks went into the holes of others.
     pub fn gainable_slabs(&self, area: Area) -> usize {
         let room = &self.rooms[area as usize];
-        Class::all().map(|class| room.holes[class.index()].count / class.slots_in_a_slab()).sum()
+        SizeClass::all()
+            .map(|class| room.holes[class.index()].count / class.slots_in_a_slab())
+            .sum()
     }
 
     /// The fewest slabs that any of the area's pieces has.
@@ -363,7 +365,7 @@ impl Slabs {
     /// Closes the emptiest slabs of each class, as far as the others have holes for their blocks.
     pub fn close_sparse_slabs(&mut self, area: Area) -> Vec<SlabId> {
         let mut closed = Vec::new();
-        for class in Class::all() {
+        for class in SizeClass::all() {
             let Holes { slabs, count: mut holes } =
                 self.rooms[area as usize].holes[class.index()].clone();
             let mut candidates = Vec::new();
@@ -462,7 +464,7 @@ mod tests {
                     slabs.free(slot);
                     continue;
                 }
-                let class = Class([1, 23, 47, 60, 64][rng.usize(..5)]);
+                let class = SizeClass([1, 23, 47, 60, 64][rng.usize(..5)]);
                 let slot = slabs
                     .take(class, Area::Primary, 0)
                     .or_else(|| slabs.take_any_hole(class, &Area::ALL));
@@ -486,7 +488,7 @@ mod tests {
                 assert!(rebuilt.adopt(slot).is_err());
             }
             rebuilt.reopen_all();
-            for class in Class::all() {
+            for class in SizeClass::all() {
                 assert_eq!(
                     rebuilt.rooms[0].holes[class.index()].count,
                     slabs.rooms[0].holes[class.index()].count

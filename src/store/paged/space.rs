@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 
-use super::entry::{Class, SLAB, Slot};
+use super::entry::{SLAB, SizeClass, Slot};
 use super::slabs::{Slabs, slab_of};
 use crate::device::block::PAGE;
 use crate::store::pieces::{Area, Heap, HeapLens, Maintenance};
@@ -50,7 +50,7 @@ pub fn worst_case(size: u64) -> u64 {
 fn overflow_for(held: u64) -> u64 {
     // The CPU and each GPU compress a little differently. And a full disk has filled the last
     // slab of every class, whereas after a refill those may be almost empty, in both areas.
-    held / 8 + 2 * (Class::COUNT * SLAB) as u64
+    held / 8 + 2 * (SizeClass::COUNT * SLAB) as u64
 }
 
 /// How long the heap's areas are. They take memory only as it is needed.
@@ -200,9 +200,13 @@ impl Space {
         let leave = |taken: usize| COMPACTION_SLABS + compressors_slabs.min(waiting + taken + 1);
         loop {
             let mut slabs = self.slabs.lock();
-            slabs.prefetch_holes(Class::WHOLE_PAGE, area, wanted.end().saturating_sub(slots.len()));
+            slabs.prefetch_holes(
+                SizeClass::WHOLE_PAGE,
+                area,
+                wanted.end().saturating_sub(slots.len()),
+            );
             while slots.len() < *wanted.end()
-                && let Some(slot) = slabs.take(Class::WHOLE_PAGE, area, leave(slots.len()))
+                && let Some(slot) = slabs.take(SizeClass::WHOLE_PAGE, area, leave(slots.len()))
             {
                 slots.push(slot);
             }
@@ -217,7 +221,7 @@ impl Space {
     }
 
     /// A slot of `class` in the first of `areas` that has room, or can get it.
-    pub fn take(&self, class: Class, areas: &[Area], leave: usize) -> Option<Slot> {
+    pub fn take(&self, class: SizeClass, areas: &[Area], leave: usize) -> Option<Slot> {
         for &area in areas {
             loop {
                 if let Some(slot) = self.slabs.lock().take(class, area, leave) {
@@ -232,23 +236,23 @@ impl Space {
     }
 
     /// Like [`Self::take`], but failing that a hole of a larger class.
-    pub fn take_fitting(&self, class: Class, areas: &[Area], leave: usize) -> Option<Slot> {
+    pub fn take_fitting(&self, class: SizeClass, areas: &[Area], leave: usize) -> Option<Slot> {
         self.take(class, areas, leave).or_else(|| self.slabs.lock().take_any_hole(class, areas))
     }
 
     /// A slot for each of `classes`, in the primary area if there is room.
-    pub fn take_each(&self, classes: &[Class]) -> Vec<Option<Slot>> {
+    pub fn take_each(&self, classes: &[SizeClass]) -> Vec<Option<Slot>> {
         // A guest's writes go to the compactor while the overflow has pieces, so this is a refill.
         let areas = if self.has_overflow_pieces() { &Area::ALL } else { self.areas() };
         let mut slots = Vec::with_capacity(classes.len());
         for classes in classes.chunks(AT_ONCE) {
             let first = slots.len();
-            let mut counts = [0; Class::COUNT];
+            let mut counts = [0; SizeClass::COUNT];
             for class in classes {
                 counts[class.index()] += 1;
             }
             let mut slabs = self.slabs.lock();
-            for class in Class::all() {
+            for class in SizeClass::all() {
                 slabs.prefetch_holes(class, Area::Primary, counts[class.index()]);
             }
             slots.extend(classes.iter().map(|&it| slabs.take(it, Area::Primary, COMPACTION_SLABS)));

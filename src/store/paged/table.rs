@@ -93,7 +93,7 @@ impl Window {
     }
 }
 
-pub struct Table {
+pub struct PageTable {
     pub file: File,
     /// What an empty word means: `Absent` over a file, and otherwise `Zeros`.
     pub blank: Entry,
@@ -130,7 +130,7 @@ fn window_offset(window: u32) -> u64 {
     BUFFERS_LEN + u64::from(window) * WINDOW_LEN
 }
 
-impl Table {
+impl PageTable {
     /// Takes a new file, or the file of an earlier process, for a disk of `size` bytes.
     pub fn new(file: File, size: u64, blank: Entry) -> Result<Self> {
         let table = Self {

@@ -12,12 +12,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::gate::{Frozen, Tracked};
-use super::memory::{DISPLACED_LEN, Location, Memory};
+use super::memory::{DISPLACED_LEN, Location, PieceMemory};
 use super::records::{COPIES, CopyRecord, Placement, put_export};
 use super::table::{MoveLock, Pieces};
 use crate::device::Spec;
 use crate::store::request::is_zero;
-use crate::transfer::{Allocation, Contents, OpenDevice};
+use crate::transfer::{Allocation, OpenDevice, PieceContents};
 
 /// Each copy to or from a file waits for the storage, so it pays to make them long.
 const FILE_CHUNK: usize = 2 << 20;
@@ -53,7 +53,7 @@ pub fn move_piece(pieces: &Pieces, _: &MoveLock<'_>, planned: Move) -> Result<()
         let tracked = pieces.piece(index).gate.track(&pieces.grace);
         let zeros = old.live()?.leading_zeros().with_context(|| old.placement.device.clone())?;
         let is_blank = zeros == pieces.piece_len(index) as usize;
-        let contents = if is_blank { Contents::Blank } else { Contents::Data };
+        let contents = if is_blank { PieceContents::Blank } else { PieceContents::Data };
         let (allocation, to) = allocate_for(pieces, planned, &old.placement, contents)?;
         let mut new = pieces.prepare(index, allocation).with_context(|| to.device.clone())?;
         persist_copies(pieces, index, &old, &mut new, &to)?;
@@ -76,7 +76,7 @@ fn allocate_for(
     pieces: &Pieces,
     Move { index, goal, allocation }: Move,
     at: &Placement,
-    contents: Contents,
+    contents: PieceContents,
 ) -> Result<(Allocation, Placement)> {
     match goal {
         Goal::Device(to, device) => {
@@ -100,7 +100,7 @@ fn persist_copies(
     pieces: &Pieces,
     index: usize,
     old: &Location,
-    new: &mut Memory,
+    new: &mut PieceMemory,
     to: &Placement,
 ) -> Result<()> {
     if pieces.record_store.is_persistent() && !new.device().capabilities.scrubbed {
@@ -126,7 +126,7 @@ fn copy_twice<'a>(
     tracked: Tracked<'a>,
     zeros: usize,
     old: &Location,
-    new: &Memory,
+    new: &PieceMemory,
 ) -> Result<Frozen<'a>> {
     let old = old.live()?;
     // Two memories that both have a displaced page have the same one. Copying it onto itself
@@ -160,15 +160,15 @@ fn copy_twice<'a>(
     Ok(frozen)
 }
 
-fn is_file(memory: &Memory) -> bool {
+fn is_file(memory: &PieceMemory) -> bool {
     matches!(memory.device().spec, Spec::File(_))
 }
 
-fn read(old: &Memory, offset: usize, part: &mut [u8]) -> Result<()> {
+fn read(old: &PieceMemory, offset: usize, part: &mut [u8]) -> Result<()> {
     old.read(offset, part).with_context(|| old.device().spec.clone())
 }
 
-fn write(new: &Memory, offset: usize, part: &mut [u8]) -> Result<()> {
+fn write(new: &PieceMemory, offset: usize, part: &mut [u8]) -> Result<()> {
     if new.displaced.get().is_none() && new.allocation.memory.write_new(offset, part) {
         return Ok(());
     }

@@ -10,14 +10,14 @@ use super::descriptors::check_descriptors;
 use super::layout::Section;
 use super::memory::Location;
 use super::records::{
-    LISTED_SECTIONS, PIECES, PREALLOCATIONS, Placement, PreallocationRecord, Role, SECTIONS, STORE,
-    put_export,
+    LISTED_SECTIONS, PIECES, PREALLOCATIONS, Placement, PreallocationRecord, SECTIONS, STORE,
+    SectionRole, put_export,
 };
 use super::table::{Maintenance, Pieces};
-use super::targets::{Preallocation, Target, Targets};
+use super::targets::{GrowthTarget, Preallocation, Targets};
 use crate::device::Spec;
 use crate::text::size::{GIB, Size};
-use crate::transfer::{Allocation, Claim, Contents, OpenDevice};
+use crate::transfer::{Allocation, Claim, OpenDevice, PieceContents};
 
 const RELEASED: &str = "the disk has been released";
 /// Caches leave an eighth of a device free, up to this much.
@@ -25,7 +25,7 @@ const MOST_LEFT_BY_CACHES: u64 = 4 * GIB;
 
 impl Pieces {
     /// Where the last piece of a column is, among the sections of one role.
-    pub(super) fn last_destination(&self, role: Role, column: usize) -> Result<Destination> {
+    pub(super) fn last_destination(&self, role: SectionRole, column: usize) -> Result<Destination> {
         let sections = self.sections.iter().filter(|section| section.record.role == role);
         let last = sections.filter_map(|section| section.indexes_of(column).last()).last();
         let location = last.and_then(|index| self.location(index)).context(RELEASED)?;
@@ -36,7 +36,9 @@ impl Pieces {
     pub fn destinations(&self) -> Result<Vec<Destination>> {
         if !self.is_thin {
             let columns = 0..self.sections.first.record.columns.len();
-            return columns.map(|column| self.last_destination(Role::Columns, column)).collect();
+            return columns
+                .map(|column| self.last_destination(SectionRole::Columns, column))
+                .collect();
         }
         let placements = self.targets.lock().placements();
         placements.into_iter().map(|placement| Destination::open(placement, &self.pool)).collect()
@@ -129,7 +131,7 @@ impl Pieces {
         drop(claim);
         let placed = placed.into_iter().map(|allocation| Ok((allocation, to.placement.clone())));
         let parked = parked_lens.into_iter().map(|len| {
-            match self.allocate_parked(len as u64, &to.placement, Contents::Blank) {
+            match self.allocate_parked(len as u64, &to.placement, PieceContents::Blank) {
                 Err(_) if !to.device.spec.is_gpu() => {
                     Ok((Allocation::allocate_one(&to.device, len)?, to.placement.clone()))
                 }
@@ -156,7 +158,7 @@ impl Pieces {
         &self,
         len: u64,
         home: &Placement,
-        contents: Contents,
+        contents: PieceContents,
     ) -> Result<(Allocation, Placement)> {
         let allocation = self.pool.allocate_parked(len, contents)?;
         let device = allocation.device.spec.clone();
@@ -214,15 +216,15 @@ impl Pieces {
             return Ok(());
         }
         let location = match self.role_of(index) {
-            Role::Columns if self.is_cache => self.place_in_spare_room(&mut targets, index),
-            Role::Columns => self.place_in_column(&mut targets, index),
-            Role::Spill | Role::PreallocatedSpill => {
+            SectionRole::Columns if self.is_cache => self.place_in_spare_room(&mut targets, index),
+            SectionRole::Columns => self.place_in_column(&mut targets, index),
+            SectionRole::Spill | SectionRole::PreallocatedSpill => {
                 self.place_at(targets.spill.as_mut(), index).or_else(|error| {
                     self.place_as_last_resort(targets.spill.as_ref(), index).ok_or(error)
                 })
             }
-            Role::Overflow => {
-                self.place_at(Some(&mut Target::open(&Spec::RAM.into(), &self.pool)), index)
+            SectionRole::Overflow => {
+                self.place_at(Some(&mut GrowthTarget::open(&Spec::RAM.into(), &self.pool)), index)
             }
         };
         self.piece(index).fill(location?);
@@ -238,8 +240,9 @@ impl Pieces {
         let mut outcome =
             checked.and_then(|()| self.place_at(targets.columns.get_mut(column), index));
         // Where the spill has sections of its own, only their pieces go there.
-        let is_for_spill =
-            |it: &Section| matches!(it.record.role, Role::Spill | Role::PreallocatedSpill);
+        let is_for_spill = |it: &Section| {
+            matches!(it.record.role, SectionRole::Spill | SectionRole::PreallocatedSpill)
+        };
         if outcome.is_ok() || self.sections.iter().any(is_for_spill) {
             return outcome;
         }
@@ -265,9 +268,9 @@ impl Pieces {
         let Some(limit) = *self.memory_limit.lock() else { return Ok(()) };
         let counts = |(index, location): &(usize, Arc<Location>)| {
             let device = location.placement.own_device();
-            let is_there = |target: &Target| target.placement.own_device() == device;
+            let is_there = |target: &GrowthTarget| target.placement.own_device() == device;
             let is_in_spill = targets.spill.iter().any(is_there) || folder == Some(device);
-            self.role_of(*index) == Role::Columns
+            self.role_of(*index) == SectionRole::Columns
                 && (!is_in_spill || targets.columns.iter().any(is_there))
         };
         let used: u64 = self.locations().filter(counts).map(|it| self.piece_len(it.0)).sum();
@@ -292,7 +295,7 @@ impl Pieces {
         self.commit_blank(index, self.allocate(&device, index)?, &target.placement)
     }
 
-    fn place_at(&self, target: Option<&mut Target>, index: usize) -> Result<Location> {
+    fn place_at(&self, target: Option<&mut GrowthTarget>, index: usize) -> Result<Location> {
         let target = target.context(RELEASED)?;
         let (device, placement) = (target.device(&self.pool)?, &target.placement);
         if self.outlives_process(&device) {
@@ -307,14 +310,18 @@ impl Pieces {
                 allocation => return self.commit_blank(index, allocation?, placement),
             }
         }
-        let (allocation, parked) = self.allocate_parked(len, placement, Contents::Data)?;
+        let (allocation, parked) = self.allocate_parked(len, placement, PieceContents::Data)?;
         self.commit_blank(index, allocation, &parked)
     }
 
     /// For a piece that has found no room because it was to be parked. It is better to exceed the
     /// card's budget, or to leave the host short of RAM, than to fail a write. A card that
     /// is parked from is never used, since the host may be about to sleep.
-    fn place_as_last_resort(&self, target: Option<&Target>, index: usize) -> Option<Location> {
+    fn place_as_last_resort(
+        &self,
+        target: Option<&GrowthTarget>,
+        index: usize,
+    ) -> Option<Location> {
         let mut placement = target?.placement.clone();
         if placement.parked_from.is_some() {
             placement.device = Spec::RAM;

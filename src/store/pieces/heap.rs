@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::config::{Destination, StoreConfig, cannot_preallocate, divide, piece_size};
 use super::layout::Section;
 use super::memory::DISPLACED_LEN;
-use super::records::{Role, SectionRecord, StoreRecord};
+use super::records::{SectionRecord, SectionRole, StoreRecord};
 use super::table::{Maintenance, Pieces};
 use crate::device::Spec;
 use crate::records::RecordStore;
@@ -39,10 +39,12 @@ impl Area {
     pub const ALL: [Self; 2] = [Self::Primary, Self::Spill];
 
     /// In the order in which their pieces are taken.
-    fn roles(self) -> &'static [Role] {
+    fn roles(self) -> &'static [SectionRole] {
         match self {
-            Self::Primary => &[Role::Columns],
-            Self::Spill => &[Role::Spill, Role::PreallocatedSpill, Role::Overflow],
+            Self::Primary => &[SectionRole::Columns],
+            Self::Spill => {
+                &[SectionRole::Spill, SectionRole::PreallocatedSpill, SectionRole::Overflow]
+            }
         }
     }
 }
@@ -76,7 +78,7 @@ pub struct Heap {
 }
 
 fn section_record(
-    role: Role,
+    role: SectionRole,
     len: u64,
     weights: &[u64],
     on: &[Destination],
@@ -102,7 +104,7 @@ impl Heap {
 
     /// The record of a new heap of `len` bytes, which `columns` hold in proportion to `shares`.
     pub fn first_record(len: u64, shares: &[u64], columns: &[Destination]) -> Result<StoreRecord> {
-        let first = section_record(Role::Columns, len, shares, columns)?;
+        let first = section_record(SectionRole::Columns, len, shares, columns)?;
         let targets = columns.iter().map(|it| it.placement.clone()).collect();
         Ok(StoreRecord { targets, ..StoreRecord::new(first, GRAIN) })
     }
@@ -123,10 +125,10 @@ impl Heap {
         heap.pieces.persist(None)?;
         let maintenance = heap.pieces.maintain()?;
         if spill.is_some_and(|spill| folder.iter().all(|it| it.placement != spill.placement)) {
-            heap.lengthen(&maintenance, Role::Spill, lens.spill)?;
+            heap.lengthen(&maintenance, SectionRole::Spill, lens.spill)?;
         }
         if let Some(folder) = folder {
-            heap.append(&maintenance, Role::PreallocatedSpill, lens.spill, &[folder])?;
+            heap.append(&maintenance, SectionRole::PreallocatedSpill, lens.spill, &[folder])?;
         }
         heap.extend(&maintenance, lens)?;
         drop(maintenance);
@@ -135,31 +137,31 @@ impl Heap {
 
     /// Makes the areas this long, if they are shorter.
     pub fn extend(&self, maintenance: &Maintenance<'_>, lens: HeapLens) -> Result<()> {
-        for role in [Role::PreallocatedSpill, Role::Spill] {
+        for role in [SectionRole::PreallocatedSpill, SectionRole::Spill] {
             if self.len_of(role) > 0 {
                 self.lengthen(maintenance, role, lens.spill)?;
             }
         }
         if !self.has_spill() {
-            self.lengthen(maintenance, Role::Overflow, lens.overflow)?;
+            self.lengthen(maintenance, SectionRole::Overflow, lens.overflow)?;
         }
-        self.lengthen(maintenance, Role::Columns, lens.primary)
+        self.lengthen(maintenance, SectionRole::Columns, lens.primary)
     }
 
     /// Makes the sections of one role `len` long, if they are shorter.
-    fn lengthen(&self, maintenance: &Maintenance<'_>, role: Role, len: u64) -> Result<()> {
+    fn lengthen(&self, maintenance: &Maintenance<'_>, role: SectionRole, len: u64) -> Result<()> {
         let more = len.saturating_sub(self.len_of(role));
         if more < GRAIN {
             return Ok(());
         }
         let pieces = &self.pieces;
         let destinations = match role {
-            Role::Columns => pieces.destinations()?,
-            Role::Spill => {
+            SectionRole::Columns => pieces.destinations()?,
+            SectionRole::Spill => {
                 pieces.destinations()?.split_off(pieces.sections.first.record.columns.len())
             }
-            Role::PreallocatedSpill => vec![pieces.last_destination(role, 0)?],
-            Role::Overflow => vec![Destination::open(Spec::RAM.into(), &pieces.pool)?],
+            SectionRole::PreallocatedSpill => vec![pieces.last_destination(role, 0)?],
+            SectionRole::Overflow => vec![Destination::open(Spec::RAM.into(), &pieces.pool)?],
         };
         self.append(maintenance, role, more, &destinations)
     }
@@ -167,12 +169,12 @@ impl Heap {
     fn append(
         &self,
         maintenance: &Maintenance<'_>,
-        role: Role,
+        role: SectionRole,
         len: u64,
         on: &[Destination],
     ) -> Result<()> {
         let mut weights = self.pieces.sections.first.record.columns.clone();
-        if role != Role::Columns {
+        if role != SectionRole::Columns {
             // The spill is one device, so its sections have one column.
             weights.fill(0);
             weights[0] = 1;
@@ -180,7 +182,7 @@ impl Heap {
         let section = self.pieces.sections.next(section_record(role, len, &weights, on)?);
         ensure!(section.indexes().end <= MOST_PIECES, "its memory would be in too many pieces");
         let len = section.size;
-        if role == Role::PreallocatedSpill {
+        if role == SectionRole::PreallocatedSpill {
             let appended = self.pieces.append(maintenance, section, Some(on));
             appended.with_context(|| cannot_preallocate(len, &on[0].device.spec))?;
         } else {
@@ -190,17 +192,17 @@ impl Heap {
         Ok(())
     }
 
-    fn sections_of(&self, role: Role) -> impl Iterator<Item = &Section> {
+    fn sections_of(&self, role: SectionRole) -> impl Iterator<Item = &Section> {
         self.pieces.sections.iter().filter(move |section| section.record.role == role)
     }
 
-    fn len_of(&self, role: Role) -> u64 {
+    fn len_of(&self, role: SectionRole) -> u64 {
         self.lens[role as usize].load(Relaxed)
     }
 
     /// Without a spill, [`Area::Spill`] is the overflow.
     pub fn has_spill(&self) -> bool {
-        self.len_of(Role::Spill) + self.len_of(Role::PreallocatedSpill) > 0
+        self.len_of(SectionRole::Spill) + self.len_of(SectionRole::PreallocatedSpill) > 0
     }
 
     /// The most memory that an area can have.
@@ -218,7 +220,7 @@ impl Heap {
 
     /// The bytes that are preallocated, whether the store has taken them or not.
     pub fn preallocated(&self) -> u64 {
-        let all = self.sections_of(Role::PreallocatedSpill).flat_map(Section::indexes);
+        let all = self.sections_of(SectionRole::PreallocatedSpill).flat_map(Section::indexes);
         all.filter(|&index| self.is_live(index)).map(|index| self.pieces.piece_len(index)).sum()
     }
 
@@ -230,7 +232,7 @@ impl Heap {
     pub fn adopt_piece(&self, index: usize) -> Result<HeapPiece> {
         ensure!(index < self.pieces.sections.piece_count(), "the heap has no piece {index}");
         let len = self.pieces.piece_len(index);
-        let is_primary = self.pieces.role_of(index) == Role::Columns;
+        let is_primary = self.pieces.role_of(index) == SectionRole::Columns;
         let area = if is_primary { Area::Primary } else { Area::Spill };
         if self.taken.lock().insert(index) {
             self.taken_bytes[area as usize].fetch_add(len, Relaxed);
@@ -258,7 +260,7 @@ impl Heap {
     }
 
     /// The next piece of each column, in the order in which to try them.
-    fn candidates(&self, role: Role) -> Vec<usize> {
+    fn candidates(&self, role: SectionRole) -> Vec<usize> {
         let taken = self.taken.lock();
         let is_lost = |index| self.pieces.location(index).is_some_and(|it| it.live().is_err());
         let mut candidates = Vec::new();

@@ -35,14 +35,14 @@ const LONGEST_LOOK: usize = 1 << 20;
 pub struct Location {
     pub placement: Placement,
     /// `None` if the piece is lost.
-    pub memory: Option<Memory>,
+    pub memory: Option<PieceMemory>,
     /// Counts the descriptor that the parent holds for this piece, if it holds one.
     pub descriptor: Option<PersistedDescriptor>,
 }
 
 impl Location {
     /// The memory, unless it has gone or its device has failed.
-    pub fn live(&self) -> Result<&Memory> {
+    pub fn live(&self) -> Result<&PieceMemory> {
         match &self.memory {
             Some(memory) if memory.device().failure().is_none() => Ok(memory),
             _ => bail!("the data on {} is lost", self.placement.device),
@@ -61,7 +61,7 @@ impl Location {
 
 /// A piece's bytes. Only on a GPU does it have a marker and a displaced page. An upgrade adds both
 /// to memory that is in use.
-pub struct Memory {
+pub struct PieceMemory {
     pub allocation: Allocation,
     /// Once this is set, the piece's last bytes are here and not in `allocation`.
     pub displaced: OnceLock<DisplacedPage>,
@@ -70,7 +70,7 @@ pub struct Memory {
     pub spare_export: Mutex<Option<ExportedMemory>>,
 }
 
-impl Memory {
+impl PieceMemory {
     pub fn new(allocation: Allocation) -> Self {
         let (displaced, marker, spare_export) = Default::default();
         Self { allocation, displaced, marker, spare_export }

@@ -31,10 +31,10 @@ pub use self::gate::{Frozen, WriteGate};
 pub use self::heap::{Area, Heap, HeapLens, HeapPiece};
 pub use self::io::PieceIo;
 pub use self::layout::Address;
-pub use self::memory::{DisplacedPage, Location, Memory};
+pub use self::memory::{DisplacedPage, Location, PieceMemory};
 pub use self::moves::{Relocation, Rule, check_relocation, move_chosen, relocate, retarget};
 pub use self::records::{
-    Evidence, Marker, PieceRecord, Placement, Role, SectionRecord, StoreRecord,
+    Evidence, Marker, PieceRecord, Placement, SectionRecord, SectionRole, StoreRecord,
 };
 pub use self::restore::{Inspect, restore};
 pub use self::table::{

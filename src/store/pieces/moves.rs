@@ -15,7 +15,7 @@ use super::copying::{Goal, Move, move_piece};
 use super::descriptors::check_descriptors;
 use super::records::{Placement, STORE};
 use super::table::{LivePiece, MoveLock, Pieces, Report};
-use super::targets::{Target, Targets};
+use super::targets::{GrowthTarget, Targets};
 use crate::device::{Spec, catalog};
 use crate::text::size::Size;
 use crate::transfer::{Allocation, OpenDevice, Pool};
@@ -97,7 +97,7 @@ pub fn relocate(pieces: &Pieces, rule: Rule<'_>, report: Report<'_>) -> Result<u
     let Ok(lock) = pieces.lock_moves() else { return Ok(0) };
     let mut planner = Planner::new(pieces);
     let old_targets = pieces.targets.lock().clone();
-    let for_target = |target: &Target| rule(&target.placement, target.device.as_ref().ok()?);
+    let for_target = |target: &GrowthTarget| rule(&target.placement, target.device.as_ref().ok()?);
     let new_targets = planner.redirect(&old_targets, &for_target)?;
     let mut move_all = |report: Report<'_>| carry_out(pieces, &lock, planner.plan(rule)?, report);
     let moved = move_all(report)?;
@@ -208,10 +208,10 @@ impl<'a> Planner<'a> {
     fn redirect(
         &mut self,
         old: &Targets,
-        rule: &dyn Fn(&Target) -> Option<Placement>,
+        rule: &dyn Fn(&GrowthTarget) -> Option<Placement>,
     ) -> Result<Targets> {
         let pool = &self.pieces.pool;
-        let apply = |target: &Target| {
+        let apply = |target: &GrowthTarget| {
             let mut to = rule(target)?;
             if to.device == Spec::PARKING_PLACE {
                 to.device = pool.budget.park_to.lock().clone().unwrap_or(Spec::RAM);
@@ -221,7 +221,7 @@ impl<'a> Planner<'a> {
         let mut new = old.clone();
         for target in &mut new.columns {
             if let Some(placement) = apply(target) {
-                *target = Target { device: Ok(self.open(&placement.device)?), placement };
+                *target = GrowthTarget { device: Ok(self.open(&placement.device)?), placement };
             }
         }
         let Some((spill, to)) = old.spill.as_ref().and_then(|it| Some((it, apply(it)?))) else {
@@ -234,7 +234,7 @@ impl<'a> Planner<'a> {
         let unparks = spill.placement.parked_from.as_ref() == Some(&to.device);
         let joins_a_column = new.columns.iter().any(|column| column.placement.device == to.device);
         if parks || unparks || (spill.placement.device.is_gpu() && !joins_a_column) {
-            new.spill = Some(Target { device: Ok(self.open(&to.device)?), placement: to });
+            new.spill = Some(GrowthTarget { device: Ok(self.open(&to.device)?), placement: to });
         }
         Ok(new)
     }

@@ -69,7 +69,7 @@ pub enum Evidence {
 /// Where a section's pieces get their memory. A linear store has only `Columns`.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Role {
+pub enum SectionRole {
     /// On the disk's own devices.
     #[default]
     Columns,
@@ -87,7 +87,7 @@ pub struct SectionRecord {
     pub columns: Vec<u64>,
     pub piece_size: u64,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub role: Role,
+    pub role: SectionRole,
 }
 
 #[derive(Serialize, Deserialize)]

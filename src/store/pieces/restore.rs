@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::descriptors::PersistedDescriptor;
 use super::layout::Address;
-use super::memory::{Location, Memory};
+use super::memory::{Location, PieceMemory};
 use super::records::{
     COPIES, DISPLACED_PAGES, Evidence, PIECES, PREALLOCATIONS, PieceRecord, PreallocationRecord,
     StoreRecord, take_exports,
@@ -21,7 +21,7 @@ use crate::text::size::Size;
 use crate::transfer::{Allocation, OpenDevice, Pool};
 
 /// Looks at each piece before its memory is imported. An error makes the piece lost. An export that
-/// it returns becomes [`Memory::spare_export`].
+/// it returns becomes [`PieceMemory::spare_export`].
 pub type Inspect<'a> = &'a mut dyn FnMut(
     &Arc<OpenDevice>,
     &PieceRecord,
@@ -42,10 +42,11 @@ fn open_with_retries(pool: &Pool, spec: &Spec) -> Result<Arc<OpenDevice>> {
 }
 
 /// Replaces each memory whose marker does not read back by the reason for its loss.
-fn check_markers(spec: &Spec, memories: &mut [Result<Memory, String>]) {
-    let has_marker = |it: &Result<Memory, _>| it.as_ref().is_ok_and(|it| it.marker.get().is_some());
+fn check_markers(spec: &Spec, memories: &mut [Result<PieceMemory, String>]) {
+    let has_marker =
+        |it: &Result<PieceMemory, _>| it.as_ref().is_ok_and(|it| it.marker.get().is_some());
     let with_marker: Vec<_> = memories.iter().filter(|it| has_marker(it)).flatten().collect();
-    let are_intact = Memory::are_intact(&with_marker, Engine::Copy);
+    let are_intact = PieceMemory::are_intact(&with_marker, Engine::Copy);
     // The control of the test for this: any marker that reads back counts for the rest.
     let one_is_enough = crate::sys::test_switch::on("one-marker");
     for (number, memory) in memories.iter_mut().filter(|it| has_marker(it)).enumerate() {
@@ -104,7 +105,7 @@ fn take_over_memory(
 ) {
     // The bytes that are lost, by the reason.
     let mut losses: HashMap<String, u64> = HashMap::new();
-    let mut fill = |index, record: PieceRecord, memory: Result<Memory, String>, descriptor| {
+    let mut fill = |index, record: PieceRecord, memory: Result<PieceMemory, String>, descriptor| {
         let memory =
             memory.map_err(|why| *losses.entry(why).or_default() += pieces.piece_len(index));
         let location = Location { placement: record.placement, memory: memory.ok(), descriptor };
@@ -129,7 +130,7 @@ fn take_over_memory(
             let spare = inspect(device, record, &export).map_err(|why| format!("{why:#}"))?;
             let memory = import(pieces, device, *index, record, export);
             let memory = memory.map_err(|why| format!("{spec}: {why:#}"))?;
-            Ok(Memory { spare_export: spare.into(), ..memory })
+            Ok(PieceMemory { spare_export: spare.into(), ..memory })
         };
         let mut memories: Vec<_> = records.iter().zip(exports).map(take_over).collect();
         check_markers(&spec, &mut memories);
@@ -148,7 +149,7 @@ fn import(
     index: usize,
     record: &PieceRecord,
     export: ExportedMemory,
-) -> Result<Memory> {
+) -> Result<PieceMemory> {
     // After a full reset amdgpu trusts none of the VRAM, even where some bytes have survived.
     // So a marker that reads back is no proof then.
     if let Some(recorded) = record.vram_losses {
@@ -156,7 +157,7 @@ fn import(
         ensure!(now == recorded, "its driver says that a reset has cost the VRAM its contents");
     }
     let len = pieces.piece_len(index) as usize;
-    let mut memory = Memory::new(Allocation::import(device, export, len)?);
+    let mut memory = PieceMemory::new(Allocation::import(device, export, len)?);
     memory.allocation.journal_position = Address::new(index, 0).0;
     if record.evidence != Evidence::None {
         memory.displaced = pieces.displaced_pages.get(index, len)?.into();

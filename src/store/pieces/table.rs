@@ -20,12 +20,12 @@ use super::descriptors::PersistedDescriptor;
 use super::gate::Frozen;
 use super::heat::Heat;
 use super::layout::{Address, Piece, Run, Section, Sections};
-use super::memory::{DisplacedPages, Location, Memory};
+use super::memory::{DisplacedPages, Location, PieceMemory};
 use super::records::{
-    COPIES, CopyRecord, Evidence, LISTED_SECTIONS, PIECES, PieceRecord, Placement, Role, STORE,
-    StoreRecord, put_export,
+    COPIES, CopyRecord, Evidence, LISTED_SECTIONS, PIECES, PieceRecord, Placement, STORE,
+    SectionRole, StoreRecord, put_export,
 };
-use super::targets::{Preallocation, Target, Targets};
+use super::targets::{GrowthTarget, Preallocation, Targets};
 use crate::device::{Engine, ExportedMemory, Spec};
 use crate::records::RecordStore;
 use crate::store::request::Range;
@@ -135,7 +135,7 @@ impl Pieces {
     }
 
     pub fn open_targets(&self, record: &StoreRecord) {
-        let mut targets = record.targets.iter().map(|it| Target::open(it, &self.pool));
+        let mut targets = record.targets.iter().map(|it| GrowthTarget::open(it, &self.pool));
         let columns = targets.by_ref().take(record.first_section.columns.len()).collect();
         *self.targets.lock() = Targets { columns, spill: targets.next() };
     }
@@ -178,13 +178,13 @@ impl Pieces {
         section.piece(run.piece).gate.admits(|| section.parts_of(&run))
     }
 
-    pub(super) fn role_of(&self, index: usize) -> Role {
+    pub(super) fn role_of(&self, index: usize) -> SectionRole {
         self.sections.of(index).record.role
     }
 
     /// Whether a piece keeps its memory even while it holds nothing.
     pub(super) fn is_permanent(&self, index: usize) -> bool {
-        !self.is_thin || self.role_of(index) == Role::PreallocatedSpill
+        !self.is_thin || self.role_of(index) == SectionRole::PreallocatedSpill
     }
 
     /// Whether the parent holds a descriptor for each piece on `device`.
@@ -330,9 +330,9 @@ impl Pieces {
 
     /// Gives a new allocation on a GPU its reset marker. The displaced page keeps its contents,
     /// since the piece's present memory may be using it.
-    pub(super) fn prepare(&self, index: usize, mut allocation: Allocation) -> Result<Memory> {
+    pub(super) fn prepare(&self, index: usize, mut allocation: Allocation) -> Result<PieceMemory> {
         allocation.journal_position = Address::new(index, 0).0;
-        let mut memory = Memory::new(allocation);
+        let mut memory = PieceMemory::new(allocation);
         if memory.device().spec.is_gpu() {
             self.displaced_pages.allocate(index, &self.record_store)?;
             memory.displaced = self.displaced_pages.get(index, memory.allocation.len)?.into();
@@ -346,7 +346,7 @@ impl Pieces {
     pub(super) fn commit(
         &self,
         index: usize,
-        mut memory: Memory,
+        mut memory: PieceMemory,
         at: &Placement,
     ) -> Result<Location> {
         let mut persist = || {
@@ -434,7 +434,9 @@ impl Pieces {
         memories.retain(|memory| memory.marker.get().is_some());
         memories.sort_by_key(|memory| Arc::as_ptr(memory.device()));
         for memories in memories.chunk_by(|one, other| Arc::ptr_eq(one.device(), other.device())) {
-            for (memory, is_intact) in memories.iter().zip(Memory::are_intact(memories, engine)?) {
+            for (memory, is_intact) in
+                memories.iter().zip(PieceMemory::are_intact(memories, engine)?)
+            {
                 if !is_intact {
                     memory.check_marker()?;
                 }
@@ -451,7 +453,7 @@ impl Pieces {
         for (index, location) in self.locations() {
             if !self.is_permanent(index) {
                 self.free(index, self.freeze(maintenance, index))?;
-            } else if location.live().and_then(Memory::zero).is_err() {
+            } else if location.live().and_then(PieceMemory::zero).is_err() {
                 self.give_up(maintenance, index, &location)?;
             } else if !location.has_displaced_page() {
                 // A move to a GPU that never finished may have left a copy there.

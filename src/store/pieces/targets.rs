@@ -15,13 +15,13 @@ const RETRY_OPEN: Duration = Duration::from_secs(1);
 
 /// Where empty pieces get their memory.
 #[derive(Clone)]
-pub(super) struct Target {
+pub(super) struct GrowthTarget {
     pub placement: Placement,
     /// Kept open, so that a write does not wait for a driver to start. Or when it failed to open.
     pub device: Result<Arc<OpenDevice>, Instant>,
 }
 
-impl Target {
+impl GrowthTarget {
     pub fn open(placement: &Placement, pool: &Pool) -> Self {
         // The disk lives there already, so a slow test of the device must not hold its guest up.
         let device = pool.open_stored(&placement.device).map_err(|_| Instant::now());
@@ -42,9 +42,9 @@ impl Target {
 #[derive(Clone, Default)]
 pub(super) struct Targets {
     /// One for each column.
-    pub columns: Vec<Target>,
+    pub columns: Vec<GrowthTarget>,
     /// Takes the pieces for which a column's own device has no room.
-    pub spill: Option<Target>,
+    pub spill: Option<GrowthTarget>,
 }
 
 impl Targets {

@@ -8,7 +8,7 @@ use crate::device::block::PAGE;
 use crate::device::{
     ALIGNMENT, Codec, DecompressJob, Decompressor, Engine, MAX_JOBS, Op, Place, Result,
 };
-use crate::sys::cache::{self, Destination, Move};
+use crate::sys::cache::{self, CpuCopy, Locality};
 use crate::sys::now_ns;
 use crate::transfer::health::Watched;
 use crate::transfer::staging::StagingRing;
@@ -41,7 +41,7 @@ pub struct DecompressQueue<'m> {
     unsubmitted: Vec<DecompressJob>,
     /// During one `reap`: whether each ended job's block was intact, and the CPU's copies.
     intact: Vec<bool>,
-    moves: Vec<Move>,
+    moves: Vec<CpuCopy>,
 }
 
 impl<'m> DecompressQueue<'m> {
@@ -153,7 +153,7 @@ impl<'m> DecompressQueue<'m> {
         }
         // SAFETY: each is from a part of the staging buffer that a job has filled for that segment
         // and no new job has taken.
-        unsafe { cache::copy_all(&self.moves, Destination::Cold) };
+        unsafe { cache::copy_all(&self.moves, Locality::Cold) };
         self.moves.clear();
         self.decompressor.monitor.jobs.add(count as u64);
         if self.pending.is_empty() {

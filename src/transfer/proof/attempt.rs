@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use super::methods::CopyMethodState::{Failed, Proved, Unavailable};
-use super::methods::{CopyMethod, CopyMethods, Verdict};
+use super::methods::{CopyMethod, CopyMethods, MethodVerdict};
 use crate::device::{
     CopyUnit, Device, DeviceQueue, Engine, Error, ErrorKind, ExportedMemory, HostRange, Job,
     MIN_STAGING, Memory, Op, Place,
@@ -31,7 +31,7 @@ const READS: [Range<usize>; 6] =
     [4624..69_632, 16..528, 200_704..SCRATCH_LEN, 0..16, 69_632..200_704, 528..4624];
 const ZEROED: [Range<usize>; 2] = [512..1024, 20_480..163_840];
 
-pub enum Outcome {
+pub enum AttemptOutcome {
     /// Every copy method that matters has a verdict. `scratch` is there if the device can export.
     Complete { queue: Box<dyn DeviceQueue>, scratch: Option<ExportedMemory> },
     /// A method failed with a driver error, so the other methods need a new context.
@@ -43,8 +43,8 @@ pub enum Outcome {
 }
 
 enum Message {
-    Verdict(Verdict),
-    Ended(Result<Outcome, Error>),
+    Verdict(MethodVerdict),
+    Ended(Result<AttemptOutcome, Error>),
 }
 
 /// Proves the undecided `methods` and adds their verdicts, waiting `ticks` for each. `inherited`
@@ -54,7 +54,7 @@ pub fn attempt(
     inherited: Option<ExportedMemory>,
     methods: &mut CopyMethods,
     ticks: u32,
-) -> anyhow::Result<Outcome> {
+) -> anyhow::Result<AttemptOutcome> {
     let (sender, messages) = mpsc::channel();
     let abandoned = Arc::new(AtomicBool::new(false));
     let thread = crate::sys::spawn("proof", {
@@ -74,7 +74,7 @@ pub fn attempt(
         }
     }
     abandoned.store(true, Relaxed);
-    Ok(Outcome::TooSlow(thread))
+    Ok(AttemptOutcome::TooSlow(thread))
 }
 
 fn prove_each(
@@ -83,11 +83,11 @@ fn prove_each(
     mut methods: CopyMethods,
     sender: &mpsc::Sender<Message>,
     abandoned: &AtomicBool,
-) -> Result<Outcome, Error> {
+) -> Result<AttemptOutcome, Error> {
     let mut queue = driver.open_device_queue()?;
     let (memory, scratch) = match obtain_scratch(driver, inherited) {
         Ok(obtained) => obtained,
-        Err(error) => return Ok(Outcome::Impossible { queue: Some(queue), error }),
+        Err(error) => return Ok(AttemptOutcome::Impossible { queue: Some(queue), error }),
     };
     assert!(queue.staging().len >= SCRATCH_LEN);
     let expected = vec![0; SCRATCH_LEN];
@@ -97,23 +97,23 @@ fn prove_each(
             break;
         }
         let verdict = match prover.prove(method, &methods) {
-            Ok(()) => Verdict { method, state: Proved, why: None },
-            Err(Failure::WrongBytes(why)) => Verdict::new(method, Failed, why),
+            Ok(()) => MethodVerdict { method, state: Proved, why: None },
+            Err(Failure::WrongBytes(why)) => MethodVerdict::new(method, Failed, why),
             Err(Failure::Declined(error)) if error.kind != ErrorKind::Lost => {
-                Verdict::new(method, Unavailable, error.detail())
+                MethodVerdict::new(method, Unavailable, error.detail())
             }
             Err(Failure::Queue(error)) if error.kind == ErrorKind::OutOfMemory => {
-                return Ok(Outcome::Impossible { queue: None, error });
+                return Ok(AttemptOutcome::Impossible { queue: None, error });
             }
             Err(Failure::Declined(error) | Failure::Queue(error)) => {
-                let _ = sender.send(Message::Verdict(Verdict::new(method, Failed, error)));
-                return Ok(Outcome::ContextSpoiled);
+                let _ = sender.send(Message::Verdict(MethodVerdict::new(method, Failed, error)));
+                return Ok(AttemptOutcome::ContextSpoiled);
             }
         };
         methods.verdicts.push(verdict.clone());
         let _ = sender.send(Message::Verdict(verdict));
     }
-    Ok(Outcome::Complete { queue, scratch })
+    Ok(AttemptOutcome::Complete { queue, scratch })
 }
 
 /// The inherited scratch memory or else new memory, and the export that keeps it for the next

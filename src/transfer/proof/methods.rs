@@ -50,14 +50,14 @@ impl fmt::Display for CopyMethodState {
 
 /// The result of one copy method's proof.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct MethodVerdict {
     #[serde(rename = "way")]
     pub method: CopyMethod,
     pub state: CopyMethodState,
     pub why: Option<String>,
 }
 
-impl Verdict {
+impl MethodVerdict {
     pub(super) fn new(method: CopyMethod, state: CopyMethodState, why: impl ToString) -> Self {
         Self { method, state, why: Some(why.to_string()) }
     }
@@ -67,11 +67,11 @@ impl Verdict {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct CopyMethods {
-    pub verdicts: Vec<Verdict>,
+    pub verdicts: Vec<MethodVerdict>,
 }
 
 impl CopyMethods {
-    pub fn verdict(&self, method: CopyMethod) -> Option<&Verdict> {
+    pub fn verdict(&self, method: CopyMethod) -> Option<&MethodVerdict> {
         self.verdicts.iter().find(|verdict| verdict.method == method)
     }
 
@@ -112,7 +112,7 @@ impl CopyMethods {
         let failed = |it| self.verdict(it).is_some_and(|it| it.state == CopyMethodState::Failed);
         let has_kernel = driver.capabilities().has_kernel && !failed(Kernel);
         let has_unit = has_kernel || !failed(CopyEngine);
-        let reason = |it: &Verdict| Some(format!("{}: {}", it.method, it.why.as_ref()?));
+        let reason = |it: &MethodVerdict| Some(format!("{}: {}", it.method, it.why.as_ref()?));
         (failed(Staged) || !has_unit).then(|| self.verdicts.iter().filter_map(reason).join("; "))
     }
 

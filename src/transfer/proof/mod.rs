@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use self::attempt::{Outcome, attempt};
-use self::scratch::{Claim, Scratch};
+use self::attempt::{AttemptOutcome, attempt};
+use self::scratch::{Scratch, ScratchClaim};
 use super::timing::{tick, ticks_to_hang};
 use crate::device::{Device, DeviceQueue, Info, catalog};
 
-pub use self::methods::{CopyMethod, CopyMethodState, CopyMethods, Verdict};
+pub use self::methods::{CopyMethod, CopyMethodState, CopyMethods, MethodVerdict};
 pub use self::scratch::ScratchStore;
 
 /// How long guests are kept waiting for a proof that an earlier process has already made.
@@ -41,7 +41,7 @@ pub struct Proof {
     pub took: Duration,
     /// An attempt that was too slow to wait for, and may still be using the context.
     pub(super) late: Option<JoinHandle<()>>,
-    _scratch: Option<Claim>,
+    _scratch: Option<ScratchClaim>,
 }
 
 impl Proof {
@@ -49,7 +49,7 @@ impl Proof {
     fn skip(&mut self, driver: &dyn Device, earlier: Option<&Scratch>, why: &str) {
         for method in self.methods.undecided(driver) {
             let inherited = earlier.and_then(|earlier| earlier.methods.verdict(method)).cloned();
-            let unproved = || Verdict::new(method, CopyMethodState::Unproved, why);
+            let unproved = || MethodVerdict::new(method, CopyMethodState::Unproved, why);
             let mut verdict = inherited.unwrap_or_else(unproved);
             if verdict.state == CopyMethodState::Proved {
                 let note = format!("by an earlier process; this one's proof was skipped: {why}");
@@ -87,25 +87,29 @@ pub fn open_and_prove(info: &Info, purpose: Purpose, store: &Arc<ScratchStore>) 
         let too_slow = format!("it did not finish in {:?}", tick() * ticks);
         // `None` asks for another round.
         let result = match outcome {
-            Outcome::Complete { queue, scratch } => Some((Some(queue), scratch)),
-            Outcome::ContextSpoiled => None,
-            Outcome::Impossible { queue, error } if holds_data => {
+            AttemptOutcome::Complete { queue, scratch } => Some((Some(queue), scratch)),
+            AttemptOutcome::ContextSpoiled => None,
+            AttemptOutcome::Impossible { queue, error } if holds_data => {
                 proof.skip(&*driver, earlier.as_ref(), &error.to_string());
                 // A device queue that has failed may have spoiled its context for the data too.
                 queue.map(|queue| (Some(queue), None))
             }
-            Outcome::Impossible { error, .. } => {
+            AttemptOutcome::Impossible { error, .. } => {
                 return Err(error).context("it cannot be tested before use");
             }
-            Outcome::TooSlow(thread) if holds_data => {
+            AttemptOutcome::TooSlow(thread) if holds_data => {
                 proof.skip(&*driver, earlier.as_ref(), &too_slow);
                 proof.late = Some(thread);
                 Some((None, None))
             }
-            Outcome::TooSlow(_) => {
+            AttemptOutcome::TooSlow(_) => {
                 let undecided = proof.methods.undecided(&*driver);
                 let &hung = undecided.first().context("its driver hangs")?;
-                proof.methods.verdicts.push(Verdict::new(hung, CopyMethodState::Failed, too_slow));
+                proof.methods.verdicts.push(MethodVerdict::new(
+                    hung,
+                    CopyMethodState::Failed,
+                    too_slow,
+                ));
                 None
             }
         };

@@ -89,24 +89,28 @@ impl ScratchStore {
     }
 
     /// Keeps `scratch` on record until the claim is dropped.
-    pub(super) fn persist(self: &Arc<Self>, device: &Spec, scratch: Scratch) -> Result<Claim> {
+    pub(super) fn persist(
+        self: &Arc<Self>,
+        device: &Spec,
+        scratch: Scratch,
+    ) -> Result<ScratchClaim> {
         let key = key(device);
         let record = ScratchRecord { detail: scratch.export.detail, methods: scratch.methods };
         let mut state = self.state.lock();
         self.records.put(&key, &record, Some(scratch.export.fd.as_fd()))?;
         state.inherited.remove(&key);
         *state.claims.entry(key.clone()).or_default() += 1;
-        Ok(Claim { store: self.clone(), key })
+        Ok(ScratchClaim { store: self.clone(), key })
     }
 }
 
 /// An open device's claim on its record. A device that is closed must leave nothing on the card.
-pub struct Claim {
+pub struct ScratchClaim {
     store: Arc<ScratchStore>,
     key: String,
 }
 
-impl Drop for Claim {
+impl Drop for ScratchClaim {
     fn drop(&mut self) {
         let mut state = self.store.state.lock();
         let claims = state.claims.entry(self.key.clone()).or_insert(1);

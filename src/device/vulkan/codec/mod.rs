@@ -12,8 +12,8 @@ use ash::vk::Pipeline;
 
 use super::batch::Dispatch;
 use super::context::{Context, Physical};
-use super::memory::{HostBuffer, Target};
-use super::queue::Queue;
+use super::memory::{BufferHandle, HostBuffer};
+use super::queue::SharedQueue;
 use crate::device::block::{MAX_BLOCK, PAGE};
 use crate::device::{
     Codec, CompressJob, Compressed, Compressor, DecompressJob, Decompressor, Engine, Error,
@@ -43,7 +43,7 @@ pub struct VulkanCodec {
     compress: Pipeline,
     decompress: Pipeline,
     /// A queue that can compute.
-    queue: Arc<Queue>,
+    queue: Arc<SharedQueue>,
 }
 
 impl VulkanCodec {
@@ -55,7 +55,7 @@ impl VulkanCodec {
             && limits.max_compute_shared_memory_size >= SHARED_MEMORY
     }
 
-    pub fn new(context: &Arc<Context>, queue: Arc<Queue>) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, queue: Arc<SharedQueue>) -> Result<Self> {
         if !Self::can_run_on(&context.physical) {
             return Err(Error::unsupported(format!(
                 "compression needs buffer addresses, and work-groups of {INVOCATIONS} \
@@ -123,7 +123,7 @@ impl Entry {
 /// A table in host memory, in which a shader finds its pages and leaves a verdict on each.
 struct Tasks {
     pipeline: Pipeline,
-    queue: Arc<Queue>,
+    queue: Arc<SharedQueue>,
     table: HostBuffer,
     capacity: usize,
     /// The compressor's output, or the decompressor's staging buffer.
@@ -137,12 +137,12 @@ impl Tasks {
     unsafe fn set(&mut self, index: usize, from: Place, to: Place, len: u32, key: u32) {
         // SAFETY: as the caller promises.
         unsafe {
-            let (from, to) = (Target::address_of(from), Target::address_of(to));
+            let (from, to) = (BufferHandle::address_of(from), BufferHandle::address_of(to));
             self.entry(index).write(Entry { from, to, len, key, verdict: PENDING, value: 0 });
         }
     }
 
-    /// Adds the first of `indexes` to the queue's next batch, and returns what [`Queue::add`] does.
+    /// Adds the first of `indexes` to the next batch, and returns what [`SharedQueue::add`] does.
     ///
     /// # Safety
     /// The entries are set, and what they name lives until that batch finishes or is settled.

@@ -14,7 +14,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::{Buffer, MemoryFile, link};
 use crate::export::blk::Chain;
-use crate::export::vhost::virtqueue::{Layout, Virtqueue, walk};
+use crate::export::vhost::virtqueue::{RingLayout, Virtqueue, walk};
 use crate::transfer::GuestMemory;
 
 const DESCRIPTORS: u64 = 0x1000;
@@ -154,8 +154,13 @@ fn compare(seed: u64) {
     driver.write(AVAILABLE + 2, &start.to_le_bytes());
     driver.write(USED + 2, &start.to_le_bytes());
 
-    let layout =
-        Layout { size, descriptors: DESCRIPTORS, available: AVAILABLE, used: USED, event_index };
+    let layout = RingLayout {
+        size,
+        descriptors: DESCRIPTORS,
+        available: AVAILABLE,
+        used: USED,
+        event_index,
+    };
     let mut ours = Virtqueue::new(mapped, layout).unwrap();
     let mut queue = Queue::new(size).unwrap();
     queue.try_set_desc_table_address(GuestAddress(DESCRIPTORS)).unwrap();

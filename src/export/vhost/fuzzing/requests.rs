@@ -11,9 +11,9 @@ use super::{Buffer, Input, MemoryFile, link, start_disk};
 use crate::disk::{Attachment, FileIdentity, Fingerprint, ObservedGuest, RingPlace};
 use crate::export::blk::Chain;
 use crate::export::vhost::dirty_log::{DirtyLog, LogSpec};
-use crate::export::vhost::virtqueue::{Layout, Virtqueue, walk};
-use crate::export::vhost::worker::{Events, Setup, Signals, Worker};
-use crate::sys::sync::Event;
+use crate::export::vhost::virtqueue::{RingLayout, Virtqueue, walk};
+use crate::export::vhost::worker::{Events, Setup, Worker, WorkerFlags};
+use crate::sys::sync::EventFd;
 
 // Guest memory has the descriptor table, both rings, indirect tables and headers, and then data.
 const AVAILABLE: u64 = 0x800;
@@ -21,8 +21,8 @@ const USED: u64 = 0xa00;
 const TABLES: u64 = 0x1000;
 const DATA: u64 = 0x2000;
 const MEMORY: u64 = 0x20000;
-const LAYOUT: Layout =
-    Layout { size: 128, descriptors: 0, available: AVAILABLE, used: USED, event_index: true };
+const LAYOUT: RingLayout =
+    RingLayout { size: 128, descriptors: 0, available: AVAILABLE, used: USED, event_index: true };
 /// It follows guest memory in its file.
 const GUARD: [u8; 4096] = [0x5a; 4096];
 const LOG_LEN: u64 = MEMORY / 4096 / 8;
@@ -158,8 +158,8 @@ static FIXTURE: LazyLock<Mutex<Fixture>> = LazyLock::new(|| {
         events: Events::default(),
         refused: false,
         region_deadline: 0,
-        signals: Signals::default(),
-        wake: Event::new().unwrap().into(),
+        signals: WorkerFlags::default(),
+        wake: EventFd::new().unwrap().into(),
     };
     Mutex::new(Fixture { setup, memory, log, model: None })
 });

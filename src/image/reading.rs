@@ -10,7 +10,7 @@ use anyhow::{Result, bail, ensure};
 use rustix::event::PollFlags;
 
 use super::attribute::Attribute;
-use super::formats::{Format, SAMPLE, TABLES_LEN, Table};
+use super::formats::{Format, PartitionTable, SAMPLE, TABLES_LEN};
 use super::qcow2::Qcow2;
 use crate::store::{Source, is_zero};
 use crate::sys::{direct_file, is_ready, test_switch};
@@ -159,11 +159,13 @@ impl Image {
         disk_size: Option<u64>,
     ) -> Option<(&'static str, u64)> {
         let len = self.len().or(disk_size).unwrap_or(u64::MAX);
-        Some(match Table::find(&self.start, len)? {
-            Table::Gpt { block_sizes } if block_sizes.contains(&preferred) => ("GPT", preferred),
-            Table::Gpt { block_sizes } => ("GPT", block_sizes[0]),
-            Table::Mbr { end, .. } if end * 4096 > len => ("MBR", 512),
-            Table::Mbr { start, .. } => {
+        Some(match PartitionTable::find(&self.start, len)? {
+            PartitionTable::Gpt { block_sizes } if block_sizes.contains(&preferred) => {
+                ("GPT", preferred)
+            }
+            PartitionTable::Gpt { block_sizes } => ("GPT", block_sizes[0]),
+            PartitionTable::Mbr { end, .. } if end * 4096 > len => ("MBR", 512),
+            PartitionTable::Mbr { start, .. } => {
                 // The table fits at either size, so the place of the first file system decides.
                 let is_large = self.is_blank_at(start * 512) && !self.is_blank_at(start * 4096);
                 ("MBR", saved_with.unwrap_or(if is_large { 4096 } else { 512 }))
