@@ -92,6 +92,7 @@ pub enum Request {
         memory_limit: Option<Amount>,
     },
     /// Changes those of the daemon's settings for sharing that are given, and moves data to match.
+    /// It spells them out, since `SharingSettings` is stored and so ignores unknown fields.
     LimitCards { keep_free: Option<Size>, vram_limit: Option<Size>, yield_to_compute: Option<bool> },
     /// Grows a disk.
     Resize { disk: Option<String>, size: Amount },

@@ -10,6 +10,7 @@ use ash::vk::{
 use ash::{ext, khr};
 use parking_lot::{Mutex, RwLock};
 
+use super::thread_exit::{Tracked, block_exits};
 use crate::device::spec::pci_address;
 use crate::device::{Api, Class, Error, ErrorKind, Info, Result};
 use crate::sys::test_switch;
@@ -32,8 +33,8 @@ pub fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {
 }
 
 /// The instance lives as long as the process, since drivers may crash when they are unloaded.
-fn instance() -> Result<&'static ash::Instance> {
-    static INSTANCE: OnceLock<Result<(ash::Entry, ash::Instance)>> = OnceLock::new();
+fn instance() -> Result<&'static Tracked<ash::Instance>> {
+    static INSTANCE: OnceLock<Result<(ash::Entry, Tracked<ash::Instance>)>> = OnceLock::new();
     let create = || {
         // SAFETY: loading the system's loader is the point.
         let entry = unsafe { ash::Entry::load() };
@@ -44,13 +45,13 @@ fn instance() -> Result<&'static ash::Instance> {
         let info = vk::InstanceCreateInfo::default().application_info(&application);
         // SAFETY: the description is valid.
         let instance = unsafe { entry.create_instance(&info, None) };
-        Ok((entry, instance.map_err(failed("vkCreateInstance"))?))
+        Ok((entry, Tracked::new(instance.map_err(failed("vkCreateInstance"))?)))
     };
     INSTANCE.get_or_init(create).as_ref().map(|(_, instance)| instance).map_err(Error::clone)
 }
 
 pub struct Physical {
-    pub instance: &'static ash::Instance,
+    pub instance: &'static Tracked<ash::Instance>,
     pub raw: vk::PhysicalDevice,
     pub info: Info,
     pub vendor: u32,
@@ -203,7 +204,7 @@ const MAX_COMPUTE_QUEUES: u32 = 8;
 
 pub struct Context {
     pub physical: Physical,
-    pub device: ash::Device,
+    pub device: Tracked<ash::Device>,
     pub compute: Family,
     pub transfer: Option<Family>,
     pub usage: vk::BufferUsageFlags,
@@ -213,9 +214,9 @@ pub struct Context {
     pub mover: Option<vk::Pipeline>,
     /// Every pipeline that has been built. They are destroyed with the context.
     pipelines: Mutex<Vec<vk::Pipeline>>,
-    pub host_import: Option<ext::external_memory_host::Device>,
+    pub host_import: Option<Tracked<ext::external_memory_host::Device>>,
     /// Its calls exist only if `exports` or `imports_dma_bufs`.
-    pub fd_api: khr::external_memory_fd::Device,
+    pub fd_api: Tracked<khr::external_memory_fd::Device>,
     pub exports: bool,
     pub imports_dma_bufs: bool,
     /// NVIDIA's driver takes no submission while it imports host memory. A queue's thread that
@@ -317,8 +318,8 @@ impl Context {
         let device = create_device(&physical, &families, &extensions)?;
         let mut context = Self {
             host_import: imports_addresses
-                .then(|| ext::external_memory_host::Device::new(instance, &device)),
-            fd_api: khr::external_memory_fd::Device::new(instance, &device),
+                .then(|| Tracked::new(ext::external_memory_host::Device::new(instance, &device))),
+            fd_api: Tracked::new(khr::external_memory_fd::Device::new(instance, &device)),
             exports,
             imports_dma_bufs,
             import_lock: RwLock::new(()),
@@ -326,7 +327,7 @@ impl Context {
             mover: None,
             pipelines: Mutex::default(),
             physical,
-            device,
+            device: Tracked::new(device),
             compute,
             transfer,
             usage,
@@ -365,6 +366,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        let _no_thread_exits = (self.physical.vendor == NVIDIA).then(block_exits);
         // SAFETY: whatever uses the device holds the context, and so is gone. Null is allowed.
         unsafe {
             for &pipeline in self.pipelines.get_mut().iter() {
@@ -372,6 +374,29 @@ impl Drop for Context {
             }
             self.device.destroy_pipeline_layout(self.layout, None);
             self.device.destroy_device(None);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_vulkan_devices_close_side_by_side_on_threads_that_then_end() {
+    use std::sync::{Arc, Barrier, mpsc};
+    const DEVICES: usize = 4;
+    for _ in 0..5 {
+        let all_are_open = Arc::new(Barrier::new(DEVICES));
+        let (closed, closings) = mpsc::channel();
+        for _ in 0..DEVICES {
+            let (all_are_open, closed) = (all_are_open.clone(), closed.clone());
+            std::thread::spawn(move || {
+                let context = Context::new(0).unwrap();
+                all_are_open.wait();
+                drop(context);
+                closed.send(()).unwrap();
+            });
+        }
+        for _ in 0..DEVICES {
+            closings.recv_timeout(std::time::Duration::from_secs(60)).expect("a device closes");
         }
     }
 }

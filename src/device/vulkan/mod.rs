@@ -13,6 +13,7 @@ mod device_queue;
 mod memory;
 mod queue;
 mod submission;
+mod thread_exit;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
