@@ -64,13 +64,13 @@ pub struct Call<'a> {
 impl Call<'_> {
     pub fn make<T: DeserializeOwned>(&self, mut progress: impl FnMut(u64, u64)) -> Result<T> {
         let tries = if self.request.may_repeat() { TRIES } else { 1 };
-        let mut on_news = |news| {
-            if let InterimReply::Progress { done, total } = news {
+        let mut on_interim = |interim| {
+            if let InterimReply::Progress { done, total } = interim {
                 progress(done, total);
             }
         };
         for _ in 0..tries {
-            if let Some(result) = self.try_once(&mut on_news)? {
+            if let Some(result) = self.try_once(&mut on_interim)? {
                 return Ok(result);
             }
         }
@@ -83,7 +83,7 @@ impl Call<'_> {
     /// `None` if the connection was closed before the answer.
     pub fn try_once<T: DeserializeOwned>(
         &self,
-        on_news: &mut impl FnMut(InterimReply),
+        on_interim: &mut impl FnMut(InterimReply),
     ) -> Result<Option<T>> {
         let stream = UnixStream::connect(self.path).with_context(|| {
             format!("cannot reach the daemon's control socket at {}", shown(self.path))
@@ -102,8 +102,10 @@ impl Call<'_> {
                 return Ok(None);
             }
             match serde_json::from_str(&line).context("the reply is not understood")? {
-                Reply::Progress { done, total } => on_news(InterimReply::Progress { done, total }),
-                Reply::Stage(stage) => on_news(InterimReply::Stage(stage)),
+                Reply::Progress { done, total } => {
+                    on_interim(InterimReply::Progress { done, total })
+                }
+                Reply::Stage(stage) => on_interim(InterimReply::Stage(stage)),
                 Reply::SendFile {} => {
                     let file =
                         *files.next().context("the daemon asks for a file, and there is none")?;

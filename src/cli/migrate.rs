@@ -124,7 +124,7 @@ fn mirror_once(options: &Mirror, request: &Request, signals: &Signals) -> Result
     let files = &[pipes.0.as_fd(), pipes.1.as_fd()];
     let call = Call { path, request, files, is_cancelled: &|| signals.is_pending() };
     let mut progress = ProgressMeter::default();
-    let outcome = stream(call, move |news| show(news, &mut progress));
+    let outcome = stream(call, move |reply| show(reply, &mut progress));
     drop(pipes);
 
     wait_until(EXIT_TIMEOUT, || matches!(transport.try_wait(), Ok(Some(_))));
@@ -140,8 +140,8 @@ fn mirror_once(options: &Mirror, request: &Request, signals: &Signals) -> Result
     }
 }
 
-fn show(news: InterimReply, progress: &mut ProgressMeter) {
-    let stage = match news {
+fn show(reply: InterimReply, progress: &mut ProgressMeter) {
+    let stage = match reply {
         InterimReply::Progress { done, total } => return progress.show(done, total),
         InterimReply::Stage(stage) => stage,
     };

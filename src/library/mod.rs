@@ -60,9 +60,9 @@ impl Builder {
             self.config.validate()?;
             let (listener, file) = socket::listen(&self.socket_path, None)?;
             let start = Start { socket: Some(listener.try_clone()?), ..Start::default() };
-            let shared =
+            let resources =
                 Resources { pool: &POOL, driver: None, record_store: RecordStore::default() };
-            let served = ServedDisk::create(&self.config, start, shared);
+            let served = ServedDisk::create(&self.config, start, resources);
             anyhow::Ok(Disk { served: served.inspect_err(|_| file.remove())?, socket: file })
         };
         start().map_err(|error| Error(format!("{error:#}")))

@@ -45,7 +45,7 @@ pub enum Origin {
 
 pub struct NewStore {
     pub store: Store,
-    pub contents: Origin,
+    pub origin: Origin,
     pub block_size: u64,
 }
 
@@ -70,7 +70,7 @@ pub fn create_store(
         let config = DiskConfig { block_size: Some(Size(block_size)), ..config.clone() };
         let config = config.store_config(image_len, parked_on.clone());
         let store = Store::create(&config, file, pool, record_store.clone())?;
-        Ok(NewStore { store, contents: Origin::Blank, block_size })
+        Ok(NewStore { store, origin: Origin::Blank, block_size })
     };
     let Some(mut initial) = InitialImage::find(config, attached, exit_image.as_ref())? else {
         if exit_image.is_some() {
@@ -105,7 +105,7 @@ pub fn create_store(
         exit_image.note_loaded(&initial.opened.file)
     };
     fill().inspect_err(|_| store.release()).with_context(failed)?;
-    Ok(NewStore { store, contents: Origin::Image(guest), block_size })
+    Ok(NewStore { store, origin: Origin::Image(guest), block_size })
 }
 
 /// Checks an image that is to be served in place, as a base or a backing file.

@@ -23,7 +23,7 @@ pub fn add(server: &Server, config: &DiskConfig, start: Start) -> Result<Arc<Ser
     let create = || {
         let socket = (!config.ublk).then(|| server.listen(&DiskSpec::of(config))).transpose()?;
         let start = Start { socket, parked_on: parked_on.clone(), ..start };
-        let served = ServedDisk::create(config, start, server.shared_with(&name))?;
+        let served = ServedDisk::create(config, start, server.resources_for(&name))?;
         publish(server, Arc::new(served), parked_on.is_some())
     };
     let added = create().inspect_err(|_| drop(server.delete_records_of(&name)));

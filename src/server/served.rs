@@ -64,9 +64,9 @@ pub struct Start {
 
 impl ServedDisk {
     /// Makes a new disk from valid settings, and serves it.
-    pub fn create(config: &DiskConfig, start: Start, shared: Resources) -> Result<Self> {
+    pub fn create(config: &DiskConfig, start: Start, resources: Resources) -> Result<Self> {
         let Start { owner, ends_with, socket, image, parked_on } = start;
-        let Resources { pool, record_store, .. } = &shared;
+        let Resources { pool, record_store, .. } = &resources;
         let mut spec = DiskSpec { owner, ends_with, ..DiskSpec::of(config) };
         let (listener, stream) = match socket.map(Socket::new).transpose()? {
             None => (None, None),
@@ -78,12 +78,13 @@ impl ServedDisk {
             }
         };
         let mut exit_image = ExitImage::create(&spec, record_store)?;
-        let NewStore { store, contents, block_size } =
+        let NewStore { store, origin, block_size } =
             loading::create_store(config, image, parked_on, &mut exit_image, pool, record_store)?;
         spec.settings.block_size = block_size as u32;
-        let served = Self::new(spec, store, exit_image, listener, &mut Records::default(), shared)?;
+        let served =
+            Self::new(spec, store, exit_image, listener, &mut Records::default(), resources)?;
         let serve = || {
-            if let Origin::Image(guest) = contents {
+            if let Origin::Image(guest) = origin {
                 served.disk.note_image(guest)?;
             }
             if let Some(path) = served.guest_file_key() {
@@ -102,13 +103,13 @@ impl ServedDisk {
         spec: DiskSpec,
         listener: Option<UnixListener>,
         records: &mut Records,
-        shared: Resources,
+        resources: Resources,
     ) -> Result<Self> {
         let file = host_files::restore(records, spec.backing.is_some())?;
         let store =
-            upgrade::store::restore(records, file, shared.pool, shared.record_store.clone())?;
-        let exit_image = ExitImage::restore(&spec, records, &shared.record_store)?;
-        Self::new(spec, store, exit_image, listener, records, shared)
+            upgrade::store::restore(records, file, resources.pool, resources.record_store.clone())?;
+        let exit_image = ExitImage::restore(&spec, records, &resources.record_store)?;
+        Self::new(spec, store, exit_image, listener, records, resources)
     }
 
     fn new(

@@ -309,11 +309,12 @@ fn take_over(
 
 /// `None` for a disk that was being made or removed. No release would serve it, so it is wiped.
 fn restore_disk(server: &Server, name: &str, records: &mut Records) -> Result<Option<ServedDisk>> {
-    let shared = server.shared_with(name);
+    let resources = server.resources_for(name);
     let Some((spec, _)) = records.take_record::<DiskSpec>()? else {
         log::debug!("{name}: was being made or removed, so its remains are wiped");
         let base = host_files::restore(records, false).unwrap_or_default();
-        if let Ok(store) = upgrade::store::restore(records, base, shared.pool, shared.record_store)
+        if let Ok(store) =
+            upgrade::store::restore(records, base, resources.pool, resources.record_store)
         {
             store.release();
         }
@@ -325,7 +326,7 @@ fn restore_disk(server: &Server, name: &str, records: &mut Records) -> Result<Op
         None if spec.socket_path.is_some() => Some(server.listen(&spec)?),
         None => None,
     };
-    ServedDisk::restore(spec, socket.map(Into::into), records, shared).map(Some)
+    ServedDisk::restore(spec, socket.map(Into::into), records, resources).map(Some)
 }
 
 fn finish_start(server: &Server) -> Result<()> {

@@ -213,7 +213,7 @@ impl Server {
         work(&tenants)
     }
 
-    pub fn shared_with(&self, disk: &str) -> Resources<'_> {
+    pub fn resources_for(&self, disk: &str) -> Resources<'_> {
         let record_store = self.record_store.folder(DISKS_KEY).folder(disk);
         Resources { pool: &self.pool, driver: self.driver.clone(), record_store }
     }
@@ -224,7 +224,7 @@ impl Server {
 
     /// Has the parent make a disk's socket, and keep it.
     pub fn listen(&self, spec: &DiskSpec) -> Result<OwnedFd> {
-        let key = self.shared_with(&spec.settings.name).record_store.key(SOCKET);
+        let key = self.resources_for(&spec.settings.name).record_store.key(SOCKET);
         self.parent.listen(key, spec)
     }
 

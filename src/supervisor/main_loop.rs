@@ -81,7 +81,7 @@ pub struct Supervisor {
     events: Sender<ParentEvent>,
     inbox: Receiver<ParentEvent>,
     intake: Arc<Activity>,
-    access: CommandPolicy,
+    command_policy: CommandPolicy,
     /// The commands that no serving process has been given yet, the oldest first.
     waiting: VecDeque<Command>,
     /// The binary that last served. It is run after a crash, whatever is installed by then.
@@ -132,7 +132,7 @@ impl Supervisor {
             events,
             inbox,
             intake: Arc::default(),
-            access: CommandPolicy::default(),
+            command_policy: CommandPolicy::default(),
             waiting: VecDeque::new(),
             binary: Binary::new(records.descriptor(BINARY_KEY)?.into())?,
             first_start,
@@ -150,11 +150,11 @@ impl Supervisor {
         this.start_standby(earlier_standby);
         this.process = ServingProcess::adopt(records, &this.events)?;
         if let Some(process) = &mut this.process {
-            log::debug!("serving process {} is adopted", process.state.pid);
-            this.access.add_serving_process(process.state.pid);
+            log::debug!("serving process {} is adopted", process.record.pid);
+            this.command_policy.add_serving_process(process.record.pid);
             if this.first_start.is_some() {
                 // systemd kills all of a service's processes, but a unit can be written not to.
-                process.state.is_ready = false;
+                process.record.is_ready = false;
                 process.kill_if_starting("the service was killed (SIGKILL)");
             }
         }
@@ -171,7 +171,7 @@ impl Supervisor {
     /// Runs the daemon until it is told to stop.
     pub fn run(mut self) -> Result<()> {
         let settings = Applied::from_records(&self.records);
-        self.access.has_group = settings.has_control_group;
+        self.command_policy.has_group = settings.has_control_group;
         watch_signals(self.intake.clone(), self.events.clone())?;
         if let Some(path) = settings.control {
             let socket = self.records.descriptor(CONTROL_KEY)?;
@@ -252,7 +252,7 @@ impl Supervisor {
                 process.has_stop_order || process.order(&Order::Stop(manner), None).is_ok();
             return if process.has_stop_order { longest } else { RETRY };
         }
-        if !process.state.is_ready {
+        if !process.record.is_ready {
             return longest;
         }
         if let Some(restart) = at_step(&mut self.restart, RestartStep::Asking) {
@@ -294,8 +294,8 @@ impl Supervisor {
         let reads_stdin = self.first_start.as_ref().is_some_and(|first| first.reads_stdin);
         let stdin = if reads_stdin { Stdio::inherit() } else { Stdio::null() };
         let process = ServingProcess::start(binary, stdin, &self.records, &self.events)?;
-        log::debug!("serving process {} has started", process.state.pid);
-        self.access.add_serving_process(process.state.pid);
+        log::debug!("serving process {} has started", process.record.pid);
+        self.command_policy.add_serving_process(process.record.pid);
         self.process = Some(process);
         Ok(())
     }
@@ -315,7 +315,7 @@ impl Supervisor {
                     self.binary = restart.binary.clone();
                     let _ = persist_binary(&self.binary, &self.records);
                 }
-                process.state.is_ready = true;
+                process.record.is_ready = true;
                 process.since = Instant::now();
                 process.persist(&self.records);
                 self.records.delete(KILLED_AT_KEY);
@@ -323,7 +323,7 @@ impl Supervisor {
                 self.announce_start(true);
             }
             News::Leaving(why) => {
-                process.state.exit_reason = Some(why);
+                process.record.exit_reason = Some(why);
                 process.persist(&self.records);
             }
             News::Staying(why) => {
@@ -358,16 +358,16 @@ impl Supervisor {
     fn on_exit(&mut self, status: Option<ExitStatus>) {
         let Some(process) = self.process.take() else { return };
         let is_killed = status.and_then(|status| status.signal()) == Some(libc::SIGKILL);
-        let reason = ExitReason::of(process.state.exit_reason.as_deref(), is_killed);
+        let reason = ExitReason::of(process.record.exit_reason.as_deref(), is_killed);
         if reason == ExitReason::Killed {
             let _ = self.records.put(KILLED_AT_KEY, now_ns(), None);
         }
         self.records.delete(PROCESS_FOLDER);
         self.waiting = process.unread_commands().chain(self.waiting.drain(..)).collect();
         let how = status.map(|status| format!(" ({status})")).unwrap_or_default();
-        let why = process.state.exit_reason.unwrap_or(format!("the serving process ended{how}"));
+        let why = process.record.exit_reason.unwrap_or(format!("the serving process ended{how}"));
         if self.outcome.is_none() {
-            let served_for = process.state.is_ready.then(|| process.since.elapsed());
+            let served_for = process.record.is_ready.then(|| process.since.elapsed());
             self.plan_next_process(reason, why, served_for);
         }
     }
@@ -437,7 +437,7 @@ impl Supervisor {
 
     /// The parent itself carries out the commands that must work with no serving process.
     fn on_command(&mut self, command: &Command) -> Result<()> {
-        self.access.check(command)?;
+        self.command_policy.check(command)?;
         let is_for_parent = command.is_one_of(&["expect-stop", "stop", "restart"]);
         match is_for_parent.then(|| api::parse(command.request.clone())) {
             Some(Ok(Request::ExpectStop { manner })) => {
@@ -553,7 +553,7 @@ impl Supervisor {
         if self.stop.is_some() || self.outcome.is_some() {
             return self.fail_restart(anyhow!(STOPPING));
         }
-        let is_serving = self.process.as_ref().is_some_and(|process| process.state.is_ready);
+        let is_serving = self.process.as_ref().is_some_and(|process| process.record.is_ready);
         if !is_serving && self.crashes > CRASH_LOOP {
             return self.fail_restart(anyhow!("the new serving process keeps crashing"));
         }

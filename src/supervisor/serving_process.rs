@@ -29,7 +29,7 @@ use crate::sys::{is_ready, spawn};
 
 /// The folder of the records by which the next parent adopts the process.
 pub const PROCESS_FOLDER: &str = "parent/child";
-const STATE_KEY: &str = "parent/child/process";
+const RECORD_KEY: &str = "parent/child/process";
 const ORDERS_KEY: &str = "parent/child/orders";
 const UNREAD_ORDERS_KEY: &str = "parent/child/unread-orders";
 const LIFELINE_KEY: &str = "parent/child/lifeline";
@@ -46,7 +46,7 @@ pub struct ProcessRecord {
 }
 
 pub struct ServingProcess {
-    pub state: ProcessRecord,
+    pub record: ProcessRecord,
     /// When it became ready, or until then, when it was started.
     pub since: Instant,
     pub has_stop_order: bool,
@@ -76,10 +76,10 @@ impl ServingProcess {
         let mut child = binary.start(&their_calls, &their_orders, stdin)?;
         // It can do nothing before its first call is answered, and by then it is on record.
         let watch = || {
-            let state = ProcessRecord { pid: child.id(), is_ready: false, exit_reason: None };
+            let record = ProcessRecord { pid: child.id(), is_ready: false, exit_reason: None };
             let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-            records.put(STATE_KEY, &state, Some(pidfd))?;
-            Self::watch(state, calls, Some(their_lifeline.0), records.clone(), events.clone())
+            records.put(RECORD_KEY, &record, Some(pidfd))?;
+            Self::watch(record, calls, Some(their_lifeline.0), records.clone(), events.clone())
         };
         watch().inspect_err(|_| {
             let _ = child.kill().and_then(|()| child.wait());
@@ -89,9 +89,9 @@ impl ServingProcess {
 
     /// Carries on with the serving process of an earlier parent, if it had one. It may have ended.
     pub fn adopt(records: &Arc<RecordTable>, events: &Sender<ParentEvent>) -> Result<Option<Self>> {
-        let Some(state) = records.get(STATE_KEY) else { return Ok(None) };
+        let Some(record) = records.get(RECORD_KEY) else { return Ok(None) };
         let (calls, their_calls) = Packets::pair()?;
-        let mut process = Self::watch(state, calls, None, records.clone(), events.clone())?;
+        let mut process = Self::watch(record, calls, None, records.clone(), events.clone())?;
         // It may not have been given its lifeline yet.
         process.kill_if_starting("the serving process lost its parent while starting");
         // This fails only for a process that has ended.
@@ -101,15 +101,15 @@ impl ServingProcess {
 
     /// Starts a thread that answers the calls of the process on record, and reports its exit.
     fn watch(
-        state: ProcessRecord,
+        record: ProcessRecord,
         calls: Packets,
         lifeline: Option<OwnedFd>,
         records: Arc<RecordTable>,
         events: Sender<ParentEvent>,
     ) -> Result<Self> {
-        let (pid, pidfd) = (Pid::from_raw(state.pid as i32), records.descriptor(STATE_KEY)?);
+        let (pid, pidfd) = (Pid::from_raw(record.pid as i32), records.descriptor(RECORD_KEY)?);
         let process = Self {
-            state,
+            record,
             since: Instant::now(),
             has_stop_order: false,
             pidfd: pidfd.try_clone()?,
@@ -133,22 +133,22 @@ impl ServingProcess {
         Ok(process)
     }
 
-    /// Records a change of `state` for the next parent.
+    /// Records a change of `record` for the next parent.
     pub fn persist(&self, records: &RecordTable) {
         let Ok(pidfd) = self.pidfd.try_clone() else { return };
-        let _ = records.put(STATE_KEY, &self.state, Some(pidfd));
+        let _ = records.put(RECORD_KEY, &self.record, Some(pidfd));
     }
 
     /// Whether it was serving, and exits within `timeout` without having said why.
     pub fn is_killed_within(&self, timeout: Duration) -> bool {
-        self.state.is_ready
-            && self.state.exit_reason.is_none()
+        self.record.is_ready
+            && self.record.exit_reason.is_none()
             && is_ready(&self.pidfd, PollFlags::IN, Some(timeout))
     }
 
     pub fn kill_if_starting(&mut self, why: &str) {
-        if !self.state.is_ready {
-            self.state.exit_reason.get_or_insert(why.into());
+        if !self.record.is_ready {
+            self.record.exit_reason.get_or_insert(why.into());
             let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
         }
     }

@@ -45,9 +45,9 @@ pub enum Locality {
 /// # Safety
 /// Each copy's two ranges are valid, and do not overlap.
 #[inline]
-pub unsafe fn copy_all(moves: &[CpuCopy], destination: Locality) {
-    if moves.len() <= FEW {
-        for it in moves {
+pub unsafe fn copy_all(copies: &[CpuCopy], locality: Locality) {
+    if copies.len() <= FEW {
+        for it in copies {
             // SAFETY: as the caller promises.
             unsafe { it.to.copy_from_nonoverlapping(it.from, it.len) };
         }
@@ -55,14 +55,14 @@ pub unsafe fn copy_all(moves: &[CpuCopy], destination: Locality) {
     }
     // A walk of the page tables takes as long as a quarter of a page's copy. Side by side in one
     // short loop, the walks overlap.
-    for it in moves {
+    for it in copies {
         prefetch(it.from);
         prefetch(it.to);
     }
-    for (index, it) in moves.iter().enumerate() {
-        let next = moves.get(index + 1).unwrap_or(it).from;
+    for (index, it) in copies.iter().enumerate() {
+        let next = copies.get(index + 1).unwrap_or(it).from;
         // SAFETY: as the caller promises.
-        unsafe { copy_fetching_next(*it, next, destination) };
+        unsafe { copy_fetching_next(*it, next, locality) };
     }
     finish_streaming();
 }
@@ -82,7 +82,7 @@ pub fn finish_streaming() {
 /// # Safety
 /// The copy's two ranges are valid, and do not overlap.
 #[inline(always)]
-pub unsafe fn copy_fetching_next(it: CpuCopy, next: *const u8, destination: Locality) {
+pub unsafe fn copy_fetching_next(it: CpuCopy, next: *const u8, locality: Locality) {
     let CpuCopy { from, to, len } = it;
     #[cfg(target_arch = "x86_64")]
     if (to as usize | len).is_multiple_of(LINE) {
@@ -92,7 +92,7 @@ pub unsafe fn copy_fetching_next(it: CpuCopy, next: *const u8, destination: Loca
                 _mm_prefetch(next.wrapping_add(line).cast(), _MM_HINT_T1);
                 for at in (line..line + LINE).step_by(size_of::<__m128i>()) {
                     let bytes = _mm_loadu_si128(from.add(at).cast());
-                    match destination {
+                    match locality {
                         Locality::Cached => _mm_store_si128(to.add(at).cast(), bytes),
                         Locality::Cold => _mm_stream_si128(to.add(at).cast(), bytes),
                     }
@@ -101,7 +101,7 @@ pub unsafe fn copy_fetching_next(it: CpuCopy, next: *const u8, destination: Loca
         }
         return;
     }
-    let _ = (next, destination);
+    let _ = (next, locality);
     // SAFETY: as the caller promises.
     unsafe { to.copy_from_nonoverlapping(from, len) }
 }
@@ -167,9 +167,9 @@ mod tests {
             wanted[start..][..len].copy_from_slice(&source[from..][..len]);
             let it =
                 CpuCopy { from: source[from..].as_ptr(), to: found[start..].as_mut_ptr(), len };
-            let destination = if rng.bool() { Locality::Cached } else { Locality::Cold };
+            let locality = if rng.bool() { Locality::Cached } else { Locality::Cold };
             // SAFETY: both ranges lie in their arrays.
-            unsafe { copy_all(&vec![it; times], destination) };
+            unsafe { copy_all(&vec![it; times], locality) };
             assert_eq!(found, wanted);
         }
     }

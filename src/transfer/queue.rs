@@ -63,7 +63,7 @@ pub struct TransferQueue<'m> {
     /// The newest pending jobs, which the device queue has not taken yet.
     unsubmitted: Vec<Job>,
     /// The CPU's copies during one `reap`.
-    moves: Vec<CpuCopy>,
+    copies: Vec<CpuCopy>,
     /// Jobs to go before the next that is timed.
     untimed: u32,
     /// The last answer of [`DeviceQueue::merges_writes`].
@@ -83,7 +83,7 @@ impl<'m> TransferQueue<'m> {
             pending: VecDeque::new(),
             pending_bytes: 0,
             unsubmitted: Vec::new(),
-            moves: Vec::new(),
+            copies: Vec::new(),
             untimed: 0,
             merges_writes: false,
         })
@@ -106,7 +106,7 @@ impl<'m> TransferQueue<'m> {
     pub fn preallocate(&mut self) {
         self.pending.reserve(MAX_JOBS);
         self.unsubmitted.reserve(MAX_JOBS);
-        self.moves.reserve(MAX_JOBS);
+        self.copies.reserve(MAX_JOBS);
         self.staging.preallocate(MAX_JOBS);
     }
 
@@ -292,7 +292,7 @@ impl<'m> TransferQueue<'m> {
         }
         let mut count = match self.driver.inner {
             Some(_) => self.driver.call(&self.device.health, |it| it.poll()).unwrap_or(0),
-            None => self.turn_jobs_into_moves(),
+            None => self.turn_jobs_into_copies(),
         };
         let Watched { monitor, broken, .. } = &self.driver;
         if *broken {
@@ -304,7 +304,7 @@ impl<'m> TransferQueue<'m> {
         }
         for job in self.pending.drain(..count) {
             if let Some(receivers) = job.receivers.filter(|_| !broken) {
-                self.staging.give_back(job.len as usize, receivers, &mut self.moves);
+                self.staging.give_back(job.len as usize, receivers, &mut self.copies);
             }
             self.pending_bytes -= job.len as usize;
             Self::end_timing(monitor, job.began);
@@ -312,8 +312,8 @@ impl<'m> TransferQueue<'m> {
         }
         // SAFETY: each is from `defer`, whose caller vouches for it, or from a part of the
         // staging buffer that a job has filled for that segment and no new job has taken.
-        unsafe { cache::copy_all(&self.moves, Locality::Cold) };
-        self.moves.clear();
+        unsafe { cache::copy_all(&self.copies, Locality::Cold) };
+        self.copies.clear();
         monitor.jobs.add(count as u64);
         if self.pending.is_empty() {
             monitor.waiting.store(false, Relaxed);
@@ -323,14 +323,14 @@ impl<'m> TransferQueue<'m> {
     }
 
     /// With no device queue, the jobs are those of `defer`. Returns their number.
-    fn turn_jobs_into_moves(&mut self) -> usize {
+    fn turn_jobs_into_copies(&mut self) -> usize {
         let count = self.unsubmitted.len();
         if let Some(journal) = &self.journal {
             // SAFETY: the caller of `defer` vouches for each job.
             unsafe { write_all_journaled(journal, &self.unsubmitted) };
             self.unsubmitted.retain(|job| job.op != Op::Write);
         }
-        self.moves.extend(self.unsubmitted.drain(..).map(|job| {
+        self.copies.extend(self.unsubmitted.drain(..).map(|job| {
             let (from, to) = job.ends();
             CpuCopy { from: from.address as _, to: to.address as _, len: job.len }
         }));

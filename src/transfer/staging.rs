@@ -86,12 +86,12 @@ impl<'m> StagingRing<'m> {
     }
 
     /// Ends the oldest part, whose job has succeeded. Its data reaches its receivers by the copies
-    /// added to `moves`, which must be done before more room is taken.
+    /// added to `copies`, which must be done before more room is taken.
     #[inline(always)]
-    pub fn give_back(&mut self, len: usize, receivers: u32, moves: &mut Vec<CpuCopy>) {
+    pub fn give_back(&mut self, len: usize, receivers: u32, copies: &mut Vec<CpuCopy>) {
         let mut from = (self.buffer.cpu + self.given_back % self.buffer.len) as *const u8;
         for segment in self.receivers.drain(..receivers as usize) {
-            moves.push(CpuCopy { from, to: segment.as_ptr(), len: segment.len() });
+            copies.push(CpuCopy { from, to: segment.as_ptr(), len: segment.len() });
             from = from.wrapping_add(segment.len());
         }
         self.given_back += len;

@@ -211,11 +211,11 @@ pub struct Prelaunch {
     /// The watchdog's ticks since the latch was last closed.
     ticks: AtomicU8,
     /// `None` while a device queue has taken the kernel for its jobs, and for good after an error.
-    idle: Mutex<Option<WaitingKernel>>,
+    idle: Mutex<Option<PrelaunchedKernel>>,
 }
 
 /// The channel of the waiting kernel, and the timing of its last run.
-pub struct WaitingKernel {
+pub struct PrelaunchedKernel {
     /// Its stream is destroyed with the context.
     pub channel: ManuallyDrop<Channel>,
     began: u64,
@@ -232,13 +232,13 @@ impl Prelaunch {
         let address = context.control_address + offset_of!(Control, prelaunch_ring) as u64;
         // SAFETY: the ring is zeroed, pinned there and used nowhere else, and we hold its context.
         let channel = unsafe { Channel::new(&context.control().prelaunch_ring, address, false) }?;
-        let run = WaitingKernel {
+        let kernel = PrelaunchedKernel {
             channel: ManuallyDrop::new(channel),
             began: 0,
             backoff: 0,
             not_before: 0,
         };
-        Ok(Some(Self { context: context.clone(), ticks: 0.into(), idle: Mutex::new(Some(run)) }))
+        Ok(Some(Self { context: context.clone(), ticks: 0.into(), idle: Mutex::new(Some(kernel)) }))
     }
 
     pub fn tick(&self) {
@@ -254,9 +254,9 @@ impl Prelaunch {
             return;
         };
         let now = now_ns();
-        let Some(run) = idle.as_mut().filter(|run| now >= run.not_before) else { return };
+        let Some(kernel) = idle.as_mut().filter(|kernel| now >= kernel.not_before) else { return };
         // If the last kernel were still there, both could take the next job.
-        while !run.channel.has_exited(context) {
+        while !kernel.channel.has_exited(context) {
             if now_ns() - now > EXIT_NS {
                 return;
             }
@@ -265,10 +265,10 @@ impl Prelaunch {
         self.ticks.store(0, SeqCst);
         context.control().latch.store(LATCH_CLOSED, SeqCst);
         let latch = context.control_address + offset_of!(Control, latch) as u64;
-        let (stream, at_least) = (run.channel.stream.0, 0);
+        let (stream, at_least) = (kernel.channel.stream.0, 0);
         // SAFETY: the stream is alive, and the latch is pinned.
         let waits = unsafe { cu!(cuStreamWaitValue32_v2(stream, latch, LATCH_OPEN, at_least)) };
-        let launched = waits.and_then(|()| run.channel.launch(context, KernelPolicy::default()));
+        let launched = waits.and_then(|()| kernel.channel.launch(context, KernelPolicy::default()));
         // Under CUDA_LAUNCH_BLOCKING or a profiler, the launch itself waits at the latch. If the
         // context is dead, the next job finds out.
         if launched.is_err() || self.ticks.load(SeqCst) >= TICKS_CLOSED {
@@ -280,32 +280,32 @@ impl Prelaunch {
 
     /// Starts all of `jobs`, if they are few and a launch is waiting.
     #[inline]
-    pub fn start(&self, jobs: &[Job], now: u64) -> Option<WaitingKernel> {
+    pub fn start(&self, jobs: &[Job], now: u64) -> Option<PrelaunchedKernel> {
         let pages = || jobs.iter().map(|job| job.len.div_ceil(PAGE)).sum::<usize>();
         let zeroes = || jobs.iter().any(|job| job.op == Op::Zero);
         if !self.context.latch_is_closed() || pages() > MAX_PAGES || zeroes() {
             return None;
         }
-        let mut run = self.idle.try_lock()?.take()?;
+        let mut kernel = self.idle.try_lock()?.take()?;
         for job in jobs {
-            run.channel.post(job);
+            kernel.channel.post(job);
         }
         self.context.open_latch();
-        Some(WaitingKernel { began: now, ..run })
+        Some(PrelaunchedKernel { began: now, ..kernel })
     }
 
-    /// Drives the run in `slot`, and takes it back once its jobs are finished. If another thread
+    /// Drives the kernel in `slot`, and takes it back once its jobs are finished. If another thread
     /// opened the latch too early for them, this launches a kernel again.
-    pub fn poll(&self, slot: &mut Option<WaitingKernel>) -> Result<()> {
-        if let Some(run) = slot {
-            run.channel.drive(&self.context, KernelPolicy::default())?;
+    pub fn poll(&self, slot: &mut Option<PrelaunchedKernel>) -> Result<()> {
+        if let Some(kernel) = slot {
+            kernel.channel.drive(&self.context, KernelPolicy::default())?;
         }
-        if let Some(mut run) = slot.take_if(|run| run.channel.backlog() == 0) {
+        if let Some(mut kernel) = slot.take_if(|kernel| kernel.channel.backlog() == 0) {
             let now = now_ns();
-            let longer = (run.backoff * 2).clamp(SHORTEST_BACKOFF_NS, LONGEST_BACKOFF_NS);
-            run.backoff = if now - run.began > SLOW_NS { longer } else { 0 };
-            run.not_before = now + run.backoff;
-            *self.idle.lock() = Some(run);
+            let longer = (kernel.backoff * 2).clamp(SHORTEST_BACKOFF_NS, LONGEST_BACKOFF_NS);
+            kernel.backoff = if now - kernel.began > SLOW_NS { longer } else { 0 };
+            kernel.not_before = now + kernel.backoff;
+            *self.idle.lock() = Some(kernel);
         }
         Ok(())
     }

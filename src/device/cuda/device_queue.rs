@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB, Prelaunch, WaitingKernel};
+use super::channel::{Channel, KernelPolicy, Linger, MAX_JOB, Prelaunch, PrelaunchedKernel};
 use super::context::{Context, JobRing};
 use super::copier::{Copier, EVENTS, WORTH_A_BATCH};
 use super::memory::HostBuffer;
@@ -51,7 +51,7 @@ pub struct CudaDeviceQueue {
 
 #[derive(Default)]
 struct State {
-    prelaunched: Option<WaitingKernel>,
+    prelaunched: Option<PrelaunchedKernel>,
     /// The last batch was part of a trickle, and no kernel has been launched ahead of time since.
     trickling: bool,
     /// See [`DeviceQueue::restrict`].
@@ -210,8 +210,8 @@ impl DeviceQueue for CudaDeviceQueue {
         self.state.trickling = engine != Engine::Copy && self.state.streak < STREAK;
         let prelaunch =
             self.prelaunch.as_ref().filter(|_| self.state.trickling && self.completions.is_empty());
-        if let Some(run) = prelaunch.and_then(|prelaunch| prelaunch.start(jobs, now)) {
-            self.state.prelaunched = Some(run);
+        if let Some(kernel) = prelaunch.and_then(|prelaunch| prelaunch.start(jobs, now)) {
+            self.state.prelaunched = Some(kernel);
             self.state.last_progress = now;
             self.completions.extend(jobs.iter().map(|_| Completion::Prelaunched));
             return Ok(jobs.len());
@@ -317,8 +317,8 @@ impl DeviceQueue for CudaDeviceQueue {
 
     fn settle(&mut self) {
         let _ = self.context.bind();
-        if let Some(run) = &self.state.prelaunched {
-            run.channel.stream.settle();
+        if let Some(kernel) = &self.state.prelaunched {
+            kernel.channel.stream.settle();
         }
         self.channels.iter().for_each(|channel| channel.stream.settle());
         self.copiers.iter().for_each(|copier| copier.stream.settle());

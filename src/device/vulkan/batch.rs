@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ash::vk::Pipeline;
 
-use super::memory::BufferHandle;
+use super::memory::JobTarget;
 use crate::device::block::PAGE;
 use crate::device::{ALIGNMENT, Job, Op};
 
@@ -98,10 +98,11 @@ impl JobBatch {
     }
 
     /// False if the job has to wait for the next batch.
-    pub fn add_command(&mut self, job: &Job, share: Portion) -> bool {
+    pub fn add_command(&mut self, job: &Job, portion: Portion) -> bool {
         // A move reads what a guest may be writing, and Vulkan forbids two commands to race.
         let races = |it: &Job| (it.op != Op::Read || job.op != Op::Read) && it.overlaps(job);
-        if self.commands.len() >= MAX_COMMANDS / share as usize || self.commands.iter().any(races) {
+        if self.commands.len() >= MAX_COMMANDS / portion as usize || self.commands.iter().any(races)
+        {
             return false;
         }
         self.commands.push(*job);
@@ -112,14 +113,14 @@ impl JobBatch {
     ///
     /// # Safety
     /// The job's ranges are in live buffers.
-    pub unsafe fn add_runs(&mut self, job: &Job, share: Portion) -> bool {
+    pub unsafe fn add_runs(&mut self, job: &Job, portion: Portion) -> bool {
         let run_len = job.len.div_ceil(MAX_RUNS_PER_JOB).next_multiple_of(RUN).max(RUN);
-        if self.runs.len() + MAX_RUNS_PER_JOB > MAX_RUNS / share as usize {
+        if self.runs.len() + MAX_RUNS_PER_JOB > MAX_RUNS / portion as usize {
             return false;
         }
         let (from, to) = job.ends();
         // SAFETY: the caller vouches for both ends.
-        let (from, to) = unsafe { (BufferHandle::address_of(from), BufferHandle::address_of(to)) };
+        let (from, to) = unsafe { (JobTarget::address_of(from), JobTarget::address_of(to)) };
         for offset in (0..job.len).step_by(run_len) {
             let units = ((job.len - offset).min(run_len) / ALIGNMENT) as u64;
             self.runs.push(ShaderRun { from: from + offset as u64, to: to + offset as u64, units });
@@ -151,7 +152,7 @@ mod tests {
 
     #[test]
     fn runs_cover_a_job_of_any_length_exactly_and_never_overflow_the_table() {
-        let target = BufferHandle { address: 1 << 40, ..BufferHandle::default() };
+        let target = JobTarget { address: 1 << 40, ..JobTarget::default() };
         let start = Place { handle: &raw const target as u64, address: 0 };
         for len in [16, RUN, RUN + 16, 4 << 20, (4 << 20) + 16, (32 << 20) + 4096, 128 << 20] {
             let job = Job { op: Op::Read, disk: start, host: start.at(1 << 30), len };

@@ -103,7 +103,7 @@ impl DeviceQueue for VulkanDeviceQueue {
     unsafe fn submit(&mut self, jobs: &[Job], engine: Engine) -> Result<usize> {
         let chosen = self.choose_unit(jobs.len(), engine);
         let unit_of = |job: &Job| if job.op == Op::Zero { CopyUnit::CopyEngine } else { chosen };
-        let share = if self.groups.is_empty() { Portion::Whole } else { Portion::Half };
+        let portion = if self.groups.is_empty() { Portion::Whole } else { Portion::Half };
         let mut taken = 0;
         while let Some(first) = jobs.get(taken) {
             let unit = unit_of(first);
@@ -111,8 +111,10 @@ impl DeviceQueue for VulkanDeviceQueue {
             // SAFETY: the caller vouches for the jobs, and `queue` knows where each unit runs.
             let added = unsafe {
                 self.queue(unit).add(|batch| match unit {
-                    CopyUnit::Kernel => alike.take_while(|job| batch.add_runs(job, share)).count(),
-                    _ => alike.take_while(|job| batch.add_command(job, share)).count(),
+                    CopyUnit::Kernel => {
+                        alike.take_while(|job| batch.add_runs(job, portion)).count()
+                    }
+                    _ => alike.take_while(|job| batch.add_command(job, portion)).count(),
                 })
             };
             let Some((batch, count)) = added else { break };

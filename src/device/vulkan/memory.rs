@@ -19,23 +19,23 @@ use crate::sys::memory_file;
 
 /// The buffer that a [`Place`]'s `handle` points to. The place's `address` is an offset in it.
 #[derive(Clone, Copy, Default)]
-pub struct BufferHandle {
+pub struct JobTarget {
     pub buffer: vk::Buffer,
     pub address: vk::DeviceAddress,
 }
 
-impl BufferHandle {
+impl JobTarget {
     /// # Safety
     /// `place` is in a live [`Buffer`].
-    pub unsafe fn of<'a>(place: Place) -> &'a BufferHandle {
+    pub unsafe fn of<'a>(place: Place) -> &'a JobTarget {
         // SAFETY: as the caller promises.
-        unsafe { &*(place.handle as *const BufferHandle) }
+        unsafe { &*(place.handle as *const JobTarget) }
     }
 
     /// Where a shader finds `place`.
     ///
     /// # Safety
-    /// As for [`BufferHandle::of`].
+    /// As for [`JobTarget::of`].
     pub unsafe fn address_of(place: Place) -> vk::DeviceAddress {
         // SAFETY: the caller's promise is the same.
         unsafe { Self::of(place) }.address + place.address
@@ -44,7 +44,7 @@ impl BufferHandle {
 
 /// What a new buffer in VRAM must allow.
 #[derive(Clone, Copy)]
-pub struct VramNeeds {
+pub struct VramKind {
     pub exports: bool,
     pub maps: bool,
 }
@@ -52,7 +52,7 @@ pub struct VramNeeds {
 /// Whether memory that is mapped can go to another process, and be mapped there. NVIDIA's cannot.
 pub fn can_map_exports(context: &Arc<Context>) -> bool {
     const LEN: usize = 64 << 10;
-    let trial = Buffer::on_device(context, LEN, VramNeeds { exports: true, maps: true })
+    let trial = Buffer::on_device(context, LEN, VramKind { exports: true, maps: true })
         .and_then(|mut buffer| Buffer::import(context, buffer.export()?, LEN))
         .map(|imported| imported.cpu.is_some());
     log::debug!("mapping VRAM that is exported: {trial:?}");
@@ -61,7 +61,7 @@ pub fn can_map_exports(context: &Arc<Context>) -> bool {
 
 pub struct Buffer {
     context: Arc<Context>,
-    target: Box<BufferHandle>,
+    target: Box<JobTarget>,
     needs: vk::MemoryRequirements,
     memory: vk::DeviceMemory,
     memory_type: u32,
@@ -88,7 +88,7 @@ impl Buffer {
             .map_err(failed("vkCreateBuffer"))?;
         Ok(Self {
             context: context.clone(),
-            target: Box::new(BufferHandle { buffer, address: 0 }),
+            target: Box::new(JobTarget { buffer, address: 0 }),
             // SAFETY: the buffer was just made.
             needs: unsafe { context.device.get_buffer_memory_requirements(buffer) },
             memory: vk::DeviceMemory::null(),
@@ -162,8 +162,8 @@ impl Buffer {
         Ok(*self.cpu.insert(cpu.map_err(failed("vkMapMemory"))? as usize))
     }
 
-    pub fn on_device(context: &Arc<Context>, len: usize, kind: VramNeeds) -> Result<Self> {
-        let VramNeeds { exports, maps } = kind;
+    pub fn on_device(context: &Arc<Context>, len: usize, kind: VramKind) -> Result<Self> {
+        let VramKind { exports, maps } = kind;
         let physical = &context.physical;
         // Past its budget a driver may quietly hand out host RAM: RADV lets the kernel put every
         // allocation in either place.
@@ -273,7 +273,7 @@ impl Drop for Buffer {
 /// Host memory that the driver allocates, and that both the CPU and the GPU can reach.
 pub struct HostBuffer {
     pub staging: Staging,
-    pub target: BufferHandle,
+    pub target: JobTarget,
     _buffer: Buffer,
 }
 

@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock};
 use self::codec::VulkanCodec;
 use self::context::Context;
 use self::device_queue::VulkanDeviceQueue;
-use self::memory::{Buffer, Importer, VramNeeds};
+use self::memory::{Buffer, Importer, VramKind};
 use self::queue::SharedQueue;
 use super::{
     Capabilities, Codec, Device, DeviceQueue, Engine, ExportedMemory, HostRange, Info, Memory, Pin,
@@ -66,8 +66,8 @@ struct Vulkan {
 }
 
 impl Vulkan {
-    fn allocate_each(&self, lens: &[usize], kind: VramNeeds) -> Result<Vec<Box<dyn Memory>>> {
-        let unmapped = VramNeeds { maps: false, ..kind };
+    fn allocate_each(&self, lens: &[usize], kind: VramKind) -> Result<Vec<Box<dyn Memory>>> {
+        let unmapped = VramKind { maps: false, ..kind };
         let allocate = |&len| {
             // A driver may have less room to map than to allocate.
             let buffer = Buffer::on_device(&self.context, len, kind).or_else(|error| {
@@ -124,11 +124,11 @@ impl Device for Vulkan {
         let exports = self.context.exports;
         let maps =
             !exports || *self.maps_exports.get_or_init(|| memory::can_map_exports(&self.context));
-        self.allocate_each(lens, VramNeeds { exports, maps })
+        self.allocate_each(lens, VramKind { exports, maps })
     }
 
     fn allocate_private(&self, lens: &[usize]) -> Result<Vec<Box<dyn Memory>>> {
-        self.allocate_each(lens, VramNeeds { exports: false, maps: true })
+        self.allocate_each(lens, VramKind { exports: false, maps: true })
     }
 
     fn import(&self, exported: ExportedMemory, len: usize) -> Result<Box<dyn Memory>> {

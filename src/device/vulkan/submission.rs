@@ -16,7 +16,7 @@ use ash::vk::{
 
 use super::batch::{Dispatch, JobBatch, MAX_RUNS, ShaderRun};
 use super::context::{COMPUTE, Context, Family, failed};
-use super::memory::{BufferHandle, HostBuffer};
+use super::memory::{HostBuffer, JobTarget};
 use crate::device::{Error, Job, Op, Result};
 use crate::sys::test_switch;
 
@@ -176,17 +176,12 @@ impl Submission {
             device.begin_command_buffer(commands, &info).map_err(failed("vkBeginCommandBuffer"))?;
             for job in jobs {
                 let ((from, to), size) = (job.ends(), job.len as u64);
-                let (target, dst_offset) = (BufferHandle::of(to).buffer, to.address);
+                let (target, dst_offset) = (JobTarget::of(to).buffer, to.address);
                 if job.op == Op::Zero {
                     device.cmd_fill_buffer(commands, target, dst_offset, size, 0);
                 } else {
                     let region = vk::BufferCopy { src_offset: from.address, dst_offset, size };
-                    device.cmd_copy_buffer(
-                        commands,
-                        BufferHandle::of(from).buffer,
-                        target,
-                        &[region],
-                    );
+                    device.cmd_copy_buffer(commands, JobTarget::of(from).buffer, target, &[region]);
                 }
             }
             if runs > 0 {

@@ -51,12 +51,12 @@ pub const SHARE_MEMORY: &str = "give every memory backend share=on (libvirt: \
 pub fn find_unshared_memory(memory: &GuestMemory, vrings: &[Vring]) -> Option<&'static str> {
     let mut kicked_in_vain = false;
     for vring in vrings {
-        let Some(signals) = vring.signals() else { continue };
-        if signals.saw_unshared_memory.load(Relaxed) {
+        let Some(flags) = vring.flags() else { continue };
+        if flags.saw_unshared_memory.load(Relaxed) {
             return Some(MEMORY_MISSING);
         }
         let is_empty = || vring.mapped(memory).is_some_and(|it| !it.has_had_requests());
-        kicked_in_vain |= signals.was_kicked.load(Relaxed) && is_empty();
+        kicked_in_vain |= flags.was_kicked.load(Relaxed) && is_empty();
     }
     // QEMU kicks every queue once by itself, so a kick alone proves nothing. But firmware and boot
     // loaders always leave something in a machine's first page.

@@ -190,7 +190,7 @@ impl Session {
                 events: events.clone(),
                 refused,
                 region_deadline: self.region_deadline,
-                signals: WorkerFlags::default(),
+                flags: WorkerFlags::default(),
                 wake: EventFd::new()?.into(),
             };
             let replay = if is_resuming { self.attachment.disk.replays.begin() } else { None };

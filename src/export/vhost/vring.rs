@@ -97,13 +97,13 @@ impl Vring {
         Ok(())
     }
 
-    pub fn signals(&self) -> Option<&WorkerFlags> {
-        self.worker.as_ref().map(|(_, setup)| &setup.signals)
+    pub fn flags(&self) -> Option<&WorkerFlags> {
+        self.worker.as_ref().map(|(_, setup)| &setup.flags)
     }
 
     pub fn ask_to_stop(&self) {
         if let Some((_, setup)) = &self.worker {
-            setup.signals.stop.store(true, Relaxed);
+            setup.flags.stop.store(true, Relaxed);
             setup.wake.signal();
         }
     }
@@ -112,7 +112,7 @@ impl Vring {
     pub fn reap(&mut self) -> bool {
         if let Some((thread, setup)) = self.worker.take_if(|(thread, _)| thread.is_finished()) {
             let _ = thread.join();
-            self.state.broken |= setup.signals.broken.load(Relaxed);
+            self.state.broken |= setup.flags.broken.load(Relaxed);
         }
         self.worker.is_none()
     }
@@ -124,7 +124,7 @@ impl Vring {
     }
 
     pub fn is_broken(&self) -> bool {
-        self.state.broken || self.signals().is_some_and(|signals| signals.broken.load(Relaxed))
+        self.state.broken || self.flags().is_some_and(|flags| flags.broken.load(Relaxed))
     }
 
     pub fn is_running(&self) -> bool {

@@ -65,7 +65,7 @@ pub struct Setup {
     /// To change a region, QEMU removes it and adds it again. Until this time, a request that
     /// points outside guest memory waits for that.
     pub region_deadline: u64,
-    pub signals: WorkerFlags,
+    pub flags: WorkerFlags,
     /// Wakes the worker, for a stop or at the end of a job on the disk's file.
     pub wake: Arc<EventFd>,
 }
@@ -76,7 +76,7 @@ impl Setup {
     fn report_broken(&self, why: &str) {
         let name = self.attachment.disk.name();
         warn_throttled!("{name}: queue {} is stopped until the guest resets it: {why}", self.index);
-        self.signals.broken.store(true, Relaxed);
+        self.flags.broken.store(true, Relaxed);
         self.signal(EventRole::Error);
     }
 
@@ -92,7 +92,7 @@ impl Setup {
 pub fn run(setup: &Setup, replay: Option<Running>) {
     disk::move_to_cpus(&setup.attachment.disk, setup.index);
     let Some(mut worker) = Worker::new(setup) else {
-        setup.signals.saw_unshared_memory.store(true, Relaxed);
+        setup.flags.saw_unshared_memory.store(true, Relaxed);
         return setup.report_broken("its ring is not in guest memory");
     };
     worker.run(replay);
@@ -145,7 +145,7 @@ impl<'m> Worker<'m> {
         if let Some(_until_done) = replay {
             self.replay();
         }
-        let stop = &self.setup.signals.stop;
+        let stop = &self.setup.flags.stop;
         loop {
             let now = now_ns();
             let stopping = self.broken || stop.load(Relaxed);
@@ -228,7 +228,7 @@ impl<'m> Worker<'m> {
         }
         if let Some(kick) = kick.filter(|_| !fds[1].revents().is_empty()) {
             kick.clear();
-            self.setup.signals.was_kicked.store(true, Relaxed);
+            self.setup.flags.was_kicked.store(true, Relaxed);
         }
     }
 
@@ -353,7 +353,7 @@ impl<'m> Worker<'m> {
                 self.delay = NAP_NS;
                 return false;
             }
-            self.setup.signals.saw_unshared_memory.store(true, Relaxed);
+            self.setup.flags.saw_unshared_memory.store(true, Relaxed);
         }
         match walked {
             Ok(walked) => {

@@ -41,7 +41,7 @@ pub struct DecompressQueue<'m> {
     unsubmitted: Vec<DecompressJob>,
     /// During one `reap`: whether each ended job's block was intact, and the CPU's copies.
     intact: Vec<bool>,
-    moves: Vec<CpuCopy>,
+    copies: Vec<CpuCopy>,
 }
 
 impl<'m> DecompressQueue<'m> {
@@ -62,7 +62,7 @@ impl<'m> DecompressQueue<'m> {
             pending: VecDeque::new(),
             unsubmitted: Vec::new(),
             intact: Vec::new(),
-            moves: Vec::new(),
+            copies: Vec::new(),
         })
     }
 
@@ -141,20 +141,20 @@ impl<'m> DecompressQueue<'m> {
         }
         let count = self.intact.len();
         for (job, &intact) in self.pending.drain(..count).zip(&self.intact) {
-            let earlier_moves = self.moves.len();
+            let earlier_copies = self.copies.len();
             if let Some(receivers) = job.receivers {
-                self.staging.give_back(PAGE, receivers, &mut self.moves);
+                self.staging.give_back(PAGE, receivers, &mut self.copies);
             }
             if !intact {
                 // The staging buffer still holds an earlier page, perhaps another disk's.
-                self.moves.truncate(earlier_moves);
+                self.copies.truncate(earlier_copies);
             }
             ended(job.tag, intact);
         }
         // SAFETY: each is from a part of the staging buffer that a job has filled for that segment
         // and no new job has taken.
-        unsafe { cache::copy_all(&self.moves, Locality::Cold) };
-        self.moves.clear();
+        unsafe { cache::copy_all(&self.copies, Locality::Cold) };
+        self.copies.clear();
         self.decompressor.monitor.jobs.add(count as u64);
         if self.pending.is_empty() {
             self.decompressor.monitor.waiting.store(false, Relaxed);

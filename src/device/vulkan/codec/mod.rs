@@ -12,7 +12,7 @@ use ash::vk::Pipeline;
 
 use super::batch::Dispatch;
 use super::context::{Context, Physical};
-use super::memory::{BufferHandle, HostBuffer};
+use super::memory::{HostBuffer, JobTarget};
 use super::queue::SharedQueue;
 use crate::device::block::{MAX_BLOCK, PAGE};
 use crate::device::{
@@ -137,7 +137,7 @@ impl Tasks {
     unsafe fn set(&mut self, index: usize, from: Place, to: Place, len: u32, key: u32) {
         // SAFETY: as the caller promises.
         unsafe {
-            let (from, to) = (BufferHandle::address_of(from), BufferHandle::address_of(to));
+            let (from, to) = (JobTarget::address_of(from), JobTarget::address_of(to));
             self.entry(index).write(Entry { from, to, len, key, verdict: PENDING, value: 0 });
         }
     }

@@ -158,7 +158,7 @@ static FIXTURE: LazyLock<Mutex<Fixture>> = LazyLock::new(|| {
         events: Events::default(),
         refused: false,
         region_deadline: 0,
-        signals: WorkerFlags::default(),
+        flags: WorkerFlags::default(),
         wake: EventFd::new().unwrap().into(),
     };
     Mutex::new(Fixture { setup, memory, log, model: None })
