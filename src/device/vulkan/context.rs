@@ -10,7 +10,7 @@ use ash::vk::{
 use ash::{ext, khr};
 use parking_lot::{Mutex, RwLock};
 
-use super::thread_exit::{Tracked, block_exits};
+use super::thread_exit::{ExitAware, block_exits};
 use crate::device::spec::pci_address;
 use crate::device::{Api, Class, Error, ErrorKind, Info, Result};
 use crate::sys::test_switch;
@@ -33,8 +33,8 @@ pub fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {
 }
 
 /// The instance lives as long as the process, since drivers may crash when they are unloaded.
-fn instance() -> Result<&'static Tracked<ash::Instance>> {
-    static INSTANCE: OnceLock<Result<(ash::Entry, Tracked<ash::Instance>)>> = OnceLock::new();
+fn instance() -> Result<&'static ExitAware<ash::Instance>> {
+    static INSTANCE: OnceLock<Result<(ash::Entry, ExitAware<ash::Instance>)>> = OnceLock::new();
     let create = || {
         // SAFETY: loading the system's loader is the point.
         let entry = unsafe { ash::Entry::load() };
@@ -45,13 +45,13 @@ fn instance() -> Result<&'static Tracked<ash::Instance>> {
         let info = vk::InstanceCreateInfo::default().application_info(&application);
         // SAFETY: the description is valid.
         let instance = unsafe { entry.create_instance(&info, None) };
-        Ok((entry, Tracked::new(instance.map_err(failed("vkCreateInstance"))?)))
+        Ok((entry, ExitAware::new(instance.map_err(failed("vkCreateInstance"))?)))
     };
     INSTANCE.get_or_init(create).as_ref().map(|(_, instance)| instance).map_err(Error::clone)
 }
 
 pub struct Physical {
-    pub instance: &'static Tracked<ash::Instance>,
+    pub instance: &'static ExitAware<ash::Instance>,
     pub raw: vk::PhysicalDevice,
     pub info: Info,
     pub vendor: u32,
@@ -204,7 +204,7 @@ const MAX_COMPUTE_QUEUES: u32 = 8;
 
 pub struct Context {
     pub physical: Physical,
-    pub device: Tracked<ash::Device>,
+    pub device: ExitAware<ash::Device>,
     pub compute: Family,
     pub transfer: Option<Family>,
     pub usage: vk::BufferUsageFlags,
@@ -214,9 +214,9 @@ pub struct Context {
     pub mover: Option<vk::Pipeline>,
     /// Every pipeline that has been built. They are destroyed with the context.
     pipelines: Mutex<Vec<vk::Pipeline>>,
-    pub host_import: Option<Tracked<ext::external_memory_host::Device>>,
+    pub host_import: Option<ExitAware<ext::external_memory_host::Device>>,
     /// Its calls exist only if `exports` or `imports_dma_bufs`.
-    pub fd_api: Tracked<khr::external_memory_fd::Device>,
+    pub fd_api: ExitAware<khr::external_memory_fd::Device>,
     pub exports: bool,
     pub imports_dma_bufs: bool,
     /// NVIDIA's driver takes no submission while it imports host memory. A queue's thread that
@@ -318,8 +318,8 @@ impl Context {
         let device = create_device(&physical, &families, &extensions)?;
         let mut context = Self {
             host_import: imports_addresses
-                .then(|| Tracked::new(ext::external_memory_host::Device::new(instance, &device))),
-            fd_api: Tracked::new(khr::external_memory_fd::Device::new(instance, &device)),
+                .then(|| ExitAware::new(ext::external_memory_host::Device::new(instance, &device))),
+            fd_api: ExitAware::new(khr::external_memory_fd::Device::new(instance, &device)),
             exports,
             imports_dma_bufs,
             import_lock: RwLock::new(()),
@@ -327,7 +327,7 @@ impl Context {
             mover: None,
             pipelines: Mutex::default(),
             physical,
-            device: Tracked::new(device),
+            device: ExitAware::new(device),
             compute,
             transfer,
             usage,

@@ -4,6 +4,9 @@
 //! `vkDestroyDevice` holds the driver's global lock while it joins a thread of the driver's. That
 //! thread's destructors need a second lock. One of our threads, as it exits, runs the driver's
 //! destructors too: they take the second lock, and then wait for the global one.
+//!
+//! So a thread that has called the driver holds [`EXITS`] for reading around those destructors, and
+//! destroying a device takes it for writing. Joining such a thread may wait for a device to close.
 
 use std::ffi::c_void;
 use std::ops::Deref;
@@ -12,29 +15,31 @@ use std::sync::LazyLock;
 
 use parking_lot::{RwLock, RwLockWriteGuard};
 
-/// A thread holds this for reading while it runs the driver's destructors.
 static EXITS: RwLock<()> = RwLock::new(());
 
-/// Waits for the threads that are exiting. No other begins to exit while the result lives.
-pub fn block_exits() -> RwLockWriteGuard<'static, ()> {
-    EXITS.write()
+/// Holds back the exits of the threads that have called the driver, and waits for those under way.
+/// `None` on a thread that is exiting itself, which would wait for its own lock.
+pub fn block_exits() -> Option<RwLockWriteGuard<'static, ()>> {
+    // SAFETY: the key is never deleted.
+    let is_exiting = |key| !unsafe { libc::pthread_getspecific(key) }.is_null();
+    (!ROUND_KEY.is_some_and(is_exiting)).then(|| EXITS.write())
 }
 
 /// A table of the driver's functions. A thread that uses it is subject to [`block_exits`].
-pub struct Tracked<T>(T);
+pub struct ExitAware<T>(T);
 
-impl<T> Tracked<T> {
+impl<T> ExitAware<T> {
     pub fn new(functions: T) -> Self {
         Self(functions)
     }
 }
 
-impl<T> Deref for Tracked<T> {
+impl<T> Deref for ExitAware<T> {
     type Target = T;
 
     #[inline]
     fn deref(&self) -> &T {
-        // It is gone only if this thread is exiting already.
+        // The first access registers the value's destructor. It fails only once that has run.
         let _ = LOCK_AT_EXIT.try_with(|_| ());
         &self.0
     }
@@ -48,17 +53,21 @@ thread_local! {
 /// keys, the driver's among them, in this many rounds at most (`PTHREAD_DESTRUCTOR_ITERATIONS`).
 const LAST_ROUND: usize = 4;
 
-/// Its value is the number of the coming round. `None` if the process has used up its keys.
-static ROUND: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
+/// A key whose value in an exiting thread is the number of the coming round. `None` if the process
+/// has used up its keys, or lacks glibc, without which NVIDIA's driver does not load.
+static ROUND_KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
+    if cfg!(not(target_env = "gnu")) {
+        return None;
+    }
     let mut key = 0;
     // SAFETY: the key is written to a live variable, and the destructor is a plain function.
     (unsafe { libc::pthread_key_create(&mut key, Some(unlock_in_last_round)) } == 0).then_some(key)
 });
 
-/// Has [`unlock_in_last_round`] called in that round. False if it will not be.
-fn ask_for_round(round: usize) -> bool {
+/// Has [`unlock_in_last_round`] called in `round`, the next one. False if it will not be.
+fn rearm(round: usize) -> bool {
     // SAFETY: the key is never deleted, and its value is never read as an address.
-    ROUND.is_some_and(
+    ROUND_KEY.is_some_and(
         |key| unsafe { libc::pthread_setspecific(key, without_provenance(round)) } == 0,
     )
 }
@@ -67,21 +76,21 @@ struct LockAtExit;
 
 impl Drop for LockAtExit {
     fn drop(&mut self) {
-        if ask_for_round(1) {
+        if rearm(1) {
             std::mem::forget(EXITS.read());
         }
     }
 }
 
 extern "C" fn unlock_in_last_round(round: *mut c_void) {
-    if round.addr() == LAST_ROUND || !ask_for_round(round.addr() + 1) {
+    if round.addr() == LAST_ROUND || !rearm(round.addr() + 1) {
         // SAFETY: the key has a value only in a thread that has forgotten its guard.
         unsafe { EXITS.force_unlock_read() };
     }
 }
 
 #[test]
-fn a_tracked_thread_holds_the_lock_while_a_drivers_destructor_runs_and_then_lets_go() {
+fn a_thread_holds_the_lock_while_a_drivers_destructor_runs_and_then_lets_go() {
     use std::sync::atomic::AtomicBool;
     use std::sync::atomic::Ordering::Relaxed;
     static WAS_LOCKED: AtomicBool = AtomicBool::new(false);
@@ -89,14 +98,33 @@ fn a_tracked_thread_holds_the_lock_while_a_drivers_destructor_runs_and_then_lets
         WAS_LOCKED.store(EXITS.try_write().is_none(), Relaxed);
     }
     // In each round, the destructor of a later key comes after ours.
-    ROUND.unwrap();
+    ROUND_KEY.unwrap();
     let mut key = 0;
-    // SAFETY: as for `ROUND`.
+    // SAFETY: as for `ROUND_KEY`.
     assert_eq!(unsafe { libc::pthread_key_create(&mut key, Some(destructor)) }, 0);
-    let key = Tracked::new(key);
-    // SAFETY: as in `ask_for_round`.
+    let key = ExitAware::new(key);
+    // SAFETY: as in `rearm`.
     let call_driver = move || unsafe { libc::pthread_setspecific(*key, without_provenance(1)) };
     assert_eq!(std::thread::spawn(call_driver).join().unwrap(), 0);
     assert!(WAS_LOCKED.load(Relaxed));
     assert!(EXITS.try_write_for(std::time::Duration::from_secs(60)).is_some());
+}
+
+#[test]
+fn a_thread_that_is_exiting_can_still_destroy_a_device() {
+    use std::cell::Cell;
+    struct Owner(std::sync::mpsc::Sender<bool>);
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            let _ = self.0.send(block_exits().is_none());
+        }
+    }
+    thread_local!(static OWNER: Cell<Option<Owner>> = const { Cell::new(None) });
+    let (sender, skipped_the_lock) = std::sync::mpsc::channel();
+    std::thread::spawn(|| {
+        // A thread's values are dropped in the reverse order of their first use.
+        OWNER.set(Some(Owner(sender)));
+        *ExitAware::new(())
+    });
+    assert_eq!(skipped_the_lock.recv_timeout(std::time::Duration::from_secs(60)), Ok(true));
 }
