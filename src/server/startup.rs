@@ -29,6 +29,7 @@ use crate::export::ublk::{Driver, Lease};
 use crate::export::vhost::LastProcess;
 use crate::records::{FORMAT, RecordStore, Records};
 use crate::sharing::Sharing;
+use crate::store::Store;
 use crate::sys::process::{self, Role};
 use crate::sys::socket::Packets;
 use crate::sys::{sandbox, signals, spawn, test_switch};
@@ -313,11 +314,8 @@ fn restore_disk(server: &Server, name: &str, records: &mut Records) -> Result<Op
     let Some((spec, _)) = records.take_record::<DiskSpec>()? else {
         log::debug!("{name}: was being made or removed, so its remains are wiped");
         let base = host_files::restore(records, false).unwrap_or_default();
-        if let Ok(store) =
-            upgrade::store::restore(records, base, resources.pool, resources.record_store)
-        {
-            store.release();
-        }
+        // A disk that was being made may lack records, and then it holds no data yet.
+        let _ = Store::release_remains(records, base, resources.pool, resources.record_store);
         return server.delete_records_of(name).map(|()| None);
     };
     let socket = match records.take(SOCKET)? {

@@ -10,7 +10,7 @@ use super::cache::{Cache, CacheStatus, CachedFile, HostFile};
 use super::linear::LinearStore;
 use super::paged::{Compression, PagedRecord, PagedStore};
 use super::pieces::{
-    self, Inspect, Pieces, Relocation, Report, Rule, StoreConfig, Usage, check_size,
+    self, Evidence, Inspect, Pieces, Relocation, Report, Rule, StoreConfig, Usage, check_size,
 };
 use super::request::Range;
 use crate::device::{Engine, Spec};
@@ -87,6 +87,23 @@ impl Store {
                 Layout::Paged(paged, file)
             }
         }))
+    }
+
+    /// Wipes and frees what is in `records` of a store that was being made or released.
+    pub fn release_remains(
+        records: &mut Records,
+        file: Option<HostFile>,
+        pool: &Arc<Pool>,
+        record_store: RecordStore,
+    ) -> Result<()> {
+        // A wipe that was cut short may have reached a piece's marker before the rest of its data.
+        // If that piece counted as lost, it would be freed as it is.
+        let store = Self::restore(records, file, pool, record_store, &mut |_, piece, _| {
+            (piece.evidence, piece.vram_losses) = (Evidence::None, None);
+            Ok(None)
+        })?;
+        store.release();
+        Ok(())
     }
 
     /// Does the writing that [`Self::restore`] has left. It is safe to kill and to repeat, and the

@@ -58,22 +58,23 @@ pub fn restore(
     let mut verdicts = HashMap::new();
     // How many more pieces may keep a second descriptor. It is worked out when the first needs one.
     let mut spare = None;
-    let mut inspect = |device: &Arc<OpenDevice>, piece: &PieceRecord, export: &ExportedMemory| {
-        let spec = &piece.placement.device;
-        let lacks_marker = spec.is_gpu() && !matches!(piece.evidence, Evidence::Marker(_));
-        if lacks_marker {
-            let check = || check_device_marker(device, markers.remove(spec));
-            let verdict = verdicts.entry(spec.clone()).or_insert_with(check);
-            verdict.as_ref().map_err(|error| anyhow!("{error:#}"))?;
-        }
-        let lacks_count =
-            spec.is_gpu() && piece.vram_losses.is_none() && device.vram_losses.is_some();
-        if !lacks_marker && !lacks_count || *spare.get_or_insert_with(spare_descriptors) == 0 {
-            return Ok(None);
-        }
-        spare = spare.map(|count| count - 1);
-        Ok(export.try_clone().ok())
-    };
+    let mut inspect =
+        |device: &Arc<OpenDevice>, piece: &mut PieceRecord, export: &ExportedMemory| {
+            let spec = &piece.placement.device;
+            let lacks_marker = spec.is_gpu() && !matches!(piece.evidence, Evidence::Marker(_));
+            if lacks_marker {
+                let check = || check_device_marker(device, markers.remove(spec));
+                let verdict = verdicts.entry(spec.clone()).or_insert_with(check);
+                verdict.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+            }
+            let lacks_count =
+                spec.is_gpu() && piece.vram_losses.is_none() && device.vram_losses.is_some();
+            if !lacks_marker && !lacks_count || *spare.get_or_insert_with(spare_descriptors) == 0 {
+                return Ok(None);
+            }
+            spare = spare.map(|count| count - 1);
+            Ok(export.try_clone().ok())
+        };
     let store = Store::restore(records, file, pool, record_store, &mut inspect)?;
     *store.leftovers.lock() =
         Leftovers { is_format_1, device_markers, may_have_unencrypted_files: true };

@@ -122,7 +122,8 @@ fn allocations(pid: u32) -> HashMap<u64, File> {
     let is_memory = |path: &PathBuf| {
         fs::read_link(path).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:vram-disk"))
     };
-    let files = descriptors.map(|it| it.path()).filter(is_memory).flat_map(File::open);
+    let open = |path| File::options().read(true).write(true).open(path);
+    let files = descriptors.map(|it| it.path()).filter(is_memory).flat_map(open);
     let pieces = files.filter(|file| file.metadata().unwrap().len() == 4 * MIB);
     pieces.map(|file| (file.metadata().unwrap().ino(), file)).collect()
 }
@@ -162,6 +163,26 @@ fn a_kill_in_the_middle_of_a_move_leaves_no_copy_on_a_card() {
         assert_eq!((in_use.len(), copies.len()), (1, 1), "{hook}");
         assert!(copies.values().all(|copy| begins_with(copy, &vec![0; 4 << 20])), "{hook}");
     }
+}
+
+#[test]
+fn a_kill_in_the_middle_of_a_removal_leaves_nothing_on_a_card_and_reports_no_loss() {
+    let daemon = Daemon::start("--size 8M --device sim:0");
+    Front::connect(&daemon.socket()).write(0, &random_bytes(1, 8 * MIB)).unwrap();
+    let (pieces, child) = (allocations(daemon.process.id()), daemon.child());
+    assert_eq!(pieces.len(), 2);
+    let remove = || daemon.send(r#"{"command": "remove", "disk": "disk", "force": true}"#);
+    let replies = daemon.hang_a_copy("sim:0", remove);
+    // A GPU zeroes in any order, so a kill can leave a piece with data and no reset marker.
+    for piece in pieces.values() {
+        piece.write_all_at(&[0; 4096], 4 * MIB - 4096).unwrap();
+    }
+    daemon::signal(child, Signal::KILL);
+    replies.for_each(drop);
+    daemon.fault("sim:0", "");
+    assert_eq!(daemon.status()["disks"], json!([]));
+    assert!(pieces.values().all(|piece| begins_with(piece, &vec![0; 4 << 20])));
+    assert!(!daemon.log().contains("is lost"));
 }
 
 #[test]

@@ -20,11 +20,12 @@ use crate::records::{RecordStore, Records};
 use crate::text::size::Size;
 use crate::transfer::{Allocation, OpenDevice, Pool};
 
-/// Looks at each piece before its memory is imported. An error makes the piece lost. An export that
-/// it returns becomes [`PieceMemory::spare_export`].
+/// Looks at each piece before its memory is imported, and may change what its record asks to have
+/// checked. An error makes the piece lost. An export that it returns becomes
+/// [`PieceMemory::spare_export`].
 pub type Inspect<'a> = &'a mut dyn FnMut(
     &Arc<OpenDevice>,
-    &PieceRecord,
+    &mut PieceRecord,
     &ExportedMemory,
 ) -> Result<Option<ExportedMemory>>;
 
@@ -123,16 +124,16 @@ fn take_over_memory(
             fill(index, record, Err(why), None);
         }
     }
-    for (spec, (records, exports)) in by_device {
+    for (spec, (mut records, exports)) in by_device {
         let device = open_with_retries(&pieces.pool, &spec).map_err(|why| format!("{why:#}"));
-        let take_over = |((index, record), export): (&(usize, PieceRecord), ExportedMemory)| {
+        let take_over = |((index, record), export): (&mut (usize, PieceRecord), ExportedMemory)| {
             let device = device.as_ref().map_err(String::clone)?;
             let spare = inspect(device, record, &export).map_err(|why| format!("{why:#}"))?;
             let memory = import(pieces, device, *index, record, export);
             let memory = memory.map_err(|why| format!("{spec}: {why:#}"))?;
             Ok(PieceMemory { spare_export: spare.into(), ..memory })
         };
-        let mut memories: Vec<_> = records.iter().zip(exports).map(take_over).collect();
+        let mut memories: Vec<_> = records.iter_mut().zip(exports).map(take_over).collect();
         check_markers(&spec, &mut memories);
         for ((index, record), memory) in records.into_iter().zip(memories) {
             fill(index, record, memory, Some(PersistedDescriptor::new()));
