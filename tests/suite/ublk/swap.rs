@@ -27,7 +27,12 @@ fn the_host_swaps_under_pressure_and_a_request_needs_no_memory() {
     host.sh("mkdir ballast && mount -t ramfs ballast ballast");
     host.sh("dd if=/dev/zero of=ballast/file bs=1M count=$(($(available) - 40))");
     host.sh("rm -f /stop; exercise memory 130 0 >/tmp/exercise 2>&1 & pid=$!");
-    host.until("[ $(awk '/^pswpin/ {print $2}' /proc/vmstat) -gt 5000 ] || ! kill -0 $pid");
+    // MemAvailable is only an estimate, so the ballast grows while nearly all of the load fits.
+    host.sh("load_fits() { [ $(awk '/^RssAnon/ {print $2}' /proc/$pid/status) -gt 112640 ]; }");
+    host.sh("squeeze() { ! load_fits || head -c 1048576 /dev/zero >>ballast/file; }");
+    host.until(
+        "squeeze; [ $(awk '/^pswpin/ {print $2}' /proc/vmstat) -gt 5000 ] || ! kill -0 $pid",
+    );
     host.0.shell.end();
     for name in ["ram", "gpu"] {
         let io = &host.disk(name)["io"];
